@@ -1,0 +1,3 @@
+from llamasup.cli import main
+
+main()

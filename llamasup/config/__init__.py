@@ -1,0 +1,1 @@
+"""The YAML file: its shape, its units and its reader."""

@@ -1,0 +1,106 @@
+"""Settings that are each valid, but not together."""
+
+from collections.abc import Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from llamasup.config.document import KeyPath
+from llamasup.config.schema import Config, OwnedServer, Pool, When
+from llamasup.errors import did_you_mean
+
+Conflicts = Iterator[tuple[KeyPath, str]]
+
+
+def find_conflicts(config: Config) -> Conflicts:
+    if not (config.listen.is_loopback or config.api_keys_file or config.allow_anonymous):
+        yield ["listen"], f"{config.listen} is open to the network; set api_keys_file, or allow_anonymous: true"
+    if config.limits.queued_bytes < config.limits.body:
+        yield ["limits", "queued_bytes"], "must be at least limits.body"
+    for name, server in config.servers.items():
+        if isinstance(server, OwnedServer):
+            yield from _hosts_of(config, name, server)
+        elif server.backoff[0] > server.backoff[1]:
+            yield ["servers", name, "backoff"], "write the shorter time first"
+    for name, pool in config.pools.items():
+        yield from _targets_of(config, name, pool)
+        yield from _redirects_of(config, name, pool)
+    yield from _shared_by_servers(config)
+    yield from _shared_defaults(config)
+    if cycle := find_cycle({name: [rule.pool for rule in pool.redirect] for name, pool in config.pools.items()}):
+        yield ["pools", cycle[0], "redirect"], f"goes round in a circle: {' -> '.join(cycle)}; remove one step"
+
+
+def find_cycle(successors: Mapping[str, list[str]]) -> list[str] | None:
+    try:
+        TopologicalSorter(successors).prepare()
+    except CycleError as error:
+        return list(reversed(error.args[1]))
+    return None
+
+
+def _hosts_of(config: Config, name: str, server: OwnedServer) -> Conflicts:
+    for key, host in (("host", server.host), ("standby_for", server.standby_for)):
+        if host and host not in config.hosts:
+            yield ["servers", name, key], f"'{host}' is not under `hosts`.{did_you_mean(host, config.hosts)}"
+    if config.hosts and not server.host:
+        yield ["servers", name], f"say which machine runs it, with host: one of {', '.join(config.hosts)}"
+    if server.standby_for and server.standby_for == server.host:
+        yield ["servers", name, "standby_for"], "a server cannot stand by for its own host"
+
+
+def _shared_by_servers(config: Config) -> Conflicts:
+    users: dict[object, str] = {}
+    for name, server in config.servers.items():
+        if not isinstance(server, OwnedServer):
+            continue
+        if server.port == config.listen.port:
+            yield ["servers", name, "port"], f"{server.port} is already used by listen; choose another"
+        for key, value in (("port", server.port), ("hf_cache", server.hf_cache)):
+            if value and (user := users.setdefault((server.host, value), name)) != name:
+                yield ["servers", name, key], f"{value} is already used by servers.{user}; choose another"
+
+
+def _targets_of(config: Config, name: str, pool: Pool) -> Conflicts:
+    if not name.strip() or not name.isprintable():
+        yield ["pools", name], "a pool needs a printable name"
+    seen = set()
+    for index, tier in enumerate(pool.use):
+        for target in tier:
+            keys: KeyPath = ["pools", name, "use", index]
+            server, _, model = target.partition("/")
+            if not model:
+                yield keys, f"'{target}' is not a target; write it as server/model"
+            elif server not in config.servers:
+                yield keys, f"there is no server '{server}'.{did_you_mean(server, config.servers)}"
+            elif config.is_cloud(target) and not pool.allow_cloud:
+                yield keys, f"{server} is a cloud server; set allow_cloud: true here, or private: true on the server"
+            elif target in seen:
+                yield keys, f"{target} is in this pool twice; keep one"
+            seen.add(target)
+
+
+def _redirects_of(config: Config, name: str, pool: Pool) -> Conflicts:
+    for index, rule in enumerate(pool.redirect):
+        keys: KeyPath = ["pools", name, "redirect", index]
+        if rule.when == When():
+            yield keys, "`when` needs prompt_over, has or path"
+        if rule.pool not in config.pools:
+            yield keys, f"there is no pool '{rule.pool}'.{did_you_mean(rule.pool, config.pools)}"
+        elif not pool.allow_cloud and can_reach_cloud(config, rule.pool):
+            yield keys, f"{rule.pool} can reach a cloud server; set allow_cloud: true on {name} too"
+
+
+def can_reach_cloud(config: Config, name: str) -> bool:
+    reached, frontier = set(), [name]
+    while frontier:
+        if (current := frontier.pop()) not in reached and current in config.pools:
+            reached.add(current)
+            frontier += [rule.pool for rule in config.pools[current].redirect]
+    return any(config.is_cloud(target) for pool in reached for target in config.pools[pool].targets)
+
+
+def _shared_defaults(config: Config) -> Conflicts:
+    owners: dict[str, str] = {}
+    for name, pool in config.pools.items():
+        for path in pool.default_for:
+            if (owner := owners.setdefault(path, name)) != name:
+                yield ["pools", name, "default_for"], f"{owner} is already the default for {path}; keep one"

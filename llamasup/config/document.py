@@ -1,0 +1,94 @@
+"""YAML text as plain data that remembers the line of every key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llamasup.config.text import read_text
+from llamasup.errors import ConfigError, Problem
+
+KeyPath = Sequence[str | int]
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read, so that `no`, `1.10` and `0755` stay what was typed."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    data: Any
+    root: yaml.Node | None
+
+    def problem(self, keys: KeyPath, message: str) -> Problem:
+        where = ".".join(map(str, keys))
+        return Problem(self.path, self.line_of(keys), f"{where}: {message}" if where else message)
+
+    def line_of(self, keys: KeyPath) -> int:
+        """The line of the deepest of these keys that the file has."""
+        node, line = self.root, 0
+        for key in keys:
+            if isinstance(node, yaml.MappingNode):
+                found = [pair for pair in node.value if pair[0].value == key]
+            elif isinstance(node, yaml.SequenceNode) and isinstance(key, int):
+                found = [(item, item) for item in node.value[key : key + 1]]
+            else:
+                break
+            if found:
+                line, node = found[-1][0].start_mark.line, found[-1][1]
+        return line + 1
+
+
+def read_document(path: Path) -> Document:
+    # Trailing tabs, and the no-break spaces of text copied from a web page, are invisible in an editor.
+    lines = [line.rstrip() for line in read_text(path).replace("\xa0", " ").split("\n")]
+    text = "\n".join(lines)
+    try:
+        loader = _TextLoader(text)
+        root = loader.get_single_node()
+        if repeats := _repeated_keys(path, root, set()):
+            raise ConfigError(repeats)
+        return Document(path, loader.construct_document(root) if root else {}, root)
+    except yaml.MarkedYAMLError as error:
+        raise ConfigError([_syntax_problem(path, error, lines)]) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError([Problem(path, line, f"remove the control character U+{error.character:04X}")]) from None
+    except (RecursionError, ValueError) as error:
+        raise ConfigError([Problem(path, None, f"not valid YAML: {error}")]) from None
+
+
+def _syntax_problem(path: Path, error: yaml.MarkedYAMLError, lines: list[str]) -> Problem:
+    index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    message = f"not valid YAML: {error.problem}"
+    if "\t" in lines[index]:
+        message = "YAML allows no tabs here; use spaces"
+    elif error.context_mark and error.context_mark.line != index:
+        message += f" ({error.context} from line {error.context_mark.line + 1})"
+    return Problem(path, index + 1, message)
+
+
+def _repeated_keys(path: Path, node: yaml.Node | None, visited: set[int]) -> list[Problem]:
+    """YAML lets the last of two equal keys win, which silently drops a setting or a whole server."""
+    if id(node) in visited or not isinstance(node, yaml.CollectionNode):
+        return []
+    visited.add(id(node))
+    problems, children = [], node.value
+    if isinstance(node, yaml.MappingNode):
+        first_lines: dict[str, int] = {}
+        for key, _ in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in first_lines:
+                problems.append(Problem(path, line, f"{name}: already set on line {first_lines[name]}; keep one"))
+            first_lines.setdefault(name, line)
+        children = [value for _, value in node.value]
+    return problems + [problem for child in children for problem in _repeated_keys(path, child, visited)]

@@ -1,0 +1,125 @@
+"""Reads the YAML file into settings, or reports everything that is wrong with it."""
+
+import hashlib
+import json
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from llamasup.config.conflicts import find_conflicts
+from llamasup.config.document import Document, KeyPath, read_document
+from llamasup.config.keys import read_keys
+from llamasup.config.schema import CONFIG_VERSION, Config, OwnedServer, UrlServer
+from llamasup.config.units import Address
+from llamasup.errors import ConfigError, Problem, did_you_mean
+
+_PLAIN_WORDS = {
+    "missing": "this setting is required",
+    "dict_type": "expected `key: value` pairs",
+    "model_type": "expected `key: value` pairs",
+    "tuple_type": "expected a list, such as [a, b]",
+    "too_short": "needs at least one entry",
+    "string_type": "expected one piece of text",
+    "string_pattern_mismatch": "expected a name: letters, digits and '_'",
+    "bool_parsing": "expected true or false",
+    "int_parsing": "expected a whole number",
+    "float_parsing": "expected a number",
+}
+_PYDANTIC_MARKS = ("[key]", "[owned]", "[url]")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The config as one host sees it."""
+
+    config: Config
+    document: Document
+    host: str
+    api_keys: tuple[str, ...] = ()
+    admin_keys: tuple[str, ...] = ()
+
+    @cached_property
+    def own_servers(self) -> dict[str, OwnedServer]:
+        servers = self.config.servers.items()
+        return {name: s for name, s in servers if isinstance(s, OwnedServer) and s.host in (None, self.host)}
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal on two hosts when they would route alike, whatever their comments, paths and addresses."""
+        shared = {key: self.document.data.get(key) for key in ("hosts", "servers", "pools")}
+        return hashlib.sha256(json.dumps(shared, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Document]:
+    """The file alone, without the other files that it names."""
+    document = read_document(path.absolute())
+    try:
+        config = Config.model_validate(document.data, context={"folder": document.path.parent})
+    except ValidationError as failure:
+        problems = [_explain(document, error) for error in failure.errors() if not _is_a_consequence(error, failure)]
+    else:
+        config = config.model_copy(update={"listen": listen or config.listen})
+        problems = [document.problem(keys, message) for keys, message in find_conflicts(config)]
+    if problems:
+        raise ConfigError(sorted(problems, key=lambda problem: problem.line or 0))
+    return config, document
+
+
+def load_settings(path: Path, host: str | None = None, listen: Address | None = None) -> Settings:
+    config, document = read_config(path, listen)
+    keys = read_keys(config.api_keys_file), read_keys(config.admin_keys_file)
+    return Settings(config, document, this_host(config, host), *keys)
+
+
+def this_host(config: Config, named: str | None) -> str:
+    """This machine's name under `hosts`. One that is not there runs no servers, as a laptop does."""
+    name = named or socket.gethostname()
+    spellings = (name.lower(), name.lower().partition(".")[0])
+    return next((host for spelling in spellings for host in config.hosts if host.lower() == spelling), name)
+
+
+def _is_a_consequence(error: ErrorDetails, failure: ValidationError) -> bool:
+    """A list whose only entry is wrong is also reported as empty."""
+    depth = len(error["loc"])
+    inside = (other for other in failure.errors() if len(other["loc"]) > depth)
+    return error["type"] == "too_short" and any(other["loc"][:depth] == error["loc"] for other in inside)
+
+
+def _explain(document: Document, error: ErrorDetails) -> Problem:
+    keys = [key for key in error["loc"] if key not in _PYDANTIC_MARKS]
+    if error["type"] == "extra_forbidden":
+        known = _settings_at(error["loc"][:-1])
+        hint = did_you_mean(str(keys[-1]), known) or f" The settings here are {', '.join(known)}."
+        return document.problem(keys, f"unknown setting.{hint}")
+    if keys == ["version"]:
+        return document.problem(keys, f"this llamasup reads version {CONFIG_VERSION}; a later one needs an upgrade")
+    message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    return document.problem(keys, _PLAIN_WORDS.get(error["type"], message))
+
+
+def _settings_at(keys: KeyPath) -> list[str]:
+    section: type[BaseModel] = Config
+    is_name = False
+    for key in keys:
+        if key == "[url]":
+            section = UrlServer
+        if not is_name and isinstance(key, str) and key in section.model_fields:
+            annotation = section.model_fields[key].annotation
+            is_name = getattr(annotation, "__origin__", None) is dict
+            section = next(_sections_in(annotation), section)
+        else:
+            is_name = False
+    return list(section.model_fields)
+
+
+def _sections_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)

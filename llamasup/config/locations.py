@@ -1,0 +1,37 @@
+"""Where things are when the config does not say."""
+
+import os
+from pathlib import Path
+
+SYSTEM_CONFIG = Path("/etc/llamasup/llamasup.yaml")
+
+
+def xdg_folder(variable: str, fallback: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / fallback)
+
+
+def user_config() -> Path:
+    return xdg_folder("XDG_CONFIG_HOME", ".config") / "llamasup" / "llamasup.yaml"
+
+
+def default_config() -> Path:
+    if named := os.environ.get("LLAMASUP_CONFIG"):
+        return Path(named)
+    return user_config() if user_config().exists() else SYSTEM_CONFIG
+
+
+def default_state_dir() -> Path:
+    if from_systemd := os.environ.get("STATE_DIRECTORY"):
+        return Path(from_systemd.split(":")[0])
+    return xdg_folder("XDG_STATE_HOME", ".local/state") / "llamasup"
+
+
+def default_hub_cache() -> Path:
+    if named := os.environ.get("HF_HUB_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("HF_HOME") or xdg_folder("XDG_CACHE_HOME", ".cache") / "huggingface") / "hub"
+
+
+def beside(folder: Path, text: str) -> Path:
+    """A path as typed in a file in `folder`. Links stay links: llama.cpp finds shards by the link's name."""
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user

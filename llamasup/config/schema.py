@@ -1,0 +1,256 @@
+"""The settings, their types and their defaults. docs/configuration.md explains each."""
+
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    PlainValidator,
+    Tag,
+    ValidationInfo,
+    model_validator,
+)
+
+from llamasup.config import locations
+from llamasup.config.routes import CANONICAL_PATHS
+from llamasup.config.units import GIB, MIB, Address, parse_address, parse_duration, parse_share, parse_size
+from llamasup.errors import did_you_mean
+
+CONFIG_VERSION = 1
+STANDBY_IDLE_UNLOAD = 10 * 60
+
+
+def _path(value: object, info: ValidationInfo) -> Path:
+    if not isinstance(value, str) or not value:
+        raise ValueError("expected a path")
+    return locations.beside((info.context or {}).get("folder", Path.cwd()), value)
+
+
+def _program(value: str, info: ValidationInfo) -> str:
+    return str(_path(value, info)) if "/" in value else value
+
+
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _name(value: str) -> str:
+    if not value.isascii() or not value.replace("-", "").replace("_", "").replace(".", "").isalnum():
+        raise ValueError(f"'{value}' cannot be a name here; use letters, digits, '-', '_' and '.'")
+    return value
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in value:
+        raise ValueError("expected an address such as http://beast:2000")
+    if parts.username or parts.query or parts.fragment:
+        raise ValueError("a password or a query would show in logs; put keys in the variable that keys_env names")
+    return value.rstrip("/")
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _tier(value: object) -> object:
+    """`a/b`, `[a/b, c/d]` and `{a/b: 1, c/d: 1}` are all tiers."""
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return dict.fromkeys(names, 1)
+    return value
+
+
+def _route(value: str) -> str:
+    path = "/" + value.strip("/")
+    if path not in CANONICAL_PATHS:
+        raise ValueError(f"'{value}' is not a route that takes a model.{did_you_mean(path, CANONICAL_PATHS)}")
+    return CANONICAL_PATHS[path]
+
+
+Seconds = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=str)]
+Period = Annotated[float, Field(gt=0), BeforeValidator(parse_duration, json_schema_input_type=str)]
+Bytes = Annotated[int, PlainValidator(parse_size, json_schema_input_type=str)]
+Share = Annotated[float, PlainValidator(parse_share, json_schema_input_type=str)]
+FilePath = Annotated[Path, PlainValidator(_path, json_schema_input_type=str)]
+Listen = Annotated[Address, PlainValidator(parse_address, json_schema_input_type=str | int)]
+Program = Annotated[str, AfterValidator(_program)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words, json_schema_input_type=str | list[str | float])]
+Name = Annotated[str, AfterValidator(_name)]
+Count = Annotated[int, Field(ge=1)]
+Url = Annotated[str, AfterValidator(_url)]
+Route = Annotated[str, AfterValidator(_route)]
+Many = BeforeValidator(_one_or_many, json_schema_input_type=Any)
+Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Tier = Annotated[dict[str, Weight], Field(min_length=1), BeforeValidator(_tier, json_schema_input_type=Any)]
+
+
+class Priority(StrEnum):
+    INTERACTIVE = "interactive"
+    BACKGROUND = "background"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, data: Any) -> Any:
+        """`servers:` with every entry commented out is an ordinary file."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+
+
+class Limits(Section):
+    body: Bytes = 100 * MIB
+    queued_bytes: Bytes = GIB
+    queue: Count = 2048
+    json_depth: Annotated[int, Field(ge=1, le=500)] = 128
+    client_timeout: Period = 60
+    batch_store: Bytes = 10 * GIB
+
+
+class Pause(Section):
+    linger: Seconds = 60
+    patience: Seconds = 30 * 60
+
+
+class Failover(Section):
+    heartbeat: Period = 1
+    recover_after: Seconds = 30
+
+
+class OwnedServer(Section):
+    """A llama.cpp router that llamasup runs."""
+
+    device: Literal["gpu", "cpu"]
+    presets: FilePath
+    host: Name | None = None
+    standby_for: Name | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    llama_server: Program | None = None
+    env: dict[str, str] = {}
+    args: Words = ()
+    hf_cache: FilePath | None = None
+    models_max: Count = 1
+    priority: Priority | None = None
+    require_gpu: bool = True
+    vram_reserve: Bytes | None = None
+    max_spill: Share = 0.1
+    vram_wait: Seconds = 5
+    max_wait: Seconds = 30
+    idle_unload: Period | None = None
+    load_timeout: Period = 30 * 60
+    stall_timeout: Period = 120
+
+    @property
+    def default_priority(self) -> Priority:
+        is_background = self.device == "cpu" and not self.standby_for
+        return self.priority or (Priority.BACKGROUND if is_background else Priority.INTERACTIVE)
+
+    @property
+    def unload_after(self) -> float | None:
+        return self.idle_unload or (STANDBY_IDLE_UNLOAD if self.standby_for else None)
+
+
+class PerKey(Section):
+    parallel: Count | None = None
+    interval: Seconds = 0
+
+
+class Price(Section):
+    """For a million tokens, in any one currency."""
+
+    input: Annotated[float, Field(ge=0)] = 0
+    output: Annotated[float, Field(ge=0)] = 0
+
+
+class UrlServer(Section):
+    """Any OpenAI-compatible server that someone else runs."""
+
+    url: Url
+    keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    private: bool = False
+    ca_file: FilePath | None = None
+    parallel: Count | None = None
+    per_key: PerKey = Field(default_factory=PerKey)
+    first_token: Period | None = None
+    timeout: Period = 10 * 60
+    backoff: tuple[Period, Period] = (15, 120)
+    priority: Priority | None = None
+    price: Price | None = None
+
+    @property
+    def default_priority(self) -> Priority:
+        return self.priority or Priority.INTERACTIVE
+
+
+def _kind_of_server(value: object) -> str:
+    return "[url]" if isinstance(value, UrlServer) or (isinstance(value, dict) and "url" in value) else "[owned]"
+
+
+Server = Annotated[
+    Annotated[OwnedServer, Tag("[owned]")] | Annotated[UrlServer, Tag("[url]")], Discriminator(_kind_of_server)
+]
+
+
+class When(Section):
+    """All that is set must hold."""
+
+    prompt_over: Count | None = None
+    has: Annotated[tuple[Literal["tools", "images"], ...], Many] = ()
+    path: Annotated[tuple[Route, ...], Many] = ()
+
+
+class Redirect(Section):
+    when: When
+    pool: str
+
+
+class Pool(Section):
+    use: Annotated[tuple[Tier, ...], Field(min_length=1), Many]
+    priority: Priority | None = None
+    linger: Seconds | None = None
+    default_for: Annotated[tuple[Route, ...], Many] = ()
+    allow_cloud: bool = False
+    spill_after: Seconds | None = None
+    redirect: Annotated[tuple[Redirect, ...], Many] = ()
+
+    @property
+    def targets(self) -> list[str]:
+        return [target for tier in self.use for target in tier]
+
+
+class Config(Section):
+    version: Annotated[int, Field(ge=1, le=CONFIG_VERSION)] = CONFIG_VERSION
+    listen: Listen = Address("127.0.0.1", 2000)
+    api_keys_file: FilePath | None = None
+    admin_keys_file: FilePath | None = None
+    allow_anonymous: bool = False
+    allow_origins: Annotated[tuple[str, ...], Many] = ()
+    allow_hosts: Annotated[tuple[str, ...], Many] = ()
+    llama_server: Program = "llama-server"
+    hub_cache: FilePath = Field(default_factory=locations.default_hub_cache)
+    state_dir: FilePath = Field(default_factory=locations.default_state_dir)
+    keep_alive: Period = 60
+    drain_timeout: Seconds = 30
+    limits: Limits = Field(default_factory=Limits)
+    pause: Pause = Field(default_factory=Pause)
+    failover: Failover = Field(default_factory=Failover)
+    pool_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    hosts: dict[Name, Url] = {}
+    servers: dict[Name, Server] = {}
+    pools: dict[str, Pool] = {}
+
+    def is_cloud(self, target: str) -> bool:
+        server = self.servers.get(target.partition("/")[0])
+        return isinstance(server, UrlServer) and not server.private

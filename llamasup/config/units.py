@@ -1,0 +1,81 @@
+"""Durations, sizes, shares and addresses as people write them."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40}
+_AMOUNT = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z%]+)\s*")
+
+
+def _amount(value: object, units: dict[str, float] | dict[str, int], example: str) -> float:
+    text = str(value).strip().lower()
+    if text == "0":
+        return 0
+    parts = _AMOUNT.findall(text)
+    if not parts or _AMOUNT.sub("", text) or any(unit not in units for _, unit in parts):
+        raise ValueError(f"'{value}' needs a number and a unit, such as {example}")
+    return sum(float(number) * units[unit] for number, unit in parts)
+
+
+def parse_duration(value: object) -> float:
+    return _amount(value, _SECONDS, "500ms, 30s, 10m or 1h30m")
+
+
+def parse_size(value: object) -> int:
+    return round(_amount(value, _BYTES, "512MiB or 1.5GiB"))
+
+
+def parse_share(value: object) -> float:
+    share = _amount(value, {"%": 0.01}, "10%")
+    if share > 1:
+        raise ValueError(f"'{value}' is more than 100%")
+    return share
+
+
+def show_size(size_bytes: float) -> str:
+    if size_bytes >= 2 * GIB:
+        return f"{size_bytes / GIB:.1f} GiB"
+    if size_bytes >= MIB or size_bytes <= 0:
+        return f"{max(size_bytes, 0) / MIB:.0f} MiB"
+    return f"{size_bytes / KIB:.1f} KiB"
+
+
+def show_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
+    hours, rest = divmod(round(seconds), 3600)
+    minutes, rest = divmod(rest, 60)
+    parts = [(hours, "h"), (minutes, "m")] if hours else [(minutes, "m"), (rest, "s")]
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def local_url(self) -> str:
+        """Where a client on the same machine reaches this address."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{Address(host, self.port)}"
+
+
+def parse_address(value: object) -> Address:
+    match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", str(value).strip())
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError(f"'{value}' is not an address; write HOST:PORT, such as 127.0.0.1:2000 or '[::]:2000'")
+    return Address(match[1] or match[2] or "127.0.0.1", int(match[3]))

@@ -1,0 +1,110 @@
+"""What can go wrong, in the forms that admins and clients see."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+
+class LlamasupError(Exception):
+    """An expected failure. Its message names the thing and the fix, and needs no traceback."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong in a file that a person edits."""
+
+    file: Path
+    line: int | None
+    message: str
+    severity: Literal["error", "warning"] = "error"
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else str(self.file)
+        return f"{place}: {self.severity}: {self.message}"
+
+    def as_json(self) -> dict[str, object]:
+        return {"file": str(self.file), "line": self.line, "severity": self.severity, "message": self.message}
+
+
+def errors_in(problems: Iterable[Problem]) -> list[Problem]:
+    return [problem for problem in problems if problem.severity == "error"]
+
+
+class ConfigError(LlamasupError):
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(problems)
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class Code(StrEnum):
+    """`error.code` in an answer."""
+
+    BAD_REQUEST = "bad_request"
+    INVALID_API_KEY = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    NOT_FOUND = "not_found"
+    MODEL_NOT_FOUND = "model_not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    REQUEST_TIMEOUT = "request_timeout"
+    BODY_TOO_LARGE = "body_too_large"
+    MODEL_TOO_LARGE = "model_too_large"
+    STANDBY_ONLY = "standby_only"
+    INTERNAL_ERROR = "internal_error"
+    LOAD_FAILED = "load_failed"
+    UPSTREAM_FAILED = "upstream_failed"
+    VRAM_BUSY = "vram_busy"
+    QUEUE_FULL = "queue_full"
+    NO_TARGET = "no_target"
+    SHUTTING_DOWN = "shutting_down"
+    STORE_FULL = "store_full"
+
+
+STATUS = {
+    Code.BAD_REQUEST: 400,
+    Code.INVALID_API_KEY: 401,
+    Code.FORBIDDEN: 403,
+    Code.NOT_FOUND: 404,
+    Code.MODEL_NOT_FOUND: 404,
+    Code.METHOD_NOT_ALLOWED: 405,
+    Code.REQUEST_TIMEOUT: 408,
+    Code.BODY_TOO_LARGE: 413,
+    Code.MODEL_TOO_LARGE: 422,
+    Code.STANDBY_ONLY: 422,
+    Code.INTERNAL_ERROR: 500,
+    Code.LOAD_FAILED: 502,
+    Code.UPSTREAM_FAILED: 502,
+    Code.VRAM_BUSY: 503,
+    Code.QUEUE_FULL: 503,
+    Code.NO_TARGET: 503,
+    Code.SHUTTING_DOWN: 503,
+    Code.STORE_FULL: 507,
+}
+
+
+class Refusal(LlamasupError):
+    """A request that ends in an error of ours."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.status = STATUS[code]
+
+    @property
+    def is_retryable(self) -> bool:
+        """A failed load is not: each try would evict a working model to fail again."""
+        return self.status in (502, 503) and self.code is not Code.LOAD_FAILED
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """' Did you mean …?' for the nearest of the known names, or nothing."""
+
+    def plain(text: str) -> str:
+        return text.lower().replace("_", "-")
+
+    by_plain = {plain(candidate): candidate for candidate in known}
+    nearest = get_close_matches(plain(name[:200]), by_plain, n=1)
+    return f" Did you mean '{by_plain[nearest[0]]}'?" if nearest else ""
