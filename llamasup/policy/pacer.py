@@ -1,0 +1,105 @@
+"""Shares a `url` server's keys among all its models, within each key's limits."""
+
+from dataclasses import dataclass
+from math import inf
+
+from llamasup.config.schema import UrlServer
+from llamasup.config.units import show_duration
+from llamasup.policy.reason import Reason, backoff_seconds
+
+LONGEST_REST = 3600.0
+# Two calls that leave `interval` apart can arrive closer together than that.
+_INTERVAL_MARGIN = 1.02
+
+
+@dataclass(eq=False)
+class Key:
+    number: int  # its place in the list, which is all that logs and status ever show
+    in_flight: int = 0
+    last_start: float = -inf
+    rests_until: float = -inf
+    limited_in_a_row: int = 0
+    is_rejected: bool = False
+
+
+@dataclass(frozen=True)
+class Ceiling:
+    per_minute: float
+    cause: str
+    remedy: str
+
+
+@dataclass
+class Pacer:
+    server: UrlServer
+    keys: list[Key]
+
+    @property
+    def in_flight(self) -> int:
+        return sum(key.in_flight for key in self.keys)
+
+    @property
+    def good_keys(self) -> list[Key]:
+        return [key for key in self.keys if not key.is_rejected]
+
+    @property
+    def capacity(self) -> float:
+        return min(
+            self.server.parallel or inf,
+            len(self.good_keys) * (self.server.per_key.parallel or inf) if self.good_keys else 0,
+        )
+
+    def ready_at(self) -> float:
+        """When a call may start; infinite while that takes the end of another."""
+        if self.in_flight >= (self.server.parallel or inf):
+            return inf
+        return min(map(self._free_at, self.keys), default=inf)
+
+    def take(self, now: float) -> Key:
+        key = min((key for key in self.keys if self._free_at(key) <= now), key=lambda key: key.last_start)
+        key.in_flight += 1
+        key.last_start = now
+        return key
+
+    def on_done(self, key: Key, *, was_limited: bool) -> None:
+        key.in_flight -= 1
+        key.limited_in_a_row = key.limited_in_a_row + 1 if was_limited else 0
+
+    def on_limited(self, key: Key, retry_after: float | None, now: float) -> None:
+        rest = backoff_seconds(key.limited_in_a_row + 1, *self.server.backoff) if retry_after is None else retry_after
+        key.rests_until = max(key.rests_until, now + min(max(rest, 0.1), LONGEST_REST))
+
+    def is_resting(self, now: float) -> bool:
+        return all(now < key.rests_until for key in self.good_keys)
+
+    def why_busy(self, now: float) -> Reason | None:
+        ready_at = self.ready_at()
+        if ready_at <= now:
+            return None
+        if self.is_resting(now):
+            until = min(key.rests_until for key in self.good_keys)
+            return Reason("rate_limited", f"every key rests after a 429, the first for {show_duration(until - now)}")
+        if ready_at < inf:
+            return Reason("keys_busy", f"the next key is free in {show_duration(ready_at - now)}")
+        return Reason("slots_busy", f"{self.in_flight} calls are in flight, as many as its limits allow")
+
+    def ceiling(self, latency: float | None) -> Ceiling | None:
+        """The most calls that can start in a minute, and the limit that binds."""
+        count, per_key, parallel = len(self.good_keys), self.server.per_key, self.server.parallel
+        keys, limits = f"{count} key{'s' * (count != 1)}", []
+        if per_key.interval:
+            cause = f"{keys}, each starting one call every {show_duration(per_key.interval)}"
+            limits.append(Ceiling(60 * count / per_key.interval, cause, "more keys, or a shorter per_key.interval"))
+        if latency and per_key.parallel:
+            cause = f"latency: {keys} x {per_key.parallel} in flight / {show_duration(latency)} a call"
+            remedy = "more keys, a higher per_key.parallel, or a faster model; a higher weight changes nothing"
+            limits.append(Ceiling(60 * count * per_key.parallel / latency, cause, remedy))
+        if latency and parallel:
+            cause = f"latency: {parallel} in flight / {show_duration(latency)} a call"
+            limits.append(Ceiling(60 * parallel / latency, cause, "a higher parallel, or a faster model"))
+        return min(limits, key=lambda limit: limit.per_minute, default=None)
+
+    def _free_at(self, key: Key) -> float:
+        if key.is_rejected or key.in_flight >= (self.server.per_key.parallel or inf):
+            return inf
+        return max(key.rests_until, key.last_start + self.server.per_key.interval * _INTERVAL_MARGIN)

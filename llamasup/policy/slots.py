@@ -1,0 +1,27 @@
+"""Who gets a loaded model's slots. Where background work makes way, an interactive request never waits behind it."""
+
+from llamasup.policy.swap_state import Resident, SwapRules
+from llamasup.policy.waiting import Ticket
+
+
+def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: float) -> bool:
+    free = resident.slots - resident.slots_in_use
+    if not ticket.needs_slot:
+        return True
+    if ticket.interactive or not rules.makes_way or resident.slots == 1:
+        return free > 0
+    # A batch line may take the last slot, as it can be put back; but not while that is likely to happen.
+    is_expected = now < resident.interactive_until or any(lease.interactive for lease in resident.leases)
+    if ticket.is_batch and not is_expected:
+        return free > 0
+    background = sum(lease.needs_slot and not lease.interactive for lease in resident.leases)
+    return free > 0 and background < resident.slots - 1
+
+
+def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
+    """The newest leases first, since they have the least to lose."""
+    candidates = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
+    if is_leaving:
+        return [ticket for ticket in candidates if ticket.is_batch]
+    yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
+    return yielding[: max(0, interactive_waiters - len(resident.put_back))]

@@ -1,0 +1,103 @@
+"""The nouns of the swap scheduler: its rules, what it knows of a model, and the actions that it returns."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+
+from llamasup.policy.reason import Reason
+from llamasup.policy.waiting import Ticket
+
+
+@dataclass(frozen=True)
+class SwapRules:
+    models_max: int = 1
+    max_wait: float = 30
+    idle_unload: float | None = None
+    patience: float = 30 * 60
+    queue_limit: int = 2048
+    makes_way: bool = False  # on a CPU server background answers take so long that they must yield their slots
+
+
+@dataclass(frozen=True)
+class Clearance:
+    """The memory guard's word that a model fits, once enough of our own models are gone."""
+
+    need_bytes: int = 0
+    room_bytes: int = 0  # for all our models together
+
+
+class Phase(StrEnum):
+    LOADING = "loading"
+    LOADED = "loaded"
+    UNLOADING = "unloading"
+
+
+@dataclass(eq=False)
+class Resident:
+    model: str
+    since: float  # when the load began, then when it ended
+    need_bytes: int
+    phase: Phase = Phase.LOADING
+    slots: int = 0
+    load_seconds: float = 0
+    leases: dict[Ticket, None] = field(default_factory=dict)  # in the order of their grants
+    put_back: set[Ticket] = field(default_factory=set)  # leases that were told to end, and have not yet
+    has_served: bool = False
+    last_used: float = 0
+    last_interactive: float = -inf
+    interactive_until: float = -inf
+    retiring: Reason | None = None
+
+    @property
+    def slots_in_use(self) -> int:
+        return sum(ticket.needs_slot for ticket in self.leases)
+
+
+@dataclass(frozen=True)
+class Failure:
+    count: int
+    retry_at: float
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Grant:
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Refuse:
+    ticket: Ticket
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class PutBack:
+    """Stop this background request and queue it again. Answered by `on_release`."""
+
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class Vet:
+    """Ask the memory guard. Answered by `on_cleared` or `on_denied`."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Load:
+    """Answered by `on_loaded` or `on_failed`, unless an `Unload` calls it off."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Answered by `on_unloaded`, once the process is gone."""
+
+    model: str
+    reason: Reason
+
+
+Action = Grant | Refuse | PutBack | Vet | Load | Unload

@@ -1,0 +1,87 @@
+"""Whether a model fits its device: ever, and now."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from llamasup.config.units import show_size
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on the device."""
+
+    weights: int
+    context: int = 0
+    compute: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.context + self.compute
+
+
+@dataclass(frozen=True)
+class Estimate:
+    asked: Footprint
+    trimmed: Footprint | None = None  # at the smallest context that --fit would choose, where it may choose
+    may_spill: bool = False  # whether --fit may move layers to system RAM
+    source: str = "llama-fit-params"
+
+    def corrected(self, measured_bytes: int) -> "Estimate":
+        """Charges the difference to compute, as a driver's own buffers do not shrink with the context."""
+        extra = measured_bytes - self.asked.total
+
+        def shifted(footprint: Footprint) -> Footprint:
+            return replace(footprint, compute=footprint.compute + extra)
+
+        return Estimate(shifted(self.asked), self.trimmed and shifted(self.trimmed), self.may_spill, "measured")
+
+
+class Fit(StrEnum):
+    FITS = "fits"
+    TRIMMED = "trimmed"
+    SPILLS = "spills"
+    TOO_LARGE = "too_large"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fit: Fit
+    estimate: Estimate
+    usable_bytes: int
+    need_bytes: int  # what it takes of an otherwise empty device
+    least_free_bytes: int  # below this it must not be loaded
+    ideal_free_bytes: int  # above this, more would change nothing
+    text: str
+
+
+def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: float) -> Verdict:
+    usable = max(total_bytes - reserve_bytes, 0)
+    asked, smallest = estimate.asked, estimate.trimmed or estimate.asked
+    movable = smallest.weights + smallest.context  # a layer takes its cache along
+    least = smallest.total - (round(max_spill * movable) if estimate.may_spill else 0)
+    # Where --fit has a say it leaves the reserve free, on top of what other programs hold.
+    margin = reserve_bytes if estimate.trimmed or estimate.may_spill else 0
+    if asked.total <= usable:
+        fit, text = Fit.FITS, "fits"
+    elif smallest.total <= usable:
+        fit, text = Fit.TRIMMED, "fits with a trimmed context"
+    elif least <= usable:
+        fit, text = Fit.SPILLS, f"fits with {(smallest.total - usable) / movable:.0%} of it in system RAM"
+    else:
+        fit, text = Fit.TOO_LARGE, f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
+    return Verdict(fit, estimate, usable, min(asked.total, usable), least + margin, asked.total + margin, text)
+
+
+def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int:
+    """What would be free once our own models are gone."""
+    return min(total_bytes, free_bytes + ours_bytes)
+
+
+def counted_free(total_bytes: int, reported_free_bytes: int, ours_bytes: int) -> int:
+    """A runtime-suspended card reports itself empty, so never believe that more is free than we left."""
+    return max(0, min(reported_free_bytes, total_bytes - ours_bytes))
+
+
+def has_spilled(vram_bytes: int, gtt_bytes: int, need_bytes: int) -> bool:
+    """Whether the driver moved a model out to system RAM. Some GTT is normal: staging buffers live there."""
+    return vram_bytes < 0.9 * need_bytes and gtt_bytes > 0.1 * need_bytes

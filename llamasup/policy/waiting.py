@@ -1,0 +1,73 @@
+"""Requests that wait for one server, grouped by model. No operation grows with the length of the queue."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from llamasup.config.schema import Priority
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ticket:
+    """A request's place in the queue, and then its lease on the model."""
+
+    model: str
+    priority: Priority
+    arrived: float
+    linger: float = 0  # how long after an interactive answer the model still counts as in interactive use
+    needs_slot: bool = True  # tokenizing needs the model, but none of its slots
+    is_batch: bool = False
+    can_restart: bool = False  # its client has seen nothing until it ends, so it can be put back in the queue
+
+    @property
+    def interactive(self) -> bool:
+        return self.priority is Priority.INTERACTIVE
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return not self.interactive, self.arrived
+
+
+_Lane = tuple[str, Priority, bool]
+
+
+def _lane(ticket: Ticket) -> _Lane:
+    return ticket.model, ticket.priority, ticket.needs_slot
+
+
+class WaitingRoom:
+    def __init__(self) -> None:
+        self._lanes: dict[_Lane, OrderedDict[Ticket, None]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lanes.values()))
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for lane in self._lanes.values():
+            yield from lane
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._lanes.get(_lane(ticket), ())
+
+    def add(self, ticket: Ticket) -> None:
+        self._lanes.setdefault(_lane(ticket), OrderedDict())[ticket] = None
+
+    def remove(self, ticket: Ticket) -> None:
+        lane = self._lanes[_lane(ticket)]
+        del lane[ticket]
+        if not lane:
+            del self._lanes[_lane(ticket)]
+
+    def heads(self, model: str | None = None) -> list[Ticket]:
+        """The first ticket of each lane: interactive before background, then oldest first."""
+        firsts = [next(iter(lane)) for key, lane in self._lanes.items() if model is None or key[0] == model]
+        return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
+
+    def interactive_for(self, model: str) -> int:
+        """How many interactive requests wait for a slot of this model."""
+        return len(self._lanes.get((model, Priority.INTERACTIVE, True), ()))
+
+    def take_all(self, model: str) -> list[Ticket]:
+        lanes = product([model], Priority, (True, False))
+        return [ticket for lane in lanes for ticket in self._lanes.pop(lane, ())]
