@@ -1,0 +1,1 @@
+"""All that knows llama.cpp: its options, presets, caches, router and children."""

@@ -1,0 +1,150 @@
+"""All the models of one server, ready to hand to a router. Reading a catalog changes nothing on disk."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from llamasup.config.loader import Settings
+from llamasup.config.schema import OwnedServer
+from llamasup.config.units import GIB, MIB
+from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
+from llamasup.llama.build import Build, find_build
+from llamasup.llama.environment import server_environment
+from llamasup.llama.options import Values
+from llamasup.llama.presets import RESERVED, Preset, PresetFile, read_presets
+from llamasup.llama.scoped_cache import ScopedCache
+from llamasup.llama.values import read_value
+from llamasup.llama.weights import Weights, find_weights
+
+DEFAULT_VRAM_RESERVE = GIB
+
+
+@dataclass(frozen=True)
+class Model:
+    preset: Preset
+    weights: Weights
+    fingerprint: str  # changes with anything that would change the running child
+    unavailable: str | None
+
+    @property
+    def name(self) -> str:
+        return self.preset.name
+
+    @property
+    def options(self) -> Values:
+        return self.weights.options
+
+
+@dataclass(frozen=True)
+class Catalog:
+    server_name: str
+    server: OwnedServer
+    build: Build
+    cache: ScopedCache
+    models: dict[str, Model] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    @cached_property
+    def by_any_name(self) -> dict[str, Model]:
+        return {alias: model for model in self.models.values() for alias in model.preset.aliases} | self.models
+
+    @cached_property
+    def available(self) -> dict[str, Model]:
+        return {name: model for name, model in self.models.items() if not model.unavailable}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: model.fingerprint for name, model in self.available.items()}
+
+    @property
+    def links(self) -> dict[Path, Path]:
+        return {place: source for model in self.available.values() for place, source in model.weights.links.items()}
+
+    @property
+    def reserve_bytes(self) -> int:
+        return _reserve_bytes(self.server)
+
+    def strays(self) -> list[Path]:
+        named = [path for model in self.models.values() for path in (*model.weights.links, *model.weights.files)]
+        return self.cache.strays(frozenset(named))
+
+
+def read_catalog(settings: Settings, name: str) -> Catalog:
+    """Raises ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable."""
+    config, server = settings.config, settings.own_servers[name]
+    env = {key: value for key, value in server_environment(server).items() if not key.startswith("LLAMA_")}
+    try:
+        build = find_build(server.llama_server or config.llama_server, env)
+    except LlamasupError as error:
+        keys = ["servers", name, "llama_server"] if server.llama_server else ["llama_server"]
+        raise ConfigError([settings.document.problem(keys, str(error))]) from None
+    under, over = _server_options(settings, name, build)
+    cache = ScopedCache(server.hf_cache or config.state_dir / "hf" / name)
+    file = read_presets(server.presets, build, under, over)
+    return Catalog(name, server, build, cache, resolve_models(file, build, config.hub_cache, cache), file.problems)
+
+
+def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
+    """Looks again for what was missing, without reading a preset file that may be half edited."""
+    lacking = {name: model.preset for name, model in catalog.models.items() if model.weights.missing}
+    file = PresetFile(catalog.server.presets, lacking, [])
+    return replace(catalog, models=catalog.models | resolve_models(file, catalog.build, hub_cache, catalog.cache))
+
+
+def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: ScopedCache) -> dict[str, Model]:
+    """Adds a warning to the file's problems for all that is missing."""
+    models = {}
+    for name, preset in file.presets.items():
+        weights = find_weights(preset, build.options, hub_cache, cache)
+        missing = [
+            Problem(file.path, preset.lines.get(option, preset.line), f"[{name}] is unavailable: {text}", "warning")
+            for option, text in weights.missing.items()
+        ]
+        file.problems += missing
+        reasons = [f"{file.path.name}:{problem.line}: {problem.message}" for problem in preset.errors]
+        unavailable = "; ".join([*reasons, *weights.missing.values()]) or None
+        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable)
+    file.problems.sort(key=lambda problem: problem.line or 0)
+    return models
+
+
+def _reserve_bytes(server: OwnedServer) -> int:
+    if server.vram_reserve is not None:
+        return server.vram_reserve
+    return DEFAULT_VRAM_RESERVE if server.device == "gpu" else 0
+
+
+def _fingerprint(weights: Weights, build: Build) -> str:
+    stats = [path.stat() for path in weights.files if path.is_file()]
+    files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+    facts = (sorted(weights.options.items()), files, str(build.binary), build.stamp, sorted(build.env.items()))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def _server_options(settings: Settings, name: str, build: Build) -> tuple[Values, Values]:
+    """What a server's `env` puts under every preset and its `args` put over, in llama.cpp's order of precedence."""
+    server, table = settings.own_servers[name], build.options
+    under: Values = {}
+    over: Values = {}
+    given = [(under, "env", key, value) for key, value in server.env.items() if key.startswith("LLAMA_ARG_")]
+    words = list(server.args)
+    while words:
+        key = words.pop(0).lstrip("-").replace("_", "-")
+        takes_value = key in table and not table[key].is_flag
+        given.append((over, "args", key, words.pop(0) if takes_value and words else ""))
+    for values, setting, key, text in given:
+        try:
+            if key not in table:
+                raise ValueError(f"this llama-server has no such option.{did_you_mean(key, table)}")
+            if table[key].name in RESERVED | {"model", "hf-repo", "alias"}:
+                raise ValueError("llamasup or the presets set this; remove it")
+            folder = settings.document.path.parent
+            values[table[key].name] = read_value(table[key], text, negated=table.negates(key), folder=folder)
+        except ValueError as error:
+            raise ConfigError([settings.document.problem(["servers", name, setting], f"{key}: {error}")]) from None
+    if "fit-target" in table:
+        over["fit-target"] = str(_reserve_bytes(server) // MIB)
+    if server.device == "cpu":
+        over |= {table.canonical("device"): "none", table.canonical("ngl"): "0"}
+    return under, over

@@ -1,0 +1,176 @@
+"""One model's llama-server process: started by the router, and from then on known by its pid and port."""
+
+import asyncio
+import signal
+import time
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import aiohttp
+
+from llamasup.config.units import show_duration
+from llamasup.errors import LlamasupError
+from llamasup.llama.catalog import Model
+from llamasup.llama.router import CONTROL_SECONDS, Router, RouterError
+from llamasup.policy.liveness import Sign, StallMeter
+from llamasup.policy.stopwatch import Stopwatch
+from llamasup.system.processes import Process
+
+STOP_SECONDS = 5
+KILL_SECONDS = 30  # a process in the GPU driver may take long to die
+_FREEZE_SECONDS = 1
+
+
+class ChildError(LlamasupError):
+    """The model failed to load, or stopped working."""
+
+
+class Child:
+    def __init__(self, router: Router, model: Model) -> None:
+        self.router = router
+        self.model = model
+        self.process: Process | None = None
+        self.url = ""
+        self.props: dict[str, Any] = {}
+        self.in_flight = 0
+        self.has_spoken = False  # since `watch` last looked
+        self.is_condemned = False
+        self.frozen = Stopwatch()
+        self._spawning = asyncio.create_task(self._spawn())
+        router.tenants.add(model.name)
+        router.log.forget(model.name)
+
+    @property
+    def slots(self) -> int:
+        return int(self.props.get("total_slots", 1))
+
+    @property
+    def context_length(self) -> int | None:
+        return self.props.get("default_generation_settings", {}).get("n_ctx")  # type: ignore[no-any-return]
+
+    async def wait_until_spawned(self) -> None:
+        await asyncio.shield(self._spawning)  # a spawn that is given up half-way would leave a process unknown to us
+
+    async def _spawn(self) -> None:
+        name = self.model.name
+        if name not in self.router.ids:
+            raise ChildError("the router does not list this preset; rename its section")
+        await self.router.call("POST", "/models/load", {"model": self.router.ids[name]})
+        deadline = time.monotonic() + CONTROL_SECONDS
+        while not self._find_process():
+            if (await self.router.state_of(name)).get("value") == "unloaded" or time.monotonic() > deadline:
+                raise ChildError(self.router.log.last_words(name))
+            if self.router.log.errors(name):  # the router can call a zombie "loading" for ever
+                deadline = min(deadline, time.monotonic() + 0.2)
+            await asyncio.sleep(0.005)
+
+    async def wait_until_loaded(self, timeout: float) -> None:
+        assert self.process
+        started = self._clock()
+        while not (props := None if self.frozen.is_running else await self.get("/props")):
+            elapsed = self._clock() - started
+            if await self.process.exits_within(min(max(elapsed / 50, 0.005), 0.25)):
+                raise ChildError(await self._last_words())
+            if elapsed > timeout:
+                raise ChildError(f"still loading after {show_duration(timeout)}; raise load_timeout if that is normal")
+        self.props = props
+        self.router.log.forget(self.model.name)
+
+    async def watch(self, stall_timeout: float) -> str:
+        """Returns why, once the child is dead or wedged. One that is idle or frozen is left alone."""
+        assert self.process
+        meter, effort = StallMeter(stall_timeout), self.process.effort()
+        while not await self.process.exits_within(meter.period):
+            has_spoken, self.has_spoken = self.has_spoken, False
+            if has_spoken or not self.in_flight or self.frozen.is_running:
+                meter.on_sign(Sign.ALIVE, self._clock())
+                continue
+            # /slots goes through the loop that decodes, where /health is answered by a thread of its own.
+            answered = await self.get("/slots", meter.period) is not None
+            before, effort = effort, self.process.effort()
+            if answered or self.has_spoken or self.frozen.is_running:
+                sign = Sign.ALIVE
+            elif self.process.is_stopped():
+                sign = Sign.STOPPED
+            else:
+                sign = Sign.WORKING if effort.is_beyond(before) else Sign.STILL
+            if meter.on_sign(sign, self._clock()):
+                return f"it was alive, but made no progress for {show_duration(meter.silent_for)}"
+        return await self.cause_of_death()
+
+    async def cause_of_death(self) -> str:
+        if self.router.group.leader.exited.is_set():
+            return "its router died"
+        await self._last_words()
+        return f"its process died: {self.router.log.errors(self.model.name) or 'killed, perhaps for lack of memory'}"
+
+    def on_output(self) -> None:
+        self.has_spoken = True
+
+    async def get(self, path: str, seconds: float = 2) -> Any:
+        """The JSON at this path, or None."""
+        timeout = aiohttp.ClientTimeout(total=seconds)
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self.router.http.get(self.url + path, headers=self.router.auth, timeout=timeout) as reply:
+                return await reply.json(content_type=None) if reply.status == 200 else None
+        return None
+
+    def freeze(self) -> None:
+        if self.process and not self.frozen.is_running:
+            self.process.send(signal.SIGSTOP)
+            self.frozen.set(True, time.monotonic())
+
+    def thaw(self) -> None:
+        if self.process and self.frozen.is_running:
+            self.process.send(signal.SIGCONT)
+            self.frozen.set(False, time.monotonic())
+
+    async def wait_until_frozen(self) -> None:
+        """A signal lands when the kernel next schedules the process, which a disk read can delay."""
+        while self.process and 0 < self.frozen.lap(time.monotonic()) < _FREEZE_SECONDS:
+            if self.process.is_stopped() or await self.process.exits_within(0.001):
+                return
+
+    async def stop(self) -> None:
+        """Ends the process at whatever stage it is. Anything but a clean unload retires the router."""
+        await asyncio.gather(self._spawning, return_exceptions=True)
+        self.thaw()
+        process = self.process or self._find_process()
+        is_well = self.props and process and not process.exited.is_set() and not self.is_condemned
+        is_clean = is_well and await self._unload()
+        if not is_clean:
+            self.router.retire()
+            if process:
+                process.send(signal.SIGKILL)
+                await process.exits_within(KILL_SECONDS)
+        self.router.vacate(self.model.name)
+
+    async def _unload(self) -> bool:
+        assert self.process
+        try:
+            async with asyncio.timeout(STOP_SECONDS):
+                await self.router.call("POST", "/models/unload", {"model": self.router.ids[self.model.name]})
+                await self.process.exited.wait()
+                while (await self.router.state_of(self.model.name)).get("value") != "unloaded":  # noqa: ASYNC110
+                    await asyncio.sleep(0.002)
+        except (RouterError, TimeoutError):
+            return False
+        return True
+
+    def _find_process(self) -> Process | None:
+        for pid, command in self.router.group.leader.children().items():
+            flags = dict(pairwise(command))
+            if "--port" in flags and flags.get("--alias", "") == self.router.ids.get(self.model.name):
+                with suppress(ProcessLookupError):
+                    self.process, self.url = Process(pid), f"http://127.0.0.1:{flags['--port']}"
+        return self.process
+
+    async def _last_words(self) -> str:
+        await asyncio.sleep(0.05)  # they reach us through the router, a moment after the exit
+        return self.router.log.last_words(self.model.name)
+
+    def _clock(self) -> float:
+        """Stands still while the child is frozen."""
+        now = time.monotonic()
+        return now - self.frozen.total(now)

@@ -1,0 +1,102 @@
+"""Which files `org/repo:TAG` means, and where a Hugging Face cache keeps them."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_NOT_WEIGHTS = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
+
+
+@dataclass(frozen=True)
+class Reference:
+    repository: str
+    tag: str = ""
+    file: str = ""  # `hf-file`, which wins over the tag
+    wants_mmproj: bool = False
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, (self.repository, self.file or self.tag)))
+
+    def choose(self, names: Collection[str]) -> list[str]:
+        """The shards of the weights, in order, whether or not all of them are among `names`."""
+        if self.file:
+            return shards_of(self.file) if self.file in names else []
+        weights = weights_among(names)
+        tags = (self.tag,) if self.tag and self.tag != "latest" else (*_DEFAULT_TAGS, "")
+        matches = next((found for tag in tags if (found := _tagged(weights, tag))), [])
+        return shards_of(matches[0]) if matches else []
+
+    def choose_mmproj(self, names: Collection[str], weights: str) -> str | None:
+        """The projector in the folder nearest to the weights."""
+        if not self.wants_mmproj:
+            return None
+        projectors = [name for name in sorted(names) if name.endswith(".gguf") and "mmproj" in name.lower()]
+        for folder in PurePosixPath(weights).parents:
+            if beside := [name for name in projectors if PurePosixPath(name).parent == folder]:
+                return (_tagged(beside, "F16") or beside)[0]
+        return None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    cache: Path
+    folder: Path
+    names: frozenset[str]
+
+
+def parse_reference(text: str, file: str = "", *, wants_mmproj: bool = False) -> Reference | None:
+    repository, _, tag = text.partition(":")
+    return Reference(repository, tag, file, wants_mmproj) if _REPOSITORY.fullmatch(repository) else None
+
+
+def repository_folder(repository: str) -> str:
+    return "models--" + repository.replace("/", "--")
+
+
+def snapshots(cache: Path, repository: str) -> list[Snapshot]:
+    """The main branch first. A quant that was fetched earlier stays in an older snapshot, and still counts."""
+    root = cache / repository_folder(repository)
+    try:
+        folders = sorted((root / "snapshots").iterdir(), key=lambda folder: -folder.stat().st_mtime)
+    except OSError:
+        return []
+    main = root / "refs" / "main"
+    commit = main.read_text(errors="replace").strip() if main.is_file() else ""
+    folders.sort(key=lambda folder: folder.name != commit)
+    return [Snapshot(cache, folder, _gguf_files(folder)) for folder in folders]
+
+
+def weights_among(names: Collection[str]) -> list[str]:
+    return sorted(n for n in names if n.endswith(".gguf") and not _NOT_WEIGHTS.search(PurePosixPath(n).name))
+
+
+def tag_of(name: str) -> str:
+    return re.split(r"[-.]", _stem(name))[-1].upper()
+
+
+def shards_of(name: str) -> list[str]:
+    if not (shard := _SHARD.fullmatch(name)):
+        return [name]
+    return [f"{shard[1]}-{number:05}-of-{shard[3]}.gguf" for number in range(1, int(shard[3]) + 1)]
+
+
+def _gguf_files(folder: Path) -> frozenset[str]:
+    paths = [*folder.glob("*.gguf"), *folder.glob("*/**/*.gguf")]
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def _stem(name: str) -> str:
+    shard = _SHARD.fullmatch(name)
+    return PurePosixPath(shard[1] if shard else name.removesuffix(".gguf")).name
+
+
+def _tagged(names: list[str], tag: str) -> list[str]:
+    """Whole words only, where llama.cpp takes any substring: F16 is not BF16, and Q4_K is not Q4_K_M."""
+    if not tag:
+        return names
+    word = re.compile(rf"(^|[-.]|(?<![A-Z]\d)_){re.escape(tag)}($|[-.])", re.IGNORECASE)
+    return sorted((name for name in names if word.search(_stem(name))), key=lambda name: len(_stem(name)))

@@ -1,0 +1,159 @@
+"""What a preset file means to one build of llama.cpp: its models, their effective options, and its problems."""
+
+import re
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.config.text import read_text
+from llamasup.errors import Problem, did_you_mean, errors_in
+from llamasup.llama.build import Build
+from llamasup.llama.ini import SHARED, UNNAMED, Entry, IniFile, IniSection, parse_ini
+from llamasup.llama.options import Values
+from llamasup.llama.values import is_path, read_value
+
+# How a child is reached and kept is ours to say.
+RESERVED = frozenset(
+    {"host", "port", "reuse-port", "api-prefix", "api-key", "api-key-file", "ssl-key-file", "ssl-cert-file"}
+    | {"models-dir", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
+)
+_ONLY_PRINT = frozenset({"usage", "version", "license", "cache-list", "completion-bash", "list-devices"})
+_ACT_WHEN_PARSED = frozenset({"rpc"})
+_NOT_FOR_THE_CHILD = ("alias", "load-on-startup")
+
+
+@dataclass
+class Preset:
+    name: str
+    line: int
+    options: Values = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)  # where the file set each option
+    aliases: tuple[str, ...] = ()
+    load_on_startup: bool = False
+    errors: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class PresetFile:
+    path: Path
+    presets: dict[str, Preset]
+    problems: list[Problem]
+
+    def fail(self, preset: Preset, option: str, message: str) -> None:
+        problem = Problem(self.path, preset.lines.get(option, preset.line), message)
+        preset.errors.append(problem)
+        if problem not in self.problems:  # a mistake in [*] is one mistake
+            self.problems.append(problem)
+
+
+def read_presets(path: Path, build: Build, under: Values | None = None, over: Values | None = None) -> PresetFile:
+    """`under` and `over` are a server's own options: its environment, and its command line."""
+    ini = parse_ini(path, read_text(path))
+    shared = ini.sections.pop(SHARED, IniSection(SHARED, 0))
+    shared_entries = _read_section(ini, shared, build)
+    presets = {}
+    for section in ini.sections.values():
+        entries = _read_section(ini, section, build)
+        if _is_meant_as_model(ini, section, entries):
+            entries = shared_entries | entries
+            options = (under or {}) | {name: entry.value for name, entry in entries.items()} | (over or {})
+            aliases, on_startup = (options.pop(name, "") for name in _NOT_FOR_THE_CHILD)
+            presets[section.name] = Preset(
+                section.name,
+                section.line or 1,
+                options,
+                {name: entry.line for name, entry in entries.items()},
+                tuple(dict.fromkeys(filter(None, map(str.strip, aliases.split(","))))),
+                on_startup == "true",
+                errors_in(shared.problems + section.problems),
+            )
+    file = PresetFile(path, presets, ini.problems)
+    _check_names(file)
+    _check_values(file, build)
+    file.problems.sort(key=lambda problem: problem.line or 0)
+    return file
+
+
+def render_presets(models: Iterable[tuple[str, Mapping[str, str]]]) -> str:
+    """The clean copy that the router reads."""
+    sections = (f"[{name}]\n" + "".join(f"{k} = {v}\n" for k, v in options.items()) for name, options in models)
+    return "\n".join(["; Written by llamasup from your preset file. Edits here are lost.\n", *sections])
+
+
+def drifted_name(name: str) -> str:
+    """Newer builds rewrite what follows a section's last colon (ggml-org/llama.cpp#25150): `:UD-q4` to `:Q4`."""
+    head, colon, tag = name.rpartition(":")
+    return f"{head}:{re.split(r'[-.]', tag)[-1].upper()}" if colon else name
+
+
+def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, Entry]:
+    """The section's entries by canonical name, with the values that were meant."""
+    entries: dict[str, Entry] = {}
+    # In llama.cpp the last of two equal keys wins, but of two spellings the one that sorts later.
+    for entry in sorted(section.entries, key=lambda entry: entry.key):
+        key = entry.key
+        if not build.knows_key(key):
+            hint = did_you_mean(key, (known for known in build.options if known.isupper() == key.startswith("LLAMA")))
+            ini.report(section, entry.line, f"{key}: this llama-server has no such option.{hint}")
+            continue
+        option = build.options[key]
+        if option.name in RESERVED | _ONLY_PRINT:
+            ini.report(section, entry.line, f"{key}: ignored, because llamasup runs the server", "warning")
+            continue
+        try:
+            value = read_value(option, entry.value, negated=build.options.negates(key), folder=ini.path.parent)
+        except ValueError as error:
+            ini.report(section, entry.line, f"{key}: {error}")
+            continue
+        if (loser := entries.get(option.name)) and loser.value != value:
+            message = f"{loser.key}: has no effect, because {key} on line {entry.line} sets it too"
+            ini.report(section, loser.line, message, "warning")
+        entries[option.name] = Entry(key, value, entry.line)
+    return dict(sorted(entries.items()))
+
+
+def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Entry]) -> bool:
+    if "model" in entries or "hf-repo" in entries:
+        return True
+    if section.name == UNNAMED and not section.line:
+        message = "keys above the first section apply to no model; to share them, put them under [*]"
+        ini.report(section, section.entries[0].line, message, "warning")
+        return False
+    if section.name.lower() in ("global", "globals", "default", "defaults", "common"):
+        message = f"[{section.name}] is read as a model, and no other inherits from it; shared options go under [*]"
+        ini.report(section, section.line, message, "warning")
+    return True
+
+
+def _check_names(file: PresetFile) -> None:
+    owners = {name: name for name in file.presets}
+    drifted: dict[str, str] = {}
+    for name, preset in file.presets.items():
+        if (twin := drifted.setdefault(drifted_name(name), name)) != name:
+            file.fail(preset, "", f"[{name}]: newer llama.cpp builds take this for [{twin}]; rename one")
+        for alias in preset.aliases:
+            if (owner := owners.setdefault(alias, name)) != name:
+                file.fail(preset, "alias", f"alias: '{alias}' already names [{owner}]; choose another")
+
+
+def _check_values(file: PresetFile, build: Build) -> None:
+    """Has llama.cpp parse each preset now, since the router would only notice after evicting a model for it."""
+    presets = list(file.presets.values())
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        complaints = list(pool.map(lambda preset: _refused_values(preset.options, build), presets))
+    for preset, refused in zip(presets, complaints, strict=True):
+        for name, why in refused.items():
+            why = "expected a number" if why.startswith("sto") else why  # the name of the C++ function that threw
+            file.fail(preset, name, f"{name}: llama-server refuses '{preset.options[name]}': {why}")
+
+
+def _refused_values(options: Values, build: Build) -> dict[str, str]:
+    table, refused = build.options, {}
+    left = {k: v for k, v in options.items() if k not in _ACT_WHEN_PARSED and not is_path(table[k])}
+    while complaint := build.complaint_about_arguments(table.arguments(left)):
+        name = table.canonical(complaint[0].lstrip("-"))
+        if left.pop(name, None) is None:
+            break
+        refused[name] = complaint[1]
+    return refused

@@ -1,0 +1,118 @@
+"""One llama.cpp router process, on a private port, for one version of a server's presets.
+
+A router is never asked to reload: that stops busy models, older builds cannot, and a router whose child crashed fails
+its next load. It is *retired* instead. It keeps its children until they go, and a fresh one takes the new loads.
+"""
+
+import asyncio
+import logging
+import secrets
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from llamasup.errors import LlamasupError
+from llamasup.llama.catalog import Catalog
+from llamasup.llama.presets import drifted_name, render_presets
+from llamasup.llama.router_log import RouterLog
+from llamasup.system.processes import ProcessGroup
+
+log = logging.getLogger(__name__)
+
+CONTROL_SECONDS = 10
+START_SECONDS = 60
+# llama.cpp's limit on silence, which a frozen or slow child must never reach. Zero would fail every request.
+_SILENCE_SECONDS = 7 * 24 * 3600
+
+
+class RouterError(LlamasupError):
+    """The router itself is dead, stuck or confused."""
+
+
+class Router:
+    def __init__(self, catalog: Catalog, run_folder: Path, http: aiohttp.ClientSession) -> None:
+        self.catalog = catalog
+        self.http = http
+        self.log = RouterLog(catalog.server_name)
+        self.ids: dict[str, str] = {}  # the router's name for each of our models
+        self.entries: dict[str, dict[str, Any]] = {}  # what it listed for each at start-up
+        self.props: dict[str, Any] = {}
+        self.tenants: set[str] = set()
+        self.retired = asyncio.Event()
+        key, port = secrets.token_urlsafe(24), _free_port()
+        self.url, self.auth = f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"}
+        run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
+        presets = folder / "presets.ini"
+        presets.write_text(render_presets((name, m.options) for name, m in catalog.available.items()), "utf-8")
+        # An empty cache: the router would list, and load, every GGUF that it can see.
+        env = {**catalog.build.env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
+        command = [
+            *(str(catalog.build.binary), "--host", "127.0.0.1", "--port", str(port), "--models-preset", str(presets)),
+            *("--models-max", "0", "--no-models-autoload", "--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)),
+        ]
+        self.group = ProcessGroup(command, env, folder, self.log.on_line)
+        self.group.ended.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.retired.is_set() and not self.group.leader.exited.is_set()
+
+    async def wait_until_ready(self) -> None:
+        deadline = asyncio.get_running_loop().time() + START_SECONDS
+        while True:
+            try:
+                self.props = await self.call("GET", "/props")  # needs our key, so no stranger on this port passes
+                self._match_names((await self.call("GET", "/models"))["data"])
+                return
+            except RouterError:
+                if await self.group.leader.exits_within(0.01):
+                    await self.group.ended
+                    raise RouterError(f"the router exited at start-up: {self.log.last_words()}") from None
+                if asyncio.get_running_loop().time() > deadline:
+                    raise RouterError(f"the router did not answer within {START_SECONDS} s of its start") from None
+
+    async def call(self, method: str, path: str, body: object = None) -> Any:
+        headers, timeout = {**self.auth, "Connection": "close"}, aiohttp.ClientTimeout(total=CONTROL_SECONDS)
+        try:
+            async with self.http.request(method, self.url + path, json=body, headers=headers, timeout=timeout) as reply:
+                if reply.status != 200:
+                    raise RouterError(f"the router answered {path} with {reply.status}: {(await reply.text())[:200]}")
+                return await reply.json(content_type=None)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise RouterError(f"the router did not answer {path}: {error or 'timed out'}") from None
+
+    async def state_of(self, model: str) -> dict[str, Any]:
+        listed = (await self.call("GET", "/models"))["data"]
+        return next((dict(entry["status"]) for entry in listed if entry["id"] == self.ids[model]), {})
+
+    def retire(self) -> None:
+        self.retired.set()
+        if not self.tenants:
+            self.group.kill()
+
+    def vacate(self, model: str) -> None:
+        self.tenants.discard(model)
+        if self.retired.is_set():
+            self.retire()
+
+    def _match_names(self, listed: list[dict[str, Any]]) -> None:
+        by_id = {entry["id"]: entry for entry in listed}
+        server = self.catalog.server_name
+        for name in self.catalog.available:
+            if found := next((id_ for id_ in (name, drifted_name(name)) if id_ in by_id), None):
+                self.ids[name], self.entries[name] = found, by_id.pop(found)
+            else:
+                log.error("%s: the router does not list the preset [%s], so it cannot be loaded", server, name)
+        for stranger in by_id:
+            log.warning("%s: the router also lists '%s', which no preset names; it stays hidden", server, stranger)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,92 @@
+"""A server's own Hugging Face cache: links to exactly the files that its presets name.
+
+The folder may hold links that its owner made by hand, so a manifest records what is ours, and nothing else is touched.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.errors import LlamasupError
+from llamasup.system.files import write_atomically
+
+MANIFEST = ".llamasup-links.json"
+MANIFEST_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ScopedCache:
+    folder: Path
+
+    def place_for(self, source: Path, hub_cache: Path) -> Path:
+        """Where llama.cpp should open `source`: in this cache, unless something of the owner's is in the way."""
+        place = self.folder / source.relative_to(hub_cache)
+        if place.exists() and place.samefile(source):
+            return place
+        is_taken = os.path.lexists(place) and str(place.relative_to(self.folder)) not in self._manifest()
+        return source if is_taken or self._is_behind_a_link(place) else place
+
+    def update(self, links: Mapping[Path, Path], in_use: frozenset[Path] = frozenset()) -> None:
+        """Makes these links, and removes those of ours that are neither among them nor in use."""
+        try:
+            self._update(links, in_use)
+        except OSError as error:
+            raise LlamasupError(f"cannot keep links in {self.folder}: {error.strerror}. Set hf_cache.") from None
+
+    def strays(self, wanted: frozenset[Path]) -> list[Path]:
+        """GGUF files that someone else put here, and that no preset of this server names."""
+        ours = {self.folder / name for name in self._manifest()}
+        files = (path for root in self.folder.glob("*") for path in (root, *root.glob("snapshots/*/**/*.gguf")))
+        return sorted(path for path in files if path.suffix == ".gguf" and path not in wanted and path not in ours)
+
+    def _update(self, links: Mapping[Path, Path], in_use: frozenset[Path]) -> None:
+        recorded = self._manifest()
+        ours = {self.folder / name: text for name, text in recorded.items() if _holds(self.folder / name, text)}
+        wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
+        for place, text in list(ours.items()):
+            if wanted.get(place) != text and place not in in_use and not self._is_behind_a_link(place):
+                place.unlink()
+                del ours[place]
+                self._prune(place.parent)
+        new = {p: text for p, text in wanted.items() if not os.path.lexists(p) and not self._is_behind_a_link(p)}
+        manifest = {str(place.relative_to(self.folder)): text for place, text in (ours | new).items()}
+        if manifest != recorded:  # first, so that a crash leaves no link of ours that looks like the owner's
+            write_atomically(self.folder / MANIFEST, json.dumps({"version": MANIFEST_VERSION, "made": manifest}))
+        for place, text in new.items():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            if place.parent.name == "refs":
+                place.write_text(text)
+            else:
+                place.symlink_to(text)
+
+    def _refs(self, links: Mapping[Path, Path]) -> Iterator[tuple[Path, str]]:
+        """With a ref beside them, the links also work as HF_HUB_CACHE for a llama-server run by hand."""
+        for place in links:
+            repository, _, commit, *_ = place.relative_to(self.folder).parts
+            yield self.folder / repository / "refs" / "main", commit
+
+    def _manifest(self) -> dict[str, str]:
+        try:
+            return dict(json.loads((self.folder / MANIFEST).read_text())["made"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+
+    def _is_behind_a_link(self, place: Path) -> bool:
+        """Writing below a hand-linked repository would write into the real hub cache."""
+        return any((self.folder / parent).is_symlink() for parent in place.relative_to(self.folder).parents[:-1])
+
+    def _prune(self, folder: Path) -> None:
+        with suppress(OSError):
+            while folder != self.folder:
+                folder.rmdir()
+                folder = folder.parent
+
+
+def _holds(place: Path, text: str) -> bool:
+    """Whether this is still the link or the ref that we made."""
+    if place.is_symlink():
+        return str(place.readlink()) == text
+    return place.parent.name == "refs" and place.is_file() and place.read_text(errors="replace") == text

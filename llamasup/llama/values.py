@@ -1,0 +1,66 @@
+"""Turns the value that a person typed for an option into the one they meant."""
+
+import re
+from pathlib import Path
+
+from llamasup.config.locations import beside
+from llamasup.llama.options import Option
+
+_TRUE = {"true", "on", "yes", "enabled", "1"}
+_FALSE = {"false", "off", "no", "disabled", "0"}
+_PROSE_HINTS = {"MESSAGE", "PROMPT", "GRAMMAR"}
+_QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
+_LISTS_OF_FILES = {"lora", "lora-scaled", "control-vector", "control-vector-scaled"}
+
+
+def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str:
+    """Raises ValueError, with the fix, for a value that llama.cpp would misread."""
+    if option.takes_two_values:
+        raise ValueError("takes two values, which a preset cannot hold")
+    if option.hint not in _PROSE_HINTS and (quoted := _QUOTED.fullmatch(text)):
+        text = quoted[quoted.lastindex or 0]
+    if option.is_flag:
+        return "true" if _truth(text) != negated else "false"
+    if option.hint.startswith("[on|off"):
+        return _switch(text)
+    if is_path(option):
+        return ",".join(_path(part.strip(), folder) for part in _parts(option, text))
+    if option.hint == "N" and not _NUMBER.fullmatch(text) and not text.isalpha():
+        # llama.cpp stops at the first odd character, so 8k would be 8 and 0,7 would be 0.
+        raise ValueError(f"'{text}' is not a plain number; write it like 8192 or 0.7")
+    return text
+
+
+def is_path(option: Option) -> bool:
+    in_repository = option.name.startswith("hf-file")
+    return bool(re.match(r"FNAME|PATH|\w*FILE", option.hint)) and not in_repository
+
+
+def paths_in(option: Option, value: str) -> list[Path]:
+    scaled = "SCALE" in option.hint
+    return [Path(part.rpartition(":")[0] if scaled else part) for part in _parts(option, value)]
+
+
+def _parts(option: Option, text: str) -> list[str]:
+    return text.split(",") if option.name in _LISTS_OF_FILES else [text]
+
+
+def _truth(text: str) -> bool:
+    if text and text.lower() not in _TRUE | _FALSE:
+        raise ValueError(f"'{text}' is neither true nor false")
+    return text.lower() not in _FALSE
+
+
+def _switch(text: str) -> str:
+    return {"yes": "on", "no": "off"}.get(text.lower(), text.lower())
+
+
+def _path(text: str, folder: Path) -> str:
+    if not text:
+        raise ValueError("needs a path")
+    path = text if _WINDOWS_PATH.match(text) else str(beside(folder, text))
+    if re.search(r"[;#]", path):
+        raise ValueError(f"llama.cpp cannot read a path with ';' or '#' from a preset; rename or link {path}")
+    return path

@@ -1,0 +1,93 @@
+"""Turns a preset's `hf` references and paths into files that exist, or says what is missing."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.llama import hub
+from llamasup.llama.options import OptionTable, Values
+from llamasup.llama.presets import Preset
+from llamasup.llama.scoped_cache import ScopedCache
+from llamasup.llama.values import is_path, paths_in
+
+# The option that names a repository, the one that names a file in it, and the one that takes a path instead.
+_SOURCES = (
+    ("hf-repo", "hf-file", "model"),
+    ("hf-repo-draft", "", "model-draft"),
+    ("hf-repo-v", "hf-file-v", "model-vocoder"),
+)
+_DOWNLOADS = ("model-url", "mmproj-url", "docker-repo")
+_WRITTEN_BY_THE_CHILD = frozenset({"log-file", "slot-save-path", "lookup-cache-dynamic"})
+
+
+@dataclass
+class Weights:
+    options: Values  # with paths where the preset has references
+    files: list[Path] = field(default_factory=list)
+    links: dict[Path, Path] = field(default_factory=dict)  # in the scoped cache, to the hub cache
+    absent: list[hub.Reference] = field(default_factory=list)  # what `llamasup pull` can fetch
+    missing: dict[str, str] = field(default_factory=dict)  # a sentence for each option at fault
+
+
+def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: ScopedCache) -> Weights:
+    weights = Weights(dict(preset.options))
+    options = weights.options
+    if "model" not in options and "hf-repo" not in options and hub.parse_reference(preset.name):
+        options["hf-repo"] = preset.name  # llama.cpp merges such a section with the cached model of that name
+    for name, value in options.items():
+        if name in table and is_path(table[name]) and name not in _WRITTEN_BY_THE_CHILD:
+            _check_paths(weights, name, paths_in(table[name], value))
+    for source in _SOURCES:
+        repository, file, path = map(table.canonical, source)
+        text, file_name = options.pop(repository, ""), options.pop(file, "")
+        if text and path not in options:
+            wants_mmproj = path == "model" and "mmproj" not in options and options.get("mmproj-auto") != "false"
+            if reference := hub.parse_reference(text, file_name, wants_mmproj=wants_mmproj):
+                _resolve(weights, reference, (repository, path), hub_cache, scoped)
+            else:
+                weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
+    for name in options.keys() & _DOWNLOADS:
+        weights.missing[name] = f"{name}: routers run offline; download the file, and name it by its path"
+    if "model" not in options and not weights.missing:
+        weights.missing[""] = "names no weights; add `model = PATH` or `hf = org/name:QUANT`"
+    return weights
+
+
+def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
+    for path in (Path(shard) for path in paths for shard in hub.shards_of(str(path))):
+        if os.access(path, os.R_OK):
+            weights.files.append(path)
+        else:
+            trouble = "cannot be read by this user" if os.path.exists(path) else "does not exist"  # noqa: PTH110
+            weights.missing.setdefault(option, f"{path} {trouble}")
+
+
+def _resolve(
+    weights: Weights, reference: hub.Reference, options: tuple[str, str], hub_cache: Path, scoped: ScopedCache
+) -> None:
+    snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
+    for snapshot in snapshots:
+        shards = reference.choose(snapshot.names)
+        if not shards or not snapshot.names.issuperset(shards):
+            continue
+        weights.options[options[1]] = str(_link(weights, snapshot, shards, scoped))
+        for other in (snapshot, *snapshots):
+            if mmproj := reference.choose_mmproj(other.names, shards[0]):
+                weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
+                break
+        return
+    tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
+    has = f" (it has files of {', '.join(tags)})" if tags else ""
+    weights.missing[options[0]] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
+    weights.absent.append(reference)
+
+
+def _link(weights: Weights, snapshot: hub.Snapshot, names: list[str], scoped: ScopedCache) -> Path:
+    """The path of the first file. llama.cpp looks for the other shards beside it, so all stay together."""
+    sources = [snapshot.folder / name for name in names]
+    weights.files += sources
+    places = [scoped.place_for(source, snapshot.cache) for source in sources]
+    if any(place == source for place, source in zip(places, sources, strict=True)):
+        return sources[0]
+    weights.links |= dict(zip(places, sources, strict=True))
+    return places[0]

@@ -1,0 +1,1 @@
+"""The machine: processes, GPUs, memory and files."""

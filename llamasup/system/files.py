@@ -1,0 +1,44 @@
+"""The state folder and its files."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from llamasup.errors import LlamasupError
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old text or the new, whatever is killed when. Only our user can read it."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive_state_dir(folder: Path) -> Iterator[None]:
+    """Holds the folder for this process. The kernel drops the lock however the process ends."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a+")
+    except OSError as error:
+        raise LlamasupError(f"cannot use the state folder {folder}: {error.strerror}. Set state_dir.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise LlamasupError(
+                f"another llamasup (pid {lock.read().strip()}) is using {folder}. Stop it, or set another state_dir."
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield

@@ -1,0 +1,98 @@
+"""What every kind of memory can tell us, and system RAM as one kind."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Reading:
+    total_bytes: int
+    free_bytes: int
+    suspended: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One process's share. GTT is system RAM that stands in for VRAM."""
+
+    bytes: int
+    gtt_bytes: int = 0
+
+
+class Sensor(Protocol):
+    """Both calls may block. They raise OSError when the device is gone."""
+
+    def read(self) -> Reading: ...
+
+    def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
+        """By pid, for these processes or all. One that cannot be measured is left out."""
+
+
+def sysfs() -> Path:
+    return Path(os.environ.get("LLAMASUP_SYSFS", "/sys"))
+
+
+def procfs() -> Path:
+    return Path(os.environ.get("LLAMASUP_PROCFS", "/proc"))
+
+
+def name_of(pid: int) -> str:
+    try:
+        return (procfs() / str(pid) / "comm").read_text(errors="replace").strip()
+    except OSError:
+        return "a process"
+
+
+class Ram:
+    """System RAM, within the limits of our cgroup and its ancestors."""
+
+    def read(self) -> Reading:
+        memory = psutil.virtual_memory()
+        total, free = memory.total, memory.available + _shrinkable_zfs_cache()
+        for limit, held in _cgroup_limits():
+            total, free = min(total, limit), min(free, limit - held)
+        return Reading(total, max(0, min(free, total)))
+
+    def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
+        """Mapped weights are page cache, which already counts as free, unless they are locked."""
+        found = {}
+        for pid in psutil.pids() if pids is None else pids:
+            fields = _numbers(Path(f"/proc/{pid}/status"))
+            if "RssAnon:" in fields:
+                found[pid] = Usage(min(fields["VmRSS:"], fields["RssAnon:"] + fields.get("VmLck:", 0)) * 1024)
+        return found
+
+
+def _numbers(path: Path, column: int = 1) -> dict[str, int]:
+    try:
+        rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
+    except OSError:
+        return {}
+    return {row[0]: int(row[column]) for row in rows if len(row) > column and row[column].isdigit()}
+
+
+def _shrinkable_zfs_cache() -> int:
+    """ZFS gives its cache back under pressure, but the kernel does not count it as available."""
+    stats = _numbers(procfs() / "spl/kstat/zfs/arcstats", column=2)
+    return max(0, stats.get("size", 0) - stats.get("c_min", 0))
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Each limit above us, with the bytes under it that cannot be reclaimed."""
+    try:
+        entries = [line.split(":", 2) for line in (procfs() / "self/cgroup").read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in entries:
+        if controllers not in ("", "memory"):
+            continue
+        limit_file, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        group = Path(path.lstrip("/"))
+        for folder in (sysfs() / "fs/cgroup" / controllers / part for part in (group, *group.parents)):
+            if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()).isdigit():
+                yield int(limit), _numbers(folder / "memory.stat").get(held, 0)

@@ -1,0 +1,49 @@
+"""NVIDIA cards, through NVML. The library is loaded only on machines that have the driver."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llamasup.system.memory import Reading, Usage
+
+
+@contextmanager
+def _nvml() -> Iterator[Any]:
+    """Opened for each use, since a handle that is held keeps the card awake and the driver loaded."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            yield pynvml
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise OSError(f"NVML: {error}") from None
+
+
+@dataclass(frozen=True)
+class NvidiaCard:
+    uuid: str
+    name: str
+
+    def read(self) -> Reading:
+        with _nvml() as nvml:
+            memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(self.uuid))
+        return Reading(memory.total, memory.free)
+
+    def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
+        with _nvml() as nvml:
+            card = nvml.nvmlDeviceGetHandleByUUID(self.uuid)
+            users = nvml.nvmlDeviceGetComputeRunningProcesses(card) + nvml.nvmlDeviceGetGraphicsRunningProcesses(card)
+        return {u.pid: Usage(u.usedGpuMemory) for u in users if u.usedGpuMemory and (pids is None or u.pid in pids)}
+
+
+def nvidia_cards() -> list[NvidiaCard]:
+    try:
+        with _nvml() as nvml:
+            handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
+            return [NvidiaCard(nvml.nvmlDeviceGetUUID(card), nvml.nvmlDeviceGetName(card)) for card in handles]
+    except OSError:
+        return []
