@@ -1,0 +1,156 @@
+"""Takes a request through its attempts, by the table in docs/failover.md."""
+
+import asyncio
+import time
+from collections import Counter
+
+from llamasup.config.schema import Priority
+from llamasup.dispatch.breakers import Breakers
+from llamasup.dispatch.call import Attempt, AttemptFailed, Call, Emit, Fault, Reconsider, Reply
+from llamasup.dispatch.fleet import Fleet
+from llamasup.dispatch.interrupt import Interruptible
+from llamasup.dispatch.picker import Picker
+from llamasup.dispatch.routing import Route, find_route
+from llamasup.errors import Code, Refusal
+from llamasup.policy.pools import Choice
+from llamasup.policy.reason import Reason
+
+MAX_ATTEMPTS = 3
+_KEPT_ATTEMPTS = 10
+_TOLD_AS_THEY_ARE = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.LOAD_FAILED, Code.STANDBY_ONLY)
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self.breakers = Breakers(fleet)
+        self.picker = Picker(fleet, self.breakers)
+        self.is_stopping = False
+        self._running: set[Interruptible] = set()
+
+    async def serve(self, call: Call, emit: Emit, route: Route | None = None) -> Reply:
+        """Returns an upstream's answer, good or bad, or raises a Refusal of ours."""
+        trace, outcome = call.trace, "cancelled"
+        trace.path, trace.asked = call.path, (call.forwarded_to or call.pool or call.body.model)[:200]
+        self.fleet.history.on_begin(trace)
+        try:
+            if self.is_stopping:
+                raise _shutting_down()
+            async with Interruptible(self._running):
+                reply = await self._try_targets(route or await self._route(call), call, emit)
+            outcome = _outcome(reply)
+            return reply
+        except Refusal as refusal:
+            outcome = refusal.code
+            raise
+        finally:
+            self.fleet.history.on_end(trace, outcome)
+
+    async def drain(self, seconds: float) -> None:
+        """Lets what was accepted finish. What cannot in time gets an error that its client can see."""
+        self.is_stopping = True
+        self.fleet.pauser.lift_for_good()
+        deadline = time.monotonic() + seconds
+        while self._running:
+            if time.monotonic() > deadline:
+                self.interrupt_all()
+            await asyncio.sleep(0.02)
+        await self.breakers.stop()
+
+    def interrupt_all(self) -> None:
+        for scope in self._running:
+            scope.interrupt(_shutting_down())
+
+    async def _route(self, call: Call) -> Route:
+        try:
+            return find_route(self.fleet, call)
+        except Refusal:  # just after a start, the name may be that of a model that no peer has told us of yet
+            for peer in list(self.fleet.peers.values()):
+                await peer.has_been_asked.wait()
+            return find_route(self.fleet, call)
+
+    async def _try_targets(self, route: Route, call: Call, emit: Emit) -> Reply:
+        trace = call.trace
+        trace.pool = route.pool
+        trace.priority = call.priority or (Priority.BACKGROUND if call.body.is_flex else route.priority)
+        call.linger = route.linger if call.linger is None else call.linger
+        failed: dict[str, Reason] = {}
+        failures: Counter[str] = Counter()
+        last: AttemptFailed | None = None
+        while failures.total() < MAX_ATTEMPTS:
+            choice = await self.picker.pick(route, call, failed)
+            if not (target := choice.target):
+                if not last or last.fault is Fault.HOST_DOWN:
+                    raise _no_target(route, choice)
+                break
+            try:
+                return await self._attempt(target, call, emit, min(choice.review_at, call.give_up_at))
+            except Reconsider:
+                if time.monotonic() >= call.give_up_at:
+                    raise Refusal(Code.QUEUE_FULL, f"{target} is busy.") from None
+            except AttemptFailed as failure:
+                last = failure
+                if call.has_emitted:
+                    break
+                # Background work outwaits a host however often that goes down.
+                failures[target] += failure.fault is not Fault.HOST_DOWN or trace.priority is Priority.INTERACTIVE
+                if _rules_out(failure.fault, failures[target]):
+                    failed[target] = Reason(failure.refusal.code, str(failure))
+        assert last
+        if last.reply and not call.has_emitted:
+            return last.reply
+        raise last.refusal
+
+    async def _attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
+        trace, backend = call.trace, self.fleet.backend(target)
+        assert backend
+        if trace.attempts and trace.target != target and trace.attempts[-1].outcome != "moved":
+            text = f"{trace.id} goes to {target}: {trace.attempts[-1].outcome}"
+            self.fleet.history.record("failover", trace.pool or target, "moved", text)
+        attempt = Attempt(target, time.monotonic())
+        trace.attempts = [*trace.attempts[1 - _KEPT_ATTEMPTS :], attempt]
+        try:
+            reply = await backend.attempt(target, call, emit, review_at)
+            if reply.status >= 500:
+                raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered {reply.status}", reply=reply)
+        except AttemptFailed as failure:
+            attempt.outcome = str(failure)
+            if failure.fault in (Fault.BAD_ANSWER, Fault.CRASHED):
+                self.breakers.on_failure(target, str(failure), call.path)
+            raise
+        except BaseException as error:
+            attempt.outcome = "moved" if isinstance(error, Reconsider) else "cancelled"
+            raise
+        else:
+            attempt.outcome = _outcome(reply)
+            if reply.last_events:
+                self.breakers.on_failure(target, f"{target} ended a stream with an error", call.path)
+            elif reply.status == 200:
+                self.breakers.on_answer(target)
+            return reply
+        finally:
+            attempt.seconds = time.monotonic() - attempt.started
+            if attempt.outcome not in ("moved", "cancelled") and (trace.pool or self.fleet.has_model(target)):
+                self.fleet.history.attempts[target].append(attempt)
+
+
+def _rules_out(fault: Fault, failures: int) -> bool:
+    """For a host or a key, the target's standing already tells. A crash earns one more try."""
+    return fault in (Fault.UNAVAILABLE, Fault.BAD_ANSWER) or (fault is Fault.CRASHED and failures > 1)
+
+
+def _outcome(reply: Reply) -> str:
+    if reply.status >= 500 or reply.last_events:
+        return Code.UPSTREAM_FAILED
+    return "client_error" if reply.status >= 400 else "ok"
+
+
+def _no_target(route: Route, choice: Choice) -> Refusal:
+    reasons = list(choice.skipped.values())
+    if len(reasons) == 1 and reasons[0].code in _TOLD_AS_THEY_ARE:
+        return Refusal(Code(reasons[0].code), reasons[0].text)
+    return Refusal(Code.NO_TARGET, f"Nothing can serve {route.name} now: {'; '.join(dict.fromkeys(map(str, reasons)))}")
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(Code.SHUTTING_DOWN, "llamasup is stopping. Try again in a moment.")

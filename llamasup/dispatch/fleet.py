@@ -1,0 +1,184 @@
+"""Every server and peer that this daemon can use, and the changing of them while it runs."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+
+from llamasup.config.loader import Settings
+from llamasup.config.schema import OwnedServer, Priority, UrlServer
+from llamasup.dispatch.call import Backend
+from llamasup.dispatch.controller import Controller, Services
+from llamasup.dispatch.history import History
+from llamasup.dispatch.local import LocalServer
+from llamasup.dispatch.measurements import Measurements
+from llamasup.dispatch.overrides import Overrides, read_overrides, write_overrides
+from llamasup.dispatch.pauser import Pauser
+from llamasup.dispatch.peers import Peer
+from llamasup.dispatch.plan import Plan
+from llamasup.dispatch.relay import new_session
+from llamasup.dispatch.remote import RemoteServer
+from llamasup.dispatch.tasks import Changes, Tasks
+from llamasup.errors import LlamasupError
+from llamasup.llama.catalog import Catalog, with_found_weights
+
+log = logging.getLogger(__name__)
+
+LOOK_FOR_WEIGHTS_SECONDS = 5
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        config = settings.config
+        self.settings = settings
+        self.overrides = read_overrides(config.state_dir)
+        measurements = Measurements(config.state_dir)
+        self.history, self.changes = History(), Changes()
+        self.pauser = Pauser(config.pause.patience, self.history, self.changes.notify)
+        self.services = Services(new_session(), self.history, self.pauser, measurements, self.changes)
+        self.local: dict[str, LocalServer] = {}
+        self.remote: dict[str, RemoteServer] = {}
+        self.peers: dict[str, Peer] = {}
+        self._heartbeats: dict[str, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+        self._changing = asyncio.Lock()
+
+    async def start(self, plan: Plan) -> None:
+        shutil.rmtree(self.settings.config.state_dir / "run", ignore_errors=True)
+        self.pauser.pause_until(self.overrides.paused_until)
+        await self.adopt(plan)
+        self._tasks.start(self._keep_looking_for_weights())
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+        await asyncio.gather(*(server.controller.stop() for server in self.local.values()))
+        await asyncio.gather(*(server.close() for server in self.remote.values()), self.services.http.close())
+
+    async def adopt(self, plan: Plan) -> None:
+        """Requests see all of the old settings or all of the new. Only making the links can fail, and that is first."""
+        async with self._changing:
+            await asyncio.to_thread(self._update_links, list(plan.catalogs.values()))
+            new = {
+                name: LocalServer(Controller(catalog, plan.settings, self.services), self.services)
+                for name, catalog in plan.catalogs.items()
+                if name not in self.local
+            }
+            await asyncio.gather(*(server.controller.start() for server in new.values()))
+            self.settings = plan.settings
+            self.pauser.session.patience = plan.settings.config.pause.patience
+            self._adopt_remote()
+            self._adopt_peers()
+            for name in self.local.keys() - plan.catalogs.keys():
+                self._tasks.start(self._wind_down(self.local.pop(name)))
+            for name, server in self.local.items():
+                server.controller.adopt(plan.catalogs[name], plan.settings)
+            self.local = {name: self.local.get(name) or new[name] for name in plan.catalogs}
+            self.changes.notify()
+            await asyncio.gather(*(server.controller.settled() for server in self.local.values()))
+            for name, server in self.local.items():
+                self._tasks.start(self._warm_up(server, is_new=name in new))
+
+    async def change_overrides(self, **changes: object) -> None:
+        async with self._changing:
+            overrides: Overrides = replace(self.overrides, **changes)  # type: ignore[arg-type]
+            await asyncio.to_thread(write_overrides, self.settings.config.state_dir, overrides)
+            self.overrides = overrides
+        self.pauser.pause_until(overrides.paused_until)
+        self.changes.notify()
+
+    def backend(self, target: str) -> Backend | None:
+        name = target.partition("/")[0]
+        return self.local.get(name) or self.peer_with(name) or self._remote_if_configured(name)
+
+    def peer_with(self, server_name: str) -> Peer | None:
+        server = self.settings.config.servers.get(server_name)
+        return self.peers.get(server.host or "") if isinstance(server, OwnedServer) else None
+
+    def model_names(self, server_name: str) -> Iterator[tuple[str, str]]:
+        """Each name and alias that we know a server to have, with the model's own name."""
+        if server := self.local.get(server_name):
+            yield from ((name, model.name) for name, model in server.controller.catalog.by_any_name.items())
+        elif (peer := self.peer_with(server_name)) and peer.news and server_name in peer.news.servers:
+            for name, news in peer.news.servers[server_name].models.items():
+                yield from ((spelling, name) for spelling in (name, *news.aliases))
+
+    def has_model(self, target: str) -> bool:
+        server, _, model = target.partition("/")
+        return any(spelling == model for spelling, _ in self.model_names(server))
+
+    def _remote_if_configured(self, name: str) -> RemoteServer | None:
+        return self.remote[name] if isinstance(self.settings.config.servers.get(name), UrlServer) else None
+
+    def _adopt_remote(self) -> None:
+        """One that has left the config stays here, out of reach, for the calls that it still has."""
+        for name, server in self.settings.config.servers.items():
+            if isinstance(server, UrlServer) and name in self.remote:
+                self.remote[name].adopt(server)
+            elif isinstance(server, UrlServer):
+                self.remote[name] = RemoteServer(name, server, self.services)
+
+    def _adopt_peers(self) -> None:
+        names = [name for name in self.settings.config.hosts if name != self.settings.host]
+        for name in self.peers.keys() - names:
+            del self.peers[name]
+            self._heartbeats.pop(name).cancel()
+        for name in names:
+            if name not in self.peers:
+                self.peers[name] = Peer(name, self.settings, self.services)
+                self._heartbeats[name] = self._tasks.start(self.peers[name].keep_beating())
+            self.peers[name].settings = self.settings
+
+    def _update_links(self, catalogs: list[Catalog]) -> None:
+        for catalog in catalogs:
+            server = self.local.get(catalog.server_name)
+            children = list(server.controller.children.values()) if server else []
+            catalog.cache.update(catalog.links, frozenset(path for c in children for path in c.model.weights.links))
+            for stray in catalog.strays():
+                log.warning("%s: no preset names %s; it is left alone, and not served", catalog.server_name, stray)
+
+    async def _wind_down(self, server: LocalServer) -> None:
+        try:
+            while not server.controller.is_idle:
+                await self.changes.wait()
+        finally:
+            await server.controller.stop()
+
+    async def _warm_up(self, server: LocalServer, *, is_new: bool) -> None:
+        """Has every verdict ready before it is needed, and loads what the presets want at start-up."""
+        controller = server.controller
+        catalog = controller.catalog
+        if controller.routers.down:
+            return
+        for model in catalog.available.values():
+            if refusal := controller.guard.too_large(model, await controller.guard.verdict(model)):
+                log.warning("%s", refusal)
+        wanted = [name for name, model in catalog.available.items() if model.preset.load_on_startup]
+        if not is_new or catalog.server.standby_for:
+            return
+        for name in wanted[catalog.server.models_max :]:
+            log.warning("%s/%s: load-on-startup is ignored, since models_max is reached", controller.name, name)
+        for name in wanted[: catalog.server.models_max]:
+            try:
+                await server.load(name, Priority.BACKGROUND)
+            except LlamasupError as error:
+                log.error("load-on-startup: %s", error)
+
+    async def _keep_looking_for_weights(self) -> None:
+        """A download that finishes, or a disk that is mounted late, needs no reload."""
+        while True:
+            await asyncio.sleep(LOOK_FOR_WEIGHTS_SECONDS)
+            for server in list(self.local.values()):
+                if any(model.weights.missing for model in server.controller.catalog.models.values()):
+                    await self._look_for_weights(server.controller)
+
+    async def _look_for_weights(self, controller: Controller) -> None:
+        async with self._changing:
+            catalog = await asyncio.to_thread(with_found_weights, controller.catalog, self.settings.config.hub_cache)
+            if found := catalog.available.keys() - controller.catalog.available.keys():
+                try:
+                    await asyncio.to_thread(self._update_links, [catalog])
+                except LlamasupError as error:
+                    return log.warning("%s", error)
+                log.info("%s: found the weights of %s", controller.name, ", ".join(sorted(found)))
+                controller.adopt(catalog, self.settings)

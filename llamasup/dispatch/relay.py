@@ -1,0 +1,139 @@
+"""Sends one request to one upstream, and passes its answer on unchanged."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+
+from llamasup.config.units import MIB, show_duration, show_size
+from llamasup.dispatch.call import AttemptFailed, Call, Emit, Fault, Reply
+from llamasup.dispatch.dialects import dialect_of
+from llamasup.dispatch.usage import read_usage
+
+MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
+ERROR_HEADER = "X-Llamasup-Error"
+
+_PASSED_BACK = ("Content-Type", "Retry-After", ERROR_HEADER)
+_KEPT_TAIL_BYTES = 2048
+
+
+@dataclass(slots=True)
+class Upstream:
+    http: aiohttp.ClientSession
+    url: str
+    headers: dict[str, str]
+    body: bytes
+    first_event: float | None = None  # seconds; a plain answer is its own first event
+    silence: float | None = None
+    on_output: Callable[[], None] | None = None
+
+
+class Unreachable(AttemptFailed):
+    """No connection was made."""
+
+
+def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        # A child drops an idle connection after 5 s, unannounced, so ours go first.
+        connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(connect=connect_seconds),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept-Encoding", "User-Agent"),
+    )
+
+
+async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
+    """Leaving early closes the connection, which is what makes llama.cpp stop working on the request."""
+    headers = {
+        **call.headers,
+        "Content-Type": call.body.content_type,
+        "X-Request-Id": call.trace.id,
+        **upstream.headers,
+    }
+    name = call.trace.target
+    try:
+        async with (
+            asyncio.timeout(upstream.first_event) as deadline,
+            upstream.http.post(upstream.url, data=upstream.body, headers=headers, allow_redirects=False) as response,
+        ):
+            passed = {header: response.headers[header] for header in _PASSED_BACK if header in response.headers}
+            if response.status == 200 and passed.get("Content-Type", "").startswith("text/event-stream"):
+                return Reply(200, passed, None, await _pass_events(response, upstream, call, emit, deadline))
+            body = await _read_whole(response)
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        cause = getattr(error, "strerror", None) or "timed out"
+        raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {cause}") from None
+    except aiohttp.ClientError as error:
+        raise AttemptFailed(Fault.CRASHED, f"{name} broke off its answer ({type(error).__name__})") from None
+    except TimeoutError:
+        seconds = (upstream.silence if call.has_emitted else upstream.first_event) or 0
+        raise AttemptFailed(Fault.BAD_ANSWER, f"dead air: {name} sent nothing for {show_duration(seconds)}") from None
+    if upstream.on_output:
+        upstream.on_output()
+    if response.status == 200:
+        call.trace.usage = read_usage(body, body)
+    return Reply(response.status, passed, body)
+
+
+async def _read_whole(response: aiohttp.ClientResponse) -> bytes:
+    chunks, size = [], 0
+    while chunk := await response.content.readany():
+        chunks.append(chunk)
+        size += len(chunk)
+        _check_size(size)
+    return b"".join(chunks)
+
+
+async def _pass_events(
+    response: aiohttp.ClientResponse, upstream: Upstream, call: Call, emit: Emit, deadline: asyncio.Timeout
+) -> bytes | None:
+    """Only whole events go out, so that ours can go between them. Returns the last ones if they report an error."""
+    dialect, loop = dialect_of(call.path), asyncio.get_running_loop()
+    first = last = partial = b""
+    while chunk := await _next_chunk(response):
+        if upstream.on_output:
+            upstream.on_output()
+        events, partial = _split_events(partial + chunk)
+        if not events or not (first or b"data:" in events):
+            continue  # a provider's own keep-alives are no answer
+        if not first:
+            first, call.has_emitted = events, True
+            call.trace.first_token = time.monotonic() - call.trace.arrived
+        last = last[-_KEPT_TAIL_BYTES:] + events
+        if upstream.silence:
+            deadline.reschedule(None)  # a slow client is not the upstream's fault
+        await emit(events)
+        if upstream.silence:
+            deadline.reschedule(loop.time() + upstream.silence)
+    if dialect.has_ended(partial) and response.content.is_eof() and not response.content.exception():
+        last, call.has_emitted = last + partial, True  # some servers leave out the last blank line
+        await emit(partial.rstrip() + b"\n\n")
+    call.trace.usage = read_usage(first, last)
+    if dialect.has_failed(last):
+        return last
+    if not dialect.has_ended(last):
+        raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer")
+    return None
+
+
+async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    """How the connection ends does not matter: the terminator alone says whether the answer is whole."""
+    try:
+        return await response.content.readany()
+    except aiohttp.ClientError:
+        return b""
+
+
+def _split_events(data: bytes) -> tuple[bytes, bytes]:
+    if data.endswith(b"\n\n"):
+        return data, b""
+    _check_size(len(data))
+    end = max((found + len(mark) for mark in (b"\n\n", b"\r\n\r\n") if (found := data.rfind(mark)) >= 0), default=0)
+    return data[:end], data[end:]
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_ANSWER_BYTES:
+        raise AttemptFailed(Fault.BAD_ANSWER, f"the answer is larger than {show_size(MAX_ANSWER_BYTES)}")

@@ -1,0 +1,74 @@
+"""Background tasks that belong to one object, and timers set by policy."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from math import inf
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+class Tasks:
+    """Unlike a TaskGroup, one task's bug is logged and leaves the others running."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    async def cancel(self) -> None:
+        while self._running:
+            for task in self._running:
+                task.cancel()
+            await asyncio.wait(self._running)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("a background task failed; this is a bug", exc_info=task.exception())
+
+
+class Alarm:
+    """Calls back at one moment on the monotonic clock. Setting it again replaces that moment."""
+
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+        self._moment = inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, moment: float) -> None:
+        if moment == self._moment:
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._moment, self._timer = moment, None
+        if moment < inf:  # uvloop rounds to milliseconds, and must not ring early
+            self._timer = asyncio.get_running_loop().call_later(max(moment - time.monotonic(), 0) + 0.001, self._ring)
+
+    def _ring(self) -> None:
+        self._moment, self._timer = inf, None
+        self._callback()
+
+
+class Changes:
+    """Wakes whoever waits for something to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self, until: float = inf) -> None:
+        try:
+            async with asyncio.timeout(max(until - time.monotonic(), 0) + 0.001 if until < inf else None):
+                await self._event.wait()
+        except TimeoutError:
+            pass
