@@ -26,6 +26,11 @@ def default_state_dir() -> Path:
     return xdg_folder("XDG_STATE_HOME", ".local/state") / "llamasup"
 
 
+def download_cache() -> Path:
+    """For the llama.cpp build and the small models that the demo and the tests fetch."""
+    return xdg_folder("XDG_CACHE_HOME", ".cache") / "llamasup"
+
+
 def default_hub_cache() -> Path:
     if named := os.environ.get("HF_HUB_CACHE"):
         return Path(named)

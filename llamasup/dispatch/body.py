@@ -108,9 +108,8 @@ def is_deeper_than(raw: bytes, max_depth: int) -> bool:
     marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_AS_BRACKETS, _NOT_STRUCTURE)
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     for _ in range(max_depth):
-        if not (brackets := brackets.replace(b"[]", b"")):
-            return False
-    return True
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)
 
 
 def _boundary(content_type: str) -> bytes:

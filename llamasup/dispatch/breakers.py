@@ -46,7 +46,7 @@ class Breakers:
         while breaker.is_open:
             await asyncio.sleep(breaker.probe_at - time.monotonic())
             backend = self._fleet.backend(target)
-            may_probe = self._is_in_a_pool(target) and not self._fleet.overrides.is_in_maintenance(target)
+            may_probe = self._is_in_a_pool(target) and not self._fleet.is_in_maintenance(target)
             breaker.on_probe(await backend.probe(target, path) if backend and may_probe else None, time.monotonic())
         del self._probes[target]
         self._on_closed(target)

@@ -20,7 +20,7 @@ from llamasup.dispatch.routers import Routers
 from llamasup.dispatch.tasks import Alarm, Changes, Tasks
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.llama.catalog import Catalog, Model
-from llamasup.llama.child import Child, ChildError
+from llamasup.llama.child import Child, ChildError, context_in
 from llamasup.llama.router import RouterError
 from llamasup.policy.pause import MANUAL, must_freeze
 from llamasup.policy.reason import Reason
@@ -129,6 +129,10 @@ class Controller:
         if self.children.get(name) is child:
             self._fail(name, f"{self.name}/{name} stopped working: {why}")
 
+    def context_length(self, model: Model) -> int | None:
+        """As it was last seen in a child, or else as the preset implies."""
+        return context_in(self.last_props.get(model.fingerprint, {})) or model.context_length
+
     @property
     def is_idle(self) -> bool:
         return not self._claims
@@ -218,7 +222,8 @@ class Controller:
                 self.routers.replace()
             denial = Reason(Code.NO_TARGET, f"{self.name} is down: {error}")
         else:
-            return self._apply(self.scheduler.on_cleared(name, clearance, time.monotonic()))
+            self._apply(self.scheduler.on_cleared(name, clearance, time.monotonic()))
+            return
         self._apply(self.scheduler.on_denied(name, denial, time.monotonic()))
 
     async def _keep(self, name: str) -> None:
@@ -228,7 +233,8 @@ class Controller:
         try:
             child = await self._load(name)
         except (LlamasupError, OSError) as error:
-            return self._fail(name, f"{self.name}/{name} failed to load: {error}")
+            self._fail(name, f"{self.name}/{name} failed to load: {error}")
+            return
         assert child.process
         self.last_props[child.model.fingerprint] = child.props
         took = show_duration(time.monotonic() - started)

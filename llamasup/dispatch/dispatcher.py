@@ -17,6 +17,7 @@ from llamasup.policy.reason import Reason
 
 MAX_ATTEMPTS = 3
 _KEPT_ATTEMPTS = 10
+_QUIET_SECONDS = 0.1
 _TOLD_AS_THEY_ARE = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.LOAD_FAILED, Code.STANDBY_ONLY)
 
 
@@ -26,6 +27,8 @@ class Dispatcher:
         self.breakers = Breakers(fleet)
         self.picker = Picker(fleet, self.breakers)
         self.is_stopping = False
+        self._is_closed = False
+        self._last_id = "none"
         self._running: set[Interruptible] = set()
 
     async def serve(self, call: Call, emit: Emit, route: Route | None = None) -> Reply:
@@ -34,8 +37,9 @@ class Dispatcher:
         trace.path, trace.asked = call.path, (call.forwarded_to or call.pool or call.body.model)[:200]
         self.fleet.history.on_begin(trace)
         try:
-            if self.is_stopping:
+            if self._is_closed:
                 raise _shutting_down()
+            self._last_id = trace.id
             async with Interruptible(self._running):
                 reply = await self._try_targets(route or await self._route(call), call, emit)
             outcome = _outcome(reply)
@@ -47,17 +51,20 @@ class Dispatcher:
             self.fleet.history.on_end(trace, outcome)
 
     async def drain(self, seconds: float) -> None:
-        """Lets what was accepted finish. What cannot in time gets an error that its client can see."""
+        """Serves what still comes, until all is quiet. What cannot end in time gets an error that its client sees."""
         self.is_stopping = True
         self.fleet.pauser.lift_for_good()
-        deadline = time.monotonic() + seconds
-        while self._running:
+        deadline, last_seen = time.monotonic() + seconds, ""
+        while self._running or last_seen != self._last_id:
+            last_seen = self._last_id
             if time.monotonic() > deadline:
                 self.interrupt_all()
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_QUIET_SECONDS)
+        self.interrupt_all()
         await self.breakers.stop()
 
     def interrupt_all(self) -> None:
+        self._is_closed = True
         for scope in self._running:
             scope.interrupt(_shutting_down())
 

@@ -107,6 +107,15 @@ class Fleet:
         server, _, model = target.partition("/")
         return any(spelling == model for spelling, _ in self.model_names(server))
 
+    def real_target(self, target: str) -> str:
+        """With the model's own name for an alias."""
+        server, _, model = target.partition("/")
+        return next((f"{server}/{real}" for spelling, real in self.model_names(server) if spelling == model), target)
+
+    def is_in_maintenance(self, target: str) -> bool:
+        names = self.overrides.maintenance
+        return bool(names) and not names.isdisjoint((target, self.real_target(target), target.partition("/")[0]))
+
     def _remote_if_configured(self, name: str) -> RemoteServer | None:
         return self.remote[name] if isinstance(self.settings.config.servers.get(name), UrlServer) else None
 
@@ -179,6 +188,7 @@ class Fleet:
                 try:
                     await asyncio.to_thread(self._update_links, [catalog])
                 except LlamasupError as error:
-                    return log.warning("%s", error)
+                    log.warning("%s", error)
+                    return
                 log.info("%s: found the weights of %s", controller.name, ", ".join(sorted(found)))
                 controller.adopt(catalog, self.settings)

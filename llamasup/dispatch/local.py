@@ -83,7 +83,8 @@ class LocalServer:
 
     async def unload(self, name: str) -> None:
         """Returns once the model has finished what it is doing, and is gone."""
-        residents, name = self.controller.scheduler.residents, self.model(name).name
+        residents = self.controller.scheduler.residents
+        name = name if name in residents else self.model(name).name
         resident = residents.get(name)
         self.controller.retire(name, Reason("unload", "asked for by an admin"))
         while resident and residents.get(name) is resident:

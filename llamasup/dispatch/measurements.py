@@ -1,6 +1,7 @@
 """What each version of a preset was measured to use on its GPU."""
 
 import logging
+import os
 import threading
 from pathlib import Path
 
@@ -14,10 +15,13 @@ KEPT = 500
 
 
 class Measurements:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, *, may_be_private: bool = False) -> None:
+        """`may_be_private` is for a user other than the daemon's, who does without them."""
         self._path = state_dir / "measurements.json"
         self._lock = threading.Lock()
-        self._models: dict[str, dict[str, int | str]] = read_versioned(self._path, VERSION).get("models", {})
+        self._models: dict[str, dict[str, int | str]] = {}
+        if os.access(self._path, os.R_OK) or not may_be_private:
+            self._models = read_versioned(self._path, VERSION).get("models", {})
 
     def bytes_of(self, fingerprint: str) -> int | None:
         entry = self._models.get(fingerprint)

@@ -16,9 +16,6 @@ class Overrides:
     diverts: dict[str, str] = field(default_factory=dict)  # pool to pool
     maintenance: frozenset[str] = frozenset()  # servers and targets
 
-    def is_in_maintenance(self, target: str) -> bool:
-        return bool(self.maintenance) and not self.maintenance.isdisjoint((target, target.partition("/")[0]))
-
 
 def read_overrides(state_dir: Path) -> Overrides:
     data = read_versioned(state_dir / FILE_NAME, VERSION)

@@ -16,12 +16,13 @@ from llamasup.dispatch.call import AttemptFailed, Call, Emit, Fault, Reconsider,
 from llamasup.dispatch.controller import Services
 from llamasup.dispatch.interrupt import Interruptible
 from llamasup.dispatch.local import DEFAULT_SLOTS
-from llamasup.dispatch.relay import ERROR_HEADER, Unreachable, Upstream, relay
+from llamasup.dispatch.relay import ERROR_HEADER, Unreachable, Upstream, connection_trouble, new_session, relay
 from llamasup.errors import Code, Refusal
 from llamasup.policy.hosts import Health, HostHealth
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
 
+HEARTBEAT_PATH = "/admin/heartbeat"
 TARGET_HEADER = "X-Llamasup-Forward-To"
 PRIORITY_HEADER = "X-Llamasup-Priority"
 TERMS_HEADER = "X-Llamasup-Forward-Terms"
@@ -122,48 +123,59 @@ class Peer:
                 upstream = Upstream(self._services.http, self.url + call.path, headers, call.body.raw)
                 reply = await relay(upstream, call, emit)
         except Unreachable as failure:
-            self._on_unreachable(str(failure).partition(": ")[2])
+            is_draining = self.health.state is Health.DOWN and self.health.cause == _STOPPING
+            self._on_unreachable(_STOPPING if is_draining else str(failure).rpartition(": ")[2])
             raise self._host_down() from None
         finally:
             self._in_flight -= Counter([target])
         return self._judge(reply, may_reconsider=review_at < inf)
 
     async def keep_beating(self) -> None:
-        while True:
-            period = self.settings.config.failover.heartbeat
-            next_beat = time.monotonic() + period
-            await self._beat(period)
-            self.has_been_asked.set()
-            await asyncio.sleep(next_beat - time.monotonic())
+        # A connection of its own, which a peer that is stopping still answers on.
+        async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
+            while True:
+                period = self.settings.config.failover.heartbeat
+                next_beat = time.monotonic() + period
+                await self._beat(http, period)
+                self.has_been_asked.set()
+                await asyncio.sleep(next_beat - time.monotonic())
 
     @property
     def _auth(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {key}" for key in self.settings.api_keys[:1]}
+        return {"Authorization": f"Bearer {self.settings.api_keys[0]}"} if self.settings.api_keys else {}
 
-    async def _beat(self, seconds: float) -> None:
+    async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
         before, differed = self.health.state, self.config_differs
         self.health.recover_after = self.settings.config.failover.recover_after
-        timeout = aiohttp.ClientTimeout(total=seconds)
         try:
-            async with self._services.http.get(f"{self.url}/admin/heartbeat", headers=self._auth, timeout=timeout) as r:
-                if r.status != 200:
-                    return self._on_unreachable(_REFUSALS.get(r.status, f"its heartbeat answers {r.status}"))
-                news = msgspec.json.decode(await r.read(), type=Heartbeat)
-        except aiohttp.ClientConnectorError as error:
-            return self._on_unreachable(error.strerror or "cannot connect")
-        except msgspec.DecodeError:
-            return self._on_unreachable(f"what answers at {self.url} is not llamasup")
+            news = await self._ask_for_news(http, seconds)
         except (aiohttp.ClientError, TimeoutError):
             self.health.on_missed_beat()
-            return self._on_health(before)
-        if news.host != self.name:
-            return self._on_unreachable(f"the daemon at {self.url} is '{news.host}'; start it with --host {self.name}")
-        self.health.on_beat(time.monotonic())
-        self.news = news
+        else:
+            if isinstance(news, str):
+                self.health.on_unreachable(news)
+            else:
+                self.health.on_beat(time.monotonic())
+                self.news = news
         if self.config_differs and not differed:
             text = "its hosts, servers or pools differ from ours; give both the same file"
             self._services.history.record("config", self.name, "differs", text, logging.WARNING)
         self._on_health(before)
+
+    async def _ask_for_news(self, http: aiohttp.ClientSession, seconds: float) -> Heartbeat | str:
+        """The news, or why the host is plainly down."""
+        try:
+            async with asyncio.timeout(seconds), http.get(self.url + HEARTBEAT_PATH, headers=self._auth) as reply:
+                if reply.status != 200:
+                    return _REFUSALS.get(reply.status, f"its heartbeat answers {reply.status}")
+                news = msgspec.json.decode(await reply.read(), type=Heartbeat)
+        except aiohttp.ClientConnectorError as error:
+            return connection_trouble(error)
+        except msgspec.DecodeError:
+            return f"what answers at {self.url} is not llamasup"
+        if news.host != self.name:
+            return f"the daemon at {self.url} is '{news.host}'; start it with --host {self.name}"
+        return news
 
     def _on_unreachable(self, cause: str) -> None:
         before = self.health.state
@@ -173,9 +185,7 @@ class Peer:
     def _on_health(self, before: Health) -> None:
         state = self.health.state
         if state is not before:
-            text = str(self.health.why_not_up(time.monotonic()) or f"{self.name} is up").removeprefix(
-                f"{self.name} is "
-            )
+            text = str(self.health.why_not_up(time.monotonic()) or "up").removeprefix(f"{self.name} is ")
             level = logging.WARNING if state is Health.DOWN else logging.INFO
             self._services.history.record("host", self.name, state, text, level)
         if state is Health.DOWN and self.health.cause != _STOPPING:  # one that is stopping finishes what it has

@@ -63,7 +63,7 @@ class Picker:
         fleet = self._fleet
         if not (backend := fleet.backend(target)):
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{target} was taken out of the config"))
-        if fleet.overrides.is_in_maintenance(target):
+        if fleet.is_in_maintenance(target):
             return Standing(State.DOWN, Reason("maintenance", f"{target} is out for maintenance"))
         server = fleet.settings.config.servers.get(target.partition("/")[0])
         standby_for = server.standby_for if isinstance(server, OwnedServer) else None

@@ -1,6 +1,7 @@
 """Sends one request to one upstream, and passes its answer on unchanged."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,8 +64,7 @@ async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
                 return Reply(200, passed, None, await _pass_events(response, upstream, call, emit, deadline))
             body = await _read_whole(response)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        cause = getattr(error, "strerror", None) or "timed out"
-        raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {cause}") from None
+        raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {connection_trouble(error)}") from None
     except aiohttp.ClientError as error:
         raise AttemptFailed(Fault.CRASHED, f"{name} broke off its answer ({type(error).__name__})") from None
     except TimeoutError:
@@ -75,6 +75,16 @@ async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
     if response.status == 200:
         call.trace.usage = read_usage(body, body)
     return Reply(response.status, passed, body)
+
+
+def connection_trouble(error: aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) -> str:
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        return "timed out"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted ({getattr(error.certificate_error, 'verify_message', '')}); set ca_file"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed"
+    return (os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror) or "no connection"
 
 
 async def _read_whole(response: aiohttp.ClientResponse) -> bytes:

@@ -72,7 +72,7 @@ class Build:
         return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
     def knows_key(self, key: str) -> bool:
-        """Whether a preset may use this key. `--help` leaves out those that only presets have, so the router is asked."""
+        """Whether a preset may use this key. `--help` omits those that only presets have, so a router is asked."""
         if key not in self.options and key not in self._probed_keys and len(self._probed_keys) < MAX_KEY_PROBES:
             self._probed_keys.add(key)
             if self._rejects_unknown_keys and not self.complaint_about_presets(f"[probe]\n{key} = 1\n"):
@@ -94,7 +94,7 @@ class Build:
         return complaint[1] if complaint else None
 
     def complaint_about_arguments(self, arguments: Sequence[str]) -> tuple[str, str] | None:
-        """The first flag whose value is refused, and why. llama.cpp reads arguments in order, and stops at --version."""
+        """The first flag whose value is refused, and why. Arguments are read in order, up to --version."""
         if tuple(arguments) in self._accepted_arguments:
             return None
         result = run_tool([self.binary, *arguments, "--version"], self.env)

@@ -11,6 +11,7 @@ from llamasup.config.units import GIB, MIB
 from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.environment import server_environment
+from llamasup.llama.gguf_header import Header, read_header
 from llamasup.llama.options import Values
 from llamasup.llama.presets import RESERVED, Preset, PresetFile, read_presets
 from llamasup.llama.scoped_cache import ScopedCache
@@ -26,6 +27,7 @@ class Model:
     weights: Weights
     fingerprint: str  # changes with anything that would change the running child
     unavailable: str | None
+    header: Header
 
     @property
     def name(self) -> str:
@@ -34,6 +36,16 @@ class Model:
     @property
     def options(self) -> Values:
         return self.weights.options
+
+    @property
+    def context_length(self) -> int | None:
+        """What one request will have, unless --fit trims it. Setting `parallel` divides the context."""
+        size, slots = (
+            int(n) if n.isdigit() else 0 for n in (self.options.get(k, "") for k in ("ctx-size", "parallel"))
+        )
+        trained = self.header.context_length
+        share = (size or trained) // (slots if slots and self.options.get("kv-unified") != "true" else 1)
+        return min(share, trained or share) or None
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,8 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         file.problems += missing
         reasons = [f"{file.path.name}:{problem.line}: {problem.message}" for problem in preset.errors]
         unavailable = "; ".join([*reasons, *weights.missing.values()]) or None
-        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable)
+        header = Header() if unavailable else read_header(Path(weights.options["model"]))
+        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
 

@@ -26,6 +26,10 @@ class ChildError(LlamasupError):
     """The model failed to load, or stopped working."""
 
 
+def context_in(props: dict[str, Any]) -> int | None:
+    return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
+
+
 class Child:
     def __init__(self, router: Router, model: Model) -> None:
         self.router = router
@@ -47,7 +51,7 @@ class Child:
 
     @property
     def context_length(self) -> int | None:
-        return self.props.get("default_generation_settings", {}).get("n_ctx")  # type: ignore[no-any-return]
+        return context_in(self.props)
 
     async def wait_until_spawned(self) -> None:
         await asyncio.shield(self._spawning)  # a spawn that is given up half-way would leave a process unknown to us
@@ -65,15 +69,15 @@ class Child:
                 deadline = min(deadline, time.monotonic() + 0.2)
             await asyncio.sleep(0.005)
 
-    async def wait_until_loaded(self, timeout: float) -> None:
+    async def wait_until_loaded(self, load_timeout: float) -> None:
         assert self.process
         started = self._clock()
         while not (props := None if self.frozen.is_running else await self.get("/props")):
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.005), 0.25)):
                 raise ChildError(await self._last_words())
-            if elapsed > timeout:
-                raise ChildError(f"still loading after {show_duration(timeout)}; raise load_timeout if that is normal")
+            if elapsed > load_timeout:
+                raise ChildError(f"still loading after {show_duration(load_timeout)}; raise load_timeout if need be")
         self.props = props
         self.router.log.forget(self.model.name)
 

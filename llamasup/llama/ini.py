@@ -75,8 +75,8 @@ def _open_section(file: IniFile, line: str, number: int) -> IniSection:
 def _add_entry(file: IniFile, section: IniSection, line: str, number: int) -> None:
     pair = _PAIR.fullmatch(re.sub(r"^([^=\s]+)\s+=", r"\1=", line))
     if not pair:
-        key, *value = re.split(r"[\s:]+", _COMMENT.split(line)[0].strip(), maxsplit=1)
-        fix = f"{key.lstrip('-')[:40]} = {''.join(value)[:40] or 'true'}"
+        key, *rest = re.split(r"[\s:]+", _COMMENT.split(line)[0].strip(), maxsplit=1)
+        fix = f"{key.lstrip('-')[:40]} = {''.join(rest)[:40] or 'true'}"
         file.report(section, number, f"expected `key = value`, such as `{fix}`")
         return
     key, (value, *comment) = pair[1], _COMMENT.split(pair[2], maxsplit=1)

@@ -15,6 +15,11 @@ _QUOTES_TEXT = re.compile(
     r"(got exception|Failed to parse input|Unparsed[^:]*|error parsing grammar|(?:old|new)(?=: \.\.\.)).*"
 )
 _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate called|what\(\)", re.IGNORECASE)
+# Said at every start, whatever the settings. The chat template's example runs over several lines.
+_BOILERPLATE = re.compile(
+    r"router mode is experimental|not recommended to use this mode|warming up the model|no implementations specified"
+    r"|n_ctx_seq .* < n_ctx_train|no usable GPU found|compiled without GPU|consult docs/build|log_info:|for bugs during"
+)
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
 
@@ -23,6 +28,7 @@ class RouterLog:
     def __init__(self, server: str) -> None:
         self._server = server
         self._models_by_port: dict[str, str] = {}
+        self._in_example: set[str | None] = set()
         self._errors: defaultdict[str | None, list[str]] = defaultdict(list)
         self._last_lines: defaultdict[str | None, deque[str]] = defaultdict(lambda: deque(maxlen=2))
 
@@ -44,6 +50,12 @@ class RouterLog:
         # Each request makes several lines about its slot, and the router's own chatter repeats what we log.
         is_routine = not model or text.startswith(("slot ", "srv ", "prompt eval time", "eval time", "total time"))
         level = _LEVELS.get(letter, logging.DEBUG if is_routine and not is_error else logging.INFO)
+        if "example_format: '" in text or (model in self._in_example and not letter) or _BOILERPLATE.search(text):
+            level = logging.DEBUG
+        if text.endswith("'") or letter:
+            self._in_example.discard(model)
+        if "example_format: '" in text and not text.endswith("'"):
+            self._in_example.add(model)
         log.log(level, "[%s] %s", f"{self._server}/{model}" if model else self._server, text)
 
     def forget(self, model: str) -> None:

@@ -54,7 +54,7 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
 
 
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
-    for path in (Path(shard) for path in paths for shard in hub.shards_of(str(path))):
+    for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
         else:

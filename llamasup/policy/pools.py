@@ -1,6 +1,6 @@
 """Chooses a pool's target for one request, and says why it passed over each of the others.
 
-1. Tiers are tried in order. The next is reached when all of one is down or, with `spill_after`, has been busy that long.
+1. Tiers are tried in order. The next is reached when all of one is down, or has been busy for `spill_after`.
 2. A standby is reached only when all ahead of it is down. Busy is not down.
 3. Within a tier a conversation stays where its prompt cache is; other requests are dealt out by weight.
 4. With nothing else left, a target that is only *suspect* is better than none.
@@ -119,7 +119,7 @@ class Chooser:
         return self._when_all_are_busy(busy, review_at)
 
     def _at_home(self, usable: Mapping[str, float], spill_at: float) -> Choice | None:
-        if self.home not in usable:
+        if not self.home or self.home not in usable:
             return None
         standing = self.standings[self.home]
         if standing.state is State.READY:

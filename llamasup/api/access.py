@@ -1,0 +1,104 @@
+"""Who may ask: keys for programs, and Origin and Host checks so that a web page cannot use the user's browser."""
+
+import base64
+import hmac
+import ipaddress
+import secrets
+import socket
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from llamasup.config.loader import Settings
+from llamasup.errors import Code, Refusal
+
+OPEN_PATHS = frozenset({"/health", "/v1/health"})
+_ADMIN_PATHS = ("/admin/", "/models/")
+_READING = ("GET", "HEAD")
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.own_key = secrets.token_urlsafe(32)  # for commands on this machine, so a reload can replace every other
+        self.adopt(settings)
+
+    def adopt(self, settings: Settings) -> None:
+        config, machine = settings.config, socket.gethostname().partition(".")[0]
+        self._needs_key, self._needs_admin_key = bool(settings.api_keys), bool(settings.admin_keys)
+        self._admin_keys = [key.encode() for key in (*settings.admin_keys, self.own_key)]
+        self._keys = [key.encode() for key in settings.api_keys] + self._admin_keys
+        self._origins = {origin.rstrip("/").lower() for origin in config.allow_origins}
+        names = ["localhost", "host.docker.internal", machine, f"{machine}.local", socket.gethostname()]
+        names += [config.listen.host, *config.hosts, *map(_host_in, config.hosts.values()), *config.allow_hosts]
+        self._hosts = {name.lower() for name in names}
+
+    def check(self, request: web.Request) -> None:
+        if request.path in OPEN_PATHS:
+            return
+        self._check_browser(request)
+        if self.is_preflight(request):
+            return
+        if self._needs_key and not _any_match(request, self._keys):
+            text = "The API key is missing or wrong. Send a line of api_keys_file as a Bearer token, or as x-api-key."
+            raise Refusal(Code.INVALID_API_KEY, text)
+        is_action = self._needs_admin_key and request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
+        if is_action and not _any_match(request, self._admin_keys):
+            raise Refusal(Code.FORBIDDEN, "This is an admin action, and needs a key from admin_keys_file.")
+
+    def is_preflight(self, request: web.Request) -> bool:
+        return request.method == "OPTIONS" and self._is_allowed_origin(request.headers.get("Origin"))
+
+    def cors_headers(self, request: web.Request) -> dict[str, str]:
+        if not self._is_allowed_origin(origin := request.headers.get("Origin", "")):
+            return {}
+        headers = {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+        if request.method == "OPTIONS":
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
+            headers["Access-Control-Allow-Headers"] = request.headers.get("Access-Control-Request-Headers", "")
+        return headers
+
+    def _is_allowed_origin(self, origin: str | None) -> bool:
+        return bool(origin and not self._origins.isdisjoint((origin.lower(), "*")))
+
+    def _check_browser(self, request: web.Request) -> None:
+        origin, host = request.headers.get("Origin"), request.headers.get("Host", "")
+        if origin and origin.partition("://")[2].lower() != host.lower() and not self._is_allowed_origin(origin):
+            raise Refusal(Code.FORBIDDEN, f"Pages from {origin[:200]} may not use this server. See allow_origins.")
+        # A page can point its own name at us, and then shares our origin. It still has no key.
+        if host and not self._needs_key and not self._is_our_name(name := _host_in(f"//{host}")):
+            raise Refusal(Code.FORBIDDEN, f"'{name[:200]}' is not a name of this machine. Add it to allow_hosts.")
+
+    def _is_our_name(self, name: str) -> bool:
+        if name in self._hosts or name == "127.0.0.1" or "*" in self._hosts:
+            return True
+        try:
+            return bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
+
+
+def _host_in(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _any_match(request: web.Request, keys: Iterable[bytes]) -> bool:
+    """Every key is compared, so the time taken says nothing about any of them."""
+    offered = _offered_keys(request)
+    return sum(hmac.compare_digest(candidate, key) for key in keys for candidate in offered) > 0
+
+
+def _offered_keys(request: web.Request) -> list[bytes]:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    token = value.strip().encode(errors="replace")
+    if scheme.lower() == "basic":  # what a browser sends
+        try:
+            token = base64.b64decode(token).partition(b":")[2]
+        except ValueError:
+            token = b""
+    elif scheme.lower() != "bearer":
+        token = b""
+    return [token, request.headers.get("x-api-key", "").encode(errors="replace")]

@@ -1,0 +1,68 @@
+"""What every port has in common: the door that each request passes, and /health."""
+
+import logging
+from collections.abc import Iterable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from llamasup.api.access import OPEN_PATHS, Access
+from llamasup.api.connections import Connections
+from llamasup.api.replies import json_reply, refusal_reply
+from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.dispatch.peers import HEARTBEAT_PATH
+from llamasup.errors import Code, LlamasupError, Refusal
+
+log = logging.getLogger(__name__)
+
+
+class Door:
+    def __init__(self, dispatcher: Dispatcher, access: Access, connections: Connections) -> None:
+        self._dispatcher, self._access, self._connections = dispatcher, access, connections
+
+    def app(self, routes: Iterable[web.RouteDef]) -> web.Application:
+        app = web.Application(middlewares=[self._admit])
+        app.add_routes([*(web.get(path, self._health) for path in OPEN_PATHS), *routes])
+        app.on_response_prepare.append(self._add_headers)
+        return app
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_reply({"status": "stopping"}, 503) if self._dispatcher.is_stopping else json_reply({"status": "ok"})
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._connections.idle.pop(request.protocol, None)
+        try:
+            self._access.check(request)
+            return web.Response(status=204) if self._access.is_preflight(request) else await handler(request)
+        except Exception as error:
+            refusal = _as_refusal(request, error)
+            if request.writer.output_size and request.transport:  # too late for a status, and it must not look whole
+                request.transport.abort()
+            return refusal_reply(request, refusal)
+        finally:
+            self._connections.on_idle(request.protocol)
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if "Origin" in request.headers:
+            response.headers.update(self._access.cors_headers(request))
+        if self._dispatcher.is_stopping and request.path != HEARTBEAT_PATH:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+
+def _as_refusal(request: web.Request, error: Exception) -> Refusal:
+    path = request.path[:200]
+    match error:
+        case Refusal():
+            return error
+        case web.HTTPMethodNotAllowed():
+            return Refusal(Code.METHOD_NOT_ALLOWED, f"{path} takes {', '.join(sorted(error.allowed_methods))}.")
+        case web.HTTPNotFound():
+            return Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. The base URL ends in /v1.")
+        case LlamasupError():
+            return Refusal(Code.INTERNAL_ERROR, str(error))
+        case ConnectionError():
+            return Refusal(Code.BAD_REQUEST, "The connection was lost.")
+    log.error("%s %s failed; this is a bug", request.method, path, exc_info=error)
+    return Refusal(Code.INTERNAL_ERROR, "llamasup failed on this request. Its log has the details.")

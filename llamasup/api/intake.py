@@ -1,0 +1,73 @@
+"""Reads request bodies within the limits on their size, their speed, and the bytes that all of them hold together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+
+from llamasup.config.schema import Limits
+from llamasup.config.units import KIB, MIB, show_duration, show_size
+from llamasup.dispatch.body import is_deeper_than
+from llamasup.errors import Code, Refusal
+
+SLOWEST_BYTES_PER_SECOND = 16 * KIB
+MAX_FIELDS_BYTES = MIB
+
+_Fields = TypeVar("_Fields")
+
+
+class Intake:
+    def __init__(self, limits: Callable[[], Limits]) -> None:
+        self.held_bytes = 0
+        self._limits = limits
+
+    @asynccontextmanager
+    async def hold(self, request: web.Request, max_bytes: int | None = None) -> AsyncIterator[bytes]:
+        """The body, which counts against limits.queued_bytes until the block ends."""
+        limits, chunks, size = self._limits(), [], 0
+        self._check(request.content_length or 0, request.content_length or 0, max_bytes)
+        loop, content = asyncio.get_running_loop(), request.content
+        deadline = loop.time() + limits.client_timeout
+        try:
+            while not content.at_eof():
+                chunk = content.read_nowait() or await self._next_chunk(request, deadline, size)
+                self._check(size + len(chunk), len(chunk), max_bytes)
+                chunks.append(chunk)
+                size += len(chunk)
+                self.held_bytes += len(chunk)
+            chunks = [b"".join(chunks)]
+            yield chunks[0]
+        except web.RequestPayloadError:
+            raise Refusal(Code.BAD_REQUEST, "The body does not match its Content-Encoding or length.") from None
+        finally:
+            self.held_bytes -= size
+
+    async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
+        """A small JSON body of a route of our own. No body at all reads as {}."""
+        async with self.hold(request, MAX_FIELDS_BYTES) as raw:
+            try:
+                if is_deeper_than(raw, self._limits().json_depth):
+                    raise msgspec.DecodeError("it nests too deeply")
+                return msgspec.json.decode(raw or b"{}", type=kind)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise Refusal(Code.BAD_REQUEST, f"The body is not the JSON that this route takes: {error}.") from None
+
+    async def _next_chunk(self, request: web.Request, deadline: float, size: int) -> bytes:
+        try:
+            async with asyncio.timeout_at(deadline + size / SLOWEST_BYTES_PER_SECOND):
+                return await request.content.readany()
+        except TimeoutError:
+            allowed = show_duration(self._limits().client_timeout)
+            raise Refusal(Code.REQUEST_TIMEOUT, f"The body came too slowly (client_timeout is {allowed}).") from None
+
+    def _check(self, size: int, more: int, max_bytes: int | None) -> None:
+        limits = self._limits()
+        if size > (max_bytes or limits.body):
+            limit = show_size(max_bytes) if max_bytes else f"limits.body, {show_size(limits.body)}"
+            raise Refusal(Code.BODY_TOO_LARGE, f"The body is larger than {limit}.")
+        if not max_bytes and self.held_bytes + more > limits.queued_bytes:  # an admin still gets through
+            text = f"Other requests hold {show_size(self.held_bytes)}. Try again later, or raise limits.queued_bytes."
+            raise Refusal(Code.QUEUE_FULL, text)

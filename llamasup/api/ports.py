@@ -1,0 +1,112 @@
+"""The listening sockets: the main port, and one for each server that has a `port`."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from llamasup.api.connections import Connection, Connections
+from llamasup.config.loader import Settings
+from llamasup.config.units import Address
+from llamasup.errors import ConfigError
+
+BACKLOG = 2048
+_LAST_WRITES_SECONDS = 1
+
+
+@dataclass
+class _Port:
+    socket: socket.socket
+    server: str | None = None  # the main port has none
+    listener: asyncio.Server | None = None
+
+    def close(self) -> None:
+        (self.listener or self.socket).close()
+
+
+class Ports:
+    def __init__(
+        self, app_for: Callable[[str | None], web.Application], connections: Connections, given: list[socket.socket]
+    ) -> None:
+        """`given` are the sockets that systemd holds for us."""
+        self._app_for, self._connections = app_for, connections
+        self._given = {sock.getsockname()[1]: sock for sock in given}
+        self._ports: dict[int, _Port] = {}
+        self._runners: dict[str | None, web.AppRunner] = {}
+
+    def reserve(self, settings: Settings) -> None:
+        """Binds what these settings need, or nothing. Clients wait in the backlog until `serve`."""
+        try:
+            for number, server in _wanted(settings).items():
+                if number not in self._ports:
+                    self._ports[number] = _Port(self._bind(settings, number, server))
+        except ConfigError:
+            self.release_reserved()
+            raise
+
+    def release_reserved(self) -> None:
+        for number in [number for number, port in self._ports.items() if not port.listener]:
+            self._ports.pop(number).close()
+
+    async def serve(self, settings: Settings) -> None:
+        wanted = _wanted(settings)
+        for number in self._ports.keys() - wanted.keys():
+            self._ports.pop(number).close()
+        for number, server in wanted.items():
+            if server not in self._runners:
+                app = self._app_for(server)
+                self._runners[server] = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
+                await self._runners[server].setup()
+            port = self._ports[number]
+            port.server = server
+            port.listener = port.listener or await self._listen(port)
+
+    def stop_accepting(self) -> None:
+        """Under a socket unit, new clients now wait for the next daemon."""
+        while self._ports:
+            self._ports.popitem()[1].close()
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        deadline = asyncio.get_running_loop().time() + _LAST_WRITES_SECONDS
+        while self._connections.blocked and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await asyncio.gather(*(runner.cleanup() for runner in self._runners.values()))
+
+    async def _listen(self, port: _Port) -> asyncio.Server:
+        def connect() -> Connection:
+            server = self._runners[port.server].server
+            assert server
+            return Connection(server, self._connections)
+
+        return await asyncio.get_running_loop().create_server(connect, sock=port.socket, backlog=BACKLOG)
+
+    def _bind(self, settings: Settings, number: int, server: str | None) -> socket.socket:
+        config, keys = settings.config, ["servers", server, "port"] if server else ["listen"]
+        if given := self._given.get(number):
+            address = Address(*given.getsockname()[:2])
+            if address.is_loopback or not config.listen.is_loopback:
+                return given.dup()
+            text = f"llamasup.socket listens on {address}, which is wider than listen; make the two agree"
+            raise ConfigError([settings.document.problem(keys, text)])
+        address = Address(config.listen.host, number)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=address.host == "::")
+        except OSError as error:
+            text = f"cannot listen on {address}: {(error.strerror or str(error)).partition(' (while')[0]}"
+            if error.errno == errno.EADDRINUSE:
+                text = f"{address} is in use. Stop the program that has it, or choose another port."
+            raise PortError([settings.document.problem(keys, text)]) from None
+
+
+class PortError(ConfigError):
+    """Unlike other errors in the config, this one may pass by itself."""
+
+
+def _wanted(settings: Settings) -> dict[int, str | None]:
+    own: dict[int, str | None] = {server.port: name for name, server in settings.own_servers.items() if server.port}
+    return {settings.config.listen.port: None} | own

@@ -1,0 +1,23 @@
+"""Answers of our own."""
+
+from collections.abc import Mapping
+
+import msgspec
+from aiohttp import web
+
+from llamasup.dispatch.dialects import dialect_of
+from llamasup.dispatch.relay import ERROR_HEADER
+from llamasup.errors import Code, Refusal
+
+
+def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(data), status=status, headers=headers, content_type="application/json")
+
+
+def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
+    # Both official SDKs obey x-should-retry before they look at the status.
+    ours = {ERROR_HEADER: str(refusal.code), "x-should-retry": str(refusal.is_retryable).lower()}
+    if refusal.code is Code.INVALID_API_KEY and "text/html" in request.headers.get("Accept", ""):
+        ours["WWW-Authenticate"] = 'Basic realm="llamasup: any user name, and an API key as the password"'
+    printable = Refusal(refusal.code, refusal.message.encode(errors="replace").decode())
+    return json_reply(dialect_of(request.path).error_body(printable), refusal.status, {**ours, **(headers or {})})

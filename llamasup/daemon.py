@@ -1,0 +1,163 @@
+"""Wires the parts together, and runs them from the start to a signal."""
+
+import asyncio
+import logging
+import resource
+import signal
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import uvloop
+from aiohttp import web
+
+from llamasup import __version__
+from llamasup.api.access import Access
+from llamasup.api.admin import Admin
+from llamasup.api.app import Door
+from llamasup.api.connections import Connections
+from llamasup.api.inference import Inference
+from llamasup.api.intake import Intake
+from llamasup.api.models import Models
+from llamasup.api.ports import Ports
+from llamasup.api.router_port import RouterPort
+from llamasup.config.loader import Settings
+from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.dispatch.fleet import Fleet
+from llamasup.dispatch.plan import Plan, objections_to_reload, read_plan
+from llamasup.dispatch.status import Json, fleet_status, status_line
+from llamasup.dispatch.tasks import Tasks
+from llamasup.errors import ConfigError, LlamasupError, Problem, errors_in
+from llamasup.system.contact import Contact, published
+from llamasup.system.files import exclusive_state_dir
+from llamasup.system.systemd import Notifier, given_sockets
+
+log = logging.getLogger(__name__)
+
+STATUS_SECONDS = 2
+MAX_OPEN_FILES = 65536
+
+
+def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until we can reload, and not die of it
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
+    settings = read_settings()
+
+    async def main() -> None:
+        await Daemon(read_plan(settings), read_settings).run(on_ready)
+
+    with exclusive_state_dir(settings.config.state_dir):
+        uvloop.run(main())
+
+
+class Daemon:
+    def __init__(self, plan: Plan, read_settings: Callable[[], Settings]) -> None:
+        self._plan, self._read_settings = plan, read_settings
+        self._fleet = Fleet(plan.settings)
+        self._dispatcher = Dispatcher(self._fleet)
+        self._access = Access(plan.settings)
+        self._intake = Intake(lambda: self._fleet.settings.config.limits)
+        self._connections = Connections(lambda: self._fleet.settings.config.limits.client_timeout)
+        self._ports = Ports(self._app_for, self._connections, given_sockets())
+        self._systemd = Notifier()
+        self._tasks = Tasks()
+        self._reloading = asyncio.Lock()
+        self._must_stop = asyncio.Event()
+
+    async def run(self, on_ready: Callable[[], None] | None) -> None:
+        loop, settings = asyncio.get_running_loop(), self._plan.settings
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_stop_signal)
+        _log_problems(self._plan.problems)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._fleet.stop)
+            stack.push_async_callback(self._tasks.cancel)
+            stack.push_async_callback(self._ports.close)
+            self._ports.reserve(settings)
+            contact = Contact(settings.config.listen.local_url, self._access.own_key)
+            stack.enter_context(published(contact, settings.config.state_dir))
+            await self._fleet.start(self._plan)
+            await self._ports.serve(settings)
+            self._tasks.start(self._connections.keep_sweeping())
+            self._tasks.start(self._keep_systemd_informed())
+            loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload_quietly()))
+            log.info("llamasup %s is ready on %s, as the host %s", __version__, settings.config.listen, settings.host)
+            self._systemd.send("READY=1", status_line(self._fleet))
+            if on_ready:
+                on_ready()
+            await self._must_stop.wait()
+            await self._drain()
+
+    async def status(self) -> Json:
+        return await fleet_status(self._fleet)
+
+    async def reload(self) -> list[Problem]:
+        """Applies all of the change or, if there is an error among the problems, none of it."""
+        return await asyncio.shield(self._reload())  # a client that leaves must not stop it half-way
+
+    def _app_for(self, server: str | None) -> web.Application:
+        dispatcher, intake = self._dispatcher, self._intake
+        routes = [*Inference(dispatcher, intake, server).routes(), *Models(dispatcher, server).routes()]
+        if server:
+            routes += RouterPort(self._fleet, intake, server).routes()
+        else:
+            routes += Admin(dispatcher, intake, self.status, self.reload).routes()
+        return Door(dispatcher, self._access, self._connections).app(routes)
+
+    async def _reload_quietly(self) -> None:
+        await self.reload()
+
+    async def _reload(self) -> list[Problem]:
+        async with self._reloading:
+            path = self._plan.settings.document.path
+            try:
+                if self._must_stop.is_set():
+                    raise LlamasupError("llamasup is stopping")
+                plan, problems = await asyncio.to_thread(self._read_change)
+                if not errors_in(problems):
+                    await self._apply(plan)
+            except LlamasupError as error:
+                self._ports.release_reserved()
+                problems = error.problems if isinstance(error, ConfigError) else [Problem(path, None, str(error))]
+        _log_problems(problems)
+        if errors_in(problems):
+            self._fleet.history.record("reload", path.name, "refused", "not reloaded; nothing changed", logging.ERROR)
+        else:
+            self._fleet.history.record("reload", path.name, "applied", "reloaded")
+        return problems
+
+    def _read_change(self) -> tuple[Plan, list[Problem]]:
+        plan = read_plan(self._read_settings())
+        catalogs = {name: server.controller.catalog for name, server in self._fleet.local.items()}
+        return plan, [*plan.problems, *objections_to_reload(Plan(self._plan.settings, catalogs), plan)]
+
+    async def _apply(self, plan: Plan) -> None:
+        self._ports.reserve(plan.settings)
+        await self._fleet.adopt(plan)
+        self._plan = plan
+        self._access.adopt(plan.settings)
+        await self._ports.serve(plan.settings)
+
+    def _on_stop_signal(self) -> None:
+        if self._must_stop.is_set():  # a second signal does not wait
+            self._dispatcher.interrupt_all()
+        self._must_stop.set()
+
+    async def _drain(self) -> None:
+        running = len(self._fleet.history.running)
+        log.info("stopping, with %d requests to finish", running)
+        self._systemd.send("STOPPING=1", f"Stopping; {running} requests to finish")
+        async with self._reloading:
+            self._ports.stop_accepting()
+        await self._dispatcher.drain(self._fleet.settings.config.drain_timeout)
+
+    async def _keep_systemd_informed(self) -> None:
+        """On the loop that schedules and relays, so that the watchdog starves if that hangs."""
+        while self._systemd.is_heard:
+            await asyncio.sleep(min(STATUS_SECONDS, self._systemd.watchdog_seconds / 3 or STATUS_SECONDS))
+            self._systemd.send("WATCHDOG=1", "" if self._must_stop.is_set() else status_line(self._fleet))
+
+
+def _log_problems(problems: list[Problem]) -> None:
+    for problem in problems:
+        log.log(logging.ERROR if problem.severity == "error" else logging.WARNING, "%s", problem)

@@ -1,0 +1,139 @@
+"""Fetches GGUF files into a Hugging Face cache.
+
+huggingface_hub throws a partial file away when its process ends, and a model is tens of gigabytes. So the bytes are
+fetched here, through its session, into a file that a later run continues; it then finds the blob and makes the links.
+"""
+
+import fcntl
+import hashlib
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from io import BufferedRandom
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+
+from llamasup.config.units import GIB, show_size
+from llamasup.errors import LlamasupError
+from llamasup.llama import hub
+
+SPARE_BYTES = GIB
+TRIES_WITHOUT_PROGRESS = 3
+SILENCE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    repository: str
+    name: str
+    commit: str
+    etag: str
+    size_bytes: int
+
+    def blob(self, cache: Path) -> Path:
+        return cache / hub.repository_folder(self.repository) / "blobs" / self.etag
+
+    def partial(self, cache: Path) -> Path:
+        return self.blob(cache).with_name(f"{self.etag}.partial")
+
+    def lacking_bytes(self, cache: Path) -> int:
+        here = next((path for path in (self.blob(cache), self.partial(cache)) if path.exists()), None)
+        return max(0, self.size_bytes - (here.stat().st_size if here else 0))
+
+
+def look_up(reference: hub.Reference) -> list[RemoteFile]:
+    """The shards that the reference means, and its projector."""
+    try:
+        names = hf.list_repo_files(reference.repository)
+        if not (chosen := reference.choose(names)):
+            tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
+            raise LlamasupError(f"it has {tags}")
+        chosen += filter(None, [reference.choose_mmproj(names, chosen[0])])
+        return [_describe(reference.repository, name) for name in chosen]
+    except Exception as error:  # the library changes its HTTP client, and with it the classes of network errors
+        raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
+
+
+def check_space(files: Iterable[RemoteFile], cache: Path) -> None:
+    needed = sum(file.lacking_bytes(cache) for file in files)
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if needed and needed + SPARE_BYTES > free:
+        figures = f"{show_size(needed)} to download, {show_size(SPARE_BYTES)} to spare, and {show_size(free)} free"
+        raise LlamasupError(f"not enough room in {cache}: {figures}. Free some, or name fewer models.")
+
+
+def download(file: RemoteFile, cache: Path) -> None:
+    try:
+        if not file.blob(cache).exists():
+            file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
+            with file.partial(cache).open("a+b") as partial:
+                fcntl.flock(partial, fcntl.LOCK_EX)  # another pull of the same file goes first
+                if not file.blob(cache).exists():
+                    _fill(partial, file)
+                    _verify(partial, file)
+                    file.partial(cache).replace(file.blob(cache))
+        hf.hf_hub_download(file.repository, file.name, cache_dir=cache)
+    except Exception as error:
+        raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run pull again to go on.") from None
+
+
+def _describe(repository: str, name: str) -> RemoteFile:
+    found = hf.get_hf_file_metadata(hf.hf_hub_url(repository, name))
+    if not (found.commit_hash and found.size and found.etag and re.fullmatch(r"[\w-]+", found.etag)):
+        raise LlamasupError(f"the hub gives no size or checksum for {name}")
+    return RemoteFile(repository, name, found.commit_hash, found.etag, found.size)
+
+
+def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
+    failures = 0
+    columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True), TransferSpeedColumn())
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        bar = progress.add_task("", total=file.size_bytes, completed=partial.seek(0, 2))
+        while (before := partial.seek(0, 2)) < file.size_bytes:
+            try:
+                _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell()))
+            except Exception as error:
+                failures = 0 if partial.tell() > before else failures + 1
+                if isinstance(error, OSError) or failures >= TRIES_WITHOUT_PROGRESS:  # the disk, or the hub's refusal
+                    raise
+                time.sleep(failures)
+
+
+def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable[[], None]) -> None:
+    url = hf.hf_hub_url(file.repository, file.name, revision=file.commit)
+    headers = build_hf_headers() | {"Range": f"bytes={partial.tell()}-", "Accept-Encoding": "identity"}
+    with hf.get_session().stream(
+        "GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True
+    ) as response:
+        hf.hf_raise_for_status(response)
+        if response.status_code != 206:
+            partial.truncate(partial.seek(0))
+        for chunk in response.iter_bytes():
+            partial.write(chunk)
+            on_progress()
+    if partial.tell() < file.size_bytes:
+        raise OSError("the hub sent less than it announced")
+
+
+def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
+    """A large file's etag is its SHA-256."""
+    is_good = partial.seek(0, 2) == file.size_bytes
+    if is_good and len(file.etag) == 64:
+        partial.seek(0)
+        is_good = hashlib.file_digest(partial, "sha256").hexdigest() == file.etag
+    if not is_good:
+        partial.truncate(0)
+        raise LlamasupError("what arrived does not match its checksum, and was thrown away")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return "no such repository or file; if it is private or gated, set HF_TOKEN"
+    return str(error).strip().partition("\n")[0] or type(error).__name__

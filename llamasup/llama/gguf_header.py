@@ -1,0 +1,63 @@
+"""The few facts about a model that are wanted before it has ever been loaded.
+
+The `gguf` package decodes the whole vocabulary to reach them, which takes seconds and brings numpy into the daemon.
+"""
+
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LONGEST = 2**16  # of a string, an array or the list of keys
+
+
+@dataclass(frozen=True)
+class Header:
+    architecture: str = ""
+    values: dict[str, Any] = field(default_factory=dict)  # the architecture's own, without its name in front
+
+    @property
+    def context_length(self) -> int:
+        length = self.values.get("context_length")
+        return length if isinstance(length, int) else 0
+
+
+def read_header(path: Path) -> Header:
+    """A damaged file gives what could be read. Saying what is wrong with it is left to llama.cpp."""
+    pairs: dict[str, Any] = {}
+    with suppress(OSError, ValueError, KeyError, RecursionError, struct.error), path.open("rb") as file:
+        pairs.update(_pairs(file))
+    name = str(pairs.get("general.architecture", ""))
+    return Header(name, {key.removeprefix(f"{name}."): v for key, v in pairs.items() if key.startswith(f"{name}.")})
+
+
+def _pairs(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+    magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
+    for _ in range(min(count, _LONGEST) if magic == b"GGUF" else 0):
+        key = _value(file, _STRING)
+        if key.startswith("tokenizer."):  # which converters write last
+            return
+        yield key, _value(file, _number(file, "I"))
+
+
+def _value(file: BinaryIO, kind: int) -> Any:
+    if kind == _STRING:
+        return file.read(_length(file)).decode(errors="replace")
+    if kind == _ARRAY:
+        inner = _number(file, "I")
+        return [_value(file, inner) for _ in range(_length(file))]
+    return _number(file, _NUMBERS[kind])
+
+
+def _length(file: BinaryIO) -> int:
+    if (length := int(_number(file, "Q"))) > _LONGEST:
+        raise ValueError("too long")
+    return length
+
+
+def _number(file: BinaryIO, code: str) -> Any:
+    return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]

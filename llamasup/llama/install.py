@@ -1,0 +1,33 @@
+"""Fetches conda-forge's build of llama.cpp, for a machine that has none. Needs the `demo` extra."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from llamasup.errors import LlamasupError
+
+BUILD = 9222
+DEFAULT_VARIANT = "cpu"  # which has the Vulkan back end too
+
+
+def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VARIANT) -> Path:
+    """The path of llama-server. What an earlier call finished is reused."""
+    prefix = folder / f"llama.cpp-{build}-{variant}"
+    finished = prefix / ".complete"
+    if not finished.exists():
+        shutil.rmtree(prefix, ignore_errors=True)
+        packages = folder / "packages"
+        try:
+            asyncio.run(_install(f"llama.cpp =={build} {variant}*", prefix, packages))
+        except Exception as error:  # rattler's errors have no common base
+            raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
+        shutil.rmtree(packages, ignore_errors=True)
+        finished.touch()
+    return prefix / "bin" / "llama-server"
+
+
+async def _install(spec: str, prefix: Path, packages: Path) -> None:
+    from rattler import VirtualPackage, install, solve
+
+    records = await solve(sources=["conda-forge"], specs=[spec], virtual_packages=VirtualPackage.detect())
+    await install(records, prefix, cache_dir=packages, show_progress=True)

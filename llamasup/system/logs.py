@@ -1,0 +1,34 @@
+"""Log lines for the journal, which adds its own time and takes a level, or for a terminal."""
+
+import logging
+import os
+import sys
+
+_SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+
+
+def one_line(text: str) -> str:
+    """Names come from clients and files. None may forge a line, or send the terminal a command."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, *, for_journal: bool) -> None:
+        super().__init__()
+        self._for_journal = for_journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = [one_line(record.getMessage())]
+        if record.exc_info:
+            lines += self.formatException(record.exc_info).splitlines()
+        if self._for_journal:
+            return "\n".join(f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" for line in lines)
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} " + "\n".join(lines)
+
+
+def start_logging(*, verbose: bool) -> None:
+    stream = os.fstat(sys.stderr.fileno())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(for_journal=os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("llamasup").setLevel(logging.DEBUG if verbose else logging.INFO)
