@@ -1,0 +1,56 @@
+"""The `llamasup` command. Each subcommand imports what it needs when it runs, so that none pays for another."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from llamasup import __version__
+from llamasup.cli import check, divert, load, maintenance, pause, presets, pull, reload, serve, status
+from llamasup.cli.output import fail
+from llamasup.errors import LlamasupError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"llamasup {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _llamasup(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """One OpenAI-compatible endpoint in front of llama.cpp.
+
+    Exit status: 0 is fine, 1 a problem was found, 2 the call was wrong.
+    """
+
+
+for _command in (
+    serve.serve,
+    check.check,
+    presets.presets,
+    pull.pull,
+    status.status,
+    reload.reload,
+    load.load,
+    load.unload,
+    pause.pause,
+    pause.resume,
+    divert.divert,
+    maintenance.maintenance,
+):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="llamasup")
+    except LlamasupError as error:
+        fail(error, as_json="--json" in sys.argv)
+        sys.exit(1)

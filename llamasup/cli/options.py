@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The YAML file. Default: $LLAMASUP_CONFIG, ~/.config/llamasup/llamasup.yaml, /etc/llamasup/llamasup.yaml.",
+    ),
+]
+Host = Annotated[
+    str | None, typer.Option("--host", metavar="NAME", help="This machine's name under `hosts`. Default: the hostname.")
+]
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        envvar="LLAMASUP_URL",
+        help="The daemon. Default: the one that the config describes. Give its key in $LLAMASUP_API_KEY.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,69 @@
+"""Printing. Names come from files and clients, so they are always shown as plain text, never as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from llamasup.errors import ConfigError, LlamasupError
+from llamasup.system.logs import one_line
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+_COLOURS = {
+    "green": ("up", "loaded", "fits", "ok"),
+    "yellow": ("loading", "unloading", "frozen", "degraded", "recovering", "trimmed", "spills"),
+    "red": ("down", "failed", "unavailable", "too_large"),
+}
+_STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
+_PIPE_WIDTH = 400
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def say(text: object) -> None:
+    print(one_line(str(text)))
+
+
+def report(data: object, text: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json(data)
+    else:
+        say(text)
+
+
+def fail(error: LlamasupError, *, as_json: bool = False) -> None:
+    problems = error.problems if isinstance(error, ConfigError) else []
+    if as_json:
+        print_json({"error": str(error), "problems": [problem.as_json() for problem in problems]})
+    for line in list(map(str, problems)) or [f"llamasup: {error}"]:
+        print(one_line(line), file=sys.stderr)
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+
+
+def plain(value: object, style: str = "") -> "Text":
+    from rich.text import Text
+
+    text = "" if value is None else one_line(str(value))
+    return Text(text, style or _STYLES.get(text, ""))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    from rich.table import Table
+
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid

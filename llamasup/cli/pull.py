@@ -1,0 +1,60 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from llamasup.cli.options import AsJson, ConfigFile, Host
+from llamasup.cli.output import print_json, say
+from llamasup.config.locations import default_config
+from llamasup.config.units import show_size
+from llamasup.errors import LlamasupError, did_you_mean
+
+if TYPE_CHECKING:
+    from llamasup.llama.catalog import Catalog, Model
+
+
+def pull(
+    models: Annotated[list[str] | None, typer.Argument(help="Default: all of this host's presets.")] = None,
+    config: ConfigFile = None,
+    host: Host = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download what the presets lack from Hugging Face. A running daemon finds it by itself."""
+    from llamasup.config.loader import load_settings
+    from llamasup.dispatch.plan import read_plan
+    from llamasup.llama.download import check_space, download, look_up
+
+    plan = read_plan(load_settings(config or default_config(), host))
+    hub_cache, wanted = plan.settings.config.hub_cache, _choose(list(plan.catalogs.values()), models or [])
+    files, errors = [], []
+    for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.absent):
+        try:
+            files += look_up(reference)
+        except LlamasupError as error:
+            errors.append(str(error))
+    errors += [f"{m.name}: {m.unavailable}" for m in wanted if m.unavailable and not m.weights.absent]
+    files = list(dict.fromkeys(files))
+    check_space(files, hub_cache)
+    for file in files:
+        if not as_json:
+            say(f"{file.repository}: {file.name} ({show_size(file.size_bytes)})")
+        download(file, hub_cache)
+    if as_json:
+        fetched = [{"repository": file.repository, "file": file.name, "bytes": file.size_bytes} for file in files]
+        print_json({"downloaded": fetched, "errors": errors})
+    else:
+        for line in errors or ["All the weights are here."]:
+            say(line)
+    raise typer.Exit(1 if errors else 0)
+
+
+def _choose(catalogs: list["Catalog"], names: list[str]) -> list["Model"]:
+    known: dict[str, list[Model]] = {}
+    for catalog in catalogs:
+        for name, model in catalog.by_any_name.items():
+            for spelling in (name, f"{catalog.server_name}/{name}"):
+                known.setdefault(spelling, []).append(model)
+    for name in names:
+        if name not in known:
+            raise LlamasupError(f"no preset of this host is called '{name}'.{did_you_mean(name, known)}")
+    everything = [model for catalog in catalogs for model in catalog.models.values()]
+    return [model for name in names for model in known[name]] or everything

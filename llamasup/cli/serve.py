@@ -1,0 +1,39 @@
+import os
+from typing import Annotated
+
+import typer
+
+from llamasup.cli.options import ConfigFile, Host
+from llamasup.config.locations import default_config
+from llamasup.config.units import parse_address
+from llamasup.errors import ConfigError
+from llamasup.system.logs import start_logging
+
+EX_CONFIG = 78
+
+
+def serve(
+    config: ConfigFile = None,
+    host: Host = None,
+    listen: Annotated[str | None, typer.Option(metavar="ADDR", help="HOST:PORT, in place of `listen`.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Also log llama.cpp's lines about each request.")] = False,
+) -> None:
+    """Run the daemon, in the foreground."""
+    from llamasup import daemon
+    from llamasup.api.ports import PortError
+    from llamasup.cli.output import fail
+    from llamasup.config.loader import load_settings
+
+    try:
+        address = parse_address(listen) if listen else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--listen") from None
+    path = (config or default_config()).absolute()
+    start_logging(verbose=verbose)
+    try:
+        daemon.run(lambda: load_settings(path, host, address))
+    except ConfigError as error:
+        fail(error)
+        # The unit does not restart on this status: a typo does not go away by itself.
+        is_for_systemd = "NOTIFY_SOCKET" in os.environ and not isinstance(error, PortError)
+        raise typer.Exit(EX_CONFIG if is_for_systemd else 1) from None
