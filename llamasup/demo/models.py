@@ -1,0 +1,138 @@
+"""Builds small real GGUF models from SmolLM2-135M-Instruct (Hugging Face, Apache 2.0)."""
+
+import json
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import numpy.typing
+from huggingface_hub import hf_hub_download
+
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+Array = np.typing.NDArray[Any]
+Tensors = Iterator[tuple[str, Array]]
+
+
+def hub_json(name: str) -> Any:
+    return json.loads(Path(hf_hub_download(REPO, name)).read_text(encoding="utf-8"))
+
+
+def trained_tensors() -> Tensors:
+    """Read the bfloat16 checkpoint; bfloat16 is the upper half of a float32."""
+    raw = np.memmap(hf_hub_download(REPO, "model.safetensors"), mode="r")
+    (size,) = struct.unpack("<Q", raw[:8].tobytes())
+    index = json.loads(raw[8 : 8 + size].tobytes())
+    index.pop("__metadata__", None)
+    for name, entry in index.items():
+        start, end = (8 + size + offset for offset in entry["data_offsets"])
+        halves = np.frombuffer(raw[start:end].tobytes(), dtype="<u2")
+        yield name, (halves.astype("<u4") << 16).view("<f4").reshape(entry["shape"])
+
+
+def random_tensors(config: dict[str, Any], seed: int) -> Tensors:
+    rng = np.random.default_rng(seed)
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (kv_width, width),
+        "self_attn.v_proj": (kv_width, width),
+        "self_attn.o_proj": (width, width),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
+    for n in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{n}.{part}": shape for part, shape in layer.items()}
+    for name, shape in shapes.items():
+        values = np.ones(shape) if len(shape) == 1 else rng.normal(0, 0.1, shape)
+        yield f"{name}.weight", values.astype(np.float32)
+
+
+def interleave_rope_halves(weights: Array, heads: int) -> Array:
+    """The checkpoint stores each head's rotary pairs as two halves; GGUF wants them side by side."""
+    halves = weights.reshape(heads, 2, -1, weights.shape[1])
+    return halves.transpose(0, 2, 1, 3).reshape(weights.shape)
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    tokenizer = hub_json("tokenizer.json")
+    vocab = tokenizer["model"]["vocab"]
+    special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
+    kinds = [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(vocab))]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(vocab, key=vocab.get))
+    writer.add_token_types(kinds)
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(hub_json("tokenizer_config.json")["chat_template"])
+
+
+def write(out: Path, config: dict[str, Any], tensors: Tensors) -> None:
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(out, "llama")
+    writer.add_name(out.name.partition(".")[0])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    add_tokenizer(writer, config)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, values in tensors:
+        if "q_proj" in name or "k_proj" in name:
+            values = interleave_rope_halves(values, heads if "q_proj" in name else kv_heads)
+        kind = gguf.GGMLQuantizationType.F32 if values.ndim == 1 else gguf.GGMLQuantizationType.Q8_0
+        writer.add_tensor(str(names.get_name(name, (".weight",))), gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def chat_model(folder: Path) -> Path:
+    """The trained model at Q8_0: 145 MB, and it answers sensibly."""
+    return build_once(folder / "chat.gguf", lambda out: write(out, hub_json("config.json"), trained_tensors()))
+
+
+def tiny_model(folder: Path) -> Path:
+    """The same tokenizer on two random layers: 5 MB, and it loads at once."""
+
+    def build(out: Path) -> None:
+        config = hub_json("config.json") | TINY_SHAPE
+        write(out, config, random_tensors(config, seed=0))
+
+    return build_once(folder / "tiny.gguf", build)
+
+
+def build_once(path: Path, build: Callable[[Path], None]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}.part")
+        try:
+            build(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,80 @@
+import itertools
+import os
+import resource
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.rig import parts
+from tests.rig.daemon import Daemon
+from tests.rig.gate import LoadGate
+from tests.rig.upstream import Upstream
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    if not hasattr(session.config, "workerinput"):
+        parts.fetch_all()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Tests that need root or a system package say so and are skipped, except in CI."""
+    report = yield
+    if report.skipped and os.environ.get("LLAMASUP_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_config_of_the_user(tmp_path_factory):
+    home = tmp_path_factory.mktemp("xdg")
+    for name in ("LLAMASUP_URL", "LLAMASUP_API_KEY"):
+        os.environ.pop(name, None)
+    os.environ.update(LLAMASUP_CONFIG=str(home / "none.yaml"), XDG_STATE_HOME=str(home))
+
+
+@pytest.fixture
+def make_daemon(tmp_path):
+    """Writes a daemon's files, without starting it."""
+    daemons = []
+
+    def make(**config):
+        daemons.append(Daemon(tmp_path / f"daemon{len(daemons)}", **config))
+        return daemons[-1]
+
+    yield make
+    for daemon in daemons:
+        daemon.close()
+        print(daemon.log[-8000:])
+    assert not any("Traceback" in daemon.log for daemon in daemons)
+
+
+@pytest.fixture
+def start(make_daemon):
+    return lambda **config: make_daemon(**config).start()
+
+
+@pytest.fixture
+def upstream():
+    upstreams = []
+
+    def make(*args, **options):
+        upstreams.append(Upstream(*args, **options))
+        return upstreams[-1]
+
+    yield make
+    for each in upstreams:
+        each.close()
+
+
+@pytest.fixture
+def load_gate(tmp_path):
+    numbers = itertools.count()
+    return lambda: LoadGate(tmp_path / f"gate{next(numbers)}")

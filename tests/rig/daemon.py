@@ -1,0 +1,217 @@
+"""A real `llamasup serve` process in a folder of its own, driven as a user would."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+import yaml
+
+from tests.rig.parts import NO_GPU, TINY, llama_server
+from tests.rig.ports import free_port
+from tests.rig.waiting import eventually
+
+LLAMASUP = [sys.executable, "-m", "llamasup"]
+CHAT_PATH = "/v1/chat/completions"
+ENDLESS = 100_000  # tokens
+
+
+def presets(*tiny_names, **sections):
+    """The text of a preset file. Each model is the tiny one, unless its options say otherwise."""
+    lines = ["[*]", "threads = 1", "c = 8192", "context-shift = true"]
+    for name, options in {**{name: {} for name in tiny_names}, **sections}.items():
+        options = options if "hf" in options else {"model": TINY, **options}
+        lines += ["", f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
+    return "\n".join(lines) + "\n"
+
+
+def gpu(text, **settings):
+    """A server that plays the GPU's part on the CPU. `text` becomes its preset file."""
+    return {"device": "gpu", "require_gpu": False, "env": NO_GPU, "presets": text, **settings}
+
+
+def cpu(text, **settings):
+    return {"device": "cpu", "presets": text, **settings}
+
+
+def chat_body(model, tokens=4, prompt="Hello", **fields):
+    """Runs for exactly `tokens`, and gives the same text each time."""
+    exact = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    return {"model": model, "messages": [{"role": "user", "content": prompt}], **exact, **fields}
+
+
+def run_cli(*words, env=None, **options):
+    command = [*LLAMASUP, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=120, **options)
+
+
+class Daemon:
+    def __init__(self, folder, *, host=None, env=None, key=None, port=None, wrapper=(), **config):
+        """`config` is the YAML file. `wrapper` goes before the command, as `ip netns exec` does."""
+        self.folder, self.host, self.env, self.wrapper = folder, host, env or {}, wrapper
+        self.port = port or free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.config_file, self.log_file, self.state = folder / "llamasup.yaml", folder / "log", folder / "state"
+        self.process = None
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=90, limits=limits, trust_env=False, verify=False
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        self.config = {"listen": f"127.0.0.1:{self.port}", "llama_server": str(llama_server()), "state_dir": "state"}
+        self.config["hub_cache"] = "hub"
+        if key:
+            (folder / "keys").write_text(f"{key}\n")
+            self.config["api_keys_file"] = "keys"
+        self.configure(**config)
+
+    def configure(self, **changes):
+        """Rewrites the YAML and the preset files, without a reload."""
+        self.config |= changes
+        servers = {name: dict(server) for name, server in self.config.get("servers", {}).items()}
+        for name, server in servers.items():
+            if "\n" in server.get("presets", ""):
+                (self.folder / f"{name}.ini").write_text(server["presets"])
+                server["presets"] = f"{name}.ini"
+        self.config_file.write_text(yaml.safe_dump(self.config | {"servers": servers}, sort_keys=False))
+
+    def launch(self):
+        command = [*self.wrapper, *LLAMASUP, "serve", "--config", str(self.config_file)]
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                command + (["--host", self.host] if self.host else []),
+                env=os.environ | self.env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return self
+
+    def start(self):
+        starts = self.log.count(" is ready on ")
+        self.launch()
+        eventually(lambda: self.log.count(" is ready on ") > starts or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        self.http.close()
+        if self.process and self.process.poll() is None:
+            self.kill()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def log(self):
+        return self.log_file.read_text() if self.log_file.exists() else ""
+
+    def cli(self, *words, **options):
+        return run_cli(*words, "--config", self.config_file, **options)
+
+    def cli_json(self, *words):
+        return json.loads(self.cli(*words, "--json").stdout)
+
+    def admin(self, action, **fields):
+        return self.http.post(f"/admin/{action}", json=fields)
+
+    def reload(self, **changes):
+        self.configure(**changes)
+        reply = self.admin("reload")
+        assert reply.status_code == 200, reply.text
+
+    def hang_up(self):
+        self.process.send_signal(signal.SIGHUP)
+
+    def status(self):
+        return self.http.get("/admin/status").raise_for_status().json()
+
+    def server(self, name):
+        return next(server for server in self.status()["servers"] if server["name"] == name)
+
+    def model(self, target):
+        server, _, name = target.partition("/")
+        return next(model for model in self.server(server)["models"] if model["name"] == name)
+
+    def pid(self, target):
+        return self.model(target).get("pid")
+
+    def loads(self):
+        return self.log.count(": loaded in ")
+
+    def wait_for_queue(self, length):
+        eventually(lambda: self.status()["waiting"] == length)
+        return self.status()["queue"]
+
+    def chat(self, model, tokens=4, headers=None, url="", **fields):
+        return self.http.post(url + CHAT_PATH, json=chat_body(model, tokens, **fields), headers=headers)
+
+    @contextmanager
+    def stream(self, model, tokens=ENDLESS, headers=None, **fields):
+        """The lines of a stream that has begun. Leaving the block disconnects."""
+        body = chat_body(model, tokens, stream=True, **fields)
+        with self.http.stream("POST", CHAT_PATH, json=body, headers=headers) as response:
+            assert response.status_code == 200, response.read()
+            lines = filter(None, response.iter_lines())
+            next(lines)
+            yield lines
+
+    def processes(self):
+        """All that it started, found by their folder, since an orphan has another parent."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.cwd().startswith(f"{self.state}/"):
+                    found.append(process)
+        return found
+
+    def children(self):
+        """The processes that hold a model."""
+        return self._llama_servers("--alias")
+
+    def routers(self):
+        return self._llama_servers("--models-preset")
+
+    def _llama_servers(self, flag):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if process.name() == "llama-server" and flag in process.cmdline():
+                    found.append(process)
+        return found
+
+
+def text_of(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["message"]["content"]
+
+
+def error_of(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+def served_by(response):
+    assert response.status_code == 200, response.text
+    return response.headers["X-Llamasup-Target"]
+
+
+def is_whole(response):
+    return (
+        response.status_code == 200 and response.text.endswith("data: [DONE]\n\n") and '{"error"' not in response.text
+    )
