@@ -30,7 +30,9 @@ class Outlet:
         self._request, self._call, self._period = request, call, keep_alive
         self._loop = asyncio.get_running_loop()
         self._response: web.StreamResponse | None = None
-        self._is_stream = call.body.is_streamed
+        self._dialect = dialect_of(call.path)
+        self._is_stream, self._has_events = call.body.is_streamed, False
+        self._answer_id, self._renamed = call.trace.id, b""
         self._last_write = self._loop.time()
         self._keeper: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
@@ -43,8 +45,36 @@ class Outlet:
         if self._keeper:
             self._keeper.cancel()
 
-    async def emit(self, data: bytes) -> None:
-        self._is_stream |= self._call.has_emitted
+    async def emit(self, events: bytes) -> None:
+        """SDKs refuse a Responses stream whose id changes, so whoever speaks first names the answer."""
+        if not self._has_events:
+            self._has_events = self._is_stream = True
+            theirs = self._dialect.answer_id_in(events)
+            if theirs and self._response is not None:
+                self._renamed = f'"{theirs}"'.encode()
+            elif theirs:
+                self._answer_id = theirs
+        await self._write(events.replace(self._renamed, f'"{self._answer_id}"'.encode()) if self._renamed else events)
+
+    async def finish(self, reply: Reply) -> web.StreamResponse:
+        if self._response is None:
+            return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._headers())
+        if reply.status != 200:
+            return await self.fail(_as_refusal(reply))
+        if reply.body is not None:
+            await self._write(b"data: %b\n\n" % reply.body.replace(b"\n", b"") if self._is_stream else reply.body)
+        return self._response
+
+    async def fail(self, refusal: Refusal) -> web.StreamResponse:
+        if self._response is None:
+            return refusal_reply(self._request, refusal, self._headers())
+        if self._is_stream:
+            await self._write(self._dialect.error_event(refusal, self._answer_id))
+        elif self._request.transport:
+            self._request.transport.abort()
+        return self._response
+
+    async def _write(self, data: bytes) -> None:
         self._last_write = self._loop.time()
         try:
             if self._response is None:
@@ -53,24 +83,6 @@ class Outlet:
             await self._response.write(data)
         except ConnectionError:  # the client left, a moment before the server cancels us for that
             raise asyncio.CancelledError from None
-
-    async def finish(self, reply: Reply) -> web.StreamResponse:
-        if self._response is None:
-            return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._headers())
-        if reply.status != 200:
-            return await self.fail(_as_refusal(reply))
-        if reply.body is not None:
-            await self.emit(b"data: %b\n\n" % reply.body.replace(b"\n", b"") if self._is_stream else reply.body)
-        return self._response
-
-    async def fail(self, refusal: Refusal) -> web.StreamResponse:
-        if self._response is None:
-            return refusal_reply(self._request, refusal, self._headers())
-        if self._is_stream:
-            await self.emit(dialect_of(self._call.path).error_event(refusal, self._call.trace.id))
-        elif self._request.transport:
-            self._request.transport.abort()
-        return self._response
 
     def _headers(self) -> dict[str, str]:
         trace = self._call.trace
@@ -81,11 +93,12 @@ class Outlet:
         self._keeper = asyncio.create_task(self._keep_alive(period))
 
     async def _keep_alive(self, period: float) -> None:
-        call, dialect = self._call, dialect_of(self._call.path)
         while True:
             if self._loop.time() - self._last_write >= period - 0.01:
-                event = dialect.keep_alive(call.trace.id, call.body.model, is_first=self._response is None)
-                await self.emit(event if self._is_stream else b" ")
+                event = self._dialect.keep_alive(
+                    self._answer_id, self._call.body.model, is_first=self._response is None
+                )
+                await self._write(event if self._is_stream else b" ")
             await asyncio.sleep(self._last_write + period - self._loop.time())
 
 

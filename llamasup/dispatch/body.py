@@ -17,6 +17,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image)"')
 _BASE64 = re.compile(rb"(?:base64,|\"data\"\s*:\s*\")[A-Za-z0-9+/=\\]{256,}")
+_ASCII_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
 _NOTHING = msgspec.Raw()
 
 
@@ -58,6 +59,10 @@ class Body:
         if self.is_flex:
             del fields["service_tier"]  # it spoke to us, and a provider may refuse it
         return msgspec.json.encode(fields | {"model": model})
+
+    def says(self, text: bytes) -> bool:
+        """Whether the request holds this ASCII text, however it is escaped. An error that echoes it proves nothing."""
+        return text in _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), self.raw)
 
     def traits(self, path: str) -> Traits:
         if self.content_type != JSON:

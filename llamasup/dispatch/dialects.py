@@ -25,13 +25,17 @@ class Dialect:
     def has_failed(self, last_events: bytes) -> bool:
         return bool(_ERROR_EVENT.search(last_events))
 
+    def answer_id_in(self, first_events: bytes) -> str | None:
+        """Where the events that we add to a stream must carry the id of its answer."""
+        return None
+
     def error_body(self, refusal: Refusal) -> dict[str, object]:
         return {"error": self._error(refusal, refusal.message)}
 
-    def error_event(self, refusal: Refusal, request_id: str) -> bytes:
+    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
         return _event({"error": self._stream_error(refusal)})
 
-    def keep_alive(self, request_id: str, model: str, *, is_first: bool) -> bytes:
+    def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
         return b": keep-alive\n\n"  # never ": ping", where Continue stops reading
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
@@ -56,21 +60,25 @@ class Transcription(Dialect):
 class Responses(Dialect):
     terminator = re.compile(rb'(?:^event: ?|"type": ?")response\.(?:completed|incomplete)', re.MULTILINE)
 
-    def error_event(self, refusal: Refusal, request_id: str) -> bytes:
+    def answer_id_in(self, first_events: bytes) -> str | None:
+        found = re.search(rb'"response": ?\{[^{]*?"id": ?"([\w.:=-]+)"', first_events)
+        return found[1].decode() if found else None
+
+    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
         """Codex reads the first of these events, and the OpenAI SDK raises on the second."""
         error = self._stream_error(refusal)
-        failed = {"type": "response.failed", "response": self._response(request_id, "", "failed") | {"error": error}}
+        failed = {"type": "response.failed", "response": self._response(answer_id, "", "failed") | {"error": error}}
         return _event(failed, "response.failed") + _event({**error, "type": "error", "error": error}, "error")
 
-    def keep_alive(self, request_id: str, model: str, *, is_first: bool) -> bytes:
+    def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
         """Codex ignores comments, and the OpenAI SDK accepts nothing before response.created."""
         name = "response.created" if is_first else "response.in_progress"
-        response = self._response(request_id, model, "in_progress")
+        response = self._response(answer_id, model, "in_progress")
         event = _event({"type": name, "sequence_number": 0, "response": response}, name)
-        return event + self.keep_alive(request_id, model, is_first=False) if is_first else event
+        return event + self.keep_alive(answer_id, model, is_first=False) if is_first else event
 
-    def _response(self, request_id: str, model: str, status: str) -> dict[str, object]:
-        head = {"id": request_id, "object": "response", "created_at": int(time.time()), "model": model}
+    def _response(self, answer_id: str, model: str, status: str) -> dict[str, object]:
+        head = {"id": answer_id, "object": "response", "created_at": int(time.time()), "model": model}
         return {**head, "status": status, "output": []}
 
 
@@ -82,7 +90,7 @@ class Messages(Dialect):
     def error_body(self, refusal: Refusal) -> dict[str, object]:
         return {"type": "error", "error": self._error(refusal, refusal.message)}
 
-    def error_event(self, refusal: Refusal, request_id: str) -> bytes:
+    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
         return _event({"type": "error", "error": self._stream_error(refusal)}, "error")
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:

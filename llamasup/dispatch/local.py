@@ -182,8 +182,11 @@ class LocalServer:
                 self.controller.condemn(child, why)
                 raise AttemptFailed(failure.fault, f"{failure}: {why}") from None
             raise
+        if reply.status != 200 and child.router.group.leader.exited.is_set():  # it answers nonsense while it exits
+            self.controller.condemn(child, await child.cause_of_death())
+            raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer: its router died")
         evidence = reply.body if reply.status >= 500 else reply.last_events
-        if lost := next((sign for sign in _GPU_LOST if sign in (evidence or b"") and sign not in call.body.raw), None):
+        if lost := next((sign for sign in _GPU_LOST if sign in (evidence or b"") and not call.body.says(sign)), None):
             self.controller.condemn(child, f"it lost its GPU ({lost.decode()})")
             if reply.body is not None:
                 raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} lost its GPU", reply=reply)

@@ -16,6 +16,7 @@ from llamasup.llama.options import Option, OptionTable, parse_help
 
 PROBE_SECONDS = 60
 MAX_KEY_PROBES = 32
+_PROBE_TRIES = 8
 
 _ROUTER_OPTIONS = ("models-preset", "models-max", "no-models-autoload")
 _PRESET_OPTIONS = (
@@ -89,9 +90,14 @@ class Build:
             file = Path(folder, "presets.ini")
             file.write_text(text, encoding="utf-8")
             command = [str(self.binary), "--models-preset", str(file), "--host", f"{folder}/none/x.sock"]
-            result = run_tool(command, {**self.env, "LLAMA_CACHE": folder})
-        complaint = re.search(r"failed to initialize router models: (.*)", result.stdout + result.stderr)
-        return complaint[1] if complaint else None
+            for _ in range(_PROBE_TRIES):  # llama.cpp sometimes exits before its log is written out
+                result = run_tool(command, {**self.env, "LLAMA_CACHE": folder})
+                output = result.stdout + result.stderr
+                if complaint := re.search(r"failed to initialize router models: (.*)", output):
+                    return complaint[1]
+                if "couldn't bind" in output:
+                    break
+        return None
 
     def complaint_about_arguments(self, arguments: Sequence[str]) -> tuple[str, str] | None:
         """The first flag whose value is refused, and why. Arguments are read in order, up to --version."""

@@ -43,7 +43,7 @@ class Child:
         self.frozen = Stopwatch()
         self._spawning = asyncio.create_task(self._spawn())
         router.tenants.add(model.name)
-        router.log.forget(model.name)
+        router.log.on_spawn(model.name)
 
     @property
     def slots(self) -> int:
@@ -79,7 +79,7 @@ class Child:
             if elapsed > load_timeout:
                 raise ChildError(f"still loading after {show_duration(load_timeout)}; raise load_timeout if need be")
         self.props = props
-        self.router.log.forget(self.model.name)
+        self.router.log.on_loaded(self.model.name)
 
     async def watch(self, stall_timeout: float) -> str:
         """Returns why, once the child is dead or wedged. One that is idle or frozen is left alone."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import huggingface_hub as hf
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import defaultdict, deque
+from dataclasses import dataclass, field
 
 log = logging.getLogger("llamasup.llama")
 
@@ -14,6 +15,11 @@ _NOISE = re.compile(r"cmd_(child|router)_to_|api_keys:|log_server_r|all slots ar
 _QUOTES_TEXT = re.compile(
     r"(got exception|Failed to parse input|Unparsed[^:]*|error parsing grammar|(?:old|new)(?=: \.\.\.)).*"
 )
+# Once a child serves, a line with no level may be the rest of such a quotation, unless it starts like one of these.
+_OWN_VOICE = re.compile(
+    r"srv +\w+:|slot +\w+:|(ggml|llama)_\w+:|\S+\.(c|cpp|cu|h):\d+:"
+    r"|terminate called|what\(\):|(CUDA|ROCm) error|radv|amdgpu"
+)
 _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate called|what\(\)", re.IGNORECASE)
 # Said at every start, whatever the settings. The chat template's example runs over several lines.
 _BOILERPLATE = re.compile(
@@ -24,47 +30,57 @@ _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
 
 
+@dataclass
+class _Speaker:
+    """The router, or one of its children."""
+
+    errors: list[str] = field(default_factory=list)  # the first name the cause, the rest are its echoes
+    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
+    is_serving: bool = False
+    is_in_example: bool = False
+
+
 class RouterLog:
     def __init__(self, server: str) -> None:
         self._server = server
         self._models_by_port: dict[str, str] = {}
-        self._in_example: set[str | None] = set()
-        self._errors: defaultdict[str | None, list[str]] = defaultdict(list)
-        self._last_lines: defaultdict[str | None, deque[str]] = defaultdict(lambda: deque(maxlen=2))
+        self._speakers: defaultdict[str | None, _Speaker] = defaultdict(_Speaker)
 
     def on_line(self, line: str) -> None:
         model = None
         if child := _CHILD.fullmatch(line):
             model, line = self._models_by_port.get(child[1], "?"), child[2]
-        parts = _LEVEL.fullmatch(line)
+        parts, speaker = _LEVEL.fullmatch(line), self._speakers[model]
         if not parts or _NOISE.search(parts[2]):
             return
         letter, text = parts[1], _QUOTES_TEXT.sub(r"\1 (text withheld)", parts[2])
+        if speaker.is_serving and not letter and not _OWN_VOICE.match(text):
+            return
         if not model and (spawn := _SPAWN.search(text)):
             self._models_by_port = {port: name for port, name in self._models_by_port.items() if name != spawn[1]}
             self._models_by_port[spawn[2]] = spawn[1]
         is_error = letter == "E" or (not letter and bool(_LOOKS_FATAL.search(text)))
-        if is_error and len(self._errors[model]) < _KEPT_ERRORS:  # the first name the cause, the rest its echoes
-            self._errors[model].append(text[:300])
-        self._last_lines[model].append(text[:300])
+        if is_error and len(speaker.errors) < _KEPT_ERRORS:
+            speaker.errors.append(text[:300])
+        speaker.last_lines.append(text[:300])
+        is_example = "example_format: '" in text or (speaker.is_in_example and not letter)
+        speaker.is_in_example = is_example and not text.endswith("'")
         # Each request makes several lines about its slot, and the router's own chatter repeats what we log.
         is_routine = not model or text.startswith(("slot ", "srv ", "prompt eval time", "eval time", "total time"))
         level = _LEVELS.get(letter, logging.DEBUG if is_routine and not is_error else logging.INFO)
-        if "example_format: '" in text or (model in self._in_example and not letter) or _BOILERPLATE.search(text):
-            level = logging.DEBUG
-        if text.endswith("'") or letter:
-            self._in_example.discard(model)
-        if "example_format: '" in text and not text.endswith("'"):
-            self._in_example.add(model)
-        log.log(level, "[%s] %s", f"{self._server}/{model}" if model else self._server, text)
+        name = f"{self._server}/{model}" if model else self._server
+        log.log(logging.DEBUG if is_example or _BOILERPLATE.search(text) else level, "[%s] %s", name, text)
 
-    def forget(self, model: str) -> None:
-        self._errors.pop(model, None)
-        self._last_lines.pop(model, None)
+    def on_spawn(self, model: str) -> None:
+        self._speakers[model] = _Speaker()
+
+    def on_loaded(self, model: str) -> None:
+        self._speakers[model] = _Speaker(is_serving=True)
 
     def last_words(self, model: str | None = None) -> str:
         """llama.cpp's own reason for a failure of this model, or of the router."""
-        return " | ".join(self._errors[model] or self._last_lines[model]) or "it left no message"
+        speaker = self._speakers[model]
+        return " | ".join(speaker.errors or speaker.last_lines) or "it left no message"
 
     def errors(self, model: str) -> str:
-        return " | ".join(self._errors[model])
+        return " | ".join(self._speakers[model].errors)

@@ -3,6 +3,8 @@
 from enum import Enum, auto
 
 STOPPED_SECONDS = 10
+# llama.cpp notices that a plain request's client has left only in a second without any answer, to /slots included.
+SHORTEST_PERIOD = 1.5
 # A hung GPU driver can spin, so work alone does not prove life for ever.
 WORKING_ALLOWANCE = 15
 
@@ -16,7 +18,7 @@ class Sign(Enum):
 
 class StallMeter:
     def __init__(self, stall_timeout: float) -> None:
-        self.period = min(stall_timeout / 4, 5)
+        self.period = min(max(stall_timeout / 4, SHORTEST_PERIOD), 5)
         self.silent_for = 0.0
         self._allowed = {
             Sign.WORKING: stall_timeout * WORKING_ALLOWANCE,
