@@ -1,0 +1,73 @@
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.policy.pools import Chooser, Dealer, Standing, State
+from llamasup.policy.reason import Reason
+
+READY, DOWN = Standing(ready_at=0), Standing(State.DOWN, Reason("down", "down"))
+BUSY = Standing(State.BUSY, Reason("busy", "busy"), has_queue=True)
+TWO_TIERS = [{"a": 1}, {"b": 1}]
+
+
+@st.composite
+def choosers(draw):
+    weights = draw(st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=3), min_size=1, max_size=3))
+    tiers = [{f"{n}/{m}": weight for m, weight in enumerate(tier)} for n, tier in enumerate(weights)]
+    standings = {}
+    for target in (target for tier in tiers for target in tier):
+        state, has_queue = draw(st.sampled_from(State)), draw(st.booleans())
+        ready_at = 0 if state in (State.READY, State.SUSPECT) else 50
+        reason = None if state is State.READY else Reason(state, state)
+        standings[target] = Standing(state, reason, has_queue, ready_at, is_standby=draw(st.booleans()))
+    spill_after, home = draw(st.sampled_from([None, 0, 5, 20])), draw(st.sampled_from([None, *standings]))
+    return Chooser(tiers, standings, Dealer(), draw(st.sampled_from([0, 10])), 10, spill_after, home)
+
+
+def choose(tiers, now=0, dealer=None, **settings):
+    standings = {name: settings.pop(name) for tier in tiers for name in tier}
+    return Chooser(tiers, standings, dealer or Dealer(), 0, now, **settings).choose()
+
+
+@given(choosers())
+def test_a_request_is_refused_only_when_every_target_is_down_and_each_skip_has_a_reason(chooser):
+    choice = chooser.choose()
+    assert bool(choice.target or choice.waits) == any(s.state is not State.DOWN for s in chooser.standings.values())
+    assert choice.skipped.keys() == chooser.standings.keys() - {choice.target}
+    assert not choice.target or chooser.standings[choice.target].takes_request(chooser.now)
+    assert choice.review_at > chooser.now
+
+
+@given(choosers())
+def test_a_standby_is_chosen_only_when_nothing_ahead_of_it_is_up(chooser):
+    target = chooser.choose().target
+    if target and chooser.standings[target].is_standby:
+        ahead = [standing for name, standing in chooser.standings.items() if name[0] < target[0]]
+        assert all(standing.state in (State.DOWN, State.SUSPECT) for standing in ahead)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+def test_shares_follow_the_weights_exactly(weights):
+    tier, dealer, dealt = {f"t{n}": weight for n, weight in enumerate(weights)}, Dealer(), Counter()
+    for _ in range(3 * sum(weights)):
+        choice = choose([tier], dealer=dealer, **dict.fromkeys(tier, READY))
+        dealer.on_dealt(choice)
+        dealt[choice.target] += 1
+    assert dealt == {name: 3 * weight for name, weight in tier.items()}
+
+
+def test_busy_is_not_down():
+    assert choose(TWO_TIERS, now=3600, a=BUSY, b=READY).target == "a"
+    assert choose(TWO_TIERS, a=DOWN, b=READY).target == "b"
+
+
+def test_a_busy_tier_spills_after_its_time():
+    early = choose(TWO_TIERS, now=1, a=BUSY, b=READY, spill_after=5)
+    assert (early.target, early.review_at) == ("a", 5)
+    assert choose(TWO_TIERS, now=5, a=BUSY, b=READY, spill_after=5).target == "b"
+
+
+def test_a_conversation_stays_home_but_not_on_a_later_tier():
+    assert choose([{"a": 9, "b": 1}], a=READY, b=BUSY, home="b").target == "b"
+    assert choose(TWO_TIERS, a=READY, b=READY, home="b").target == "a"

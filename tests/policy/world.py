@@ -1,0 +1,152 @@
+"""One server on a fake clock. It carries out the scheduler's actions, and checks each against the promises."""
+
+import heapq
+import itertools
+import random
+from math import inf
+
+from llamasup.config.schema import Priority
+from llamasup.policy.reason import Reason
+from llamasup.policy.swap_state import Clearance, Grant, Load, Phase, PutBack, Refuse, SwapRules, Unload, Vet
+from llamasup.policy.swaps import Scheduler
+from llamasup.policy.waiting import Ticket
+
+FAILED = Reason("load_failed", "it failed")
+
+
+class World:
+    def __init__(self, seed=0, *, slots=4, load_seconds=2.0, faults=0.0, sizes=None, room=100, **rules):
+        self.random = random.Random(seed)
+        self.scheduler = Scheduler(SwapRules(**rules))
+        self.slots, self.load_seconds, self.faults, self.sizes, self.room = (
+            slots,
+            load_seconds,
+            faults,
+            sizes or {},
+            room,
+        )
+        self.now = 0.0
+        self.work = {}  # seconds that each unfinished ticket needs
+        self.running, self.broken = set(), set()
+        self.started, self.ended, self.outcomes = {}, {}, {}
+        self.processes = {}  # model: a token for the life of its process
+        self.loads, self.put_back = [], []
+        self._events, self._order = [], itertools.count()
+
+    def at(self, moment, step):
+        heapq.heappush(self._events, (moment, next(self._order), step))
+
+    def request(self, moment, model, seconds=1.0, priority=Priority.INTERACTIVE, **traits):
+        ticket = Ticket(model, priority, moment, **traits)
+        self.at(moment, lambda: self._enqueue(ticket, seconds))
+        return ticket
+
+    def cancel(self, moment, ticket):
+        self.at(moment, lambda: self._leave(ticket, "cancelled") if ticket in self.work else [])
+
+    def run(self, until=inf):
+        for _ in range(100_000):
+            next_event = self._events[0][0] if self._events else inf
+            moment = min(next_event, self.scheduler.wake_at)
+            if moment == inf or moment > until:
+                return self
+            assert moment >= self.now
+            self.now = moment
+            actions = heapq.heappop(self._events)[2]() if moment == next_event else self.scheduler.on_tick(moment)
+            for action in actions:
+                self._carry_out(action)
+            self._check()
+        raise AssertionError("the scheduler never comes to rest")
+
+    def waited(self, ticket):
+        return self.started[ticket] - ticket.arrived
+
+    def _enqueue(self, ticket, seconds):
+        self.work[ticket] = seconds
+        return self.scheduler.on_request(ticket, self.now)
+
+    def _leave(self, ticket, outcome):
+        self._end(ticket, outcome)
+        if ticket not in self.running:
+            return self.scheduler.on_cancel(ticket, self.now)
+        self.running.remove(ticket)
+        return self.scheduler.on_release(ticket, self.now, answered=outcome == "answered")
+
+    def _end(self, ticket, outcome):
+        assert ticket not in self.outcomes, "a request ended twice"
+        self.outcomes[ticket], self.ended[ticket] = outcome, self.now
+        del self.work[ticket]
+
+    def _carry_out(self, action):
+        match action:
+            case Grant(ticket):
+                assert ticket not in self.running
+                assert ticket.interactive or not self.scheduler.is_held
+                assert self.scheduler.residents[ticket.model].phase is Phase.LOADED
+                self.running.add(ticket)
+                self.started[ticket] = self.now
+                self.at(
+                    self.now + self.work[ticket], lambda: self._leave(ticket, "answered") if ticket in self.work else []
+                )
+            case Refuse(ticket, reason):
+                assert ticket not in self.running
+                self._end(ticket, reason.code)
+            case PutBack(ticket):
+                assert not ticket.interactive
+                assert ticket.is_batch or ticket.can_restart
+                self.at(self.now, lambda: self._requeue(ticket))
+            case Vet(model):
+                self.at(self.now + 0.01, lambda: self._vetted(model))
+            case Load(model):
+                assert model not in self.processes
+                life = self.processes[model] = object()
+                self.loads.append(model)
+                self.at(self.now + self.load_seconds, lambda: self._loaded(model, life))
+            case Unload(model, reason):
+                assert reason is FAILED or all(t.model != model for t in self.running), "unloaded while serving"
+                self.processes[model] = None
+                self.at(self.now + 0.05, lambda: self._unloaded(model))
+
+    def _requeue(self, ticket):
+        if ticket not in self.running:
+            return []
+        self.put_back.append(ticket)
+        again = Ticket(ticket.model, ticket.priority, ticket.arrived, is_batch=ticket.is_batch, can_restart=True)
+        seconds = self.work[ticket]
+        self.at(self.now, lambda: self._enqueue(again, seconds))
+        return self._leave(ticket, "put back")
+
+    def _vetted(self, model):
+        if self.random.random() < self.faults:
+            return self.scheduler.on_denied(model, Reason("vram_busy", "busy"), self.now)
+        return self.scheduler.on_cleared(model, Clearance(self.sizes.get(model, 1), self.room), self.now)
+
+    def _loaded(self, model, life):
+        if self.processes.get(model) is not life:
+            return []
+        if model in self.broken or self.random.random() < self.faults:
+            return self.scheduler.on_failed(model, FAILED, self.now)
+        if self.random.random() < self.faults:
+            self.at(self.now + self.random.uniform(0, 5), lambda: self._crash(model, life))
+        return self.scheduler.on_loaded(model, self.slots, self.now)
+
+    def _crash(self, model, life):
+        if self.processes.get(model) is not life:
+            return []
+        for ticket in [t for t in self.running if t.model == model]:
+            self.at(
+                self.now + self.random.uniform(0, 0.2), lambda t=ticket: self._leave(t, "cut") if t in self.work else []
+            )
+        return self.scheduler.on_failed(model, FAILED, self.now)
+
+    def _unloaded(self, model):
+        del self.processes[model]
+        return self.scheduler.on_unloaded(model, self.now)
+
+    def _check(self):
+        assert len(self.processes) <= self.scheduler.rules.models_max
+        assert sum(self.sizes.get(model, 1) for model in self.processes) <= self.room
+        assert all(resident.slots_in_use <= self.slots for resident in self.scheduler.residents.values())
+        assert set(self.scheduler.waiting) == self.work.keys() - self.running
+        for ticket in self.scheduler.waiting.heads():
+            assert self.scheduler.why(ticket, self.now).text
