@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -22,7 +23,7 @@ ENDLESS = 100_000  # tokens
 
 def presets(*tiny_names, **sections):
     """The text of a preset file. Each model is the tiny one, unless its options say otherwise."""
-    lines = ["[*]", "threads = 1", "c = 8192", "context-shift = true"]
+    lines = ["[*]", "threads = 1", "c = 2048", "context-shift = true"]
     for name, options in {**{name: {} for name in tiny_names}, **sections}.items():
         options = options if "hf" in options else {"model": TINY, **options}
         lines += ["", f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
@@ -171,6 +172,17 @@ class Daemon:
             lines = filter(None, response.iter_lines())
             next(lines)
             yield lines
+
+    def unread_chat(self, model, tokens=4, **fields):
+        """A socket that has sent a request. Closing it is a client that leaves."""
+        body = json.dumps(chat_body(model, tokens, **fields)).encode()
+        return self.connect(f"POST {CHAT_PATH} HTTP/1.1\r\nContent-Length: {len(body)}", body)
+
+    def connect(self, head=None, body=b""):
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=45)
+        if head:
+            connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + body)
+        return connection
 
     def processes(self):
         """All that it started, found by their folder, since an orphan has another parent."""
