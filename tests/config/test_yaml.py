@@ -1,0 +1,120 @@
+import pytest
+
+from llamasup.config.keys import read_keys
+from llamasup.config.loader import load_settings
+from llamasup.config.units import GIB, parse_duration, parse_size
+from llamasup.errors import ConfigError
+from tests.rig.daemon import run_cli
+
+GOOD = """\
+# Grüße
+listen: 127.0.0.1:2000
+servers:
+  gpu:
+    device: gpu
+    presets: gpu.ini
+    vram_reserve: 1.5GiB
+    env: {GGML_VK_VISIBLE_DEVICES: 0}
+pools:
+  1.10: {use: gpu/a}
+"""
+SERVERS = "servers:\n  g: {device: gpu, presets: g.ini}\n  cloud: {url: 'https://example.invalid/v1'}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **options):
+        (tmp_path / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(tmp_path / "c.yaml", **options)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        GOOD.encode("utf-8-sig"),
+        GOOD.encode("utf-16"),
+        GOOD.encode("cp1252"),
+        GOOD.replace("\n", "\r\n"),
+        GOOD.replace("\n", " \t\n\n"),
+        GOOD.replace("  ", "\xa0\xa0"),
+        GOOD.strip(),
+    ],
+)
+def test_files_as_people_save_them_read_like_clean_ones(load, saved):
+    assert load(saved).config == load(GOOD).config
+
+
+def test_values_keep_what_was_typed_and_paths_are_relative_to_the_file(load, tmp_path):
+    config = load(GOOD).config
+    server = config.servers["gpu"]
+    assert (server.presets, server.vram_reserve) == (tmp_path / "gpu.ini", 1.5 * GIB)
+    assert (server.env, list(config.pools)) == ({"GGML_VK_VISIBLE_DEVICES": "0"}, ["1.10"])
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        ("\nlisen: 2000", 2, "lisen: unknown setting. Did you mean 'listen'?"),
+        (GOOD.replace("vram_reserve", "vram-reserve"), 7, "Did you mean 'vram_reserve'?"),
+        ("servers:\n  u:\n    url: http://a\n    per_key: {paralel: 1}", 4, "Did you mean 'parallel'?"),
+        ("pause:\n  linger: 60", 2, "needs a number and a unit"),
+        ("servers:\n  g: {device: tpu, presets: x}", 2, "expected 'gpu' or 'cpu'"),
+        ("servers:\n  g: {device: gpu}", 2, "presets: this setting is required"),
+        ("pause:\n\tlinger: 1s", 2, "no tabs"),
+        ("listen: 2000\nlisten: 2001", 2, "already set on line 1"),
+        ("listen: 0.0.0.0:2000", 1, "set api_keys_file"),
+        ("version: 2", 1, "needs an upgrade"),
+        ("- a", 1, "expected `key: value` pairs"),
+        ("servers:\n  u: {url: 'https://me:secret@a/v1'}", 2, "keys_env"),
+        ("servers:\n  g: {device: gpu, presets: x, port: 2000}", 2, "already used by listen"),
+        ("hosts: {beast: 'http://a'}\nservers:\n  g: {device: gpu, presets: x, host: beest}", 3, "mean 'beast'?"),
+        (SERVERS + "pools:\n  p: {use: [gg/a]}", 5, "no server 'gg'. Did you mean 'g'?"),
+        (SERVERS + "pools:\n  p:\n    use:\n    - g/a\n    - cloud/a", 8, "set allow_cloud"),
+        (SERVERS + "pools:\n  p: {use: [{g/a: 0}]}", 5, "greater than 0"),
+        (SERVERS + "pools:\n  p: {use: g/a, redirect: {when: {has: tools}, pool: p}}", 5, "circle: p -> p"),
+        (
+            SERVERS + "pools:\n  p: {use: g/a, redirect: {when: {has: tools}, pool: q}}\n"
+            "  q: {use: cloud/a, allow_cloud: true}",
+            5,
+            "q can reach a cloud server",
+        ),
+        (SERVERS + "pools:\n  p: {use: g/a, default_for: /infil}", 5, "Did you mean '/infill'?"),
+    ],
+)
+def test_an_error_gives_the_file_the_line_and_the_fix(load, text, line, words):
+    with pytest.raises(ConfigError) as raised:
+        load(text)
+    (problem,) = raised.value.problems
+    assert (problem.file.name, problem.line) == ("c.yaml", line)
+    assert words in problem.message
+    assert "secret" not in problem.message
+
+
+def test_check_reports_all_errors_at_once(tmp_path):
+    (tmp_path / "c.yaml").write_text("lisen: 1\npause: {lingr: 1s}\n")
+    result = run_cli("check", "--config", tmp_path / "c.yaml")
+    assert result.returncode == 1
+    assert [line.split(": ")[0] for line in result.stderr.splitlines()] == [f"{tmp_path}/c.yaml:{n}" for n in (1, 2)]
+
+
+def test_each_host_runs_the_servers_that_name_it(load):
+    text = "hosts: {beast: 'http://a', athena: 'http://b'}\nservers:\n  g: {device: gpu, presets: x, host: beast}"
+    own = [list(load(text, host=host).own_servers) for host in ("Beast.lan", "athena", "laptop")]
+    assert own == [["g"], [], []]
+
+
+def test_units():
+    assert [parse_duration(text) for text in ("1h30m", "500 ms", "0")] == [5400, 0.5, 0]
+    assert [parse_size(text) for text in ("1850MiB", "1GB")] == [1850 * 2**20, 10**9]
+
+
+def test_a_keys_file_forgives_its_editor_and_never_quotes_a_key(tmp_path):
+    keys = tmp_path / "keys"
+    keys.write_bytes(b"\xef\xbb\xbf one \r\n\r\n# laptop\r\ntwo")
+    assert read_keys(keys) == ("one", "two")
+    keys.write_text("one\nsecret # laptop\n")
+    with pytest.raises(ConfigError, match="keys:2") as raised:
+        read_keys(keys)
+    assert "secret" not in str(raised.value).removeprefix(str(keys))

@@ -1,0 +1,132 @@
+"""Scoped caches, and `pull`."""
+
+import os
+import subprocess
+
+import pytest
+
+from llamasup.llama.hub import parse_reference
+from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
+from tests.rig.hub import COMMIT, Hub, put_in_cache
+from tests.rig.parts import TINY, llama_server
+from tests.rig.waiting import eventually
+
+SHARDS = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{n}-of-00002.gguf" for n in (1, 2)]
+NAMES = [*SHARDS, "m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"]
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    split = [llama_server().with_name("llama-gguf-split"), "--split-max-tensors", "10", TINY, folder / "m"]
+    subprocess.run(split, check=True, capture_output=True)
+    return dict(zip(SHARDS, sorted(folder.iterdir()), strict=True))
+
+
+def gguf_links(folder):
+    assert all(path.is_symlink() for path in folder.rglob("*.gguf"))
+    return sorted(str(path).partition(f"{COMMIT}/")[2] for path in folder.rglob("*.gguf"))
+
+
+def tree(folder):
+    return {path: (path.lstat().st_mtime_ns, path.lstat().st_ino) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [
+        ("Q4_K_XL", SHARDS),
+        ("ud-q4_k_xl", SHARDS),
+        ("F16", ["m-F16.gguf"]),
+        ("BF16", ["m-BF16.gguf"]),
+        ("", ["m-Q4_K_M.gguf"]),
+        ("Q4_K", []),
+        ("Q4_XS", []),
+    ],
+)
+def test_a_tag_is_a_whole_word(tag, chosen):
+    assert parse_reference(f"org/m:{tag}").choose(NAMES) == chosen
+
+
+def test_each_cache_links_exactly_what_its_presets_name(make_daemon, shards):
+    daemon = make_daemon(pause={"linger": "0s"})
+    put_in_cache(daemon.folder / "hub", "org/m", shards | {"m-F16.gguf": TINY, "m-BF16.gguf": TINY})
+    put_in_cache(daemon.folder / "hub", "org/eyes", {"e-Q8_0.gguf": TINY, "mmproj-F16.gguf": TINY})
+    put_in_cache(daemon.folder / "hub", "org/draft", {"d-Q8_0.gguf": TINY})
+    hub_before = tree(daemon.folder / "hub")
+    gpu_models = presets(small={"hf": "org/m:F16"}, eyes={"hf": "org/eyes", "hfd": "org/draft:Q8_0"})
+    big = cpu(presets(**{"org/m:Q4_K_XL": {"hf": "org/m:Q4_K_XL"}}))
+    daemon.configure(servers={"gpu": gpu(gpu_models, hf_cache="hf-gpu"), "cpu": big})
+    daemon.start()
+    assert gguf_links(daemon.folder / "hf-gpu") == ["d-Q8_0.gguf", "e-Q8_0.gguf", "m-F16.gguf", "mmproj-F16.gguf"]
+    assert gguf_links(daemon.state / "hf" / "cpu") == SHARDS
+    assert [entry["id"] for entry in daemon.http.get("/v1/models").json()["data"]] == ["small", "eyes", "org/m:Q4_K_XL"]
+    for outsider in ("org/m:BF16", "org/m:F16", "gpu/org/m:Q4_K_XL"):
+        assert error_of(daemon.chat(outsider)) == (404, "model_not_found")
+    assert daemon.loads() == 0
+    assert served_by(daemon.chat("org/m:Q4_K_XL")) == "cpu/org/m:Q4_K_XL"
+    daemon.reload(servers={"gpu": gpu(presets(small={"hf": "org/m:BF16"}), hf_cache="hf-gpu"), "cpu": big})
+    assert gguf_links(daemon.folder / "hf-gpu") == ["m-BF16.gguf"]
+    assert served_by(daemon.chat("small")) == "gpu/small"
+    assert tree(daemon.folder / "hub") == hub_before
+
+
+def test_a_hand_linked_cache_keeps_working_and_is_never_changed(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"}), hf_cache="mine")})
+    repository = put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": TINY})
+    mine = daemon.folder / "mine"
+    put_in_cache(mine, "org/only-here", {"o-Q8_0.gguf": TINY})
+    (mine / repository.name).symlink_to(repository)
+    before = tree(mine) | tree(repository)
+    assert served_by(daemon.start().chat("a")) == "gpu/a"
+    assert error_of(daemon.chat("org/m:Q4_0")) == (404, "model_not_found")
+    assert [path.rpartition("/")[2] for path in daemon.cli_json("check")["strays"]] == ["m-Q4_0.gguf", "o-Q8_0.gguf"]
+    daemon.reload(servers={"gpu": gpu(presets(b={"hf": "org/only-here:Q8_0"}), hf_cache="mine")})
+    assert served_by(daemon.chat("b")) == "gpu/b"
+    assert tree(mine) | tree(repository) == before
+
+
+@pytest.fixture
+def pulling(make_daemon, upstream, shards):
+    hub = Hub("org/m", {name: path.read_bytes() for name, path in shards.items()} | {"m-F16.gguf": b"other"})
+    daemon = make_daemon(servers={"gpu": gpu(presets("local", a={"hf": "org/m:Q4_K_XL"}))})
+    endpoint = upstream(hub).url.removesuffix("/v1")
+    env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(daemon.folder / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return daemon, hub, env | {"HF_TOKEN": "", "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+
+
+def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_model(pulling):
+    daemon, hub, env = pulling
+    assert "llamasup pull" in daemon.start().chat("a").text
+    hub.stall_after = 1_000_000
+    with subprocess.Popen([*LLAMASUP, "pull", "--config", daemon.config_file], env=os.environ | env) as first:
+        try:
+            eventually(lambda: any(path.stat().st_size > 900_000 for path in daemon.folder.rglob("*.partial")))
+        finally:
+            first.kill()
+    hub.stall_after = None
+    assert daemon.cli("pull", "a", env=env).returncode == 0
+    assert hub.sent_bytes < sum(len(hub.files[name]) for name in SHARDS) + 100_000
+    assert gguf_links(daemon.folder / "hub") == SHARDS
+    eventually(lambda: daemon.chat("a").status_code == 200)
+    assert daemon.cli("pull", env=env).stdout == "All the weights are here.\n"
+
+
+def test_pull_checks_the_disk_first(pulling):
+    daemon, hub, env = pulling
+    hub.claimed_size = 2**55
+    result = daemon.cli("pull", env=env)
+    assert (result.returncode, hub.sent_bytes) == (1, 0)
+    assert "not enough room" in result.stderr
+
+
+def test_pull_keeps_no_corrupt_file_and_names_what_does_not_exist(pulling):
+    daemon, hub, env = pulling
+    hub.corrupts = True
+    assert "checksum" in daemon.cli("pull", env=env).stderr
+    assert gguf_links(daemon.folder / "hub") == []
+    daemon.configure(servers={"gpu": gpu(presets(a={"hf": "org/m:Q2_K"}, b={"hf": "org/none:Q8_0"}))})
+    result = daemon.cli("pull", env=env)
+    assert result.returncode == 1
+    assert "org/m:Q2_K: it has F16, Q4_K_XL" in result.stdout
+    assert "org/none:Q8_0: no such repository" in result.stdout

@@ -1,0 +1,134 @@
+"""The memory guard, on a real Vulkan device. Its counters are those of a fake card."""
+
+import json
+import re
+
+import pytest
+
+from llamasup.config.units import MIB
+from llamasup.llama.build import find_build
+from tests.rig.cards import FakeCard, put
+from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
+from tests.rig.parts import CHAT, VULKAN, llama_server
+from tests.rig.waiting import eventually, in_background, throughout
+
+CHAT_4K = {"model": CHAT, "c": 4096}
+
+
+@pytest.fixture(scope="module")
+def vulkan():
+    if [device.total_bytes for device in find_build(str(llama_server()), VULKAN).list_gpus()] != [2048 * MIB]:
+        pytest.skip("needs llvmpipe as the first Vulkan device (Debian: mesa-vulkan-drivers, and no real GPU)")
+    return lambda text, **settings: gpu(text, env=VULKAN, require_gpu=True, **settings)
+
+
+@pytest.fixture
+def card(tmp_path):
+    return FakeCard(tmp_path)
+
+
+def test_a_model_that_cannot_fit_is_refused_and_evicts_nothing(start, vulkan):
+    daemon = start(servers={"gpu": vulkan(presets("tiny", chat=CHAT_4K), vram_reserve="1850MiB")})
+    assert served_by(daemon.chat("tiny", 1)) == "gpu/tiny"
+    pid, reply = daemon.pid("gpu/tiny"), daemon.chat("chat")
+    assert error_of(reply) == (422, "model_too_large")
+    assert re.search(r"needs 3\d\d MiB, and 198 MiB is usable", reply.text)
+    assert (daemon.pid("gpu/tiny"), daemon.model("gpu/chat")["state"]) == (pid, "too_large")
+    command = daemon.children()[0].cmdline()
+    assert command[command.index("--fit-target") + 1] == "1850"
+
+
+def test_what_check_suggests_does_fit(make_daemon, vulkan):
+    def check(**options):
+        chat = {"model": CHAT, "c": 8192, "ngl": 99} | options
+        daemon.configure(servers={"gpu": vulkan(presets(chat=chat), vram_reserve="1720MiB")})
+        result = daemon.cli("check", "--json")
+        return result.returncode, json.loads(result.stdout)["models"][0]
+
+    daemon = make_daemon()
+    status, row = check()
+    assert (status, row["verdict"], row["usable_bytes"]) == (1, "too_large", 328 * MIB)
+    assert [text.split()[0] for text in row["would_fit"]] == ["c", "ctk", "ngl"]
+    for suggestion in row["would_fit"]:
+        status, better = check(**dict(re.findall(r"(\w+) = (\w+)", suggestion)))
+        assert (status, better["verdict"]) == (0, "fits")
+    assert re.search(r"gpu/chat +\d+ MiB +\d+ MiB +\d+ MiB +328 MiB +fits", daemon.cli("check").stdout)
+    assert not daemon.state.exists()
+
+
+def test_a_trimmed_context_is_fine_and_shown(start, vulkan):
+    daemon = start(servers={"gpu": vulkan(f"[chat]\nmodel = {CHAT}\nwarmup = false\n", vram_reserve="1700MiB")})
+    assert daemon.admin("load", model="chat").status_code == 200
+    model = daemon.model("gpu/chat")
+    assert model["context_length"] < 8192
+    assert model["notes"] == [f"context trimmed from 8192 to {model['context_length']} to fit"]
+
+
+def test_memory_held_by_another_program_is_named_and_nothing_is_evicted(start, vulkan, card):
+    daemon = start(servers={"gpu": vulkan(presets("tiny", chat=CHAT_4K), vram_wait="200ms")}, env=card.env)
+    daemon.admin("load", model="tiny").raise_for_status()
+    card.set(used_mib=1900)
+    card.hold(4242, 1800, name="blender")
+    pid, reply = daemon.pid("gpu/tiny"), daemon.chat("chat")
+    assert error_of(reply) == (503, "vram_busy")
+    assert "blender (pid 4242, 1800 MiB)" in reply.text
+    assert daemon.pid("gpu/tiny") == pid
+
+
+def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card):
+    models = presets("a", "b")
+    daemon = start(servers={"gpu": vulkan(models, vram_reserve="100MiB", vram_wait="100ms")}, env=card.env)
+    daemon.admin("load", model="a").raise_for_status()
+    card.hold(daemon.pid("gpu/a"), 2000)
+    card.set(used_mib=2000)
+    loading = in_background(daemon.admin, "load", model="b")
+    eventually(lambda: daemon.model("gpu/a")["state"] == "unloaded")
+    throughout(lambda: not daemon.children(), 1)
+    card.set(used_mib=1000)  # above where it began, and enough
+    assert loading.result().json() == {"loaded": "gpu/b"}
+    assert daemon.admin("load", model="a").status_code == 200  # with no change at all
+
+
+def test_a_suspended_card_only_looks_empty_and_a_spill_is_shown(start, vulkan, card):
+    daemon = start(servers={"gpu": vulkan(presets("a"))}, env=card.env)
+    daemon.admin("load", model="a").raise_for_status()
+    pid, expected = daemon.pid("gpu/a"), daemon.model("gpu/a")["memory_bytes"]
+    card.hold(pid, 1, gtt_mib=100)
+    card.set(used_mib=5, power="suspended")
+    server = daemon.server("gpu")
+    assert (server["state"], server["memory"]["suspended"], server["memory"]["models_bytes"]) == ("up", True, expected)
+    card.set(used_mib=5)
+    assert daemon.server("gpu")["state"] == "degraded"
+    assert "100 MiB of it to system RAM" in daemon.cli("status").stdout
+
+
+def test_measured_use_corrects_the_estimate_and_outlives_a_restart(start, vulkan, card, load_gate):
+    gate = load_gate()
+    daemon = start(servers={"gpu": vulkan(presets(a=gate.options))}, env=card.env)
+    loading = in_background(daemon.admin, "load", model="a")
+    card.hold(eventually(lambda: daemon.pid("gpu/a")), 1500)
+    gate.open()
+    loading.result().raise_for_status()
+    eventually((daemon.state / "measurements.json").exists)
+    daemon.stop()
+    reply = daemon.start().chat("a")
+    assert error_of(reply) == (422, "model_too_large")
+    assert "needs 1500 MiB" in reply.text
+
+
+def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start, vulkan):
+    daemon = start(servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)})
+    assert error_of(reply := daemon.chat("a")) == (503, "no_target")
+    assert "lists no GPU" in reply.text
+    assert daemon.server("gpu")["state"] == "down"
+    assert served_by(daemon.chat("big")) == "cpu/big"
+    assert not find_build(str(llama_server()), daemon.children()[0].environ()).list_gpus()
+
+
+def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
+    put(card.proc / "self/cgroup", "0::/ours")
+    put(card.sys / "fs/cgroup/ours/memory.max", 300 * MIB)
+    daemon = start(servers={"cpu": cpu(presets("tiny", chat=CHAT_4K))}, env=card.env)
+    assert served_by(daemon.chat("tiny")) == "cpu/tiny"
+    assert error_of(reply := daemon.chat("chat")) == (422, "model_too_large")
+    assert "300 MiB is usable" in reply.text

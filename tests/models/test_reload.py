@@ -1,0 +1,85 @@
+import socket
+import threading
+
+import httpx
+import pytest
+
+from tests.rig.daemon import cpu, error_of, gpu, is_whole, presets, served_by
+from tests.rig.ports import free_port
+from tests.rig.waiting import eventually, in_background
+
+
+def test_twenty_reloads_good_and_bad_lose_no_request_and_keep_an_unchanged_model(start):
+    daemon = start(servers={"gpu": gpu(presets("a", "b")), "cpu": cpu(presets("big"))}, pause={"linger": "0s"})
+    daemon.chat("big")
+    big, done = daemon.pid("cpu/big"), threading.Event()
+
+    def stream_until_done(model):
+        replies = []
+        while not done.is_set():
+            replies.append(daemon.chat(model, 100, stream=True))
+        return replies
+
+    clients = [in_background(stream_until_done, model) for model in "aab"]
+    for number in range(20):
+        edit = {"top_p": 1} if number % 4 == 1 else {"model": "gone.gguf"} if number % 4 == 3 else {"seed": number}
+        daemon.configure(servers={"gpu": gpu(presets("b", a=edit)), "cpu": cpu(presets("big", f"new{number}"))})
+        assert daemon.admin("reload").json()["applied"] == (number % 2 == 0)
+    done.set()
+    replies = [reply for client in clients for reply in client.result()]
+    assert len(replies) > 3
+    assert [reply.text[-300:] for reply in replies if not is_whole(reply)] == []
+    assert daemon.pid("cpu/big") == big
+    assert served_by(daemon.chat("big")) == "cpu/big"
+    eventually(lambda: len(daemon.routers()) <= 4)
+
+
+def test_a_changed_preset_is_in_force_when_reload_returns(start):
+    daemon = start(servers={"gpu": gpu(presets("a", "old"))})
+    with daemon.stream("a", 1500) as lines:
+        daemon.configure(servers={"gpu": gpu(presets("new", a={"c": 512}))})
+        assert daemon.cli("reload").returncode == 0
+        after = in_background(daemon.chat, "a", prompt="word " * 600)
+        assert list(lines)[-1] == "data: [DONE]"
+    assert after.result().json()["error"]["n_ctx"] == 512
+    assert served_by(daemon.chat("new")) == "gpu/new"
+    assert error_of(daemon.chat("old")) == (404, "model_not_found")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"servers": {"gpu": gpu(presets("new", a={"top_p": 1}))}}, "gpu.ini:11: error: top_p"),
+        ({"pools": {"p": {"use": ["gpu/nwe"]}}}, "has no preset 'nwe'. Did you mean 'new'?"),
+        ({"lisen": 1}, "unknown setting"),
+        ({"listen": "127.0.0.1:9"}, "takes a restart"),
+    ],
+)
+def test_a_bad_edit_changes_nothing(start, change, words):
+    daemon = start(servers={"gpu": gpu(presets("a"))})
+    daemon.chat("a")
+    pid = daemon.pid("gpu/a")
+    daemon.configure(**{"servers": {"gpu": gpu(presets("a", "new"))}} | change)
+    result = daemon.cli("reload", "--url", daemon.url)
+    assert result.returncode == 1
+    assert words in result.stdout + result.stderr
+    daemon.hang_up()
+    eventually(lambda: "nothing changed" in daemon.log)
+    assert error_of(daemon.chat("new")) == (404, "model_not_found")
+    assert (served_by(daemon.chat("a")), daemon.pid("gpu/a")) == ("gpu/a", pid)
+
+
+def test_servers_and_ports_come_and_go(start):
+    first, second = free_port(), free_port()
+    daemon = start(servers={"one": gpu(presets("a"), port=first)})
+    daemon.configure(servers={"two": gpu(presets("b"), port=second)})
+    with socket.create_server(("127.0.0.1", second)):
+        assert "is in use" in daemon.admin("reload").text
+    with daemon.stream("a", 1500) as lines:
+        daemon.hang_up()
+        eventually(lambda: "llamasup.yaml: reloaded" in daemon.log)
+        assert list(lines)[-1] == "data: [DONE]"
+    assert served_by(daemon.chat("b", url=f"http://127.0.0.1:{second}")) == "two/b"
+    with pytest.raises(httpx.ConnectError):
+        daemon.http.get(f"http://127.0.0.1:{first}/health")
+    eventually(lambda: len(daemon.routers()) == len(daemon.children()) == 1)

@@ -1,0 +1,55 @@
+"""Hugging Face caches on disk, and a hub on loopback."""
+
+import asyncio
+import hashlib
+import re
+
+from aiohttp import web
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+def put_in_cache(cache, repository, files, commit=COMMIT):
+    """`files` maps each name in the repository to a real file. Returns the repository's folder."""
+    root = cache / f"models--{repository.replace('/', '--')}"
+    for name, source in files.items():
+        blob, link = root / "blobs" / hashlib.sha256(name.encode()).hexdigest(), root / "snapshots" / commit / name
+        for path, target in ((blob, source), (link, blob)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.symlink_to(target)
+    (root / "refs").mkdir(exist_ok=True)
+    (root / "refs" / "main").write_text(commit)
+    return root
+
+
+class Hub:
+    """A behaviour for `Upstream`: one repository, of `files` by name."""
+
+    def __init__(self, repository, files):
+        self.repository, self.files = repository, files
+        self.claimed_size = None
+        self.stall_after = None
+        self.corrupts = False
+        self.sent_bytes = 0
+
+    async def __call__(self, request, seen):
+        if request.path.startswith(f"/api/models/{self.repository}/tree/"):
+            return web.json_response([self._entry(name, data) for name, data in self.files.items()])
+        found = re.fullmatch(rf"/{self.repository}/resolve/\w+/(.+)", request.path)
+        if not found or found[1] not in self.files:
+            return web.Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+        data = self.files[found[1]]
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if request.method == "HEAD":
+            return web.Response(headers=headers | {"Content-Length": str(self.claimed_size or len(data))})
+        rest = (data[::-1] if self.corrupts else data)[request.http_range]
+        response = web.StreamResponse(status=206, headers=headers | {"Content-Length": str(len(rest))})
+        await response.prepare(request)
+        self.sent_bytes += len(rest[: self.stall_after])
+        await response.write(rest[: self.stall_after])
+        if self.stall_after:
+            await asyncio.Event().wait()
+        return response
+
+    def _entry(self, name, data):
+        return {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
