@@ -1,0 +1,169 @@
+"""Background CPU work steps aside for interactive GPU work, on real processes."""
+
+import json
+import time
+
+import psutil
+import pytest
+
+from tests.rig.daemon import CHAT_PATH, chat_body, cpu, gpu, is_whole, presets, served_by, text_of
+from tests.rig.parts import CHAT
+from tests.rig.waiting import eventually, in_background, process_state, throughout
+
+INTERACTIVE, BACKGROUND = ({"X-Llamasup-Priority": name} for name in ("interactive", "background"))
+
+
+@pytest.fixture
+def beast(start):
+    def make(big=None, linger="0s", patience="30m", **config):
+        servers = {"gpu": gpu(presets("a", "b")), "cpu": cpu(presets("other", big=big or {}), stall_timeout="1s")}
+        return start(servers=servers, pause={"linger": linger, "patience": patience}, **config)
+
+    return make
+
+
+def is_frozen(daemon):
+    return process_state(daemon.pid("cpu/big")) == "stopped"
+
+
+def running_job(daemon, tokens, **fields):
+    job = in_background(daemon.chat, "big", tokens, **fields)
+    eventually(lambda: daemon.model("cpu/big").get("running"))
+    return job
+
+
+def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
+    daemon = beast(big={"model": CHAT}, linger="2s")
+    ask = {"prompt": "Tell me about rivers.", "cache_prompt": False}
+    undisturbed = text_of(daemon.chat("big", 60, **ask))
+    child = psutil.Process(daemon.pid("cpu/big"))
+    with daemon.stream("big", 60, **ask) as lines:
+        with daemon.stream("a"):
+            assert is_frozen(daemon)
+            since, cpu_before = time.monotonic(), sum(child.cpu_times()[:2])
+        eventually(lambda: daemon.status()["pause"]["code"] == "interactive_session")
+        assert "gpu/a for 127.0.0.1" in daemon.status()["pause"]["reason"]
+        eventually(lambda: daemon.status()["pause"]["resumes_in"] < 1)
+        assert sum(child.cpu_times()[:2]) - cpu_before < 0.03 * (time.monotonic() - since)
+        events = [json.loads(line.removeprefix("data: ")) for line in lines if "[DONE]" not in line]
+    assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == undisturbed
+    assert daemon.pid("cpu/big") == child.pid
+
+
+def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(start, load_gate):
+    cpu_gate, gpu_gate = load_gate(), load_gate()
+    servers = {"gpu": gpu(presets(a=gpu_gate.options)), "cpu": cpu(presets(big=cpu_gate.options), load_timeout="3s")}
+    daemon = start(servers=servers, pause={"linger": "0s"})
+    job = in_background(daemon.chat, "big")
+    eventually(lambda: daemon.pid("cpu/big"))
+    chat = in_background(daemon.chat, "a")
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loading")
+    throughout(lambda: is_frozen(daemon), 3.5)  # which does not count against load_timeout
+    gpu_gate.open()
+    served_by(chat.result())
+    cpu_gate.open()
+    assert served_by(job.result()) == "cpu/big"
+
+
+def test_no_background_work_starts_in_a_session_and_an_idle_child_is_left_alone(beast):
+    daemon = beast()
+    daemon.chat("big")
+    with daemon.stream("a"):
+        job = in_background(daemon.chat, "big")
+        assert daemon.wait_for_queue(1)[0]["code"] == "interactive_request"
+        assert not is_frozen(daemon)
+    assert served_by(job.result()) == "cpu/big"
+
+
+def test_background_gpu_work_opens_no_session(beast):
+    daemon = beast(linger="1h", pools={"bulk": {"use": ["gpu/a"], "priority": "background"}})
+    daemon.chat("a", headers=BACKGROUND)
+    daemon.chat("a", service_tier="flex")
+    daemon.chat("bulk")
+    assert not daemon.status()["pause"]["paused"]
+    daemon.chat("bulk", headers=INTERACTIVE, service_tier="flex")
+    assert daemon.status()["pause"]["resumes_in"] > 3500
+
+
+def test_a_pool_with_no_linger_lets_go_at_once(beast):
+    daemon = beast(linger="1h", pools={"complete": {"use": ["gpu/a"], "linger": "0s"}})
+    job = running_job(daemon, 1000)
+    daemon.chat("complete")
+    assert not daemon.status()["pause"]["paused"]
+    assert served_by(job.result()) == "cpu/big"
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_an_interactive_request_thaws_the_cpu_server_and_waits_behind_no_job(beast, slots):
+    daemon = beast(big={"parallel": slots}, linger="1h")
+    with daemon.unread_chat("big", 100_000), daemon.unread_chat("big", 100_000):
+        eventually(lambda: daemon.model("cpu/big").get("running"))
+        daemon.chat("a")
+        assert is_frozen(daemon)
+        assert served_by(daemon.chat("big", headers=INTERACTIVE)) == "cpu/big"
+        assert daemon.status()["running"] + daemon.status()["waiting"] == 2
+        assert is_frozen(daemon) == bool(daemon.model("cpu/big")["running"])
+
+
+def test_a_client_that_leaves_while_frozen_frees_its_slot(beast):
+    daemon = beast(big={"parallel": 1}, linger="1h")
+    with daemon.stream("big"):
+        daemon.chat("a")
+        assert is_frozen(daemon)
+    eventually(lambda: daemon.model("cpu/big")["running"] == 0)
+    assert served_by(daemon.chat("big", headers=INTERACTIVE)) == "cpu/big"
+
+
+def test_a_client_that_stays_gets_keep_alives(beast):
+    daemon = beast(keep_alive="100ms")
+    with daemon.stream("big", 1500) as lines:
+        with daemon.stream("a"):
+            assert ": keep-alive" in lines
+        assert list(lines)[-1] == "data: [DONE]"
+
+
+def test_after_patience_background_work_uses_the_gaps(beast):
+    daemon = beast(linger="1h", patience="1s")
+    with daemon.stream("big"):
+        daemon.chat("a")
+        eventually(lambda: not is_frozen(daemon))
+        with daemon.stream("a"):
+            assert is_frozen(daemon)
+        eventually(lambda: not is_frozen(daemon))
+
+
+@pytest.mark.parametrize("action", ["unload", "reload", "stop"])
+def test_a_frozen_child_is_thawed_to_finish_before_it_goes(beast, action):
+    daemon = beast(linger="1h")
+    daemon.admin("load", model="a")
+    job, pid = running_job(daemon, 1500, stream=True), daemon.pid("cpu/big")
+    daemon.chat("a")
+    assert is_frozen(daemon)
+    if action == "unload":
+        daemon.admin("unload", model="big").raise_for_status()
+    elif action == "reload":
+        daemon.reload(servers=daemon.config["servers"] | {"cpu": cpu(presets(big={"seed": 1}))})
+    else:
+        assert daemon.stop() == 0
+    assert is_whole(job.result())
+    eventually(lambda: process_state(pid) == "gone")
+
+
+def test_a_pause_by_hand_freezes_and_survives_a_restart(beast):
+    daemon = beast()
+    with daemon.stream("big"):
+        assert daemon.cli("pause").stdout == "Background work is held: paused by hand until `llamasup resume`.\n"
+        assert is_frozen(daemon)
+    daemon.kill()
+    job = in_background(daemon.start().http.post, CHAT_PATH, json=chat_body("big"))
+    assert daemon.wait_for_queue(1)[0]["code"] == "paused_by_hand"
+    assert served_by(daemon.chat("a")) == "gpu/a"
+    assert daemon.cli("resume").stdout == "Background work may run.\n"
+    assert served_by(job.result()) == "cpu/big"
+
+
+def test_a_timed_pause_ends_by_itself(beast):
+    daemon = beast()
+    assert 0 < daemon.admin("pause", duration="1s").json()["resumes_in"] <= 1
+    assert served_by(daemon.chat("big")) == "cpu/big"
+    assert daemon.cli("pause", "soon").returncode == 2

@@ -1,0 +1,119 @@
+"""Routing among `url` servers, and what an admin can change at run time."""
+
+import threading
+from collections import Counter
+
+import pytest
+
+from tests.rig.daemon import error_of, gpu, presets, served_by
+from tests.rig.upstream import hold_until, refuse
+from tests.rig.waiting import eventually, in_background
+
+
+@pytest.fixture
+def with_pools(start, upstream):
+    """A daemon whose servers `a`, `b` and `cloud` are one upstream."""
+
+    def make(pools, **config):
+        up = upstream()
+        servers = {"a": up.server(), "b": up.server(), "cloud": up.server(private=False)}
+        return start(servers=servers, pools=pools, **config), up
+
+    return make
+
+
+def test_weights_share_a_tier_and_a_conversation_stays_with_its_cache(with_pools):
+    daemon, _ = with_pools({"p": {"use": [{"a/m": 1, "b/m": 3}, "a/later"]}})
+    assert Counter(served_by(daemon.chat("p")) for _ in range(40)) == {"a/m": 10, "b/m": 30}
+    for number in range(4):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"Topic {number}"}]
+        homes = set()
+        for _ in range(5):
+            homes.add(served_by(daemon.chat("p", messages=messages)))
+            messages += [{"role": "assistant", "content": "fine"}, {"role": "user", "content": "Go on."}]
+        assert len(homes) == 1
+    assert len({served_by(daemon.chat("p", headers={"x-session-id": "s"}, prompt=str(n))) for n in range(8)}) == 1
+
+
+def test_redirects_and_the_pool_header(with_pools):
+    rules = {"long": {"prompt_over": 1000}, "tools": {"has": "tools"}, "eyes": {"has": "images"}}
+    rules["vectors"] = {"path": "/v1/embeddings"}
+    pools = {name: {"use": [f"b/{name}"]} for name in rules}
+    pools["p"] = {"use": ["a/m"], "redirect": [{"when": when, "pool": name} for name, when in rules.items()]}
+    daemon, _ = with_pools(pools, pool_header="x-pool")
+    image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 50_000}}]
+    assert served_by(daemon.chat("p", tools=[], prompt='"type": "image_url"')) == "a/m"
+    assert served_by(daemon.chat("p", prompt="word " * 1000)) == "b/long"
+    assert served_by(daemon.chat("p", tools=[{"type": "function"}])) == "b/tools"
+    assert served_by(daemon.chat("p", prompt=image)) == "b/eyes"
+    assert served_by(daemon.http.post("/v1/embeddings", json={"model": "p", "input": "a"})) == "b/vectors"
+    assert served_by(daemon.chat("anything", headers={"X-Pool": "long"})) == "b/long"
+    assert error_of(daemon.chat("p", headers={"X-Pool": "lnog"})) == (404, "model_not_found")
+
+
+def test_a_busy_tier_is_waited_for_unless_the_pool_spills(start, upstream):
+    first, second = upstream(hold_until(released := threading.Event())), upstream()
+    pools = {"waits": {"use": ["a/m", "b/m"]}, "spills": {"use": ["a/m", "b/m"], "spill_after": "100ms"}}
+    daemon = start(servers={"a": first.server(parallel=2), "b": second.server()}, pools=pools)
+    held = [in_background(daemon.chat, "waits") for _ in range(5)]
+    assert "2 calls are in flight" in daemon.wait_for_queue(3)[0]["reason"]
+    assert served_by(daemon.chat("spills")) == "b/m"
+    released.set()
+    assert {served_by(reply.result()) for reply in held} == {"a/m"}
+    assert first.most_in_flight == 2
+
+
+def test_a_request_in_a_real_queue_spills_too(start, upstream):
+    servers = {"gpu": gpu(presets(a={"parallel": 1})), "b": upstream().server()}
+    daemon = start(servers=servers, pools={"p": {"use": ["gpu/a", "b/m"], "spill_after": "200ms"}})
+    assert served_by(daemon.chat("p")) == "gpu/a"
+    with daemon.stream("p"):
+        assert served_by(daemon.chat("p")) == "b/m"
+
+
+def test_nothing_reaches_a_cloud_without_allow_cloud(with_pools):
+    pools = {"home": {"use": ["a/m"]}, "hardest": {"use": ["cloud/secret"], "allow_cloud": True}}
+    daemon, up = with_pools(pools)
+    assert error_of(daemon.chat("cloud/secret")) == (403, "forbidden")
+    assert daemon.chat("home", headers={"X-Llamasup-Forward-To": "cloud/secret"}).status_code == 404
+    assert error_of(daemon.admin("divert", pool="home", to="hardest")) == (403, "forbidden")
+    up.behaviour = refuse(500)
+    daemon.chat("home")
+    assert [seen.body["model"] for seen in up.seen] == ["m"]
+    assert daemon.chat("hardest").headers["X-Llamasup-Target"] == "cloud/secret"
+
+
+def test_a_divert_lapses_when_a_reload_would_make_it_reach_a_cloud(with_pools):
+    daemon, _ = with_pools({"small": {"use": ["a/m"]}, "large": {"use": ["b/m"]}})
+    daemon.admin("divert", pool="small", to="large").raise_for_status()
+    daemon.reload(pools={"small": {"use": ["a/m"]}, "large": {"use": ["cloud/m"], "allow_cloud": True}})
+    assert served_by(daemon.chat("small")) == "a/m"
+
+
+def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
+    daemon, _ = with_pools({"small": {"use": ["a/small"]}, "large": {"use": ["b/large", "a/large"]}})
+    assert daemon.cli("divert", "small", "large").returncode == 0
+    assert "circle" in daemon.cli("divert", "large", "small").stderr
+    assert served_by(daemon.chat("small")) == "b/large"
+    assert "Did you mean 'b/large'" in daemon.cli("maintenance", "b/lrage").stderr
+    assert daemon.cli("maintenance", "b").returncode == 0
+    daemon.stop()
+    assert served_by(daemon.start().chat("small")) == "a/large"
+    assert daemon.cli_json("maintenance", "b", "--undo") == {"maintenance": []}
+    assert served_by(daemon.chat("small")) == "b/large"
+    assert daemon.cli_json("divert", "small", "--undo") == {"diverts": {}}
+    assert served_by(daemon.chat("small")) == "a/small"
+
+
+def test_a_waiting_request_follows_a_divert(start, upstream):
+    first, second = upstream(hold_until(released := threading.Event())), upstream()
+    pools = {"small": {"use": ["a/m"]}, "large": {"use": ["b/m"]}}
+    daemon = start(servers={"a": first.server(parallel=1), "b": second.server()}, pools=pools)
+    running = in_background(daemon.chat, "small")
+    eventually(lambda: first.seen)
+    waiting = in_background(daemon.chat, "small")
+    daemon.wait_for_queue(1)
+    daemon.admin("divert", pool="small", to="large")
+    assert served_by(waiting.result()) == "b/m"
+    released.set()
+    assert served_by(running.result()) == "a/m"

@@ -1,0 +1,115 @@
+"""Keys, breakers and the failover table, against upstreams that misbehave."""
+
+import ssl
+import subprocess
+import time
+
+import pytest
+
+from tests.rig.daemon import error_of, is_whole, served_by
+from tests.rig.upstream import answer, cut_stream, refuse, stay_silent
+from tests.rig.waiting import eventually, in_background
+
+
+@pytest.fixture
+def two_tiers(start, upstream):
+    def make(behaviour, keys="", **settings):
+        first, second = upstream(behaviour), upstream()
+        servers = {"a": first.server(**settings, **({"keys_env": "A_KEYS"} if keys else {})), "b": second.server()}
+        pools = {"p": {"use": ["a/m", "b/m"]}}
+        return start(servers=servers, pools=pools, env={"A_KEYS": keys}, key="ours"), first, second
+
+    return make
+
+
+def refuse_key(key, status, **headers):
+    async def behaviour(request, seen):
+        return await (refuse(status, f"bad key {key}", **headers) if seen.key == key else answer)(request, seen)
+
+    return behaviour
+
+
+@pytest.mark.parametrize("behaviour", [refuse(500), refuse(503), stay_silent, refuse(302, Location="/elsewhere")])
+def test_a_5xx_or_dead_air_goes_to_the_next_target(two_tiers, behaviour):
+    daemon, first, _ = two_tiers(behaviour, first_token="1s")
+    reply = daemon.chat("p", stream=True)
+    assert (served_by(reply), is_whole(reply), len(first.seen)) == ("b/m", True, 1)
+
+
+def test_a_4xx_is_the_clients_and_a_begun_stream_is_not_tried_again(two_tiers):
+    daemon, first, second = two_tiers(refuse(400, "yours"))
+    assert [daemon.chat("p").json() for _ in range(5)] == [{"error": {"message": "yours"}}] * 5
+    first.behaviour = cut_stream
+    text = daemon.chat("p", stream=True).text
+    assert (text.count("half"), text.count('"error"'), len(first.seen), second.seen) == (1, 1, 6, [])
+
+
+def test_there_are_at_most_three_attempts(start, upstream):
+    up = upstream(refuse(500, "broken"))
+    daemon = start(servers={"a": up.server()}, pools={"p": {"use": [f"a/m{n}" for n in range(5)]}})
+    assert daemon.chat("p").json() == {"error": {"message": "broken"}}
+    assert [seen.body["model"] for seen in up.seen] == ["m0", "m1", "m2"]
+
+
+@pytest.mark.parametrize("has_traffic", [False, True])
+def test_a_breaker_opens_and_closes_by_itself(two_tiers, has_traffic):
+    daemon, first, _ = two_tiers(refuse(500), backoff=["200ms", "400ms"])
+    for _ in range(10):
+        assert served_by(daemon.chat("p", prompt="private")) == "b/m"
+    assert sum(b"private" in seen.raw for seen in first.seen) == 3
+    eventually(lambda: len(first.seen) > 4)
+    first.behaviour = answer
+    eventually(lambda: served_by(daemon.chat("p")) == "a/m" if has_traffic else "breaker closed" in daemon.log)
+    assert served_by(daemon.chat("p")) == "a/m"
+
+
+def test_keys_are_paced_across_all_models_of_a_server(start, upstream):
+    up = upstream()
+    servers = {"a": up.server(keys_env="KEYS", per_key={"parallel": 1, "interval": "500ms"})}
+    daemon = start(servers=servers, env={"KEYS": " k1, k2 ,"}, key="ours")
+    began = time.monotonic()
+    for reply in [in_background(daemon.chat, f"a/m{n % 3}") for n in range(6)]:
+        served_by(reply.result())
+    assert sorted(seen.key for seen in up.seen) == ["k1"] * 3 + ["k2"] * 3
+    assert up.seen[-1].at - began >= 2 * 0.5
+
+
+def test_a_429_rests_one_key(two_tiers):
+    daemon, first, second = two_tiers(refuse_key("k1", 429, **{"Retry-After": "100"}), keys="k1,k2")
+    assert {served_by(daemon.chat("p")) for _ in range(4)} == {"a/m"}
+    assert [seen.key for seen in first.seen] == ["k1"] + ["k2"] * 4
+    assert [key["rests_for"] > 50 for key in daemon.server("a")["keys"]] == [True, False]
+    first.behaviour = refuse(429)
+    assert served_by(daemon.chat("p")) == "b/m"
+    assert second.seen[0].key == ""
+
+
+def test_a_401_takes_a_key_out_and_says_so_without_showing_it(two_tiers):
+    daemon, first, _ = two_tiers(refuse_key("sk-first", 401), keys="sk-first,sk-second")
+    assert {served_by(daemon.chat("p")) for _ in range(3)} == {"a/m"}
+    assert "key 1 was refused with a 401" in daemon.log
+    first.behaviour = refuse_key("sk-second", 403)
+    shown = daemon.chat("p").text + daemon.log + daemon.cli("status").stdout + str(daemon.status())
+    assert "1 of 2 keys good" in shown
+    assert "sk-" not in shown
+
+
+def test_keys_that_resolve_to_nothing_are_an_error_of_that_server_alone(two_tiers):
+    daemon, first, _ = two_tiers(answer, keys=" , ")
+    assert served_by(daemon.chat("p")) == "b/m"
+    assert error_of(daemon.chat("a/m")) == (503, "no_target")
+    assert "A_KEYS holds no key" in daemon.server("a")["reason"]
+    assert not first.seen
+
+
+def test_tls_is_verified(start, upstream, tmp_path):
+    certificate, key = tmp_path / "ca.pem", tmp_path / "key.pem"
+    request = "req -x509 -nodes -newkey rsa:2048 -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificate, key)
+    up = upstream(tls=tls)
+    daemon = start(servers={"known": up.server(ca_file=str(certificate)), "unknown": up.server()})
+    assert "certificate is not trusted" in daemon.chat("unknown/m").text
+    assert not up.seen
+    assert served_by(daemon.chat("known/m")) == "known/m"
