@@ -40,7 +40,8 @@ def up(rig):
 
 
 def test_tools_and_images_pass_untouched_and_our_query_and_key_do_not(daemon, up):
-    rest = '"tools":[{"type":"function","function":{"name":"f","parameters":{"b":1.10,"a":1e400}}}],"x":"data:image/png;base64,AA\\/A=\\u00e9"'
+    rest = '"tools":[{"type":"function","function":{"name":"f","parameters":{"b":1.10,"a":1e400}}}],'
+    rest += '"x":"data:image/png;base64,AA\\/A=\\u00e9"'
     headers = {"Authorization": "Bearer clients-key", "x-api-key": "clients-key", "Cookie": "a=b"}
     daemon.http.post(f"{CHAT_PATH}?autoload=true", content=f'{{"model":"up/m",{rest}}}', headers=headers)
     (seen,) = up.seen

@@ -9,6 +9,7 @@ import subprocess
 import openai
 import pytest
 
+from llamasup.llama.build import find_build
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, error_of, gpu, presets, run_cli, served_by
 from tests.rig.parts import TINY, llama_server
 from tests.rig.ports import free_port
@@ -116,7 +117,10 @@ def test_a_lost_gpu_restarts_the_child_with_backoff_but_a_client_cannot_fake_one
         "{% for m in messages %}{% if m.content.startswith('crash') %}"
         "{{ raise_exception('vk::Queue::submit: Error' + 'DeviceLost') }}{% endif %}{{ m.content }}{% endfor %}"
     )
-    daemon = start(servers={"gpu": gpu(presets(a={"chat-template-file": template, "skip-chat-parsing": "true"}))})
+    options = {"chat-template-file": template}
+    if "skip-chat-parsing" in find_build(str(llama_server()), {}).options:  # or a template's exception is a 400
+        options["skip-chat-parsing"] = "true"
+    daemon = start(servers={"gpu": gpu(presets(a=options))})
     assert daemon.chat("a", prompt="crash: ErrorDeviceLost").status_code == 500
     escaped = json.dumps(chat_body("a", prompt="crash: ErrorDeviceLost")).replace("Lost", "\\u004cost")
     assert daemon.http.post(CHAT_PATH, content=escaped).status_code == 500
