@@ -14,12 +14,15 @@ from llamasup import __version__
 from llamasup.api.access import Access
 from llamasup.api.admin import Admin
 from llamasup.api.app import Door
+from llamasup.api.batches import BatchRoutes
 from llamasup.api.connections import Connections
+from llamasup.api.files import FileRoutes
 from llamasup.api.inference import Inference
 from llamasup.api.intake import Intake
 from llamasup.api.models import Models
 from llamasup.api.ports import Ports
 from llamasup.api.router_port import RouterPort
+from llamasup.batch.runner import Runner
 from llamasup.config.loader import Settings
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.fleet import Fleet
@@ -55,9 +58,10 @@ class Daemon:
         self._plan, self._read_settings = plan, read_settings
         self._fleet = Fleet(plan.settings)
         self._dispatcher = Dispatcher(self._fleet)
+        self._batches = Runner(self._dispatcher)
         self._access = Access(plan.settings)
         self._intake = Intake(lambda: self._fleet.settings.config.limits)
-        self._connections = Connections(lambda: self._fleet.settings.config.limits.client_timeout)
+        self._connections = Connections(self._client_timeout)
         self._ports = Ports(self._app_for, self._connections, given_sockets())
         self._systemd = Notifier()
         self._tasks = Tasks()
@@ -71,12 +75,15 @@ class Daemon:
         _log_problems(self._plan.problems)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._fleet.stop)
+            await self._batches.open()
+            stack.push_async_callback(self._batches.close)
             stack.push_async_callback(self._tasks.cancel)
             stack.push_async_callback(self._ports.close)
             self._ports.reserve(settings)
             contact = Contact(settings.config.listen.local_url, self._access.own_key)
             stack.enter_context(published(contact, settings.config.state_dir))
             await self._fleet.start(self._plan)
+            await self._batches.start()
             await self._ports.serve(settings)
             self._tasks.start(self._connections.keep_sweeping())
             self._tasks.start(self._keep_systemd_informed())
@@ -89,7 +96,7 @@ class Daemon:
             await self._drain()
 
     async def status(self) -> Json:
-        return await fleet_status(self._fleet)
+        return await fleet_status(self._fleet) | {"batches": self._batches.summaries()}
 
     async def reload(self) -> list[Problem]:
         """Applies all of the change or, if there is an error among the problems, none of it."""
@@ -102,7 +109,12 @@ class Daemon:
             routes += RouterPort(self._fleet, intake, server).routes()
         else:
             routes += Admin(dispatcher, intake, self.status, self.reload).routes()
+            routes += FileRoutes(self._batches, self._client_timeout).routes()
+            routes += BatchRoutes(self._batches, intake).routes()
         return Door(dispatcher, self._access, self._connections).app(routes)
+
+    def _client_timeout(self) -> float:
+        return self._fleet.settings.config.limits.client_timeout
 
     async def _reload_quietly(self) -> None:
         await self.reload()
@@ -144,6 +156,7 @@ class Daemon:
         self._must_stop.set()
 
     async def _drain(self) -> None:
+        await self._batches.stop()  # first: its lines can run again, so none is worth waiting for
         running = len(self._fleet.history.running)
         log.info("stopping, with %d requests to finish", running)
         self._systemd.send("STOPPING=1", f"Stopping; {running} requests to finish")

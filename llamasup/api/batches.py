@@ -1,0 +1,78 @@
+"""OpenAI's Batch API, and one route of our own for the results so far."""
+
+from typing import Annotated, Literal
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from llamasup.api.files import SHORTEST_KEEP_SECONDS, id_in, page_reply, page_wanted, send_jsonl
+from llamasup.api.intake import Intake
+from llamasup.api.replies import json_reply
+from llamasup.batch.objects import KEPT_SECONDS, Batch
+from llamasup.batch.runner import Runner
+from llamasup.batch.views import batch_object
+from llamasup.dispatch.status import Json
+from llamasup.errors import Code, Refusal
+
+ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+DEFAULT_PAGE, LARGEST_PAGE = 20, 100
+
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
+
+
+class _Expiry(Struct):
+    seconds: Annotated[int, Meta(ge=SHORTEST_KEEP_SECONDS, le=KEPT_SECONDS)]
+    anchor: Literal["created_at"] = "created_at"
+
+
+class _Create(Struct):
+    input_file_id: str
+    endpoint: str
+    completion_window: str = "24h"
+    metadata: Annotated[dict[_Key, _Value], Meta(max_length=16)] | None = None
+    output_expires_after: _Expiry | None = None
+
+
+class BatchRoutes:
+    def __init__(self, runner: Runner, intake: Intake) -> None:
+        self._runner, self._ledger, self._intake = runner, runner.ledger, intake
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/batches", self._create),
+            web.get("/v1/batches", self._list),
+            web.get("/v1/batches/{id}", self._retrieve),
+            web.post("/v1/batches/{id}/cancel", self._cancel),
+            web.get("/v1/batches/{id}/results", self._results, allow_head=False),
+        ]
+
+    async def _create(self, request: web.Request) -> web.Response:
+        fields = await self._intake.fields(request, _Create)
+        if fields.endpoint not in ENDPOINTS:
+            raise Refusal(Code.BAD_REQUEST, f"endpoint '{fields.endpoint[:80]}' is not one of {', '.join(ENDPOINTS)}.")
+        if fields.completion_window != "24h":
+            raise Refusal(Code.BAD_REQUEST, "completion_window must be 24h. Paused time does not count toward it.")
+        keep_seconds = fields.output_expires_after.seconds if fields.output_expires_after else KEPT_SECONDS
+        batch = await self._runner.create(fields.input_file_id, fields.endpoint, fields.metadata, keep_seconds)
+        return json_reply(self._view(batch))
+
+    async def _list(self, request: web.Request) -> web.Response:
+        after, limit = page_wanted(request, DEFAULT_PAGE, LARGEST_PAGE)
+        return page_reply(list(map(self._view, await self._ledger.page(after, limit + 1))), limit)
+
+    async def _retrieve(self, request: web.Request) -> web.Response:
+        return json_reply(self._view(await self._ledger.get(id_in(request))))
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        return json_reply(self._view(await self._runner.cancel(id_in(request))))
+
+    async def _results(self, request: web.Request) -> web.StreamResponse:
+        batch = await self._ledger.get(id_in(request))
+        for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
+            await self._runner.files.get(file_id)  # with one of them gone, the rest must not pass for the whole
+        size = batch.output_bytes + batch.error_bytes if batch.status.has_ended else None
+        return await send_jsonl(request, self._ledger.records(batch.id), size)
+
+    def _view(self, batch: Batch) -> Json:
+        return batch_object(batch, self._runner.progress(batch))

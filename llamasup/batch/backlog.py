@@ -1,0 +1,80 @@
+"""Decides which line of one batch starts next. No I/O, and no clock.
+
+1. As many lines are in flight as the window allows.
+2. After trouble, the batch backs off, and then tries one line at a time until one gets through.
+3. A line that was in flight when the model broke is a *suspect*. Suspects go first, and each runs alone.
+4. A suspect fails once it has twice, alone, broken a model that was well just before. No other trouble fails a line.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from math import inf
+
+from llamasup.batch.lines import Line
+from llamasup.batch.objects import Result
+from llamasup.batch.outcomes import Outcome, Verdict
+from llamasup.policy.reason import Reason, backoff_seconds
+
+STRIKES_TO_FAIL = 2
+FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    line: Line
+    broke: str | None = None  # the target, if this is a suspect
+    strikes: int = 0
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.in_flight: set[Job] = set()
+        self.trouble: Reason | None = None
+        self._ready: deque[Job] = deque()
+        self._suspects: deque[Job] = deque()
+        self._setbacks = 0
+        self._retry_at = -inf
+
+    @property
+    def waiting(self) -> int:
+        return len(self._ready) + len(self._suspects)
+
+    def add(self, lines: list[Line]) -> None:
+        self._ready.extend(map(Job, lines))
+
+    def next(self, window: int, now: float) -> Job | None:
+        queue = self._suspects or self._ready
+        is_alone = self._suspects or self.trouble or any(job.broke for job in self.in_flight)
+        if not queue or now < self._retry_at or len(self.in_flight) >= (1 if is_alone else window):
+            return None
+        return queue[0]
+
+    def wants_to_itself(self, now: float) -> str | None:
+        """The target on which other batches must start nothing, so that a suspect can run alone."""
+        waiting = self._suspects if now >= self._retry_at else ()
+        return next((job.broke for job in (*self.in_flight, *waiting) if job.broke), None)
+
+    def on_start(self, job: Job) -> None:
+        (self._suspects if job.broke else self._ready).remove(job)
+        self.in_flight.add(job)
+
+    def on_end(self, job: Job, outcome: Outcome, target: str | None, now: float, *, was_well: bool) -> Result | None:
+        """Returns what to record, unless the line will be tried again. `was_well` is of the target in `job.broke`."""
+        self.in_flight.remove(job)
+        if outcome.verdict is Verdict.SUSPECT and job.broke and was_well:
+            job.strikes += 1
+        elif outcome.verdict is Verdict.LATER or (outcome.verdict is Verdict.SUSPECT and job.broke):
+            self._back_off(outcome.reason, now)
+        if outcome.verdict is Verdict.FINAL or job.strikes >= STRIKES_TO_FAIL:
+            self.trouble, self._setbacks, self._retry_at = None, 0, -inf
+            return outcome.result
+        # To the back, so that a line with trouble of its own cannot hold up the rest.
+        job.broke = target if outcome.verdict is Verdict.SUSPECT else job.broke
+        (self._suspects if job.broke else self._ready).append(job)
+        return None
+
+    def _back_off(self, reason: Reason | None, now: float) -> None:
+        self.trouble = reason
+        if now >= self._retry_at:  # lines that fail together are one setback
+            self._setbacks += 1
+            self._retry_at = now + backoff_seconds(self._setbacks, FIRST_BACKOFF, LONGEST_BACKOFF)

@@ -1,0 +1,41 @@
+"""Shares the memory for lines in flight among all batches, which take turns at it. No I/O, and no clock."""
+
+from typing import Generic, TypeVar
+
+from llamasup.config.units import KIB, MIB
+
+BUDGET_BYTES = 16 * MIB
+LEAST_COST = 32 * KIB  # which makes the budget a limit of 512 lines too
+SMALL_BYTES = 64 * KIB
+
+_Batch = TypeVar("_Batch")
+
+
+class Budget(Generic[_Batch]):
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._waiting: dict[_Batch, None] = {}
+
+    @property
+    def first_waiting(self) -> _Batch | None:
+        return next(iter(self._waiting), None)
+
+    def take(self, batch: _Batch, size: int, *, is_idle: bool) -> bool:
+        """A batch that is refused keeps its place until it takes or leaves.
+
+        An idle batch always gets one small line, or frozen batches could hold up those of other models.
+        """
+        cost = max(size, LEAST_COST)
+        self._waiting.setdefault(batch)
+        is_its_turn = self.first_waiting == batch and self.used_bytes + cost <= BUDGET_BYTES
+        if not is_its_turn and not (is_idle and size <= SMALL_BYTES):
+            return False
+        self.leave(batch)
+        self.used_bytes += cost
+        return True
+
+    def give_back(self, size: int) -> None:
+        self.used_bytes -= max(size, LEAST_COST)
+
+    def leave(self, batch: _Batch) -> None:
+        self._waiting.pop(batch, None)

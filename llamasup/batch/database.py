@@ -1,0 +1,127 @@
+"""The SQLite database, and the one thread that does all the disk work of batches."""
+
+import asyncio
+import errno
+import secrets
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from llamasup.errors import Code, LlamasupError, Refusal
+
+# The step at index n takes a store of version n to n + 1. A step that has been released never changes.
+MIGRATIONS = (
+    """
+    CREATE TABLE files (
+        id TEXT PRIMARY KEY,
+        filename TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        created_at INTEGER NOT NULL,
+        expires_at INTEGER NOT NULL,
+        batch_id TEXT,
+        holds_errors INTEGER NOT NULL
+    );
+    CREATE TABLE batches (
+        id TEXT PRIMARY KEY,
+        input_file_id TEXT NOT NULL,
+        ended_at INTEGER,
+        state TEXT NOT NULL
+    );
+    CREATE INDEX batches_by_end ON batches (ended_at);
+    CREATE TABLE results (
+        batch_id TEXT NOT NULL,
+        line INTEGER NOT NULL,
+        is_error INTEGER NOT NULL,
+        record BLOB NOT NULL,
+        PRIMARY KEY (batch_id, line)
+    );
+    """,
+)
+VERSION = len(MIGRATIONS)
+
+_SETTINGS = """
+    PRAGMA auto_vacuum = FULL;  -- what is deleted goes back to the disk
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = FULL;
+    PRAGMA journal_size_limit = 8388608;
+"""
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class Database:
+    sql: sqlite3.Connection  # for its thread only
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.path = folder, folder / "store.sqlite"
+        self._thread = ThreadPoolExecutor(1, "batch-store")
+
+    async def open(self) -> None:
+        await self._start(self._open)
+
+    async def close(self) -> None:
+        await self._start(self.sql.close)
+        self._thread.shutdown()
+
+    async def run(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Work is done in the order in which it is asked for. Trouble with the disk is a Refusal."""
+        try:
+            return await self._start(partial(work, *args, **kwargs))
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise self._as_refusal(error) from None
+
+    def _start(self, work: Callable[[], _T]) -> Awaitable[_T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _open(self) -> None:
+        try:
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            self.sql = sqlite3.connect(self.path)
+            (found,) = self.sql.execute("PRAGMA user_version").fetchone()
+            if found > VERSION:
+                raise LlamasupError(
+                    f"{self.path} was written by a newer llamasup (version {found}; this one reads up to {VERSION}). "
+                    f"Upgrade, or move {self.folder} away."
+                )
+            self.sql.executescript(_SETTINGS)
+            for version, step in enumerate(MIGRATIONS[found:], found + 1):
+                self.sql.executescript(f"BEGIN; {step} PRAGMA user_version = {version}; COMMIT;")
+        except (OSError, sqlite3.DatabaseError) as error:
+            fix = f"If it is damaged, move {self.folder} away to start without its batches."
+            raise LlamasupError(f"cannot open {self.path}: {error}. {fix}") from None
+
+    def _as_refusal(self, error: Exception) -> Refusal:
+        if getattr(error, "errno", 0) in _NO_ROOM or getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
+            return Refusal(Code.STORE_FULL, f"The disk that holds {self.folder} is full. Free some space.")
+        text = f"The batch store in {self.folder} cannot be used: {error}. Check its disk, quota and permissions."
+        return Refusal(Code.INTERNAL_ERROR, text)
+
+
+class _HasDatabase(Protocol):
+    database: Database
+
+
+_Self = TypeVar("_Self", bound=_HasDatabase)
+
+
+def in_thread(
+    method: Callable[Concatenate[_Self, _P], _T],
+) -> Callable[Concatenate[_Self, _P], Coroutine[Any, Any, _T]]:
+    """Makes a blocking method one to await. No other such method runs at the same time."""
+
+    @wraps(method)
+    async def run(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await self.database.run(method, self, *args, **kwargs)
+
+    return run
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a list can go on after an item that has since been deleted."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"

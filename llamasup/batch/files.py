@@ -1,0 +1,196 @@
+"""The stored files, their expiry, and the limit on their size. An upload lies on disk, under its id."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.batch.database import Database, in_thread, new_id
+from llamasup.batch.objects import File
+from llamasup.config.units import MIB, show_size
+from llamasup.errors import Code, Refusal
+
+MAX_FILE_BYTES = 200 * MIB
+MAX_FILES = 10_000
+MAX_UPLOADS = 16
+RESULTS_PER_DELETE = 500  # so that other work gets its turn, and the journal stays small
+
+_INPUTS_IN_USE = "SELECT input_file_id FROM batches WHERE ended_at IS NULL"
+_USED_BYTES = """
+    SELECT (SELECT total(bytes) FROM files) + total(json_extract(state, '$.output_bytes'))
+        + total(json_extract(state, '$.error_bytes')) FROM batches WHERE ended_at IS NULL
+"""
+
+
+@dataclass(eq=False)
+class Upload:
+    id: str
+    bytes: int = 0
+    is_kept: bool = False
+
+
+class Files:
+    def __init__(self, database: Database, limit_bytes: Callable[[], int]) -> None:
+        self.database = database
+        self.used_bytes = 0  # with the results of unfinished batches; only the database's thread changes it
+        self._limit_bytes = limit_bytes
+        self._folder = database.folder / "uploads"
+        self._uploads: set[Upload] = set()
+
+    def path(self, file_id: str) -> Path:
+        return self._folder / file_id
+
+    def why_full(self, more_bytes: int = 0) -> str | None:
+        limit = self._limit_bytes()
+        if self.used_bytes + more_bytes <= limit:
+            return None
+        more = f", with no room for {show_size(more_bytes)} more" if more_bytes else ""
+        return (
+            f"The batch store holds {show_size(self.used_bytes)} of {show_size(limit)}{more}. "
+            "Delete files (`llamasup batch delete`), or raise limits.batch_store."
+        )
+
+    def check_room(self, file_bytes: int, more_bytes: int) -> None:
+        if file_bytes > MAX_FILE_BYTES:
+            raise Refusal(Code.BODY_TOO_LARGE, f"The file is larger than {show_size(MAX_FILE_BYTES)}. Split it.")
+        if text := self.why_full(sum(upload.bytes for upload in self._uploads if not upload.is_kept) + more_bytes):
+            raise Refusal(Code.STORE_FULL, text)
+
+    @asynccontextmanager
+    async def receiving(self) -> AsyncIterator[Upload]:
+        """Nothing stays of an upload unless `keep` is called in the block."""
+        if len(self._uploads) >= MAX_UPLOADS:
+            raise Refusal(Code.QUEUE_FULL, f"{MAX_UPLOADS} uploads are under way. Try again later.")
+        self._uploads.add(upload := Upload(new_id("file-")))
+        try:
+            yield upload
+        finally:
+            self._uploads.remove(upload)
+            await asyncio.shield(self._discard_unless_kept(upload))
+
+    async def append(self, upload: Upload, data: bytes) -> None:
+        self.check_room(upload.bytes + len(data), len(data))
+        upload.bytes += len(data)
+        await self._write(upload, data)
+
+    async def keep(self, upload: Upload, filename: str, seconds: int) -> File:
+        await self.database.run(self.check_count)
+        await self._write(upload, b"", is_last=True)
+        return await self._add(upload, filename, seconds)
+
+    @in_thread
+    def get(self, file_id: str) -> File:
+        return self.find(file_id)
+
+    @in_thread
+    def page(self, purpose: str | None, after: str | None, limit: int, *, newest_first: bool) -> list[File]:
+        comparison, order = ("<", "DESC") if newest_first else (">", "ASC")
+        query = f"""
+            SELECT * FROM files WHERE expires_at > :now AND (:after IS NULL OR id {comparison} :after)
+            AND (:purpose IS NULL OR :purpose = iif(batch_id IS NULL, 'batch', 'batch_output'))
+            ORDER BY id {order} LIMIT :limit
+        """
+        values = {"now": time.time(), "after": after, "purpose": purpose, "limit": limit}
+        return [File(*row) for row in self.database.sql.execute(query, values)]
+
+    @in_thread
+    def read(self, file: File, offset: int, size: int) -> bytes:
+        try:
+            with self.path(file.id).open("rb") as stream:
+                stream.seek(offset)
+                return stream.read(size)
+        except FileNotFoundError:
+            raise Refusal(Code.NOT_FOUND, f"The content of {file.id} is gone from {self._folder}.") from None
+
+    async def delete(self, file_id: str) -> None:
+        """A batch that reads the file goes on, and the bytes stay until it ends."""
+        await self._expire(file_id)
+        await self.sweep()
+
+    async def sweep(self) -> None:
+        while await self._sweep_a_little():
+            pass
+
+    @in_thread
+    def recover(self) -> None:
+        """Removes what a kill left of uploads."""
+        self._folder.mkdir(exist_ok=True)
+        known = {file_id for (file_id,) in self.database.sql.execute("SELECT id FROM files")}
+        for path in self._folder.glob("file-*"):
+            if path.name not in known:
+                path.unlink()
+        self.used_bytes = int(self.database.sql.execute(_USED_BYTES).fetchone()[0])
+
+    # The rest runs in the database's thread.
+
+    def find(self, file_id: str) -> File:
+        query = "SELECT * FROM files WHERE id = ? AND expires_at > ?"
+        if not (row := self.database.sql.execute(query, (file_id, time.time())).fetchone()):
+            text = f"There is no file '{file_id[:200]}'. It may have expired; /v1/files lists those that are left."
+            raise Refusal(Code.NOT_FOUND, text)
+        return File(*row)
+
+    def insert(self, file: File) -> None:
+        self.database.sql.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", file)
+
+    def check_count(self) -> None:
+        if self.database.sql.execute("SELECT count(*) FROM files").fetchone()[0] >= MAX_FILES:
+            raise Refusal(Code.STORE_FULL, f"The batch store holds {MAX_FILES} files, which is its limit. Delete some.")
+
+    @in_thread
+    def _write(self, upload: Upload, data: bytes, *, is_last: bool = False) -> None:
+        with self.path(upload.id).open("ab") as stream:
+            stream.write(data)
+        if is_last:
+            _sync(self.path(upload.id))
+            _sync(self._folder)
+
+    @in_thread
+    def _add(self, upload: Upload, filename: str, seconds: int) -> File:
+        now = int(time.time())
+        with self.database.sql:
+            self.insert(file := File(upload.id, filename, upload.bytes, now, now + seconds))
+        upload.is_kept = True
+        self.used_bytes += file.bytes
+        return file
+
+    @in_thread
+    def _discard_unless_kept(self, upload: Upload) -> None:
+        if not upload.is_kept:
+            self.path(upload.id).unlink(missing_ok=True)
+
+    @in_thread
+    def _expire(self, file_id: str) -> None:
+        file = self.find(file_id)
+        with self.database.sql as sql:
+            if (file.id,) not in sql.execute(_INPUTS_IN_USE).fetchall():
+                self.path(file.id).unlink(missing_ok=True)  # first, since on a full disk the update needs the room
+            sql.execute("UPDATE files SET expires_at = 0 WHERE id = ?", (file.id,))
+
+    @in_thread
+    def _sweep_a_little(self) -> bool:
+        """Says whether there may be more to do."""
+        with self.database.sql as sql:
+            query = f"SELECT * FROM files WHERE expires_at <= ? AND id NOT IN ({_INPUTS_IN_USE}) LIMIT 1"
+            if not (row := sql.execute(query, (time.time(),)).fetchone()):
+                return False
+            file = File(*row)
+            some = "SELECT rowid FROM results WHERE batch_id = ? AND is_error = ? LIMIT ?"
+            values = file.batch_id, file.holds_errors, RESULTS_PER_DELETE
+            if sql.execute(f"DELETE FROM results WHERE rowid IN ({some})", values).rowcount:
+                return True
+            self.path(file.id).unlink(missing_ok=True)
+            sql.execute("DELETE FROM files WHERE id = ?", (file.id,))
+        self.used_bytes -= file.bytes
+        return True
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

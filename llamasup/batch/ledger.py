@@ -1,0 +1,148 @@
+"""The stored batches and their results.
+
+A result is keyed by its line, and committed together with the counts. The output files are views of those rows, so
+there is no moment at which a kill could lose a line or write it twice.
+"""
+
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import closing
+
+import msgspec
+from msgspec.structs import replace
+
+from llamasup.batch.database import Database, in_thread, new_id
+from llamasup.batch.files import Files
+from llamasup.batch.objects import KEPT_SECONDS, WINDOW_SECONDS, Batch, File, Result
+from llamasup.config.units import KIB
+from llamasup.errors import Code, Refusal
+
+MAX_UNFINISHED = 256
+MAX_KEPT = 10_000  # of ended batches whose output is gone
+PAGE_BYTES = 256 * KIB
+
+_read_batch = msgspec.json.Decoder(Batch).decode
+
+
+class Ledger:
+    def __init__(self, database: Database, files: Files) -> None:
+        self.database = database
+        self._files = files
+
+    @in_thread
+    def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
+        file, now = self._files.find(file_id), time.time()
+        if file.batch_id:
+            raise Refusal(Code.BAD_REQUEST, f"input_file_id: {file.id} is the output of a batch. Name an upload.")
+        self._files.check_count()
+        batch = Batch(
+            id=new_id("batch_"),
+            endpoint=endpoint,
+            input_file_id=file.id,
+            filename=file.filename,
+            created_at=int(now),
+            expires_at=now + WINDOW_SECONDS,
+            saved_at=now,
+            metadata=metadata,
+            keep_output_seconds=keep_seconds,
+        )
+        with self.database.sql as sql:
+            if sql.execute("SELECT count(*) FROM batches WHERE ended_at IS NULL").fetchone()[0] >= MAX_UNFINISHED:
+                raise Refusal(Code.QUEUE_FULL, f"{MAX_UNFINISHED} batches are unfinished. Wait for one, or cancel one.")
+            sql.execute("INSERT INTO batches VALUES (?, ?, NULL, ?)", (batch.id, file.id, _as_text(batch)))
+        return batch
+
+    @in_thread
+    def get(self, batch_id: str) -> Batch:
+        return self._find(batch_id)
+
+    @in_thread
+    def page(self, after: str | None, limit: int) -> list[Batch]:
+        return self._select("WHERE ? IS NULL OR id < ? ORDER BY id DESC LIMIT ?", after, after, limit)
+
+    @in_thread
+    def unfinished(self) -> list[Batch]:
+        return self._select("WHERE ended_at IS NULL ORDER BY id")
+
+    @in_thread
+    def last_ended(self, count: int) -> list[Batch]:
+        return self._select("WHERE ended_at IS NOT NULL ORDER BY ended_at DESC, id DESC LIMIT ?", count)
+
+    @in_thread
+    def update(self, batch_id: str, change: Callable[[Batch], Batch], results: Sequence[Result] = ()) -> Batch:
+        """All of it or nothing. A line that already has a result keeps that one."""
+        if (before := self._find(batch_id)).status.has_ended:
+            return before
+        with self.database.sql as sql:
+            insert = "INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)"
+            new = [r for r in results if sql.execute(insert, (batch_id, r.line, r.is_error, r.record)).rowcount]
+            batch = change(before.counting(new))
+            if batch.ended_at is not None:
+                batch = replace(
+                    batch,
+                    output_file_id=self._publish(batch, batch.ended_at, holds_errors=False),
+                    error_file_id=self._publish(batch, batch.ended_at, holds_errors=True),
+                )
+            values = batch.ended_at, _as_text(batch), batch.id
+            sql.execute("UPDATE batches SET ended_at = ?, state = ? WHERE id = ?", values)
+        self._files.used_bytes += sum(len(result.record) for result in new)
+        return batch
+
+    @in_thread
+    def finished_lines(self, batch_id: str, first: int, last: int) -> set[int]:
+        query = "SELECT line FROM results WHERE batch_id = ? AND line BETWEEN ? AND ?"
+        return {line for (line,) in self.database.sql.execute(query, (batch_id, first, last))}
+
+    async def records(self, batch_id: str, *, errors: bool | None = None) -> AsyncIterator[bytes]:
+        """Pieces of JSONL, in input order: the errors, the answers, or by default both."""
+        line = 0
+        while True:
+            line, data = await self._records_after(batch_id, line, errors)
+            if not data:
+                return
+            yield data
+
+    @in_thread
+    def forget_old(self) -> None:
+        query = """
+            DELETE FROM batches WHERE id NOT IN (SELECT batch_id FROM files WHERE batch_id IS NOT NULL) AND (
+                ended_at < ?
+                OR id IN (SELECT id FROM batches WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT -1 OFFSET ?)
+            )
+        """
+        with self.database.sql as sql:
+            sql.execute(query, (time.time() - KEPT_SECONDS, MAX_KEPT))
+
+    @in_thread
+    def _records_after(self, batch_id: str, line: int, errors: bool | None) -> tuple[int, bytes]:
+        query = """
+            SELECT line, record FROM results WHERE batch_id = ? AND line > ? AND is_error = coalesce(?, is_error)
+            ORDER BY line
+        """
+        data = bytearray()
+        with closing(self.database.sql.execute(query, (batch_id, line, errors))) as rows:
+            while len(data) < PAGE_BYTES and (row := rows.fetchone()):
+                line = row[0]
+                data += row[1]
+        return line, bytes(data)
+
+    def _publish(self, batch: Batch, now: int, *, holds_errors: bool) -> str | None:
+        kind, size = ("error", batch.error_bytes) if holds_errors else ("output", batch.output_bytes)
+        if not size:
+            return None
+        name, expires_at = f"{batch.id}_{kind}.jsonl", now + batch.keep_output_seconds
+        self._files.insert(file := File(new_id("file-"), name, size, now, expires_at, batch.id, holds_errors))
+        return file.id
+
+    def _find(self, batch_id: str) -> Batch:
+        if not (found := self._select("WHERE id = ?", batch_id)):
+            raise Refusal(Code.NOT_FOUND, f"There is no batch '{batch_id[:200]}'. `llamasup batch list` shows them.")
+        return found[0]
+
+    def _select(self, clauses: str, *values: object) -> list[Batch]:
+        rows = self.database.sql.execute(f"SELECT state FROM batches {clauses}", values)
+        return [_read_batch(state) for (state,) in rows]
+
+
+def _as_text(batch: Batch) -> str:
+    return msgspec.json.encode(batch).decode()

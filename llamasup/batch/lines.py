@@ -1,0 +1,90 @@
+"""Finds the lines of an input file, and reads the request in one. Never more than a line is in memory."""
+
+import codecs
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from llamasup.batch.objects import Flaw
+from llamasup.config.units import MIB, show_size
+from llamasup.dispatch.body import is_deeper_than
+
+MAX_LINE_BYTES = 8 * MIB
+MAX_CUSTOM_ID = 512
+MAX_DEPTH = 501  # the highest limits.json_depth, and the object around the body
+SHAPE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
+
+_STEP_LINES, _STEP_BYTES = 128, MIB
+
+
+class Line(NamedTuple):
+    number: int
+    offset: int
+    size: int
+    is_blank: bool = False
+
+
+START = Line(0, 0, 0)
+
+
+class Request(msgspec.Struct):
+    custom_id: str
+    method: str
+    url: str
+    body: msgspec.Raw
+
+
+class BadLine(Exception):
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.param = code, param
+
+    def at(self, line: int) -> Flaw:
+        return Flaw(self.code, str(self), self.param, line)
+
+
+_read_request = msgspec.json.Decoder(Request).decode
+
+
+def lines_after(path: Path, last: Line) -> Iterator[tuple[Line, bytes]]:
+    """The next few, so that no step takes long; none at the end. One that is too long comes cut short."""
+    start = offset = last.offset + last.size
+    with path.open("rb") as file:
+        file.seek(start)
+        for number in range(last.number + 1, last.number + 1 + _STEP_LINES):
+            if offset - start >= _STEP_BYTES or not (raw := file.readline(MAX_LINE_BYTES + 1)):
+                return
+            is_blank = len(raw) <= MAX_LINE_BYTES and (raw.removeprefix(codecs.BOM_UTF8) or b" ").isspace()
+            yield Line(number, offset, len(raw), is_blank), raw
+            offset += len(raw)
+
+
+def read_line(path: Path, line: Line) -> bytes:
+    with path.open("rb") as file:
+        file.seek(line.offset)
+        return file.read(line.size)
+
+
+def parse(raw: bytes) -> Request:
+    if len(raw) > MAX_LINE_BYTES:
+        text = f"The line is longer than {show_size(MAX_LINE_BYTES)}. Shorten it; each request has a line of its own."
+        raise BadLine("line_too_long", text)
+    raw = raw.removeprefix(codecs.BOM_UTF8)  # files that were joined with `cat` have a mark in the middle too
+    try:
+        if not raw.isascii():
+            raw.decode()  # msgspec does not look inside the strings that it skips
+        if is_deeper_than(raw, MAX_DEPTH):
+            raise msgspec.DecodeError("it is cut short, or nests too deeply")
+        request = _read_request(raw)
+    except UnicodeDecodeError as error:
+        raise BadLine("invalid_encoding", f"Byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
+    except msgspec.ValidationError as error:
+        raise BadLine("invalid_request", f"{error}. Write each line as {SHAPE}.") from None
+    except msgspec.DecodeError as error:
+        text = f"The line is not one JSON object ({error}). Write each request on one line, with no comma after it."
+        raise BadLine("invalid_json_line", text) from None
+    if not 0 < len(request.custom_id) <= MAX_CUSTOM_ID:
+        raise BadLine("invalid_request", f"custom_id must have 1 to {MAX_CUSTOM_ID} characters.", "custom_id")
+    return request

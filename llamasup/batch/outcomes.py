@@ -1,0 +1,69 @@
+"""Decides what one try of a line amounts to, and writes its record for the output files."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import msgspec
+
+from llamasup.batch.objects import Result
+from llamasup.dispatch.call import Reply, Trace
+from llamasup.errors import Code, Refusal
+from llamasup.policy.reason import Reason
+
+_NOT_NOW = (402, 408, 429, 503)  # 402 is an account that has run dry
+_LINES_OWN_FAULT = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE)
+_QUOTED_BYTES = 1000
+# Valid in a JSON string, but many readers of JSONL take them for the end of a line.
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+
+
+class Verdict(Enum):
+    FINAL = auto()  # an answer, or an error that the line would get every time
+    LATER = auto()  # trouble that has nothing to do with the line
+    SUSPECT = auto()  # the model broke, and this line may or may not be the cause
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    verdict: Verdict
+    reason: Reason | None = None
+    result: Result | None = None  # what is recorded if the line is not tried again
+
+
+def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> Outcome:
+    if isinstance(answer, Refusal):
+        result = error_result(line, custom_id, trace.id, answer.code, answer.message)
+        if answer.code in _LINES_OWN_FAULT:
+            return Outcome(Verdict.FINAL, result=result)
+        verdict = Verdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else Verdict.LATER
+        return Outcome(verdict, Reason(answer.code, answer.message), result)
+    reason = Reason(Code.UPSTREAM_FAILED, f"{trace.target} answered {answer.status}")
+    if answer.status in _NOT_NOW:
+        return Outcome(Verdict.LATER, reason)
+    body = _as_one_line(answer.body or b"")
+    if body is None and answer.status == 200:
+        return judge(line, custom_id, trace, Refusal(Code.UPSTREAM_FAILED, f"the answer of {trace.target} is not JSON"))
+    quoted = {"error": {"message": (answer.body or b"")[:_QUOTED_BYTES].decode(errors="replace")}}
+    response = {"status_code": answer.status, "request_id": trace.id, "body": quoted if body is None else body}
+    result = Result(line, _record(custom_id, trace.id, response, None), answer.status != 200, trace.usage)
+    return Outcome(Verdict.SUSPECT, reason, result) if answer.status >= 500 else Outcome(Verdict.FINAL, result=result)
+
+
+def error_result(line: int, custom_id: str, request_id: str, code: str, message: str) -> Result:
+    error = {"code": code, "message": message.encode(errors="replace").decode()}
+    return Result(line, _record(custom_id, request_id, None, error), is_error=True)
+
+
+def _as_one_line(body: bytes) -> msgspec.Raw | None:
+    try:
+        return msgspec.Raw(msgspec.json.format(body.decode(errors="replace").encode(), indent=-1))
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _record(custom_id: str, request_id: str, response: object, error: object) -> bytes:
+    fields = {"id": f"batch_{request_id}", "custom_id": custom_id, "response": response, "error": error}
+    record = msgspec.json.encode(fields) + b"\n"
+    for character, escape in _LINE_BREAKS.items():
+        record = record.replace(character, escape)
+    return record

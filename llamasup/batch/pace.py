@@ -1,0 +1,28 @@
+"""How fast a batch goes, and how long it has been paused. No I/O, and no clock."""
+
+from collections import deque
+
+from llamasup.policy.stopwatch import Stopwatch
+
+SAMPLES = 120
+SAMPLE_SECONDS = 1
+
+
+class Pace:
+    """The rate leaves paused time out, and follows the last two minutes, or the last 120 lines if they take longer."""
+
+    def __init__(self, done: int, now: float) -> None:
+        self.paused = Stopwatch()
+        self._done = done
+        self._samples = deque([(now, done)], maxlen=SAMPLES)
+
+    def on_progress(self, done: int, now: float) -> None:
+        active = now - self.paused.total(now)
+        if done > self._done and active - self._samples[-1][0] >= SAMPLE_SECONDS:
+            self._samples.append((active, done))
+        self._done = done
+
+    def lines_per_second(self, now: float) -> float | None:
+        since, done_before = self._samples[0]
+        seconds = now - self.paused.total(now) - since
+        return (self._done - done_before) / seconds if self._done > done_before and seconds > 0 else None

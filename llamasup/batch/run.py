@@ -1,0 +1,202 @@
+"""One unfinished batch, from its validation to its end. Any step can fail for the disk, and be taken again."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+
+from msgspec.structs import replace
+
+from llamasup.batch.files import Files
+from llamasup.batch.flight import Flight, Traffic
+from llamasup.batch.ledger import Ledger
+from llamasup.batch.objects import Batch, Flaw, Result, Status
+from llamasup.batch.outcomes import error_result
+from llamasup.batch.pace import Pace
+from llamasup.batch.source import InputLost, Source
+from llamasup.batch.validation import Validator
+from llamasup.batch.views import Progress
+from llamasup.dispatch.call import Trace
+from llamasup.dispatch.tasks import Alarm
+from llamasup.errors import Code, Refusal
+from llamasup.policy.reason import Reason
+
+log = logging.getLogger(__name__)
+
+REVIEW_SECONDS = 1  # for what sends no event: a disk with room again, a peer's pause, the end of a backoff
+SAVE_SECONDS = 300
+
+_EXPIRED = "batch_expired", "The batch used up its 24 hours before this line ran. Submit the line again."
+_INPUT_LOST = Flaw("input_lost", "The stored input file was removed or changed. Upload it again.")
+
+
+@dataclass
+class Shared:
+    files: Files
+    ledger: Ledger
+    traffic: Traffic
+    validating: asyncio.Lock = field(default_factory=asyncio.Lock)  # one at a time, for the memory that it takes
+    is_stopping: bool = False
+
+
+class Run:
+    def __init__(self, batch: Batch, shared: Shared) -> None:
+        self.batch = batch
+        self._shared, self._caller = shared, shared.traffic.caller
+        self._pace = Pace(batch.completed + batch.failed, time.monotonic())
+        self._unpaused_expiry = batch.expires_at
+        self._flight: Flight | None = None
+        self._disk_trouble: Reason | None = None
+        self._has_expired = False
+        self._woken = asyncio.Event()
+
+    @property
+    def expires_at(self) -> float:
+        return self._unpaused_expiry + self._pace.paused.total(time.monotonic())
+
+    def progress(self) -> Progress:
+        flight, paused = self._flight, self._why_paused()
+        return Progress(
+            self.expires_at,
+            running=flight.running if flight and not paused else 0,
+            lines_per_second=self._pace.lines_per_second(time.monotonic()),
+            paused=paused,
+            waiting=flight.why_waiting() if flight and not paused else None,
+        )
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def make_up_for_downtime(self) -> None:
+        self._unpaused_expiry += max(0, time.time() - self.batch.saved_at)
+
+    async def cancel(self) -> None:
+        await self._save(lambda batch: batch.entering(Status.CANCELLING, time.time()))
+        self.wake()
+
+    async def run(self) -> None:
+        """Returns when the batch has ended, or the daemon stops."""
+        alarm = Alarm(self.wake)
+        self.wake()
+        try:
+            while not self.batch.status.has_ended and not self._shared.is_stopping:
+                await self._woken.wait()
+                self._woken.clear()
+                await self._try_step()
+                self._pace.paused.set(bool(self._why_paused()), time.monotonic())
+                alarm.set((time.monotonic() // REVIEW_SECONDS + 1) * REVIEW_SECONDS)
+        finally:
+            alarm.set(inf)
+            await self._abort()
+        with suppress(Refusal):  # what cannot be stored runs again
+            await self._save()
+
+    def _why_paused(self) -> Reason | None:
+        if self._disk_trouble or self.batch.status is not Status.IN_PROGRESS:
+            return self._disk_trouble
+        return self._why_nothing_may_start() or (self._flight.why_held() if self._flight else None)
+
+    def _why_nothing_may_start(self) -> Reason | None:
+        full = self._shared.files.why_full()
+        return Reason(Code.STORE_FULL, full) if full else self._caller.paused_by_hand()
+
+    async def _try_step(self) -> None:
+        try:
+            try:
+                await self._step()
+            except InputLost:
+                await self._end(Status.FAILED, _INPUT_LOST)
+        except Refusal as refusal:
+            if not self._disk_trouble:
+                log.error("%s is paused: %s", self.batch.id, refusal)
+            self._disk_trouble = Reason(refusal.code, refusal.message)
+            if self._flight:
+                self._flight.stand_by()
+        else:
+            self._disk_trouble = None
+
+    async def _step(self) -> None:
+        if self.batch.status is Status.VALIDATING:
+            await self._validate()
+        elif self.batch.status is Status.CANCELLING:
+            await self._end(Status.CANCELLED)
+        elif self.batch.status is Status.IN_PROGRESS:
+            await self._work()
+
+    async def _validate(self) -> None:
+        async with self._shared.validating:
+            source, validator = self._new_source(), Validator(self.batch.endpoint, self._caller.max_depth)
+            while not source.is_at_end:
+                if self._shared.is_stopping or self.batch.status is not Status.VALIDATING:
+                    return
+                await source.validate_some(validator)
+        validator.on_end()
+        flaws, model, total = validator.flaws, validator.model, validator.total
+        try:
+            if model:
+                await self._caller.check_model(self.batch.endpoint, model)
+        except Refusal as refusal:
+            flaws.append(Flaw(refusal.code, refusal.message, "body.model", validator.model_line))
+        if flaws:
+            await self._end(Status.FAILED, *sorted(flaws, key=lambda flaw: flaw.line or 0))
+        else:
+            await self._save(lambda b: replace(b, model=model, total=total).entering(Status.IN_PROGRESS, time.time()))
+            log.info("%s: %d lines for %s", self.batch.id, total, model)
+            self.wake()
+
+    async def _work(self) -> None:
+        """Stores what has landed before it starts more, which is what bounds the results in memory."""
+        flight = self._flight = self._flight or Flight(self.batch, self._new_source(), self._shared.traffic, self.wake)
+        if flight.landed or time.time() - self.batch.saved_at > SAVE_SECONDS:
+            await self._save()
+        if not self.batch.lines_left and not self._has_expired:
+            await self._end(Status.COMPLETED)
+        elif self._has_expired or time.time() >= self.expires_at:
+            await self._expire()
+        elif flight.has_lost_input or flight.is_spent or flight.is_aborted:
+            raise InputLost
+        else:
+            await flight.read_ahead()
+            if self._why_nothing_may_start() or self._shared.is_stopping:
+                flight.stand_by()
+            else:
+                flight.start_lines()
+
+    async def _expire(self) -> None:
+        self._has_expired = True  # even if a full disk now moves expires_at
+        await self._abort()
+        await self._save()
+        source = self._new_source()
+        while not source.is_at_end:
+            lines = await source.next_unfinished()
+            ids = [(line.number, (await source.request(line))[0]) for line in lines]
+            await self._save(results=[error_result(line, custom_id, Trace().id, *_EXPIRED) for line, custom_id in ids])
+        await self._end(Status.EXPIRED)
+
+    async def _end(self, status: Status, *flaws: Flaw) -> None:
+        await self._abort()
+        await self._save(lambda batch: replace(batch, flaws=flaws).entering(status, time.time()))
+        batch = self.batch
+        counts = f"{batch.completed} of {batch.total} lines answered, {batch.failed} failed"
+        log.info("%s: %s: %s", batch.id, batch.status, flaws[0].code if flaws else counts)
+
+    async def _abort(self) -> None:
+        if self._flight:
+            await self._flight.abort()
+
+    async def _save(self, change: Callable[[Batch], Batch] = lambda b: b, results: Sequence[Result] = ()) -> None:
+        """Stores all that has landed too. That stays in memory until it is stored, and the ledger ignores a repeat."""
+        landed = self._flight.landed if self._flight else {}
+        saving, times = dict(landed), {"expires_at": self.expires_at, "saved_at": time.time()}
+        self.batch = await self._shared.ledger.update(
+            self.batch.id, lambda batch: change(replace(batch, **times)), [*saving.values(), *results]
+        )
+        for line in saving:
+            landed.pop(line, None)
+        self._pace.on_progress(self.batch.completed + self.batch.failed, time.monotonic())
+
+    def _new_source(self) -> Source:
+        return Source(self._shared.ledger, self.batch.id, self._shared.files.path(self.batch.input_file_id))

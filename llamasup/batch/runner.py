@@ -1,0 +1,115 @@
+"""All the batches of one daemon: takes up the unfinished ones at the start, and keeps the store tidy."""
+
+import asyncio
+import logging
+from collections import deque
+
+from llamasup.batch.caller import Caller
+from llamasup.batch.database import Database
+from llamasup.batch.files import Files
+from llamasup.batch.flight import Traffic
+from llamasup.batch.ledger import Ledger
+from llamasup.batch.objects import Batch, Status
+from llamasup.batch.run import Run, Shared
+from llamasup.batch.views import Progress, summary
+from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.dispatch.history import Event
+from llamasup.dispatch.status import Json
+from llamasup.dispatch.tasks import Tasks
+from llamasup.errors import Code, Refusal
+
+log = logging.getLogger(__name__)
+
+SHOWN_ENDED = 10
+SWEEP_SECONDS = 600
+
+
+class Runner:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        fleet = dispatcher.fleet
+        self._database = Database(fleet.settings.config.state_dir / "batches")
+        self.files = Files(self._database, lambda: fleet.settings.config.limits.batch_store)
+        self.ledger = Ledger(self._database, self.files)
+        self._shared = Shared(self.files, self.ledger, Traffic(Caller(dispatcher)))
+        self._runs: dict[str, Run] = {}
+        self._ended: deque[Batch] = deque(maxlen=SHOWN_ENDED)
+        self._running: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
+        fleet.history.event_listeners.append(self._on_event)
+
+    async def open(self) -> None:
+        await self._database.open()
+        await self.files.recover()
+        self._ended.extend(await self.ledger.last_ended(SHOWN_ENDED))
+
+    async def start(self) -> None:
+        for batch in await self.ledger.unfinished():
+            self._take_up(batch).make_up_for_downtime()
+        self._tasks.start(self._keep_sweeping())
+
+    async def stop(self) -> None:
+        """Stores the answers that are in. The lines in flight run again after the next start."""
+        self._shared.is_stopping = True
+        self._wake_all()
+        if self._running:
+            await asyncio.wait(self._running)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._database.close()
+
+    async def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
+        async def create_and_take_up() -> Batch:
+            return self._take_up(await self.ledger.create(file_id, endpoint, metadata, keep_seconds)).batch
+
+        return await asyncio.shield(create_and_take_up())  # a client that leaves must not strand a stored batch
+
+    async def cancel(self, batch_id: str) -> Batch:
+        if run := self._runs.get(batch_id):
+            await asyncio.shield(run.cancel())
+        batch = run.batch if run else await self.ledger.get(batch_id)
+        if batch.status not in (Status.CANCELLING, Status.CANCELLED):
+            raise Refusal(Code.BAD_REQUEST, f"{batch.id} has already ended as {batch.status}, so cannot be cancelled.")
+        return batch
+
+    def progress(self, batch: Batch) -> Progress:
+        run = self._runs.get(batch.id)
+        return run.progress() if run and not batch.status.has_ended else Progress(batch.expires_at)
+
+    def summaries(self) -> list[Json]:
+        """The unfinished batches, oldest first, and then the last that ended. It reads nothing from disk."""
+        batches = (*(run.batch for run in self._runs.values()), *self._ended)
+        return [summary(batch, self.progress(batch)) for batch in batches]
+
+    def _take_up(self, batch: Batch) -> Run:
+        run = self._runs[batch.id] = Run(batch, self._shared)
+        task = self._tasks.start(self._see_through(run))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return run
+
+    async def _see_through(self, run: Run) -> None:
+        await run.run()
+        if run.batch.status.has_ended:
+            self._ended.appendleft(self._runs.pop(run.batch.id).batch)
+            self._tasks.start(self._sweep())  # its input may have been deleted while it ran
+
+    def _on_event(self, event: Event) -> None:
+        if event.kind == "pause":
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for run in self._runs.values():
+            run.wake()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await self._sweep()
+            await asyncio.sleep(SWEEP_SECONDS)
+
+    async def _sweep(self) -> None:
+        try:
+            await self.files.sweep()
+            await self.ledger.forget_old()
+        except Refusal as refusal:
+            log.warning("old batch files stay for now: %s", refusal)

@@ -1,0 +1,101 @@
+"""Checks a whole input file before any line of it runs, and names each bad line."""
+
+import codecs
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from llamasup.batch.lines import BadLine, Line, Request, parse
+from llamasup.batch.objects import Flaw
+from llamasup.dispatch.body import read_json
+from llamasup.errors import Refusal
+
+MAX_REQUESTS = 50_000
+MAX_LINES = 4 * MAX_REQUESTS  # with the blank ones
+MAX_FLAWS = 100
+MAX_MODEL = 500
+
+_NEEDED = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/embeddings": "input"}
+_ABSENT = msgspec.Raw(b"null")
+
+
+class _Body(msgspec.Struct):
+    stream: Any = None
+    messages: msgspec.Raw = _ABSENT
+    prompt: msgspec.Raw = _ABSENT
+    input: msgspec.Raw = _ABSENT
+
+
+class Validator:
+    def __init__(self, endpoint: str, max_depth: int) -> None:
+        self.flaws: list[Flaw] = []
+        self.total = 0
+        self.model = ""
+        self.model_line: int | None = None
+        self.has_given_up = False
+        self._endpoint, self._max_depth = endpoint, max_depth
+        self._line_of_id: dict[bytes, int] = {}  # by digest, so that long ids cost no memory
+
+    def on_line(self, line: Line, raw: bytes) -> None:
+        self.total += not line.is_blank
+        if self.total > MAX_REQUESTS or line.number > MAX_LINES:
+            text = f"A batch has at most {MAX_REQUESTS} requests in {MAX_LINES} lines. Split the file."
+            self._give_up(Flaw("too_many_requests", text, line=line.number))
+        elif line.number == 1 and (raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in raw):
+            self._give_up(Flaw("invalid_encoding", "The file is UTF-16, or not text. Save it as UTF-8.", line=1))
+        elif not line.is_blank:
+            try:
+                self._check(parse(raw), line.number)
+            except BadLine as error:
+                self._on_flaw(error.at(line.number))
+
+    def on_end(self) -> None:
+        if not self.total and not self.flaws:
+            self.flaws.append(Flaw("empty_file", "The file holds no request."))
+
+    def _on_flaw(self, flaw: Flaw) -> None:
+        if len(self.flaws) >= MAX_FLAWS:
+            text = f"This line is bad too. Checking stops after {MAX_FLAWS} errors; correct those first."
+            self._give_up(Flaw("too_many_errors", text, line=flaw.line))
+        elif flaw.code == "line_too_long":  # where the next line starts is not known
+            self._give_up(flaw)
+        else:
+            self.flaws.append(flaw)
+
+    def _give_up(self, flaw: Flaw) -> None:
+        self.flaws.append(flaw)
+        self.has_given_up = True
+
+    def _check(self, request: Request, number: int) -> None:
+        first = self._line_of_id.setdefault(blake2b(request.custom_id.encode(), digest_size=12).digest(), number)
+        if first != number:
+            text = f"custom_id '{request.custom_id[:80]}' is also on line {first}. Give each line its own."
+            raise BadLine("duplicate_custom_id", text, "custom_id")
+        if request.method.upper() != "POST":
+            raise BadLine("invalid_method", f"method is '{request.method[:20]}', and must be POST.", "method")
+        if request.url != self._endpoint:
+            text = f"url is '{request.url[:80]}', but the batch's endpoint is {self._endpoint}. A batch has one."
+            raise BadLine("mismatched_url", text, "url")
+        model = self._check_body(bytes(request.body))
+        if self.model_line is None:
+            self.model, self.model_line = model, number
+        elif model != self.model:
+            text = f"model is '{model[:80]}', but '{self.model[:80]}' on line {self.model_line}. Make a batch for each."
+            raise BadLine("mismatched_model", text, "body.model")
+
+    def _check_body(self, raw: bytes) -> str:
+        """Returns its model."""
+        try:
+            model = read_json(raw, self._max_depth).model.strip()
+            body = msgspec.json.decode(raw, type=_Body)
+        except (Refusal, msgspec.DecodeError) as error:
+            raise BadLine("invalid_request", str(error), "body") from None
+        if not 0 < len(model) <= MAX_MODEL:
+            text = "body.model must name a model or a pool. /v1/models lists them."
+            raise BadLine("invalid_request", text, "body.model")
+        if body.stream:
+            raise BadLine("invalid_request", "A batch cannot stream. Remove body.stream.", "body.stream")
+        if (field := _NEEDED.get(self._endpoint)) and getattr(body, field) == _ABSENT:
+            raise BadLine("invalid_request", f"{self._endpoint} needs body.{field}.", f"body.{field}")
+        return model

@@ -1,0 +1,84 @@
+"""Files and batches as JSON: OpenAI's objects, and the summary that status shows."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from llamasup.batch.objects import Batch, File, Status
+from llamasup.dispatch.status import Json
+from llamasup.policy.reason import Reason
+
+
+class Progress(NamedTuple):
+    """What only a running daemon knows of a batch."""
+
+    expires_at: float
+    running: int = 0
+    lines_per_second: float | None = None
+    paused: Reason | None = None  # the window stands still meanwhile
+    waiting: Reason | None = None
+
+
+def file_object(file: File) -> Json:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.bytes,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+        "status_details": None,
+    }
+
+
+def batch_object(batch: Batch, progress: Progress) -> Json:
+    return {
+        "id": batch.id,
+        "object": "batch",
+        "endpoint": batch.endpoint,
+        "model": batch.model,
+        "input_file_id": batch.input_file_id,
+        "output_file_id": batch.output_file_id,
+        "error_file_id": batch.error_file_id,
+        "completion_window": "24h",
+        "status": batch.status,
+        "errors": {"object": "list", "data": msgspec.to_builtins(batch.flaws)} if batch.flaws else None,
+        "created_at": batch.created_at,
+        "expires_at": int(progress.expires_at),
+        **{f"{status}_at": batch.entered_at.get(status) for status in Status if status is not Status.VALIDATING},
+        "finalizing_at": batch.entered_at.get(Status.COMPLETED),  # the output needs no writing
+        "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
+        "usage": {
+            "input_tokens": batch.input_tokens,
+            "input_tokens_details": {"cached_tokens": batch.cached_tokens},
+            "output_tokens": batch.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
+            "total_tokens": batch.input_tokens + batch.output_tokens,
+        },
+        "metadata": batch.metadata,
+        "llamasup": summary(batch, progress),
+    }
+
+
+def summary(batch: Batch, progress: Progress) -> Json:
+    rate, reason = progress.lines_per_second, progress.paused or progress.waiting
+    return {
+        "id": batch.id,
+        "filename": batch.filename,
+        "metadata": batch.metadata,
+        "model": batch.model,
+        "status": batch.status,
+        "total": batch.total,
+        "completed": batch.completed,
+        "failed": batch.failed,
+        "running": progress.running,
+        "lines_per_second": rate and float(f"{rate:.4g}"),
+        "seconds_left": rate and round(batch.lines_left / rate),
+        "paused": bool(progress.paused),
+        "code": reason and reason.code,
+        "reason": reason and reason.text,
+        "created_at": batch.created_at,
+        "ended_at": batch.ended_at,
+    }
