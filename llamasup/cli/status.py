@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from llamasup.cli.batch_view import batch_table
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import console, plain, print_json, table
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 WATCH_SECONDS = 1
 SHOWN_WAITERS = 8
+SHOWN_BATCHES = 8
 
 
 def status(
@@ -26,7 +28,7 @@ def status(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show hosts, servers, models, memory, and why each request waits."""
+    """Show hosts, servers, models, memory, batches, and why each request waits."""
     if watch and as_json:
         raise typer.BadParameter("--watch draws a screen, so it does not go with --json")
     client = Client(url, config)
@@ -66,6 +68,10 @@ def _sections(state: Json) -> Iterator["RenderableType"]:
         yield table(("MODEL", "STATE", "BUSY", "CONTEXT", "MEMORY", ""), rows)
     if waiters := state["queue"][:SHOWN_WAITERS]:
         yield table(("WAITING", "FOR", "PRIORITY", "SINCE", "WHY"), map(_waiter_row, waiters))
+    if batches := [batch for batch in state.get("batches", ()) if batch["ended_at"] is None]:
+        yield batch_table(batches[:SHOWN_BATCHES])
+        if len(batches) > SHOWN_BATCHES:
+            yield plain(f"And {len(batches) - SHOWN_BATCHES} more batches; see `llamasup batch list`.")
     yield plain(describe_pause(state["pause"]))
     for pool, to in state["diverts"].items():
         yield plain(f"{pool} is diverted to {to}.", "yellow")
