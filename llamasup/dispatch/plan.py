@@ -36,8 +36,13 @@ def objections_to_reload(running: Plan, new: Plan) -> Iterator[Problem]:
     for key in ("listen", "state_dir"):
         if getattr(running.settings.config, key) != getattr(new.settings.config, key):
             yield new.settings.document.problem([key], "changing this takes a restart")
+    if running.settings.document.data and not new.settings.document.data:
+        yield Problem(new.settings.document.path, None, "is empty, as after a failed save")
     for name, catalog in new.catalogs.items():
         serving = running.catalogs[name].available if name in running.catalogs else {}
+        if serving and not catalog.models:
+            text = f"has no model left, as after a failed save; if that is meant, take servers.{name} out of the config"
+            yield Problem(catalog.server.presets, None, text)
         for model in catalog.models.values():
             if model.weights.missing and model.name in serving:
                 text = f"[{model.name}] serves now, and would stop: {model.unavailable}"

@@ -51,6 +51,7 @@ def test_a_changed_preset_is_in_force_when_reload_returns(start):
     [
         ({"servers": {"gpu": gpu(presets("new", a={"top_p": 1}))}}, "gpu.ini:11: error: top_p"),
         ({"pools": {"p": {"use": ["gpu/nwe"]}}}, "has no preset 'nwe'. Did you mean 'new'?"),
+        ({"servers": {"gpu": gpu("\n")}}, "has no model left"),
         ({"lisen": 1}, "unknown setting"),
         ({"listen": "127.0.0.1:9"}, "takes a restart"),
     ],
