@@ -25,7 +25,7 @@ class Budget(Generic[_Batch]):
 
         An idle batch always gets one small line, or frozen batches could hold up those of other models.
         """
-        cost = max(size, LEAST_COST)
+        cost = _cost(size)
         self._waiting.setdefault(batch)
         is_its_turn = self.first_waiting == batch and self.used_bytes + cost <= BUDGET_BYTES
         if not is_its_turn and not (is_idle and size <= SMALL_BYTES):
@@ -35,7 +35,12 @@ class Budget(Generic[_Batch]):
         return True
 
     def give_back(self, size: int) -> None:
-        self.used_bytes -= max(size, LEAST_COST)
+        self.used_bytes -= _cost(size)
 
     def leave(self, batch: _Batch) -> None:
         self._waiting.pop(batch, None)
+
+
+def _cost(size: int) -> int:
+    """A body is held twice on its way to a `url` server: as it is, and with that server's name for the model."""
+    return max(2 * size, LEAST_COST)

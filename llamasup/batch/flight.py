@@ -59,6 +59,8 @@ class Flight:
         return self._source.is_at_end and not (self._backlog.waiting or self._backlog.in_flight or self.landed)
 
     def why_held(self) -> Reason | None:
+        if (waiting := self.why_waiting()) and waiting.code == "interactive_first":
+            return waiting  # a GPU batch steps aside by not loading its model
         targets = {trace.target for trace in self._traces.values() if trace.target}
         return self._caller.why_held(targets or self._reach.serving)
 

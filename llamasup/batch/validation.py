@@ -1,6 +1,7 @@
 """Checks a whole input file before any line of it runs, and names each bad line."""
 
 import codecs
+import re
 from hashlib import blake2b
 from typing import Any
 
@@ -17,6 +18,7 @@ MAX_FLAWS = 100
 MAX_MODEL = 500
 
 _NEEDED = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/embeddings": "input"}
+_OPENS_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*(?:\{|$)")
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -44,6 +46,9 @@ class Validator:
             self._give_up(Flaw("too_many_requests", text, line=line.number))
         elif line.number == 1 and (raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in raw):
             self._give_up(Flaw("invalid_encoding", "The file is UTF-16, or not text. Save it as UTF-8.", line=1))
+        elif self.total == 1 and _OPENS_ARRAY.match(raw):
+            text = "The file is one JSON array. Put each request on a line of its own, as `jq -c '.[]'` does."
+            self._give_up(Flaw("invalid_json_line", text, line=line.number))
         elif not line.is_blank:
             try:
                 self._check(parse(raw), line.number)

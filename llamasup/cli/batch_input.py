@@ -17,7 +17,7 @@ CHAT = "/v1/chat/completions"
 MAX_LINE_CHARACTERS, MAX_BYTES = 8 * MIB, 200 * MIB
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_OPENS_JSON = re.compile(r'\s*\[?\s*\{\s*("|$)')
+_OPENS_JSON = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*("|$))')
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 

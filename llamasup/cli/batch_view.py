@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+# Fewer than `one_line` escapes: an answer keeps its no-break spaces, and the joiners of scripts and emoji.
+_ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), ord("\\"), *range(0x7F, 0xA0), 0x2028, 0x2029)}
+
 
 def batch_table(summaries: Iterable[Json]) -> "Table":
     rows = [(s["id"], s["filename"], s["model"], s["status"], counts(s), outlook(s)) for s in summaries]
@@ -73,19 +76,21 @@ class _ProgressLog:
 
 
 def answer_line(record: Json) -> str:
-    """`custom_id`, a tab, and the answer or the error, with line breaks and controls escaped."""
+    """`custom_id`, a tab, and the answer or the error, with backslashes, line breaks and controls escaped."""
     response = record["response"] or {"status_code": None, "body": record}
-    body = response["body"]
+    body, is_answer = response["body"], response["status_code"] == 200
     text = json.dumps(body)
     with suppress(LookupError, TypeError, AttributeError):
-        text = _answer(body) if response["status_code"] == 200 else body["error"]["message"]
-    return (
-        f"{one_line(record['custom_id'])}\t{'' if response['status_code'] == 200 else 'error: '}{one_line(str(text))}"
-    )
+        text = _answer(body) if is_answer else str(body["error"]["message"])
+    fields = record["custom_id"], text if is_answer else f"error: {text}"
+    return "\t".join(field.translate(_ESCAPES) for field in fields).encode(errors="backslashreplace").decode()
 
 
 def _answer(body: Json) -> str:
     if "output" in body:
         return "".join(part["text"] for item in body["output"] if item["type"] == "message" for part in item["content"])
     choice = body["choices"][0]
-    return str(choice["text"] if "text" in choice else choice["message"]["content"] or json.dumps(choice["message"]))
+    if "text" in choice:
+        return str(choice["text"])
+    message = choice["message"]
+    return json.dumps(message) if message.get("tool_calls") else str(message["content"] or "")

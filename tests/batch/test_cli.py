@@ -74,7 +74,7 @@ def test_submit_names_the_bad_lines_and_leaves_nothing_behind(daemon, tmp_path):
 
 def test_a_running_batch_can_be_seen_read_cancelled_and_deleted(daemon, up):
     up.behaviour = by_prompt({"slow": stay_silent})
-    batch = submit(daemon, [request("a\x1b[2J"), request("slow"), request("b\nc")], metadata={"note": "\x1b[31m"})
+    batch = submit(daemon, [request("a\x1b[2J"), request("slow"), request("b\nc\xa0d")], metadata={"note": "\x1b[31m"})
     eventually(lambda: batch.done == 2)
     daemon.admin("pause")
     for words in (["status"], ["batch", "list"], ["batch", "show", batch.id]):
@@ -82,7 +82,7 @@ def test_a_running_batch_can_be_seen_read_cancelled_and_deleted(daemon, up):
         assert all(part in shown for part in (batch.id, "2/3", " left; paused: paused by hand")), shown
         assert "\x1b" not in shown
     so_far = daemon.cli("batch", "results", batch.id, "--text")
-    assert (so_far.stdout, "2 of 3" in so_far.stderr) == ("a\\x1b[2J\ta\\x1b[2J\nb\\nc\tb\\nc\n", True)
+    assert (so_far.stdout, "2 of 3" in so_far.stderr) == ("a\\x1b[2J\ta\\x1b[2J\nb\\nc\xa0d\tb\\nc\xa0d\n", True)
     assert daemon.cli_json("batch", "cancel", batch.id)["status"] == "cancelled"
     assert daemon.cli_json("batch", "results", batch.id) == batch.outputs()
     assert len(daemon.cli_json("batch", "delete", batch.id)["deleted"]) == 2

@@ -1,5 +1,7 @@
 """Batches on the real llama-server."""
 
+from contextlib import suppress
+
 import psutil
 
 from tests.batch.helpers import answer_in, ids_of, request, requests, submit
@@ -11,7 +13,7 @@ def test_200_lines_survive_kills_even_while_frozen(start):
     servers = {"card": gpu(presets("small")), "xeon": cpu(presets(big={"parallel": 2}))}
     daemon, lines = start(servers=servers), requests(200, "big", tokens=8)
     batch = submit(daemon, lines)
-    for done, while_frozen in ((20, False), (60, True), (110, False), (160, False)):
+    for done, while_frozen in ((10, False), (40, True), (80, False), (120, False)):
         eventually(lambda done=done: batch.done >= done)
         if while_frozen:
             text_of(daemon.chat("small"))
@@ -59,6 +61,13 @@ def test_an_interactive_request_takes_the_only_slot_from_a_line(start):
     assert "with 0 requests to finish" in daemon.log
 
 
+def test_a_gpu_batch_is_paused_while_another_model_is_in_interactive_use(start):
+    daemon = start(servers={"card": gpu(presets("small", "other"))})
+    text_of(daemon.chat("small"))
+    assert submit(daemon, requests(3, "other")).wait_for_reason("interactive_first")["paused"]
+    assert daemon.loads() == 1
+
+
 def test_a_line_that_keeps_killing_the_child_fails_alone(start):
     daemon = start(servers={"xeon": cpu(presets(big={"parallel": 2}))})
     lines = requests(6, "big", tokens=8)
@@ -67,11 +76,12 @@ def test_a_line_that_keeps_killing_the_child_fails_alone(start):
     def kill_a_child_that_has_worked_for_long():
         """Only the endless line uses this much, so to the daemon it is that line that crashes the child."""
         model = daemon.model("xeon/big")
-        if model["state"] == "loaded" and model["running"] and process_state(model["pid"]) == "running":
-            child = psutil.Process(model["pid"])
-            used = sum(child.cpu_times()[:2])
-            if used - first_seen.setdefault(child.pid, used) > 0.5:
-                child.kill()
+        if model["state"] == "loaded" and model["running"]:
+            with suppress(psutil.NoSuchProcess):
+                child = psutil.Process(model["pid"])
+                used = sum(child.cpu_times()[:2])
+                if used - first_seen.setdefault(child.pid, used) > 0.5:
+                    child.kill()
         return batch.summary["ended_at"]
 
     first_seen = {}

@@ -62,7 +62,7 @@ def test_the_budget_holds_and_no_batch_starves(sizes):
             while budget.take(batch, size, is_idle=batch not in flying):
                 flying.append(batch)
                 started[batch] += 1
-            assert budget.used_bytes <= BUDGET_BYTES + len(sizes) * SMALL_BYTES
+            assert budget.used_bytes <= BUDGET_BYTES + len(sizes) * 2 * SMALL_BYTES
         while flying:
             budget.give_back(sizes[flying.pop()])
     for _ in sizes:
@@ -120,6 +120,7 @@ def test_a_bad_line_is_named_with_its_cause(line, code, words):
 def test_a_file_that_is_wrong_as_a_whole_gets_a_bounded_answer():
     assert [flaw.code for flaw in flaws_in()] == ["empty_file"]
     assert [flaw.code for flaw in flaws_in("{}".encode("utf-16"), b"\0")] == ["invalid_encoding"]
+    assert ["array" in flaw.message for flaw in flaws_in(b"[\n", b" {\n")] == [True]
     assert len(flaws_in(*[b"?"] * 1000)) == MAX_FLAWS + 1
     (flaw,) = flaws_in(*(request(str(number)) for number in range(MAX_REQUESTS + 5)))
     assert (flaw.code, flaw.line) == ("too_many_requests", MAX_REQUESTS + 1)

@@ -22,11 +22,13 @@ def edit_store(daemon, script):
         sql.executescript(script)
 
 
-def test_a_version_1_store_opens_and_its_batch_goes_on(make_daemon, upstream):
+def test_a_version_1_store_opens_and_its_batch_goes_on_after_a_week_off(make_daemon, upstream):
     up = upstream(echo)
     daemon = make_daemon(servers={"up": up.server()})
     shutil.copytree(FIXTURE / "uploads", daemon.state / "batches/uploads")
     edit_store(daemon, (FIXTURE / "store.sql").read_text())
+    a_week_off = [f"'$.{name}', json_extract(state, '$.{name}') - 604800" for name in ("saved_at", "expires_at")]
+    edit_store(daemon, f"UPDATE batches SET state = json_set(state, {', '.join(a_week_off)})")
     listed = daemon.start().http.get("/v1/batches").json()["data"]
     unfinished, ended = (Handle(daemon, batch["id"]) for batch in listed)
     assert (ids_of(ended.outputs()), ids_of(ended.errors())) == (["id-0", "id-2"], ["id-1"])

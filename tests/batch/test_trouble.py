@@ -81,7 +81,7 @@ def test_a_small_batch_does_not_wait_for_a_huge_one(daemon, up):
 def test_large_lines_keep_to_the_budget_and_do_not_block_small_ones(start, upstream):
     stuck, free = upstream(hold_until(go := threading.Event())), upstream()
     daemon = start(servers={"stuck": stuck.server(), "up": free.server()})
-    large = submit(daemon, requests(6, "stuck/m", prompt="x" * (BUDGET_BYTES // 3 - 1000)))
+    large = submit(daemon, requests(6, "stuck/m", prompt="x" * (BUDGET_BYTES // 6 - 1000)))
     eventually(lambda: stuck.in_flight == 3)
     submit(daemon, requests(5)).wait()
     assert stuck.most_in_flight == 3
