@@ -1,9 +1,12 @@
 """Where things are when the config does not say."""
 
 import os
+import pwd
+from contextlib import suppress
 from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/llamasup/llamasup.yaml")
+SYSTEM_STATE = Path("/var/lib/llamasup")
 
 
 def xdg_folder(variable: str, fallback: str) -> Path:
@@ -39,4 +42,7 @@ def default_hub_cache() -> Path:
 
 def beside(folder: Path, text: str) -> Path:
     """A path as typed in a file in `folder`. Links stay links: llama.cpp finds shards by the link's name."""
+    if text.partition("/")[0] == "~" and folder.is_relative_to(SYSTEM_CONFIG.parent):
+        with suppress(OSError, KeyError):  # the service's home, so that `sudo llamasup check` sees the same files
+            return Path(pwd.getpwuid(SYSTEM_STATE.stat().st_uid).pw_dir + text[1:])
     return folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user

@@ -1,4 +1,4 @@
-"""Fetches conda-forge's build of llama.cpp, for a machine that has none. Needs the `demo` extra."""
+"""Fetches conda-forge's build of llama.cpp, for a machine that has none."""
 
 import asyncio
 import shutil
@@ -10,9 +10,14 @@ BUILD = 9222
 DEFAULT_VARIANT = "cpu"  # which has the Vulkan back end too
 
 
+def binary_in(folder: Path, build: int, variant: str) -> Path:
+    return folder / f"llama.cpp-{build}-{variant}" / "bin" / "llama-server"
+
+
 def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VARIANT) -> Path:
     """The path of llama-server. What an earlier call finished is reused."""
-    prefix = folder / f"llama.cpp-{build}-{variant}"
+    binary = binary_in(folder, build, variant)
+    prefix = binary.parents[1]
     finished = prefix / ".complete"
     if not finished.exists():
         shutil.rmtree(prefix, ignore_errors=True)
@@ -20,10 +25,11 @@ def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VAR
         try:
             asyncio.run(_install(f"llama.cpp =={build} {variant}*", prefix, packages))
         except Exception as error:  # rattler's errors have no common base
+            shutil.rmtree(prefix, ignore_errors=True)
             raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
         shutil.rmtree(packages, ignore_errors=True)
         finished.touch()
-    return prefix / "bin" / "llama-server"
+    return binary
 
 
 async def _install(spec: str, prefix: Path, packages: Path) -> None:

@@ -1,0 +1,76 @@
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from llamasup.cli.options import AsJson
+from llamasup.cli.output import print_json, say
+from llamasup.config.units import parse_address
+
+_WHERE = "Default: /etc/llamasup/llamasup.yaml for root, else ~/.config/llamasup/llamasup.yaml."
+
+
+def init(
+    config: Annotated[Path | None, Option(metavar="FILE", help=f"The YAML file to write. {_WHERE}")] = None,
+    fleet: Annotated[bool, Option("--fleet", help="Start from the shipped files for two hosts.")] = False,
+    listen: Annotated[str | None, Option(metavar="ADDR", help="HOST:PORT. Off loopback, a key is made.")] = None,
+    allow_anonymous: Annotated[bool, Option("--allow-anonymous", help="Ask for no key, even off loopback.")] = False,
+    llama_server: Annotated[str | None, Option(metavar="PATH", help="Default: found, or else fetched.")] = None,
+    from_unit: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A unit to take over. Default: llama and llama-cpu.")
+    ] = None,
+    no_takeover: Annotated[bool, Option("--no-takeover", help="Take nothing from hand-made units.")] = False,
+    service: Annotated[bool, Option("--service", help="Also install the systemd units, or update them.")] = False,
+    switch: Annotated[bool, Option("--switch", help="Also disable the hand-made units, and start ours.")] = False,
+    run_as: Annotated[str | None, Option(metavar="USER", help="Default: as before, or who called sudo.")] = None,
+    user: Annotated[bool, Option("--user", help="For this user alone. Without root, that is the default.")] = False,
+    uninstall: Annotated[bool, Option("--uninstall", help="Remove the service. Config and batches stay.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would be done, and change nothing.")] = False,
+    release: Annotated[Path | None, Option(hidden=True, help="The environment that install.sh has made.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a starting config and presets, from this machine or its hand-made units. Never overwrites them."""
+    from llamasup.setup.changes import Changes
+    from llamasup.setup.first_config import Wishes
+    from llamasup.setup.job import Job, choose_layout
+
+    try:
+        address = parse_address(listen) if listen else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--listen") from None
+    layout, service = choose_layout(config, per_user=user), service or switch
+    for hint, is_wrong, text in (
+        ("--config", config and (service or uninstall), f"the service has its config in a fixed place. {_WHERE}"),
+        ("--run-as", run_as and not layout.is_system, "only a system install can choose its user; use sudo"),
+        ("--uninstall", uninstall and service, "it cannot go with --service or --switch"),
+        ("--no-takeover", no_takeover and from_unit, "it cannot go with --from-unit"),
+    ):
+        if is_wrong:
+            raise typer.BadParameter(text, param_hint=hint)
+
+    os.umask(0o022)  # the service's user must be able to read what root writes
+    for number in (signal.SIGTERM, signal.SIGHUP):  # a dropped ssh connection undoes the work, as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
+    changes = Changes(show=(lambda _: None) if as_json else _show, is_dry_run=dry_run)
+    wishes = Wishes(fleet, address, llama_server, allow_anonymous)
+    job, plan = Job(layout, changes, wishes, run_as, from_unit or (), may_take_over=not no_takeover), None
+    if uninstall:
+        job.uninstall()
+    else:
+        plan = job.install(release, switch=switch) if service else job.configure()
+    if as_json:
+        problems = [problem.as_json() for problem in plan.problems] if plan else []
+        report = {"config": str(layout.config), "dry_run": dry_run, "steps": changes.steps, "notes": changes.notes}
+        print_json(report | {"problems": problems})
+
+
+def _show(line: str) -> None:
+    """At once, for a pipe. A terminal that has gone must not stop an undo."""
+    with suppress(OSError):
+        say(line)
+        sys.stdout.flush()

@@ -1,0 +1,74 @@
+"""The user whom the service runs as, and seeing the machine as that user does."""
+
+import grp
+import os
+import pwd
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.errors import LlamasupError
+
+SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+GPU_GROUPS = ("video", "render")
+
+
+@dataclass(frozen=True)
+class Account:
+    name: str
+    uid: int
+    gid: int
+    home: Path
+
+
+def find_account(name: str) -> Account:
+    """By name or by number, as `User=` takes it."""
+    try:
+        entry = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+    except KeyError:
+        fix = f"useradd --system --create-home {name}"
+        raise LlamasupError(f"there is no user '{name}'. Choose another with --run-as, or make it: {fix}") from None
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, Path(entry.pw_dir))
+
+
+def own_account() -> Account:
+    """A container may run us under a number that has no name."""
+    return Account(os.environ.get("USER", str(os.getuid())), os.getuid(), os.getgid(), Path.home())
+
+
+def owner_of(path: Path) -> str | None:
+    try:
+        return path.owner()
+    except (OSError, KeyError):
+        return None
+
+
+def gpu_groups() -> dict[str, int]:
+    """Only those that exist: systemd refuses to start a unit that names another."""
+    return {group.gr_name: group.gr_gid for group in grp.getgrall() if group.gr_name in GPU_GROUPS}
+
+
+@contextmanager
+def acting_as(account: Account) -> Iterator[None]:
+    """With the service's rights and environment, so that root neither runs a user's programs nor owns their files.
+
+    Only the saved id stays root's, and a program that is started loses it.
+    """
+    if account.uid == os.getuid() and account.home == Path.home():
+        yield
+        return
+    environment, groups = dict(os.environ), os.getgroups()
+    try:
+        os.environ.clear()
+        os.environ.update(HOME=str(account.home), USER=account.name, PATH=SERVICE_PATH, LANG="C.UTF-8")
+        os.setgroups([*os.getgrouplist(account.name, account.gid), *gpu_groups().values()])
+        os.setresgid(account.gid, account.gid, 0)
+        os.setresuid(account.uid, account.uid, 0)
+        yield
+    finally:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+        os.setgroups(groups)
+        os.environ.clear()
+        os.environ.update(environment)

@@ -1,0 +1,93 @@
+"""Looks at the machine, and writes its first config."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.config.locations import default_hub_cache
+from llamasup.config.units import Address
+from llamasup.llama.build import find_build
+from llamasup.llama.environment import clean_environment
+from llamasup.llama.gguf_header import read_header
+from llamasup.setup import binary, survey
+from llamasup.setup.account import Account, acting_as
+from llamasup.setup.changes import Changes
+from llamasup.setup.draft import KEYS_FILE, MAIN_PORT, Draft, single_host_files
+from llamasup.setup.fleet import fleet_files
+from llamasup.setup.handmade import Unit, read_launch
+from llamasup.setup.layout import SHIPPED_PRESETS, Layout
+from llamasup.setup.starter import Candidate, starting_servers
+from llamasup.setup.takeover import take_over
+from llamasup.system.memory import Ram
+
+
+@dataclass(frozen=True)
+class Wishes:
+    fleet: bool = False
+    listen: Address | None = None
+    llama_server: str | None = None
+    allow_anonymous: bool = False
+
+
+def write_first_config(wishes: Wishes, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> None:
+    draft = _draft(wishes, units, layout, account, changes)
+    draft.listen = wishes.listen or (Address("0.0.0.0", MAIN_PORT) if wishes.fleet else draft.listen)
+    draft.allow_anonymous = wishes.allow_anonymous
+    # Spelt out, so that root, the service and its user all find the daemon by the same file.
+    draft.state_dir = layout.state if layout.is_system else None
+    if wishes.fleet:
+        text, presets, notes = fleet_files(draft, account.home, socket.gethostname())
+    else:
+        text, presets, notes = *single_host_files(draft), []
+    with changes.all_or_nothing():
+        for name, content in presets.items():
+            changes.create(layout.config.with_name(name), content)
+        if draft.needs_keys:
+            changes.create(layout.config.with_name(KEYS_FILE), draft.keys_text(), private_to=account)
+        changes.create(layout.config, text)  # last, since it marks all of this as done
+    if changes.is_dry_run:
+        for line in text.splitlines():
+            changes.show(f"    {line}".rstrip())
+    if draft.needs_keys and not draft.allow_anonymous:
+        notes.append(f"Clients need a key from {layout.config.with_name(KEYS_FILE)}, on every port.")
+        if units and not draft.keys:
+            notes.append("The old units asked for none. To stay open, set allow_anonymous: true for api_keys_file.")
+    for note in notes:
+        changes.note(note)
+
+
+def _draft(wishes: Wishes, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> Draft:
+    launches = {unit.name: read_launch(unit) for unit in units}  # as root: their environment files are often private
+    if launches:
+        with acting_as(account):
+            draft = take_over(launches, default_hub_cache(), changes.note)
+        if wishes.llama_server:
+            draft.llama_server = binary.find_or_fetch(wishes.llama_server, account, layout.prefix, changes)
+        return draft
+    program = binary.find_or_fetch(wishes.llama_server, account, layout.prefix, changes)
+    changes.note(f"Using {program}.")
+    with acting_as(account):
+        draft = Draft(program, default_hub_cache(), [])
+        if not wishes.fleet:
+            _add_servers(draft, account.home, changes)
+    return draft
+
+
+def _add_servers(draft: Draft, home: Path, changes: Changes) -> None:
+    is_fetched = draft.llama_server.exists()  # not in a dry run
+    gpus = find_build(str(draft.llama_server), clean_environment()).list_gpus() if is_fetched else []
+    if not gpus and (vendors := binary.gpu_vendors()):
+        changes.note(
+            f"There is a GPU from {' and '.join(sorted(vendors))}, but this llama-server does not see it. Install its"
+            " driver (for Vulkan on Debian: mesa-vulkan-drivers) or another build, then set `device: gpu`."
+            if is_fetched
+            else "The real run asks that build for its GPUs, and gives them the models that fit."
+        )
+    models = survey.on_this_machine(home, draft.hub_cache)
+    candidates = [Candidate(found, found.size_bytes, read_header(found.files[0])) for found in models]
+    example = (SHIPPED_PRESETS / "single.ini").read_text(encoding="utf-8")
+    draft.servers = starting_servers(gpus, Ram().read().total_bytes, candidates, example)
+    for server in draft.servers:
+        changes.note(f"The server {server.name}: {server.remark}.")
+    where = f"{draft.hub_cache}, ~/models and ~/.cache/llama.cpp"
+    changes.note(f"Models found in {where}: {len(models) or 'none. `llamasup pull` fetches a small one'}.")

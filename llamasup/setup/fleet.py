@@ -1,0 +1,37 @@
+"""The shipped two-host files, fitted to this machine."""
+
+from pathlib import Path
+
+from llamasup.config.loader import read_config, this_host
+from llamasup.config.schema import OwnedServer
+from llamasup.setup.draft import Draft, with_setting
+from llamasup.setup.layout import SHIPPED_PRESETS
+
+_FILE = SHIPPED_PRESETS / "fleet.yaml"
+
+
+def fleet_files(draft: Draft, home: Path, hostname: str) -> tuple[str, dict[str, str], list[str]]:
+    """The YAML, the preset files by name, and notes. A server that was taken over plays this host's of its device."""
+    config, _ = read_config(_FILE)
+    host, text = this_host(config, hostname), _FILE.read_text(encoding="utf-8")
+    owned = {name: server for name, server in config.servers.items() if isinstance(server, OwnedServer)}
+    presets = {server.presets.name: server.presets.read_text(encoding="utf-8") for server in owned.values()}
+    settings = {"api_keys_file": None} | draft.settings()
+    if draft.hub_cache == home / ".cache/huggingface/hub":
+        del settings["hub_cache"]  # the file says so with a ~, which suits the other hosts too
+    for key, value in settings.items():
+        text = with_setting(text, [key], value)
+
+    notes = [f"Give every host the same YAML and keys. They call each other by the names {' and '.join(config.hosts)}."]
+    if host not in config.hosts:
+        notes.append(f"This machine, {host}, is not under `hosts`, and runs no servers until you put its name there.")
+    vacant = {str(server.device): name for name, server in owned.items() if server.host == host}
+    for server in draft.servers:
+        if name := vacant.pop(str(server.settings["device"]), None):
+            presets[owned[name].presets.name] = server.presets
+            for key, value in ({"hf_cache": None} | server.settings).items():
+                text = with_setting(text, ["servers", name, key], value)
+            notes.append(f"The server {name} is {server.remark}.")
+        else:
+            notes.append(f"The fleet has no place on {host} for the server {server.remark}, so it is left out.")
+    return text, presets, notes

@@ -1,0 +1,178 @@
+"""Finds the units that run llama-server today, and works out the command that each one runs."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from glob import glob
+from pathlib import Path
+
+from llamasup.config.text import read_text
+from llamasup.errors import LlamasupError
+from llamasup.setup import systemctl
+from llamasup.setup.account import Account, find_account
+from llamasup.setup.unit_syntax import Setting, parse_environment_file, service_settings, with_variables
+
+USUAL_NAMES = ("llama.service", "llama-cpu.service")
+_SYSTEM_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+# They change how llama-server runs, and have no place in the YAML.
+_TUNING = re.compile(r"Exec(StartP|Stop|Condition)|Nice|CPU|Allowed|NUMA|IO|Memory(Max|High|Swap)|LoadCredential")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One manager's unit folders, the strongest first."""
+
+    manager: systemctl.Manager
+    folders: tuple[Path, ...]
+    user: Account | None = None  # the system has none
+
+
+@dataclass(frozen=True)
+class Unit:
+    file: Path
+    scope: Scope
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a unit starts, with all of systemd's syntax worked out."""
+
+    start: Setting
+    user: Account
+    folder: Path
+    environment: dict[str, str]
+    program: str
+    arguments: list[str]
+    left_behind: list[str]
+
+
+def system_scope() -> Scope:
+    return Scope(systemctl.SYSTEM, tuple(Path(folder, "systemd/system") for folder in _SYSTEM_FOLDERS))
+
+
+def user_scope(account: Account) -> Scope:
+    is_us = account.uid == os.getuid()
+    config = Path((is_us and os.environ.get("XDG_CONFIG_HOME")) or account.home / ".config")
+    manager = systemctl.USER if is_us else systemctl.manager_of(account.name)
+    return Scope(manager, (config / "systemd/user", Path("/etc/systemd/user")), account)
+
+
+def find_units(named: Sequence[str], scopes: Sequence[Scope]) -> list[Unit]:
+    units = []
+    for name in dict.fromkeys(named or USUAL_NAMES):
+        file_name = name.removesuffix(".service") + ".service"
+        places = (Unit(folder / file_name, scope) for scope in scopes for folder in scope.folders)
+        unit = next((place for place in places if os.path.lexists(place.file)), None)
+        if unit and unit.file.is_file():  # a masked unit is a link to /dev/null
+            units.append(unit)
+        elif named:
+            folders = ", ".join(str(scope.folders[0]) for scope in scopes)
+            raise LlamasupError(f"there is no {file_name} in {folders}. Check the name given to --from-unit.")
+    return units
+
+
+def user_of(unit: Unit) -> Account:
+    return _user(unit, _settings(unit))
+
+
+def read_launch(unit: Unit) -> Launch:
+    settings = _settings(unit)
+    user = _user(unit, settings)
+    specifiers = _specifiers(unit, user)
+    environment = _environment(settings, specifiers)
+    if not settings.get("ExecStart"):
+        raise Setting("ExecStart", "", unit.file, 0).error("is missing, so there is nothing to take over")
+    start, folder = settings["ExecStart"][-1], user.home if unit.scope.user else Path("/")
+    for setting in settings.get("WorkingDirectory", []):
+        text = setting.expand(setting.value.removeprefix("-"), specifiers)
+        folder = user.home if text == "~" else Path(text)
+    variables = {"HOME": str(user.home), "USER": user.name} | environment
+    try:
+        wrapper, (program, *arguments) = _split_at_llama_server(_words_of(start, specifiers, variables))
+    except ValueError as error:
+        raise start.error(f"{error}. Write the command out there, or start without it: --no-takeover.") from None
+    environment |= dict(word.split("=", 1) for word in wrapper if re.match(r"\w+=", word))
+    wrapper = [word for word in wrapper if not re.match(r"\w+=", word) and Path(word).name not in ("env", "exec")]
+    left_behind = [f"`{shlex.join(wrapper)}`"] if wrapper else []
+    left_behind += [f"{key}=" for key, values in settings.items() if values and _TUNING.match(key)]
+    return Launch(start, user, folder, environment, program, arguments, left_behind)
+
+
+def _settings(unit: Unit) -> dict[str, list[Setting]]:
+    """Drop-ins apply in the order of their names, and an empty value clears what came before."""
+    drop_ins = {
+        file.name: file for folder in reversed(unit.scope.folders) for file in folder.glob(f"{unit.name}.d/*.conf")
+    }
+    settings: dict[str, list[Setting]] = {}
+    for file in (unit.file, *(drop_ins[name] for name in sorted(drop_ins))):
+        for setting in service_settings(file, read_text(file)):
+            settings[setting.key] = [*settings.get(setting.key, []), setting] if setting.value else []
+    return settings
+
+
+def _user(unit: Unit, settings: dict[str, list[Setting]]) -> Account:
+    return unit.scope.user or find_account(settings["User"][-1].value if settings.get("User") else "root")
+
+
+def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
+    """To systemd, %h in a system unit is /root whatever `User=` says. No other user could use that, or mean it."""
+    folders = ["/etc", "/var/cache", "/var/lib", "/var/log", "/run"]
+    if unit.scope.user:
+        at_home = (".config", ".cache", ".local/state", ".local/state/log")
+        folders = [*(str(user.home / folder) for folder in at_home), f"/run/user/{user.uid}"]
+    stem, host = unit.name.removesuffix(".service"), os.uname().nodename
+    names = {"h": str(user.home), "u": user.name, "U": str(user.uid), "n": unit.name, "N": stem, "p": stem, "H": host}
+    return names | dict(zip("ECSLt", folders, strict=True))
+
+
+def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
+    """Files win over `Environment=`, wherever they are named."""
+    environment: dict[str, str] = {}
+    for setting in settings.get("Environment", []):
+        environment |= dict(word.split("=", 1) for word in setting.words(specifiers) if "=" in word)
+    for setting in settings.get("EnvironmentFile", []):
+        pattern = setting.expand(setting.value.removeprefix("-"), specifiers)
+        files = sorted(glob(pattern))  # noqa: PTH207 - the pattern is absolute
+        if not files and not setting.value.startswith("-"):
+            raise setting.error(f"{pattern} does not exist, or this user cannot see it")
+        for file in files:
+            environment |= parse_environment_file(read_text(Path(file)))
+    return environment
+
+
+def _words_of(start: Setting, specifiers: dict[str, str], variables: dict[str, str]) -> list[str]:
+    first, *rest = start.words(specifiers)
+    program = first.lstrip("@-:+!")
+    marks = first.removesuffix(program)
+    rest = rest[1:] if "@" in marks else rest  # the name that the process goes by
+    words = [program, *(rest if ":" in marks else with_variables(rest, variables))]
+    if Path(program).name in _SHELLS and len(words) > 2 and re.fullmatch(r"-\w*c", words[1]):
+        return _words_of_script(words[2], variables)
+    return words
+
+
+def _words_of_script(script: str, variables: dict[str, str]) -> list[str]:
+    """Only a script that is one plain command."""
+    script = re.sub(r"\$(\w+)", lambda match: variables.get(match[1], ""), script)
+    if re.search(r"[;&|<>`]|\$[({]", re.sub(r"""'[^']*'|"[^"$`]*\"""", "", script)):
+        raise ValueError("this shell script does more than run one command")
+    return [re.sub(r"^(\w+=)?~(?=/)", lambda m: f"{m[1] or ''}{variables['HOME']}", w) for w in shlex.split(script)]
+
+
+def _split_at_llama_server(words: list[str]) -> tuple[list[str], list[str]]:
+    """What wraps the command, such as `env` or `numactl`, and the command."""
+    for index, word in enumerate(words):
+        if Path(word).name.startswith("llama-server") and not re.match(r"\w+=|-", word):
+            if any(Path(outer).name in ("docker", "podman") for outer in words[:index]):
+                raise ValueError("llamasup cannot run a llama-server that is inside a container")
+            return words[:index], words[index:]
+    if any(word.startswith("--models-") for word in words) and words[1].startswith("-"):
+        return [], words  # a build under another name
+    raise ValueError("found no llama-server in this command")

@@ -1,0 +1,77 @@
+"""Reads the config as the service will, and gathers what its units must say."""
+
+import re
+import shutil
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from llamasup.config.loader import Settings, load_settings, read_config
+from llamasup.config.units import Address
+from llamasup.dispatch.plan import Plan, read_plan
+from llamasup.errors import ConfigError
+from llamasup.setup.account import Account, acting_as, gpu_groups
+from llamasup.setup.layout import Layout
+from llamasup.setup.unit_files import Machine
+from llamasup.system.memory import sysfs
+
+# For a driver that is loaded now, the modules whose devices llama.cpp opens.
+_GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": ["nvidia", "nvidia_uvm"]}
+
+
+def check_config(path: Path, account: Account) -> Plan:
+    """Raises what would stop the daemon from starting. Keys may reach it as credentials, so the caller reads those."""
+    settings = load_settings(path)
+    with acting_as(account):
+        config, _ = read_config(path)  # again, since the defaults follow the user
+        return read_plan(replace(settings, config=config))
+
+
+def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Machine:
+    config = plan.settings.config
+    loaded = [module for driver, modules in _GPU_MODULES.items() if _is_loaded(driver) for module in modules]
+    return Machine(
+        command,
+        account.name,
+        list(_addresses(plan.settings)),
+        config.drain_timeout,
+        sorted(gpu_groups()),
+        sorted({*own_folders(plan, layout), *_written_by_models(plan)}),
+        [config.hub_cache],
+        loaded,
+        shutil.which("nvidia-modprobe") if "nvidia" in loaded else None,
+        sorted(file.name for file in layout.credentials.glob("*") if re.fullmatch(r"[\w.-]+", file.name)),
+        layout.manager.version(),
+    )
+
+
+def own_folders(plan: Plan, layout: Layout) -> list[Path]:
+    """Those that the daemon writes to, besides the one that systemd makes for it."""
+    config = plan.settings.config
+    folders = [server.hf_cache for server in plan.settings.own_servers.values() if server.hf_cache]
+    folders += [config.state_dir] if "state_dir" in config.model_fields_set else []
+    return [folder for folder in folders if not folder.is_relative_to(layout.state)]
+
+
+def _written_by_models(plan: Plan) -> Iterator[Path]:
+    for catalog in plan.catalogs.values():
+        for options in (model.options for model in catalog.models.values()):
+            yield from (Path(options[name]) for name in options.keys() & {"slot-save-path"})
+            yield from (Path(options[name]).parent for name in options.keys() & {"log-file", "lookup-cache-dynamic"})
+
+
+def _addresses(settings: Settings) -> Iterator[Address]:
+    """A socket unit takes no names."""
+    listen = settings.config.listen
+    try:
+        host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)
+    except OSError:
+        problem = settings.document.problem(["listen"], f"cannot look up '{listen.host}'; write its address")
+        raise ConfigError([problem]) from None
+    ports = [listen.port, *(server.port for server in settings.own_servers.values() if server.port)]
+    return (Address(host, port) for port in ports)
+
+
+def _is_loaded(module: str) -> bool:
+    return (sysfs() / "module" / module).is_dir()

@@ -1,0 +1,112 @@
+"""One run of `llamasup init`, from whom it is for to what it leaves behind."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llamasup.config.loader import read_config
+from llamasup.config.text import read_text
+from llamasup.dispatch.plan import Plan
+from llamasup.errors import LlamasupError
+from llamasup.setup import binary, handmade, switching
+from llamasup.setup.account import Account, find_account, own_account, owner_of
+from llamasup.setup.changes import Changes
+from llamasup.setup.first_config import Wishes, write_first_config
+from llamasup.setup.inspection import check_config
+from llamasup.setup.layout import Layout, system_layout, user_layout
+from llamasup.setup.service import Installation
+from llamasup.setup.uninstall import uninstall
+from llamasup.setup.unit_files import MACHINE_SETTINGS
+from llamasup.setup.unit_syntax import service_settings
+
+
+def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
+    """Root sets up the system, unless it names a file elsewhere."""
+    system = system_layout()
+    if os.geteuid() == 0 and not per_user and (config is None or config.absolute() == system.config):
+        return system
+    return replace(user_layout(), config=config.absolute()) if config else user_layout()
+
+
+@dataclass
+class Job:
+    layout: Layout
+    changes: Changes
+    wishes: Wishes
+    run_as: str | None = None
+    unit_names: Sequence[str] = ()
+    may_take_over: bool = True
+
+    def configure(self) -> Plan | None:
+        if os.path.lexists(self.layout.config):
+            raise LlamasupError(f"{self.layout.config} exists, and stays as it is. Move it away, or use --config.")
+        account, units = self._survey()
+        plan = self._checked_config(account, units)
+        if units:
+            self.changes.note("The old units are untouched. The commands below need `llamasup init --service` first.")
+            self.changes.note(switching.how_to_switch(units, self.layout.manager))
+            self.changes.note(switching.how_to_go_back(units, self.layout.manager))
+        else:
+            self.changes.note("Next: `llamasup check`, then `llamasup serve` or `llamasup init --service`.")
+        return plan
+
+    def install(self, new_release: Path | None, *, switch: bool) -> Plan | None:
+        account, units = self._survey()
+        installation = Installation(self.layout, account, self.changes, units, new_release, switch)
+        installation.check()
+        plan = self._checked_config(account, units)
+        installation.carry_out(plan)
+        return plan
+
+    def uninstall(self) -> None:
+        uninstall(self.layout, handmade.find_units((), self._scopes(self._chosen_user())), self.changes)
+
+    def _checked_config(self, account: Account, units: list[handmade.Unit]) -> Plan | None:
+        layout, changes = self.layout, self.changes
+        if is_new := not os.path.lexists(layout.config):
+            write_first_config(self.wishes, units if self.may_take_over else [], layout, account, changes)
+        else:
+            unused = "" if self.wishes == Wishes() else " The options that shape a new one have no effect."
+            changes.note(f"Keeping {layout.config}.{unused}")
+        if changes.is_dry_run and is_new:
+            return None
+        was_missing = binary.fetch_again(read_config(layout.config)[0].llama_server, layout.prefix, changes)
+        if changes.is_dry_run and was_missing:
+            return None
+        plan = check_config(layout.config, account)
+        for problem in plan.problems:
+            changes.show(str(problem))
+        ready = sum(len(catalog.available) for catalog in plan.catalogs.values())
+        total = sum(len(catalog.models) for catalog in plan.catalogs.values())
+        changes.note(f"The config can start, with {ready} of {total} models. `llamasup check` shows what fits.")
+        return plan
+
+    def _survey(self) -> tuple[Account, list[handmade.Unit]]:
+        chosen = self._chosen_user()
+        units = handmade.find_units(self.unit_names, self._scopes(chosen))
+        if not self.layout.is_system:
+            return own_account(), units
+        # The old units' user is the one who can read their models.
+        theirs = handmade.user_of(units[0]) if units and self.may_take_over and not chosen else None
+        account = find_account(chosen) if chosen else theirs or _caller()
+        if account.uid == 0 and not chosen:
+            self.changes.note("The service will run as root, without its privileges. --run-as chooses another user.")
+        return account, units
+
+    def _chosen_user(self) -> str | None:
+        """An upgrade keeps the user, whoever runs it, and so does an install over what an uninstall kept."""
+        if self.run_as or not self.layout.is_system:
+            return self.run_as
+        file = self.layout.units / MACHINE_SETTINGS
+        settings = service_settings(file, read_text(file)) if file.is_file() else ()
+        return next((setting.value for setting in settings if setting.key == "User"), owner_of(self.layout.state))
+
+    def _scopes(self, chosen: str | None) -> list[handmade.Scope]:
+        if not self.layout.is_system:
+            return [handmade.user_scope(own_account()), handmade.system_scope()]
+        return [handmade.system_scope(), handmade.user_scope(find_account(chosen) if chosen else _caller())]
+
+
+def _caller() -> Account:
+    return find_account(os.environ.get("SUDO_USER") or "root")

@@ -1,0 +1,34 @@
+"""The JSON Schema of the YAML file, for editors. It describes what people write, not what that is parsed into."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from llamasup.config.schema import Config
+
+
+class _AsWritten(GenerateJsonSchema):
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        """A setting may be left blank. A default such as 60 is left out where the file must say 60s."""
+        described = super().default_schema(schema)
+        default = described.pop("default", None)
+        is_as_written = isinstance(default, str) or described.get("type") in ("boolean", "integer", "number")
+        choices = described.get("anyOf", [described])
+        blank = [] if {"type": "null"} in choices else [{"type": "null"}]
+        return {"anyOf": [*choices, *blank], **({"default": default} if is_as_written else {})}
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        """We read `OMP_NUM_THREADS: 8` as text, where an editor sees a number."""
+        described = super().dict_schema(schema)
+        if described.get("additionalProperties") == {"type": "string"}:
+            described["additionalProperties"] = {"type": ["string", "number", "boolean"]}
+        return described
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def config_schema() -> dict[str, Any]:
+    schema = Config.model_json_schema(schema_generator=_AsWritten)
+    return {"$schema": _AsWritten.schema_dialect, **schema, "title": "llamasup.yaml"}

@@ -1,0 +1,148 @@
+"""Installs or upgrades the service. A step that fails takes all earlier ones back."""
+
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from llamasup import __version__
+from llamasup.dispatch.plan import Plan
+from llamasup.errors import LlamasupError
+from llamasup.setup import inspection, release, switching
+from llamasup.setup.account import Account, acting_as
+from llamasup.setup.changes import Changes
+from llamasup.setup.handmade import Unit
+from llamasup.setup.layout import Layout
+from llamasup.setup.unit_files import ADDRESSES, MARK, SERVICE, SOCKET, Machine, unit_files
+
+
+def is_installed(layout: Layout) -> bool:
+    """Raises if a unit of our name is not ours, since that must be neither replaced nor removed."""
+    unit = layout.units / SERVICE
+    if os.path.lexists(unit) and not (unit.is_file() and unit.read_bytes().startswith(MARK.encode())):
+        raise LlamasupError(f"{unit} is masked, or was not written by llamasup. Move it away first.")
+    return unit.exists()
+
+
+@dataclass
+class Installation:
+    layout: Layout
+    account: Account
+    changes: Changes
+    old_units: list[Unit]
+    new_release: Path | None  # the virtual environment that install.sh has just made
+    must_switch: bool
+    _has_restarted: bool = False
+
+    def check(self) -> None:
+        """What can be known before anything is fetched or written."""
+        layout = self.layout
+        is_installed(layout)
+        if self.new_release and os.path.lexists(layout.command) and not release.has_our_command(layout):
+            raise LlamasupError(f"{layout.command} was not put there by install.sh. Remove it first.")
+        if self.must_switch and not layout.manager.is_reachable():
+            raise LlamasupError(f"--switch needs systemd, and `{layout.manager.shown('status')}` gets no answer")
+        if not self.changes.is_dry_run:
+            release.check_command(self.account)
+
+    def carry_out(self, plan: Plan | None) -> None:
+        """Only a dry run may lack a plan."""
+        layout, changes, manager = self.layout, self.changes, self.layout.manager
+        is_new, previous = not is_installed(layout), layout.current.resolve()
+        has_systemd, was_running = manager.is_reachable(), manager.is_running(SERVICE)
+        with changes.all_or_nothing():
+            if has_systemd:
+                changes.on_failure(partial(self._settle_back, was_running=was_running))
+            if self.new_release:
+                release.adopt(self.new_release, layout, changes)
+            if plan and layout.is_system:
+                self._make_folders(plan)
+            changed = self._write_units(plan)
+            if has_systemd:
+                self._enable(is_new=is_new)
+            if was_running or self.must_switch:
+                self._restart(afresh=ADDRESSES in changed or not was_running)
+        if self.new_release:  # the one before stays, for going back by hand
+            release.prune({self.new_release.resolve(), previous}, layout, changes)
+        if not changes.is_dry_run:
+            self._say_what_next(has_systemd=has_systemd)
+
+    def _make_folders(self, plan: Plan) -> None:
+        """Inside its sandbox the daemon could not."""
+        layout, account, config = self.layout, self.account, plan.settings.config
+        for folder in inspection.own_folders(plan, layout):
+            if not folder.exists():
+                self.changes.do(f"make {folder} as {account.name}", partial(_make_as, account, folder))
+        for folder, uid, gid in ((layout.state, account.uid, account.gid), (layout.credentials, 0, 0)):
+            if not folder.exists():
+                self.changes.do(f"make {folder}", partial(_make_for, uid, gid, folder))
+        for file in filter(None, (config.api_keys_file, config.admin_keys_file)):
+            with acting_as(account):
+                is_readable = os.access(file, os.R_OK)
+            if not is_readable and not (layout.credentials / file.name).exists():
+                self.changes.note(f"{account.name} cannot read {file}. Make them its owner, or make it a credential.")
+
+    def _write_units(self, plan: Plan | None) -> list[str]:
+        """Returns the names of those that changed."""
+        layout, account = self.layout, self.account
+        is_linked = self.new_release or release.is_running_a_release(layout)
+        command = layout.command if is_linked else release.running_command()
+        machine = inspection.describe(plan, layout, account, command) if plan else Machine(command, account.name, [])
+        files = unit_files(layout, machine)
+        return [name for name, text in files.items() if self.changes.write(layout.units / name, text)]
+
+    def _enable(self, *, is_new: bool) -> None:
+        """An upgrade leaves that as the admin had it. Beside the old units, the next boot would be a race."""
+        manager, rivals = self.layout.manager, switching.in_use(self.old_units)
+        self.changes.systemctl(manager, "daemon-reload")
+        if self.must_switch:
+            switching.retire(rivals, self.changes)
+        if (self.must_switch or (is_new and not rivals)) and not manager.is_enabled(SERVICE):
+            self.changes.systemctl(manager, "enable", SERVICE, undo="disable")
+
+    def _restart(self, *, afresh: bool) -> None:
+        """Clients wait in the socket meanwhile, unless that must start afresh too."""
+        manager, began = self.layout.manager, time.time()
+        self._has_restarted = True
+        if afresh:
+            self.changes.systemctl(manager, "stop", SERVICE, SOCKET, undo="stop")
+        try:
+            self.changes.systemctl(manager, "restart", SERVICE)
+        except LlamasupError:
+            for line in manager.last_words(SERVICE, began):
+                self.changes.note(f"    {line}")
+            raise LlamasupError("the service did not start, so what ran before is back in place.") from None
+
+    def _settle_back(self, *, was_running: bool) -> None:
+        """Runs last, when the old files are back. A daemon that was never disturbed stays so."""
+        self.layout.manager.run("daemon-reload")
+        if was_running and self._has_restarted:
+            self.layout.manager.run("restart", SERVICE)
+
+    def _say_what_next(self, *, has_systemd: bool) -> None:
+        note, manager = self.changes.note, self.layout.manager
+        note(f"llamasup {__version__} is installed, to run as {self.account.name}.")
+        if not has_systemd:
+            note(f"No systemd answers here. Run `llamasup serve`, or later `{manager.command('enable', SERVICE)}`.")
+        elif rivals := switching.in_use(self.old_units):
+            note("The old units are still in use, and want the same ports and GPU.")
+            note(switching.how_to_switch(rivals, manager))
+        elif manager.is_running(SERVICE):
+            note("It is running. `llamasup status` shows what it does.")
+        else:
+            note(f"To start it: {manager.command('start', 'llamasup')}")
+        if self.old_units:
+            note(switching.how_to_go_back(self.old_units, manager))
+        if has_systemd and not self.layout.is_system:
+            note("To keep it running while you are logged out: loginctl enable-linger")
+
+
+def _make_as(account: Account, folder: Path) -> None:
+    with acting_as(account):
+        folder.mkdir(mode=0o700, parents=True)
+
+
+def _make_for(uid: int, gid: int, folder: Path) -> None:
+    folder.mkdir(mode=0o700)
+    os.chown(folder, uid, gid)

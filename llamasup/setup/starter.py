@@ -1,0 +1,82 @@
+"""Servers and presets for a machine that has none yet: each model goes where its weights fit."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamasup.config.units import show_size
+from llamasup.llama.build import Device
+from llamasup.llama.catalog import DEFAULT_VRAM_RESERVE
+from llamasup.llama.gguf_header import Header
+from llamasup.setup.draft import ServerDraft
+from llamasup.setup.survey import Found, section
+
+CONTEXT = 16384
+WEIGHTS_SHARE = 0.85  # of the memory; the context needs the rest, and `llamasup check` does the exact sum
+
+
+@dataclass(frozen=True)
+class Candidate:
+    found: Found
+    size_bytes: int
+    header: Header
+
+
+def starting_servers(
+    gpus: Sequence[Device], ram_bytes: int, candidates: Sequence[Candidate], example: str
+) -> list[ServerDraft]:
+    """`example` is the shipped preset file. All files start as it does, and one with no models is all of it."""
+    usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE
+    sections: dict[str, list[str]] = {"gpu": [], "cpu": []}
+    serving = set()
+    for name, candidate in zip(_names([candidate.found for candidate in candidates]), candidates, strict=True):
+        device = "gpu" if candidate.size_bytes <= usable_vram * WEIGHTS_SHARE else "cpu"
+        trouble = _trouble(candidate, ram_bytes if device == "cpu" else usable_vram)
+        remark = f"{show_size(candidate.size_bytes)} of weights{trouble}."
+        sections[device].append(section(name, _options(candidate), remark, is_off=bool(trouble)))
+        serving |= set() if trouble else {device}
+
+    def presets(device: str) -> str:
+        shared = example[: example.index("\n[", example.index("[*]"))]
+        needs_example = device not in serving and (device == "gpu" or not gpus)
+        return "\n".join([example if needs_example else shared, *sections[device]])
+
+    cards = " + ".join(f"{gpu.description}, {show_size(gpu.total_bytes)}" for gpu in gpus)
+    ram = f"{show_size(ram_bytes)} of RAM"
+    if not gpus:
+        return [ServerDraft("cpu", f"no GPU, {ram}", {"device": "cpu", "priority": "interactive"}, presets("cpu"))]
+    servers = [ServerDraft("gpu", cards, {"device": "gpu"}, presets("gpu"))]
+    if sections["cpu"]:
+        servers.append(ServerDraft("cpu", f"{ram}, for what the GPU cannot hold", {"device": "cpu"}, presets("cpu")))
+    return servers
+
+
+def _trouble(candidate: Candidate, memory_bytes: int) -> str:
+    if not candidate.header.architecture:
+        return ", but not a GGUF file that can be read"
+    return ", too much for this machine" if candidate.size_bytes > memory_bytes * WEIGHTS_SHARE else ""
+
+
+def _options(candidate: Candidate) -> dict[str, str]:
+    options = candidate.found.source
+    if 0 < candidate.header.context_length < CONTEXT:
+        options["c"] = str(candidate.header.context_length)
+    if candidate.header.values.get("pooling_type"):
+        options["embeddings"] = "true"
+    return options
+
+
+def _names(models: Sequence[Found]) -> list[str]:
+    """The repository's short name, or the file's where that would be the same for two."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[^\w.]+", "-", text.lower()).removesuffix("-gguf").strip("-") or "model"
+
+    short = [plain(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models]
+    names, times = [], Counter[str]()
+    for model, name in zip(models, short, strict=True):
+        name = name if short.count(name) == 1 else plain(model.stem)
+        times[name] += 1
+        names.append(name if times[name] == 1 else f"{name}-{times[name]}")
+    return names

@@ -1,0 +1,75 @@
+"""The GGUF files that are already on this machine."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.llama import hub
+
+
+@dataclass(frozen=True)
+class Found:
+    files: tuple[Path, ...]  # its shards
+    reference: hub.Reference | None = None  # if it is in a Hugging Face cache
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def stem(self) -> str:
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.files[0].name)
+
+    @property
+    def source(self) -> dict[str, str]:
+        """The options of a preset that name it."""
+        if not self.reference:
+            return {"model": str(self.files[0])}
+        if self.reference.file:
+            return {"hf": self.reference.repository, "hf-file": self.reference.file}
+        return {"hf": str(self.reference)}
+
+
+def in_cache(cache: Path) -> Iterator[Found]:
+    for folder in sorted(cache.glob("models--*--*")):
+        repository, seen = folder.name.removeprefix("models--").replace("--", "/", 1), set()
+        for snapshot in hub.snapshots(cache, repository):
+            for shards in _whole_models(snapshot.names):
+                if shards[0] not in seen:
+                    seen.add(shards[0])
+                    by_tag = hub.Reference(repository, hub.tag_of(shards[0]))
+                    is_clear = by_tag.choose(snapshot.names) == shards
+                    reference = by_tag if is_clear else hub.Reference(repository, by_tag.tag, shards[0])
+                    yield Found(tuple(snapshot.folder / shard for shard in shards), reference)
+
+
+def in_folder(folder: Path, depth: int) -> Iterator[Found]:
+    paths = (path for level in range(depth) for path in folder.glob("*/" * level + "*.gguf"))
+    names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+    return (Found(tuple(folder / shard for shard in shards)) for shards in _whole_models(names))
+
+
+def on_this_machine(home: Path, hub_cache: Path) -> list[Found]:
+    """Each model once, however many links lead to it."""
+    loose = (found for folder in ("models", ".cache/llama.cpp") for found in in_folder(home / folder, depth=3))
+    by_file: dict[Path, Found] = {}
+    for found in (*in_cache(hub_cache), *loose):
+        by_file.setdefault(found.files[0].resolve(), found)
+    return list(by_file.values())
+
+
+def section(name: str, options: dict[str, str], remark: str = "", *, is_off: bool = False) -> str:
+    """A preset. One that the format cannot hold is written as a comment, with the reason."""
+    if not all(text.isprintable() and not re.search(r"[;#]", text) for text in (name, *options.values())):
+        return f"; Left out, since a preset cannot hold a name with ';', '#' or a control character: {options!a}\n"
+    lines = [f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
+    return "".join([f"; {remark}\n" if remark else "", *(f"{'; ' if is_off else ''}{line}\n" for line in lines)])
+
+
+def _whole_models(names: Iterable[str]) -> Iterator[list[str]]:
+    """A download that was cut off lacks shards."""
+    known = set(names)
+    for name in hub.weights_among(known):
+        if (shards := hub.shards_of(name))[0] == name and known.issuperset(shards):
+            yield shards

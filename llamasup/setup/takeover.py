@@ -1,0 +1,200 @@
+"""Turns what hand-made units run into servers of ours. Their own files are only read."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.config.keys import read_keys
+from llamasup.config.text import read_text
+from llamasup.config.units import Address
+from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.llama.build import Build, find_build
+from llamasup.llama.environment import clean_environment
+from llamasup.llama.ini import SHARED, parse_ini
+from llamasup.llama.options import OptionTable
+from llamasup.llama.presets import RESERVED
+from llamasup.setup import old_presets, survey
+from llamasup.setup.account import SERVICE_PATH
+from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
+from llamasup.setup.handmade import Launch
+
+# llama.cpp takes the first that is set, and adds this to it.
+_CACHE_VARIABLES = {
+    "LLAMA_CACHE": "",
+    "HF_HUB_CACHE": "",
+    "HUGGINGFACE_HUB_CACHE": "",
+    "HF_HOME": "hub",
+    "XDG_CACHE_HOME": "huggingface/hub",
+    "HOME": ".cache/huggingface/hub",
+}
+_ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
+_NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file")
+_LLAMA_CPP_PORT, _LLAMA_CPP_MODELS_MAX, _NO_LIMIT = 8080, 4, 64
+
+
+@dataclass
+class Sorted:
+    """A command line and an environment, sorted into what llamasup decides and what it passes on."""
+
+    ours: dict[str, str] = field(default_factory=dict)
+    values: dict[str, str] = field(default_factory=dict)
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    left_behind: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Router:
+    unit: str
+    launch: Launch
+    build: Build
+    options: Sorted
+
+    @property
+    def address(self) -> Address:
+        host = self.options.ours.get("host", "127.0.0.1")
+        if host.endswith(".sock"):
+            raise self.launch.start.error("llamasup listens on ports only; give --host an address")
+        return Address(host, self.number("port", _LLAMA_CPP_PORT))
+
+    @property
+    def cache(self) -> Path:
+        variables = {"HOME": str(self.launch.user.home)} | self.launch.environment
+        name = next(name for name in _CACHE_VARIABLES if variables.get(name))
+        return self.launch.folder / variables[name] / _CACHE_VARIABLES[name]
+
+    @property
+    def keys(self) -> list[str]:
+        file = self.options.ours.get("api-key-file")
+        listed = self.options.ours.get("api-key", "").split(",")
+        return [*filter(None, map(str.strip, listed)), *read_keys(Path(file) if file else None)]
+
+    def number(self, option: str, default: int) -> int:
+        if not (text := self.options.ours.get(option, str(default))).isdecimal():
+            raise self.launch.start.error(f"--{option} is '{text}'; make it a number")
+        return int(text)
+
+
+def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
+    """`launches` are by the name of their unit."""
+    routers = [_read_router(unit, launch) for unit, launch in launches.items()]
+    addresses = [router.address for router in routers]
+    host = next((address.host for address in addresses if not address.is_loopback), addresses[0].host)
+    port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
+    keys = list(dict.fromkeys(key for router in routers for key in router.keys))
+    hub_cache = _hub_behind([router.cache for router in routers]) or default_hub
+    draft = Draft(routers[0].build.binary, hub_cache, [], Address(host, port), keys)
+    for router in routers:
+        draft.servers.append(_server(router, draft))
+        note(f"Taking over {router.unit}: {router.build.binary} on port {router.address.port}.")
+        if left_behind := [*router.launch.left_behind, *router.options.left_behind]:
+            note(f"Not taken over from {router.unit}: {', '.join(left_behind)}. See docs/install.md.")
+        if router.address.host != host:
+            note(f"Port {router.address.port} was on {router.address.host}. All of llamasup's ports are on {host}.")
+    return draft
+
+
+def sort_options(launch: Launch, table: OptionTable) -> Sorted:
+    result = Sorted()
+    for name, value in launch.environment.items():
+        if name in table and table[name].name in RESERVED | _ONE_MODEL:
+            result.ours[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
+        elif name in table and name.startswith("LLAMA_ARG_"):
+            result.env[name] = result.values[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
+        elif name not in _CACHE_VARIABLES and (name.startswith("LLAMA_") or _SECRET.search(name)):
+            result.left_behind.append(f"${name}")  # anyone may read the YAML
+        elif name not in _CACHE_VARIABLES:
+            result.env[name] = value
+    _sort_arguments(launch, table, result)
+    result.left_behind += [f"--{name}" for name in _NO_COUNTERPART if name in result.ours]
+    return result
+
+
+def _sort_arguments(launch: Launch, table: OptionTable, result: Sorted) -> None:
+    words = list(launch.arguments)
+    while words:
+        flag = words.pop(0)
+        if not flag.startswith("-") or (key := flag.lstrip("-").replace("_", "-")) not in table:
+            hint = did_you_mean(flag.lstrip("-"), table)
+            raise launch.start.error(f"this llama-server has no option {flag.partition('=')[0]}.{hint}")
+        option = table[key]
+        count = 0 if option.is_flag else 2 if option.takes_two_values else 1
+        if len(words) < count:
+            raise launch.start.error(f"{flag} needs a value")
+        values, words = [old_presets.absolute(option, word, launch.folder) for word in words[:count]], words[count:]
+        if option.name in RESERVED | _ONE_MODEL:
+            earlier = [result.ours["api-key"]] if option.name == "api-key" and "api-key" in result.ours else []
+            result.ours[option.name] = ",".join([*earlier, *values])
+        elif option.takes_two_values:
+            result.left_behind.append(flag)
+        else:
+            result.args += [flag, *values]
+            result.values[option.name] = "".join(values)
+
+
+def _read_router(unit: str, launch: Launch) -> _Router:
+    program = launch.folder / launch.program if "/" in launch.program else launch.program
+    found = shutil.which(program, path=launch.environment.get("PATH", SERVICE_PATH))
+    environment = {name: value for name, value in launch.environment.items() if not name.startswith("LLAMA_")}
+    try:
+        build = find_build(str(found or program), clean_environment() | environment)
+    except LlamasupError as error:
+        raise launch.start.error(f"{error} To start without this unit: --no-takeover.") from None
+    return _Router(unit, launch, build, sort_options(launch, build.options))
+
+
+def _server(router: _Router, draft: Draft) -> ServerDraft:
+    ours, table = router.options.ours, router.build.options
+    if ours.keys() & {"model", "hf-repo"}:
+        presets, models_max = old_presets.for_one_model({k: v for k, v in ours.items() if k in _ONE_MODEL}), 1
+    else:
+        file, folder = (Path(ours[name]) if name in ours else None for name in ("models-preset", "models-dir"))
+        presets = old_presets.copy_of(file, read_text(file), table, router.launch.folder) if file else ""
+        presets += old_presets.for_the_unnamed(presets, table, router.cache, folder)
+        models_max = router.number("models-max", _LLAMA_CPP_MODELS_MAX) or _NO_LIMIT
+    device = _device(router, presets)
+    settings: Values = {
+        "device": device,
+        "port": router.address.port,
+        "llama_server": router.build.binary != draft.llama_server and str(router.build.binary),
+        "hf_cache": _is_scoped(router.cache, draft) and str(router.cache),
+        "models_max": models_max != 1 and models_max,
+        "args": router.options.args,
+        "env": router.options.env,
+    }
+    settings = {key: value for key, value in settings.items() if value}
+    if device == "gpu" and not router.build.list_gpus():
+        settings["require_gpu"] = False
+    is_taken = any(server.name == device for server in draft.servers)
+    name = re.sub(r"[^A-Za-z0-9_.-]", "-", router.unit.removesuffix(".service")) if is_taken else device
+    return ServerDraft(name, f"taken over from {router.unit}", settings, presets)
+
+
+def _device(router: _Router, presets: str) -> str:
+    """A CPU server is one that keeps all its models off the GPU, or is named so and says nothing else."""
+    table, sections = router.build.options, parse_ini(Path(), presets).sections
+    own = {name: {table.canonical(e.key): e.value for e in section.entries} for name, section in sections.items()}
+    shared = own.pop(SHARED, {})
+    layers, device = table.canonical("ngl"), table.canonical("device")
+    models = [shared | options | router.options.values for options in own.values() or [{}]]
+    unsaid = "0" if "cpu" in router.unit else "auto"
+    return "cpu" if all(m.get(layers, unsaid) == "0" or m.get(device) == "none" for m in models) else "gpu"
+
+
+def _is_scoped(cache: Path, draft: Draft) -> bool:
+    is_taken = any(server.settings.get("hf_cache") == str(cache) for server in draft.servers)
+    return not is_taken and os.path.realpath(cache) != os.path.realpath(draft.hub_cache)
+
+
+def _hub_behind(caches: Sequence[Path]) -> Path | None:
+    """The cache that holds the weights: one that the units share, or else the one that their links lead to."""
+    if len(caches) > 1 and len(set(caches)) == 1:
+        return caches[0]
+    files = (found.files[0].resolve() for cache in caches for found in survey.in_cache(cache))
+    return next(
+        (folder.parent for file in files for folder in file.parents if folder.name.startswith("models--")), None
+    )

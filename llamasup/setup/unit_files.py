@@ -1,0 +1,79 @@
+"""The text of the installed units: the shipped files, and drop-ins with what is particular to this machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.config.units import Address
+from llamasup.setup.layout import SHIPPED_UNITS, Layout
+from llamasup.setup.unit_syntax import command_line, quoted
+
+SERVICE, SOCKET = "llamasup.service", "llamasup.socket"
+SYSTEM_SETTINGS, MACHINE_SETTINGS = f"{SERVICE}.d/10-system.conf", f"{SERVICE}.d/20-machine.conf"
+ADDRESSES = f"{SOCKET}.d/20-machine.conf"
+ALL_NAMES = (SERVICE, SOCKET, SYSTEM_SETTINGS, MACHINE_SETTINGS, ADDRESSES)
+MARK = "# Shipped with llamasup"
+
+_SHIPPED_COMMAND = "/usr/local/bin/llamasup"
+_HEAD = "# Written by `llamasup init --service` from the config and this machine. Run that again, and do not edit this."
+_CREDENTIAL_FOLDERS_SINCE = 251
+_STOP_MARGIN_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Machine:
+    command: Path
+    user: str
+    addresses: Sequence[Address]
+    drain_seconds: float = 0
+    groups: Sequence[str] = ()
+    writable: Sequence[Path] = ()
+    model_folders: Sequence[Path] = ()
+    gpu_modules: Sequence[str] = ()
+    nvidia_modprobe: str | None = None
+    credentials: Sequence[str] = ()
+    systemd_version: int = _CREDENTIAL_FOLDERS_SINCE
+
+
+def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
+    """By their path in the unit folder."""
+    service = _shipped(SERVICE)
+    if str(machine.command) != _SHIPPED_COMMAND:  # through env, since systemd refuses a program with quotes in its path
+        service = service.replace(_SHIPPED_COMMAND, command_line("/usr/bin/env", machine.command))
+    stop = f"TimeoutStopSec={machine.drain_seconds + _STOP_MARGIN_SECONDS:.0f}s"
+    listen = ["[Socket]", "ListenStream=", *(f"ListenStream={address}" for address in machine.addresses)]
+    files = {SERVICE: service, SOCKET: _shipped(SOCKET), ADDRESSES: _drop_in(listen)}
+    if layout.is_system:
+        settings = ["[Unit]", *_needs(machine), "", "[Service]", stop, *_rights(layout, machine)]
+        return files | {SYSTEM_SETTINGS: _shipped(SYSTEM_SETTINGS), MACHINE_SETTINGS: _drop_in(settings)}
+    service = service.replace("systemctl --system", "systemctl --user").replace("multi-user.target", "default.target")
+    return files | {SERVICE: service, MACHINE_SETTINGS: _drop_in(["[Service]", stop])}
+
+
+def _needs(machine: Machine) -> list[str]:
+    """DeviceAllow= covers only the drivers that are loaded when the service starts."""
+    drivers = " ".join(f"modprobe@{module}.service" for module in machine.gpu_modules)
+    mounts = [f"RequiresMountsFor={quoted(folder)}" for folder in machine.model_folders]
+    return [*mounts, *([f"Wants={drivers}", f"After={drivers}"] if drivers else [])]
+
+
+def _rights(layout: Layout, machine: Machine) -> list[str]:
+    lines = [f"User={machine.user}"]
+    if machine.groups:
+        lines.append(f"SupplementaryGroups={' '.join(machine.groups)}")
+    lines += [f"ReadWritePaths={quoted(f'-{path}')}" for path in machine.writable]
+    if machine.systemd_version >= _CREDENTIAL_FOLDERS_SINCE:
+        lines.append(f"LoadCredential=llamasup:{layout.credentials}")
+    else:
+        lines += [f"LoadCredential={name}:{layout.credentials / name}" for name in machine.credentials]
+    if machine.nvidia_modprobe:  # CUDA would have it make the device nodes, but the sandbox forbids setuid programs
+        lines.append(f"ExecStartPre=-+{command_line(machine.nvidia_modprobe, '-c', '0', '-u')}")
+    return lines
+
+
+def _shipped(name: str) -> str:
+    return (SHIPPED_UNITS / name).read_text(encoding="utf-8")
+
+
+def _drop_in(lines: list[str]) -> str:
+    return "\n".join([_HEAD, "", *lines, ""])
