@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the scripts at the top of the repository, from there.
+# Sourced by the scripts at the top of the repository.
 
 # Prints the first Python that is new enough and can make a virtual environment.
 find_python() {
@@ -14,7 +14,7 @@ find_python() {
     return 1
 }
 
-# Makes .venv hold this checkout with the given extras. Does nothing if it already does.
+# Makes .venv hold the checkout that we are in, with the given extras. Does nothing if it already does.
 checkout_venv() {
     local python stamp=".venv/installed-$1"
     if cmp -s pyproject.toml "$stamp"; then return; fi
@@ -23,4 +23,17 @@ checkout_venv() {
     [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
     .venv/bin/pip install --quiet --disable-pip-version-check --editable ".[$1]"
     cp pyproject.toml "$stamp"
+}
+
+# Makes a virtual environment that no longer needs the checkout: CHECKOUT VENV SCRATCH.
+# pip builds in the source folder, so it gets a copy, and root leaves nothing in the checkout.
+release_venv() {
+    local python
+    python=$(find_python) || return
+    echo "==> Installing Python packages into $2" >&2
+    mkdir "$3/source" &&
+        cp -r "$1"/{pyproject.toml,README.md,LICENSE,llamasup,presets,units} "$3/source" &&
+        chmod -R a+rX "$3/source" &&
+        "$python" -m venv "$2" >&2 &&
+        "$2/bin/python" -I -m pip install --quiet --disable-pip-version-check "$3/source" >&2
 }
