@@ -1,0 +1,236 @@
+"""Two real daemons under mixed load, while children, routers and daemons are killed or stopped at random.
+
+Daemons are killed only in the first two fifths, so that the rest shows whether memory and descriptors stay flat.
+The seed fixes the choices, though not how they interleave.
+"""
+
+import argparse
+import json
+import random
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from bench.workshop import scratch
+from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, gpu, presets, served_by
+from tests.rig.fleet import two_hosts
+from tests.rig.waiting import eventually, in_background, process_state
+
+NAMES = ("coder", "coder", "other", "third", "complete", "overnight")
+PROMPTS = ("Hello", "Tell me about rivers. " * 60)
+LONGEST_REQUEST = 180
+MOST_BATCHES_AT_ONCE = 4
+MEMORY_GROWTH, DESCRIPTOR_GROWTH = 1.1, 4
+
+
+def servers(version):
+    quick = {"stall_timeout": "3s", "max_wait": "2s"}
+    return {
+        "mi25": gpu(presets("other", "third", coder={"seed": version}), host="beast", **quick),
+        "xeon": cpu(presets("big"), host="beast", **quick),
+        "rx": gpu(presets("small"), host="athena", **quick),
+        "spare": cpu(presets("coder32"), host="athena", standby_for="beast", idle_unload="2s", **quick),
+    }
+
+
+class Soak:
+    def __init__(self, daemons, seed):
+        self.daemons, self.seed = daemons, seed
+        self.counts, self.faults = Counter(), []
+        self.batches = {}  # id: the daemon, and the number of lines
+        self._done = threading.Event()
+
+    def run(self, phase, seconds, *, may_kill_daemons):
+        self._done.clear()
+        steps = [*[self._ask] * 4, self._leave, self._submit, self._reload, self._count_residents]
+        steps.append(lambda dice: self._break_something(dice, may_kill_daemons))
+        workers = [in_background(self._repeat, step, f"{self.seed}/{phase}/{n}") for n, step in enumerate(steps)]
+        self._done.wait(seconds)
+        self._done.set()
+        for worker in workers:
+            worker.result(LONGEST_REQUEST)
+
+    def settle(self):
+        """With the load gone, all must come to rest and work. Returns each daemon's memory and descriptors."""
+        for name in set(NAMES):
+            for daemon in self.daemons:
+                eventually(lambda daemon=daemon, name=name: daemon.chat(name).status_code == 200, 120)
+        self._check_batches()
+        for daemon in self.daemons:
+            eventually(lambda daemon=daemon: served_by(daemon.chat("coder")) == "mi25/coder", 120)
+        for daemon in self.daemons:
+            daemon.admin("unload").raise_for_status()
+            eventually(lambda daemon=daemon: not daemon.children() and len(daemon.routers()) == 2)
+            assert (daemon.status()["running"], daemon.status()["waiting"]) == (0, 0)
+        processes = [psutil.Process(daemon.process.pid) for daemon in self.daemons]
+        return [(process.memory_info().rss / 2**20, _descriptors(process)) for process in processes]
+
+    def _repeat(self, step, seed):
+        dice = random.Random(seed)
+        while not self._done.is_set():
+            step(dice)
+
+    def _ask(self, dice):
+        daemon, tokens, is_stream = dice.choice(self.daemons), dice.randrange(1, 200), dice.random() < 0.7
+        options = {"stream": True, "stream_options": {"include_usage": True}} if is_stream else {}
+        began, ask = time.monotonic(), {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
+        try:
+            outcome = _judge(daemon.chat(**ask, **options), tokens, is_stream)
+        except httpx.TimeoutException:
+            outcome = None
+        except httpx.TransportError:
+            outcome = "error: connection lost"
+        if not outcome or time.monotonic() - began > LONGEST_REQUEST:
+            self.faults.append(f"a request for {ask['model']} on {daemon.host} hung, or ended short with no error")
+        self.counts[f"request {outcome}"] += 1
+        self._done.wait(dice.uniform(0, 0.6 if outcome == "whole" else 2))
+
+    def _leave(self, dice):
+        with suppress(OSError), self._chat_to_leave(dice):
+            self._done.wait(dice.uniform(0, 0.5))
+            self.counts["clients that left"] += 1
+        self._done.wait(dice.uniform(0, 3))
+
+    @contextmanager
+    def _chat_to_leave(self, dice):
+        daemon, body = (
+            dice.choice(self.daemons),
+            json.dumps(chat_body(dice.choice(NAMES), 1000, stream=dice.random() < 0.5)),
+        )
+        head = f"POST {CHAT_PATH} HTTP/1.1\r\nAuthorization: {daemon.http.headers['Authorization']}\r\n"
+        with daemon.connect(f"{head}Content-Length: {len(body)}", body.encode()):
+            yield
+
+    def _submit(self, dice):
+        daemon, count, body = dice.choice(self.daemons), dice.randrange(1, 30), chat_body("overnight", 20)
+        lines = [
+            json.dumps({"custom_id": str(n), "method": "POST", "url": CHAT_PATH, "body": body}) for n in range(count)
+        ]
+        with suppress(httpx.HTTPError):
+            listed = daemon.http.get("/v1/batches?limit=100").raise_for_status().json()["data"]
+            if sum(batch["status"] != "completed" for batch in listed) < MOST_BATCHES_AT_ONCE:
+                upload = daemon.http.post(
+                    "/v1/files", data={"purpose": "batch"}, files={"file": "\n".join(lines).encode()}
+                )
+                order = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": CHAT_PATH}
+                created = daemon.http.post("/v1/batches", json=order | {"completion_window": "24h"})
+                self.batches[created.raise_for_status().json()["id"]] = daemon, count
+        self._done.wait(dice.uniform(2, 10))
+
+    def _check_batches(self):
+        while self.batches:
+            batch_id, (daemon, count) = self.batches.popitem()
+            read = lambda: daemon.http.get(f"/v1/batches/{batch_id}").json()  # noqa: B023, E731
+            eventually(lambda: read()["status"] == "completed", 180)  # noqa: B023
+            ids = []
+            for kind in ("output", "error"):
+                if file_id := read()[f"{kind}_file_id"]:
+                    lines = daemon.http.get(f"/v1/files/{file_id}/content").content.splitlines()
+                    ids += [int(json.loads(line)["custom_id"]) for line in lines]
+                    self.counts[f"batch lines in an {kind} file"] += len(lines)
+            if sorted(ids) != list(range(count)):
+                self.faults.append(f"{batch_id} does not have each of its {count} lines once: {sorted(ids)}")
+
+    def _reload(self, dice):
+        daemon, version = dice.choice(self.daemons), dice.randrange(1000)
+        good = daemon.folder / "mi25.ini"
+        draft = good.with_suffix(".draft")
+        draft.write_text(servers(version)["mi25"]["presets"])
+        draft.replace(good)
+        with suppress(httpx.TransportError):
+            self.counts["reloads"] += daemon.admin("reload").status_code == 200
+        self._done.wait(dice.uniform(3, 15))
+
+    def _count_residents(self, dice):
+        for daemon in self.daemons:
+            by_server = {}
+            for child in daemon.children():
+                with suppress(psutil.Error):
+                    by_server.setdefault(Path(child.cwd()).name.partition("-")[0], []).append(child.pid)
+            for server, pids in by_server.items():  # looked at again, since a scan is not one moment
+                if sum(process_state(pid) != "gone" for pid in pids) > 1:
+                    self.faults.append(f"{server} had {len(pids)} models at once")
+        self._done.wait(0.1)
+
+    def _break_something(self, dice, may_kill_daemons):
+        daemon, kind = dice.choice(self.daemons), dice.choice(["children", "children", "routers", "daemon"])
+        number = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+        if kind != "daemon":
+            victims = getattr(daemon, kind)()
+            with suppress(psutil.Error, IndexError):
+                dice.choice(victims).send_signal(number)
+                self.counts[f"{number.name} to {kind}"] += 1
+        elif number == signal.SIGSTOP or not may_kill_daemons:
+            daemon.process.send_signal(signal.SIGSTOP)
+            time.sleep(dice.uniform(0.5, 5))
+            daemon.process.send_signal(signal.SIGCONT)
+            self.counts["SIGSTOP to daemons"] += 1
+        else:
+            daemon.process.send_signal(number)
+            daemon.process.wait(60)
+            eventually(lambda: not daemon.processes(), 10)
+            daemon.start()
+            self.counts[f"{number.name} to daemons"] += 1
+        self._done.wait(dice.uniform(1, 7))
+
+
+def _judge(reply, tokens, is_stream):
+    """`whole`, an error that a client can see, or nothing."""
+    texts = [line[6:] for line in reply.content.splitlines() if line.startswith(b"data: ")] if is_stream else []
+    is_ended = texts[-1:] == [b"[DONE]"] or not is_stream
+    last = json.loads((texts[:-1] if is_ended else texts)[-1] if texts else reply.content)
+    if "error" in last and (reply.status_code != 200 or is_stream):
+        return f"error: {last['error']['code']}"
+    return "whole" if is_ended and last["usage"]["completion_tokens"] == tokens else None
+
+
+def _descriptors(process):
+    """Without the connections that are kept for reuse, which come and go."""
+    return process.num_fds() - len(process.net_connections("tcp"))
+
+
+def main(minutes, seed):
+    with scratch() as folder, ExitStack() as stack:
+        config = {
+            "servers": servers(0),
+            "drain_timeout": "5s",
+            "keep_alive": "5s",
+            "pause": {"linger": "300ms", "patience": "5s"},
+        }
+        daemons = two_hosts(lambda **own: stack.enter_context(Daemon(folder / own["host"], **own)), **config)
+        soak, seconds = Soak(daemons, seed), 60 * minutes
+        try:
+            soak.run("kills", 0.4 * seconds, may_kill_daemons=True)
+            soak.run("warming", 0.2 * seconds, may_kill_daemons=False)
+            before = soak.settle()
+            soak.run("steady", 0.4 * seconds, may_kill_daemons=False)
+            after = soak.settle()
+        except BaseException:
+            for daemon in daemons:
+                print(f"--- {daemon.host}\n{daemon.log[-6000:]}", file=sys.stderr)
+            raise
+        for daemon, (old_mib, old_fds), (new_mib, new_fds) in zip(daemons, before, after, strict=True):
+            print(f"{daemon.host}: {old_mib:.1f} to {new_mib:.1f} MiB, {old_fds} to {new_fds} descriptors")
+            if new_mib > old_mib * MEMORY_GROWTH or new_fds > old_fds + DESCRIPTOR_GROWTH:
+                soak.faults.append(f"{daemon.host} grew")
+            if daemon.stop() != 0 or daemon.processes():
+                soak.faults.append(f"{daemon.host} did not stop cleanly")
+            soak.faults += [f"{daemon.host} logged a bug: {text[:3000]}" for text in daemon.log.split("Traceback")[1:2]]
+    for name, count in sorted(soak.counts.items()):
+        print(f"{count:7} {name}")
+    print("\n".join(soak.faults) or "No fault.")
+    return not soak.faults and soak.counts["request whole"] > 0
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=1)
+    parser.add_argument("--seed", type=int, default=1)
+    sys.exit(0 if main(**vars(parser.parse_args())) else 1)
