@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -44,7 +44,7 @@ class Soak:
     def __init__(self, daemons, seed):
         self.daemons, self.seed = daemons, seed
         self.counts, self.faults = Counter(), []
-        self.batches = {}  # id: the daemon, and the number of lines
+        self.batches = []
         self._done = threading.Event()
 
     def run(self, phase, seconds, *, may_kill_daemons):
@@ -62,7 +62,8 @@ class Soak:
         for name in set(NAMES):
             for daemon in self.daemons:
                 eventually(lambda daemon=daemon, name=name: daemon.chat(name).status_code == 200, 120)
-        self._check_batches()
+        while self.batches:
+            self._check_batch(*self.batches.pop())
         for daemon in self.daemons:
             eventually(lambda daemon=daemon: served_by(daemon.chat("coder")) == "mi25/coder", 120)
         for daemon in self.daemons:
@@ -93,20 +94,11 @@ class Soak:
         self._done.wait(dice.uniform(0, 0.6 if outcome == "whole" else 2))
 
     def _leave(self, dice):
-        with suppress(OSError), self._chat_to_leave(dice):
+        daemon = dice.choice(self.daemons)
+        with suppress(OSError), daemon.unread_chat(dice.choice(NAMES), 1000, stream=dice.random() < 0.5):
             self._done.wait(dice.uniform(0, 0.5))
             self.counts["clients that left"] += 1
         self._done.wait(dice.uniform(0, 3))
-
-    @contextmanager
-    def _chat_to_leave(self, dice):
-        daemon, body = (
-            dice.choice(self.daemons),
-            json.dumps(chat_body(dice.choice(NAMES), 1000, stream=dice.random() < 0.5)),
-        )
-        head = f"POST {CHAT_PATH} HTTP/1.1\r\nAuthorization: {daemon.http.headers['Authorization']}\r\n"
-        with daemon.connect(f"{head}Content-Length: {len(body)}", body.encode()):
-            yield
 
     def _submit(self, dice):
         daemon, count, body = dice.choice(self.daemons), dice.randrange(1, 30), chat_body("overnight", 20)
@@ -121,22 +113,22 @@ class Soak:
                 )
                 order = {"input_file_id": upload.raise_for_status().json()["id"], "endpoint": CHAT_PATH}
                 created = daemon.http.post("/v1/batches", json=order | {"completion_window": "24h"})
-                self.batches[created.raise_for_status().json()["id"]] = daemon, count
+                self.batches.append((created.raise_for_status().json()["id"], daemon, count))
         self._done.wait(dice.uniform(2, 10))
 
-    def _check_batches(self):
-        while self.batches:
-            batch_id, (daemon, count) = self.batches.popitem()
-            read = lambda: daemon.http.get(f"/v1/batches/{batch_id}").json()  # noqa: B023, E731
-            eventually(lambda: read()["status"] == "completed", 180)  # noqa: B023
-            ids = []
-            for kind in ("output", "error"):
-                if file_id := read()[f"{kind}_file_id"]:
-                    lines = daemon.http.get(f"/v1/files/{file_id}/content").content.splitlines()
-                    ids += [int(json.loads(line)["custom_id"]) for line in lines]
-                    self.counts[f"batch lines in an {kind} file"] += len(lines)
-            if sorted(ids) != list(range(count)):
-                self.faults.append(f"{batch_id} does not have each of its {count} lines once: {sorted(ids)}")
+    def _check_batch(self, batch_id, daemon, count):
+        def completed():
+            batch = daemon.http.get(f"/v1/batches/{batch_id}").json()
+            return batch["status"] == "completed" and batch
+
+        batch, ids = eventually(completed, 180), []
+        for kind in ("output", "error"):
+            if file_id := batch[f"{kind}_file_id"]:
+                lines = daemon.http.get(f"/v1/files/{file_id}/content").content.splitlines()
+                ids += [int(json.loads(line)["custom_id"]) for line in lines]
+                self.counts[f"batch lines in an {kind} file"] += len(lines)
+        if sorted(ids) != list(range(count)):
+            self.faults.append(f"{batch_id} does not have each of its {count} lines once: {sorted(ids)}")
 
     def _reload(self, dice):
         daemon, version = dice.choice(self.daemons), dice.randrange(1000)

@@ -7,7 +7,7 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from llamasup.api.intake import SLOWEST_BYTES_PER_SECOND
-from llamasup.api.replies import json_reply
+from llamasup.api.replies import json_reply, printable
 from llamasup.batch.files import MAX_FILES, Files, Upload
 from llamasup.batch.objects import KEPT_SECONDS, File
 from llamasup.batch.runner import Runner
@@ -58,7 +58,7 @@ class FileRoutes:
         order, (after, limit) = request.query.get("order", "desc"), page_wanted(request, MAX_FILES, MAX_FILES)
         if order not in ("asc", "desc"):
             raise Refusal(Code.BAD_REQUEST, "order must be asc or desc.")
-        purpose = _printable(request.query.get("purpose", "")) or None
+        purpose = printable(request.query.get("purpose", "")) or None
         files = await self._files.page(purpose, after, limit + 1, newest_first=order == "desc")
         return page_reply(list(map(file_object, files)), limit)
 
@@ -115,7 +115,7 @@ class _Form:
             await self._files.append(self._upload, piece)
             earned_until = self._started + self._upload.bytes / SLOWEST_BYTES_PER_SECOND
             self._deadline.reschedule(min(earned_until, self._loop.time()) + self._timeout)
-        return _printable(part.filename or "upload")[:MAX_FIELD_BYTES]
+        return printable(part.filename or "upload")[:MAX_FIELD_BYTES]
 
 
 async def _read_field(part: BodyPartReader) -> str:
@@ -140,13 +140,13 @@ async def send_jsonl(request: web.Request, pieces: AsyncIterator[bytes], size: i
 
 
 def id_in(request: web.Request) -> str:
-    return _printable(request.match_info["id"])
+    return printable(request.match_info["id"])
 
 
 def page_wanted(request: web.Request, default: int, most: int) -> tuple[str | None, int]:
     """Its `after` and its `limit`."""
     limit = _whole_number("limit", request.query.get("limit", str(default)), 1, most)
-    return _printable(request.query.get("after", "")) or None, limit
+    return printable(request.query.get("after", "")) or None, limit
 
 
 def page_reply(items: list[Json], limit: int) -> web.Response:
@@ -160,8 +160,3 @@ def _whole_number(name: str, text: str, least: int, most: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
         raise Refusal(Code.BAD_REQUEST, f"{name} must be a whole number from {least} to {most}.")
     return int(text)
-
-
-def _printable(text: str) -> str:
-    """aiohttp keeps bytes that are not UTF-8 as surrogates, which neither SQLite nor JSON can hold."""
-    return text.encode(errors="replace").decode()

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from llamasup.api.intake import Intake
 from llamasup.api.outlet import Outlet
+from llamasup.api.replies import printable
 from llamasup.config.routes import CANONICAL_PATHS
 from llamasup.config.schema import Priority
 from llamasup.dispatch.body import read_form, read_json
@@ -55,7 +56,7 @@ class Inference:
             body,
             Trace(client=request.remote or ""),
             {name: _ascii(headers[name]) for name in _PASSED_ON if name in headers},
-            pool=_printable(headers.get(config.pool_header, "")).strip() or None if config.pool_header else None,
+            pool=printable(headers.get(config.pool_header, "")).strip() or None if config.pool_header else None,
             server=self._server,
             priority=_priority(headers.get(PRIORITY_HEADER)),
             conversation=next((headers[name] for name in _CONVERSATION_HEADERS if name in headers), None),
@@ -87,8 +88,3 @@ def _take_forwarded(call: Call, request: web.Request) -> None:
 
 def _ascii(text: str) -> str:
     return text.encode("ascii", errors="replace").decode()
-
-
-def _printable(text: str) -> str:
-    """aiohttp keeps the bytes of a header that is not UTF-8 as surrogates, which nothing else can write."""
-    return text.encode(errors="replace").decode()

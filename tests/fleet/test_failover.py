@@ -75,6 +75,15 @@ def test_waiting_requests_move_and_a_begun_stream_is_not_replayed(fleet):
     assert served_by(waiting.result()) == "spare/coder32"
 
 
+def test_a_client_that_leaves_frees_its_place_on_the_other_host(fleet):
+    beast, athena = fleet(coder={"parallel": 1})
+    with athena.stream("coder"):
+        with athena.unread_chat("coder"):
+            beast.wait_for_queue(1)
+        beast.wait_for_queue(0)
+    eventually(lambda: beast.status()["running"] == 0)
+
+
 def test_a_failed_load_takes_down_only_its_own_target(fleet, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
     beast, athena = fleet(coder={"model": tmp_path / "bad.gguf"})

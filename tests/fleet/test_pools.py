@@ -63,6 +63,21 @@ def test_a_busy_tier_is_waited_for_unless_the_pool_spills(start, upstream):
     assert first.most_in_flight == 2
 
 
+def test_a_client_that_leaves_the_line_for_a_key_is_never_sent_on(start, upstream):
+    up = upstream(hold_until(released := threading.Event()))
+    daemon = start(servers={"a": up.server(parallel=1)})
+    first = in_background(daemon.chat, "a/m")
+    eventually(lambda: up.seen)
+    with daemon.unread_chat("a/m", prompt="left"):
+        daemon.wait_for_queue(1)
+        behind = in_background(daemon.chat, "a/m")
+        daemon.wait_for_queue(2)
+    daemon.wait_for_queue(1)
+    released.set()
+    assert served_by(first.result()) == served_by(behind.result()) == "a/m"
+    assert len(up.seen) == 2
+
+
 def test_a_request_in_a_real_queue_spills_too(start, upstream):
     servers = {"gpu": gpu(presets(a={"parallel": 1})), "b": upstream().server()}
     daemon = start(servers=servers, pools={"p": {"use": ["gpu/a", "b/m"], "spill_after": "200ms"}})

@@ -75,6 +75,17 @@ def test_memory_held_by_another_program_is_named_and_nothing_is_evicted(start, v
     assert daemon.pid("gpu/tiny") == pid
 
 
+def test_a_client_that_leaves_while_memory_is_awaited_causes_no_load(start, vulkan, card):
+    daemon = start(servers={"gpu": vulkan(presets("a", "b"), vram_wait="1m")}, env=card.env)
+    card.set(used_mib=2048)
+    with daemon.unread_chat("a"):
+        eventually(lambda: [waiter["code"] for waiter in daemon.status()["queue"]] == ["memory"])
+    daemon.wait_for_queue(0)
+    card.set(used_mib=0)
+    daemon.admin("load", model="b").raise_for_status()
+    assert "gpu/a: loading" not in daemon.log
+
+
 def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card):
     models = presets("a", "b")
     daemon = start(servers={"gpu": vulkan(models, vram_reserve="100MiB", vram_wait="100ms")}, env=card.env)

@@ -181,7 +181,12 @@ class Daemon:
     def connect(self, head=None, body=b""):
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=45)
         if head:
-            connection.sendall(f"{head}\r\nHost: localhost\r\n\r\n".encode() + body)
+            key = (
+                f"\r\nAuthorization: {self.http.headers['Authorization']}"
+                if "Authorization" in self.http.headers
+                else ""
+            )
+            connection.sendall(f"{head}{key}\r\nHost: localhost\r\n\r\n".encode() + body)
         return connection
 
     def processes(self):

@@ -113,8 +113,8 @@ class Upstream:
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
         try:
             return await self.behaviour(request, seen)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, ConnectionError):
             seen.was_abandoned = True
-            raise
+            raise asyncio.CancelledError from None
         finally:
             self.in_flight -= 1
