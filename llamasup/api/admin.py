@@ -10,7 +10,7 @@ from aiohttp import web
 from llamasup.api.intake import Intake
 from llamasup.api.replies import json_reply
 from llamasup.config.units import parse_duration
-from llamasup.dispatch import steering
+from llamasup.dispatch import probing, steering
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.peers import HEARTBEAT_PATH
 from llamasup.dispatch.status import Json, heartbeat, pause_status
@@ -62,6 +62,8 @@ class Admin:
             web.post("/admin/resume", self._resume),
             web.post("/admin/divert", self._divert),
             web.post("/admin/maintenance", self._maintenance),
+            web.get("/admin/probe", self._survey),
+            web.post("/admin/probe", self._probe),
         ]
 
     async def _status(self, request: web.Request) -> web.Response:
@@ -107,3 +109,9 @@ class Admin:
         fields = await self._intake.fields(request, _Maintenance)
         await steering.set_maintenance(self._fleet, fields.target, is_on=fields.on)
         return json_reply({"maintenance": sorted(self._fleet.overrides.maintenance)})
+
+    async def _survey(self, request: web.Request) -> web.Response:
+        return json_reply(probing.survey(self._dispatcher, request.query.get("name")))
+
+    async def _probe(self, request: web.Request) -> web.Response:
+        return json_reply(await probing.ask(self._dispatcher, await self._intake.fields(request, probing.Question)))
