@@ -6,7 +6,23 @@ from typing import Annotated
 import typer
 
 from llamasup import __version__
-from llamasup.cli import check, divert, load, maintenance, pause, presets, pull, reload, serve, status
+from llamasup.cli import (
+    batch,
+    check,
+    connect,
+    divert,
+    init,
+    load,
+    maintenance,
+    pause,
+    presets,
+    probe,
+    pull,
+    reload,
+    schema,
+    serve,
+    status,
+)
 from llamasup.cli.output import fail
 from llamasup.errors import LlamasupError
 
@@ -32,11 +48,14 @@ def _llamasup(
 
 
 for _command in (
+    init.init,
     serve.serve,
     check.check,
     presets.presets,
     pull.pull,
     status.status,
+    connect.connect,
+    probe.probe,
     reload.reload,
     load.load,
     load.unload,
@@ -44,8 +63,10 @@ for _command in (
     pause.resume,
     divert.divert,
     maintenance.maintenance,
+    schema.schema,
 ):
     app.command()(_command)
+app.add_typer(batch.app, name="batch")
 
 
 def main() -> None:

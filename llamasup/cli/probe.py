@@ -1,0 +1,147 @@
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from llamasup.cli.client import Client
+from llamasup.cli.options import AsJson, ConfigFile, Url
+from llamasup.cli.output import print_json, say
+from llamasup.cli.timeouts import read_timeout
+from llamasup.errors import LlamasupError
+from llamasup.system.logs import one_line
+
+if TYPE_CHECKING:
+    from llamasup.cli.probes.agreement import Agreement
+    from llamasup.cli.probes.jobs import Job
+
+Json = dict[str, Any]
+MAX_NAMES = 4
+LONGEST_TIMEOUT = 3600
+CHECK_TIMEOUT, WORK_TIMEOUT = "30s", "10m"  # a long prompt on a CPU is minutes of silence
+SIZE, REPS, MEASURED_TOKENS, COMPARED_TOKENS = 256, 10, 128, 1024
+
+
+class Kind(StrEnum):
+    CHAT = "chat"
+    EMBEDDINGS = "embeddings"
+    RERANK = "rerank"
+
+
+def _count(most: int, text: str) -> Any:
+    return typer.Option(min=1, max=most, metavar="N", help=text)
+
+
+def probe(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[POOL|TARGET]...", help="Default: every target.", show_default=False)
+    ] = None,
+    size: Annotated[int | None, _count(200_000, f"Measure, with prompts of about N tokens. Default: {SIZE}.")] = None,
+    reps: Annotated[int | None, _count(10_000, f"Measure N requests. Default: {REPS}, or two rounds.")] = None,
+    concurrency: Annotated[int | None, _count(256, "Measure, with N requests at a time. Default: 1.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Show the answers to these prompts, one a line, side by side.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, _count(32_768, f"Of an answer. Default: {MEASURED_TOKENS}, or {COMPARED_TOKENS} with --prompts.")
+    ] = None,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The longest silence. Default: 30s, or 10m for real work.")
+    ] = None,
+    kind: Annotated[Kind | None, typer.Option(help="The request to send. Default: what the preset is for.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Allow the evictions and cloud calls it names.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what the probe would set off.")] = False,
+    url: Url = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check that targets answer, measure them, or compare their answers."""
+    from llamasup.cli.probes.jobs import Check, Compare, Measure
+    from llamasup.cli.probes.prompts import read_prompts
+
+    names = list(dict.fromkeys(names or ()))
+    measures = bool(size or reps or concurrency or (max_tokens and not prompts))
+    if prompts and (measures or kind):
+        raise typer.BadParameter("--prompts does not go with --size, --reps, --concurrency or --kind")
+    if len(names) > MAX_NAMES or ((measures or prompts) and not names):
+        raise typer.BadParameter(f"name between 1 and {MAX_NAMES} pools or targets")
+    patience = read_timeout(timeout or (WORK_TIMEOUT if measures or prompts else CHECK_TIMEOUT), LONGEST_TIMEOUT)
+    job: Job = Compare(names, read_prompts(prompts), max_tokens or COMPARED_TOKENS) if prompts else Check(kind)
+
+    client = Client(url, config)
+    surveys = {name: client.get("/admin/probe", name=name) for name in names} or {"": client.get("/admin/probe")}
+    agreement = _agree(surveys, is_given=yes, may_ask=not (dry_run or as_json))
+    if dry_run:
+        _show_intent(agreement, as_json=as_json)
+        return
+    if measures or prompts:
+        _warn_of_gaps(agreement, surveys)
+    if measures:
+        kinds = {name: kind or survey["targets"][0]["kind"] for name, survey in surveys.items()}
+        reps = reps or max(REPS, 2 * (concurrency or 1))
+        job = Measure(kinds, size or SIZE, max_tokens or MEASURED_TOKENS, reps, min(concurrency or 1, reps))
+    raise typer.Exit(0 if _run(job, client, agreement, patience, as_json=as_json) else 1)
+
+
+def _agree(surveys: Mapping[str, Json], *, is_given: bool, may_ask: bool) -> "Agreement":
+    """Says what the probe would set off, before anything is sent."""
+    from llamasup.cli.probes.agreement import Outlook, propose
+
+    outlooks = [Outlook.from_json(target) for survey in surveys.values() for target in survey["targets"]]
+    if not outlooks:
+        raise LlamasupError("this daemon has no model and no pool to probe")
+    named = {survey["targets"][0]["target"] for name, survey in surveys.items() if name and name not in survey["pools"]}
+    agreement = propose(outlooks, named=named, may_load="" not in surveys)
+    for notice in agreement.notices:
+        _tell(notice)
+    if agreement.costly and may_ask and not is_given and sys.stdin.isatty() and sys.stderr.isatty():
+        is_given = typer.confirm("Allow that? Otherwise those targets are left out", err=True)
+    return replace(agreement, is_given=is_given)
+
+
+def _show_intent(agreement: "Agreement", *, as_json: bool) -> None:
+    if as_json:
+        print_json({"would_ask": agreement.terms, **_said(agreement)})
+        return
+    for target in agreement.terms:
+        say(f"{target} would be asked.")
+    for target, why in agreement.left_out.items():
+        say(f"{target} would be left out: {why}.")
+
+
+def _warn_of_gaps(agreement: "Agreement", surveys: Mapping[str, Json]) -> None:
+    left_out = agreement.left_out
+    for name, survey in surveys.items():
+        if all(each["target"] in left_out for each in survey["targets"]):
+            reasons = "; ".join(f"{each['target']}: {left_out[each['target']]}" for each in survey["targets"])
+            raise LlamasupError(f"nothing of {name} may be asked ({reasons})")
+    for target, why in left_out.items():
+        _tell(f"{target} is left out: {why}.")
+
+
+def _run(job: "Job", client: Client, agreement: "Agreement", patience: float, *, as_json: bool) -> bool:
+    import asyncio
+
+    from llamasup.cli.probes.asking import asking
+
+    async def work() -> list[Json]:
+        async with asking(client, agreement, patience) as ask:
+            return await job.run(ask, agreement)
+
+    results = asyncio.run(work())
+    if as_json:
+        print_json({"ok": job.is_fine(results), **_said(agreement), job.key: results})
+    else:
+        job.show(results)
+    return job.is_fine(results)
+
+
+def _said(agreement: "Agreement") -> Json:
+    return {"notices": agreement.notices, "left_out": agreement.left_out}
+
+
+def _tell(text: str) -> None:
+    print(one_line(text), file=sys.stderr)

@@ -1,0 +1,34 @@
+"""Puts questions to the daemon, many at a time. Ctrl-C closes their connections, which ends their work."""
+
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+import httpx
+
+from llamasup.cli.client import Client
+from llamasup.cli.probes.agreement import Agreement, Json
+
+
+class Ask(Protocol):
+    def __call__(self, name: str, **fields: object) -> Awaitable[Json]: ...
+
+
+@asynccontextmanager
+async def asking(client: Client, agreement: Agreement, patience: float) -> AsyncIterator[Ask]:
+    terms = {"agreed": agreement.terms, "timeout": patience}
+    async with httpx.AsyncClient(
+        base_url=client.url,
+        headers=client.http.headers,
+        timeout=client.http.timeout,
+        limits=httpx.Limits(max_connections=None),
+        trust_env=False,
+        verify=client.url.startswith("https"),
+    ) as http:
+
+        async def ask(name: str, **fields: object) -> Json:
+            with client.reaching():
+                sample: Json = client.read(await http.post("/admin/probe", json={"name": name, **terms, **fields}))
+            return sample
+
+        yield ask

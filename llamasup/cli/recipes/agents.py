@@ -1,0 +1,104 @@
+"""Settings for coding agents. Their side jobs go to the main model too, since another would cost a swap each time."""
+
+from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer
+from llamasup.cli.recipes.snippets import Snippet, as_exports, as_json, as_toml, as_yaml, known
+
+BACKGROUND_TIMEOUT = 12 * 3600  # background work can stay frozen for a whole working day
+
+
+def dsh(offer: Offer) -> list[Snippet]:
+    def provider(title: str, priority: str, seconds: int) -> dict[str, object]:
+        placeholder = None if offer.needs_key else f"Bearer {NO_KEY}"
+        return known(
+            displayName=title,
+            api="openai-completions",
+            baseURL=offer.api,
+            apiKeyEnv=KEY_VARIABLE if offer.needs_key else None,
+            headers={"X-Llamasup-Priority": priority} | known(Authorization=placeholder),
+            compat={"supportsDeveloperRole": False, "maxTokensField": "max_tokens"},
+            cacheRetention="long",  # names the conversation in each request, which keeps it near its prompt cache
+            timeoutMs=seconds * 1000,
+            streamIdleTimeoutMs=seconds * 1000,  # keep-alives do not reset this timer
+            models=[known(id=m.name, contextWindow=m.context, maxTokens=m.answer_tokens) for m in offer.chat_models],
+        )
+
+    providers = {
+        "llamasup": provider("llamasup", "interactive", offer.timeout),
+        "llamasup-background": provider("llamasup (background)", "background", max(offer.timeout, BACKGROUND_TIMEOUT)),
+    }
+    note = "This adds two providers. DSH's default model stays as it is."
+    return [Snippet("yaml", as_yaml({"llm-pi-ai": {"providers": providers}}), "~/.dsh/settings.yaml", (note,))]
+
+
+def codex(offer: Offer) -> list[Snippet]:
+    main = offer.main
+    choice = known(
+        model=main.name,
+        model_provider="llamasup",
+        model_context_window=main.context,
+        model_auto_compact_token_limit=main.context and main.context - (main.answer_tokens or 0),
+        web_search="disabled",  # a tool that only OpenAI's servers have
+    )
+    provider = known(
+        name="llamasup",
+        base_url=offer.api,
+        wire_api="responses",
+        env_key=KEY_VARIABLE if offer.needs_key else None,
+        stream_idle_timeout_ms=offer.timeout * 1000,
+    )
+    text = f"{as_toml(choice)}\n[model_providers.llamasup]\n{as_toml(provider)}"
+    return [Snippet("toml", text, "~/.codex/config.toml", ("The first block goes above any [table] of that file.",))]
+
+
+def claude_code(offer: Offer) -> list[Snippet]:
+    main, milliseconds = offer.main, offer.timeout * 1000
+    variables = known(
+        ANTHROPIC_BASE_URL=offer.url,
+        ANTHROPIC_MODEL=main.name,
+        **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": main.name for tier in ("OPUS", "SONNET", "HAIKU")},
+        CLAUDE_CODE_SUBAGENT_MODEL=main.name,
+        CLAUDE_CODE_MAX_CONTEXT_TOKENS=main.context,
+        CLAUDE_CODE_MAX_OUTPUT_TOKENS=main.answer_tokens,
+        CLAUDE_CODE_ATTRIBUTION_HEADER=0,  # it starts the prompt and keeps changing, which defeats the prompt cache
+        API_TIMEOUT_MS=milliseconds,
+        CLAUDE_STREAM_IDLE_TIMEOUT_MS=milliseconds,
+    )
+    return [Snippet("shell", as_exports(offer, "ANTHROPIC_AUTH_TOKEN", variables))]
+
+
+def opencode(offer: Offer) -> list[Snippet]:
+    models = {
+        model.name: known(
+            name=model.name, limit=model.context and {"context": model.context, "output": model.answer_tokens}
+        )
+        for model in offer.chat_models
+    }
+    options = {
+        "baseURL": offer.api,
+        "apiKey": f"{{env:{KEY_VARIABLE}}}" if offer.needs_key else NO_KEY,
+        "headerTimeout": offer.timeout * 1000,
+        "chunkTimeout": offer.timeout * 1000,
+    }
+    provider = {"npm": "@ai-sdk/openai-compatible", "name": "llamasup", "options": options, "models": models}
+    main = f"llamasup/{offer.main.name}"
+    settings = {"model": main, "small_model": main, "provider": {"llamasup": provider}}
+    return [Snippet("jsonc", as_json(settings), "~/.config/opencode/opencode.jsonc")]
+
+
+def aider(offer: Offer) -> list[Snippet]:
+    main = f"openai/{offer.main.name}"
+    settings = {"model": main, "weak-model": main, "openai-api-base": offer.api, "timeout": offer.timeout}
+    sizes = {
+        f"openai/{model.name}": known(
+            litellm_provider="openai",
+            mode="chat",
+            max_input_tokens=model.context and model.context - (model.answer_tokens or 0),
+            max_output_tokens=model.answer_tokens,
+        )
+        for model in offer.chat_models
+    }
+    return [
+        Snippet("yaml", as_yaml(settings), "~/.aider.conf.yml"),
+        Snippet("json", as_json(sizes), "~/.aider.model.metadata.json"),
+        Snippet("shell", as_exports(offer, "AIDER_OPENAI_API_KEY", {})),
+    ]

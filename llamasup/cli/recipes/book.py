@@ -1,0 +1,61 @@
+"""Every client that `connect` knows, and what it must be warned of."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from llamasup.cli.recipes import agents, sdks, tools
+from llamasup.cli.recipes.offer import KEY_VARIABLE, Model, Offer
+from llamasup.cli.recipes.snippets import Snippet
+
+AGENT_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class Recipe:
+    write: Callable[[Offer], list[Snippet]]
+    lists_models: bool = False
+    needs_context: bool = False  # it guesses a large one otherwise, and overflows
+    is_agent: bool = False  # its own instructions and tools fill much of a small context
+    completes: bool = False
+    misreads: str | None = None  # what it acts on in a name, however that is quoted
+
+    def usable(self, models: Iterable[Model]) -> tuple[Model, ...]:
+        return tuple(model for model in models if not (self.misreads and re.search(self.misreads, model.name)))
+
+    def notes(self, offer: Offer) -> list[str]:
+        main, named = offer.main, offer.chat_models if self.lists_models else [offer.main]
+        notes = [f"Set {KEY_VARIABLE} to a line of the daemon's api_keys_file."] if offer.needs_key else []
+        if cloud := [model.name for model in named if model.is_cloud]:
+            notes.append(f"Prompts can reach a cloud server through: {', '.join(cloud)}.")
+        if self.needs_context and (unknown := [model.name for model in named if not model.context]):
+            notes.append(f"No context size is known for: {', '.join(unknown)}. Give one with --context.")
+        if self.is_agent and main.context and main.context < AGENT_CONTEXT:
+            notes.append(f"{main.name} has {main.context} tokens of context; this agent wants {AGENT_CONTEXT} or more.")
+        return notes
+
+
+RECIPES = {
+    "dsh": Recipe(agents.dsh, lists_models=True, needs_context=True, is_agent=True),
+    "codex": Recipe(agents.codex, needs_context=True, is_agent=True),
+    "claude-code": Recipe(agents.claude_code, needs_context=True, is_agent=True),
+    "opencode": Recipe(agents.opencode, lists_models=True, needs_context=True, is_agent=True, misreads="{(env|file):"),
+    "aider": Recipe(agents.aider, lists_models=True, needs_context=True),
+    "continue": Recipe(tools.continue_, lists_models=True, needs_context=True, misreads=r"\$\{\{"),
+    "llama.vim": Recipe(tools.llama_vim, completes=True),
+    "open-webui": Recipe(tools.open_webui, misreads=","),
+    "llm": Recipe(tools.llm, lists_models=True),
+    "openai": Recipe(sdks.openai),
+    "anthropic": Recipe(sdks.anthropic),
+    "openai-agents": Recipe(sdks.openai_agents),
+}
+_OTHER_NAMES = {"claude": "claude-code", "deepseekharness": "dsh", "openaisdk": "openai", "anthropicsdk": "anthropic"}
+
+
+def client_named(text: str) -> str | None:
+    """However it is capitalised or spaced: `Claude Code`, `OpenWebUI`, `llama-vim`."""
+    return ({_letters(name): name for name in RECIPES} | _OTHER_NAMES).get(_letters(text))
+
+
+def _letters(text: str) -> str:
+    return re.sub("[^a-z]", "", text.lower())

@@ -1,0 +1,76 @@
+"""Settings for editors, chat pages and command-line tools."""
+
+from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Model, Offer
+from llamasup.cli.recipes.snippets import Snippet, as_exports, as_yaml, known, vim_string
+
+# llama.vim counts its context in lines. These are its own defaults, and what we reckon a line of code at.
+_NEARBY_LINES, _CHUNK_LINES, _CHUNKS, _TOKENS_A_LINE = 256 + 64, 64, 16, 12
+
+
+def continue_(offer: Offer) -> list[Snippet]:
+    """With no time-out: Continue 1.5 reads that one setting as seconds in one place and milliseconds in another."""
+
+    def entry(model: Model, *roles: str) -> dict[str, object]:
+        sizes = known(contextLength=model.context, maxTokens=model.answer_tokens) if "chat" in roles else None
+        return known(
+            name=model.name if "chat" in roles else f"{model.name} ({roles[0]})",
+            provider="openai",
+            model=model.name,
+            apiBase=offer.api,
+            apiKey=f"${{{{ secrets.{KEY_VARIABLE} }}}}" if offer.needs_key else NO_KEY,
+            roles=list(roles),
+            useLegacyCompletionsEndpoint="autocomplete" in roles or None,
+            defaultCompletionOptions=sizes or None,
+        )
+
+    # Continue sends code to these two roles by itself, so they never get a name that can reach a cloud.
+    at_home = [model for model in offer.models if not model.is_cloud]
+    models = [entry(model, "chat", "edit", "apply") for model in offer.chat_models]
+    models += [entry(model, "autocomplete") for model in at_home if model.completes]
+    models += [entry(model, "embed") for model in at_home if model.kind == "embeddings"]
+    settings = {"name": "llamasup", "version": "1.0.0", "schema": "v1", "models": models}
+    notes = (f"The editor extensions read {KEY_VARIABLE} from ~/.continue/.env.",) if offer.needs_key else ()
+    return [Snippet("yaml", as_yaml(settings), "~/.continue/config.yaml", notes)]
+
+
+def llama_vim(offer: Offer) -> list[Snippet]:
+    context = offer.main.context
+    spare_chunks = context and (context // _TOKENS_A_LINE - _NEARBY_LINES) // _CHUNK_LINES
+    settings = known(
+        endpoint_fim=vim_string(f"{offer.url}/infill"),
+        model_fim=vim_string(offer.main.name),
+        api_key=f"${KEY_VARIABLE}" if offer.needs_key else None,
+        ring_n_chunks=None if spare_chunks is None else min(max(spare_chunks, 0), _CHUNKS),
+    )
+    lines = ["let g:llama_config = get(g:, 'llama_config', {})"]
+    lines += [f"let g:llama_config.{name} = {value}" for name, value in settings.items()]
+    note = "Put it above the line that loads the plugin. The model must be one that can fill in the middle."
+    return [Snippet("vim", "\n".join(lines) + "\n", "~/.vimrc", (note,))]
+
+
+def open_webui(offer: Offer) -> list[Snippet]:
+    variables = {"ENABLE_OPENAI_API": "true", "OPENAI_API_BASE_URL": offer.api, "DEFAULT_MODELS": offer.main.name}
+    notes = (
+        "Open WebUI takes these at its first start only. Later, enter them as a connection in its admin settings.",
+        "In a container 127.0.0.1 is the container: give the daemon's address from there with --address.",
+    )
+    return [Snippet("shell", as_exports(offer, "OPENAI_API_KEY", variables), notes=notes)]
+
+
+def llm(offer: Offer) -> list[Snippet]:
+    models = [
+        known(
+            model_id=f"llamasup/{model.name}",
+            model_name=model.name,
+            aliases=["llamasup"] if model == offer.main else None,
+            api_base=offer.api,
+            api_key_name="llamasup" if offer.needs_key else None,
+            supports_schema=True,
+            supports_tools=True,
+        )
+        for model in offer.chat_models
+    ]
+    path = "~/.config/io.datasette.llm/extra-openai-models.yaml"
+    settings = Snippet("yaml", as_yaml(models), path, ("Then: llm -m llamasup 'Hello'",))
+    key = Snippet("shell", f'llm keys set llamasup --value "${KEY_VARIABLE}"\n')
+    return [settings, key] if offer.needs_key else [settings]
