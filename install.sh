@@ -61,6 +61,7 @@ trap 'exit 1' HUP INT TERM # which waits until `llamasup init` has undone its wo
 
 if [[ $dry_run || $uninstall ]]; then
     venv=$scratch/venv
+    chmod 755 "$scratch" # parts of it run as the service's user
 else
     venv=$release
     mkdir -p "$prefix/releases"

@@ -12,6 +12,7 @@ from llamasup.cli.options import AsJson
 from llamasup.cli.output import print_json, say
 from llamasup.config.units import parse_address
 
+_INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WHERE = "Default: /etc/llamasup/llamasup.yaml for root, else ~/.config/llamasup/llamasup.yaml."
 
 
@@ -54,8 +55,8 @@ def init(
             raise typer.BadParameter(text, param_hint=hint)
 
     os.umask(0o022)  # the service's user must be able to read what root writes
-    for number in (signal.SIGTERM, signal.SIGHUP):  # a dropped ssh connection undoes the work, as Ctrl-C does
-        signal.signal(number, signal.default_int_handler)
+    for number in _INTERRUPTIONS:
+        signal.signal(number, _interrupt_once)
     changes = Changes(show=(lambda _: None) if as_json else _show, is_dry_run=dry_run)
     wishes = Wishes(fleet, address, llama_server, allow_anonymous)
     job, plan = Job(layout, changes, wishes, run_as, from_unit or (), may_take_over=not no_takeover), None
@@ -67,6 +68,13 @@ def init(
         problems = [problem.as_json() for problem in plan.problems] if plan else []
         report = {"config": str(layout.config), "dry_run": dry_run, "steps": changes.steps, "notes": changes.notes}
         print_json(report | {"problems": problems})
+
+
+def _interrupt_once(*_: object) -> None:
+    """A dropped ssh connection undoes the work, as Ctrl-C does, and nothing interrupts the undoing."""
+    for number in _INTERRUPTIONS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _show(line: str) -> None:

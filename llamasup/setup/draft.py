@@ -102,18 +102,19 @@ def with_setting(text: str, keys: list[str], value: object) -> str:
 
 
 def _line(key: str, value: object, depth: int = 0) -> str:
-    return _commented(f"{'  ' * depth}{key}: {_flow(value)}", _COMMENTS.get(key, ""))
+    return _commented(f"{'  ' * depth}{key}: {_yaml(value)}", _COMMENTS.get(key, ""))
 
 
-def _flow(value: object) -> str:
+def _yaml(value: object, *, in_brackets: bool = False) -> str:
     """On one line, quoted where YAML needs that."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
+        return "[" + ", ".join(_yaml(inner, in_brackets=True) for inner in value) + "]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(name)}: {_flow(inner)}" for name, inner in value.items()) + "}"
+        pairs = (": ".join(_yaml(part, in_brackets=True) for part in pair) for pair in value.items())
+        return "{" + ", ".join(pairs) + "}"
     style = '"' if isinstance(value, str) and not value.isprintable() else None
-    text: str = yaml.safe_dump([value], default_flow_style=True, default_style=style, width=inf, allow_unicode=True)
-    return text.strip()[1:-1]
+    text = yaml.safe_dump([value], default_flow_style=in_brackets, default_style=style, width=inf, allow_unicode=True)
+    return text.strip()[1:-1] if in_brackets else text.strip().removeprefix("- ")
 
 
 def _commented(text: str, comment: str) -> str:

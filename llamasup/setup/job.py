@@ -15,6 +15,7 @@ from llamasup.setup.changes import Changes
 from llamasup.setup.first_config import Wishes, write_first_config
 from llamasup.setup.inspection import check_config
 from llamasup.setup.layout import Layout, system_layout, user_layout
+from llamasup.setup.release import check_command
 from llamasup.setup.service import Installation
 from llamasup.setup.uninstall import uninstall
 from llamasup.setup.unit_files import MACHINE_SETTINGS
@@ -60,7 +61,7 @@ class Job:
         return plan
 
     def uninstall(self) -> None:
-        uninstall(self.layout, handmade.find_units((), self._scopes(self._chosen_user())), self.changes)
+        uninstall(self.layout, handmade.find_units((), self._scopes(None)), self.changes)
 
     def _checked_config(self, account: Account, units: list[handmade.Unit]) -> Plan | None:
         layout, changes = self.layout, self.changes
@@ -92,6 +93,7 @@ class Job:
         account = find_account(chosen) if chosen else theirs or _caller()
         if account.uid == 0 and not chosen:
             self.changes.note("The service will run as root, without its privileges. --run-as chooses another user.")
+        check_command(account)
         return account, units
 
     def _chosen_user(self) -> str | None:

@@ -36,7 +36,7 @@ def check_command(account: Account) -> None:
         except LlamasupError as error:
             trouble = str(error)
     if trouble:
-        fix = "Use a Python that every user can run: sudo PYTHON=/usr/bin/python3 ./install.sh"
+        fix = "Install it with a Python that every user can run: sudo PYTHON=/usr/bin/python3 ./install.sh"
         raise LlamasupError(f"{account.name} cannot run {command} ({trouble}). {fix}")
 
 

@@ -43,8 +43,6 @@ class Installation:
             raise LlamasupError(f"{layout.command} was not put there by install.sh. Remove it first.")
         if self.must_switch and not layout.manager.is_reachable():
             raise LlamasupError(f"--switch needs systemd, and `{layout.manager.shown('status')}` gets no answer")
-        if not self.changes.is_dry_run:
-            release.check_command(self.account)
 
     def carry_out(self, plan: Plan | None) -> None:
         """Only a dry run may lack a plan."""
