@@ -1,0 +1,95 @@
+"""A throw-away machine with a real systemd, a user with sudo, llama.cpp and a copy of this checkout."""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from llamasup.config.locations import download_cache
+from tests.rig.daemon import CHAT_PATH, chat_body
+from tests.rig.parts import MODELS, llama_server
+
+FOLDER = download_cache() / "systemd-box"
+CONFIG = "/etc/llamasup/llamasup.yaml"
+HOME = "/home/ada"
+LLAMA_SERVER = f"{HOME}/llama.cpp/build/bin/llama-server"
+TINY, CHAT = "/srv/models/tiny.gguf", "/srv/models/chat.gguf"
+_SCRIPT = Path(__file__).with_name("systemd-box")
+
+
+def _command(*words):
+    return {"args": [_SCRIPT, *words], "env": os.environ | {"SYSTEMD_BOX_DIR": str(FOLDER)}, "text": True}
+
+
+def _box(*words, **options):
+    return subprocess.run(**_command(*words), capture_output=True, **options)
+
+
+class Box:
+    """Its only network is its own loopback, so its ports are always free."""
+
+    def __init__(self, checkout, wheels):
+        binds = {checkout: "/srv/checkout", MODELS: "/srv/models", llama_server().parents[1]: "/srv/llama.cpp"}
+        _box("down")
+        result = _box("up", "--wheels", wheels, *(w for s, d in binds.items() for w in ("--bind", f"{s}:{d}")))
+        assert result.returncode == 0, result.stderr
+        self.run("useradd --create-home --shell /bin/bash ada")
+        self.write("/etc/sudoers.d/ada", "ada ALL=(ALL) NOPASSWD: ALL\n")
+        self.as_ada("mkdir llama.cpp && ln -s /srv/llama.cpp llama.cpp/build")
+
+    def close(self):
+        print(self.attempt("journalctl --no-pager --lines 80").stdout)
+        _box("down")
+
+    def attempt(self, script, stdin=""):
+        return _box("exec", "bash", "-c", script, input=stdin, timeout=170)
+
+    def run(self, script, stdin=""):
+        result = self.attempt(script, stdin)
+        assert result.returncode == 0, f"{script}\n{result.stdout}{result.stderr}"
+        return result.stdout.strip()
+
+    def spawn(self, *command):
+        return subprocess.Popen(**_command("exec", *command), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def as_ada(self, script):
+        return self.run(ada(script))
+
+    def write(self, path, text):
+        self.run(f"install -D --mode 644 /dev/stdin {shlex.quote(path)}", text)
+
+    def exists(self, path):
+        return self.attempt(f"stat {shlex.quote(path)}").returncode == 0
+
+    def show(self, name, unit="llamasup"):
+        return self.run(f"systemctl show --value --property {name} {unit}")
+
+    def journal(self, options=""):
+        return self.run(f"journalctl --sync; journalctl --unit llamasup --output cat {options}")
+
+    def http(self, path, body=None, port=2000, key=None):
+        """The status, which is 0 if no connection was made, and the text."""
+        words = ["curl", "--silent", "--max-time", "150", "--write-out", "\n%{http_code}", f"127.0.0.1:{port}{path}"]
+        words += ["--json", json.dumps(body)] if body else []
+        words += ["--oauth2-bearer", key] if key else []
+        text, _, status = self.attempt(shlex.join(words)).stdout.rpartition("\n")
+        return int(status), text
+
+    def answer(self, model, tokens=4, prompt="Hello", **where):
+        status, text = self.http(CHAT_PATH, chat_body(model, tokens, prompt, cache_prompt=False), **where)
+        assert status == 200, text
+        assert json.loads(text)["usage"]["completion_tokens"] == tokens
+        return json.loads(text)["choices"][0]["message"]["content"]
+
+    def model(self, target):
+        servers = json.loads(self.run("llamasup status --json"))["servers"]
+        return next(m for server in servers for m in server["models"] if f"{server['name']}/{m['name']}" == target)
+
+    def llama_processes(self):
+        return self.attempt("pgrep --exact llama-server").stdout.split()
+
+
+def ada(script):
+    """As she would run it after logging in."""
+    return shlex.join(["runuser", "--login", "ada", "--command", script])

@@ -1,0 +1,140 @@
+"""`llamasup init` on a machine with no hand-made units."""
+
+import json
+import stat
+
+import pytest
+import yaml
+
+from llamasup.config.loader import load_settings, read_config
+from llamasup.config.units import GIB, Address
+from llamasup.llama.build import Device
+from llamasup.llama.gguf_header import Header
+from llamasup.llama.ini import parse_ini
+from llamasup.llama.install import BUILD, binary_in
+from llamasup.setup.binary import variants_for
+from llamasup.setup.draft import Draft, ServerDraft
+from llamasup.setup.fleet import fleet_files
+from llamasup.setup.layout import SHIPPED_PRESETS
+from llamasup.setup.starter import Candidate, starting_servers
+from llamasup.setup.survey import Found
+from tests.rig.parts import VULKAN, llama_server
+
+
+def test_every_cached_model_gets_a_preset_that_llama_cpp_accepts(home):
+    home.add_to_hub("acme/Coder-GGUF", "coder-Q4_K_M.gguf")
+    home.add_to_hub("acme/Coder-GGUF", "coder-Q8_0.gguf")
+    home.add_to_hub("acme/Planner-GGUF", "UD-Q4_K_XL/planner-UD-Q4_K_XL.gguf")
+    home.add_to_hub("acme/Half-GGUF", "half-Q8_0-00001-of-00002.gguf")
+    home.add_model("models/My Model.gguf")
+    home.add_model("models/mmproj-F16.gguf")
+    home.add_model("models/number #1.gguf")
+    home.write("models/empty.gguf", "")
+    home.init()
+    assert home.verdicts() == {f"cpu/{name}": "fits" for name in ("coder-q4_k_m", "coder-q8_0", "planner", "my-model")}
+    presets = home.config.with_name("cpu.ini").read_text()
+    assert "number #1.gguf" in presets and "; [empty]" in presets
+
+
+def test_a_gpu_that_llama_cpp_sees_gets_the_server(home):
+    home.env |= VULKAN
+    home.add_model("models/small.gguf")
+    if "llvmpipe" not in home.init():
+        pytest.skip("needs Mesa's software Vulkan device, from mesa-vulkan-drivers")
+    assert home.verdicts() == {"gpu/small": "fits"}
+
+
+def test_models_go_where_their_weights_fit(tmp_path):
+    sizes = {"small": 8, "large": 60, "huge": 400}
+    candidates = [Candidate(Found((tmp_path / f"{n}.gguf",)), gib * GIB, Header("llama")) for n, gib in sizes.items()]
+    example = (SHIPPED_PRESETS / "single.ini").read_text()
+    servers = starting_servers([Device("Vulkan0", "MI25", 16 * GIB, 16 * GIB)], 128 * GIB, candidates, example)
+    sections = {server.name: [*parse_ini(tmp_path, server.presets).sections] for server in servers}
+    assert sections == {"gpu": ["*", "small"], "cpu": ["*", "large"]}
+
+
+def test_with_no_models_it_starts_from_one_that_pull_can_fetch(home):
+    assert "llamasup pull" in home.init()
+    assert set(home.verdicts().values()) == {"unavailable"}
+    assert load_settings(home.config).config.listen.is_loopback
+    assert not home.config.with_name("keys").exists()
+
+
+def test_a_card_that_llama_cpp_cannot_see_is_named(home):
+    home.env["LLAMASUP_SYSFS"] = str(home.write("sys/class/drm/card0/device/vendor", "0x1002\n").parents[4])
+    assert "GPU from AMD" in home.init()
+
+
+def test_off_loopback_it_makes_a_private_key_and_does_not_print_it(home):
+    output = home.init("--listen", "0.0.0.0:2000")
+    (key,) = load_settings(home.config).api_keys
+    assert len(key) >= 32 and key not in output
+    assert stat.S_IMODE(home.config.with_name("keys").stat().st_mode) == 0o600
+
+
+def test_it_never_overwrites_a_file(home):
+    mine = [home.write(home.config.with_name(name), text) for name, text in (("cpu.ini", "; mine"), ("keys", "mine"))]
+    before = {path: path.read_text() for path in mine}
+    home.init("--listen", "0.0.0.0:2000")
+    assert {path: path.read_text() for path in mine} == before
+    assert f"{home.config} exists" in home.refusal()
+
+
+def test_a_dry_run_shows_the_config_and_writes_nothing(home):
+    assert "listen: 127.0.0.1:2000" in home.init("--dry-run", "--service")
+    assert not home.files()
+
+
+def test_a_llama_server_that_does_not_run_is_refused(home):
+    assert "is not an executable file" in home.refusal("--llama-server", "./none")
+
+
+@pytest.mark.parametrize("words", [["--listen", "nowhere"], ["--run-as", "root"], ["--uninstall", "--service"]])
+def test_a_wrong_call_exits_with_2(home, words):
+    assert (home.run("init", "--user", *words).returncode, home.files()) == (2, {})
+
+
+def test_with_no_usable_llama_server_it_takes_conda_forges_and_says_which(home):
+    home.env["PATH"] = "/nowhere"
+    home.write("bin/llama-server", "#!/bin/sh\necho '--help  an old build'\n").chmod(0o755)
+    fetched = binary_in(home.folder / ".local/share/llamasup", BUILD, "cpu")
+    fetched.parents[2].mkdir(parents=True)
+    fetched.parents[1].symlink_to(llama_server().parents[1])  # as if an earlier run had downloaded it
+    output = home.init()
+    assert "has no router mode" in output and f"Vulkan and CPU build of llama.cpp {BUILD}" in output
+    assert home.settings()["llama_server"] == str(fetched)
+
+
+def test_nvidia_gets_cuda_and_falls_back_to_what_the_others_get():
+    assert variants_for({"NVIDIA", "Intel"}) == ["cuda", *variants_for({"AMD"})]
+
+
+def test_fleet_writes_the_shipped_files_and_a_key(home):
+    report = json.loads(home.init("--fleet", "--json"))
+    shipped = yaml.safe_load((SHIPPED_PRESETS / "fleet.yaml").read_text())
+    assert home.settings() == shipped | {"llama_server": str(llama_server())}
+    assert load_settings(home.config).api_keys
+    for server in filter(lambda server: "presets" in server, shipped["servers"].values()):
+        assert home.config.with_name(server["presets"]).read_text() == (SHIPPED_PRESETS / server["presets"]).read_text()
+    assert any("is not under `hosts`" in note for note in report["notes"])
+
+
+def test_in_the_fleet_a_server_that_was_taken_over_plays_this_hosts(tmp_path):
+    settings = {"device": "gpu", "port": 8080, "args": ["--chat-template", "a: {b},\n #c"], "env": {"ON": "no"}}
+    draft = Draft(tmp_path / "bin", tmp_path, [ServerDraft("gpu", "mine", settings, "[mine]\n")], Address("::", 2000))
+    text, presets, _ = fleet_files(draft, tmp_path, "beast.lan")
+    (tmp_path / "fleet.yaml").write_text(text)
+    server = read_config(tmp_path / "fleet.yaml")[0].servers["mi25"]
+    assert (server.port, [*server.args], server.env, server.hf_cache) == (8080, settings["args"], {"ON": "no"}, None)
+    assert presets[server.presets.name] == "[mine]\n"
+
+
+def test_a_unit_that_is_not_ours_is_neither_replaced_nor_removed(home):
+    home.add_unit("llamasup.service", "ExecStart=/bin/true")
+    assert "was not written by llamasup" in home.refusal("--service")
+    assert "was not written by llamasup" in home.refusal("--uninstall")
+
+
+def test_a_config_that_cannot_start_gets_no_service(home):
+    home.write(home.config, "lissten: 2000\n")
+    assert "llamasup.yaml:1: error: lissten" in home.refusal("--service")

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.config.units import Address
+from llamasup.setup.layout import system_layout
+from llamasup.setup.unit_files import ADDRESSES, MACHINE_SETTINGS, Machine, unit_files
+from llamasup.setup.unit_syntax import command_line, service_settings, with_variables
+
+WORDS = st.lists(st.text("ab %$\\\"';#{}é=h").filter(str.isprintable), min_size=1, max_size=4)
+
+
+def files(**facts):
+    layout = system_layout()
+    return unit_files(layout, Machine(layout.command, "ada", [Address("::", 2000), Address("::", 2001)], **facts))
+
+
+@given(WORDS)
+def test_any_words_survive_a_command_line(words):
+    (setting,) = service_settings(Path(), f"[Service]\nExecStart={command_line(*words)}\n")
+    assert with_variables(setting.words({"h": "/home"}), {"a": "?"}) == words
+
+
+def test_the_socket_has_the_addresses_of_the_config_and_no_other():
+    assert files()[ADDRESSES].endswith("ListenStream=\nListenStream=[::]:2000\nListenStream=[::]:2001\n")
+
+
+def test_nvidias_driver_and_device_nodes_come_before_the_daemon():
+    text = files(gpu_modules=["nvidia_uvm"], nvidia_modprobe="/usr/bin/nvidia-modprobe")[MACHINE_SETTINGS]
+    assert "After=modprobe@nvidia_uvm.service" in text and "ExecStartPre=-+/usr/bin/nvidia-modprobe" in text
+
+
+def test_a_systemd_that_cannot_load_a_folder_gets_each_credential():
+    text = files(credentials=["NIM_KEYS"], systemd_version=249)[MACHINE_SETTINGS]
+    assert [line for line in text.splitlines() if "Credential" in line] == [
+        "LoadCredential=NIM_KEYS:/etc/llamasup/credentials/NIM_KEYS"
+    ]
