@@ -112,6 +112,13 @@ def test_a_large_body_is_refused_before_it_is_sent(daemon):
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
 
 
+def test_a_client_that_waits_for_100_continue_as_curl_does_gets_its_error(daemon):
+    with daemon.connect(f"POST {CHAT_PATH} HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 1") as connection:
+        assert connection.recv(4096).startswith(b"HTTP/1.1 100")
+        connection.sendall(b"{")
+        assert connection.recv(4096).startswith(b"HTTP/1.1 400")
+
+
 def test_a_body_is_measured_as_it_arrives_and_as_it_unpacks(daemon):
     big = json.dumps(chat_body("up/m", prompt="x" * 2**20)).encode()
     assert error_of(daemon.http.post(CHAT_PATH, content=iter([big]))) == (413, "body_too_large")

@@ -1,5 +1,6 @@
 """Two real daemons with real routers. The client uses athena's."""
 
+import json
 import os
 import shutil
 
@@ -154,3 +155,17 @@ def test_a_forwarded_request_is_never_routed_again_and_a_servers_port_never_fail
     assert error_of(daemon.chat("a", headers={"X-Llamasup-Forward-To": "up/m"})) == (404, "model_not_found")
     assert not other.seen
     assert served_by(daemon.chat("a")) == "up/m"
+
+
+def test_a_batch_for_another_host_outwaits_its_death(fleet, tmp_path):
+    beast, athena = fleet()
+    prompts, results = tmp_path / "prompts.txt", tmp_path / "results.jsonl"
+    prompts.write_text("".join(f"Question {number}\n" for number in range(40)))
+    options = ("--model", "overnight", "--max-tokens", 100, "--wait", "-o", results)
+    submitted = in_background(athena.cli, "batch", "submit", prompts, *options)
+    eventually(lambda: beast.model("xeon/big").get("running"))
+    beast.kill()
+    eventually(lambda: state_of("beast", athena) == "down")
+    beast.start()
+    assert submitted.result().returncode == 0
+    assert [json.loads(line)["response"]["status_code"] for line in results.read_bytes().splitlines()] == [200] * 40
