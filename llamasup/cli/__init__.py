@@ -1,5 +1,6 @@
 """The `llamasup` command. Each subcommand imports what it needs when it runs, so that none pays for another."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -70,6 +71,8 @@ app.add_typer(batch.app, name="batch")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and answers can hold what the locale cannot
     try:
         app(prog_name="llamasup")
     except LlamasupError as error:

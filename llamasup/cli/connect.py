@@ -61,7 +61,7 @@ def connect(
     if as_json:
         print_json({"client": name, "model": main.name, "notes": notes, "snippets": list(map(asdict, snippets))})
     else:
-        print(render(snippets, notes), end="")
+        typer.echo(render(snippets, notes).encode(), nl=False)  # clients read UTF-8, whatever the locale
 
 
 def _base_url(address: str) -> str:

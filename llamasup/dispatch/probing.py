@@ -209,6 +209,7 @@ class _Answer:
     def __init__(self) -> None:
         self.heard_at = time.monotonic()
         self.events = bytearray()
+        self.whole = b""  # from a server that does not stream
 
     async def take(self, events: bytes) -> None:
         self.heard_at = time.monotonic()
@@ -218,7 +219,7 @@ class _Answer:
 
     @property
     def text(self) -> str:
-        return self._joined("delta", "content")
+        return self._joined("delta", "content") or _dig(self.whole, "choices", 0, "message", "content") or ""
 
     @property
     def ending(self) -> str | None:
@@ -269,7 +270,9 @@ def _why_waiting(fleet: Fleet, trace: Trace) -> object:
 def _is_loading(fleet: Fleet, trace: Trace) -> bool:
     server, _, name = fleet.real_target(trace.target or "").partition("/")
     model = server_news(fleet, server).models.get(name)
-    return bool(model and model.state == "loading")
+    state = model.state if model else None
+    is_being_vetted = server in fleet.local and state == "unloaded" and not _why_waiting(fleet, trace)
+    return state == "loading" or is_being_vetted
 
 
 def _judge(
@@ -291,6 +294,9 @@ def _judge(
         reason = "; ".join(dict.fromkeys(map(str, passed_over.values()))) if not trace.attempts else None
         return next((name for name, is_so in findings.items() if is_so), "failed"), reason or refusal.message
     if reply.status == 200 and not reply.last_events:
+        answer.whole = reply.body or b""
+        if reply.body is not None and not reply.body.lstrip().startswith((b"{", b"[")):
+            return "failed", "answered 200, but not with JSON; check its url"
         return "alive", None
     lines = (reply.last_events or b"").splitlines() or [reply.body or b""]
     words = next(filter(None, (_dig(line, "error", "message") for line in lines)), lines[-1].decode(errors="replace"))

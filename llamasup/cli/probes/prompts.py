@@ -48,7 +48,9 @@ def _from_json(path: Path, number: int, line: str) -> str:
             return prompt
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass
-    raise _error(path, number, 'expected one object a line, such as {"prompt": "Why is the sky blue?"}')
+    raise _error(
+        path, number, 'expected one object a line with text in `prompt`, such as {"prompt": "Why is the sky blue?"}'
+    )
 
 
 def _error(path: Path, line: int | None, text: str) -> ConfigError:

@@ -15,6 +15,8 @@ SHOWN_CAUSES = 10
 WIDEST_COMPARISON = 160
 
 _COLOURS = {"alive": "green", "busy": "yellow", "skipped": "dim"}
+# Models write these often, and as escapes they would only be noise.
+_TYPOGRAPHY = str.maketrans("\u00a0\u2002\u2003\u2009\u202f\u3000", " " * 6, "\u00ad\u200b\u200d")
 
 
 def show_checks(rows: Sequence[Json]) -> None:
@@ -92,7 +94,8 @@ def _byline(answer: Json) -> Text:
 
 def _paragraphs(text: str, style: str = "") -> Text:
     """Keeps the line breaks of a model's text, and none of its other control characters."""
-    return Text("\n".join(one_line(line.expandtabs(4)) for line in text.strip().splitlines()), style)
+    lines = text.translate(_TYPOGRAPHY).strip().splitlines()
+    return Text("\n".join(one_line(line.expandtabs(4)) for line in lines), style)
 
 
 def _outcome(outcome: str) -> Text:
