@@ -27,7 +27,7 @@ def print_json(data: object) -> None:
 
 
 def say(text: object) -> None:
-    print(one_line(str(text)).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(one_line(str(text)))
 
 
 def report(data: object, text: str, *, as_json: bool) -> None:

@@ -21,10 +21,11 @@ _OWN_VOICE = re.compile(
     r"|terminate called|what\(\):|(CUDA|ROCm) error|radv|amdgpu"
 )
 _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate called|what\(\)", re.IGNORECASE)
-# Said at every start, whatever the settings. The chat template's example runs over several lines.
+# Said at every start whatever the settings, or whenever a client (or our look at /slots) stops waiting.
 _BOILERPLATE = re.compile(
     r"router mode is experimental|not recommended to use this mode|warming up the model|no implementations specified"
     r"|n_ctx_seq .* < n_ctx_train|no usable GPU found|compiled without GPU|consult docs/build|log_info:|for bugs during"
+    r"|stopping wait for next result|ref: https://github.com/ggml-org|cancel task"
 )
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
