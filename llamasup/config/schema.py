@@ -129,6 +129,15 @@ class Failover(Section):
     recover_after: Seconds = 30
 
 
+class WarmReturn(Section):
+    enabled: bool = True
+    disk: Bytes = 20 * GIB
+    keep_for: Period = 24 * 3600
+    timeout: Period = 15
+    min_tokens: Count = 512
+    read_ahead: bool = True
+
+
 class OwnedServer(Section):
     """A llama.cpp router that llamasup runs."""
 
@@ -246,6 +255,7 @@ class Config(Section):
     limits: Limits = Field(default_factory=Limits)
     pause: Pause = Field(default_factory=Pause)
     failover: Failover = Field(default_factory=Failover)
+    warm_return: WarmReturn = Field(default_factory=WarmReturn)
     pool_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     hosts: dict[Name, Url] = {}
     servers: dict[Name, Server] = {}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import assert_never
@@ -18,6 +19,9 @@ from llamasup.dispatch.measurements import Measurements
 from llamasup.dispatch.pauser import Pauser
 from llamasup.dispatch.routers import Routers
 from llamasup.dispatch.tasks import Alarm, Changes, Tasks
+from llamasup.dispatch.warm.read_ahead import ReadAhead
+from llamasup.dispatch.warm.store import Store
+from llamasup.dispatch.warm.warmth import Warmth
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.llama.catalog import Catalog, Model
 from llamasup.llama.child import Child, ChildError, context_in
@@ -39,6 +43,8 @@ class Services:
     pauser: Pauser
     measurements: Measurements
     changes: Changes
+    saved_slots: Store
+    models_in_ram: Callable[[], list[Model]]
 
 
 @dataclass(slots=True)
@@ -62,10 +68,12 @@ class Controller:
         self.guard = Guard(catalog, services.measurements)
         run_folder = settings.config.state_dir / "run"
         self.routers = Routers(self.guard, run_folder, services.http, services.history, services.changes.notify)
+        self.warmth = Warmth(self.guard, services.saved_slots, services.history)
         self.children: dict[str, Child] = {}
         self.last_props: dict[str, dict[str, object]] = {}  # by fingerprint
         self.swapping, self.paused = Stopwatch(), Stopwatch()
         self._services = services
+        self._read_ahead = ReadAhead(self.name, services.history, services.models_in_ram)
         self._claims: dict[Ticket, Claim] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -88,7 +96,9 @@ class Controller:
     async def stop(self) -> None:
         self._is_stopped = True
         self._services.pauser.servers.remove(self)
-        await self._tasks.cancel()
+        self._read_ahead.follow(None)
+        await asyncio.gather(*map(self.warmth.save, self.children.values()))
+        await asyncio.gather(self._tasks.cancel(), self.warmth.close())
         await asyncio.gather(*(child.process.exits_within(5) for child in self.children.values() if child.process))
 
     def adopt(self, catalog: Catalog, settings: Settings) -> None:
@@ -96,6 +106,7 @@ class Controller:
         before, self.catalog = self.catalog, catalog
         self.scheduler.rules = _rules(catalog, settings)
         self.guard.adopt(catalog)
+        self.warmth.on_reload()
         self.last_props = {key: props for key, props in self.last_props.items() if key in catalog.fingerprints.values()}
         self.scheduler.failures.clear()
         if (before.fingerprints, before.server) != (catalog.fingerprints, catalog.server) or self.routers.down:
@@ -177,6 +188,8 @@ class Controller:
                 child.freeze()
             else:
                 child.thaw()
+        reads_ahead = self.scheduler.next_up and self._services.saved_slots.settings.read_ahead
+        self._read_ahead.follow(self.catalog.available.get(self.scheduler.next_up or "") if reads_ahead else None)
         self._alarm.set(self.scheduler.wake_at)
         self._services.changes.notify()
 
@@ -252,16 +265,20 @@ class Controller:
                 await failed.stop()
             child = await self._spawn(name)
         self._apply([])  # which freezes it, if it must be
+        async with self.warmth.restoring(child):
+            await self._wait_until_loaded(child)
+        return child
+
+    async def _wait_until_loaded(self, child: Child) -> None:
         loading = child.wait_until_loaded(self.catalog.server.load_timeout)
         if not (self.guard.memory.devices and self.guard.memory.is_cheap_to_read):
             await loading
-            return child
+            return
         # The kernel may still show a card that llama.cpp can no longer use, and it would then run on the CPU.
         looking = asyncio.create_task(asyncio.to_thread(self.guard.find_devices))
         await loading
         if trouble := await looking:
             raise ChildError(trouble)
-        return child
 
     async def _spawn(self, name: str) -> Child:
         router = await self.routers.ready()
@@ -279,6 +296,7 @@ class Controller:
     async def _unload(self, name: str, reason: Reason, keeper: asyncio.Task[None]) -> None:
         await asyncio.wait([keeper])
         if child := self.children.get(name):
+            await self.warmth.save(child, may_compute=not (self._hold and self.catalog.server.device == "cpu"))
             await child.stop()
             del self.children[name]
             self.guard.on_unloaded()

@@ -20,8 +20,10 @@ from llamasup.dispatch.plan import Plan
 from llamasup.dispatch.relay import new_session
 from llamasup.dispatch.remote import RemoteServer
 from llamasup.dispatch.tasks import Changes, Tasks
+from llamasup.dispatch.warm.store import Store
 from llamasup.errors import LlamasupError
-from llamasup.llama.catalog import Catalog, with_found_weights
+from llamasup.llama.catalog import Catalog, Model, with_found_weights
+from llamasup.llama.fit import FIXES_PLACEMENT
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,10 @@ class Fleet:
         measurements = Measurements(config.state_dir)
         self.history, self.changes = History(), Changes()
         self.pauser = Pauser(config.pause.patience, self.history, self.changes.notify)
-        self.services = Services(new_session(), self.history, self.pauser, measurements, self.changes)
+        self.saved_slots = Store(config.state_dir, config.warm_return)
+        self.services = Services(
+            new_session(), self.history, self.pauser, measurements, self.changes, self.saved_slots, self._models_in_ram
+        )
         self.local: dict[str, LocalServer] = {}
         self.remote: dict[str, RemoteServer] = {}
         self.peers: dict[str, Peer] = {}
@@ -47,7 +52,9 @@ class Fleet:
     async def start(self, plan: Plan) -> None:
         shutil.rmtree(self.settings.config.state_dir / "run", ignore_errors=True)
         self.pauser.pause_until(self.overrides.paused_until)
+        await self.saved_slots.open()
         await self.adopt(plan)
+        self._tasks.start(self.saved_slots.keep_sweeping())
         self._tasks.start(self._keep_looking_for_weights())
 
     async def stop(self) -> None:
@@ -75,6 +82,7 @@ class Fleet:
                 server.controller.adopt(plan.catalogs[name], plan.settings)
             self.local = {name: self.local.get(name) or new[name] for name in plan.catalogs}
             self.changes.notify()
+            await self.saved_slots.adopt(plan.settings.config.warm_return)
             await asyncio.gather(*(server.controller.settled() for server in self.local.values()))
             for name, server in self.local.items():
                 self._tasks.start(self._warm_up(server, is_new=name in new))
@@ -115,6 +123,15 @@ class Fleet:
     def is_in_maintenance(self, target: str) -> bool:
         names = self.overrides.maintenance
         return bool(names) and not names.isdisjoint((target, self.real_target(target), target.partition("/")[0]))
+
+    def _models_in_ram(self) -> list[Model]:
+        """Those that compute from system RAM, wholly or in part."""
+        return [
+            child.model
+            for controller in (server.controller for server in self.local.values())
+            for child in controller.children.values()
+            if not controller.guard.memory.devices or child.model.options.keys() & FIXES_PLACEMENT
+        ]
 
     def _remote_if_configured(self, name: str) -> RemoteServer | None:
         return self.remote[name] if isinstance(self.settings.config.servers.get(name), UrlServer) else None

@@ -12,6 +12,7 @@ from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.llama.catalog import Catalog, Model
 from llamasup.llama.devices import Memory, find_gpus
 from llamasup.llama.fit import estimate_memory
+from llamasup.llama.options import Values
 from llamasup.policy import vram
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Verdict
@@ -87,12 +88,21 @@ class Guard:
             self._estimates[model.fingerprint] = estimate
         if measured := self._measurements.bytes_of(model.fingerprint):
             estimate = estimate.corrected(measured)
-        # The reserve is on the GPU, so a model that stays off it owes none.
-        reserve = catalog.reserve_bytes * (len(memory.devices) or not self.memory.devices)
-        verdict = vram.judge(estimate, memory.total_bytes(), reserve, catalog.server.max_spill)
+        verdict = self._judge(estimate, memory)
         if catalog is self.catalog:
             self._verdicts[model.fingerprint] = verdict
         return verdict
+
+    def would_fit(self, model: Model, changes: Values) -> bool:
+        """Blocks. Whether llama.cpp says that the preset, so changed, fits with nothing trimmed or spilled."""
+        memory = self.memory.used_by(model.options)
+        estimate = estimate_memory(self.catalog.build, model.options | changes, on_gpu=bool(memory.devices))
+        return bool(estimate.asked.context) and self._judge(estimate, memory).fit is Fit.FITS
+
+    def _judge(self, estimate: Estimate, memory: Memory) -> Verdict:
+        # The reserve is on the GPU, so a model that stays off it owes none.
+        reserve = self.catalog.reserve_bytes * (len(memory.devices) or not self.memory.devices)
+        return vram.judge(estimate, memory.total_bytes(), reserve, self.catalog.server.max_spill)
 
     def known_verdict(self, model: Model) -> Verdict | None:
         return self._verdicts.get(model.fingerprint)

@@ -114,6 +114,9 @@ class LocalServer:
         return model
 
     async def _serve(self, model: Model, call: Call, emit: Emit, review_at: float) -> Reply:
+        resident = self.controller.scheduler.residents.get(model.name)
+        if not resident or resident.phase is not Phase.LOADED:
+            self.controller.warmth.on_request_waits(model, call)
         while True:
             ticket = Ticket(
                 model.name,
@@ -126,7 +129,10 @@ class LocalServer:
             )
             try:
                 async with self._lease(ticket, call.trace, review_at) as child:
-                    return await self._ask(child, call, emit)
+                    try:
+                        return await self._ask(child, call, emit)
+                    finally:
+                        self.controller.warmth.on_request_ended(child, call)
             except WasPutBack:
                 review_at = inf
 

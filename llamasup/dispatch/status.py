@@ -135,7 +135,7 @@ def _server(fleet: Fleet, name: str, holdings: Holdings | None, now: float) -> J
     models = [
         {"name": model, "state": "down" if down and peer else m.state, "reason": m.down}
         | {"context_length": m.context_length, "slots": m.slots}
-        | (_resident(local.controller, model, holdings) if local else {})
+        | (_own_model(local.controller, model, holdings) if local else {})
         for model, m in news.models.items()
     ]
     is_degraded = any(model.get("spilled") for model in models)
@@ -187,6 +187,28 @@ def _memory(controller: Controller, holdings: Holdings | None) -> Json:
         "measured": bool(holdings and holdings.is_measured),
         "suspended": bool(holdings and holdings.reading.suspended),
     }
+
+
+def _own_model(controller: Controller, name: str, holdings: Holdings | None) -> Json:
+    fields = _resident(controller, name, holdings)
+    if not (model := controller.catalog.available.get(name)):
+        return fields
+    warmth = controller.warmth
+    saved, ledger, why_not = warmth.snapshots(model), warmth.ledger(model), warmth.why_not(model)
+    fields["warm"] = {
+        "saving": not why_not,
+        **_why(why_not),
+        "cache": model.header.cache_kind,
+        "conversations": len(saved),
+        "tokens": sum(snapshot.tokens for snapshot in saved),
+        "bytes": sum(snapshot.bytes for snapshot in saved),
+        "hits": ledger.hits,
+        "misses": ledger.misses,
+        "reused_tokens": ledger.reused_tokens,
+    }
+    if why_not and why_not.code != "disabled" and (fields.get("pid") or ledger.last_loss):
+        fields["notes"] = [*fields.get("notes", ()), f"no warm return: {why_not}"]
+    return fields
 
 
 def _resident(controller: Controller, name: str, holdings: Holdings | None) -> Json:

@@ -38,6 +38,11 @@ class Model:
         return self.weights.options
 
     @property
+    def shares_context(self) -> bool:
+        """Whether all slots draw on one cache, as they do unless `parallel` is set."""
+        return self.options.get("kv-unified") == "true" or not self.options.get("parallel", "").isdigit()
+
+    @property
     def context_length(self) -> int | None:
         """What one request will have, unless --fit trims it. Setting `parallel` divides the context."""
         size, slots = (
@@ -120,6 +125,16 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
+
+
+def identity_now(model: Model, build: Build) -> str:
+    """Blocks. A child that starts now reads the files as they are now, which the fingerprint may not have seen."""
+    try:
+        stats = [path.stat() for path in (build.binary, *model.weights.files)]
+    except OSError:
+        return ""
+    facts = (model.fingerprint, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
 def _reserve_bytes(server: OwnedServer) -> int:

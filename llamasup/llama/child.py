@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -52,6 +53,20 @@ class Child:
     @property
     def context_length(self) -> int | None:
         return context_in(self.props)
+
+    @property
+    def is_well(self) -> bool:
+        return bool(self.props and self.process and not self.process.exited.is_set() and not self.is_condemned)
+
+    async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
+        """Whether the work ended in time; if not, it is cancelled. Time spent frozen does not count."""
+        task, deadline = asyncio.create_task(work), self._clock() + seconds
+        try:
+            while not task.done() and (left := deadline - self._clock()) > 0:
+                await asyncio.wait([task], timeout=max(left, _FREEZE_SECONDS) if self.frozen.is_running else left)
+            return task.done()
+        finally:
+            task.cancel()
 
     async def wait_until_spawned(self) -> None:
         await asyncio.shield(self._spawning)  # a spawn that is given up half-way would leave a process unknown to us
@@ -141,8 +156,7 @@ class Child:
         await asyncio.gather(self._spawning, return_exceptions=True)
         self.thaw()
         process = self.process or self._find_process()
-        is_well = self.props and process and not process.exited.is_set() and not self.is_condemned
-        is_clean = is_well and await self._unload()
+        is_clean = self.is_well and await self._unload()
         if not is_clean:
             self.router.retire()
             if process:

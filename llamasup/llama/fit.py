@@ -21,7 +21,7 @@ _AFFECT_MEMORY = (
     *("cache-type-v", "kv-offload", "ngl", "device", "split-mode", "tensor-split", "main-gpu", "override-tensor"),
     *("cpu-moe", "n-cpu-moe", "op-offload", "override-kv"),
 )
-_FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "tensor-split")
+FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "tensor-split")
 
 
 def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
@@ -29,11 +29,11 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
     extra = _side_files_bytes(table, options, on_gpu=on_gpu)
     fits = "fit" in table and options.get("fit", "on") not in ("off", "false", "0", "disabled")
     layers = options.get(table.canonical("ngl"), "auto")
-    may_spill = on_gpu and fits and layers in ("auto", "-1") and not options.keys() & _FIXES_PLACEMENT
+    may_spill = on_gpu and fits and layers in ("auto", "-1") and not options.keys() & FIXES_PLACEMENT
     asked = _ask(build, options, extra, on_gpu=on_gpu)
     if asked is None:
         # Without the layer count, a partial offload's share is unknown, and a guess could refuse a model that fits.
-        is_partial = on_gpu and (bool(options.keys() & _FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < 99))
+        is_partial = on_gpu and (bool(options.keys() & FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < 99))
         size = 0 if is_partial else _file_bytes(options["model"]) + extra
         return Estimate(Footprint(size), None, may_spill, "file sizes")
     trimmed = None

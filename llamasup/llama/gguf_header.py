@@ -10,9 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from llamasup.policy.warm import CacheKind
+
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LONGEST = 2**16  # of a string, an array or the list of keys
+_RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class Header:
     def context_length(self) -> int:
         length = self.values.get("context_length")
         return length if isinstance(length, int) else 0
+
+    @property
+    def cache_kind(self) -> CacheKind:
+        """A hybrid model counts as recurrent: one such layer is enough."""
+        if any(key.startswith(_RECURRENT_KEYS) for key in self.values):
+            return CacheKind.RECURRENT
+        return CacheKind.SLIDING if self.values.get("attention.sliding_window") else CacheKind.FULL
 
 
 def read_header(path: Path) -> Header:

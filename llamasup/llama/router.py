@@ -46,7 +46,7 @@ class Router:
         key, port = secrets.token_urlsafe(24), _free_port()
         self.url, self.auth = f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"}
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
+        folder = self.folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
         presets = folder / "presets.ini"
         presets.write_text(render_presets((name, m.options) for name, m in catalog.available.items()), "utf-8")
         # An empty cache: the router would list, and load, every GGUF that it can see.
@@ -55,6 +55,8 @@ class Router:
             *(str(catalog.build.binary), "--host", "127.0.0.1", "--port", str(port), "--models-preset", str(presets)),
             *("--models-max", "0", "--no-models-autoload", "--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)),
         ]
+        if "slot-save-path" in catalog.build.options:
+            command += ["--slot-save-path", str(folder)]
         self.group = ProcessGroup(command, env, folder, self.log.on_line)
         self.group.ended.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
 

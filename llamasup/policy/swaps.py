@@ -55,6 +55,7 @@ class Scheduler:
         self.failures: dict[str, Failure] = {}
         self.wake_at = inf
         self.is_held = False
+        self.next_up: str | None = None  # the model that loads as soon as the one in its way is gone
         self._leases: dict[Ticket, Resident] = {}
         self._vetting: set[str] = set()
         self._clearances: dict[str, tuple[Clearance, float]] = {}
@@ -188,6 +189,8 @@ class Scheduler:
                 actions.append(self._unload(resident, reason))
         if rival and not self._in_transition():
             actions += self._make_way(rival, now)
+        is_next = rival and rival.model not in self.residents and (victim or self._is_unloading())
+        self.next_up = rival.model if rival and is_next else None
         return actions
 
     def _reached(self, moment: float, now: float) -> bool:
@@ -208,6 +211,9 @@ class Scheduler:
 
     def _in_transition(self) -> Resident | None:
         return next((resident for resident in self.residents.values() if resident.phase is not Phase.LOADED), None)
+
+    def _is_unloading(self) -> bool:
+        return any(resident.phase is Phase.UNLOADING for resident in self.residents.values())
 
     def _has_room(self, model: str) -> bool:
         clearance, _ = self._clearances.get(model, (None, 0))

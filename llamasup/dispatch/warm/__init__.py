@@ -1,0 +1,1 @@
+"""Warm return: conversations outlive the child that computed them, and the next weights are read early."""

@@ -1,0 +1,139 @@
+"""The saved slots of one host: private files within a disk budget, and an index that vouches for each."""
+
+import asyncio
+import logging
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from llamasup.config.schema import WarmReturn
+from llamasup.config.units import GIB, show_size
+from llamasup.errors import LlamasupError
+from llamasup.policy.warm import that_fit
+from llamasup.system.versioned import read_versioned, write_versioned
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+KEPT_FREE_BYTES = GIB  # of the disk, whatever the budget allows
+SWEEP_SECONDS = 600
+_SUFFIX = ".slot"
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """One conversation in one file."""
+
+    file: str
+    target: str
+    identity: str  # of the weights, options and build that computed it
+    conversation: str
+    tokens: int
+    bytes: int
+    checksum: int
+    saved_at: float
+
+
+class Store:
+    def __init__(self, state_dir: Path, settings: WarmReturn) -> None:
+        self.folder = state_dir / "warm"
+        self.settings = settings
+        self.trouble: str | None = None
+        self._snapshots: list[Snapshot] = []  # newest first
+        self._index = self.folder / "index.json"
+        self._changing = asyncio.Lock()
+
+    async def open(self) -> None:
+        """An index that cannot be read costs the feature, and never the start."""
+        try:
+            self._snapshots = await asyncio.to_thread(self._read_index)
+        except (LlamasupError, OSError) as error:
+            self.trouble = str(error)
+            log.warning("warm return is off: %s", error)
+        await self.sweep()
+
+    async def adopt(self, settings: WarmReturn) -> None:
+        self.settings = settings
+        await self.sweep()
+
+    async def sweep(self) -> None:
+        await self._change(list)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(min(SWEEP_SECONDS, max(self.settings.keep_for / 10, 0.1)))
+            await self.sweep()
+
+    def of(self, target: str) -> list[Snapshot]:
+        return [snapshot for snapshot in self._snapshots if snapshot.target == target]
+
+    def path(self, snapshot: Snapshot) -> Path:
+        return self.folder / snapshot.file
+
+    def new_file(self, expected_bytes: int) -> Path:
+        """Blocks. It is the caller's to delete, until it is added."""
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        if expected_bytes > self.settings.disk:
+            raise LlamasupError(f"a slot takes {show_size(expected_bytes)}, which is more than warm_return.disk")
+        if (free := shutil.disk_usage(self.folder).free) < expected_bytes + KEPT_FREE_BYTES:
+            raise LlamasupError(f"the disk of {self.folder} has only {show_size(free)} free")
+        path = self.folder / f"{secrets.token_hex(8)}{_SUFFIX}"
+        path.touch(mode=0o600)
+        return path
+
+    async def add(self, target: str, snapshots: list[Snapshot], most: int) -> None:
+        """Each replaces the older save of its conversation. The target keeps its `most` newest."""
+        renewed = {snapshot.conversation for snapshot in snapshots}
+
+        def change(before: list[Snapshot]) -> list[Snapshot]:
+            older = [s for s in before if s.target == target and s.conversation not in renewed]
+            kept = [*snapshots, *older][:most]
+            return [s for s in (*snapshots, *before) if s.target != target or s in kept]
+
+        await self._change(change, arriving=snapshots)
+
+    async def discard(self, snapshots: list[Snapshot]) -> None:
+        await self._change(lambda before: [snapshot for snapshot in before if snapshot not in snapshots])
+
+    async def _change(
+        self, change: Callable[[list[Snapshot]], list[Snapshot]], arriving: Iterable[Snapshot] = ()
+    ) -> None:
+        async with self._changing:
+            before = self._snapshots
+            if not (before or arriving):
+                return
+            known = list(dict.fromkeys([*arriving, *before]))
+            self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known)
+            if self._snapshots != known or arriving:
+                await asyncio.to_thread(self._write, [s for s in known if s not in self._snapshots])
+
+    def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot]) -> list[Snapshot]:
+        settings, oldest = self.settings, time.time() - self.settings.keep_for
+        room = settings.disk if settings.enabled else 0
+        with suppress(OSError):
+            room = min(room, sum(s.bytes for s in on_disk) + shutil.disk_usage(self.folder).free - KEPT_FREE_BYTES)
+        files = that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room)
+        return [snapshot for snapshot in wanted if snapshot.file in files]
+
+    def _write(self, dropped: list[Snapshot]) -> None:
+        try:
+            for snapshot in dropped:
+                self.path(snapshot).unlink(missing_ok=True)
+            write_versioned(self._index, VERSION, {"snapshots": msgspec.to_builtins(self._snapshots)})
+        except (LlamasupError, OSError) as error:
+            log.warning("warm return: %s", error)
+
+    def _read_index(self) -> list[Snapshot]:
+        """Deletes the files that it does not name, such as one that a crash left half-written."""
+        listed: list[Snapshot] = []
+        if self.settings.enabled:
+            with suppress(msgspec.ValidationError):
+                listed = msgspec.convert(read_versioned(self._index, VERSION).get("snapshots", []), list[Snapshot])
+        present = {path.name for path in self.folder.glob(f"*{_SUFFIX}")}
+        for name in present - {snapshot.file for snapshot in listed}:
+            (self.folder / name).unlink()
+        return [snapshot for snapshot in listed if snapshot.file in present]

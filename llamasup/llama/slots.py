@@ -1,0 +1,126 @@
+"""A child's slots: writing one to a file, reading it back, and steering what one holds."""
+
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+
+from llamasup.errors import LlamasupError
+from llamasup.llama.build import Build
+from llamasup.llama.catalog import Model
+from llamasup.llama.child import Child
+from llamasup.policy.warm import CacheKind
+
+_FILE_HEAD = struct.Struct("<4sII")  # a mark, a version and the number of tokens, which follow
+_FILE_MARK = b"qsgg"
+_LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens", "n", "n_cmpl")
+
+
+class SlotError(LlamasupError):
+    """Its text never holds the child's answer, which may quote a prompt."""
+
+
+class Slot(NamedTuple):
+    last_task: int
+    number: int
+    is_busy: bool
+
+
+def why_unsupported(model: Model, build: Build) -> str | None:
+    options = model.options
+    if "slot-save-path" not in build.options:
+        return "this llama-server cannot save slots"
+    if "mmproj" in options:
+        return "llama.cpp cannot save the slots of a model with a projector; no-mmproj = true loads it without"
+    if options.keys() & {"lora", "lora-scaled"}:
+        return "a saved slot does not say which LoRA adapters it was computed with"
+    if options.get("cache-prompt") == "false":
+        return "its preset turns prompt caching off"
+    return None
+
+
+def holds_one_window(model: Model) -> bool:
+    """A slot's state carries all of a shared sliding window, so it loads only while no other slot holds a part."""
+    is_sliding = model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
+    return is_sliding and model.shares_context
+
+
+def tokens_in(file: Path, count: int) -> list[int]:
+    """Blocks. Nothing, unless this is a slot's file as we know them, of `count` tokens."""
+    with file.open("rb") as reader, suppress(struct.error):
+        mark, _, found = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
+        if (mark, found) == (_FILE_MARK, count):
+            return list(struct.unpack(f"<{count}i", reader.read(4 * count)))
+    return []
+
+
+class Slots:
+    """The caller sets the deadlines."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+
+    async def used(self) -> list[Slot]:
+        """Those that have served a request, the latest first."""
+        listed = [Slot(s.get("id_task", -1), s["id"], s["is_processing"]) for s in await self._call("GET", "/slots")]
+        return sorted((slot for slot in listed if slot.last_task >= 0), reverse=True)
+
+    async def are_asleep(self) -> bool:
+        """After `sleep-idle-seconds` the slots are gone, and asking for them would load the model again."""
+        may_sleep = "sleep-idle-seconds" in self._child.model.options
+        return may_sleep and bool((await self._call("GET", "/props")).get("is_sleeping"))
+
+    async def save(self, slot: int, file: Path) -> tuple[int, int]:
+        """Returns the tokens and the bytes."""
+        answer = await self._transfer(slot, "save", file)
+        return answer["n_saved"], answer["n_written"]
+
+    async def restore(self, slot: int, file: Path) -> None:
+        try:
+            await self._transfer(slot, "restore", file)
+        except SlotError:
+            await self.erase(slot)  # a part of it may have gone in
+            raise
+
+    async def erase(self, slot: int) -> None:
+        await self._call("POST", f"/slots/{slot}?action=erase")
+
+    async def ask_again(self, path: str, body: bytes) -> int | None:
+        """Repeats a request for one token, which fetches its prompt from the child's RAM cache. Returns the slot."""
+        fields: dict[str, object] = dict(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
+        if fields.get("cache_prompt") == msgspec.Raw(b"false"):
+            return None
+        fields.pop("stream_options", None)
+        before = await self.used()
+        with suppress(SlotError):  # the chat parser may refuse so short an answer, when the slot is already filled
+            await self._call("POST", path, fields | dict.fromkeys(_LIMITS, 1) | {"stream": False})
+        return next((slot.number for slot in await self.used() if slot not in before), None)
+
+    async def hold_exactly(self, tokens: list[int]) -> int:
+        """Takes a slot back to the start of what it holds, by way of the child's checkpoints. Returns the slot."""
+        # The one token that is sampled never enters the cache. The grammar keeps it from being half a character.
+        request = {"prompt": tokens, "n_predict": 1, "grammar": 'root ::= "."', "response_fields": ["id_slot"]}
+        return int((await self._call("POST", "/completion", request))["id_slot"])
+
+    async def _transfer(self, slot: int, action: str, file: Path) -> Any:
+        """A child only opens files in its router's folder, so a link there leads to ours."""
+        link = self._child.router.folder / file.name
+        link.symlink_to(file)
+        try:
+            return await self._call("POST", f"/slots/{slot}?action={action}", {"filename": link.name})
+        finally:
+            link.unlink(missing_ok=True)
+
+    async def _call(self, method: str, path: str, body: object = None) -> Any:
+        router, data = self._child.router, None if body is None else msgspec.json.encode(body)
+        headers = router.auth | {"Content-Type": "application/json", "Connection": "close"}
+        try:
+            async with router.http.request(method, self._child.url + path, data=data, headers=headers) as reply:
+                if reply.status != 200:
+                    raise SlotError(f"llama.cpp answered {path} with {reply.status}")
+                return await reply.json(content_type=None)
+        except (aiohttp.ClientError, ValueError) as error:
+            raise SlotError(f"llama.cpp did not answer {path} ({type(error).__name__})") from None

@@ -1,0 +1,144 @@
+"""Decides which conversations are worth saving, where to cut them, and when to stop paying for saves."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+
+from llamasup.config.units import MIB, show_duration
+from llamasup.policy.reason import Reason
+
+NOT_REUSED, TOO_SLOW = "not_reused", "recomputing_is_cheaper"
+SAVE_FAILED, RESTORE_FAILED = "save_failed", "restore_failed"
+
+STRIKES = 3
+REST_SECONDS = 3600
+REMEMBERED_BYTES = 8 * MIB  # of requests, for one child
+# Templates write the opening of an answer differently once it is history, so a next turn parts ways just before it.
+REWIND_TOKENS = 16
+LAST_CHECKPOINT_TOKENS = 4  # how far before the end of a prompt llama.cpp takes one
+CHECKPOINT_SPACING = 512  # the one before that: the most that a rewind computes again
+_NEGLIGIBLE_SECONDS = 1.0
+_TOKENS_FOR_A_RATE = 128
+
+
+class CacheKind(StrEnum):
+    """Only a full cache can go back to any earlier token. The others need checkpoints, which a slot's file lacks."""
+
+    FULL = "full"
+    SLIDING = "sliding"
+    RECURRENT = "recurrent"
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The latest request of one conversation. One that was broken off has no `answer_tokens`, and a guessed size."""
+
+    conversation: str
+    prompt_tokens: int
+    answer_tokens: int | None
+    path: str
+    body: bytes = field(repr=False)
+
+    def could_fill(self, slot_tokens: int) -> bool:
+        """The last token of an answer is sampled, and never enters the cache."""
+        return self.answer_tokens is not None and 0 <= self.prompt_tokens + self.answer_tokens - slot_tokens <= 1
+
+
+def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
+    """Newest first, and no more than could be restored."""
+    kept, size = [turn], len(turn.body)
+    for older in turns:
+        if older.conversation != turn.conversation and len(kept) < slots and size + len(older.body) <= REMEMBERED_BYTES:
+            kept.append(older)
+            size += len(older.body)
+    return kept
+
+
+def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
+    """Build 9222 aborts when a recurrent model gets a prompt that it holds exactly, as it does after one token."""
+    return kind is not CacheKind.RECURRENT or turn.answer_tokens is None or turn.answer_tokens > 1
+
+
+def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
+    """A restored slot cannot go back, and for the same abort the point must not be that of a checkpoint."""
+    point = prompt_tokens - REWIND_TOKENS
+    is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1
+    return restored_tokens + 1 if is_repeat else max(point, 1)
+
+
+def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
+    """The names that fit into `room` together, with the earlier ones preferred."""
+    chosen: list[str] = []
+    for name, size in sizes.items():
+        if size <= room:
+            chosen.append(name)
+            room -= size
+    return chosen
+
+
+def can_read_ahead(weights_bytes: int, available_bytes: int, in_use_bytes: Iterable[int], reserve_bytes: int) -> bool:
+    """The kernel counts the mapped weights of CPU models as available, though losing them would cripple those."""
+    return weights_bytes + sum(in_use_bytes) + reserve_bytes <= available_bytes
+
+
+@dataclass
+class Ledger:
+    """What saving has cost and brought one model. After `STRIKES` losses in a row it rests, and then gets one try."""
+
+    hits: int = 0
+    misses: int = 0
+    reused_tokens: int = 0
+    tokens_per_second: float = 0  # of prompt processing; zero until it has been seen
+    bytes_per_token: float = 0
+    last_loss: Reason | None = None
+    _strikes: int = 0
+    _rests_until: float = -inf
+
+    def why_not(self, now: float) -> Reason | None:
+        if not self.last_loss or now >= self._rests_until:
+            return None
+        wait = show_duration(self._rests_until - now)
+        return Reason(self.last_loss.code, f"{self.last_loss} ({self._strikes} losses in a row; next try in {wait})")
+
+    def on_prompt(self, processed_tokens: int, tokens_per_second: float | None) -> None:
+        if tokens_per_second and processed_tokens >= _TOKENS_FOR_A_RATE:
+            self.tokens_per_second = tokens_per_second
+
+    def on_return(self, restored_tokens: int, prompt_tokens: int, cached_tokens: int, now: float) -> bool:
+        """Whether the first turn of a restored conversation gained by it. A restore's own status proves nothing."""
+        if 2 * cached_tokens < min(restored_tokens, prompt_tokens):
+            self.misses += 1
+            text = f"the next turn reused {cached_tokens} of {restored_tokens} restored tokens"
+            self.on_loss(Reason(NOT_REUSED, text), now)
+            return False
+        self.hits, self.reused_tokens = self.hits + 1, self.reused_tokens + cached_tokens
+        self._forgive(NOT_REUSED, RESTORE_FAILED)
+        return True
+
+    def on_saved(self, tokens: int, size_bytes: int, seconds: float, now: float) -> None:
+        self.bytes_per_token = size_bytes / tokens
+        recomputing = self.seconds_to_compute(tokens)
+        if seconds > _NEGLIGIBLE_SECONDS and 0 < recomputing < 2 * seconds:  # the restore will take about as long
+            figures = f"{tokens} tokens took {show_duration(seconds)} to save, {show_duration(recomputing)} to compute"
+            self.on_loss(Reason(TOO_SLOW, f"recomputing is cheaper: {figures}"), now)
+        else:
+            self._forgive(TOO_SLOW, SAVE_FAILED)
+
+    def on_loss(self, reason: Reason, now: float) -> None:
+        self.last_loss, self._strikes = reason, self._strikes + 1
+        if self._strikes >= STRIKES:
+            self._rests_until = now + REST_SECONDS
+
+    def seconds_to_compute(self, tokens: int) -> float:
+        return tokens / self.tokens_per_second if self.tokens_per_second else 0
+
+    def seconds_for_recall(self, turn: Turn) -> float:
+        """Beyond this the child has evidently lost the conversation, and is computing it afresh."""
+        if not self.tokens_per_second:
+            return inf
+        return _NEGLIGIBLE_SECONDS + self.seconds_to_compute(CHECKPOINT_SPACING + turn.prompt_tokens // 4)
+
+    def _forgive(self, *codes: str) -> None:
+        if self.last_loss and self.last_loss.code in codes:
+            self.last_loss, self._strikes, self._rests_until = None, 0, -inf

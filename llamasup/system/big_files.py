@@ -1,0 +1,40 @@
+"""Reads files of many gigabytes off the event loop, in steps, so that the reading can be cancelled."""
+
+import asyncio
+import os
+import zlib
+from pathlib import Path
+
+from llamasup.config.units import MIB
+
+_STEP_BYTES = 32 * MIB
+
+
+async def checksum(path: Path) -> int:
+    value = 0
+    for offset in await _steps(path):
+        value = await asyncio.to_thread(_add_to_checksum, path, offset, value)
+    return value
+
+
+async def read_into_page_cache(path: Path) -> None:
+    for offset in await _steps(path):
+        await asyncio.to_thread(_read_and_discard, path, offset)
+
+
+async def _steps(path: Path) -> range:
+    return range(0, (await asyncio.to_thread(path.stat)).st_size, _STEP_BYTES)
+
+
+def _add_to_checksum(path: Path, offset: int, value: int) -> int:
+    with path.open("rb") as file:
+        file.seek(offset)
+        for _ in range(_STEP_BYTES // MIB):
+            value = zlib.crc32(file.read(MIB), value)
+    return value
+
+
+def _read_and_discard(path: Path, offset: int) -> None:
+    """Unlike read(), this copies nothing. Unlike fadvise(), it reads all that is asked, and returns when it has."""
+    with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+        os.sendfile(nowhere.fileno(), file.fileno(), offset, _STEP_BYTES)

@@ -1,0 +1,102 @@
+"""Tiny random models of the two kinds whose cache cannot be rewound, with the tokenizer of the other test models."""
+
+import re
+
+import gguf
+import numpy as np
+
+from llamasup.demo.models import add_tokenizer, build_once, hub_json
+from tests.rig.parts import MODELS
+
+WIDTH, INNER, HEADS, HEAD_SIZE = 64, 128, 2, 32
+WINDOW = 128
+STATE_SIZE, KEY_HEADS, VALUE_HEADS, KERNEL = 32, 1, 2, 4
+
+_EVERY_LAYER = {
+    "attn_norm.weight": (WIDTH,),
+    "post_attention_norm.weight": (WIDTH,),
+    "ffn_gate.weight": (INNER, WIDTH),
+    "ffn_up.weight": (INNER, WIDTH),
+    "ffn_down.weight": (WIDTH, INNER),
+}
+_ATTENTION = {
+    "attn_q.weight": (HEADS * HEAD_SIZE, WIDTH),
+    "attn_k.weight": (HEAD_SIZE, WIDTH),
+    "attn_v.weight": (HEAD_SIZE, WIDTH),
+    "attn_output.weight": (WIDTH, HEADS * HEAD_SIZE),
+    "attn_q_norm.weight": (HEAD_SIZE,),
+    "attn_k_norm.weight": (HEAD_SIZE,),
+}
+
+
+def sliding_model():
+    """Gemma 3's architecture, with five layers that see a window of 128 tokens and one that sees all."""
+    layer = _EVERY_LAYER | _ATTENTION | {"ffn_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
+    numbers = {"attention.sliding_window": WINDOW}
+    return build_once(MODELS / "sliding.gguf", lambda out: _write(out, "gemma3", numbers, [layer] * 6))
+
+
+def hybrid_model():
+    """Qwen 3.5's architecture, with one recurrent layer and one of attention."""
+    values = STATE_SIZE * VALUE_HEADS
+    mixed = 2 * STATE_SIZE * KEY_HEADS + values
+    recurrent = _EVERY_LAYER | {
+        "attn_qkv.weight": (mixed, WIDTH),
+        "attn_gate.weight": (values, WIDTH),
+        "ssm_conv1d.weight": (mixed, KERNEL),
+        "ssm_dt.bias": (VALUE_HEADS,),
+        "ssm_a": (VALUE_HEADS,),
+        "ssm_beta.weight": (VALUE_HEADS, WIDTH),
+        "ssm_alpha.weight": (VALUE_HEADS, WIDTH),
+        "ssm_norm.weight": (STATE_SIZE,),
+        "ssm_out.weight": (WIDTH, values),
+    }
+    gated = _EVERY_LAYER | _ATTENTION | {"attn_q.weight": (2 * HEADS * HEAD_SIZE, WIDTH)}
+    numbers = {
+        "ssm.conv_kernel": KERNEL,
+        "ssm.inner_size": values,
+        "ssm.state_size": STATE_SIZE,
+        "ssm.time_step_rank": VALUE_HEADS,
+        "ssm.group_count": KEY_HEADS,
+        "full_attention_interval": 2,
+        "rope.dimension_count": HEAD_SIZE,
+        "rope.dimension_sections": [6, 5, 5, 0],
+    }
+    return build_once(MODELS / "hybrid.gguf", lambda out: _write(out, "qwen35", numbers, [recurrent, gated]))
+
+
+def _write(out, architecture, numbers, layers):
+    config, writer = hub_json("config.json"), gguf.GGUFWriter(out, architecture)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(INNER)
+    writer.add_block_count(len(layers))
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(1)
+    writer.add_key_length(HEAD_SIZE)
+    writer.add_value_length(HEAD_SIZE)
+    writer.add_layer_norm_rms_eps(1e-6)
+    for key, value in numbers.items():
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{architecture}.{key}", value)
+    add_tokenizer(writer, config)
+    shapes = {"token_embd.weight": (config["vocab_size"], WIDTH), "output_norm.weight": (WIDTH,)}
+    shapes["output.weight"] = shapes["token_embd.weight"]
+    shapes |= {f"blk.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        # ssm_a is the rate at which the state fades: slow, so that a wrong state shows in the answer.
+        constant = -0.01 if name.endswith("ssm_a") else 1
+        values = np.full(shape, constant) if len(shape) == 1 else random.normal(0, 0.2, shape)
+        if name == "output.weight":
+            values[_not_words()] = 0  # half a character in an answer would make llama.cpp fail the request
+        kind = gguf.GGMLQuantizationType.Q8_0 if shape[0] == config["vocab_size"] else gguf.GGMLQuantizationType.F32
+        writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _not_words():
+    vocabulary = hub_json("tokenizer.json")["model"]["vocab"]
+    return [number for text, number in vocabulary.items() if not re.fullmatch("Ġ[a-z]+", text)]

@@ -1,0 +1,70 @@
+"""Models whose cache cannot be rewound after a restore: what llama.cpp does with them, and what we make of it."""
+
+import pytest
+
+from llamasup.policy.warm import STRIKES
+from tests.rig.parts import llama_server
+from tests.rig.waiting import eventually
+from tests.warm.models import hybrid_model, sliding_model
+from tests.warm.talk import Talk, files, server, swap_away, warm, words
+
+KINDS = {"sliding": sliding_model, "recurrent": hybrid_model}
+REASONING = 800  # tokens: more than a sliding cache keeps behind its window
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_turn_that_drops_the_reasoning_of_the_last_still_returns_warm(start, kind):
+    """The older conversation is the one that comes back, which matters where only one can be restored."""
+    daemon = start(servers=server(model=KINDS[kind]()))
+    talk = Talk(daemon).turn(REASONING, remembered="Yes.")
+    other = Talk(daemon, seed=1, length=900).turn(remembered="Yes.")
+    swap_away(daemon)
+    assert talk.turn().reused > 0.95
+    swap_away(daemon)  # now the child has only the checkpoints that it made since the restore
+    assert talk.ask().reused > 0.95
+    restored, computed = talk.certainty, talk.ask(cache_prompt=False).certainty
+    assert restored == pytest.approx(computed, abs=0.06)
+    swap_away(daemon)
+    assert other.ask().reused > 0.95
+    assert warm(daemon).items() >= {"cache": kind, "hits": 3, "misses": 0}.items()
+    assert "could not restore" not in daemon.log
+
+
+def test_repeating_a_prompt_across_swaps_never_aborts_a_hybrid_model(start):
+    """Build 9222 aborts on a prompt that a recurrent state holds exactly, which is what one token of answer leaves."""
+    daemon = start(servers=server(model=hybrid_model()))
+    talk = Talk(daemon)
+    first = talk.ask(1).text
+    for _ in range(2):
+        swap_away(daemon)
+        assert talk.ask(1).reused > 0.95
+        assert talk.text == first
+    assert "failed" not in daemon.log
+    assert "stopped working" not in daemon.log
+
+
+def rewrite_the_middle(talk, seed):
+    """As a client does that trims old tool output: the next turn parts from the last one far from its end."""
+    talk.messages[1:] = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": words(900, seed)}]
+    return talk.ask()
+
+
+def test_saves_stop_where_nothing_is_reused_and_status_says_why_and_swa_full_cures_it(start):
+    daemon = start(servers=server(model=sliding_model(), parallel=1))
+    talk = rewrite_the_middle(Talk(daemon, length=1200), seed=0)
+    for seed in range(1, STRIKES + 1):
+        swap_away(daemon)
+        assert rewrite_the_middle(talk, seed).reused == 0
+    assert warm(daemon).items() >= {"saving": False, "code": "not_reused", "misses": STRIKES}.items()
+    assert "no warm return: the next turn reused 0 of" in daemon.cli("status").stdout.replace("\n", " ")
+    if "8224" not in str(llama_server()):  # which cannot say what a preset needs
+        eventually(lambda: "swa-full = true in its preset would fit" in warm(daemon)["reason"])
+    swap_away(daemon)
+    assert daemon.log.count("gpu/a: saved ") == STRIKES
+    assert not files(daemon)
+
+    daemon.reload(servers=server(model=sliding_model(), parallel=1, **{"swa-full": "true"}))
+    talk.ask()
+    swap_away(daemon)
+    assert rewrite_the_middle(talk, seed=9).reused > 0.5
+    assert warm(daemon).items() >= {"saving": True, "hits": 1}.items()
