@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,14 @@ from tests.install.home import Home
 
 REPOSITORY = Path(__file__).parents[2]
 _PUBLISHED = ("install.sh", "scripts", "pyproject.toml", "README.md", "LICENSE", "llamasup", "presets", "units")
+
+
+@contextmanager
+def alone_with(folder):
+    """Other workers, and other runs of the tests, share the download cache."""
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -36,9 +45,10 @@ def wheels():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
     folder = download_cache() / f"wheels-{hashlib.sha256(repr([wanted, sys.version]).encode()).hexdigest()[:12]}"
-    if not (folder / "complete").exists():
-        subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--wheel-dir", folder, *wanted], check=True)
-        (folder / "complete").touch()
+    with alone_with(folder):
+        if not (folder / "complete").exists():
+            subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--wheel-dir", folder, *wanted], check=True)
+            (folder / "complete").touch()
     return folder
 
 
@@ -46,8 +56,7 @@ def wheels():
 def boot(checkout, wheels):
     if os.geteuid() != 0 or not shutil.which("mmdebstrap"):
         pytest.skip("booting a systemd needs root, and Debian's mmdebstrap")
-    with box.FOLDER.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # another run of the tests may have the box
+    with alone_with(box.FOLDER):
         yield lambda: box.Box(checkout, wheels)
 
 

@@ -14,8 +14,6 @@ from tests.rig.parts import CHAT
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("systemd")  # which has the wheels
-
 
 def pip(*words, wheels, python=sys.executable):
     command = [sys.executable, "-m", "pip", "--isolated", "--python", python, *words]

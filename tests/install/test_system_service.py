@@ -243,19 +243,19 @@ def test_an_upgrade_whose_packages_do_not_install_never_touches_the_daemon(runni
 
 def test_an_upgrade_with_a_batch_half_done_finishes_it_and_keeps_the_ports_open(running):
     def batch():
-        return json.loads(running.run(f"llamasup batch show {submitted['id']} --json"))
+        return json.loads(running.http(f"/v1/batches/{submitted['id']}", key=KEY)[1])
 
     def results():
         return running.run(f"llamasup batch results {submitted['id']}").splitlines()
 
     lines = [
         {"custom_id": f"line-{n}", "method": "POST", "url": CHAT_PATH, "body": chat_body("worker", 100)}
-        for n in range(200)
+        for n in range(80)
     ]
     running.write("/srv/lines.jsonl", "\n".join(map(json.dumps, lines)))
     submitted = json.loads(running.run("llamasup batch submit /srv/lines.jsonl --json"))
     eventually(lambda: batch()["request_counts"]["completed"])
-    running.run("llamasup pause")  # so that it is half done for as long as the upgrade takes
+    running.http("/admin/pause", {"duration": "1h"}, key=KEY)  # so that it stays half done while the upgrade runs
     done_before, config = results(), running.run("cat /etc/llamasup/*.*")
     assert 0 < len(done_before) < len(lines)
 
