@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ from llamasup.config.loader import Settings
 from llamasup.config.units import Address
 from llamasup.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 BACKLOG = 2048
 _LAST_WRITES_SECONDS = 1
+_UPDATE_SOCKET = "run `llamasup init --service`"
 
 
 @dataclass
@@ -55,6 +59,8 @@ class Ports:
         wanted = _wanted(settings)
         for number in self._ports.keys() - wanted.keys():
             self._ports.pop(number).close()
+        for number in self._given.keys() - wanted.keys():
+            log.warning("llamasup.socket holds port %d, where clients now wait in vain; %s", number, _UPDATE_SOCKET)
         for number, server in wanted.items():
             if server not in self._runners:
                 app = self._app_for(server)
@@ -88,9 +94,9 @@ class Ports:
         config, keys = settings.config, ["servers", server, "port"] if server else ["listen"]
         if given := self._given.get(number):
             address = Address(*given.getsockname()[:2])
-            if address.is_loopback or not config.listen.is_loopback:
+            if address.is_loopback == config.listen.is_loopback:
                 return given.dup()
-            text = f"llamasup.socket listens on {address}, which is wider than listen; make the two agree"
+            text = f"llamasup.socket listens on {address}, not on {config.listen.host}; {_UPDATE_SOCKET}"
             raise ConfigError([settings.document.problem(keys, text)])
         address = Address(config.listen.host, number)
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

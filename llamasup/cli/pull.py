@@ -21,7 +21,7 @@ def pull(
     """Download what the presets lack from Hugging Face. A running daemon finds it by itself."""
     from llamasup.config.loader import load_settings
     from llamasup.dispatch.plan import read_plan
-    from llamasup.llama.download import check_space, download, look_up
+    from llamasup.llama.download import check_cache, download, look_up
 
     plan = read_plan(load_settings(config or default_config(), host))
     hub_cache, wanted = plan.settings.config.hub_cache, _choose(list(plan.catalogs.values()), models or [])
@@ -33,7 +33,7 @@ def pull(
             errors.append(str(error))
     errors += [f"{m.name}: {m.unavailable}" for m in wanted if m.unavailable and not m.weights.absent]
     files = list(dict.fromkeys(files))
-    check_space(files, hub_cache)
+    check_cache(files, hub_cache)
     for file in files:
         if not as_json:
             say(f"{file.repository}: {file.name} ({show_size(file.size_bytes)})")

@@ -35,7 +35,9 @@ def objections_to_reload(running: Plan, new: Plan) -> Iterator[Problem]:
     """What is wrong with a change, beyond what is wrong with the new files."""
     for key in ("listen", "state_dir"):
         if getattr(running.settings.config, key) != getattr(new.settings.config, key):
-            yield new.settings.document.problem([key], "changing this takes a restart")
+            yield new.settings.document.problem(
+                [key], "changing this takes a restart: `llamasup init --service`, if installed"
+            )
     if running.settings.document.data and not new.settings.document.data:
         yield Problem(new.settings.document.path, None, "is empty, as after a failed save")
     for name, catalog in new.catalogs.items():

@@ -6,6 +6,7 @@ fetched here, through its session, into a file that a later run continues; it th
 
 import fcntl
 import hashlib
+import os
 import re
 import shutil
 import time
@@ -61,9 +62,12 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
         raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
 
 
-def check_space(files: Iterable[RemoteFile], cache: Path) -> None:
+def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
     needed = sum(file.lacking_bytes(cache) for file in files)
-    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:
+        raise LlamasupError(f"{nearest} is another user's, who could not manage files of root's. Pull as that user.")
+    free = shutil.disk_usage(nearest).free
     if needed and needed + SPARE_BYTES > free:
         figures = f"{show_size(needed)} to download, {show_size(SPARE_BYTES)} to spare, and {show_size(free)} free"
         raise LlamasupError(f"not enough room in {cache}: {figures}. Free some, or name fewer models.")

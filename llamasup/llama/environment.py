@@ -8,7 +8,7 @@ from llamasup.config.schema import OwnedServer
 
 _BASICS = {"PATH", "HOME", "USER", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"}
 _TUNING = re.compile(r"(LC|GGML|CUDA|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|AMD|RADV|MESA|VK|OMP|GOMP|MKL|ONEAPI|SYCL|ZES)_")
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
 
 
@@ -17,7 +17,7 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
     return {
         name: value
         for name, value in inherited.items()
-        if name in _BASICS or (_TUNING.match(name) and not _SECRET.search(name))
+        if name in _BASICS or (_TUNING.match(name) and not SECRET_NAME.search(name))
     }
 
 

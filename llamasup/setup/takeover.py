@@ -12,7 +12,7 @@ from llamasup.config.text import read_text
 from llamasup.config.units import Address
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.llama.build import Build, find_build
-from llamasup.llama.environment import clean_environment
+from llamasup.llama.environment import SECRET_NAME, clean_environment
 from llamasup.llama.ini import SHARED, parse_ini
 from llamasup.llama.options import OptionTable
 from llamasup.llama.presets import RESERVED
@@ -31,7 +31,6 @@ _CACHE_VARIABLES = {
     "HOME": ".cache/huggingface/hub",
 }
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
-_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file")
 _LLAMA_CPP_PORT, _LLAMA_CPP_MODELS_MAX, _NO_LIMIT = 8080, 4, 64
 
@@ -105,7 +104,7 @@ def sort_options(launch: Launch, table: OptionTable) -> Sorted:
             result.ours[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
         elif name in table and name.startswith("LLAMA_ARG_"):
             result.env[name] = result.values[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
-        elif name not in _CACHE_VARIABLES and (name.startswith("LLAMA_") or _SECRET.search(name)):
+        elif name not in _CACHE_VARIABLES and (name.startswith("LLAMA_") or SECRET_NAME.search(name)):
             result.left_behind.append(f"${name}")  # anyone may read the YAML
         elif name not in _CACHE_VARIABLES:
             result.env[name] = value

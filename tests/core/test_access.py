@@ -1,12 +1,14 @@
 """Keys, browsers, and clients that hold a connection and do nothing with it."""
 
+import socket
 import stat
+import subprocess
 from contextlib import ExitStack, suppress
 
 import httpx
 
 from llamasup.config.routes import CANONICAL_PATHS
-from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, run_cli, served_by
+from tests.rig.daemon import CHAT_PATH, LLAMASUP, error_of, gpu, presets, run_cli, served_by
 from tests.rig.ports import free_port
 from tests.rig.upstream import begin_stream, chunk
 from tests.rig.waiting import eventually
@@ -140,3 +142,13 @@ def test_a_client_that_stops_reading_is_cut_off_and_frees_its_upstream(start, up
     with daemon.unread_chat("up/m", stream=True):
         eventually(lambda: up.seen and not up.in_flight)
         assert daemon.status()["running"] == 0
+
+
+def test_a_socket_from_systemd_must_be_as_open_as_the_config_says(make_daemon):
+    daemon = make_daemon(allow_anonymous=True)
+    daemon.configure(listen=f"0.0.0.0:{daemon.port}")
+    with socket.create_server(("127.0.0.1", daemon.port)) as given:
+        hand_over = ["sh", "-c", 'LISTEN_FDS=1 LISTEN_PID=$$ exec "$@" 3<&0', "sh"]
+        command = [*hand_over, *LLAMASUP, "serve", "--config", daemon.config_file]
+        result = subprocess.run(command, stdin=given, capture_output=True, text=True, timeout=60)
+    assert f"llamasup.socket listens on 127.0.0.1:{daemon.port}, not on 0.0.0.0" in result.stderr

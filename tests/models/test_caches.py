@@ -130,3 +130,13 @@ def test_pull_keeps_no_corrupt_file_and_names_what_does_not_exist(pulling):
     assert result.returncode == 1
     assert "org/m:Q2_K: it has F16, Q4_K_XL" in result.stdout
     assert "org/none:Q8_0: no such repository" in result.stdout
+
+
+def test_root_does_not_pull_into_another_users_cache(pulling):
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+    daemon, hub, env = pulling
+    (daemon.folder / "hub").mkdir()
+    os.chown(daemon.folder / "hub", 12345, 12345)
+    assert "Pull as that user" in daemon.cli("pull", env=env).stderr
+    assert hub.sent_bytes == 0
