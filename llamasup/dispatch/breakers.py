@@ -6,6 +6,7 @@ import time
 
 from llamasup.config.schema import UrlServer
 from llamasup.dispatch.fleet import Fleet
+from llamasup.dispatch.routing import is_in_a_pool
 from llamasup.dispatch.tasks import Tasks
 from llamasup.policy.breaker import Breaker
 
@@ -22,11 +23,16 @@ class Breakers:
     async def stop(self) -> None:
         await self._tasks.cancel()
 
-    def on_answer(self, target: str) -> None:
+    def open_ones(self) -> dict[str, str]:
+        """Each with its reason."""
+        now = time.monotonic()
+        return {target: str(breaker.why(now)) for target, breaker in self.by_target.items() if breaker.is_open}
+
+    def on_answer(self, target: str, asked_at: float) -> None:
         if breaker := self.by_target.get(target):
             was_open = breaker.is_open
-            breaker.on_answer()
-            if was_open:
+            breaker.on_answer(asked_at)
+            if was_open and not breaker.is_open:
                 self._probes.pop(target).cancel()
                 self._on_closed(target)
 
@@ -56,4 +62,4 @@ class Breakers:
         self._fleet.changes.notify()
 
     def _is_in_a_pool(self, target: str) -> bool:
-        return any(target in tier for pool in self._fleet.settings.config.pools.values() for tier in pool.use)
+        return is_in_a_pool(self._fleet.settings.config, target)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from math import inf
 from random import getrandbits
 from typing import Protocol
@@ -19,12 +19,21 @@ from llamasup.policy.reason import Reason
 Emit = Callable[[bytes], Awaitable[None]]
 
 
+class Origin(StrEnum):
+    CLIENT = "client"
+    BATCH = "batch"
+    PEER = "peer"  # which has counted it too
+
+
 @dataclass(slots=True)
 class Attempt:
     target: str
     started: float
+    known_as: str = ""  # the target, in a spelling that no client can make up
     seconds: float | None = None
-    outcome: str = "running"
+    waited: float = 0  # the part of `seconds` that it was queued, swapping or paused on this host
+    outcome: str = "running"  # then ok, client_error, moved, cancelled, or what went wrong
+    has_failed: bool = False  # by the target's fault
 
 
 @dataclass(slots=True, eq=False)
@@ -36,8 +45,12 @@ class Trace:
     path: str = ""
     asked: str = ""
     pool: str | None = None
+    via: tuple[str, ...] = ()  # the pools that sent it on
     priority: Priority = Priority.INTERACTIVE
     client: str = ""
+    origin: Origin = Origin.CLIENT
+    is_batch: bool = False  # here, or on the peer that sent it
+    skipped: Mapping[str, Reason] = field(default_factory=dict)  # when its target was last chosen
     attempts: list[Attempt] = field(default_factory=list)
     why_waiting: Callable[[], Reason] | None = None
     queued: float = 0
@@ -46,7 +59,12 @@ class Trace:
     first_token: float | None = None
     seconds: float | None = None
     outcome: str = "running"  # then ok, cancelled, client_error, or an error code
+    error: str | None = None  # in our words, since a model's may quote the prompt
     usage: Usage | None = None
+
+    @property
+    def waited(self) -> float:
+        return self.queued + self.swapping + self.paused
 
     @property
     def target(self) -> str | None:
@@ -68,6 +86,10 @@ class Call:
     give_up_at: float = inf  # a peer would rather have it back than have it wait longer
     is_batch: bool = False
     has_emitted: bool = False
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.PEER if self.forwarded_to else Origin.BATCH if self.is_batch else Origin.CLIENT
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from itertools import islice
 
 from llamasup.config.schema import Priority
 from llamasup.dispatch.breakers import Breakers
@@ -10,13 +11,15 @@ from llamasup.dispatch.call import Attempt, AttemptFailed, Call, Emit, Fault, Re
 from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.interrupt import Interruptible
 from llamasup.dispatch.picker import Picker
-from llamasup.dispatch.routing import Route, find_route
+from llamasup.dispatch.routing import Route, find_route, known_as
 from llamasup.errors import Code, Refusal
 from llamasup.policy.pools import Choice
 from llamasup.policy.reason import Reason
 
 MAX_ATTEMPTS = 3
 _KEPT_ATTEMPTS = 10
+_KEPT_SKIPPED = 16
+_KEPT_ERROR_CHARACTERS = 1000
 _QUIET_SECONDS = 0.1
 _TOLD_AS_THEY_ARE = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.LOAD_FAILED, Code.STANDBY_ONLY)
 
@@ -35,6 +38,7 @@ class Dispatcher:
         """Returns an upstream's answer, good or bad, or raises a Refusal of ours."""
         trace, outcome = call.trace, "cancelled"
         trace.path, trace.asked = call.path, (call.forwarded_to or call.pool or call.body.model)[:200]
+        trace.origin, trace.is_batch = call.origin, call.is_batch
         self.fleet.history.on_begin(trace)
         try:
             if self._is_closed:
@@ -45,7 +49,7 @@ class Dispatcher:
             outcome = _outcome(reply)
             return reply
         except Refusal as refusal:
-            outcome = refusal.code
+            outcome, trace.error = refusal.code, refusal.message[:_KEPT_ERROR_CHARACTERS]
             raise
         finally:
             self.fleet.history.on_end(trace, outcome)
@@ -78,7 +82,7 @@ class Dispatcher:
 
     async def _try_targets(self, route: Route, call: Call, emit: Emit) -> Reply:
         trace = call.trace
-        trace.pool = route.pool
+        trace.pool, trace.via = route.pool, route.via
         trace.priority = call.priority or (Priority.BACKGROUND if call.body.is_flex else route.priority)
         call.linger = route.linger if call.linger is None else call.linger
         failed: dict[str, Reason] = {}
@@ -86,9 +90,10 @@ class Dispatcher:
         last: AttemptFailed | None = None
         while failures.total() < MAX_ATTEMPTS:
             choice = await self.picker.pick(route, call, failed)
+            trace.skipped = dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not (target := choice.target):
                 if not last or last.fault is Fault.HOST_DOWN:
-                    raise _no_target(route, choice)
+                    raise no_target(route, choice)
                 break
             try:
                 return await self._attempt(target, call, emit, min(choice.review_at, call.give_up_at))
@@ -114,36 +119,40 @@ class Dispatcher:
         if trace.attempts and trace.target != target and trace.attempts[-1].outcome != "moved":
             text = f"{trace.id} goes to {target}: {trace.attempts[-1].outcome}"
             self.fleet.history.record("failover", trace.pool or target, "moved", text)
-        attempt = Attempt(target, time.monotonic())
+        attempt, waited_before = Attempt(target, time.monotonic(), known_as(self.fleet, target)), trace.waited
         trace.attempts = [*trace.attempts[1 - _KEPT_ATTEMPTS :], attempt]
         try:
             reply = await backend.attempt(target, call, emit, review_at)
             if reply.status >= 500:
                 raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered {reply.status}", reply=reply)
         except AttemptFailed as failure:
-            attempt.outcome = str(failure)
+            attempt.outcome, attempt.has_failed = str(failure)[:_KEPT_ERROR_CHARACTERS], True
             if failure.fault in (Fault.BAD_ANSWER, Fault.CRASHED):
                 self.breakers.on_failure(target, str(failure), call.path)
             raise
         except BaseException as error:
-            attempt.outcome = "moved" if isinstance(error, Reconsider) else "cancelled"
+            attempt.outcome = _why_left(error)
             raise
         else:
             attempt.outcome = _outcome(reply)
             if reply.last_events:
-                self.breakers.on_failure(target, f"{target} ended a stream with an error", call.path)
+                attempt.outcome, attempt.has_failed = f"{target} ended a stream with an error", True
+                self.breakers.on_failure(target, attempt.outcome, call.path)
             elif reply.status == 200:
-                self.breakers.on_answer(target)
+                self.breakers.on_answer(target, attempt.started + trace.waited - waited_before)
             return reply
         finally:
-            attempt.seconds = time.monotonic() - attempt.started
-            if attempt.outcome not in ("moved", "cancelled") and (trace.pool or self.fleet.has_model(target)):
-                self.fleet.history.attempts[target].append(attempt)
+            attempt.seconds, attempt.waited = time.monotonic() - attempt.started, trace.waited - waited_before
+            self.fleet.history.on_attempt(attempt)
 
 
 def _rules_out(fault: Fault, failures: int) -> bool:
     """For a host or a key, the target's standing already tells. A crash earns one more try."""
     return fault in (Fault.UNAVAILABLE, Fault.BAD_ANSWER) or (fault is Fault.CRASHED and failures > 1)
+
+
+def _why_left(error: BaseException) -> str:
+    return "moved" if isinstance(error, Reconsider) else error.code if isinstance(error, Refusal) else "cancelled"
 
 
 def _outcome(reply: Reply) -> str:
@@ -152,7 +161,7 @@ def _outcome(reply: Reply) -> str:
     return "client_error" if reply.status >= 400 else "ok"
 
 
-def _no_target(route: Route, choice: Choice) -> Refusal:
+def no_target(route: Route, choice: Choice) -> Refusal:
     reasons = list(choice.skipped.values())
     if len(reasons) == 1 and reasons[0].code in _TOLD_AS_THEY_ARE:
         return Refusal(Code(reasons[0].code), reasons[0].text)

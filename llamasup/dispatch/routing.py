@@ -69,6 +69,17 @@ def find_target(fleet: Fleet, name: str) -> str:
     return name
 
 
+def known_as(fleet: Fleet, target: str) -> str:
+    """The name to keep figures under. A `url` server takes any model name, so those in no pool share `server/*`."""
+    if fleet.has_model(target):
+        return fleet.real_target(target)
+    return target if is_in_a_pool(fleet.settings.config, target) else f"{target.partition('/')[0]}/*"
+
+
+def is_in_a_pool(config: Config, target: str) -> bool:
+    return any(target in tier for pool in config.pools.values() for tier in pool.use)
+
+
 def diverted(fleet: Fleet, name: str) -> str | None:
     """Where an admin sent this pool's traffic, if the config still allows that."""
     config, to = fleet.settings.config, fleet.overrides.diverts.get(name)

@@ -19,20 +19,24 @@ class Breaker:
     failures: int = 0  # in a row
     openings: int = 0  # since the last real answer
     probe_at: float = inf
+    opened_at: float = -inf
     cause: str = ""
 
     @property
     def is_open(self) -> bool:
         return self.probe_at < inf
 
-    def on_answer(self) -> None:
-        self.failures, self.openings, self.probe_at = 0, 0, inf
+    def on_answer(self, asked_at: float = inf) -> None:
+        """A slow answer to a call from before the trouble says nothing about the target as it is now."""
+        if asked_at >= self.opened_at:
+            self.failures, self.openings, self.probe_at = 0, 0, inf
 
     def on_failure(self, cause: str, now: float) -> None:
         if not self.is_open:  # stragglers must not push the probe back
             self.failures += 1
             self.cause = cause
             if self.failures >= FAILURES_TO_OPEN:
+                self.opened_at = now
                 self._open(now)
 
     def on_probe(self, trouble: str | None, now: float) -> None:

@@ -25,6 +25,7 @@ class Key:
 @dataclass(frozen=True)
 class Ceiling:
     per_minute: float
+    limit: str  # the setting that binds
     cause: str
     remedy: str
 
@@ -88,18 +89,28 @@ class Pacer:
         count, per_key, parallel = len(self.good_keys), self.server.per_key, self.server.parallel
         keys, limits = f"{count} key{'s' * (count != 1)}", []
         if per_key.interval:
-            cause = f"{keys}, each starting one call every {show_duration(per_key.interval)}"
-            limits.append(Ceiling(60 * count / per_key.interval, cause, "more keys, or a shorter per_key.interval"))
+            cause = f"pacing: {keys}, each starting one call every {_exactly(per_key.interval)}"
+            remedy = "more keys, or a shorter per_key.interval"
+            limits.append(Ceiling(60 * count / per_key.interval, "per_key.interval", cause, remedy))
         if latency and per_key.parallel:
-            cause = f"latency: {keys} x {per_key.parallel} in flight / {show_duration(latency)} a call"
+            cause = f"latency: {keys} x {per_key.parallel} in flight / {_exactly(latency)} a call"
             remedy = "more keys, a higher per_key.parallel, or a faster model; a higher weight changes nothing"
-            limits.append(Ceiling(60 * count * per_key.parallel / latency, cause, remedy))
+            limits.append(Ceiling(60 * count * per_key.parallel / latency, "per_key.parallel", cause, remedy))
         if latency and parallel:
-            cause = f"latency: {parallel} in flight / {show_duration(latency)} a call"
-            limits.append(Ceiling(60 * parallel / latency, cause, "a higher parallel, or a faster model"))
+            limits.append(slots_ceiling(parallel, latency))
         return min(limits, key=lambda limit: limit.per_minute, default=None)
 
     def _free_at(self, key: Key) -> float:
         if key.is_rejected or key.in_flight >= (self.server.per_key.parallel or inf):
             return inf
         return max(key.rests_until, key.last_start + self.server.per_key.interval * _INTERVAL_MARGIN)
+
+
+def slots_ceiling(slots: int, latency: float) -> Ceiling:
+    cause = f"latency: {slots} in flight / {_exactly(latency)} a call"
+    return Ceiling(60 * slots / latency, "parallel", cause, "a higher parallel, or a faster model")
+
+
+def _exactly(seconds: float) -> str:
+    """Three digits in one unit, so that a reader can check the division."""
+    return f"{float(f'{seconds:.3g}'):g}s"
