@@ -16,15 +16,19 @@ from llamasup.api.admin import Admin
 from llamasup.api.app import Door
 from llamasup.api.batches import BatchRoutes
 from llamasup.api.connections import Connections
+from llamasup.api.dashboard import Dashboard
+from llamasup.api.explain import Explain
 from llamasup.api.files import FileRoutes
 from llamasup.api.inference import Inference
 from llamasup.api.intake import Intake
+from llamasup.api.metrics import Metrics
 from llamasup.api.models import Models
 from llamasup.api.ports import Ports
 from llamasup.api.router_port import RouterPort
 from llamasup.batch.runner import Runner
 from llamasup.config.loader import Settings
 from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.dispatch.explain_request import queues
 from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.plan import Plan, objections_to_reload, read_plan
 from llamasup.dispatch.status import Json, fleet_status, status_line
@@ -32,6 +36,7 @@ from llamasup.dispatch.tasks import Tasks
 from llamasup.errors import ConfigError, LlamasupError, Problem, errors_in
 from llamasup.system.contact import Contact, published
 from llamasup.system.files import exclusive_state_dir
+from llamasup.system.logs import Tail
 from llamasup.system.systemd import Notifier, given_sockets
 
 log = logging.getLogger(__name__)
@@ -60,6 +65,9 @@ class Daemon:
         self._dispatcher = Dispatcher(self._fleet)
         self._batches = Runner(self._dispatcher)
         self._access = Access(plan.settings)
+        self._log_tail = Tail()
+        self._metrics = Metrics(self._dispatcher, self.status)
+        self._dashboard = Dashboard(self._dispatcher, self._access, self.status, self._log_tail)
         self._intake = Intake(lambda: self._fleet.settings.config.limits)
         self._connections = Connections(self._client_timeout)
         self._ports = Ports(self._app_for, self._connections, given_sockets())
@@ -72,8 +80,9 @@ class Daemon:
         loop, settings = asyncio.get_running_loop(), self._plan.settings
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_stop_signal)
-        _log_problems(self._plan.problems)
         async with AsyncExitStack() as stack:
+            stack.enter_context(self._log_tail.listening())
+            _log_problems(self._plan.problems)
             stack.push_async_callback(self._fleet.stop)
             await self._batches.open()
             stack.push_async_callback(self._batches.close)
@@ -96,7 +105,11 @@ class Daemon:
             await self._drain()
 
     async def status(self) -> Json:
-        return await fleet_status(self._fleet) | {"batches": self._batches.summaries()}
+        return await fleet_status(self._fleet) | {
+            "queues": queues(self._fleet),
+            "breakers": self._dispatcher.breakers.open_ones(),
+            "batches": self._batches.summaries(),
+        }
 
     async def reload(self) -> list[Problem]:
         """Applies all of the change or, if there is an error among the problems, none of it."""
@@ -109,6 +122,7 @@ class Daemon:
             routes += RouterPort(self._fleet, intake, server).routes()
         else:
             routes += Admin(dispatcher, intake, self.status, self.reload).routes()
+            routes += [*Explain(dispatcher).routes(), *self._metrics.routes(), *self._dashboard.routes()]
             routes += FileRoutes(self._batches, self._client_timeout).routes()
             routes += BatchRoutes(self._batches, intake).routes()
         return Door(dispatcher, self._access, self._connections).app(routes)
@@ -156,6 +170,7 @@ class Daemon:
         self._must_stop.set()
 
     async def _drain(self) -> None:
+        self._dashboard.close()
         await self._batches.stop()  # first: its lines can run again, so none is worth waiting for
         running = len(self._fleet.history.running)
         log.info("stopping, with %d requests to finish", running)

@@ -1,8 +1,13 @@
-"""Log lines for the journal, which adds its own time and takes a level, or for a terminal."""
+"""Log lines for the journal, which adds its own time and takes a level, for a terminal, and for the dashboard."""
 
 import logging
 import os
 import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+TAIL_LINES, TAIL_CHARACTERS = 200, 500
 
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -24,6 +29,25 @@ class _Formatter(logging.Formatter):
         if self._for_journal:
             return "\n".join(f"<{_SYSLOG_LEVELS.get(record.levelno, 2)}>{line}" for line in lines)
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} " + "\n".join(lines)
+
+
+class Tail(logging.Handler):
+    """The last lines of the log, without what --verbose adds and without tracebacks."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.lines: deque[tuple[float, str, str]] = deque(maxlen=TAIL_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append((record.created, record.levelname.lower(), one_line(record.getMessage()[:TAIL_CHARACTERS])))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        logging.getLogger("llamasup").addHandler(self)
+        try:
+            yield
+        finally:
+            logging.getLogger("llamasup").removeHandler(self)
 
 
 def start_logging(*, verbose: bool) -> None:

@@ -1,0 +1,136 @@
+"""The page at `/`, and the stream of events that keeps it current.
+
+Nothing is pushed or queued. Each viewer's handler fetches the latest picture once it has written the last, so a slow
+viewer only skips pictures, and with no viewer no work is done.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from itertools import islice
+from math import inf
+from pathlib import PurePath
+
+import msgspec
+from aiohttp import web
+
+from llamasup.api.access import Access
+from llamasup.api.admin import Status
+from llamasup.api.timeline import Timeline
+from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.dispatch.explain import Explanation
+from llamasup.dispatch.explain_request import request_summary
+from llamasup.dispatch.status import Json
+from llamasup.errors import Code, Refusal
+from llamasup.system.logs import Tail
+
+MAX_VIEWERS = 16
+REFRESH_SECONDS = 1
+SHOWN_RUNNING, SHOWN_ENDED = 4, 30
+
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_PAGE_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+Picture = dict[str, bytes]  # one encoded event for each part of the page
+
+
+class Dashboard:
+    def __init__(self, dispatcher: Dispatcher, access: Access, status: Status, log_tail: Tail) -> None:
+        self._dispatcher, self._fleet, self._access = dispatcher, dispatcher.fleet, access
+        self._read_status, self._log_tail = status, log_tail
+        self._timeline, self._started = Timeline(), time.time()
+        self._viewers: set[asyncio.Transport] = set()
+        self._picture: Picture = {}
+        self._stale_at = -inf
+        self._drawing = asyncio.Lock()
+        self._is_closed = False
+        self._fleet.history.event_listeners.append(self._timeline.on_event)
+
+    def routes(self) -> list[web.RouteDef]:
+        page = [web.get(path, self._file) for path in ("/", "/page/{name}")]
+        return [*page, web.get("/admin/live", self._live, allow_head=False)]
+
+    def close(self) -> None:
+        """Hangs up, so that no viewer delays a stop. The page reconnects by itself."""
+        self._is_closed = True
+        for viewer in self._viewers:
+            viewer.abort()
+
+    async def _file(self, request: web.Request) -> web.Response:
+        name = request.match_info.get("name", "index.html")
+        if name not in _page_files():
+            raise web.HTTPNotFound
+        kind = _TYPES[PurePath(name).suffix]
+        return web.Response(body=_page_files()[name], content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
+
+    async def _live(self, request: web.Request) -> web.StreamResponse:
+        if self._is_closed or not (viewer := request.transport):
+            raise Refusal(Code.SHUTTING_DOWN, "llamasup is stopping.")
+        if len(self._viewers) >= MAX_VIEWERS:
+            raise Refusal(Code.QUEUE_FULL, f"{MAX_VIEWERS} dashboards are open, which is the limit. Close one.")
+        self._viewers.add(viewer)
+        try:
+            response, sent = web.StreamResponse(headers=_STREAM_HEADERS), Picture()
+            await response.prepare(request)
+            while True:
+                picture = await self._latest()
+                self._access.check(request)  # again, since a reload may have taken its key away
+                await response.write(b"".join(event for part, event in picture.items() if sent.get(part) != event))
+                sent = picture
+                await asyncio.sleep(self._stale_at - time.monotonic() + 0.01)
+        finally:
+            self._viewers.remove(viewer)
+
+    async def _latest(self) -> Picture:
+        """All viewers share one, so that their number adds only the writing."""
+        async with self._drawing:
+            if time.monotonic() >= self._stale_at:
+                parts = {
+                    "pools": await self._pools(),
+                    "requests": self._requests(),
+                    "timeline": self._timeline.lanes(),
+                    "log": list(self._log_tail.lines),
+                    "status": await self._read_status() | {"now": time.time(), "started": self._started},
+                }
+                self._picture = {part: _event(part, data) for part, data in parts.items()}
+                self._stale_at = time.monotonic() + REFRESH_SECONDS
+            return self._picture
+
+    async def _pools(self) -> list[Json]:
+        pools = []
+        for name in self._fleet.settings.config.pools:
+            with suppress(Refusal):  # a reload took it away just now
+                pools.append(Explanation(self._dispatcher, name).summary())
+            await asyncio.sleep(0)  # requests go first, however many pools there are
+        return pools
+
+    def _requests(self) -> list[Json]:
+        """Those that have run longest, and the last that ended. Queues and batches are shown elsewhere."""
+        history = self._fleet.history
+        running = (trace for trace in history.running.values() if not (trace.why_waiting or trace.is_batch))
+        traces = [*islice(running, SHOWN_RUNNING), *islice(reversed(history.finished), SHOWN_ENDED)]
+        return [request_summary(self._fleet, trace) for trace in traces]
+
+
+def _event(name: str, data: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), msgspec.json.encode(data))
+
+
+@cache
+def _page_files() -> dict[str, bytes]:
+    """Read together, so that an upgrade on disk cannot mix two versions."""
+    folder = files("llamasup.api") / "page"
+    return {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}

@@ -1,0 +1,67 @@
+// Keeps the latest state, and draws it.
+
+import { perform } from "./actions.js";
+import { follow } from "./api.js";
+import { byId, show } from "./dom.js";
+import * as fleet from "./fleet.js";
+import { rangeFor, ranges, timeline } from "./timeline.js";
+import * as traffic from "./traffic.js";
+
+const state = {};
+let chosenRange = null;
+let drawnLog = null;
+
+function draw() {
+  const { status } = state;
+  const range = rangeFor(status, chosenRange);
+  const panels = {
+    hosts: fleet.hosts(status),
+    notices: fleet.notices(status),
+    overview: fleet.overview(status),
+    servers: fleet.servers(status),
+    ranges: ranges(range),
+    timeline: timeline(state.timeline, status.now, range),
+    pools: traffic.pools(state.pools),
+    queue: traffic.queue(status),
+    batches: traffic.batches(status),
+    requests: traffic.requests(state.requests),
+  };
+  if (state.log !== drawnLog) panels.log = traffic.log((drawnLog = state.log));
+  for (const [id, content] of Object.entries(panels)) show(byId(id), content);
+  document.title = `${status.host} · llamasup`;
+  document.querySelector("main").hidden = false;
+}
+
+function showConnection(trouble) {
+  const connection = byId("connection");
+  const text = trouble ? "Reconnecting" : "Live";
+  if (connection.textContent !== text) connection.textContent = text;
+  connection.className = `chip ${trouble ? "bad" : "good"}`;
+  const warning = trouble ? `${trouble}${state.status ? " What is shown is out of date." : ""}` : "";
+  if (byId("offline").textContent !== warning) byId("offline").textContent = warning;
+  byId("offline").hidden = !trouble;
+  document.body.classList.toggle("stale", Boolean(trouble));
+}
+
+function onPart(name, data) {
+  state[name] = data;
+  if (name !== "status") return; // it ends every update
+  showConnection(null);
+  draw();
+}
+
+document.addEventListener("click", (event) => {
+  const button = event.target.closest("[data-action]");
+  if (!button) return;
+  const { action, subject = "" } = button.dataset;
+  if (action === "close") {
+    button.closest("dialog").close();
+  } else if (action === "range") {
+    chosenRange = Number(subject);
+    draw();
+  } else {
+    perform(action, subject, draw);
+  }
+});
+
+follow(onPart, showConnection);

@@ -1,0 +1,65 @@
+"""What the history says of a target or a pool, in figures. Windows are counted in requests, to suit any pace."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+from statistics import fmean
+
+from llamasup.dispatch.call import Attempt, Trace
+
+LATEST = 100  # what speaks for the present, where the whole history would hide a change
+
+_FULL = ("busy", "keys_busy", "slots_busy")
+
+
+@dataclass(frozen=True)
+class Spread:
+    p50: float
+    p95: float
+
+
+def spread(values: Iterable[float]) -> Spread | None:
+    ordered = sorted(values)
+    return Spread(ordered[len(ordered) // 2], ordered[len(ordered) * 95 // 100]) if ordered else None
+
+
+def working_seconds(attempts: Iterable[Attempt]) -> list[float]:
+    """How long each answer held a slot or a key."""
+    return [max((attempt.seconds or 0) - attempt.waited, 0) for attempt in attempts if not attempt.has_failed]
+
+
+def mean_latency(attempts: Iterable[Attempt]) -> float | None:
+    """The mean, since that and not the median sets how many calls a slot can take."""
+    answers = nlargest(LATEST, (attempt for attempt in attempts if not attempt.has_failed), key=lambda a: a.started)
+    return fmean(working_seconds(answers)) if answers else None
+
+
+class Traffic:
+    """The requests that a pool served last."""
+
+    def __init__(self, served: Sequence[Trace], now: float) -> None:
+        self.served, self.count = served, len(served)
+        self.by_target = Counter(trace.target for trace in served)
+        self.seconds = now - min((trace.arrived for trace in served), default=now)
+        self.latest = served[-LATEST:]
+        span = now - min((_ended(trace) for trace in self.latest), default=now)
+        self.per_minute = 60 * (len(self.latest) - 1) / span if span and self.count > 1 else None
+
+    def share_of(self, targets: Iterable[str], among: Iterable[str] | None = None) -> float | None:
+        whole = self.count if among is None else sum(self.by_target[target] for target in among)
+        return sum(self.by_target[target] for target in targets) / whole if whole else None
+
+    def found_full(self, targets: Collection[str]) -> float:
+        """The share of the latest requests that queued for these targets, or that policy sent past them as full."""
+        return sum(_found_full(trace, targets) for trace in self.latest) / (len(self.latest) or 1)
+
+
+def _ended(trace: Trace) -> float:
+    return trace.arrived + (trace.seconds or 0)
+
+
+def _found_full(trace: Trace, targets: Collection[str]) -> bool:
+    if trace.target in targets:
+        return trace.queued > trace.swapping
+    return any(target in trace.skipped and trace.skipped[target].code in _FULL for target in targets)
