@@ -198,6 +198,7 @@ def _own_model(controller: Controller, name: str, holdings: Holdings | None) -> 
     fields["warm"] = {
         "saving": not why_not,
         **_why(why_not),
+        "advice": warmth.advice(model),
         "cache": model.header.cache_kind,
         "conversations": len(saved),
         "tokens": sum(snapshot.tokens for snapshot in saved),
@@ -206,8 +207,9 @@ def _own_model(controller: Controller, name: str, holdings: Holdings | None) -> 
         "misses": ledger.misses,
         "reused_tokens": ledger.reused_tokens,
     }
-    if why_not and why_not.code != "disabled" and (fields.get("pid") or ledger.last_loss):
-        fields["notes"] = [*fields.get("notes", ()), f"no warm return: {why_not}"]
+    is_news = why_not and why_not.code != "disabled" and (fields.get("pid") or ledger.last_loss)
+    if notes := [note for note in (is_news and f"no warm return: {why_not}", warmth.advice(model)) if note]:
+        fields["notes"] = [*fields.get("notes", ()), *notes]
     return fields
 
 

@@ -42,10 +42,13 @@ def why_unsupported(model: Model, build: Build) -> str | None:
     return None
 
 
+def keeps_only_a_window(model: Model) -> bool:
+    return model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
+
+
 def holds_one_window(model: Model) -> bool:
     """A slot's state carries all of a shared sliding window, so it loads only while no other slot holds a part."""
-    is_sliding = model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
-    return is_sliding and model.shares_context
+    return keeps_only_a_window(model) and model.shares_context
 
 
 def tokens_in(file: Path, count: int) -> list[int]:

@@ -56,15 +56,17 @@ def test_saves_stop_where_nothing_is_reused_and_status_says_why_and_swa_full_cur
         swap_away(daemon)
         assert rewrite_the_middle(talk, seed).reused == 0
     assert warm(daemon).items() >= {"saving": False, "code": "not_reused", "misses": STRIKES}.items()
-    assert "no warm return: the next turn reused 0 of" in daemon.cli("status").stdout.replace("\n", " ")
+    assert daemon.model("gpu/a")["notes"][0].startswith("no warm return: the next turn reused 0 of")
     if "8224" not in str(llama_server()):  # which cannot say what a preset needs
-        eventually(lambda: "swa-full = true in its preset would fit" in warm(daemon)["reason"])
+        assert "swa-full = true in its preset would fit" in eventually(lambda: warm(daemon)["advice"])
     swap_away(daemon)
     assert daemon.log.count("gpu/a: saved ") == STRIKES
     assert not files(daemon)
 
-    daemon.reload(servers=server(model=sliding_model(), parallel=1, **{"swa-full": "true"}))
+    daemon.reload(servers=server(model=sliding_model(), **{"swa-full": "true"}))
     talk.ask()
+    other = Talk(daemon, seed=1).turn()
     swap_away(daemon)
     assert rewrite_the_middle(talk, seed=9).reused > 0.5
-    assert warm(daemon).items() >= {"saving": True, "hits": 1}.items()
+    assert other.ask().reused > 0.95
+    assert warm(daemon).items() >= {"saving": True, "hits": 2, "advice": None}.items()

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import time
 
@@ -9,16 +10,18 @@ INDEX_1 = """{"version": 1, "snapshots": [{"file": "0a.slot", "target": "gpu/a",
  "tokens": 600, "bytes": 3, "checksum": 891568578, "saved_at": 1798182000.5}]}"""
 
 
-async def opened(folder, **settings):
+def opened(folder, **settings):
     store = Store(folder, WarmReturn(**settings))
-    await store.open()
+    asyncio.run(store.open())
     return store
 
 
-async def put(store, target, conversation, size=1000, age=0, most=4):
+def put(store, target, conversation, size=1000, age=0, most=4):
     path = store.new_file(0)
     path.write_bytes(bytes(size))
-    await store.add(target, [Snapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)], most)
+    asyncio.run(
+        store.add(target, [Snapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)], most)
+    )
 
 
 def held(store):
@@ -35,47 +38,47 @@ def write(folder, index, *names):
         (folder / "warm" / name).write_text("abc")
 
 
-async def test_the_oldest_saves_make_way_within_the_disk_budget(tmp_path):
-    store = await opened(tmp_path, disk="2500B")
+def test_the_oldest_saves_make_way_within_the_disk_budget(tmp_path):
+    store = opened(tmp_path, disk="2500B")
     for target, conversation in (("a", "first"), ("b", "second"), ("a", "third")):
-        await put(store, target, conversation)
+        put(store, target, conversation)
     assert held(store) == ["third", "second"]
-    await put(store, "b", "too large", size=2501)
+    put(store, "b", "too large", size=2501)
     assert held(store) == ["third", "second"]
-    await store.adopt(WarmReturn(disk="1500B"))
-    assert held(store) == held(await opened(tmp_path)) == ["third"]
+    asyncio.run(store.adopt(WarmReturn(disk="1500B")))
+    assert held(store) == held(opened(tmp_path)) == ["third"]
 
 
-async def test_a_model_keeps_one_save_of_each_of_its_newest_conversations(tmp_path):
-    store = await opened(tmp_path)
-    await put(store, "b", "x")
+def test_a_model_keeps_one_save_of_each_of_its_newest_conversations(tmp_path):
+    store = opened(tmp_path)
+    put(store, "b", "x")
     for conversation in "xyxz":
-        await put(store, "a", conversation, most=2)
+        put(store, "a", conversation, most=2)
     assert held(store) == ["z", "x", "x"]
 
 
-async def test_old_saves_expire(tmp_path):
-    store = await opened(tmp_path)
-    await put(store, "a", "old", age=7200)
-    await put(store, "a", "new")
-    assert held(await opened(tmp_path, keep_for="1h")) == ["new"]
+def test_old_saves_expire(tmp_path):
+    store = opened(tmp_path)
+    put(store, "a", "old", age=7200)
+    put(store, "a", "new")
+    assert held(opened(tmp_path, keep_for="1h")) == ["new"]
 
 
-async def test_index_1_opens_and_a_file_that_it_does_not_name_is_deleted(tmp_path):
+def test_index_1_opens_and_a_file_that_it_does_not_name_is_deleted(tmp_path):
     write(tmp_path, INDEX_1, "0a.slot", "half-written.slot")
-    store = await opened(tmp_path, keep_for="99999d")
+    store = opened(tmp_path, keep_for="99999d")
     assert store.of("gpu/a") == [Snapshot("0a.slot", "gpu/a", "i", "c", 600, 3, 891568578, 1798182000.5)]
     assert [path.name for path in store.folder.glob("*.slot")] == ["0a.slot"]
 
 
-async def test_a_newer_index_is_left_alone_and_turns_saving_off(tmp_path):
+def test_a_newer_index_is_left_alone_and_turns_saving_off(tmp_path):
     write(tmp_path, json.dumps({"version": 2}), "0a.slot")
-    assert "newer llamasup" in (await opened(tmp_path)).trouble
+    assert "newer llamasup" in opened(tmp_path).trouble
     assert (tmp_path / "warm/0a.slot").exists()
 
 
-async def test_a_damaged_index_loses_its_files_and_nothing_else(tmp_path):
+def test_a_damaged_index_loses_its_files_and_nothing_else(tmp_path):
     write(tmp_path, '{"version": 1, "snapshots": [{"file": 7}]}', "0a.slot")
-    store = await opened(tmp_path)
-    await put(store, "a", "new")
+    store = opened(tmp_path)
+    put(store, "a", "new")
     assert held(store) == ["new"]

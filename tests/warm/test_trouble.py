@@ -62,6 +62,14 @@ def test_a_save_that_hangs_is_given_up_and_the_swap_goes_on(start):
     assert not files(daemon)
 
 
+def test_a_model_whose_slots_cannot_be_saved_says_why(start):
+    daemon = start(servers=server(**{"cache-prompt": "false"}))
+    Talk(daemon).ask()
+    assert daemon.model("gpu/a")["notes"] == ["no warm return: its preset turns prompt caching off"]
+    daemon.stop()
+    assert not files(daemon)
+
+
 def test_switching_it_off_deletes_the_files_and_saves_no_more(start):
     daemon = start(servers=server())
     talk = Talk(daemon).ask()

@@ -24,9 +24,9 @@ from llamasup.dispatch.warm.turns import conversation_of, turn_of
 from llamasup.errors import LlamasupError
 from llamasup.llama.catalog import Model, identity_now
 from llamasup.llama.child import Child
-from llamasup.llama.slots import why_unsupported
+from llamasup.llama.slots import holds_one_window, keeps_only_a_window, why_unsupported
 from llamasup.policy.reason import Reason
-from llamasup.policy.warm import NOT_REUSED, RESTORE_FAILED, SAVE_FAILED, CacheKind, Ledger, Turn, with_turn
+from llamasup.policy.warm import RESTORE_FAILED, SAVE_FAILED, Ledger, Turn, with_turn
 from llamasup.system.big_files import checksum
 
 _MOST_ASKED_FOR = 16
@@ -48,7 +48,7 @@ class Warmth:
         self._guard, self._store, self._history = guard, store, history
         self._stays: dict[Child, Stay] = {}
         self._ledgers: defaultdict[tuple[str, str], Ledger] = defaultdict(Ledger)
-        self._fits_swa_full: set[str] = set()  # by fingerprint
+        self._fits_swa_full: dict[str, bool] = {}  # by fingerprint
         self._asked_for: defaultdict[str, set[str]] = defaultdict(set)  # by model: conversations that wait for its load
         self._filing: dict[str, asyncio.Task[None]] = {}  # by model
         self._tasks = Tasks()
@@ -65,10 +65,12 @@ class Warmth:
             return Reason("disabled", "warm_return.enabled is false")
         if text := self._store.trouble or why_unsupported(model, self._guard.catalog.build):
             return Reason("unsupported", text)
-        reason = self.ledger(model).why_not(time.monotonic())
-        if reason and reason.code == NOT_REUSED and model.fingerprint in self._fits_swa_full:
-            return Reason(reason.code, f"{reason}; swa-full = true in its preset would fit, and should cure this")
-        return reason
+        return self.ledger(model).why_not(time.monotonic())
+
+    def advice(self, model: Model) -> str | None:
+        """Only once the model has lost a conversation for want of it, since it takes memory."""
+        is_worth_it = self._fits_swa_full.get(model.fingerprint)
+        return "swa-full = true in its preset would fit, and bring more conversations back" if is_worth_it else None
 
     def on_reload(self) -> None:
         current = self._guard.catalog.fingerprints.items()
@@ -108,8 +110,7 @@ class Warmth:
         ledger.on_prompt(usage.input - usage.cached, usage.prompt_tokens_per_second)
         if awaited and not ledger.on_return(awaited.tokens, usage.input, usage.cached, time.monotonic()):
             self._discard(model, [awaited])
-            if model.header.cache_kind is CacheKind.SLIDING:
-                self._tasks.start(self._consider_swa_full(model))
+            self._consider_swa_full(model)
 
     async def save(self, child: Child, *, may_compute: bool = True) -> None:
         """Returns once the child may be stopped. A second caller waits for the same save."""
@@ -148,6 +149,8 @@ class Warmth:
         for why in restorer.rejected.values():
             self._record(model, "discarded", f"could not restore a conversation: {why}")
         self._discard(model, list(restorer.rejected))
+        if holds_one_window(model) and len(self.snapshots(model)) > 1:
+            self._consider_swa_full(model)
         if not is_done:  # and the next load would fare no better
             text = f"restoring was given up after {show_duration(seconds)} (warm_return.timeout)"
             self._record(model, "failed", text, logging.WARNING)
@@ -162,7 +165,8 @@ class Warmth:
         try:
             await saver.run(stay.turns, self._store.settings.timeout, may_compute=may_compute)
         except TimeoutError:
-            trouble = f"saving was given up after {show_duration(time.monotonic() - started)} (warm_return.timeout)"
+            took, limit = show_duration(time.monotonic() - started), show_duration(self._store.settings.timeout)
+            trouble = f"saving was given up after {took}; warm_return.timeout is {limit}"
             child.is_condemned = True  # it is still at work, and a gentle unload would wait for that
         except (LlamasupError, OSError) as error:
             trouble = f"saving failed: {error}"
@@ -206,12 +210,15 @@ class Warmth:
 
         self._filing[model.name] = self._tasks.start(in_order())
 
-    async def _consider_swa_full(self, model: Model) -> None:
-        if model.options.get("swa-full") == "true" or model.fingerprint in self._fits_swa_full:
-            return
-        with suppress(OSError):
-            if await asyncio.to_thread(self._guard.would_fit, model, {"swa-full": "true"}):
-                self._fits_swa_full.add(model.fingerprint)
+    def _consider_swa_full(self, model: Model) -> None:
+        async def ask_the_guard() -> None:
+            with suppress(OSError):
+                fits = await asyncio.to_thread(self._guard.would_fit, model, {"swa-full": "true"})
+                self._fits_swa_full[model.fingerprint] = fits
+
+        if keeps_only_a_window(model) and model.fingerprint not in self._fits_swa_full:
+            self._fits_swa_full[model.fingerprint] = False
+            self._tasks.start(ask_the_guard())
 
     def _target(self, model: Model) -> str:
         return f"{self._guard.catalog.server_name}/{model.name}"
