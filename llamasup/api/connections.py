@@ -13,27 +13,35 @@ MAX_IDLE = 4096
 
 
 class Connections:
-    """A connection is *idle* while no handler runs for it, and *blocked* while its client takes none of our bytes."""
+    """A connection is *idle* while no handler runs for it, and *blocked* while its client is behind with our bytes."""
 
     def __init__(self, timeout: Callable[[], float]) -> None:
         self.idle: OrderedDict[web.RequestHandler, float] = OrderedDict()
-        self.blocked: OrderedDict[web.RequestHandler, float] = OrderedDict()
+        self.blocked: dict[web.RequestHandler, tuple[float, int]] = {}  # when it last took any, and how many are left
         self._timeout = timeout
         self._max_idle = min(MAX_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
     def on_idle(self, connection: web.RequestHandler) -> None:
         if connection.transport:
             self.idle[connection] = time.monotonic()
+            self.idle.move_to_end(connection)
             if len(self.idle) > self._max_idle:
-                _end_oldest(self.idle)
+                _end(self.idle.popitem(last=False)[0])
 
     async def keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(min(self._timeout() / 4, 5))
-            too_old = time.monotonic() - self._timeout()
-            for since in (self.idle, self.blocked):
-                while since and next(iter(since.values())) < too_old:
-                    _end_oldest(since)
+            now = time.monotonic()
+            for connection, (since, unsent_before) in list(self.blocked.items()):
+                unsent = connection.transport.get_write_buffer_size() if connection.transport else 0
+                if unsent != unsent_before:
+                    self.blocked[connection] = now, unsent
+                elif now - since > self._timeout():
+                    _end(connection)
+                if connection in self.idle:  # a plain answer is written after its handler has returned
+                    self.on_idle(connection)
+            while self.idle and now - next(iter(self.idle.values())) > self._timeout():
+                _end(self.idle.popitem(last=False)[0])
 
 
 class Connection(web.RequestHandler):
@@ -52,7 +60,7 @@ class Connection(web.RequestHandler):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._all.blocked[self] = time.monotonic()
+        self._all.blocked[self] = time.monotonic(), 0
 
     def resume_writing(self) -> None:
         self._all.blocked.pop(self, None)
@@ -62,7 +70,6 @@ class Connection(web.RequestHandler):
         """Our own errors are logged by the middleware. What is left is malformed HTTP, which may quote a key."""
 
 
-def _end_oldest(since: OrderedDict[web.RequestHandler, float]) -> None:
-    connection, _ = since.popitem(last=False)
+def _end(connection: web.RequestHandler) -> None:
     if connection.transport:
         connection.transport.abort()

@@ -18,6 +18,7 @@ _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image)"')
 _BASE64 = re.compile(rb"(?:base64,|\"data\"\s*:\s*\")[A-Za-z0-9+/=\\]{256,}")
 _ASCII_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
+_FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 _NOTHING = msgspec.Raw()
 
 
@@ -31,8 +32,8 @@ class _Head(msgspec.Struct):
 class _Content(msgspec.Struct):
     messages: msgspec.Raw = _NOTHING
     input: msgspec.Raw = _NOTHING
-    tools: Any = None
-    functions: Any = None
+    tools: msgspec.Raw = _NOTHING
+    functions: msgspec.Raw = _NOTHING
 
 
 class _Message(msgspec.Struct):
@@ -68,7 +69,10 @@ class Body:
         if self.content_type != JSON:
             return Traits(path)
         content = msgspec.json.decode(self.raw, type=_Content)
-        has = {"tools": content.tools or content.functions, "images": _MEDIA.search(self.raw)}
+        has = {
+            "tools": _FILLED_LIST.match(content.tools) or _FILLED_LIST.match(content.functions),
+            "images": _MEDIA.search(self.raw),
+        }
         text_bytes = len(self.raw) - sum(found.end() - found.start() for found in _BASE64.finditer(self.raw))
         return Traits(path, text_bytes // BYTES_PER_TOKEN, frozenset(name for name, found in has.items() if found))
 

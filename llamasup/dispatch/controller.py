@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 import aiohttp
@@ -111,15 +111,20 @@ class Controller:
         self.scheduler.failures.clear()
         if (before.fingerprints, before.server) != (catalog.fingerprints, catalog.server) or self.routers.down:
             self.routers.replace()
-        for name, fingerprint in before.fingerprints.items():
-            if catalog.fingerprints.get(name) != fingerprint:
-                self.retire(name, Reason("reload", "its preset changed"))
-        self._apply(self.scheduler.on_tick(time.monotonic()))
+        self._let_go_of_changed(before)
+
+    def close(self) -> None:
+        """The server has left the config: it finishes its answers, and takes no more."""
+        before, self.catalog = self.catalog, replace(self.catalog, models={})
+        self._let_go_of_changed(before)
 
     def enqueue(self, ticket: Ticket, claim: Claim) -> None:
         self._claims[ticket] = claim
         self._count_background(ticket, 1)
-        self._apply(self.scheduler.on_request(ticket, time.monotonic()))
+        if ticket.model in self.catalog.available:
+            self._apply(self.scheduler.on_request(ticket, time.monotonic()))
+        else:
+            self._decide(ticket, self._taken_out(ticket.model))
 
     def leave(self, ticket: Ticket, *, answered: bool) -> None:
         """Once for each `enqueue`, whatever became of the ticket."""
@@ -168,6 +173,18 @@ class Controller:
     async def wait_until_frozen(self) -> None:
         for child in list(self.children.values()):
             await child.wait_until_frozen()
+
+    def _let_go_of_changed(self, before: Catalog) -> None:
+        for name, fingerprint in before.fingerprints.items():
+            if name not in self.catalog.available:
+                reason = Reason(Code.MODEL_NOT_FOUND, self._taken_out(name).message)
+                self._apply(self.scheduler.on_denied(name, reason, time.monotonic()))
+            if self.catalog.fingerprints.get(name) != fingerprint:
+                self.retire(name, Reason("reload", "its preset changed"))
+        self._apply(self.scheduler.on_tick(time.monotonic()))
+
+    def _taken_out(self, name: str) -> Refusal:
+        return Refusal(Code.MODEL_NOT_FOUND, f"{self.name}/{name} was taken out by a reload.")
 
     def _count_background(self, ticket: Ticket, step: int) -> None:
         if not ticket.interactive:
@@ -221,7 +238,7 @@ class Controller:
 
     def _model(self, name: str) -> Model:
         if name not in self.catalog.available:
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{name} was taken out of the presets of {self.name}.")
+            raise self._taken_out(name)
         return self.catalog.available[name]
 
     async def _vet(self, name: str) -> None:

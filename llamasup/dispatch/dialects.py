@@ -7,7 +7,9 @@ import time
 from llamasup.errors import Refusal
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-_ERROR_EVENT = re.compile(rb'^(?:event: ?(?:error|response\.failed)|data: ?\{\s*"error"|error:)', re.MULTILINE)
+_ERROR_EVENT = re.compile(
+    rb'^(?:event: ?(?:error|response\.failed)|data: ?\{\s*"error"(?!: ?null)|error:)', re.MULTILINE
+)
 
 
 def _event(data: object, name: str | None = None) -> bytes:

@@ -165,6 +165,7 @@ class Fleet:
 
     async def _wind_down(self, server: LocalServer) -> None:
         try:
+            server.controller.close()
             while not server.controller.is_idle:
                 await self.changes.wait()
         finally:

@@ -128,7 +128,13 @@ class Peer:
             raise self._host_down() from None
         finally:
             self._in_flight -= Counter([target])
-        return self._judge(reply, may_reconsider=review_at < inf)
+        try:
+            return self._judge(reply)
+        except Refusal as refusal:
+            if refusal.code is not Code.QUEUE_FULL or review_at == inf:
+                raise
+        await asyncio.sleep(review_at - time.monotonic())  # if its queue was really full, that time has not yet come
+        raise Reconsider
 
     async def keep_beating(self) -> None:
         # A connection of its own, which a peer that is stopping still answers on.
@@ -196,7 +202,7 @@ class Peer:
     def _host_down(self) -> AttemptFailed:
         return AttemptFailed(Fault.HOST_DOWN, f"{self.name} is down: {self.health.cause}", Code.NO_TARGET)
 
-    def _judge(self, reply: Reply, *, may_reconsider: bool) -> Reply:
+    def _judge(self, reply: Reply) -> Reply:
         """Tells the peer's own refusals from its models' answers."""
         if not (code := reply.headers.pop(ERROR_HEADER, None)):
             return reply
@@ -207,8 +213,6 @@ class Peer:
         if refusal.code in (Code.INVALID_API_KEY, Code.SHUTTING_DOWN):
             self._on_unreachable(_REFUSALS[refusal.status])
             raise self._host_down()
-        if refusal.code is Code.QUEUE_FULL and may_reconsider:
-            raise Reconsider
         if refusal.code in (Code.QUEUE_FULL, Code.BAD_REQUEST, Code.BODY_TOO_LARGE):
             raise refusal
         fault = Fault.BAD_ANSWER if refusal.code is Code.UPSTREAM_FAILED else Fault.UNAVAILABLE

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 from llamasup.config.loader import Settings
 from llamasup.config.schema import UrlServer
+from llamasup.dispatch.guard import Guard
+from llamasup.dispatch.measurements import Measurements
 from llamasup.errors import ConfigError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.presets import render_presets
+from llamasup.policy.vram import Fit
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,33 @@ def objections_to_reload(running: Plan, new: Plan) -> Iterator[Problem]:
             if model.weights.missing and model.name in serving:
                 text = f"[{model.name}] serves now, and would stop: {model.unavailable}"
                 yield Problem(catalog.server.presets, model.preset.line, text)
+        if serving:
+            yield from _no_longer_fitting(running.catalogs[name], catalog, new.settings)
         clean_copy = render_presets((model.name, model.options) for model in catalog.available.values())
         if complaint := catalog.build.complaint_about_presets(clean_copy):
             yield Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")
+
+
+def _no_longer_fitting(old: Catalog, new: Catalog, settings: Settings) -> Iterator[Problem]:
+    changed = [
+        model
+        for name, model in new.available.items()
+        if name in old.available and (old.fingerprints[name], old.server) != (model.fingerprint, new.server)
+    ]
+    if not changed:
+        return
+    measurements = Measurements(settings.config.state_dir)
+    before, after = Guard(old, measurements), Guard(new, measurements)
+    if trouble := after.find_devices():
+        if not before.find_devices():
+            yield settings.document.problem(["servers", new.server_name], f"serves now, and would be down: {trouble}")
+        return
+    for model in changed:
+        refusal = after.too_large(model, after.judge(model))
+        if refusal and not before.find_devices() and before.judge(old.available[model.name]).fit is not Fit.TOO_LARGE:
+            yield Problem(
+                new.server.presets, model.preset.line, f"[{model.name}] serves now, and would stop: {refusal}"
+            )
 
 
 def _dangling_names(settings: Settings, catalogs: dict[str, Catalog]) -> Iterator[Problem]:

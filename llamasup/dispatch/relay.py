@@ -112,11 +112,12 @@ async def _pass_events(
             first, call.has_emitted = events, True
             call.trace.first_token = time.monotonic() - call.trace.arrived
         last = last[-_KEPT_TAIL_BYTES:] + events
-        if upstream.silence:
+        if upstream.silence and b"data:" in events:
             deadline.reschedule(None)  # a slow client is not the upstream's fault
-        await emit(events)
-        if upstream.silence:
+            await emit(events)
             deadline.reschedule(loop.time() + upstream.silence)
+        else:
+            await emit(events)
     if dialect.has_ended(partial) and response.content.is_eof() and not response.content.exception():
         last, call.has_emitted = last + partial, True  # some servers leave out the last blank line
         await emit(partial.rstrip() + b"\n\n")

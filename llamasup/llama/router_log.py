@@ -25,7 +25,7 @@ _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate
 _BOILERPLATE = re.compile(
     r"router mode is experimental|not recommended to use this mode|warming up the model|no implementations specified"
     r"|n_ctx_seq .* < n_ctx_train|no usable GPU found|compiled without GPU|consult docs/build|log_info:|for bugs during"
-    r"|stopping wait for next result|ref: https://github.com/ggml-org|cancel task"
+    r"|stopping wait for next result|ref: https://github.com/ggml-org|cancel task|need to evaluate at least 1 token|n_past was set to"
 )
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3

@@ -48,6 +48,9 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
                 weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
     for name in options.keys() & _DOWNLOADS:
         weights.missing[name] = f"{name}: routers run offline; download the file, and name it by its path"
+    for name, value in options.items():  # from a server's args, or from the name of a cache's folder
+        if any(mark in value for mark in ";#\n"):
+            weights.missing[name] = f"{name}: llama.cpp cannot read ';', '#' or a new line from a preset: {value}"
     if "model" not in options and not weights.missing:
         weights.missing[""] = "names no weights; add `model = PATH` or `hf = org/name:QUANT`"
     return weights

@@ -2,7 +2,7 @@
 
 A host is in an *interactive session* while an interactive GPU request is queued or running, and for that request's
 linger afterwards. Once background work has been held for `patience`, lingering stops, and it gets the gaps between
-requests until it is done or the session really ends.
+requests until the session really ends.
 """
 
 from dataclasses import dataclass
@@ -38,8 +38,11 @@ class Session:
 
     def on_work(self, has_work: bool, now: float) -> None:
         """Whether any background CPU work is waiting or running."""
-        if has_work != self._has_work:
-            self._has_work, self._held_since = has_work, now if has_work else inf
+        # Patience that is spent stays spent, or a client that sends one request at a time would wait it out for each.
+        is_spent = self._is_on(now) and now >= self._held_since + self.patience
+        if has_work != self._has_work and not is_spent:
+            self._held_since = now if has_work else inf
+        self._has_work = has_work
 
     def hold(self, now: float) -> str | None:
         if now < self.manual_until:

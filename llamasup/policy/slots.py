@@ -21,7 +21,7 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
 def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
     """The newest leases first, since they have the least to lose."""
     candidates = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
-    if is_leaving:
-        return [ticket for ticket in candidates if ticket.is_batch]
+    if is_leaving:  # an unload or a reload can wait for a client's answer, and an interactive rival cannot
+        return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
     return yielding[: max(0, interactive_waiters - len(resident.put_back))]

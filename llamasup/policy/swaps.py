@@ -6,8 +6,9 @@ The rules, strongest first:
 2. Nothing is evicted or loaded without a fresh clearance from the memory guard.
 3. A model that is loaded for a request serves that request.
 4. Interactive goes before background, and background never evicts a model that is in interactive use.
-5. The *rival* is the first waiter whose model is not resident. Once it has waited `max_wait`, the model in its way
-   admits only requests that came before the rival, or before its own load ended.
+5. The *rival* is the waiter whose model loads next: the first for the model that most interactive requests want, or the
+   oldest once that has waited `max_wait`. From then on the model in its way admits only requests that came before the
+   rival, or before its own load ended.
 6. Until then the resident model keeps serving, and stays for a short grace after its last answer.
 7. While background work is held, it neither starts nor causes a swap.
 """
@@ -203,11 +204,15 @@ class Scheduler:
         return [ticket for ticket in self.waiting.heads(model) if ticket.interactive or not self.is_held]
 
     def _rival(self, now: float) -> Ticket | None:
-        for ticket in self._heads():
-            failure = self.failures.get(ticket.model)
-            if ticket.model not in self.residents and (not failure or self._reached(failure.retry_at, now)):
-                return ticket
-        return None
+        rivals = [ticket for ticket in self._heads() if self._may_be_loaded(ticket.model, now)]
+        if len(rivals) < 2 or not rivals[0].interactive or self._reached(rivals[0].arrived + self.rules.max_wait, now):
+            return rivals[0] if rivals else None
+        # Oldest first would let two groups of clients chase each other round the models for ever. This merges them.
+        return max((t for t in rivals if t.interactive), key=lambda ticket: self.waiting.interactive_for(ticket.model))
+
+    def _may_be_loaded(self, model: str, now: float) -> bool:
+        failure = self.failures.get(model)
+        return model not in self.residents and (not failure or self._reached(failure.retry_at, now))
 
     def _in_transition(self) -> Resident | None:
         return next((resident for resident in self.residents.values() if resident.phase is not Phase.LOADED), None)

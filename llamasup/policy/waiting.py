@@ -1,9 +1,10 @@
-"""Requests that wait for one server, grouped by model. No operation grows with the length of the queue."""
+"""Requests that wait for one server, grouped by model. No operation walks through the queue."""
 
-from collections import OrderedDict
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from operator import attrgetter
 
 from llamasup.config.schema import Priority
 
@@ -30,6 +31,7 @@ class Ticket:
 
 
 _Lane = tuple[str, Priority, bool]
+_ARRIVAL = attrgetter("arrived")
 
 
 def _lane(ticket: Ticket) -> _Lane:
@@ -37,31 +39,36 @@ def _lane(ticket: Ticket) -> _Lane:
 
 
 class WaitingRoom:
+    """Each lane is in order of arrival, so a request that leaves and comes back has not lost its place."""
+
     def __init__(self) -> None:
-        self._lanes: dict[_Lane, OrderedDict[Ticket, None]] = {}
+        self._lanes: dict[_Lane, list[Ticket]] = {}
+        self._tickets: set[Ticket] = set()
 
     def __len__(self) -> int:
-        return sum(map(len, self._lanes.values()))
+        return len(self._tickets)
 
     def __iter__(self) -> Iterator[Ticket]:
         for lane in self._lanes.values():
             yield from lane
 
     def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._lanes.get(_lane(ticket), ())
+        return ticket in self._tickets
 
     def add(self, ticket: Ticket) -> None:
-        self._lanes.setdefault(_lane(ticket), OrderedDict())[ticket] = None
+        self._tickets.add(ticket)
+        insort(self._lanes.setdefault(_lane(ticket), []), ticket, key=_ARRIVAL)
 
     def remove(self, ticket: Ticket) -> None:
+        self._tickets.remove(ticket)
         lane = self._lanes[_lane(ticket)]
-        del lane[ticket]
+        del lane[lane.index(ticket, bisect_left(lane, ticket.arrived, key=_ARRIVAL))]
         if not lane:
             del self._lanes[_lane(ticket)]
 
     def heads(self, model: str | None = None) -> list[Ticket]:
         """The first ticket of each lane: interactive before background, then oldest first."""
-        firsts = [next(iter(lane)) for key, lane in self._lanes.items() if model is None or key[0] == model]
+        firsts = [lane[0] for key, lane in self._lanes.items() if model is None or key[0] == model]
         return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
 
     def interactive_for(self, model: str) -> int:
@@ -70,4 +77,6 @@ class WaitingRoom:
 
     def take_all(self, model: str) -> list[Ticket]:
         lanes = product([model], Priority, (True, False))
-        return [ticket for lane in lanes for ticket in self._lanes.pop(lane, ())]
+        taken = [ticket for lane in lanes for ticket in self._lanes.pop(lane, ())]
+        self._tickets.difference_update(taken)
+        return taken

@@ -3,9 +3,11 @@
 import socket
 import stat
 import subprocess
+import time
 from contextlib import ExitStack, suppress
 
 import httpx
+from aiohttp import web
 
 from llamasup.config.routes import CANONICAL_PATHS
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, error_of, gpu, presets, run_cli, served_by
@@ -142,6 +144,19 @@ def test_a_client_that_stops_reading_is_cut_off_and_frees_its_upstream(start, up
     with daemon.unread_chat("up/m", stream=True):
         eventually(lambda: up.seen and not up.in_flight)
         assert daemon.status()["running"] == 0
+
+
+def test_a_slow_client_that_keeps_reading_gets_all_of_a_large_answer(start, upstream):
+    async def large(request, seen):
+        return web.Response(body=bytes(size))
+
+    size, received = 30_000_000, 0
+    daemon = start(servers={"up": upstream(large).server()}, limits={"client_timeout": "1s"})
+    with daemon.http.stream("POST", CHAT_PATH, json={"model": "up/m"}) as reply:
+        for piece in reply.iter_bytes(size // 100):
+            received += len(piece)
+            time.sleep(0.03)
+    assert received == size
 
 
 def test_a_socket_from_systemd_must_be_as_open_as_the_config_says(make_daemon):

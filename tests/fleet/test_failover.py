@@ -85,6 +85,17 @@ def test_a_client_that_leaves_frees_its_place_on_the_other_host(fleet):
     eventually(lambda: beast.status()["running"] == 0)
 
 
+def test_a_peer_whose_queue_is_full_is_not_asked_again_and_again(fleet):
+    pools = {"coder": {"use": ["mi25/coder", "rx/small"], "spill_after": "1s"}}
+    beast, athena = fleet(coder={"parallel": 1}, pools=pools, limits={"queue": 1})
+    with athena.stream("mi25/coder"), beast.unread_chat("mi25/coder"):
+        beast.wait_for_queue(1)
+        eventually(lambda: athena.model("mi25/coder")["slots"] == 1)
+        reply = athena.chat("coder")
+        assert served_by(reply) == "rx/small"
+        assert len(athena.cli_json("explain", reply.headers["X-Request-Id"])["attempts"]) <= 3
+
+
 def test_a_failed_load_takes_down_only_its_own_target(fleet, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
     beast, athena = fleet(coder={"model": tmp_path / "bad.gguf"})

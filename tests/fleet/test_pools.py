@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.rig.daemon import error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
 from tests.rig.upstream import hold_until, refuse
 from tests.rig.waiting import eventually, in_background
 
@@ -45,6 +45,7 @@ def test_redirects_and_the_pool_header(with_pools):
     assert served_by(daemon.chat("p", tools=[], prompt='"type": "image_url"')) == "a/m"
     assert served_by(daemon.chat("p", prompt="word " * 1000)) == "b/long"
     assert served_by(daemon.chat("p", tools=[{"type": "function"}])) == "b/tools"
+    assert served_by(daemon.http.post(CHAT_PATH, content='{"model": "p", "tools": [ {"max": 1e999}]}')) == "b/tools"
     assert served_by(daemon.chat("p", prompt=image)) == "b/eyes"
     assert served_by(daemon.http.post("/v1/embeddings", json={"model": "p", "input": "a"})) == "b/vectors"
     assert served_by(daemon.chat("anything", headers={"X-Pool": "long"})) == "b/long"

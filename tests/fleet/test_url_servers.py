@@ -1,5 +1,6 @@
 """Keys, breakers and the failover table, against upstreams that misbehave."""
 
+import asyncio
 import ssl
 import subprocess
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 
 from tests.rig.daemon import error_of, is_whole, served_by
-from tests.rig.upstream import answer, cut_stream, refuse, stay_silent
+from tests.rig.upstream import answer, begin_stream, chunk, cut_stream, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
 
@@ -42,6 +43,25 @@ def test_a_4xx_is_the_clients_and_a_begun_stream_is_not_tried_again(two_tiers):
     first.behaviour = cut_stream
     text = daemon.chat("p", stream=True).text
     assert (text.count("half"), text.count('"error"'), len(first.seen), second.seen) == (1, 1, 6, [])
+
+
+def test_a_providers_keep_alives_do_not_hide_a_stall_and_a_null_error_is_none(two_tiers):
+    async def stall(request, seen):
+        response = await begin_stream(request)
+        await response.write(chunk("half"))
+        while True:
+            await asyncio.sleep(0.05)
+            await response.write(b": still here\n\n")
+
+    async def null_error(request, seen):
+        response = await begin_stream(request)
+        await response.write(b'data: {"error":null,"choices":[]}\n\ndata: [DONE]\n\n')
+        return response
+
+    daemon, first, _ = two_tiers(stall, timeout="1s")
+    assert "dead air" in daemon.chat("p", stream=True).text
+    first.behaviour = null_error
+    assert {served_by(daemon.chat("p", stream=True)) for _ in range(5)} == {"a/m"}
 
 
 def test_there_are_at_most_three_attempts(start, upstream):

@@ -52,6 +52,9 @@ def test_a_changed_preset_is_in_force_when_reload_returns(start):
         ({"servers": {"gpu": gpu(presets("new", a={"top_p": 1}))}}, "gpu.ini:11: error: top_p"),
         ({"pools": {"p": {"use": ["gpu/nwe"]}}}, "has no preset 'nwe'. Did you mean 'new'?"),
         ({"servers": {"gpu": gpu("\n")}}, "has no model left"),
+        ({"servers": {"gpu": gpu(presets("a", "new"), vram_reserve="100TiB")}}, "[a] serves now, and would stop"),
+        ({"servers": {"gpu": gpu(presets("a", "new"), require_gpu=True)}}, "would be down"),
+        ({"servers": {"gpu": gpu(presets("a", "new"), args=["--chat-template-kwargs", '{"a": "C#"}'])}}, "'#'"),
         ({"lisen": 1}, "unknown setting"),
         ({"listen": "127.0.0.1:9"}, "takes a restart"),
     ],
@@ -68,6 +71,18 @@ def test_a_bad_edit_changes_nothing(start, change, words):
     eventually(lambda: "nothing changed" in daemon.log)
     assert error_of(daemon.chat("new")) == (404, "model_not_found")
     assert (served_by(daemon.chat("a")), daemon.pid("gpu/a")) == ("gpu/a", pid)
+
+
+def test_a_removed_server_is_thawed_to_finish_and_its_waiters_are_told(start):
+    daemon = start(servers={"cpu": cpu(presets("big"))})
+    with daemon.stream("big", 1500) as lines:
+        daemon.admin("pause")
+        waiter = in_background(daemon.chat, "big")
+        daemon.wait_for_queue(1)
+        daemon.reload(servers={})
+        assert error_of(waiter.result()) == (404, "model_not_found")
+        assert list(lines)[-1] == "data: [DONE]"
+    eventually(lambda: not daemon.processes())
 
 
 def test_servers_and_ports_come_and_go(start):

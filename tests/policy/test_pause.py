@@ -85,6 +85,16 @@ def test_after_patience_background_work_gets_the_gaps_until_the_session_really_e
     assert gaps == [False] * 5 + [True] * 5 + [False]
 
 
+def test_a_client_that_sends_one_request_at_a_time_waits_out_patience_once():
+    session = Session(patience=100)
+    session.on_begin("someone", 0)
+    session.on_end(1000, 1)
+    session.on_work(True, 2)
+    for now, has_work in ((110, False), (111, True)):
+        session.on_work(has_work, now)
+    assert (session.hold(112), session.hold(101)) == (None, LINGER)
+
+
 def test_a_short_linger_does_not_cut_a_longer_one():
     session = Session(patience=inf)
     for now, linger in ((0, 60), (10, 0)):

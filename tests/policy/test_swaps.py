@@ -77,6 +77,20 @@ def test_waiters_are_grouped_by_model():
     assert world.run().loads == ["a", "b"]
 
 
+@given(seeds)
+def test_clients_that_rotate_over_the_models_merge_into_one_group_in_whatever_order_they_start(seed):
+    dice, world = random.Random(seed), World(load_seconds=0.3)
+
+    def ask(moment, turns):
+        if turns:
+            world.when_answered[world.request(moment, turns[0], 0.05)] = lambda: ask(world.now + 0.01, turns[1:])
+
+    for client in range(8):
+        ask(dice.uniform(0, 0.1), ("abc" * 5)[client % 3 :][:12])
+    assert len(world.run().loads) <= 16
+    assert list(world.outcomes.values()) == ["answered"] * 96
+
+
 def test_a_model_serves_the_request_that_loaded_it_even_with_no_patience_at_all():
     world = World(max_wait=0)
     first, second = world.request(0, "a"), world.request(0.1, "b")
@@ -162,5 +176,7 @@ def test_on_a_cpu_server_an_interactive_request_never_waits_behind_background_wo
         is_batch = dice.random() < 0.5
         world.request(dice.uniform(0, 3), "a", 500, BACKGROUND, is_batch=is_batch, can_restart=True)
     chats = [world.request(10 + 20 * step, "a", linger=dice.choice([0, 60])) for step in range(5)]
+    for_another_model = world.request(200, "b")
     world.run()
     assert [world.waited(chat) for chat in chats] == [0] * 5
+    assert world.waited(for_another_model) < 2 * world.load_seconds

@@ -30,7 +30,7 @@ class World:
         self.running, self.broken = set(), set()
         self.started, self.ended, self.outcomes = {}, {}, {}
         self.processes = {}  # model: a token for the life of its process
-        self.loads, self.put_back = [], []
+        self.loads, self.when_answered = [], {}
         self._events, self._order = [], itertools.count()
 
     def at(self, moment, step):
@@ -76,6 +76,8 @@ class World:
         assert ticket not in self.outcomes, "a request ended twice"
         self.outcomes[ticket], self.ended[ticket] = outcome, self.now
         del self.work[ticket]
+        if outcome == "answered" and ticket in self.when_answered:
+            self.when_answered[ticket]()
 
     def _carry_out(self, action):
         match action:
@@ -110,7 +112,6 @@ class World:
     def _requeue(self, ticket):
         if ticket not in self.running:
             return []
-        self.put_back.append(ticket)
         again = Ticket(ticket.model, ticket.priority, ticket.arrived, is_batch=ticket.is_batch, can_restart=True)
         seconds = self.work[ticket]
         self.at(self.now, lambda: self._enqueue(again, seconds))
