@@ -90,7 +90,7 @@ class Dispatcher:
         last: AttemptFailed | None = None
         while failures.total() < MAX_ATTEMPTS:
             choice = await self.picker.pick(route, call, failed)
-            trace.skipped = dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
+            trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not (target := choice.target):
                 if not last or last.fault is Fault.HOST_DOWN:
                     raise no_target(route, choice)
@@ -119,7 +119,8 @@ class Dispatcher:
         if trace.attempts and trace.target != target and trace.attempts[-1].outcome != "moved":
             text = f"{trace.id} goes to {target}: {trace.attempts[-1].outcome}"
             self.fleet.history.record("failover", trace.pool or target, "moved", text)
-        attempt, waited_before = Attempt(target, time.monotonic(), known_as(self.fleet, target)), trace.waited
+        attempt = Attempt(target, time.monotonic(), known_as(self.fleet, target, is_pooled=bool(trace.pool)))
+        waited_before = trace.waited
         trace.attempts = [*trace.attempts[1 - _KEPT_ATTEMPTS :], attempt]
         try:
             reply = await backend.attempt(target, call, emit, review_at)

@@ -145,13 +145,13 @@ def ceiling_of(fleet: Fleet, target: str) -> Ceiling | None:
     """None for a peer's model: from here, its latency includes the peer's queue."""
     server, attempts = _server_of(target), fleet.history.attempts
     if isinstance(backend := fleet.backend(target), RemoteServer):
-        shared = chain.from_iterable(kept for name, kept in attempts.items() if _server_of(name) == server)
+        shared = (kept for name, kept in attempts.items() if _server_of(name) == server)
         return backend.pacer.ceiling(mean_latency(shared))
     if not (local := fleet.local.get(server)):
         return None
     target = fleet.real_target(target)
     resident = local.controller.scheduler.residents.get(target.partition("/")[2])
-    latency = mean_latency(attempts.get(target, ()))
+    latency = mean_latency([attempts.get(target, ())])
     return slots_ceiling(resident.slots, latency) if resident and resident.slots and latency else None
 
 

@@ -1,9 +1,10 @@
 """What the history says of a target or a pool, in figures. Windows are counted in requests, to suit any pace."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Reversible, Sequence
 from dataclasses import dataclass
-from heapq import nlargest
+from heapq import merge
+from itertools import islice
 from statistics import fmean
 
 from llamasup.dispatch.call import Attempt, Trace
@@ -29,21 +30,22 @@ def working_seconds(attempts: Iterable[Attempt]) -> list[float]:
     return [max((attempt.seconds or 0) - attempt.waited, 0) for attempt in attempts if not attempt.has_failed]
 
 
-def mean_latency(attempts: Iterable[Attempt]) -> float | None:
-    """The mean, since that and not the median sets how many calls a slot can take."""
-    answers = nlargest(LATEST, (attempt for attempt in attempts if not attempt.has_failed), key=lambda a: a.started)
+def mean_latency(histories: Iterable[Reversible[Attempt]]) -> float | None:
+    """Of the latest answers. The mean, since that and not the median sets how many calls a slot can take."""
+    newest_first = merge(*map(reversed, histories), key=lambda each: each.started + (each.seconds or 0), reverse=True)
+    answers = list(islice((attempt for attempt in newest_first if not attempt.has_failed), LATEST))
     return fmean(working_seconds(answers)) if answers else None
 
 
 class Traffic:
-    """The requests that a pool served last."""
+    """The requests that a pool served last, in the order in which they ended."""
 
     def __init__(self, served: Sequence[Trace], now: float) -> None:
         self.served, self.count = served, len(served)
         self.by_target = Counter(trace.target for trace in served)
-        self.seconds = now - min((trace.arrived for trace in served), default=now)
+        self.seconds = now - _ended(served[0]) if served else 0
         self.latest = served[-LATEST:]
-        span = now - min((_ended(trace) for trace in self.latest), default=now)
+        span = now - _ended(self.latest[0]) if served else 0
         self.per_minute = 60 * (len(self.latest) - 1) / span if span and self.count > 1 else None
 
     def share_of(self, targets: Iterable[str], among: Iterable[str] | None = None) -> float | None:

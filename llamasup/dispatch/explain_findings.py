@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from llamasup.dispatch.call import Attempt
 from llamasup.dispatch.explain_figures import Traffic
-from llamasup.errors import Code
 from llamasup.policy.breaker import Breaker
 from llamasup.policy.pacer import Ceiling
 from llamasup.policy.pools import Standing, State
@@ -31,8 +30,6 @@ def trouble_with(
     """The worst that can be said of a target, if anything."""
     reason = standing.reason
     if reason and standing.state in (State.DOWN, State.RESTING, State.SUSPECT):
-        if reason.code == Code.STANDBY_ONLY:
-            return None
         if reason.code == "breaker_open" and breaker and breaker.cause.startswith(_DEAD_AIR):
             return Finding("silent", target, f"{target} is silent: {reason}")
         text = reason.text if reason.text.startswith(target) else f"{target}: {reason}"

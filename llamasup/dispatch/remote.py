@@ -62,7 +62,8 @@ class RemoteServer:
     def standing(self, target: str, now: float) -> Standing:
         if trouble := self.down:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{self.name} is down: {trouble}"))
-        ready_at, reason = self.pacer.ready_at(), self.pacer.why_busy(now)
+        ready_at = self.pacer.ready_at()
+        reason = self.pacer.why_busy(now) if ready_at > now else None
         if self._probes_waiting:  # or steady traffic could keep a probe from ever getting a key
             return Standing(State.BUSY, reason or Reason("probing", "a probe goes first"))
         if not reason:

@@ -69,11 +69,12 @@ def find_target(fleet: Fleet, name: str) -> str:
     return name
 
 
-def known_as(fleet: Fleet, target: str) -> str:
+def known_as(fleet: Fleet, target: str, *, is_pooled: bool = False) -> str:
     """The name to keep figures under. A `url` server takes any model name, so those in no pool share `server/*`."""
-    if fleet.has_model(target):
+    config, server = fleet.settings.config, target.partition("/")[0]
+    if not isinstance(config.servers.get(server), UrlServer) and fleet.has_model(target):
         return fleet.real_target(target)
-    return target if is_in_a_pool(fleet.settings.config, target) else f"{target.partition('/')[0]}/*"
+    return target if is_pooled or is_in_a_pool(config, target) else f"{server}/*"
 
 
 def is_in_a_pool(config: Config, target: str) -> bool:
@@ -104,10 +105,12 @@ def _through_pools(fleet: Fleet, name: str, call: Call) -> Route:
 
 def _pool_route(config: Config, path: list[str], pool: Pool) -> Route:
     """The pool that the client named has the first say on priority and linger."""
-    pools = [config.pools[name] for name in path]
-    first_server = config.servers[next(iter(pool.use[0])).partition("/")[0]]
-    priority = next((p.priority for p in pools if p.priority), first_server.default_priority)
-    linger = next((p.linger for p in pools if p.linger is not None), config.pause.linger)
+    priority, linger = None, None
+    for name in reversed(path):
+        each = config.pools[name]
+        priority, linger = each.priority or priority, linger if each.linger is None else each.linger
+    priority = priority or config.servers[next(iter(pool.use[0])).partition("/")[0]].default_priority
+    linger = config.pause.linger if linger is None else linger
     return Route(pool.use, priority, linger, path[-1], pool.spill_after, tuple(path[:-1]))
 
 

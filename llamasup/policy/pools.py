@@ -90,6 +90,10 @@ class Chooser:
     home: str | None = None  # where this conversation was last served
 
     def choose(self) -> Choice:
+        if len(self.standings) == 1:  # the usual case, which the rules below would only take longer over
+            [(target, standing)] = self.standings.items()
+            if standing.state is State.READY:
+                return Choice(target)
         choice = self._among(State.READY, State.BUSY, State.RESTING)
         if not (choice.target or choice.waits):
             choice = self._among(State.SUSPECT)
