@@ -37,7 +37,7 @@ export function overview(status) {
   const background = h(
     "div.card.tile.wide",
     h("h2", "Background work"),
-    h("b", { class: pause.paused && "held" }, pause.paused ? "Paused" : "May run"),
+    h("b", { class: pause.paused && "held" }, byHand ? "Paused" : pause.paused ? "Held" : "May run"),
     h("span.hint", sentence(pause.reason?.replace("`llamasup resume`", "you resume it") ?? "nothing holds it")),
     byHand ? button("Resume", "resume") : button("Pause", "pause"),
   );
