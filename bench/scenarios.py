@@ -147,6 +147,8 @@ async def fourteen_keys(folder):
     with Daemon(folder, servers=servers, pools=pools, env={"KEYS": ",".join(f"key{n}" for n in range(14))}) as daemon:
         for phase, silent in (("All well", set()), ("`big` is silent", {"big"}), ("`big` is back", set())):
             cloud.silent = silent
+            if silent:
+                asking = asyncio.create_task(ask_why(daemon, clock, after=60 * 8))
             results = await traffic(daemon, clock, "triples", per_second=5, seconds=60 * minutes, patience=300)
             served = Counter(result.target for result in results)
             in_cloud = served["cloud/big"] + served["cloud/nano"]
@@ -154,7 +156,27 @@ async def fourteen_keys(folder):
             print_row(phase, *figures, str(cloud.refusals), str(served[None]))
             is_fine &= not cloud.refusals and not served[None] and bool(served["cloud/big"]) != bool(silent)
             is_fine &= 11 <= in_cloud / minutes <= 12.5
-    return is_fine
+        explained, screen = await asking
+    return is_fine & names_the_causes(explained, screen, clock)
+
+
+async def ask_why(daemon, clock, after):
+    await clock.sleep(after)
+    explained = await asyncio.to_thread(daemon.cli_json, "explain", "triples")
+    return explained, (await asyncio.to_thread(daemon.cli, "explain", "triples")).stdout
+
+
+def names_the_causes(explained, screen, clock):
+    ceiling = explained["targets"][0]["ceiling"]
+    per_minute = ceiling["per_minute"] / clock.speed
+    print(
+        f"\n`llamasup explain triples` while `big` was silent. Its figures are in real time, {clock.speed}x faster:\n"
+    )
+    print(*(f"    {line}".rstrip() for line in screen.splitlines()), sep="\n")
+    print(f"\nIn fleet time, that is a ceiling of {per_minute:.1f} a minute, set by {ceiling['limit']}.")
+    found = {(finding["code"], finding["subject"]) for finding in explained["findings"]}
+    is_latency_bound = round(per_minute) == 12 and ceiling["limit"] == "per_key.parallel"
+    return is_latency_bound and found == {("silent", "cloud/big"), ("capped", "cloud")}
 
 
 async def main():
