@@ -77,7 +77,7 @@ def ollama(folder, models):
         yield server
 
 
-def litellm(folder, upstream_url):
+def litellm(folder, upstream_url, key):
     model = {"model_name": "m", "litellm_params": {"model": "openai/m", "api_base": upstream_url, "api_key": "none"}}
     (folder / "litellm.yaml").write_text(
         yaml.safe_dump({"model_list": [model], "litellm_settings": {"telemetry": False}})
@@ -85,5 +85,7 @@ def litellm(folder, upstream_url):
     port = free_port()
     command = ["litellm", "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
     offline = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "BLOG_POSTS", "POLICY_TEMPLATES")
-    env = {"HOME": str(folder), "LITELLM_TELEMETRY": "False"} | {f"LITELLM_LOCAL_{name}": "True" for name in offline}
+    env = {"HOME": str(folder), "LITELLM_TELEMETRY": "False", "LITELLM_MASTER_KEY": key} | {
+        f"LITELLM_LOCAL_{name}": "True" for name in offline
+    }
     return running(command, port, env, "/health/liveliness")

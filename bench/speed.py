@@ -7,6 +7,7 @@ import argparse
 import http.client
 import json
 import os
+import secrets
 import statistics
 import time
 from contextlib import ExitStack
@@ -23,6 +24,8 @@ from tests.rig.daemon import CHAT_PATH, LLAMASUP, Daemon, chat_body, cpu, gpu, i
 from tests.rig.parts import CHAT, MODELS
 from tests.rig.storm import swap_storm
 from tests.rig.waiting import eventually, in_background
+
+KEY = f"sk-{secrets.token_hex(32)}"
 
 
 class Endpoint:
@@ -81,16 +84,16 @@ def streaming(folder):
 
 def relay(folder):
     def rate(server):
-        return lambda: uvloop.run(answers_per_second(server.url + CHAT_PATH, chat_body("m", 1), seconds=2))
+        return lambda: uvloop.run(answers_per_second(server.url + CHAT_PATH, chat_body("m", 1), 2, KEY))
 
     with ExitStack() as stack:
         fixed = stack.enter_context(rivals.small_server())
         servers = {"up": {"url": f"{fixed.url}/v1", "private": True}}
-        daemon = stack.enter_context(Daemon(folder, servers=servers, pools={"m": {"use": ["up/m"]}}))
+        daemon = stack.enter_context(Daemon(folder, servers=servers, pools={"m": {"use": ["up/m"]}}, key=KEY))
         bare = stack.enter_context(rivals.small_server(fixed.url))
         report("Relay; against a bare aiohttp relay", *in_turns(5, rate(daemon), rate(bare)), "/s", at_least=0.6)
         if rivals.is_installed("litellm"):
-            litellm = stack.enter_context(rivals.litellm(folder, f"{fixed.url}/v1"))
+            litellm = stack.enter_context(rivals.litellm(folder, f"{fixed.url}/v1", KEY))
             report("Relay; against LiteLLM", *in_turns(5, rate(daemon), rate(litellm)), "/s", at_least=10)
 
 
@@ -223,7 +226,7 @@ def footprint(folder):
         report("Daemon's memory; against the goal", process.memory_info().rss / 2**20, 90, "MiB", at_most=1)
         report("Daemon's idle CPU; against the goal", process.cpu_percent(30), 1, "%", at_most=1)
     if rivals.is_installed("litellm"):
-        starts = (started, lambda: rivals.litellm(folder, daemon.url))
+        starts = (started, lambda: rivals.litellm(folder, daemon.url, KEY))
         times = in_turns(5, *(lambda start=start: ready_seconds(start) for start in starts))
         report("Time until ready; against LiteLLM", *times, "s", at_most=0.1)
 

@@ -21,10 +21,10 @@ class Messages(asyncio.Protocol):
             self.on_message(head)
 
 
-async def answers_per_second(url, body, seconds, connections=32):
+async def answers_per_second(url, body, seconds, key, connections=32):
     address, data, statuses = urlsplit(url), json.dumps(body), []
     head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
-    request = f"{head}Content-Length: {len(data)}\r\n\r\n{data}".encode()
+    request = f"{head}Authorization: Bearer {key}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
 
     class Asker(Messages):
         def on_message(self, head):

@@ -1,6 +1,7 @@
 """Wires the parts together, and runs them from the start to a signal."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -97,6 +98,7 @@ class Daemon:
             self._tasks.start(self._connections.keep_sweeping())
             self._tasks.start(self._keep_systemd_informed())
             loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload_quietly()))
+            _spare_the_collector()
             log.info("llamasup %s is ready on %s, as the host %s", __version__, settings.config.listen, settings.host)
             self._systemd.send("READY=1", status_line(self._fleet))
             if on_ready:
@@ -184,6 +186,12 @@ class Daemon:
         while self._systemd.is_heard:
             await asyncio.sleep(min(STATUS_SECONDS, self._systemd.watchdog_seconds / 3 or STATUS_SECONDS))
             self._systemd.send("WATCHDOG=1", "" if self._must_stop.is_set() else status_line(self._fleet))
+
+
+def _spare_the_collector() -> None:
+    """Python's defaults walk every imported object again and again under load."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _log_problems(problems: list[Problem]) -> None:

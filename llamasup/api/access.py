@@ -6,6 +6,7 @@ import ipaddress
 import secrets
 import socket
 from collections.abc import Iterable
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -78,6 +79,7 @@ class Access:
             return False
 
 
+@lru_cache(maxsize=64)
 def _host_in(url: str) -> str:
     try:
         return urlsplit(url).hostname or ""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from llamasup.config.schema import OwnedServer, Priority
+from llamasup.config.schema import Priority
 from llamasup.dispatch.body import Body, read_json
 from llamasup.dispatch.call import Call, Reply, Trace
 from llamasup.dispatch.dispatcher import Dispatcher
@@ -62,7 +62,7 @@ class Caller:
 
     def why_held(self, targets: Iterable[str]) -> Reason | None:
         """Why background work stands still, if it does on all of these."""
-        reasons = [self._why_held(target.partition("/")[0]) for target in targets]
+        reasons = [self._fleet.why_held(target) for target in targets]
         return reasons[0] if reasons and all(reasons) else None
 
     async def is_well(self, target: str, endpoint: str) -> bool:
@@ -75,15 +75,6 @@ class Caller:
             return await self._dispatcher.serve(call, _discard)
         except Refusal as refusal:
             return refusal.with_traceback(None)  # which would keep the body alive
-
-    def _why_held(self, name: str) -> Reason | None:
-        if local := self._fleet.local.get(name):
-            return self._fleet.pauser.why() if local.controller.paused.is_running else None
-        peer, server = self._fleet.peer_with(name), self._fleet.settings.config.servers.get(name)
-        if peer and peer.news and peer.news.paused and not peer.health.why_not_up(time.monotonic()):
-            is_cpu = isinstance(server, OwnedServer) and server.device == "cpu"
-            return Reason("peer_paused", f"on {peer.name}, {peer.news.paused}") if is_cpu else None
-        return None
 
 
 def _example(endpoint: str, model: str) -> Call:

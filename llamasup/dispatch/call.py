@@ -12,6 +12,7 @@ from llamasup.config.schema import Priority
 from llamasup.dispatch.body import Body
 from llamasup.dispatch.usage import Usage
 from llamasup.errors import Code, Refusal
+from llamasup.llama.faults import blames_request
 from llamasup.policy.pools import Standing
 from llamasup.policy.reason import Reason
 
@@ -98,6 +99,10 @@ class Reply:
     headers: dict[str, str]
     body: bytes | None  # a stream has been emitted instead
     last_events: bytes | None = None  # of a stream that ended in the upstream's own error
+
+    @property
+    def is_servers_fault(self) -> bool:
+        return self.status >= 500 and not blames_request(self.body)
 
 
 class Fault(Enum):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections.abc import Container
 from itertools import islice
 
 from llamasup.config.schema import Priority
@@ -13,7 +13,7 @@ from llamasup.dispatch.interrupt import Interruptible
 from llamasup.dispatch.picker import Picker
 from llamasup.dispatch.routing import Route, find_route, known_as
 from llamasup.errors import Code, Refusal
-from llamasup.policy.pools import Choice
+from llamasup.policy.pools import Choice, State
 from llamasup.policy.reason import Reason
 
 MAX_ATTEMPTS = 3
@@ -34,8 +34,8 @@ class Dispatcher:
         self._last_id = "none"
         self._running: set[Interruptible] = set()
 
-    async def serve(self, call: Call, emit: Emit, route: Route | None = None) -> Reply:
-        """Returns an upstream's answer, good or bad, or raises a Refusal of ours."""
+    async def serve(self, call: Call, emit: Emit, route: Route | None = None, picker: Picker | None = None) -> Reply:
+        """Returns an upstream's answer, good or bad, or raises a Refusal of ours. A probe brings the last two."""
         trace, outcome = call.trace, "cancelled"
         trace.path, trace.asked = call.path, (call.forwarded_to or call.pool or call.body.model)[:200]
         trace.origin, trace.is_batch = call.origin, call.is_batch
@@ -45,7 +45,7 @@ class Dispatcher:
                 raise _shutting_down()
             self._last_id = trace.id
             async with Interruptible(self._running):
-                reply = await self._try_targets(route or await self._route(call), call, emit)
+                reply = await self._try_targets(call, emit, route, picker or self.picker)
             outcome = _outcome(reply)
             return reply
         except Refusal as refusal:
@@ -80,16 +80,18 @@ class Dispatcher:
                 await peer.has_been_asked.wait()
             return find_route(self.fleet, call)
 
-    async def _try_targets(self, route: Route, call: Call, emit: Emit) -> Reply:
-        trace = call.trace
-        trace.pool, trace.via = route.pool, route.via
+    async def _try_targets(self, call: Call, emit: Emit, fixed: Route | None, picker: Picker) -> Reply:
+        trace, route = call.trace, fixed or await self._route(call)
         trace.priority = call.priority or (Priority.BACKGROUND if call.body.is_flex else route.priority)
         call.linger = route.linger if call.linger is None else call.linger
         failed: dict[str, Reason] = {}
-        failures: Counter[str] = Counter()
+        failures: list[tuple[str, Fault]] = []
         last: AttemptFailed | None = None
-        while failures.total() < MAX_ATTEMPTS:
-            choice = await self.picker.pick(route, call, failed)
+        while len(failures) < MAX_ATTEMPTS and not call.has_emitted:
+            if trace.attempts:  # a reload may have changed the pool meanwhile, or taken its allow_cloud away
+                route = fixed or find_route(self.fleet, call)
+            trace.pool, trace.via = route.pool, route.via
+            choice = await picker.pick(route, call, failed)
             trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not (target := choice.target):
                 if not last or last.fault is Fault.HOST_DOWN:
@@ -102,16 +104,28 @@ class Dispatcher:
                     raise Refusal(Code.QUEUE_FULL, f"{target} is busy.") from None
             except AttemptFailed as failure:
                 last = failure
-                if call.has_emitted:
-                    break
                 # Background work outwaits a host however often that goes down.
-                failures[target] += failure.fault is not Fault.HOST_DOWN or trace.priority is Priority.INTERACTIVE
-                if _rules_out(failure.fault, failures[target]):
-                    failed[target] = Reason(failure.refusal.code, str(failure))
+                if failure.fault is not Fault.HOST_DOWN or trace.priority is Priority.INTERACTIVE:
+                    failures.append((target, failure.fault))
+                    reason = Reason(failure.refusal.code, str(failure))
+                    failed |= dict.fromkeys(self._ruled_out(route, failures, failed), reason)
         assert last
         if last.reply and not call.has_emitted:
             return last.reply
         raise last.refusal
+
+    def _ruled_out(self, route: Route, failures: list[tuple[str, Fault]], failed: Container[str]) -> list[str]:
+        """By the last failure. A crash earns one more try, and a host that is down says so in its standing."""
+        target, fault = failures[-1]
+        if fault is not Fault.KEY_REFUSED:
+            is_out = fault in (Fault.UNAVAILABLE, Fault.BAD_ANSWER)
+            return [target] if is_out or failures.count((target, Fault.CRASHED)) > 1 else []
+        # The last attempt is not spent on yet another key of the same server, if another server can have it.
+        targets, now = [each for tier in route.tiers for each in tier if each not in failed], time.monotonic()
+        same = [each for each in targets if each.partition("/")[0] == target.partition("/")[0]]
+        others = (self.picker.standing(each, now) for each in targets if each not in same)
+        has_other = any(standing.state is not State.DOWN and not standing.is_standby for standing in others)
+        return same if has_other and len(failures) == MAX_ATTEMPTS - 1 else []
 
     async def _attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
         trace, backend = call.trace, self.fleet.backend(target)
@@ -124,7 +138,7 @@ class Dispatcher:
         trace.attempts = [*trace.attempts[1 - _KEPT_ATTEMPTS :], attempt]
         try:
             reply = await backend.attempt(target, call, emit, review_at)
-            if reply.status >= 500:
+            if reply.is_servers_fault:
                 raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered {reply.status}", reply=reply)
         except AttemptFailed as failure:
             attempt.outcome, attempt.has_failed = str(failure)[:_KEPT_ERROR_CHARACTERS], True
@@ -147,17 +161,12 @@ class Dispatcher:
             self.fleet.history.on_attempt(attempt)
 
 
-def _rules_out(fault: Fault, failures: int) -> bool:
-    """For a host or a key, the target's standing already tells. A crash earns one more try."""
-    return fault in (Fault.UNAVAILABLE, Fault.BAD_ANSWER) or (fault is Fault.CRASHED and failures > 1)
-
-
 def _why_left(error: BaseException) -> str:
     return "moved" if isinstance(error, Reconsider) else error.code if isinstance(error, Refusal) else "cancelled"
 
 
 def _outcome(reply: Reply) -> str:
-    if reply.status >= 500 or reply.last_events:
+    if reply.is_servers_fault or reply.last_events:
         return Code.UPSTREAM_FAILED
     return "client_error" if reply.status >= 400 else "ok"
 

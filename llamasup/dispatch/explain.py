@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 
-from llamasup.config.schema import OwnedServer, Priority
+from llamasup.config.schema import Priority
 from llamasup.dispatch.body import Body
 from llamasup.dispatch.call import Attempt, Call, Trace
 from llamasup.dispatch.dispatcher import Dispatcher, no_target
@@ -89,7 +89,7 @@ class Explanation:
     def _first(self, target: str) -> Reason | None:
         """What would have to happen there before it is served."""
         fleet = self._fleet
-        if self._route.priority is Priority.BACKGROUND and (held := why_held(fleet, target)):
+        if self._route.priority is Priority.BACKGROUND and (held := fleet.why_held(target)):
             return held
         if reason := self._standings[target].reason:
             return reason
@@ -153,17 +153,6 @@ def ceiling_of(fleet: Fleet, target: str) -> Ceiling | None:
     resident = local.controller.scheduler.residents.get(target.partition("/")[2])
     latency = mean_latency([attempts.get(target, ())])
     return slots_ceiling(resident.slots, latency) if resident and resident.slots and latency else None
-
-
-def why_held(fleet: Fleet, target: str) -> Reason | None:
-    """Why background work stands still there, if it does."""
-    name = _server_of(target)
-    if local := fleet.local.get(name):
-        return fleet.pauser.why() if local.controller.paused.is_running else None
-    peer, server = fleet.peer_with(name), fleet.settings.config.servers.get(name)
-    if peer and peer.news and peer.news.paused and isinstance(server, OwnedServer) and server.device == "cpu":
-        return Reason("peer_paused", f"on {peer.name}, {peer.news.paused}")
-    return None
 
 
 def as_why(reason: Reason | None) -> Json:

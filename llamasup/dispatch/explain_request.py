@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from llamasup.config.schema import Priority
 from llamasup.dispatch.call import Attempt, Trace
-from llamasup.dispatch.explain import as_why, why_held
+from llamasup.dispatch.explain import as_why
 from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.status import Json
 from llamasup.policy.reason import Reason
@@ -63,7 +63,7 @@ def _why(fleet: Fleet, trace: Trace) -> Reason | None:
     if trace.why_waiting:
         return trace.why_waiting()
     if trace.seconds is None and trace.target and trace.priority is Priority.BACKGROUND:
-        return why_held(fleet, trace.target)
+        return fleet.why_held(trace.target)
     return Reason(trace.outcome, trace.error) if trace.error else None
 
 

@@ -24,6 +24,8 @@ from llamasup.dispatch.warm.store import Store
 from llamasup.errors import LlamasupError
 from llamasup.llama.catalog import Catalog, Model, with_found_weights
 from llamasup.llama.fit import FIXES_PLACEMENT
+from llamasup.policy.hosts import Health
+from llamasup.policy.reason import Reason
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +125,17 @@ class Fleet:
     def is_in_maintenance(self, target: str) -> bool:
         names = self.overrides.maintenance
         return bool(names) and not names.isdisjoint((target, self.real_target(target), target.partition("/")[0]))
+
+    def why_held(self, target: str) -> Reason | None:
+        """Why background work stands still there, if it does."""
+        name = target.partition("/")[0]
+        if local := self.local.get(name):
+            return self.pauser.why() if local.controller.paused.is_running else None
+        peer, server = self.peer_with(name), self.settings.config.servers.get(name)
+        is_cpu = isinstance(server, OwnedServer) and server.device == "cpu"
+        if is_cpu and peer and peer.news and peer.news.paused and peer.health.state is Health.UP:
+            return Reason("peer_paused", f"on {peer.name}, {peer.news.paused}")
+        return None
 
     def _models_in_ram(self) -> list[Model]:
         """Those that compute from system RAM, wholly or in part."""

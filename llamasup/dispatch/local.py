@@ -15,6 +15,7 @@ from llamasup.dispatch.tasks import Alarm
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child
+from llamasup.llama.faults import GPU_LOST
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase
@@ -22,8 +23,6 @@ from llamasup.policy.waiting import Ticket
 
 DEFAULT_SLOTS = 4
 
-# llama.cpp goes on passing /health after these, but no decode works again (ggml-org/llama.cpp#27076).
-_GPU_LOST = (b"ErrorDeviceLost", b"CUDA error", b"ROCm error")
 _EXIT_SECONDS = 1
 _READY = Standing(State.READY, has_queue=True)
 _BUSY = Standing(State.BUSY, Reason("busy", "other requests are ahead"), has_queue=True)
@@ -192,7 +191,7 @@ class LocalServer:
             self.controller.condemn(child, await child.cause_of_death())
             raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer: its router died")
         evidence = reply.body if reply.status >= 500 else reply.last_events
-        if lost := next((sign for sign in _GPU_LOST if sign in (evidence or b"") and not call.body.says(sign)), None):
+        if lost := next((sign for sign in GPU_LOST if sign in (evidence or b"") and not call.body.says(sign)), None):
             self.controller.condemn(child, f"it lost its GPU ({lost.decode()})")
             if reply.body is not None:
                 raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} lost its GPU", reply=reply)

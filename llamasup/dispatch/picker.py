@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ KEPT_CONVERSATIONS = 10_000
 
 class Picker:
     def __init__(self, fleet: Fleet, breakers: Breakers) -> None:
-        self.waiting = 0
+        self._waiting: Counter[str] = Counter()  # by pool, or else by server
         self._fleet, self._breakers = fleet, breakers
         self._dealers: defaultdict[str | None, Dealer] = defaultdict(Dealer)
         self._homes: OrderedDict[Hashable, str] = OrderedDict()
@@ -29,12 +29,12 @@ class Picker:
         self._lines: dict[Hashable, tuple[asyncio.Lock, set[Call]]] = {}
 
     async def pick(self, route: Route, call: Call, failed: Mapping[str, Reason]) -> Choice:
-        key = route.name, call.trace.priority
+        key = route.name, call.trace.priority, frozenset(failed)  # those in one line have the same choices
         conversation, is_known = self._conversation(route, call)
         home = self._homes.get(conversation) if is_known else None
         choice = None if key in self._lines else self.choose(route, call, failed, home)
         if not choice or choice.waits:
-            choice = await self._wait_in_line(key, call, failed, home)
+            choice = await self._wait_in_line(key, route.pool or route.name.partition("/")[0], call, failed, home)
         self._dealers[route.pool].on_dealt(choice)
         if conversation and choice.target:
             self._homes[conversation] = choice.target
@@ -55,7 +55,9 @@ class Picker:
                 )
         dealer = self._dealers[route.pool]
         choice = Chooser(route.tiers, standings, dealer, call.trace.arrived, now, route.spill_after, home).choose()
-        if not choice.target and call.trace.priority is Priority.BACKGROUND:
+        # Background work outwaits a host, unless another target has failed on it and it may itself be the cause.
+        has_failed = any(reason.code == Code.UPSTREAM_FAILED for reason in failed.values())
+        if not choice.target and call.trace.priority is Priority.BACKGROUND and not has_failed:
             choice.waits |= any(reason.code == "host_down" for reason in choice.skipped.values())
         return choice
 
@@ -89,10 +91,12 @@ class Picker:
         opening = call.body.opening()
         return ((route.pool, opening[0]), opening[1]) if opening else (None, False)
 
-    async def _wait_in_line(self, key: Hashable, call: Call, failed: Mapping[str, Reason], home: str | None) -> Choice:
+    async def _wait_in_line(
+        self, key: Hashable, name: str, call: Call, failed: Mapping[str, Reason], home: str | None
+    ) -> Choice:
         trace, limit = call.trace, self._fleet.settings.config.limits.queue
-        if self.waiting >= (limit if trace.priority is Priority.INTERACTIVE else limit * 3 // 4 or 1):
-            text = f"{self.waiting} requests are already waiting. Try again later, or raise limits.queue."
+        if self._waiting[name] >= (limit if trace.priority is Priority.INTERACTIVE else limit * 3 // 4 or 1):
+            text = f"{self._waiting[name]} requests are already waiting. Try again later, or raise limits.queue."
             raise Refusal(Code.QUEUE_FULL, text)
 
         def choose() -> Choice:  # routed afresh, since a reload or an admin may have changed the pool
@@ -100,7 +104,7 @@ class Picker:
 
         turn, line = self._lines.setdefault(key, (asyncio.Lock(), set()))
         line.add(call)
-        self.waiting += 1
+        self._waiting[name] += 1
         started, trace.why_waiting = time.monotonic(), lambda: _why_waiting(choose)
         try:
             async with turn:
@@ -112,7 +116,7 @@ class Picker:
         finally:
             trace.queued += time.monotonic() - started
             trace.why_waiting = None
-            self.waiting -= 1
+            self._waiting[name] -= 1
             line.remove(call)
             if not line:
                 del self._lines[key]

@@ -1,7 +1,6 @@
 """Probes: what asking a target would set off, and one measured request that sets off only what was agreed to."""
 
 import asyncio
-import copy
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -70,9 +69,8 @@ async def ask(dispatcher: Dispatcher, question: Question) -> Json:
     route = None if question.name in config.pools else route_to(config, _target(fleet, question.name))
     body = read_json(json.dumps(_request(question)).encode(), config.limits.json_depth)
     call = Call(_PATHS[question.kind], body, Trace(client="probe"), linger=0)
-    fenced = copy.copy(dispatcher)  # the same fleet, breakers and drain, behind a picker that keeps to the agreement
-    fenced.picker = picker = _Fence(dispatcher, question.agreed)
-    serving = asyncio.create_task(fenced.serve(call, answer.take, route))
+    picker = _Fence(dispatcher, question.agreed)
+    serving = asyncio.create_task(dispatcher.serve(call, answer.take, route, picker))
     try:
         verdict = await _watch(fleet, serving, call.trace, answer, question.timeout)
     finally:

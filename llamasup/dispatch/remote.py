@@ -64,7 +64,7 @@ class RemoteServer:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{self.name} is down: {trouble}"))
         ready_at = self.pacer.ready_at()
         reason = self.pacer.why_busy(now) if ready_at > now else None
-        if self._probes_waiting:  # or steady traffic could keep a probe from ever getting a key
+        if self._probes_waiting and not self.pacer.is_resting(now):  # or steady traffic could starve a probe
             return Standing(State.BUSY, reason or Reason("probing", "a probe goes first"))
         if not reason:
             return Standing(ready_at=ready_at)
@@ -77,7 +77,7 @@ class RemoteServer:
         return UNLIMITED_CAPACITY if self.pacer.capacity == inf else int(self.pacer.capacity)
 
     async def attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
-        server, key, status = self.pacer.server, self.pacer.take(time.monotonic()), 0
+        key, status = self.pacer.take(time.monotonic()), 0
         secret = self._secrets[key]
         try:
             reply = await relay(self._upstream(target, call, secret), call, emit)
@@ -87,8 +87,7 @@ class RemoteServer:
             raise AttemptFailed(Fault.BAD_ANSWER, str(failure)) from None
         finally:
             self.pacer.on_done(key, was_limited=status == 429)
-            if server.per_key.parallel or server.parallel or status in (401, 429):
-                self._services.changes.notify()
+            self._services.changes.notify()
 
     async def probe(self, target: str, path: str) -> str | None:
         """Asks for one token, with a fixed prompt, on the kind of route that failed."""

@@ -9,6 +9,7 @@ log = logging.getLogger("llamasup.llama")
 
 _CHILD = re.compile(r"\[\s*(\d+)\] ?(.*)")
 _LEVEL = re.compile(r"(?:[\d.]{8,} ([IWED]) )?\s*(.*)")
+_ROUTINE = re.compile(r"\[\s*\d+\] (?:[\d.]{8,} I (?:slot|srv) |\s*(?:prompt eval|eval|total) time|$)")
 _SPAWN = re.compile(r"spawning server instance with name=(.*) on port (\d+)")
 _NOISE = re.compile(r"cmd_(child|router)_to_|api_keys:|log_server_r|all slots are idle|^srv\s+load:   |^\.*$")
 # These may quote a prompt or an answer.
@@ -25,7 +26,8 @@ _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate
 _BOILERPLATE = re.compile(
     r"router mode is experimental|not recommended to use this mode|warming up the model|no implementations specified"
     r"|n_ctx_seq .* < n_ctx_train|no usable GPU found|compiled without GPU|consult docs/build|log_info:|for bugs during"
-    r"|stopping wait for next result|ref: https://github.com/ggml-org|cancel task|need to evaluate at least 1 token|n_past was set to"
+    r"|stopping wait for next result|ref: https://github.com/ggml-org|cancel task"
+    r"|need to evaluate at least 1 token|n_past was set to|prompt_save:"
 )
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
@@ -48,6 +50,8 @@ class RouterLog:
         self._speakers: defaultdict[str | None, _Speaker] = defaultdict(_Speaker)
 
     def on_line(self, line: str) -> None:
+        if _ROUTINE.match(line) and not log.isEnabledFor(logging.DEBUG):
+            return
         model = None
         if child := _CHILD.fullmatch(line):
             model, line = self._models_by_port.get(child[1], "?"), child[2]

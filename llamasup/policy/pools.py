@@ -136,6 +136,8 @@ class Chooser:
         return Choice(waits=True, review_at=min(leave_at, standing.ready_at))
 
     def _when_all_are_busy(self, busy: list[dict[str, float]], review_at: float) -> Choice:
+        if len(busy) > 1:  # another tier may be free first. Ever more rarely, as on a peer a review costs its place.
+            review_at = min(review_at, self.now + max(1, self.now - self.arrived))
         for tier in busy:
             if takers := {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}:
                 return Choice(self.dealer.next_among(takers), review_at=review_at, rivals=takers)

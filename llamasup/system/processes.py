@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 
 MAX_LINE_BYTES = 16 * 1024
+_REST_SECONDS = 0.02
 
 # Leaves a warden in the new process group, then becomes the program. The warden waits for the end of a pipe that only
 # we hold, and kills the group. PR_SET_PDEATHSIG would reach neither a grandchild nor a stopped one.
@@ -109,7 +110,7 @@ class ProcessGroup:
         finally:
             os.close(child_output)
         os.set_blocking(self._output, False)
-        self._loop.add_reader(self._output, self._read_output)
+        self._resting = self._loop.call_soon(self._loop.add_reader, self._output, self._on_readable)
         self.leader = Process(self._popen.pid)
         self.ended = asyncio.create_task(self._clean_up_after_leader())
 
@@ -123,21 +124,27 @@ class ProcessGroup:
         self.kill()
         while self._read_output():
             pass
+        self._resting.cancel()
         self._loop.remove_reader(self._output)
         os.close(self._output)
         assert self._popen.stdin
         self._popen.stdin.close()
         return self._popen.wait()
 
-    def _read_output(self) -> bool:
+    def _on_readable(self) -> None:
+        """Each request makes a dozen lines. Waking for each would take a core from the answer."""
+        self._loop.remove_reader(self._output)
+        if self._read_output() is not None:
+            self._resting = self._loop.call_later(_REST_SECONDS, self._loop.add_reader, self._output, self._on_readable)
+
+    def _read_output(self) -> bool | None:
+        """Whether there was any; nothing at its end."""
         try:
             chunk = os.read(self._output, 65536)
         except BlockingIOError:
             return False
-        if not chunk:
-            self._loop.remove_reader(self._output)
         *lines, rest = (self._partial_line + (chunk or b"\n")).split(b"\n")
         self._partial_line = rest[:MAX_LINE_BYTES]
         for line in filter(None, lines):
             self._on_line(line[:MAX_LINE_BYTES].decode(errors="replace"))
-        return bool(chunk)
+        return True if chunk else None

@@ -62,7 +62,11 @@ def test_a_slow_load_a_long_queue_and_a_400_never_wake_the_standby(fleet, load_g
     gate.open()
     assert {served_by(reply.result()) for reply in queue} == {"mi25/coder"}
     assert athena.chat("coder", prompt="word " * 3000).json()["error"]["type"] == "exceed_context_size_error"
-    assert "spare/coder32" not in athena.log
+    picture = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+    for mistake in [{"prompt": picture}, {"messages": [{"content": "no role"}]}] * 3:  # llama.cpp calls these a 500
+        assert athena.chat("coder", **mistake).status_code >= 400
+    assert served_by(athena.chat("coder")) == "mi25/coder"
+    assert "spare/coder32" not in athena.log + beast.log
 
 
 def test_waiting_requests_move_and_a_begun_stream_is_not_replayed(fleet):

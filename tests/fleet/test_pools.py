@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
-from tests.rig.upstream import hold_until, refuse
+from tests.rig.upstream import answer, hold_until, refuse
 from tests.rig.waiting import eventually, in_background
 
 
@@ -87,6 +87,17 @@ def test_a_request_in_a_real_queue_spills_too(start, upstream):
         assert served_by(daemon.chat("p")) == "b/m"
 
 
+def test_a_request_that_found_both_tiers_busy_still_spills_later(start, upstream):
+    up = upstream(hold_until(released := threading.Event()))
+    servers = {"gpu": gpu(presets(a={"parallel": 1})), "b": up.server(parallel=1)}
+    daemon = start(servers=servers, pools={"p": {"use": ["gpu/a", "b/m"], "spill_after": "0s"}})
+    with daemon.stream("p"):
+        replies = [in_background(daemon.chat, "p") for _ in range(2)]
+        daemon.wait_for_queue(1)
+        released.set()
+        assert [served_by(reply.result(30)) for reply in replies] == ["b/m"] * 2
+
+
 def test_nothing_reaches_a_cloud_without_allow_cloud(with_pools):
     pools = {"home": {"use": ["a/m"]}, "hardest": {"use": ["cloud/secret"], "allow_cloud": True}}
     daemon, up = with_pools(pools)
@@ -97,6 +108,39 @@ def test_nothing_reaches_a_cloud_without_allow_cloud(with_pools):
     daemon.chat("home")
     assert [seen.body["model"] for seen in up.seen] == ["m"]
     assert daemon.chat("hardest").headers["X-Llamasup-Target"] == "cloud/secret"
+
+
+def test_a_retry_does_not_reach_a_cloud_that_a_reload_has_taken_away(with_pools):
+    daemon, up = with_pools({"p": {"use": ["a/m", "cloud/secret"], "allow_cloud": True}})
+    up.behaviour = hold_until(reloaded := threading.Event(), refuse(500))
+    asking = in_background(daemon.chat, "p")
+    eventually(lambda: up.seen)
+    daemon.reload(pools={"p": {"use": ["a/m"]}})
+    reloaded.set()
+    assert (asking.result().status_code, len(up.seen)) == (500, 1)
+
+
+def test_a_retry_that_waits_for_the_next_tier_holds_up_nobody_else(start, upstream):
+    first, second = upstream(refuse(500)), upstream(hold_until(released := threading.Event()))
+    daemon = start(servers={"a": first.server(), "b": second.server(parallel=1)}, pools={"p": {"use": ["a/m", "b/m"]}})
+    retries = [in_background(daemon.chat, "p") for _ in range(2)]
+    daemon.wait_for_queue(1)
+    first.behaviour = answer
+    assert served_by(daemon.chat("p")) == "a/m"
+    released.set()
+    assert [served_by(retry.result()) for retry in retries] == ["b/m"] * 2
+
+
+def test_a_limit_that_a_reload_adds_counts_the_calls_from_before(start, upstream):
+    up = upstream(hold_until(released := threading.Event()))
+    daemon = start(servers={"a": up.server()})
+    before = in_background(daemon.chat, "a/m")
+    eventually(lambda: up.seen)
+    daemon.reload(servers={"a": up.server(parallel=1)})
+    after = in_background(daemon.chat, "a/m")
+    daemon.wait_for_queue(1)
+    released.set()
+    assert served_by(before.result()) == served_by(after.result(30))
 
 
 def test_a_divert_lapses_when_a_reload_would_make_it_reach_a_cloud(with_pools):

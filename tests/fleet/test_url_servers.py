@@ -9,7 +9,7 @@ import pytest
 
 from tests.rig.daemon import error_of, is_whole, served_by
 from tests.rig.upstream import answer, begin_stream, chunk, cut_stream, refuse, stay_silent
-from tests.rig.waiting import eventually, in_background
+from tests.rig.waiting import eventually, in_background, throughout
 
 
 @pytest.fixture
@@ -102,6 +102,20 @@ def test_a_429_rests_one_key(two_tiers):
     first.behaviour = refuse(429)
     assert served_by(daemon.chat("p")) == "b/m"
     assert second.seen[0].key == ""
+
+
+def test_many_refused_keys_do_not_use_up_the_attempt_for_the_next_tier(two_tiers):
+    daemon, first, _ = two_tiers(refuse(429), keys=",".join(f"k{n}" for n in range(14)))
+    assert (served_by(daemon.chat("p")), len(first.seen)) == ("b/m", 2)
+
+
+def test_a_probe_that_waits_for_a_resting_key_does_not_stop_failover(two_tiers):
+    daemon, first, _ = two_tiers(refuse(500), keys="k", backoff=["1s", "1s"])
+    daemon.reload(pools={name: {"use": [f"a/{name}", "b/m"]} for name in ("broken", "limited")})
+    for _ in range(3):
+        daemon.chat("broken")
+    first.behaviour = refuse(429, **{"Retry-After": "3000"})
+    throughout(lambda: served_by(daemon.chat("limited")) == "b/m", 2)
 
 
 def test_a_401_takes_a_key_out_and_says_so_without_showing_it(two_tiers):
