@@ -89,7 +89,7 @@ def relay(folder):
     with ExitStack() as stack:
         fixed = stack.enter_context(rivals.small_server())
         servers = {"up": {"url": f"{fixed.url}/v1", "private": True}}
-        daemon = stack.enter_context(Daemon(folder, servers=servers, pools={"m": {"use": ["up/m"]}}, key=KEY))
+        daemon = stack.enter_context(Daemon(folder, servers=servers, pools={"m": {"use": ["up/real"]}}, key=KEY))
         bare = stack.enter_context(rivals.small_server(fixed.url))
         report("Relay; against a bare aiohttp relay", *in_turns(5, rate(daemon), rate(bare)), "/s", at_least=0.6)
         if rivals.is_installed("litellm"):

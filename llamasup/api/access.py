@@ -90,7 +90,7 @@ def _host_in(url: str) -> str:
 def _any_match(request: web.Request, keys: Iterable[bytes]) -> bool:
     """Every key is compared, so the time taken says nothing about any of them."""
     offered = _offered_keys(request)
-    return sum(hmac.compare_digest(candidate, key) for key in keys for candidate in offered) > 0
+    return True in [hmac.compare_digest(candidate, key) for candidate in offered if candidate for key in keys]
 
 
 def _offered_keys(request: web.Request) -> list[bytes]:

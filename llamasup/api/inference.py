@@ -59,7 +59,7 @@ class Inference:
             pool=printable(headers.get(config.pool_header, "")).strip() or None if config.pool_header else None,
             server=self._server,
             priority=_priority(headers.get(PRIORITY_HEADER)),
-            conversation=next((headers[name] for name in _CONVERSATION_HEADERS if name in headers), None),
+            conversation=next(filter(None, map(headers.get, _CONVERSATION_HEADERS)), None),
         )
         if TARGET_HEADER in headers and not self._server:
             _take_forwarded(call, request)

@@ -86,7 +86,7 @@ class Outlet:
 
     def _headers(self) -> dict[str, str]:
         trace = self._call.trace
-        target = {TARGET_HEADER: quote(trace.target, _SAFE_IN_HEADERS, errors="replace")} if trace.target else {}
+        target = {TARGET_HEADER: _as_header(trace.target)} if trace.target else {}
         return {"X-Request-Id": trace.id, **target}
 
     def _start_keeping_alive(self, period: float) -> None:
@@ -100,6 +100,10 @@ class Outlet:
                 )
                 await self._write(event if self._is_stream else b" ")
             await asyncio.sleep(self._last_write + period - self._loop.time())
+
+
+def _as_header(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else quote(text, _SAFE_IN_HEADERS, errors="replace")
 
 
 def _as_refusal(reply: Reply) -> Refusal:

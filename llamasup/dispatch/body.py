@@ -41,6 +41,7 @@ class _Message(msgspec.Struct):
     content: msgspec.Raw = _NOTHING
 
 
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_head = msgspec.json.Decoder(_Head).decode
 
 
@@ -56,7 +57,9 @@ class Body:
     def with_model(self, model: str) -> bytes:
         if self.content_type != JSON:
             return _with_field(self.raw, self.content_type, "model", model)
-        fields: dict[str, object] = dict(msgspec.json.decode(self.raw, type=dict[str, msgspec.Raw]))
+        if model == self.model and not self.is_flex:
+            return self.raw
+        fields: dict[str, object] = dict(_read_fields(self.raw))
         if self.is_flex:
             del fields["service_tier"]  # it spoke to us, and a provider may refuse it
         return msgspec.json.encode(fields | {"model": model})

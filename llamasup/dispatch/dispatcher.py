@@ -44,7 +44,7 @@ class Dispatcher:
             if self._is_closed:
                 raise _shutting_down()
             self._last_id = trace.id
-            async with Interruptible(self._running):
+            with Interruptible(self._running):
                 reply = await self._try_targets(call, emit, route, picker or self.picker)
             outcome = _outcome(reply)
             return reply

@@ -5,28 +5,34 @@ from types import TracebackType
 
 
 class Interruptible:
+    """It cancels its task as asyncio.timeout does, at a fraction of the cost for the many that are never interrupted."""
+
     def __init__(self, registry: "set[Interruptible] | None" = None) -> None:
         self._registry = registry  # which holds it while its block runs
-        self._scope = asyncio.timeout(None)
         self._error: Exception | None = None
+        self._pending: asyncio.Handle | None = None
+        self._has_cancelled = False
 
     def interrupt(self, error: Exception) -> None:
-        if not self._error:
-            self._error = error
-            self._scope.reschedule(0)
+        if not self._error:  # from the loop, when the task is sure to be waiting inside the block
+            self._error, self._pending = error, asyncio.get_running_loop().call_soon(self._cancel)
 
-    async def __aenter__(self) -> "Interruptible":
-        await self._scope.__aenter__()
+    def _cancel(self) -> None:
+        self._has_cancelled = self._task.cancel()
+
+    def __enter__(self) -> "Interruptible":
+        task = asyncio.current_task()
+        assert task
+        self._task, self._cancels_before = task, task.cancelling()
         if self._registry is not None:
             self._registry.add(self)
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         if self._registry is not None:
             self._registry.discard(self)
-        try:
-            await self._scope.__aexit__(kind, error, traceback)
-        except TimeoutError as timeout:
-            raise self._error or timeout from None
+        if self._pending:
+            self._pending.cancel()
+        is_only_ours = self._has_cancelled and self._task.uncancel() <= self._cancels_before
+        if is_only_ours and self._error and kind is asyncio.CancelledError:
+            raise self._error from None

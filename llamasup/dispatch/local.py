@@ -138,7 +138,7 @@ class LocalServer:
     @asynccontextmanager
     async def _lease(self, ticket: Ticket, trace: Trace, review_at: float = inf) -> AsyncIterator[Child]:
         controller, answered = self.controller, False
-        async with Interruptible() as scope:
+        with Interruptible() as scope:
             claim, paused_before = Claim(scope), controller.paused.total(time.monotonic())
             try:
                 controller.enqueue(ticket, claim)

@@ -119,7 +119,7 @@ class Peer:
         }
         self._in_flight[target] += 1
         try:
-            async with Interruptible(self._attempts):
+            with Interruptible(self._attempts):
                 upstream = Upstream(self._services.http, self.url + call.path, headers, call.body.raw)
                 reply = await relay(upstream, call, emit)
         except Unreachable as failure:

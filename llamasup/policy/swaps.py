@@ -40,7 +40,7 @@ CLEARANCE_LIFETIME = 5.0
 LONGEST_GRACE = 3.0
 # The grace as a share of the resident's load time. A rival that came after the last answer is probably the same
 # client changing models, so no next turn is coming.
-GRACE_SHARE, GRACE_SHARE_UNCONTESTED = 0.25, 0.05
+GRACE_SHARE, GRACE_SHARE_UNCONTESTED = 0.25, 0.02
 BATCH_TURN = 10  # in load times: batches of different models spend at most a tenth of their time on swaps
 LONGEST_BACKOFF = 60.0
 LONGEST_HELD_BACKOFF = 5.0  # requests sit out a shorter one, and are refused during a longer one
