@@ -5,7 +5,7 @@ from types import TracebackType
 
 
 class Interruptible:
-    """It cancels its task as asyncio.timeout does, at a fraction of the cost for the many that are never interrupted."""
+    """Cancels its task as asyncio.timeout does, at a fraction of the cost for the many never interrupted."""
 
     def __init__(self, registry: "set[Interruptible] | None" = None) -> None:
         self._registry = registry  # which holds it while its block runs
