@@ -1,4 +1,4 @@
-"""What a batch at the limits costs the daemon: `python -m bench.batch_scale`. Exits 1 if a goal is missed.
+"""What a batch at the limits costs the daemon: `bench/run batch_scale`. Exits 1 if a goal is missed.
 
 A fresh daemon takes each file from upload to download, against an upstream that answers at once. Meanwhile a client
 reads a stream whose events come 10 ms apart, and notes the gaps.
@@ -8,7 +8,6 @@ import asyncio
 import json
 import re
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -19,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from bench.workshop import scratch
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body
 from tests.rig.upstream import Upstream, answer, begin_stream, chunk
 from tests.rig.waiting import in_background
@@ -90,10 +90,10 @@ def idle_share(daemon):
 
 
 def measure(lines, line_bytes):
-    with tempfile.TemporaryDirectory() as folder, closing(Upstream(tick_or_answer)) as upstream:
+    with scratch() as folder, closing(Upstream(tick_or_answer)) as upstream:
         upstream.seen = deque(maxlen=1)
-        write_input(path := Path(folder, "input.jsonl"), lines, line_bytes)
-        with Daemon(Path(folder, "daemon"), servers={"up": upstream.server()}) as daemon:
+        write_input(path := folder / "input.jsonl", lines, line_bytes)
+        with Daemon(folder / "daemon", servers={"up": upstream.server()}) as daemon:
             idle_mib, cpu_before, stop = memory_mib(daemon, "VmRSS"), cpu_seconds(daemon), threading.Event()
             watching, started = in_background(watch_stream, daemon, stop), time.monotonic()
             custom_ids = run_batch(daemon, path)

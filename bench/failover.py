@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from bench.workshop import print_row, scratch
 from tests.rig.daemon import Daemon, served_by
-from tests.rig.fleet import two_hosts
-from tests.rig.network import ADDRESSES, Lan
+from tests.rig.fleet import started_on, two_hosts
+from tests.rig.network import Lan
 from tests.rig.waiting import eventually
 
 REPEATS = 5
@@ -35,11 +35,7 @@ def killed(make_daemon):
 
 def cut_off(make_daemon):
     with Lan() as lan, lan.inside(1):
-        each = [{"wrapper": lan.wrapper(end)} for end in (0, 1)]
-        beast, athena = two_hosts(make_daemon, addresses=ADDRESSES, each=each)
-        for daemon in (beast, athena):
-            daemon.configure(listen=f"0.0.0.0:{daemon.port}")
-            daemon.start()
+        _, athena = started_on(lan, make_daemon)
         for _ in range(REPEATS):
             wait_for_fail_back(athena)
             with lan.cut():

@@ -14,7 +14,7 @@ from llamasup.config.schema import Priority
 from llamasup.dispatch.body import read_form, read_json
 from llamasup.dispatch.call import Call, Trace
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.peers import PRIORITY_HEADER, TARGET_HEADER, TERMS_HEADER, Terms
+from llamasup.dispatch.peers import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
 from llamasup.errors import Code, Refusal
 
 _PASSED_ON = ("anthropic-version", "anthropic-beta")
@@ -61,7 +61,7 @@ class Inference:
             priority=_priority(headers.get(PRIORITY_HEADER)),
             conversation=next(filter(None, map(headers.get, _CONVERSATION_HEADERS)), None),
         )
-        if TARGET_HEADER in headers and not self._server:
+        if FORWARD_HEADER in headers and not self._server:
             _take_forwarded(call, request)
         return call
 
@@ -78,7 +78,7 @@ def _take_forwarded(call: Call, request: web.Request) -> None:
         terms = msgspec.json.decode(_ascii(request.headers.get(TERMS_HEADER, "{}")), type=Terms)
     except msgspec.DecodeError as error:
         raise Refusal(Code.BAD_REQUEST, f"{TERMS_HEADER}: {error}.") from None
-    call.forwarded_to = unquote(_ascii(request.headers[TARGET_HEADER]))
+    call.forwarded_to = unquote(_ascii(request.headers[FORWARD_HEADER]))
     call.linger, call.is_batch = terms.linger, terms.is_batch
     if terms.wait is not None:
         call.give_up_at = call.trace.arrived + terms.wait

@@ -23,7 +23,7 @@ from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
 
 HEARTBEAT_PATH = "/admin/heartbeat"
-TARGET_HEADER = "X-Llamasup-Forward-To"
+FORWARD_HEADER = "X-Llamasup-Forward-To"
 PRIORITY_HEADER = "X-Llamasup-Priority"
 TERMS_HEADER = "X-Llamasup-Forward-Terms"
 
@@ -113,7 +113,7 @@ class Peer:
         terms = Terms(call.linger or 0, None if review_at == inf else review_at - time.monotonic(), call.is_batch)
         headers = {
             **self._auth,
-            TARGET_HEADER: quote(target),
+            FORWARD_HEADER: quote(target),
             PRIORITY_HEADER: call.trace.priority,
             TERMS_HEADER: msgspec.json.encode(terms).decode(),
         }

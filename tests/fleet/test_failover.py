@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from tests.rig.daemon import error_of, gpu, is_whole, presets, served_by
-from tests.rig.fleet import KEY, state_of, two_hosts
-from tests.rig.network import ADDRESSES, Lan
+from tests.rig.fleet import KEY, started_on, state_of, two_hosts
+from tests.rig.network import Lan
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
@@ -40,11 +40,7 @@ def test_a_host_that_drops_every_packet_loses_its_requests_and_gets_its_traffic_
     if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
         pytest.skip("needs root, iproute2 and nftables")
     with Lan() as lan, lan.inside(1):
-        each = [{"wrapper": lan.wrapper(end)} for end in (0, 1)]
-        beast, athena = two_hosts(make_daemon, addresses=ADDRESSES, each=each)
-        for daemon in (beast, athena):
-            daemon.configure(listen=f"0.0.0.0:{daemon.port}")
-            daemon.start()
+        _, athena = started_on(lan, make_daemon)
         with athena.stream("coder") as lines, lan.cut():
             assert served_by(athena.chat("coder")) == "spare/coder32"
             assert "beast is down: 3 heartbeats missed" in list(lines)[-1]

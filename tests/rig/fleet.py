@@ -1,6 +1,7 @@
 """Two real daemons that share one config, as beast and athena do."""
 
 from tests.rig.daemon import cpu, gpu, presets
+from tests.rig.network import ADDRESSES
 from tests.rig.ports import free_port
 
 KEY = "shared-key"
@@ -29,6 +30,15 @@ def two_hosts(make_daemon, *, coder=None, addresses=("127.0.0.1", "127.0.0.1"), 
         make_daemon(host=name, port=port, key=KEY, **config, **own)
         for name, port, own in zip(names, ports, each, strict=True)
     ]
+
+
+def started_on(lan, make_daemon):
+    """beast and athena, each in its own network namespace."""
+    daemons = two_hosts(make_daemon, addresses=ADDRESSES, each=[{"wrapper": lan.wrapper(end)} for end in (0, 1)])
+    for daemon in daemons:
+        daemon.configure(listen=f"0.0.0.0:{daemon.port}")
+        daemon.start()
+    return daemons
 
 
 def state_of(host, seen_from):
