@@ -178,9 +178,12 @@ def test_a_measurement_gives_up_on_a_target_that_only_fails(daemon):
 def test_ctrl_c_ends_the_work_upstream(daemon):
     command = [*LLAMASUP, "probe", "lan/silent", "--concurrency", "3", "--url", daemon.url]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
-        eventually(lambda: daemon.lan.in_flight == 3)
-        process.send_signal(signal.SIGINT)
-        assert b"Traceback" not in process.communicate()[1]
+        try:
+            eventually(lambda: daemon.lan.in_flight == 3)
+            process.send_signal(signal.SIGINT)
+            assert b"Traceback" not in process.communicate(timeout=45)[1]
+        finally:
+            process.kill()
     eventually(lambda: daemon.lan.in_flight == 0)
     assert [seen.was_abandoned for seen in daemon.lan.seen] == [True] * 3
 
