@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -60,7 +61,15 @@ def random_tensors(config: dict[str, Any], seed: int) -> Tensors:
         shapes |= {f"model.layers.{n}.{part}": shape for part, shape in layer.items()}
     for name, shape in shapes.items():
         values = np.ones(shape) if len(shape) == 1 else rng.normal(0, 0.1, shape)
+        if name == "model.embed_tokens":  # also the output layer: llama.cpp fails an answer that holds half a character
+            values[tokens_beyond_ascii()] = 0
         yield f"{name}.weight", values.astype(np.float32)
+
+
+def tokens_beyond_ascii() -> list[int]:
+    """The vocabulary spells the bytes 0 to 32 as U+0100 to U+0120."""
+    vocab = hub_json("tokenizer.json")["model"]["vocab"]
+    return [number for text, number in vocab.items() if re.search("[^!-~\u0100-\u0120]", text)]
 
 
 def interleave_rope_halves(weights: Array, heads: int) -> Array:

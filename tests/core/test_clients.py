@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, error_of, gpu, presets, served_by, text_of
 from tests.rig.parts import CHAT
 from tests.rig.ports import free_port
 
@@ -163,3 +163,9 @@ def test_load_unload_and_status_commands(daemon):
     wrong = daemon.cli("load", "bgi")
     assert (wrong.returncode, wrong.stderr) == (1, "llamasup: There is no model or pool 'bgi'. Did you mean 'big'?\n")
     assert daemon.cli("load").returncode == 2
+
+
+def test_the_demos_random_model_never_samples_half_a_character(daemon):
+    answers = [text_of(daemon.chat("tiny", 200, temperature=1, seed=seed)) for seed in range(10)]
+    assert len(set(answers)) == 10
+    assert "".join(answers).isascii()
