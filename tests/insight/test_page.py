@@ -23,7 +23,7 @@ def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
     page = visit(daemon, key="the-key")
     press(page, "Load gpu/a")
     expect(page.get_by_role("img", name=re.compile(r"^a \d+ MiB"))).to_be_visible()
-    assert daemon.model("gpu/a")["state"] == "loaded"
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")  # its memory shows while it still loads
 
     request_id = [daemon.chat("a", 20).headers["X-Request-Id"] for _ in range(2)][-1]
     row = page.locator(f'#requests tr[data-key="{request_id}"]')
