@@ -33,7 +33,8 @@ class Inference:
         return [web.post(path, self._serve) for path in CANONICAL_PATHS]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        async with self._intake.hold(request) as raw:
+        raw = await self._intake.take(request)
+        try:
             call = self._read_call(request, raw)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
             keep_alive = None if call.forwarded_to else self._dispatcher.fleet.settings.config.keep_alive
@@ -43,6 +44,8 @@ class Inference:
                 except Refusal as refusal:
                     return await outlet.fail(refusal)
                 return await outlet.finish(reply)
+        finally:
+            self._intake.give_back(raw)
 
     def _read_call(self, request: web.Request, raw: bytes) -> Call:
         config, headers = self._dispatcher.fleet.settings.config, request.headers

@@ -1,8 +1,7 @@
 """Reads request bodies within the limits on their size, their speed, and the bytes that all of them hold together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -24,9 +23,8 @@ class Intake:
         self.held_bytes = 0
         self._limits = limits
 
-    @asynccontextmanager
-    async def hold(self, request: web.Request, max_bytes: int | None = None) -> AsyncIterator[bytes]:
-        """The body, which counts against limits.queued_bytes until the block ends."""
+    async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
+        """The body, which counts against limits.queued_bytes until it is given back."""
         limits, chunks, size = self._limits(), [], 0
         self._check(request.content_length or 0, request.content_length or 0, max_bytes)
         loop, content = asyncio.get_running_loop(), request.content
@@ -38,22 +36,26 @@ class Intake:
                 chunks.append(chunk)
                 size += len(chunk)
                 self.held_bytes += len(chunk)
-            chunks = [b"".join(chunks)]
-            yield chunks[0]
-        except web.RequestPayloadError:
-            raise Refusal(Code.BAD_REQUEST, "The body does not match its Content-Encoding or length.") from None
-        finally:
+            return b"".join(chunks)
+        except BaseException as error:
             self.held_bytes -= size
+            if isinstance(error, web.RequestPayloadError):
+                raise Refusal(Code.BAD_REQUEST, "The body does not match its Content-Encoding or length.") from None
+            raise
+
+    def give_back(self, body: bytes) -> None:
+        self.held_bytes -= len(body)
 
     async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
         """A small JSON body of a route of our own. No body at all reads as {}."""
-        async with self.hold(request, MAX_FIELDS_BYTES) as raw:
-            try:
-                if is_deeper_than(raw, self._limits().json_depth):
-                    raise msgspec.DecodeError("it nests too deeply")
-                return msgspec.json.decode(raw or b"{}", type=kind)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise Refusal(Code.BAD_REQUEST, f"The body is not the JSON that this route takes: {error}.") from None
+        raw = await self.take(request, MAX_FIELDS_BYTES)
+        self.give_back(raw)
+        try:
+            if is_deeper_than(raw, self._limits().json_depth):
+                raise msgspec.DecodeError("it nests too deeply")
+            return msgspec.json.decode(raw or b"{}", type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Refusal(Code.BAD_REQUEST, f"The body is not the JSON that this route takes: {error}.") from None
 
     async def _next_chunk(self, request: web.Request, deadline: float, size: int) -> bytes:
         try:

@@ -2,7 +2,6 @@
 
 import codecs
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -45,8 +44,7 @@ _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_head = msgspec.json.Decoder(_Head).decode
 
 
-@dataclass(frozen=True, slots=True)
-class Body:
+class Body(msgspec.Struct, frozen=True):
     raw: bytes
     model: str = ""
     is_streamed: bool = False

@@ -1,8 +1,8 @@
 """One of this host's servers as a backend: a request's way from the queue to the child, and back."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import inf
 
 from llamasup.config.routes import SLOTLESS_PATHS
@@ -77,8 +77,9 @@ class LocalServer:
 
     async def load(self, name: str, priority: Priority = Priority.INTERACTIVE) -> None:
         model = await self._vetted_model(name)
-        async with self._lease(Ticket(model.name, priority, time.monotonic(), needs_slot=False), Trace()):
-            pass
+        ticket, trace = Ticket(model.name, priority, time.monotonic(), needs_slot=False), Trace()
+        with self._claim(ticket, trace) as claim:
+            await self._granted(ticket, claim, trace)
 
     async def unload(self, name: str) -> None:
         """Returns once the model has finished what it is doing, and is gone."""
@@ -127,7 +128,8 @@ class LocalServer:
                 can_restart=not call.body.is_streamed,
             )
             try:
-                async with self._lease(ticket, call.trace, review_at) as child:
+                with self._claim(ticket, call.trace) as claim:
+                    child = await self._granted(ticket, claim, call.trace, review_at)
                     try:
                         return await self._ask(child, call, emit)
                     finally:
@@ -135,23 +137,26 @@ class LocalServer:
             except WasPutBack:
                 review_at = inf
 
-    @asynccontextmanager
-    async def _lease(self, ticket: Ticket, trace: Trace, review_at: float = inf) -> AsyncIterator[Child]:
+    @contextmanager
+    def _claim(self, ticket: Ticket, trace: Trace) -> Iterator[Claim]:
         controller, answered = self.controller, False
         with Interruptible() as scope:
             claim, paused_before = Claim(scope), controller.paused.total(time.monotonic())
             try:
                 controller.enqueue(ticket, claim)
-                if not claim.outcome:
-                    await self._wait(ticket, claim, trace, review_at)
-                if not isinstance(claim.outcome, Child):
-                    raise claim.outcome or Reconsider()
-                yield claim.outcome
+                yield claim
                 answered = True
             finally:
                 controller.leave(ticket, answered=answered)
                 if not ticket.interactive:
                     trace.paused += controller.paused.total(time.monotonic()) - paused_before
+
+    async def _granted(self, ticket: Ticket, claim: Claim, trace: Trace, review_at: float = inf) -> Child:
+        if not claim.outcome:
+            await self._wait(ticket, claim, trace, review_at)
+        if not isinstance(claim.outcome, Child):
+            raise claim.outcome or Reconsider()
+        return claim.outcome
 
     async def _wait(self, ticket: Ticket, claim: Claim, trace: Trace, review_at: float) -> None:
         controller, started = self.controller, time.monotonic()

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from llamasup.config.schema import OwnedServer, Priority
 from llamasup.dispatch.breakers import Breakers

@@ -41,7 +41,6 @@ def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | N
         connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding", "User-Agent"),
     )
 
 
@@ -49,6 +48,7 @@ async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
     """Leaving early closes the connection, which is what makes llama.cpp stop working on the request."""
     headers = {
         **call.headers,
+        "Accept-Encoding": "identity",  # a compressed stream is a buffered one
         "Content-Type": call.body.content_type,
         "X-Request-Id": call.trace.id,
         **upstream.headers,

@@ -1,7 +1,8 @@
 """From the name that a request gives to the targets that may serve it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.schema import Config, OwnedServer, Pool, Priority, UrlServer
@@ -12,8 +13,7 @@ from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Traits, matches
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(msgspec.Struct, frozen=True):
     tiers: Sequence[Mapping[str, float]]
     priority: Priority
     linger: float

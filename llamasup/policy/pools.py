@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
+import msgspec
+
 from llamasup.config.schema import When
 from llamasup.policy.reason import Reason
 
@@ -25,8 +27,7 @@ class State(StrEnum):
     DOWN = "down"
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
+class Standing(msgspec.Struct, frozen=True):
     state: State = State.READY
     reason: Reason | None = None
     has_queue: bool = False  # whether a request can wait there, as it must to bring a swap about
@@ -79,8 +80,7 @@ class Dealer:
             self._credits[choice.target] -= sum(choice.rivals.values())
 
 
-@dataclass(frozen=True)
-class Chooser:
+class Chooser(msgspec.Struct, frozen=True):
     tiers: Sequence[Mapping[str, float]]
     standings: Mapping[str, Standing]
     dealer: Dealer
