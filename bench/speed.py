@@ -83,18 +83,19 @@ def streaming(folder):
 
 
 def relay(folder):
-    def rate(server):
-        return lambda: uvloop.run(answers_per_second(server.url + CHAT_PATH, chat_body("m", 1), 2, KEY))
+    def rate(server, seconds):
+        return lambda: uvloop.run(answers_per_second(server.url + CHAT_PATH, chat_body("m", 1), seconds, KEY))
 
     with ExitStack() as stack:
         fixed = stack.enter_context(rivals.small_server())
         servers = {"up": {"url": f"{fixed.url}/v1", "private": True}}
         daemon = stack.enter_context(Daemon(folder, servers=servers, pools={"m": {"use": ["up/real"]}}, key=KEY))
         bare = stack.enter_context(rivals.small_server(fixed.url))
-        report("Relay; against a bare aiohttp relay", *in_turns(5, rate(daemon), rate(bare)), "/s", at_least=0.6)
+        rates = in_turns(41, rate(daemon, 0.5), rate(bare, 0.5))
+        report("Relay; against a bare aiohttp relay", *rates, "/s", at_least=0.6)
         if rivals.is_installed("litellm"):
             litellm = stack.enter_context(rivals.litellm(folder, f"{fixed.url}/v1", KEY))
-            report("Relay; against LiteLLM", *in_turns(5, rate(daemon), rate(litellm)), "/s", at_least=10)
+            report("Relay; against LiteLLM", *in_turns(5, rate(daemon, 2), rate(litellm, 2)), "/s", at_least=10)
 
 
 def storm(folder):
@@ -202,11 +203,11 @@ def batch_throughput(folder):
             future.result()
         return len(bodies) / (time.monotonic() - began)
 
-    bodies = [chat_body("big", 16, f"Count from {n}.") for n in range(32)]
+    bodies = [chat_body("big", 4, f"Count from {n}.") for n in range(24)]
     with Daemon(folder, servers={"cpu": cpu(presets(big={"model": CHAT}))}) as daemon:
         daemon.chat("big")
         child = child_of(daemon)
-        rates = in_turns(5, as_a_batch, by_hand)
+        rates = in_turns(21, as_a_batch, by_hand)
         report("Batch; against a client that keeps the child full", *rates, "lines/s", at_least=0.95)
 
 

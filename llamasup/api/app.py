@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,22 +16,25 @@ from llamasup.errors import Code, LlamasupError, Refusal
 
 log = logging.getLogger(__name__)
 
+_ANY_PATH = r"/{path:[\s\S]*}"
+
 
 class Door:
     def __init__(self, dispatcher: Dispatcher, access: Access, connections: Connections) -> None:
         self._dispatcher, self._access, self._connections = dispatcher, access, connections
 
     def app(self, routes: Iterable[web.RouteDef]) -> web.Application:
-        app = web.Application(middlewares=[self._admit])
-        app.add_routes([*(web.get(path, self._health) for path in OPEN_PATHS), *routes])
+        app = web.Application()
+        routes = [*(web.get(path, self._health) for path in OPEN_PATHS), *routes, web.route("*", _ANY_PATH, _no_route)]
+        # Not a middleware, which would cost every request three more layers of calls.
+        app.add_routes(web.route(r.method, r.path, partial(self._admit, r.handler), **r.kwargs) for r in routes)
         app.on_response_prepare.append(self._add_headers)
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_reply({"status": "stopping"}, 503) if self._dispatcher.is_stopping else json_reply({"status": "ok"})
 
-    @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
         self._connections.idle.pop(request.protocol, None)
         try:
             self._access.check(request)
@@ -51,18 +55,22 @@ class Door:
             response.headers["Connection"] = "close"
 
 
+async def _no_route(request: web.Request) -> web.StreamResponse:
+    path, methods = request.path[:200], set[str]()
+    for resource in request.app.router.resources():
+        methods |= (await resource.resolve(request))[1] - {"*"}
+    if methods:
+        raise Refusal(Code.METHOD_NOT_ALLOWED, f"{path} takes {', '.join(sorted(methods))}.")
+    raise Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. The base URL ends in /v1.")
+
+
 def _as_refusal(request: web.Request, error: Exception) -> Refusal:
-    path = request.path[:200]
     match error:
         case Refusal():
             return error
-        case web.HTTPMethodNotAllowed():
-            return Refusal(Code.METHOD_NOT_ALLOWED, f"{path} takes {', '.join(sorted(error.allowed_methods))}.")
-        case web.HTTPNotFound():
-            return Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. The base URL ends in /v1.")
         case LlamasupError():
             return Refusal(Code.INTERNAL_ERROR, str(error))
         case ConnectionError():
             return Refusal(Code.BAD_REQUEST, "The connection was lost.")
-    log.error("%s %s failed; this is a bug", request.method, path, exc_info=error)
+    log.error("%s %s failed; this is a bug", request.method, request.path[:200], exc_info=error)
     return Refusal(Code.INTERNAL_ERROR, "llamasup failed on this request. Its log has the details.")

@@ -67,7 +67,7 @@ class Connection(web.RequestHandler):
         super().resume_writing()
 
     def log_exception(self, *args: Any, **kwargs: Any) -> None:
-        """Our own errors are logged by the middleware. What is left is malformed HTTP, which may quote a key."""
+        """Our own errors are logged by the Door. What is left is malformed HTTP, which may quote a key."""
 
 
 def _end(connection: web.RequestHandler) -> None:

@@ -72,7 +72,7 @@ class Dashboard:
     async def _file(self, request: web.Request) -> web.Response:
         name = request.match_info.get("name", "index.html")
         if name not in _page_files():
-            raise web.HTTPNotFound
+            raise Refusal(Code.NOT_FOUND, "The dashboard has no such file.")
         kind = _TYPES[PurePath(name).suffix]
         return web.Response(body=_page_files()[name], content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 

@@ -33,12 +33,12 @@ class Inference:
         return [web.post(path, self._serve) for path in CANONICAL_PATHS]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        raw = await self._intake.take(request)
+        fleet, raw = self._dispatcher.fleet, await self._intake.take(request)
         try:
             call = self._read_call(request, raw)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
-            keep_alive = None if call.forwarded_to else self._dispatcher.fleet.settings.config.keep_alive
-            with Outlet(request, call, keep_alive) as outlet:
+            keep_alive = None if call.forwarded_to else fleet.settings.config.keep_alive
+            with Outlet(request, call, keep_alive, fleet.services.timers) as outlet:
                 try:
                     reply = await self._dispatcher.serve(call, outlet.emit)
                 except Refusal as refusal:

@@ -16,6 +16,7 @@ from aiohttp import web
 from llamasup.api.replies import refusal_reply
 from llamasup.dispatch.call import Call, Reply
 from llamasup.dispatch.dialects import dialect_of
+from llamasup.dispatch.timers import Timers
 from llamasup.errors import Code, Refusal
 
 TARGET_HEADER = "X-Llamasup-Target"
@@ -26,24 +27,26 @@ _SAFE_IN_HEADERS = string.punctuation + " "
 
 
 class Outlet:
-    def __init__(self, request: web.Request, call: Call, keep_alive: float | None) -> None:
-        self._request, self._call, self._period = request, call, keep_alive
+    def __init__(self, request: web.Request, call: Call, keep_alive: float | None, timers: Timers) -> None:
+        self._request, self._call, self._period, self._timers = request, call, keep_alive, timers
         self._loop = asyncio.get_running_loop()
         self._response: web.StreamResponse | None = None
         self._dialect = dialect_of(call.path)
         self._is_stream, self._has_events = call.body.is_streamed, False
         self._answer_id, self._renamed = call.trace.id, b""
         self._last_write = self._loop.time()
-        self._keeper: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._keeper: asyncio.Task[None] | None = None
 
     def __enter__(self) -> "Outlet":
         if self._period:  # a timer costs less than a task, and most answers come before it
-            self._keeper = self._loop.call_later(self._period, self._start_keeping_alive, self._period)
+            self._timers.start(self._period, self._start_keeping_alive)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         if self._keeper:
             self._keeper.cancel()
+        elif self._period:
+            self._timers.cancel(self._period, self._start_keeping_alive)
 
     async def emit(self, events: bytes) -> None:
         """SDKs refuse a Responses stream whose id changes, so whoever speaks first names the answer."""
@@ -89,8 +92,9 @@ class Outlet:
         target = {TARGET_HEADER: _as_header(trace.target)} if trace.target else {}
         return {"X-Request-Id": trace.id, **target}
 
-    def _start_keeping_alive(self, period: float) -> None:
-        self._keeper = asyncio.create_task(self._keep_alive(period))
+    def _start_keeping_alive(self) -> None:
+        assert self._period
+        self._keeper = asyncio.create_task(self._keep_alive(self._period))
 
     async def _keep_alive(self, period: float) -> None:
         while True:

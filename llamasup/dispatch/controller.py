@@ -19,6 +19,7 @@ from llamasup.dispatch.measurements import Measurements
 from llamasup.dispatch.pauser import Pauser
 from llamasup.dispatch.routers import Routers
 from llamasup.dispatch.tasks import Alarm, Changes, Tasks
+from llamasup.dispatch.timers import Timers
 from llamasup.dispatch.warm.read_ahead import ReadAhead
 from llamasup.dispatch.warm.store import Store
 from llamasup.dispatch.warm.warmth import Warmth
@@ -45,6 +46,7 @@ class Services:
     changes: Changes
     saved_slots: Store
     models_in_ram: Callable[[], list[Model]]
+    timers: Timers = field(default_factory=Timers)
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 from types import TracebackType
+from typing import Self
 
 
 class Interruptible:
@@ -20,7 +21,7 @@ class Interruptible:
     def _cancel(self) -> None:
         self._has_cancelled = self._task.cancel()
 
-    def __enter__(self) -> "Interruptible":
+    def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task
         self._task, self._cancels_before = task, task.cancelling()

@@ -185,7 +185,7 @@ class LocalServer:
             self._services.http, child.url + call.path, headers, call.body.raw, on_output=child.on_output
         )
         try:
-            reply = await relay(upstream, call, emit)
+            reply = await relay(upstream, call, emit, self._services.timers)
         except AttemptFailed as failure:
             if child.process and await child.process.exits_within(_EXIT_SECONDS):
                 why = await child.cause_of_death()

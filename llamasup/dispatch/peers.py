@@ -121,7 +121,7 @@ class Peer:
         try:
             with Interruptible(self._attempts):
                 upstream = Upstream(self._services.http, self.url + call.path, headers, call.body.raw)
-                reply = await relay(upstream, call, emit)
+                reply = await relay(upstream, call, emit, self._services.timers)
         except Unreachable as failure:
             is_draining = self.health.state is Health.DOWN and self.health.cause == _STOPPING
             self._on_unreachable(_STOPPING if is_draining else str(failure).rpartition(": ")[2])

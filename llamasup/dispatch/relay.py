@@ -1,6 +1,5 @@
 """Sends one request to one upstream, and passes its answer on unchanged."""
 
-import asyncio
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import aiohttp
 from llamasup.config.units import MIB, show_duration, show_size
 from llamasup.dispatch.call import AttemptFailed, Call, Emit, Fault, Reply
 from llamasup.dispatch.dialects import dialect_of
+from llamasup.dispatch.timers import Deadline, Timers
 from llamasup.dispatch.usage import read_usage
 
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
@@ -44,7 +44,7 @@ def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | N
     )
 
 
-async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
+async def relay(upstream: Upstream, call: Call, emit: Emit, timers: Timers) -> Reply:
     """Leaving early closes the connection, which is what makes llama.cpp stop working on the request."""
     headers = {
         **call.headers,
@@ -55,14 +55,14 @@ async def relay(upstream: Upstream, call: Call, emit: Emit) -> Reply:
     }
     name = call.trace.target
     try:
-        async with (
-            asyncio.timeout(upstream.first_event) as deadline,
-            upstream.http.post(upstream.url, data=upstream.body, headers=headers, allow_redirects=False) as response,
-        ):
-            passed = {header: response.headers[header] for header in _PASSED_BACK if header in response.headers}
-            if response.status == 200 and passed.get("Content-Type", "").startswith("text/event-stream"):
-                return Reply(200, passed, None, await _pass_events(response, upstream, call, emit, deadline))
-            body = await _read_whole(response)
+        with Deadline(timers) as deadline:
+            deadline.allow(upstream.first_event)
+            asking = upstream.http.post(upstream.url, data=upstream.body, headers=headers, allow_redirects=False)
+            async with asking as response:
+                passed = {header: response.headers[header] for header in _PASSED_BACK if header in response.headers}
+                if response.status == 200 and passed.get("Content-Type", "").startswith("text/event-stream"):
+                    return Reply(200, passed, None, await _pass_events(response, upstream, call, emit, deadline))
+                body = await _read_whole(response)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {connection_trouble(error)}") from None
     except aiohttp.ClientError as error:
@@ -97,10 +97,10 @@ async def _read_whole(response: aiohttp.ClientResponse) -> bytes:
 
 
 async def _pass_events(
-    response: aiohttp.ClientResponse, upstream: Upstream, call: Call, emit: Emit, deadline: asyncio.Timeout
+    response: aiohttp.ClientResponse, upstream: Upstream, call: Call, emit: Emit, deadline: Deadline
 ) -> bytes | None:
     """Only whole events go out, so that ours can go between them. Returns the last ones if they report an error."""
-    dialect, loop = dialect_of(call.path), asyncio.get_running_loop()
+    dialect = dialect_of(call.path)
     first = last = partial = b""
     while chunk := await _next_chunk(response):
         if upstream.on_output:
@@ -113,9 +113,9 @@ async def _pass_events(
             call.trace.first_token = time.monotonic() - call.trace.arrived
         last = last[-_KEPT_TAIL_BYTES:] + events
         if upstream.silence and b"data:" in events:
-            deadline.reschedule(None)  # a slow client is not the upstream's fault
+            deadline.allow(None)  # a slow client is not the upstream's fault
             await emit(events)
-            deadline.reschedule(loop.time() + upstream.silence)
+            deadline.allow(upstream.silence)
         else:
             await emit(events)
     if dialect.has_ended(partial) and response.content.is_eof() and not response.content.exception():

@@ -80,7 +80,7 @@ class RemoteServer:
         key, status = self.pacer.take(time.monotonic()), 0
         secret = self._secrets[key]
         try:
-            reply = await relay(self._upstream(target, call, secret), call, emit)
+            reply = await relay(self._upstream(target, call, secret), call, emit, self._services.timers)
             status = reply.status
             return self._judge(reply, key, secret)
         except Unreachable as failure:

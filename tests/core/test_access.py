@@ -25,6 +25,7 @@ READ_ONLY = [
     "/v1/files",
     "/v1/batches",
     "/nothing",
+    "/no%0Athing/at/all",
 ]
 
 

@@ -209,3 +209,11 @@ def test_a_failure_after_a_keep_alive_does_not_look_like_an_answer(start, upstre
         else:
             with pytest.raises(httpx.TransportError):
                 reply.read()
+
+
+def test_a_wrong_method_is_told_from_a_wrong_path(daemon):
+    wrong_method = daemon.http.get(CHAT_PATH)
+    assert error_of(wrong_method) == (405, "method_not_allowed")
+    assert "takes POST." in wrong_method.text
+    assert error_of(daemon.http.post("/")) == (405, "method_not_allowed")
+    assert error_of(daemon.http.post("/v1/v1/chat/completions")) == (404, "not_found")
