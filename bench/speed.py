@@ -4,6 +4,7 @@ Rivals take turns within one run, and each figure is a median, so only the ratio
 """
 
 import argparse
+import compileall
 import http.client
 import json
 import os
@@ -16,6 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 import uvloop
 
+import llamasup
 from bench import rivals
 from bench.wire import answers_per_second
 from bench.workshop import print_row, scratch
@@ -137,26 +139,30 @@ def swap(folder):
     both = presets("a", "b")
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
         times = in_turns(
-            21, there_and_back(Endpoint(daemon.url)), there_and_back(Endpoint(bare.url, Connection="close"))
+            51, there_and_back(Endpoint(daemon.url)), there_and_back(Endpoint(bare.url, Connection="close"))
         )
         report("One swap; against the bare router", *times, "ms", at_most=1.1)
 
 
 def next_turn(folder):
-    def after_a_swap(endpoint):
+    def conversation(endpoint):
+        def after_a_swap():
+            messages.extend(
+                [json.loads(endpoint.answer)["choices"][0]["message"], {"role": "user", "content": "Go on."}]
+            )
+            endpoint.ask(chat_body("other", 1))
+            return endpoint.ask(chat_body("chat", 8, messages=messages))
+
         messages = [{"role": "user", "content": " ".join(f"Fact {n} is that rivers flow." for n in range(262))}]
         endpoint.ask(chat_body("chat", 8, messages=messages))
-        messages += [json.loads(endpoint.answer)["choices"][0]["message"], {"role": "user", "content": "Go on."}]
-        endpoint.ask(chat_body("other", 1))
-        return endpoint.ask(chat_body("chat", 8, messages=messages)), json.loads(endpoint.answer)["timings"]
+        return after_a_swap
 
     both = presets("other", chat={"model": CHAT, "c": 4096, "threads": os.cpu_count()})
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
-        (ours, timings), (theirs, _) = (
-            after_a_swap(Endpoint(daemon.url)),
-            after_a_swap(Endpoint(bare.url, Connection="close")),
-        )
-    report("Next turn after a swap; against the bare router", ours, theirs, "s", at_most=0.25)
+        ours = Endpoint(daemon.url)
+        times = in_turns(5, conversation(ours), conversation(Endpoint(bare.url, Connection="close")))
+    report("Next turn after a swap; against the bare router", *times, "s", at_most=0.25)
+    timings = json.loads(ours.answer)["timings"]
     total = timings["cache_n"] + timings["prompt_n"]
     report("Of its prompt, reused; against all of it", timings["cache_n"], total, "tokens", at_least=0.95)
 
@@ -212,6 +218,7 @@ def batch_throughput(folder):
 
 
 def footprint(folder):
+    compileall.compile_dir(llamasup.__path__[0], quiet=1)  # as pip does, except for a checkout
     daemon = Daemon(folder, servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"))})
 
     def started():

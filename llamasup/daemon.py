@@ -192,6 +192,7 @@ def _spare_the_collector() -> None:
     """Python's defaults walk every imported object again and again under load."""
     gc.freeze()
     gc.set_threshold(10_000)
+    gc.enable()
 
 
 def _log_problems(problems: list[Problem]) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import Annotated
 
@@ -19,6 +20,7 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Also log llama.cpp's lines about each request.")] = False,
 ) -> None:
     """Run the daemon, in the foreground."""
+    gc.disable()  # imports leave no garbage; the daemon turns it on again
     from llamasup import daemon
     from llamasup.api.ports import PortError
     from llamasup.cli.output import fail
