@@ -16,13 +16,14 @@ find_python() {
 
 # Makes .venv hold the checkout that we are in, with the given extras. Does nothing if it already does.
 checkout_venv() {
-    local python stamp=".venv/installed-$1"
-    if cmp -s pyproject.toml "$stamp"; then return; fi
+    local python extra
+    if cmp -s pyproject.toml ".venv/installed-$1"; then return; fi
     echo "==> Installing Python packages into .venv"
     python=$(find_python) || return
     [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
     .venv/bin/pip install --quiet --disable-pip-version-check --editable ".[$1]"
-    cp pyproject.toml "$stamp"
+    .venv/bin/python -m compileall -q llamasup # or under PYTHONDONTWRITEBYTECODE every start would compile it anew
+    for extra in "$1" ${1//,/ }; do cp pyproject.toml ".venv/installed-$extra"; done
 }
 
 # Makes a virtual environment that no longer needs the checkout: CHECKOUT VENV SCRATCH.

@@ -72,7 +72,8 @@ def edited_checkout(machine, file, line):
 def running(machine):
     """The service with two servers. A test may spoil its files, or stop it."""
     machine.write(CONFIG, TWO_SERVERS)
-    machine.write("/etc/llamasup/gpu.ini", presets(quick={"model": TINY, "fa": "off", "no-warmup": "true"}))
+    few_shaders = {"ngl": 1, "fa": "off", "no-warmup": "true"}  # each takes seconds to compile
+    machine.write("/etc/llamasup/gpu.ini", presets(quick={"model": TINY, **few_shaders}))
     machine.write("/etc/llamasup/cpu.ini", presets(worker={"hf": "acme/Tiny-GGUF:Q8_0"}))
     if not machine.exists("/etc/llamasup/credentials/keys"):
         machine.run(f"cd /etc/llamasup/credentials && echo {KEY} | tee keys > THEIR_KEY && llamasup init --service")
