@@ -1,7 +1,6 @@
 """`GET /admin/explain`. What only another host knows, such as the time in its queue, is asked of that host."""
 
 import asyncio
-import re
 from contextlib import suppress
 from typing import TypeVar
 
@@ -9,7 +8,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from llamasup.api.replies import json_reply
+from llamasup.api.replies import json_reply, printable
+from llamasup.dispatch.call import REQUEST_ID
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.explain import Explanation
 from llamasup.dispatch.explain_request import explain_request
@@ -23,7 +23,6 @@ from llamasup.policy.pacer import Ceiling
 EXPLAIN_PATH = "/admin/explain"
 PEER_SECONDS = 2
 
-_REQUEST_ID = re.compile(r"req_[0-9a-f]{20}")
 _Answer = TypeVar("_Answer")
 
 
@@ -54,10 +53,10 @@ class Explain:
         return [web.get(EXPLAIN_PATH, self._explain)]
 
     async def _explain(self, request: web.Request) -> web.Response:
-        if not (name := request.query.get("name", "").encode(errors="replace").decode().strip()):
+        if not (name := printable(request.query.get("name", "")).strip()):
             raise Refusal(Code.BAD_REQUEST, "Give a pool, a model or a request's id, as ?name=NAME.")
         may_ask = "alone" not in request.query  # a peer's question goes no further, whatever the configs say
-        if _REQUEST_ID.fullmatch(name):
+        if REQUEST_ID.fullmatch(name):
             return json_reply(await self._request(name, may_ask=may_ask))
         explanation = Explanation(self._dispatcher, name)
         if may_ask:
@@ -89,13 +88,11 @@ class Explain:
         """None if the peer is down, slow, or does not know."""
         if peer.health.state is Health.DOWN:
             return None
-        keys = self._fleet.settings.api_keys
-        headers = {"Authorization": f"Bearer {keys[0]}"} if keys else {}
         url, query = peer.url + EXPLAIN_PATH, {"name": name, "alone": "1"}
         with suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             async with (
                 asyncio.timeout(PEER_SECONDS),
-                self._fleet.services.http.get(url, params=query, headers=headers, allow_redirects=False) as reply,
+                self._fleet.services.http.get(url, params=query, headers=peer.auth, allow_redirects=False) as reply,
             ):
                 return msgspec.json.decode(await reply.read(), type=kind) if reply.status == 200 else None
         return None

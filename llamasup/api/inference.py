@@ -1,6 +1,5 @@
 """The routes that take a model: from an HTTP request to a call, and back."""
 
-import re
 from urllib.parse import unquote
 
 import msgspec
@@ -12,7 +11,7 @@ from llamasup.api.replies import printable
 from llamasup.config.routes import CANONICAL_PATHS
 from llamasup.config.schema import Priority
 from llamasup.dispatch.body import read_form, read_json
-from llamasup.dispatch.call import Call, Trace
+from llamasup.dispatch.call import REQUEST_ID, Call, Trace
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.peers import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
 from llamasup.errors import Code, Refusal
@@ -22,7 +21,6 @@ _CONVERSATION_HEADERS = (
     *("x-session-affinity", "x-session-id", "x-claude-code-session-id"),
     *("session_id", "session-id", "thread_id", "x-openwebui-chat-id"),
 )
-_REQUEST_ID = re.compile(r"req_[0-9a-f]{20}")
 
 
 class Inference:
@@ -85,7 +83,7 @@ def _take_forwarded(call: Call, request: web.Request) -> None:
     call.linger, call.is_batch = terms.linger, terms.is_batch
     if terms.wait is not None:
         call.give_up_at = call.trace.arrived + terms.wait
-    if _REQUEST_ID.fullmatch(known_as := request.headers.get("X-Request-Id", "")):
+    if REQUEST_ID.fullmatch(known_as := request.headers.get("X-Request-Id", "")):
         call.trace.id = known_as
 
 

@@ -1,12 +1,11 @@
 """Takes a batch to the daemon, follows it, and brings its results back."""
 
 import json
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -15,6 +14,7 @@ from llamasup.cli.batch_input import CHAT, Converter
 from llamasup.cli.batch_view import Json, answer_line
 from llamasup.cli.client import Client
 from llamasup.errors import ConfigError, LlamasupError, Problem
+from llamasup.system.files import draft_of
 from llamasup.system.logs import one_line
 
 FIRST_POLL_SECONDS, POLL_SECONDS = 0.05, 1.0
@@ -91,18 +91,11 @@ def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """The file changes only if the block ends well. A device, a pipe or a link's target is written in place."""
     is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
-    draft = path.with_name(f".{path.name}.{os.getpid()}") if is_plain else path
     try:
-        with draft.open("wb") as out:
+        with draft_of(path) if is_plain else nullcontext(path) as draft, draft.open("wb") as out:
             yield out
-        if is_plain:
-            draft.replace(path)
     except OSError as error:
         raise LlamasupError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if is_plain:
-            with suppress(OSError):
-                draft.unlink()
 
 
 def _records(client: Client, batch_id: str) -> Iterator[bytes]:

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from llamasup.cli.options import AsJson
+from llamasup.cli.options import AsJson, read_listen
 from llamasup.cli.output import print_json, say
-from llamasup.config.units import parse_address
 
 _INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WHERE = "Default: /etc/llamasup/llamasup.yaml for root, else ~/.config/llamasup/llamasup.yaml."
@@ -40,10 +39,7 @@ def init(
     from llamasup.setup.first_config import Wishes
     from llamasup.setup.job import Job, choose_layout
 
-    try:
-        address = parse_address(listen) if listen else None
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--listen") from None
+    address = read_listen(listen)
     layout, service = choose_layout(config, per_user=user), service or switch
     for hint, is_wrong, text in (
         ("--config", config and (service or uninstall), f"the service has its config in a fixed place. {_WHERE}"),

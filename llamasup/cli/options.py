@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from llamasup.config.units import Address, parse_address
+
 ConfigFile = Annotated[
     Path | None,
     typer.Option(
@@ -26,3 +28,10 @@ Url = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def read_listen(text: str | None) -> Address | None:
+    try:
+        return parse_address(text) if text else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--listen") from None

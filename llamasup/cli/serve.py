@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from llamasup.cli.options import ConfigFile, Host
+from llamasup.cli.options import ConfigFile, Host, read_listen
 from llamasup.config.locations import default_config
-from llamasup.config.units import parse_address
 from llamasup.errors import ConfigError
 from llamasup.system.logs import start_logging
 
@@ -26,10 +25,7 @@ def serve(
     from llamasup.cli.output import fail
     from llamasup.config.loader import load_settings
 
-    try:
-        address = parse_address(listen) if listen else None
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--listen") from None
+    address = read_listen(listen)
     path = (config or default_config()).absolute()
     start_logging(verbose=verbose)
     try:

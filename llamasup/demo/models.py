@@ -1,7 +1,6 @@
 """Builds small real GGUF models from SmolLM2-135M-Instruct (Hugging Face, Apache 2.0)."""
 
 import json
-import os
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -12,6 +11,8 @@ import gguf
 import numpy as np
 import numpy.typing
 from huggingface_hub import hf_hub_download
+
+from llamasup.system.files import draft_of
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_SHAPE = {
@@ -97,7 +98,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 def write(out: Path, config: dict[str, Any], tensors: Tensors) -> None:
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(out, "llama")
-    writer.add_name(out.name.partition(".")[0])
+    writer.add_name(out.name.lstrip(".").partition(".")[0])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -138,10 +139,6 @@ def tiny_model(folder: Path) -> Path:
 def build_once(path: Path, build: Callable[[Path], None]) -> Path:
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}.part")
-        try:
+        with draft_of(path) as draft:
             build(draft)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     return path

@@ -81,11 +81,20 @@ class Body(msgspec.Struct, frozen=True):
         """A hash of the messages up to the user's first, and whether the conversation has gone on from there."""
         try:
             content = msgspec.json.decode(self.raw, type=_Content)
-            messages = msgspec.json.decode(content.messages or content.input, type=list[_Message])
-            end = [message.role for message in messages].index("user") + 1
-        except (msgspec.DecodeError, ValueError):
+        except msgspec.DecodeError:
             return None
-        return hash(tuple(bytes(m.content) for m in messages[:end])), any(m.role == "assistant" for m in messages[end:])
+        found = opening_of(content.messages or content.input)
+        return found and (hash(found[0]), found[1])
+
+
+def opening_of(messages: msgspec.Raw) -> tuple[tuple[bytes, ...], bool] | None:
+    """The contents up to the user's first, and whether an answer follows. None unless the user speaks."""
+    try:
+        listed = msgspec.json.decode(messages, type=list[_Message])
+        end = [message.role for message in listed].index("user") + 1
+    except (msgspec.DecodeError, ValueError):
+        return None
+    return tuple(bytes(m.content) for m in listed[:end]), any(m.role == "assistant" for m in listed[end:])
 
 
 def read_json(raw: bytes, max_depth: int) -> Body:

@@ -1,5 +1,6 @@
 """A request as dispatch sees it, and the ways in which one attempt at it can end."""
 
+import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from llamasup.errors import Code, Refusal
 from llamasup.llama.faults import blames_request
 from llamasup.policy.pools import Standing
 from llamasup.policy.reason import Reason
+
+REQUEST_ID = re.compile(r"req_[0-9a-f]{20}")
 
 # Receives whole events of a stream. After the first, the request cannot be tried again.
 Emit = Callable[[bytes], Awaitable[None]]
@@ -66,6 +69,14 @@ class Trace:
     @property
     def waited(self) -> float:
         return self.queued + self.swapping + self.paused
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """As llama.cpp timed it or, for a stream from another server, as we did."""
+        if not (usage := self.usage):
+            return None
+        writing = self.seconds - self.first_token if self.seconds and self.first_token else 0
+        return usage.tokens_per_second or ((usage.output - 1) / writing if usage.output > 1 and writing > 0 else None)
 
     @property
     def target(self) -> str | None:

@@ -39,7 +39,7 @@ def request_summary(fleet: Fleet, trace: Trace) -> Json:
         "paused": trace.paused,
         "first_token": trace.first_token,
         "tokens": usage and {"input": usage.input, "cached": usage.cached, "output": usage.output},
-        "tokens_per_second": _tokens_per_second(trace),
+        "tokens_per_second": trace.tokens_per_second,
     }
 
 
@@ -65,14 +65,6 @@ def _why(fleet: Fleet, trace: Trace) -> Reason | None:
     if trace.seconds is None and trace.target and trace.priority is Priority.BACKGROUND:
         return fleet.why_held(trace.target)
     return Reason(trace.outcome, trace.error) if trace.error else None
-
-
-def _tokens_per_second(trace: Trace) -> float | None:
-    """As llama.cpp timed it or, for a stream from another server, as we did."""
-    if not (usage := trace.usage):
-        return None
-    writing = trace.seconds - trace.first_token if trace.seconds and trace.first_token else 0
-    return usage.tokens_per_second or ((usage.output - 1) / writing if usage.output > 1 and writing > 0 else None)
 
 
 def _attempt(trace: Trace, attempt: Attempt) -> Json:

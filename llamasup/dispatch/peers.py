@@ -112,7 +112,7 @@ class Peer:
     async def attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
         terms = Terms(call.linger or 0, None if review_at == inf else review_at - time.monotonic(), call.is_batch)
         headers = {
-            **self._auth,
+            **self.auth,
             FORWARD_HEADER: quote(target),
             PRIORITY_HEADER: call.trace.priority,
             TERMS_HEADER: msgspec.json.encode(terms).decode(),
@@ -147,7 +147,7 @@ class Peer:
                 await asyncio.sleep(next_beat - time.monotonic())
 
     @property
-    def _auth(self) -> dict[str, str]:
+    def auth(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.settings.api_keys[0]}"} if self.settings.api_keys else {}
 
     async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
@@ -171,7 +171,7 @@ class Peer:
     async def _ask_for_news(self, http: aiohttp.ClientSession, seconds: float) -> Heartbeat | str:
         """The news, or why the host is plainly down."""
         try:
-            async with asyncio.timeout(seconds), http.get(self.url + HEARTBEAT_PATH, headers=self._auth) as reply:
+            async with asyncio.timeout(seconds), http.get(self.url + HEARTBEAT_PATH, headers=self.auth) as reply:
                 if reply.status != 200:
                     return _REFUSALS.get(reply.status, f"its heartbeat answers {reply.status}")
                 news = msgspec.json.decode(await reply.read(), type=Heartbeat)

@@ -304,8 +304,6 @@ def _judge(
 
 def _figures(trace: Trace) -> Json:
     usage, seconds = trace.usage or Usage(), trace.seconds or 0
-    writing = seconds - (trace.first_token or seconds)
-    timed = (usage.output - 1) / writing if usage.output > 1 and writing else None
     return {
         "request_id": trace.id,
         "pool": trace.pool,
@@ -315,6 +313,6 @@ def _figures(trace: Trace) -> Json:
         "swapping": trace.swapping,
         "prompt_tokens": usage.input or None,
         "output_tokens": usage.output or None,
-        "tokens_per_second": usage.tokens_per_second or timed,
+        "tokens_per_second": trace.tokens_per_second,
         "retried": [attempt.outcome for attempt in trace.attempts[:-1] if attempt.outcome != "moved"],
     }

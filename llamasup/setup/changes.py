@@ -11,6 +11,7 @@ from pathlib import Path
 from llamasup.errors import LlamasupError
 from llamasup.setup.account import Account
 from llamasup.setup.systemctl import Manager
+from llamasup.system.files import draft_of
 
 
 @dataclass
@@ -111,9 +112,5 @@ def _replace(path: Path, make: Callable[[Path], object] | None) -> None:
         path.unlink(missing_ok=True)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with draft_of(path) as draft:
         make(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

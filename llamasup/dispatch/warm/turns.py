@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 
-from llamasup.dispatch.body import BYTES_PER_TOKEN, JSON
+from llamasup.dispatch.body import BYTES_PER_TOKEN, JSON, opening_of
 from llamasup.dispatch.call import Call
 from llamasup.policy.warm import Turn
 
@@ -20,11 +20,6 @@ class _Request(msgspec.Struct):
     input: msgspec.Raw = _NOTHING
     input_prefix: msgspec.Raw = _NOTHING
     prompt: msgspec.Raw = _NOTHING
-
-
-class _Message(msgspec.Struct):
-    role: str = ""
-    content: msgspec.Raw = _NOTHING
 
 
 def turn_of(call: Call, min_tokens: int) -> Turn | None:
@@ -47,9 +42,5 @@ def _opening(raw: bytes) -> bytes:
     """The messages up to the user's first."""
     request = msgspec.json.decode(raw, type=_Request)
     content = request.messages or request.input or request.input_prefix or request.prompt
-    try:
-        messages = msgspec.json.decode(content, type=list[_Message])
-        end = [message.role for message in messages].index("user") + 1
-    except (msgspec.DecodeError, ValueError):
-        return bytes(memoryview(content)[:_OPENING_BYTES])
-    return b"".join(message.content for message in messages[:end])
+    found = opening_of(content)
+    return b"".join(found[0]) if found else bytes(memoryview(content)[:_OPENING_BYTES])
