@@ -151,6 +151,12 @@ class Controller:
         """As it was last seen in a child, or else as the preset implies."""
         return context_in(self.last_props.get(model.fingerprint, {})) or model.context_length
 
+    def why_kept_out(self, model: str) -> Reason | None:
+        """If background work waits for this model because another is in interactive use."""
+        waiters = (ticket for ticket in self.scheduler.waiting.heads(model) if not ticket.interactive)
+        reasons = (self.scheduler.why(ticket, time.monotonic()) for ticket in waiters)
+        return next((reason for reason in reasons if reason.code == "interactive_first"), None)
+
     @property
     def is_idle(self) -> bool:
         return not self._claims

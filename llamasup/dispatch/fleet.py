@@ -128,13 +128,12 @@ class Fleet:
 
     def why_held(self, target: str) -> Reason | None:
         """Why background work stands still there, if it does."""
-        name = target.partition("/")[0]
+        name, _, model = target.partition("/")
         if local := self.local.get(name):
             return self.pauser.why() if local.controller.paused.is_running else None
-        peer, server = self.peer_with(name), self.settings.config.servers.get(name)
-        is_cpu = isinstance(server, OwnedServer) and server.device == "cpu"
-        if is_cpu and peer and peer.news and peer.news.paused and peer.health.state is Health.UP:
-            return Reason("peer_paused", f"on {peer.name}, {peer.news.paused}")
+        peer = self.peer_with(name)
+        if peer and peer.health.state is Health.UP and (found := peer.find(name, model)) and found[1].held:
+            return Reason("peer_paused", f"on {peer.name}, {found[1].held}")
         return None
 
     def _models_in_ram(self) -> list[Model]:

@@ -47,6 +47,7 @@ class ModelNews(msgspec.Struct):
     is_busy: bool = False
     down_code: str | None = None
     down: str | None = None
+    held: str | None = None  # why its background work stands still
 
 
 class ServerNews(msgspec.Struct):

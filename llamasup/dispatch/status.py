@@ -95,6 +95,7 @@ def _model_news(fleet: Fleet, server: LocalServer, model: Model) -> ModelNews:
         state = str(resident.phase)
     else:
         state = "unavailable" if model.unavailable else _STATES.get(Code(down.code), "down") if down else "unloaded"
+    held = fleet.why_held(target) or controller.why_kept_out(model.name)
     return ModelNews(
         state,
         list(model.preset.aliases),
@@ -103,6 +104,7 @@ def _model_news(fleet: Fleet, server: LocalServer, model: Model) -> ModelNews:
         standing.state is State.BUSY,
         down.code if down else None,
         down.text if down else None,
+        held.text if held else None,
     )
 
 

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
+from tests.batch.helpers import requests, submit
 from tests.rig.daemon import error_of, gpu, is_whole, presets, served_by
 from tests.rig.fleet import KEY, started_on, state_of, two_hosts
 from tests.rig.network import Lan
@@ -115,6 +117,21 @@ def test_background_work_waits_for_its_host_and_is_paused_by_that_hosts_rules(ma
         assert process_state(beast.pid("xeon/big")) == "stopped"
         assert served_by(athena.chat("overnight", headers={"X-Llamasup-Priority": "interactive"})) == "xeon/big"
     assert served_by(job.result()) == "xeon/big"
+
+
+@pytest.mark.parametrize("model", ["mi25/other", "xeon/big"])
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_a_pause_on_the_peer_does_not_use_up_a_batchs_window(fleet, model, by_hand):
+    beast, athena = fleet()
+    eventually(lambda: state_of("beast", athena) == "up")
+    with nullcontext(beast.admin("pause").raise_for_status()) if by_hand else beast.stream("coder"):
+        batch = submit(athena, requests(3, model))
+        assert batch.wait_for_reason("peer_paused")["paused"]
+        expires_at = batch.get()["expires_at"]
+        eventually(lambda: batch.get()["expires_at"] > expires_at + 1)
+        assert batch.done == 0
+    beast.admin("resume").raise_for_status()
+    assert batch.wait()["request_counts"]["completed"] == 3
 
 
 def test_a_host_that_is_stopping_finishes_its_streams_and_takes_no_more(fleet):
