@@ -17,7 +17,7 @@ from llamasup.dispatch.explain_findings import Finding, capped, trouble_with
 from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.remote import RemoteServer
 from llamasup.dispatch.routing import Route, diverted, find_route, is_in_a_pool, known_as, route_to
-from llamasup.dispatch.status import Json, server_news
+from llamasup.dispatch.status import Json, as_why, server_news
 from llamasup.errors import Refusal
 from llamasup.policy.breaker import Breaker
 from llamasup.policy.pacer import Ceiling, slots_ceiling
@@ -153,10 +153,6 @@ def ceiling_of(fleet: Fleet, target: str) -> Ceiling | None:
     resident = local.controller.scheduler.residents.get(target.partition("/")[2])
     latency = mean_latency([attempts.get(target, ())])
     return slots_ceiling(resident.slots, latency) if resident and resident.slots and latency else None
-
-
-def as_why(reason: Reason | None) -> Json:
-    return {"code": reason and reason.code, "reason": reason and reason.text}
 
 
 def _route(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:

@@ -5,9 +5,8 @@ from collections import defaultdict
 
 from llamasup.config.schema import Priority
 from llamasup.dispatch.call import Attempt, Trace
-from llamasup.dispatch.explain import as_why
 from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.status import Json
+from llamasup.dispatch.status import Json, as_why
 from llamasup.policy.reason import Reason
 
 SHOWN_QUEUES = 20

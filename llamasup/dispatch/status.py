@@ -77,10 +77,10 @@ def status_line(fleet: Fleet) -> str:
 def pause_status(fleet: Fleet) -> Json:
     now, reason = time.monotonic(), fleet.pauser.why()
     resumes_in = fleet.pauser.session.resumes_at(now) - now if reason else inf
-    return {"paused": bool(reason), **_why(reason), "resumes_in": None if resumes_in == inf else round(resumes_in, 1)}
+    return {"paused": bool(reason), **as_why(reason), "resumes_in": None if resumes_in == inf else round(resumes_in, 1)}
 
 
-def _why(reason: Reason | None) -> Json:
+def as_why(reason: Reason | None) -> Json:
     return {"code": reason and reason.code, "reason": reason and reason.text}
 
 
@@ -121,7 +121,7 @@ def _host(peer: Peer, now: float) -> Json:
         "name": peer.name,
         "url": peer.url,
         "state": peer.health.state,
-        **_why(peer.health.why_not_up(now)),
+        **as_why(peer.health.why_not_up(now)),
         "config_differs": peer.config_differs,
         "version": peer.news and peer.news.version,
         "paused": peer.news and peer.news.paused,
@@ -199,7 +199,7 @@ def _own_model(controller: Controller, name: str, holdings: Holdings | None) -> 
     saved, ledger, why_not = warmth.snapshots(model), warmth.ledger(model), warmth.why_not(model)
     fields["warm"] = {
         "saving": not why_not,
-        **_why(why_not),
+        **as_why(why_not),
         "advice": warmth.advice(model),
         "cache": model.header.cache_kind,
         "conversations": len(saved),
@@ -245,5 +245,5 @@ def _waiter(trace: Trace, now: float) -> Json:
         "target": trace.target,
         "priority": trace.priority,
         "seconds": round(now - trace.arrived, 1),
-        **_why(trace.why_waiting() if trace.why_waiting else None),
+        **as_why(trace.why_waiting() if trace.why_waiting else None),
     }
