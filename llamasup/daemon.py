@@ -42,7 +42,6 @@ from llamasup.system.systemd import Notifier, given_sockets
 
 log = logging.getLogger(__name__)
 
-STATUS_SECONDS = 2
 MAX_OPEN_FILES = 65536
 
 
@@ -96,7 +95,7 @@ class Daemon:
             await self._batches.start()
             await self._ports.serve(settings)
             self._tasks.start(self._connections.keep_sweeping())
-            self._tasks.start(self._keep_systemd_informed())
+            self._tasks.start(self._systemd.keep_informed(self._status_line))
             loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload_quietly()))
             _spare_the_collector()
             log.info("llamasup %s is ready on %s, as the host %s", __version__, settings.config.listen, settings.host)
@@ -181,11 +180,8 @@ class Daemon:
             self._ports.stop_accepting()
         await self._dispatcher.drain(self._fleet.settings.config.drain_timeout)
 
-    async def _keep_systemd_informed(self) -> None:
-        """On the loop that schedules and relays, so that the watchdog starves if that hangs."""
-        while self._systemd.is_heard:
-            await asyncio.sleep(min(STATUS_SECONDS, self._systemd.watchdog_seconds / 3 or STATUS_SECONDS))
-            self._systemd.send("WATCHDOG=1", "" if self._must_stop.is_set() else status_line(self._fleet))
+    def _status_line(self) -> str:
+        return "" if self._must_stop.is_set() else status_line(self._fleet)
 
 
 def _spare_the_collector() -> None:

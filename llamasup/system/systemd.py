@@ -1,24 +1,39 @@
 """What a service tells systemd, and takes from it. Without systemd all of this does nothing."""
 
+import asyncio
+import faulthandler
 import os
 import socket
+from collections.abc import Callable
 
 import sdnotify
 
+STATUS_SECONDS = 2
 _FIRST_GIVEN_FD = 3
+_SHARE_OF_WATCHDOG_BEFORE_STACKS = 0.8
 
 
 class Notifier:
     def __init__(self) -> None:
         self._socket = sdnotify.SystemdNotifier()
         is_ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
-        self.is_heard = "NOTIFY_SOCKET" in os.environ
-        self.watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 if is_ours else 0
+        self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 if is_ours else 0
 
     def send(self, state: str, status: str = "") -> None:
         """sdnotify drops what is not Latin-1 without a word, and a newline would start another field."""
         line = " ".join(status.encode("ascii", errors="replace").decode().split())[:300]
         self._socket.notify(f"{state}\nSTATUS={line}" if line else state)
+
+    async def keep_informed(self, status: Callable[[], str]) -> None:
+        """Feeds the watchdog from the running loop. If that hangs, all stacks go to the log before the kill comes."""
+        try:
+            while "NOTIFY_SOCKET" in os.environ:
+                if self._watchdog_seconds:
+                    faulthandler.dump_traceback_later(self._watchdog_seconds * _SHARE_OF_WATCHDOG_BEFORE_STACKS)
+                await asyncio.sleep(min(STATUS_SECONDS, self._watchdog_seconds / 3 or STATUS_SECONDS))
+                self.send("WATCHDOG=1", status())
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
 
 def given_sockets() -> list[socket.socket]:

@@ -69,12 +69,13 @@ class Box:
         return self.run(f"journalctl --sync; journalctl --unit llamasup --output cat {options}")
 
     def http(self, path, body=None, port=2000, key=None):
-        """The status, which is 0 if no connection was made, and the text."""
-        words = ["curl", "--silent", "--max-time", "150", "--write-out", "\n%{http_code}", f"127.0.0.1:{port}{path}"]
+        """The status and the text, or 0 and why no answer came."""
+        words = ["curl", "-sS", "--max-time", "150", "--write-out", "\n%{http_code}", f"127.0.0.1:{port}{path}"]
         words += ["--json", json.dumps(body)] if body else []
         words += ["--oauth2-bearer", key] if key else []
-        text, _, status = self.attempt(shlex.join(words)).stdout.rpartition("\n")
-        return int(status), text
+        result = self.attempt(shlex.join(words))
+        text, _, status = result.stdout.rpartition("\n")
+        return int(status), text + result.stderr
 
     def answer(self, model, tokens=4, prompt="Hello", **where):
         status, text = self.http(CHAT_PATH, chat_body(model, tokens, prompt, cache_prompt=False), **where)

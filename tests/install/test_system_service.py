@@ -197,7 +197,7 @@ def test_the_watchdog_restarts_a_hung_daemon_while_a_client_waits(running):
     running.run(f"kill -STOP {pid}")
     running.answer("worker", key=KEY)
     assert running.show("MainPID") != pid
-    assert "Watchdog timeout" in running.journal()
+    assert re.search(rf"Watchdog timeout.*\n.*process {pid} .* SIGKILL", running.journal()), "it must get no last turn"
     assert routers and not {*routers} & {*running.llama_processes()}
     running.run("systemctl daemon-reload && systemctl restart llamasup")
 
