@@ -12,6 +12,7 @@ from pathlib import Path
 
 from llamasup.errors import LlamasupError
 from llamasup.system.files import write_atomically
+from llamasup.system.versioned import read_versioned
 
 MANIFEST = ".llamasup-links.json"
 MANIFEST_VERSION = 1
@@ -43,6 +44,8 @@ class ScopedCache:
         return sorted(path for path in files if path.suffix == ".gguf" and path not in wanted and path not in ours)
 
     def _update(self, links: Mapping[Path, Path], in_use: frozenset[Path]) -> None:
+        if (self.folder / MANIFEST).exists():
+            read_versioned(self.folder / MANIFEST, MANIFEST_VERSION)  # so that a newer or damaged one is not lost
         recorded = self._manifest()
         ours = {self.folder / name: text for name, text in recorded.items() if _holds(self.folder / name, text)}
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))

@@ -36,3 +36,12 @@ def test_a_newer_file_is_refused_and_a_damaged_one_is_kept(tmp_path):
     (tmp_path / "overrides.json").write_text('{"vers')
     assert read_overrides(tmp_path) == Overrides()
     assert (tmp_path / "overrides.damaged").read_text() == '{"vers'
+
+
+def test_a_newer_manifest_is_refused_and_its_links_stay(tmp_path):
+    (tmp_path / "ours.gguf").symlink_to("/hub/a.gguf")
+    (tmp_path / ".llamasup-links.json").write_text(text := '{"version": 2, "made": {"ours.gguf": "/hub/a.gguf"}}')
+    with pytest.raises(LlamasupError, match="newer llamasup"):
+        ScopedCache(tmp_path).update({})
+    assert (tmp_path / "ours.gguf").is_symlink()
+    assert (tmp_path / ".llamasup-links.json").read_text() == text
