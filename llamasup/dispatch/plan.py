@@ -31,6 +31,9 @@ def read_plan(settings: Settings) -> Plan:
     if fatal:
         raise ConfigError(dict.fromkeys(fatal))
     problems = [problem for catalog in catalogs.values() for problem in catalog.problems]
+    if not settings.document.data:
+        text = "is empty, so nothing is served. Add `servers`."
+        problems.append(Problem(settings.document.path, None, text, "warning"))
     return Plan(settings, catalogs, list(dict.fromkeys([*problems, *_dangling_names(settings, catalogs)])))
 
 

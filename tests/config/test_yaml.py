@@ -99,6 +99,14 @@ def test_check_reports_all_errors_at_once(tmp_path):
     assert [line.split(": ")[0] for line in result.stderr.splitlines()] == [f"{tmp_path}/c.yaml:{n}" for n in (1, 2)]
 
 
+@pytest.mark.parametrize("text", ["", "# servers:\n"])
+def test_check_warns_of_a_file_with_no_settings(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    result = run_cli("check", "--config", tmp_path / "c.yaml")
+    assert result.returncode == 0
+    assert f"{tmp_path}/c.yaml: warning: is empty" in result.stdout
+
+
 def test_each_host_runs_the_servers_that_name_it(load):
     text = "hosts: {beast: 'http://a', athena: 'http://b'}\nservers:\n  g: {device: gpu, presets: x, host: beast}"
     own = [list(load(text, host=host).own_servers) for host in ("Beast.lan", "athena", "laptop")]
