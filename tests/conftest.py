@@ -40,7 +40,27 @@ def _no_config_of_the_user(tmp_path_factory):
     home = tmp_path_factory.mktemp("xdg")
     for name in ("LLAMASUP_URL", "LLAMASUP_API_KEY"):
         os.environ.pop(name, None)
+    os.environ["LLAMASUP_RELEASES_URL"] = parts.NO_RELEASES
     os.environ.update(LLAMASUP_CONFIG=str(home / "none.yaml"), XDG_STATE_HOME=str(home))
+
+
+@pytest.fixture
+def current():
+    """The llama-server of llama.cpp 1.0."""
+    if not parts.is_built():
+        pytest.skip("needs llama.cpp 1.0, which scripts/build-llama-cpp builds")
+    return str(parts.llama_server(parts.CURRENT))
+
+
+@pytest.fixture
+def older():
+    return str(parts.llama_server(parts.OLDER))
+
+
+@pytest.fixture(params=["current", "older"])
+def each_build(request):
+    """For what differs between the builds."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import subprocess
 import yaml
 
 from tests.rig.daemon import LLAMASUP
-from tests.rig.parts import NO_GPU, TINY, llama_server
+from tests.rig.parts import NO_GPU, NO_RELEASES, TINY, llama_server
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
@@ -20,6 +20,7 @@ class Home:
         self.units = self.folder / ".config/systemd/user"
         self.hub = self.folder / ".cache/huggingface/hub"
         self.env = {"HOME": str(self.folder), "PATH": f"/usr/bin:/bin:{llama_server().parent}", **NO_GPU}
+        self.env["LLAMASUP_RELEASES_URL"] = NO_RELEASES
 
     def run(self, *words, command=LLAMASUP):
         words = [*command, *map(str, words)]

@@ -18,7 +18,7 @@ from llamasup.setup.fleet import fleet_files
 from llamasup.setup.layout import SHIPPED_PRESETS
 from llamasup.setup.starter import Candidate, starting_servers
 from llamasup.setup.survey import Found
-from tests.rig.parts import VULKAN, llama_server
+from tests.rig.parts import VULKAN, conda_llama_server, llama_server
 
 
 def test_every_cached_model_gets_a_preset_that_llama_cpp_accepts(home):
@@ -37,7 +37,7 @@ def test_every_cached_model_gets_a_preset_that_llama_cpp_accepts(home):
 
 
 def test_a_gpu_that_llama_cpp_sees_gets_the_server(home):
-    home.env |= VULKAN
+    home.env |= VULKAN | {"PATH": f"/usr/bin:/bin:{conda_llama_server().parent}"}
     home.add_model("models/small.gguf")
     if "llvmpipe" not in home.init():
         pytest.skip("needs Mesa's software Vulkan device, from mesa-vulkan-drivers")
@@ -99,7 +99,7 @@ def test_with_no_usable_llama_server_it_takes_conda_forges_and_says_which(home):
     home.write("bin/llama-server", "#!/bin/sh\necho '--help  an old build'\n").chmod(0o755)
     fetched = binary_in(home.folder / ".local/share/llamasup", BUILD, "cpu")
     fetched.parents[2].mkdir(parents=True)
-    fetched.parents[1].symlink_to(llama_server().parents[1])  # as if an earlier run had downloaded it
+    fetched.parents[1].symlink_to(conda_llama_server().parents[1])  # as if an earlier run had downloaded it
     output = home.init()
     assert "has no router mode" in output and f"Vulkan and CPU build of llama.cpp {BUILD}" in output
     assert home.settings()["llama_server"] == str(fetched)

@@ -8,7 +8,7 @@ import pytest
 from llamasup.llama.hub import parse_reference
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
 from tests.rig.hub import COMMIT, Hub, put_in_cache
-from tests.rig.parts import TINY, llama_server
+from tests.rig.parts import TINY, conda_llama_server
 from tests.rig.waiting import eventually
 
 SHARDS = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{n}-of-00002.gguf" for n in (1, 2)]
@@ -18,7 +18,7 @@ NAMES = [*SHARDS, "m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS.gguf",
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    split = [llama_server().with_name("llama-gguf-split"), "--split-max-tensors", "10", TINY, folder / "m"]
+    split = [conda_llama_server().with_name("llama-gguf-split"), "--split-max-tensors", "10", TINY, folder / "m"]
     subprocess.run(split, check=True, capture_output=True)
     return dict(zip(SHARDS, sorted(folder.iterdir()), strict=True))
 

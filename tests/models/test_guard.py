@@ -9,7 +9,7 @@ from llamasup.config.units import MIB
 from llamasup.llama.build import find_build
 from tests.rig.cards import FakeCard, put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.parts import CHAT, VULKAN, llama_server
+from tests.rig.parts import CHAT, VULKAN, conda_llama_server
 from tests.rig.waiting import eventually, in_background, throughout
 
 CHAT_4K = {"model": CHAT, "c": 4096}
@@ -17,9 +17,11 @@ CHAT_4K = {"model": CHAT, "c": 4096}
 
 @pytest.fixture(scope="module")
 def vulkan():
-    if [device.total_bytes for device in find_build(str(llama_server()), VULKAN).list_gpus()] != [2048 * MIB]:
+    if [device.total_bytes for device in find_build(str(conda_llama_server()), VULKAN).list_gpus()] != [2048 * MIB]:
         pytest.skip("needs llvmpipe as the first Vulkan device (Debian: mesa-vulkan-drivers, and no real GPU)")
-    return lambda text, **settings: gpu(text, env=VULKAN, require_gpu=True, **settings)
+    return lambda text, **settings: gpu(
+        text, env=VULKAN, llama_server=str(conda_llama_server()), require_gpu=True, **settings
+    )
 
 
 @pytest.fixture
@@ -128,12 +130,15 @@ def test_measured_use_corrects_the_estimate_and_outlives_a_restart(start, vulkan
 
 
 def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start, vulkan):
-    daemon = start(servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)})
+    daemon = start(
+        servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)},
+        llama_server=str(conda_llama_server()),
+    )
     assert error_of(reply := daemon.chat("a")) == (503, "no_target")
     assert "lists no GPU" in reply.text
     assert daemon.server("gpu")["state"] == "down"
     assert served_by(daemon.chat("big")) == "cpu/big"
-    assert not find_build(str(llama_server()), daemon.children()[0].environ()).list_gpus()
+    assert not find_build(str(conda_llama_server()), daemon.children()[0].environ()).list_gpus()
 
 
 def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):

@@ -1,4 +1,8 @@
-"""llama.cpp and the models, fetched once. LLAMASUP_TEST_BUILD chooses another conda-forge build, such as 8224."""
+"""llama.cpp and the models, fetched once.
+
+The tests run on llama.cpp 1.0 once scripts/build-llama-cpp has built it, and on conda-forge's build 9222 until then.
+LLAMASUP_TEST_BUILD chooses: 1.0, or a build of conda-forge's such as 8224.
+"""
 
 import os
 from functools import cache
@@ -10,17 +14,33 @@ MODELS = download_cache() / "models"
 CHAT, TINY = MODELS / "chat.gguf", MODELS / "tiny.gguf"
 # Makes llama.cpp take Mesa's software Vulkan device, llvmpipe, for a 2048 MiB GPU.
 VULKAN = {"GGML_VK_VISIBLE_DEVICES": "0"}
+NO_RELEASES = "http://127.0.0.1:1/releases"  # so that no test asks GitHub
 NO_GPU = {"GGML_VK_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "-1"}
 
 
+CURRENT, OLDER = "1.0", str(BUILD)
+_BUILT = download_cache() / f"llama.cpp-{CURRENT}"
+
+
+def is_built():
+    return (_BUILT / ".complete").exists()
+
+
 @cache
-def llama_server():
-    return fetch_llama_cpp(download_cache(), int(os.environ.get("LLAMASUP_TEST_BUILD", BUILD)))
+def llama_server(build=None):
+    build = build or os.environ.get("LLAMASUP_TEST_BUILD") or (CURRENT if is_built() else OLDER)
+    return _BUILT / "bin/llama-server" if build == CURRENT else fetch_llama_cpp(download_cache(), int(build))
+
+
+def conda_llama_server():
+    """This one has the Vulkan back end, and all of llama.cpp's tools."""
+    return llama_server(OLDER)
 
 
 def fetch_all():
     from llamasup.demo.models import chat_model, tiny_model
 
     llama_server()
+    conda_llama_server()
     chat_model(MODELS)
     tiny_model(MODELS)
