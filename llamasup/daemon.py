@@ -22,7 +22,9 @@ from llamasup.api.explain import Explain
 from llamasup.api.files import FileRoutes
 from llamasup.api.inference import Inference
 from llamasup.api.intake import Intake
+from llamasup.api.loading import Loading
 from llamasup.api.metrics import Metrics
+from llamasup.api.model_events import ModelEvents
 from llamasup.api.models import Models
 from llamasup.api.ports import Ports
 from llamasup.api.router_port import RouterPort
@@ -68,6 +70,7 @@ class Daemon:
         self._log_tail = Tail()
         self._metrics = Metrics(self._dispatcher, self.status)
         self._dashboard = Dashboard(self._dispatcher, self._access, self.status, self._log_tail)
+        self._model_events = ModelEvents(self._fleet, self._access)
         self._intake = Intake(lambda: self._fleet.settings.config.limits)
         self._connections = Connections(self._client_timeout)
         self._ports = Ports(self._app_for, self._connections, given_sockets())
@@ -119,8 +122,9 @@ class Daemon:
     def _app_for(self, server: str | None) -> web.Application:
         dispatcher, intake = self._dispatcher, self._intake
         routes = [*Inference(dispatcher, intake, server).routes(), *Models(dispatcher, server).routes()]
+        routes += Loading(self._fleet, intake, server).routes()
         if server:
-            routes += RouterPort(self._fleet, intake, server).routes()
+            routes += [*self._model_events.routes(server), *RouterPort(self._fleet, server).routes()]
         else:
             routes += Admin(dispatcher, intake, self.status, self.reload).routes()
             routes += [*Explain(dispatcher).routes(), *self._metrics.routes(), *self._dashboard.routes()]
@@ -172,6 +176,7 @@ class Daemon:
 
     async def _drain(self) -> None:
         self._dashboard.close()
+        self._model_events.close()
         await self._batches.stop()  # first: its lines can run again, so none is worth waiting for
         running = len(self._fleet.history.running)
         log.info("stopping, with %d requests to finish", running)

@@ -8,7 +8,7 @@ from aiohttp import web
 from llamasup.api.intake import Intake
 from llamasup.api.outlet import Outlet
 from llamasup.api.replies import printable
-from llamasup.config.routes import CANONICAL_PATHS
+from llamasup.config.routes import CANONICAL_PATHS, FORM_PATHS, SPEECH_PATHS
 from llamasup.config.schema import Priority
 from llamasup.dispatch.body import read_form, read_json
 from llamasup.dispatch.call import REQUEST_ID, Call, Trace
@@ -35,7 +35,9 @@ class Inference:
         try:
             call = self._read_call(request, raw)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
-            keep_alive = None if call.forwarded_to else fleet.settings.config.keep_alive
+            # Sound has no place for a keep-alive.
+            is_quiet = call.forwarded_to or call.path in SPEECH_PATHS
+            keep_alive = None if is_quiet else fleet.settings.config.keep_alive
             with Outlet(request, call, keep_alive, fleet.services.timers) as outlet:
                 try:
                     reply = await self._dispatcher.serve(call, outlet.emit)
@@ -48,7 +50,7 @@ class Inference:
     def _read_call(self, request: web.Request, raw: bytes) -> Call:
         config, headers = self._dispatcher.fleet.settings.config, request.headers
         path, content_type = CANONICAL_PATHS[request.path], headers.get("Content-Type", "")
-        if path == "/v1/audio/transcriptions" and content_type.lower().startswith("multipart/"):
+        if path in FORM_PATHS and content_type.lower().startswith("multipart/"):
             body = read_form(raw, _ascii(content_type))
         else:
             body = read_json(raw, config.limits.json_depth)

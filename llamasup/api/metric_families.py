@@ -96,6 +96,8 @@ class Scrape(Collector):
     def _health(self) -> Iterator[Metric]:
         status, servers = self._status, self._status["servers"]
         yield _gauge("info", "This daemon.", ["host", "version"], {(status["host"], status["version"]): 1})
+        builds = {(server["name"], server["build"]): 1 for server in self._local}
+        yield _gauge("build_info", "The llama.cpp that a server runs.", ["server", "build"], builds)
         yield _gauge("reload_refused", "Whether the last reload was refused.", [], {(): self._tally.was_reload_refused})
         peers = {host["name"]: host["state"] != "down" for host in status["hosts"]}
         yield _gauge("peer_up", "Whether another host answers.", ["peer"], peers)

@@ -1,7 +1,6 @@
-"""The model list and /props, on the main port and on a server's own. They answer from what is already known."""
+"""The model list and /props, on the main port and on a server's own. They load nothing and wake nothing."""
 
 import time
-from typing import Any
 
 from aiohttp import web
 
@@ -9,6 +8,7 @@ from llamasup.api.replies import json_reply
 from llamasup.config.schema import OwnedServer, Pool
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.peers import ModelNews
+from llamasup.dispatch.router_fields import props_of
 from llamasup.dispatch.routing import find_target
 from llamasup.dispatch.status import Json, server_news
 from llamasup.errors import Code, Refusal, did_you_mean
@@ -16,6 +16,7 @@ from llamasup.policy.hosts import Health
 from llamasup.policy.pools import State
 
 _ROUTER_STATES = ("loading", "loaded")  # llama.cpp's page knows these, and takes all else as "unloaded"
+_FAILED_STATES = ("failed", "unavailable", "too_large")
 
 
 class Models:
@@ -37,18 +38,34 @@ class Models:
         if not (name := request.query.get("model")):
             return json_reply(self._router_props())
         entry = self._find(name)
-        server, _, model = entry["targets"][0].partition("/")
-        known: dict[str, Any] = {}
-        if local := self._fleet.local.get(server):
-            known = local.controller.last_props.get(local.model(model).fingerprint, {})
         settings: Json = {"params": {}, "n_ctx": entry["context_length"] or 0}
-        return json_reply({"model_alias": entry["id"], "default_generation_settings": settings} | known)
+        props = {"default_generation_settings": settings} | await self._props_of(self._spokesman(entry["targets"]))
+        if entry["kind"] == "pool":  # any of its targets may serve, so the smallest context holds
+            props["default_generation_settings"] = props["default_generation_settings"] | {"n_ctx": settings["n_ctx"]}
+        return json_reply(props | {"model_alias": entry["id"]})
+
+    async def _props_of(self, target: str) -> Json:
+        server, _, name = target.partition("/")
+        if local := self._fleet.local.get(server):
+            return await props_of(local.controller, local.model(name))
+        peer = self._fleet.peer_with(server)
+        return await peer.props_of(target) if peer else {}
+
+    def _spokesman(self, targets: list[str]) -> str:
+        """Returns the target that a pool is described by: the first that is up, or else the first."""
+        return next(iter(self._that_are_up(targets)), targets[0])
+
+    def _that_are_up(self, targets: list[str]) -> list[str]:
+        now = time.monotonic()
+        return [target for target in targets if self._dispatcher.picker.standing(target, now).state is not State.DOWN]
 
     def _router_props(self) -> Json:
-        server = self._fleet.local.get(self._server or "")
-        router = server.controller.routers.current if server else None
-        ours = {"max_instances": server.controller.catalog.server.models_max} if server else {}
-        return {"role": "router", **(router.props if router else {}), **ours, "models_autoload": True}
+        """The main port answers as this host's first router does."""
+        servers = [server for name, server in self._fleet.local.items() if self._server in (None, name)]
+        routers = (server.controller.routers.current for server in servers)
+        props = next((router.props for router in routers if router), {})
+        instances = sum(server.controller.catalog.server.models_max for server in servers)
+        return props | {"role": "router", "max_instances": instances, "models_autoload": True}
 
     def _find(self, name: str) -> Json:
         entries = self._entries()
@@ -76,26 +93,26 @@ class Models:
     def _model(self, server: str, name: str, news: ModelNews) -> Json:
         fleet, target = self._fleet, f"{server}/{name}"
         has_the_name = self._server or (name not in fleet.settings.config.pools and find_target(fleet, name) == target)
-        peer, local = fleet.peer_with(server), fleet.local.get(server)
+        peer = fleet.peer_with(server)
         state = "down" if peer and peer.health.state is Health.DOWN else news.state
-        router = local.controller.routers.current if local else None
-        # Not its `status`, which holds the child's command line and port.
-        listed = (
-            {k: v for k, v in router.entries.get(name, {}).items() if k in ("tags", "architecture")} if router else {}
-        )
         entry = self._entry(name if has_the_name else target, server, state, news.context_length)
-        return listed | entry | {"kind": "model", "targets": [target], "aliases": news.aliases, "reason": news.down}
+        ours = {"kind": "model", "targets": [target], "aliases": news.aliases, "reason": news.down}
+        return news.listed | entry | ours
 
     def _pool(self, name: str, pool: Pool, models: dict[str, Json]) -> Json:
-        """Its state is that of the first target that is up. Its context is the smallest, since any may serve."""
-        picker, now = self._dispatcher.picker, time.monotonic()
-        up = [target for target in pool.targets if picker.standing(target, now).state is not State.DOWN]
-        state = models.get(up[0], {"state": "available"})["state"] if up else "down"
+        """It is described by its first target that is up. Its context is the smallest, since any may serve."""
+        up = self._that_are_up(pool.targets)
+        spokesman = models.get((up or pool.targets)[0], {"state": "available"})
         lengths = [models[t]["context_length"] for t in pool.targets if t in models and models[t]["context_length"]]
-        entry = self._entry(name, "llamasup", state, min(lengths, default=None))
+        context_length = min(lengths, default=None)
+        entry = spokesman | self._entry(name, "llamasup", spokesman["state"] if up else "down", context_length)
+        if context_length:
+            entry["meta"] = spokesman.get("meta", {}) | {"n_ctx": context_length}
         return entry | {"kind": "pool", "targets": pool.targets, "aliases": [], "reason": None}
 
     def _entry(self, name: str, owner: str, state: str, context_length: int | None) -> Json:
-        status = {"value": state if state in _ROUTER_STATES else "unloaded"}
+        status: Json = {"value": state if state in _ROUTER_STATES else "unloaded", "args": []}
+        if state in _FAILED_STATES:
+            status |= {"failed": True, "exit_code": 1}
         head = {"id": name, "object": "model", "created": self._created, "owned_by": owner}
         return head | {"state": state, "status": status, "context_length": context_length}

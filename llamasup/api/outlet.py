@@ -50,7 +50,7 @@ class Outlet:
 
     async def emit(self, events: bytes) -> None:
         """SDKs refuse a Responses stream whose id changes, so whoever speaks first names the answer."""
-        if not self._has_events:
+        if not self._has_events and not self._call.audio_type:
             self._has_events = self._is_stream = True
             theirs = self._dialect.answer_id_in(events)
             if theirs and self._response is not None:
@@ -71,7 +71,7 @@ class Outlet:
     async def fail(self, refusal: Refusal) -> web.StreamResponse:
         if self._response is None:
             return refusal_reply(self._request, refusal, self._headers())
-        if self._is_stream:
+        if self._is_stream and not self._call.audio_type:
             await self._write(self._dialect.error_event(refusal, self._answer_id))
         elif self._request.transport:
             self._request.transport.abort()
@@ -81,7 +81,10 @@ class Outlet:
         self._last_write = self._loop.time()
         try:
             if self._response is None:
-                self._response = web.StreamResponse(headers=self._headers() | (_STREAM if self._is_stream else _PLAIN))
+                headers = self._headers() | (_STREAM if self._is_stream else _PLAIN)
+                if self._call.audio_type:
+                    headers["Content-Type"] = self._call.audio_type
+                self._response = web.StreamResponse(headers=headers)
                 await self._response.prepare(self._request)
             await self._response.write(data)
         except ConnectionError:  # the client left, a moment before the server cancels us for that

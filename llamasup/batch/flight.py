@@ -19,7 +19,7 @@ from llamasup.policy.reason import Reason
 log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_SECONDS = 0.25
-_QUEUED = ("slots_busy", "queued", "busy")
+_QUEUED = ("slots_busy", "cache_full", "queued", "busy")
 
 
 @dataclass

@@ -65,6 +65,8 @@ def _screen(state: Json) -> "RenderableType":
 def _notices(state: Json) -> Iterator["RenderableType"]:
     """These come first, since --watch cuts off what does not fit."""
     yield plain(describe_pause(state["pause"]), "yellow" if state["pause"]["paused"] else "")
+    for warning in dict.fromkeys(filter(None, (server.get("build_warning") for server in state["servers"]))):
+        yield plain(warning, "yellow")
     for target, reason in state["breakers"].items():
         yield plain(f"{target}: {reason}.", "red")
     for pool, to in state["diverts"].items():
@@ -122,6 +124,7 @@ def _server_row(server: Json) -> tuple[object, ...]:
         server["standby_for"] and f"standby for {server['standby_for']}",
         server["reason"],
         _memory(server["memory"]),
+        server.get("build") and f"llama.cpp {server['build']}",
     )
     return server["name"], server["state"], "; ".join(filter(None, notes))
 

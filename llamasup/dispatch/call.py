@@ -13,7 +13,7 @@ from llamasup.config.schema import Priority
 from llamasup.dispatch.body import Body
 from llamasup.dispatch.usage import Usage
 from llamasup.errors import Code, Refusal
-from llamasup.llama.faults import blames_request
+from llamasup.llama.faults import blames_request, is_overflow
 from llamasup.policy.pools import Standing
 from llamasup.policy.reason import Reason
 
@@ -98,6 +98,7 @@ class Call:
     give_up_at: float = inf  # a peer would rather have it back than have it wait longer
     is_batch: bool = False
     has_emitted: bool = False
+    audio_type: str | None = None  # of an answer that is emitted as sound, and not as events
 
     @property
     def origin(self) -> Origin:
@@ -113,7 +114,11 @@ class Reply:
 
     @property
     def is_servers_fault(self) -> bool:
-        return self.status >= 500 and not blames_request(self.body)
+        return self.status >= 500 and not blames_request(self.body) and not self.has_overflowed
+
+    @property
+    def has_overflowed(self) -> bool:
+        return is_overflow(self.body if self.status >= 500 else self.last_events)
 
 
 class Fault(Enum):

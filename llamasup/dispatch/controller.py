@@ -12,6 +12,7 @@ import aiohttp
 
 from llamasup.config.loader import Settings
 from llamasup.config.units import show_duration
+from llamasup.dispatch.cache_probes import CacheProbes
 from llamasup.dispatch.guard import Guard, Tenants
 from llamasup.dispatch.history import History
 from llamasup.dispatch.interrupt import Interruptible
@@ -30,7 +31,19 @@ from llamasup.llama.router import RouterError
 from llamasup.policy.pause import MANUAL, must_freeze
 from llamasup.policy.reason import Reason
 from llamasup.policy.stopwatch import Stopwatch
-from llamasup.policy.swap_state import Action, Grant, Load, Phase, PutBack, Refuse, SwapRules, Unload, Vet
+from llamasup.policy.swap_state import (
+    Action,
+    Count,
+    Grant,
+    Load,
+    Phase,
+    PutBack,
+    Refuse,
+    SwapRules,
+    Unload,
+    Vet,
+    WatchSlots,
+)
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
 
@@ -46,6 +59,7 @@ class Services:
     changes: Changes
     saved_slots: Store
     models_in_ram: Callable[[], list[Model]]
+    children_in_ram: Callable[[], list[Child]]  # those that use no GPU at all
     timers: Timers = field(default_factory=Timers)
 
 
@@ -73,12 +87,15 @@ class Controller:
         self.warmth = Warmth(self.guard, services.saved_slots, services.history)
         self.children: dict[str, Child] = {}
         self.last_props: dict[str, dict[str, object]] = {}  # by fingerprint
+        self.last_listed: dict[str, dict[str, object]] = {}  # a child's entry in a model list, by fingerprint
+        self.build_warning: str | None = None
         self.swapping, self.paused = Stopwatch(), Stopwatch()
         self._services = services
         self._read_ahead = ReadAhead(self.name, services.history, services.models_in_ram)
         self._claims: dict[Ticket, Claim] = {}
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._cache_probes = CacheProbes(self.scheduler, self.children, self._tasks, self._apply)
         self._alarm = Alarm(lambda: self._apply(self.scheduler.on_tick(time.monotonic())))
         self._hold: str | None = None
         self._background = 0
@@ -109,7 +126,9 @@ class Controller:
         self.scheduler.rules = _rules(catalog, settings)
         self.guard.adopt(catalog)
         self.warmth.on_reload()
-        self.last_props = {key: props for key, props in self.last_props.items() if key in catalog.fingerprints.values()}
+        for fingerprint in self.last_props.keys() - catalog.fingerprints.values():
+            del self.last_props[fingerprint]
+            del self.last_listed[fingerprint]
         self.scheduler.failures.clear()
         if (before.fingerprints, before.server) != (catalog.fingerprints, catalog.server) or self.routers.down:
             self.routers.replace()
@@ -128,15 +147,19 @@ class Controller:
         else:
             self._decide(ticket, self._taken_out(ticket.model))
 
-    def leave(self, ticket: Ticket, *, answered: bool) -> None:
+    def leave(self, ticket: Ticket, *, answered: bool, answer_tokens: int | None = None) -> None:
         """Once for each `enqueue`, whatever became of the ticket."""
         outcome, now = self._claims.pop(ticket).outcome, time.monotonic()
         self._count_background(ticket, -1)
         if isinstance(outcome, Child):
             outcome.in_flight -= 1
-            self._apply(self.scheduler.on_release(ticket, now, answered=answered))
+            self._apply(self.scheduler.on_release(ticket, now, answered=answered, answer_tokens=answer_tokens))
         elif outcome is None:
             self._apply(self.scheduler.on_cancel(ticket, now))
+
+    def on_written(self, ticket: Ticket, tokens: int) -> None:
+        if actions := self.scheduler.on_written(ticket, tokens, time.monotonic()):
+            self._apply(actions)
 
     def retire(self, model: str, reason: Reason) -> None:
         self._apply(self.scheduler.on_retire(model, reason, time.monotonic()))
@@ -163,8 +186,22 @@ class Controller:
 
     @property
     def tenants(self) -> Tenants:
+        """Are the models in this server's own memory."""
+        return self._tenants(are_off_device=False)
+
+    def _tenants(self, *, are_off_device: bool) -> Tenants:
         residents = self.scheduler.residents
-        return {name: (c.process.pid, residents[name].need_bytes) for name, c in self.children.items() if c.process}
+        return {
+            name: (child.process.pid, residents[name].need_bytes)
+            for name, child in self.children.items()
+            if child.process and residents[name].is_off_device == are_off_device
+        }
+
+    def _neighbours_of(self, model: Model) -> list[int]:
+        """Returns the pids of other servers' models in RAM, except those whose weights this one would share."""
+        others = [child for child in self._services.children_in_ram() if child not in self.children.values()]
+        files = set(model.weights.files)
+        return [child.process.pid for child in others if child.process and files.isdisjoint(child.model.weights.files)]
 
     @property
     def has_background_cpu_work(self) -> bool:
@@ -223,11 +260,16 @@ class Controller:
             case Grant(ticket):
                 child = self.children[ticket.model]
                 child.in_flight += 1
+                child.requests += 1
                 self._decide(ticket, child)
             case Refuse(ticket, reason):
                 self._decide(ticket, Refusal(Code(reason.code), reason.text))
             case PutBack(ticket):
                 self._claims[ticket].scope.interrupt(WasPutBack())
+            case Count(ticket):
+                self._cache_probes.count(ticket)
+            case WatchSlots(model):
+                self._cache_probes.watch_slots(model)
             case Vet(model):
                 self._tasks.start(self._vet(model))
             case Load(model):
@@ -252,7 +294,9 @@ class Controller:
     async def _vet(self, name: str) -> None:
         try:
             await self.routers.ready()
-            clearance = await self.guard.clear(self._model(name), self.tenants)
+            model = self._model(name)
+            tenants = self._tenants(are_off_device=self.guard.is_off_device(model))
+            clearance = await self.guard.clear(model, tenants, self._neighbours_of(model))
         except Refusal as refusal:
             denial = Reason(refusal.code, refusal.message)
         except (LlamasupError, OSError) as error:
@@ -275,9 +319,10 @@ class Controller:
             return
         assert child.process
         self.last_props[child.model.fingerprint] = child.props
+        self.last_listed[child.model.fingerprint] = child.listed
         took = show_duration(time.monotonic() - started)
         self._record(name, "loaded", f"loaded in {took}: {child.slots} slots, context {child.context_length}")
-        self._apply(self.scheduler.on_loaded(name, child.slots, time.monotonic()))
+        self._apply(self.scheduler.on_loaded(name, child.slots, time.monotonic(), child.shared_cache))
         with suppress(OSError):
             await asyncio.to_thread(self.guard.measure, child.model, child.process.pid)
         self.condemn(child, await child.watch(self.catalog.server.stall_timeout))
@@ -295,14 +340,14 @@ class Controller:
         return child
 
     async def _wait_until_loaded(self, child: Child) -> None:
-        loading = child.wait_until_loaded(self.catalog.server.load_timeout)
-        if not (self.guard.memory.devices and self.guard.memory.is_cheap_to_read):
-            await loading
+        await child.wait_until_loaded(self.catalog.server.load_timeout)
+        if not (child.process and self.guard.memory.devices and self.guard.memory.is_cheap_to_read):
             return
-        # The kernel may still show a card that llama.cpp can no longer use, and it would then run on the CPU.
-        looking = asyncio.create_task(asyncio.to_thread(self.guard.find_devices))
-        await loading
-        if trouble := await looking:
+        # The kernel may still show a card that llama.cpp can no longer use, and it would then run on the CPU. Listing
+        # the devices takes memory on each, so that must wait until --fit has read how much is free.
+        if await asyncio.to_thread(self.guard.is_on_its_card, child.model, child.process.pid):
+            return
+        if trouble := await asyncio.to_thread(self.guard.find_devices):
             raise ChildError(trouble)
 
     async def _spawn(self, name: str) -> Child:

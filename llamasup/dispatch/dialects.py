@@ -59,6 +59,10 @@ class Transcription(Dialect):
     terminator = re.compile(rb'^data: ?\[DONE\]|"type": ?"transcript\.text\.done"', re.MULTILINE)
 
 
+class Speech(Dialect):
+    terminator = re.compile(rb'^data: ?\[DONE\]|"type": ?"speech\.audio\.done"', re.MULTILINE)
+
+
 class Responses(Dialect):
     terminator = re.compile(rb'(?:^event: ?|"type": ?")response\.(?:completed|incomplete)', re.MULTILINE)
 
@@ -108,6 +112,7 @@ _BY_PATH = {
     "/v1/messages": Messages(),
     "/v1/messages/count_tokens": Messages(),
     "/v1/audio/transcriptions": Transcription(),
+    "/v1/audio/speech": Speech(),
     "/completion": Native(),
     "/infill": Native(),
 }

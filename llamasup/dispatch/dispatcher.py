@@ -150,7 +150,9 @@ class Dispatcher:
             raise
         else:
             attempt.outcome = _outcome(reply)
-            if reply.last_events:
+            if reply.has_overflowed:
+                attempt.outcome = f"the cache that the slots of {target} share overflowed"
+            elif reply.last_events:
                 attempt.outcome, attempt.has_failed = f"{target} ended a stream with an error", True
                 self.breakers.on_failure(target, attempt.outcome, call.path)
             elif reply.status == 200:
@@ -166,7 +168,7 @@ def _why_left(error: BaseException) -> str:
 
 
 def _outcome(reply: Reply) -> str:
-    if reply.is_servers_fault or reply.last_events:
+    if reply.is_servers_fault or reply.last_events or reply.has_overflowed:
         return Code.UPSTREAM_FAILED
     return "client_error" if reply.status >= 400 else "ok"
 

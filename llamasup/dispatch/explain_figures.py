@@ -11,7 +11,7 @@ from llamasup.dispatch.call import Attempt, Trace
 
 LATEST = 100  # what speaks for the present, where the whole history would hide a change
 
-_FULL = ("busy", "keys_busy", "slots_busy")
+_FULL = ("busy", "keys_busy", "slots_busy", "cache_full")
 
 
 @dataclass(frozen=True)

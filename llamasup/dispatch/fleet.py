@@ -21,9 +21,12 @@ from llamasup.dispatch.relay import new_session
 from llamasup.dispatch.remote import RemoteServer
 from llamasup.dispatch.tasks import Changes, Tasks
 from llamasup.dispatch.warm.store import Store
-from llamasup.errors import LlamasupError
+from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.llama.build import Build
 from llamasup.llama.catalog import Catalog, Model, with_found_weights
+from llamasup.llama.child import Child
 from llamasup.llama.fit import FIXES_PLACEMENT
+from llamasup.llama.vectors import vector_warning
 from llamasup.policy.hosts import Health
 from llamasup.policy.reason import Reason
 
@@ -42,12 +45,20 @@ class Fleet:
         self.pauser = Pauser(config.pause.patience, self.history, self.changes.notify)
         self.saved_slots = Store(config.state_dir, config.warm_return)
         self.services = Services(
-            new_session(), self.history, self.pauser, measurements, self.changes, self.saved_slots, self._models_in_ram
+            new_session(),
+            self.history,
+            self.pauser,
+            measurements,
+            self.changes,
+            self.saved_slots,
+            self._models_in_ram,
+            self._children_in_ram,
         )
         self.local: dict[str, LocalServer] = {}
         self.remote: dict[str, RemoteServer] = {}
         self.peers: dict[str, Peer] = {}
         self._heartbeats: dict[str, asyncio.Task[None]] = {}
+        self._named_builds: dict[str, Build] = {}  # by server, as the log last gave them
         self._tasks = Tasks()
         self._changing = asyncio.Lock()
 
@@ -88,6 +99,7 @@ class Fleet:
             await asyncio.gather(*(server.controller.settled() for server in self.local.values()))
             for name, server in self.local.items():
                 self._tasks.start(self._warm_up(server, is_new=name in new))
+            self._tasks.start(self._name_builds())
 
     async def change_overrides(self, **changes: object) -> None:
         async with self._changing:
@@ -96,6 +108,11 @@ class Fleet:
             self.overrides = overrides
         self.pauser.pause_until(overrides.paused_until)
         self.changes.notify()
+
+    def own_server(self, name: str) -> LocalServer:
+        if name not in self.local:
+            raise Refusal(Code.NO_TARGET, f"{name} was taken out of the config.")
+        return self.local[name]
 
     def backend(self, target: str) -> Backend | None:
         name = target.partition("/")[0]
@@ -143,6 +160,14 @@ class Fleet:
             for controller in (server.controller for server in self.local.values())
             for child in controller.children.values()
             if not controller.guard.memory.devices or child.model.options.keys() & FIXES_PLACEMENT
+        ]
+
+    def _children_in_ram(self) -> list[Child]:
+        return [
+            child
+            for controller in (server.controller for server in self.local.values())
+            for child in controller.children.values()
+            if not controller.guard.memory.used_by(child.model.options).devices
         ]
 
     def _remote_if_configured(self, name: str) -> RemoteServer | None:
@@ -202,6 +227,20 @@ class Fleet:
                 await server.load(name, Priority.BACKGROUND)
             except LlamasupError as error:
                 log.error("load-on-startup: %s", error)
+
+    async def _name_builds(self) -> None:
+        """Logs each server's llama.cpp when it is new, and warns once of each that is slower than it could be."""
+        warned = set()
+        for name, server in list(self.local.items()):
+            build = server.controller.catalog.build
+            if self._named_builds.get(name) is build:
+                continue
+            self._named_builds[name] = build
+            log.info("%s: runs llama.cpp %s, from %s", name, build.name, build.binary)
+            warning = server.controller.build_warning = await asyncio.to_thread(vector_warning, build)
+            if warning and warning not in warned:
+                warned.add(warning)
+                log.warning("%s", warning)
 
     async def _keep_looking_for_weights(self) -> None:
         """A download that finishes, or a disk that is mounted late, needs no reload."""

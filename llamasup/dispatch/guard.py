@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import inf
 
@@ -11,12 +11,12 @@ from llamasup.dispatch.measurements import Measurements
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.llama.catalog import Catalog, Model
 from llamasup.llama.devices import Memory, find_gpus
-from llamasup.llama.fit import estimate_memory
+from llamasup.llama.fit import estimate_memory, largest_cache, what_would_fit
 from llamasup.llama.options import Values
 from llamasup.policy import vram
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Verdict
-from llamasup.system.memory import Reading, Usage, name_of
+from llamasup.system.memory import Reading, Usage, mapped_bytes, name_of
 
 RELEASE_SECONDS = 30  # how long a driver may take to free what our own child held
 _POLL_SECONDS = 0.05
@@ -84,7 +84,7 @@ class Guard:
         catalog, memory = self.catalog, self.memory.used_by(model.options)
         estimate = self._estimates.get(model.fingerprint)
         if not estimate:
-            estimate = estimate_memory(catalog.build, model.options, on_gpu=bool(memory.devices))
+            estimate = estimate_memory(catalog.build, model.weights.source_options, on_gpu=bool(memory.devices))
             self._estimates[model.fingerprint] = estimate
         if measured := self._measurements.bytes_of(model.fingerprint):
             estimate = estimate.corrected(measured)
@@ -96,8 +96,34 @@ class Guard:
     def would_fit(self, model: Model, changes: Values) -> bool:
         """Blocks. Whether llama.cpp says that the preset, so changed, fits with nothing trimmed or spilled."""
         memory = self.memory.used_by(model.options)
-        estimate = estimate_memory(self.catalog.build, model.options | changes, on_gpu=bool(memory.devices))
+        options = model.weights.source_options | changes
+        estimate = estimate_memory(self.catalog.build, options, on_gpu=bool(memory.devices))
         return bool(estimate.asked.context) and self._judge(estimate, memory).fit is Fit.FITS
+
+    def largest_cache(self, model: Model) -> int:
+        """Blocks. Returns the largest `c` with which the model fits whole, or zero."""
+        on_gpu = bool(self.memory.used_by(model.options).devices)
+        return largest_cache(self.catalog.build, model.weights.source_options, self._room_for(model), on_gpu=on_gpu)
+
+    def what_would_fit(self, model: Model) -> list[str]:
+        """Blocks. Returns changes to the preset that would each be enough."""
+        on_gpu = bool(self.memory.used_by(model.options).devices)
+        options = model.weights.source_options
+        return list(what_would_fit(self.catalog.build, options, self._room_for(model), on_gpu=on_gpu))
+
+    def _room_for(self, model: Model) -> int:
+        """Returns the usable memory, less what the model was measured to take beyond llama.cpp's estimate."""
+        verdict = self.judge(model)
+        return verdict.usable_bytes - (verdict.estimate.asked.total - self._estimates[model.fingerprint].asked.total)
+
+    def is_off_device(self, model: Model) -> bool:
+        """Tells whether this is a GPU server's model that runs from system RAM."""
+        return bool(self.memory.devices) and not self.memory.used_by(model.options).devices
+
+    def is_on_its_card(self, model: Model, pid: int) -> bool:
+        """Blocks. Tells whether the driver shows the process as a user of the model's cards."""
+        memory = self.memory.used_by(model.options)
+        return bool(memory.devices) and pid in memory.usage([pid])
 
     def _judge(self, estimate: Estimate, memory: Memory) -> Verdict:
         # The reserve is on the GPU, so a model that stays off it owes none.
@@ -120,8 +146,11 @@ class Guard:
         fix = "Use a smaller quant or context; `llamasup check` shows what would fit."
         return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
 
-    async def clear(self, model: Model, tenants: Tenants) -> Clearance:
-        """Waits until enough would be free without our own models: a level, never a change."""
+    async def clear(self, model: Model, tenants: Tenants, neighbours: Collection[int] = ()) -> Clearance:
+        """Waits until enough would be free without our own models: a level, never a change.
+
+        `neighbours` are the pids of other servers' models that compute from system RAM.
+        """
         verdict = await self.verdict(model)
         if refusal := self.too_large(model, verdict):
             raise refusal
@@ -129,6 +158,8 @@ class Guard:
         deadline = max(time.monotonic() + wait, self._unloaded_at + RELEASE_SECONDS)
         while True:
             room = (await asyncio.to_thread(self.holdings, tenants, memory)).room_bytes
+            if neighbours and not memory.devices:
+                room = max(0, room - await asyncio.to_thread(mapped_bytes, neighbours))
             now = time.monotonic()
             # --fit would trim the context to memory that is only late in coming back, so give that a moment too.
             is_settling = now < self._unloaded_at + wait and room < min(
@@ -136,7 +167,7 @@ class Guard:
             )
             if room >= verdict.least_free_bytes and not is_settling:
                 self._last_room = room
-                return Clearance(verdict.need_bytes, min(room, verdict.usable_bytes))
+                return Clearance(verdict.need_bytes, min(room, verdict.usable_bytes), self.is_off_device(model))
             if now > deadline:
                 holders = await asyncio.to_thread(_name_holders, memory, tenants)
                 figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room)} can be had"

@@ -1,12 +1,15 @@
 """One of this host's servers as a backend: a request's way from the queue to the child, and back."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import inf
 
-from llamasup.config.routes import SLOTLESS_PATHS
+from llamasup.config.routes import CONTROL_PATH, SLOTLESS_PATHS
 from llamasup.config.schema import Priority
+from llamasup.dispatch.body import JSON
+from llamasup.dispatch.cache_probes import Progress, demand_for
 from llamasup.dispatch.call import AttemptFailed, Call, Emit, Fault, Reconsider, Reply, Trace
 from llamasup.dispatch.controller import Claim, Controller, Services, WasPutBack
 from llamasup.dispatch.interrupt import Interruptible
@@ -16,6 +19,7 @@ from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child
 from llamasup.llama.faults import GPU_LOST
+from llamasup.policy.demand import MAX_OVERFLOWS, Demand
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase
@@ -24,6 +28,7 @@ from llamasup.policy.waiting import Ticket
 DEFAULT_SLOTS = 4
 
 _EXIT_SECONDS = 1
+_NOTHING_TO_CONTROL = b'{"success":false,"message":"no active completion for this id"}'
 _READY = Standing(State.READY, has_queue=True)
 _BUSY = Standing(State.BUSY, Reason("busy", "other requests are ahead"), has_queue=True)
 
@@ -57,6 +62,8 @@ class LocalServer:
         return str(standing.reason) if standing.state is State.DOWN else None
 
     async def attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
+        if call.path == CONTROL_PATH:
+            return await self._control(self.model(target.partition("/")[2]), call, emit)
         trace, pauser = call.trace, self._services.pauser
         opens_session = trace.priority is Priority.INTERACTIVE and self.controller.catalog.server.device == "gpu"
         try:
@@ -117,6 +124,7 @@ class LocalServer:
         resident = self.controller.scheduler.residents.get(model.name)
         if not resident or resident.phase is not Phase.LOADED:
             self.controller.warmth.on_request_waits(model, call)
+        demand = demand_for(model, call)
         while True:
             ticket = Ticket(
                 model.name,
@@ -126,16 +134,39 @@ class LocalServer:
                 needs_slot=call.path not in SLOTLESS_PATHS,
                 is_batch=call.is_batch,
                 can_restart=not call.body.is_streamed,
+                demand=demand,
             )
             try:
                 with self._claim(ticket, call.trace) as claim:
                     child = await self._granted(ticket, claim, call.trace, review_at)
+                    progress = Progress(child, ticket, self.controller.on_written)
                     try:
-                        return await self._ask(child, call, emit)
+                        reply = await self._ask(child, call, emit, progress.on_output)
                     finally:
                         self.controller.warmth.on_request_ended(child, call)
+                if not (demand and self._must_run_again(call, reply, demand)):
+                    return reply
+                demand.overflows += 1
             except WasPutBack:
-                review_at = inf
+                pass
+            review_at = inf
+
+    def _must_run_again(self, call: Call, reply: Reply, demand: Demand) -> bool:
+        """After an overflow, a request that has sent nothing runs again with more of the cache to itself."""
+        if not reply.has_overflowed:
+            return False
+        runs_again = not call.has_emitted and demand.overflows < MAX_OVERFLOWS
+        fate = "runs again, with fewer beside it" if runs_again else "has failed"
+        text = f"the cache that its slots share overflowed; {call.trace.id} {fate}"
+        self._services.history.record("cache", call.trace.target or "", "overflowed", text, logging.WARNING)
+        return runs_again
+
+    async def _control(self, model: Model, call: Call, emit: Emit) -> Reply:
+        """Takes no place in the queue, where a swap could hold it until the answer that it steers has ended."""
+        child = self.controller.children.get(model.name)
+        if not (child and child.is_well and child.in_flight) or child.frozen.is_running:
+            return Reply(200, {"Content-Type": JSON}, _NOTHING_TO_CONTROL)
+        return await self._ask(child, call, emit, lambda events: None)
 
     @contextmanager
     def _claim(self, ticket: Ticket, trace: Trace) -> Iterator[Claim]:
@@ -147,7 +178,7 @@ class LocalServer:
                 yield claim
                 answered = True
             finally:
-                controller.leave(ticket, answered=answered)
+                controller.leave(ticket, answered=answered, answer_tokens=trace.usage and trace.usage.output)
                 if not ticket.interactive:
                     trace.paused += controller.paused.total(time.monotonic()) - paused_before
 
@@ -178,12 +209,10 @@ class LocalServer:
         reason = self.controller.scheduler.why(ticket, time.monotonic())
         return (reason.code == "paused" and self._services.pauser.why()) or reason
 
-    async def _ask(self, child: Child, call: Call, emit: Emit) -> Reply:
+    async def _ask(self, child: Child, call: Call, emit: Emit, on_output: Callable[[int], None]) -> Reply:
         # A child closes the connection after a stream without saying so.
         headers = child.router.auth | {"Connection": "close"} if call.body.is_streamed else child.router.auth
-        upstream = Upstream(
-            self._services.http, child.url + call.path, headers, call.body.raw, on_output=child.on_output
-        )
+        upstream = Upstream(self._services.http, child.url + call.path, headers, call.body.raw, on_output=on_output)
         try:
             reply = await relay(upstream, call, emit, self._services.timers)
         except AttemptFailed as failure:

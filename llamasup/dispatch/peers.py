@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from math import inf
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
@@ -27,6 +28,7 @@ FORWARD_HEADER = "X-Llamasup-Forward-To"
 PRIORITY_HEADER = "X-Llamasup-Priority"
 TERMS_HEADER = "X-Llamasup-Forward-Terms"
 
+_PROPS_SECONDS = 3
 _STOPPING = "its daemon is stopping"
 _REFUSALS = {401: "it refuses our key; the first line of api_keys_file must be among its keys", 503: _STOPPING}
 
@@ -48,11 +50,13 @@ class ModelNews(msgspec.Struct):
     down_code: str | None = None
     down: str | None = None
     held: str | None = None  # why its background work stands still
+    listed: dict[str, Any] = {}  # the fields that a router's model list has for it
 
 
 class ServerNews(msgspec.Struct):
     down: str | None = None
     models: dict[str, ModelNews] = {}
+    build: str | None = None  # of llama.cpp
 
 
 class Heartbeat(msgspec.Struct):
@@ -136,6 +140,17 @@ class Peer:
                 raise
         await asyncio.sleep(review_at - time.monotonic())  # if its queue was really full, that time has not yet come
         raise Reconsider
+
+    async def props_of(self, target: str) -> dict[str, Any]:
+        """Returns what the peer's /props gives for one of its models, or nothing if it does not answer soon."""
+        if self.health.state is Health.DOWN:
+            return {}
+        asking = self._services.http.get(f"{self.url}/props", params={"model": target}, headers=self.auth)
+        try:
+            async with asyncio.timeout(_PROPS_SECONDS), asking as reply:
+                return msgspec.json.decode(await reply.read(), type=dict[str, Any]) if reply.status == 200 else {}
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return {}
 
     async def keep_beating(self) -> None:
         # A connection of its own, which a peer that is stopping still answers on.

@@ -12,12 +12,14 @@ from llamasup.dispatch.call import AttemptFailed, Call, Emit, Fault, Reply
 from llamasup.dispatch.dialects import dialect_of
 from llamasup.dispatch.timers import Deadline, Timers
 from llamasup.dispatch.usage import read_usage
+from llamasup.llama.faults import is_overflow
 
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
 ERROR_HEADER = "X-Llamasup-Error"
 
 _PASSED_BACK = ("Content-Type", "Retry-After", ERROR_HEADER)
 _KEPT_TAIL_BYTES = 2048
+_PING = b": \r\n"
 
 
 @dataclass(slots=True)
@@ -28,7 +30,7 @@ class Upstream:
     body: bytes
     first_event: float | None = None  # seconds; a plain answer is its own first event
     silence: float | None = None
-    on_output: Callable[[], None] | None = None
+    on_output: Callable[[int], None] = lambda events: None  # gets the number of events that came
 
 
 class Unreachable(AttemptFailed):
@@ -61,7 +63,9 @@ async def relay(upstream: Upstream, call: Call, emit: Emit, timers: Timers) -> R
             async with asking as response:
                 passed = {header: response.headers[header] for header in _PASSED_BACK if header in response.headers}
                 if response.status == 200 and passed.get("Content-Type", "").startswith("text/event-stream"):
-                    return Reply(200, passed, None, await _pass_events(response, upstream, call, emit, deadline))
+                    return await _pass_events(response, passed, upstream, call, emit, deadline)
+                if response.status == 200 and _is_streamed_audio(call, passed):
+                    return await _pass_audio(response, passed, upstream, call, emit, deadline)
                 body = await _read_whole(response)
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {connection_trouble(error)}") from None
@@ -70,9 +74,8 @@ async def relay(upstream: Upstream, call: Call, emit: Emit, timers: Timers) -> R
     except TimeoutError:
         seconds = (upstream.silence if call.has_emitted else upstream.first_event) or 0
         raise AttemptFailed(Fault.BAD_ANSWER, f"dead air: {name} sent nothing for {show_duration(seconds)}") from None
-    if upstream.on_output:
-        upstream.on_output()
     if response.status == 200:
+        upstream.on_output(0)
         call.trace.usage = read_usage(body, body)
     return Reply(response.status, passed, body)
 
@@ -96,19 +99,49 @@ async def _read_whole(response: aiohttp.ClientResponse) -> bytes:
     return b"".join(chunks)
 
 
+def _is_streamed_audio(call: Call, headers: dict[str, str]) -> bool:
+    return call.body.is_streamed and headers.get("Content-Type", "").startswith("audio/")
+
+
+async def _pass_audio(
+    response: aiohttp.ClientResponse,
+    headers: dict[str, str],
+    upstream: Upstream,
+    call: Call,
+    emit: Emit,
+    deadline: Deadline,
+) -> Reply:
+    """Sound has no terminator, so it is whole if its transfer ends in order."""
+    while chunk := await response.content.readany():
+        upstream.on_output(0)
+        call.audio_type = headers["Content-Type"]
+        call.has_emitted = True
+        deadline.allow(None)
+        await emit(chunk)
+        deadline.allow(upstream.silence)
+    return Reply(200, headers, None)
+
+
 async def _pass_events(
-    response: aiohttp.ClientResponse, upstream: Upstream, call: Call, emit: Emit, deadline: Deadline
-) -> bytes | None:
-    """Only whole events go out, so that ours can go between them. Returns the last ones if they report an error."""
+    response: aiohttp.ClientResponse,
+    headers: dict[str, str],
+    upstream: Upstream,
+    call: Call,
+    emit: Emit,
+    deadline: Deadline,
+) -> Reply:
+    """Only whole events go out, so that ours can go between them."""
     dialect = dialect_of(call.path)
     first = last = partial = b""
     while chunk := await _next_chunk(response):
-        if upstream.on_output:
-            upstream.on_output()
+        if chunk.strip(_PING):  # llama.cpp 1.0 goes on pinging from another thread while its decoding is stuck
+            upstream.on_output(chunk.count(b"data:"))
         events, partial = _split_events(partial + chunk)
         if not events or not (first or b"data:" in events):
             continue  # a provider's own keep-alives are no answer
         if not first:
+            if overflow := _overflow_in(events):
+                return overflow
             first, call.has_emitted = events, True
             call.trace.first_token = time.monotonic() - call.trace.arrived
         last = last[-_KEPT_TAIL_BYTES:] + events
@@ -123,10 +156,19 @@ async def _pass_events(
         await emit(partial.rstrip() + b"\n\n")
     call.trace.usage = read_usage(first, last)
     if dialect.has_failed(last):
-        return last
+        return Reply(200, headers, None, last)
     if not dialect.has_ended(last):
         raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer")
-    return None
+    return Reply(200, headers, None)
+
+
+def _overflow_in(first_events: bytes) -> Reply | None:
+    """Returns an overflow that came before any output as the plain error that it is, so that it can be run again."""
+    data = first_events.partition(b"data:")[2].partition(b"\n")[0].strip()
+    if not is_overflow(data):
+        return None
+    body = data if data.startswith(b'{"error"') else b'{"error":%b}' % data
+    return Reply(500, {"Content-Type": "application/json; charset=utf-8"}, body)
 
 
 async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:

@@ -142,6 +142,8 @@ class RemoteServer:
                 self._services.history.record("key", self.name, "rejected", text, logging.ERROR)
             key.is_rejected = True
             raise AttemptFailed(Fault.KEY_REFUSED, f"{self.name}: {text}")
+        if reply.has_overflowed and reply.body:  # another llama.cpp, whose other clients we cannot hold back
+            raise AttemptFailed(Fault.UNAVAILABLE, f"the shared cache of {self.name} overflowed", reply=reply)
         if 300 <= reply.status < 400:
             raise AttemptFailed(Fault.BAD_ANSWER, f"{self.name} redirects ({reply.status}); correct its url")
         return reply

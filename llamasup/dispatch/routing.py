@@ -123,14 +123,13 @@ def _default_pool(config: Config, path: str) -> str:
 
 def _on_own_port(fleet: Fleet, server: str, name: str, path: str) -> str:
     config = fleet.settings.config
-    if server not in fleet.local:
-        raise Refusal(Code.NO_TARGET, f"{server} was taken out of the config.")
+    local = fleet.own_server(server)
     if not name:
         targets = config.pools[_default_pool(config, path)].targets
         name = next((target for target in targets if target.startswith(f"{server}/")), targets[0])
-    if name not in fleet.local[server].controller.catalog.by_any_name:
+    if name not in local.controller.catalog.by_any_name:
         name = name.removeprefix(f"{server}/")
-    return f"{server}/{fleet.local[server].model(name).name}"
+    return f"{server}/{local.model(name).name}"
 
 
 def _not_found(fleet: Fleet, name: str) -> Refusal:

@@ -16,6 +16,7 @@ from llamasup.dispatch.guard import Holdings
 from llamasup.dispatch.local import LocalServer
 from llamasup.dispatch.peers import Heartbeat, ModelNews, Peer, ServerNews
 from llamasup.dispatch.remote import RemoteServer
+from llamasup.dispatch.router_fields import listed_fields
 from llamasup.errors import Code
 from llamasup.llama.catalog import Model
 from llamasup.policy.pools import Standing, State
@@ -37,8 +38,9 @@ def heartbeat(fleet: Fleet) -> Heartbeat:
 def server_news(fleet: Fleet, name: str) -> ServerNews:
     """Of a server of ours as it is, and of a peer's as it was last heard of."""
     if server := fleet.local.get(name):
-        models = server.controller.catalog.models.values()
-        return ServerNews(server.controller.routers.down, {m.name: _model_news(fleet, server, m) for m in models})
+        catalog = server.controller.catalog
+        models = {name: _model_news(fleet, server, model) for name, model in catalog.models.items()}
+        return ServerNews(server.controller.routers.down, models, catalog.build.name)
     peer = fleet.peer_with(name)
     return peer.news.servers.get(name, ServerNews()) if peer and peer.news else ServerNews()
 
@@ -105,6 +107,7 @@ def _model_news(fleet: Fleet, server: LocalServer, model: Model) -> ModelNews:
         down.code if down else None,
         down.text if down else None,
         held.text if held else None,
+        listed_fields(controller, model),
     )
 
 
@@ -148,6 +151,8 @@ def _server(fleet: Fleet, name: str, holdings: Holdings | None, now: float) -> J
         "device": server.device,
         "port": server.port,
         "standby_for": server.standby_for,
+        "build": news.build,
+        "build_warning": local.controller.build_warning if local else None,
         "state": "down" if down else "degraded" if is_degraded else "up",
         "reason": down,
         "waiting": len(local.controller.scheduler.waiting) if local else None,
@@ -226,11 +231,15 @@ def _resident(controller: Controller, name: str, holdings: Holdings | None) -> J
         notes.append(f"the driver moved {show_size(usage.gtt_bytes)} of it to system RAM (GTT), so it is slow")
     if child.context_length and child.context_length < (child.model.context_length or 0):
         notes.append(f"context trimmed from {child.model.context_length} to {child.context_length} to fit")
+    if resident.is_off_device:
+        notes.append("runs from system RAM")
     if verdict and verdict.fit is Fit.SPILLS:
         notes.append(verdict.text)
+    cache = resident.cache
     return {
         "pid": child.process and child.process.pid,
         "running": len(resident.leases),
+        "shared_cache": cache and {"tokens": cache.size.tokens, "reserved_tokens": cache.reserved_tokens},
         "frozen": child.frozen.is_running,
         "memory_bytes": usage.bytes if usage else resident.need_bytes,
         "spilled": is_spilled,

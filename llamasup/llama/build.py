@@ -6,13 +6,16 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from llamasup.config.units import MIB
 from llamasup.errors import LlamasupError
+from llamasup.llama.environment import without_config_ini
 from llamasup.llama.options import Option, OptionTable, parse_help
+from llamasup.llama.probe_model import CONTEXT_TOKENS, probe_model
 
 PROBE_SECONDS = 60
 MAX_KEY_PROBES = 32
@@ -23,6 +26,9 @@ _PRESET_OPTIONS = (
     Option(("--load-on-startup",), preset_only=True),
     Option(("--stop-timeout",), hint="N", preset_only=True),
 )
+_SUBCOMMAND = re.compile(r"^\s+serve\s", re.MULTILINE)
+_VERSION = re.compile(r"^version: (.{1,80})", re.MULTILINE)
+MEMORY_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)  # a device, and MiB of weights, context, compute
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 
 
@@ -32,6 +38,11 @@ class Device:
     description: str
     total_bytes: int
     free_bytes: int
+    is_default: bool = True  # whether a model goes to it when its preset names no `device`
+
+    @property
+    def back_end(self) -> str:
+        return self.name.rstrip("0123456789")
 
 
 def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
@@ -61,11 +72,85 @@ class Build:
     options: OptionTable
     _probed_keys: set[str] = field(default_factory=set)
     _accepted_arguments: set[tuple[str, ...]] = field(default_factory=set)
+    name: str = "unknown"  # its version as it prints it, for people to read
+    is_unified: bool = False  # the `llama` program, which has the others as subcommands
+    _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # by the names that are listed
+
+    @property
+    def server_command(self) -> list[str]:
+        return [str(self.binary), "serve"] if self.is_unified else [str(self.binary)]
+
+    @property
+    def fit_command(self) -> list[str] | None:
+        if self.is_unified:
+            return [str(self.binary), "fit-params"]
+        tool = self.sibling("llama-fit-params")
+        return [str(tool)] if tool else None
+
+    @property
+    def launch_env(self) -> dict[str, str]:
+        return without_config_ini(self.env)
+
+    @cached_property
+    def fit_options(self) -> OptionTable:
+        return parse_help(self.run_fit(["--help"]))
+
+    def run_fit(self, arguments: Sequence[str]) -> str:
+        """Returns what llama-fit-params prints, which is nothing if the build lacks it."""
+        command = self.fit_command
+        return run_tool([*command, *arguments], self.launch_env).stdout if command else ""
+
+    @cached_property
+    def fit_gives_each_slot_a_context(self) -> bool:
+        """Whether --fit multiplies the trained context by the slots of a divided cache, as it does since 1.0."""
+        with probe_model() as model:
+            fitted = self.run_fit(["--model", str(model), "--parallel", "2", "--device", "none"])
+        return f"-c {2 * CONTEXT_TOKENS} " in fitted
+
+    @cached_property
+    def system_info(self) -> str:
+        """Is the line in which it names the processor's features that it uses."""
+        with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
+            found = re.search(r"system_info: (.*)", self._start_doomed_router(["--verbose"], folder))
+        return found[1] if found else ""
+
+    @cached_property
+    def reads_config_ini(self) -> bool:
+        """Whether it stumbles over a config.ini that holds a bad value."""
+        with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
+            file = Path(folder, "llama.cpp", "config.ini")
+            file.parent.mkdir()
+            file.write_text("[*]\nctx-size = many\n", encoding="utf-8")
+            result = run_tool([*self.server_command, "--version"], {**self.env, "XDG_CONFIG_HOME": folder})
+        return result.returncode != 0
 
     def list_gpus(self) -> list[Device]:
-        output = run_tool([self.binary, "--list-devices"], self.env).stdout
-        devices = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(output)]
-        return [device for device in devices if device.total_bytes and device.name not in ("BLAS", "CPU")]
+        """Returns all that it lists, of which a model uses only those that are `is_default`."""
+        output = run_tool([*self.server_command, "--list-devices"], self.launch_env).stdout
+        listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(output)]
+        devices = [device for device in listed if device.total_bytes and device.name not in ("BLAS", "CPU")]
+        if len(devices) < 2:
+            return devices
+        defaults = self._ask_for_default_devices(devices) or _each_card_once(devices)
+        return [replace(device, is_default=device.name in defaults) for device in devices]
+
+    def _ask_for_default_devices(self, devices: list[Device]) -> set[str]:
+        """The loader skips a card that an earlier back end has, and an integrated GPU beside a discrete one."""
+        names = tuple(device.name for device in devices)
+        if not self._default_devices.get(names):
+            self._default_devices[names] = self._places_of_a_model() & set(names)
+        return self._default_devices[names]
+
+    def can_load_a_model(self) -> bool:
+        """Tells whether it has a back end that works, as far as llama-fit-params can be asked."""
+        return "fit-print" not in self.fit_options or bool(self._places_of_a_model())
+
+    def _places_of_a_model(self) -> set[str]:
+        """Returns the devices, and `Host`, that it spreads a model over."""
+        if "fit-print" not in self.fit_options:
+            return set()
+        with probe_model() as model:
+            return {row[0] for row in MEMORY_ROW.findall(self.run_fit(["--model", str(model), "--fit-print", "on"]))}
 
     def sibling(self, name: str) -> Path | None:
         """Another program of the same build."""
@@ -85,25 +170,29 @@ class Build:
         return bool(self.complaint_about_presets("[probe]\nno-such-key = 1\n"))
 
     def complaint_about_presets(self, text: str) -> str | None:
-        """Has a router read this preset file. It then fails to bind an impossible socket, and exits."""
+        """Returns why a router refuses this preset file, if it does."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
             file = Path(folder, "presets.ini")
             file.write_text(text, encoding="utf-8")
-            command = [str(self.binary), "--models-preset", str(file), "--host", f"{folder}/none/x.sock"]
-            for _ in range(_PROBE_TRIES):  # llama.cpp sometimes exits before its log is written out
-                result = run_tool(command, {**self.env, "LLAMA_CACHE": folder})
-                output = result.stdout + result.stderr
-                if complaint := re.search(r"failed to initialize router models: (.*)", output):
-                    return complaint[1]
-                if "couldn't bind" in output:
-                    break
-        return None
+            output = self._start_doomed_router(["--models-preset", str(file)], folder)
+        complaint = re.search(r"failed to initialize router models: (.*)", output)
+        return complaint[1] if complaint else None
+
+    def _start_doomed_router(self, arguments: Sequence[str], folder: str) -> str:
+        """Returns the output of a router that starts up, fails to bind an impossible socket, and exits."""
+        command = [*self.server_command, *arguments, "--host", f"{folder}/none/x.sock"]
+        for _ in range(_PROBE_TRIES):  # llama.cpp sometimes exits before its log is written out
+            result = run_tool(command, {**self.launch_env, "LLAMA_CACHE": folder})
+            output = result.stdout + result.stderr
+            if "failed to initialize router models" in output or "couldn't bind" in output:
+                break
+        return output
 
     def complaint_about_arguments(self, arguments: Sequence[str]) -> tuple[str, str] | None:
         """The first flag whose value is refused, and why. Arguments are read in order, up to --version."""
         if tuple(arguments) in self._accepted_arguments:
             return None
-        result = run_tool([self.binary, *arguments, "--version"], self.env)
+        result = run_tool([*self.server_command, *arguments, "--version"], self.launch_env)
         if complaint := re.search(r'error while handling argument "(.*?)": (?:error: )?(.*)', result.stderr):
             return complaint[1], complaint[2]
         self._accepted_arguments.add(tuple(arguments))
@@ -111,7 +200,10 @@ class Build:
 
 
 def find_build(program: str, env: Mapping[str, str]) -> Build:
+    """`program` is llama-server, or the unified `llama`, which also stands in for a llama-server that PATH lacks."""
     found = shutil.which(program, path=env.get("PATH"))
+    if not found and program == "llama-server":
+        found = shutil.which("llama", path=env.get("PATH"))
     if not found:
         where = "is not an executable file" if "/" in program else "is not on PATH"
         raise LlamasupError(f"{program} {where}. Install llama.cpp, or set llama_server to its llama-server.")
@@ -119,15 +211,38 @@ def find_build(program: str, env: Mapping[str, str]) -> Build:
     return _probe(Path(found).absolute(), f"{stat.st_size}-{stat.st_mtime_ns}", tuple(sorted(env.items())))
 
 
+def _each_card_once(devices: list[Device]) -> set[str]:
+    """Guesses, for a build that cannot be asked, that cards of one name under two back ends are the same cards."""
+    first_back_end: dict[str, str] = {}
+    for device in devices:
+        first_back_end.setdefault(_card_name(device), device.back_end)
+    return {device.name for device in devices if first_back_end[_card_name(device)] == device.back_end}
+
+
+def _card_name(device: Device) -> str:
+    return device.description.partition(" (")[0]  # Mesa adds its driver's name in brackets
+
+
 @lru_cache(maxsize=16)
-def _probe(binary: Path, stamp: str, env: tuple[tuple[str, str], ...]) -> Build:
-    result = run_tool([binary, "--help"], dict(env))
-    if result.returncode != 0:
-        last_words = (result.stderr.strip() or f"exit status {result.returncode}").splitlines()[-1]
-        raise LlamasupError(f"{binary} does not run: {last_words}")
-    options = parse_help(result.stdout)
+def _probe(binary: Path, stamp: str, variables: tuple[tuple[str, str], ...]) -> Build:
+    env = dict(variables)
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        asking_version = pool.submit(run_tool, [binary, "--version"], without_config_ini(env))
+        help_text = _help_of([binary], env)
+    is_unified = bool(_SUBCOMMAND.search(help_text)) and "models-preset" not in help_text
+    options = parse_help(_help_of([binary, "serve"], env) if is_unified else help_text)
     if missing := [name for name in _ROUTER_OPTIONS if name not in options]:
         raise LlamasupError(f"{binary} has no router mode (no --{missing[0]}). Install a newer llama.cpp.")
     for option in _PRESET_OPTIONS:
         options.add(option)
-    return Build(binary, stamp, dict(env), options)
+    printed = asking_version.result()
+    version = _VERSION.search(printed.stdout + printed.stderr)
+    return Build(binary, stamp, env, options, name=version[1].strip() if version else "unknown", is_unified=is_unified)
+
+
+def _help_of(command: Sequence[str | Path], env: Mapping[str, str]) -> str:
+    result = run_tool([*command, "--help"], without_config_ini(env))
+    if result.returncode != 0:
+        last_words = (result.stderr.strip() or f"exit status {result.returncode}").splitlines()[-1]
+        raise LlamasupError(f"{command[0]} does not run: {last_words}")
+    return result.stdout

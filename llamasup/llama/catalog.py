@@ -7,15 +7,17 @@ from pathlib import Path
 
 from llamasup.config.loader import Settings
 from llamasup.config.schema import OwnedServer
-from llamasup.config.units import GIB, MIB
-from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
+from llamasup.config.units import GIB
+from llamasup.errors import ConfigError, LlamasupError, Problem
 from llamasup.llama.build import Build, find_build
+from llamasup.llama.config_ini import read_defaults
+from llamasup.llama.context import Context, context_of
 from llamasup.llama.environment import server_environment
 from llamasup.llama.gguf_header import Header, read_header
 from llamasup.llama.options import Values
-from llamasup.llama.presets import RESERVED, Preset, PresetFile, read_presets
+from llamasup.llama.presets import Preset, PresetFile, read_presets
 from llamasup.llama.scoped_cache import ScopedCache
-from llamasup.llama.values import read_value
+from llamasup.llama.server_options import read_server_options
 from llamasup.llama.weights import Weights, find_weights
 
 DEFAULT_VRAM_RESERVE = GIB
@@ -28,6 +30,7 @@ class Model:
     fingerprint: str  # changes with anything that would change the running child
     unavailable: str | None
     header: Header
+    context: Context = field(default_factory=Context)
 
     @property
     def name(self) -> str:
@@ -38,19 +41,17 @@ class Model:
         return self.weights.options
 
     @property
+    def takes_media(self) -> bool:
+        return "mmproj" in self.options
+
+    @property
     def shares_context(self) -> bool:
-        """Whether all slots draw on one cache, as they do unless `parallel` is set."""
-        return self.options.get("kv-unified") == "true" or not self.options.get("parallel", "").isdigit()
+        return self.context.is_shared
 
     @property
     def context_length(self) -> int | None:
-        """What one request will have, unless --fit trims it. Setting `parallel` divides the context."""
-        size, slots = (
-            int(n) if n.isdigit() else 0 for n in (self.options.get(k, "") for k in ("ctx-size", "parallel"))
-        )
-        trained = self.header.context_length
-        share = (size or trained) // (slots if slots and self.options.get("kv-unified") != "true" else 1)
-        return min(share, trained or share) or None
+        """Is what one request will have, unless --fit trims it."""
+        return self.context.request_tokens or None
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,12 @@ def read_catalog(settings: Settings, name: str) -> Catalog:
     except LlamasupError as error:
         keys = ["servers", name, "llama_server"] if server.llama_server else ["llama_server"]
         raise ConfigError([settings.document.problem(keys, str(error))]) from None
-    under, over = _server_options(settings, name, build)
+    defaults = read_defaults(build)
+    own = read_server_options(settings, name, build, _reserve_bytes(server))
     cache = ScopedCache(server.hf_cache or config.state_dir / "hf" / name)
-    file = read_presets(server.presets, build, under, over)
-    return Catalog(name, server, build, cache, resolve_models(file, build, config.hub_cache, cache), file.problems)
+    file = read_presets(server.presets, build, defaults.options | own.under, own.over)
+    models = resolve_models(file, build, config.hub_cache, cache)
+    return Catalog(name, server, build, cache, models, [*defaults.problems, *own.problems, *file.problems])
 
 
 def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
@@ -121,8 +124,9 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         file.problems += missing
         reasons = [f"{file.path.name}:{problem.line}: {problem.message}" for problem in preset.errors]
         unavailable = "; ".join([*reasons, *weights.missing.values()]) or None
-        header = Header() if unavailable else read_header(Path(weights.options["model"]))
-        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header)
+        header = Header() if unavailable else read_header(Path(weights.source_options["model"]))
+        context = context_of(weights.options, header.context_length, build)
+        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
 
@@ -148,31 +152,3 @@ def _fingerprint(weights: Weights, build: Build) -> str:
     files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
     facts = (sorted(weights.options.items()), files, str(build.binary), build.stamp, sorted(build.env.items()))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-
-
-def _server_options(settings: Settings, name: str, build: Build) -> tuple[Values, Values]:
-    """What a server's `env` puts under every preset and its `args` put over, in llama.cpp's order of precedence."""
-    server, table = settings.own_servers[name], build.options
-    under: Values = {}
-    over: Values = {}
-    given = [(under, "env", key, value) for key, value in server.env.items() if key.startswith("LLAMA_ARG_")]
-    words = list(server.args)
-    while words:
-        key = words.pop(0).lstrip("-").replace("_", "-")
-        takes_value = key in table and not table[key].is_flag
-        given.append((over, "args", key, words.pop(0) if takes_value and words else ""))
-    for values, setting, key, text in given:
-        try:
-            if key not in table:
-                raise ValueError(f"this llama-server has no such option.{did_you_mean(key, table)}")
-            if table[key].name in RESERVED | {"model", "hf-repo", "alias"}:
-                raise ValueError("llamasup or the presets set this; remove it")
-            folder = settings.document.path.parent
-            values[table[key].name] = read_value(table[key], text, negated=table.negates(key), folder=folder)
-        except ValueError as error:
-            raise ConfigError([settings.document.problem(["servers", name, setting], f"{key}: {error}")]) from None
-    if "fit-target" in table:
-        over["fit-target"] = str(_reserve_bytes(server) // MIB)
-    if server.device == "cpu":
-        over |= {table.canonical("device"): "none", table.canonical("ngl"): "0"}
-    return under, over

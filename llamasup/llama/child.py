@@ -15,6 +15,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.catalog import Model
 from llamasup.llama.router import CONTROL_SECONDS, Router, RouterError
 from llamasup.policy.liveness import Sign, StallMeter
+from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.stopwatch import Stopwatch
 from llamasup.system.processes import Process
 
@@ -25,6 +26,14 @@ _FREEZE_SECONDS = 1
 
 class ChildError(LlamasupError):
     """The model failed to load, or stopped working."""
+
+
+class ChildRefusal(LlamasupError):
+    """A call of our own got no good answer. Its text never holds that answer, which may quote a prompt."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        super().__init__(text)
+        self.status = status
 
 
 def context_in(props: dict[str, Any]) -> int | None:
@@ -38,13 +47,16 @@ class Child:
         self.process: Process | None = None
         self.url = ""
         self.props: dict[str, Any] = {}
+        self.listed: dict[str, Any] = {}  # its own entry in a model list
+        self.missing_routes: set[str] = set()
         self.in_flight = 0
+        self.requests = 0  # that it has been given
         self.has_spoken = False  # since `watch` last looked
         self.is_condemned = False
         self.frozen = Stopwatch()
         self._spawning = asyncio.create_task(self._spawn())
         router.tenants.add(model.name)
-        router.log.on_spawn(model.name)
+        router.log.on_spawn(model.name, router.ids.get(model.name))
 
     @property
     def slots(self) -> int:
@@ -53,6 +65,20 @@ class Child:
     @property
     def context_length(self) -> int | None:
         return context_in(self.props)
+
+    @property
+    def shared_cache(self) -> CacheSize | None:
+        """Is the size of the cache that its slots draw on, unless each slot could fill its context at once."""
+        context = self.context_length
+        if not context or not self.model.shares_context:
+            return None
+        planned = self.model.context
+        tokens = context if planned.is_left_to_fit else max(planned.cache_tokens, context)
+        return CacheSize(tokens, context) if tokens < context * self.slots else None
+
+    @property
+    def may_sleep(self) -> bool:
+        return "sleep-idle-seconds" in self.model.options
 
     @property
     def is_well(self) -> bool:
@@ -93,6 +119,8 @@ class Child:
                 raise ChildError(await self._last_words())
             if elapsed > load_timeout:
                 raise ChildError(f"still loading after {show_duration(load_timeout)}; raise load_timeout if need be")
+        models = await self.get("/v1/models") or {}
+        self.listed = next(iter(models.get("data", ())), {})
         self.props = props
         self.router.log.on_loaded(self.model.name)
 
@@ -105,8 +133,8 @@ class Child:
             if has_spoken or not self.in_flight or self.frozen.is_running:
                 meter.on_sign(Sign.ALIVE, self._clock())
                 continue
-            # /slots goes through the loop that decodes, where /health is answered by a thread of its own.
-            answered = await self.get("/slots", meter.period) is not None
+            # This route waits for the loop that decodes. /health never does, and since llama.cpp 1.0 nor does /slots.
+            answered = await self.get("/lora-adapters", meter.period) is not None
             before, effort = effort, self.process.effort()
             if answered or self.has_spoken or self.frozen.is_running:
                 sign = Sign.ALIVE
@@ -134,6 +162,24 @@ class Child:
             async with self.router.http.get(self.url + path, headers=self.router.auth, timeout=timeout) as reply:
                 return await reply.json(content_type=None) if reply.status == 200 else None
         return None
+
+    async def post(self, path: str, body: bytes | None = None) -> Any:
+        return await self.call("POST", path, body)
+
+    async def call(self, method: str, path: str, body: bytes | None = None) -> Any:
+        """Returns the JSON of the answer, or raises ChildRefusal. The caller sets the deadline."""
+        headers = self.router.auth | {"Content-Type": "application/json", "Connection": "close"}
+        try:
+            async with self.router.http.request(method, self.url + path, data=body, headers=headers) as reply:
+                if reply.status != 200:
+                    raise ChildRefusal(f"llama.cpp answered {path} with {reply.status}", reply.status)
+                return await reply.json(content_type=None)
+        except (aiohttp.ClientError, ValueError) as error:
+            raise ChildRefusal(f"llama.cpp did not answer {path} ({type(error).__name__})") from None
+
+    async def is_asleep(self) -> bool:
+        """After `sleep-idle-seconds` a child has no slots, and asking for them would load its model again."""
+        return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
 
     def freeze(self) -> None:
         if self.process and not self.frozen.is_running:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build, Device
 from llamasup.llama.options import Values
-from llamasup.system.amdgpu import AmdCard, amd_cards
+from llamasup.system.amdgpu import amd_cards
 from llamasup.system.memory import Ram, Reading, Sensor, Usage
 from llamasup.system.nvidia import nvidia_cards
 
@@ -20,11 +20,7 @@ class Listed:
     name: str
 
     def read(self) -> Reading:
-        with suppress(LlamasupError):
-            for device in self.build.list_gpus():
-                if device.name == self.name:
-                    return Reading(device.total_bytes, device.free_bytes)
-        raise OSError(f"llama-server no longer lists {self.name}")
+        return _read_listed([self])[0]
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         return {}
@@ -36,6 +32,7 @@ class Memory:
 
     devices: tuple[Device, ...] = ()
     sensors: tuple[Sensor, ...] = (Ram(),)
+    others: tuple[tuple[Device, Sensor], ...] = ()  # which llama.cpp uses only for a preset that names them
 
     @property
     def description(self) -> str:
@@ -51,13 +48,16 @@ class Memory:
     def used_by(self, options: Values) -> "Memory":
         pairs = list(zip(self.devices, self.sensors, strict=False))
         if "device" in options:
-            pairs = [pair for pair in pairs if pair[0].name in map(str.strip, options["device"].split(","))]
+            by_name = {device.name: (device, sensor) for device, sensor in (*pairs, *self.others)}
+            names = (name.strip() for name in options["device"].split(","))
+            pairs = [by_name[name] for name in names if name in by_name]
         if options.get("split-mode") == "none" and (main := options.get("main-gpu", "0")).isdigit():
             pairs = pairs[int(main) : int(main) + 1]
         return Memory(tuple(device for device, _ in pairs), tuple(sensor for _, sensor in pairs)) if pairs else Memory()
 
     def read(self) -> Reading:
-        readings = [sensor.read() for sensor in self.sensors]
+        listed = [sensor for sensor in self.sensors if isinstance(sensor, Listed)]
+        readings = [sensor.read() for sensor in self.sensors if sensor not in listed] + _read_listed(listed)
         total, free = sum(r.total_bytes for r in readings), sum(r.free_bytes for r in readings)
         return Reading(total, free, any(reading.suspended for reading in readings))
 
@@ -73,7 +73,23 @@ class Memory:
 
 def find_gpus(build: Build) -> Memory:
     devices = build.list_gpus()
-    return Memory(tuple(devices), tuple(_sensor_for(d, devices, build) for d in devices)) if devices else Memory()
+    pairs = [(device, _sensor_for(device, devices, build)) for device in devices]
+    used = [(device, sensor) for device, sensor in pairs if device.is_default]
+    others = tuple((device, sensor) for device, sensor in pairs if not device.is_default)
+    if not used:
+        return Memory()
+    return Memory(tuple(device for device, _ in used), tuple(sensor for _, sensor in used), others)
+
+
+def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
+    """Reads them all from one listing, since each starts a process that opens every card."""
+    devices: dict[str, Device] = {}
+    with suppress(LlamasupError):
+        devices = {device.name: device for device in sensors[0].build.list_gpus()} if sensors else {}
+    for sensor in sensors:
+        if sensor.name not in devices:
+            raise OSError(f"llama-server no longer lists {sensor.name}")
+    return [Reading(devices[sensor.name].total_bytes, devices[sensor.name].free_bytes) for sensor in sensors]
 
 
 def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
@@ -81,19 +97,31 @@ def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
 
     An APU matches nothing, since llama.cpp counts its GTT too, and so its use of GTT is never taken for a spill.
     """
-    twins = [
-        other for other in devices if (other.description, other.total_bytes) == (device.description, device.total_bytes)
-    ]
+    beside = [other for other in devices if other.back_end == device.back_end]
     cards: Sequence[Sensor]
-    if device.name.startswith("CUDA") or "NVIDIA" in device.description:
+    if _is_nvidia(device):
+        # Not by size: CUDA's total leaves out what the driver reserves, which differs between equal cards.
+        twins = [other for other in beside if other.description == device.description]
         cards = [card for card in nvidia_cards() if card.name == device.description]
     else:
-        cards = [card for card in amd_cards() if _has_size(card, device.total_bytes)]
-    return cards[twins.index(device)] if len(cards) == len(twins) else Listed(build, device.name)
+        twins = [o for o in beside if not _is_nvidia(o) and _is_about(o.total_bytes, device.total_bytes)]
+        cards = [card for card in amd_cards() if _is_about(_total_bytes(card), device.total_bytes)]
+    card = cards[twins.index(device)] if len(cards) == len(twins) else None
+    # NVML knows a DGX Spark's GPU by name, and cannot read its memory.
+    return card if card and _total_bytes(card) else Listed(build, device.name)
 
 
-def _has_size(card: AmdCard, total_bytes: int) -> bool:
+def _is_nvidia(device: Device) -> bool:
+    return device.back_end == "CUDA" or "NVIDIA" in device.description
+
+
+def _is_about(size_bytes: int, other_bytes: int) -> bool:
+    return abs(size_bytes - other_bytes) < 0.01 * other_bytes
+
+
+def _total_bytes(card: Sensor) -> int:
+    """Returns zero for a card that cannot be read."""
     try:
-        return abs(card.read().total_bytes - total_bytes) < 0.01 * total_bytes
+        return card.read().total_bytes
     except OSError:
-        return False
+        return 0

@@ -24,6 +24,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 from llamasup.config.units import GIB, show_size
 from llamasup.errors import LlamasupError
 from llamasup.llama import hub
+from llamasup.system.big_files import drop_from_page_cache
 
 SPARE_BYTES = GIB
 TRIES_WITHOUT_PROGRESS = 3
@@ -50,13 +51,12 @@ class RemoteFile:
 
 
 def look_up(reference: hub.Reference) -> list[RemoteFile]:
-    """The shards that the reference means, and its projector."""
+    """The shards that the reference means, with its projector and its draft."""
     try:
         names = hf.list_repo_files(reference.repository)
-        if not (chosen := reference.choose(names)):
+        if not (chosen := reference.choose_all(names)):
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
             raise LlamasupError(f"it has {tags}")
-        chosen += filter(None, [reference.choose_mmproj(names, chosen[0])])
         return [_describe(reference.repository, name) for name in chosen]
     except Exception as error:  # the library changes its HTTP client, and with it the classes of network errors
         raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
@@ -82,6 +82,7 @@ def download(file: RemoteFile, cache: Path) -> None:
                 if not file.blob(cache).exists():
                     _fill(partial, file)
                     _verify(partial, file)
+                    drop_from_page_cache(partial)
                     file.partial(cache).replace(file.blob(cache))
         hf.hf_hub_download(file.repository, file.name, cache_dir=cache)
     except Exception as error:

@@ -3,8 +3,14 @@
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from llamasup.config.schema import OwnedServer
+
+SYSTEM_CONFIG_INI = Path("/etc/llama.cpp/config.ini")
+MODEL_VARIABLES = tuple(
+    f"LLAMA_ARG_{name}" for name in ("MODEL", "MODEL_URL", "HF_REPO", "HF_FILE", "DOCKER_REPO", "MMPROJ", "MMPROJ_URL")
+)
 
 _BASICS = {"PATH", "HOME", "USER", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"}
 _TUNING = re.compile(r"(LC|GGML|CUDA|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|AMD|RADV|MESA|VK|OMP|GOMP|MKL|ONEAPI|SYCL|ZES)_")
@@ -23,3 +29,15 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
 
 def server_environment(server: OwnedServer) -> dict[str, str]:
     return clean_environment() | server.env | (_NO_GPU if server.device == "cpu" else {})
+
+
+def user_config_folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get("XDG_CONFIG_HOME") or Path(env.get("HOME") or "/nonexistent", ".config"))
+
+
+def without_config_ini(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the environment in which llama.cpp misses the user's config.ini, and takes no model from the system's."""
+    # Vulkan's loader looks in XDG_CONFIG_DIRS too, so it still finds a driver that the user has set up.
+    searched = f"{user_config_folder(env)}:{env.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
+    no_model = dict.fromkeys(MODEL_VARIABLES, "") if os.path.lexists(SYSTEM_CONFIG_INI) else {}
+    return {**env, **no_model, "XDG_CONFIG_HOME": "/nonexistent", "XDG_CONFIG_DIRS": searched}

@@ -1,108 +1,180 @@
 """Asks llama.cpp how much memory a preset needs."""
 
-import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from dataclasses import replace
 from pathlib import Path
 
 from llamasup.config.units import MIB
 from llamasup.errors import LlamasupError
-from llamasup.llama.build import Build, run_tool
+from llamasup.llama.build import MEMORY_ROW, Build
+from llamasup.llama.context import Context, context_of, is_fitted
+from llamasup.llama.gguf_header import read_header
 from llamasup.llama.hub import shards_of
-from llamasup.llama.options import OptionTable, Values, parse_help
+from llamasup.llama.options import Values
 from llamasup.policy.vram import Estimate, Footprint
+from llamasup.policy.warm import CacheKind
 
-DEFAULT_FIT_CONTEXT = "4096"
+FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tensor-split")
 
-_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
+_CONTEXT_STEP = 1024
+_UNKNOWN_TRAINED_TOKENS = 256 * 1024
+_MOST_LAYERS = 128
 # All else either leaves memory alone or is refused by llama-fit-params.
 _AFFECT_MEMORY = (
-    *("model", "ctx-size", "batch-size", "ubatch-size", "parallel", "flash-attn", "swa-full", "cache-type-k"),
-    *("cache-type-v", "kv-offload", "ngl", "device", "split-mode", "tensor-split", "main-gpu", "override-tensor"),
-    *("cpu-moe", "n-cpu-moe", "op-offload", "override-kv"),
+    *("model", "shard", "ctx-size", "batch-size", "ubatch-size", "parallel", "flash-attn", "swa-full", "cache-type-k"),
+    *("cache-type-v", "kv-offload", "ngl", "device", "split-mode", "main-gpu", "op-offload", "override-kv"),
+    *("moe-cache-mib", "load-mode", "lazy-mode", *FIXES_PLACEMENT),
 )
-FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "tensor-split")
+# A draft model runs with the main model's values of the first, and with options of its own for the second.
+_DRAFT_INHERITS = ("batch-size", "ubatch-size", "parallel", "kv-unified", "flash-attn", "kv-offload", "device")
+_DRAFT_OWN = {
+    "model-draft": "model",
+    "ctx-size-draft": "ctx-size",
+    "cache-type-k-draft": "cache-type-k",
+    "cache-type-v-draft": "cache-type-v",
+    "ngld": "ngl",
+    "device-draft": "device",
+    "override-tensor-draft": "override-tensor",
+    "cpu-moe-draft": "cpu-moe",
+    "n-cpu-moe-draft": "n-cpu-moe",
+    "spec-draft-n-ubatch": "ubatch-size",
+}
 
 
 def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
-    table = build.options
-    extra = _side_files_bytes(table, options, on_gpu=on_gpu)
-    fits = "fit" in table and options.get("fit", "on") not in ("off", "false", "0", "disabled")
-    layers = options.get(table.canonical("ngl"), "auto")
-    may_spill = on_gpu and fits and layers in ("auto", "-1") and not options.keys() & FIXES_PLACEMENT
-    asked = _ask(build, options, extra, on_gpu=on_gpu)
+    context = _context(build, options)
+    layers = options.get(build.options.canonical("ngl"), "auto")
+    is_placed = bool(options.keys() & FIXES_PLACEMENT)
+    may_spill = on_gpu and is_fitted(options, build) and layers in ("auto", "-1") and not is_placed
+    asked = _footprint(build, options, context.cache_tokens, on_gpu=on_gpu)
     if asked is None:
         # Without the layer count, a partial offload's share is unknown, and a guess could refuse a model that fits.
-        is_partial = on_gpu and (bool(options.keys() & FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < 99))
-        size = 0 if is_partial else _file_bytes(options["model"]) + extra
+        is_partial = on_gpu and (is_placed or (layers.isdigit() and int(layers) < 99))
+        size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
         return Estimate(Footprint(size), None, may_spill, "file sizes")
     trimmed = None
-    if fits and "ctx-size" not in options:
-        smallest = options | {"ctx-size": options.get("fit-ctx", DEFAULT_FIT_CONTEXT)}
-        trimmed = _ask(build, smallest, extra, on_gpu=on_gpu)
+    if context.is_left_to_fit:
+        trimmed = _footprint(build, options, context.least_cache_tokens, on_gpu=on_gpu)
     return Estimate(asked, trimmed if trimmed and trimmed.total < asked.total else None, may_spill)
 
 
-def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> Iterator[str]:
-    """Changes to the preset that llama.cpp says would each be enough."""
-    extra = _side_files_bytes(build.options, options, on_gpu=on_gpu)
+def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
+    """Returns the largest `c` that fits whole and gives a request no more than the trained context, or else zero."""
+    context = _context(build, options)
+    most = (context.trained_tokens or _UNKNOWN_TRAINED_TOKENS) * context.parts
 
-    def fits(changes: Values) -> bool:
-        footprint = _ask(build, options | changes, extra, on_gpu=on_gpu)
+    def fits(tokens: int) -> bool:
+        footprint = _footprint(build, options, tokens, on_gpu=on_gpu)
         return footprint is not None and footprint.total <= usable_bytes
 
-    if steps := _largest(lambda n: fits({"ctx-size": str(n * 1024)}), 256):
-        yield f"c = {steps * 1024}"
+    if fits(most):
+        return most
+    return _CONTEXT_STEP * _largest(lambda steps: fits(steps * _CONTEXT_STEP), most // _CONTEXT_STEP)
+
+
+def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> Iterator[str]:
+    """Yields changes to the preset that llama.cpp says would each be enough."""
+    cache_tokens = _context(build, options).cache_tokens
+
+    def fits(changes: Values) -> bool:
+        footprint = _footprint(build, options | changes, cache_tokens, on_gpu=on_gpu)
+        return footprint is not None and footprint.total <= usable_bytes
+
+    if tokens := largest_cache(build, options, usable_bytes, on_gpu=on_gpu):
+        yield f"c = {tokens}"
     for kind in ("q8_0", "q4_0"):
         if fits({"cache-type-k": kind, "cache-type-v": kind, "flash-attn": "on"}):
             yield f"ctk = {kind} with ctv = {kind}"
             break
-    if on_gpu and (layers := _largest(lambda n: fits({build.options.canonical("ngl"): str(n)}), 128)):
+    if on_gpu and (layers := _largest(lambda n: fits({build.options.canonical("ngl"): str(n)}), _MOST_LAYERS)):
         yield f"ngl = {layers}"
 
 
+def _context(build: Build, options: Values) -> Context:
+    return context_of(options, read_header(Path(options["model"])).context_length, build)
+
+
 def _largest(holds: Callable[[int], bool], most: int) -> int:
-    if not holds(1):
+    if most < 1 or not holds(1):
         return 0
-    low, high = 1, most
+    low = 1
+    high = most
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if holds(middle) else (low, middle - 1)
+        if holds(middle):
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
-def _ask(build: Build, options: Values, extra_weights: int, *, on_gpu: bool) -> Footprint | None:
-    tool = build.sibling("llama-fit-params")
-    if not tool or "fit-print" not in (table := _options_of(tool, build)):
+def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint | None:
+    """Returns what the model, its draft model and its projector take with a cache of this size."""
+    main = _ask(build, options | {"ctx-size": str(cache_tokens)}, on_gpu=on_gpu)
+    if main is None:
         return None
+    draft = Footprint(0)
+    if build.options.canonical("model-draft") in options:
+        # Some drafts are heads that load only beside their model, and those count by their size.
+        by_size = Footprint(_draft_bytes(build, options, on_gpu=on_gpu))
+        draft = _ask(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
+    weights = main.weights + draft.weights + _projector_bytes(options, on_gpu=on_gpu)
+    return Footprint(weights, main.context + draft.context, main.compute + draft.compute)
+
+
+def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
+    canonical = build.options.canonical
+    values = {name: options[name] for name in map(canonical, _DRAFT_INHERITS) if name in options}
+    values["ctx-size"] = str(cache_tokens)
+    for own, plain in _DRAFT_OWN.items():
+        if canonical(own) in options:
+            values[canonical(plain)] = options[canonical(own)]
+    return values
+
+
+def _ask(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
+    """Returns what one model takes. The tool has no `kv-unified`, so a shared cache is asked for as one slot's."""
+    context = _context(build, options)
+    if not context.is_shared:
+        return _run(build, options, on_gpu=on_gpu)
+    footprint = _run(build, options | {"parallel": "1"}, on_gpu=on_gpu)
+    if footprint and read_header(Path(options["model"])).cache_kind is CacheKind.RECURRENT:
+        # Each slot has a recurrent state of its own all the same.
+        divided = _run(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
+        return replace(footprint, context=(divided or footprint).context)
+    return footprint
+
+
+def _run(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
     names = {build.options.canonical(key) for key in _AFFECT_MEMORY}
     values = {name: value for name, value in options.items() if name in names}
-    if values.get("parallel") == "-1" or options.get("kv-unified") == "true":
-        values.pop("parallel", None)  # slots that share one cache cost what one does
     try:
-        output = run_tool([tool, *table.arguments(values), "--fit-print", "on"], build.env).stdout
+        if "fit-print" not in build.fit_options:
+            return None
+        rows = MEMORY_ROW.findall(build.run_fit([*build.fit_options.arguments(values), "--fit-print", "on"]))
     except LlamasupError:
         return None
-    rows = _ROW.findall(output)
     wanted = [[int(mib) * MIB for mib in row[1:]] for row in rows if (row[0] != "Host") == on_gpu]
     weights, context, compute = (sum(row[column] for row in wanted) for column in range(3))
-    return Footprint(weights + extra_weights, context, compute) if rows else None
+    return Footprint(weights, context, compute) if rows else None
 
 
-@lru_cache(maxsize=16)
-def _options_of(tool: Path, build: Build) -> OptionTable:
-    return parse_help(run_tool([tool, "--help"], build.env).stdout)
+def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
+    weights = [options["model"], *filter(None, options.get("shard", "").split(","))]
+    side_files = _projector_bytes(options, on_gpu=on_gpu) + _draft_bytes(build, options, on_gpu=on_gpu)
+    return sum(map(_file_bytes, weights)) + side_files
 
 
-def _side_files_bytes(table: OptionTable, options: Values, *, on_gpu: bool) -> int:
-    """llama-fit-params takes neither a projector nor a draft model, so they count by their size."""
-    stays_in_ram = {
-        "mmproj": options.get("mmproj-offload") == "false",
-        table.canonical("model-draft"): options.get(table.canonical("ngld")) == "0",
-    }
-    return sum(
-        _file_bytes(options[key]) for key, in_ram in stays_in_ram.items() if key in options and not (on_gpu and in_ram)
-    )
+def _projector_bytes(options: Values, *, on_gpu: bool) -> int:
+    """llama-fit-params takes no projector, so it counts by its size."""
+    stays_in_ram = options.get("mmproj-offload") == "false" or options.get("mmproj-device") == "none"
+    return 0 if "mmproj" not in options or (on_gpu and stays_in_ram) else _file_bytes(options["mmproj"])
+
+
+def _draft_bytes(build: Build, options: Values, *, on_gpu: bool) -> int:
+    path = options.get(build.options.canonical("model-draft"))
+    stays_in_ram = options.get(build.options.canonical("ngld")) == "0"
+    return 0 if not path or (on_gpu and stays_in_ram) else _file_bytes(path)
 
 
 def _file_bytes(first_shard: str) -> int:

@@ -7,7 +7,16 @@ from pathlib import Path, PurePosixPath
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
-_NOT_WEIGHTS = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+# For each `spec-type` whose draft lies in the model's own repository, how the file's name starts.
+DRAFT_PREFIXES = {
+    "draft-mtp": "mtp-",
+    "draft-dspark": "dspark-",
+    "draft-dflash": "dflash-",
+    "draft-dflash2": "dflash-",
+    "draft-lilicorr": "dflash-",
+    "draft-eagle3": "eagle3-",
+}
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
@@ -17,6 +26,8 @@ class Reference:
     tag: str = ""
     file: str = ""  # `hf-file`, which wins over the tag
     wants_mmproj: bool = False
+    draft_prefixes: tuple[str, ...] = ()  # the kinds of draft that are wanted, the best first
+    is_draft: bool = False  # the repository is named for its draft, which then stands in for the weights
 
     def __str__(self) -> str:
         return ":".join(filter(None, (self.repository, self.file or self.tag)))
@@ -25,6 +36,8 @@ class Reference:
         """The shards of the weights, in order, whether or not all of them are among `names`."""
         if self.file:
             return shards_of(self.file) if self.file in names else []
+        if self.is_draft and (draft := self.choose_draft(names, "")):
+            return shards_of(draft)
         weights = weights_among(names)
         tags = (self.tag,) if self.tag and self.tag != "latest" else (*_DEFAULT_TAGS, "")
         matches = next((found for tag in tags if (found := _tagged(weights, tag))), [])
@@ -39,6 +52,25 @@ class Reference:
             if beside := [name for name in projectors if PurePosixPath(name).parent == folder]:
                 return (_tagged(beside, "F16") or beside)[0]
         return None
+
+    def choose_draft(self, names: Collection[str], weights: str) -> str | None:
+        """Returns the draft nearest to the weights: by its folder, then by its tag, then by its bits per weight."""
+        tag = self.tag or tag_of(weights)
+        for prefix in self.draft_prefixes:
+            drafts = [n for n in sorted(names) if n.endswith(".gguf") and PurePosixPath(n).name.startswith(prefix)]
+            for folder in PurePosixPath(weights or "any").parents:
+                if beside := [name for name in drafts if PurePosixPath(name).parent == folder]:
+                    return min(_tagged(beside, tag) or beside, key=lambda name: abs(_bits(tag_of(name)) - _bits(tag)))
+        return None
+
+    def choose_all(self, names: Collection[str]) -> list[str]:
+        """Returns every file that the reference stands for, or none if the weights are not among `names`."""
+        chosen = self.choose(names)
+        if not chosen or self.is_draft:
+            return chosen
+        projector = self.choose_mmproj(names, chosen[0])
+        draft = self.choose_draft(names, chosen[0])
+        return [*chosen, *([projector] if projector else []), *(shards_of(draft) if draft else [])]
 
 
 @dataclass(frozen=True)
@@ -87,6 +119,11 @@ def shards_of(name: str) -> list[str]:
 def _gguf_files(folder: Path) -> frozenset[str]:
     paths = [*folder.glob("*.gguf"), *folder.glob("*/**/*.gguf")]
     return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+
+
+def _bits(tag: str) -> int:
+    found = re.search(r"\d+", tag)
+    return int(found[0]) if found else 0
 
 
 def _stem(name: str) -> str:

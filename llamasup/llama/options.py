@@ -8,6 +8,7 @@ from dataclasses import dataclass
 Values = dict[str, str]
 
 _ENTRY = re.compile(r"((?:--?\w[\w.-]*,\s+)*--?\w[\w.-]*)(?: (\S.*?))?(?:\s{2,}.*)?")
+_DEFAULT = re.compile(r"\(default: (\d+)\)")
 _ENV = re.compile(r"\(env: (\w+)\)")
 
 
@@ -18,6 +19,7 @@ class Option:
     hint: str = ""  # the placeholder for the value, such as N or FNAME; a flag has none
     env: str | None = None
     preset_only: bool = False
+    default: str = ""  # where the help gives it as a number
 
     @property
     def name(self) -> str:
@@ -87,5 +89,7 @@ def parse_help(text: str) -> OptionTable:
         positives = [n for n, flag in enumerate(flags) if flag.startswith("--") and not flag.startswith("--no-")]
         split = positives[-1] + 1 if positives and not hint and flags[-1].startswith("--no-") else len(flags)
         env = _ENV.search(block)
-        options.append(Option(tuple(flags[:split]), tuple(flags[split:]), hint, env[1] if env else None))
+        default = _DEFAULT.search(block)
+        sides = tuple(flags[:split]), tuple(flags[split:])
+        options.append(Option(*sides, hint, env[1] if env else None, default=default[1] if default else ""))
     return OptionTable(options)

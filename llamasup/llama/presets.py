@@ -7,18 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamasup.config.text import read_text
-from llamasup.errors import Problem, did_you_mean, errors_in
+from llamasup.errors import Problem, errors_in
 from llamasup.llama.build import Build
 from llamasup.llama.ini import SHARED, UNNAMED, Entry, IniFile, IniSection, parse_ini
 from llamasup.llama.options import Values
-from llamasup.llama.values import is_path, read_value
+from llamasup.llama.other_builds import merge_layers
+from llamasup.llama.settings import RESERVED, read_setting
+from llamasup.llama.values import is_path
 
-# How a child is reached and kept is ours to say.
-RESERVED = frozenset(
-    {"host", "port", "reuse-port", "api-prefix", "api-key", "api-key-file", "ssl-key-file", "ssl-cert-file"}
-    | {"models-dir", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
-)
-_ONLY_PRINT = frozenset({"usage", "version", "license", "cache-list", "completion-bash", "list-devices"})
+__all__ = ["RESERVED", "Preset", "PresetFile", "drifted_name", "read_presets", "render_presets"]
+
 _ACT_WHEN_PARSED = frozenset({"rpc"})
 _NOT_FOR_THE_CHILD = ("alias", "load-on-startup")
 
@@ -56,8 +54,9 @@ def read_presets(path: Path, build: Build, under: Values | None = None, over: Va
     for section in ini.sections.values():
         entries = _read_section(ini, section, build)
         if _is_meant_as_model(ini, section, entries):
+            layers = [under or {}, _values(shared_entries), _values(entries), over or {}]
+            options = merge_layers(layers, build.options)
             entries = shared_entries | entries
-            options = (under or {}) | {name: entry.value for name, entry in entries.items()} | (over or {})
             aliases, on_startup = (options.pop(name, "") for name in _NOT_FOR_THE_CHILD)
             presets[section.name] = Preset(
                 section.name,
@@ -84,7 +83,13 @@ def render_presets(models: Iterable[tuple[str, Mapping[str, str]]]) -> str:
 def drifted_name(name: str) -> str:
     """Newer builds rewrite what follows a section's last colon (ggml-org/llama.cpp#25150): `:UD-q4` to `:Q4`."""
     head, colon, tag = name.rpartition(":")
-    return f"{head}:{re.split(r'[-.]', tag)[-1].upper()}" if colon else name
+    last_word = re.search(r"[-.](\w+)$", tag, re.ASCII)
+    tag = last_word[1] if last_word else tag
+    return f"{head}:{tag.encode().upper().decode()}" if colon else name  # as bytes, since only ASCII changes case
+
+
+def _values(entries: dict[str, Entry]) -> Values:
+    return {name: entry.value for name, entry in entries.items()}
 
 
 def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, Entry]:
@@ -93,23 +98,19 @@ def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, 
     # In llama.cpp the last of two equal keys wins, but of two spellings the one that sorts later.
     for entry in sorted(section.entries, key=lambda entry: entry.key):
         key = entry.key
-        if not build.knows_key(key):
-            hint = did_you_mean(key, (known for known in build.options if known.isupper() == key.startswith("LLAMA")))
-            ini.report(section, entry.line, f"{key}: this llama-server has no such option.{hint}")
-            continue
-        option = build.options[key]
-        if option.name in RESERVED | _ONLY_PRINT:
-            ini.report(section, entry.line, f"{key}: ignored, because llamasup runs the server", "warning")
-            continue
         try:
-            value = read_value(option, entry.value, negated=build.options.negates(key), folder=ini.path.parent)
+            setting = read_setting(key, entry.value, build, ini.path.parent)
         except ValueError as error:
             ini.report(section, entry.line, f"{key}: {error}")
             continue
-        if (loser := entries.get(option.name)) and loser.value != value:
+        if setting.warning:
+            ini.report(section, entry.line, f"{key}: {setting.warning}", "warning")
+        if setting.value is None:
+            continue
+        if (loser := entries.get(setting.name)) and loser.value != setting.value:
             message = f"{loser.key}: has no effect, because {key} on line {entry.line} sets it too"
             ini.report(section, loser.line, message, "warning")
-        entries[option.name] = Entry(key, value, entry.line)
+        entries[setting.name] = Entry(key, setting.value, entry.line)
     return dict(sorted(entries.items()))
 
 

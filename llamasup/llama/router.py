@@ -50,11 +50,21 @@ class Router:
         presets = folder / "presets.ini"
         presets.write_text(render_presets((name, m.options) for name, m in catalog.available.items()), "utf-8")
         # An empty cache: the router would list, and load, every GGUF that it can see.
-        env = {**catalog.build.env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
+        env = {**catalog.build.launch_env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
         command = [
-            *(str(catalog.build.binary), "--host", "127.0.0.1", "--port", str(port), "--models-preset", str(presets)),
+            *(
+                *catalog.build.server_command,
+                "--host",
+                "127.0.0.1",
+                "--port",
+                str(port),
+                "--models-preset",
+                str(presets),
+            ),
             *("--models-max", "0", "--no-models-autoload", "--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)),
         ]
+        if "metrics" in catalog.build.options:
+            command.append("--metrics")
         if "slot-save-path" in catalog.build.options:
             command += ["--slot-save-path", str(folder)]
         self.group = ProcessGroup(command, env, folder, self.log.on_line)

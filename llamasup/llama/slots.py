@@ -5,17 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
 import msgspec
 
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Model
-from llamasup.llama.child import Child
+from llamasup.llama.child import Child, ChildRefusal
 from llamasup.policy.warm import CacheKind
 
 _FILE_HEAD = struct.Struct("<4sII")  # a mark, a version and the number of tokens, which follow
 _FILE_MARK = b"qsgg"
+_WRAPPER = struct.Struct("<iII")  # since 1.0 the tokens start with _NO_TOKEN, a version and their real number
+_NO_TOKEN = -1  # which also stands for each token of a picture
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens", "n", "n_cmpl")
 
 
@@ -29,12 +30,13 @@ class Slot(NamedTuple):
     is_busy: bool
 
 
-def why_unsupported(model: Model, build: Build) -> str | None:
+def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) -> str | None:
+    """`saves_media` is what a child of this build answered to `Slots.can_be_saved`."""
     options = model.options
     if "slot-save-path" not in build.options:
         return "this llama-server cannot save slots"
-    if "mmproj" in options:
-        return "llama.cpp cannot save the slots of a model with a projector; no-mmproj = true loads it without"
+    if model.takes_media and not saves_media:
+        return "this llama-server cannot save the slots of a model with a projector; use 1.0, or no-mmproj = true"
     if options.keys() & {"lora", "lora-scaled"}:
         return "a saved slot does not say which LoRA adapters it was computed with"
     if options.get("cache-prompt") == "false":
@@ -51,12 +53,25 @@ def holds_one_window(model: Model) -> bool:
     return keeps_only_a_window(model) and model.shares_context
 
 
+def is_wrapped(file: Path) -> bool:
+    """Blocks. Tells whether a slot's file is of the kind that llama.cpp 1.0 writes, which has checkpoints too."""
+    with file.open("rb") as reader, suppress(struct.error):
+        mark, _, _ = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
+        first, _, _ = _WRAPPER.unpack(reader.read(_WRAPPER.size))
+        return bool(mark == _FILE_MARK and first == _NO_TOKEN)
+    return False
+
+
 def tokens_in(file: Path, count: int) -> list[int]:
-    """Blocks. Nothing, unless this is a slot's file as we know them, of `count` tokens."""
+    """Blocks. Returns nothing, unless this is a slot's file as we know them, of `count` tokens and no media."""
+    has_wrapper = is_wrapped(file)
     with file.open("rb") as reader, suppress(struct.error):
         mark, _, found = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
+        if has_wrapper:
+            _, _, found = _WRAPPER.unpack(reader.read(_WRAPPER.size))
         if (mark, found) == (_FILE_MARK, count):
-            return list(struct.unpack(f"<{count}i", reader.read(4 * count)))
+            tokens = list(struct.unpack(f"<{count}i", reader.read(4 * count)))
+            return [] if _NO_TOKEN in tokens else tokens
     return []
 
 
@@ -72,9 +87,15 @@ class Slots:
         return sorted((slot for slot in listed if slot.last_task >= 0), reverse=True)
 
     async def are_asleep(self) -> bool:
-        """After `sleep-idle-seconds` the slots are gone, and asking for them would load the model again."""
-        may_sleep = "sleep-idle-seconds" in self._child.model.options
-        return may_sleep and bool((await self._call("GET", "/props")).get("is_sleeping"))
+        return await self._child.is_asleep()
+
+    async def can_be_saved(self) -> bool:
+        """Asks a child that holds nothing yet. Builds before 1.0 refuse every action on the slots of a vision model."""
+        try:
+            await self._child.post("/slots/0?action=erase")
+        except ChildRefusal as refusal:
+            return refusal.status != 501
+        return True
 
     async def save(self, slot: int, file: Path) -> tuple[int, int]:
         """Returns the tokens and the bytes."""
@@ -118,12 +139,7 @@ class Slots:
             link.unlink(missing_ok=True)
 
     async def _call(self, method: str, path: str, body: object = None) -> Any:
-        router, data = self._child.router, None if body is None else msgspec.json.encode(body)
-        headers = router.auth | {"Content-Type": "application/json", "Connection": "close"}
         try:
-            async with router.http.request(method, self._child.url + path, data=data, headers=headers) as reply:
-                if reply.status != 200:
-                    raise SlotError(f"llama.cpp answered {path} with {reply.status}")
-                return await reply.json(content_type=None)
-        except (aiohttp.ClientError, ValueError) as error:
-            raise SlotError(f"llama.cpp did not answer {path} ({type(error).__name__})") from None
+            return await self._child.call(method, path, None if body is None else msgspec.json.encode(body))
+        except ChildRefusal as refusal:
+            raise SlotError(str(refusal)) from None

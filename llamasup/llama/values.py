@@ -12,7 +12,8 @@ _PROSE_HINTS = {"MESSAGE", "PROMPT", "GRAMMAR"}
 _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
-_LISTS_OF_FILES = {"lora", "lora-scaled", "control-vector", "control-vector-scaled"}
+_LISTS_OF_FILES = {"lora", "lora-scaled", "control-vector", "control-vector-scaled", "shard"}
+_NOT_PATHS = {"hf-file", "hf-file-v", "tts-lang"}  # whatever their placeholders say
 
 
 def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str:
@@ -34,8 +35,7 @@ def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str
 
 
 def is_path(option: Option) -> bool:
-    in_repository = option.name.startswith("hf-file")
-    return bool(re.match(r"FNAME|PATH|\w*FILE", option.hint)) and not in_repository
+    return bool(re.match(r"FNAME|PATH|\w*FILE", option.hint)) and option.name not in _NOT_PATHS
 
 
 def paths_in(option: Option, value: str) -> list[Path]:

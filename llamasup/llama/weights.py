@@ -1,7 +1,7 @@
 """Turns a preset's `hf` references and paths into files that exist, or says what is missing."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamasup.llama import hub
@@ -17,7 +17,7 @@ _SOURCES = (
     ("hf-repo-v", "hf-file-v", "model-vocoder"),
 )
 _DOWNLOADS = ("model-url", "mmproj-url", "docker-repo")
-_WRITTEN_BY_THE_CHILD = frozenset({"log-file", "slot-save-path", "lookup-cache-dynamic"})
+_WRITTEN_BY_THE_CHILD = frozenset({"log-file", "log-prompts-dir", "slot-save-path", "lookup-cache-dynamic"})
 
 
 @dataclass
@@ -28,6 +28,12 @@ class Weights:
     absent: list[hub.Reference] = field(default_factory=list)  # what `llamasup pull` can fetch
     missing: dict[str, str] = field(default_factory=dict)  # a sentence for each option at fault
 
+    @property
+    def source_options(self) -> Values:
+        """Are the options with each link replaced by its source, since no link is made until the daemon starts."""
+        sources = {str(place): str(source) for place, source in self.links.items()}
+        return {name: sources.get(value, value) for name, value in self.options.items()}
+
 
 def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: ScopedCache) -> Weights:
     weights = Weights(dict(preset.options))
@@ -37,13 +43,17 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
     for name, value in options.items():
         if name in table and is_path(table[name]) and name not in _WRITTEN_BY_THE_CHILD:
             _check_paths(weights, name, paths_in(table[name], value))
+    draft_option = table.canonical("model-draft")
+    has_own_draft = draft_option in options or table.canonical("hf-repo-draft") in options
     for source in _SOURCES:
         repository, file, path = map(table.canonical, source)
         text, file_name = options.pop(repository, ""), options.pop(file, "")
         if text and path not in options:
             wants_mmproj = path == "model" and "mmproj" not in options and options.get("mmproj-auto") != "false"
             if reference := hub.parse_reference(text, file_name, wants_mmproj=wants_mmproj):
-                _resolve(weights, reference, (repository, path), hub_cache, scoped)
+                if path == draft_option or (path == "model" and not has_own_draft):
+                    reference = _with_drafts(reference, options, table, is_draft=path == draft_option)
+                _resolve(weights, reference, (repository, path, draft_option), hub_cache, scoped)
             else:
                 weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
     for name in options.keys() & _DOWNLOADS:
@@ -56,6 +66,16 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
     return weights
 
 
+def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, *, is_draft: bool) -> hub.Reference:
+    """llama.cpp attaches a repository's draft of the kind that `spec-type` asks for, but only to an `hf` reference."""
+    asked = [kind.strip() for kind in options.get("spec-type", "").split(",")]
+    kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in asked]
+    if is_draft and "spec-type" in table and "spec-type" not in options:  # the draft's file then says its kind
+        kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in table["spec-type"].hint]
+    prefixes = tuple(dict.fromkeys(hub.DRAFT_PREFIXES[kind] for kind in kinds))
+    return replace(reference, draft_prefixes=prefixes, is_draft=is_draft)
+
+
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
@@ -66,23 +86,37 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
 
 
 def _resolve(
-    weights: Weights, reference: hub.Reference, options: tuple[str, str], hub_cache: Path, scoped: ScopedCache
+    weights: Weights, reference: hub.Reference, options: tuple[str, str, str], hub_cache: Path, scoped: ScopedCache
 ) -> None:
+    """`options` name the repository, the path that takes its place, and the path of a draft."""
+    repository_option, path_option, draft_option = options
     snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
     for snapshot in snapshots:
         shards = reference.choose(snapshot.names)
         if not shards or not snapshot.names.issuperset(shards):
             continue
-        weights.options[options[1]] = str(_link(weights, snapshot, shards, scoped))
+        weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
         for other in (snapshot, *snapshots):
             if mmproj := reference.choose_mmproj(other.names, shards[0]):
                 weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
                 break
+        for other in () if reference.is_draft else (snapshot, *snapshots):
+            if draft := reference.choose_draft(other.names, shards[0]):
+                weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
+                break
+        if reference.is_draft and "spec-type" not in weights.options:
+            _name_kind_of_draft(weights.options, Path(shards[0]).name)
         return
     tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
     has = f" (it has files of {', '.join(tags)})" if tags else ""
-    weights.missing[options[0]] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
+    weights.missing[repository_option] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
     weights.absent.append(reference)
+
+
+def _name_kind_of_draft(options: Values, file_name: str) -> None:
+    for kind, prefix in hub.DRAFT_PREFIXES.items():
+        if file_name.startswith(prefix):
+            options.setdefault("spec-type", kind)
 
 
 def _link(weights: Weights, snapshot: hub.Snapshot, names: list[str], scoped: ScopedCache) -> Path:

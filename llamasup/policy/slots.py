@@ -24,4 +24,14 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
     if is_leaving:  # an unload or a reload can wait for a client's answer, and an interactive rival cannot
         return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
-    return yielding[: max(0, interactive_waiters - len(resident.put_back))]
+    free_slots = max(0, resident.slots - resident.slots_in_use)  # a request may be waiting for tokens instead
+    return yielding[: max(0, interactive_waiters - free_slots - len(resident.put_back))]
+
+
+def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
+    """Returns the background leases that give up their part of a shared cache, the newest first."""
+    if not resident.cache:
+        return []
+    background = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
+    yielding = [t for t in background if t.demand and (t.is_batch or (t.can_restart and rules.makes_way))]
+    return resident.cache.must_yield(waiter, yielding, resident.put_back) if yielding else []

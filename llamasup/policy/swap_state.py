@@ -5,6 +5,7 @@ from enum import StrEnum
 from math import inf
 
 from llamasup.policy.reason import Reason
+from llamasup.policy.shared_cache import SharedCache
 from llamasup.policy.waiting import Ticket
 
 
@@ -24,6 +25,7 @@ class Clearance:
 
     need_bytes: int = 0
     room_bytes: int = 0  # for all our models together
+    is_off_device: bool = False  # a GPU server's model that runs from system RAM, which both figures then refer to
 
 
 class Phase(StrEnum):
@@ -47,6 +49,8 @@ class Resident:
     last_interactive: float = -inf
     interactive_until: float = -inf
     retiring: Reason | None = None
+    cache: SharedCache | None = None  # unless each slot has a cache of its own
+    is_off_device: bool = False
 
     @property
     def slots_in_use(self) -> int:
@@ -79,6 +83,20 @@ class PutBack:
 
 
 @dataclass(frozen=True)
+class Count:
+    """Have the model count this request's prompt. Answered by `on_counted`."""
+
+    ticket: Ticket
+
+
+@dataclass(frozen=True)
+class WatchSlots:
+    """Find out when the model stops working on abandoned requests. Answered by `on_slots_seen`, until it has."""
+
+    model: str
+
+
+@dataclass(frozen=True)
 class Vet:
     """Ask the memory guard. Answered by `on_cleared` or `on_denied`."""
 
@@ -100,4 +118,4 @@ class Unload:
     reason: Reason
 
 
-Action = Grant | Refuse | PutBack | Vet | Load | Unload
+Action = Grant | Refuse | PutBack | Count | WatchSlots | Vet | Load | Unload

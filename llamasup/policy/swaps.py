@@ -11,18 +11,23 @@ The rules, strongest first:
    rival, or before its own load ended.
 6. Until then the resident model keeps serving, and stays for a short grace after its last answer.
 7. While background work is held, it neither starts nor causes a swap.
+8. Where slots share a cache, nothing that needs a slot passes a request that waits for room in it.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 from math import inf
 
 from llamasup.config.units import show_duration
 from llamasup.errors import Code
+from llamasup.policy.demand import AnswerLengths, Basis
 from llamasup.policy.reason import Reason, backoff_seconds
-from llamasup.policy.slots import has_slot_for, must_be_put_back
+from llamasup.policy.shared_cache import CacheSize, SharedCache
+from llamasup.policy.slots import has_slot_for, must_be_put_back, must_free_tokens
 from llamasup.policy.swap_state import (
     Action,
     Clearance,
+    Count,
     Failure,
     Grant,
     Load,
@@ -33,6 +38,7 @@ from llamasup.policy.swap_state import (
     SwapRules,
     Unload,
     Vet,
+    WatchSlots,
 )
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
@@ -60,6 +66,7 @@ class Scheduler:
         self._leases: dict[Ticket, Resident] = {}
         self._vetting: set[str] = set()
         self._clearances: dict[str, tuple[Clearance, float]] = {}
+        self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
 
     def on_request(self, ticket: Ticket, now: float) -> list[Action]:
         if refusal := self.backing_off(ticket.model, now):
@@ -78,7 +85,9 @@ class Scheduler:
         self.waiting.remove(ticket)
         return self._decide(now)
 
-    def on_release(self, ticket: Ticket, now: float, *, answered: bool = False) -> list[Action]:
+    def on_release(
+        self, ticket: Ticket, now: float, *, answered: bool = False, answer_tokens: int | None = None
+    ) -> list[Action]:
         resident = self._leases.pop(ticket)
         del resident.leases[ticket]
         resident.put_back.discard(ticket)
@@ -88,6 +97,32 @@ class Scheduler:
             resident.interactive_until = max(resident.interactive_until, now + ticket.linger)
         if answered and resident.phase is Phase.LOADED:
             self.failures.pop(ticket.model, None)
+        if resident.cache and answered:
+            resident.cache.on_answered(ticket, answer_tokens)
+        elif resident.cache and ticket.demand and resident.phase is Phase.LOADED:
+            resident.cache.on_abandoned(ticket, resident.slots)
+            return [WatchSlots(ticket.model), *self._decide(now)]
+        return self._decide(now)
+
+    def on_counted(self, ticket: Ticket, tokens: int | None, now: float, *, is_exact: bool = False) -> list[Action]:
+        """A prompt that could not be counted has no `tokens`, and stays charged at its bound."""
+        assert ticket.demand
+        ticket.demand.basis = Basis.EXACT if is_exact else Basis.ROUGH
+        if tokens is not None:
+            ticket.demand.prompt_tokens = tokens
+        return self._decide(now)
+
+    def on_written(self, ticket: Ticket, tokens: int, now: float) -> list[Action]:
+        """A stream has got this far, which may be further than was expected of it."""
+        assert ticket.demand
+        ticket.demand.written_tokens = tokens
+        cache = self._leases[ticket].cache
+        return self._decide(now) if cache and cache.reserved_tokens > cache.size.tokens else []
+
+    def on_slots_seen(self, model: str, abandoned: int, now: float) -> list[Action]:
+        """The model still works on this many requests that nobody waits for."""
+        if cache := self.residents[model].cache:
+            cache.keep_abandoned(abandoned)
         return self._decide(now)
 
     def on_cleared(self, model: str, clearance: Clearance, now: float) -> list[Action]:
@@ -100,8 +135,10 @@ class Scheduler:
         self._vetting.discard(model)
         return [*self._refuse_all(model, reason), *self._decide(now)]
 
-    def on_loaded(self, model: str, slots: int, now: float) -> list[Action]:
+    def on_loaded(self, model: str, slots: int, now: float, shared_cache: CacheSize | None = None) -> list[Action]:
         resident = self.residents[model]
+        if shared_cache:
+            resident.cache = SharedCache(shared_cache, self._answer_lengths[model])
         resident.phase, resident.slots = Phase.LOADED, slots
         resident.load_seconds = now - resident.since
         resident.since = resident.last_used = now
@@ -127,6 +164,7 @@ class Scheduler:
         """Unload the model once it has drained, and forget its past. Whoever waits for it gets a fresh load."""
         self.failures.pop(model, None)
         self._clearances.pop(model, None)
+        self._answer_lengths.pop(model, None)
         if resident := self.residents.get(model):
             resident.retiring = reason
         return self._decide(now)
@@ -175,6 +213,9 @@ class Scheduler:
         rival = self._rival(now)
         if rival and self._victim(rival, now) is resident and self._must_give_way(ticket, resident, rival, now):
             return Reason("swap_queued", f"{rival.model} has its turn first")
+        first = self._next_for(resident, None, now)
+        if first and resident.cache and not resident.cache.has_room_for(first):
+            return resident.cache.why_full(ticket, first)
         return Reason("slots_busy", f"{resident.slots_in_use} of {resident.slots} slots of {resident.model} are busy")
 
     def _decide(self, now: float) -> list[Action]:
@@ -223,7 +264,8 @@ class Scheduler:
     def _has_room(self, model: str) -> bool:
         clearance, _ = self._clearances.get(model, (None, 0))
         if clearance and self.residents:
-            held_bytes = sum(resident.need_bytes for resident in self.residents.values())
+            beside = [r for r in self.residents.values() if r.is_off_device == clearance.is_off_device]
+            held_bytes = sum(resident.need_bytes for resident in beside)
             if held_bytes + clearance.need_bytes > clearance.room_bytes:
                 return False
         return len(self.residents) < self.rules.models_max
@@ -255,24 +297,37 @@ class Scheduler:
         return ticket.arrived > max(rival.arrived, resident.since) and self._is_overdue(rival, resident, now)
 
     def _admit(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
-        grants: list[Action] = []
-        while ticket := self._next_for(resident, rival, now):
+        actions: list[Action] = []
+        cache = resident.cache
+        while (ticket := self._next_for(resident, rival, now)) and (not cache or cache.has_room_for(ticket)):
             self.waiting.remove(ticket)
             self._leases[ticket] = resident
             resident.leases[ticket] = None
             resident.has_served = True
-            grants.append(Grant(ticket))
-        return grants
+            if cache:
+                cache.on_granted(ticket)
+            actions.append(Grant(ticket))
+        if cache and (ticket or (len(resident.leases) > 1 and cache.reserved_tokens > cache.size.tokens)):
+            actions += map(Count, cache.start_counting(ticket))
+            yielding = must_free_tokens(resident, ticket if ticket and ticket.interactive else None, self.rules)
+            resident.put_back.update(yielding)
+            actions += map(PutBack, yielding)
+        return actions
 
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
+        """Returns the ticket whose turn it is, whether or not a shared cache has room for it."""
+        kept_out: Ticket | None = None
         for ticket in self._heads(resident.model):
             if not resident.has_served and ticket.arrived <= resident.since:
                 return ticket
             if resident.retiring or (rival and self._must_give_way(ticket, resident, rival, now)):
                 continue
-            if has_slot_for(ticket, resident, self.rules, now):
+            if (kept_out and ticket.needs_slot) or not has_slot_for(ticket, resident, self.rules, now):
+                continue
+            if not resident.cache or resident.cache.has_room_for(ticket):
                 return ticket
-        return None
+            kept_out = ticket  # only a request that needs no slot may still pass it
+        return kept_out
 
     def _put_back(self, resident: Resident, rival: Ticket | None) -> list[Action]:
         if not self.rules.makes_way:
@@ -316,7 +371,7 @@ class Scheduler:
         if victim:
             return [self._unload(victim, Reason("swap", f"making room for {model}"))]
         self._clearances.clear()
-        self.residents[model] = Resident(model, now, clearance.need_bytes)
+        self.residents[model] = Resident(model, now, clearance.need_bytes, is_off_device=clearance.is_off_device)
         return [Load(model)]
 
     def _in_grace(self, victim: Resident, rival: Ticket, now: float) -> bool:

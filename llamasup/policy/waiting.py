@@ -7,6 +7,7 @@ from itertools import product
 from operator import attrgetter
 
 from llamasup.config.schema import Priority
+from llamasup.policy.demand import Demand
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -20,6 +21,7 @@ class Ticket:
     needs_slot: bool = True  # tokenizing needs the model, but none of its slots
     is_batch: bool = False
     can_restart: bool = False  # its client has seen nothing until it ends, so it can be put back in the queue
+    demand: Demand | None = None  # on a cache that the slots share
 
     @property
     def interactive(self) -> bool:

@@ -23,7 +23,7 @@ _TOKENS_FOR_A_RATE = 128
 
 
 class CacheKind(StrEnum):
-    """Only a full cache can go back to any earlier token. The others need checkpoints, which a slot's file lacks."""
+    """Only a full cache can go back to any earlier token. The others need checkpoints for that."""
 
     FULL = "full"
     SLIDING = "sliding"
@@ -92,6 +92,7 @@ class Ledger:
     tokens_per_second: float = 0  # of prompt processing; zero until it has been seen
     bytes_per_token: float = 0
     last_loss: Reason | None = None
+    files_hold_checkpoints: bool = False  # by the look of the last one that was saved
     _strikes: int = 0
     _rests_until: float = -inf
 
@@ -100,6 +101,14 @@ class Ledger:
             return None
         wait = show_duration(self._rests_until - now)
         return Reason(self.last_loss.code, f"{self.last_loss} ({self._strikes} losses in a row; next try in {wait})")
+
+    def must_rewind(self, kind: CacheKind, *, has_full_window: bool) -> bool:
+        """A miss casts doubt on the checkpoints, since some builds write the newer kind of file without them."""
+        if kind is CacheKind.FULL:
+            return False
+        if kind is CacheKind.SLIDING and has_full_window:
+            return True
+        return not self.files_hold_checkpoints or self.misses > 0
 
     def on_prompt(self, processed_tokens: int, tokens_per_second: float | None) -> None:
         if tokens_per_second and processed_tokens >= _TOKENS_FOR_A_RATE:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import zlib
 from pathlib import Path
+from typing import IO
 
 from llamasup.config.units import MIB
 
@@ -20,6 +21,13 @@ async def checksum(path: Path) -> int:
 async def read_into_page_cache(path: Path) -> None:
     for offset in await _steps(path):
         await asyncio.to_thread(_read_and_discard, path, offset)
+
+
+def drop_from_page_cache(file: IO[bytes]) -> None:
+    """Blocks. Pages that one thread wrote lie on its NUMA node, where `numa = distribute` cannot place them."""
+    file.flush()
+    os.fsync(file.fileno())
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 async def _steps(path: Path) -> range:

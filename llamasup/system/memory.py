@@ -1,7 +1,7 @@
 """What every kind of memory can tell us, and system RAM as one kind."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -68,6 +68,15 @@ class Ram:
         return found
 
 
+def mapped_bytes(pids: Iterable[int]) -> int:
+    """Returns the size of the files that these processes compute from, which the kernel counts as available."""
+    total = 0
+    for pid in pids:
+        fields = _numbers(Path(f"/proc/{pid}/status"))
+        total += max(0, fields.get("RssFile:", 0) - fields.get("VmLck:", 0)) * 1024
+    return total
+
+
 def _numbers(path: Path, column: int = 1) -> dict[str, int]:
     try:
         rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
@@ -91,8 +100,11 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
     for _, controllers, path in entries:
         if controllers not in ("", "memory"):
             continue
-        limit_file, held = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        # Above memory.high a group is throttled and its page cache dropped, which is as bad as a limit for a model.
+        limit_files = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
+        held = "total_rss" if controllers else "anon"
         group = Path(path.lstrip("/"))
         for folder in (sysfs() / "fs/cgroup" / controllers / part for part in (group, *group.parents)):
-            if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()).isdigit():
-                yield int(limit), _numbers(folder / "memory.stat").get(held, 0)
+            for file in (folder / name for name in limit_files):
+                if file.is_file() and (limit := file.read_text().strip()).isdigit():
+                    yield int(limit), _numbers(folder / "memory.stat").get(held, 0)

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import random
+from dataclasses import replace
 from math import inf
 
 from llamasup.config.schema import Priority
@@ -15,7 +16,10 @@ FAILED = Reason("load_failed", "it failed")
 
 
 class World:
-    def __init__(self, seed=0, *, slots=4, load_seconds=2.0, faults=0.0, sizes=None, room=100, **rules):
+    def __init__(
+        self, seed=0, *, slots=4, load_seconds=2.0, faults=0.0, sizes=None, room=100, shared_cache=None, **rules
+    ):
+        self.shared_cache = shared_cache
         self.random = random.Random(seed)
         self.scheduler = Scheduler(SwapRules(**rules))
         self.slots, self.load_seconds, self.faults, self.sizes, self.room = (
@@ -112,7 +116,7 @@ class World:
     def _requeue(self, ticket):
         if ticket not in self.running:
             return []
-        again = Ticket(ticket.model, ticket.priority, ticket.arrived, is_batch=ticket.is_batch, can_restart=True)
+        again = replace(ticket, can_restart=True)
         seconds = self.work[ticket]
         self.at(self.now, lambda: self._enqueue(again, seconds))
         return self._leave(ticket, "put back")
@@ -129,7 +133,7 @@ class World:
             return self.scheduler.on_failed(model, FAILED, self.now)
         if self.random.random() < self.faults:
             self.at(self.now + self.random.uniform(0, 5), lambda: self._crash(model, life))
-        return self.scheduler.on_loaded(model, self.slots, self.now)
+        return self.scheduler.on_loaded(model, self.slots, self.now, self.shared_cache)
 
     def _crash(self, model, life):
         if self.processes.get(model) is not life:

@@ -9,6 +9,7 @@ from llamasup.config.units import GIB, show_duration, show_size
 from llamasup.dispatch.history import History
 from llamasup.dispatch.tasks import Tasks
 from llamasup.llama.catalog import Model
+from llamasup.llama.other_builds import bypasses_page_cache
 from llamasup.policy.warm import can_read_ahead
 from llamasup.system.big_files import read_into_page_cache
 from llamasup.system.memory import Ram
@@ -31,7 +32,7 @@ class ReadAhead:
         if model is not self._model:
             if self._reading:
                 self._reading.cancel()
-            is_wanted = model and model.options.get("direct-io") != "true"
+            is_wanted = model and _gains_by_it(model)
             self._model, self._reading = model, self._tasks.start(self._read(model)) if model and is_wanted else None
 
     async def _read(self, model: Model) -> None:
@@ -47,6 +48,11 @@ class ReadAhead:
                 await read_into_page_cache(path)
             took = show_duration(time.monotonic() - started)
             self._history.record("warm", target, "read_ahead", f"read {show_size(size)} ahead in {took}")
+
+
+def _gains_by_it(model: Model) -> bool:
+    """With `numa`, each thread must be the first to read its own pages, or they all lie on the reader's node."""
+    return not bypasses_page_cache(model.options) and "numa" not in model.options
 
 
 def _weigh(model: Model, in_ram: list[Model]) -> tuple[int, bool]:

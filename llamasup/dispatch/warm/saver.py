@@ -1,8 +1,8 @@
 """Writes out the conversations of one child that is about to go.
 
 1. Every used slot is saved, and matched with a conversation by its length.
-2. A cache that cannot be rewound after a restore is rewound now, while the child still has its checkpoints, to a point
-   that the next turn extends exactly. Then it is saved again.
+2. A cache that cannot be rewound after a restore is rewound now, to a point that the next turn extends exactly, and
+   saved again. Since llama.cpp 1.0 a file brings its checkpoints along, so only `swa-full`, which has none, needs this.
 3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
    bring it into a slot. With a shared cache, llama.cpp moves idle slots there whenever a request starts.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from llamasup.dispatch.warm.store import Store
 from llamasup.llama.child import Child
-from llamasup.llama.slots import SlotError, Slots, holds_one_window, tokens_in
+from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in
 from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, can_ask_again, rewind_point
 
 
@@ -78,11 +78,14 @@ class Saver:
 
     def _keep_as_it_is(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
         """A recurrent state at the very end of a prompt would abort build 9222 when a client repeats that prompt."""
-        if self._kind is not CacheKind.RECURRENT or saved.tokens > prompt_tokens:
+        if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
             self.saved[turn.conversation] = saved
 
     async def _rewind(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
-        if self._kind is CacheKind.FULL or self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
+        has_full_window = self._child.model.options.get("swa-full") == "true"
+        if not self._ledger.must_rewind(self._kind, has_full_window=has_full_window):
+            return
+        if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
             return
         point = rewind_point(prompt_tokens, self._restored_tokens.get(turn.conversation, 0))
         if tokens := (await asyncio.to_thread(tokens_in, saved.path, saved.tokens))[:point]:
@@ -102,6 +105,7 @@ class Saver:
         tokens, size = await self._slots.save(slot, path)
         if size != (await asyncio.to_thread(path.stat)).st_size or not size:  # llama.cpp answers 200 all the same
             raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
+        self._ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, path)
         return Saved(path, tokens, size)
 
     @property

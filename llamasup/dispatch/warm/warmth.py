@@ -22,9 +22,10 @@ from llamasup.dispatch.warm.saver import Saved, Saver
 from llamasup.dispatch.warm.store import Snapshot, Store
 from llamasup.dispatch.warm.turns import conversation_of, turn_of
 from llamasup.errors import LlamasupError
+from llamasup.llama.build import Build
 from llamasup.llama.catalog import Model, identity_now
 from llamasup.llama.child import Child
-from llamasup.llama.slots import holds_one_window, keeps_only_a_window, why_unsupported
+from llamasup.llama.slots import Slots, holds_one_window, keeps_only_a_window, why_unsupported
 from llamasup.policy.reason import Reason
 from llamasup.policy.warm import RESTORE_FAILED, SAVE_FAILED, Ledger, Turn, with_turn
 from llamasup.system.big_files import checksum
@@ -51,6 +52,7 @@ class Warmth:
         self._fits_swa_full: dict[str, bool] = {}  # by fingerprint
         self._asked_for: defaultdict[str, set[str]] = defaultdict(set)  # by model: conversations that wait for its load
         self._filing: dict[str, asyncio.Task[None]] = {}  # by model
+        self._build_without_media: Build | None = None  # one that has refused to save a model with a projector
         self._tasks = Tasks()
 
     def ledger(self, model: Model) -> Ledger:
@@ -63,7 +65,9 @@ class Warmth:
         """Why this model's conversations are not saved."""
         if not self._store.settings.enabled:
             return Reason("disabled", "warm_return.enabled is false")
-        if text := self._store.trouble or why_unsupported(model, self._guard.catalog.build):
+        build = self._guard.catalog.build
+        saves_media = build is not self._build_without_media
+        if text := self._store.trouble or why_unsupported(model, build, saves_media=saves_media):
             return Reason("unsupported", text)
         return self.ledger(model).why_not(time.monotonic())
 
@@ -86,6 +90,8 @@ class Warmth:
         checking = self._tasks.start(self._check(child.model, stay, restorer))
         try:
             yield
+            if child.model.takes_media:
+                await child.within(self._store.settings.timeout, self._ask_about_media(child))
             await self._restore(child, stay, restorer)
         finally:
             checking.cancel()
@@ -130,6 +136,10 @@ class Warmth:
         if self._filing:
             await asyncio.wait(self._filing.values(), timeout=self._store.settings.timeout)
         await self._tasks.cancel()
+
+    async def _ask_about_media(self, child: Child) -> None:
+        if not await Slots(child).can_be_saved():
+            self._build_without_media = child.router.catalog.build
 
     def _is_wanted(self, model: Model) -> bool:
         return self._guard.catalog.fingerprints.get(model.name) == model.fingerprint and not self.why_not(model)

@@ -1,0 +1,113 @@
+"""A server's /models/sse: loads and unloads as a bare router announces them. llama.cpp's chat page waits for these."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import msgspec
+from aiohttp import web
+
+from llamasup.api.access import Access
+from llamasup.dispatch.fleet import Fleet
+from llamasup.dispatch.history import Event
+from llamasup.errors import Code, Refusal
+from llamasup.policy.swap_state import Phase
+
+MAX_LISTENERS = 64
+MAX_UNSENT_EVENTS = 256
+KEEP_ALIVE_SECONDS = 15
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_STATUSES: dict[str, dict[str, object]] = {
+    "loading": {"status": "loading"},
+    "loaded": {"status": "loaded"},
+    "unloaded": {"status": "unloaded", "exit_code": 0},
+    "failed": {"status": "unloaded", "exit_code": 1},
+}
+
+
+@dataclass(eq=False)
+class _Listener:
+    server: str
+    transport: asyncio.Transport
+    unsent: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+
+    def send(self, event: bytes) -> None:
+        if self.unsent.qsize() < MAX_UNSENT_EVENTS:
+            self.unsent.put_nowait(event)
+        else:
+            self.transport.abort()
+
+
+class ModelEvents:
+    def __init__(self, fleet: Fleet, access: Access) -> None:
+        self._fleet = fleet
+        self._access = access
+        self._listeners: set[_Listener] = set()
+        self._is_closed = False
+        fleet.history.event_listeners.append(self._on_event)
+
+    def routes(self, server: str) -> list[web.RouteDef]:
+        async def stream(request: web.Request) -> web.StreamResponse:
+            return await self._stream(request, server)
+
+        return [web.get("/models/sse", stream, allow_head=False)]
+
+    def close(self) -> None:
+        """Hangs up, so that no listener delays a stop. The page reconnects by itself."""
+        self._is_closed = True
+        for listener in self._listeners:
+            listener.transport.abort()
+
+    async def _stream(self, request: web.Request, server: str) -> web.StreamResponse:
+        if self._is_closed or not request.transport:
+            raise Refusal(Code.SHUTTING_DOWN, "llamasup is stopping.")
+        if len(self._listeners) >= MAX_LISTENERS:
+            raise Refusal(Code.QUEUE_FULL, f"{MAX_LISTENERS} clients follow /models/sse, which is the limit.")
+        listener = _Listener(server, request.transport)
+        self._listeners.add(listener)
+        try:
+            self._send_residents(listener)
+            response = web.StreamResponse(headers=_HEADERS)
+            await response.prepare(request)
+            while True:
+                event = await _next_event(listener)
+                self._access.check(request)  # again, since a reload may have taken its key away
+                await response.write(event)
+        finally:
+            self._listeners.remove(listener)
+
+    def _send_residents(self, listener: _Listener) -> None:
+        """The page asks for a load while it still connects, and would wait for ever for an event that it had missed."""
+        server = self._fleet.local.get(listener.server)
+        for resident in server.controller.scheduler.residents.values() if server else ():
+            if resident.phase is not Phase.UNLOADING:
+                listener.send(self._status_event(listener.server, resident.model, resident.phase))
+
+    def _on_event(self, event: Event) -> None:
+        server, _, model = event.subject.partition("/")
+        for listener in self._listeners:
+            if event.kind == "model" and listener.server == server and event.state in _STATUSES:
+                listener.send(self._status_event(server, model, event.state))
+            elif event.kind == "reload" and event.state == "applied":
+                listener.send(_encoded({"model": "*", "event": "models_reload"}))
+
+    def _status_event(self, server: str, model: str, state: str) -> bytes:
+        data = _STATUSES[state]
+        local = self._fleet.local.get(server)
+        child = local.controller.children.get(model) if local else None
+        if child and state == "loaded":
+            data = data | {"info": child.listed | {"id": model}}
+        return _encoded(
+            {"model": model, "event": "model_status" if state == "loading" else "status_change", "data": data}
+        )
+
+
+async def _next_event(listener: _Listener) -> bytes:
+    try:
+        return await asyncio.wait_for(listener.unsent.get(), KEEP_ALIVE_SECONDS)
+    except TimeoutError:
+        return b": keep-alive\n\n"
+
+
+def _encoded(event: dict[str, object]) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(event)

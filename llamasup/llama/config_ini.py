@@ -1,0 +1,60 @@
+"""llama.cpp's own config.ini, which each of its programs reads first since 1.0, with no switch to stop that.
+
+Its options go under every preset, where the guard and `llamasup presets` see them. The user's file is then hidden from
+llama.cpp. The system's cannot be, so what it must not set there is overridden, or else refused.
+"""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.config.text import read_text
+from llamasup.errors import ConfigError, Problem
+from llamasup.llama.build import Build
+from llamasup.llama.environment import MODEL_VARIABLES, SYSTEM_CONFIG_INI, user_config_folder
+from llamasup.llama.ini import SHARED, UNNAMED, Entry, parse_ini
+from llamasup.llama.options import Values
+from llamasup.llama.settings import RESERVED, read_setting
+
+# A router's command line sets these, or they do no harm.
+_HARMLESS = frozenset(
+    {"host", "port", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
+)
+
+
+@dataclass
+class Defaults:
+    options: Values = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def read_defaults(build: Build) -> Defaults:
+    """Raises ConfigError if the system's file holds something that no router of ours can run with."""
+    defaults = Defaults()
+    for path in (SYSTEM_CONFIG_INI, user_config_folder(build.env) / "llama.cpp" / "config.ini"):
+        if os.access(path, os.R_OK) and build.reads_config_ini:
+            sections = parse_ini(path, read_text(path)).sections
+            entries = [entry for name in (SHARED, UNNAMED) if name in sections for entry in sections[name].entries]
+            for entry in entries:
+                if entry.key in build.options:  # other keys are meant for llama.cpp's other programs
+                    _take(defaults, path, entry, build)
+    return defaults
+
+
+def _take(defaults: Defaults, path: Path, entry: Entry, build: Build) -> None:
+    option = build.options[entry.key]
+    if path == SYSTEM_CONFIG_INI and option.name in RESERVED - _HARMLESS:
+        text = f"{entry.key}: llama.cpp would apply this to llamasup's routers. Move it to a user's own config.ini."
+        raise ConfigError([Problem(path, entry.line, text)])
+    if option.env in MODEL_VARIABLES or option.name in ("alias", "load-on-startup"):
+        note = "ignored, because each preset names its own model"
+    else:
+        try:
+            setting = read_setting(entry.key, entry.value, build, path.parent)
+        except ValueError as error:
+            note = f"ignored: {error}"
+        else:
+            note = setting.warning or "applies to every preset that does not set it"
+            if setting.value is not None:
+                defaults.options[setting.name] = setting.value
+    defaults.problems.append(Problem(path, entry.line, f"{entry.key}: {note}", "warning"))

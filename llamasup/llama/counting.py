@@ -1,0 +1,64 @@
+"""Has a child count the tokens of a request's prompt. It does that outside its decoding loop, and takes no slot."""
+
+import asyncio
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from llamasup.llama.child import Child, ChildRefusal
+from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
+
+_COUNTING_ROUTES = {
+    "/v1/chat/completions": "/v1/chat/completions/input_tokens",
+    "/v1/responses": "/v1/responses/input_tokens",
+    "/v1/messages": "/v1/messages/count_tokens",
+}
+_SMALLEST_CHAT = b'{"messages": [{"role": "user", "content": "Hi"}]}'
+_SPECIAL_TOKENS = 8  # round a plain prompt: its start, its end, and separators
+
+
+class Counted(NamedTuple):
+    tokens: int
+    is_exact: bool
+
+
+async def count_prompt(child: Child, path: str, body: bytes) -> Counted | None:
+    """Returns nothing if the child cannot count it, as when the request is malformed."""
+    with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
+        tokens = await _by_counting_route(child, path, body)
+        if tokens is None and path == "/v1/chat/completions":
+            tokens = await _tokenized(child, [(await child.post("/apply-template", body))["prompt"]])
+        media = media_in(body) if child.model.takes_media else 0
+        if tokens is None:
+            return Counted(await _by_its_texts(child, path, body) + media * MEDIA_TOKENS, is_exact=False)
+        # Builds that have no `input_tokens` routes count a picture as the few tokens of its marker.
+        if media and await _by_counting_route(child, "/v1/chat/completions", _SMALLEST_CHAT) is None:
+            return Counted(tokens + media * MEDIA_TOKENS, is_exact=False)
+        return Counted(tokens, is_exact=True)
+    return None
+
+
+async def _by_counting_route(child: Child, path: str, body: bytes) -> int | None:
+    route = _COUNTING_ROUTES.get(path)
+    if not route or route in child.missing_routes:
+        return None
+    try:
+        return int((await child.post(route, body))["input_tokens"])
+    except ChildRefusal as refusal:
+        if refusal.status != 404:
+            raise
+    child.missing_routes.add(route)
+    return None
+
+
+async def _by_its_texts(child: Child, path: str, body: bytes) -> int:
+    prompts = await asyncio.to_thread(prompts_in, path, body, child.slots)
+    pieces = [piece for prompt in prompts for piece in prompt]
+    added = TEMPLATE_TOKENS if path == "/v1/responses" else _SPECIAL_TOKENS * len(prompts)
+    return await _tokenized(child, pieces) + added
+
+
+async def _tokenized(child: Child, pieces: list[str | int]) -> int:
+    request = msgspec.json.encode({"content": pieces, "add_special": True})
+    return len((await child.post("/tokenize", request))["tokens"])

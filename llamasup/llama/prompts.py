@@ -1,0 +1,105 @@
+"""What a request asks llama.cpp to read and to write, as far as its body alone tells."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from llamasup.policy.demand import Basis, Demand
+
+# A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
+TEMPLATE_TOKENS = 128
+MEDIA_TOKENS = 4096  # for a picture or a sound that cannot be counted: the most that common projectors make of one
+UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
+
+# These take a list of prompts, each of which gets a slot of its own.
+_LIST_FIELDS = {
+    "/v1/completions": ("prompt",),
+    "/completion": ("prompt",),
+    "/v1/embeddings": ("input", "content"),
+    "/embedding": ("input", "content"),
+    "/v1/rerank": ("documents", "texts"),
+}
+_WRITES_NOTHING = frozenset({"/v1/embeddings", "/embedding", "/v1/rerank", "/v1/systemone"})
+_LIMITS = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")  # the first that is set wins
+_CHOICES = ("n_cmpl", "n")
+_MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image|input_audio|input_video)"|"multimodal_data"')
+_MEDIA_KEYS = frozenset({"image_url", "input_audio", "input_video", "multimodal_data", "images", "speaker_ref_b64"})
+_NUMBER_START = re.compile(rb"[-\d]")
+
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def demand_of(path: str, body: bytes, slots: int, *, takes_media: bool) -> Demand:
+    """Returns a bound on the request's prompt, from the fact that a token is at least one byte long."""
+    fields = _read_fields(body)
+    prompts = _listed_prompts(path, fields, slots)
+    size = sum(map(len, prompts)) if prompts else len(body)
+    bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
+    if takes_media:
+        bound += media_in(body) * MEDIA_TOKENS
+    limit = 0 if path in _WRITES_NOTHING else _first_number(fields, _LIMITS)
+    choices = _first_number(fields, _CHOICES) or 1
+    return Demand(bound, limit, min(choices * max(len(prompts), 1), slots))
+
+
+def demand_of_upload(body: bytes) -> Demand:
+    """Returns a guess for a form with a sound file, which llama.cpp has no route to count."""
+    return Demand(len(body) // UPLOAD_BYTES_PER_TOKEN + TEMPLATE_TOKENS, basis=Basis.ROUGH)
+
+
+def media_in(body: bytes) -> int:
+    return len(_MEDIA.findall(body))
+
+
+def prompts_in(path: str, body: bytes, slots: int) -> list[list[str | int]]:
+    """Returns the texts and token ids of each prompt that may run at one time. Blocks, for a large body."""
+    fields = _read_fields(body)
+    prompts = _listed_prompts(path, fields, slots)
+    if prompts:
+        return [list(_pieces(msgspec.json.decode(prompt))) for prompt in prompts]
+    # Keys are text too, where a template writes out tools or a state as JSON.
+    return [list(_pieces(msgspec.json.decode(body), has_tokens=False))]
+
+
+def _listed_prompts(path: str, fields: dict[str, msgspec.Raw], slots: int) -> list[bytes]:
+    """Returns the longest prompts of a route that takes several, as JSON, and nothing for other routes."""
+    given = next((bytes(fields[name]) for name in _LIST_FIELDS.get(path, ()) if name in fields), None)
+    if given is None:
+        return []
+    items = _read_list(given) if given.startswith(b"[") else []
+    is_one_prompt = not items or any(_NUMBER_START.match(item) for item in items)
+    longest = [given] if is_one_prompt else [bytes(item) for item in sorted(items, key=len)[-slots:]]
+    if path == "/v1/rerank" and "query" in fields:
+        return [b"[%b,%b]" % (bytes(fields["query"]), document) for document in longest]
+    return longest
+
+
+def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield f'"{key}": '
+            if key not in _MEDIA_KEYS:
+                yield from _pieces(inner, has_tokens=False)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _pieces(inner, has_tokens=has_tokens)
+    elif has_tokens and isinstance(value, int):
+        yield value
+    else:
+        yield f"{value}, "
+
+
+def _first_number(fields: dict[str, msgspec.Raw], names: tuple[str, ...]) -> int | None:
+    """Returns the first of these fields that is a whole number. A negative one means that there is no limit."""
+    for name in names:
+        try:
+            number = msgspec.json.decode(fields.get(name, b"null"), type=int)
+        except msgspec.ValidationError:
+            continue
+        return number if number >= 0 else None
+    return None

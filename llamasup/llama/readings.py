@@ -1,0 +1,67 @@
+"""A child's /slots and /metrics, read for someone else: without any text of a request, and without waking it."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import aiohttp
+import msgspec
+
+from llamasup.llama.child import Child, ChildRefusal
+
+READ_SECONDS = 30  # build 9222 answers only between two steps of its decoding
+
+_SLOT_FIELDS = frozenset(
+    {"id", "n_ctx", "speculative", "is_processing", "id_task", "next_token"}
+    | {"n_prompt_tokens", "n_prompt_tokens_processed", "n_prompt_tokens_cache"}
+)
+_NAMED_PARAMETERS = frozenset({"samplers", "chat_format", "reasoning_format"})  # whose values are llama.cpp's words
+
+# For each child that may sleep and each path: how many answers it had given when it was read, and what it said.
+_copies: WeakKeyDictionary[Child, dict[str, tuple[int, bytes]]] = WeakKeyDictionary()
+
+
+async def read_metrics(child: Child) -> bytes | None:
+    """Returns nothing for a child that sleeps, unless they were read before."""
+    return await _read(child, "/metrics")
+
+
+async def read_slots(child: Child) -> list[dict[str, Any]]:
+    """Returns none for a child that sleeps."""
+    text = None if await child.is_asleep() else await _read(child, "/slots")
+    return [_without_text(slot) for slot in msgspec.json.decode(text or b"[]")]
+
+
+async def _read(child: Child, path: str) -> bytes | None:
+    """Reading puts off a child's sleep, so one that may sleep is read only once while it is idle."""
+    if not child.may_sleep or child.in_flight:
+        return await _fetch(child, path)
+    copies = _copies.setdefault(child, {})
+    requests = child.requests
+    if path not in copies or copies[path][0] != requests:
+        if await child.is_asleep():
+            return copies[path][1] if path in copies else None
+        copies[path] = requests, await _fetch(child, path)
+    return copies[path][1]
+
+
+async def _fetch(child: Child, path: str) -> bytes:
+    router = child.router
+    timeout = aiohttp.ClientTimeout(total=READ_SECONDS)
+    try:
+        async with router.http.get(child.url + path, headers=router.auth, timeout=timeout) as reply:
+            if reply.status != 200:
+                raise ChildRefusal(f"llama.cpp answered {path} with {reply.status}", reply.status)
+            return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ChildRefusal(f"llama.cpp did not answer {path} ({type(error).__name__})") from None
+
+
+def _without_text(slot: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in slot.items() if name in _SLOT_FIELDS}
+    if "params" in slot:
+        kept["params"] = {
+            name: value
+            for name, value in slot["params"].items()
+            if isinstance(value, int | float) or name in _NAMED_PARAMETERS
+        }
+    return kept

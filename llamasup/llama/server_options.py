@@ -1,0 +1,56 @@
+"""What a server's `env` puts under every preset and its `args` put over, in llama.cpp's order of precedence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from llamasup.config.loader import Settings
+from llamasup.config.units import MIB
+from llamasup.errors import ConfigError, Problem
+from llamasup.llama.build import Build
+from llamasup.llama.options import Values
+from llamasup.llama.settings import REACHING, read_setting, table_for
+
+_NOT_A_SERVERS_TO_SET = REACHING | {"model", "hf-repo", "alias"}
+
+
+@dataclass
+class ServerOptions:
+    under: Values = field(default_factory=dict)
+    over: Values = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)  # warnings
+
+
+def read_server_options(settings: Settings, name: str, build: Build, reserve_bytes: int) -> ServerOptions:
+    """Raises ConfigError for an option that cannot be used."""
+    server = settings.own_servers[name]
+    document = settings.document
+    options = ServerOptions()
+    given = [("env", key, text) for key, text in server.env.items() if key.startswith("LLAMA_ARG_")]
+    given += [("args", key, text) for key, text in _pairs(server.args, build)]
+    for source, key, text in given:
+        place = ["servers", name, source]
+        try:
+            setting = read_setting(key, text, build, document.path.parent)
+            if setting.name in _NOT_A_SERVERS_TO_SET:
+                raise ValueError("llamasup or the presets set this; remove it")
+        except ValueError as error:
+            raise ConfigError([document.problem(place, f"{key}: {error}")]) from None
+        if setting.warning:
+            options.problems.append(replace(document.problem(place, f"{key}: {setting.warning}"), severity="warning"))
+        if setting.value is not None:
+            layer = options.under if source == "env" else options.over
+            layer[setting.name] = setting.value
+    if "fit-target" in build.options:
+        options.over["fit-target"] = str(reserve_bytes // MIB)
+    if server.device == "cpu":
+        options.over |= {build.options.canonical("device"): "none", build.options.canonical("ngl"): "0"}
+    return options
+
+
+def _pairs(arguments: Sequence[str], build: Build) -> Iterator[tuple[str, str]]:
+    words = list(arguments)
+    while words:
+        key = words.pop(0).lstrip("-").replace("_", "-")
+        table = table_for(key, build)
+        takes_value = table is not None and not table[key].is_flag
+        yield key, words.pop(0) if takes_value and words else ""

@@ -1,0 +1,124 @@
+"""Keeps the books of a cache that all of a model's slots draw on.
+
+llama.cpp starts a request whenever a slot is free. If the cache then runs out, it fails every request that is running.
+So a request is admitted only if its prompt and room for its answer fit beside the others. A prompt is charged at an
+upper bound, which costs nothing to know, and is counted only when that bound keeps a request waiting.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llamasup.policy.demand import MAX_OVERFLOWS, AnswerLengths, Basis, Demand, answer_room, has_believed_limit
+from llamasup.policy.reason import Reason
+from llamasup.policy.waiting import Ticket
+
+CACHE_FULL = "cache_full"
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    tokens: int  # for all slots together
+    context_tokens: int  # the most that one request may use
+
+
+class SharedCache:
+    """Tickets that have no demand take nothing from it."""
+
+    def __init__(self, size: CacheSize, answers: AnswerLengths) -> None:
+        self.size = size
+        self._answers = answers
+        self._running: dict[Ticket, None] = {}  # in the order of their grants
+        self._abandoned: list[Ticket] = []  # llama.cpp works on until it notices that nobody waits for these
+
+    @property
+    def reserved_tokens(self) -> int:
+        return self._total([*self._running, *self._abandoned])
+
+    @property
+    def has_abandoned(self) -> bool:
+        return bool(self._abandoned)
+
+    def has_room_for(self, ticket: Ticket) -> bool:
+        if not (ticket.demand and (self._running or self._abandoned)):
+            return True
+        needed = self.tokens_for(ticket.demand)
+        return not needed or needed + self.reserved_tokens <= self.size.tokens
+
+    def tokens_for(self, demand: Demand) -> int:
+        """Returns what a request is charged, which is never more than the whole cache."""
+        context = self.size.context_tokens
+        if demand.basis is Basis.EXACT and demand.prompt_tokens > context:
+            return 0  # llama.cpp refuses it at once, and its client should hear that soon
+        if demand.overflows >= MAX_OVERFLOWS:
+            return self.size.tokens
+        answer = answer_room(demand, context, self._answers.expected(context))
+        wanted = demand.prompt_tokens + answer * demand.sequences
+        return min(wanted, context * demand.sequences, self.size.tokens)
+
+    def on_granted(self, ticket: Ticket) -> None:
+        if ticket.demand:
+            ticket.demand.written_tokens = 0
+            self._running[ticket] = None
+
+    def on_answered(self, ticket: Ticket, answer_tokens: int | None) -> None:
+        self._running.pop(ticket, None)
+        demand = ticket.demand
+        if demand and answer_tokens and not has_believed_limit(demand, self.size.context_tokens):
+            self._answers.on_answer(answer_tokens // demand.sequences)
+
+    def on_abandoned(self, ticket: Ticket, slots: int) -> None:
+        """Keeps charging for the request, until `keep_abandoned` says that it has ended."""
+        if ticket in self._running:
+            del self._running[ticket]
+            self._abandoned.append(ticket)
+            self.keep_abandoned(slots)
+
+    def keep_abandoned(self, count: int) -> None:
+        """Forgets all but `count` of the abandoned requests. Which still run is unknown, so the largest stay."""
+        self._abandoned.sort(key=lambda ticket: self._total([ticket]), reverse=True)
+        del self._abandoned[max(count, 0) :]
+
+    def start_counting(self, waiter: Ticket | None) -> list[Ticket]:
+        """Returns the tickets whose prompts must now be counted, of the waiter and of all that are charged."""
+        uncounted = []
+        for ticket in (waiter, *self._running, *self._abandoned):
+            if ticket and ticket.demand and ticket.demand.basis is Basis.BOUND:
+                ticket.demand.basis = Basis.COUNTING
+                uncounted.append(ticket)
+        return uncounted
+
+    def must_yield(self, waiter: Ticket | None, yielding: list[Ticket], leaving: Iterable[Ticket]) -> list[Ticket]:
+        """Returns the first few of `yielding` that free enough, for the waiter or else for the answers that have grown.
+
+        Nothing is put back on a guess, nor for a waiter that would still not fit.
+        """
+        gone = set(leaving)
+        staying = [ticket for ticket in (waiter, *self._running) if ticket and ticket not in gone]
+        if any(ticket.demand and ticket.demand.basis is Basis.COUNTING for ticket in staying):
+            return []
+        lacking = self._total(staying) - self.size.tokens
+        chosen: list[Ticket] = []
+        for ticket in yielding:
+            if lacking > 0 and len(chosen) < len(staying) - 1:
+                chosen.append(ticket)
+                lacking -= self._total([ticket])
+        return [] if waiter and lacking > 0 else chosen
+
+    def why_full(self, ticket: Ticket, first: Ticket) -> Reason:
+        """Says why the ticket waits, where `first` is the one that the cache has no room for."""
+        assert first.demand
+        needs = f"needs {self._describe(first.demand)}"
+        subject = f"it {needs}" if ticket is first else f"a request ahead of it {needs}"
+        taken = f"{self.reserved_tokens} of the {self.size.tokens} that the slots of {first.model} share are taken"
+        return Reason(CACHE_FULL, f"{subject}, and {taken}")
+
+    def _describe(self, demand: Demand) -> str:
+        total = self.tokens_for(demand)
+        if demand.basis in (Basis.BOUND, Basis.COUNTING):
+            return f"up to {total} tokens"
+        prompt = min(demand.prompt_tokens, total)
+        after = " since the cache overflowed" if demand.overflows else ""
+        return f"{total} tokens ({prompt} of prompt, {total - prompt} kept for the answer{after})"
+
+    def _total(self, tickets: Iterable[Ticket]) -> int:
+        return sum(self.tokens_for(ticket.demand) for ticket in tickets if ticket.demand)
