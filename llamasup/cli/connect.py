@@ -55,7 +55,8 @@ def connect(
     daemon = Client(url, config)
     listed, survey, status = map(daemon.get, ("/v1/models", "/admin/probe", "/admin/status"))
     models = recipe.usable(usable_models(listed["data"], survey, status["servers"], context))
-    main = choose_main(models, model and _listed_name(model, listed["data"]), completes=recipe.completes)
+    wanted = model and _listed_name(model, listed["data"])
+    main = choose_main(models, wanted, completes=recipe.completes, least_context=recipe.least_context)
     offer = Offer(address or _base_url(daemon.url), _needs_key(daemon), seconds, main, models)
     snippets, notes = recipe.write(offer), recipe.notes(offer)
     if as_json:

@@ -4,6 +4,9 @@ from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_json, as_toml, as_yaml, known
 
 BACKGROUND_TIMEOUT = 12 * 3600  # background work can stay frozen for a whole working day
+# Claude Code's empty session takes 12,400 tokens, and it keeps 13,000 more free for compacting, beside its answer.
+# Below this context, an answer of a quarter would leave it little or nothing to work in.
+CLAUDE_ROOMY_CONTEXT = 65_536
 
 
 def dsh(offer: Offer) -> list[Snippet]:
@@ -52,13 +55,15 @@ def codex(offer: Offer) -> list[Snippet]:
 
 def claude_code(offer: Offer) -> list[Snippet]:
     main, milliseconds = offer.main, offer.timeout * 1000
+    is_tight = main.context is not None and main.context < CLAUDE_ROOMY_CONTEXT
+    answer_tokens = main.context // 8 if main.context and is_tight else main.answer_tokens
     variables = known(
         ANTHROPIC_BASE_URL=offer.url,
         ANTHROPIC_MODEL=main.name,
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": main.name for tier in ("OPUS", "SONNET", "HAIKU")},
         CLAUDE_CODE_SUBAGENT_MODEL=main.name,
         CLAUDE_CODE_MAX_CONTEXT_TOKENS=main.context,
-        CLAUDE_CODE_MAX_OUTPUT_TOKENS=main.answer_tokens,
+        CLAUDE_CODE_MAX_OUTPUT_TOKENS=answer_tokens,
         CLAUDE_CODE_ATTRIBUTION_HEADER=0,  # it starts the prompt and keeps changing, which defeats the prompt cache
         API_TIMEOUT_MS=milliseconds,
         CLAUDE_STREAM_IDLE_TIMEOUT_MS=milliseconds,

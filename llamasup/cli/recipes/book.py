@@ -20,6 +20,10 @@ class Recipe:
     completes: bool = False
     misreads: str | None = None  # what it acts on in a name, however that is quoted
 
+    @property
+    def least_context(self) -> int:
+        return AGENT_CONTEXT if self.is_agent else 0
+
     def usable(self, models: Iterable[Model]) -> tuple[Model, ...]:
         return tuple(model for model in models if not (self.misreads and re.search(self.misreads, model.name)))
 
@@ -31,7 +35,8 @@ class Recipe:
         if self.needs_context and (unknown := [model.name for model in named if not model.context]):
             notes.append(f"No context size is known for: {', '.join(unknown)}. Give one with --context.")
         if self.is_agent and main.context and main.context < AGENT_CONTEXT:
-            notes.append(f"{main.name} has {main.context} tokens of context; this agent wants {AGENT_CONTEXT} or more.")
+            lack = f"{main.name} has {main.context} tokens of context; this agent wants {AGENT_CONTEXT} or more."
+            notes.append(f"{lack} Raise `c` in its preset; `llamasup check` shows how far it fits.")
         return notes
 
 

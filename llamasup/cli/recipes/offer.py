@@ -26,6 +26,9 @@ class Model:
     is_cloud: bool = False
     is_on_cpu: bool = False
 
+    def is_shorter_than(self, tokens: int) -> bool:
+        return self.context is not None and self.context < tokens
+
     @property
     def answer_tokens(self) -> int | None:
         """Clients take this off the context before they fill it, so most of that is left to the prompt."""
@@ -70,7 +73,9 @@ def usable_models(listed: Iterable[Json], survey: Json, servers: Iterable[Json],
     return models
 
 
-def choose_main(models: Iterable[Model], wanted: str | None, *, completes: bool = False) -> Model:
+def choose_main(
+    models: Iterable[Model], wanted: str | None, *, completes: bool = False, least_context: int = 0
+) -> Model:
     """Prompts leave the house on request only, so a name that can reach a cloud is never chosen unasked."""
     chat = {model.name: model for model in models if model.kind == "chat"}
     if wanted in chat:
@@ -79,7 +84,7 @@ def choose_main(models: Iterable[Model], wanted: str | None, *, completes: bool 
         hint = did_you_mean(wanted, chat) or f" There are: {', '.join(chat) or 'none'}."
         raise LlamasupError(f"'{wanted[:200]}' is not a pool or chat model that this client can use.{hint}")
     if at_home := [model for model in chat.values() if not model.is_cloud]:
-        return min(at_home, key=lambda model: (model.completes != completes, model.is_on_cpu))
+        return min(at_home, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
     raise LlamasupError("this daemon has no chat model that can serve. `llamasup status` shows why.")
