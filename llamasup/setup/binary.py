@@ -3,18 +3,21 @@
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import find_build
 from llamasup.llama.environment import clean_environment
 from llamasup.llama.install import BUILD, DEFAULT_VARIANT, binary_in, fetch_llama_cpp
+from llamasup.llama.releases import Download, find_release, release_at, unpack_release
 from llamasup.setup.account import Account, acting_as
 from llamasup.setup.changes import Changes
 from llamasup.system.memory import sysfs
 from llamasup.system.nvidia import nvidia_cards
 
 _VENDORS = {"0x1002": "AMD", "0x10de": "NVIDIA", "0x8086": "Intel"}
+_PROGRAMS = ("llama-server", "llama")
 _FOLDERS_AT_HOME = (".local/bin", "bin", "llama.cpp/build/bin", "src/llama.cpp/build/bin")
 _OTHER_FOLDERS = ("/opt/llama.cpp/build/bin", "/opt/llama.cpp/bin", "/opt/llama.cpp", "/home/linuxbrew/.linuxbrew/bin")
 _KINDS = {"cuda": "CUDA", DEFAULT_VARIANT: "Vulkan and CPU"}
@@ -30,8 +33,18 @@ def gpu_vendors() -> set[str]:
 
 
 def variants_for(vendors: set[str]) -> list[str]:
-    """The best first. Vulkan also drives an NVIDIA card whose driver is too old for the CUDA build."""
+    """Returns conda-forge's, the best first. Vulkan also drives an NVIDIA card whose driver is too old for CUDA."""
     return ["cuda", DEFAULT_VARIANT] if "NVIDIA" in vendors else [DEFAULT_VARIANT]
+
+
+def releases_for(vendors: set[str]) -> list[str]:
+    """Returns the variants of llama.cpp's own releases to try, the best first.
+
+    AMD cards get Vulkan, since the ROCm release needs ROCm installed, and leaves out older cards such as the MI25.
+    """
+    if "NVIDIA" in vendors:
+        return ["cuda", "vulkan"]
+    return ["vulkan"] if vendors else ["cpu"]
 
 
 def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Changes) -> Path:
@@ -42,36 +55,71 @@ def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Ch
     # Under sudo, PATH is not the user's.
     folders = [*os.get_exec_path(), *(str(account.home / folder) for folder in _FOLDERS_AT_HOME), *_OTHER_FOLDERS]
     with acting_as(account):
-        for found in dict.fromkeys(filter(None, (shutil.which("llama-server", path=folder) for folder in folders))):
+        programs = (shutil.which(name, path=folder) for name in _PROGRAMS for folder in folders)
+        for found in dict.fromkeys(filter(None, programs)):
             try:
                 return find_build(found, clean_environment()).binary
             except LlamasupError as error:
-                changes.note(f"Passing over a llama-server: {error}")
-    return _fetch(prefix, changes)
+                changes.note(f"Passing over a {Path(found).name}: {error}")
+    return _fetch(account, prefix, changes)
 
 
-def fetch_again(program: str, prefix: Path, changes: Changes) -> bool:
+def fetch_again(program: str, account: Account, prefix: Path, changes: Changes) -> bool:
     """For a config that outlived an uninstall, or came from another host. Returns whether that was needed."""
+    if Path(program).exists():
+        return False
+    if release := release_at(Path(program), prefix):
+        tag, variant = release
+        _fetch_release(variant, tag, "which the config names", account, prefix, changes)
+        return True
     for variant in _KINDS:
-        if Path(program) == binary_in(prefix, BUILD, variant) and not Path(program).exists():
+        if Path(program) == binary_in(prefix, BUILD, variant):
             _fetch_variant(variant, "which the config names", prefix, changes)
             return True
     return False
 
 
-def _fetch(prefix: Path, changes: Changes) -> Path:
+def _fetch(account: Account, prefix: Path, changes: Changes) -> Path:
     vendors = gpu_vendors()
     why = f"for the {' and '.join(sorted(vendors))} GPU" if vendors else "for a machine with no GPU"
-    *better, last = variants_for(vendors)
-    for variant in better:
+    ways = [partial(_fetch_release, variant, None, why, account, prefix, changes) for variant in releases_for(vendors)]
+    ways += [partial(_fetch_variant, variant, why, prefix, changes) for variant in variants_for(vendors)]
+    *better, last = ways
+    for way in better:
         try:
-            return _fetch_variant(variant, why, prefix, changes)
+            return way()
         except LlamasupError as error:
             changes.note(f"Trying another build: {error}")
     try:
-        return _fetch_variant(last, why, prefix, changes)
+        return last()
     except LlamasupError as error:
         raise LlamasupError(f"{error}. Name a llama-server of your own with --llama-server.") from None
+
+
+def _fetch_release(variant: str, tag: str | None, why: str, account: Account, prefix: Path, changes: Changes) -> Path:
+    binary = Download(tag or "NEWEST", variant, ()).binary_in(prefix)  # a dry run asks GitHub nothing
+
+    def fetch() -> None:
+        nonlocal binary
+        binary = unpack_release(find_release(variant, tag), prefix)
+        try:
+            with acting_as(account):
+                _try_out(binary, needs_cuda=variant == "cuda" and not tag)
+        except LlamasupError:
+            shutil.rmtree(binary.parents[1])
+            raise
+
+    changes.do(f"fetch llama.cpp's own {variant} release{f' {tag}' if tag else ''}, {why}, into {prefix}", fetch)
+    return binary
+
+
+def _try_out(binary: Path, *, needs_cuda: bool) -> None:
+    """A release is built on Ubuntu, and its back ends drop out silently where a library or a driver is too old."""
+    build = find_build(str(binary), clean_environment())
+    if not build.can_load_a_model():
+        raise LlamasupError(f"{binary} starts, but cannot load a model. On Debian it needs the package libgomp1.")
+    if needs_cuda and not any(device.back_end == "CUDA" for device in build.list_gpus()):
+        raise LlamasupError(f"{binary} lists no CUDA device, so the NVIDIA driver may be too old for it")
 
 
 def _fetch_variant(variant: str, why: str, prefix: Path, changes: Changes) -> Path:

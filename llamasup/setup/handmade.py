@@ -169,10 +169,12 @@ def _words_of_script(script: str, variables: dict[str, str]) -> list[str]:
 def _split_at_llama_server(words: list[str]) -> tuple[list[str], list[str]]:
     """What wraps the command, such as `env` or `numactl`, and the command."""
     for index, word in enumerate(words):
-        if Path(word).name.startswith("llama-server") and not re.match(r"\w+=|-", word):
+        is_unified = Path(word).name == "llama" and words[index + 1 : index + 2] in (["serve"], ["server"])
+        if (is_unified or Path(word).name.startswith("llama-server")) and not re.match(r"\w+=|-", word):
             if any(Path(outer).name in ("docker", "podman") for outer in words[:index]):
                 raise ValueError("llamasup cannot run a llama-server that is inside a container")
-            return words[:index], words[index:]
+            arguments = words[index + 2 :] if is_unified else words[index + 1 :]
+            return words[:index], [word, *arguments]
     if any(word.startswith("--models-") for word in words) and words[1].startswith("-"):
         return [], words  # a build under another name
-    raise ValueError("found no llama-server in this command")
+    raise ValueError("found no llama-server in this command, and no `llama serve`")

@@ -14,7 +14,7 @@ from llamasup.errors import ConfigError
 from llamasup.setup.account import Account, acting_as, gpu_groups
 from llamasup.setup.layout import Layout
 from llamasup.setup.unit_files import Machine
-from llamasup.system.memory import sysfs
+from llamasup.system.memory import procfs, sysfs
 
 # For a driver that is loaded now, the modules whose devices llama.cpp opens.
 _GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": ["nvidia", "nvidia_uvm"]}
@@ -43,6 +43,7 @@ def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Mac
         shutil.which("nvidia-modprobe") if "nvidia" in loaded else None,
         sorted(file.name for file in layout.credentials.glob("*") if re.fullmatch(r"[\w.-]+", file.name)),
         layout.manager.version(),
+        _nvidia_minors() or [0],
     )
 
 
@@ -57,7 +58,7 @@ def own_folders(plan: Plan, layout: Layout) -> list[Path]:
 def _written_by_models(plan: Plan) -> Iterator[Path]:
     for catalog in plan.catalogs.values():
         for options in (model.options for model in catalog.models.values()):
-            yield from (Path(options[name]) for name in options.keys() & {"slot-save-path"})
+            yield from (Path(options[name]) for name in options.keys() & {"slot-save-path", "log-prompts-dir"})
             yield from (Path(options[name]).parent for name in options.keys() & {"log-file", "lookup-cache-dynamic"})
 
 
@@ -71,6 +72,12 @@ def _addresses(settings: Settings) -> Iterator[Address]:
         raise ConfigError([problem]) from None
     ports = [listen.port, *(server.port for server in settings.own_servers.values() if server.port)]
     return (Address(host, port) for port in ports)
+
+
+def _nvidia_minors() -> list[int]:
+    """Returns the N of each card's /dev/nvidiaN."""
+    texts = (file.read_text(errors="replace") for file in procfs().glob("driver/nvidia/gpus/*/information"))
+    return sorted(int(minor) for text in texts for minor in re.findall(r"^Device Minor:\s*(\d+)", text, re.MULTILINE))
 
 
 def _is_loaded(module: str) -> bool:

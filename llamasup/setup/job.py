@@ -9,8 +9,9 @@ from llamasup.config.loader import read_config
 from llamasup.config.text import read_text
 from llamasup.dispatch.plan import Plan
 from llamasup.errors import LlamasupError
+from llamasup.llama.vectors import vector_warning
 from llamasup.setup import binary, handmade, switching
-from llamasup.setup.account import Account, find_account, own_account, owner_of
+from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
 from llamasup.setup.changes import Changes
 from llamasup.setup.first_config import Wishes, write_first_config
 from llamasup.setup.inspection import check_config
@@ -72,12 +73,16 @@ class Job:
             changes.note(f"Keeping {layout.config}.{unused}")
         if changes.is_dry_run and is_new:
             return None
-        was_missing = binary.fetch_again(read_config(layout.config)[0].llama_server, layout.prefix, changes)
+        was_missing = binary.fetch_again(read_config(layout.config)[0].llama_server, account, layout.prefix, changes)
         if changes.is_dry_run and was_missing:
             return None
         plan = check_config(layout.config, account)
         for problem in plan.problems:
             changes.show(str(problem))
+        with acting_as(account):
+            warnings = [vector_warning(catalog.build) for catalog in plan.catalogs.values()]
+        for warning in dict.fromkeys(filter(None, warnings)):
+            changes.note(f"Warning: {warning}")
         ready = sum(len(catalog.available) for catalog in plan.catalogs.values())
         total = sum(len(catalog.models) for catalog in plan.catalogs.values())
         changes.note(f"The config can start, with {ready} of {total} models. `llamasup check` shows what fits.")

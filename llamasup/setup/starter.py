@@ -27,6 +27,7 @@ def starting_servers(
     gpus: Sequence[Device], ram_bytes: int, candidates: Sequence[Candidate], example: str
 ) -> list[ServerDraft]:
     """`example` is the shipped preset file. All files start as it does, and one with no models is all of it."""
+    gpus = [gpu for gpu in gpus if gpu.is_default]
     usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE
     sections: dict[str, list[str]] = {"gpu": [], "cpu": []}
     serving = set()

@@ -15,7 +15,7 @@ from llamasup.llama.build import Build, find_build
 from llamasup.llama.environment import SECRET_NAME, clean_environment
 from llamasup.llama.ini import SHARED, parse_ini
 from llamasup.llama.options import OptionTable
-from llamasup.llama.presets import RESERVED
+from llamasup.llama.settings import NOT_OFFERED, RESERVED
 from llamasup.setup import old_presets, survey
 from llamasup.setup.account import SERVICE_PATH
 from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
@@ -31,8 +31,10 @@ _CACHE_VARIABLES = {
     "HOME": ".cache/huggingface/hub",
 }
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
-_NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file")
-_LLAMA_CPP_PORT, _LLAMA_CPP_MODELS_MAX, _NO_LIMIT = 8080, 4, 64
+_NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
+_OLD_PORT = 8080  # for a build whose help names no default
+_LLAMA_CPP_MODELS_MAX = 4
+_NO_LIMIT = 64
 
 
 @dataclass
@@ -58,7 +60,7 @@ class _Router:
         host = self.options.ours.get("host", "127.0.0.1")
         if host.endswith(".sock"):
             raise self.launch.start.error("llamasup listens on ports only; give --host an address")
-        return Address(host, self.number("port", _LLAMA_CPP_PORT))
+        return Address(host, self.number("port", int(self.build.options["port"].default or _OLD_PORT)))
 
     @property
     def cache(self) -> Path:

@@ -11,13 +11,15 @@ from llamasup.setup.unit_syntax import command_line, quoted
 SERVICE, SOCKET = "llamasup.service", "llamasup.socket"
 SYSTEM_SETTINGS, MACHINE_SETTINGS = f"{SERVICE}.d/10-system.conf", f"{SERVICE}.d/20-machine.conf"
 ADDRESSES = f"{SOCKET}.d/20-machine.conf"
-ALL_NAMES = (SERVICE, SOCKET, SYSTEM_SETTINGS, MACHINE_SETTINGS, ADDRESSES)
+NVIDIA_NODES = "llamasup-nvidia.service"
+ALL_NAMES = (SERVICE, SOCKET, SYSTEM_SETTINGS, MACHINE_SETTINGS, ADDRESSES, NVIDIA_NODES)
 MARK = "# Shipped with llamasup"
 
 _SHIPPED_COMMAND = "/usr/local/bin/llamasup"
 _HEAD = "# Written by `llamasup init --service` from the config and this machine. Run that again, and do not edit this."
 _CREDENTIAL_FOLDERS_SINCE = 251
 _STOP_MARGIN_SECONDS = 30
+_NVIDIA_CONTROL_MINOR = 255  # /dev/nvidiactl
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Machine:
     nvidia_modprobe: str | None = None
     credentials: Sequence[str] = ()
     systemd_version: int = _CREDENTIAL_FOLDERS_SINCE
+    nvidia_minors: Sequence[int] = (0,)
 
 
 def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
@@ -45,6 +48,8 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     files = {SERVICE: service, SOCKET: _shipped(SOCKET), ADDRESSES: _drop_in(listen)}
     if layout.is_system:
         settings = ["[Unit]", *_needs(machine), "", "[Service]", stop, *_rights(layout, machine)]
+        if machine.nvidia_modprobe:
+            files[NVIDIA_NODES] = _nvidia_nodes(machine.nvidia_modprobe, machine.nvidia_minors)
         return files | {SYSTEM_SETTINGS: _shipped(SYSTEM_SETTINGS), MACHINE_SETTINGS: _drop_in(settings)}
     service = service.replace("systemctl --system", "systemctl --user").replace("multi-user.target", "default.target")
     return files | {SERVICE: service, MACHINE_SETTINGS: _drop_in(["[Service]", stop])}
@@ -52,7 +57,8 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
 
 def _needs(machine: Machine) -> list[str]:
     """DeviceAllow= covers only the drivers that are loaded when the service starts."""
-    drivers = " ".join(f"modprobe@{module}.service" for module in machine.gpu_modules)
+    units = [f"modprobe@{module}.service" for module in machine.gpu_modules]
+    drivers = " ".join([*units, NVIDIA_NODES] if machine.nvidia_modprobe else units)
     mounts = [f"RequiresMountsFor={quoted(folder)}" for folder in machine.model_folders]
     return [*mounts, *([f"Wants={drivers}", f"After={drivers}"] if drivers else [])]
 
@@ -66,9 +72,16 @@ def _rights(layout: Layout, machine: Machine) -> list[str]:
         lines.append(f"LoadCredential=llamasup:{layout.credentials}")
     else:
         lines += [f"LoadCredential={name}:{layout.credentials / name}" for name in machine.credentials]
-    if machine.nvidia_modprobe:  # CUDA would have it make the device nodes, but the sandbox forbids setuid programs
-        lines.append(f"ExecStartPre=-+{command_line(machine.nvidia_modprobe, '-c', '0', '-u')}")
     return lines
+
+
+def _nvidia_nodes(modprobe: str, minors: Sequence[int]) -> str:
+    """CUDA would have nvidia-modprobe make the device nodes, but no step of a sandboxed service may make any."""
+    cards = [f"--create-nvidia-device-file={minor}" for minor in (_NVIDIA_CONTROL_MINOR, *minors)]
+    unified_memory = ["--unified-memory", "--create-nvidia-device-file=0"]  # with which it makes only those nodes
+    unit = ["[Unit]", "Description=NVIDIA's device nodes, for llamasup", f"Before={SERVICE}"]
+    steps = [f"ExecStart={command_line(modprobe, *words)}" for words in (cards, unified_memory)]
+    return _drop_in([*unit, "", "[Service]", "Type=oneshot", *steps])
 
 
 def _shipped(name: str) -> str:
