@@ -48,9 +48,9 @@ def keeps_only_a_window(model: Model) -> bool:
     return model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
 
 
-def holds_one_window(model: Model) -> bool:
-    """A slot's state carries all of a shared sliding window, so it loads only while no other slot holds a part."""
-    return keeps_only_a_window(model) and model.shares_context
+def holds_one_window(model: Model, *, has_wrapped_files: bool = False) -> bool:
+    """Before 1.0 a slot's state has all of a shared sliding window, so it loads only while no other slot has a part."""
+    return keeps_only_a_window(model) and model.shares_context and not has_wrapped_files
 
 
 def is_wrapped(file: Path) -> bool:

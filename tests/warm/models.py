@@ -65,6 +65,41 @@ def hybrid_model():
     return build_once(MODELS / "hybrid.gguf", lambda out: _write(out, "qwen35", numbers, [recurrent, gated]))
 
 
+def projector():
+    """Gemma 3's architecture, for the models above. It makes four tokens of a picture."""
+    return build_once(MODELS / "projector.gguf", _write_projector)
+
+
+def _write_projector(out):
+    side, patch = 32, 4
+    writer = gguf.GGUFWriter(out, "clip")
+    writer.add_string("clip.projector_type", "gemma3")
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_bool("clip.use_gelu", True)
+    numbers = {"embedding_length": WIDTH, "feed_forward_length": INNER, "block_count": 1, "projection_dim": WIDTH}
+    numbers |= {"attention.head_count": HEADS, "image_size": side, "patch_size": patch}
+    for key, value in numbers.items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for key in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{key}", [0.5] * 3)
+    shapes = {f"v.blk.0.attn_{part}.weight": (WIDTH, WIDTH) for part in ("q", "k", "v", "out")}
+    shapes |= {
+        "v.blk.0.ln1.weight": (WIDTH,),
+        "v.blk.0.ln2.weight": (WIDTH,),
+        "v.blk.0.ffn_up.weight": (INNER, WIDTH),
+        "v.blk.0.ffn_down.weight": (WIDTH, INNER),
+        "v.patch_embd.weight": (WIDTH, 3, patch, patch),
+        "v.position_embd.weight": ((side // patch) ** 2, WIDTH),
+        "mm.input_projection.weight": (WIDTH, WIDTH),
+        "mm.soft_emb_norm.weight": (WIDTH,),
+    }
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, random.normal(0, 0.2, shape).astype(np.float32))
+    _finish(writer)
+
+
 def _write(out, architecture, numbers, layers):
     config, writer = hub_json("config.json"), gguf.GGUFWriter(out, architecture)
     writer.add_context_length(8192)
@@ -91,6 +126,10 @@ def _write(out, architecture, numbers, layers):
             values[_not_words()] = 0  # half a character in an answer would make llama.cpp fail the request
         kind = gguf.GGMLQuantizationType.Q8_0 if shape[0] == config["vocab_size"] else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
+    _finish(writer)
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

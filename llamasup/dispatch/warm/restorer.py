@@ -4,15 +4,17 @@ import asyncio
 
 from llamasup.dispatch.warm.store import Snapshot, Store
 from llamasup.llama.child import Child
-from llamasup.llama.slots import SlotError, Slots, holds_one_window
+from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped
+from llamasup.policy.warm import Ledger
 from llamasup.system.big_files import checksum
 
 
 class Restorer:
-    def __init__(self, child: Child, store: Store) -> None:
+    def __init__(self, child: Child, store: Store, ledger: Ledger) -> None:
         self.restored: list[Snapshot] = []  # with one that is still on its way
         self.rejected: dict[Snapshot, str] = {}
         self._child, self._store = child, store
+        self._ledger = ledger
         self._sound: asyncio.Queue[Snapshot | None] = asyncio.Queue()
 
     async def check(self, snapshots: list[Snapshot], identity: str) -> None:
@@ -29,11 +31,14 @@ class Restorer:
     async def restore(self) -> None:
         """As many as fit, in the order in which they were checked."""
         child = self._child
-        slots = 1 if holds_one_window(child.model) else child.slots
         room = (child.context_length or 0) * (1 if child.model.shares_context else child.slots)
-        while len(self.restored) < slots and (snapshot := await self._sound.get()):
+        while len(self.restored) < self._most_restored() and (snapshot := await self._sound.get()):
             if snapshot.tokens + sum(other.tokens for other in self.restored) <= room:
                 await self._restore(snapshot)
+
+    def _most_restored(self) -> int:
+        is_one = holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints)
+        return 1 if is_one else self._child.slots
 
     async def _restore(self, snapshot: Snapshot) -> None:
         self.restored.append(snapshot)
@@ -44,6 +49,7 @@ class Restorer:
 
     async def _is_intact(self, snapshot: Snapshot) -> bool:
         try:
+            self._ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, self._store.path(snapshot))
             return await checksum(self._store.path(snapshot)) == snapshot.checksum
         except OSError:
             return False

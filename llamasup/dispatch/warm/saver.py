@@ -96,7 +96,7 @@ class Saver:
 
     async def _clear_window(self, slot: int) -> None:
         """So that the next conversation can come back from the RAM cache."""
-        if holds_one_window(self._child.model):
+        if holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints):
             await self._slots.erase(slot)
 
     async def _save(self, slot: int, expected_tokens: int) -> Saved:

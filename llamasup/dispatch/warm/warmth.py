@@ -86,7 +86,7 @@ class Warmth:
     async def restoring(self, child: Child) -> AsyncIterator[None]:
         """Checks the files while the block loads the model, and then restores them."""
         stay = self._stays[child] = Stay()
-        restorer = Restorer(child, self._store)
+        restorer = Restorer(child, self._store, self.ledger(child.model))
         checking = self._tasks.start(self._check(child.model, stay, restorer))
         try:
             yield
@@ -226,7 +226,9 @@ class Warmth:
                 fits = await asyncio.to_thread(self._guard.would_fit, model, {"swa-full": "true"})
                 self._fits_swa_full[model.fingerprint] = fits
 
-        if keeps_only_a_window(model) and model.fingerprint not in self._fits_swa_full:
+        # The files of llama.cpp 1.0 hold only the last window even with swa-full, so there it would gain nothing.
+        could_gain = keeps_only_a_window(model) and not self.ledger(model).files_hold_checkpoints
+        if could_gain and model.fingerprint not in self._fits_swa_full:
             self._fits_swa_full[model.fingerprint] = False
             self._tasks.start(ask_the_guard())
 
