@@ -46,9 +46,9 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     quoted = {"error": {"message": (answer.body or b"")[:_QUOTED_BYTES].decode(errors="replace")}}
     response = {"status_code": answer.status, "request_id": trace.id, "body": quoted if body is None else body}
     result = Result(line, _record(custom_id, trace.id, response, None), answer.status != 200, trace.usage)
-    return (
-        Outcome(Verdict.SUSPECT, reason, result) if answer.is_servers_fault else Outcome(Verdict.FINAL, result=result)
-    )
+    if answer.is_servers_fault or answer.has_overflowed:
+        return Outcome(Verdict.SUSPECT, reason, result)
+    return Outcome(Verdict.FINAL, result=result)
 
 
 def error_result(line: int, custom_id: str, request_id: str, code: str, message: str) -> Result:

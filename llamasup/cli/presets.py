@@ -41,6 +41,7 @@ def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], 
     """As its server reads it, with that server's binary, `env` and `args`; or on its own, if no server names it."""
     from llamasup.llama.build import find_build
     from llamasup.llama.catalog import read_catalog, resolve_models
+    from llamasup.llama.config_ini import read_defaults
     from llamasup.llama.environment import clean_environment
     from llamasup.llama.presets import read_presets
     from llamasup.llama.scoped_cache import ScopedCache
@@ -51,8 +52,9 @@ def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], 
             return catalog.models, catalog.problems
     build = find_build(settings.config.llama_server if settings else "llama-server", clean_environment())
     hub_cache = settings.config.hub_cache if settings else default_hub_cache()
-    read = read_presets(file, build)
-    return resolve_models(read, build, hub_cache, ScopedCache(hub_cache)), read.problems
+    defaults = read_defaults(build)
+    read = read_presets(file, build, defaults.options)
+    return resolve_models(read, build, hub_cache, ScopedCache(hub_cache)), [*defaults.problems, *read.problems]
 
 
 def _as_json(model: "Model") -> dict[str, Any]:

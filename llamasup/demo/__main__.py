@@ -79,7 +79,7 @@ def _prepare(folder: Path, port: int) -> Path:
 
 
 def _llama_server() -> Path:
-    if shutil.which("llama-server"):
+    if shutil.which("llama-server") or shutil.which("llama"):
         try:
             binary = find_build("llama-server", clean_environment()).binary
         except LlamasupError as error:

@@ -9,7 +9,7 @@ from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of
 from tests.batch.helpers import requests, submit
 from tests.rig.daemon import CHAT_PATH, chat_body, gpu, is_whole, served_by
 from tests.rig.parts import CHAT, TINY
-from tests.rig.upstream import begin_stream, refuse
+from tests.rig.upstream import answer, begin_stream, refuse
 from tests.rig.waiting import eventually, in_background
 
 OVERFLOW = "Context size has been exceeded."
@@ -20,7 +20,7 @@ ROUTES = {
         lambda text, n: {"messages": [{"role": "user", "content": text}], "max_tokens": n},
         "message_stop",
     ),
-    "/v1/responses": (lambda text, n: {"input": text, "max_output_tokens": n}, "response."),
+    "/v1/responses": (lambda text, n: {"input": text, "max_output_tokens": n}, "response.completed"),
     "/v1/completions": (lambda text, n: {"prompt": text, "max_tokens": n}, "[DONE]"),
     "/completion": (lambda text, n: {"prompt": text, "n_predict": n}, '"stop":true'),
 }
@@ -82,7 +82,7 @@ def test_every_route_that_writes_is_admitted_by_its_tokens(start, each_build, pa
         return daemon.http.post(path, json=body(text(800, number), 100) | fields)
 
     for reply in all_at_once(ask, range(4)):
-        assert (reply.status_code, ending in reply.text[-2000:], OVERFLOW in reply.text) == (200, True, False)
+        assert (reply.status_code, ending in reply.text, OVERFLOW in reply.text) == (200, True, False)
     assert "overflowed" not in daemon.log
 
 
@@ -183,3 +183,12 @@ def test_the_bound_holds_for_text_of_one_token_a_byte(start):
         body = json.dumps(chat_body("a", 1, prompt), ensure_ascii=False).encode()
         usage = daemon.http.post(CHAT_PATH, content=body).json()["usage"]
         assert usage["prompt_tokens"] <= demand_of(CHAT_PATH, body, 4, takes_media=False).prompt_tokens
+
+
+def test_a_batch_line_that_overflows_another_llama_cpp_is_run_again(start, upstream):
+    async def overflow_once(request, seen):
+        return await (refuse(500, OVERFLOW) if len(far.seen) == 1 else answer)(request, seen)
+
+    far = upstream(overflow_once)
+    batch = submit(start(servers={"up": far.server()}), requests(1))
+    assert batch.wait()["request_counts"] == {"total": 1, "completed": 1, "failed": 0}
