@@ -114,6 +114,14 @@ def test_claude_code_uses_one_model_for_everything(daemon, tmp_path):
     assert env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "4096"
 
 
+def test_claude_code_is_left_room_to_work_or_is_told_what_context_it_needs(daemon, tmp_path):
+    empty_session, kept_for_compacting = 12_400, 13_000
+    env = exported(connect(daemon, "claude-code", "--model", "hardest", "--context", "32768"), tmp_path)
+    assert 32768 - int(env["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) - kept_for_compacting > empty_session
+    notes = json.loads(connect(daemon, "claude-code", "--json"))["notes"]
+    assert any("wants 32768 or more" in note for note in notes)
+
+
 def test_opencode_gets_no_name_that_it_would_expand(daemon):
     settings = without_comments(connect(daemon, "opencode"))
     provider = settings["provider"]["llamasup"]

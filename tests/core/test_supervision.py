@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 import subprocess
+import sys
+from contextlib import contextmanager
 
 import openai
 import pytest
@@ -179,8 +181,12 @@ def test_routers_get_a_session_of_their_own_and_a_clean_environment(start):
     assert child.environ()["LLAMA_API_KEY"] not in " ".join(router.cmdline() + child.cmdline()) + daemon.log
 
 
-def test_prompts_are_not_logged(start):
-    daemon = start(servers={"gpu": gpu(presets("a"))})
+def test_prompts_are_not_logged(start, each_build):
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets("a"))})
+    system = "x-anthropic-billing-header: swordfish"
+    daemon.http.post("/v1/messages", json=chat_body("a", system=system))
+    daemon.chat("a", 8, grammar='root ::= "swordfish\\nswordfish " root', response_format={"type": "json_object"})
+    daemon.chat("a", tools=[{"type": "swordfish\n[1] swordfish"}])
     daemon.chat("a", prompt="swordfish")
     daemon.chat("a", messages=[{"role": "user", "content": [{"type": "swordfish"}]}])
     daemon.chat("a", messages=[{"swordfish": 1}])
@@ -215,3 +221,30 @@ def test_a_missing_binary_and_one_without_router_mode_are_one_line(make_daemon, 
     old.write_text(f"#!/bin/sh\n'{llama_server()}' \"$@\" | grep -v -e --models-\n")
     old.chmod(0o755)
     assert "has no router mode" in refusal_to_start(daemon)
+
+
+def test_a_hung_decode_is_noticed_though_other_threads_still_answer(start, each_build):
+    """Only the thread that decodes is held, as by a driver call that never returns."""
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets("a"), stall_timeout="2s")})
+    with daemon.stream("a", sse_ping_interval=1) as lines, main_thread_held(pid := daemon.pid("gpu/a")):
+        in_background(list, lines)
+        eventually(lambda: "made no progress" in daemon.log)
+    eventually(lambda: process_state(pid) == "gone")
+    assert served_by(daemon.chat("a")) == "gpu/a"
+
+
+@contextmanager
+def main_thread_held(pid):
+    """The hold ends with the process that traces, so the kernel does not wait for us to reap what is killed."""
+    script = f"""
+import ctypes, sys
+ptrace = ctypes.CDLL(None).ptrace
+ptrace.argtypes = [ctypes.c_long] * 4
+SEIZE, INTERRUPT = 0x4206, 0x4207
+print(ptrace(SEIZE, {pid}, 0, 0) or ptrace(INTERRUPT, {pid}, 0, 0), flush=True)
+sys.stdin.read()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as tracer:
+        if int(tracer.stdout.readline()):
+            pytest.skip("needs the right to trace another process")
+        yield

@@ -2,6 +2,7 @@
 
 import json
 import stat
+from pathlib import Path
 
 import pytest
 import yaml
@@ -138,3 +139,12 @@ def test_a_unit_that_is_not_ours_is_neither_replaced_nor_removed(home):
 def test_a_config_that_cannot_start_gets_no_service(home):
     home.write(home.config, "lissten: 2000\n")
     assert "llamasup.yaml:1: error: lissten" in home.refusal("--service")
+
+
+def test_the_unified_program_is_found_where_there_is_no_llama_server(home, current):
+    home.env["PATH"] = "/nowhere"
+    program = home.folder / ".local/bin/llama"
+    program.parent.mkdir(parents=True)
+    program.symlink_to(Path(current).with_name("llama"))
+    home.init()
+    assert home.settings()["llama_server"] == str(program)

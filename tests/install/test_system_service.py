@@ -136,6 +136,25 @@ def test_the_sandbox_leaves_a_vulkan_device_and_the_caches_usable(running):
     assert "Read-only" in running.attempt(f"{inside} touch {HOME}/file").stderr
 
 
+def test_llama_cpp_1_0_serves_in_the_sandbox_beside_a_config_ini_that_names_a_model(running, current):
+    running.write(config_ini := "/etc/llama.cpp/config.ini", "[*]\nmodel = /nowhere.gguf\n")
+    running.write(CONFIG, TWO_SERVERS.replace("{device: cpu,", "{device: cpu, llama_server: /srv/current/bin/llama,"))
+    running.run("systemctl reload llamasup")
+    running.answer("worker", key=KEY)
+    assert running.run(f"readlink /proc/{running.model('cpu/worker')['pid']}/exe") == "/srv/current/bin/llama"
+    running.run(f"rm {config_ini}")
+
+
+def test_nvidias_device_nodes_are_made_outside_the_sandbox_before_the_daemon_starts(running):
+    """A script stands in for nvidia-modprobe, and a folder for the driver's entry in sysfs."""
+    running.write(script := "/usr/local/bin/nvidia-modprobe", '#!/bin/sh\necho "$@" >> /etc/nodes-made\n')
+    running.run(f"chmod +x {script} && mkdir -p /srv/sys/module/nvidia")
+    running.run("LLAMASUP_SYSFS=/srv/sys llamasup init --service && systemctl restart llamasup")
+    assert "--unified-memory" in running.run("cat /etc/nodes-made")
+    running.run(f"rm {script} /etc/nodes-made && llamasup init --service")
+    assert running.show("LoadState", "llamasup-nvidia") == "not-found"
+
+
 def test_root_reads_a_tilde_in_the_config_as_the_service_does(running):
     running.write("/etc/llamasup/cpu.ini", presets(worker={"model": "~/models/SmolLM2.gguf"}))
     assert json.loads(running.run("llamasup check --json"))["ok"]

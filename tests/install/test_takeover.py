@@ -1,11 +1,12 @@
 """`llamasup init` beside hand-made units, as people really write them."""
 
 import codecs
+from pathlib import Path
 
 import pytest
 
 from llamasup.config.loader import load_settings
-from tests.rig.parts import llama_server
+from tests.rig.parts import CURRENT, llama_server
 
 START = f"ExecStart={llama_server()}"
 CLEAN = f"""\
@@ -140,3 +141,18 @@ def test_no_takeover_starts_afresh(home):
     home.add_unit("llama.service", "ExecStart=/opt/run.sh")
     home.init("--no-takeover")
     assert [*home.settings()["servers"]] == ["cpu"]
+
+
+def test_a_unit_without_a_port_keeps_its_own_builds_default(home, gpu_presets, each_build):
+    home.add_unit("llama.service", f"ExecStart={each_build} --models-preset %h/gpu.ini")
+    home.init()
+    is_current = each_build == str(llama_server(CURRENT))
+    assert home.settings()["servers"]["gpu"]["port"] == (9931 if is_current else 8080)
+
+
+def test_a_unit_of_the_unified_program_is_taken_over(home, gpu_presets, current):
+    program = Path(current).with_name("llama")
+    home.add_unit("llama.service", f"ExecStart={program} serve --port 2001 --models-preset %h/gpu.ini")
+    home.init()
+    assert home.settings()["llama_server"] == str(program)
+    assert home.verdicts() == {"gpu/a": "fits"}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from llamasup.config.units import Address
 from llamasup.setup.layout import system_layout
-from llamasup.setup.unit_files import ADDRESSES, MACHINE_SETTINGS, Machine, unit_files
+from llamasup.setup.unit_files import ADDRESSES, MACHINE_SETTINGS, NVIDIA_NODES, Machine, unit_files
 from llamasup.setup.unit_syntax import command_line, service_settings, with_variables
 
 WORDS = st.lists(st.text("ab %$\\\"';#{}é=h").filter(str.isprintable), min_size=1, max_size=4)
@@ -27,8 +27,9 @@ def test_the_socket_has_the_addresses_of_the_config_and_no_other():
 
 
 def test_nvidias_driver_and_device_nodes_come_before_the_daemon():
-    text = files(gpu_modules=["nvidia_uvm"], nvidia_modprobe="/usr/bin/nvidia-modprobe")[MACHINE_SETTINGS]
-    assert "After=modprobe@nvidia_uvm.service" in text and "ExecStartPre=-+/usr/bin/nvidia-modprobe" in text
+    units = files(gpu_modules=["nvidia_uvm"], nvidia_modprobe="/usr/bin/nvidia-modprobe", nvidia_minors=[0, 3])
+    assert f"After=modprobe@nvidia_uvm.service {NVIDIA_NODES}" in units[MACHINE_SETTINGS]
+    assert "--create-nvidia-device-file=3" in units[NVIDIA_NODES]
 
 
 def test_a_systemd_that_cannot_load_a_folder_gets_each_credential():

@@ -16,13 +16,13 @@ from tests.rig.waiting import eventually
 
 CLEAN = {
     "*": {"ctx-size": "4096", "jinja": "true"},
-    "org/coder:Q4_K_M": {"model": "/models/my coder.gguf", "mmap": "false", "temperature": "0.7"},
+    "org/coder:Q4_K_M": {"model": "/models/my coder.gguf", "repack": "false", "temperature": "0.7"},
     "chat": {"hf-repo": "org/chat:Q8_0", "chat-template-kwargs": '{"think": false}', "ctx-size": "2048"},
 }
 SPELLINGS = {
     ("ctx-size", "4096"): ["c = 4096", "--ctx-size = 4096", "LLAMA_ARG_CTX_SIZE = 4096", 'c = "4096"'],
     ("jinja", "true"): ["jinja = True", "jinja = on", "no-jinja = no", "jinja = yes"],
-    ("mmap", "false"): ["mmap = no", "mmap = False", "no-mmap = True", "LLAMA_ARG_NO_MMAP = true"],
+    ("repack", "false"): ["repack = no", "repack = False", "no-repack = True", "LLAMA_ARG_NO_REPACK = true"],
     ("model", "/models/my coder.gguf"): ['model = "/models/my coder.gguf"', "m = '/models/my coder.gguf'"],
     ("temperature", "0.7"): ["temp = 0.7"],
     ("hf-repo", "org/chat:Q8_0"): ["hf = org/chat:Q8_0"],
@@ -79,7 +79,7 @@ def test_any_text_gives_entries_or_problems_on_real_lines(text):
 
 
 def test_the_clean_copy_is_accepted_by_the_router_and_means_the_same(read, build):
-    first = read("\ufeffversion = 1\n  [a]\n  --model = '~/a.gguf'\n  mmap = no\n  chat-template-file = t/x.jinja\n")
+    first = read("\ufeffversion = 1\n  [a]\n  --model = '~/a.gguf'\n  repack = no\n  chat-template-file = t/x.jinja\n")
     options = first.presets["a"].options
     assert options["model"] == str(Path.home() / "a.gguf")
     assert options["chat-template-file"] == str(first.path.parent / "t/x.jinja")
@@ -96,7 +96,7 @@ def test_the_clean_copy_is_accepted_by_the_router_and_means_the_same(read, build
         ("c = 8k", "error", "not a plain number"),
         ("temp = 0,7", "error", "not a plain number"),
         ("cache-type-k = q9", "error", "llama-server refuses 'q9'"),
-        ("mmap = maybe", "error", "neither true nor false"),
+        ("repack = maybe", "error", "neither true nor false"),
         ("alias = b", "error", "already names [b]"),
         ("samplers = top_k;top_p", "warning", "the value is only 'top_k'"),
         ("port = 8080", "warning", "ignored"),

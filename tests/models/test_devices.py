@@ -1,0 +1,85 @@
+"""Which of the listed devices count, with a stand-in for llama.cpp's programs that prints what real machines do."""
+
+import os
+
+import pynvml
+import pytest
+
+from llamasup.config.units import GIB, MIB
+from llamasup.llama.build import Build
+from llamasup.llama.devices import Listed, find_gpus
+from llamasup.llama.options import OptionTable
+from llamasup.system.memory import mapped_bytes
+
+RTX = "NVIDIA GeForce RTX 3090"
+CUDA_AND_VULKAN = {"CUDA0": (RTX, 24124), "Vulkan0": (RTX, 24576)}
+BESIDE_AN_IGPU = {"Vulkan0": ("Intel(R) UHD Graphics 770", 47968), "Vulkan1": ("Radeon RX 5500 XT (RADV NAVI14)", 8176)}
+
+
+def build_with(folder, devices, used=None):
+    """`used` are the devices that llama-fit-params spreads a model over. Without them, the build lacks that tool."""
+    listing = [f"  {name}: {text} ({mib} MiB, {mib - 500} MiB free)" for name, (text, mib) in devices.items()]
+    programs = {"llama-server": ["Available devices:", *listing]}
+    if used:
+        programs["llama-fit-params"] = ["--fit-print [on|off]", *(f"{name} 1 1 1" for name in [*used, "Host"])]
+    for name, lines in programs.items():
+        (folder / name).write_text("\n".join(["#!/bin/sh", "cat <<'END'", *lines, "END", ""]))
+        (folder / name).chmod(0o755)
+    return Build(folder / "llama-server", "", {"PATH": os.defpath}, OptionTable([]))
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    """The real module, with the calls that need a driver replaced. Takes the free GiB of each card, or an error."""
+
+    def install(name, *cards):
+        def memory(index):
+            if isinstance(cards[index], Exception):
+                raise cards[index]
+            return pynvml.c_nvmlMemory_t(total=24 * GIB, free=cards[index] * GIB)
+
+        calls = {
+            "nvmlInit": lambda: None,
+            "nvmlShutdown": lambda: None,
+            "nvmlDeviceGetCount": lambda: len(cards),
+            "nvmlDeviceGetHandleByIndex": int,
+            "nvmlDeviceGetHandleByUUID": int,
+            "nvmlDeviceGetUUID": str,
+            "nvmlDeviceGetName": lambda index: name,
+            "nvmlDeviceGetMemoryInfo": memory,
+        }
+        for call, replacement in calls.items():
+            monkeypatch.setattr(pynvml, call, replacement)
+
+    return install
+
+
+@pytest.mark.parametrize("used", [["CUDA0"], None], ids=["asked", "guessed"])
+def test_a_card_under_two_back_ends_counts_once(tmp_path, nvidia, used):
+    nvidia(RTX, 20)
+    memory = find_gpus(build_with(tmp_path, CUDA_AND_VULKAN, used))
+    assert (memory.total_bytes(), memory.read().free_bytes) == (24124 * MIB, 20 * GIB)
+
+
+def test_an_integrated_gpu_counts_only_for_a_preset_that_names_it(tmp_path):
+    memory = find_gpus(build_with(tmp_path, BESIDE_AN_IGPU, ["Vulkan1"]))
+    assert memory.total_bytes() == 8176 * MIB
+    assert memory.used_by({"device": "Vulkan0"}).total_bytes() == 47968 * MIB
+
+
+def test_equal_cards_are_told_apart_though_cuda_gives_them_different_sizes(tmp_path, nvidia):
+    nvidia(RTX, 20, 3)
+    memory = find_gpus(build_with(tmp_path, {"CUDA0": (RTX, 24124), "CUDA1": (RTX, 24135)}, ["CUDA0", "CUDA1"]))
+    assert [memory.used_by({"device": name}).read().free_bytes for name in ("CUDA0", "CUDA1")] == [20 * GIB, 3 * GIB]
+
+
+def test_a_gpu_whose_memory_nvml_cannot_read_is_read_through_llama_cpp(tmp_path, nvidia):
+    nvidia("NVIDIA GB10", pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED))
+    memory = find_gpus(build_with(tmp_path, {"CUDA0": ("NVIDIA GB10", 122570)}))
+    assert isinstance(memory.sensors[0], Listed)
+    assert memory.read().free_bytes == 122070 * MIB
+
+
+def test_the_files_that_a_process_computes_from_are_counted_as_held():
+    assert mapped_bytes([os.getpid()]) > MIB
+    assert mapped_bytes([2**22 + 1]) == 0
