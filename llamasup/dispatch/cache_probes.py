@@ -83,7 +83,8 @@ class CacheProbes:
     def watch_slots(self, model: str) -> None:
         if earlier := self._watching.get(model):
             earlier.cancel()
-        self._watching[model] = self._tasks.start(self._watch_slots(self._children[model]))
+        child = self._children[model]
+        self._watching[model] = self._tasks.start(self._watch_slots(child, child.requests))
 
     async def _count(self, child: Child, ticket: Ticket) -> None:
         demand = ticket.demand
@@ -98,7 +99,7 @@ class CacheProbes:
         tokens, is_exact = counted or (None, False)
         self._apply(self._scheduler.on_counted(ticket, tokens, time.monotonic(), is_exact=is_exact))
 
-    async def _watch_slots(self, child: Child) -> None:
+    async def _watch_slots(self, child: Child, requests_before: int) -> None:
         name = child.model.name
         resident = self._scheduler.residents[name]
         for seconds in chain(_FIRST_LOOKS_SECONDS, repeat(_LATER_LOOKS_SECONDS)):
@@ -107,7 +108,11 @@ class CacheProbes:
             busy = await _busy_slots(child)
             if self._children.get(name) is not child:
                 return
-            if busy is not None:
+            # A lease holds no slot while it is being tokenized, nor while llama.cpp defers it for want of one. An
+            # abandoned request would then be taken for that lease.
+            is_certain = child.requests == requests_before and ours_before < child.slots
+            requests_before = child.requests
+            if busy is not None and (is_certain or not busy):
                 abandoned = busy - min(ours_before, resident.slots_in_use)
                 self._apply(self._scheduler.on_slots_seen(name, abandoned, time.monotonic()))
             if not (resident.cache and resident.cache.has_abandoned):

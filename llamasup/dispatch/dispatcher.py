@@ -5,6 +5,7 @@ import time
 from collections.abc import Container
 from itertools import islice
 
+from llamasup.config.routes import CONTROL_PATH
 from llamasup.config.schema import Priority
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.call import Attempt, AttemptFailed, Call, Emit, Fault, Reconsider, Reply
@@ -155,7 +156,7 @@ class Dispatcher:
             elif reply.last_events:
                 attempt.outcome, attempt.has_failed = f"{target} ended a stream with an error", True
                 self.breakers.on_failure(target, attempt.outcome, call.path)
-            elif reply.status == 200:
+            elif reply.status == 200 and call.path != CONTROL_PATH:  # whose answer may be our own
                 self.breakers.on_answer(target, attempt.started + trace.waited - waited_before)
             return reply
         finally:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from llamasup.llama.child import Child, ChildRefusal
-from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
+from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in, takes_plain_prompts
 
 _COUNTING_ROUTES = {
     "/v1/chat/completions": "/v1/chat/completions/input_tokens",
@@ -24,19 +24,28 @@ class Counted(NamedTuple):
 
 
 async def count_prompt(child: Child, path: str, body: bytes) -> Counted | None:
-    """Returns nothing if the child cannot count it, as when the request is malformed."""
+    """Returns nothing if the child cannot count it."""
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
-        tokens = await _by_counting_route(child, path, body)
-        if tokens is None and path == "/v1/chat/completions":
-            tokens = await _tokenized(child, [(await child.post("/apply-template", body))["prompt"]])
+        try:
+            tokens = await _by_its_template(child, path, body)
+        except ChildRefusal as refusal:
+            # The request itself will be refused in the same way, before it takes any of the cache.
+            return Counted(0, is_exact=False) if refusal.status in (400, 500) else None
         media = media_in(body) if child.model.takes_media else 0
         if tokens is None:
-            return Counted(await _by_its_texts(child, path, body) + media * MEDIA_TOKENS, is_exact=False)
+            return await _by_its_texts(child, path, body, media)
         # Builds that have no `input_tokens` routes count a picture as the few tokens of its marker.
         if media and await _by_counting_route(child, "/v1/chat/completions", _SMALLEST_CHAT) is None:
             return Counted(tokens + media * MEDIA_TOKENS, is_exact=False)
         return Counted(tokens, is_exact=True)
     return None
+
+
+async def _by_its_template(child: Child, path: str, body: bytes) -> int | None:
+    tokens = await _by_counting_route(child, path, body)
+    if tokens is None and path == "/v1/chat/completions":
+        return await _tokenized(child, [(await child.post("/apply-template", body))["prompt"]])
+    return tokens
 
 
 async def _by_counting_route(child: Child, path: str, body: bytes) -> int | None:
@@ -52,11 +61,15 @@ async def _by_counting_route(child: Child, path: str, body: bytes) -> int | None
     return None
 
 
-async def _by_its_texts(child: Child, path: str, body: bytes) -> int:
+async def _by_its_texts(child: Child, path: str, body: bytes, media: int) -> Counted:
     prompts = await asyncio.to_thread(prompts_in, path, body, child.slots)
     pieces = [piece for prompt in prompts for piece in prompt]
     added = TEMPLATE_TOKENS if path == "/v1/responses" else _SPECIAL_TOKENS * len(prompts)
-    return await _tokenized(child, pieces) + added
+    tokens = await _tokenized(child, pieces)
+    # One plain prompt is tokenized here as it will be there, so it is certain to be refused if it is too long.
+    if takes_plain_prompts(path) and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
+        return Counted(tokens, is_exact=True)
+    return Counted(tokens + added + media * MEDIA_TOKENS, is_exact=False)
 
 
 async def _tokenized(child: Child, pieces: list[str | int]) -> int:

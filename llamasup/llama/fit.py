@@ -7,6 +7,7 @@ from pathlib import Path
 from llamasup.config.units import MIB
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import MEMORY_ROW, Build
+from llamasup.llama.context import DEFAULT_FIT_CONTEXT as DEFAULT_FIT_CONTEXT
 from llamasup.llama.context import Context, context_of, is_fitted
 from llamasup.llama.gguf_header import read_header
 from llamasup.llama.hub import shards_of

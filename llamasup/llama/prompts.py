@@ -22,9 +22,14 @@ _LIST_FIELDS = {
     "/v1/rerank": ("documents", "texts"),
 }
 _WRITES_NOTHING = frozenset({"/v1/embeddings", "/embedding", "/v1/rerank", "/v1/systemone"})
-_LIMITS = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")  # the first that is set wins
+_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # the first that is set wins
+_LIMITS_AT = {
+    "/v1/responses": ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"),
+    "/v1/messages": ("max_tokens",),
+}
 _CHOICES = ("n_cmpl", "n")
-_MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image|input_audio|input_video)"|"multimodal_data"')
+_MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image|input_audio|input_video)"')
+_MEDIA_LIST = re.compile(rb'"multimodal_data"\s*:\s*\[([^\]]*)')
 _MEDIA_KEYS = frozenset({"image_url", "input_audio", "input_video", "multimodal_data", "images", "speaker_ref_b64"})
 _NUMBER_START = re.compile(rb"[-\d]")
 
@@ -40,7 +45,7 @@ def demand_of(path: str, body: bytes, slots: int, *, takes_media: bool) -> Deman
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
-    limit = 0 if path in _WRITES_NOTHING else _first_number(fields, _LIMITS)
+    limit = 0 if path in _WRITES_NOTHING else _first_number(fields, _LIMITS_AT.get(path, _LIMITS))
     choices = _first_number(fields, _CHOICES) or 1
     return Demand(bound, limit, min(choices * max(len(prompts), 1), slots))
 
@@ -51,7 +56,12 @@ def demand_of_upload(body: bytes) -> Demand:
 
 
 def media_in(body: bytes) -> int:
-    return len(_MEDIA.findall(body))
+    listed = sum(items.count(b'"') // 2 for items in _MEDIA_LIST.findall(body))
+    return len(_MEDIA.findall(body)) + listed
+
+
+def takes_plain_prompts(path: str) -> bool:
+    return path in _LIST_FIELDS
 
 
 def prompts_in(path: str, body: bytes, slots: int) -> list[list[str | int]]:

@@ -38,7 +38,8 @@ _KNOWN = re.compile(
     r"|input \(\d+ tokens\) is (?:too large to process|larger than the max context size)"
     r"|slot context shift, n_keep = \d+, n_left = \d+, n_discard = \d+"
     r"|forcing full prompt re-processing due to lack of cache data"
-    r"|making room for prompt cache entry|cache (?:size|token) limit .{0,30}reached, removing oldest entry"
+    r"|making room for prompt cache entry"
+    r"|cache (?:size|token) limit (?:\([\d, est:]+\) )?reached, removing oldest entry"
     r"|prompt state size [\d.]+ MiB exceeds cache size limit [\d.]+ MiB"
     r"|failed to (?:restore state|allocate memory for prompt cache state|load prompt from cache)"
     r"|(?:entering|exiting) sleeping state"
@@ -46,7 +47,10 @@ _KNOWN = re.compile(
     r"|got exception|Failed to parse input|error parsing grammar"
 )
 # What a process writes as it aborts. A quoted text could look the same, so this is told only if the process then dies.
-_ABORT = re.compile(r"\S+\.(?:c|cpp|cu|h):\d+: .*|terminate called after throwing an instance of '[\w:]+'")
+_ABORT = re.compile(
+    r"\S*(?:ggml|llama|server|common|mtmd)[\w./-]*\.(?:c|cpp|cu|h):\d+(?:: (?:GGML_ASSERT\(.*\) failed|fatal error))?"
+    r"|terminate called after throwing an instance of '[\w:]+'"
+)
 _SOURCE = re.compile(r"(?:srv|slot|cmn|que|res) +[\w()]+(?=:)")
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3

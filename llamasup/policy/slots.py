@@ -34,4 +34,7 @@ def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules
         return []
     background = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
     yielding = [t for t in background if t.demand and (t.is_batch or (t.can_restart and rules.makes_way))]
-    return resident.cache.must_yield(waiter, yielding, resident.put_back) if yielding else []
+    if not yielding:
+        return []
+    for_the_waiter = resident.cache.must_yield(waiter, yielding, resident.put_back) if waiter else []
+    return for_the_waiter or resident.cache.must_yield(None, yielding, resident.put_back)

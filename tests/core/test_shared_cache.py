@@ -107,6 +107,15 @@ def test_a_waiting_request_is_told_the_models_own_count_of_its_prompt(start, eac
     assert "of the 2048 that the slots of a share" in reason["reason"]
 
 
+def test_what_llama_cpp_will_refuse_gets_its_error_without_waiting_for_the_cache(start, each_build):
+    daemon = start(llama_server=each_build, servers=shipped_shape(4096, CHAT))
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 20_000}}
+    with daemon.stream("a", 4000):
+        assert daemon.chat("a", prompt=[picture]).status_code == 500
+        assert daemon.http.post("/completion", json={"model": "a", "prompt": text(5000)}).status_code == 400
+        assert daemon.model("gpu/a")["running"] == 1
+
+
 def test_a_batch_line_gives_its_tokens_to_an_interactive_request(start, each_build):
     daemon = start(llama_server=each_build, servers=shipped_shape(1280, CHAT))
     batch = submit(daemon, requests(1, "gpu/a", tokens=640))
@@ -163,6 +172,8 @@ def test_another_llama_cpps_overflow_fails_over_and_opens_no_breaker(start, upst
     ("path", "fields", "limit", "sequences"),
     [
         (CHAT_PATH, {"max_tokens": 9, "max_completion_tokens": 7, "n": 2}, 7, 2),
+        (CHAT_PATH, {"max_output_tokens": 5, "max_tokens": 30_000}, 30_000, 1),
+        ("/v1/responses", {"max_output_tokens": 5}, 5, 1),
         (CHAT_PATH, {"max_tokens": -1, "n": 99}, None, 4),
         (CHAT_PATH, {"max_tokens": "many", "n": None}, None, 1),
         ("/completion", {"prompt": ["a", "b", [1, 2]], "n_predict": 0}, 0, 3),

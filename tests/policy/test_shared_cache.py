@@ -159,8 +159,11 @@ def test_no_batch_line_is_put_back_for_a_request_that_would_still_not_fit():
     assert world.run().outcomes[line] == "answered"
 
 
-def test_a_batch_line_gives_way_to_a_stream_that_outgrows_its_room():
+@pytest.mark.parametrize("has_a_large_waiter", [False, True])
+def test_a_batch_line_gives_way_to_a_stream_that_outgrows_its_room(has_a_large_waiter):
     world = CacheWorld()
+    if has_a_large_waiter:
+        world.ask(10, prompt=25_000)
     line = world.batch_line(0, prompt=12_000, seconds=100)
     stream = world.ask(3, prompt=14_000, seconds=100)
     world.at(20, lambda: world.scheduler.on_written(stream, 3000, 20))
