@@ -141,7 +141,7 @@ def test_a_servers_port_has_the_chat_page_and_health(daemon):
 
 @pytest.mark.parametrize(
     "route",
-    ["POST /models", "DELETE /models", "GET /slots", "POST /slots/0?action=save", "POST /props", "GET /admin/status"],
+    ["POST /models", "DELETE /models", "GET /tools", "POST /slots/0?action=save", "POST /props", "GET /admin/status"],
 )
 def test_other_paths_do_not_reach_a_router_or_a_child(daemon, route):
     method, path = route.split()

@@ -139,7 +139,7 @@ def test_the_sandbox_leaves_a_vulkan_device_and_the_caches_usable(running):
 def test_llama_cpp_1_0_serves_in_the_sandbox_beside_a_config_ini_that_names_a_model(running, current):
     running.write(config_ini := "/etc/llama.cpp/config.ini", "[*]\nmodel = /nowhere.gguf\n")
     running.write(CONFIG, TWO_SERVERS.replace("{device: cpu,", "{device: cpu, llama_server: /srv/current/bin/llama,"))
-    running.run("systemctl reload llamasup")
+    running.run("llamasup reload")
     running.answer("worker", key=KEY)
     assert running.run(f"readlink /proc/{running.model('cpu/worker')['pid']}/exe") == "/srv/current/bin/llama"
     running.run(f"rm {config_ini}")
