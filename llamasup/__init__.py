@@ -1,3 +1,7 @@
 """llamasup: one OpenAI-compatible endpoint in front of llama.cpp."""
 
+from llamasup.moved import keep_old_names
+
 __version__ = "0.1.0"
+
+keep_old_names()

@@ -31,16 +31,16 @@ from llamasup.api.router_port import RouterPort
 from llamasup.batch.runner import Runner
 from llamasup.config.loader import Settings
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.explain_request import queues
-from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.plan import Plan, objections_to_reload, read_plan
-from llamasup.dispatch.status import Json, fleet_status, status_line
-from llamasup.dispatch.tasks import Tasks
 from llamasup.errors import ConfigError, LlamasupError, Problem, errors_in
+from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.plan import Plan, objections_to_reload, read_plan
+from llamasup.reports.requests import queues
+from llamasup.reports.status import Json, fleet_status, status_line
 from llamasup.system.contact import Contact, published
 from llamasup.system.files import exclusive_state_dir
 from llamasup.system.logs import Tail
 from llamasup.system.systemd import Notifier, given_sockets
+from llamasup.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

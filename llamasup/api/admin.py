@@ -9,12 +9,13 @@ from aiohttp import web
 
 from llamasup.api.intake import Intake
 from llamasup.api.replies import json_reply
+from llamasup.backends.peer import HEARTBEAT_PATH
 from llamasup.config.units import parse_duration
-from llamasup.dispatch import probing, steering
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.peers import HEARTBEAT_PATH
-from llamasup.dispatch.status import Json, heartbeat, pause_status
 from llamasup.errors import Code, Problem, Refusal, errors_in
+from llamasup.fleet import admin as steering
+from llamasup.reports import probe as probing
+from llamasup.reports.status import Json, heartbeat, pause_status
 
 Reload = Callable[[], Awaitable[list[Problem]]]
 Status = Callable[[], Awaitable[Json]]

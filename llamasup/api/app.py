@@ -10,8 +10,8 @@ from aiohttp.typedefs import Handler
 from llamasup.api.access import OPEN_PATHS, Access
 from llamasup.api.connections import Connections
 from llamasup.api.replies import json_reply, refusal_reply
+from llamasup.backends.peer import HEARTBEAT_PATH
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.peers import HEARTBEAT_PATH
 from llamasup.errors import Code, LlamasupError, Refusal
 
 log = logging.getLogger(__name__)

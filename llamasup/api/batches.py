@@ -11,8 +11,8 @@ from llamasup.api.replies import json_reply
 from llamasup.batch.objects import KEPT_SECONDS, Batch
 from llamasup.batch.runner import Runner
 from llamasup.batch.views import batch_object
-from llamasup.dispatch.status import Json
 from llamasup.errors import Code, Refusal
+from llamasup.reports.status import Json
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
 DEFAULT_PAGE, LARGEST_PAGE = 20, 100

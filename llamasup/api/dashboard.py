@@ -18,12 +18,12 @@ from aiohttp import web
 
 from llamasup.api.access import Access
 from llamasup.api.admin import Status
-from llamasup.api.timeline import Timeline
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.explain import Explanation
-from llamasup.dispatch.explain_request import request_summary
-from llamasup.dispatch.status import Json
 from llamasup.errors import Code, Refusal
+from llamasup.reports.explain import Explanation
+from llamasup.reports.requests import request_summary
+from llamasup.reports.status import Json
+from llamasup.reports.timeline import Timeline
 from llamasup.system.logs import Tail
 
 MAX_VIEWERS = 16

@@ -9,16 +9,16 @@ import msgspec
 from aiohttp import web
 
 from llamasup.api.replies import json_reply, printable
-from llamasup.dispatch.call import REQUEST_ID
+from llamasup.backends.peer import Peer
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.explain import Explanation
-from llamasup.dispatch.explain_request import explain_request
-from llamasup.dispatch.history import KEPT_BATCH_LINES, KEPT_REQUESTS
-from llamasup.dispatch.peers import Peer
-from llamasup.dispatch.status import Json
 from llamasup.errors import Code, Refusal
+from llamasup.history.history import KEPT_BATCH_LINES, KEPT_REQUESTS
 from llamasup.policy.hosts import Health
 from llamasup.policy.pacer import Ceiling
+from llamasup.protocol.call import REQUEST_ID
+from llamasup.reports.explain import Explanation
+from llamasup.reports.requests import explain_request
+from llamasup.reports.status import Json
 
 EXPLAIN_PATH = "/admin/explain"
 PEER_SECONDS = 2

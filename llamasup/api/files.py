@@ -13,8 +13,8 @@ from llamasup.batch.objects import KEPT_SECONDS, File
 from llamasup.batch.runner import Runner
 from llamasup.batch.views import file_object
 from llamasup.config.units import KIB, show_duration
-from llamasup.dispatch.status import Json
 from llamasup.errors import Code, Refusal
+from llamasup.reports.status import Json
 
 SHORTEST_KEEP_SECONDS = 3600
 PIECE_BYTES = 256 * KIB

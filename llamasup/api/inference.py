@@ -8,13 +8,13 @@ from aiohttp import web
 from llamasup.api.intake import Intake
 from llamasup.api.outlet import Outlet
 from llamasup.api.replies import printable
+from llamasup.backends.peer import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
 from llamasup.config.routes import CANONICAL_PATHS, FORM_PATHS, SPEECH_PATHS
 from llamasup.config.schema import Priority
-from llamasup.dispatch.body import read_form, read_json
-from llamasup.dispatch.call import REQUEST_ID, Call, Trace
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.peers import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.body import read_form, read_json
+from llamasup.protocol.call import REQUEST_ID, Call, Trace
 
 _PASSED_ON = ("anthropic-version", "anthropic-beta")
 _CONVERSATION_HEADERS = (

@@ -9,8 +9,8 @@ from aiohttp import web
 
 from llamasup.config.schema import Limits
 from llamasup.config.units import KIB, MIB, show_duration, show_size
-from llamasup.dispatch.body import is_deeper_than
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.body import is_deeper_than
 
 SLOWEST_BYTES_PER_SECOND = 16 * KIB
 MAX_FIELDS_BYTES = MIB

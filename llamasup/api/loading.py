@@ -5,9 +5,9 @@ from aiohttp import web
 
 from llamasup.api.intake import Intake
 from llamasup.api.replies import json_reply
-from llamasup.dispatch import steering
-from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.local import LocalServer
+from llamasup.backends.local import LocalServer
+from llamasup.fleet import admin as steering
+from llamasup.fleet.fleet import Fleet
 
 
 class Named(msgspec.Struct):

@@ -3,8 +3,8 @@
 from aiohttp import web
 
 from llamasup.api.admin import Status
-from llamasup.api.tally import Tally
 from llamasup.dispatch.dispatcher import Dispatcher
+from llamasup.reports.tally import Tally
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,7 +18,7 @@ class Metrics:
         return [web.get("/metrics", self._scrape)]
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        from llamasup.api.metric_families import Scrape  # a daemon that nobody scrapes never loads prometheus_client
+        from llamasup.reports.metrics import Scrape  # a daemon that nobody scrapes never loads prometheus_client
 
         scrape = Scrape(self._dispatcher, self._tally, await self._read_status())
         return web.Response(body=scrape.as_text(), headers={"Content-Type": CONTENT_TYPE})

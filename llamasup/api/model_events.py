@@ -7,9 +7,9 @@ import msgspec
 from aiohttp import web
 
 from llamasup.api.access import Access
-from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.history import Event
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.fleet import Fleet
+from llamasup.history.history import Event
 from llamasup.policy.swap_state import Phase
 
 MAX_LISTENERS = 64

@@ -5,15 +5,15 @@ import time
 from aiohttp import web
 
 from llamasup.api.replies import json_reply
+from llamasup.backends.peer import ModelNews
 from llamasup.config.schema import OwnedServer, Pool
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.peers import ModelNews
-from llamasup.dispatch.router_fields import props_of
 from llamasup.dispatch.routing import find_target
-from llamasup.dispatch.status import Json, server_news
 from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.llama.router_fields import props_of
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import State
+from llamasup.reports.status import Json, server_news
 
 _ROUTER_STATES = ("loading", "loaded")  # llama.cpp's page knows these, and takes all else as "unloaded"
 _FAILED_STATES = ("failed", "unavailable", "too_large")

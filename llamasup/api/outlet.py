@@ -14,10 +14,10 @@ from urllib.parse import quote
 from aiohttp import web
 
 from llamasup.api.replies import refusal_reply
-from llamasup.dispatch.call import Call, Reply
-from llamasup.dispatch.dialects import dialect_of
-from llamasup.dispatch.timers import Timers
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.call import Call, Reply
+from llamasup.protocol.dialects import dialect_of
+from llamasup.system.timers import Timers
 
 TARGET_HEADER = "X-Llamasup-Target"
 

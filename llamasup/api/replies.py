@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import msgspec
 from aiohttp import web
 
-from llamasup.dispatch.dialects import dialect_of
-from llamasup.dispatch.relay import ERROR_HEADER
+from llamasup.backends.relay import ERROR_HEADER
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.dialects import dialect_of
 
 
 def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:

@@ -4,9 +4,9 @@ import aiohttp
 from aiohttp import web
 
 from llamasup.api.replies import json_reply
-from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.local import LocalServer
+from llamasup.backends.local import LocalServer
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.fleet import Fleet
 from llamasup.llama.child import Child, ChildRefusal
 from llamasup.llama.readings import read_metrics, read_slots
 from llamasup.llama.router import CONTROL_SECONDS, RouterError

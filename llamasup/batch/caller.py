@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from llamasup.config.schema import Priority
-from llamasup.dispatch.body import Body, read_json
-from llamasup.dispatch.call import Call, Reply, Trace
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.routing import find_route
 from llamasup.errors import Code, Refusal
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
+from llamasup.protocol.body import Body, read_json
+from llamasup.protocol.call import Call, Reply, Trace
 
 MAX_WINDOW = 256
 

@@ -11,10 +11,10 @@ from llamasup.batch.caller import Caller, Reach
 from llamasup.batch.objects import Batch, Result
 from llamasup.batch.outcomes import Outcome, Verdict, judge
 from llamasup.batch.source import InputLost, Source
-from llamasup.dispatch.call import Trace
-from llamasup.dispatch.tasks import Tasks
 from llamasup.errors import Code, Refusal
 from llamasup.policy.reason import Reason
+from llamasup.protocol.call import Trace
+from llamasup.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

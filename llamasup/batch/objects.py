@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from llamasup.dispatch.usage import Usage
+from llamasup.protocol.usage import Usage
 
 DAY = 86400
 WINDOW_SECONDS = DAY

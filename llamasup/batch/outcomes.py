@@ -6,9 +6,9 @@ from enum import Enum, auto
 import msgspec
 
 from llamasup.batch.objects import Result
-from llamasup.dispatch.call import Reply, Trace
 from llamasup.errors import Code, Refusal
 from llamasup.policy.reason import Reason
+from llamasup.protocol.call import Reply, Trace
 
 _NOT_NOW = (402, 408, 429, 503)  # 402 is an account that has run dry
 _LINES_OWN_FAULT = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE)

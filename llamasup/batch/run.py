@@ -19,10 +19,10 @@ from llamasup.batch.pace import Pace
 from llamasup.batch.source import InputLost, Source
 from llamasup.batch.validation import Validator
 from llamasup.batch.views import Progress
-from llamasup.dispatch.call import Trace
-from llamasup.dispatch.tasks import Alarm
 from llamasup.errors import Code, Refusal
 from llamasup.policy.reason import Reason
+from llamasup.protocol.call import Trace
+from llamasup.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from llamasup.batch.objects import Batch, Status
 from llamasup.batch.run import Run, Shared
 from llamasup.batch.views import Progress, summary
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.history import Event
-from llamasup.dispatch.status import Json
-from llamasup.dispatch.tasks import Tasks
 from llamasup.errors import Code, Refusal
+from llamasup.history.history import Event
+from llamasup.reports.status import Json
+from llamasup.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import msgspec
 
 from llamasup.batch.lines import BadLine, Line, Request, parse
 from llamasup.batch.objects import Flaw
-from llamasup.dispatch.body import read_json
 from llamasup.errors import Refusal
+from llamasup.protocol.body import read_json
 
 MAX_REQUESTS = 50_000
 MAX_LINES = 4 * MAX_REQUESTS  # with the blank ones

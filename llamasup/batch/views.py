@@ -5,8 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from llamasup.batch.objects import Batch, File, Status
-from llamasup.dispatch.status import Json
 from llamasup.policy.reason import Reason
+from llamasup.reports.status import Json
 
 
 class Progress(NamedTuple):

@@ -10,8 +10,8 @@ from llamasup.config.units import show_size
 from llamasup.errors import errors_in
 
 if TYPE_CHECKING:
-    from llamasup.dispatch.guard import Guard
     from llamasup.llama.catalog import Catalog, Model
+    from llamasup.supervisor._guard import Guard
 
 Json = dict[str, Any]
 _SIZES = ("weights_bytes", "context_bytes", "compute_bytes", "usable_bytes")
@@ -23,9 +23,9 @@ _BAD_VERDICTS = ("too_large", "unavailable", "down")
 def check(config: ConfigFile = None, host: Host = None, as_json: AsJson = False) -> None:
     """Check the config and this host's presets, and whether each model fits. Nothing is loaded or changed."""
     from llamasup.config.loader import load_settings
-    from llamasup.dispatch.guard import Guard
-    from llamasup.dispatch.measurements import Measurements
-    from llamasup.dispatch.plan import read_plan
+    from llamasup.fleet.plan import read_plan
+    from llamasup.supervisor._guard import Guard
+    from llamasup.supervisor.measurements import Measurements
 
     plan = read_plan(load_settings(config or default_config(), host))
     measurements = Measurements(plan.settings.config.state_dir, may_be_private=True)

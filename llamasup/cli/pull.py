@@ -20,7 +20,7 @@ def pull(
 ) -> None:
     """Download what the presets lack from Hugging Face. A running daemon finds it by itself."""
     from llamasup.config.loader import load_settings
-    from llamasup.dispatch.plan import read_plan
+    from llamasup.fleet.plan import read_plan
     from llamasup.llama.download import check_cache, download, look_up
 
     plan = read_plan(load_settings(config or default_config(), host))

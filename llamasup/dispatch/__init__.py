@@ -1,1 +1,1 @@
-"""Takes a request to a target and its answer back, and carries out what policy decides."""
+"""A name goes in and an answer comes out: routing, picking a target, attempts and breakers."""

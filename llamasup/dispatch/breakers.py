@@ -5,10 +5,10 @@ import logging
 import time
 
 from llamasup.config.schema import UrlServer
-from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.routing import is_in_a_pool
-from llamasup.dispatch.tasks import Tasks
+from llamasup.fleet.fleet import Fleet
 from llamasup.policy.breaker import Breaker
+from llamasup.system.tasks import Tasks
 
 OWNED_BACKOFF = (5, 60)
 

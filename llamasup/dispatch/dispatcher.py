@@ -8,14 +8,14 @@ from itertools import islice
 from llamasup.config.routes import CONTROL_PATH
 from llamasup.config.schema import Priority
 from llamasup.dispatch.breakers import Breakers
-from llamasup.dispatch.call import Attempt, AttemptFailed, Call, Emit, Fault, Reconsider, Reply
-from llamasup.dispatch.fleet import Fleet
-from llamasup.dispatch.interrupt import Interruptible
 from llamasup.dispatch.picker import Picker
 from llamasup.dispatch.routing import Route, find_route, known_as
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.fleet import Fleet
 from llamasup.policy.pools import Choice, State
 from llamasup.policy.reason import Reason
+from llamasup.protocol.call import Attempt, AttemptFailed, Call, Emit, Fault, Reconsider, Reply
+from llamasup.system.interrupt import Interruptible
 
 MAX_ATTEMPTS = 3
 _KEPT_ATTEMPTS = 10

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from llamasup.config.schema import OwnedServer, Priority
 from llamasup.dispatch.breakers import Breakers
-from llamasup.dispatch.call import Call
-from llamasup.dispatch.fleet import Fleet
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.fleet import Fleet
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Dealer, Standing, State
 from llamasup.policy.reason import Reason
+from llamasup.protocol.call import Call
 
 KEPT_CONVERSATIONS = 10_000
 

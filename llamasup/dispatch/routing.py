@@ -6,11 +6,11 @@ import msgspec
 
 from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.schema import Config, OwnedServer, Pool, Priority, UrlServer
-from llamasup.dispatch.call import Call
-from llamasup.dispatch.fleet import Fleet
 from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.fleet.fleet import Fleet
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Traits, matches
+from llamasup.protocol.call import Call
 
 
 class Route(msgspec.Struct, frozen=True):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from llamasup.config.loader import Settings, load_settings, read_config
 from llamasup.config.units import Address
-from llamasup.dispatch.plan import Plan, read_plan
 from llamasup.errors import ConfigError
+from llamasup.fleet.plan import Plan, read_plan
 from llamasup.setup.account import Account, acting_as, gpu_groups
 from llamasup.setup.layout import Layout
 from llamasup.setup.unit_files import Machine

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from llamasup.config.loader import read_config
 from llamasup.config.text import read_text
-from llamasup.dispatch.plan import Plan
 from llamasup.errors import LlamasupError
+from llamasup.fleet.plan import Plan
 from llamasup.llama.vectors import vector_warning
 from llamasup.setup import binary, handmade, switching
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from llamasup import __version__
-from llamasup.dispatch.plan import Plan
 from llamasup.errors import LlamasupError
+from llamasup.fleet.plan import Plan
 from llamasup.setup import inspection, release, switching
 from llamasup.setup.account import Account, acting_as
 from llamasup.setup.changes import Changes

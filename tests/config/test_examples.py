@@ -7,8 +7,8 @@ import pytest
 
 from llamasup.config.loader import load_settings, read_config
 from llamasup.config.schema import Config, Failover, Limits, OwnedServer, Pause, PerKey, Pool, UrlServer, When
-from llamasup.dispatch.plan import read_plan
 from llamasup.errors import Code
+from llamasup.fleet.plan import read_plan
 from llamasup.llama.build import find_build
 from llamasup.llama.presets import read_presets
 from tests.rig.parts import llama_server

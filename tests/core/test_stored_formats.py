@@ -4,10 +4,10 @@ from math import inf
 
 import pytest
 
-from llamasup.dispatch.measurements import Measurements
-from llamasup.dispatch.overrides import Overrides, read_overrides
 from llamasup.errors import LlamasupError
+from llamasup.fleet.overrides import Overrides, read_overrides
 from llamasup.llama.scoped_cache import ScopedCache
+from llamasup.supervisor.measurements import Measurements
 
 
 def test_overrides_1(tmp_path):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import uvloop
 
-from llamasup.dispatch.timers import Deadline, Timers
+from llamasup.system.timers import Deadline, Timers
 
 
 def test_each_timer_rings_once_never_early_and_not_after_it_was_cancelled():

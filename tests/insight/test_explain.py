@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamasup.config.schema import UrlServer
-from llamasup.dispatch.explain_findings import show_rate
 from llamasup.policy.breaker import Breaker
 from llamasup.policy.pacer import Key, Pacer
+from llamasup.reports.findings import show_rate
 from tests.batch.helpers import requests, submit
 from tests.insight.helpers import Scraped, explain, findings_in, targets_in
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by

@@ -8,8 +8,8 @@ import httpx
 import psutil
 
 from llamasup.api.dashboard import MAX_VIEWERS
-from llamasup.api.timeline import JOIN_SECONDS, KEPT_LANES, KEPT_SPANS, Span, Timeline
-from llamasup.dispatch.history import KEPT_BATCH_LINES, KEPT_EVENTS_PER_KIND, Event, History
+from llamasup.history.history import KEPT_BATCH_LINES, KEPT_EVENTS_PER_KIND, Event, History
+from llamasup.reports.timeline import JOIN_SECONDS, KEPT_LANES, KEPT_SPANS, Span, Timeline
 from tests.batch.helpers import requests, submit
 from tests.insight.helpers import Scraped, explain
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llamasup.config.units import MIB
-from llamasup.dispatch.warm.read_ahead import RESERVE_BYTES
+from llamasup.supervisor._read_ahead import RESERVE_BYTES
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, gpu, presets, text_of
 from tests.rig.parts import CHAT, MODELS, TINY

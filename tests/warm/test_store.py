@@ -3,7 +3,7 @@ import json
 import time
 
 from llamasup.config.schema import WarmReturn
-from llamasup.dispatch.warm.store import Snapshot, Store
+from llamasup.supervisor.saved_slots import Snapshot, Store
 
 # As version 1 wrote it. Every later release must open this, so it is never edited.
 INDEX_1 = """{"version": 1, "snapshots": [{"file": "0a.slot", "target": "gpu/a", "identity": "i", "conversation": "c",

@@ -1,0 +1,1 @@
+"""Where a request can be sent: a server of this host, one of a peer, or someone else's URL."""

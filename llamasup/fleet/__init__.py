@@ -1,0 +1,1 @@
+"""Which servers exist, and how that changes: reloads, overrides and admin actions."""

@@ -1,0 +1,1 @@
+"""What happened lately: requests, their attempts, and events."""

@@ -1,0 +1,113 @@
+"""Writes out the conversations of one child that is about to go.
+
+1. Every used slot is saved, and matched with a conversation by its length.
+2. A cache that cannot be rewound after a restore is rewound now, to a point that the next turn extends exactly, and
+   saved again. Since llama.cpp 1.0 a file brings its checkpoints along, so only `swa-full`, which has none, needs this.
+3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
+   bring it into a slot. With a shared cache, llama.cpp moves idle slots there whenever a request starts.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+
+from llamasup.llama.child import Child
+from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in
+from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, can_ask_again, rewind_point
+from llamasup.supervisor.saved_slots import Store
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    tokens: int
+    bytes: int
+
+
+class Saver:
+    def __init__(self, child: Child, store: Store, ledger: Ledger, restored_tokens: Mapping[str, int]) -> None:
+        self.saved: dict[str, Saved] = {}  # by conversation; what is here when `run` ends or fails is whole
+        self._child, self._store, self._ledger, self._restored_tokens = child, store, ledger, restored_tokens
+        self._slots, self._kind = Slots(child), child.model.header.cache_kind
+        self._files: list[Path] = []
+        self._deadline = inf
+
+    async def run(self, turns: list[Turn], seconds: float, *, may_compute: bool) -> None:
+        self._deadline = time.monotonic() + seconds
+        async with asyncio.timeout(seconds):
+            if await self._slots.are_asleep():
+                return
+            used = await self._slots.used()
+            held = await self._save_held(turns, [slot.number for slot in used if not slot.is_busy])
+            if not may_compute:
+                return
+            for turn, saved in held.items():
+                await self._rewind(turn, saved, turn.prompt_tokens)
+            if self._child.model.options.get("cache-ram") != "0" and not any(slot.is_busy for slot in used):
+                for turn in turns:
+                    if turn not in held and can_ask_again(turn, self._kind):
+                        await self._recall(turn)
+
+    def delete_the_rest(self) -> None:
+        """Blocks."""
+        for path in set(self._files) - {saved.path for saved in self.saved.values()}:
+            path.unlink(missing_ok=True)
+
+    async def _save_held(self, turns: list[Turn], slots: list[int]) -> dict[Turn, Saved]:
+        held: dict[Turn, Saved] = {}
+        for slot in slots:
+            if not (left := [turn for turn in turns if turn not in held and turn.answer_tokens is not None]):
+                break
+            saved = await self._save(slot, left[0].prompt_tokens)
+            if turn := next((turn for turn in left if turn.could_fill(saved.tokens)), None):
+                held[turn] = saved
+                self._keep_as_it_is(turn, saved, turn.prompt_tokens)
+            else:
+                await self._clear_window(slot)
+        return held
+
+    async def _recall(self, turn: Turn) -> None:
+        async with asyncio.timeout(min(self._ledger.seconds_for_recall(turn), self._seconds_left)):
+            slot = await self._slots.ask_again(turn.path, turn.body)
+        if slot is not None and (saved := await self._save(slot, turn.prompt_tokens)).tokens:
+            self._keep_as_it_is(turn, saved, saved.tokens)
+            await self._rewind(turn, saved, saved.tokens)
+
+    def _keep_as_it_is(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
+        """A recurrent state at the very end of a prompt would abort build 9222 when a client repeats that prompt."""
+        if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
+            self.saved[turn.conversation] = saved
+
+    async def _rewind(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
+        has_full_window = self._child.model.options.get("swa-full") == "true"
+        if not self._ledger.must_rewind(self._kind, has_full_window=has_full_window):
+            return
+        if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
+            return
+        point = rewind_point(prompt_tokens, self._restored_tokens.get(turn.conversation, 0))
+        if tokens := (await asyncio.to_thread(tokens_in, saved.path, saved.tokens))[:point]:
+            slot = await self._slots.hold_exactly(tokens)
+            if (rewound := await self._save(slot, point)).tokens == point:
+                self.saved[turn.conversation] = rewound
+            await self._clear_window(slot)
+
+    async def _clear_window(self, slot: int) -> None:
+        """So that the next conversation can come back from the RAM cache."""
+        if holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints):
+            await self._slots.erase(slot)
+
+    async def _save(self, slot: int, expected_tokens: int) -> Saved:
+        path = await asyncio.to_thread(self._store.new_file, round(expected_tokens * self._ledger.bytes_per_token))
+        self._files.append(path)
+        tokens, size = await self._slots.save(slot, path)
+        if size != (await asyncio.to_thread(path.stat)).st_size or not size:  # llama.cpp answers 200 all the same
+            raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
+        self._ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, path)
+        return Saved(path, tokens, size)
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
