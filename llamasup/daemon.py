@@ -14,14 +14,14 @@ from aiohttp import web
 from llamasup import __version__
 from llamasup.api.access import Access
 from llamasup.api.admin import Admin
-from llamasup.api.app import Door
 from llamasup.api.batches import BatchRoutes
+from llamasup.api.body_reader import Intake
 from llamasup.api.connections import Connections
 from llamasup.api.dashboard import Dashboard
 from llamasup.api.explain import Explain
 from llamasup.api.files import FileRoutes
+from llamasup.api.gate import Door
 from llamasup.api.inference import Inference
-from llamasup.api.intake import Intake
 from llamasup.api.loading import Loading
 from llamasup.api.metrics import Metrics
 from llamasup.api.model_events import ModelEvents

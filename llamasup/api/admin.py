@@ -7,7 +7,7 @@ from math import inf
 import msgspec
 from aiohttp import web
 
-from llamasup.api.intake import Intake
+from llamasup.api.body_reader import Intake
 from llamasup.api.replies import json_reply
 from llamasup.backends.peer import HEARTBEAT_PATH
 from llamasup.config.units import parse_duration

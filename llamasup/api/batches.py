@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from llamasup.api.body_reader import Intake
 from llamasup.api.files import SHORTEST_KEEP_SECONDS, id_in, page_reply, page_wanted, send_jsonl
-from llamasup.api.intake import Intake
 from llamasup.api.replies import json_reply
 from llamasup.batch.objects import KEPT_SECONDS, Batch
 from llamasup.batch.runner import Runner

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from llamasup.api.intake import SLOWEST_BYTES_PER_SECOND
+from llamasup.api.body_reader import SLOWEST_BYTES_PER_SECOND
 from llamasup.api.replies import json_reply, printable
 from llamasup.batch.files import MAX_FILES, Files, Upload
 from llamasup.batch.objects import KEPT_SECONDS, File

@@ -5,9 +5,9 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
-from llamasup.api.intake import Intake
-from llamasup.api.outlet import Outlet
+from llamasup.api.body_reader import Intake
 from llamasup.api.replies import printable
+from llamasup.api.response_writer import Outlet
 from llamasup.backends.peer import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
 from llamasup.config.routes import CANONICAL_PATHS, FORM_PATHS, SPEECH_PATHS
 from llamasup.config.schema import Priority

@@ -3,7 +3,7 @@
 import msgspec
 from aiohttp import web
 
-from llamasup.api.intake import Intake
+from llamasup.api.body_reader import Intake
 from llamasup.api.replies import json_reply
 from llamasup.backends.local import LocalServer
 from llamasup.fleet import admin as steering

@@ -11,7 +11,7 @@ from math import inf
 from msgspec.structs import replace
 
 from llamasup.batch.files import Files
-from llamasup.batch.flight import Flight, Traffic
+from llamasup.batch.in_flight import Flight, Traffic
 from llamasup.batch.ledger import Ledger
 from llamasup.batch.objects import Batch, Flaw, Result, Status
 from llamasup.batch.outcomes import error_result

@@ -7,7 +7,7 @@ from collections import deque
 from llamasup.batch.caller import Caller
 from llamasup.batch.database import Database
 from llamasup.batch.files import Files
-from llamasup.batch.flight import Traffic
+from llamasup.batch.in_flight import Traffic
 from llamasup.batch.ledger import Ledger
 from llamasup.batch.objects import Batch, Status
 from llamasup.batch.run import Run, Shared
