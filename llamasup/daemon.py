@@ -13,29 +13,30 @@ from aiohttp import web
 
 from llamasup import __version__
 from llamasup.api.access import Access
-from llamasup.api.admin import Admin
+from llamasup.api.admin import AdminRoutes
 from llamasup.api.batches import BatchRoutes
-from llamasup.api.body_reader import Intake
+from llamasup.api.body_reader import BodyReader
 from llamasup.api.connections import Connections
 from llamasup.api.dashboard import Dashboard
-from llamasup.api.explain import Explain
 from llamasup.api.files import FileRoutes
-from llamasup.api.gate import Door
-from llamasup.api.inference import Inference
-from llamasup.api.loading import Loading
-from llamasup.api.metrics import Metrics
+from llamasup.api.gate import RequestGate
+from llamasup.api.inference import InferenceRoutes
 from llamasup.api.model_events import ModelEvents
-from llamasup.api.models import Models
+from llamasup.api.models import ModelRoutes
 from llamasup.api.ports import Ports
-from llamasup.api.router_port import RouterPort
+from llamasup.api.reports import ReportRoutes
+from llamasup.api.router_port import RouterPortRoutes
 from llamasup.batch.runner import Runner
 from llamasup.config.loader import Settings
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import ConfigError, LlamasupError, Problem, errors_in
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.plan import Plan, objections_to_reload, read_plan
-from llamasup.reports.requests import queues
-from llamasup.reports.status import Json, fleet_status, status_line
+from llamasup.fleet.objections import objections_to_reload
+from llamasup.fleet.plan import Plan, read_plan
+from llamasup.fleet.reload import Reloader
+from llamasup.history.history import Became, Topic
+from llamasup.protocol.views.status import StatusView
+from llamasup.reports.status import status_line, status_view
 from llamasup.system.contact import Contact, published
 from llamasup.system.files import exclusive_state_dir
 from llamasup.system.logs import Tail
@@ -48,30 +49,33 @@ MAX_OPEN_FILES = 65536
 
 
 def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
+    """Runs a daemon until a signal stops it. `read_settings` is called again at each reload."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until we can reload, and not die of it
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     settings = read_settings()
 
     async def main() -> None:
-        await Daemon(read_plan(settings), read_settings).run(on_ready)
+        plan = read_plan(settings)
+        await Daemon(settings, read_settings).run(plan, on_ready)
 
     with exclusive_state_dir(settings.config.state_dir):
         uvloop.run(main())
 
 
 class Daemon:
-    def __init__(self, plan: Plan, read_settings: Callable[[], Settings]) -> None:
-        self._plan, self._read_settings = plan, read_settings
-        self._fleet = Fleet(plan.settings)
+    def __init__(self, settings: Settings, read_settings: Callable[[], Settings]) -> None:
+        self._read_settings = read_settings
+        self._fleet = Fleet(settings)
+        self._reloader = Reloader(self._fleet)
         self._dispatcher = Dispatcher(self._fleet)
-        self._batches = Runner(self._dispatcher)
-        self._access = Access(plan.settings)
+        self._batches = Runner(self._fleet, self._dispatcher)
+        self._access = Access(settings)
+        self._bodies = BodyReader(lambda: self._fleet.settings.config.limits)
         self._log_tail = Tail()
-        self._metrics = Metrics(self._dispatcher, self.status)
-        self._dashboard = Dashboard(self._dispatcher, self._access, self.status, self._log_tail)
+        self._reports = ReportRoutes(self._fleet, self._dispatcher, self._bodies, self._status)
+        self._dashboard = Dashboard(self._fleet, self._dispatcher, self._access, self._status, self._log_tail)
         self._model_events = ModelEvents(self._fleet, self._access)
-        self._intake = Intake(lambda: self._fleet.settings.config.limits)
         self._connections = Connections(self._client_timeout)
         self._ports = Ports(self._app_for, self._connections, given_sockets())
         self._systemd = Notifier()
@@ -79,95 +83,100 @@ class Daemon:
         self._reloading = asyncio.Lock()
         self._must_stop = asyncio.Event()
 
-    async def run(self, on_ready: Callable[[], None] | None) -> None:
-        loop, settings = asyncio.get_running_loop(), self._plan.settings
+    async def run(self, plan: Plan, on_ready: Callable[[], None] | None) -> None:
+        loop = asyncio.get_running_loop()
+        config = plan.settings.config
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_stop_signal)
         async with AsyncExitStack() as stack:
             stack.enter_context(self._log_tail.listening())
-            _log_problems(self._plan.problems)
+            _log_problems(plan.problems)
             stack.push_async_callback(self._fleet.stop)
             await self._batches.open()
             stack.push_async_callback(self._batches.close)
             stack.push_async_callback(self._tasks.cancel)
             stack.push_async_callback(self._ports.close)
-            self._ports.reserve(settings)
-            contact = Contact(settings.config.listen.local_url, self._access.own_key)
-            stack.enter_context(published(contact, settings.config.state_dir))
-            await self._fleet.start(self._plan)
+            self._ports.reserve(plan.settings)
+            stack.enter_context(published(Contact(config.listen.local_url, self._access.own_key), config.state_dir))
+            await self._fleet.open()
+            await self._reloader.apply(plan, on_commit=self._access.adopt)
             await self._batches.start()
-            await self._ports.serve(settings)
+            await self._ports.serve(plan.settings)
+            self._tasks.start(self._reloader.keep_looking_for_weights())
             self._tasks.start(self._connections.keep_sweeping())
             self._tasks.start(self._systemd.keep_informed(self._status_line))
-            loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._reload_quietly()))
-            _spare_the_collector()
-            log.info("llamasup %s is ready on %s, as the host %s", __version__, settings.config.listen, settings.host)
+            loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._on_reload_signal()))
+            _tune_gc()
+            log.info("llamasup %s is ready on %s, as the host %s", __version__, config.listen, plan.settings.host)
             self._systemd.send("READY=1", status_line(self._fleet))
             if on_ready:
                 on_ready()
             await self._must_stop.wait()
             await self._drain()
 
-    async def status(self) -> Json:
-        return await fleet_status(self._fleet) | {
-            "queues": queues(self._fleet),
-            "breakers": self._dispatcher.breakers.open_ones(),
-            "batches": self._batches.summaries(),
-        }
-
-    async def reload(self) -> list[Problem]:
-        """Applies all of the change or, if there is an error among the problems, none of it."""
-        return await asyncio.shield(self._reload())  # a client that leaves must not stop it half-way
-
     def _app_for(self, server: str | None) -> web.Application:
-        dispatcher, intake = self._dispatcher, self._intake
-        routes = [*Inference(dispatcher, intake, server).routes(), *Models(dispatcher, server).routes()]
-        routes += Loading(self._fleet, intake, server).routes()
+        """Returns the application for a server's own port, or with no server for the main port."""
+        fleet = self._fleet
+        routes = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes()
+        routes += ModelRoutes(fleet, self._dispatcher.picker, self._bodies, server).routes()
         if server:
-            routes += [*self._model_events.routes(server), *RouterPort(self._fleet, server).routes()]
+            routes += self._model_events.routes(server)
+            routes += RouterPortRoutes(fleet, server).routes()
         else:
-            routes += Admin(dispatcher, intake, self.status, self.reload).routes()
-            routes += [*Explain(dispatcher).routes(), *self._metrics.routes(), *self._dashboard.routes()]
+            routes += AdminRoutes(fleet, self._bodies, self._reload).routes()
+            routes += self._reports.routes()
+            routes += self._dashboard.routes()
             routes += FileRoutes(self._batches, self._client_timeout).routes()
-            routes += BatchRoutes(self._batches, intake).routes()
-        return Door(dispatcher, self._access, self._connections).app(routes)
+            routes += BatchRoutes(self._batches, self._bodies).routes()
+        return RequestGate(self._dispatcher, self._access, self._connections).app(routes)
+
+    async def _status(self) -> StatusView:
+        return await status_view(self._fleet, self._dispatcher.breakers, self._batches.views())
+
+    def _status_line(self) -> str:
+        return "" if self._must_stop.is_set() else status_line(self._fleet)
 
     def _client_timeout(self) -> float:
         return self._fleet.settings.config.limits.client_timeout
 
-    async def _reload_quietly(self) -> None:
-        await self.reload()
+    async def _on_reload_signal(self) -> None:
+        await self._reload()
 
     async def _reload(self) -> list[Problem]:
+        """Applies all of the change or, if there is an error among the problems, none of it."""
+        return await asyncio.shield(self._reload_and_record())  # a client that leaves must not stop it half-way
+
+    async def _reload_and_record(self) -> list[Problem]:
+        path = self._fleet.settings.document.path
         async with self._reloading:
-            path = self._plan.settings.document.path
             try:
-                if self._must_stop.is_set():
-                    raise LlamasupError("llamasup is stopping")
-                plan, problems = await asyncio.to_thread(self._read_change)
-                if not errors_in(problems):
-                    await self._apply(plan)
+                problems = await self._apply_files()
+            except ConfigError as error:
+                problems = error.problems
             except LlamasupError as error:
-                self._ports.release_reserved()
-                problems = error.problems if isinstance(error, ConfigError) else [Problem(path, None, str(error))]
+                problems = [Problem(path, None, str(error))]
+            self._ports.release_reserved()
         _log_problems(problems)
         if errors_in(problems):
-            self._fleet.history.record("reload", path.name, "refused", "not reloaded; nothing changed", logging.ERROR)
+            text = "not reloaded; nothing changed"
+            self._fleet.history.record(Topic.RELOAD, path.name, Became.REFUSED, text, logging.ERROR)
         else:
-            self._fleet.history.record("reload", path.name, "applied", "reloaded")
+            self._fleet.history.record(Topic.RELOAD, path.name, Became.APPLIED, "reloaded")
         return problems
 
-    def _read_change(self) -> tuple[Plan, list[Problem]]:
-        plan = read_plan(self._read_settings())
-        catalogs = {name: server.controller.catalog for name, server in self._fleet.local.items()}
-        return plan, [*plan.problems, *objections_to_reload(Plan(self._plan.settings, catalogs), plan)]
+    async def _apply_files(self) -> list[Problem]:
+        if self._must_stop.is_set():
+            raise LlamasupError("llamasup is stopping")
+        plan, problems = await asyncio.to_thread(self._read_change, self._reloader.running_plan())
+        if not errors_in(problems):
+            self._ports.reserve(plan.settings)
+            await self._reloader.apply(plan, on_commit=self._access.adopt)
+            await self._ports.serve(plan.settings)
+        return problems
 
-    async def _apply(self, plan: Plan) -> None:
-        self._ports.reserve(plan.settings)
-        await self._fleet.adopt(plan)
-        self._plan = plan
-        self._access.adopt(plan.settings)
-        await self._ports.serve(plan.settings)
+    def _read_change(self, running: Plan) -> tuple[Plan, list[Problem]]:
+        plan = read_plan(self._read_settings())
+        return plan, [*plan.problems, *objections_to_reload(running, plan)]
 
     def _on_stop_signal(self) -> None:
         if self._must_stop.is_set():  # a second signal does not wait
@@ -177,7 +186,7 @@ class Daemon:
     async def _drain(self) -> None:
         self._dashboard.close()
         self._model_events.close()
-        await self._batches.stop()  # first: its lines can run again, so none is worth waiting for
+        await self._batches.stop()  # first, since its lines can run again and none is worth waiting for
         running = len(self._fleet.history.running)
         log.info("stopping, with %d requests to finish", running)
         self._systemd.send("STOPPING=1", f"Stopping; {running} requests to finish")
@@ -185,12 +194,9 @@ class Daemon:
             self._ports.stop_accepting()
         await self._dispatcher.drain(self._fleet.settings.config.drain_timeout)
 
-    def _status_line(self) -> str:
-        return "" if self._must_stop.is_set() else status_line(self._fleet)
 
-
-def _spare_the_collector() -> None:
-    """Python's defaults walk every imported object again and again under load."""
+def _tune_gc() -> None:
+    """Keeps the garbage collector from walking every imported object again and again under load."""
     gc.freeze()
     gc.set_threshold(10_000)
     gc.enable()

@@ -84,6 +84,11 @@ STATUS = {
 }
 
 
+def known_code(text: str | None) -> Code | None:
+    """Returns the code with this spelling. Another host may run a later release, with codes that this one lacks."""
+    return next((code for code in Code if code == text), None) if text else None
+
+
 class Refusal(LlamasupError):
     """A request that ends in an error of ours."""
 

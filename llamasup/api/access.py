@@ -1,15 +1,15 @@
 """Who may ask: keys for programs, and Origin and Host checks so that a web page cannot use the user's browser."""
 
-import base64
 import hmac
 import ipaddress
 import secrets
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from aiohttp import web
+from aiohttp import BasicAuth, web
 
 from llamasup.config.loader import Settings
 from llamasup.errors import Code, Refusal
@@ -25,8 +25,10 @@ class Access:
         self.adopt(settings)
 
     def adopt(self, settings: Settings) -> None:
-        config, machine = settings.config, socket.gethostname().partition(".")[0]
-        self._needs_key, self._needs_admin_key = bool(settings.api_keys), bool(settings.admin_keys)
+        config = settings.config
+        machine = socket.gethostname().partition(".")[0]
+        self._needs_key = bool(settings.api_keys)
+        self._needs_admin_key = bool(settings.admin_keys)
         self._admin_keys = [key.encode() for key in (*settings.admin_keys, self.own_key)]
         self._keys = [key.encode() for key in settings.api_keys] + self._admin_keys
         self._origins = {origin.rstrip("/").lower() for origin in config.allow_origins}
@@ -35,6 +37,7 @@ class Access:
         self._hosts = {name.lower() for name in names}
 
     def check(self, request: web.Request) -> None:
+        """Raises a Refusal unless this client may make this request."""
         if request.path in OPEN_PATHS:
             return
         self._check_browser(request)
@@ -51,7 +54,8 @@ class Access:
         return request.method == "OPTIONS" and self._is_allowed_origin(request.headers.get("Origin"))
 
     def cors_headers(self, request: web.Request) -> dict[str, str]:
-        if not self._is_allowed_origin(origin := request.headers.get("Origin", "")):
+        origin = request.headers.get("Origin", "")
+        if not self._is_allowed_origin(origin):
             return {}
         headers = {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
         if request.method == "OPTIONS":
@@ -63,11 +67,13 @@ class Access:
         return bool(origin and not self._origins.isdisjoint((origin.lower(), "*")))
 
     def _check_browser(self, request: web.Request) -> None:
-        origin, host = request.headers.get("Origin"), request.headers.get("Host", "")
+        origin = request.headers.get("Origin")
+        host = request.headers.get("Host", "")
         if origin and origin.partition("://")[2].lower() != host.lower() and not self._is_allowed_origin(origin):
             raise Refusal(Code.FORBIDDEN, f"Pages from {origin[:200]} may not use this server. See allow_origins.")
         # A page can point its own name at us, and then shares our origin. It still has no key.
-        if host and not self._needs_key and not self._is_our_name(name := _host_in(f"//{host}")):
+        name = _host_in(f"//{host}")
+        if host and not self._needs_key and not self._is_our_name(name):
             raise Refusal(Code.FORBIDDEN, f"'{name[:200]}' is not a name of this machine. Add it to allow_hosts.")
 
     def _is_our_name(self, name: str) -> bool:
@@ -88,19 +94,19 @@ def _host_in(url: str) -> str:
 
 
 def _any_match(request: web.Request, keys: Iterable[bytes]) -> bool:
-    """Every key is compared, so the time taken says nothing about any of them."""
-    offered = _offered_keys(request)
-    return True in [hmac.compare_digest(candidate, key) for candidate in offered if candidate for key in keys]
+    """Tells whether the request offers one of these keys. All are compared, so the time taken gives none away."""
+    offered = [key.encode(errors="replace") for key in _offered_keys(request) if key]
+    matches = [hmac.compare_digest(candidate, key) for candidate in offered for key in keys]
+    return any(matches)
 
 
-def _offered_keys(request: web.Request) -> list[bytes]:
-    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
-    token = value.strip().encode(errors="replace")
-    if scheme.lower() == "basic":  # what a browser sends
-        try:
-            token = base64.b64decode(token).partition(b":")[2]
-        except ValueError:
-            token = b""
-    elif scheme.lower() != "bearer":
-        token = b""
-    return [token, request.headers.get("x-api-key", "").encode(errors="replace")]
+def _offered_keys(request: web.Request) -> list[str]:
+    offered = [request.headers.get("x-api-key", "")]
+    authorization = request.headers.get("Authorization", "")
+    scheme, _, token = authorization.partition(" ")
+    if scheme.lower() == "bearer":
+        offered.append(token.strip())
+    elif scheme.lower() == "basic":  # which is what a browser sends
+        with suppress(ValueError):
+            offered.append(BasicAuth.decode(authorization).password)
+    return offered

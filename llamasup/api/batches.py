@@ -5,17 +5,18 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from llamasup.api.body_reader import Intake
+from llamasup.api.body_reader import BodyReader
 from llamasup.api.files import SHORTEST_KEEP_SECONDS, id_in, page_reply, page_wanted, send_jsonl
 from llamasup.api.replies import json_reply
 from llamasup.batch.objects import KEPT_SECONDS, Batch
 from llamasup.batch.runner import Runner
 from llamasup.batch.views import batch_object
 from llamasup.errors import Code, Refusal
-from llamasup.reports.status import Json
+from llamasup.protocol.json import Json
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
-DEFAULT_PAGE, LARGEST_PAGE = 20, 100
+DEFAULT_PAGE = 20
+LARGEST_PAGE = 100
 
 _Key = Annotated[str, Meta(max_length=64)]
 _Value = Annotated[str, Meta(max_length=512)]
@@ -35,8 +36,10 @@ class _Create(Struct):
 
 
 class BatchRoutes:
-    def __init__(self, runner: Runner, intake: Intake) -> None:
-        self._runner, self._ledger, self._intake = runner, runner.ledger, intake
+    def __init__(self, runner: Runner, bodies: BodyReader) -> None:
+        self._runner = runner
+        self._ledger = runner.ledger
+        self._bodies = bodies
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -48,7 +51,7 @@ class BatchRoutes:
         ]
 
     async def _create(self, request: web.Request) -> web.Response:
-        fields = await self._intake.fields(request, _Create)
+        fields = await self._bodies.fields(request, _Create)
         if fields.endpoint not in ENDPOINTS:
             raise Refusal(Code.BAD_REQUEST, f"endpoint '{fields.endpoint[:80]}' is not one of {', '.join(ENDPOINTS)}.")
         if fields.completion_window != "24h":

@@ -10,7 +10,7 @@ from aiohttp import web
 from llamasup.config.schema import Limits
 from llamasup.config.units import KIB, MIB, show_duration, show_size
 from llamasup.errors import Code, Refusal
-from llamasup.protocol.body import is_deeper_than
+from llamasup.protocol.nesting import is_deeper_than
 
 SLOWEST_BYTES_PER_SECOND = 16 * KIB
 MAX_FIELDS_BYTES = MIB
@@ -18,17 +18,19 @@ MAX_FIELDS_BYTES = MIB
 _Fields = TypeVar("_Fields")
 
 
-class Intake:
+class BodyReader:
     def __init__(self, limits: Callable[[], Limits]) -> None:
         self.held_bytes = 0
         self._limits = limits
 
     async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
-        """The body, which counts against limits.queued_bytes until it is given back."""
-        limits, chunks, size = self._limits(), [], 0
-        self._check(request.content_length or 0, request.content_length or 0, max_bytes)
-        loop, content = asyncio.get_running_loop(), request.content
-        deadline = loop.time() + limits.client_timeout
+        """Returns the body, which counts against limits.queued_bytes until it is given back."""
+        announced = request.content_length or 0
+        self._check(announced, announced, max_bytes)
+        content = request.content
+        deadline = asyncio.get_running_loop().time() + self._limits().client_timeout
+        chunks = []
+        size = 0
         try:
             while not content.at_eof():
                 chunk = content.read_nowait() or await self._next_chunk(request, deadline, size)
@@ -47,7 +49,7 @@ class Intake:
         self.held_bytes -= len(body)
 
     async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
-        """A small JSON body of a route of our own. No body at all reads as {}."""
+        """Returns the small JSON body of one of our own routes. No body at all reads as {}."""
         raw = await self.take(request, MAX_FIELDS_BYTES)
         self.give_back(raw)
         try:
@@ -66,6 +68,7 @@ class Intake:
             raise Refusal(Code.REQUEST_TIMEOUT, f"The body came too slowly (client_timeout is {allowed}).") from None
 
     def _check(self, size: int, more: int, max_bytes: int | None) -> None:
+        """Raises a Refusal if a body of this size, of which `more` bytes are not counted yet, breaks a limit."""
         limits = self._limits()
         if size > (max_bytes or limits.body):
             limit = show_size(max_bytes) if max_bytes else f"limits.body, {show_size(limits.body)}"

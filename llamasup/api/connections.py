@@ -16,17 +16,24 @@ class Connections:
     """A connection is *idle* while no handler runs for it, and *blocked* while its client is behind with our bytes."""
 
     def __init__(self, timeout: Callable[[], float]) -> None:
-        self.idle: OrderedDict[web.RequestHandler, float] = OrderedDict()
+        self._idle: OrderedDict[web.RequestHandler, float] = OrderedDict()
         self.blocked: dict[web.RequestHandler, tuple[float, int]] = {}  # when it last took any, and how many are left
         self._timeout = timeout
         self._max_idle = min(MAX_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
+    def on_busy(self, connection: web.RequestHandler) -> None:
+        self._idle.pop(connection, None)
+
     def on_idle(self, connection: web.RequestHandler) -> None:
         if connection.transport:
-            self.idle[connection] = time.monotonic()
-            self.idle.move_to_end(connection)
-            if len(self.idle) > self._max_idle:
-                _end(self.idle.popitem(last=False)[0])
+            self._idle[connection] = time.monotonic()
+            self._idle.move_to_end(connection)
+            if len(self._idle) > self._max_idle:
+                _end(self._idle.popitem(last=False)[0])
+
+    def forget(self, connection: web.RequestHandler) -> None:
+        self._idle.pop(connection, None)
+        self.blocked.pop(connection, None)
 
     async def keep_sweeping(self) -> None:
         while True:
@@ -38,10 +45,10 @@ class Connections:
                     self.blocked[connection] = now, unsent
                 elif now - since > self._timeout():
                     _end(connection)
-                if connection in self.idle:  # a plain answer is written after its handler has returned
+                if connection in self._idle:  # a plain answer is written after its handler has returned
                     self.on_idle(connection)
-            while self.idle and now - next(iter(self.idle.values())) > self._timeout():
-                _end(self.idle.popitem(last=False)[0])
+            while self._idle and now - next(iter(self._idle.values())) > self._timeout():
+                _end(self._idle.popitem(last=False)[0])
 
 
 class Connection(web.RequestHandler):
@@ -54,8 +61,7 @@ class Connection(web.RequestHandler):
         self._all.on_idle(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._all.idle.pop(self, None)
-        self._all.blocked.pop(self, None)
+        self._all.forget(self)
         super().connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -67,7 +73,7 @@ class Connection(web.RequestHandler):
         super().resume_writing()
 
     def log_exception(self, *args: Any, **kwargs: Any) -> None:
-        """Our own errors are logged by the Door. What is left is malformed HTTP, which may quote a key."""
+        """Logs nothing. The gate logs our own errors, and the rest is malformed HTTP, which may quote a key."""
 
 
 def _end(connection: web.RequestHandler) -> None:

@@ -15,20 +15,24 @@ from pathlib import PurePath
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import asdict
 
 from llamasup.api.access import Access
-from llamasup.api.admin import Status
+from llamasup.api.reports import ReadStatus
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
-from llamasup.reports.explain import Explanation
-from llamasup.reports.requests import request_summary
-from llamasup.reports.status import Json
+from llamasup.fleet.fleet import Fleet
+from llamasup.protocol.views.explain import NameExplanation
+from llamasup.protocol.views.requests import RequestView
+from llamasup.reports.explain import Explainer
+from llamasup.reports.requests import request_view
 from llamasup.reports.timeline import Timeline
 from llamasup.system.logs import Tail
 
 MAX_VIEWERS = 16
 REFRESH_SECONDS = 1
-SHOWN_RUNNING, SHOWN_ENDED = 4, 30
+SHOWN_RUNNING = 4
+SHOWN_ENDED = 30
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -48,10 +52,16 @@ Picture = dict[str, bytes]  # one encoded event for each part of the page
 
 
 class Dashboard:
-    def __init__(self, dispatcher: Dispatcher, access: Access, status: Status, log_tail: Tail) -> None:
-        self._dispatcher, self._fleet, self._access = dispatcher, dispatcher.fleet, access
-        self._read_status, self._log_tail = status, log_tail
-        self._timeline, self._started = Timeline(), time.time()
+    def __init__(
+        self, fleet: Fleet, dispatcher: Dispatcher, access: Access, read_status: ReadStatus, log_tail: Tail
+    ) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._access = access
+        self._read_status = read_status
+        self._log_tail = log_tail
+        self._timeline = Timeline()
+        self._started = time.time()
         self._viewers: set[asyncio.Transport] = set()
         self._picture: Picture = {}
         self._stale_at = -inf
@@ -77,13 +87,15 @@ class Dashboard:
         return web.Response(body=_page_files()[name], content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
 
     async def _live(self, request: web.Request) -> web.StreamResponse:
-        if self._is_closed or not (viewer := request.transport):
+        viewer = request.transport
+        if self._is_closed or not viewer:
             raise Refusal(Code.SHUTTING_DOWN, "llamasup is stopping.")
         if len(self._viewers) >= MAX_VIEWERS:
             raise Refusal(Code.QUEUE_FULL, f"{MAX_VIEWERS} dashboards are open, which is the limit. Close one.")
         self._viewers.add(viewer)
         try:
-            response, sent = web.StreamResponse(headers=_STREAM_HEADERS), Picture()
+            response = web.StreamResponse(headers=_STREAM_HEADERS)
+            sent: Picture = {}
             await response.prepare(request)
             while True:
                 picture = await self._latest()
@@ -95,7 +107,7 @@ class Dashboard:
             self._viewers.remove(viewer)
 
     async def _latest(self) -> Picture:
-        """All viewers share one, so that their number adds only the writing."""
+        """Returns the picture that all viewers share, so that their number adds only the writing."""
         async with self._drawing:
             if time.monotonic() >= self._stale_at:
                 parts = {
@@ -103,26 +115,26 @@ class Dashboard:
                     "requests": self._requests(),
                     "timeline": self._timeline.lanes(),
                     "log": list(self._log_tail.lines),
-                    "status": await self._read_status() | {"now": time.time(), "started": self._started},
+                    "status": asdict(await self._read_status()) | {"now": time.time(), "started": self._started},
                 }
                 self._picture = {part: _event(part, data) for part, data in parts.items()}
                 self._stale_at = time.monotonic() + REFRESH_SECONDS
             return self._picture
 
-    async def _pools(self) -> list[Json]:
+    async def _pools(self) -> list[NameExplanation]:
         pools = []
         for name in self._fleet.settings.config.pools:
             with suppress(Refusal):  # a reload took it away just now
-                pools.append(Explanation(self._dispatcher, name).summary())
+                pools.append(Explainer(self._fleet, self._dispatcher, name).view(with_events=False))
             await asyncio.sleep(0)  # requests go first, however many pools there are
         return pools
 
-    def _requests(self) -> list[Json]:
-        """Those that have run longest, and the last that ended. Queues and batches are shown elsewhere."""
+    def _requests(self) -> list[RequestView]:
+        """Returns those that have run longest, and the last that ended. Queues and batches are shown elsewhere."""
         history = self._fleet.history
-        running = (trace for trace in history.running.values() if not (trace.why_waiting or trace.is_batch))
+        running = (trace for trace in history.running.values() if not (trace.is_waiting or trace.is_batch))
         traces = [*islice(running, SHOWN_RUNNING), *islice(reversed(history.finished), SHOWN_ENDED)]
-        return [request_summary(self._fleet, trace) for trace in traces]
+        return [request_view(self._fleet, trace) for trace in traces]
 
 
 def _event(name: str, data: object) -> bytes:
@@ -131,6 +143,6 @@ def _event(name: str, data: object) -> bytes:
 
 @cache
 def _page_files() -> dict[str, bytes]:
-    """Read together, so that an upgrade on disk cannot mix two versions."""
+    """Returns the page's files. They are read together, so that an upgrade on disk cannot mix two versions."""
     folder = files("llamasup.api") / "page"
     return {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}

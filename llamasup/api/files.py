@@ -14,7 +14,7 @@ from llamasup.batch.runner import Runner
 from llamasup.batch.views import file_object
 from llamasup.config.units import KIB, show_duration
 from llamasup.errors import Code, Refusal
-from llamasup.reports.status import Json
+from llamasup.protocol.json import Json
 
 SHORTEST_KEEP_SECONDS = 3600
 PIECE_BYTES = 256 * KIB
@@ -28,7 +28,9 @@ _JSONL = {"Content-Type": "application/jsonl", "X-Content-Type-Options": "nosnif
 
 class FileRoutes:
     def __init__(self, runner: Runner, client_timeout: Callable[[], float]) -> None:
-        self._files, self._ledger, self._client_timeout = runner.files, runner.ledger, client_timeout
+        self._files = runner.files
+        self._ledger = runner.ledger
+        self._client_timeout = client_timeout
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -55,7 +57,8 @@ class FileRoutes:
             return json_reply(file_object(await self._files.keep(upload, fields["file"], seconds)))
 
     async def _list(self, request: web.Request) -> web.Response:
-        order, (after, limit) = request.query.get("order", "desc"), page_wanted(request, MAX_FILES, MAX_FILES)
+        after, limit = page_wanted(request, MAX_FILES, MAX_FILES)
+        order = request.query.get("order", "desc")
         if order not in ("asc", "desc"):
             raise Refusal(Code.BAD_REQUEST, "order must be asc or desc.")
         purpose = printable(request.query.get("purpose", "")) or None
@@ -84,13 +87,15 @@ class _Form:
     """Reads one upload. Its client may neither fall silent nor trickle."""
 
     def __init__(self, files: Files, upload: Upload, timeout: float) -> None:
-        self._files, self._upload, self._timeout = files, upload, timeout
+        self._files = files
+        self._upload = upload
+        self._timeout = timeout
         self._loop = asyncio.get_running_loop()
         self._started = self._loop.time()
         self._deadline = asyncio.timeout(timeout)
 
     async def read(self, request: web.Request) -> dict[str, str]:
-        """The fields, with the file's name for `file`."""
+        """Stores the file, and returns the form's fields, with the file's name as the value of `file`."""
         try:
             async with self._deadline:
                 return await self._read_parts(request)
@@ -128,8 +133,9 @@ async def _read_field(part: BodyPartReader) -> str:
 
 
 async def send_jsonl(request: web.Request, pieces: AsyncIterator[bytes], size: int | None) -> web.StreamResponse:
-    response, sent = web.StreamResponse(headers=_JSONL), 0
+    response = web.StreamResponse(headers=_JSONL)
     response.content_length = size
+    sent = 0
     async for piece in pieces:
         await response.prepare(request)  # not before the first piece, so that its failure still gets a status
         await response.write(piece)
@@ -144,13 +150,13 @@ def id_in(request: web.Request) -> str:
 
 
 def page_wanted(request: web.Request, default: int, most: int) -> tuple[str | None, int]:
-    """Its `after` and its `limit`."""
+    """Returns the `after` and the `limit` of a request for a list."""
     limit = _whole_number("limit", request.query.get("limit", str(default)), 1, most)
     return printable(request.query.get("after", "")) or None, limit
 
 
 def page_reply(items: list[Json], limit: int) -> web.Response:
-    """`items` has one more than `limit` if there are more."""
+    """Returns one page of a list. The caller fetches one item more than `limit`, to show whether there are more."""
     data = items[:limit]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_reply({"object": "list", "data": data, **ends, "has_more": len(items) > limit})

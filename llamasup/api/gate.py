@@ -1,4 +1,4 @@
-"""What every port has in common: the door that each request passes, and /health."""
+"""What every port has in common: the gate that each request passes, and /health."""
 
 import logging
 from collections.abc import Iterable
@@ -10,32 +10,39 @@ from aiohttp.typedefs import Handler
 from llamasup.api.access import OPEN_PATHS, Access
 from llamasup.api.connections import Connections
 from llamasup.api.replies import json_reply, refusal_reply
-from llamasup.backends.peer import HEARTBEAT_PATH
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.protocol.peers import HEARTBEAT_PATH
 
 log = logging.getLogger(__name__)
 
 _ANY_PATH = r"/{path:[\s\S]*}"
 
 
-class Door:
+class RequestGate:
+    """Checks each request's key and origin, and turns whatever its handler raises into an error answer."""
+
     def __init__(self, dispatcher: Dispatcher, access: Access, connections: Connections) -> None:
-        self._dispatcher, self._access, self._connections = dispatcher, access, connections
+        self._dispatcher = dispatcher
+        self._access = access
+        self._connections = connections
 
     def app(self, routes: Iterable[web.RouteDef]) -> web.Application:
         app = web.Application()
-        routes = [*(web.get(path, self._health) for path in OPEN_PATHS), *routes, web.route("*", _ANY_PATH, _no_route)]
-        # Not a middleware, which would cost every request three more layers of calls.
-        app.add_routes(web.route(r.method, r.path, partial(self._admit, r.handler), **r.kwargs) for r in routes)
+        health = [web.get(path, self._health) for path in OPEN_PATHS]
+        for route in (*health, *routes, web.route("*", _ANY_PATH, _no_route)):
+            # A middleware would cost every request three more layers of calls.
+            app.add_routes([web.route(route.method, route.path, partial(self._admit, route.handler), **route.kwargs)])
         app.on_response_prepare.append(self._add_headers)
         return app
 
     async def _health(self, request: web.Request) -> web.Response:
-        return json_reply({"status": "stopping"}, 503) if self._dispatcher.is_stopping else json_reply({"status": "ok"})
+        if self._dispatcher.is_stopping:
+            return json_reply({"status": "stopping"}, 503)
+        return json_reply({"status": "ok"})
 
     async def _admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
-        self._connections.idle.pop(request.protocol, None)
+        self._connections.on_busy(request.protocol)
         try:
             self._access.check(request)
             return web.Response(status=204) if self._access.is_preflight(request) else await handler(request)
@@ -56,9 +63,11 @@ class Door:
 
 
 async def _no_route(request: web.Request) -> web.StreamResponse:
-    path, methods = request.path[:200], set[str]()
+    path = request.path[:200]
+    methods: set[str] = set()
     for resource in request.app.router.resources():
-        methods |= (await resource.resolve(request))[1] - {"*"}
+        _, allowed = await resource.resolve(request)
+        methods |= allowed - {"*"}
     if methods:
         raise Refusal(Code.METHOD_NOT_ALLOWED, f"{path} takes {', '.join(sorted(methods))}.")
     raise Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. The base URL ends in /v1.")

@@ -5,68 +5,79 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
-from llamasup.api.body_reader import Intake
+from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import printable
-from llamasup.api.response_writer import Outlet
-from llamasup.backends.peer import FORWARD_HEADER, PRIORITY_HEADER, TERMS_HEADER, Terms
-from llamasup.config.routes import CANONICAL_PATHS, FORM_PATHS, SPEECH_PATHS
+from llamasup.api.response_writer import ResponseWriter
+from llamasup.backends.base import Exchange
+from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.config.schema import Priority
+from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.fleet import Fleet
+from llamasup.history.trace import Trace
 from llamasup.protocol.body import read_form, read_json
-from llamasup.protocol.call import REQUEST_ID, Call, Trace
-
-_PASSED_ON = ("anthropic-version", "anthropic-beta")
-_CONVERSATION_HEADERS = (
-    *("x-session-affinity", "x-session-id", "x-claude-code-session-id"),
-    *("session_id", "session-id", "thread_id", "x-openwebui-chat-id"),
+from llamasup.protocol.call import Call
+from llamasup.protocol.headers import (
+    FORWARD_HEADER,
+    FORWARD_OPTIONS_HEADER,
+    PASSED_UPSTREAM,
+    PRIORITY_HEADER,
+    REQUEST_ID,
+    REQUEST_ID_HEADER,
+    SESSION_HEADERS,
 )
+from llamasup.protocol.peers import ForwardOptions
 
 
-class Inference:
-    def __init__(self, dispatcher: Dispatcher, intake: Intake, server: str | None = None) -> None:
-        self._dispatcher, self._intake, self._server = dispatcher, intake, server
+class InferenceRoutes:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, bodies: BodyReader, server: str | None = None) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._bodies = bodies
+        self._server = server  # whose own port this is
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.post(path, self._serve) for path in CANONICAL_PATHS]
+        return [web.post(path, self._serve) for path in ENDPOINT_AT]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        fleet, raw = self._dispatcher.fleet, await self._intake.take(request)
+        raw = await self._bodies.take(request)
         try:
             call = self._read_call(request, raw)
+            trace = Trace(client=request.remote or "")
+            if FORWARD_HEADER in request.headers and not self._server:
+                _read_forwarding(request, call, trace)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
-            # Sound has no place for a keep-alive.
-            is_quiet = call.forwarded_to or call.path in SPEECH_PATHS
-            keep_alive = None if is_quiet else fleet.settings.config.keep_alive
-            with Outlet(request, call, keep_alive, fleet.services.timers) as outlet:
+            is_quiet = call.forwarded_to or call.endpoint.answers_with_sound
+            keep_alive = None if is_quiet else self._fleet.settings.config.keep_alive
+            with ResponseWriter(request, call, trace, keep_alive, self._fleet.services.timers) as writer:
                 try:
-                    reply = await self._dispatcher.serve(call, outlet.emit)
+                    reply = await self._dispatcher.serve(Exchange(call, trace, writer))
                 except Refusal as refusal:
-                    return await outlet.fail(refusal)
-                return await outlet.finish(reply)
+                    return await writer.fail(refusal)
+                return await writer.finish(reply)
         finally:
-            self._intake.give_back(raw)
+            self._bodies.give_back(raw)
 
     def _read_call(self, request: web.Request, raw: bytes) -> Call:
-        config, headers = self._dispatcher.fleet.settings.config, request.headers
-        path, content_type = CANONICAL_PATHS[request.path], headers.get("Content-Type", "")
-        if path in FORM_PATHS and content_type.lower().startswith("multipart/"):
+        config = self._fleet.settings.config
+        headers = request.headers
+        endpoint = ENDPOINT_AT[request.path]
+        content_type = headers.get("Content-Type", "")
+        if endpoint.takes_forms and content_type.lower().startswith("multipart/"):
             body = read_form(raw, _ascii(content_type))
         else:
             body = read_json(raw, config.limits.json_depth)
-        call = Call(
-            path,
+        pool = printable(headers.get(config.pool_header, "")).strip() if config.pool_header else ""
+        return Call(
+            endpoint,
             body,
-            Trace(client=request.remote or ""),
-            {name: _ascii(headers[name]) for name in _PASSED_ON if name in headers},
-            pool=printable(headers.get(config.pool_header, "")).strip() or None if config.pool_header else None,
+            headers={name: _ascii(headers[name]) for name in PASSED_UPSTREAM if name in headers},
+            pool=pool or None,
             server=self._server,
             priority=_priority(headers.get(PRIORITY_HEADER)),
-            conversation=next(filter(None, map(headers.get, _CONVERSATION_HEADERS)), None),
+            session=next(filter(None, map(headers.get, SESSION_HEADERS)), None),
         )
-        if FORWARD_HEADER in headers and not self._server:
-            _take_forwarded(call, request)
-        return call
 
 
 def _priority(text: str | None) -> Priority | None:
@@ -76,17 +87,21 @@ def _priority(text: str | None) -> Priority | None:
         raise Refusal(Code.BAD_REQUEST, f"{PRIORITY_HEADER} must be interactive or background.") from None
 
 
-def _take_forwarded(call: Call, request: web.Request) -> None:
+def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
+    """Takes over what the peer that sent this request has decided, and the id that it gave it."""
+    headers = request.headers
     try:
-        terms = msgspec.json.decode(_ascii(request.headers.get(TERMS_HEADER, "{}")), type=Terms)
+        options = msgspec.json.decode(_ascii(headers.get(FORWARD_OPTIONS_HEADER, "{}")), type=ForwardOptions)
     except msgspec.DecodeError as error:
-        raise Refusal(Code.BAD_REQUEST, f"{TERMS_HEADER}: {error}.") from None
-    call.forwarded_to = unquote(_ascii(request.headers[FORWARD_HEADER]))
-    call.linger, call.is_batch = terms.linger, terms.is_batch
-    if terms.wait is not None:
-        call.give_up_at = call.trace.arrived + terms.wait
-    if REQUEST_ID.fullmatch(known_as := request.headers.get("X-Request-Id", "")):
-        call.trace.id = known_as
+        raise Refusal(Code.BAD_REQUEST, f"{FORWARD_OPTIONS_HEADER}: {error}.") from None
+    call.forwarded_to = Target.parse(unquote(_ascii(headers[FORWARD_HEADER])))
+    call.linger = options.linger
+    call.is_batch = options.is_batch
+    if options.wait is not None:
+        call.give_up_at = trace.arrived + options.wait
+    request_id = headers.get(REQUEST_ID_HEADER, "")
+    if REQUEST_ID.fullmatch(request_id):
+        trace.id = request_id
 
 
 def _ascii(text: str) -> str:

@@ -7,9 +7,10 @@ import msgspec
 from aiohttp import web
 
 from llamasup.api.access import Access
+from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.history import Event
+from llamasup.history.history import Became, Event, Topic
 from llamasup.policy.swap_state import Phase
 
 MAX_LISTENERS = 64
@@ -17,11 +18,11 @@ MAX_UNSENT_EVENTS = 256
 KEEP_ALIVE_SECONDS = 15
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-_STATUSES: dict[str, dict[str, object]] = {
-    "loading": {"status": "loading"},
-    "loaded": {"status": "loaded"},
-    "unloaded": {"status": "unloaded", "exit_code": 0},
-    "failed": {"status": "unloaded", "exit_code": 1},
+_STATUSES: dict[Became, dict[str, object]] = {
+    Became.LOADING: {"status": "loading"},
+    Became.LOADED: {"status": "loaded"},
+    Became.UNLOADED: {"status": "unloaded", "exit_code": 0},
+    Became.FAILED: {"status": "unloaded", "exit_code": 1},
 }
 
 
@@ -77,29 +78,31 @@ class ModelEvents:
             self._listeners.remove(listener)
 
     def _send_residents(self, listener: _Listener) -> None:
-        """The page asks for a load while it still connects, and would wait for ever for an event that it had missed."""
-        server = self._fleet.local.get(listener.server)
-        for resident in server.controller.scheduler.residents.values() if server else ():
-            if resident.phase is not Phase.UNLOADING:
-                listener.send(self._status_event(listener.server, resident.model, resident.phase))
+        """Repeats what is under way. The page asks for a load while it still connects, and may miss its event."""
+        supervisor = self._fleet.supervisors.get(listener.server)
+        residents = supervisor.residents() if supervisor else {}
+        for model, phase in residents.items():
+            if phase is not Phase.UNLOADING:
+                listener.send(self._status_event(Target(listener.server, model), Became(phase)))
 
     def _on_event(self, event: Event) -> None:
-        server, _, model = event.subject.partition("/")
-        for listener in self._listeners:
-            if event.kind == "model" and listener.server == server and event.state in _STATUSES:
-                listener.send(self._status_event(server, model, event.state))
-            elif event.kind == "reload" and event.state == "applied":
+        if event.kind is Topic.RELOAD and event.state is Became.APPLIED:
+            for listener in self._listeners:
                 listener.send(_encoded({"model": "*", "event": "models_reload"}))
+        elif event.kind is Topic.MODEL and event.state in _STATUSES:
+            target = Target.parse(event.subject)
+            for listener in self._listeners:
+                if listener.server == target.server:
+                    listener.send(self._status_event(target, event.state))
 
-    def _status_event(self, server: str, model: str, state: str) -> bytes:
+    def _status_event(self, target: Target, state: Became) -> bytes:
         data = _STATUSES[state]
-        local = self._fleet.local.get(server)
-        child = local.controller.children.get(model) if local else None
-        if child and state == "loaded":
-            data = data | {"info": child.listed | {"id": model}}
-        return _encoded(
-            {"model": model, "event": "model_status" if state == "loading" else "status_change", "data": data}
-        )
+        supervisor = self._fleet.supervisors.get(target.server)
+        instance = supervisor.peek(target.model) if supervisor else None
+        if instance and state is Became.LOADED:
+            data = data | {"info": instance.listed | {"id": target.model}}
+        name = "model_status" if state is Became.LOADING else "status_change"
+        return _encoded({"model": target.model, "event": name, "data": data})
 
 
 async def _next_event(listener: _Listener) -> bytes:

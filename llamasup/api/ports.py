@@ -35,8 +35,9 @@ class Ports:
     def __init__(
         self, app_for: Callable[[str | None], web.Application], connections: Connections, given: list[socket.socket]
     ) -> None:
-        """`given` are the sockets that systemd holds for us."""
-        self._app_for, self._connections = app_for, connections
+        """Takes `given`, the sockets that systemd holds for us, in place of binding their ports."""
+        self._app_for = app_for
+        self._connections = connections
         self._given = {sock.getsockname()[1]: sock for sock in given}
         self._ports: dict[int, _Port] = {}
         self._runners: dict[str | None, web.AppRunner] = {}
@@ -71,7 +72,7 @@ class Ports:
             port.listener = port.listener or await self._listen(port)
 
     def stop_accepting(self) -> None:
-        """Under a socket unit, new clients now wait for the next daemon."""
+        """Closes every port. Under a socket unit, new clients then wait for the next daemon."""
         while self._ports:
             self._ports.popitem()[1].close()
 
@@ -91,8 +92,10 @@ class Ports:
         return await asyncio.get_running_loop().create_server(connect, sock=port.socket, backlog=BACKLOG)
 
     def _bind(self, settings: Settings, number: int, server: str | None) -> socket.socket:
-        config, keys = settings.config, ["servers", server, "port"] if server else ["listen"]
-        if given := self._given.get(number):
+        config = settings.config
+        keys = ["servers", server, "port"] if server else ["listen"]
+        given = self._given.get(number)
+        if given:
             address = Address(*given.getsockname()[:2])
             if address.is_loopback == config.listen.is_loopback:
                 return given.dup()
@@ -110,9 +113,10 @@ class Ports:
 
 
 class PortError(ConfigError):
-    """Unlike other errors in the config, this one may pass by itself."""
+    """A port cannot be bound. Unlike other errors in the config, this one may pass by itself."""
 
 
 def _wanted(settings: Settings) -> dict[int, str | None]:
+    """Returns the server for each port to listen on. The main port has none."""
     own: dict[int, str | None] = {server.port: name for name, server in settings.own_servers.items() if server.port}
     return {settings.config.listen.port: None} | own

@@ -1,13 +1,14 @@
-"""Answers of our own."""
+"""Builds the answers that are llamasup's own, and not a model's."""
 
 from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
 
-from llamasup.backends.relay import ERROR_HEADER
+from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.dialects import dialect_of
+from llamasup.protocol.headers import ERROR_HEADER
 
 
 def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -15,7 +16,7 @@ def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def printable(text: str) -> str:
-    """aiohttp keeps the bytes of a header that is not UTF-8 as surrogates, which nothing else can write."""
+    """Returns text that can be written as UTF-8. aiohttp keeps the stray bytes of a header as surrogates."""
     return text.encode(errors="replace").decode()
 
 
@@ -24,5 +25,5 @@ def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, 
     ours = {ERROR_HEADER: str(refusal.code), "x-should-retry": str(refusal.is_retryable).lower()}
     if refusal.code is Code.INVALID_API_KEY and "text/html" in request.headers.get("Accept", ""):
         ours["WWW-Authenticate"] = 'Basic realm="llamasup: any user name, and an API key as the password"'
-    body = dialect_of(request.path).error_body(Refusal(refusal.code, printable(refusal.message)))
+    body = dialect_of(ENDPOINT_AT.get(request.path)).error_body(Refusal(refusal.code, printable(refusal.message)))
     return json_reply(body, refusal.status, {**ours, **(headers or {})})

@@ -5,108 +5,139 @@ connection otherwise, since SDKs take a JSON error under 200 for an answer.
 """
 
 import asyncio
-import json
 import string
-from contextlib import suppress
+from collections.abc import Sequence
 from types import TracebackType
+from typing import Self
 from urllib.parse import quote
 
 from aiohttp import web
 
 from llamasup.api.replies import refusal_reply
 from llamasup.errors import Code, Refusal
+from llamasup.history.trace import Trace
+from llamasup.policy.blame import RATE_LIMITED
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.dialects import dialect_of
+from llamasup.protocol.headers import REQUEST_ID_HEADER, TARGET_HEADER
+from llamasup.protocol.json import text_at
+from llamasup.protocol.stream import Event
 from llamasup.system.timers import Timers
 
-TARGET_HEADER = "X-Llamasup-Target"
-
-_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_PLAIN = {"Content-Type": "application/json; charset=utf-8", "X-Accel-Buffering": "no"}
+EVENT_STREAM = "text/event-stream"
+_JSON = "application/json; charset=utf-8"
 _SAFE_IN_HEADERS = string.punctuation + " "
+_TIMER_SLACK_SECONDS = 0.01
 
 
-class Outlet:
-    def __init__(self, request: web.Request, call: Call, keep_alive: float | None, timers: Timers) -> None:
-        self._request, self._call, self._period, self._timers = request, call, keep_alive, timers
+class ResponseWriter:
+    """Is the sink of a client's request. Keep-alives are sent while its `with` block runs."""
+
+    def __init__(
+        self, request: web.Request, call: Call, trace: Trace, keep_alive_seconds: float | None, timers: Timers
+    ) -> None:
+        self._request = request
+        self._call = call
+        self._trace = trace
+        self._keep_alive_seconds = keep_alive_seconds
+        self._timers = timers
         self._loop = asyncio.get_running_loop()
-        self._response: web.StreamResponse | None = None
-        self._dialect = dialect_of(call.path)
-        self._is_stream, self._has_events = call.body.is_streamed, False
-        self._answer_id, self._renamed = call.trace.id, b""
+        self._dialect = dialect_of(call.endpoint)
+        self._content_type = EVENT_STREAM if call.body.is_streamed else _JSON
+        self._response: web.StreamResponse | None = None  # once something has been written
+        self._has_events = False
+        self._answer_id = trace.id
+        self._upstreams_answer_id: str | None = None  # if it is to be replaced by ours
         self._last_write = self._loop.time()
-        self._keeper: asyncio.Task[None] | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
 
-    def __enter__(self) -> "Outlet":
-        if self._period:  # a timer costs less than a task, and most answers come before it
-            self._timers.start(self._period, self._start_keeping_alive)
+    def __enter__(self) -> Self:
+        if self._keep_alive_seconds:  # a timer costs less than a task, and most answers come before it
+            self._timers.start(self._keep_alive_seconds, self._start_keeping_alive)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-        elif self._period:
-            self._timers.cancel(self._period, self._start_keeping_alive)
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
+        elif self._keep_alive_seconds:
+            self._timers.cancel(self._keep_alive_seconds, self._start_keeping_alive)
 
-    async def emit(self, events: bytes) -> None:
-        """SDKs refuse a Responses stream whose id changes, so whoever speaks first names the answer."""
-        if not self._has_events and not self._call.audio_type:
-            self._has_events = self._is_stream = True
-            theirs = self._dialect.answer_id_in(events)
-            if theirs and self._response is not None:
-                self._renamed = f'"{theirs}"'.encode()
-            elif theirs:
-                self._answer_id = theirs
-        await self._write(events.replace(self._renamed, f'"{self._answer_id}"'.encode()) if self._renamed else events)
+    async def send_events(self, events: Sequence[Event]) -> None:
+        if not self._has_events:
+            self._on_first_event(events[0])
+        data = b"".join([event.raw for event in events])
+        if self._upstreams_answer_id:
+            data = data.replace(f'"{self._upstreams_answer_id}"'.encode(), f'"{self._answer_id}"'.encode())
+        await self._write(data)
+
+    async def send_sound(self, chunk: bytes, content_type: str) -> None:
+        self._content_type = content_type
+        await self._write(chunk)
 
     async def finish(self, reply: Reply) -> web.StreamResponse:
         if self._response is None:
-            return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._headers())
+            return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
         if reply.status != 200:
             return await self.fail(_as_refusal(reply))
-        if reply.body is not None:
-            await self._write(b"data: %b\n\n" % reply.body.replace(b"\n", b"") if self._is_stream else reply.body)
+        if reply.body is not None and self._content_type == EVENT_STREAM:
+            await self._write(b"data: %b\n\n" % reply.body.replace(b"\n", b""))
+        elif reply.body is not None:
+            await self._write(reply.body)
         return self._response
 
     async def fail(self, refusal: Refusal) -> web.StreamResponse:
         if self._response is None:
-            return refusal_reply(self._request, refusal, self._headers())
-        if self._is_stream and not self._call.audio_type:
+            return refusal_reply(self._request, refusal, self._own_headers())
+        if self._content_type == EVENT_STREAM:
             await self._write(self._dialect.error_event(refusal, self._answer_id))
         elif self._request.transport:
             self._request.transport.abort()
         return self._response
 
+    def _on_first_event(self, event: Event) -> None:
+        """Settles the answer's id. SDKs refuse a Responses stream whose id changes, so whoever spoke first names it."""
+        self._has_events = True
+        self._content_type = EVENT_STREAM
+        theirs = self._dialect.answer_id_in(event.data)
+        if self._response is None:
+            self._answer_id = theirs or self._answer_id
+        else:
+            self._upstreams_answer_id = theirs
+
     async def _write(self, data: bytes) -> None:
         self._last_write = self._loop.time()
         try:
             if self._response is None:
-                headers = self._headers() | (_STREAM if self._is_stream else _PLAIN)
-                if self._call.audio_type:
-                    headers["Content-Type"] = self._call.audio_type
+                headers = self._own_headers() | {"Content-Type": self._content_type, "X-Accel-Buffering": "no"}
+                if self._content_type != _JSON:
+                    headers["Cache-Control"] = "no-cache"
                 self._response = web.StreamResponse(headers=headers)
                 await self._response.prepare(self._request)
             await self._response.write(data)
         except ConnectionError:  # the client left, a moment before the server cancels us for that
             raise asyncio.CancelledError from None
 
-    def _headers(self) -> dict[str, str]:
-        trace = self._call.trace
-        target = {TARGET_HEADER: _as_header(trace.target)} if trace.target else {}
-        return {"X-Request-Id": trace.id, **target}
+    def _own_headers(self) -> dict[str, str]:
+        headers = {REQUEST_ID_HEADER: self._trace.id}
+        target = self._trace.target
+        if target:
+            headers[TARGET_HEADER] = _as_header(str(target))
+        return headers
 
     def _start_keeping_alive(self) -> None:
-        assert self._period
-        self._keeper = asyncio.create_task(self._keep_alive(self._period))
+        assert self._keep_alive_seconds
+        self._keeping_alive = asyncio.create_task(self._keep_alive(self._keep_alive_seconds))
 
-    async def _keep_alive(self, period: float) -> None:
+    async def _keep_alive(self, seconds: float) -> None:
         while True:
-            if self._loop.time() - self._last_write >= period - 0.01:
-                event = self._dialect.keep_alive(
-                    self._answer_id, self._call.body.model, is_first=self._response is None
-                )
-                await self._write(event if self._is_stream else b" ")
-            await asyncio.sleep(self._last_write + period - self._loop.time())
+            if self._loop.time() - self._last_write >= seconds - _TIMER_SLACK_SECONDS:
+                await self._write(self._sign_of_life())
+            await asyncio.sleep(self._last_write + seconds - self._loop.time())
+
+    def _sign_of_life(self) -> bytes:
+        if self._content_type != EVENT_STREAM:
+            return b" "  # which may stand before any JSON
+        return self._dialect.keep_alive(self._answer_id, self._call.body.model, is_first=self._response is None)
 
 
 def _as_header(text: str) -> str:
@@ -114,8 +145,7 @@ def _as_header(text: str) -> str:
 
 
 def _as_refusal(reply: Reply) -> Refusal:
-    """Keeps the upstream's words: clients recognise a full context by them."""
-    message = f"The model answered {reply.status}."
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
-        message = str(json.loads(reply.body or b"")["error"]["message"])
-    return Refusal(Code.BAD_REQUEST if reply.status < 500 and reply.status != 429 else Code.UPSTREAM_FAILED, message)
+    """Returns an upstream's error as one of ours. It keeps the words, by which clients recognise a full context."""
+    message = text_at(reply.body or b"", "error", "message") or f"The model answered {reply.status}."
+    is_requests_own = reply.status < 500 and reply.status != RATE_LIMITED
+    return Refusal(Code.BAD_REQUEST if is_requests_own else Code.UPSTREAM_FAILED, message)

@@ -1,232 +1,179 @@
-"""One of this host's servers as a backend: a request's way from the queue to the child, and back."""
+"""One of this host's servers as a backend: it leases a model from the supervisor, and relays to its instance."""
 
 import logging
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from math import inf
 
+from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules
 from llamasup.backends.relay import Upstream, relay
-from llamasup.config.routes import CONTROL_PATH, SLOTLESS_PATHS
-from llamasup.config.schema import Priority
-from llamasup.errors import Code, Refusal, did_you_mean
-from llamasup.llama.catalog import Model
-from llamasup.llama.child import Child
-from llamasup.llama.faults import GPU_LOST
-from llamasup.policy.demand import MAX_OVERFLOWS, Demand
+from llamasup.backends.services import Services
+from llamasup.config.endpoints import ModelKind
+from llamasup.config.target import Target
+from llamasup.engine import Instance, ModelSpec
+from llamasup.errors import Refusal
+from llamasup.history.history import Became, Topic
+from llamasup.policy.attempts import Fault
+from llamasup.policy.blame import fault_of_refusal
+from llamasup.policy.demand import Demand, may_run_again
+from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Standing, State
-from llamasup.policy.reason import Reason
-from llamasup.policy.swap_state import Phase
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.body import JSON
-from llamasup.protocol.call import AttemptFailed, Call, Emit, Fault, Reconsider, Reply, Trace
-from llamasup.supervisor._cache_probes import Progress, demand_for
-from llamasup.supervisor._controller import Claim, Controller, Services, WasPutBack
-from llamasup.system.interrupt import Interruptible
-from llamasup.system.tasks import Alarm
+from llamasup.protocol.call import Reply
+from llamasup.protocol.json import Json
+from llamasup.protocol.peers import DEFAULT_SLOTS, ServerSummary
+from llamasup.protocol.views.status import LocalServerView
+from llamasup.supervisor.lease import StillQueued, WasPutBack
+from llamasup.supervisor.supervisor import IsInMaintenance, Supervisor
 
-DEFAULT_SLOTS = 4
-
-_EXIT_SECONDS = 1
-_NOTHING_TO_CONTROL = b'{"success":false,"message":"no active completion for this id"}'
+_EXIT_SECONDS = 1  # how long after a broken connection a process may take to be seen dead
+_NOTHING_TO_STEER = b'{"success":false,"message":"no active completion for this id"}'
 _READY = Standing(State.READY, has_queue=True)
-_BUSY = Standing(State.BUSY, Reason("busy", "other requests are ahead"), has_queue=True)
+_BUSY = Standing(State.BUSY, Reason(Why.BUSY, "other requests are ahead"), has_queue=True)
 
 
-class LocalServer:
-    def __init__(self, controller: Controller, services: Services) -> None:
-        self.controller = controller
+class LocalBackend(Backend):
+    def __init__(self, supervisor: Supervisor, services: Services, is_in_maintenance: IsInMaintenance) -> None:
+        self.name = supervisor.name
+        self.rules = ServerRules.of_owned(supervisor.models.server)
+        self._supervisor = supervisor
         self._services = services
+        self._is_in_maintenance = is_in_maintenance
 
-    def model(self, name: str) -> Model:
-        catalog = self.controller.catalog
-        if name not in catalog.by_any_name:
-            hint = did_you_mean(name, catalog.by_any_name) or f" It has: {', '.join(catalog.models) or 'none'}."
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{catalog.server_name} has no model '{name[:200]}'.{hint}")
-        return catalog.by_any_name[name]
-
-    def standing(self, target: str, now: float) -> Standing:
+    def standing(self, target: Target, now: float) -> Standing:
         try:
-            model = self._usable_model(target.partition("/")[2], now)
+            model = self._supervisor.find_usable(target.model, now)
         except Refusal as refusal:
-            return Standing(State.DOWN, Reason(refusal.code, refusal.message))
-        return _BUSY if self.controller.scheduler.is_busy(model.name) else _READY
+            return Standing(State.DOWN, Reason.of(refusal))
+        return _BUSY if self._supervisor.is_busy(model.name) else _READY
 
-    def capacity(self, target: str) -> int:
-        model = self.controller.catalog.by_any_name.get(target.partition("/")[2])
-        resident = self.controller.scheduler.residents.get(model.name) if model else None
-        return (resident and resident.slots) or DEFAULT_SLOTS
+    def capacity(self, target: Target) -> int:
+        return self._slots_of(target) or DEFAULT_SLOTS
 
-    async def probe(self, target: str, path: str) -> str | None:
-        standing = self.standing(target, time.monotonic())
-        return str(standing.reason) if standing.state is State.DOWN else None
-
-    async def attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
-        if call.path == CONTROL_PATH:
-            return await self._control(self.model(target.partition("/")[2]), call, emit)
-        trace, pauser = call.trace, self._services.pauser
-        opens_session = trace.priority is Priority.INTERACTIVE and self.controller.catalog.server.device == "gpu"
+    async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
+        if exchange.call.endpoint.steers_an_answer:
+            return await self._steer(self._supervisor.find(target.model), exchange)
         try:
-            model = await self._vetted_model(target.partition("/")[2])
-            if opens_session:
-                pauser.on_begin(f"{target} for {trace.client}")
-            try:
-                if opens_session:
-                    await pauser.wait_until_frozen()
-                return await self._serve(model, call, emit, review_at)
-            finally:
-                if opens_session:
-                    pauser.on_end(call.linger or 0)
+            return await self._serve(await self._supervisor.find_fitting(target.model), exchange, review_at)
+        except StillQueued:
+            raise Reconsider from None
         except Refusal as refusal:
-            if refusal.code is Code.QUEUE_FULL:
-                raise  # busy is not down
-            raise AttemptFailed(Fault.UNAVAILABLE, refusal.message, refusal.code) from None
+            fault = fault_of_refusal(refusal.code)
+            if not fault:
+                raise
+            raise AttemptFailed(fault, refusal.message, refusal.code) from None
 
-    async def load(self, name: str, priority: Priority = Priority.INTERACTIVE) -> None:
-        model = await self._vetted_model(name)
-        ticket, trace = Ticket(model.name, priority, time.monotonic(), needs_slot=False), Trace()
-        with self._claim(ticket, trace) as claim:
-            await self._granted(ticket, claim, trace)
+    async def view(self) -> LocalServerView:
+        return await self._supervisor.view(self._is_in_maintenance)
 
-    async def unload(self, name: str) -> None:
-        """Returns once the model has finished what it is doing, and is gone."""
-        residents = self.controller.scheduler.residents
-        name = name if name in residents else self.model(name).name
-        resident = residents.get(name)
-        self.controller.retire(name, Reason("unload", "asked for by an admin"))
-        while resident and residents.get(name) is resident:
-            await self._services.changes.wait()
+    @property
+    def real_names(self) -> Mapping[str, str]:
+        return self._supervisor.models.real_names
 
-    def _usable_model(self, name: str, now: float) -> Model:
-        controller, model = self.controller, self.model(name)
-        resident = controller.scheduler.residents.get(model.name)
-        if resident and resident.phase is Phase.LOADED and not resident.retiring:
-            return model
-        if model.unavailable:
-            raise Refusal(Code.LOAD_FAILED, f"{controller.name}/{model.name} is unavailable: {model.unavailable}")
-        if controller.routers.down:
-            raise Refusal(Code.NO_TARGET, f"{controller.name} is down: {controller.routers.down}")
-        if reason := controller.scheduler.backing_off(model.name, now):
-            raise Refusal(Code(reason.code), reason.text)
-        if refusal := controller.guard.too_large(model, controller.guard.known_verdict(model)):
-            raise refusal
-        return model
+    def resolve(self, model: str) -> Target:
+        return Target(self.name, self._supervisor.find(model).name)
 
-    async def _vetted_model(self, name: str) -> Model:
-        """Refuses a model that can never fit before it joins the queue, where it would make another drain."""
-        model = self._usable_model(name, time.monotonic())
-        if not self.controller.guard.known_verdict(model) and model.name not in self.controller.children:
-            await self.controller.guard.verdict(model)
-            model = self._usable_model(name, time.monotonic())
-        return model
+    def summary(self) -> ServerSummary:
+        return self._supervisor.summary(self._is_in_maintenance)
 
-    async def _serve(self, model: Model, call: Call, emit: Emit, review_at: float) -> Reply:
-        resident = self.controller.scheduler.residents.get(model.name)
-        if not resident or resident.phase is not Phase.LOADED:
-            self.controller.warmth.on_request_waits(model, call)
-        demand = demand_for(model, call)
+    def kind_of(self, target: Target) -> ModelKind | None:
+        model = self._supervisor.models.by_name.get(target.model)
+        return model.kind if model else None
+
+    def in_the_way_of(self, target: Target) -> list[Target]:
+        model = self._supervisor.models.by_name.get(target.model)
+        return [] if model and self._supervisor.has_room_for(model) else super().in_the_way_of(target)
+
+    def why_held(self, target: Target) -> Reason | None:
+        return self._supervisor.why_held()
+
+    def ceiling(self, target: Target, latency: float | None) -> Ceiling | None:
+        slots = self._slots_of(target)
+        return slots_ceiling(slots, latency) if slots and latency else None
+
+    async def props(self, target: Target) -> Json:
+        model = self._supervisor.find(target.model)
+        instance = self._supervisor.peek(model.name)
+        is_awake = instance and instance.is_well and not instance.is_frozen
+        live = await instance.read_props() if instance and is_awake else None
+        return live or self._supervisor.engine.props(model)
+
+    def _slots_of(self, target: Target) -> int | None:
+        return self._supervisor.slots_of(self.real_names.get(target.model, ""))
+
+    async def _serve(self, model: ModelSpec, exchange: Exchange, review_at: float) -> Reply:
+        """Runs the request, and runs it again whenever it is put back or the shared cache overflows."""
+        demand = model.demand_of(exchange.call)
         while True:
-            ticket = Ticket(
-                model.name,
-                call.trace.priority,
-                call.trace.arrived,
-                linger=call.linger or 0,
-                needs_slot=call.path not in SLOTLESS_PATHS,
-                is_batch=call.is_batch,
-                can_restart=not call.body.is_streamed,
-                demand=demand,
-            )
+            ticket = _ticket_for(model, exchange, demand)
             try:
-                with self._claim(ticket, call.trace) as claim:
-                    child = await self._granted(ticket, claim, call.trace, review_at)
-                    progress = Progress(child, ticket, self.controller.on_written)
-                    try:
-                        reply = await self._ask(child, call, emit, progress.on_output)
-                    finally:
-                        self.controller.warmth.on_request_ended(child, call)
-                if not (demand and self._must_run_again(call, reply, demand)):
-                    return reply
-                demand.overflows += 1
+                async with self._supervisor.lease(ticket, exchange.call, exchange.trace, review_at) as lease:
+                    reply = await self._ask(lease.instance, exchange, lease.on_output)
             except WasPutBack:
-                pass
+                review_at = inf  # it has started here, and so stays
+                continue
+            if not (demand and reply.has_overflowed):
+                return reply
+            runs_again = may_run_again(demand, has_emitted=exchange.has_emitted)
+            self._record_overflow(exchange, runs_again=runs_again)
+            if not runs_again:
+                return reply
+            demand.overflows += 1
             review_at = inf
 
-    def _must_run_again(self, call: Call, reply: Reply, demand: Demand) -> bool:
-        """After an overflow, a request that has sent nothing runs again with more of the cache to itself."""
-        if not reply.has_overflowed:
-            return False
-        runs_again = not call.has_emitted and demand.overflows < MAX_OVERFLOWS
+    def _record_overflow(self, exchange: Exchange, *, runs_again: bool) -> None:
+        trace = exchange.trace
         fate = "runs again, with fewer beside it" if runs_again else "has failed"
-        text = f"the cache that its slots share overflowed; {call.trace.id} {fate}"
-        self._services.history.record("cache", call.trace.target or "", "overflowed", text, logging.WARNING)
-        return runs_again
+        text = f"the cache that its slots share overflowed; {trace.id} {fate}"
+        self._services.history.record(Topic.CACHE, str(trace.target), Became.OVERFLOWED, text, logging.WARNING)
 
-    async def _control(self, model: Model, call: Call, emit: Emit) -> Reply:
-        """Takes no place in the queue, where a swap could hold it until the answer that it steers has ended."""
-        child = self.controller.children.get(model.name)
-        if not (child and child.is_well and child.in_flight) or child.frozen.is_running:
-            return Reply(200, {"Content-Type": JSON}, _NOTHING_TO_CONTROL)
-        return await self._ask(child, call, emit, lambda events: None)
+    async def _steer(self, model: ModelSpec, exchange: Exchange) -> Reply:
+        """Acts on a running answer. It takes no lease, since a swap could hold that up until the answer has ended."""
+        instance = self._supervisor.peek(model.name)
+        if not (instance and instance.is_well and instance.in_flight) or instance.is_frozen:
+            return Reply(200, {"Content-Type": JSON}, _NOTHING_TO_STEER)
+        return await self._ask(instance, exchange, lambda events: None)
 
-    @contextmanager
-    def _claim(self, ticket: Ticket, trace: Trace) -> Iterator[Claim]:
-        controller, answered = self.controller, False
-        with Interruptible() as scope:
-            claim, paused_before = Claim(scope), controller.paused.total(time.monotonic())
-            try:
-                controller.enqueue(ticket, claim)
-                yield claim
-                answered = True
-            finally:
-                controller.leave(ticket, answered=answered, answer_tokens=trace.usage and trace.usage.output)
-                if not ticket.interactive:
-                    trace.paused += controller.paused.total(time.monotonic()) - paused_before
-
-    async def _granted(self, ticket: Ticket, claim: Claim, trace: Trace, review_at: float = inf) -> Child:
-        if not claim.outcome:
-            await self._wait(ticket, claim, trace, review_at)
-        if not isinstance(claim.outcome, Child):
-            raise claim.outcome or Reconsider()
-        return claim.outcome
-
-    async def _wait(self, ticket: Ticket, claim: Claim, trace: Trace, review_at: float) -> None:
-        controller, started = self.controller, time.monotonic()
-        swapping, paused = controller.swapping.total(started), controller.paused.total(started)
-        trace.why_waiting = lambda: self._why(ticket)
-        review = Alarm(claim.decided.set)
-        review.set(review_at)
+    async def _ask(self, instance: Instance, exchange: Exchange, on_output: Callable[[int], None]) -> Reply:
+        """Relays to the instance, and has it ended if the outcome shows that it is dead or broken."""
+        call = exchange.call
+        upstream = Upstream(
+            self._services.http,
+            instance.url + call.endpoint.path,
+            instance.headers(is_streamed=call.body.is_streamed),
+            call.body.raw,
+            instance.diagnose,
+            on_output=on_output,
+        )
         try:
-            await claim.decided.wait()
-        finally:
-            review.set(inf)
-            now, trace.why_waiting = time.monotonic(), None
-            active = now - started - (0 if ticket.interactive else controller.paused.total(now) - paused)
-            swapping = min(active, controller.swapping.total(now) - swapping)
-            trace.swapping += swapping
-            trace.queued += active - swapping
-
-    def _why(self, ticket: Ticket) -> Reason:
-        reason = self.controller.scheduler.why(ticket, time.monotonic())
-        return (reason.code == "paused" and self._services.pauser.why()) or reason
-
-    async def _ask(self, child: Child, call: Call, emit: Emit, on_output: Callable[[int], None]) -> Reply:
-        # A child closes the connection after a stream without saying so.
-        headers = child.router.auth | {"Connection": "close"} if call.body.is_streamed else child.router.auth
-        upstream = Upstream(self._services.http, child.url + call.path, headers, call.body.raw, on_output=on_output)
-        try:
-            reply = await relay(upstream, call, emit, self._services.timers)
+            reply = await relay(upstream, exchange, self._services.timers)
         except AttemptFailed as failure:
-            if child.process and await child.process.exits_within(_EXIT_SECONDS):
-                why = await child.cause_of_death()
-                self.controller.condemn(child, why)
-                raise AttemptFailed(failure.fault, f"{failure}: {why}") from None
-            raise
-        if reply.status != 200 and child.router.group.leader.exited.is_set():  # it answers nonsense while it exits
-            self.controller.condemn(child, await child.cause_of_death())
-            raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer: its router died")
-        evidence = reply.body if reply.status >= 500 else reply.last_events
-        if lost := next((sign for sign in GPU_LOST if sign in (evidence or b"") and not call.body.says(sign)), None):
-            self.controller.condemn(child, f"it lost its GPU ({lost.decode()})")
-            if reply.body is not None:
-                raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} lost its GPU", reply=reply)
+            why_dead = await instance.why_dead(_EXIT_SECONDS)
+            if not why_dead:
+                raise
+            self._supervisor.on_broken(instance, why_dead)
+            raise AttemptFailed(failure.fault, f"{failure}: {why_dead}") from None
+        if reply.status == 200 and not reply.stream_error:
+            return reply
+        why_broken = await instance.why_broken(reply, call.body)
+        if why_broken:
+            self._supervisor.on_broken(instance, why_broken)
+        if why_broken and not exchange.has_emitted:
+            text = f"{exchange.trace.target} broke off its answer: {why_broken}"
+            raise AttemptFailed(Fault.CRASHED, text, reply=reply if reply.is_servers_fault else None)
         return reply
+
+
+def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None) -> Ticket:
+    call = exchange.call
+    return Ticket(
+        model.name,
+        exchange.trace.priority,
+        exchange.trace.arrived,
+        linger=call.linger or 0,
+        needs_slot=call.endpoint.needs_slot,
+        is_batch=call.is_batch,
+        can_restart=not call.body.is_streamed,
+        demand=demand,
+    )

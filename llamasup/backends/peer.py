@@ -1,235 +1,163 @@
-"""Another host's llamasup as a backend. It applies its own swaps, guard and pause to what we send it."""
+"""A server of another host as a backend. That host applies its own swaps, guard and pause to what we send it."""
 
 import asyncio
-import json
-import logging
 import time
 from collections import Counter
+from collections.abc import Mapping
 from math import inf
-from typing import Any
 from urllib.parse import quote
 
-import aiohttp
 import msgspec
 
-from llamasup.backends.local import DEFAULT_SLOTS
-from llamasup.backends.relay import ERROR_HEADER, Unreachable, Upstream, connection_trouble, new_session, relay
-from llamasup.config.loader import Settings
-from llamasup.errors import Code, Refusal
-from llamasup.policy.hosts import Health, HostHealth
+from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules
+from llamasup.backends.peer_host import Peer
+from llamasup.backends.relay import Unreachable, Upstream, relay
+from llamasup.backends.services import Services
+from llamasup.config.schema import OwnedServer, Priority
+from llamasup.config.target import Target
+from llamasup.errors import Code, Refusal, known_code
+from llamasup.llama.faults import diagnose
+from llamasup.policy.attempts import Fault
+from llamasup.policy.blame import fault_of_refusal
+from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Standing, State
-from llamasup.policy.reason import Reason
-from llamasup.protocol.call import AttemptFailed, Call, Emit, Fault, Reconsider, Reply
-from llamasup.supervisor._controller import Services
+from llamasup.policy.reason import Reason, Why
+from llamasup.protocol.call import Reply
+from llamasup.protocol.headers import ERROR_HEADER, FORWARD_HEADER, FORWARD_OPTIONS_HEADER, PRIORITY_HEADER
+from llamasup.protocol.json import Json, text_at
+from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
+from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
 from llamasup.system.interrupt import Interruptible
 
-HEARTBEAT_PATH = "/admin/heartbeat"
-FORWARD_HEADER = "X-Llamasup-Forward-To"
-PRIORITY_HEADER = "X-Llamasup-Priority"
-TERMS_HEADER = "X-Llamasup-Forward-Terms"
 
-_PROPS_SECONDS = 3
-_STOPPING = "its daemon is stopping"
-_REFUSALS = {401: "it refuses our key; the first line of api_keys_file must be among its keys", 503: _STOPPING}
-
-
-class Terms(msgspec.Struct):
-    """What a forwarded request carries beside its target and priority."""
-
-    linger: float = 0
-    wait: float | None = None
-    is_batch: bool = False
-
-
-class ModelNews(msgspec.Struct):
-    state: str = "unloaded"
-    aliases: list[str] = []
-    context_length: int | None = None
-    slots: int = DEFAULT_SLOTS
-    is_busy: bool = False
-    down_code: str | None = None
-    down: str | None = None
-    held: str | None = None  # why its background work stands still
-    listed: dict[str, Any] = {}  # the fields that a router's model list has for it
-
-
-class ServerNews(msgspec.Struct):
-    down: str | None = None
-    models: dict[str, ModelNews] = {}
-    build: str | None = None  # of llama.cpp
-
-
-class Heartbeat(msgspec.Struct):
-    host: str
-    version: str = ""
-    config: str = ""
-    paused: str | None = None
-    servers: dict[str, ServerNews] = {}
-
-
-class Peer:
-    def __init__(self, name: str, settings: Settings, services: Services) -> None:
+class PeerBackend(Backend):
+    def __init__(self, name: str, server: OwnedServer, peer: Peer, services: Services) -> None:
         self.name = name
-        self.settings = settings
-        self.health = HostHealth(name, settings.config.failover.recover_after)
-        self.news: Heartbeat | None = None  # the last, which is kept while the host is down
-        self.has_been_asked = asyncio.Event()
         self._services = services
-        self._attempts: set[Interruptible] = set()
-        self._in_flight: Counter[str] = Counter()
+        self._in_flight: Counter[Target] = Counter()
+        self.adopt(server, peer)
 
-    @property
-    def url(self) -> str:
-        return self.settings.config.hosts[self.name]
+    def adopt(self, server: OwnedServer, peer: Peer) -> None:
+        self.rules = ServerRules.of_owned(server)
+        self.peer = peer
+        self._server = server
 
-    @property
-    def config_differs(self) -> bool:
-        return bool(self.news and self.news.config != self.settings.digest)
-
-    def find(self, server: str, name: str) -> tuple[str, ModelNews] | None:
-        models = self.news.servers.get(server, ServerNews()).models if self.news else {}
-        if name in models:
-            return name, models[name]
-        return next(((real, news) for real, news in models.items() if name in news.aliases), None)
-
-    def standing(self, target: str, now: float) -> Standing:
-        server, _, name = target.partition("/")
-        reason = self.health.why_not_up(now)
-        if self.health.state is Health.DOWN:
-            return Standing(State.DOWN, reason)
-        _, model = self.find(server, name) or (name, ModelNews())  # one that is new to us is the peer's to refuse
+    def standing(self, target: Target, now: float) -> Standing:
+        why_not_up = self.peer.health.why_not_up(now)
+        if self.peer.is_down:
+            return Standing(State.DOWN, why_not_up)
+        model = self._model(target)
         if model.down:
-            return Standing(State.DOWN, Reason(model.down_code or Code.NO_TARGET, model.down))
-        if reason:
-            return Standing(State.SUSPECT, reason, has_queue=True)
+            return Standing(State.DOWN, Reason(known_code(model.down_code) or Code.NO_TARGET, model.down))
+        if why_not_up:
+            return Standing(State.SUSPECT, why_not_up, has_queue=True)
         if model.is_busy or self._in_flight[target] >= model.slots:
-            return Standing(State.BUSY, Reason("busy", f"other requests are ahead on {self.name}"), has_queue=True)
+            busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
+            return Standing(State.BUSY, busy, has_queue=True)
         return Standing(has_queue=True)
 
-    def capacity(self, target: str) -> int:
-        server, _, name = target.partition("/")
-        return found[1].slots if (found := self.find(server, name)) else DEFAULT_SLOTS
+    def capacity(self, target: Target) -> int:
+        return self._model(target).slots
 
-    async def probe(self, target: str, path: str) -> str | None:
-        standing = self.standing(target, time.monotonic())
-        return str(standing.reason) if standing.state is State.DOWN else None
+    async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
+        reply = await self._forward(target, exchange, review_at)
+        refusal = _take_refusal(reply)
+        if not refusal:
+            return reply
+        if refusal.code is Code.QUEUE_FULL and review_at < inf:
+            # If its queue was really full, and it did not just give the request back, that moment has not come yet.
+            await asyncio.sleep(review_at - time.monotonic())
+            raise Reconsider
+        fault = fault_of_refusal(refusal.code)
+        if fault is Fault.HOST_DOWN:
+            self.peer.on_turned_away(refusal.status)
+            raise self.peer.failure()
+        raise AttemptFailed(fault, refusal.message, refusal.code) if fault else refusal
 
-    async def attempt(self, target: str, call: Call, emit: Emit, review_at: float) -> Reply:
-        terms = Terms(call.linger or 0, None if review_at == inf else review_at - time.monotonic(), call.is_batch)
-        headers = {
-            **self.auth,
-            FORWARD_HEADER: quote(target),
-            PRIORITY_HEADER: call.trace.priority,
-            TERMS_HEADER: msgspec.json.encode(terms).decode(),
-        }
-        self._in_flight[target] += 1
-        try:
-            with Interruptible(self._attempts):
-                upstream = Upstream(self._services.http, self.url + call.path, headers, call.body.raw)
-                reply = await relay(upstream, call, emit, self._services.timers)
-        except Unreachable as failure:
-            is_draining = self.health.state is Health.DOWN and self.health.cause == _STOPPING
-            self._on_unreachable(_STOPPING if is_draining else str(failure).rpartition(": ")[2])
-            raise self._host_down() from None
-        finally:
-            self._in_flight -= Counter([target])
-        try:
-            return self._judge(reply)
-        except Refusal as refusal:
-            if refusal.code is not Code.QUEUE_FULL or review_at == inf:
-                raise
-        await asyncio.sleep(review_at - time.monotonic())  # if its queue was really full, that time has not yet come
-        raise Reconsider
-
-    async def props_of(self, target: str) -> dict[str, Any]:
-        """Returns what the peer's /props gives for one of its models, or nothing if it does not answer soon."""
-        if self.health.state is Health.DOWN:
-            return {}
-        asking = self._services.http.get(f"{self.url}/props", params={"model": target}, headers=self.auth)
-        try:
-            async with asyncio.timeout(_PROPS_SECONDS), asking as reply:
-                return msgspec.json.decode(await reply.read(), type=dict[str, Any]) if reply.status == 200 else {}
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-            return {}
-
-    async def keep_beating(self) -> None:
-        # A connection of its own, which a peer that is stopping still answers on.
-        async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
-            while True:
-                period = self.settings.config.failover.heartbeat
-                next_beat = time.monotonic() + period
-                await self._beat(http, period)
-                self.has_been_asked.set()
-                await asyncio.sleep(next_beat - time.monotonic())
+    async def view(self) -> PeerServerView:
+        summary = self.summary()
+        why_not_up = self.peer.health.why_not_up(time.monotonic())
+        down = why_not_up.text if why_not_up else summary.down
+        models = [
+            ModelView(
+                name=name,
+                state=ModelState.DOWN if down else model.state,
+                reason=model.down,
+                context_length=model.context_length,
+                slots=model.slots,
+            )
+            for name, model in summary.models.items()
+        ]
+        return PeerServerView(
+            name=self.name,
+            state=ServerState.DOWN if down else ServerState.UP,
+            reason=down,
+            models=models,
+            host=self.peer.name,
+            device=self._server.device,
+            port=self._server.port,
+            standby_for=self._server.standby_for,
+            build=summary.build,
+        )
 
     @property
-    def auth(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.settings.api_keys[0]}"} if self.settings.api_keys else {}
+    def real_names(self) -> Mapping[str, str]:
+        models = self.summary().models
+        aliases = {alias: name for name, model in models.items() for alias in model.aliases}
+        return aliases | {name: name for name in models}
 
-    async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
-        before, differed = self.health.state, self.config_differs
-        self.health.recover_after = self.settings.config.failover.recover_after
+    def summary(self) -> ServerSummary:
+        """Returns the server as it was in its host's last heartbeat."""
+        heartbeat = self.peer.heartbeat
+        return (heartbeat.servers.get(self.name) if heartbeat else None) or ServerSummary()
+
+    def why_held(self, target: Target) -> Reason | None:
+        held = self._model(target).held
+        if held and self.peer.health.state is Health.UP:
+            return Reason(Why.PEER_PAUSED, f"on {self.peer.name}, {held}")
+        return None
+
+    def why_slow(self, target: Target, priority: Priority) -> Reason | None:
+        heartbeat = self.peer.heartbeat
+        if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:
+            return Reason(Why.PEER_PAUSED, heartbeat.paused)
+        return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if self._model(target).is_busy else None
+
+    async def props(self, target: Target) -> Json:
+        return await self.peer.props(target)
+
+    def _model(self, target: Target) -> ModelSummary:
+        """Returns what the peer last said of the model. One that is new to us is the peer's to refuse."""
+        models = self.summary().models
+        if target.model in models:
+            return models[target.model]
+        return next((model for model in models.values() if target.model in model.aliases), ModelSummary())
+
+    async def _forward(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
+        peer = self.peer
+        call = exchange.call
+        wait = None if review_at == inf else review_at - time.monotonic()
+        options = ForwardOptions(linger=call.linger or 0, wait=wait, is_batch=call.is_batch)
+        headers = {
+            **peer.auth,
+            FORWARD_HEADER: quote(str(target)),
+            PRIORITY_HEADER: exchange.trace.priority,
+            FORWARD_OPTIONS_HEADER: msgspec.json.encode(options).decode(),
+        }
+        upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, diagnose)
+        self._in_flight[target] += 1
         try:
-            news = await self._ask_for_news(http, seconds)
-        except (aiohttp.ClientError, TimeoutError):
-            self.health.on_missed_beat()
-        else:
-            if isinstance(news, str):
-                self.health.on_unreachable(news)
-            else:
-                self.health.on_beat(time.monotonic())
-                self.news = news
-        if self.config_differs and not differed:
-            text = "its hosts, servers or pools differ from ours; give both the same file"
-            self._services.history.record("config", self.name, "differs", text, logging.WARNING)
-        self._on_health(before)
+            with Interruptible(peer.attempts):
+                return await relay(upstream, exchange, self._services.timers)
+        except Unreachable as failure:
+            peer.on_unreachable(failure.cause)
+            raise peer.failure() from None
+        finally:
+            self._in_flight -= Counter([target])  # which also forgets a target whose count is zero
 
-    async def _ask_for_news(self, http: aiohttp.ClientSession, seconds: float) -> Heartbeat | str:
-        """The news, or why the host is plainly down."""
-        try:
-            async with asyncio.timeout(seconds), http.get(self.url + HEARTBEAT_PATH, headers=self.auth) as reply:
-                if reply.status != 200:
-                    return _REFUSALS.get(reply.status, f"its heartbeat answers {reply.status}")
-                news = msgspec.json.decode(await reply.read(), type=Heartbeat)
-        except aiohttp.ClientConnectorError as error:
-            return connection_trouble(error)
-        except msgspec.DecodeError:
-            return f"what answers at {self.url} is not llamasup"
-        if news.host != self.name:
-            return f"the daemon at {self.url} is '{news.host}'; start it with --host {self.name}"
-        return news
 
-    def _on_unreachable(self, cause: str) -> None:
-        before = self.health.state
-        self.health.on_unreachable(cause)
-        self._on_health(before)
-
-    def _on_health(self, before: Health) -> None:
-        state = self.health.state
-        if state is not before:
-            text = str(self.health.why_not_up(time.monotonic()) or "up").removeprefix(f"{self.name} is ")
-            level = logging.WARNING if state is Health.DOWN else logging.INFO
-            self._services.history.record("host", self.name, state, text, level)
-        if state is Health.DOWN and self.health.cause != _STOPPING:  # one that is stopping finishes what it has
-            for attempt in self._attempts:
-                attempt.interrupt(self._host_down())
-        self._services.changes.notify()
-
-    def _host_down(self) -> AttemptFailed:
-        return AttemptFailed(Fault.HOST_DOWN, f"{self.name} is down: {self.health.cause}", Code.NO_TARGET)
-
-    def _judge(self, reply: Reply) -> Reply:
-        """Tells the peer's own refusals from its models' answers."""
-        if not (code := reply.headers.pop(ERROR_HEADER, None)):
-            return reply
-        try:
-            refusal = Refusal(Code(code), json.loads(reply.body or b"")["error"]["message"])
-        except (ValueError, KeyError, TypeError):
-            return reply
-        if refusal.code in (Code.INVALID_API_KEY, Code.SHUTTING_DOWN):
-            self._on_unreachable(_REFUSALS[refusal.status])
-            raise self._host_down()
-        if refusal.code in (Code.QUEUE_FULL, Code.BAD_REQUEST, Code.BODY_TOO_LARGE):
-            raise refusal
-        fault = Fault.BAD_ANSWER if refusal.code is Code.UPSTREAM_FAILED else Fault.UNAVAILABLE
-        raise AttemptFailed(fault, refusal.message, refusal.code)
+def _take_refusal(reply: Reply) -> Refusal | None:
+    """Returns the peer's own refusal, if that is what the reply is, and removes the header that marks it."""
+    code = known_code(reply.headers.pop(ERROR_HEADER, None))
+    message = text_at(reply.body or b"", "error", "message") if code else None
+    return Refusal(code, message) if code and message is not None else None

@@ -7,184 +7,195 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from llamasup.backends.base import AttemptFailed, Exchange
 from llamasup.config.units import MIB, show_duration, show_size
-from llamasup.llama.faults import is_overflow
-from llamasup.protocol.call import AttemptFailed, Call, Emit, Fault, Reply
+from llamasup.policy.attempts import Fault
+from llamasup.policy.blame import Diagnosis
+from llamasup.protocol.call import Reply
 from llamasup.protocol.dialects import dialect_of
-from llamasup.protocol.usage import read_usage
+from llamasup.protocol.headers import PASSED_BACK, REQUEST_ID_HEADER
+from llamasup.protocol.stream import Event, EventKind, Stream, StreamState
+from llamasup.protocol.usage import usage_in
 from llamasup.system.timers import Deadline, Timers
 
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
-ERROR_HEADER = "X-Llamasup-Error"
 
-_PASSED_BACK = ("Content-Type", "Retry-After", ERROR_HEADER)
-_KEPT_TAIL_BYTES = 2048
-_PING = b": \r\n"
+_EMPTY_COMMENT_BYTES = b": \r\n"
+
+
+def _ignore(events: int) -> None:
+    pass
 
 
 @dataclass(slots=True)
 class Upstream:
+    """Says where one request goes, and how patient to be with it."""
+
     http: aiohttp.ClientSession
     url: str
     headers: dict[str, str]
     body: bytes
-    first_event: float | None = None  # seconds; a plain answer is its own first event
-    silence: float | None = None
-    on_output: Callable[[int], None] = lambda events: None  # gets the number of events that came
+    diagnose: Callable[[bytes], Diagnosis]
+    first_event_seconds: float | None = None  # a plain answer is its own first event
+    silence_seconds: float | None = None
+    on_output: Callable[[int], None] = _ignore  # gets the number of events that came
 
 
 class Unreachable(AttemptFailed):
     """No connection was made."""
 
+    def __init__(self, target: object, cause: str) -> None:
+        super().__init__(Fault.CRASHED, f"cannot connect to {target}: {cause}")
+        self.cause = cause
+
 
 def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # A child drops an idle connection after 5 s, unannounced, so ours go first.
+        # llama.cpp drops an idle connection after 5 s, unannounced, so ours go first.
         connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 
-async def relay(upstream: Upstream, call: Call, emit: Emit, timers: Timers) -> Reply:
-    """Leaving early closes the connection, which is what makes llama.cpp stop working on the request."""
-    headers = {
-        **call.headers,
-        "Accept-Encoding": "identity",  # a compressed stream is a buffered one
-        "Content-Type": call.body.content_type,
-        "X-Request-Id": call.trace.id,
-        **upstream.headers,
-    }
-    name = call.trace.target
-    try:
-        with Deadline(timers) as deadline:
-            deadline.allow(upstream.first_event)
-            asking = upstream.http.post(upstream.url, data=upstream.body, headers=headers, allow_redirects=False)
-            async with asking as response:
-                passed = {header: response.headers[header] for header in _PASSED_BACK if header in response.headers}
-                if response.status == 200 and passed.get("Content-Type", "").startswith("text/event-stream"):
-                    return await _pass_events(response, passed, upstream, call, emit, deadline)
-                if response.status == 200 and _is_streamed_audio(call, passed):
-                    return await _pass_audio(response, passed, upstream, call, emit, deadline)
-                body = await _read_whole(response)
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise Unreachable(Fault.CRASHED, f"cannot connect to {name}: {connection_trouble(error)}") from None
-    except aiohttp.ClientError as error:
-        raise AttemptFailed(Fault.CRASHED, f"{name} broke off its answer ({type(error).__name__})") from None
-    except TimeoutError:
-        seconds = (upstream.silence if call.has_emitted else upstream.first_event) or 0
-        raise AttemptFailed(Fault.BAD_ANSWER, f"dead air: {name} sent nothing for {show_duration(seconds)}") from None
-    if response.status == 200:
-        upstream.on_output(0)
-        call.trace.usage = read_usage(body, body)
-    return Reply(response.status, passed, body)
-
-
 def connection_trouble(error: aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) -> str:
+    """Says in a few words why no connection was made."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return "timed out"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return f"its certificate is not trusted ({getattr(error.certificate_error, 'verify_message', '')}); set ca_file"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed"
-    return (os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror) or "no connection"
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return error.strerror or "no connection"
 
 
-async def _read_whole(response: aiohttp.ClientResponse) -> bytes:
-    chunks, size = [], 0
-    while chunk := await response.content.readany():
-        chunks.append(chunk)
-        size += len(chunk)
-        _check_size(size)
-    return b"".join(chunks)
+async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply:
+    """Returns the upstream's answer, or raises AttemptFailed.
 
-
-def _is_streamed_audio(call: Call, headers: dict[str, str]) -> bool:
-    return call.body.is_streamed and headers.get("Content-Type", "").startswith("audio/")
-
-
-async def _pass_audio(
-    response: aiohttp.ClientResponse,
-    headers: dict[str, str],
-    upstream: Upstream,
-    call: Call,
-    emit: Emit,
-    deadline: Deadline,
-) -> Reply:
-    """Sound has no terminator, so it is whole if its transfer ends in order."""
-    while chunk := await response.content.readany():
-        upstream.on_output(0)
-        call.audio_type = headers["Content-Type"]
-        call.has_emitted = True
-        deadline.allow(None)
-        await emit(chunk)
-        deadline.allow(upstream.silence)
-    return Reply(200, headers, None)
-
-
-async def _pass_events(
-    response: aiohttp.ClientResponse,
-    headers: dict[str, str],
-    upstream: Upstream,
-    call: Call,
-    emit: Emit,
-    deadline: Deadline,
-) -> Reply:
-    """Only whole events go out, so that ours can go between them."""
-    dialect = dialect_of(call.path)
-    first = last = partial = b""
-    while chunk := await _next_chunk(response):
-        if chunk.strip(_PING):  # llama.cpp 1.0 goes on pinging from another thread while its decoding is stuck
-            upstream.on_output(chunk.count(b"data:"))
-        events, partial = _split_events(partial + chunk)
-        if not events or not (first or b"data:" in events):
-            continue  # a provider's own keep-alives are no answer
-        if not first:
-            if overflow := _overflow_in(events):
-                return overflow
-            first, call.has_emitted = events, True
-            call.trace.first_token = time.monotonic() - call.trace.arrived
-        last = last[-_KEPT_TAIL_BYTES:] + events
-        if upstream.silence and b"data:" in events:
-            deadline.allow(None)  # a slow client is not the upstream's fault
-            await emit(events)
-            deadline.allow(upstream.silence)
-        else:
-            await emit(events)
-    if dialect.has_ended(partial) and response.content.is_eof() and not response.content.exception():
-        last, call.has_emitted = last + partial, True  # some servers leave out the last blank line
-        await emit(partial.rstrip() + b"\n\n")
-    call.trace.usage = read_usage(first, last)
-    if dialect.has_failed(last):
-        return Reply(200, headers, None, last)
-    if not dialect.has_ended(last):
-        raise AttemptFailed(Fault.CRASHED, f"{call.trace.target} broke off its answer")
-    return Reply(200, headers, None)
-
-
-def _overflow_in(first_events: bytes) -> Reply | None:
-    """Returns an overflow that came before any output as the plain error that it is, so that it can be run again."""
-    data = first_events.partition(b"data:")[2].partition(b"\n")[0].strip()
-    if not is_overflow(data):
-        return None
-    body = data if data.startswith(b'{"error"') else b'{"error":%b}' % data
-    return Reply(500, {"Content-Type": "application/json; charset=utf-8"}, body)
-
-
-async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
-    """How the connection ends does not matter: the terminator alone says whether the answer is whole."""
+    Leaving early closes the connection, which is what makes llama.cpp stop working on the request.
+    """
+    target = exchange.trace.target
     try:
-        return await response.content.readany()
+        with Deadline(timers) as deadline:
+            deadline.allow(upstream.first_event_seconds)
+            return await _Relay(upstream, exchange, deadline).run()
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        raise Unreachable(target, connection_trouble(error)) from None
+    except aiohttp.ClientError as error:
+        raise AttemptFailed(Fault.CRASHED, f"{target} broke off its answer ({type(error).__name__})") from None
+    except TimeoutError:
+        seconds = upstream.silence_seconds if exchange.has_emitted else upstream.first_event_seconds
+        text = f"dead air: {target} sent nothing for {show_duration(seconds or 0)}"
+        raise AttemptFailed(Fault.DEAD_AIR, text) from None
+
+
+@dataclass(slots=True)
+class _Relay:
+    upstream: Upstream
+    exchange: Exchange
+    deadline: Deadline
+
+    async def run(self) -> Reply:
+        upstream = self.upstream
+        call = self.exchange.call
+        headers = {
+            **call.headers,
+            "Accept-Encoding": "identity",  # a compressed stream is a buffered one
+            "Content-Type": call.body.content_type,
+            REQUEST_ID_HEADER: self.exchange.trace.id,
+            **upstream.headers,
+        }
+        async with upstream.http.post(
+            upstream.url, data=upstream.body, headers=headers, allow_redirects=False
+        ) as answer:
+            passed = {name: answer.headers[name] for name in PASSED_BACK if name in answer.headers}
+            content_type = passed.get("Content-Type", "")
+            if answer.status == 200 and content_type.startswith("text/event-stream"):
+                return await self._pass_events(answer.content, passed)
+            if answer.status == 200 and content_type.startswith("audio/") and call.body.is_streamed:
+                return await self._pass_sound(answer.content, passed)
+            return await self._read_whole(answer.status, answer.content, passed)
+
+    async def _read_whole(self, status: int, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
+        chunks = []
+        size = 0
+        while chunk := await content.readany():
+            chunks.append(chunk)
+            size += len(chunk)
+            _check_size(size)
+        body = b"".join(chunks)
+        if status == 200:
+            self.upstream.on_output(0)
+            self.exchange.trace.usage = usage_in(body)
+        diagnosis = self.upstream.diagnose(body) if status >= 500 else Diagnosis.NOTHING
+        return Reply(status, headers, body, diagnosis=diagnosis)
+
+    async def _pass_sound(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
+        """Passes sound on as it comes. It has no terminator, so it is whole if its transfer ends in order."""
+        while chunk := await content.readany():
+            self.upstream.on_output(0)
+            self.exchange.has_emitted = True
+            self.deadline.allow(None)  # a slow client is not the upstream's fault
+            await self.exchange.sink.send_sound(chunk, headers["Content-Type"])
+            self.deadline.allow(self.upstream.silence_seconds)
+        return Reply(200, headers, None)
+
+    async def _pass_events(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
+        """Passes whole events on, so that our own can go between them."""
+        exchange = self.exchange
+        stream = Stream(dialect_of(exchange.call.endpoint))
+        while chunk := await _next_chunk(content):
+            events = stream.feed(chunk)
+            _check_size(stream.unfinished_bytes)
+            output = [event for event in events if event.kind is not EventKind.COMMENT]
+            if chunk.strip(_EMPTY_COMMENT_BYTES):  # llama.cpp 1.0 goes on sending those while its decoding is stuck
+                self.upstream.on_output(len(output))
+            if output and not exchange.has_emitted:
+                if self._is_overflow(output[0]):
+                    return _as_plain_overflow(output[0])
+                await self._emit(events[events.index(output[0]) :])  # an upstream's own keep-alives are no answer
+            elif output:
+                await self._emit(events)
+            elif events and exchange.has_emitted:
+                await exchange.sink.send_events(events)
+        last_events = stream.close() if content.is_eof() and not content.exception() else []
+        if last_events:
+            await self._emit(last_events)
+        exchange.trace.usage = stream.usage
+        if stream.state is StreamState.OPEN:
+            raise AttemptFailed(Fault.CRASHED, f"{exchange.trace.target} broke off its answer")
+        if not stream.error:
+            return Reply(200, headers, None)
+        error = stream.error.data or stream.error.raw
+        return Reply(200, headers, None, stream_error=error, diagnosis=self.upstream.diagnose(error))
+
+    async def _emit(self, events: list[Event]) -> None:
+        exchange = self.exchange
+        if not exchange.has_emitted:
+            exchange.has_emitted = True
+            exchange.trace.first_token = time.monotonic() - exchange.trace.arrived
+        self.deadline.allow(None)  # a slow client is not the upstream's fault
+        await exchange.sink.send_events(events)
+        self.deadline.allow(self.upstream.silence_seconds)
+
+    def _is_overflow(self, event: Event) -> bool:
+        return event.kind is EventKind.ERROR and self.upstream.diagnose(event.data) is Diagnosis.OVERFLOW
+
+
+def _as_plain_overflow(event: Event) -> Reply:
+    """Returns an overflow that came before any output as the plain error that it is, so that it can be run again."""
+    body = event.data if event.data.startswith(b'{"error"') else b'{"error":%b}' % event.data
+    return Reply(500, {"Content-Type": "application/json; charset=utf-8"}, body, diagnosis=Diagnosis.OVERFLOW)
+
+
+async def _next_chunk(content: aiohttp.StreamReader) -> bytes:
+    """Returns nothing however the connection ends, since the terminator alone says whether a stream is whole."""
+    try:
+        return await content.readany()
     except aiohttp.ClientError:
         return b""
-
-
-def _split_events(data: bytes) -> tuple[bytes, bytes]:
-    if data.endswith(b"\n\n"):
-        return data, b""
-    _check_size(len(data))
-    end = max((found + len(mark) for mark in (b"\n\n", b"\r\n\r\n") if (found := data.rfind(mark)) >= 0), default=0)
-    return data[:end], data[end:]
 
 
 def _check_size(size: int) -> None:

@@ -1,4 +1,4 @@
-"""Decides which line of one batch starts next. No I/O, and no clock.
+"""Decides which line of one batch starts next. It does no I/O and reads no clock.
 
 1. As many lines are in flight as the window allows.
 2. After trouble, the batch backs off, and then tries one line at a time until one gets through.
@@ -13,16 +13,20 @@ from math import inf
 from llamasup.batch.lines import Line
 from llamasup.batch.objects import Result
 from llamasup.batch.outcomes import Outcome, Verdict
+from llamasup.config.target import Target
 from llamasup.policy.reason import Reason, backoff_seconds
 
 STRIKES_TO_FAIL = 2
-FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 30.0
+FIRST_BACKOFF = 1.0
+LONGEST_BACKOFF = 30.0
 
 
 @dataclass(eq=False, slots=True)
 class Job:
+    """Is a line that has no result yet."""
+
     line: Line
-    broke: str | None = None  # the target, if this is a suspect
+    broke: Target | None = None  # the target, if this is a suspect
     strikes: int = 0
 
 
@@ -43,35 +47,44 @@ class Backlog:
         self._ready.extend(map(Job, lines))
 
     def next(self, window: int, now: float) -> Job | None:
+        """Returns the line that may start now, by rules 1 to 3."""
         queue = self._suspects or self._ready
         is_alone = self._suspects or self.trouble or any(job.broke for job in self.in_flight)
         if not queue or now < self._retry_at or len(self.in_flight) >= (1 if is_alone else window):
             return None
         return queue[0]
 
-    def wants_to_itself(self, now: float) -> str | None:
-        """The target on which other batches must start nothing, so that a suspect can run alone."""
+    def wants_to_itself(self, now: float) -> Target | None:
+        """Returns the target on which other batches must start nothing, so that a suspect can run alone."""
         waiting = self._suspects if now >= self._retry_at else ()
         return next((job.broke for job in (*self.in_flight, *waiting) if job.broke), None)
 
     def on_start(self, job: Job) -> None:
-        (self._suspects if job.broke else self._ready).remove(job)
+        self._queue_of(job).remove(job)
         self.in_flight.add(job)
 
-    def on_end(self, job: Job, outcome: Outcome, target: str | None, now: float, *, was_well: bool) -> Result | None:
-        """Returns what to record, unless the line will be tried again. `was_well` is of the target in `job.broke`."""
+    def on_end(self, job: Job, outcome: Outcome, target: Target | None, now: float, *, was_well: bool) -> Result | None:
+        """Returns what to record, unless the line will be tried again.
+
+        `was_well` says that a suspect ran on the target that it had broken, and that this was well just before.
+        """
         self.in_flight.remove(job)
         if outcome.verdict is Verdict.SUSPECT and job.broke and was_well:
             job.strikes += 1
         elif outcome.verdict is Verdict.LATER or (outcome.verdict is Verdict.SUSPECT and job.broke):
             self._back_off(outcome.reason, now)
         if outcome.verdict is Verdict.FINAL or job.strikes >= STRIKES_TO_FAIL:
-            self.trouble, self._setbacks, self._retry_at = None, 0, -inf
+            self.trouble = None
+            self._setbacks = 0
+            self._retry_at = -inf
             return outcome.result
-        # To the back, so that a line with trouble of its own cannot hold up the rest.
-        job.broke = target if outcome.verdict is Verdict.SUSPECT else job.broke
-        (self._suspects if job.broke else self._ready).append(job)
+        if outcome.verdict is Verdict.SUSPECT:
+            job.broke = target
+        self._queue_of(job).append(job)  # at the back, so that a line with trouble of its own cannot hold up the rest
         return None
+
+    def _queue_of(self, job: Job) -> deque[Job]:
+        return self._suspects if job.broke else self._ready
 
     def _back_off(self, reason: Reason | None, now: float) -> None:
         self.trouble = reason

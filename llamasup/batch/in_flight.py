@@ -4,152 +4,180 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 
 from llamasup.batch.backlog import Backlog, Job
 from llamasup.batch.budget import Budget
-from llamasup.batch.caller import Caller, Reach
+from llamasup.batch.caller import Caller, Capacity
 from llamasup.batch.objects import Batch, Result
 from llamasup.batch.outcomes import Outcome, Verdict, judge
 from llamasup.batch.source import InputLost, Source
+from llamasup.config.endpoints import ENDPOINT_AT
+from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
-from llamasup.policy.reason import Reason
-from llamasup.protocol.call import Trace
+from llamasup.history.trace import Trace
+from llamasup.policy.reason import Reason, Why
 from llamasup.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_SECONDS = 0.25
-_QUEUED = ("slots_busy", "cache_full", "queued", "busy")
+_ORDINARY_WAITS = (Why.SLOTS_BUSY, Why.CACHE_FULL, Why.QUEUED, Why.BUSY)
 
 
 @dataclass
-class Traffic:
-    """What all flights share."""
+class AllInFlight:
+    """Holds what the lines of all batches share."""
 
     caller: Caller
-    budget: "Budget[Flight]" = field(default_factory=Budget)
-    flights: "set[Flight]" = field(default_factory=set)
-    isolating: "set[Flight]" = field(default_factory=set)  # those that have a suspect to run alone
+    budget: "Budget[InFlightLines]" = field(default_factory=Budget)
+    batches: "set[InFlightLines]" = field(default_factory=set)
+    isolating: "set[InFlightLines]" = field(default_factory=set)  # those that have a suspect to run alone
 
     def wake_next(self) -> None:
-        if flight := self.budget.first_waiting:
-            flight.wake()
+        """Wakes the batch whose turn it is at the budget."""
+        if self.budget.first_waiting:
+            self.budget.first_waiting.wake()
 
 
-class Flight:
-    def __init__(self, batch: Batch, source: Source, traffic: Traffic, wake: Callable[[], None]) -> None:
+class InFlightLines:
+    def __init__(self, batch: Batch, source: Source, shared: AllInFlight, wake: Callable[[], None]) -> None:
         self.wake = wake
-        self.landed: dict[int, Result] = {}  # by line; its owner removes those that it has stored
-        self.has_lost_input = self.is_aborted = False
-        self._id, self._endpoint, self._model = batch.id, batch.endpoint, batch.model or ""
-        self._source, self._traffic, self._caller = source, traffic, traffic.caller
+        self.unsaved_results: dict[int, Result] = {}  # by line; the owner removes those that it has stored
+        self.has_lost_input = False
+        self.is_aborted = False
+        self._id = batch.id
+        self._endpoint = ENDPOINT_AT[batch.endpoint]
+        self._model = batch.model or ""
+        self._source = source
+        self._shared = shared
+        self._caller = shared.caller
         self._backlog = Backlog()
         self._traces: dict[Job, Trace] = {}
         self._tasks = Tasks()
-        self._reach, self._reach_seen = Reach(), -_LOOK_AGAIN_SECONDS
-        self._isolates: str | None = None
-        traffic.flights.add(self)
+        self._capacity = Capacity()
+        self._capacity_read_at = -inf
+        self._isolated_target: Target | None = None
+        shared.batches.add(self)
 
     @property
     def running(self) -> int:
-        return sum(bool(trace.attempts) and not trace.why_waiting for trace in self._traces.values())
+        return len([trace for trace in self._traces.values() if trace.attempts and not trace.is_waiting])
 
     @property
-    def is_spent(self) -> bool:
-        return self._source.is_at_end and not (self._backlog.waiting or self._backlog.in_flight or self.landed)
+    def has_nothing_left(self) -> bool:
+        backlog = self._backlog
+        return self._source.is_at_end and not (backlog.waiting or backlog.in_flight or self.unsaved_results)
 
     def why_held(self) -> Reason | None:
-        if (waiting := self.why_waiting()) and waiting.code == "interactive_first":
+        waiting = self.why_waiting()
+        if waiting and waiting.code is Why.INTERACTIVE_FIRST:
             return waiting  # a GPU batch steps aside by not loading its model
         targets = {trace.target for trace in self._traces.values() if trace.target}
-        return self._caller.why_held(targets or self._reach.serving)
+        return self._caller.why_held(targets or self._capacity.serving)
 
     def why_waiting(self) -> Reason | None:
-        """Only if no line runs, and for more than the plain wait for a slot."""
+        """Says why no line runs, unless one does, or they only wait their turn for a slot."""
         if self.running:
             return None
-        reasons = (trace.why_waiting() for trace in self._traces.values() if trace.why_waiting)
+        reasons = (trace.why_waiting() for trace in self._traces.values() if trace.is_waiting)
         reason = self._backlog.trouble or next(reasons, None)
-        return reason if reason and reason.code not in _QUEUED else None
+        return reason if reason and reason.code not in _ORDINARY_WAITS else None
 
     async def read_ahead(self) -> None:
-        if self._backlog.waiting < self._reach.window and not self._source.is_at_end:
+        if self._backlog.waiting < self._capacity.window and not self._source.is_at_end:
             self._backlog.add(await self._source.next_unfinished())
             self.wake()
 
     def start_lines(self) -> None:
-        now, budget = time.monotonic(), self._traffic.budget
-        if now - self._reach_seen >= _LOOK_AGAIN_SECONDS:
-            self._reach, self._reach_seen = self._caller.reach(self._endpoint, self._model), now
+        """Starts as many lines as the window, the budget and the suspects of all batches allow."""
+        now = time.monotonic()
+        if now - self._capacity_read_at >= _LOOK_AGAIN_SECONDS:
+            self._capacity = self._caller.capacity(self._endpoint, self._model)
+            self._capacity_read_at = now
         self._isolate(self._backlog.wants_to_itself(now))
-        while (job := self._backlog.next(self._reach.window, now)) and self._is_clear_for(job):
-            if not budget.take(self, job.line.size, is_idle=not self._backlog.in_flight):
+        while (job := self._backlog.next(self._capacity.window, now)) and self._is_clear_for(job):
+            if not self._shared.budget.take(self, job.line.size, is_idle=not self._backlog.in_flight):
                 return
             self._backlog.on_start(job)
-            self._tasks.start(self._fly(job))
-            self._traffic.wake_next()
+            self._tasks.start(self._run_line(job))
+            self._shared.wake_next()
         self._leave_the_queue()
 
     def stand_by(self) -> None:
-        """For as long as it may start nothing, it must not hold up the others."""
+        """Lets the other batches go ahead, for as long as this one may start nothing."""
         self._leave_the_queue()
         if not self._backlog.in_flight:
             self._isolate(None)
 
     async def abort(self) -> None:
-        """The lines in flight get no result. This is the end of the flight, but for what has landed."""
+        """Ends the lines in flight with no result. Only the unsaved results are of any use afterwards."""
         self.is_aborted = True
         await self._tasks.cancel()
         while self._backlog.in_flight:
-            self._traffic.budget.give_back(self._backlog.in_flight.pop().line.size)
+            self._shared.budget.give_back(self._backlog.in_flight.pop().line.size)
         self._traces.clear()
-        self._traffic.flights.discard(self)
+        self._shared.batches.discard(self)
         self.stand_by()
-        self._traffic.wake_next()
+        self._shared.wake_next()
 
     def _leave_the_queue(self) -> None:
-        was_first = self._traffic.budget.first_waiting is self
-        self._traffic.budget.leave(self)
+        was_first = self._shared.budget.first_waiting is self
+        self._shared.budget.leave(self)
         if was_first:
-            self._traffic.wake_next()
+            self._shared.wake_next()
 
-    def _isolate(self, target: str | None) -> None:
-        if target != self._isolates:
-            self._isolates = target
-            (self._traffic.isolating.add if target else self._traffic.isolating.discard)(self)
-            for flight in self._traffic.flights:
-                flight.wake()
+    def _isolate(self, target: Target | None) -> None:
+        """Has the other batches start nothing on this target, or with no target lets them again."""
+        if target == self._isolated_target:
+            return
+        self._isolated_target = target
+        if target:
+            self._shared.isolating.add(self)
+        else:
+            self._shared.isolating.discard(self)
+        for batch in self._shared.batches:
+            batch.wake()
 
     def _is_clear_for(self, job: Job) -> bool:
+        """Tells whether a line may start: a suspect once its target is empty, and any other unless one is isolated."""
         if job.broke:
-            return not any(f._backlog.in_flight and job.broke in f._reach.targets for f in self._traffic.flights)
-        return not any(flight._isolates in self._reach.targets for flight in self._traffic.isolating)
+            busy = (batch for batch in self._shared.batches if batch._backlog.in_flight)
+            return not any(job.broke in batch._capacity.targets for batch in busy)
+        return not any(batch._isolated_target in self._capacity.targets for batch in self._shared.isolating)
 
-    async def _fly(self, job: Job) -> None:
-        trace = self._traces[job] = Trace(client=self._id)
-        is_well = False
+    async def _run_line(self, job: Job) -> None:
+        trace = Trace(client=self._id)
+        self._traces[job] = trace
+        was_well = False
         try:
-            is_well = bool(job.broke and await self._caller.is_well(job.broke, self._endpoint))
+            if job.broke:
+                was_well = await self._caller.is_well(job.broke, self._endpoint)
             custom_id, body = await self._source.request(job.line)
             outcome = judge(job.line.number, custom_id, trace, await self._caller.ask(self._endpoint, body, trace))
         except InputLost:
-            self.has_lost_input, outcome = True, Outcome(Verdict.LATER)
+            self.has_lost_input = True
+            outcome = Outcome(Verdict.LATER)
         except Refusal as refusal:
-            outcome = Outcome(Verdict.LATER, Reason(refusal.code, refusal.message))
+            outcome = Outcome(Verdict.LATER, Reason.of(refusal))
         except Exception:
             log.exception("line %d of %s failed; this is a bug", job.line.number, self._id)
             outcome = Outcome(Verdict.LATER, Reason(Code.INTERNAL_ERROR, "llamasup failed on a line; see its log"))
-        self._land(job, outcome, was_well=is_well and any(attempt.target == job.broke for attempt in trace.attempts))
+        went_there_again = any(attempt.target == job.broke for attempt in trace.attempts)
+        self._on_line_ended(job, outcome, was_well=was_well and went_there_again)
 
-    def _land(self, job: Job, outcome: Outcome, *, was_well: bool) -> None:
-        target, trouble = self._traces.pop(job).target, self._backlog.trouble
-        if result := self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well):
-            self.landed[result.line] = result
+    def _on_line_ended(self, job: Job, outcome: Outcome, *, was_well: bool) -> None:
+        target = self._traces.pop(job).target
+        had_trouble = self._backlog.trouble is not None
+        result = self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well)
+        if result:
+            self.unsaved_results[result.line] = result
         if result and outcome.verdict is Verdict.SUSPECT:
             log.warning("%s: line %d fails, since it keeps breaking %s", self._id, job.line.number, target)
-        if self._backlog.trouble and not trouble and self._backlog.trouble.code != Code.QUEUE_FULL:
-            log.warning("%s waits: %s", self._id, self._backlog.trouble)
-        self._traffic.budget.give_back(job.line.size)
-        self._traffic.wake_next()
-        for flight in (self, *self._traffic.isolating):
-            flight.wake()
+        trouble = self._backlog.trouble
+        if trouble and not had_trouble and trouble.code is not Code.QUEUE_FULL:
+            log.warning("%s waits: %s", self._id, trouble)
+        self._shared.budget.give_back(job.line.size)
+        self._shared.wake_next()
+        for batch in (self, *self._shared.isolating):
+            batch.wake()

@@ -9,7 +9,7 @@ import msgspec
 
 from llamasup.batch.objects import Flaw
 from llamasup.config.units import MIB, show_size
-from llamasup.protocol.body import is_deeper_than
+from llamasup.protocol.nesting import is_deeper_than
 
 MAX_LINE_BYTES = 8 * MIB
 MAX_CUSTOM_ID = 512

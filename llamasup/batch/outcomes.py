@@ -7,8 +7,9 @@ import msgspec
 
 from llamasup.batch.objects import Result
 from llamasup.errors import Code, Refusal
+from llamasup.history.trace import Trace
 from llamasup.policy.reason import Reason
-from llamasup.protocol.call import Reply, Trace
+from llamasup.protocol.call import Reply
 
 _NOT_NOW = (402, 408, 429, 503)  # 402 is an account that has run dry
 _LINES_OWN_FAULT = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE)
@@ -36,7 +37,7 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
         if answer.code in _LINES_OWN_FAULT:
             return Outcome(Verdict.FINAL, result=result)
         verdict = Verdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else Verdict.LATER
-        return Outcome(verdict, Reason(answer.code, answer.message), result)
+        return Outcome(verdict, Reason.of(answer), result)
     reason = Reason(Code.UPSTREAM_FAILED, f"{trace.target} answered {answer.status}")
     if answer.status in _NOT_NOW:
         return Outcome(Verdict.LATER, reason)

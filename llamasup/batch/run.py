@@ -11,7 +11,7 @@ from math import inf
 from msgspec.structs import replace
 
 from llamasup.batch.files import Files
-from llamasup.batch.in_flight import Flight, Traffic
+from llamasup.batch.in_flight import AllInFlight, InFlightLines
 from llamasup.batch.ledger import Ledger
 from llamasup.batch.objects import Batch, Flaw, Result, Status
 from llamasup.batch.outcomes import error_result
@@ -19,9 +19,10 @@ from llamasup.batch.pace import Pace
 from llamasup.batch.source import InputLost, Source
 from llamasup.batch.validation import Validator
 from llamasup.batch.views import Progress
+from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.errors import Code, Refusal
+from llamasup.history.trace import new_request_id
 from llamasup.policy.reason import Reason
-from llamasup.protocol.call import Trace
 from llamasup.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
@@ -29,15 +30,17 @@ log = logging.getLogger(__name__)
 REVIEW_SECONDS = 1  # for what sends no event: a disk with room again, a peer's pause, the end of a backoff
 SAVE_SECONDS = 300
 
-_EXPIRED = "batch_expired", "The batch used up its 24 hours before this line ran. Submit the line again."
+_EXPIRED = "The batch used up its 24 hours before this line ran. Submit the line again."
 _INPUT_LOST = Flaw("input_lost", "The stored input file was removed or changed. Upload it again.")
 
 
 @dataclass
 class Shared:
+    """Holds what the runs of all batches share."""
+
     files: Files
     ledger: Ledger
-    traffic: Traffic
+    in_flight: AllInFlight
     validating: asyncio.Lock = field(default_factory=asyncio.Lock)  # one at a time, for the memory that it takes
     is_stopping: bool = False
 
@@ -45,10 +48,11 @@ class Shared:
 class Run:
     def __init__(self, batch: Batch, shared: Shared) -> None:
         self.batch = batch
-        self._shared, self._caller = shared, shared.traffic.caller
+        self._shared = shared
+        self._caller = shared.in_flight.caller
         self._pace = Pace(batch.completed + batch.failed, time.monotonic())
         self._unpaused_expiry = batch.expires_at
-        self._flight: Flight | None = None
+        self._lines: InFlightLines | None = None
         self._disk_trouble: Reason | None = None
         self._has_expired = False
         self._woken = asyncio.Event()
@@ -58,13 +62,14 @@ class Run:
         return self._unpaused_expiry + self._pace.paused.total(time.monotonic())
 
     def progress(self) -> Progress:
-        flight, paused = self._flight, self._why_paused()
+        paused = self._why_paused()
+        lines = None if paused else self._lines
         return Progress(
             self.expires_at,
-            running=flight.running if flight and not paused else 0,
+            running=lines.running if lines else 0,
             lines_per_second=self._pace.lines_per_second(time.monotonic()),
             paused=paused,
-            waiting=flight.why_waiting() if flight and not paused else None,
+            waiting=lines.why_waiting() if lines else None,
         )
 
     def wake(self) -> None:
@@ -97,7 +102,7 @@ class Run:
     def _why_paused(self) -> Reason | None:
         if self._disk_trouble or self.batch.status is not Status.IN_PROGRESS:
             return self._disk_trouble
-        return self._why_nothing_may_start() or (self._flight.why_held() if self._flight else None)
+        return self._why_nothing_may_start() or (self._lines.why_held() if self._lines else None)
 
     def _why_nothing_may_start(self) -> Reason | None:
         full = self._shared.files.why_full()
@@ -112,9 +117,9 @@ class Run:
         except Refusal as refusal:
             if not self._disk_trouble:
                 log.error("%s is paused: %s", self.batch.id, refusal)
-            self._disk_trouble = Reason(refusal.code, refusal.message)
-            if self._flight:
-                self._flight.stand_by()
+            self._disk_trouble = Reason.of(refusal)
+            if self._lines:
+                self._lines.stand_by()
         else:
             self._disk_trouble = None
 
@@ -128,16 +133,19 @@ class Run:
 
     async def _validate(self) -> None:
         async with self._shared.validating:
-            source, validator = self._new_source(), Validator(self.batch.endpoint, self._caller.max_depth)
+            source = self._new_source()
+            validator = Validator(self.batch.endpoint, self._caller.max_depth)
             while not source.is_at_end:
                 if self._shared.is_stopping or self.batch.status is not Status.VALIDATING:
                     return
                 await source.validate_some(validator)
         validator.on_end()
-        flaws, model, total = validator.flaws, validator.model, validator.total
+        flaws = validator.flaws
+        model = validator.model
+        total = validator.total
         try:
             if model:
-                await self._caller.check_model(self.batch.endpoint, model)
+                await self._caller.check_model(ENDPOINT_AT[self.batch.endpoint], model)
         except Refusal as refusal:
             flaws.append(Flaw(refusal.code, refusal.message, "body.model", validator.model_line))
         if flaws:
@@ -148,22 +156,24 @@ class Run:
             self.wake()
 
     async def _work(self) -> None:
-        """Stores what has landed before it starts more, which is what bounds the results in memory."""
-        flight = self._flight = self._flight or Flight(self.batch, self._new_source(), self._shared.traffic, self.wake)
-        if flight.landed or time.time() - self.batch.saved_at > SAVE_SECONDS:
+        """Stores the results that have come before it starts more lines, which bounds the results in memory."""
+        if not self._lines:
+            self._lines = InFlightLines(self.batch, self._new_source(), self._shared.in_flight, self.wake)
+        lines = self._lines
+        if lines.unsaved_results or time.time() - self.batch.saved_at > SAVE_SECONDS:
             await self._save()
         if not self.batch.lines_left and not self._has_expired:
             await self._end(Status.COMPLETED)
         elif self._has_expired or time.time() >= self.expires_at:
             await self._expire()
-        elif flight.has_lost_input or flight.is_spent or flight.is_aborted:
+        elif lines.has_lost_input or lines.has_nothing_left or lines.is_aborted:
             raise InputLost
         else:
-            await flight.read_ahead()
+            await lines.read_ahead()
             if self._why_nothing_may_start() or self._shared.is_stopping:
-                flight.stand_by()
+                lines.stand_by()
             else:
-                flight.start_lines()
+                lines.start_lines()
 
     async def _expire(self) -> None:
         self._has_expired = True  # even if a full disk now moves expires_at
@@ -171,9 +181,11 @@ class Run:
         await self._save()
         source = self._new_source()
         while not source.is_at_end:
-            lines = await source.next_unfinished()
-            ids = [(line.number, (await source.request(line))[0]) for line in lines]
-            await self._save(results=[error_result(line, custom_id, Trace().id, *_EXPIRED) for line, custom_id in ids])
+            results = []
+            for line in await source.next_unfinished():
+                custom_id, _ = await source.request(line)
+                results.append(error_result(line.number, custom_id, new_request_id(), "batch_expired", _EXPIRED))
+            await self._save(results=results)
         await self._end(Status.EXPIRED)
 
     async def _end(self, status: Status, *flaws: Flaw) -> None:
@@ -184,18 +196,19 @@ class Run:
         log.info("%s: %s: %s", batch.id, batch.status, flaws[0].code if flaws else counts)
 
     async def _abort(self) -> None:
-        if self._flight:
-            await self._flight.abort()
+        if self._lines:
+            await self._lines.abort()
 
     async def _save(self, change: Callable[[Batch], Batch] = lambda b: b, results: Sequence[Result] = ()) -> None:
-        """Stores all that has landed too. That stays in memory until it is stored, and the ledger ignores a repeat."""
-        landed = self._flight.landed if self._flight else {}
-        saving, times = dict(landed), {"expires_at": self.expires_at, "saved_at": time.time()}
+        """Stores a change with all unsaved results. Those stay in memory until then, and a repeat is ignored."""
+        unsaved = self._lines.unsaved_results if self._lines else {}
+        saving = dict(unsaved)
+        times = {"expires_at": self.expires_at, "saved_at": time.time()}
         self.batch = await self._shared.ledger.update(
             self.batch.id, lambda batch: change(replace(batch, **times)), [*saving.values(), *results]
         )
         for line in saving:
-            landed.pop(line, None)
+            unsaved.pop(line, None)
         self._pace.on_progress(self.batch.completed + self.batch.failed, time.monotonic())
 
     def _new_source(self) -> Source:

@@ -7,15 +7,16 @@ from collections import deque
 from llamasup.batch.caller import Caller
 from llamasup.batch.database import Database
 from llamasup.batch.files import Files
-from llamasup.batch.in_flight import Traffic
+from llamasup.batch.in_flight import AllInFlight
 from llamasup.batch.ledger import Ledger
 from llamasup.batch.objects import Batch, Status
 from llamasup.batch.run import Run, Shared
-from llamasup.batch.views import Progress, summary
+from llamasup.batch.views import Progress, batch_view
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
-from llamasup.history.history import Event
-from llamasup.reports.status import Json
+from llamasup.fleet.fleet import Fleet
+from llamasup.history.history import Event, Topic
+from llamasup.protocol.views.status import BatchView
 from llamasup.system.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -25,12 +26,11 @@ SWEEP_SECONDS = 600
 
 
 class Runner:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        fleet = dispatcher.fleet
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
         self._database = Database(fleet.settings.config.state_dir / "batches")
         self.files = Files(self._database, lambda: fleet.settings.config.limits.batch_store)
         self.ledger = Ledger(self._database, self.files)
-        self._shared = Shared(self.files, self.ledger, Traffic(Caller(dispatcher)))
+        self._shared = Shared(self.files, self.ledger, AllInFlight(Caller(fleet, dispatcher)))
         self._runs: dict[str, Run] = {}
         self._ended: deque[Batch] = deque(maxlen=SHOWN_ENDED)
         self._running: set[asyncio.Task[None]] = set()
@@ -65,7 +65,8 @@ class Runner:
         return await asyncio.shield(create_and_take_up())  # a client that leaves must not strand a stored batch
 
     async def cancel(self, batch_id: str) -> Batch:
-        if run := self._runs.get(batch_id):
+        run = self._runs.get(batch_id)
+        if run:
             await asyncio.shield(run.cancel())
         batch = run.batch if run else await self.ledger.get(batch_id)
         if batch.status not in (Status.CANCELLING, Status.CANCELLED):
@@ -76,10 +77,10 @@ class Runner:
         run = self._runs.get(batch.id)
         return run.progress() if run and not batch.status.has_ended else Progress(batch.expires_at)
 
-    def summaries(self) -> list[Json]:
-        """The unfinished batches, oldest first, and then the last that ended. It reads nothing from disk."""
+    def views(self) -> list[BatchView]:
+        """Returns the unfinished batches, oldest first, and then the last that ended. It reads nothing from disk."""
         batches = (*(run.batch for run in self._runs.values()), *self._ended)
-        return [summary(batch, self.progress(batch)) for batch in batches]
+        return [batch_view(batch, self.progress(batch)) for batch in batches]
 
     def _take_up(self, batch: Batch) -> Run:
         run = self._runs[batch.id] = Run(batch, self._shared)
@@ -95,7 +96,7 @@ class Runner:
             self._tasks.start(self._sweep())  # its input may have been deleted while it ran
 
     def _on_event(self, event: Event) -> None:
-        if event.kind == "pause":
+        if event.kind is Topic.PAUSE:
             self._wake_all()
 
     def _wake_all(self) -> None:

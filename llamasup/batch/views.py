@@ -6,11 +6,12 @@ import msgspec
 
 from llamasup.batch.objects import Batch, File, Status
 from llamasup.policy.reason import Reason
-from llamasup.reports.status import Json
+from llamasup.protocol.json import Json
+from llamasup.protocol.views.status import BatchView
 
 
 class Progress(NamedTuple):
-    """What only a running daemon knows of a batch."""
+    """Holds what only a running daemon knows of a batch."""
 
     expires_at: float
     running: int = 0
@@ -58,27 +59,28 @@ def batch_object(batch: Batch, progress: Progress) -> Json:
             "total_tokens": batch.input_tokens + batch.output_tokens,
         },
         "metadata": batch.metadata,
-        "llamasup": summary(batch, progress),
+        "llamasup": batch_view(batch, progress),
     }
 
 
-def summary(batch: Batch, progress: Progress) -> Json:
-    rate, reason = progress.lines_per_second, progress.paused or progress.waiting
-    return {
-        "id": batch.id,
-        "filename": batch.filename,
-        "metadata": batch.metadata,
-        "model": batch.model,
-        "status": batch.status,
-        "total": batch.total,
-        "completed": batch.completed,
-        "failed": batch.failed,
-        "running": progress.running,
-        "lines_per_second": rate and float(f"{rate:.4g}"),
-        "seconds_left": rate and round(batch.lines_left / rate),
-        "paused": bool(progress.paused),
-        "code": reason and reason.code,
-        "reason": reason and reason.text,
-        "created_at": batch.created_at,
-        "ended_at": batch.ended_at,
-    }
+def batch_view(batch: Batch, progress: Progress) -> BatchView:
+    rate = progress.lines_per_second
+    reason = progress.paused or progress.waiting
+    return BatchView(
+        id=batch.id,
+        filename=batch.filename,
+        metadata=batch.metadata,
+        model=batch.model,
+        status=batch.status,
+        total=batch.total,
+        completed=batch.completed,
+        failed=batch.failed,
+        running=progress.running,
+        lines_per_second=float(f"{rate:.4g}") if rate else None,
+        seconds_left=round(batch.lines_left / rate) if rate else None,
+        paused=bool(progress.paused),
+        code=reason.code if reason else None,
+        reason=reason.text if reason else None,
+        created_at=batch.created_at,
+        ended_at=batch.ended_at,
+    )

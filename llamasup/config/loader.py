@@ -16,6 +16,7 @@ from llamasup.config.conflicts import find_conflicts
 from llamasup.config.document import Document, KeyPath, read_document
 from llamasup.config.keys import read_keys
 from llamasup.config.schema import CONFIG_VERSION, Config, OwnedServer, UrlServer
+from llamasup.config.target import Target
 from llamasup.config.units import Address
 from llamasup.errors import ConfigError, Problem, did_you_mean
 
@@ -50,8 +51,21 @@ class Settings:
         return {name: s for name, s in servers if isinstance(s, OwnedServer) and s.host in (None, self.host)}
 
     @cached_property
+    def tiers(self) -> dict[str, tuple[dict[Target, float], ...]]:
+        """Holds the tiers of each pool, each with the weights of its targets."""
+        return {name: tuple(map(_with_targets, pool.use)) for name, pool in self.config.pools.items()}
+
+    @cached_property
+    def pooled_targets(self) -> dict[Target, None]:
+        """Holds every target that a pool lists, in the order of the file."""
+        return dict.fromkeys(target for pool in self.tiers for target in self.targets_of(pool))
+
+    def targets_of(self, pool: str) -> list[Target]:
+        return [target for tier in self.tiers[pool] for target in tier]
+
+    @cached_property
     def digest(self) -> str:
-        """Equal on two hosts when they would route alike, whatever their comments, paths and addresses."""
+        """Is a hash of `hosts`, `servers` and `pools`, by which two hosts can tell that their files differ."""
         shared = {key: self.document.data.get(key) for key in ("hosts", "servers", "pools")}
         return hashlib.sha256(json.dumps(shared, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
@@ -82,6 +96,10 @@ def this_host(config: Config, named: str | None) -> str:
     name = named or socket.gethostname()
     spellings = (name.lower(), name.lower().partition(".")[0])
     return next((host for spelling in spellings for host in config.hosts if host.lower() == spelling), name)
+
+
+def _with_targets(tier: dict[str, float]) -> dict[Target, float]:
+    return {Target.parse(text): weight for text, weight in tier.items()}
 
 
 def _is_a_consequence(error: ErrorDetails, failure: ValidationError) -> bool:

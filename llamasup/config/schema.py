@@ -21,6 +21,7 @@ from pydantic import (
 
 from llamasup.config import locations
 from llamasup.config.routes import CANONICAL_PATHS
+from llamasup.config.target import Target
 from llamasup.config.units import GIB, MIB, Address, parse_address, parse_duration, parse_share, parse_size
 from llamasup.errors import did_you_mean
 
@@ -262,5 +263,5 @@ class Config(Section):
     pools: dict[str, Pool] = {}
 
     def is_cloud(self, target: str) -> bool:
-        server = self.servers.get(target.partition("/")[0])
+        server = self.servers.get(Target.parse(target).server)
         return isinstance(server, UrlServer) and not server.private

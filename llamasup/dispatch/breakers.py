@@ -4,62 +4,79 @@ import asyncio
 import logging
 import time
 
-from llamasup.config.schema import UrlServer
-from llamasup.dispatch.routing import is_in_a_pool
+from llamasup.backends.base import Trouble
+from llamasup.config.endpoints import Endpoint
+from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
+from llamasup.history.history import Became, Topic
+from llamasup.policy.attempts import RULES, Fault
 from llamasup.policy.breaker import Breaker
-from llamasup.system.tasks import Tasks
-
-OWNED_BACKOFF = (5, 60)
+from llamasup.system.tasks import Tasks, log_bugs
 
 
 class Breakers:
     def __init__(self, fleet: Fleet) -> None:
-        self.by_target: dict[str, Breaker] = {}
         self._fleet = fleet
-        self._probes: dict[str, asyncio.Task[None]] = {}
+        self._breakers: dict[Target, Breaker] = {}
+        self._probes: dict[Target, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
     async def stop(self) -> None:
         await self._tasks.cancel()
 
+    def of(self, target: Target) -> Breaker | None:
+        """Returns the target's breaker, if it has ever failed."""
+        return self._breakers.get(target)
+
     def open_ones(self) -> dict[str, str]:
-        """Each with its reason."""
+        """Returns the reason for each target whose breaker is open."""
         now = time.monotonic()
-        return {target: str(breaker.why(now)) for target, breaker in self.by_target.items() if breaker.is_open}
+        return {str(target): str(breaker.why(now)) for target, breaker in self._breakers.items() if breaker.is_open}
 
-    def on_answer(self, target: str, asked_at: float) -> None:
-        if breaker := self.by_target.get(target):
-            was_open = breaker.is_open
-            breaker.on_answer(asked_at)
-            if was_open and not breaker.is_open:
-                self._probes.pop(target).cancel()
-                self._on_closed(target)
-
-    def on_failure(self, target: str, cause: str, path: str) -> None:
-        if not self._is_in_a_pool(target):
-            return  # there is nowhere else to send its requests, and clients can make up any number of names
-        server = self._fleet.settings.config.servers[target.partition("/")[0]]
-        breaker = self.by_target.setdefault(target, Breaker(OWNED_BACKOFF))
-        breaker.backoff = server.backoff if isinstance(server, UrlServer) else OWNED_BACKOFF
+    def on_answer(self, target: Target, asked_at: float) -> None:
+        breaker = self._breakers.get(target)
+        if not breaker:
+            return
         was_open = breaker.is_open
-        breaker.on_failure(cause, time.monotonic())
-        if breaker.is_open and not was_open:
-            self._fleet.history.record("breaker", target, "open", str(breaker.why(time.monotonic())), logging.WARNING)
-            self._probes[target] = self._tasks.start(self._probe_until_closed(target, breaker, path))
+        breaker.on_answer(asked_at)
+        if was_open and not breaker.is_open:
+            self._probes.pop(target).cancel()
+            self._on_closed(target)
 
-    async def _probe_until_closed(self, target: str, breaker: Breaker, path: str) -> None:
+    def on_failure(self, target: Target, fault: Fault, cause: str, endpoint: Endpoint) -> None:
+        # Outside a pool there is nowhere else to send its requests, and clients can make up any number of names.
+        if not RULES[fault].counts_on_breaker or target not in self._fleet.settings.pooled_targets:
+            return
+        backoff = self._fleet.backends[target.server].rules.backoff
+        breaker = self._breakers.setdefault(target, Breaker(backoff))
+        breaker.backoff = backoff  # which a reload may have changed
+        was_open = breaker.is_open
+        now = time.monotonic()
+        breaker.on_failure(cause, now, is_silent=fault is Fault.DEAD_AIR)
+        if breaker.is_open and not was_open:
+            self._fleet.history.record(Topic.BREAKER, target, Became.OPEN, str(breaker.why(now)), logging.WARNING)
+            self._probes[target] = self._tasks.start(self._probe_until_closed(target, breaker, endpoint))
+
+    async def _probe_until_closed(self, target: Target, breaker: Breaker, endpoint: Endpoint) -> None:
         while breaker.is_open:
             await asyncio.sleep(breaker.probe_at - time.monotonic())
-            backend = self._fleet.backend(target)
-            may_probe = self._is_in_a_pool(target) and not self._fleet.is_in_maintenance(target)
-            breaker.on_probe(await backend.probe(target, path) if backend and may_probe else None, time.monotonic())
+            trouble = None  # so that a probe that fails through a bug leaves it to real requests to judge
+            with log_bugs(f"probing {target}"):
+                trouble = await self._probe(target, endpoint)
+            if trouble:
+                breaker.on_probe(trouble.text, time.monotonic(), is_silent=trouble.is_silent)
+            else:
+                breaker.on_probe(None, time.monotonic())
         del self._probes[target]
         self._on_closed(target)
 
-    def _on_closed(self, target: str) -> None:
-        self._fleet.history.record("breaker", target, "closed", "breaker closed")
-        self._fleet.changes.notify()
+    async def _probe(self, target: Target, endpoint: Endpoint) -> Trouble | None:
+        """Probes the target, unless it is out for maintenance or has left its pools."""
+        fleet = self._fleet
+        if target not in fleet.settings.pooled_targets or fleet.is_in_maintenance(target):
+            return None
+        return await fleet.backends[target.server].probe(target, endpoint, time.monotonic())
 
-    def _is_in_a_pool(self, target: str) -> bool:
-        return is_in_a_pool(self._fleet.settings.config, target)
+    def _on_closed(self, target: Target) -> None:
+        self._fleet.history.record(Topic.BREAKER, target, Became.CLOSED, "breaker closed")
+        self._fleet.changes.notify()

@@ -3,130 +3,159 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from msgspec.structs import replace
-
-from llamasup.config.schema import OwnedServer, Priority
+from llamasup.config.schema import Priority
+from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.history.trace import Trace
+from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
-from llamasup.policy.pools import Choice, Chooser, Dealer, Standing, State
-from llamasup.policy.reason import Reason
+from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance
+from llamasup.policy.waiting import why_queue_is_full
 from llamasup.protocol.call import Call
+from llamasup.protocol.conversation import conversation_of
 
 KEPT_CONVERSATIONS = 10_000
+
+RuledOut = Mapping[Target, Reason]  # the targets that one request must not try again
+
+
+class Picking(Protocol):
+    async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
+        """Waits until the request has a target, or nothing can serve it."""
+
+
+class _LineKey(NamedTuple):
+    """Is equal for requests that have the same choices."""
+
+    pool_or_target: str | Target
+    priority: Priority
+    ruled_out: frozenset[Target]
+
+
+@dataclass
+class _Line:
+    """Holds requests that wait for a choice. Only the first looks at the targets, so a change costs one look."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    length: int = 0
 
 
 class Picker:
     def __init__(self, fleet: Fleet, breakers: Breakers) -> None:
+        self._fleet = fleet
+        self._breakers = breakers
+        self._round_robins: defaultdict[str | None, WeightedRoundRobin[Target]] = defaultdict(WeightedRoundRobin)
+        self._sticky_targets: OrderedDict[tuple[str | None, str], Target] = OrderedDict()  # by pool and conversation
+        self._lines: dict[_LineKey, _Line] = {}
         self._waiting: Counter[str] = Counter()  # by pool, or else by server
-        self._fleet, self._breakers = fleet, breakers
-        self._dealers: defaultdict[str | None, Dealer] = defaultdict(Dealer)
-        self._homes: OrderedDict[Hashable, str] = OrderedDict()
-        # Only the first of each line looks at the targets, so a change costs the same however many wait.
-        self._lines: dict[Hashable, tuple[asyncio.Lock, set[Call]]] = {}
 
-    async def pick(self, route: Route, call: Call, failed: Mapping[str, Reason]) -> Choice:
-        key = route.name, call.trace.priority, frozenset(failed)  # those in one line have the same choices
-        conversation, is_known = self._conversation(route, call)
-        home = self._homes.get(conversation) if is_known else None
-        choice = None if key in self._lines else self.choose(route, call, failed, home)
+    async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
+        """Waits until the request has a target, or nothing can serve it. It counts the choice as made."""
+        has_equals = any(len(tier) > 1 for tier in route.tiers)
+        conversation = conversation_of(call) if has_equals else None
+        sticky_target = None
+        if conversation and conversation.may_be_cached:
+            sticky_target = self._sticky_targets.get((route.pool, conversation.group))
+        key = _LineKey(route.pool or route.first_target, trace.priority, frozenset(ruled_out))
+        choice = None if key in self._lines else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
-            choice = await self._wait_in_line(key, route.pool or route.name.partition("/")[0], call, failed, home)
-        self._dealers[route.pool].on_dealt(choice)
+
+            def look_again() -> Choice[Target]:  # it is routed afresh, since a reload or an admin may change its pool
+                return self.preview(find_route(self._fleet, call), call, trace, ruled_out, sticky_target)
+
+            choice = await self._wait_in_line(key, route.pool or route.first_target.server, trace, look_again)
+        self._round_robins[route.pool].on_dealt(choice)
         if conversation and choice.target:
-            self._homes[conversation] = choice.target
-            self._homes.move_to_end(conversation)
-            if len(self._homes) > KEPT_CONVERSATIONS:
-                self._homes.popitem(last=False)
+            self._remember((route.pool, conversation.group), choice.target)
         return choice
 
-    def choose(self, route: Route, call: Call, failed: Mapping[str, Reason], home: str | None = None) -> Choice:
-        """Changes nothing, so that `explain` can ask too."""
-        now, standings = time.monotonic(), {}
+    def preview(
+        self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut, sticky_target: Target | None = None
+    ) -> Choice[Target]:
+        """Returns the choice as it would be now. It changes nothing, so reports can ask too."""
+        now = time.monotonic()
+        standings = {}
         for index, tier in enumerate(route.tiers):
+            is_first = index == 0 and not call.forwarded_to
             for target in tier:
-                reason = failed.get(target)
-                is_first = index == 0 and not call.forwarded_to
-                standings[target] = (
-                    Standing(State.DOWN, reason) if reason else self.standing(target, now, is_first=is_first)
-                )
-        dealer = self._dealers[route.pool]
-        choice = Chooser(route.tiers, standings, dealer, call.trace.arrived, now, route.spill_after, home).choose()
-        # Background work outwaits a host, unless another target has failed on it and it may itself be the cause.
-        has_failed = any(reason.code == Code.UPSTREAM_FAILED for reason in failed.values())
-        if not choice.target and call.trace.priority is Priority.BACKGROUND and not has_failed:
-            choice.waits |= any(reason.code == "host_down" for reason in choice.skipped.values())
+                if target in ruled_out:
+                    standings[target] = Standing(State.DOWN, ruled_out[target])
+                else:
+                    standings[target] = self.standing(target, now, is_first=is_first)
+        round_robin = self._round_robins[route.pool]
+        choice = Chooser(
+            route.tiers, standings, round_robin, trace.arrived, now, route.spill_after, sticky_target
+        ).choose()
+        if not choice.target and waits_for_a_host(trace.priority, choice.skipped.values(), ruled_out.values()):
+            choice.waits = True
         return choice
 
-    def standing(self, target: str, now: float, *, is_first: bool = False) -> Standing:
+    def standing(self, target: Target, now: float, *, is_first: bool = False) -> Standing:
+        """Returns what a pool makes of the target. `is_first` says that no other target is ahead of it."""
         fleet = self._fleet
-        if not (backend := fleet.backend(target)):
+        backend = fleet.backends.get(target.server)
+        if not backend:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{target} was taken out of the config"))
         if fleet.is_in_maintenance(target):
-            return Standing(State.DOWN, Reason("maintenance", f"{target} is out for maintenance"))
-        server = fleet.settings.config.servers.get(target.partition("/")[0])
-        standby_for = server.standby_for if isinstance(server, OwnedServer) else None
-        if standby_for and is_first and self._is_up(standby_for):  # nothing is ahead of it, so its host decides
-            text = f"{target} serves only while {standby_for} is down, and {standby_for} is up. Ask for a pool."
-            return Standing(State.DOWN, Reason(Code.STANDBY_ONLY, text))
+            return in_maintenance(target)
         standing = backend.standing(target, now)
-        breaker = self._breakers.by_target.get(target)
-        if breaker and breaker.is_open and standing.state is not State.DOWN:
-            standing = replace(standing, state=State.SUSPECT, reason=breaker.why(now))
-        return replace(standing, is_standby=True) if standby_for else standing
+        breaker = self._breakers.of(target)
+        if breaker:
+            standing = behind_breaker(standing, breaker, now)
+        host = backend.rules.standby_for
+        if host:
+            is_host_up = host not in fleet.peers or fleet.peers[host].health.state is Health.UP
+            standing = as_standby(target, standing, host, is_host_up=is_host_up, is_first=is_first)
+        return standing
 
-    def _is_up(self, host: str) -> bool:
-        peer = self._fleet.peers.get(host)
-        return not peer or peer.health.state is Health.UP
-
-    def _conversation(self, route: Route, call: Call) -> tuple[Hashable, bool]:
-        """Its key, and whether it may have a home already. Equal first turns are not one conversation."""
-        if all(len(tier) == 1 for tier in route.tiers):
-            return None, False
-        if named := call.conversation or call.body.cache_key:
-            return (route.pool, hash(named)), True
-        opening = call.body.opening()
-        return ((route.pool, opening[0]), opening[1]) if opening else (None, False)
+    def _remember(self, key: tuple[str | None, str], target: Target) -> None:
+        self._sticky_targets[key] = target
+        self._sticky_targets.move_to_end(key)
+        if len(self._sticky_targets) > KEPT_CONVERSATIONS:
+            self._sticky_targets.popitem(last=False)
 
     async def _wait_in_line(
-        self, key: Hashable, name: str, call: Call, failed: Mapping[str, Reason], home: str | None
-    ) -> Choice:
-        trace, limit = call.trace, self._fleet.settings.config.limits.queue
-        if self._waiting[name] >= (limit if trace.priority is Priority.INTERACTIVE else limit * 3 // 4 or 1):
-            text = f"{self._waiting[name]} requests are already waiting. Try again later, or raise limits.queue."
-            raise Refusal(Code.QUEUE_FULL, text)
-
-        def choose() -> Choice:  # routed afresh, since a reload or an admin may have changed the pool
-            return self.choose(find_route(self._fleet, call), call, failed, home)
-
-        turn, line = self._lines.setdefault(key, (asyncio.Lock(), set()))
-        line.add(call)
-        self._waiting[name] += 1
-        started, trace.why_waiting = time.monotonic(), lambda: _why_waiting(choose)
+        self, key: _LineKey, queue: str, trace: Trace, look_again: Callable[[], Choice[Target]]
+    ) -> Choice[Target]:
+        is_full = why_queue_is_full(self._waiting[queue], self._fleet.settings.config.limits.queue, trace.priority)
+        if is_full:
+            raise is_full.as_refusal()
+        line = self._lines.setdefault(key, _Line())
+        line.length += 1
+        self._waiting[queue] += 1
+        started = time.monotonic()
+        trace.begin_waiting(lambda: _why_waiting(look_again))
         try:
-            async with turn:
-                while (choice := choose()).waits:
+            async with line.turn:
+                while (choice := look_again()).waits:
                     await self._fleet.changes.wait(choice.review_at)
                     if trace.priority is Priority.BACKGROUND:
                         await asyncio.sleep(0)  # an interactive line looks first
                 return choice
         finally:
+            trace.end_waiting()
             trace.queued += time.monotonic() - started
-            trace.why_waiting = None
-            self._waiting[name] -= 1
-            line.remove(call)
-            if not line:
+            self._waiting[queue] -= 1
+            line.length -= 1
+            if not line.length:
                 del self._lines[key]
 
 
-def _why_waiting(choose: Callable[[], Choice]) -> Reason:
+def _why_waiting(look_again: Callable[[], Choice[Target]]) -> Reason:
     try:
-        skipped = choose().skipped
+        skipped = look_again().skipped
     except Refusal as refusal:
-        return Reason(refusal.code, refusal.message)
-    code = next((reason.code for reason in skipped.values()), "queued")
-    return Reason(code, "; ".join(f"{target}: {reason}" for target, reason in skipped.items()) or "others are ahead")
+        return Reason.of(refusal)
+    if not skipped:
+        return Reason(Why.QUEUED, "others are ahead")
+    first = next(iter(skipped.values()))
+    return Reason(first.code, "; ".join(f"{target}: {reason}" for target, reason in skipped.items()))

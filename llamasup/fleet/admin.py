@@ -1,62 +1,106 @@
-"""What an admin can do to a running fleet by name, each checked before it changes anything."""
+"""What an admin can do to a running fleet. Each action is checked before it changes anything."""
 
 import asyncio
+from dataclasses import replace
 
-from llamasup.backends.local import LocalServer
 from llamasup.config.conflicts import can_reach_cloud, find_cycle
-from llamasup.dispatch.routing import find_target
+from llamasup.config.schema import Config
+from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import find_target
+from llamasup.fleet.overrides import Overrides
+from llamasup.history.history import Became, Topic
 
 
-def own_target(fleet: Fleet, name: str) -> tuple[LocalServer, str]:
-    """A pool stands for its first target on this host."""
-    pool = fleet.settings.config.pools.get(name)
-    targets = pool.targets if pool else [find_target(fleet, name)]
-    for server, _, model in (target.partition("/") for target in targets):
-        if server in fleet.local:
-            return fleet.local[server], fleet.local[server].model(model).name
-    peer = fleet.peer_with(targets[0].partition("/")[0])
+def own_target(fleet: Fleet, name: str) -> Target:
+    """Returns the target on this host that a name stands for, or raises a Refusal. For a pool that is its first."""
+    targets = fleet.settings.targets_of(name) if name in fleet.settings.config.pools else [find_target(fleet, name)]
+    for target in targets:
+        if target.server in fleet.supervisors:
+            return fleet.backends[target.server].resolve(target.model)
+    peer = fleet.peer_of.get(targets[0].server)
     where = f"runs on {peer.name}. Ask that host, with --url {peer.url}" if peer else "is not run by llamasup"
     raise Refusal(Code.BAD_REQUEST, f"{targets[0]} {where}.")
 
 
-async def unload(fleet: Fleet, name: str | None) -> list[str]:
-    """One model, all of one server's, or with no name all of this host's. Returns those that were loaded."""
-    if name is None or name in fleet.local:
-        servers = [fleet.local[name]] if name else list(fleet.local.values())
-        wanted = [(server, model) for server in servers for model in server.controller.scheduler.residents]
+async def load(fleet: Fleet, name: str) -> Target:
+    target = own_target(fleet, name)
+    await fleet.supervisor(target.server).load(target.model)
+    return target
+
+
+async def unload(fleet: Fleet, name: str | None) -> list[Target]:
+    """Unloads one model, all of one server's, or with no name all of this host's. It returns those that were loaded."""
+    residents = [Target(server, model) for server, each in fleet.supervisors.items() for model in each.residents()]
+    if name is None:
+        wanted = residents
+    elif name in fleet.supervisors:
+        wanted = [target for target in residents if target.server == name]
     else:
         wanted = [own_target(fleet, name)]
-    loaded = [f"{s.controller.name}/{model}" for s, model in wanted if model in s.controller.scheduler.residents]
-    await asyncio.gather(*(server.unload(model) for server, model in wanted))
-    return loaded
+    await asyncio.gather(*(fleet.supervisor(target.server).unload(target.model) for target in wanted))
+    return [target for target in wanted if target in residents]
+
+
+async def pause(fleet: Fleet, until: float) -> None:
+    """Holds background work until this Unix time, and returns once all that must be frozen is."""
+    await fleet.change_overrides(lambda overrides: replace(overrides, paused_until=until))
+    await fleet.pauser.wait_until_frozen()
+
+
+async def resume(fleet: Fleet) -> None:
+    await fleet.change_overrides(lambda overrides: replace(overrides, paused_until=0))
 
 
 async def divert(fleet: Fleet, pool: str, to: str | None) -> None:
-    config = fleet.settings.config
-    diverts = {name: onward for name, onward in fleet.overrides.diverts.items() if name != pool}
-    is_undo = to is None and pool in fleet.overrides.diverts  # which works even for a pool that is gone
-    for name in (pool, to):
-        if name is not None and name not in config.pools and not is_undo:
-            raise Refusal(Code.NOT_FOUND, f"There is no pool '{name[:200]}'.{did_you_mean(name, config.pools)}")
-    if to is not None:
-        diverts[pool] = to
-        if can_reach_cloud(config, to) and not config.pools[pool].allow_cloud:
-            raise Refusal(Code.FORBIDDEN, f"{to} can reach a cloud server. Set allow_cloud: true on {pool} first.")
-        redirects = {name: [rule.pool for rule in each.redirect] for name, each in config.pools.items()}
-        if cycle := find_cycle(redirects | {name: [onward] for name, onward in diverts.items()}):
-            raise Refusal(Code.BAD_REQUEST, f"That would go round in a circle: {' -> '.join(cycle)}.")
-    await fleet.change_overrides(diverts=diverts)
-    fleet.history.record("divert", pool, "on" if to else "off", f"traffic goes to {to or 'its own targets again'}")
+    """Sends a pool's traffic to another pool, or with no `to` back to its own targets."""
+    await fleet.change_overrides(lambda overrides: _with_divert(fleet.settings.config, overrides, pool, to))
+    text = f"traffic goes to {to or 'its own targets again'}"
+    fleet.history.record(Topic.DIVERT, pool, Became.ON if to else Became.OFF, text)
 
 
 async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
-    config, current = fleet.settings.config, fleet.overrides.maintenance
-    known = {*config.servers, *(target for pool in config.pools.values() for target in pool.targets), *current}
-    known |= {f"{server}/{model}" for server in config.servers for model, _ in fleet.model_names(server)}
+    """Takes a server or a target out of service, or puts it back."""
+    if name not in fleet.overrides.maintenance:  # what is out can always be put back, even if it has left the config
+        name = _server_or_target(fleet, name)
+
+    def change(overrides: Overrides) -> Overrides:
+        names = overrides.maintenance | {name} if is_on else overrides.maintenance - {name}
+        return replace(overrides, maintenance=names)
+
+    await fleet.change_overrides(change)
+    if is_on:
+        fleet.history.record(Topic.MAINTENANCE, name, Became.ON, "out for maintenance")
+    else:
+        fleet.history.record(Topic.MAINTENANCE, name, Became.OFF, "back in")
+
+
+def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None) -> Overrides:
+    others = {name: onward for name, onward in overrides.diverts.items() if name != pool}
+    if to is None and pool in overrides.diverts:  # which works even for a pool that has left the config
+        return replace(overrides, diverts=others)
+    for name in (pool, to):
+        if name is not None and name not in config.pools:
+            raise Refusal(Code.NOT_FOUND, f"There is no pool '{name[:200]}'.{did_you_mean(name, config.pools)}")
+    if to is None:
+        return overrides
+    if can_reach_cloud(config, to) and not config.pools[pool].allow_cloud:
+        raise Refusal(Code.FORBIDDEN, f"{to} can reach a cloud server. Set allow_cloud: true on {pool} first.")
+    diverts = others | {pool: to}
+    redirects = {name: [rule.pool for rule in each.redirect] for name, each in config.pools.items()}
+    cycle = find_cycle(redirects | {name: [onward] for name, onward in diverts.items()})
+    if cycle:
+        raise Refusal(Code.BAD_REQUEST, f"That would go round in a circle: {' -> '.join(cycle)}.")
+    return replace(overrides, diverts=diverts)
+
+
+def _server_or_target(fleet: Fleet, name: str) -> str:
+    """Returns a server's name as it is, and a target's with the model's own name. It refuses any other."""
+    if name in fleet.backends:
+        return name
+    listed = (Target(server, model) for server, backend in fleet.backends.items() for model in backend.real_names)
+    known = {*fleet.backends, *map(str, fleet.settings.pooled_targets), *map(str, listed), *fleet.overrides.maintenance}
     if name not in known:
         raise Refusal(Code.NOT_FOUND, f"There is no server or target '{name[:200]}'.{did_you_mean(name, known)}")
-    name = name if name in current else fleet.real_target(name)
-    await fleet.change_overrides(maintenance=current | {name} if is_on else current - {name})
-    fleet.history.record("maintenance", name, "on" if is_on else "off", "out for maintenance" if is_on else "back in")
+    return str(fleet.real_target(Target.parse(name)))

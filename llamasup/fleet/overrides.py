@@ -21,7 +21,9 @@ def read_overrides(state_dir: Path) -> Overrides:
     data = read_versioned(state_dir / FILE_NAME, VERSION)
     until = data.get("paused_until", 0)
     return Overrides(
-        inf if until == "resume" else until, data.get("diverts", {}), frozenset(data.get("maintenance", ()))
+        paused_until=inf if until == "resume" else until,
+        diverts=data.get("diverts", {}),
+        maintenance=frozenset(data.get("maintenance", ())),
     )
 
 

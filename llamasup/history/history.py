@@ -5,9 +5,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from enum import StrEnum
 from itertools import chain
 
-from llamasup.protocol.call import Attempt, Trace
+from llamasup.config.target import Target
+from llamasup.errors import Code
+from llamasup.history.trace import Attempt, Outcome, Trace
 
 log = logging.getLogger("llamasup")
 
@@ -17,26 +20,81 @@ KEPT_EVENTS_PER_KIND = 200
 KEPT_PER_NAME = 500
 
 
+class Topic(StrEnum):
+    """Says what an event is about."""
+
+    BREAKER = "breaker"
+    CACHE = "cache"
+    CONFIG = "config"
+    DIVERT = "divert"
+    FAILOVER = "failover"
+    HOST = "host"
+    KEY = "key"
+    MAINTENANCE = "maintenance"
+    MODEL = "model"
+    PAUSE = "pause"
+    RELOAD = "reload"
+    SERVER = "server"
+    WARM = "warm"
+
+
+class Became(StrEnum):
+    """Names the state that the subject of an event has entered."""
+
+    # Models
+    LOADING = "loading"
+    LOADED = "loaded"
+    UNLOADED = "unloaded"
+    FAILED = "failed"
+    OVERFLOWED = "overflowed"
+    # Saved conversations
+    SAVED = "saved"
+    RESTORED = "restored"
+    DISCARDED = "discarded"
+    READ_AHEAD = "read_ahead"
+    NOT_READ_AHEAD = "not_read_ahead"
+    # Hosts, servers and keys
+    UP = "up"
+    DOWN = "down"
+    RECOVERING = "recovering"
+    RESTARTING = "restarting"
+    REJECTED = "rejected"
+    DIFFERS = "differs"
+    # Breakers and failovers
+    OPEN = "open"
+    CLOSED = "closed"
+    MOVED = "moved"
+    # Background work
+    RUNNING = "running"
+    SESSION = "session"
+    MANUAL = "manual"
+    # An admin's changes
+    ON = "on"
+    OFF = "off"
+    APPLIED = "applied"
+    REFUSED = "refused"
+
+
 @dataclass(frozen=True, slots=True)
 class Event:
-    """`subject` entered `state`: a model was loaded, a host went down, a session began."""
+    """Records that a subject has entered a state: a model was loaded, a host went down, a session began."""
 
-    at: float
-    kind: str
+    at: float  # Unix time
+    kind: Topic
     subject: str
-    state: str
+    state: Became
     text: str
 
 
 class History:
-    """What is frequent has a limit of its own, so that it cannot push out what is rare."""
+    """Keeps each kind of record within a limit of its own, so that what is frequent cannot push out what is rare."""
 
     def __init__(self) -> None:
         self.running: dict[str, Trace] = {}
         self.finished: deque[Trace] = deque(maxlen=KEPT_REQUESTS)
         self.batch_lines: deque[Trace] = deque(maxlen=KEPT_BATCH_LINES)
-        self.events: defaultdict[str, deque[Event]] = defaultdict(lambda: deque(maxlen=KEPT_EVENTS_PER_KIND))
-        self.attempts: defaultdict[str, deque[Attempt]] = defaultdict(lambda: deque(maxlen=KEPT_PER_NAME))
+        self.events: defaultdict[Topic, deque[Event]] = defaultdict(lambda: deque(maxlen=KEPT_EVENTS_PER_KIND))
+        self.attempts: defaultdict[Target, deque[Attempt]] = defaultdict(lambda: deque(maxlen=KEPT_PER_NAME))
         self.served: defaultdict[str, deque[Trace]] = defaultdict(lambda: deque(maxlen=KEPT_PER_NAME))  # by pool
         self.request_listeners: list[Callable[[Trace], None]] = []
         self.event_listeners: list[Callable[[Event], None]] = []
@@ -45,22 +103,26 @@ class History:
         self.running[trace.id] = trace
 
     def on_attempt(self, attempt: Attempt) -> None:
-        """Only those that say something about their target are kept."""
-        if attempt.has_failed or attempt.outcome == "ok":
+        """Keeps an attempt that has ended, if it says something about its target."""
+        if attempt.has_failed or attempt.outcome is Outcome.OK:
             self.attempts[attempt.known_as].append(attempt)
 
-    def on_end(self, trace: Trace, outcome: str) -> None:
-        trace.outcome, trace.seconds, trace.why_waiting = outcome, time.monotonic() - trace.arrived, None
+    def on_end(self, trace: Trace, outcome: Outcome | Code) -> None:
+        trace.outcome = outcome
+        trace.seconds = time.monotonic() - trace.arrived
+        trace.end_waiting()
         self.running.pop(trace.id, None)
-        (self.batch_lines if trace.is_batch else self.finished).append(trace)
-        if trace.pool and outcome == "ok":
+        ended = self.batch_lines if trace.is_batch else self.finished
+        ended.append(trace)
+        if trace.pool and outcome is Outcome.OK:
             self.served[trace.pool].append(trace)
         for listener in self.request_listeners:
             listener(trace)
 
-    def record(self, kind: str, subject: str, state: str, text: str, level: int = logging.INFO) -> None:
+    def record(self, kind: Topic, subject: Target | str, state: Became, text: str, level: int = logging.INFO) -> None:
+        """Logs an event, keeps it, and tells the listeners."""
         log.log(level, "%s: %s", subject, text)
-        event = Event(time.time(), kind, subject, state, text)
+        event = Event(time.time(), kind, str(subject), state, text)
         self.events[kind].append(event)
         for listener in self.event_listeners:
             listener(event)
@@ -70,6 +132,6 @@ class History:
         return self.running.get(request_id) or next((trace for trace in ended if trace.id == request_id), None)
 
     def events_of(self, subjects: Collection[str], each: int) -> list[Event]:
-        """The last few of each kind, oldest first."""
+        """Returns the last `each` events of every kind about these subjects, the oldest first."""
         kinds = ([event for event in kind if event.subject in subjects][-each:] for kind in self.events.values())
         return sorted(chain.from_iterable(kinds), key=lambda event: event.at)

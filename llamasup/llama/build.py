@@ -74,6 +74,7 @@ class Build:
     _accepted_arguments: set[tuple[str, ...]] = field(default_factory=set)
     name: str = "unknown"  # its version as it prints it, for people to read
     is_unified: bool = False  # the `llama` program, which has the others as subcommands
+    saves_media: bool = True  # until a child of it has refused to save the slots of a model with a projector
     _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # by the names that are listed
 
     @property

@@ -2,54 +2,45 @@
 
 import asyncio
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 
+from llamasup.config.endpoints import CHAT, RESPONSES, Endpoint
+from llamasup.engine import TokenCount
 from llamasup.llama.child import Child, ChildRefusal
-from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in, takes_plain_prompts
+from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
 
-_COUNTING_ROUTES = {
-    "/v1/chat/completions": "/v1/chat/completions/input_tokens",
-    "/v1/responses": "/v1/responses/input_tokens",
-    "/v1/messages": "/v1/messages/count_tokens",
-}
 _SMALLEST_CHAT = b'{"messages": [{"role": "user", "content": "Hi"}]}'
 _SPECIAL_TOKENS = 8  # round a plain prompt: its start, its end, and separators
 
 
-class Counted(NamedTuple):
-    tokens: int
-    is_exact: bool
-
-
-async def count_prompt(child: Child, path: str, body: bytes) -> Counted | None:
+async def count_prompt(child: Child, endpoint: Endpoint, body: bytes) -> TokenCount | None:
     """Returns nothing if the child cannot count it."""
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
         try:
-            tokens = await _by_its_template(child, path, body)
+            tokens = await _by_its_template(child, endpoint, body)
         except ChildRefusal as refusal:
             # The request itself will be refused in the same way, before it takes any of the cache.
-            return Counted(0, is_exact=False) if refusal.status in (400, 500) else None
+            return TokenCount(0, is_exact=False) if refusal.status in (400, 500) else None
         media = media_in(body) if child.model.takes_media else 0
         if tokens is None:
-            return await _by_its_texts(child, path, body, media)
+            return await _by_its_texts(child, endpoint, body, media)
         # Builds that have no `input_tokens` routes count a picture as the few tokens of its marker.
-        if media and await _by_counting_route(child, "/v1/chat/completions", _SMALLEST_CHAT) is None:
-            return Counted(tokens + media * MEDIA_TOKENS, is_exact=False)
-        return Counted(tokens, is_exact=True)
+        if media and await _by_counting_route(child, CHAT, _SMALLEST_CHAT) is None:
+            return TokenCount(tokens + media * MEDIA_TOKENS, is_exact=False)
+        return TokenCount(tokens, is_exact=True)
     return None
 
 
-async def _by_its_template(child: Child, path: str, body: bytes) -> int | None:
-    tokens = await _by_counting_route(child, path, body)
-    if tokens is None and path == "/v1/chat/completions":
+async def _by_its_template(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
+    tokens = await _by_counting_route(child, endpoint, body)
+    if tokens is None and endpoint is CHAT:
         return await _tokenized(child, [(await child.post("/apply-template", body))["prompt"]])
     return tokens
 
 
-async def _by_counting_route(child: Child, path: str, body: bytes) -> int | None:
-    route = _COUNTING_ROUTES.get(path)
+async def _by_counting_route(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
+    route = endpoint.counted_at
     if not route or route in child.missing_routes:
         return None
     try:
@@ -61,15 +52,15 @@ async def _by_counting_route(child: Child, path: str, body: bytes) -> int | None
     return None
 
 
-async def _by_its_texts(child: Child, path: str, body: bytes, media: int) -> Counted:
-    prompts = await asyncio.to_thread(prompts_in, path, body, child.slots)
+async def _by_its_texts(child: Child, endpoint: Endpoint, body: bytes, media: int) -> TokenCount:
+    prompts = await asyncio.to_thread(prompts_in, endpoint, body, child.slots)
     pieces = [piece for prompt in prompts for piece in prompt]
-    added = TEMPLATE_TOKENS if path == "/v1/responses" else _SPECIAL_TOKENS * len(prompts)
+    added = TEMPLATE_TOKENS if endpoint is RESPONSES else _SPECIAL_TOKENS * len(prompts)
     tokens = await _tokenized(child, pieces)
     # One plain prompt is tokenized here as it will be there, so it is certain to be refused if it is too long.
-    if takes_plain_prompts(path) and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
-        return Counted(tokens, is_exact=True)
-    return Counted(tokens + added + media * MEDIA_TOKENS, is_exact=False)
+    if endpoint.prompt_lists and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
+        return TokenCount(tokens, is_exact=True)
+    return TokenCount(tokens + added + media * MEDIA_TOKENS, is_exact=False)
 
 
 async def _tokenized(child: Child, pieces: list[str | int]) -> int:

@@ -1,9 +1,10 @@
 """The memory that a server's models live in: llama.cpp's devices, each matched with the best way to read it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from llamasup.engine import Placement
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build, Device
 from llamasup.llama.options import Values
@@ -39,6 +40,10 @@ class Memory:
         return " + ".join(device.description for device in self.devices) or "system RAM"
 
     @property
+    def gpu_sizes(self) -> dict[Hashable, int]:
+        return {device.name: device.total_bytes for device in self.devices}
+
+    @property
     def is_cheap_to_read(self) -> bool:
         return not any(isinstance(sensor, Listed) for sensor in self.sensors)
 
@@ -46,13 +51,15 @@ class Memory:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
 
     def used_by(self, options: Values) -> "Memory":
+        return self.part(placement_of(options))
+
+    def part(self, placement: Placement) -> "Memory":
         pairs = list(zip(self.devices, self.sensors, strict=False))
-        if "device" in options:
+        if placement.devices is not None:
             by_name = {device.name: (device, sensor) for device, sensor in (*pairs, *self.others)}
-            names = (name.strip() for name in options["device"].split(","))
-            pairs = [by_name[name] for name in names if name in by_name]
-        if options.get("split-mode") == "none" and (main := options.get("main-gpu", "0")).isdigit():
-            pairs = pairs[int(main) : int(main) + 1]
+            pairs = [by_name[name] for name in placement.devices if name in by_name]
+        if placement.only is not None:
+            pairs = pairs[placement.only : placement.only + 1]
         return Memory(tuple(device for device, _ in pairs), tuple(sensor for _, sensor in pairs)) if pairs else Memory()
 
     def read(self) -> Reading:
@@ -69,6 +76,13 @@ class Memory:
                     so_far = found.get(pid, Usage(0))
                     found[pid] = Usage(so_far.bytes + more.bytes, so_far.gtt_bytes + more.gtt_bytes)
         return found
+
+
+def placement_of(options: Values) -> Placement:
+    devices = tuple(name.strip() for name in options["device"].split(",")) if "device" in options else None
+    main = options.get("main-gpu", "0")
+    is_on_one = options.get("split-mode") == "none" and main.isdigit()
+    return Placement(devices, int(main) if is_on_one else None)
 
 
 def find_gpus(build: Build) -> Memory:

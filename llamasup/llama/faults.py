@@ -2,6 +2,9 @@
 
 import re
 
+from llamasup.policy.blame import Diagnosis
+from llamasup.protocol.body import Body
+
 # It goes on passing /health after these, but no decode works again (ggml-org/llama.cpp#27076).
 GPU_LOST = (b"ErrorDeviceLost", b"CUDA error", b"ROCm error")
 
@@ -13,8 +16,20 @@ _REQUESTS_OWN = re.compile(
 _OVERFLOW = re.compile(rb'"message": ?"(?:decode\(\) failed: )?Context size has been exceeded')
 
 
+def diagnose(error: bytes) -> Diagnosis:
+    """Says what the text of a 5xx, or of a stream's error event, really means."""
+    if is_overflow(error):
+        return Diagnosis.OVERFLOW
+    return Diagnosis.REQUESTS_OWN if blames_request(error) else Diagnosis.NOTHING
+
+
+def sign_of_a_lost_gpu(error: bytes, request: Body) -> str | None:
+    """Returns the words of an error that show the GPU to be lost. Words that only echo the request prove nothing."""
+    return next((sign.decode() for sign in GPU_LOST if sign in error and not request.says(sign)), None)
+
+
 def blames_request(body: bytes | None) -> bool:
-    """llama.cpp answers these mistakes of a client with a 500 or a 501. They say nothing of the model's health."""
+    """Tells whether this is one of the client's mistakes that llama.cpp answers with a 500 or a 501."""
     return bool(body and _REQUESTS_OWN.search(body))
 
 

@@ -1,5 +1,6 @@
 """Asks llama.cpp how much memory a preset needs."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from llamasup.llama.context import Context, context_of, is_fitted
 from llamasup.llama.gguf_header import read_header
 from llamasup.llama.hub import shards_of
 from llamasup.llama.options import Values
-from llamasup.policy.vram import Estimate, Footprint
+from llamasup.policy.vram import Estimate, Footprint, Source
 from llamasup.policy.warm import CacheKind
 
 FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tensor-split")
@@ -52,7 +53,7 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
         # Without the layer count, a partial offload's share is unknown, and a guess could refuse a model that fits.
         is_partial = on_gpu and (is_placed or (layers.isdigit() and int(layers) < 99))
         size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
-        return Estimate(Footprint(size), None, may_spill, "file sizes")
+        return Estimate(Footprint(size), None, may_spill, Source.FILE_SIZES)
     trimmed = None
     if context.is_left_to_fit:
         trimmed = _footprint(build, options, context.least_cache_tokens, on_gpu=on_gpu)
@@ -96,17 +97,10 @@ def _context(build: Build, options: Values) -> Context:
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:
+    """Returns the largest number up to `most` for which a test holds, or zero. It must hold for all smaller ones."""
     if most < 1 or not holds(1):
         return 0
-    low = 1
-    high = most
-    while low < high:
-        middle = (low + high + 1) // 2
-        if holds(middle):
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    return bisect_left(range(1, most + 1), True, lo=1, key=lambda number: not holds(number))
 
 
 def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint | None:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from llamasup.config.endpoints import CHAT, RERANK, Endpoint
 from llamasup.policy.demand import Basis, Demand
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
@@ -13,15 +15,6 @@ TEMPLATE_TOKENS = 128
 MEDIA_TOKENS = 4096  # for a picture or a sound that cannot be counted: the most that common projectors make of one
 UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
 
-# These take a list of prompts, each of which gets a slot of its own.
-_LIST_FIELDS = {
-    "/v1/completions": ("prompt",),
-    "/completion": ("prompt",),
-    "/v1/embeddings": ("input", "content"),
-    "/embedding": ("input", "content"),
-    "/v1/rerank": ("documents", "texts"),
-}
-_WRITES_NOTHING = frozenset({"/v1/embeddings", "/embedding", "/v1/rerank", "/v1/systemone"})
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # the first that is set wins
 _LIMITS_AT = {
     "/v1/responses": ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"),
@@ -37,17 +30,26 @@ _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def demand_of(path: str, body: bytes, slots: int, *, takes_media: bool) -> Demand:
+@dataclass(eq=False, slots=True)
+class PromptDemand(Demand):
+    """Keeps the request too, since its prompt may have to be counted later, even after its client has left."""
+
+    endpoint: Endpoint = CHAT
+    body: bytes = b""
+
+
+def demand_of(endpoint: Endpoint, body: bytes, slots: int, *, takes_media: bool) -> PromptDemand:
     """Returns a bound on the request's prompt, from the fact that a token is at least one byte long."""
     fields = _read_fields(body)
-    prompts = _listed_prompts(path, fields, slots)
+    prompts = _listed_prompts(endpoint, fields, slots)
     size = sum(map(len, prompts)) if prompts else len(body)
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
-    limit = 0 if path in _WRITES_NOTHING else _first_number(fields, _LIMITS_AT.get(path, _LIMITS))
+    limit = _first_number(fields, _LIMITS_AT.get(endpoint.path, _LIMITS)) if endpoint.generates else 0
     choices = _first_number(fields, _CHOICES) or 1
-    return Demand(bound, limit, min(choices * max(len(prompts), 1), slots))
+    sequences = min(choices * max(len(prompts), 1), slots)
+    return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
 
 
 def demand_of_upload(body: bytes) -> Demand:
@@ -60,29 +62,25 @@ def media_in(body: bytes) -> int:
     return len(_MEDIA.findall(body)) + listed
 
 
-def takes_plain_prompts(path: str) -> bool:
-    return path in _LIST_FIELDS
-
-
-def prompts_in(path: str, body: bytes, slots: int) -> list[list[str | int]]:
-    """Returns the texts and token ids of each prompt that may run at one time. Blocks, for a large body."""
+def prompts_in(endpoint: Endpoint, body: bytes, slots: int) -> list[list[str | int]]:
+    """Returns the texts and token ids of each prompt that may run at one time. It blocks, for a large body."""
     fields = _read_fields(body)
-    prompts = _listed_prompts(path, fields, slots)
+    prompts = _listed_prompts(endpoint, fields, slots)
     if prompts:
         return [list(_pieces(msgspec.json.decode(prompt))) for prompt in prompts]
     # Keys are text too, where a template writes out tools or a state as JSON.
     return [list(_pieces(msgspec.json.decode(body), has_tokens=False))]
 
 
-def _listed_prompts(path: str, fields: dict[str, msgspec.Raw], slots: int) -> list[bytes]:
+def _listed_prompts(endpoint: Endpoint, fields: dict[str, msgspec.Raw], slots: int) -> list[bytes]:
     """Returns the longest prompts of a route that takes several, as JSON, and nothing for other routes."""
-    given = next((bytes(fields[name]) for name in _LIST_FIELDS.get(path, ()) if name in fields), None)
+    given = next((bytes(fields[name]) for name in endpoint.prompt_lists if name in fields), None)
     if given is None:
         return []
     items = _read_list(given) if given.startswith(b"[") else []
     is_one_prompt = not items or any(_NUMBER_START.match(item) for item in items)
     longest = [given] if is_one_prompt else [bytes(item) for item in sorted(items, key=len)[-slots:]]
-    if path == "/v1/rerank" and "query" in fields:
+    if endpoint is RERANK and "query" in fields:
         return [b"[%b,%b]" % (bytes(fields["query"]), document) for document in longest]
     return longest
 

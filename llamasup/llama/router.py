@@ -15,7 +15,7 @@ from typing import Any
 
 import aiohttp
 
-from llamasup.errors import LlamasupError
+from llamasup.engine import EngineError
 from llamasup.llama.catalog import Catalog
 from llamasup.llama.presets import drifted_name, render_presets
 from llamasup.llama.router_log import RouterLog
@@ -29,7 +29,7 @@ START_SECONDS = 60
 _SILENCE_SECONDS = 7 * 24 * 3600
 
 
-class RouterError(LlamasupError):
+class RouterError(EngineError):
     """The router itself is dead, stuck or confused."""
 
 

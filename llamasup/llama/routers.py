@@ -3,34 +3,43 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import aiohttp
 
-from llamasup.history.history import History
+from llamasup.history.history import Became, History, Topic
+from llamasup.llama.catalog import Catalog
 from llamasup.llama.router import Router, RouterError
-from llamasup.policy.reason import backoff_seconds
-from llamasup.supervisor._guard import Guard
+from llamasup.policy.restarts import Restarts
 from llamasup.system.tasks import Changes
 
-LONGEST_BACKOFF = 30
-_SETTLED_SECONDS = 5  # a router that lived this long was not failing at its start
-_QUICK_DEATHS_ALLOWED = 3
+log = logging.getLogger(__name__)
+
+CheckDevices = Callable[[], Awaitable[str | None]]
 
 
 class Routers:
-    def __init__(
-        self, guard: Guard, folder: Path, http: aiohttp.ClientSession, history: History, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, catalog: Catalog, folder: Path, http: aiohttp.ClientSession, history: History) -> None:
+        self.catalog = catalog  # which the next router gets
         self.current: Router | None = None
         self.down: str | None = None
-        self._guard, self._folder, self._http, self._history, self._on_change = guard, folder, http, history, on_change
-        self._alive: set[Router] = set()
+        self._folder = folder
+        self._http = http
+        self._history = history
+        self._recorded_down: str | None = None
+        self._alive: set[Router] = set()  # the current one, and the retired ones that still have children
         self._changes = Changes()
-        self._wanted = asyncio.Event()
+        self._replacement_wanted = asyncio.Event()
+
+    @property
+    def links_in_use(self) -> set[Path]:
+        """Holds the links of the scoped cache that a running child may still read."""
+        models = (router.catalog.models[name] for router in self._alive for name in router.tenants)
+        return {link for model in models for link in model.weights.links}
 
     async def ready(self) -> Router:
+        """Returns the current router once it is usable, or raises RouterError if the server is down."""
         while not (self.current and self.current.is_usable):
             if self.down:
                 raise RouterError(self.down)
@@ -38,72 +47,85 @@ class Routers:
         return self.current
 
     def replace(self) -> None:
-        """Starts afresh, with the guard's catalog and another look at the devices."""
+        """Retires the current router, and has a fresh one started at once."""
         if self.current:
             self.current.retire()
         self.down = None
-        self._wanted.set()
+        self._replacement_wanted.set()
 
-    async def keep_running(self) -> None:
-        failures = 0
+    async def keep_running(self, check_devices: CheckDevices, on_change: Callable[[], None]) -> None:
+        restarts = Restarts()
         try:
             while True:
-                self._wanted.clear()
-                started, trouble = time.monotonic(), await self._start()
-                if not trouble and self.current:
-                    self._set_down(None)
+                self._replacement_wanted.clear()
+                started = time.monotonic()
+                trouble = await self._start(check_devices)
+                if self.current:
+                    self._set_down(None, on_change)
                     trouble = await self._wait_for_end(self.current)
-                    failures = failures + 1 if trouble and time.monotonic() - started < _SETTLED_SECONDS else 0
-                    if failures <= _QUICK_DEATHS_ALLOWED:
-                        continue
+                    pause = restarts.on_died(time.monotonic() - started) if trouble else restarts.on_replaced()
                 else:
-                    failures += 1
-                self._set_down(trouble)
-                await _either(self._wanted, seconds=backoff_seconds(failures, 0.5, LONGEST_BACKOFF))
+                    pause = restarts.on_failed_to_start()
+                if pause:
+                    self._set_down(trouble, on_change)
+                    await _first_of(self._replacement_wanted, seconds=pause)
         finally:
             for router in self._alive:
                 router.group.kill()
             await asyncio.gather(*(router.group.ended for router in self._alive))
 
-    async def _start(self) -> str | None:
+    async def _start(self, check_devices: CheckDevices) -> str | None:
+        """Makes a fresh router the current one, or says why there is none."""
         self.current = None
-        if trouble := await asyncio.to_thread(self._guard.find_devices):
-            return trouble
         try:
-            router = Router(self._guard.catalog, self._folder, self._http)
+            trouble = await check_devices()
+            if not trouble:
+                self.current = await self._new_router()
+        except RouterError as error:
+            return str(error)
         except OSError as error:
             return f"cannot start the router: {error}"
+        except Exception:
+            log.exception("%s: starting its router failed; this is a bug", self.catalog.server_name)
+            return "llamasup failed to start the router; see its log"
+        return trouble
+
+    async def _new_router(self) -> Router:
+        router = Router(self.catalog, self._folder, self._http)
         self._alive.add(router)
         router.group.ended.add_done_callback(lambda _: self._alive.discard(router))
         try:
             await router.wait_until_ready()
-        except RouterError as error:
+        except Exception:
             router.retire()
-            return str(error)
-        if router.catalog is not self._guard.catalog:
+            raise
+        if router.catalog is not self.catalog:  # a reload came while it started
             router.retire()
-        self.current = router
-        return None
+        return router
 
     async def _wait_for_end(self, router: Router) -> str | None:
-        await _either(router.group.leader.exited, router.retired, self._wanted)
-        if router.retired.is_set() or self._wanted.is_set():
+        """Returns once the router is no longer usable, with the reason if it died."""
+        await _first_of(router.group.leader.exited, router.retired, self._replacement_wanted)
+        if router.retired.is_set() or self._replacement_wanted.is_set():
             router.retire()
             return None
         trouble = f"the router died (exit status {await asyncio.shield(router.group.ended)})"
-        self._history.record("server", router.catalog.server_name, "restarting", trouble, logging.WARNING)
+        self._history.record(Topic.SERVER, self.catalog.server_name, Became.RESTARTING, trouble, logging.WARNING)
         return trouble
 
-    def _set_down(self, trouble: str | None) -> None:
-        if trouble != self.down:
-            state, level = ("down", logging.ERROR) if trouble else ("up", logging.INFO)
-            self._history.record("server", self._guard.catalog.server_name, state, trouble or "up again", level)
+    def _set_down(self, trouble: str | None, on_change: Callable[[], None]) -> None:
+        if trouble and trouble != self._recorded_down:
+            self._history.record(Topic.SERVER, self.catalog.server_name, Became.DOWN, trouble, logging.ERROR)
+        elif self._recorded_down and not trouble:
+            self._history.record(Topic.SERVER, self.catalog.server_name, Became.UP, "up again")
+        self._recorded_down = trouble
         self.down = trouble
         self._changes.notify()
-        self._on_change()
+        on_change()
 
 
-async def _either(*events: asyncio.Event, seconds: float | None = None) -> None:
+async def _first_of(*events: asyncio.Event, seconds: float | None = None) -> None:
+    """Returns once any of the events is set, or the time has passed."""
     waits = [asyncio.create_task(event.wait()) for event in events]
     try:
         await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

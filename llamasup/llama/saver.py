@@ -9,29 +9,32 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import Path
 
+from llamasup.engine import SavedSlot
 from llamasup.llama.child import Child
 from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in
 from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, can_ask_again, rewind_point
-from llamasup.supervisor.saved_slots import Store
 
 
-@dataclass(frozen=True)
-class Saved:
-    path: Path
-    tokens: int
-    bytes: int
+async def note_format(file: Path, ledger: Ledger) -> None:
+    """Notes whether a slot's file is of the kind that brings its checkpoints along."""
+    ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, file)
 
 
 class Saver:
-    def __init__(self, child: Child, store: Store, ledger: Ledger, restored_tokens: Mapping[str, int]) -> None:
-        self.saved: dict[str, Saved] = {}  # by conversation; what is here when `run` ends or fails is whole
-        self._child, self._store, self._ledger, self._restored_tokens = child, store, ledger, restored_tokens
-        self._slots, self._kind = Slots(child), child.model.header.cache_kind
+    def __init__(
+        self, child: Child, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]
+    ) -> None:
+        self.saved: dict[str, SavedSlot] = {}
+        self._child = child
+        self._new_file = new_file
+        self._ledger = ledger
+        self._restored_tokens = restored_tokens  # by conversation
+        self._slots = Slots(child)
+        self._kind = child.model.header.cache_kind
         self._files: list[Path] = []
         self._deadline = inf
 
@@ -52,17 +55,19 @@ class Saver:
                         await self._recall(turn)
 
     def delete_the_rest(self) -> None:
-        """Blocks."""
         for path in set(self._files) - {saved.path for saved in self.saved.values()}:
             path.unlink(missing_ok=True)
 
-    async def _save_held(self, turns: list[Turn], slots: list[int]) -> dict[Turn, Saved]:
-        held: dict[Turn, Saved] = {}
+    async def _save_held(self, turns: list[Turn], slots: list[int]) -> dict[Turn, SavedSlot]:
+        """Does step 1, and returns the turns that were found in a slot."""
+        held: dict[Turn, SavedSlot] = {}
         for slot in slots:
-            if not (left := [turn for turn in turns if turn not in held and turn.answer_tokens is not None]):
+            left = [turn for turn in turns if turn not in held and turn.answer_tokens is not None]
+            if not left:
                 break
             saved = await self._save(slot, left[0].prompt_tokens)
-            if turn := next((turn for turn in left if turn.could_fill(saved.tokens)), None):
+            turn = next((turn for turn in left if turn.could_fill(saved.tokens)), None)
+            if turn:
                 held[turn] = saved
                 self._keep_as_it_is(turn, saved, turn.prompt_tokens)
             else:
@@ -70,43 +75,51 @@ class Saver:
         return held
 
     async def _recall(self, turn: Turn) -> None:
+        """Does step 3 for one turn."""
         async with asyncio.timeout(min(self._ledger.seconds_for_recall(turn), self._seconds_left)):
             slot = await self._slots.ask_again(turn.path, turn.body)
-        if slot is not None and (saved := await self._save(slot, turn.prompt_tokens)).tokens:
+        if slot is None:
+            return
+        saved = await self._save(slot, turn.prompt_tokens)
+        if saved.tokens:
             self._keep_as_it_is(turn, saved, saved.tokens)
             await self._rewind(turn, saved, saved.tokens)
 
-    def _keep_as_it_is(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
-        """A recurrent state at the very end of a prompt would abort build 9222 when a client repeats that prompt."""
+    def _keep_as_it_is(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
+        """Keeps the file, unless it is a recurrent state at the very end of a prompt, on which build 9222 can abort."""
         if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
             self.saved[turn.conversation] = saved
 
-    async def _rewind(self, turn: Turn, saved: Saved, prompt_tokens: int) -> None:
+    async def _rewind(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
+        """Does step 2 for one turn, if its cache needs that and there is time."""
         has_full_window = self._child.model.options.get("swa-full") == "true"
         if not self._ledger.must_rewind(self._kind, has_full_window=has_full_window):
             return
         if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
             return
         point = rewind_point(prompt_tokens, self._restored_tokens.get(turn.conversation, 0))
-        if tokens := (await asyncio.to_thread(tokens_in, saved.path, saved.tokens))[:point]:
-            slot = await self._slots.hold_exactly(tokens)
-            if (rewound := await self._save(slot, point)).tokens == point:
-                self.saved[turn.conversation] = rewound
-            await self._clear_window(slot)
+        tokens = await asyncio.to_thread(tokens_in, saved.path, saved.tokens)
+        if not tokens:
+            return
+        slot = await self._slots.hold_exactly(tokens[:point])
+        rewound = await self._save(slot, point)
+        if rewound.tokens == point:
+            self.saved[turn.conversation] = rewound
+        await self._clear_window(slot)
 
     async def _clear_window(self, slot: int) -> None:
-        """So that the next conversation can come back from the RAM cache."""
+        """Empties a slot whose sliding window would keep the next conversation from coming back from the RAM cache."""
         if holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints):
             await self._slots.erase(slot)
 
-    async def _save(self, slot: int, expected_tokens: int) -> Saved:
-        path = await asyncio.to_thread(self._store.new_file, round(expected_tokens * self._ledger.bytes_per_token))
+    async def _save(self, slot: int, expected_tokens: int) -> SavedSlot:
+        path = await asyncio.to_thread(self._new_file, round(expected_tokens * self._ledger.bytes_per_token))
         self._files.append(path)
         tokens, size = await self._slots.save(slot, path)
         if size != (await asyncio.to_thread(path.stat)).st_size or not size:  # llama.cpp answers 200 all the same
             raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
-        self._ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, path)
-        return Saved(path, tokens, size)
+        await note_format(path, self._ledger)
+        return SavedSlot(path, tokens, size)
 
     @property
     def _seconds_left(self) -> float:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from math import inf
 
 from llamasup.config.units import show_duration
-from llamasup.policy.reason import Reason, backoff_seconds
+from llamasup.policy.reason import Reason, Why, backoff_seconds
 
 FAILURES_TO_OPEN = 3
+DEFAULT_BACKOFF = (5, 60)  # the shortest and the longest wait for a probe, for a server that llamasup runs
 
 
 @dataclass
@@ -21,39 +22,45 @@ class Breaker:
     probe_at: float = inf
     opened_at: float = -inf
     cause: str = ""
+    is_silent: bool = False  # whether that cause is dead air
 
     @property
     def is_open(self) -> bool:
         return self.probe_at < inf
 
     def on_answer(self, asked_at: float = inf) -> None:
-        """A slow answer to a call from before the trouble says nothing about the target as it is now."""
+        """Closes the breaker, unless the answer is to a call from before it opened, which proves nothing."""
         if asked_at >= self.opened_at:
-            self.failures, self.openings, self.probe_at = 0, 0, inf
+            self.failures = 0
+            self.openings = 0
+            self.probe_at = inf
 
-    def on_failure(self, cause: str, now: float) -> None:
+    def on_failure(self, cause: str, now: float, *, is_silent: bool = False) -> None:
         if not self.is_open:  # stragglers must not push the probe back
             self.failures += 1
             self.cause = cause
+            self.is_silent = is_silent
             if self.failures >= FAILURES_TO_OPEN:
                 self.opened_at = now
                 self._open(now)
 
-    def on_probe(self, trouble: str | None, now: float) -> None:
-        """A probe does not prove that real requests work, so after a good one a single failure opens it again."""
+    def on_probe(self, trouble: str | None, now: float, *, is_silent: bool = False) -> None:
+        """Takes the result of a probe. A good one closes the breaker, but the next failure opens it again."""
         if not self.is_open:
             return
         if trouble:
             self.cause = trouble
+            self.is_silent = is_silent
             self._open(now)
         else:
-            self.failures, self.probe_at = FAILURES_TO_OPEN - 1, inf
+            self.failures = FAILURES_TO_OPEN - 1  # since a probe does not prove that real requests work
+            self.probe_at = inf
 
     def why(self, now: float) -> Reason | None:
         if not self.is_open:
             return None
         probe = f"next probe in {show_duration(self.probe_at - now)}" if now < self.probe_at else "being probed"
-        return Reason("breaker_open", f"breaker open: {self.cause}; {probe}")
+        return Reason(Why.BREAKER_OPEN, f"breaker open: {self.cause}; {probe}")
 
     def _open(self, now: float) -> None:
         self.openings += 1

@@ -15,7 +15,7 @@ IGNORED_LONGEST_ANSWERS = 2
 
 
 class Basis(Enum):
-    """How the size of a prompt is known."""
+    """Says how the size of a prompt is known."""
 
     BOUND = auto()  # it cannot have more tokens than this
     COUNTING = auto()  # still the bound, while the model counts it
@@ -25,7 +25,7 @@ class Basis(Enum):
 
 @dataclass(eq=False, slots=True)
 class Demand:
-    """Once its ticket is queued, only the scheduler changes it."""
+    """Describes what a request will put into the cache. Once its ticket is queued, only the scheduler changes it."""
 
     prompt_tokens: int
     answer_limit: int | None = None  # None if the request sets no limit, and 0 if it generates nothing
@@ -50,6 +50,11 @@ class AnswerLengths:
         """Returns a length that nine in ten of the recent answers kept to, and at least the first guess."""
         first_guess = min(context_tokens // FIRST_GUESS_SHARE, LONGEST_FIRST_GUESS)
         return max(first_guess, self._seen)
+
+
+def may_run_again(demand: Demand, *, has_emitted: bool) -> bool:
+    """Tells whether a request that the cache has overflowed on is run again, with more of the cache to itself."""
+    return not has_emitted and demand.overflows < MAX_OVERFLOWS
 
 
 def has_believed_limit(demand: Demand, context_tokens: int) -> bool:

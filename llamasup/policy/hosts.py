@@ -1,10 +1,10 @@
-"""Whether another host counts as up. It goes down quickly, and comes back only after it has stayed well."""
+"""Decides whether another host counts as up. It goes down quickly, and comes back only after it has stayed well."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from llamasup.config.units import show_duration
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 
 MISSED_BEATS = 3
 
@@ -23,11 +23,13 @@ class HostHealth:
     cause: str = ""
     _missed: int = 0
     _well_since: float = 0
+    is_stopping: bool = False  # it is down for new requests, and finishes those that it has
 
     def on_beat(self, now: float) -> None:
         if self.state is Health.DOWN or self._missed:
             self._well_since = now
         self._missed = 0
+        self.is_stopping = False
         if self.state is not Health.UP:
             self.state = Health.UP if now - self._well_since >= self.recover_after else Health.RECOVERING
 
@@ -37,12 +39,24 @@ class HostHealth:
             self.on_unreachable(f"{MISSED_BEATS} heartbeats missed")
 
     def on_unreachable(self, cause: str) -> None:
-        self.state, self.cause = Health.DOWN, cause
+        self.state = Health.DOWN
+        self.cause = cause
+        self.is_stopping = False
+
+    def on_stopping(self) -> None:
+        self.on_unreachable("its daemon is stopping")
+        self.is_stopping = True
+
+    def describe(self, now: float) -> str:
+        """Returns the host's state in words, without its name."""
+        if self.state is Health.DOWN:
+            return f"down: {self.cause}"
+        if self.state is Health.RECOVERING:
+            return f"back, and takes traffic again in {show_duration(self._well_since + self.recover_after - now)}"
+        return "up"
 
     def why_not_up(self, now: float) -> Reason | None:
-        if self.state is Health.DOWN:
-            return Reason("host_down", f"{self.name} is down: {self.cause}")
-        if self.state is Health.RECOVERING:
-            wait = show_duration(self._well_since + self.recover_after - now)
-            return Reason("host_recovering", f"{self.name} is back, and takes traffic again in {wait}")
-        return None
+        if self.state is Health.UP:
+            return None
+        code = Why.HOST_DOWN if self.state is Health.DOWN else Why.HOST_RECOVERING
+        return Reason(code, f"{self.name} is {self.describe(now)}")

@@ -29,12 +29,13 @@ class StallMeter:
         self._last_look: float | None = None
 
     def on_sign(self, sign: Sign, now: float) -> bool:
-        """Whether the child now counts as wedged."""
+        """Takes note of one look at the child, and tells whether it now counts as wedged."""
         # Capped, so that a suspend of the whole machine is not held against the child.
         step = self.period if self._last_look is None else min(now - self._last_look, 3 * self.period)
         self._last_look = now
         if sign is Sign.ALIVE:
-            self._used_up = self.silent_for = 0
+            self._used_up = 0
+            self.silent_for = 0
         else:
             self._used_up += step / self._allowed[sign]
             self.silent_for += step

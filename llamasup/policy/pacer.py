@@ -5,7 +5,8 @@ from math import inf
 
 from llamasup.config.schema import UrlServer
 from llamasup.config.units import show_duration
-from llamasup.policy.reason import Reason, backoff_seconds
+from llamasup.policy.pools import Standing, State
+from llamasup.policy.reason import Reason, Why, backoff_seconds
 
 LONGEST_REST = 3600.0
 # Two calls that leave `interval` apart can arrive closer together than that.
@@ -45,13 +46,31 @@ class Pacer:
 
     @property
     def capacity(self) -> float:
-        return min(
-            self.server.parallel or inf,
-            len(self.good_keys) * (self.server.per_key.parallel or inf) if self.good_keys else 0,
-        )
+        """Is the most calls that may be in flight."""
+        if not self.good_keys:
+            return 0
+        of_the_keys = len(self.good_keys) * (self.server.per_key.parallel or inf)
+        return min(self.server.parallel or inf, of_the_keys)
+
+    def standing(self, now: float, *, is_probe_waiting: bool = False) -> Standing:
+        """Returns the standing of a server that has a good key.
+
+        While every key rests after a 429 the server is resting, or down if that outlasts its longest backoff.
+        """
+        ready_at = self.ready_at()
+        reason = self.why_busy(now) if ready_at > now else None
+        if is_probe_waiting and not self.is_resting(now):  # or steady traffic could starve a probe
+            return Standing(State.BUSY, reason or Reason(Why.PROBING, "a probe goes first"))
+        if not reason:
+            return Standing(ready_at=ready_at)
+        if not self.is_resting(now):
+            return Standing(State.BUSY, reason, ready_at=ready_at)
+        _, longest_backoff = self.server.backoff
+        is_worth_waiting = ready_at == inf or ready_at - now <= longest_backoff
+        return Standing(State.RESTING if is_worth_waiting else State.DOWN, reason, ready_at=ready_at)
 
     def ready_at(self) -> float:
-        """When a call may start; infinite while that takes the end of another."""
+        """Returns when a call may start, which is never as long as another must end first."""
         if self.in_flight >= (self.server.parallel or inf):
             return inf
         return min(map(self._free_at, self.keys), default=inf)
@@ -79,15 +98,17 @@ class Pacer:
             return None
         if self.is_resting(now):
             until = min(key.rests_until for key in self.good_keys)
-            return Reason("rate_limited", f"every key rests after a 429, the first for {show_duration(until - now)}")
+            return Reason(Why.RATE_LIMITED, f"every key rests after a 429, the first for {show_duration(until - now)}")
         if ready_at < inf:
-            return Reason("keys_busy", f"the next key is free in {show_duration(ready_at - now)}")
-        return Reason("slots_busy", f"{self.in_flight} calls are in flight, as many as its limits allow")
+            return Reason(Why.KEYS_BUSY, f"the next key is free in {show_duration(ready_at - now)}")
+        return Reason(Why.SLOTS_BUSY, f"{self.in_flight} calls are in flight, as many as its limits allow")
 
     def ceiling(self, latency: float | None) -> Ceiling | None:
-        """The most calls that can start in a minute, and the limit that binds."""
-        count, per_key, parallel = len(self.good_keys), self.server.per_key, self.server.parallel
-        keys, limits = f"{count} key{'s' * (count != 1)}", []
+        """Returns the most calls that can start in a minute, by the limit that binds."""
+        count = len(self.good_keys)
+        per_key = self.server.per_key
+        keys = "1 key" if count == 1 else f"{count} keys"
+        limits = []
         if per_key.interval:
             cause = f"pacing: {keys}, each starting one call every {_exactly(per_key.interval)}"
             remedy = "more keys, or a shorter per_key.interval"
@@ -96,8 +117,8 @@ class Pacer:
             cause = f"latency: {keys} x {per_key.parallel} in flight / {_exactly(latency)} a call"
             remedy = "more keys, a higher per_key.parallel, or a faster model; a higher weight changes nothing"
             limits.append(Ceiling(60 * count * per_key.parallel / latency, "per_key.parallel", cause, remedy))
-        if latency and parallel:
-            limits.append(slots_ceiling(parallel, latency))
+        if latency and self.server.parallel:
+            limits.append(slots_ceiling(self.server.parallel, latency))
         return min(limits, key=lambda limit: limit.per_minute, default=None)
 
     def _free_at(self, key: Key) -> float:
@@ -112,5 +133,5 @@ def slots_ceiling(slots: int, latency: float) -> Ceiling:
 
 
 def _exactly(seconds: float) -> str:
-    """Three digits in one unit, so that a reader can check the division."""
+    """Returns three digits in one unit, so that a reader can check the division."""
     return f"{float(f'{seconds:.3g}'):g}s"

@@ -8,12 +8,31 @@ requests until the session really ends.
 from dataclasses import dataclass
 from math import inf
 
+from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import Phase, Resident
 from llamasup.policy.waiting import Ticket
 
-MANUAL, REQUEST, LINGER = "paused_by_hand", "interactive_request", "interactive_session"
+# The three kinds of hold.
+MANUAL = Why.PAUSED_BY_HAND
+REQUEST = Why.INTERACTIVE_REQUEST
+LINGER = Why.INTERACTIVE_SESSION
+
+
+def opens_session(priority: Priority, device: str) -> bool:
+    """Tells whether a request to a server of this device holds the host's background work."""
+    return priority is Priority.INTERACTIVE and device == "gpu"
+
+
+def hold_for(device: str, hold: Why | None) -> Why | None:
+    """Returns the part of the host's hold that applies to a server. A GPU server is held only by hand."""
+    return hold if yields_to_sessions(device) or hold == MANUAL else None
+
+
+def yields_to_sessions(device: str) -> bool:
+    """Tells whether a server's background work is frozen and put back for interactive work. Only a CPU server's is."""
+    return device == "cpu"
 
 
 @dataclass
@@ -37,14 +56,15 @@ class Session:
         self.linger_until = max(self.linger_until, now + linger)
 
     def on_work(self, has_work: bool, now: float) -> None:
-        """Whether any background CPU work is waiting or running."""
+        """Takes note of whether any background CPU work is waiting or running."""
         # Patience that is spent stays spent, or a client that sends one request at a time would wait it out for each.
         is_spent = self._is_on(now) and now >= self._held_since + self.patience
         if has_work != self._has_work and not is_spent:
             self._held_since = now if has_work else inf
         self._has_work = has_work
 
-    def hold(self, now: float) -> str | None:
+    def hold(self, now: float) -> Why | None:
+        """Returns the strongest reason for which background work is held, if there is any."""
         if now < self.manual_until:
             return MANUAL
         if self.requests:
@@ -52,28 +72,25 @@ class Session:
         return LINGER if now < self._lingers_until() else None
 
     def resumes_at(self, now: float) -> float:
-        """When the hold ends if nothing else happens."""
+        """Returns when the hold ends if nothing else happens."""
         return inf if self.requests else max(now, self.manual_until, self._lingers_until())
 
     def wake_at(self, now: float) -> float:
         return min((moment for moment in (self.manual_until, self._lingers_until()) if moment > now), default=inf)
 
     def why(self, now: float) -> Reason | None:
-        if not (code := self.hold(now)):
+        hold = self.hold(now)
+        if not hold:
             return None
-        wait = self.resumes_at(now) - now
-        if code == MANUAL:
-            end = (
-                "until `llamasup resume`"
-                if self.manual_until == inf
-                else f"for {show_duration(self.manual_until - now)}"
-            )
-            return Reason(code, f"paused by hand {end}")
-        if code == REQUEST:
-            return Reason(code, f"an interactive request is running ({self.holder}); goes on after it and its linger")
-        return Reason(
-            code, f"an interactive session ({self.holder}); goes on in {show_duration(wait)} if it stays quiet"
-        )
+        if hold == MANUAL and self.manual_until == inf:
+            return Reason(hold, "paused by hand until `llamasup resume`")
+        if hold == MANUAL:
+            return Reason(hold, f"paused by hand for {show_duration(self.manual_until - now)}")
+        if hold == REQUEST:
+            text = f"an interactive request is running ({self.holder}); goes on once the session has been quiet"
+            return Reason(hold, text)
+        wait = show_duration(self.resumes_at(now) - now)
+        return Reason(hold, f"an interactive session ({self.holder}); goes on in {wait} if it stays quiet")
 
     def _lingers_until(self) -> float:
         return min(self.linger_until, self._held_since + self.patience)
@@ -82,8 +99,8 @@ class Session:
         return bool(self.requests) or now < self.linger_until
 
 
-def must_freeze(hold: str | None, resident: Resident, waiting: list[Ticket]) -> bool:
-    """`waiting` is the first of each kind of request that waits for the resident's server."""
+def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket]) -> bool:
+    """Tells whether a CPU server's model must be frozen. `waiting` has the first ticket of each lane."""
     if not hold or resident.phase is Phase.UNLOADING:
         return False
     if any(ticket.interactive for ticket in (*resident.leases, *waiting)):

@@ -10,16 +10,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
+from typing import Generic, TypeVar
 
 import msgspec
 
 from llamasup.config.schema import When
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 
 STICKY_SECONDS = 1.0  # how long a conversation waits for a busy `url` server, holding up its pool's line
 
 
+T = TypeVar("T")  # a target, or its name
+
+
 class State(StrEnum):
+    """Says whether a target can take a request."""
+
     READY = "ready"
     BUSY = "busy"
     RESTING = "resting"  # told to slow down: others go first, but it is not down
@@ -28,6 +34,8 @@ class State(StrEnum):
 
 
 class Standing(msgspec.Struct, frozen=True):
+    """Holds all that a pool needs to know of one target at one moment."""
+
     state: State = State.READY
     reason: Reason | None = None
     has_queue: bool = False  # whether a request can wait there, as it must to bring a swap about
@@ -39,19 +47,19 @@ class Standing(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Choice:
-    """A target; or none, and then either `waits`, or nothing can serve."""
+class Choice(Generic[T]):
+    """Names the chosen target. Without one, the request either `waits`, or nothing can serve it."""
 
-    target: str | None = None
+    target: T | None = None
     waits: bool = False
     review_at: float = inf  # when time alone may change this choice, if the request has not started by then
-    rivals: dict[str, float] = field(default_factory=dict)  # the targets that it was dealt among, with their weights
-    skipped: dict[str, Reason] = field(default_factory=dict)
+    rivals: dict[T, float] = field(default_factory=dict)  # the targets that it was chosen among, with their weights
+    skipped: dict[T, Reason] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a redirect can ask of a request."""
+    """Holds what a redirect can ask about a request."""
 
     path: str
     prompt_tokens: int = 0
@@ -64,65 +72,78 @@ def matches(when: When, traits: Traits) -> bool:
     return traits.has.issuperset(when.has) and (not when.path or traits.path in when.path)
 
 
-class Dealer:
-    """Smooth weighted round robin: exact shares over any stretch, with no runs and no randomness."""
+class WeightedRoundRobin(Generic[T]):
+    """Gives each target its exact share over any stretch, with no long runs and no randomness."""
 
     def __init__(self) -> None:
-        self._credits: dict[str, float] = {}
+        self._credits: dict[T, float] = {}
 
-    def next_among(self, weights: Mapping[str, float]) -> str:
+    def next_among(self, weights: Mapping[T, float]) -> T:
         return max(weights, key=lambda target: self._credits.get(target, 0) + weights[target])
 
-    def on_dealt(self, choice: Choice) -> None:
+    def on_dealt(self, choice: Choice[T]) -> None:
         if choice.target and len(choice.rivals) > 1:
             for target, weight in choice.rivals.items():
                 self._credits[target] = self._credits.get(target, 0) + weight
             self._credits[choice.target] -= sum(choice.rivals.values())
 
 
-class Chooser(msgspec.Struct, frozen=True):
-    tiers: Sequence[Mapping[str, float]]
-    standings: Mapping[str, Standing]
-    dealer: Dealer
+Dealer = WeightedRoundRobin  # its name in earlier releases
+
+
+class Chooser(msgspec.Struct, Generic[T], frozen=True):
+    """Holds all that one choice depends on. Choosing changes nothing."""
+
+    tiers: Sequence[Mapping[T, float]]
+    standings: Mapping[T, Standing]
+    dealer: WeightedRoundRobin[T]
     arrived: float
     now: float
     spill_after: float | None = None
-    home: str | None = None  # where this conversation was last served
+    home: T | None = None  # where this conversation was last served
 
-    def choose(self) -> Choice:
-        if len(self.standings) == 1:  # the usual case, which the rules below would only take longer over
+    def choose(self) -> Choice[T]:
+        if len(self.standings) == 1:  # the usual case, which the rules would only take longer over
             [(target, standing)] = self.standings.items()
             if standing.state is State.READY:
                 return Choice(target)
         choice = self._among(State.READY, State.BUSY, State.RESTING)
         if not (choice.target or choice.waits):
-            choice = self._among(State.SUSPECT)
+            choice = self._among(State.SUSPECT)  # rule 4
         for target, standing in self.standings.items():
             if target != choice.target:
                 choice.skipped[target] = standing.reason or self._why_passed_over(target, choice)
         return choice
 
-    def _among(self, *states: State) -> Choice:
+    def _among(self, *states: State) -> Choice[T]:
+        """Chooses among the targets that are in one of these states, by rules 1 to 3."""
         spill_at = inf if self.spill_after is None else self.arrived + self.spill_after
-        busy: list[dict[str, float]] = []
+        busy_tiers: list[dict[T, float]] = []
         review_at = inf
         for tier in self.tiers:
-            usable = {t: weight for t, weight in tier.items() if self.standings[t].state in states}
-            if busy:
+            usable = self._in_state(tier, *states)
+            if busy_tiers:  # rule 2
                 usable = {t: weight for t, weight in usable.items() if not self.standings[t].is_standby}
             if not usable:
                 continue
-            if choice := self._at_home(usable, spill_at):
-                return choice
-            if ready := {t: weight for t, weight in usable.items() if self.standings[t].state is State.READY}:
+            sticky = self._stay_with_the_cache(usable, spill_at)
+            if sticky:
+                return sticky
+            ready = self._in_state(usable, State.READY)
+            if ready:
                 return Choice(self.dealer.next_among(ready), rivals=ready)
-            busy.append(usable)
-            if self.now < spill_at and any(self.standings[t].state is not State.RESTING for t in usable):
+            busy_tiers.append(usable)
+            is_all_resting = all(self.standings[target].state is State.RESTING for target in usable)
+            if self.now < spill_at and not is_all_resting:  # rule 1
                 review_at = spill_at
                 break
-        return self._when_all_are_busy(busy, review_at)
+        return self._when_all_are_busy(busy_tiers, review_at)
 
-    def _at_home(self, usable: Mapping[str, float], spill_at: float) -> Choice | None:
+    def _in_state(self, tier: Mapping[T, float], *states: State) -> dict[T, float]:
+        return {target: weight for target, weight in tier.items() if self.standings[target].state in states}
+
+    def _stay_with_the_cache(self, usable: Mapping[T, float], spill_at: float) -> Choice[T] | None:
+        """Returns the choice that keeps a conversation on its last target, while that is worth a wait."""
         if not self.home or self.home not in usable:
             return None
         standing = self.standings[self.home]
@@ -135,20 +156,23 @@ class Chooser(msgspec.Struct, frozen=True):
             return Choice(self.home, review_at=leave_at)
         return Choice(waits=True, review_at=min(leave_at, standing.ready_at))
 
-    def _when_all_are_busy(self, busy: list[dict[str, float]], review_at: float) -> Choice:
-        if len(busy) > 1:  # another tier may be free first. Ever more rarely, as on a peer a review costs its place.
+    def _when_all_are_busy(self, busy_tiers: list[dict[T, float]], review_at: float) -> Choice[T]:
+        """Returns the first busy target that the request can queue at, or else has it wait for one."""
+        if len(busy_tiers) > 1:
+            # Another tier may be free first. The looks back off, as each loses the request's place in a peer's queue.
             review_at = min(review_at, self.now + max(1, self.now - self.arrived))
-        for tier in busy:
-            if takers := {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}:
+        for tier in busy_tiers:
+            takers = {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}
+            if takers:
                 return Choice(self.dealer.next_among(takers), review_at=review_at, rivals=takers)
-        ready_at = min((self.standings[target].ready_at for tier in busy for target in tier), default=inf)
-        return Choice(waits=bool(busy), review_at=min(review_at, ready_at))
+        ready_at = min((self.standings[target].ready_at for tier in busy_tiers for target in tier), default=inf)
+        return Choice(waits=bool(busy_tiers), review_at=min(review_at, ready_at))
 
-    def _why_passed_over(self, target: str, choice: Choice) -> Reason:
+    def _why_passed_over(self, target: T, choice: Choice[T]) -> Reason:
         if any(target in tier and choice.target in tier for tier in self.tiers):
             if choice.target == self.home:
-                return Reason("sticky", f"the conversation's prompt cache is on {self.home}")
-            return Reason("weight", f"by weight, it is the turn of {choice.target}")
+                return Reason(Why.STICKY, f"the conversation's prompt cache is on {self.home}")
+            return Reason(Why.WEIGHT, f"by weight, it is the turn of {choice.target}")
         if self.standings[target].is_standby:
-            return Reason("standby", "a standby, and a target ahead of it is up")
-        return Reason("later_tier", "an earlier tier is up")
+            return Reason(Why.STANDBY, "a standby, and a target ahead of it is up")
+        return Reason(Why.LATER_TIER, "an earlier tier is up")

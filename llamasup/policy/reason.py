@@ -1,17 +1,88 @@
-"""Why policy decided what it did. Logs, status and errors all show the same sentence."""
+"""Why policy decided what it did. Logs, status and errors all show the same sentence, and code reads only the code."""
 
 from dataclasses import dataclass
+from enum import StrEnum
+
+from llamasup.errors import Code, Refusal
+
+
+class Why(StrEnum):
+    """The `code` of a reason that is not an error. docs/monitoring.md explains those that status shows."""
+
+    # A request waits for a server of this host.
+    BACKOFF = "backoff"
+    CACHE_FULL = "cache_full"
+    DRAINING = "draining"
+    INTERACTIVE_FIRST = "interactive_first"
+    MEMORY = "memory"
+    PAUSED = "paused"
+    SLOTS_BUSY = "slots_busy"
+    SWAP_QUEUED = "swap_queued"
+    SWAPPING = "swapping"
+
+    # Background work is held.
+    INTERACTIVE_REQUEST = "interactive_request"
+    INTERACTIVE_SESSION = "interactive_session"
+    PAUSED_BY_HAND = "paused_by_hand"
+    PEER_PAUSED = "peer_paused"
+
+    # A target cannot take a request now.
+    BREAKER_OPEN = "breaker_open"
+    BUSY = "busy"
+    HOST_DOWN = "host_down"
+    HOST_RECOVERING = "host_recovering"
+    KEYS_BUSY = "keys_busy"
+    MAINTENANCE = "maintenance"
+    NOT_AGREED = "not_agreed"
+    PROBING = "probing"
+    RATE_LIMITED = "rate_limited"
+
+    # A target could take it, and another was chosen.
+    LATER_TIER = "later_tier"
+    STANDBY = "standby"
+    STICKY = "sticky"
+    WEIGHT = "weight"
+
+    # A request has, or would have, no target at once.
+    LOAD = "load"
+    QUEUED = "queued"
+    WAITS = "waits"
+
+    # A model is unloaded.
+    ABANDONED = "abandoned"
+    IDLE = "idle"
+    RELOAD = "reload"
+    SWAP = "swap"
+    UNLOAD = "unload"
+
+    # A model's conversations are not saved.
+    DISABLED = "disabled"
+    NOT_REUSED = "not_reused"
+    RECOMPUTING_IS_CHEAPER = "recomputing_is_cheaper"
+    RESTORE_FAILED = "restore_failed"
+    SAVE_FAILED = "save_failed"
+    UNSUPPORTED = "unsupported"
 
 
 @dataclass(frozen=True, slots=True)
 class Reason:
-    code: str
+    code: Why | Code
     text: str
+
+    @classmethod
+    def of(cls, refusal: Refusal) -> "Reason":
+        return cls(refusal.code, refusal.message)
+
+    def as_refusal(self) -> Refusal:
+        """Returns the error that a client gets. Only a reason whose code is an error code has one."""
+        return Refusal(Code(self.code), self.text)
 
     def __str__(self) -> str:
         return self.text
 
 
 def backoff_seconds(failures: int, first: float, longest: float) -> float:
-    """Doubles with each failure in a row, from `first` up to `longest`."""
-    return min(longest, first * 2.0 ** min(failures - 1, 30)) if failures > 0 else 0
+    """Returns a wait that doubles with each failure in a row, from `first` up to `longest`."""
+    if failures <= 0:
+        return 0
+    return min(longest, first * 2.0 ** min(failures - 1, 30))

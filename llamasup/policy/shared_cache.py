@@ -9,10 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llamasup.policy.demand import MAX_OVERFLOWS, AnswerLengths, Basis, Demand, answer_room, has_believed_limit
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.waiting import Ticket
-
-CACHE_FULL = "cache_full"
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class CacheSize:
 
 
 class SharedCache:
-    """Tickets that have no demand take nothing from it."""
+    """Adds up what the running requests are charged. A ticket that has no demand is charged nothing."""
 
     def __init__(self, size: CacheSize, answers: AnswerLengths) -> None:
         self.size = size
@@ -110,7 +108,7 @@ class SharedCache:
         needs = f"needs {self._describe(first.demand)}"
         subject = f"it {needs}" if ticket is first else f"a request ahead of it {needs}"
         taken = f"{self.reserved_tokens} of the {self.size.tokens} that the slots of {first.model} share are taken"
-        return Reason(CACHE_FULL, f"{subject}, and {taken}")
+        return Reason(Why.CACHE_FULL, f"{subject}, and {taken}")
 
     def _describe(self, demand: Demand) -> str:
         total = self.tokens_for(demand)

@@ -1,10 +1,11 @@
-"""Who gets a loaded model's slots. Where background work makes way, an interactive request never waits behind it."""
+"""Decides who gets a loaded model's slots. Where background work makes way, no interactive request waits behind it."""
 
 from llamasup.policy.swap_state import Resident, SwapRules
 from llamasup.policy.waiting import Ticket
 
 
 def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: float) -> bool:
+    """Tells whether the ticket may take a slot now. Where background work makes way, it leaves the last one free."""
     free = resident.slots - resident.slots_in_use
     if not ticket.needs_slot:
         return True
@@ -14,14 +15,18 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
     is_expected = now < resident.interactive_until or any(lease.interactive for lease in resident.leases)
     if ticket.is_batch and not is_expected:
         return free > 0
-    background = sum(lease.needs_slot and not lease.interactive for lease in resident.leases)
-    return free > 0 and background < resident.slots - 1
+    background = [lease for lease in resident.leases if lease.needs_slot and not lease.interactive]
+    return free > 0 and len(background) < resident.slots - 1
 
 
 def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
-    """The newest leases first, since they have the least to lose."""
+    """Returns the background leases that must go back to the queue, the newest first, as they have the least to lose.
+
+    Batch lines always may. A client's plain request goes back only if its model is evicted for an interactive
+    request, or has one slot. An unload or a reload waits for it, and a stream is never put back.
+    """
     candidates = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
-    if is_leaving:  # an unload or a reload can wait for a client's answer, and an interactive rival cannot
+    if is_leaving:
         return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
     free_slots = max(0, resident.slots - resident.slots_in_use)  # a request may be waiting for tokens instead

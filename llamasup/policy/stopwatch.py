@@ -12,10 +12,11 @@ class Stopwatch:
 
     def set(self, running: bool, now: float) -> None:
         if running != self.is_running:
-            self._before, self._since = self.total(now), now if running else None
+            self._before = self.total(now)
+            self._since = now if running else None
 
     def lap(self, now: float) -> float:
-        """Since it was last started; zero while it is stopped."""
+        """Returns the time since it was last started, or zero while it is stopped."""
         return 0 if self._since is None else now - self._since
 
     def total(self, now: float) -> float:

@@ -21,7 +21,7 @@ class SwapRules:
 
 @dataclass(frozen=True)
 class Clearance:
-    """The memory guard's word that a model fits, once enough of our own models are gone."""
+    """Is the memory guard's confirmation that a model fits, once enough of our own models are gone."""
 
     need_bytes: int = 0
     room_bytes: int = 0  # for all our models together
@@ -36,6 +36,8 @@ class Phase(StrEnum):
 
 @dataclass(eq=False)
 class Resident:
+    """Describes a model that is loading, loaded or unloading."""
+
     model: str
     since: float  # when the load began, then when it ended
     need_bytes: int
@@ -54,7 +56,7 @@ class Resident:
 
     @property
     def slots_in_use(self) -> int:
-        return sum(ticket.needs_slot for ticket in self.leases)
+        return len([ticket for ticket in self.leases if ticket.needs_slot])
 
 
 @dataclass(frozen=True)
@@ -66,53 +68,57 @@ class Failure:
 
 @dataclass(frozen=True)
 class Grant:
+    """Let this request use its model. It is answered by `on_release`."""
+
     ticket: Ticket
 
 
 @dataclass(frozen=True)
 class Refuse:
+    """Give this request an error."""
+
     ticket: Ticket
     reason: Reason
 
 
 @dataclass(frozen=True)
 class PutBack:
-    """Stop this background request and queue it again. Answered by `on_release`."""
+    """Stop this background request and queue it again. It is answered by `on_release`."""
 
     ticket: Ticket
 
 
 @dataclass(frozen=True)
 class Count:
-    """Have the model count this request's prompt. Answered by `on_counted`."""
+    """Have the model count this request's prompt. It is answered by `on_counted`."""
 
     ticket: Ticket
 
 
 @dataclass(frozen=True)
 class WatchSlots:
-    """Find out when the model stops working on abandoned requests. Answered by `on_slots_seen`, until it has."""
+    """Find out when the model stops working on abandoned requests. Each look is answered by `on_slots_seen`."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Vet:
-    """Ask the memory guard. Answered by `on_cleared` or `on_denied`."""
+    """Ask the memory guard whether the model fits. It is answered by `on_cleared` or `on_denied`."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Load:
-    """Answered by `on_loaded` or `on_failed`, unless an `Unload` calls it off."""
+    """Start the model. It is answered by `on_loaded` or `on_failed`, unless an `Unload` calls it off."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Unload:
-    """Answered by `on_unloaded`, once the process is gone."""
+    """Stop the model. It is answered by `on_unloaded`, once the process is gone."""
 
     model: str
     reason: Reason

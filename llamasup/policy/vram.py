@@ -1,4 +1,4 @@
-"""Whether a model fits its device: ever, and now."""
+"""Decides whether a model fits its device at all."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -8,7 +8,7 @@ from llamasup.config.units import show_size
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on the device."""
+    """Holds the bytes that a model takes on its device."""
 
     weights: int
     context: int = 0
@@ -19,21 +19,29 @@ class Footprint:
         return self.weights + self.context + self.compute
 
 
+class Source(StrEnum):
+    """Says where an estimate comes from."""
+
+    ENGINE = "llama-fit-params"
+    FILE_SIZES = "file sizes"
+    MEASURED = "measured"
+
+
 @dataclass(frozen=True)
 class Estimate:
     asked: Footprint
     trimmed: Footprint | None = None  # at the smallest context that --fit would choose, where it may choose
     may_spill: bool = False  # whether --fit may move layers to system RAM
-    source: str = "llama-fit-params"
+    source: Source = Source.ENGINE
 
     def corrected(self, measured_bytes: int) -> "Estimate":
-        """Charges the difference to compute, as a driver's own buffers do not shrink with the context."""
+        """Returns the estimate as measured. The difference goes to compute, as a driver's buffers have a fixed size."""
         extra = measured_bytes - self.asked.total
 
         def shifted(footprint: Footprint) -> Footprint:
             return replace(footprint, compute=footprint.compute + extra)
 
-        return Estimate(shifted(self.asked), self.trimmed and shifted(self.trimmed), self.may_spill, "measured")
+        return Estimate(shifted(self.asked), self.trimmed and shifted(self.trimmed), self.may_spill, Source.MEASURED)
 
 
 class Fit(StrEnum):
@@ -55,33 +63,39 @@ class Verdict:
 
 
 def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: float) -> Verdict:
+    """Says whether a model fits an otherwise empty device: whole, with a trimmed context, or with a part in RAM."""
     usable = max(total_bytes - reserve_bytes, 0)
-    asked, smallest = estimate.asked, estimate.trimmed or estimate.asked
+    asked = estimate.asked
+    smallest = estimate.trimmed or asked
     movable = smallest.weights + smallest.context  # a layer takes its cache along
     least = smallest.total - (round(max_spill * movable) if estimate.may_spill else 0)
     # Where --fit has a say it leaves the reserve free, on top of what other programs hold.
     margin = reserve_bytes if estimate.trimmed or estimate.may_spill else 0
     if asked.total <= usable:
-        fit, text = Fit.FITS, "fits"
+        fit = Fit.FITS
+        text = "fits"
     elif smallest.total <= usable:
-        fit, text = Fit.TRIMMED, "fits with a trimmed context"
+        fit = Fit.TRIMMED
+        text = "fits with a trimmed context"
     elif least <= usable:
-        fit, text = Fit.SPILLS, f"fits with {(smallest.total - usable) / movable:.0%} of it in system RAM"
+        fit = Fit.SPILLS
+        text = f"fits with {(smallest.total - usable) / movable:.0%} of it in system RAM"
     else:
-        fit, text = Fit.TOO_LARGE, f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
+        fit = Fit.TOO_LARGE
+        text = f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
     return Verdict(fit, estimate, usable, min(asked.total, usable), least + margin, asked.total + margin, text)
 
 
 def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int:
-    """What would be free once our own models are gone."""
+    """Returns what would be free once our own models are gone."""
     return min(total_bytes, free_bytes + ours_bytes)
 
 
 def counted_free(total_bytes: int, reported_free_bytes: int, ours_bytes: int) -> int:
-    """A runtime-suspended card reports itself empty, so never believe that more is free than we left."""
+    """Returns the free bytes, but no more than our models leave, since a suspended card reports itself empty."""
     return max(0, min(reported_free_bytes, total_bytes - ours_bytes))
 
 
 def has_spilled(vram_bytes: int, gtt_bytes: int, need_bytes: int) -> bool:
-    """Whether the driver moved a model out to system RAM. Some GTT is normal: staging buffers live there."""
+    """Tells whether the driver moved a model out to system RAM. Some GTT is normal, for staging buffers."""
     return vram_bytes < 0.9 * need_bytes and gtt_bytes > 0.1 * need_bytes

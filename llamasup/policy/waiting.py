@@ -7,12 +7,14 @@ from itertools import product
 from operator import attrgetter
 
 from llamasup.config.schema import Priority
+from llamasup.errors import Code
 from llamasup.policy.demand import Demand
+from llamasup.policy.reason import Reason
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ticket:
-    """A request's place in the queue, and then its lease on the model."""
+    """Stands for a request: first for its place in the queue, and then for its lease on the model."""
 
     model: str
     priority: Priority
@@ -29,7 +31,20 @@ class Ticket:
 
     @property
     def rank(self) -> tuple[bool, float]:
+        """Sorts interactive tickets before background ones, and then older before newer."""
         return not self.interactive, self.arrived
+
+
+def why_queue_is_full(waiting: int, limit: int, priority: Priority) -> Reason | None:
+    """Says why a request may not join this many others, if it may not.
+
+    Background work may fill only three quarters of a queue, so that it cannot lock interactive requests out.
+    """
+    if priority is Priority.BACKGROUND:
+        limit = max(limit * 3 // 4, 1)
+    if waiting < limit:
+        return None
+    return Reason(Code.QUEUE_FULL, f"{waiting} requests are already waiting. Try again later, or raise limits.queue.")
 
 
 _Lane = tuple[str, Priority, bool]
@@ -41,7 +56,10 @@ def _lane(ticket: Ticket) -> _Lane:
 
 
 class WaitingRoom:
-    """Each lane is in order of arrival, so a request that leaves and comes back has not lost its place."""
+    """Keeps a lane for each model, priority and need of a slot.
+
+    Each lane is in order of arrival, so a request that leaves and comes back has not lost its place.
+    """
 
     def __init__(self) -> None:
         self._lanes: dict[_Lane, list[Ticket]] = {}
@@ -69,12 +87,12 @@ class WaitingRoom:
             del self._lanes[_lane(ticket)]
 
     def heads(self, model: str | None = None) -> list[Ticket]:
-        """The first ticket of each lane: interactive before background, then oldest first."""
+        """Returns the first ticket of each lane, in order of rank."""
         firsts = [lane[0] for key, lane in self._lanes.items() if model is None or key[0] == model]
         return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
 
     def interactive_for(self, model: str) -> int:
-        """How many interactive requests wait for a slot of this model."""
+        """Returns how many interactive requests wait for a slot of this model."""
         return len(self._lanes.get((model, Priority.INTERACTIVE, True), ()))
 
     def take_all(self, model: str) -> list[Ticket]:

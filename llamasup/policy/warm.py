@@ -6,10 +6,13 @@ from enum import StrEnum
 from math import inf
 
 from llamasup.config.units import MIB, show_duration
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 
-NOT_REUSED, TOO_SLOW = "not_reused", "recomputing_is_cheaper"
-SAVE_FAILED, RESTORE_FAILED = "save_failed", "restore_failed"
+# The four kinds of loss.
+NOT_REUSED = Why.NOT_REUSED
+TOO_SLOW = Why.RECOMPUTING_IS_CHEAPER
+SAVE_FAILED = Why.SAVE_FAILED
+RESTORE_FAILED = Why.RESTORE_FAILED
 
 STRIKES = 3
 REST_SECONDS = 3600
@@ -32,7 +35,7 @@ class CacheKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """The latest request of one conversation. One that was broken off has no `answer_tokens`, and a guessed size."""
+    """Is the latest request of one conversation. One that was broken off has no `answer_tokens`, and a guessed size."""
 
     conversation: str
     prompt_tokens: int
@@ -41,13 +44,14 @@ class Turn:
     body: bytes = field(repr=False)
 
     def could_fill(self, slot_tokens: int) -> bool:
-        """The last token of an answer is sampled, and never enters the cache."""
+        """Tells whether a slot of this length could hold the turn. An answer's last token never enters the cache."""
         return self.answer_tokens is not None and 0 <= self.prompt_tokens + self.answer_tokens - slot_tokens <= 1
 
 
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
-    """Newest first, and no more than could be restored."""
-    kept, size = [turn], len(turn.body)
+    """Returns the turns with this one added: the newest first, and no more than could be restored."""
+    kept = [turn]
+    size = len(turn.body)
     for older in turns:
         if older.conversation != turn.conversation and len(kept) < slots and size + len(older.body) <= REMEMBERED_BYTES:
             kept.append(older)
@@ -56,19 +60,26 @@ def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
 
 
 def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
-    """Build 9222 aborts when a recurrent model gets a prompt that it holds exactly, as it does after one token."""
+    """Tells whether the turn's request may be repeated.
+
+    Build 9222 aborts when a recurrent model gets a prompt that it holds exactly, as it does after a one-token answer.
+    """
     return kind is not CacheKind.RECURRENT or turn.answer_tokens is None or turn.answer_tokens > 1
 
 
 def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
-    """A restored slot cannot go back, and for the same abort the point must not be that of a checkpoint."""
+    """Returns how many of a prompt's tokens to keep, so that the next turn extends them exactly.
+
+    A slot cannot go back before the point that it was restored to. And build 9222 aborts when a recurrent model is
+    sent exactly the tokens that it holds, so the point is then one token later.
+    """
     point = prompt_tokens - REWIND_TOKENS
     is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1
     return restored_tokens + 1 if is_repeat else max(point, 1)
 
 
 def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
-    """The names that fit into `room` together, with the earlier ones preferred."""
+    """Returns the names that fit into `room` together, with the earlier ones preferred."""
     chosen: list[str] = []
     for name, size in sizes.items():
         if size <= room:
@@ -78,13 +89,13 @@ def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
 
 
 def can_read_ahead(weights_bytes: int, available_bytes: int, in_use_bytes: Iterable[int], reserve_bytes: int) -> bool:
-    """The kernel counts the mapped weights of CPU models as available, though losing them would cripple those."""
+    """Tells whether weights fit into RAM beside those in use, which the kernel counts as available."""
     return weights_bytes + sum(in_use_bytes) + reserve_bytes <= available_bytes
 
 
 @dataclass
 class Ledger:
-    """What saving has cost and brought one model. After `STRIKES` losses in a row it rests, and then gets one try."""
+    """Counts what saving has cost and brought one model. After `STRIKES` losses in a row it stops for an hour."""
 
     hits: int = 0
     misses: int = 0
@@ -97,13 +108,17 @@ class Ledger:
     _rests_until: float = -inf
 
     def why_not(self, now: float) -> Reason | None:
+        """Says why saving has stopped for now, if it has."""
         if not self.last_loss or now >= self._rests_until:
             return None
         wait = show_duration(self._rests_until - now)
         return Reason(self.last_loss.code, f"{self.last_loss} ({self._strikes} losses in a row; next try in {wait})")
 
     def must_rewind(self, kind: CacheKind, *, has_full_window: bool) -> bool:
-        """A miss casts doubt on the checkpoints, since some builds write the newer kind of file without them."""
+        """Tells whether a cache must be rewound before it is saved.
+
+        After a miss it must, since some builds write the newer kind of file without checkpoints.
+        """
         if kind is CacheKind.FULL:
             return False
         if kind is CacheKind.SLIDING and has_full_window:
@@ -115,13 +130,14 @@ class Ledger:
             self.tokens_per_second = tokens_per_second
 
     def on_return(self, restored_tokens: int, prompt_tokens: int, cached_tokens: int, now: float) -> bool:
-        """Whether the first turn of a restored conversation gained by it. A restore's own status proves nothing."""
+        """Counts the first turn of a restored conversation, and tells whether it gained by the restore."""
         if 2 * cached_tokens < min(restored_tokens, prompt_tokens):
             self.misses += 1
             text = f"the next turn reused {cached_tokens} of {restored_tokens} restored tokens"
             self.on_loss(Reason(NOT_REUSED, text), now)
             return False
-        self.hits, self.reused_tokens = self.hits + 1, self.reused_tokens + cached_tokens
+        self.hits += 1
+        self.reused_tokens += cached_tokens
         self._forgive(NOT_REUSED, RESTORE_FAILED)
         return True
 
@@ -135,7 +151,8 @@ class Ledger:
             self._forgive(TOO_SLOW, SAVE_FAILED)
 
     def on_loss(self, reason: Reason, now: float) -> None:
-        self.last_loss, self._strikes = reason, self._strikes + 1
+        self.last_loss = reason
+        self._strikes += 1
         if self._strikes >= STRIKES:
             self._rests_until = now + REST_SECONDS
 
@@ -143,11 +160,13 @@ class Ledger:
         return tokens / self.tokens_per_second if self.tokens_per_second else 0
 
     def seconds_for_recall(self, turn: Turn) -> float:
-        """Beyond this the child has evidently lost the conversation, and is computing it afresh."""
+        """Returns how long to wait for a conversation from the RAM cache. One that takes longer is being computed."""
         if not self.tokens_per_second:
             return inf
         return _NEGLIGIBLE_SECONDS + self.seconds_to_compute(CHECKPOINT_SPACING + turn.prompt_tokens // 4)
 
-    def _forgive(self, *codes: str) -> None:
+    def _forgive(self, *codes: Why) -> None:
         if self.last_loss and self.last_loss.code in codes:
-            self.last_loss, self._strikes, self._rests_until = None, 0, -inf
+            self.last_loss = None
+            self._strikes = 0
+            self._rests_until = -inf

@@ -1,46 +1,74 @@
-"""Tells conversations apart, by a name that stays the same from turn to turn and across restarts."""
+"""Tells conversations apart, for keeping each on one target and for saving its prompt cache."""
 
 import hashlib
+from dataclasses import dataclass
 
 import msgspec
 
-from llamasup.policy.warm import Turn
-from llamasup.protocol.body import BYTES_PER_TOKEN, JSON, opening_of
+from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
 
-_PATHS = frozenset(
-    {"/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions", "/completion", "/infill"}
-)
 _OPENING_BYTES = 512  # of a prompt that has no messages
 _NOTHING = msgspec.Raw()
 
 
-class _Request(msgspec.Struct):
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A conversation is known by its session, if the client names one, and by how it opens.
+
+    It takes both, since an agent's sub-agents share its session, and two sessions may open with the same words.
+    """
+
+    session: str | None
+    opening: str  # a hash of the messages up to the user's first, or of the start of a plain prompt
+    has_an_answer: bool  # whether this is a later turn
+
+    @property
+    def name(self) -> str:
+        """Stays the same from turn to turn and across restarts, and holds nothing that the client wrote."""
+        if not self.session:
+            return self.opening
+        return _hash(f"{self.opening} {self.session}".encode(errors="replace"))
+
+    @property
+    def group(self) -> str:
+        """Names the conversations that should stay on one target. Those of a session begin with the same prompt."""
+        return _hash(self.session.encode(errors="replace")) if self.session else self.opening
+
+    @property
+    def may_be_cached(self) -> bool:
+        """Tells whether some target may have served its group before. Equal first turns are not one conversation."""
+        return bool(self.session) or self.has_an_answer
+
+
+class _Prompts(msgspec.Struct):
     messages: msgspec.Raw = _NOTHING
     input: msgspec.Raw = _NOTHING
     input_prefix: msgspec.Raw = _NOTHING
     prompt: msgspec.Raw = _NOTHING
 
 
-def turn_of(call: Call, min_tokens: int) -> Turn | None:
-    """Of a request that has ended, unless it left nothing worth saving."""
-    usage, raw = call.trace.usage, call.body.raw
-    tokens = usage.input if usage else len(raw) // BYTES_PER_TOKEN if call.has_emitted else 0
-    if tokens < min_tokens or not (conversation := conversation_of(call)):
-        return None
-    return Turn(conversation, tokens, usage.output if usage else None, call.path, raw)
+class _Message(msgspec.Struct):
+    role: str = ""
+    content: msgspec.Raw = _NOTHING
 
 
-def conversation_of(call: Call) -> str | None:
-    """A batch line has no next turn."""
-    if call.is_batch or call.path not in _PATHS or call.body.content_type != JSON:
-        return None
-    return hashlib.sha256(_opening(call.body.raw)).hexdigest()[:16]
+def conversation_of(call: Call) -> Conversation | None:
+    """Returns the conversation that a request belongs to. It has none if it has neither turns nor a session."""
+    session = call.session or call.body.cache_key
+    if not call.endpoint.has_turns or call.body.content_type != JSON:
+        return Conversation(session, "", has_an_answer=False) if session else None
+    prompts = msgspec.json.decode(call.body.raw, type=_Prompts)
+    prompt = prompts.messages or prompts.input or prompts.input_prefix or prompts.prompt
+    try:
+        messages = msgspec.json.decode(prompt, type=list[_Message])
+        end = [message.role for message in messages].index("user") + 1
+    except (msgspec.DecodeError, ValueError):
+        return Conversation(session, _hash(bytes(memoryview(prompt)[:_OPENING_BYTES])), has_an_answer=False)
+    opening = b"".join(bytes(message.content) for message in messages[:end])
+    has_an_answer = any(message.role == "assistant" for message in messages[end:])
+    return Conversation(session, _hash(opening), has_an_answer)
 
 
-def _opening(raw: bytes) -> bytes:
-    """The messages up to the user's first."""
-    request = msgspec.json.decode(raw, type=_Request)
-    content = request.messages or request.input or request.input_prefix or request.prompt
-    found = opening_of(content)
-    return b"".join(found[0]) if found else bytes(memoryview(content)[:_OPENING_BYTES])
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,34 +1,40 @@
-"""How each family of routes ends a stream, reports an error and shows that it is alive."""
+"""How each family of endpoints ends a stream, reports an error and shows that it is alive."""
 
 import json
 import re
 import time
 
+from llamasup.config.endpoints import DialectName, Endpoint
 from llamasup.errors import Refusal
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
-_ERROR_EVENT = re.compile(
-    rb'^(?:event: ?(?:error|response\.failed)|data: ?\{\s*"error"(?!: ?null)|error:)', re.MULTILINE
-)
+_ERROR_NAMES = (b"error", b"response.failed")
+_ERROR_DATA = re.compile(rb'\{\s*"error"(?!: ?null)')
+# Inside a JSON string every quote is escaped, so an answer's own text can match none of these.
+_NATIVE_END = re.compile(rb'"stop": ?true')
+_TRANSCRIPTION_END = re.compile(rb'"type": ?"transcript\.text\.done"')
+_SPEECH_END = re.compile(rb'"type": ?"speech\.audio\.done"')
+_RESPONSES_END = re.compile(rb'"type": ?"response\.(?:completed|incomplete)')
+_RESPONSE_ID = re.compile(rb'"response": ?\{[^{]*?"id": ?"([\w.:=-]+)"')
 
 
 def _event(data: object, name: str | None = None) -> bytes:
-    return ((f"event: {name}\n" if name else "") + f"data: {json.dumps(data)}\n\n").encode()
+    name_line = f"event: {name}\n" if name else ""
+    return f"{name_line}data: {json.dumps(data)}\n\n".encode()
 
 
 class Dialect:
-    """OpenAI's chat and text completions."""
+    """Speaks as OpenAI's chat and text completions do. The other dialects say where they differ."""
 
-    terminator = re.compile(rb"^data: ?\[DONE\]", re.MULTILINE)
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        """Tells whether an event with this name and data ends a whole answer."""
+        return data.startswith(b"[DONE]")
 
-    def has_ended(self, last_events: bytes) -> bool:
-        return bool(self.terminator.search(last_events))
+    def is_error(self, name: bytes, data: bytes) -> bool:
+        return name in _ERROR_NAMES or _ERROR_DATA.match(data) is not None
 
-    def has_failed(self, last_events: bytes) -> bool:
-        return bool(_ERROR_EVENT.search(last_events))
-
-    def answer_id_in(self, first_events: bytes) -> str | None:
-        """Where the events that we add to a stream must carry the id of its answer."""
+    def answer_id_in(self, first_data: bytes) -> str | None:
+        """Returns the id of a stream's answer, in a dialect where the events that we add must carry it."""
         return None
 
     def error_body(self, refusal: Refusal) -> dict[str, object]:
@@ -45,43 +51,47 @@ class Dialect:
         return {"message": message, "type": kind, "param": None, "code": refusal.code}
 
     def _stream_error(self, refusal: Refusal) -> dict[str, object]:
-        """The status is already 200, and DSH decides on a retry by the text."""
-        return self._error(refusal, refusal.message + (" (503: try again)" if refusal.is_retryable else ""))
+        """Returns an error for a stream whose status is already 200. DSH decides on a retry by its text."""
+        advice = " (503: try again)" if refusal.is_retryable else ""
+        return self._error(refusal, refusal.message + advice)
 
 
 class Native(Dialect):
-    """llama.cpp's /completion and /infill."""
+    """Speaks as llama.cpp's /completion and /infill do."""
 
-    terminator = re.compile(rb'"stop": ?true')
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return _NATIVE_END.search(data) is not None
 
 
 class Transcription(Dialect):
-    terminator = re.compile(rb'^data: ?\[DONE\]|"type": ?"transcript\.text\.done"', re.MULTILINE)
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return super().is_end(name, data) or _TRANSCRIPTION_END.search(data) is not None
 
 
 class Speech(Dialect):
-    terminator = re.compile(rb'^data: ?\[DONE\]|"type": ?"speech\.audio\.done"', re.MULTILINE)
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return super().is_end(name, data) or _SPEECH_END.search(data) is not None
 
 
 class Responses(Dialect):
-    terminator = re.compile(rb'(?:^event: ?|"type": ?")response\.(?:completed|incomplete)', re.MULTILINE)
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return name in (b"response.completed", b"response.incomplete") or _RESPONSES_END.search(data) is not None
 
-    def answer_id_in(self, first_events: bytes) -> str | None:
-        found = re.search(rb'"response": ?\{[^{]*?"id": ?"([\w.:=-]+)"', first_events)
+    def answer_id_in(self, first_data: bytes) -> str | None:
+        found = _RESPONSE_ID.search(first_data)
         return found[1].decode() if found else None
 
     def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
-        """Codex reads the first of these events, and the OpenAI SDK raises on the second."""
+        """Returns two events, because Codex reads only the first and the OpenAI SDK raises only on the second."""
         error = self._stream_error(refusal)
         failed = {"type": "response.failed", "response": self._response(answer_id, "", "failed") | {"error": error}}
         return _event(failed, "response.failed") + _event({**error, "type": "error", "error": error}, "error")
 
     def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
-        """Codex ignores comments, and the OpenAI SDK accepts nothing before response.created."""
-        name = "response.created" if is_first else "response.in_progress"
+        """Returns real events, because Codex ignores comments. The OpenAI SDK needs response.created to be first."""
+        names = ["response.created", "response.in_progress"] if is_first else ["response.in_progress"]
         response = self._response(answer_id, model, "in_progress")
-        event = _event({"type": name, "sequence_number": 0, "response": response}, name)
-        return event + self.keep_alive(answer_id, model, is_first=False) if is_first else event
+        return b"".join(_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names)
 
     def _response(self, answer_id: str, model: str, status: str) -> dict[str, object]:
         head = {"id": answer_id, "object": "response", "created_at": int(time.time()), "model": model}
@@ -89,9 +99,10 @@ class Responses(Dialect):
 
 
 class Messages(Dialect):
-    """Anthropic's."""
+    """Speaks as Anthropic's API does."""
 
-    terminator = re.compile(rb"^event: ?message_stop", re.MULTILINE)
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return name == b"message_stop"
 
     def error_body(self, refusal: Refusal) -> dict[str, object]:
         return {"type": "error", "error": self._error(refusal, refusal.message)}
@@ -105,18 +116,16 @@ class Messages(Dialect):
         return {"type": kind, "message": message, "code": refusal.code}
 
 
-_OPENAI = Dialect()
-_BY_PATH = {
-    "/v1/responses": Responses(),
-    "/responses": Responses(),
-    "/v1/messages": Messages(),
-    "/v1/messages/count_tokens": Messages(),
-    "/v1/audio/transcriptions": Transcription(),
-    "/v1/audio/speech": Speech(),
-    "/completion": Native(),
-    "/infill": Native(),
+_DIALECTS = {
+    DialectName.OPENAI: Dialect(),
+    DialectName.RESPONSES: Responses(),
+    DialectName.MESSAGES: Messages(),
+    DialectName.NATIVE: Native(),
+    DialectName.TRANSCRIPTION: Transcription(),
+    DialectName.SPEECH: Speech(),
 }
 
 
-def dialect_of(path: str) -> Dialect:
-    return _BY_PATH.get(path, _OPENAI)
+def dialect_of(endpoint: Endpoint | None) -> Dialect:
+    """Returns the endpoint's dialect. Routes that take no model report their errors as OpenAI does."""
+    return _DIALECTS[endpoint.dialect if endpoint else DialectName.OPENAI]

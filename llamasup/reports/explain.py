@@ -3,174 +3,211 @@
 The choice and the reasons come from the picker that real requests use.
 """
 
+import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Mapping
+from dataclasses import asdict
 
-from llamasup.backends.url import RemoteServer
+from llamasup.config.endpoints import CHAT
 from llamasup.config.schema import Priority
+from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher, no_target
-from llamasup.dispatch.routing import Route, diverted, find_route, is_in_a_pool, known_as, route_to
+from llamasup.dispatch.routing import Route, find_route, route_to
 from llamasup.errors import Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import ANY_MODEL, diverted_to, known_as
+from llamasup.history.trace import Attempt, Trace
 from llamasup.policy.breaker import Breaker
-from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Choice
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.body import Body
-from llamasup.protocol.call import Attempt, Call, Trace
-from llamasup.reports.figures import Traffic, mean_latency, spread, working_seconds
-from llamasup.reports.findings import Finding, capped, trouble_with
-from llamasup.reports.status import Json, as_why, server_news
+from llamasup.protocol.call import Call
+from llamasup.protocol.views.explain import (
+    BreakerView,
+    CeilingView,
+    DecisionView,
+    EventView,
+    Finding,
+    ModelExplanation,
+    NameExplanation,
+    PoolExplanation,
+    RedirectView,
+    ServedView,
+    TargetView,
+)
+from llamasup.protocol.views.status import ModelState
+from llamasup.reports.figures import Traffic, ceiling_of, spread, working_seconds
+from llamasup.reports.findings import capped, trouble_with
 
 SHOWN_EVENTS_OF_A_KIND = 3
 
 
-class Explanation:
-    """Of a small chat request that names a pool, a model or a target."""
+class Explainer:
+    """Explains how a small chat request for `name` would be routed now. It raises a Refusal for an unknown name."""
 
-    def __init__(self, dispatcher: Dispatcher, name: str) -> None:
-        self._dispatcher, self._fleet, self._name, self._now = dispatcher, dispatcher.fleet, name, time.monotonic()
-        call = Call("/v1/chat/completions", Body(b"{}", name), Trace())
-        self._route, self._refusal = _route(self._fleet, call)
-        call.trace.priority = self._route.priority
-        self._choice = Choice() if self._refusal else dispatcher.picker.choose(self._route, call, {})
-        self._traffic = Traffic(list(self._fleet.history.served.get(self._route.pool or "", ())), self._now)
-        self.targets = list(dict.fromkeys(chain.from_iterable(self._route.tiers)))
-        self._standings = {target: dispatcher.picker.standing(target, self._now) for target in self.targets}
-        self.ceilings = {target: ceiling_of(self._fleet, target) for target in self.targets}
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, name: str) -> None:
+        self._fleet = fleet
+        self._breakers = dispatcher.breakers
+        self._name = name
+        self._now = time.monotonic()
+        call = Call(CHAT, Body(b"{}", name))
+        self._route, self._refusal = _route_or_refusal(fleet, call)
+        self._choice: Choice[Target] = Choice()
+        if not self._refusal:
+            self._choice = dispatcher.picker.preview(self._route, call, Trace(priority=self._route.priority), {})
+        self._traffic = Traffic(list(fleet.history.served.get(self._route.pool or "", ())), self._now)
+        self._targets = list(dict.fromkeys(self._route.targets))
+        self._standings = {target: dispatcher.picker.standing(target, self._now) for target in self._targets}
+        self._ceilings = {target: _own_ceiling(fleet, target) for target in self._targets}
+        self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
-    def summary(self) -> Json:
-        route, traffic = self._route, self._traffic
-        tiers = enumerate(route.tiers, 1)
-        return {
-            "kind": "pool" if route.pool else "model",
-            "name": self._name,
-            "pool": route.pool,
-            "via": route.via,
-            "priority": route.priority,
-            "decision": self._decision(),
-            "served": {"count": traffic.count, "seconds": traffic.seconds, "per_minute": traffic.per_minute},
-            "targets": [self._target(target, number, tier) for number, tier in tiers for target in tier],
-            "findings": list(self._findings()),
-        }
+    async def ask_peers_for_ceilings(self) -> None:
+        """Adds the ceilings of peers' models. From here, their latency would include the peer's queue."""
+        await asyncio.gather(*map(self._ask_for_ceiling, self._targets))
 
-    def in_full(self) -> Json:
-        fleet, served = self._fleet, self._traffic.served
-        pool = fleet.settings.config.pools.get(self._route.pool or "")
-        hosts = (peer.name for target in self.targets if (peer := fleet.peer_with(_server_of(target))))
-        subjects = {self._name, *self.targets, *map(fleet.real_target, self.targets), *map(_server_of, self.targets)}
-        return self.summary() | {
-            "host": fleet.settings.host,
-            "diverted_to": diverted(fleet, self._name),
-            "spill_after": self._route.spill_after,
-            "redirects": [rule.model_dump(exclude_defaults=True) for rule in pool.redirect] if pool else [],
-            "waits": spread(trace.waited for trace in served),
-            "first_token": spread(trace.first_token for trace in served if trace.first_token is not None),
-            "events": fleet.history.events_of({*subjects, *hosts}, SHOWN_EVENTS_OF_A_KIND),
-        }
-
-    def _decision(self) -> Json:
-        route, choice = self._route, self._choice
-        waiting = sum(
-            bool(trace.why_waiting) and (trace.pool or trace.target or trace.asked) == route.name
-            for trace in self._fleet.history.running.values()
+    def view(self, *, with_events: bool = True) -> NameExplanation:
+        route = self._route
+        served = self._traffic.served
+        pool = self._fleet.settings.config.pools.get(route.pool or "")
+        redirects = pool.redirect if pool else ()
+        kind = PoolExplanation if route.pool else ModelExplanation
+        return kind(
+            host=self._fleet.settings.host,
+            name=self._name,
+            pool=route.pool,
+            via=list(route.via),
+            diverted_to=diverted_to(self._fleet, self._name),
+            redirects=[RedirectView(when=r.when.model_dump(exclude_defaults=True), pool=r.pool) for r in redirects],
+            spill_after=route.spill_after,
+            priority=route.priority,
+            decision=self._decision(),
+            served=ServedView(count=len(served), seconds=self._traffic.seconds, per_minute=self._traffic.per_minute),
+            waits=spread(trace.waited for trace in served),
+            first_token=spread(trace.first_token for trace in served if trace.first_token is not None),
+            targets=[self._target(target, n, tier) for n, tier in enumerate(route.tiers, 1) for target in tier],
+            findings=self._findings(),
+            events=self._events() if with_events else [],
         )
+
+    async def _ask_for_ceiling(self, target: Target) -> None:
+        peer = self._fleet.peer_of.get(target.server)
+        theirs = await peer.explain(str(target)) if peer else None
+        if isinstance(theirs, NameExplanation):
+            real = str(self._fleet.real_target(target))
+            self._ceilings[target] = next((each.ceiling for each in theirs.targets if each.target == real), None)
+
+    def _decision(self) -> DecisionView:
+        choice = self._choice
         if choice.target:
-            reason = self._first(choice.target)
+            reason = self._what_comes_first(choice.target)
         elif choice.waits:
-            reason = Reason("waits", "no target can take it yet")
+            reason = Reason(Why.WAITS, "no target can take it yet")
         else:
-            refusal = self._refusal or no_target(route, choice)
-            reason = Reason(refusal.code, refusal.message)
-        return {"target": choice.target, "waits": choice.waits, "waiting": waiting, **as_why(reason)}
+            reason = Reason.of(self._refusal or no_target(self._route, choice))
+        waiting = [trace for trace in self._fleet.history.running.values() if trace.is_waiting]
+        names = [str(trace.pool or trace.target or trace.asked) for trace in waiting]
+        return DecisionView(
+            target=str(choice.target) if choice.target else None,
+            waits=choice.waits,
+            waiting=names.count(self._route.name),
+            code=reason.code if reason else None,
+            reason=reason.text if reason else None,
+        )
 
-    def _first(self, target: str) -> Reason | None:
-        """What would have to happen there before it is served."""
-        fleet = self._fleet
-        if self._route.priority is Priority.BACKGROUND and (held := fleet.why_held(target)):
-            return held
-        if reason := self._standings[target].reason:
+    def _what_comes_first(self, target: Target) -> Reason | None:
+        """Says what would have to happen on the target before it served the request."""
+        held = self._fleet.why_held(target) if self._route.priority is Priority.BACKGROUND else None
+        reason = held or self._standings[target].reason
+        if reason:
             return reason
-        server, _, name = fleet.real_target(target).partition("/")
-        models = server_news(fleet, server).models
-        if name not in models or models[name].state == "loaded":
+        backend = self._fleet.backends.get(target.server)
+        models = backend.summary().models if backend else {}
+        loaded = [name for name, model in models.items() if model.state == ModelState.LOADED]
+        name = self._fleet.real_target(target).model
+        if name not in models or name in loaded:
             return None
-        others = ", ".join(other for other, news in models.items() if news.state == "loaded")
-        return Reason("load", "it has to load first" + (f"; {server} now holds {others}" if others else ""))
+        holds = f"; {target.server} now holds {', '.join(loaded)}" if loaded else ""
+        return Reason(Why.LOAD, f"it has to load first{holds}")
 
-    def _target(self, target: str, number: int, tier: Mapping[str, float]) -> Json:
-        attempts, standing = self._attempts(target), self._standings[target]
+    def _target(self, target: Target, number: int, tier: Mapping[Target, float]) -> TargetView:
+        attempts = self._attempts(target)
         failed = [attempt for attempt in attempts if attempt.has_failed]
-        return {
-            "target": target,
-            "tier": number,
-            "state": standing.state,
-            "chosen": target == self._choice.target,
-            **as_why(self._choice.skipped.get(target) or standing.reason),
-            "weight": tier[target],
-            "weight_in_tier": tier[target] / sum(tier.values()),
-            "share_in_tier": self._traffic.share_of([target], among=tier),
-            "share": self._traffic.share_of([target]),
-            "calls": len(attempts),
-            "errors": len(failed),
-            "last_error": failed[-1].outcome if failed else None,
-            "latency": spread(working_seconds(attempts)),
-            "breaker": _breaker(self._dispatcher.breakers.by_target.get(target), self._now),
-            "ceiling": self.ceilings[target],
-            "ceiling_of": self._sharer(target),
-        }
+        standing = self._standings[target]
+        reason = self._choice.skipped.get(target) or standing.reason
+        return TargetView(
+            target=str(target),
+            tier=number,
+            state=standing.state,
+            chosen=target == self._choice.target,
+            code=reason.code if reason else None,
+            reason=reason.text if reason else None,
+            weight=tier[target],
+            weight_in_tier=tier[target] / sum(tier.values()),
+            share_in_tier=self._traffic.share_of([target], among=tier),
+            share=self._traffic.share_of([target]),
+            calls=len(attempts),
+            errors=len(failed),
+            last_error=failed[-1].summary if failed else None,
+            latency=spread(working_seconds(attempts)),
+            breaker=_breaker_view(self._breakers.of(target), self._now),
+            ceiling=self._ceilings[target],
+            ceiling_of=self._owner_of_ceiling(target),
+        )
 
-    def _findings(self) -> Iterator[Finding]:
-        sharing, breakers = defaultdict(list), self._dispatcher.breakers.by_target
-        for target in self.targets:
-            sharing[self._sharer(target)].append(target)
-            if finding := trouble_with(target, self._standings[target], breakers.get(target), self._attempts(target)):
-                yield finding
+    def _findings(self) -> list[Finding]:
+        findings = []
+        sharing: defaultdict[str, list[Target]] = defaultdict(list)
+        for target in self._targets:
+            sharing[self._owner_of_ceiling(target)].append(target)
+            breaker = self._breakers.of(target)
+            findings.append(trouble_with(target, self._standings[target], breaker, self._attempts(target)))
         for name, targets in sharing.items():
-            if ceiling := self.ceilings[targets[0]]:
-                yield from capped(name, targets, ceiling, self._traffic, swaps=name in targets)
+            ceiling = self._ceilings[targets[0]]
+            if ceiling:
+                findings.append(
+                    capped(name, targets, ceiling, self._traffic, swaps=not self._shares_limits[targets[0]])
+                )
+        return [finding for finding in findings if finding]
 
-    def _sharer(self, target: str) -> str:
-        """Whose ceiling it is: all the models of a `url` server share its keys."""
-        return _server_of(target) if isinstance(self._fleet.backend(target), RemoteServer) else target
+    def _events(self) -> list[EventView]:
+        """Returns the latest events about the name, its targets, their servers and their hosts."""
+        fleet = self._fleet
+        subjects = {self._name}
+        for target in self._targets:
+            subjects |= {str(target), str(fleet.real_target(target)), target.server}
+            if target.server in fleet.peer_of:
+                subjects.add(fleet.peer_of[target.server].name)
+        return [EventView(**asdict(event)) for event in fleet.history.events_of(subjects, SHOWN_EVENTS_OF_A_KIND)]
 
-    def _attempts(self, target: str) -> list[Attempt]:
-        kept = self._fleet.history.attempts.get(name := known_as(self._fleet, target), ())
-        return [attempt for attempt in kept if attempt.target == target] if name.endswith("/*") else list(kept)
+    def _owner_of_ceiling(self, target: Target) -> str:
+        """Returns the target's name, or that of its server if all the server's models share its keys."""
+        return target.server if self._shares_limits[target] else str(target)
 
-
-def ceiling_of(fleet: Fleet, target: str) -> Ceiling | None:
-    """None for a peer's model: from here, its latency includes the peer's queue."""
-    server, attempts = _server_of(target), fleet.history.attempts
-    if isinstance(backend := fleet.backend(target), RemoteServer):
-        shared = (kept for name, kept in attempts.items() if _server_of(name) == server)
-        return backend.pacer.ceiling(mean_latency(shared))
-    if not (local := fleet.local.get(server)):
-        return None
-    target = fleet.real_target(target)
-    resident = local.controller.scheduler.residents.get(target.partition("/")[2])
-    latency = mean_latency([attempts.get(target, ())])
-    return slots_ceiling(resident.slots, latency) if resident and resident.slots and latency else None
+    def _attempts(self, target: Target) -> list[Attempt]:
+        name = known_as(self._fleet, target)
+        kept = self._fleet.history.attempts.get(name, ())
+        return [attempt for attempt in kept if name.model != ANY_MODEL or attempt.target == target]
 
 
-def _route(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
-    """A pool's cloud target is refused by name, but it has figures all the same."""
+def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
+    """Returns the route, with the refusal that a pool's cloud target gets by name. It has figures all the same."""
     try:
         return find_route(fleet, call), None
     except Refusal as refusal:
-        if not is_in_a_pool(fleet.settings.config, call.body.model):
+        target = Target.parse(call.body.model)
+        if target not in fleet.settings.pooled_targets:
             raise
-        return route_to(fleet.settings.config, call.body.model), refusal
+        return route_to(fleet, target), refusal
 
 
-def _breaker(breaker: Breaker | None, now: float) -> Json:
+def _own_ceiling(fleet: Fleet, target: Target) -> CeilingView | None:
+    ceiling = ceiling_of(fleet, target)
+    return CeilingView(**asdict(ceiling)) if ceiling else None
+
+
+def _breaker_view(breaker: Breaker | None, now: float) -> BreakerView:
     if not (breaker and breaker.is_open):
-        return {"state": "closed", "failures": breaker.failures if breaker else 0, "next_probe": None}
+        return BreakerView(state="closed", failures=breaker.failures if breaker else 0, next_probe=None)
     state = "open" if now < breaker.probe_at else "probing"
-    return {"state": state, "failures": breaker.failures, "next_probe": max(breaker.probe_at - now, 0)}
-
-
-def _server_of(target: str) -> str:
-    return target.partition("/")[0]
+    return BreakerView(state=state, failures=breaker.failures, next_probe=max(breaker.probe_at - now, 0))

@@ -2,66 +2,79 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Reversible, Sequence
-from dataclasses import dataclass
 from heapq import merge
 from itertools import islice
 from statistics import fmean
 
-from llamasup.protocol.call import Attempt, Trace
+from llamasup.config.target import Target
+from llamasup.fleet.fleet import Fleet
+from llamasup.history.trace import Attempt, Trace
+from llamasup.policy.pacer import Ceiling
+from llamasup.policy.percentile import percentile
+from llamasup.policy.reason import Why
+from llamasup.protocol.views.explain import Spread
 
-LATEST = 100  # what speaks for the present, where the whole history would hide a change
+LATEST = 100  # this many requests speak for the present, where the whole history would hide a change
 
-_FULL = ("busy", "keys_busy", "slots_busy", "cache_full")
-
-
-@dataclass(frozen=True)
-class Spread:
-    p50: float
-    p95: float
+_FULL = (Why.BUSY, Why.KEYS_BUSY, Why.SLOTS_BUSY, Why.CACHE_FULL)
 
 
 def spread(values: Iterable[float]) -> Spread | None:
     ordered = sorted(values)
-    return Spread(ordered[len(ordered) // 2], ordered[len(ordered) * 95 // 100]) if ordered else None
+    return Spread(p50=percentile(ordered, 50), p95=percentile(ordered, 95)) if ordered else None
 
 
 def working_seconds(attempts: Iterable[Attempt]) -> list[float]:
-    """How long each answer held a slot or a key."""
+    """Returns how long each answer held a slot or a key."""
     return [max((attempt.seconds or 0) - attempt.waited, 0) for attempt in attempts if not attempt.has_failed]
 
 
-def mean_latency(histories: Iterable[Reversible[Attempt]]) -> float | None:
-    """Of the latest answers. The mean, since that and not the median sets how many calls a slot can take."""
+def ceiling_of(fleet: Fleet, target: Target) -> Ceiling | None:
+    """Returns the most calls that a target can take in a minute, at the latency of its latest answers."""
+    backend = fleet.backends[target.server]
+    attempts = fleet.history.attempts
+    if backend.rules.lists_its_models:
+        histories = [attempts.get(fleet.real_target(target), ())]
+    else:
+        histories = [kept for name, kept in attempts.items() if name.server == target.server]
+    return backend.ceiling(target, _mean_latency(histories))
+
+
+def _mean_latency(histories: Iterable[Reversible[Attempt]]) -> float | None:
+    """Returns the mean of the latest answers, since that and not the median sets how many calls a slot can take."""
     newest_first = merge(*map(reversed, histories), key=lambda each: each.started + (each.seconds or 0), reverse=True)
     answers = list(islice((attempt for attempt in newest_first if not attempt.has_failed), LATEST))
     return fmean(working_seconds(answers)) if answers else None
 
 
 class Traffic:
-    """The requests that a pool served last, in the order in which they ended."""
+    """Holds the requests that a pool served last, in the order in which they ended."""
 
     def __init__(self, served: Sequence[Trace], now: float) -> None:
-        self.served, self.count = served, len(served)
-        self.by_target = Counter(trace.target for trace in served)
-        self.seconds = now - _ended(served[0]) if served else 0
-        self.latest = served[-LATEST:]
-        span = now - _ended(self.latest[0]) if served else 0
-        self.per_minute = 60 * (len(self.latest) - 1) / span if span and self.count > 1 else None
+        self.served = served
+        self.count = len(served)
+        self.seconds = now - _end_of(served[0]) if served else 0
+        self._by_target = Counter(trace.target for trace in served)
+        self._latest = served[-LATEST:]
+        latest_seconds = now - _end_of(self._latest[0]) if served else 0
+        self.per_minute = 60 * (len(self._latest) - 1) / latest_seconds if latest_seconds and self.count > 1 else None
 
-    def share_of(self, targets: Iterable[str], among: Iterable[str] | None = None) -> float | None:
-        whole = self.count if among is None else sum(self.by_target[target] for target in among)
-        return sum(self.by_target[target] for target in targets) / whole if whole else None
+    def share_of(self, targets: Iterable[Target], among: Iterable[Target] | None = None) -> float | None:
+        """Returns the part of the requests that these targets served: of all, or of those that `among` served."""
+        whole = self.count if among is None else sum(self._by_target[target] for target in among)
+        return sum(self._by_target[target] for target in targets) / whole if whole else None
 
-    def found_full(self, targets: Collection[str]) -> float:
-        """The share of the latest requests that queued for these targets, or that policy sent past them as full."""
-        return sum(_found_full(trace, targets) for trace in self.latest) / (len(self.latest) or 1)
+    def found_full(self, targets: Collection[Target]) -> float:
+        """Returns the part of the latest requests that queued for these targets, or were sent past them as full."""
+        held_up = [trace for trace in self._latest if _found_full(trace, targets)]
+        return len(held_up) / len(self._latest) if self._latest else 0
 
 
-def _ended(trace: Trace) -> float:
+def _end_of(trace: Trace) -> float:
     return trace.arrived + (trace.seconds or 0)
 
 
-def _found_full(trace: Trace, targets: Collection[str]) -> bool:
+def _found_full(trace: Trace, targets: Collection[Target]) -> bool:
     if trace.target in targets:
         return trace.queued > trace.swapping
     return any(target in trace.skipped and trace.skipped[target].code in _FULL for target in targets)

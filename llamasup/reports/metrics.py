@@ -1,148 +1,177 @@
-"""Turns the tally and the present state into Prometheus families. docs/monitoring.md lists them."""
+"""Turns the tally and the present state into Prometheus text. docs/monitoring.md lists the metrics."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from llamasup.config.schema import Priority
-from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.routing import known_as
+from llamasup.config.target import Target
+from llamasup.dispatch.picker import Picker
+from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import ANY_MODEL, known_as
+from llamasup.history.history import Became, Topic
+from llamasup.policy.hosts import Health
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.pools import State
-from llamasup.reports.explain import ceiling_of
-from llamasup.reports.status import Json
-from llamasup.reports.tally import BUCKET_SECONDS, REQUEST_LABELS, Histogram, Tally
+from llamasup.protocol.views.status import (
+    BatchView,
+    KeyView,
+    LocalServerView,
+    ModelState,
+    ServerState,
+    StatusView,
+    UrlServerView,
+)
+from llamasup.reports.figures import ceiling_of
+from llamasup.reports.tally import Tally
 
-# By a label's value, or a tuple of them. A value that is not known is left out.
+# The key is a label's value, or a tuple of them. A value that is not known is left out.
 Values = Mapping[Any, float | None]
-
-_BOUNDS = [*(str(float(seconds)) for seconds in BUCKET_SECONDS), "+Inf"]
-_KEY_STATES = ("good", "resting", "rejected")
 
 
 class Scrape(Collector):
-    def __init__(self, dispatcher: Dispatcher, tally: Tally, status: Json) -> None:
-        self._dispatcher, self._fleet, self._tally, self._status = dispatcher, dispatcher.fleet, tally, status
+    def __init__(self, fleet: Fleet, picker: Picker, tally: Tally, status: StatusView) -> None:
+        self._fleet = fleet
+        self._picker = picker
+        self._tally = tally
+        self._status = status
         self._now = time.monotonic()
-        self._local = [server for server in status["servers"] if server["kind"] == "local"]
+        self._local = [server for server in status.servers if isinstance(server, LocalServerView)]
+        self._url = [server for server in status.servers if isinstance(server, UrlServerView)]
+        self._spent = {name: supervisor.time_spent(self._now) for name, supervisor in fleet.supervisors.items()}
 
     def as_text(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        for part in (self._requests, self._queue, self._models, self._memory, self._health, self._pools, self._batches):
-            yield from part()
+        yield from self._tally.registry.collect()
+        yield from self._queue()
+        yield from self._models()
+        yield from self._memory()
+        yield from self._health()
+        yield from self._url_servers()
+        yield from self._pools()
+        yield from self._batches()
         yield from PROCESS_COLLECTOR.collect()
 
-    def _requests(self) -> Iterator[Metric]:
-        series, labels = self._tally.series.items(), REQUEST_LABELS
-        ended = {(*key, outcome): count for key, each in series for outcome, count in each.outcomes.items()}
-        yield _counter("requests", "Requests that ended.", (*labels, "outcome"), ended)
-        yield _histogram("queue", "Time queued or waiting for a swap.", {key: each.queue for key, each in series})
-        yield _histogram(
-            "first_token", "From arrival to a stream's first event.", {k: s.first_token for k, s in series}
-        )
-        yield _histogram("request", "From arrival to the end.", {key: each.duration for key, each in series})
-        yield _counter("input_tokens", "Prompt tokens, cached or not.", labels, {k: s.input_tokens for k, s in series})
-        yield _counter(
-            "cached_tokens", "Prompt tokens that were reused.", labels, {k: s.cached_tokens for k, s in series}
-        )
-        yield _counter("output_tokens", "Generated tokens.", labels, {k: s.output_tokens for k, s in series})
-        yield _counter("cost", "Tokens times their server's price.", labels, {k: s.cost for k, s in series})
-
     def _queue(self) -> Iterator[Metric]:
-        running = self._fleet.history.running.values()
-        ages = {p: [self._now - t.arrived for t in running if t.why_waiting and t.priority is p] for p in Priority}
-        served = {p: sum(t.priority is p for t in running) - len(ages[p]) for p in Priority}
+        running = dict.fromkeys(Priority, 0)
+        ages: dict[Priority, list[float]] = {priority: [] for priority in Priority}
+        for trace in self._fleet.history.running.values():
+            if trace.is_waiting:
+                ages[trace.priority].append(self._now - trace.arrived)
+            else:
+                running[trace.priority] += 1
+        waiting = {priority: len(each) for priority, each in ages.items()}
         longest = {priority: max(each, default=0) for priority, each in ages.items()}
-        yield _gauge("requests_running", "Requests being served.", ["priority"], served)
-        yield _gauge("requests_waiting", "Requests that wait.", ["priority"], {p: len(ages[p]) for p in Priority})
+        yield _gauge("requests_running", "Requests being served.", ["priority"], running)
+        yield _gauge("requests_waiting", "Requests that wait.", ["priority"], waiting)
         yield _gauge("longest_wait_seconds", "The age of the oldest request that waits.", ["priority"], longest)
-        pause = self._status["pause"]
-        causes = {"hand": pause["code"] == MANUAL, "session": pause["paused"] and pause["code"] != MANUAL}
+        pause = self._status.pause
+        causes = {"hand": pause.code == MANUAL, "session": pause.paused and pause.code != MANUAL}
         yield _gauge("paused", "Whether background work is held.", ["by"], causes)
-        held = {name: server.controller.paused.total(self._now) for name, server in self._fleet.local.items()}
+        held = {name: spent.paused for name, spent in self._spent.items()}
         yield _counter("paused_seconds", "Time that background work was held.", ["server"], held)
 
     def _models(self) -> Iterator[Metric]:
-        models = {f"{server['name']}/{model['name']}": model for server in self._local for model in server["models"]}
-        loaded = {target: model["state"] == "loaded" for target, model in models.items()}
+        models = {str(Target(server.name, model.name)): model for server in self._local for model in server.models}
+        loaded = {target: model.state == ModelState.LOADED for target, model in models.items()}
         yield _gauge("model_loaded", "Whether a model is loaded.", ["target"], loaded)
-        held = {target: model.get("memory_bytes", 0) for target, model in models.items()}
+        held = {target: model.memory_bytes or 0 for target, model in models.items()}
         yield _gauge("model_memory_bytes", "What a model holds on its server's device.", ["target"], held)
-        yield _counter("model_loads", "Loads, and so swaps.", ["target"], self._events("model", "loaded", list(models)))
-        failures = self._events("model", "failed", list(models))
+        loads = self._events(Topic.MODEL, Became.LOADED, models)
+        yield _counter("model_loads", "Loads, and so swaps.", ["target"], loads)
+        failures = self._events(Topic.MODEL, Became.FAILED, models)
         yield _counter("model_failures", "Failed loads and crashes.", ["target"], failures)
-        swapping = {name: server.controller.swapping.total(self._now) for name, server in self._fleet.local.items()}
+        swapping = {name: spent.swapping for name, spent in self._spent.items()}
         yield _counter("swap_seconds", "Time spent loading and unloading.", ["server"], swapping)
 
     def _memory(self) -> Iterator[Metric]:
-        meanings = {
-            "total": "The memory of a server's device: VRAM, or system RAM.",
-            "reserve": "What the guard keeps free.",
-            "models": "What the server's models hold.",
-            "others": "What other programs hold.",
-        }
-        for part, meaning in meanings.items():
-            values = {(s["name"], s["device"]): s["memory"][f"{part}_bytes"] for s in self._local if s["memory"]}
-            yield _gauge(f"memory_{part}_bytes", meaning, ["server", "device"], values)
+        labels = ["server", "device"]
+        memories = {(server.name, server.device): server.memory for server in self._local if server.memory}
+        total = {key: memory.total_bytes for key, memory in memories.items()}
+        yield _gauge("memory_total_bytes", "The memory of a server's device: VRAM, or system RAM.", labels, total)
+        reserve = {key: memory.reserve_bytes for key, memory in memories.items()}
+        yield _gauge("memory_reserve_bytes", "What the guard keeps free.", labels, reserve)
+        models = {key: memory.models_bytes for key, memory in memories.items()}
+        yield _gauge("memory_models_bytes", "What the server's models hold.", labels, models)
+        others = {key: memory.others_bytes for key, memory in memories.items()}
+        yield _gauge("memory_others_bytes", "What other programs hold.", labels, others)
 
     def _health(self) -> Iterator[Metric]:
-        status, servers = self._status, self._status["servers"]
-        yield _gauge("info", "This daemon.", ["host", "version"], {(status["host"], status["version"]): 1})
-        builds = {(server["name"], server["build"]): 1 for server in self._local}
+        status = self._status
+        yield _gauge("info", "This daemon.", ["host", "version"], {(status.host, status.version): 1})
+        builds = {(server.name, server.build): 1 for server in self._local}
         yield _gauge("build_info", "The llama.cpp that a server runs.", ["server", "build"], builds)
         yield _gauge("reload_refused", "Whether the last reload was refused.", [], {(): self._tally.was_reload_refused})
-        peers = {host["name"]: host["state"] != "down" for host in status["hosts"]}
+        peers = {host.name: host.state != Health.DOWN for host in status.hosts}
         yield _gauge("peer_up", "Whether another host answers.", ["peer"], peers)
-        up = {server["name"]: server["state"] != "down" for server in servers if server["kind"] != "peer"}
+        up = {server.name: server.state != ServerState.DOWN for server in self._local}
+        up |= {server.name: server.state != ServerState.DOWN for server in self._url}
         yield _gauge("server_up", "Whether a server of this host, or a url server, is usable.", ["server"], up)
-        degraded = {server["name"]: server["state"] == "degraded" for server in self._local}
+        degraded = {server.name: server.state == ServerState.DEGRADED for server in self._local}
         yield _gauge("server_degraded", "Whether the driver moved a model to system RAM.", ["server"], degraded)
-        keys = {s["name"]: [_key_state(key) for key in s["keys"]] for s in servers if s.get("keys")}
-        counts = {(name, state): each.count(state) for name, each in keys.items() for state in _KEY_STATES}
-        yield _gauge("keys", "A url server's keys.", ["server", "state"], counts)
-        ceilings = {s["name"]: ceiling_of(self._fleet, f"{s['name']}/*") for s in servers if s["kind"] == "url"}
-        rates = {name: ceiling.per_minute / 60 for name, ceiling in ceilings.items() if ceiling}
+
+    def _url_servers(self) -> Iterator[Metric]:
+        keys: dict[tuple[str, str], int] = {}
+        rates = {}
+        for server in self._url:
+            states = [_state_of_key(key) for key in server.keys]
+            if states:
+                keys |= {(server.name, state): states.count(state) for state in ("good", "resting", "rejected")}
+            is_configured = server.name in self._fleet.backends  # a reload may have come since status was read
+            ceiling = ceiling_of(self._fleet, Target(server.name, ANY_MODEL)) if is_configured else None
+            if ceiling:
+                rates[server.name] = ceiling.per_minute / 60
+        yield _gauge("keys", "A url server's keys.", ["server", "state"], keys)
         yield _gauge("ceiling_requests_per_second", "The most that a url server's limits allow.", ["server"], rates)
 
     def _pools(self) -> Iterator[Metric]:
-        fleet, pools, standing = self._fleet, self._fleet.settings.config.pools, self._dispatcher.picker.standing
-        found = Counter((name, standing(t, self._now).state) for name, pool in pools.items() for t in pool.targets)
-        states = {(name, state): found[name, state] for name in pools for state in State}
+        settings = self._fleet.settings
+        states: dict[tuple[str, State], int] = {}
+        for pool in settings.tiers:
+            found = Counter(self._picker.standing(target, self._now).state for target in settings.targets_of(pool))
+            states |= {(pool, state): found[state] for state in State}
         yield _gauge("pool_targets", "A pool's targets, by their state.", ["pool", "state"], states)
-        moved = self._events("failover", "moved", list(pools))
+        moved = self._events(Topic.FAILOVER, Became.MOVED, settings.tiers)
         yield _counter("failovers", "Requests that moved on after a failed attempt.", ["pool"], moved)
-        targets = [target for pool in pools.values() for target in pool.targets]
-        is_open = {target: target in self._status["breakers"] for target in targets}
+        targets = list(map(str, settings.pooled_targets))
+        is_open = {target: target in self._status.breakers for target in targets}
         yield _gauge("breaker_open", "Whether a target's breaker is open.", ["target"], is_open)
-        yield _counter(
-            "breaker_openings", "Times that it opened.", ["target"], self._events("breaker", "open", targets)
-        )
-        failed = {known_as(fleet, target): 0 for target in targets} | self._tally.failed_attempts
+        openings = self._events(Topic.BREAKER, Became.OPEN, targets)
+        yield _counter("breaker_openings", "Times that it opened.", ["target"], openings)
+        failed = {str(known_as(self._fleet, target)): 0 for target in settings.pooled_targets}
+        failed |= {str(target): count for target, count in self._tally.failed_attempts.items()}
         yield _counter("failed_attempts", "Attempts that failed, though another may have served.", ["target"], failed)
 
     def _batches(self) -> Iterator[Metric]:
-        unfinished = [batch for batch in self._status["batches"] if batch["ended_at"] is None]
-        found = Counter("paused" if b["paused"] else "waiting" if b["reason"] else "running" for b in unfinished)
+        unfinished = [batch for batch in self._status.batches if batch.ended_at is None]
+        found = Counter(map(_state_of_batch, unfinished))
         states = {state: found[state] for state in ("running", "waiting", "paused")}
         yield _gauge("batches", "Unfinished batches.", ["state"], states)
-        left = sum(batch["total"] - batch["completed"] - batch["failed"] for batch in unfinished)
+        left = sum(batch.total - batch.completed - batch.failed for batch in unfinished)
         yield _gauge("batch_lines_left", "Lines that have no result yet.", [], {(): left})
 
-    def _events(self, kind: str, state: str, subjects: Sequence[str]) -> Values:
-        """From zero, since `increase` cannot see the step that brings a series into being."""
-        return {subject: self._tally.events[kind, state, subject] for subject in subjects}
+    def _events(self, topic: Topic, state: Became, subjects: Iterable[str]) -> Values:
+        """Counts events for each subject. All start at zero, since `increase` cannot see the birth of a series."""
+        return {subject: self._tally.events[topic, state, subject] for subject in subjects}
 
 
-def _key_state(key: Json) -> str:
-    return "rejected" if key["rejected"] else "resting" if key["rests_for"] else "good"
+def _state_of_key(key: KeyView) -> str:
+    if key.rejected:
+        return "rejected"
+    return "resting" if key.rests_for else "good"
+
+
+def _state_of_batch(batch: BatchView) -> str:
+    if batch.paused:
+        return "paused"
+    return "waiting" if batch.reason else "running"
 
 
 def _gauge(name: str, meaning: str, labels: Sequence[str], values: Values) -> Metric:
@@ -157,11 +186,4 @@ def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Values) -> 
     for key, value in values.items():
         if value is not None:
             family.add_metric(key if isinstance(key, tuple) else [key], value)
-    return family
-
-
-def _histogram(name: str, meaning: str, values: Mapping[tuple[str, ...], Histogram]) -> Metric:
-    family = HistogramMetricFamily(f"llamasup_{name}_seconds", meaning, labels=REQUEST_LABELS)
-    for key, histogram in values.items():
-        family.add_metric(key, list(zip(_BOUNDS, accumulate(histogram.counts), strict=True)), histogram.seconds)
     return family

@@ -1,318 +1,191 @@
-"""Probes: what asking a target would set off, and one measured request that sets off only what was agreed to."""
+"""Sends one measured request the way that a client's would go, and says how it went."""
 
 import asyncio
-import json
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from enum import StrEnum
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import msgspec
-
-from llamasup.config.schema import Config, OwnedServer, Priority
+from llamasup.backends.base import Exchange
 from llamasup.config.units import MIB, show_duration, show_size
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.picker import Picker
-from llamasup.dispatch.routing import Route, diverted, find_target, route_to
+from llamasup.dispatch.routing import route_to
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.policy.pools import Choice, Chooser, Dealer, State
-from llamasup.policy.reason import Reason
-from llamasup.protocol.body import read_json
-from llamasup.protocol.call import Call, Reply, Trace
+from llamasup.history.trace import Outcome, Trace
+from llamasup.policy.attempts import Fault
+from llamasup.policy.reason import Reason, Why
+from llamasup.protocol.call import Reply
+from llamasup.protocol.json import text_at
+from llamasup.protocol.pings import ping
+from llamasup.protocol.stream import Event
 from llamasup.protocol.usage import Usage
-from llamasup.reports.status import Json, server_news
+from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
+from llamasup.protocol.views.status import ModelState
+from llamasup.reports.probe_picker import ProbePicker
+from llamasup.reports.survey import probed_target
 
 MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
 
-Kind = Literal["chat", "embeddings", "rerank"]
-_PATHS: dict[Kind, str] = {"chat": "/v1/chat/completions", "embeddings": "/v1/embeddings", "rerank": "/v1/rerank"}
-_RESIDENT = ("loading", "loaded")
 _LOOK_SECONDS = 0.1
+_OUTCOME_OF_STATUS = {403: ProbeOutcome.BAD_KEY, 429: ProbeOutcome.RATE_LIMITED}
 
 
-class Effect(StrEnum):
-    LOAD = "load"
-    EVICT = "evict"
-    CLOUD = "cloud"
-    STANDBY = "standby"
-
-
-class Question(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    agreed: dict[str, frozenset[Effect]]  # the only targets that may be asked, and what each may set off
-    prompt: str = "ping"
-    kind: Kind = "chat"
-    max_tokens: Annotated[int, msgspec.Meta(ge=1, le=32768)] = 1
-    timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 30
-
-
-def survey(dispatcher: Dispatcher, name: str | None) -> Json:
-    """The targets that a name can lead to, or all of them. It changes nothing."""
-    fleet, config = dispatcher.fleet, dispatcher.fleet.settings.config
-    if name is None:
-        owned = [f"{server}/{model}" for server in config.servers for model in server_news(fleet, server).models]
-        targets = [*map(fleet.real_target, _pooled(config)), *owned]
-    else:
-        targets = _reached_from(fleet, name) if name in config.pools else [_target(fleet, name)]
-    return {
-        "targets": [_outlook(dispatcher, target) for target in dict.fromkeys(targets)],
-        "pools": {pool: _reached_from(fleet, pool) for pool in config.pools},
-        "default_for": {path: pool for pool, each in config.pools.items() for path in each.default_for},
-    }
-
-
-async def ask(dispatcher: Dispatcher, question: Question) -> Json:
-    fleet, config, answer = dispatcher.fleet, dispatcher.fleet.settings.config, _Answer()
-    route = None if question.name in config.pools else route_to(config, _target(fleet, question.name))
-    body = read_json(json.dumps(_request(question)).encode(), config.limits.json_depth)
-    call = Call(_PATHS[question.kind], body, Trace(client="probe"), linger=0)
-    picker = _Fence(dispatcher, question.agreed)
-    serving = asyncio.create_task(dispatcher.serve(call, answer.take, route, picker))
-    try:
-        verdict = await _watch(fleet, serving, call.trace, answer, question.timeout)
-    finally:
-        serving.cancel()
-        await asyncio.wait([serving])
-    outcome, reason = verdict or _judge(fleet, serving, call.trace, picker.passed_over, answer)
-    return {"outcome": outcome, "reason": reason, "text": answer.text, "finish_reason": answer.ending} | _figures(
-        call.trace
-    )
-
-
-def _pooled(config: Config) -> list[str]:
-    return [target for pool in config.pools.values() for target in pool.targets]
-
-
-def _target(fleet: Fleet, name: str) -> str:
-    """A cloud target that a pool lists has that pool's allow_cloud. Any other is refused, as it is to a client."""
-    return fleet.real_target(name if name in _pooled(fleet.settings.config) else find_target(fleet, name))
-
-
-def _reached_from(fleet: Fleet, name: str) -> list[str]:
-    pools, reached = fleet.settings.config.pools, [name]
-    for pool in reached:
-        onward = (diverted(fleet, pool), *(rule.pool for rule in pools[pool].redirect))
-        reached.extend(each for each in onward if each and each not in reached)
-    return [fleet.real_target(target) for pool in reached for target in pools[pool].targets]
-
-
-def _outlook(dispatcher: Dispatcher, target: str) -> Json:
-    fleet, is_down = dispatcher.fleet, dispatcher.picker.standing(target, time.monotonic()).state is State.DOWN
-    return {
-        "target": target,
-        "kind": _kind(fleet, target),
-        "effects": sorted(_effects(fleet, target) - ({Effect.LOAD, Effect.EVICT} if is_down else set())),
-        "in_the_way": _in_the_way(fleet, target),
-    }
-
-
-def _kind(fleet: Fleet, target: str) -> Kind:
-    """By its preset if that is on this host, or else by the routes that its pool is the default for."""
-    server, _, name = target.partition("/")
-    catalog = fleet.local[server].controller.catalog if server in fleet.local else None
-    if catalog and name in catalog.models:
-        options = catalog.models[name].options
-        switched_on = {key for key, value in options.items() if value == "true"}
-        if catalog.build.options.canonical("rerank") in switched_on or options.get("pooling") == "rank":
-            return "rerank"
-        return "embeddings" if catalog.build.options.canonical("embeddings") in switched_on else "chat"
-    pools = [pool for pool in fleet.settings.config.pools.values() if target in map(fleet.real_target, pool.targets)]
-    return next((kind for kind, path in _PATHS.items() if any(path in pool.default_for for pool in pools)), "chat")
-
-
-def _effects(fleet: Fleet, target: str) -> set[Effect]:
-    config, (server_name, _, name) = fleet.settings.config, target.partition("/")
-    if not isinstance(server := config.servers[server_name], OwnedServer):
-        return {Effect.CLOUD} if config.is_cloud(target) else set()
-    model = server_news(fleet, server_name).models.get(name)
-    holds = {
-        Effect.STANDBY: server.standby_for,
-        Effect.LOAD: not model or model.state not in _RESIDENT,
-        Effect.EVICT: _in_the_way(fleet, target),
-    }
-    return {effect for effect, is_so in holds.items() if is_so}
-
-
-def _in_the_way(fleet: Fleet, target: str) -> list[str]:
-    """The residents that loading it may evict. Only a host knows its own memory, so on a peer that is all of them."""
-    server, _, name = target.partition("/")
-    residents = [model for model, news in server_news(fleet, server).models.items() if news.state in _RESIDENT]
-    if name in residents or (server in fleet.local and _has_room(fleet, server, name)):
-        return []
-    return [f"{server}/{model}" for model in residents]
-
-
-def _has_room(fleet: Fleet, server: str, name: str) -> bool:
-    controller = fleet.local[server].controller
-    model, residents = controller.catalog.models.get(name), controller.scheduler.residents.values()
-    verdict = controller.guard.known_verdict(model) if model else None
-    if not verdict or len(residents) >= controller.catalog.server.models_max:
-        return False
-    return verdict.need_bytes + sum(resident.need_bytes for resident in residents) <= verdict.usable_bytes
-
-
-class _Fence(Picker):
-    """Rules out each target that was not agreed to, or that would by now set off more than was agreed."""
-
-    def __init__(self, dispatcher: Dispatcher, agreed: Mapping[str, frozenset[Effect]]) -> None:
-        super().__init__(dispatcher.fleet, dispatcher.breakers)
-        self.passed_over: Mapping[str, Reason] = {}
-        self._real, self._agreed = dispatcher.picker, agreed
-
-    async def pick(self, route: Route, call: Call, failed: Mapping[str, Reason]) -> Choice:
-        if route.pool:  # every pool's targets, since a request that waits is routed afresh
-            choice = await self._real.pick(route, call, self._fence(_pooled(self._fleet.settings.config), failed))
-        else:
-            choice = await self._pick_alone(route, failed)
-        self.passed_over = choice.skipped
-        return choice
-
-    async def _pick_alone(self, route: Route, failed: Mapping[str, Reason]) -> Choice:
-        """Unlike a client, a probe does not sit out a rate limit: that is its finding."""
-        while True:
-            now, target = time.monotonic(), route.name
-            standing = self._real.standing(target, now)
-            if standing.reason and standing.state in (State.DOWN, State.RESTING):
-                return Choice(skipped={target: standing.reason})
-            if reason := self._fence([target], failed).get(target):
-                return Choice(skipped={target: reason})
-            if (choice := Chooser(route.tiers, {target: standing}, Dealer(), now, now).choose()).target:
-                return choice
-            await self._fleet.changes.wait(choice.review_at)
-
-    def _fence(self, targets: Sequence[str], failed: Mapping[str, Reason]) -> dict[str, Reason]:
-        reasons = {}
-        for target in targets:
-            real = self._fleet.real_target(target)
-            if real not in self._agreed:
-                reasons[target] = Reason("not_agreed", f"{target} was left out of this probe")
-            elif more := _effects(self._fleet, real) - self._agreed[real]:
-                reasons[target] = Reason("not_agreed", f"{target} now needs agreement to: {', '.join(sorted(more))}")
-        return {**reasons, **failed}
-
-
-def _request(question: Question) -> Json:
-    if question.kind == "embeddings":
-        return {"model": question.name, "input": question.prompt}
-    if question.kind == "rerank":
-        return {"model": question.name, "query": "ping", "documents": [question.prompt]}
-    turn = {"messages": [{"role": "user", "content": question.prompt}], "max_tokens": question.max_tokens}
-    return {"model": question.name, **turn, "stream": True, "stream_options": {"include_usage": True}}
+class _Result(NamedTuple):
+    outcome: ProbeOutcome
+    reason: str | None = None
 
 
 class _Answer:
+    """Is the sink that collects a probe's answer."""
+
     def __init__(self) -> None:
         self.heard_at = time.monotonic()
-        self.events = bytearray()
-        self.whole = b""  # from a server that does not stream
+        self.parts: list[str] = []
+        self.finish_reason: str | None = None
+        self._size = 0
 
-    async def take(self, events: bytes) -> None:
+    async def send_events(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self._on_bytes(len(event.raw))
+            self.parts.append(text_at(event.data, "choices", 0, "delta", "content") or "")
+            self.finish_reason = text_at(event.data, "choices", 0, "finish_reason") or self.finish_reason
+
+    async def send_sound(self, chunk: bytes, content_type: str) -> None:
+        self._on_bytes(len(chunk))
+
+    def _on_bytes(self, count: int) -> None:
         self.heard_at = time.monotonic()
-        self.events += events
-        if len(self.events) > MAX_ANSWER_BYTES:
+        self._size += count
+        if self._size > MAX_ANSWER_BYTES:
             raise Refusal(Code.UPSTREAM_FAILED, f"The answer is longer than {show_size(MAX_ANSWER_BYTES)}.")
 
-    @property
-    def text(self) -> str:
-        return self._joined("delta", "content") or _dig(self.whole, "choices", 0, "message", "content") or ""
 
-    @property
-    def ending(self) -> str | None:
-        return self._joined("finish_reason") or None
+class Probe:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, question: Question) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._question = question
+        self._picker = ProbePicker(fleet, dispatcher.picker, question.agreed)
+        self._trace = Trace(client="probe")
+        self._answer = _Answer()
 
-    def _joined(self, *keys: str) -> str:
-        return "".join(filter(None, (_dig(line, "choices", 0, *keys) for line in self.events.splitlines())))
+    async def run(self) -> SampleView:
+        fleet = self._fleet
+        question = self._question
+        is_pool = question.name in fleet.settings.config.pools
+        route = None if is_pool else route_to(fleet, probed_target(fleet, question.name))
+        call = ping(question.kind, question.name, question.prompt, question.max_tokens, with_usage=True)
+        call.linger = 0
+        exchange = Exchange(call, self._trace, self._answer)
+        serving = asyncio.create_task(self._dispatcher.serve(exchange, route, self._picker))
+        try:
+            silence = await self._watch(serving)
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+        return self._sample(silence or self._judge(serving))
 
+    async def _watch(self, serving: asyncio.Task[Reply]) -> _Result | None:
+        """Returns nothing once the request has ended, or a result once it has been silent for too long."""
+        answer = self._answer
+        patience = self._question.timeout
+        last_stage = None
+        while True:
+            await asyncio.wait([serving], timeout=_LOOK_SECONDS)
+            if serving.done():
+                return None
+            now = time.monotonic()
+            why_waiting = self._why_waiting()
+            stage = bool(why_waiting), len(self._trace.attempts)
+            if stage != last_stage or self._is_loading():  # a load has a deadline of its own
+                answer.heard_at = now
+                last_stage = stage
+            if now - answer.heard_at <= patience:
+                continue
+            if why_waiting:
+                return _Result(ProbeOutcome.BUSY, f"waited {show_duration(patience)}: {why_waiting}")
+            return _Result(ProbeOutcome.DEAD_AIR, f"sent nothing for {show_duration(patience)}")
 
-def _dig(data: bytes | bytearray, *keys: str | int) -> str | None:
-    """A string in an upstream's JSON, which may have any shape."""
-    with suppress(msgspec.DecodeError, UnicodeError, LookupError, TypeError, RecursionError):
-        found: Any = msgspec.json.decode(data.removeprefix(b"data:"))
-        for key in keys:
-            found = found[key]
-        return found if isinstance(found, str) else None
-    return None
+    def _why_waiting(self) -> Reason | None:
+        trace = self._trace
+        if trace.is_waiting:
+            return trace.why_waiting()
+        if not trace.target or trace.attempts[-1].outcome is not Outcome.RUNNING:
+            return Reason(Why.BUSY, "other calls hold its keys or slots")
+        backend = self._fleet.backends.get(trace.target.server)
+        return backend.why_slow(trace.target, trace.priority) if backend else None
 
+    def _is_loading(self) -> bool:
+        target = self._trace.target
+        backend = self._fleet.backends.get(target.server) if target else None
+        if not (target and backend):
+            return False
+        model = backend.summary().models.get(self._fleet.real_target(target).model)
+        if not model:
+            return False
+        is_ours = target.server in self._fleet.supervisors
+        is_being_sized = is_ours and model.state == ModelState.UNLOADED and not self._why_waiting()
+        return model.state == ModelState.LOADING or is_being_sized
 
-async def _watch(
-    fleet: Fleet, serving: asyncio.Task[Reply], trace: Trace, answer: _Answer, patience: float
-) -> tuple[str, str] | None:
-    """Returns once the request has ended, or with a verdict on its silence. A load has a deadline of its own."""
-    stage = None
-    while not (await asyncio.wait([serving], timeout=_LOOK_SECONDS))[0]:
-        now, waits = time.monotonic(), _why_waiting(fleet, trace)
-        if _is_loading(fleet, trace) or stage != (bool(waits), len(trace.attempts)):
-            answer.heard_at, stage = now, (bool(waits), len(trace.attempts))
-        if now - answer.heard_at > patience:
-            spent = show_duration(patience)
-            return ("busy", f"waited {spent}: {waits}") if waits else ("dead_air", f"sent nothing for {spent}")
-    return None
+    def _judge(self, served: asyncio.Task[Reply]) -> _Result:
+        try:
+            reply = served.result()
+        except Refusal as refusal:
+            return self._judge_refusal(refusal)
+        if reply.status != 200 or reply.stream_error:
+            error = reply.stream_error or reply.body or b""
+            words = text_at(error, "error", "message") or error.decode(errors="replace")
+            outcome = _OUTCOME_OF_STATUS.get(reply.status, ProbeOutcome.FAILED)
+            return _Result(outcome, f"answered {reply.status}: {words[:KEPT_ERROR_CHARACTERS]}")
+        if reply.body is None:
+            return _Result(ProbeOutcome.ALIVE)
+        if not reply.body.lstrip().startswith((b"{", b"[")):
+            return _Result(ProbeOutcome.FAILED, "answered 200, but not with JSON; check its url")
+        self._answer.parts.append(text_at(reply.body, "choices", 0, "message", "content") or "")
+        return _Result(ProbeOutcome.ALIVE)
 
+    def _judge_refusal(self, refusal: Refusal) -> _Result:
+        trace = self._trace
+        if trace.attempts and self._has_no_good_key():
+            return _Result(ProbeOutcome.BAD_KEY, refusal.message)
+        if trace.attempts:
+            is_silent = trace.attempts[-1].fault is Fault.DEAD_AIR
+            return _Result(ProbeOutcome.DEAD_AIR if is_silent else ProbeOutcome.FAILED, refusal.message)
+        reasons = self._picker.skipped.values()
+        codes = {reason.code for reason in reasons}
+        text = "; ".join(dict.fromkeys(reason.text for reason in reasons)) or refusal.message
+        if codes == {Why.NOT_AGREED}:
+            return _Result(ProbeOutcome.SKIPPED, text)
+        if self._has_no_good_key():
+            return _Result(ProbeOutcome.BAD_KEY, text)
+        return _Result(ProbeOutcome.RATE_LIMITED if Why.RATE_LIMITED in codes else ProbeOutcome.DOWN, text)
 
-def _why_waiting(fleet: Fleet, trace: Trace) -> object:
-    if trace.why_waiting:
-        return trace.why_waiting()
-    if not trace.attempts or trace.attempts[-1].seconds is not None:
-        return "other calls hold its keys or slots"
-    server, _, name = fleet.real_target(trace.attempts[-1].target).partition("/")
-    is_background = trace.priority is Priority.BACKGROUND
-    if (peer := fleet.peer_with(server)) and peer.news:
-        found = peer.find(server, name)
-        return (is_background and peer.news.paused) or (found and found[1].is_busy and f"it is busy on {peer.name}")
-    return is_background and server in fleet.local and fleet.pauser.why()
+    def _has_no_good_key(self) -> bool:
+        """Tells whether the target that was tried last, or the one that was named, has no key left."""
+        named = None if self._trace.pool else next(iter(self._picker.skipped), None)
+        target = self._trace.target or named
+        if not target or self._fleet.is_in_maintenance(target):
+            return False
+        backend = self._fleet.backends.get(target.server)
+        return bool(backend and backend.has_no_good_key)
 
-
-def _is_loading(fleet: Fleet, trace: Trace) -> bool:
-    server, _, name = fleet.real_target(trace.target or "").partition("/")
-    model = server_news(fleet, server).models.get(name)
-    state = model.state if model else None
-    is_being_vetted = server in fleet.local and state == "unloaded" and not _why_waiting(fleet, trace)
-    return state == "loading" or is_being_vetted
-
-
-def _judge(
-    fleet: Fleet, served: asyncio.Task[Reply], trace: Trace, passed_over: Mapping[str, Reason], answer: _Answer
-) -> tuple[str, str | None]:
-    try:
-        reply = served.result()
-    except Refusal as refusal:
-        asked = trace.target or (None if trace.pool else next(iter(passed_over), None))
-        remote = fleet.remote.get((asked or "").partition("/")[0])
-        codes = {reason.code for reason in passed_over.values()}
-        findings = {
-            "skipped": not trace.attempts and codes == {"not_agreed"},
-            "bad_key": remote and not fleet.is_in_maintenance(asked or "") and not remote.pacer.good_keys,
-            "rate_limited": not trace.attempts and "rate_limited" in codes,
-            "dead_air": refusal.message.startswith("dead air"),
-            "down": not trace.attempts,
-        }
-        reason = "; ".join(dict.fromkeys(map(str, passed_over.values()))) if not trace.attempts else None
-        return next((name for name, is_so in findings.items() if is_so), "failed"), reason or refusal.message
-    if reply.status == 200 and not reply.last_events:
-        answer.whole = reply.body or b""
-        if reply.body is not None and not reply.body.lstrip().startswith((b"{", b"[")):
-            return "failed", "answered 200, but not with JSON; check its url"
-        return "alive", None
-    lines = (reply.last_events or b"").splitlines() or [reply.body or b""]
-    words = next(filter(None, (_dig(line, "error", "message") for line in lines)), lines[-1].decode(errors="replace"))
-    outcome = {403: "bad_key", 429: "rate_limited"}.get(reply.status, "failed")
-    return outcome, f"answered {reply.status}: {words[:KEPT_ERROR_CHARACTERS]}"
-
-
-def _figures(trace: Trace) -> Json:
-    usage, seconds = trace.usage or Usage(), trace.seconds or 0
-    return {
-        "request_id": trace.id,
-        "pool": trace.pool,
-        "target": trace.target,
-        "seconds": seconds,
-        "first_token": trace.first_token,
-        "swapping": trace.swapping,
-        "prompt_tokens": usage.input or None,
-        "output_tokens": usage.output or None,
-        "tokens_per_second": trace.tokens_per_second,
-        "retried": [attempt.outcome for attempt in trace.attempts[:-1] if attempt.outcome != "moved"],
-    }
+    def _sample(self, result: _Result) -> SampleView:
+        trace = self._trace
+        usage = trace.usage or Usage()
+        return SampleView(
+            outcome=result.outcome,
+            reason=result.reason,
+            text="".join(self._answer.parts),
+            finish_reason=self._answer.finish_reason,
+            request_id=trace.id,
+            pool=trace.pool,
+            target=str(trace.target) if trace.target else None,
+            seconds=trace.seconds or 0,
+            first_token=trace.first_token,
+            swapping=trace.swapping,
+            prompt_tokens=usage.input or None,
+            output_tokens=usage.output or None,
+            tokens_per_second=trace.tokens_per_second,
+            retried=[attempt.summary for attempt in trace.attempts[:-1] if attempt.outcome is not Outcome.MOVED],
+        )

@@ -1,76 +1,141 @@
 """What became of a request, or what it waits for."""
 
+import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
+from llamasup.backends.peer_host import Peer
 from llamasup.config.schema import Priority
+from llamasup.config.target import Target
+from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.history.history import KEPT_BATCH_LINES, KEPT_REQUESTS
+from llamasup.history.trace import Attempt, Trace
 from llamasup.policy.reason import Reason
-from llamasup.protocol.call import Attempt, Trace
-from llamasup.reports.status import Json, as_why
+from llamasup.protocol.views.requests import (
+    WAITING,
+    AttemptView,
+    PeerWaitsView,
+    RequestExplanation,
+    RequestView,
+    SkippedView,
+    TokensView,
+)
+from llamasup.protocol.views.status import QueueView, WaiterView
 
 SHOWN_QUEUES = 20
 
 
-def queues(fleet: Fleet) -> list[Json]:
-    """The waiting requests, grouped, with the oldest of each to speak for it. So no batch can hide a person's."""
-    groups: defaultdict[tuple[bool, str, str | None], list[Trace]] = defaultdict(list)
-    for trace in fleet.history.running.values():
-        if trace.why_waiting:
-            groups[trace.priority is Priority.BACKGROUND, trace.asked, trace.target].append(trace)
-    shown = sorted(groups, key=lambda key: key[0])[:SHOWN_QUEUES]
-    return [{"count": len(groups[key]), "oldest": request_summary(fleet, groups[key][0])} for key in shown]
+def queue_views(fleet: Fleet, waiting: Iterable[Trace]) -> list[QueueView]:
+    """Groups the waiting requests by what they wait for. Interactive ones come first, so no batch can hide them."""
+    groups: defaultdict[tuple[Priority, str, Target | None], list[Trace]] = defaultdict(list)
+    for trace in waiting:
+        groups[trace.priority, trace.asked, trace.target].append(trace)
+    ordered = sorted(groups.values(), key=lambda traces: traces[0].priority is Priority.BACKGROUND)
+    return [QueueView(count=len(traces), oldest=request_view(fleet, traces[0])) for traces in ordered[:SHOWN_QUEUES]]
 
 
-def request_summary(fleet: Fleet, trace: Trace) -> Json:
-    age, usage = time.monotonic() - trace.arrived, trace.usage
-    return {
-        "id": trace.id,
-        "at": round(time.time() - age, 1),
-        "model": trace.asked,
-        "target": trace.target,
-        "priority": trace.priority,
-        "outcome": "waiting" if trace.why_waiting else trace.outcome,
-        **as_why(_why(fleet, trace)),
-        "seconds": age if trace.seconds is None else trace.seconds,
-        "queued": trace.queued,
-        "swapping": trace.swapping,
-        "paused": trace.paused,
-        "first_token": trace.first_token,
-        "tokens": usage and {"input": usage.input, "cached": usage.cached, "output": usage.output},
-        "tokens_per_second": trace.tokens_per_second,
-    }
+def waiter_view(trace: Trace, now: float) -> WaiterView:
+    reason = trace.why_waiting()
+    return WaiterView(
+        id=trace.id,
+        model=trace.asked,
+        target=str(trace.target) if trace.target else None,
+        priority=trace.priority,
+        seconds=round(now - trace.arrived, 1),
+        code=reason.code if reason else None,
+        reason=reason.text if reason else None,
+    )
 
 
-def explain_request(fleet: Fleet, trace: Trace) -> Json:
-    return {
-        "kind": "request",
-        "host": fleet.settings.host,
-        **request_summary(fleet, trace),
-        "path": trace.path,
-        "client": trace.client,
-        "origin": trace.origin,
-        "pool": trace.pool,
-        "via": trace.via,
-        "attempts": [_attempt(trace, attempt) for attempt in trace.attempts],
-        "skipped": [{"target": target, **as_why(reason)} for target, reason in trace.skipped.items()],
-        "peer": None,
-    }
+def request_view(fleet: Fleet, trace: Trace) -> RequestView:
+    age = time.monotonic() - trace.arrived
+    reason = _reason_for(fleet, trace)
+    usage = trace.usage
+    return RequestView(
+        id=trace.id,
+        at=round(time.time() - age, 1),
+        model=trace.asked,
+        target=str(trace.target) if trace.target else None,
+        priority=trace.priority,
+        outcome=WAITING if trace.is_waiting else trace.outcome,
+        code=reason.code if reason else None,
+        reason=reason.text if reason else None,
+        seconds=age if trace.seconds is None else trace.seconds,
+        queued=trace.queued,
+        swapping=trace.swapping,
+        paused=trace.paused,
+        first_token=trace.first_token,
+        tokens=TokensView(input=usage.input, cached=usage.cached, output=usage.output) if usage else None,
+        tokens_per_second=trace.tokens_per_second,
+    )
 
 
-def _why(fleet: Fleet, trace: Trace) -> Reason | None:
-    if trace.why_waiting:
+async def explain_request(fleet: Fleet, request_id: str, *, may_ask_peers: bool) -> RequestExplanation:
+    """Returns all that is known of a request, here or on a peer, or raises a Refusal."""
+    trace = fleet.history.find(request_id)
+    if trace:
+        explanation = _explanation_of(fleet, trace)
+        peer = fleet.peer_of.get(trace.target.server) if trace.target else None
+        if peer and may_ask_peers:
+            explanation.peer = await _waits_on(peer, request_id)
+        return explanation
+    peers = list(fleet.peers.values()) if may_ask_peers else []
+    for theirs in await asyncio.gather(*(peer.explain(request_id) for peer in peers)):
+        if isinstance(theirs, RequestExplanation):
+            return theirs
+    kept = f"its last {KEPT_REQUESTS:,} requests and {KEPT_BATCH_LINES} batch lines, until it restarts"
+    raise Refusal(Code.NOT_FOUND, f"{request_id} is not known. A daemon remembers {kept}.")
+
+
+def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
+    skipped = [SkippedView(target=str(target), code=why.code, reason=why.text) for target, why in trace.skipped.items()]
+    return RequestExplanation(
+        **asdict(request_view(fleet, trace)),
+        host=fleet.settings.host,
+        path=trace.path,
+        client=trace.client,
+        origin=trace.origin,
+        pool=trace.pool,
+        via=list(trace.via),
+        attempts=[_attempt_view(trace, attempt) for attempt in trace.attempts],
+        skipped=skipped,
+    )
+
+
+async def _waits_on(peer: Peer, request_id: str) -> PeerWaitsView:
+    """Asks a peer how long a request waited there, which only it can know."""
+    theirs = await peer.explain(request_id)
+    if not isinstance(theirs, RequestExplanation):
+        return PeerWaitsView(host=peer.name)
+    return PeerWaitsView(
+        host=theirs.host,
+        outcome=theirs.outcome,
+        reason=theirs.reason,
+        seconds=theirs.seconds,
+        queued=theirs.queued,
+        swapping=theirs.swapping,
+        paused=theirs.paused,
+    )
+
+
+def _reason_for(fleet: Fleet, trace: Trace) -> Reason | None:
+    """Says why a request waits, stands still or has failed."""
+    if trace.is_waiting:
         return trace.why_waiting()
     if trace.seconds is None and trace.target and trace.priority is Priority.BACKGROUND:
         return fleet.why_held(trace.target)
-    return Reason(trace.outcome, trace.error) if trace.error else None
+    return trace.error
 
 
-def _attempt(trace: Trace, attempt: Attempt) -> Json:
-    return {
-        "target": attempt.target,
-        "after": attempt.started - trace.arrived,
-        "seconds": time.monotonic() - attempt.started if attempt.seconds is None else attempt.seconds,
-        "outcome": attempt.outcome,
-        "failed": attempt.has_failed,
-    }
+def _attempt_view(trace: Trace, attempt: Attempt) -> AttemptView:
+    return AttemptView(
+        target=str(attempt.target),
+        after=attempt.started - trace.arrived,
+        seconds=time.monotonic() - attempt.started if attempt.seconds is None else attempt.seconds,
+        outcome=attempt.summary,
+        failed=attempt.has_failed,
+    )

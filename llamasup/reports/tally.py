@@ -1,79 +1,111 @@
-"""Counts requests and events for /metrics, at the cost of a few additions each.
+"""Counts requests and events for /metrics as they end.
 
 Every label is a name from the config or the presets, or one of a fixed set of words.
 """
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+import collections
+from dataclasses import dataclass
 
-from llamasup.config.schema import UrlServer
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.history import Event
-from llamasup.protocol.call import Trace
+from llamasup.history.history import Became, Event, Topic
+from llamasup.history.trace import Trace
+from llamasup.protocol.usage import Usage
 
 BUCKET_SECONDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 REQUEST_LABELS = ("pool", "target", "priority", "origin")
 
-_COUNTED_KINDS = ("model", "failover", "breaker")
+_COUNTED_TOPICS = (Topic.MODEL, Topic.FAILOVER, Topic.BREAKER)
+_PRICED_TOKENS = 1_000_000
 
 
-@dataclass(slots=True)
-class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
-    seconds: float = 0
+@dataclass(frozen=True, slots=True)
+class _Series:
+    """Holds the metrics of one set of labels, since looking those up costs more than counting."""
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        self.seconds += seconds
-
-
-@dataclass(slots=True)
-class Series:
-    """The requests with one set of labels."""
-
-    outcomes: Counter[str] = field(default_factory=Counter)
-    queue: Histogram = field(default_factory=Histogram)
-    first_token: Histogram = field(default_factory=Histogram)
-    duration: Histogram = field(default_factory=Histogram)
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    cost: float | None = None
+    labels: tuple[str, ...]
+    outcomes: dict[str, Counter]
+    queue: Histogram
+    first_token: Histogram
+    duration: Histogram
+    input_tokens: Counter
+    cached_tokens: Counter
+    output_tokens: Counter
 
 
 class Tally:
     def __init__(self, fleet: Fleet) -> None:
-        self.series: defaultdict[tuple[str, ...], Series] = defaultdict(Series)
-        self.failed_attempts: Counter[str] = Counter()
-        self.events: Counter[tuple[str, str, str]] = Counter()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.failed_attempts: collections.Counter[Target] = collections.Counter()
+        self.events: collections.Counter[tuple[Topic, Became, str]] = collections.Counter()
         self.was_reload_refused = False
         self._fleet = fleet
+        self._series: dict[tuple[object, ...], _Series] = {}
+        self._requests = self._counter("requests", "Requests that ended.", "outcome")
+        self._queue = self._histogram("queue", "Time queued or waiting for a swap.")
+        self._first_token = self._histogram("first_token", "From arrival to a stream's first event.")
+        self._duration = self._histogram("request", "From arrival to the end.")
+        self._input_tokens = self._counter("input_tokens", "Prompt tokens, cached or not.")
+        self._cached_tokens = self._counter("cached_tokens", "Prompt tokens that were reused.")
+        self._output_tokens = self._counter("output_tokens", "Generated tokens.")
+        self._cost = self._counter("cost", "Tokens times their server's price.")
         fleet.history.request_listeners.append(self._on_request)
         fleet.history.event_listeners.append(self._on_event)
 
+    def _counter(self, name: str, meaning: str, *more_labels: str) -> Counter:
+        return Counter(f"llamasup_{name}", meaning, (*REQUEST_LABELS, *more_labels), registry=self.registry)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        name = f"llamasup_{name}_seconds"
+        return Histogram(name, meaning, REQUEST_LABELS, registry=self.registry, buckets=BUCKET_SECONDS)
+
     def _on_request(self, trace: Trace) -> None:
-        target = ""
         for attempt in trace.attempts:
-            target = attempt.known_as
             if attempt.has_failed:
-                self.failed_attempts[target] += 1
-        series = self.series[trace.pool or "", target, trace.priority, trace.origin]
-        series.outcomes[trace.outcome] += 1
+                self.failed_attempts[attempt.known_as] += 1
+        target = trace.attempts[-1].known_as if trace.attempts else None
+        series = self._series_of(trace, target)
+        if trace.outcome not in series.outcomes:
+            series.outcomes[trace.outcome] = self._requests.labels(*series.labels, trace.outcome)
+        series.outcomes[trace.outcome].inc()
         series.queue.observe(trace.queued + trace.swapping)
         series.duration.observe(trace.seconds or 0)
         if trace.first_token is not None:
             series.first_token.observe(trace.first_token)
-        if usage := trace.usage:
-            series.input_tokens += usage.input
-            series.cached_tokens += usage.cached
-            series.output_tokens += usage.output
-            server = self._fleet.settings.config.servers.get(target.partition("/")[0])
-            if isinstance(server, UrlServer) and (price := server.price):  # today's price, which a reload may change
-                series.cost = (series.cost or 0) + (usage.input * price.input + usage.output * price.output) / 1e6
+        if trace.usage and target:
+            self._count_tokens(series, target, trace.usage)
+
+    def _count_tokens(self, series: _Series, target: Target, usage: Usage) -> None:
+        series.input_tokens.inc(usage.input)
+        series.cached_tokens.inc(usage.cached)
+        series.output_tokens.inc(usage.output)
+        backend = self._fleet.backends.get(target.server)
+        price = backend.rules.price if backend else None  # as it is now, which a reload may change
+        if price:
+            cost = (usage.input * price.input + usage.output * price.output) / _PRICED_TOKENS
+            self._cost.labels(*series.labels).inc(cost)
+
+    def _series_of(self, trace: Trace, target: Target | None) -> _Series:
+        key = trace.pool, target, trace.priority, trace.origin
+        if key not in self._series:
+            labels = tuple(str(part or "") for part in key)
+            self._series[key] = _Series(
+                labels,
+                outcomes={},
+                queue=self._queue.labels(*labels),
+                first_token=self._first_token.labels(*labels),
+                duration=self._duration.labels(*labels),
+                input_tokens=self._input_tokens.labels(*labels),
+                cached_tokens=self._cached_tokens.labels(*labels),
+                output_tokens=self._output_tokens.labels(*labels),
+            )
+        return self._series[key]
 
     def _on_event(self, event: Event) -> None:
-        if event.kind in _COUNTED_KINDS:
+        if event.kind in _COUNTED_TOPICS:
             self.events[event.kind, event.state, event.subject] += 1
-        elif event.kind == "reload":
-            self.was_reload_refused = event.state == "refused"
+        elif event.kind is Topic.RELOAD:
+            self.was_reload_refused = event.state is Became.REFUSED

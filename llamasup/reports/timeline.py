@@ -2,21 +2,21 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import TypedDict
 
-from llamasup.history.history import Event
-from llamasup.reports.status import Json
+from llamasup.history.history import Became, Event, Topic
 
 KEPT_LANES = 64
 KEPT_SPANS = 200  # in each lane
 JOIN_SECONDS = 2  # a burst of completions is one span, and so cannot push out the morning
 
-# For each kind of event, the states that last. Any other ends the span.
+# For each topic that has lanes, in their order, the states that last. Any other state ends the span.
 _LASTING = {
-    "model": ("loading", "loaded", "failed"),
-    "pause": ("session", "manual"),
-    "host": ("down", "recovering"),
-    "breaker": ("open",),
-    "failover": (),
+    Topic.MODEL: (Became.LOADING, Became.LOADED, Became.FAILED),
+    Topic.PAUSE: (Became.SESSION, Became.MANUAL),
+    Topic.HOST: (Became.DOWN, Became.RECOVERING),
+    Topic.BREAKER: (Became.OPEN,),
+    Topic.FAILOVER: (),
 }
 
 
@@ -27,8 +27,14 @@ class Span:
     end: float | None = None
 
 
+class LaneView(TypedDict):
+    kind: Topic
+    subject: str
+    spans: list[Span]
+
+
 @dataclass
-class Lane:
+class _Lane:
     spans: deque[Span] = field(default_factory=lambda: deque(maxlen=KEPT_SPANS))
 
     def end(self, at: float) -> None:
@@ -45,23 +51,26 @@ class Lane:
 
 class Timeline:
     def __init__(self) -> None:
-        self._lanes: dict[tuple[str, str], Lane] = {}  # the one that changed longest ago is first
+        self._lanes: dict[tuple[Topic, str], _Lane] = {}  # the one that changed longest ago is first
 
     def on_event(self, event: Event) -> None:
         if event.kind not in _LASTING:
             return
         key = event.kind, event.subject
-        lane = self._lanes[key] = self._lanes.pop(key) if key in self._lanes else Lane()
+        lane = self._lanes.pop(key, None) or _Lane()
+        self._lanes[key] = lane
         if len(self._lanes) > KEPT_LANES:
             del self._lanes[next(iter(self._lanes))]
         lane.end(event.at)
         if event.state in _LASTING[event.kind]:
             lane.begin(event.state, event.at)
-        elif event.kind == "failover":
+        elif event.kind == Topic.FAILOVER:  # which is a moment, and not a state
             lane.begin(event.state, event.at)
             lane.end(event.at)
 
-    def lanes(self) -> list[Json]:
-        kinds = list(_LASTING)
-        ordered = sorted(self._lanes.items(), key=lambda item: (kinds.index(item[0][0]), item[0][1]))
-        return [{"kind": kind, "subject": name, "spans": list(lane.spans)} for (kind, name), lane in ordered]
+    def lanes(self) -> list[LaneView]:
+        views = [
+            LaneView(kind=kind, subject=name, spans=list(lane.spans)) for (kind, name), lane in self._lanes.items()
+        ]
+        order = list(_LASTING)
+        return sorted(views, key=lambda view: (order.index(view["kind"]), view["subject"]))

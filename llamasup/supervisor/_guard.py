@@ -1,35 +1,45 @@
-"""The memory guard of one server: gathers the figures that `policy.vram` decides on."""
+"""The memory guard of one server. It gathers the figures that `policy.vram` and `policy.free_memory` decide on.
+
+Reading a device blocks, so threads do that. They only return what they read, and the event loop keeps it.
+"""
 
 import asyncio
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from math import inf
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from llamasup.config.target import Target
 from llamasup.config.units import MIB, show_size
+from llamasup.engine import Memory, ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
-from llamasup.llama.catalog import Catalog, Model
-from llamasup.llama.devices import Memory, find_gpus
-from llamasup.llama.fit import estimate_memory, largest_cache, what_would_fit
-from llamasup.llama.options import Values
 from llamasup.policy import vram
+from llamasup.policy.free_memory import FreeMemory, Room
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Verdict
 from llamasup.supervisor.measurements import Measurements
+from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Reading, Usage, mapped_bytes, name_of
 
-RELEASE_SECONDS = 30  # how long a driver may take to free what our own child held
 _POLL_SECONDS = 0.05
-_SLACK_BYTES = 64 * MIB
+_NAMED_HOLDERS = 3
+
+
+class Occupant(NamedTuple):
+    """Describes one of our own models in a device's memory."""
+
+    pid: int
+    expected_bytes: int
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """Who holds a server's memory."""
+class MemoryUse:
+    """Says who holds a server's memory."""
 
     reading: Reading
-    ours: dict[str, Usage]
-    is_measured: bool
+    ours: dict[str, Usage]  # by model
+    is_measured: bool  # if not, each of our models counts with what it was expected to take
 
     @property
     def ours_bytes(self) -> int:
@@ -44,164 +54,174 @@ class Holdings:
         return vram.free_without_ours(self.reading.total_bytes, self.free_bytes, self.ours_bytes)
 
 
-# For each resident model, its pid and the bytes that it was expected to take.
-Tenants = Mapping[str, tuple[int, int]]
-
-
 class Guard:
-    def __init__(self, catalog: Catalog, measurements: Measurements) -> None:
-        self.catalog = catalog
-        self.memory = Memory()
+    def __init__(self, models: ModelSet, measurements: Measurements) -> None:
+        self._models = models
         self._measurements = measurements
-        self._estimates: dict[str, Estimate] = {}
-        self._verdicts: dict[str, Verdict] = {}
-        self._one_at_a_time = asyncio.Lock()
-        self._last_room = 0
-        self._unloaded_at = -inf
+        self._sizer: Sizer | None = None  # until the devices have been found
+        self._estimates: dict[str, Estimate] = {}  # by fingerprint
+        self._verdicts: dict[str, Verdict] = {}  # by fingerprint
+        self._estimating = asyncio.Lock()
+        self._free_memory = FreeMemory()
 
-    def adopt(self, catalog: Catalog) -> None:
-        current = set(catalog.fingerprints.values())
-        self.catalog, self._verdicts = catalog, {}
+    @property
+    def has_devices(self) -> bool:
+        return self._sizer is not None
+
+    @property
+    def sizer(self) -> Sizer:
+        """Is there from the moment at which the engine was first ready."""
+        assert self._sizer
+        return self._sizer
+
+    def adopt(self, models: ModelSet) -> None:
+        self._models = models
+        if self._sizer:
+            self._sizer = replace(self._sizer, models=models)
+        current = set(models.fingerprints.values())
         self._estimates = {key: estimate for key, estimate in self._estimates.items() if key in current}
+        self._verdicts = {}
 
-    def find_devices(self) -> str | None:
-        """Blocks. Returns why the server must not run, if it must not."""
-        server = self.catalog.server
+    async def find_devices(self) -> str | None:
+        """Looks for the server's devices afresh. It says why the server must not run, if it must not."""
         try:
-            memory = find_gpus(self.catalog.build) if server.device == "gpu" else Memory()
+            memory = await asyncio.to_thread(self._models.find_memory)
         except LlamasupError as error:
             return str(error)
-        if server.device == "gpu" and server.require_gpu and not memory.devices:
-            binary = self.catalog.build.binary
-            return f"{binary} lists no GPU. Check the driver and the user's groups, or set require_gpu: false."
-        if [(d.name, d.total_bytes) for d in memory.devices] != [(d.name, d.total_bytes) for d in self.memory.devices]:
-            self._estimates, self._verdicts = {}, {}
-        self.memory = memory
+        if self._sizer and self._sizer.memory.gpu_sizes != memory.gpu_sizes:
+            self._estimates = {}
+            self._verdicts = {}
+        self._sizer = Sizer(self._models, memory, self._measurements)
         return None
 
-    def judge(self, model: Model) -> Verdict:
-        """Blocks the first time. Whether the model fits an otherwise empty device."""
-        catalog, memory = self.catalog, self.memory.used_by(model.options)
-        estimate = self._estimates.get(model.fingerprint)
-        if not estimate:
-            estimate = estimate_memory(catalog.build, model.weights.source_options, on_gpu=bool(memory.devices))
-            self._estimates[model.fingerprint] = estimate
-        if measured := self._measurements.bytes_of(model.fingerprint):
-            estimate = estimate.corrected(measured)
-        verdict = self._judge(estimate, memory)
-        if catalog is self.catalog:
-            self._verdicts[model.fingerprint] = verdict
-        return verdict
-
-    def would_fit(self, model: Model, changes: Values) -> bool:
-        """Blocks. Whether llama.cpp says that the preset, so changed, fits with nothing trimmed or spilled."""
-        memory = self.memory.used_by(model.options)
-        options = model.weights.source_options | changes
-        estimate = estimate_memory(self.catalog.build, options, on_gpu=bool(memory.devices))
-        return bool(estimate.asked.context) and self._judge(estimate, memory).fit is Fit.FITS
-
-    def largest_cache(self, model: Model) -> int:
-        """Blocks. Returns the largest `c` with which the model fits whole, or zero."""
-        on_gpu = bool(self.memory.used_by(model.options).devices)
-        return largest_cache(self.catalog.build, model.weights.source_options, self._room_for(model), on_gpu=on_gpu)
-
-    def what_would_fit(self, model: Model) -> list[str]:
-        """Blocks. Returns changes to the preset that would each be enough."""
-        on_gpu = bool(self.memory.used_by(model.options).devices)
-        options = model.weights.source_options
-        return list(what_would_fit(self.catalog.build, options, self._room_for(model), on_gpu=on_gpu))
-
-    def _room_for(self, model: Model) -> int:
-        """Returns the usable memory, less what the model was measured to take beyond llama.cpp's estimate."""
-        verdict = self.judge(model)
-        return verdict.usable_bytes - (verdict.estimate.asked.total - self._estimates[model.fingerprint].asked.total)
-
-    def is_off_device(self, model: Model) -> bool:
-        """Tells whether this is a GPU server's model that runs from system RAM."""
-        return bool(self.memory.devices) and not self.memory.used_by(model.options).devices
-
-    def is_on_its_card(self, model: Model, pid: int) -> bool:
-        """Blocks. Tells whether the driver shows the process as a user of the model's cards."""
-        memory = self.memory.used_by(model.options)
-        return bool(memory.devices) and pid in memory.usage([pid])
-
-    def _judge(self, estimate: Estimate, memory: Memory) -> Verdict:
-        # The reserve is on the GPU, so a model that stays off it owes none.
-        reserve = self.catalog.reserve_bytes * (len(memory.devices) or not self.memory.devices)
-        return vram.judge(estimate, memory.total_bytes(), reserve, self.catalog.server.max_spill)
-
-    def known_verdict(self, model: Model) -> Verdict | None:
+    def known_verdict(self, model: ModelSpec) -> Verdict | None:
         return self._verdicts.get(model.fingerprint)
 
-    async def verdict(self, model: Model) -> Verdict:
-        if not (verdict := self.known_verdict(model)):
-            async with self._one_at_a_time:
-                verdict = self.known_verdict(model) or await asyncio.to_thread(self.judge, model)
-        return verdict
+    def known_refusal(self, model: ModelSpec) -> Refusal | None:
+        """Returns the error for a model that is known never to fit."""
+        verdict = self.known_verdict(model)
+        return self.sizer.refusal_for(model, verdict) if verdict else None
 
-    def too_large(self, model: Model, verdict: Verdict | None) -> Refusal | None:
-        if not verdict or verdict.fit is not Fit.TOO_LARGE:
-            return None
-        where = f"{self.catalog.server_name} ({self.memory.used_by(model.options).description})"
-        fix = "Use a smaller quant or context; `llamasup check` shows what would fit."
-        return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
+    async def verdict(self, model: ModelSpec) -> Verdict:
+        """Says whether the model fits an otherwise empty device. The first time, that takes a run of the engine."""
+        verdict = self.known_verdict(model)
+        if verdict:
+            return verdict
+        async with self._estimating:
+            return self.known_verdict(model) or await self._judge(model)
 
-    async def clear(self, model: Model, tenants: Tenants, neighbours: Collection[int] = ()) -> Clearance:
-        """Waits until enough would be free without our own models: a level, never a change.
+    async def would_fit(self, model: ModelSpec) -> bool:
+        """Tells whether the engine says that a changed model fits, with nothing trimmed or spilled."""
+        estimate = await asyncio.to_thread(self.sizer.estimate, model)
+        return bool(estimate.asked.context) and self.sizer.judge_as_it_is(model, estimate).fit is Fit.FITS
+
+    async def clear(
+        self, model: ModelSpec, occupants: Mapping[str, Occupant], neighbours: Collection[int]
+    ) -> Clearance:
+        """Waits until enough would be free without our own models, or raises a Refusal.
 
         `neighbours` are the pids of other servers' models that compute from system RAM.
         """
         verdict = await self.verdict(model)
-        if refusal := self.too_large(model, verdict):
+        refusal = self.sizer.refusal_for(model, verdict)
+        if refusal:
             raise refusal
-        memory, wait = self.memory.used_by(model.options), self.catalog.server.vram_wait
-        deadline = max(time.monotonic() + wait, self._unloaded_at + RELEASE_SECONDS)
+        memory = self.sizer.memory_of(model)
+        vram_wait = self._models.server.vram_wait
+        deadline = self._free_memory.deadline(vram_wait, time.monotonic())
         while True:
-            room = (await asyncio.to_thread(self.holdings, tenants, memory)).room_bytes
-            if neighbours and not memory.devices:
-                room = max(0, room - await asyncio.to_thread(mapped_bytes, neighbours))
-            now = time.monotonic()
-            # --fit would trim the context to memory that is only late in coming back, so give that a moment too.
-            is_settling = now < self._unloaded_at + wait and room < min(
-                verdict.ideal_free_bytes, self._last_room - _SLACK_BYTES
-            )
-            if room >= verdict.least_free_bytes and not is_settling:
-                self._last_room = room
-                return Clearance(verdict.need_bytes, min(room, verdict.usable_bytes), self.is_off_device(model))
-            if now > deadline:
-                holders = await asyncio.to_thread(_name_holders, memory, tenants)
-                figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room)} can be had"
-                text = f"{model.name} {figures} on {self.catalog.server_name}: the rest is held by {holders}."
+            room_bytes = await asyncio.to_thread(_read_room, memory, occupants, neighbours)
+            room = self._free_memory.on_reading(room_bytes, verdict, vram_wait, deadline, time.monotonic())
+            if room is Room.ENOUGH:
+                is_off_device = self.sizer.is_off_device(model)
+                return Clearance(verdict.need_bytes, min(room_bytes, verdict.usable_bytes), is_off_device)
+            if room is Room.TAKEN:
+                holders = await asyncio.to_thread(_name_holders, memory, occupants)
+                figures = (
+                    f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} can be had"
+                )
+                text = f"{model.name} {figures} on {self._models.server_name}: the rest is held by {holders}."
                 raise Refusal(Code.VRAM_BUSY, f"{text} Stop that, or try again later.")
             await asyncio.sleep(_POLL_SECONDS)
 
     def on_unloaded(self) -> None:
-        self._unloaded_at = time.monotonic()
+        self._free_memory.unloaded_at = time.monotonic()
 
-    def holdings(self, tenants: Tenants, memory: Memory | None = None) -> Holdings:
-        """Blocks, and raises OSError when the device is gone."""
-        memory = memory or self.memory
-        reading = memory.read()
-        measured = {} if reading.suspended else memory.usage([pid for pid, _ in tenants.values()])
-        ours = {name: measured.get(pid, Usage(expected)) for name, (pid, expected) in tenants.items()}
-        return Holdings(reading, ours, bool(measured))
+    async def read_use(self, occupants: Mapping[str, Occupant]) -> MemoryUse | None:
+        """Says who holds the server's memory, if that can be read without starting a process or waking a card."""
+        if self._sizer and self._sizer.memory.is_cheap_to_read:
+            with suppress(OSError):
+                return await asyncio.to_thread(_read_use, self._sizer.memory, occupants)
+        return None
 
-    def measure(self, model: Model, pid: int) -> None:
-        """Blocks. Only a model that loaded as its preset asks, and is all on the card, says what the preset needs."""
-        verdict, memory = self.known_verdict(model), self.memory.used_by(model.options)
-        if not (verdict and verdict.fit is Fit.FITS and memory.devices and memory.is_cheap_to_read):
+    async def why_not_on_its_card(self, model: ModelSpec, pid: int) -> str | None:
+        """Says why a model that has just loaded must not serve, if its engine has lost the GPU.
+
+        The kernel may still show a card that the engine can no longer use, and the model then runs on the CPU.
+        """
+        whole = self.sizer.memory
+        if not (whole.gpu_sizes and whole.is_cheap_to_read):
+            return None
+        memory = self.sizer.memory_of(model)
+        if memory.gpu_sizes and pid in await asyncio.to_thread(memory.usage, [pid]):
+            return None
+        # Listing the devices takes memory on each, so it could not be done while the engine sized the model.
+        return await self.find_devices()
+
+    async def measure(self, model: ModelSpec, pid: int) -> None:
+        """Remembers what a loaded model takes, if it loaded as its settings ask and is all on the card."""
+        verdict = self.known_verdict(model)
+        memory = self.sizer.memory_of(model)
+        if not (verdict and verdict.fit is Fit.FITS and memory.gpu_sizes and memory.is_cheap_to_read):
             return
+        if self._free_memory.last_room_bytes < verdict.ideal_free_bytes:  # the engine may have shrunk it
+            return
+        usage = await asyncio.to_thread(_read_usage_while_awake, memory, pid)
+        if not usage or vram.has_spilled(usage.bytes, usage.gtt_bytes, verdict.need_bytes):
+            return
+        known_bytes = self._measurements.bytes_of(model.fingerprint) or 0
+        if abs(usage.bytes - known_bytes) > MIB:
+            await self._measurements.record(
+                model.fingerprint, Target(self._models.server_name, model.name), usage.bytes
+            )
+            await self._judge(model)
+
+    async def _judge(self, model: ModelSpec) -> Verdict:
+        # A reload or a change of devices replaces these, so a result that comes too late is dropped with them.
+        estimates = self._estimates
+        verdicts = self._verdicts
+        sizer = self.sizer
+        if model.fingerprint not in estimates:
+            estimates[model.fingerprint] = await asyncio.to_thread(sizer.estimate, model)
+        verdicts[model.fingerprint] = sizer.judge(model, estimates[model.fingerprint])
+        return verdicts[model.fingerprint]
+
+
+def _read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
+    reading = memory.read()
+    measured = {} if reading.suspended else memory.usage([occupant.pid for occupant in occupants.values()])
+    ours = {name: measured.get(occupant.pid, Usage(occupant.expected_bytes)) for name, occupant in occupants.items()}
+    return MemoryUse(reading, ours, is_measured=bool(measured))
+
+
+def _read_room(memory: Memory, occupants: Mapping[str, Occupant], neighbours: Collection[int]) -> int:
+    room_bytes = _read_use(memory, occupants).room_bytes
+    if neighbours and not memory.gpu_sizes:
+        return max(0, room_bytes - mapped_bytes(neighbours))
+    return room_bytes
+
+
+def _read_usage_while_awake(memory: Memory, pid: int) -> Usage | None:
+    with suppress(OSError):
         usage = memory.usage([pid]).get(pid)
-        if not usage or memory.read().suspended or vram.has_spilled(usage.bytes, usage.gtt_bytes, verdict.need_bytes):
-            return
-        may_have_shrunk = self._last_room < verdict.ideal_free_bytes
-        if not may_have_shrunk and abs(usage.bytes - (self._measurements.bytes_of(model.fingerprint) or 0)) > MIB:
-            self._measurements.record(model.fingerprint, f"{self.catalog.server_name}/{model.name}", usage.bytes)
-            self.judge(model)
+        return None if memory.read().suspended else usage
+    return None
 
 
-def _name_holders(memory: Memory, tenants: Tenants) -> str:
-    ours = {pid for pid, _ in tenants.values()}
-    others = sorted(((usage.bytes, pid) for pid, usage in memory.usage().items() if pid not in ours), reverse=True)
-    named = [f"{name_of(pid)} (pid {pid}, {show_size(held)})" for held, pid in others[:3] if held >= MIB]
+def _name_holders(memory: Memory, occupants: Mapping[str, Occupant]) -> str:
+    """Names the other programs that hold the most of this memory."""
+    ours = {occupant.pid for occupant in occupants.values()}
+    others = {pid: usage.bytes for pid, usage in memory.usage().items() if pid not in ours and usage.bytes >= MIB}
+    largest = sorted(others, key=others.__getitem__, reverse=True)[:_NAMED_HOLDERS]
+    named = [f"{name_of(pid)} (pid {pid}, {show_size(others[pid])})" for pid in largest]
     return ", ".join(named) or "a program that this user cannot see"

@@ -1,10 +1,12 @@
 """What each version of a preset was measured to use on its GPU."""
 
+import asyncio
 import logging
 import os
-import threading
 from pathlib import Path
+from typing import TypedDict
 
+from llamasup.config.target import Target
 from llamasup.errors import LlamasupError
 from llamasup.system.versioned import read_versioned, write_versioned
 
@@ -14,24 +16,30 @@ VERSION = 1
 KEPT = 500
 
 
+class _Entry(TypedDict):
+    target: str  # for whoever reads the file
+    bytes: int
+
+
 class Measurements:
     def __init__(self, state_dir: Path, *, may_be_private: bool = False) -> None:
-        """`may_be_private` is for a user other than the daemon's, who does without them."""
+        """Reads the file. `may_be_private` is for a user other than the daemon's, who then does without it."""
         self._path = state_dir / "measurements.json"
-        self._lock = threading.Lock()
-        self._models: dict[str, dict[str, int | str]] = {}
+        self._writing = asyncio.Lock()
+        self._entries: dict[str, _Entry] = {}  # by fingerprint, the oldest first
         if os.access(self._path, os.R_OK) or not may_be_private:
-            self._models = read_versioned(self._path, VERSION).get("models", {})
+            self._entries = read_versioned(self._path, VERSION).get("models", {})
 
     def bytes_of(self, fingerprint: str) -> int | None:
-        entry = self._models.get(fingerprint)
+        entry = self._entries.get(fingerprint)
         return int(entry["bytes"]) if entry else None
 
-    def record(self, fingerprint: str, target: str, used_bytes: int) -> None:
-        with self._lock:
-            older = [item for item in self._models.items() if item[0] != fingerprint][1 - KEPT :]
-            self._models = dict([*older, (fingerprint, {"target": target, "bytes": used_bytes})])
+    async def record(self, fingerprint: str, target: Target, used_bytes: int) -> None:
+        """Keeps a measurement. One that cannot be written still holds until the daemon stops."""
+        others = [(key, entry) for key, entry in self._entries.items() if key != fingerprint]
+        self._entries = dict(others[-(KEPT - 1) :]) | {fingerprint: _Entry(target=str(target), bytes=used_bytes)}
+        async with self._writing:
             try:
-                write_versioned(self._path, VERSION, {"models": self._models})
+                await asyncio.to_thread(write_versioned, self._path, VERSION, {"models": self._entries})
             except LlamasupError as error:
                 log.warning("%s", error)

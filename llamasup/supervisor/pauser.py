@@ -4,74 +4,95 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from math import inf
 from typing import Protocol
 
-from llamasup.history.history import History
+from llamasup.history.history import Became, History, Topic
 from llamasup.policy.pause import MANUAL, Session
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
+from llamasup.protocol.views.status import PauseView
 from llamasup.system.tasks import Alarm
 
 
 class Pausable(Protocol):
     @property
-    def has_background_cpu_work(self) -> bool: ...
+    def has_work_that_yields(self) -> bool:
+        """Tells whether it has background work that an interactive session would hold."""
 
-    def on_hold(self, hold: str | None) -> None: ...
+    def on_hold(self, hold: Why | None) -> None: ...
 
     async def wait_until_frozen(self) -> None: ...
 
 
 class Pauser:
     def __init__(self, patience: float, history: History, on_change: Callable[[], None]) -> None:
-        self.session = Session(patience)
         self.servers: list[Pausable] = []
-        self.hold: str | None = None
-        self._history, self._on_change = history, on_change
-        self._alarm = Alarm(self.review)
+        self.hold: Why | None = None
+        self._session = Session(patience)
+        self._history = history
+        self._on_change = on_change
+        self._alarm = Alarm(self._review)
         self._is_lifted = False
 
+    def adopt(self, patience: float) -> None:
+        self._session.patience = patience
+
     def on_begin(self, holder: str) -> None:
-        self.session.on_begin(holder, time.monotonic())
-        self.review()
+        """Takes note that an interactive GPU request has come."""
+        self._session.on_begin(holder, time.monotonic())
+        self._review()
 
     def on_end(self, linger: float) -> None:
-        self.session.on_end(linger, time.monotonic())
-        self.review()
+        self._session.on_end(linger, time.monotonic())
+        self._review()
+
+    def on_work_changed(self) -> None:
+        asyncio.get_running_loop().call_soon(self._review)
+
+    def pause_until(self, unix_time: float) -> None:
+        self._session.manual_until = time.monotonic() + unix_time - time.time()
+        self._review()
+
+    def lift_for_good(self) -> None:
+        """Ends every hold, because the daemon is stopping and what is frozen must finish."""
+        self._is_lifted = True
+        self._review()
 
     async def wait_until_frozen(self) -> None:
         for server in self.servers:
             await server.wait_until_frozen()
 
-    def pause_until(self, unix_time: float) -> None:
-        self.session.manual_until = time.monotonic() + unix_time - time.time()
-        self.review()
-
-    def lift_for_good(self) -> None:
-        """The daemon is stopping, and what is frozen must finish."""
-        self._is_lifted = True
-        self.review()
-
     def why(self) -> Reason | None:
-        return self.session.why(time.monotonic()) if self.hold else None
+        """Says why background work is held, if it is."""
+        return self._session.why(time.monotonic()) if self.hold else None
 
-    def review_soon(self) -> None:
-        asyncio.get_running_loop().call_soon(self.review)
-
-    def review(self) -> None:
+    def view(self) -> PauseView:
         now = time.monotonic()
-        self.session.on_work(any(server.has_background_cpu_work for server in self.servers), now)
-        self._alarm.set(self.session.wake_at(now))
-        before, self.hold = self.hold, None if self._is_lifted else self.session.hold(now)
+        reason = self.why()
+        if not reason:
+            return PauseView(paused=False, code=None, reason=None, resumes_in=None)
+        resumes_at = self._session.resumes_at(now)
+        resumes_in = None if resumes_at == inf else round(resumes_at - now, 1)
+        return PauseView(paused=True, code=reason.code, reason=reason.text, resumes_in=resumes_in)
+
+    def _review(self) -> None:
+        now = time.monotonic()
+        self._session.on_work(any(server.has_work_that_yields for server in self.servers), now)
+        self._alarm.set(self._session.wake_at(now))
+        before = self.hold
+        self.hold = None if self._is_lifted else self._session.hold(now)
         if self.hold == before:
             return
         for server in self.servers:
             server.on_hold(self.hold)
-        if _state(self.hold) != _state(before):
+        if _state_of(self.hold) is not _state_of(before):
             text = str(self.why() or "background work may run")
             level = logging.INFO if MANUAL in (before, self.hold) else logging.DEBUG
-            self._history.record("pause", "background", _state(self.hold), text, level)
+            self._history.record(Topic.PAUSE, "background", _state_of(self.hold), text, level)
             self._on_change()
 
 
-def _state(hold: str | None) -> str:
-    return "running" if not hold else "manual" if hold == MANUAL else "session"
+def _state_of(hold: Why | None) -> Became:
+    if not hold:
+        return Became.RUNNING
+    return Became.MANUAL if hold == MANUAL else Became.SESSION

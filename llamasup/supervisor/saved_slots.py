@@ -26,7 +26,7 @@ _SUFFIX = ".slot"
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """One conversation in one file."""
+    """Describes one conversation in one file."""
 
     file: str
     target: str
@@ -48,7 +48,7 @@ class Store:
         self._changing = asyncio.Lock()
 
     async def open(self) -> None:
-        """An index that cannot be read costs the feature, and never the start."""
+        """Reads the index. One that cannot be read turns saving off, and never stops the daemon's start."""
         try:
             self._snapshots = await asyncio.to_thread(self._read_index)
         except (LlamasupError, OSError) as error:
@@ -61,7 +61,8 @@ class Store:
         await self.sweep()
 
     async def sweep(self) -> None:
-        await self._change(list)
+        """Deletes what has expired, or no longer fits the budget."""
+        await self._change(lambda snapshots: snapshots)
 
     async def keep_sweeping(self) -> None:
         while True:
@@ -75,18 +76,19 @@ class Store:
         return self.folder / snapshot.file
 
     def new_file(self, expected_bytes: int) -> Path:
-        """Blocks. It is the caller's to delete, until it is added."""
+        """Creates an empty private file, which the caller must either add or delete. It blocks."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if expected_bytes > self.settings.disk:
             raise LlamasupError(f"a slot takes {show_size(expected_bytes)}, which is more than warm_return.disk")
-        if (free := shutil.disk_usage(self.folder).free) < expected_bytes + KEPT_FREE_BYTES:
+        free = shutil.disk_usage(self.folder).free
+        if free < expected_bytes + KEPT_FREE_BYTES:
             raise LlamasupError(f"the disk of {self.folder} has only {show_size(free)} free")
         path = self.folder / f"{secrets.token_hex(8)}{_SUFFIX}"
         path.touch(mode=0o600)
         return path
 
     async def add(self, target: str, snapshots: list[Snapshot], most: int) -> None:
-        """Each replaces the older save of its conversation. The target keeps its `most` newest."""
+        """Adds saves, each in place of the older one of its conversation. The target keeps its `most` newest."""
         renewed = {snapshot.conversation for snapshot in snapshots}
 
         def change(before: list[Snapshot]) -> list[Snapshot]:
@@ -112,8 +114,9 @@ class Store:
                 await asyncio.to_thread(self._write, [s for s in known if s not in self._snapshots])
 
     def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot]) -> list[Snapshot]:
-        settings, oldest = self.settings, time.time() - self.settings.keep_for
-        room = settings.disk if settings.enabled else 0
+        """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks."""
+        oldest = time.time() - self.settings.keep_for
+        room = self.settings.disk if self.settings.enabled else 0
         with suppress(OSError):
             room = min(room, sum(s.bytes for s in on_disk) + shutil.disk_usage(self.folder).free - KEPT_FREE_BYTES)
         files = that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room)
@@ -128,7 +131,7 @@ class Store:
             log.warning("warm return: %s", error)
 
     def _read_index(self) -> list[Snapshot]:
-        """Deletes the files that it does not name, such as one that a crash left half-written."""
+        """Returns the saves that are on disk, and deletes files that the index lacks, such as a half-written one."""
         listed: list[Snapshot] = []
         if self.settings.enabled:
             with suppress(msgspec.ValidationError):

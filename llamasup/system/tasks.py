@@ -3,15 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def log_bugs(activity: str) -> Iterator[None]:
+    """Logs whatever the block raises, and goes on after it. It is for work that someone is owed an answer for."""
+    try:
+        yield
+    except Exception:
+        log.exception("%s failed; this is a bug", activity)
+
+
 class Tasks:
-    """Unlike a TaskGroup, one task's bug is logged and leaves the others running."""
+    """Owns background tasks. Unlike in a TaskGroup, one task's bug is logged and leaves the others running."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -47,12 +57,14 @@ class Alarm:
             return
         if self._timer:
             self._timer.cancel()
-        self._moment, self._timer = moment, None
+        self._moment = moment
+        self._timer = None
         if moment < inf:  # uvloop rounds to milliseconds, and must not ring early
             self._timer = asyncio.get_running_loop().call_later(max(moment - time.monotonic(), 0) + 0.001, self._ring)
 
     def _ring(self) -> None:
-        self._moment, self._timer = inf, None
+        self._moment = inf
+        self._timer = None
         self._callback()
 
 
@@ -67,8 +79,8 @@ class Changes:
         self._event.clear()
 
     async def wait(self, until: float = inf) -> None:
-        try:
-            async with asyncio.timeout(max(until - time.monotonic(), 0) + 0.001 if until < inf else None):
+        """Returns at the next change, or at this moment on the monotonic clock."""
+        seconds = max(until - time.monotonic(), 0) + 0.001 if until < inf else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
                 await self._event.wait()
-        except TimeoutError:
-            pass

@@ -1,0 +1,168 @@
+"""Another host's llamasup: whether it is up, what it last said of itself, and the questions that it answers."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from llamasup.backends.base import AttemptFailed
+from llamasup.backends.relay import connection_trouble, new_session
+from llamasup.backends.services import Services
+from llamasup.config.loader import Settings
+from llamasup.config.target import Target
+from llamasup.errors import Code
+from llamasup.history.history import Became, Topic
+from llamasup.policy.attempts import Fault
+from llamasup.policy.hosts import Health, HostHealth
+from llamasup.protocol.json import Json
+from llamasup.protocol.peers import EXPLAIN_PATH, HEARTBEAT_PATH, Heartbeat
+from llamasup.protocol.views.explain import Explanation
+from llamasup.protocol.views.status import HostView
+from llamasup.system.interrupt import Interruptible
+
+EXPLAIN_SECONDS = 2
+PROPS_SECONDS = 3
+
+_Answer = TypeVar("_Answer")
+_read_explanation: Callable[[bytes], Explanation] = msgspec.json.Decoder(Explanation).decode
+_read_json: Callable[[bytes], Json] = msgspec.json.Decoder(Json).decode
+
+
+class Peer:
+    def __init__(self, name: str, settings: Settings, services: Services) -> None:
+        self.name = name
+        self.settings = settings
+        self.health = HostHealth(name, settings.config.failover.recover_after)
+        self.heartbeat: Heartbeat | None = None  # the last, which is kept while the host is down
+        self.has_been_asked = asyncio.Event()
+        self.attempts: set[Interruptible] = set()  # which end at once when the host goes down
+        self._services = services
+        self._recorded_state = Health.UP
+
+    @property
+    def url(self) -> str:
+        return self.settings.config.hosts[self.name]
+
+    @property
+    def auth(self) -> dict[str, str]:
+        keys = self.settings.api_keys
+        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+
+    @property
+    def is_down(self) -> bool:
+        return self.health.state is Health.DOWN
+
+    @property
+    def config_differs(self) -> bool:
+        return bool(self.heartbeat and self.heartbeat.config != self.settings.digest)
+
+    def view(self, now: float) -> HostView:
+        reason = self.health.why_not_up(now)
+        return HostView(
+            name=self.name,
+            url=self.url,
+            state=self.health.state,
+            code=reason.code if reason else None,
+            reason=reason.text if reason else None,
+            config_differs=self.config_differs,
+            version=self.heartbeat.version if self.heartbeat else None,
+            paused=self.heartbeat.paused if self.heartbeat else None,
+        )
+
+    def on_unreachable(self, cause: str) -> None:
+        """Takes note that a request could make no connection. A daemon that is stopping is expected to take none."""
+        if not self.health.is_stopping:
+            self.health.on_unreachable(cause)
+        self._on_health_known()
+
+    def on_turned_away(self, status: int) -> None:
+        """Takes note that the daemon has refused this host as a whole, with this status."""
+        if status == 503:
+            self.health.on_stopping()
+        elif status == 401:
+            self.health.on_unreachable("it refuses our key; the first line of api_keys_file must be among its keys")
+        else:
+            self.health.on_unreachable(f"its heartbeat answers {status}")
+        self._on_health_known()
+
+    def failure(self) -> AttemptFailed:
+        """Returns what an attempt ends with while the host is down."""
+        return AttemptFailed(Fault.HOST_DOWN, f"{self.name} is down: {self.health.cause}", Code.NO_TARGET)
+
+    async def explain(self, name: str) -> Explanation | None:
+        """Returns the peer's own explanation of a name or a request, unless it is down, slow or does not know."""
+        # With `alone` the question goes no further, whatever the configs say.
+        return await self._get(EXPLAIN_PATH, {"name": name, "alone": "1"}, _read_explanation, EXPLAIN_SECONDS)
+
+    async def props(self, target: Target) -> Json:
+        """Returns what the peer's /props gives for one of its models, or nothing if it does not answer soon."""
+        return await self._get("/props", {"model": str(target)}, _read_json, PROPS_SECONDS) or {}
+
+    async def keep_beating(self) -> None:
+        # This has a connection of its own, which a peer that is stopping still answers on.
+        async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
+            while True:
+                failover = self.settings.config.failover
+                next_beat = time.monotonic() + failover.heartbeat
+                self.health.recover_after = failover.recover_after
+                await self._beat(http, failover.heartbeat)
+                self._on_health_known()
+                self.has_been_asked.set()
+                await asyncio.sleep(next_beat - time.monotonic())
+
+    async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds), http.get(self.url + HEARTBEAT_PATH, headers=self.auth) as reply:
+                if reply.status != 200:
+                    self.on_turned_away(reply.status)
+                    return
+                heartbeat = msgspec.json.decode(await reply.read(), type=Heartbeat)
+        except aiohttp.ClientConnectorError as error:
+            self.health.on_unreachable(connection_trouble(error))
+        except (aiohttp.ClientError, TimeoutError):
+            self.health.on_missed_beat()
+        except msgspec.DecodeError:
+            self.health.on_unreachable(f"what answers at {self.url} is not llamasup")
+        else:
+            self._on_heartbeat(heartbeat)
+
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.host != self.name:
+            cause = f"the daemon at {self.url} is '{heartbeat.host}'; start it with --host {self.name}"
+            self.health.on_unreachable(cause)
+            return
+        differed = self.config_differs
+        self.heartbeat = heartbeat
+        self.health.on_beat(time.monotonic())
+        if self.config_differs and not differed:
+            text = "its hosts, servers or pools differ from ours; give both the same file"
+            self._services.history.record(Topic.CONFIG, self.name, Became.DIFFERS, text, logging.WARNING)
+
+    def _on_health_known(self) -> None:
+        """Records a change of health, ends the attempts on a host that is gone, and wakes whoever waits."""
+        state = self.health.state
+        if state is not self._recorded_state:
+            self._recorded_state = state
+            level = logging.WARNING if self.is_down else logging.INFO
+            text = self.health.describe(time.monotonic())
+            self._services.history.record(Topic.HOST, self.name, Became(state), text, level)
+        if self.is_down and not self.health.is_stopping:  # one that is stopping finishes what it has
+            for attempt in self.attempts:
+                attempt.interrupt(self.failure())
+        self._services.changes.notify()
+
+    async def _get(
+        self, path: str, query: dict[str, str], read: Callable[[bytes], _Answer], seconds: float
+    ) -> _Answer | None:
+        if self.is_down:
+            return None
+        with suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            asking = self._services.http.get(self.url + path, params=query, headers=self.auth, allow_redirects=False)
+            async with asyncio.timeout(seconds), asking as reply:
+                return read(await reply.read()) if reply.status == 200 else None
+        return None

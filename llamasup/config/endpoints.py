@@ -1,0 +1,86 @@
+"""The one table of the endpoints that take a model. Only these ever reach a model's process or a `url` server.
+
+It lies beside the settings because `default_for` and `redirect` name endpoints.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+
+
+class DialectName(Enum):
+    """Names the way in which an endpoint streams and reports errors. protocol/dialects.py has each of them."""
+
+    OPENAI = auto()
+    RESPONSES = auto()
+    MESSAGES = auto()
+    NATIVE = auto()
+    TRANSCRIPTION = auto()
+    SPEECH = auto()
+
+
+class ModelKind(StrEnum):
+    """Says what a model is for."""
+
+    CHAT = "chat"
+    EMBEDDINGS = "embeddings"
+    RERANK = "rerank"
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    path: str
+    other_paths: tuple[str, ...] = ()
+    dialect: DialectName = DialectName.OPENAI
+    kind: ModelKind = ModelKind.CHAT
+    needs_slot: bool = True  # counting tokens needs the model's vocabulary, but none of its slots
+    generates: bool = True  # an answer takes room in the cache, beside the prompt
+    has_turns: bool = False  # a later request may continue this one's prompt
+    steers_an_answer: bool = False  # it acts on a request that is running, and so must not queue behind it
+    takes_forms: bool = False  # it takes a multipart form as well as JSON
+    answers_with_sound: bool = False  # which has no place for a keep-alive
+    prompt_lists: tuple[str, ...] = ()  # the fields that may hold several prompts, each of which takes a slot
+    counted_at: str | None = None  # the path that counts its prompt's tokens
+
+
+CHAT = Endpoint(
+    "/v1/chat/completions", ("/chat/completions",), has_turns=True, counted_at="/v1/chat/completions/input_tokens"
+)
+RESPONSES = Endpoint(
+    "/v1/responses", ("/responses",), DialectName.RESPONSES, has_turns=True, counted_at="/v1/responses/input_tokens"
+)
+EMBEDDINGS = Endpoint("/v1/embeddings", kind=ModelKind.EMBEDDINGS, generates=False, prompt_lists=("input", "content"))
+RERANK = Endpoint(
+    "/v1/rerank",
+    ("/rerank", "/reranking", "/v1/reranking"),
+    kind=ModelKind.RERANK,
+    generates=False,
+    prompt_lists=("documents", "texts"),
+)
+
+ENDPOINTS = (
+    CHAT,
+    Endpoint("/v1/chat/completions/input_tokens", ("/chat/completions/input_tokens",), needs_slot=False),
+    Endpoint("/v1/chat/completions/control", needs_slot=False, steers_an_answer=True),
+    Endpoint("/v1/completions", has_turns=True, prompt_lists=("prompt",)),
+    RESPONSES,
+    Endpoint("/v1/responses/input_tokens", ("/responses/input_tokens",), needs_slot=False),
+    Endpoint("/v1/messages", dialect=DialectName.MESSAGES, has_turns=True, counted_at="/v1/messages/count_tokens"),
+    Endpoint("/v1/messages/count_tokens", dialect=DialectName.MESSAGES, needs_slot=False),
+    EMBEDDINGS,
+    RERANK,
+    Endpoint("/v1/audio/transcriptions", ("/audio/transcriptions",), DialectName.TRANSCRIPTION, takes_forms=True),
+    Endpoint("/v1/audio/speech", ("/audio/speech",), DialectName.SPEECH, takes_forms=True, answers_with_sound=True),
+    Endpoint("/v1/systemone", generates=False),
+    Endpoint("/tts", takes_forms=True, answers_with_sound=True),
+    Endpoint("/completion", ("/completions",), DialectName.NATIVE, has_turns=True, prompt_lists=("prompt",)),
+    Endpoint("/embedding", ("/embeddings",), generates=False, prompt_lists=("input", "content")),
+    Endpoint("/infill", dialect=DialectName.NATIVE, has_turns=True),
+    Endpoint("/tokenize", needs_slot=False),
+    Endpoint("/detokenize", needs_slot=False),
+    Endpoint("/apply-template", needs_slot=False),
+)
+
+# Each endpoint under every one of its paths.
+ENDPOINT_AT = {path: endpoint for endpoint in ENDPOINTS for path in (endpoint.path, *endpoint.other_paths)}
+# The endpoint on which a model of each kind is probed.
+ENDPOINT_FOR = {ModelKind.CHAT: CHAT, ModelKind.EMBEDDINGS: EMBEDDINGS, ModelKind.RERANK: RERANK}

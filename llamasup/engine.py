@@ -1,0 +1,339 @@
+"""What the supervisor needs of a program that serves models. llama/engine.py is the one for llama.cpp.
+
+An `Engine` offers a `ModelSet`, and starts an `Instance` of one of its models when asked. It decides nothing: when a
+model loads, who may use it and whether it fits are the supervisor's to say.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from llamasup.config.endpoints import ModelKind
+from llamasup.config.schema import OwnedServer
+from llamasup.errors import LlamasupError
+from llamasup.policy.blame import Diagnosis
+from llamasup.policy.demand import Demand
+from llamasup.policy.shared_cache import CacheSize
+from llamasup.policy.vram import Estimate
+from llamasup.policy.warm import CacheKind, Ledger, Turn
+from llamasup.protocol.body import Body
+from llamasup.protocol.call import Call, Reply
+from llamasup.protocol.json import Json
+from llamasup.system.memory import Reading, Usage
+
+
+class EngineError(LlamasupError):
+    """The engine as a whole is down, stuck or confused, which is no fault of any model."""
+
+
+class Placement(NamedTuple):
+    """Says which of its server's devices a model uses. By default it uses all of them."""
+
+    devices: tuple[str, ...] | None = None  # by name
+    only: int | None = None  # of those, by position
+
+
+class Memory(Protocol):
+    """Is one or more GPUs that are read as one, or else system RAM."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def gpu_sizes(self) -> Mapping[Hashable, int]:
+        """Holds the bytes of each GPU, and so is empty for system RAM."""
+
+    @property
+    def is_cheap_to_read(self) -> bool:
+        """Tells whether reading it neither starts a process nor wakes a card."""
+
+    def part(self, placement: Placement) -> "Memory":
+        """Returns the memory that a model with this placement lives in."""
+
+    def total_bytes(self) -> int: ...
+
+    def read(self) -> Reading:
+        """Returns what is free. It blocks, and raises OSError when a device is gone."""
+
+    def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
+        """Returns what these processes hold, or what all do. It blocks."""
+
+
+class Advice(NamedTuple):
+    """Suggests a change to a model's settings, which is worth telling only if the changed model would fit."""
+
+    text: str
+    changed: "ModelSpec"
+
+
+@dataclass(frozen=True)
+class ContextLimits:
+    """Holds figures in tokens, for `llamasup check`. What an engine cannot tell is left out."""
+
+    request_tokens: int | None = None
+    largest_request_tokens: int | None = None
+    largest_cache_tokens: int | None = None  # the setting that gives that
+    trained_tokens: int | None = None
+    slots: int | None = None
+    is_shared: bool | None = None
+    advice: str | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSpec(ABC):
+    """Describes one version of one model. A reload that changes the model makes a new one."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    fingerprint: str = ""  # changes with anything that would change a running instance
+    unavailable: str | None = None  # why it cannot be loaded
+    kind: ModelKind = ModelKind.CHAT
+    context_length: int | None = None  # what one request gets, unless the engine trims it to fit
+    cache_kind: CacheKind = CacheKind.FULL
+    files: tuple[Path, ...] = ()
+    placement: Placement = Placement()  # noqa: RUF009
+    keeps_weights_in_ram: bool = False  # some of them, even when it has a GPU
+    gains_by_read_ahead: bool = False
+    loads_on_startup: bool = False
+
+    @abstractmethod
+    def estimate(self, *, on_gpu: bool) -> Estimate:
+        """Returns the memory that it needs on its device. It blocks."""
+
+    def what_would_fit(self, room_bytes: int, *, on_gpu: bool) -> list[str]:
+        """Returns changes to its settings that would each make it fit this room. It blocks."""
+        return []
+
+    def context_limits(self, room_bytes: int, *, on_gpu: bool, is_trimmed: bool) -> ContextLimits:
+        """Returns the context that a request gets, and the most that it could get in this room. It blocks."""
+        return ContextLimits()
+
+    def demand_of(self, call: Call) -> Demand | None:
+        """Returns what a request takes of a cache that the model's slots share, if they share one."""
+        return None
+
+    def why_not_saved(self) -> str | None:
+        """Says why its conversations cannot be saved, if they cannot."""
+        return "its engine cannot save conversations"
+
+    def identity_now(self) -> str:
+        """Returns a name for the weights and settings as they are on disk now, or nothing if unsure. It blocks."""
+        return ""
+
+    def advice_on_saving(self, ledger: Ledger) -> Advice | None:
+        """Returns a change with which more of its saved conversations would be reused."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSet:
+    """Holds all the models of one server, as of one reading of its settings."""
+
+    server_name: str
+    server: OwnedServer
+    by_name: Mapping[str, ModelSpec]
+    reserve_bytes: int  # on each of its devices
+    find_memory: Callable[[], Memory]  # blocks, and raises LlamasupError if the server must not run
+
+    @cached_property
+    def available(self) -> dict[str, ModelSpec]:
+        return {name: model for name, model in self.by_name.items() if not model.unavailable}
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: model.fingerprint for name, model in self.available.items()}
+
+    @cached_property
+    def real_names(self) -> dict[str, str]:
+        """Holds the model's own name for every name and alias."""
+        aliases = {alias: name for name, model in self.by_name.items() for alias in model.aliases}
+        return aliases | {name: name for name in self.by_name}
+
+
+class TokenCount(NamedTuple):
+    tokens: int
+    is_exact: bool
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    path: Path
+    tokens: int
+    bytes: int
+
+
+class RestoreRoom(NamedTuple):
+    """Says how much can be restored into one instance."""
+
+    conversations: int
+    tokens: int
+
+
+class SlotSaver(Protocol):
+    """Writes out the conversations of an instance that is about to stop."""
+
+    saved: dict[str, SavedSlot]  # by conversation; what is here when `run` ends or fails is whole
+
+    async def run(self, turns: list[Turn], seconds: float, *, may_compute: bool) -> None:
+        """Saves what it can of these turns. It raises TimeoutError, LlamasupError or OSError."""
+
+    def delete_the_rest(self) -> None:
+        """Deletes the files that it wrote and that are not among `saved`. It blocks."""
+
+
+class SlotFiles(Protocol):
+    """Carries an instance's prompt caches to files and back. The caller sets the deadlines."""
+
+    async def check_support(self) -> None:
+        """Finds out from the loaded instance what `ModelSpec.why_not_saved` cannot know before."""
+
+    async def inspect(self, file: Path, ledger: Ledger) -> None:
+        """Notes in the ledger what a saved file shows about its format."""
+
+    def room(self, ledger: Ledger) -> RestoreRoom: ...
+
+    async def restore(self, slot: int, file: Path) -> None:
+        """Loads a file into a slot. It raises LlamasupError or OSError."""
+
+    def saver(self, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]) -> SlotSaver:
+        """Returns a saver that asks `new_file` for a file of about so many bytes."""
+
+
+class Instance(Protocol):
+    """Is the process of one model. It is spawned, loads, serves, and is stopped, in that order."""
+
+    spec: ModelSpec
+    url: str
+    in_flight: int  # the supervisor counts its leases here
+    requests: int  # and here all that it has had
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def context_length(self) -> int | None: ...
+
+    @property
+    def shared_cache(self) -> CacheSize | None: ...
+
+    @property
+    def listed(self) -> Json:
+        """Is its own entry in a model list."""
+
+    @property
+    def slot_files(self) -> SlotFiles | None: ...
+
+    @property
+    def is_well(self) -> bool:
+        """Tells whether it has loaded, still runs, and has not been marked as failed."""
+
+    @property
+    def is_frozen(self) -> bool: ...
+
+    async def wait_until_spawned(self) -> None:
+        """Returns once it has a process. It raises EngineError if a fresh start of the engine might help."""
+
+    async def wait_until_loaded(self, load_timeout: float) -> None:
+        """Returns once it can serve, or raises LlamasupError."""
+
+    async def watch(self, stall_timeout: float) -> str:
+        """Returns why, once it is dead or wedged."""
+
+    def on_output(self) -> None:
+        """Takes note that it has written a part of an answer, and so is not wedged."""
+
+    def headers(self, *, is_streamed: bool) -> dict[str, str]:
+        """Returns the headers that a request to it needs."""
+
+    def diagnose(self, error: bytes) -> Diagnosis: ...
+
+    async def why_dead(self, seconds: float) -> str | None:
+        """Says why it has died, if it has or does within this time."""
+
+    async def why_broken(self, reply: Reply, request: Body) -> str | None:
+        """Says why it can serve no more, if one of its error answers shows that."""
+
+    async def count_prompt(self, demand: Demand) -> TokenCount | None: ...
+
+    async def busy_slots(self) -> int | None:
+        """Returns how many requests it really works on, or nothing while it cannot say."""
+
+    async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
+        """Runs the work, and tells whether it ended in time. Time spent frozen does not count."""
+
+    async def read_props(self) -> Json | None: ...
+
+    async def read_slots(self) -> list[Json]:
+        """Returns its slots, without any text of a request. It raises LlamasupError."""
+
+    async def read_metrics(self) -> bytes | None:
+        """Returns its metrics as Prometheus text, or nothing if reading would wake it. It raises LlamasupError."""
+
+    def freeze(self) -> None: ...
+
+    def thaw(self) -> None: ...
+
+    async def wait_until_frozen(self) -> None: ...
+
+    def mark_failed(self) -> None:
+        """Has it killed when it is stopped, with no gentle unload."""
+
+    async def stop(self) -> None:
+        """Ends the process at whatever stage it is, and returns once it is gone."""
+
+    async def wait_until_gone(self) -> None:
+        """Returns once its process has ended with the engine, or after a few seconds."""
+
+    def kill(self) -> None:
+        """Ends the process without waiting. This is the last resort, for when `stop` has failed."""
+
+
+class Engine(Protocol):
+    """Starts the instances of one server, and answers for its models while they are not loaded."""
+
+    @property
+    def models(self) -> ModelSet: ...
+
+    @property
+    def down(self) -> str | None:
+        """Says why it cannot start any model, if it cannot."""
+
+    @property
+    def build(self) -> str:
+        """Names the version of the program."""
+
+    @property
+    def build_warning(self) -> str | None: ...
+
+    async def run(self, check_devices: Callable[[], Awaitable[str | None]], on_change: Callable[[], None]) -> None:
+        """Keeps itself ready until it is cancelled, and then ends all its processes.
+
+        It awaits `check_devices` before each start, and stays down while that gives a reason.
+        """
+
+    async def wait_until_ready(self) -> None:
+        """Returns once it can start a model, or raises EngineError if it is down."""
+
+    def restart(self) -> None:
+        """Starts afresh, with another look at the devices. Running instances stay."""
+
+    async def start(self, model: str) -> Instance:
+        """Begins to spawn the present version of a model. It raises EngineError, or Refusal if there is none."""
+
+    def context_length(self, model: ModelSpec) -> int | None:
+        """Returns the context that the model had when it last ran, or else the one that its settings imply."""
+
+    def listing(self, model: ModelSpec) -> Json:
+        """Returns the engine's own fields for the model in a model list."""
+
+    def props(self, model: ModelSpec | None) -> Json:
+        """Returns the /props of a model that is not running, or those of the server as a whole."""
+
+    async def page(self, path: str) -> Reply:
+        """Returns a file of the engine's own web page. It raises EngineError."""

@@ -1,0 +1,58 @@
+"""Finds the target or the pool that a name stands for."""
+
+from llamasup.config.conflicts import can_reach_cloud
+from llamasup.config.target import Target
+from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.fleet.fleet import Fleet
+
+MAX_NAME_CHARACTERS = 500
+ANY_MODEL = "*"
+
+
+def find_target(fleet: Fleet, name: str) -> Target:
+    """Returns the target for a model's name, an alias or `server/model`, or raises a Refusal.
+
+    Where several servers have the name, this host's come first, and standbys last.
+    """
+    having = [backend for backend in fleet.backends.values() if name in backend.real_names]
+    if having:
+        best = min(having, key=lambda backend: (bool(backend.rules.standby_for), backend.name not in fleet.supervisors))
+        return Target(best.name, best.real_names[name])
+    target = Target.parse(name)
+    if not target.model or target.server not in fleet.backends or len(name) > MAX_NAME_CHARACTERS:
+        raise _not_found(fleet, name)
+    return fleet.backends[target.server].resolve(target.model)
+
+
+def known_as(fleet: Fleet, target: Target) -> Target:
+    """Returns the name that a target's figures are kept under.
+
+    A `url` server takes any model name, and clients can make up any number. So those in no pool share `server/*`.
+    """
+    backend = fleet.backends.get(target.server)
+    real_name = backend.real_names.get(target.model) if backend else None
+    if real_name:
+        return Target(target.server, real_name)
+    return target if target in fleet.settings.pooled_targets else Target(target.server, ANY_MODEL)
+
+
+def diverted_to(fleet: Fleet, pool: str) -> str | None:
+    """Returns the pool to which an admin has sent this one's traffic, if the config still allows that."""
+    config = fleet.settings.config
+    onward = fleet.overrides.diverts.get(pool)
+    if onward not in config.pools or (can_reach_cloud(config, onward) and not config.pools[pool].allow_cloud):
+        return None
+    return onward
+
+
+def _not_found(fleet: Fleet, name: str) -> Refusal:
+    known = [
+        *fleet.settings.config.pools,
+        *(each for backend in fleet.backends.values() for each in backend.real_names),
+    ]
+    hint = did_you_mean(name, known) or " /v1/models lists them."
+    text = f"There is no model or pool '{name[:200]}'.{hint}"
+    unseen = [peer.name for peer in fleet.peers.values() if peer.is_down and not peer.heartbeat]
+    if unseen:
+        text += f" The models of {', '.join(unseen)} are unknown, as it has not answered since this daemon started."
+    return Refusal(Code.MODEL_NOT_FOUND, text)

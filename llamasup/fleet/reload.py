@@ -1,0 +1,168 @@
+"""Brings a fleet to a new plan, at the start and at each reload.
+
+`prepare` does all that can fail, and changes nothing that a request can see. `commit` cannot fail and never waits, so
+a request sees all of the old settings or all of the new. `settle` then waits for the servers, and tidies up.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from llamasup.backends.base import Backend
+from llamasup.backends.local import LocalBackend
+from llamasup.backends.peer import PeerBackend
+from llamasup.backends.peer_host import Peer
+from llamasup.backends.url import UrlBackend
+from llamasup.backends.url_access import UrlAccess, read_access
+from llamasup.config.loader import Settings
+from llamasup.config.schema import OwnedServer, UrlServer
+from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.plan import Plan
+from llamasup.fleet.warm_up import warm_up
+from llamasup.llama.engine import LlamaEngine
+from llamasup.supervisor.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+LOOK_FOR_WEIGHTS_SECONDS = 5
+
+
+@dataclass
+class _Prepared:
+    plan: Plan
+    access: dict[str, UrlAccess]
+    engines: dict[str, LlamaEngine] = field(default_factory=dict)  # of all the plan's servers on this host
+    new_supervisors: dict[str, Supervisor] = field(default_factory=dict)
+
+
+class Reloader:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._engines: dict[str, LlamaEngine] = {}
+        self._peer_backends: dict[str, PeerBackend] = {}
+        self._heartbeats: dict[str, asyncio.Task[None]] = {}
+        self._changing = asyncio.Lock()
+
+    def running_plan(self) -> Plan:
+        """Returns what runs now, with any weights that have turned up since it was read."""
+        return Plan(self._fleet.settings, {name: engine.catalog for name, engine in self._engines.items()})
+
+    async def apply(self, plan: Plan, on_commit: Callable[[Settings], None]) -> None:
+        """Applies all of the plan, or else raises LlamasupError and applies none of it."""
+        async with self._changing:
+            prepared = await self._prepare(plan)
+            self._commit(prepared)
+            on_commit(plan.settings)
+            await self._settle(prepared)
+
+    async def keep_looking_for_weights(self) -> None:
+        """Takes up a download that has finished, or a disk that was mounted late, with no reload."""
+        fleet = self._fleet
+        while True:
+            await asyncio.sleep(LOOK_FOR_WEIGHTS_SECONDS)
+            async with self._changing:
+                for name, engine in self._engines.items():
+                    if await engine.look_for_weights(fleet.settings.config.hub_cache):
+                        fleet.supervisors[name].adopt(fleet.settings)
+
+    async def _prepare(self, plan: Plan) -> _Prepared:
+        fleet = self._fleet
+        prepared = _Prepared(plan, await asyncio.to_thread(_read_all_access, plan.settings))
+        for name, catalog in plan.catalogs.items():
+            engine = self._engines.get(name) or LlamaEngine(
+                catalog, fleet.run_folder, fleet.services.http, fleet.history
+            )
+            await engine.add_links(catalog)
+            prepared.engines[name] = engine
+        # Nothing can fail from here on. New servers start now, so that they are ready when requests first see them.
+        for name in plan.catalogs.keys() - self._engines.keys():
+            prepared.new_supervisors[name] = Supervisor(prepared.engines[name], plan.settings, fleet.host)
+            prepared.new_supervisors[name].start()
+        await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in prepared.new_supervisors.values()))
+        return prepared
+
+    def _commit(self, prepared: _Prepared) -> None:
+        fleet = self._fleet
+        settings = prepared.plan.settings
+        fleet.settings = settings
+        fleet.pauser.adopt(settings.config.pause.patience)
+        fleet.host.saved_slots.settings = settings.config.warm_return
+        self._commit_peers(settings)
+        self._commit_own_servers(prepared)
+        fleet.backends = {name: self._backend_for(name, prepared) for name in settings.config.servers}
+        self._peer_backends = {name: self._peer_backends[name] for name in fleet.peer_of}
+        fleet.changes.notify()
+
+    def _commit_peers(self, settings: Settings) -> None:
+        fleet = self._fleet
+        names = [name for name in settings.config.hosts if name != settings.host]
+        for name in fleet.peers.keys() - names:
+            del fleet.peers[name]
+            self._heartbeats.pop(name).cancel()
+        for name in names:
+            if name not in fleet.peers:
+                fleet.peers[name] = Peer(name, settings, fleet.services)
+                self._heartbeats[name] = fleet.tasks.start(fleet.peers[name].keep_beating())
+            fleet.peers[name].settings = settings
+        fleet.peer_of = {
+            name: fleet.peers[server.host]
+            for name, server in settings.config.servers.items()
+            if isinstance(server, OwnedServer) and server.host in fleet.peers
+        }
+
+    def _commit_own_servers(self, prepared: _Prepared) -> None:
+        fleet = self._fleet
+        plan = prepared.plan
+        for name, supervisor in fleet.supervisors.items():
+            if name in plan.catalogs:
+                prepared.engines[name].adopt(plan.catalogs[name])
+                supervisor.adopt(plan.settings)
+            else:
+                fleet.tasks.start(supervisor.wind_down())
+        supervisors = fleet.supervisors | prepared.new_supervisors
+        fleet.supervisors = {name: supervisors[name] for name in plan.catalogs}
+        self._engines = prepared.engines
+
+    def _backend_for(self, name: str, prepared: _Prepared) -> Backend:
+        """Returns a server's backend. This is the one place that tells the kinds of server apart."""
+        fleet = self._fleet
+        server = prepared.plan.settings.config.servers[name]
+        if isinstance(server, UrlServer):
+            if name in fleet.url_backends:
+                fleet.url_backends[name].adopt(server, prepared.access[name])
+            else:
+                fleet.url_backends[name] = UrlBackend(name, server, prepared.access[name], fleet.services)
+            return fleet.url_backends[name]
+        if name in fleet.supervisors:
+            return LocalBackend(fleet.supervisors[name], fleet.services, fleet.is_in_maintenance)
+        if name in self._peer_backends:
+            self._peer_backends[name].adopt(server, fleet.peer_of[name])
+        else:
+            self._peer_backends[name] = PeerBackend(name, server, fleet.peer_of[name], fleet.services)
+        return self._peer_backends[name]
+
+    async def _settle(self, prepared: _Prepared) -> None:
+        fleet = self._fleet
+        await fleet.host.saved_slots.sweep()
+        await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in fleet.supervisors.values()))
+        for engine in self._engines.values():
+            await engine.tidy_links()
+        for name, supervisor in fleet.supervisors.items():
+            fleet.tasks.start(warm_up(supervisor, is_new=name in prepared.new_supervisors))
+        fleet.tasks.start(_announce_builds(list(self._engines.values())))
+
+
+def _read_all_access(settings: Settings) -> dict[str, UrlAccess]:
+    servers = settings.config.servers.items()
+    return {name: read_access(server) for name, server in servers if isinstance(server, UrlServer)}
+
+
+async def _announce_builds(engines: list[LlamaEngine]) -> None:
+    """Logs each build that is new. Servers that share a slow one get one warning between them."""
+    warned = set()
+    for engine in engines:
+        warning = await engine.announce_build()
+        if warning and warning not in warned:
+            warned.add(warning)
+            log.warning("%s", warning)

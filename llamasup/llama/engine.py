@@ -1,0 +1,148 @@
+"""llama.cpp as an `Engine`: a router that spawns one llama-server child for each loaded model."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import aiohttp
+
+from llamasup.engine import ModelSpec
+from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.history.history import History
+from llamasup.llama.build import Build
+from llamasup.llama.catalog import Catalog, with_found_weights
+from llamasup.llama.child import Child
+from llamasup.llama.instance import LlamaInstance
+from llamasup.llama.router import CONTROL_SECONDS, RouterError
+from llamasup.llama.router_fields import LastSeen, context_length_of, listed_fields, props_of
+from llamasup.llama.routers import CheckDevices, Routers
+from llamasup.llama.spec import model_set_of, spec_of
+from llamasup.llama.vectors import vector_warning
+from llamasup.protocol.call import Reply
+from llamasup.protocol.json import Json
+
+log = logging.getLogger(__name__)
+
+_NEVER_SEEN = LastSeen({}, {})
+_PAGE_HEADERS = ("Content-Type", "Content-Encoding", "Cross-Origin-Embedder-Policy", "Cross-Origin-Opener-Policy")
+
+
+class LlamaEngine:
+    def __init__(self, catalog: Catalog, run_folder: Path, http: aiohttp.ClientSession, history: History) -> None:
+        self.models = model_set_of(catalog)
+        self.build_warning: str | None = None
+        self._routers = Routers(catalog, run_folder, http, history)
+        self._last_seen: dict[str, LastSeen] = {}  # by fingerprint
+        self._announced: Build | None = None
+
+    @property
+    def catalog(self) -> Catalog:
+        return self._routers.catalog
+
+    @property
+    def down(self) -> str | None:
+        return self._routers.down
+
+    @property
+    def build(self) -> str:
+        return self.catalog.build.name
+
+    def adopt(self, catalog: Catalog) -> None:
+        """Takes a new reading of the presets. If anything has changed, a fresh router takes the next loads."""
+        has_changed = (self.catalog.fingerprints, self.catalog.server) != (catalog.fingerprints, catalog.server)
+        self._routers.catalog = catalog
+        self.models = model_set_of(catalog)
+        for fingerprint in self._last_seen.keys() - catalog.fingerprints.values():
+            del self._last_seen[fingerprint]
+        if has_changed or self.down:
+            self.restart()
+
+    async def add_links(self, catalog: Catalog) -> None:
+        """Makes a catalog's links in its scoped cache, beside the present ones. It raises LlamasupError."""
+        kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
+        await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
+
+    async def tidy_links(self) -> None:
+        """Removes the links that neither a preset nor a child needs, and warns of files that are not ours."""
+        catalog = self.catalog
+        try:
+            await self.add_links(catalog)
+        except LlamasupError as error:
+            log.warning("%s", error)
+        for stray in await asyncio.to_thread(catalog.strays):
+            log.warning("%s: no preset names %s; it is left alone, and not served", catalog.server_name, stray)
+
+    async def look_for_weights(self, hub_cache: Path) -> bool:
+        """Makes the models available whose weights have turned up, and tells whether there were any."""
+        if not any(model.weights.missing for model in self.catalog.models.values()):
+            return False
+        catalog = await asyncio.to_thread(with_found_weights, self.catalog, hub_cache)
+        found = catalog.available.keys() - self.catalog.available.keys()
+        if not found:
+            return False
+        try:
+            await self.add_links(catalog)
+        except LlamasupError as error:
+            log.warning("%s", error)
+            return False
+        log.info("%s: found the weights of %s", catalog.server_name, ", ".join(sorted(found)))
+        self.adopt(catalog)
+        return True
+
+    async def announce_build(self) -> str | None:
+        """Logs the build if it is new. It then returns a warning, if the build is slower than it could be."""
+        build = self.catalog.build
+        if build is self._announced:
+            return None
+        self._announced = build
+        log.info("%s: runs llama.cpp %s, from %s", self.catalog.server_name, build.name, build.binary)
+        self.build_warning = await asyncio.to_thread(vector_warning, build)
+        return self.build_warning
+
+    async def run(self, check_devices: CheckDevices, on_change: Callable[[], None]) -> None:
+        await self._routers.keep_running(check_devices, on_change)
+
+    async def wait_until_ready(self) -> None:
+        await self._routers.ready()
+
+    def restart(self) -> None:
+        self._routers.replace()
+
+    async def start(self, model: str) -> LlamaInstance:
+        router = await self._routers.ready()
+        catalog = self.catalog
+        if model not in catalog.available:
+            raise Refusal(Code.MODEL_NOT_FOUND, f"{catalog.server_name}/{model} was taken out by a reload.")
+        return LlamaInstance(router, spec_of(catalog.available[model], catalog.build), self._remember)
+
+    def context_length(self, model: ModelSpec) -> int | None:
+        return context_length_of(self.catalog.models[model.name], self._seen(model))
+
+    def listing(self, model: ModelSpec) -> Json:
+        return listed_fields(self.catalog.models[model.name], self._seen(model), self._routers.current)
+
+    def props(self, model: ModelSpec | None) -> Json:
+        router = self._routers.current
+        if not model:
+            return router.props if router else {}
+        return props_of(self.catalog.models[model.name], self._seen(model), router)
+
+    async def page(self, path: str) -> Reply:
+        router = await self._routers.ready()
+        headers = {**router.auth, "Connection": "close", "Accept-Encoding": "gzip"}  # older builds need gzip
+        timeout = aiohttp.ClientTimeout(total=CONTROL_SECONDS)
+        try:
+            async with router.http.get(
+                router.url + path, headers=headers, timeout=timeout, auto_decompress=False
+            ) as got:
+                passed = {name: got.headers[name] for name in _PAGE_HEADERS if name in got.headers}
+                return Reply(got.status, passed, await got.read())
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RouterError(str(error)) from None
+
+    def _seen(self, model: ModelSpec) -> LastSeen:
+        return self._last_seen.get(model.fingerprint, _NEVER_SEEN)
+
+    def _remember(self, child: Child) -> None:
+        self._last_seen[child.model.fingerprint] = LastSeen(child.props, child.listed)

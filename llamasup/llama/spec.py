@@ -1,0 +1,118 @@
+"""Describes llama.cpp's presets to the supervisor, which knows none of their options."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from llamasup.config.endpoints import ModelKind
+from llamasup.engine import Advice, ContextLimits, ModelSet, ModelSpec
+from llamasup.errors import LlamasupError
+from llamasup.llama.build import Build
+from llamasup.llama.catalog import Catalog, Model, identity_now
+from llamasup.llama.devices import Memory, find_gpus, placement_of
+from llamasup.llama.fit import FIXES_PLACEMENT, estimate_memory, largest_cache, what_would_fit
+from llamasup.llama.options import Values
+from llamasup.llama.other_builds import bypasses_page_cache
+from llamasup.llama.prompts import demand_of, demand_of_upload
+from llamasup.llama.slots import keeps_only_a_window, why_unsupported
+from llamasup.policy.demand import Demand
+from llamasup.policy.vram import Estimate
+from llamasup.policy.warm import Ledger
+from llamasup.protocol.body import JSON
+from llamasup.protocol.call import Call
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LlamaSpec(ModelSpec):
+    model: Model
+    build: Build
+    options: Values  # with the real paths of its files, so that they can be read before any link is made
+
+    def estimate(self, *, on_gpu: bool) -> Estimate:
+        return estimate_memory(self.build, self.options, on_gpu=on_gpu)
+
+    def what_would_fit(self, room_bytes: int, *, on_gpu: bool) -> list[str]:
+        return list(what_would_fit(self.build, self.options, room_bytes, on_gpu=on_gpu))
+
+    def context_limits(self, room_bytes: int, *, on_gpu: bool, is_trimmed: bool) -> ContextLimits:
+        context = self.model.context
+        largest = largest_cache(self.build, self.options, room_bytes, on_gpu=on_gpu)
+        cache_tokens = max(largest, context.least_cache_tokens) if is_trimmed else context.cache_tokens
+        request_tokens = context.request_tokens_with(cache_tokens)
+        advice = None
+        if request_tokens and context.slots > 1 and not context.is_shared:
+            advice = f"parallel = {context.slots} divides c, which kv-unified = true would share"
+        return ContextLimits(
+            request_tokens=request_tokens or None,
+            largest_request_tokens=context.request_tokens_with(largest) or None,
+            largest_cache_tokens=largest or None,
+            trained_tokens=context.trained_tokens or None,
+            slots=context.slots,
+            is_shared=context.is_shared,
+            advice=advice,
+        )
+
+    def demand_of(self, call: Call) -> Demand | None:
+        context = self.model.context
+        if not call.endpoint.needs_slot or not context.is_shared or context.slots == 1:
+            return None
+        if call.body.content_type != JSON:
+            return demand_of_upload(call.body.raw)
+        return demand_of(call.endpoint, call.body.raw, context.slots, takes_media=self.model.takes_media)
+
+    def why_not_saved(self) -> str | None:
+        return why_unsupported(self.model, self.build, saves_media=self.build.saves_media)
+
+    def identity_now(self) -> str:
+        return identity_now(self.model, self.build)
+
+    def advice_on_saving(self, ledger: Ledger) -> Advice | None:
+        # The files of llama.cpp 1.0 hold only the last window even with swa-full, so there it would gain nothing.
+        if not keeps_only_a_window(self.model) or ledger.files_hold_checkpoints:
+            return None
+        changed = replace(self, options=self.options | {"swa-full": "true"})
+        return Advice("swa-full = true in its preset would fit, and bring more conversations back", changed)
+
+
+def model_set_of(catalog: Catalog) -> ModelSet:
+    specs = {name: spec_of(model, catalog.build) for name, model in catalog.models.items()}
+    return ModelSet(catalog.server_name, catalog.server, specs, catalog.reserve_bytes, partial(_find_memory, catalog))
+
+
+def spec_of(model: Model, build: Build) -> LlamaSpec:
+    options = model.options
+    return LlamaSpec(
+        name=model.name,
+        aliases=model.preset.aliases,
+        fingerprint=model.fingerprint,
+        unavailable=model.unavailable,
+        kind=_kind_of(options, build),
+        context_length=model.context_length,
+        cache_kind=model.header.cache_kind,
+        files=tuple(model.weights.files),
+        placement=placement_of(options),
+        keeps_weights_in_ram=bool(options.keys() & FIXES_PLACEMENT),
+        # With `numa`, each thread must be the first to read its own pages, or they all lie on the reader's node.
+        gains_by_read_ahead=not bypasses_page_cache(options) and "numa" not in options,
+        loads_on_startup=model.preset.load_on_startup,
+        model=model,
+        build=build,
+        options=model.weights.source_options,
+    )
+
+
+def _kind_of(options: Values, build: Build) -> ModelKind:
+    if options.get(build.options.canonical("rerank")) == "true" or options.get("pooling") == "rank":
+        return ModelKind.RERANK
+    if options.get(build.options.canonical("embeddings")) == "true":
+        return ModelKind.EMBEDDINGS
+    return ModelKind.CHAT
+
+
+def _find_memory(catalog: Catalog) -> Memory:
+    if catalog.server.device != "gpu":
+        return Memory()
+    memory = find_gpus(catalog.build)
+    if catalog.server.require_gpu and not memory.devices:
+        fix = "Check the driver and the user's groups, or set require_gpu: false."
+        raise LlamasupError(f"{catalog.build.binary} lists no GPU. {fix}")
+    return memory

@@ -1,0 +1,109 @@
+"""The failover table: what happens to a request after an attempt at it has failed.
+
+1. A request has at most three attempts, and none once a part of its answer has gone to the client.
+2. A target that crashed gets one more try. One that cannot serve, or answered badly, gets none.
+3. A refused key rules nothing out, since the next key may do. But the last attempt is not spent on a third key of one
+   server while another server could have it.
+4. Background work outwaits a host, however often that goes down, unless another target has failed on it: the request
+   may then be the cause itself.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from llamasup.config.schema import Priority
+from llamasup.config.target import Target
+from llamasup.errors import Code
+from llamasup.policy.pools import Standing, State
+from llamasup.policy.reason import Reason, Why
+
+MAX_ATTEMPTS = 3
+
+
+class Fault(Enum):
+    """Says how an attempt failed."""
+
+    CRASHED = auto()  # the process or the connection broke
+    BAD_ANSWER = auto()  # a 5xx, a redirect, or an answer that is too large
+    DEAD_AIR = auto()  # nothing came in time
+    UNAVAILABLE = auto()  # the target cannot serve, and says why
+    KEY_REFUSED = auto()  # a 429 or a 401
+    HOST_DOWN = auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    counts_on_breaker: bool
+    # How often one request may meet this fault on one target. Without a limit, the target's own standing decides.
+    tries: int | None
+
+
+RULES = {
+    Fault.CRASHED: Rule(counts_on_breaker=True, tries=2),
+    Fault.BAD_ANSWER: Rule(counts_on_breaker=True, tries=1),
+    Fault.DEAD_AIR: Rule(counts_on_breaker=True, tries=1),
+    Fault.UNAVAILABLE: Rule(counts_on_breaker=False, tries=1),
+    Fault.KEY_REFUSED: Rule(counts_on_breaker=False, tries=None),
+    Fault.HOST_DOWN: Rule(counts_on_breaker=False, tries=None),
+}
+
+
+@dataclass(frozen=True)
+class TryAgain:
+    """Choose a target again, from the same ones."""
+
+
+@dataclass(frozen=True)
+class RuleOut:
+    """Choose a target again, but none of these."""
+
+    targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Tell the client of this failure."""
+
+
+Decision = TryAgain | RuleOut | GiveUp
+
+
+class Attempts:
+    """Follows the failed attempts of one request."""
+
+    def __init__(self, priority: Priority) -> None:
+        self._priority = priority
+        self._failures: list[tuple[Target, Fault]] = []
+
+    def on_failure(
+        self, target: Target, fault: Fault, candidates: Mapping[Target, Standing], *, has_emitted: bool = False
+    ) -> Decision:
+        """Returns what to do next. `candidates` are the request's targets that are not ruled out yet."""
+        if has_emitted:  # rule 1
+            return GiveUp()
+        if fault is Fault.HOST_DOWN and self._priority is Priority.BACKGROUND:  # rule 4
+            return TryAgain()
+        self._failures.append((target, fault))
+        attempts_left = MAX_ATTEMPTS - len(self._failures)
+        if attempts_left <= 0:  # rule 1
+            return GiveUp()
+        if self._failures.count((target, fault)) == RULES[fault].tries:  # rule 2
+            return RuleOut((target,))
+        if fault is Fault.KEY_REFUSED and attempts_left == 1 and _has_another_server(target, candidates):  # rule 3
+            return RuleOut(tuple(each for each in candidates if each.server == target.server))
+        return TryAgain()
+
+
+def waits_for_a_host(priority: Priority, skipped: Iterable[Reason], ruled_out: Iterable[Reason]) -> bool:
+    """Tells whether a request that no target can take should wait for a host to come back, by rule 4."""
+    if priority is not Priority.BACKGROUND:
+        return False
+    if any(reason.code == Code.UPSTREAM_FAILED for reason in ruled_out):
+        return False
+    return any(reason.code == Why.HOST_DOWN for reason in skipped)
+
+
+def _has_another_server(target: Target, candidates: Mapping[Target, Standing]) -> bool:
+    others = (standing for other, standing in candidates.items() if other.server != target.server)
+    return any(standing.state is not State.DOWN and not standing.is_standby for standing in others)

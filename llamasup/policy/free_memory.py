@@ -1,0 +1,39 @@
+"""Decides when enough of a device's memory is free for a load. A driver gives memory back late."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf
+
+from llamasup.config.units import MIB
+from llamasup.policy.vram import Verdict
+
+RELEASE_SECONDS = 30  # how long a driver may take to free what our own model held
+SLACK_BYTES = 64 * MIB
+
+
+class Room(Enum):
+    ENOUGH = auto()
+    NOT_YET = auto()
+    TAKEN = auto()  # by another program
+
+
+@dataclass
+class FreeMemory:
+    """Judges readings of the room that one server's models have: what is free, and what they hold themselves."""
+
+    last_room_bytes: int = 0  # when a load was last cleared
+    unloaded_at: float = -inf
+
+    def deadline(self, vram_wait: float, now: float) -> float:
+        """Returns when a load that starts to wait for memory now is refused."""
+        return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
+
+    def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
+        """Says whether the model may load. It waits for a level, and never for a change."""
+        # A context would be trimmed to memory that is only late in coming back, so that gets a moment too.
+        expected_bytes = min(verdict.ideal_free_bytes, self.last_room_bytes - SLACK_BYTES)
+        is_coming_back = now < self.unloaded_at + vram_wait and room_bytes < expected_bytes
+        if room_bytes >= verdict.least_free_bytes and not is_coming_back:
+            self.last_room_bytes = room_bytes
+            return Room.ENOUGH
+        return Room.TAKEN if now > deadline else Room.NOT_YET

@@ -1,0 +1,30 @@
+"""Decides when a server's router is started again, and when the server counts as down meanwhile."""
+
+from llamasup.policy.reason import backoff_seconds
+
+SETTLED_SECONDS = 5  # a router that lived this long was not failing at its start
+QUICK_DEATHS_ALLOWED = 3
+FIRST_BACKOFF = 0.5
+LONGEST_BACKOFF = 30
+
+
+class Restarts:
+    """Each method returns the seconds until the next start. The server is down if that is more than zero."""
+
+    def __init__(self) -> None:
+        self._failures = 0  # in a row
+
+    def on_failed_to_start(self) -> float:
+        self._failures += 1
+        return self._backoff()
+
+    def on_died(self, lived_seconds: float) -> float:
+        self._failures = self._failures + 1 if lived_seconds < SETTLED_SECONDS else 0
+        return self._backoff() if self._failures > QUICK_DEATHS_ALLOWED else 0
+
+    def on_replaced(self) -> float:
+        self._failures = 0
+        return 0
+
+    def _backoff(self) -> float:
+        return backoff_seconds(self._failures, FIRST_BACKOFF, LONGEST_BACKOFF)

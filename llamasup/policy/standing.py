@@ -1,0 +1,31 @@
+"""Decides what a pool makes of a target: its server's own word, overruled by admins, standbys and breakers."""
+
+from msgspec.structs import replace
+
+from llamasup.config.target import Target
+from llamasup.errors import Code
+from llamasup.policy.breaker import Breaker
+from llamasup.policy.pools import Standing, State
+from llamasup.policy.reason import Reason, Why
+
+
+def in_maintenance(target: Target) -> Standing:
+    return Standing(State.DOWN, Reason(Why.MAINTENANCE, f"{target} is out for maintenance"))
+
+
+def as_standby(target: Target, standing: Standing, host: str, *, is_host_up: bool, is_first: bool) -> Standing:
+    """Returns the standing of a target that stands by for `host`.
+
+    Later in a pool, the targets ahead of it decide whether it serves. Where it is first, only its host can.
+    """
+    if is_first and is_host_up:
+        text = f"{target} serves only while {host} is down, and {host} is up. Ask for a pool."
+        return Standing(State.DOWN, Reason(Code.STANDBY_ONLY, text))
+    return replace(standing, is_standby=True)
+
+
+def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing:
+    """Returns the standing with the breaker applied. An open one makes a target suspect, and never down."""
+    if not breaker.is_open or standing.state is State.DOWN:
+        return standing
+    return replace(standing, state=State.SUSPECT, reason=breaker.why(now))

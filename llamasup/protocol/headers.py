@@ -1,0 +1,24 @@
+"""The headers that llamasup adds to HTTP, and those of clients that it reads."""
+
+import re
+
+REQUEST_ID_HEADER = "X-Request-Id"
+TARGET_HEADER = "X-Llamasup-Target"
+ERROR_HEADER = "X-Llamasup-Error"  # marks an error as llamasup's own, and not a model's
+PRIORITY_HEADER = "X-Llamasup-Priority"
+FORWARD_HEADER = "X-Llamasup-Forward-To"
+FORWARD_OPTIONS_HEADER = "X-Llamasup-Forward-Terms"
+
+PASSED_UPSTREAM = ("anthropic-version", "anthropic-beta")
+PASSED_BACK = ("Content-Type", "Retry-After", ERROR_HEADER)
+SESSION_HEADERS = (
+    "x-session-affinity",
+    "x-session-id",
+    "x-claude-code-session-id",
+    "session_id",
+    "session-id",
+    "thread_id",
+    "x-openwebui-chat-id",
+)
+
+REQUEST_ID = re.compile(r"req_[0-9a-f]{20}")

@@ -1,0 +1,50 @@
+"""The messages between two hosts. Each may run another release, so unknown fields and codes are no error."""
+
+import msgspec
+
+from llamasup.protocol.json import Json
+from llamasup.protocol.views.status import ModelState
+
+HEARTBEAT_PATH = "/admin/heartbeat"
+EXPLAIN_PATH = "/admin/explain"
+DEFAULT_SLOTS = 4  # what a model is taken to have until it has been loaded
+
+
+class ForwardOptions(msgspec.Struct):
+    """Holds what a forwarded request carries beside its target and its priority."""
+
+    linger: float = 0
+    wait: float | None = None  # the seconds after which the sender wants it back, if it has not started
+    is_batch: bool = False
+
+
+class ModelSummary(msgspec.Struct):
+    """Holds all that routing needs to know of one model, on this host or on another."""
+
+    state: str = ModelState.UNLOADED
+    aliases: list[str] = []
+    context_length: int | None = None
+    slots: int = DEFAULT_SLOTS
+    is_busy: bool = False
+    down_code: str | None = None
+    down: str | None = None
+    held: str | None = None  # why its background work stands still
+    listed: Json = {}  # its engine's own fields for it in a model list
+
+    @property
+    def is_resident(self) -> bool:
+        return self.state in (ModelState.LOADING, ModelState.LOADED)
+
+
+class ServerSummary(msgspec.Struct):
+    down: str | None = None
+    models: dict[str, ModelSummary] = {}
+    build: str | None = None
+
+
+class Heartbeat(msgspec.Struct):
+    host: str
+    version: str = ""
+    config: str = ""  # the digest of its settings
+    paused: str | None = None
+    servers: dict[str, ServerSummary] = {}

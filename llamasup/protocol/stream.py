@@ -1,0 +1,116 @@
+"""Parses a stream of server-sent events, with no I/O: bytes go in, and whole events come out.
+
+Each byte is looked at a fixed number of times, and each event is classified once, as it passes. So the time is linear,
+and the result does not depend on how the bytes were split.
+"""
+
+import re
+from enum import Enum, auto
+
+import msgspec
+
+from llamasup.protocol.dialects import Dialect
+from llamasup.protocol.usage import Usage, UsageReader
+
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_LONGEST_PARTIAL_BLANK_LINE = len(b"\n\r")
+
+
+class EventKind(Enum):
+    COMMENT = auto()  # it has no data, like a keep-alive
+    DATA = auto()
+    END = auto()  # the answer is whole
+    ERROR = auto()
+
+
+class Event(msgspec.Struct, frozen=True, gc=False):
+    kind: EventKind
+    raw: bytes  # as it came, with the blank line that ends it
+    data: bytes = b""
+
+
+class StreamState(Enum):
+    OPEN = auto()
+    ENDED = auto()
+    FAILED = auto()  # which nothing undoes, not even a terminator
+
+
+class Stream:
+    def __init__(self, dialect: Dialect) -> None:
+        self.state = StreamState.OPEN
+        self.error: Event | None = None  # the first
+        self._dialect = dialect
+        self._unfinished = bytearray()
+        self._usage = UsageReader()
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._usage.usage
+
+    @property
+    def unfinished_bytes(self) -> int:
+        """Is the size so far of the event that has not ended yet."""
+        return len(self._unfinished)
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        """Returns the events that this chunk completes."""
+        if self._unfinished:
+            searched = max(len(self._unfinished) - _LONGEST_PARTIAL_BLANK_LINE, 0)
+            self._unfinished += chunk
+            if not _BLANK_LINE.search(self._unfinished, searched):
+                return []
+            chunk = bytes(self._unfinished)
+            self._unfinished.clear()
+        events = []
+        start = 0
+        for blank_line in _BLANK_LINE.finditer(chunk):
+            end = blank_line.end()
+            events.append(self._follow(self._parse(chunk[start:end])))
+            start = end
+        if start < len(chunk):
+            self._unfinished += chunk[start:]
+        return events
+
+    def close(self) -> list[Event]:
+        """Ends the input. Returns a last terminator that lacks its blank line, as some servers send it."""
+        event = self._parse(bytes(self._unfinished).rstrip() + b"\n\n")
+        self._unfinished.clear()
+        return [self._follow(event)] if event.kind is EventKind.END else []
+
+    def _parse(self, raw: bytes) -> Event:
+        name, data = _name_and_data(raw)
+        if self._dialect.is_error(name, data or b""):
+            return Event(EventKind.ERROR, raw, data or b"")
+        if self._dialect.is_end(name, data or b""):
+            return Event(EventKind.END, raw, data or b"")
+        if data is None:
+            return Event(EventKind.COMMENT, raw)
+        return Event(EventKind.DATA, raw, data)
+
+    def _follow(self, event: Event) -> Event:
+        self._usage.read(event.data)
+        if event.kind is EventKind.ERROR and self.state is not StreamState.FAILED:
+            self.state = StreamState.FAILED
+            self.error = event
+        elif event.kind is EventKind.END and self.state is StreamState.OPEN:
+            self.state = StreamState.ENDED
+        return event
+
+
+def _name_and_data(raw: bytes) -> tuple[bytes, bytes | None]:
+    """Returns an event's name, and its data lines joined. Older llama.cpp builds put an error in a field `error`."""
+    if raw.startswith(b"data: ") and raw.find(b"\n") == len(raw) - 2:  # nearly every event is one such line
+        return b"", raw[len(b"data: ") : -2].rstrip(b"\r")
+    name = b""
+    data = []
+    for line in raw.split(b"\n"):
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ").rstrip(b"\r")
+        if field == b"event":
+            name = value
+        elif field == b"data":
+            data.append(value)
+        elif field == b"error":
+            name = field
+            data.append(value)
+    return name, b"\n".join(data) if data else None

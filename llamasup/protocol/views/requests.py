@@ -1,0 +1,67 @@
+"""One request, as status, the dashboard and `explain REQUEST_ID` show it."""
+
+from msgspec import UNSET, Struct, UnsetType
+
+WAITING = "waiting"  # an `outcome`, for a request that has not ended and does not run
+
+
+class TokensView(Struct, kw_only=True):
+    input: int
+    cached: int
+    output: int
+
+
+class RequestView(Struct, kw_only=True):
+    id: str
+    at: float  # Unix time
+    model: str  # as the client named it
+    target: str | None
+    priority: str
+    outcome: str  # WAITING, an Outcome or a Code
+    code: str | None  # a Why or a Code
+    reason: str | None
+    seconds: float
+    queued: float
+    swapping: float
+    paused: float
+    first_token: float | None
+    tokens: TokensView | None
+    tokens_per_second: float | None
+
+
+class AttemptView(Struct, kw_only=True):
+    target: str
+    after: float  # seconds from the request's arrival
+    seconds: float
+    outcome: str  # an Outcome, a Code, or a sentence that says what went wrong
+    failed: bool
+
+
+class SkippedView(Struct, kw_only=True):
+    target: str
+    code: str  # a Why or a Code
+    reason: str
+
+
+class PeerWaitsView(Struct, kw_only=True):
+    """Holds what a forwarded request met on its peer. Only the host is set if the peer could not say."""
+
+    host: str
+    outcome: str | UnsetType = UNSET
+    reason: str | UnsetType | None = UNSET
+    seconds: float | UnsetType = UNSET
+    queued: float | UnsetType = UNSET
+    swapping: float | UnsetType = UNSET
+    paused: float | UnsetType = UNSET
+
+
+class RequestExplanation(RequestView, kw_only=True, tag_field="kind", tag="request"):
+    host: str
+    path: str
+    client: str
+    origin: str
+    pool: str | None
+    via: list[str]  # the pools that sent it on
+    attempts: list[AttemptView]
+    skipped: list[SkippedView]
+    peer: PeerWaitsView | None = None

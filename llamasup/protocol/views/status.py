@@ -1,0 +1,189 @@
+"""The answer of `GET /admin/status`."""
+
+from enum import StrEnum
+
+from msgspec import UNSET, Struct, UnsetType
+
+from llamasup.protocol.views.requests import RequestView
+
+
+class ModelState(StrEnum):
+    UNLOADED = "unloaded"
+    LOADING = "loading"
+    LOADED = "loaded"
+    UNLOADING = "unloading"
+    FAILED = "failed"
+    TOO_LARGE = "too_large"
+    UNAVAILABLE = "unavailable"  # its preset is wrong, or its weights are missing
+    DOWN = "down"
+
+
+class ServerState(StrEnum):
+    UP = "up"
+    DEGRADED = "degraded"  # the driver has moved one of its models to system RAM
+    DOWN = "down"
+
+
+class WarmView(Struct, kw_only=True):
+    """Describes the saved conversations of one model."""
+
+    saving: bool
+    code: str | None  # a Why
+    reason: str | None
+    advice: str | None
+    cache: str
+    conversations: int
+    tokens: int
+    bytes: int
+    hits: int
+    misses: int
+    reused_tokens: int
+
+
+class SharedCacheView(Struct, kw_only=True):
+    tokens: int
+    reserved_tokens: int
+
+
+class ModelView(Struct, kw_only=True):
+    name: str
+    state: str  # a ModelState
+    reason: str | None
+    context_length: int | None
+    slots: int
+    # These are set while it has a process on this host.
+    pid: int | UnsetType | None = UNSET
+    running: int | UnsetType = UNSET
+    shared_cache: SharedCacheView | UnsetType | None = UNSET
+    frozen: bool | UnsetType = UNSET
+    memory_bytes: int | UnsetType = UNSET
+    spilled: bool | UnsetType = UNSET
+    # These are set for a model of this host.
+    notes: list[str] | UnsetType = UNSET
+    warm: WarmView | UnsetType = UNSET
+
+
+class MemoryView(Struct, kw_only=True):
+    device: str
+    total_bytes: int
+    reserve_bytes: int
+    models_bytes: int
+    others_bytes: int | None
+    measured: bool
+    suspended: bool
+
+
+class KeyView(Struct, kw_only=True):
+    number: int
+    in_flight: int
+    rejected: bool
+    rests_for: float
+
+
+class _ServerView(Struct, kw_only=True, tag_field="kind"):
+    name: str
+    state: str  # a ServerState
+    reason: str | None
+    models: list[ModelView] = []
+
+
+class OwnedServerView(_ServerView, kw_only=True):
+    """Describes a server that llamasup runs, on this host or on a peer."""
+
+    host: str
+    device: str
+    port: int | None
+    standby_for: str | None
+    build: str | None = None
+    build_warning: str | None = None
+    waiting: int | None = None
+    memory: MemoryView | None = None
+
+
+class LocalServerView(OwnedServerView, kw_only=True, tag="local"):
+    pass
+
+
+class PeerServerView(OwnedServerView, kw_only=True, tag="peer"):
+    pass
+
+
+class UrlServerView(_ServerView, kw_only=True, tag="url"):
+    url: str
+    cloud: bool
+    in_flight: int
+    keys: list[KeyView]
+
+
+ServerView = LocalServerView | PeerServerView | UrlServerView
+
+
+class HostView(Struct, kw_only=True):
+    name: str
+    url: str
+    state: str  # a Health
+    code: str | None  # a Why
+    reason: str | None
+    config_differs: bool
+    version: str | None
+    paused: str | None
+
+
+class PauseView(Struct, kw_only=True):
+    paused: bool
+    code: str | None  # a Why
+    reason: str | None
+    resumes_in: float | None
+
+
+class WaiterView(Struct, kw_only=True):
+    id: str
+    model: str
+    target: str | None
+    priority: str
+    seconds: float
+    code: str | None  # a Why or a Code
+    reason: str | None
+
+
+class QueueView(Struct, kw_only=True):
+    """Describes the requests that wait for the same thing."""
+
+    count: int
+    oldest: RequestView
+
+
+class BatchView(Struct, kw_only=True):
+    id: str
+    filename: str
+    metadata: dict[str, str] | None
+    model: str | None
+    status: str
+    total: int
+    completed: int
+    failed: int
+    running: int
+    lines_per_second: float | None
+    seconds_left: float | None
+    paused: bool
+    code: str | None  # a Why or a Code
+    reason: str | None
+    created_at: int
+    ended_at: int | None
+
+
+class StatusView(Struct, kw_only=True):
+    host: str
+    version: str
+    config: str  # the digest of the settings
+    hosts: list[HostView]
+    servers: list[ServerView]
+    pause: PauseView
+    running: int
+    waiting: int
+    queue: list[WaiterView]
+    queues: list[QueueView]
+    diverts: dict[str, str]
+    maintenance: list[str]
+    breakers: dict[str, str]  # the open ones, each with its reason
+    batches: list[BatchView]

@@ -1,0 +1,136 @@
+"""The model list and /props, in the shape that a llama.cpp router gives them. Reading them loads and wakes nothing."""
+
+import time
+from dataclasses import dataclass, field
+
+from llamasup.config.target import Target
+from llamasup.dispatch.picker import Picker
+from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import find_target
+from llamasup.policy.pools import State
+from llamasup.protocol.json import Json
+from llamasup.protocol.peers import ModelSummary
+from llamasup.protocol.views.status import ModelState
+
+_AVAILABLE = "available"  # the state of a pool that a `url` server speaks for
+_ROUTER_STATES = (ModelState.LOADING, ModelState.LOADED)  # llama.cpp's page takes all others as "unloaded"
+_FAILED_STATES = (ModelState.FAILED, ModelState.UNAVAILABLE, ModelState.TOO_LARGE)
+
+
+@dataclass
+class Entry:
+    """Describes one model or pool."""
+
+    id: str
+    owner: str
+    state: str
+    targets: list[Target]
+    context_length: int | None
+    is_pool: bool = False
+    aliases: list[str] = field(default_factory=list)
+    reason: str | None = None
+    listed: Json = field(default_factory=dict)  # its engine's own fields
+
+    def as_json(self, created: int) -> Json:
+        status: Json = {"value": self.state if self.state in _ROUTER_STATES else ModelState.UNLOADED, "args": []}
+        if self.state in _FAILED_STATES:
+            status |= {"failed": True, "exit_code": 1}
+        return self.listed | {
+            "id": self.id,
+            "object": "model",
+            "created": created,
+            "owned_by": self.owner,
+            "state": self.state,
+            "status": status,
+            "context_length": self.context_length,
+            "kind": "pool" if self.is_pool else "model",
+            "targets": list(map(str, self.targets)),
+            "aliases": self.aliases,
+            "reason": self.reason,
+        }
+
+
+class ModelList:
+    """Lists all pools and models, or on a server's own port only that server's models."""
+
+    def __init__(self, fleet: Fleet, picker: Picker, server: str | None = None) -> None:
+        self._fleet = fleet
+        self._picker = picker
+        self._server = server
+
+    def entries(self) -> list[Entry]:
+        models = [
+            self._model(Target(server, name), summary)
+            for server, backend in self._fleet.backends.items()
+            if self._server in (None, server)
+            for name, summary in backend.summary().models.items()
+        ]
+        if self._server:
+            return models
+        by_target = {entry.targets[0]: entry for entry in models}
+        return [*(self._pool(name, by_target) for name in self._fleet.settings.config.pools), *models]
+
+    def find(self, name: str) -> Entry:
+        """Returns the entry with this id, or else the model with this alias or target. It may raise a Refusal."""
+        entries = self.entries()
+        for entry in entries:
+            if entry.id == name:
+                return entry
+        for entry in entries:
+            if name in entry.aliases or (not entry.is_pool and name == str(entry.targets[0])):
+                return entry
+        hint = did_you_mean(name, (entry.id for entry in entries))
+        raise Refusal(Code.MODEL_NOT_FOUND, f"There is no model or pool '{name[:200]}'.{hint}")
+
+    async def props_of(self, name: str) -> Json:
+        entry = self.find(name)
+        target = (self._that_are_up(entry.targets) or entry.targets)[0]
+        context = {"n_ctx": entry.context_length or 0}
+        props = {"default_generation_settings": {"params": {}, **context}}
+        props |= await self._fleet.backends[target.server].props(target)
+        if entry.is_pool:
+            props["default_generation_settings"] = props["default_generation_settings"] | context
+        return props | {"model_alias": entry.id}
+
+    def router_props(self) -> Json:
+        """Returns the /props of the server as a whole. The main port answers as this host's first server does."""
+        supervisors = [each for name, each in self._fleet.supervisors.items() if self._server in (None, name)]
+        props = next(filter(None, (supervisor.engine.props(None) for supervisor in supervisors)), {})
+        instances = sum(supervisor.models.server.models_max for supervisor in supervisors)
+        return props | {"role": "router", "max_instances": instances, "models_autoload": True}
+
+    def _that_are_up(self, targets: list[Target]) -> list[Target]:
+        now = time.monotonic()
+        return [target for target in targets if self._picker.standing(target, now).state is not State.DOWN]
+
+    def _model(self, target: Target, summary: ModelSummary) -> Entry:
+        fleet = self._fleet
+        name = target.model
+        has_the_name = self._server or (name not in fleet.settings.config.pools and find_target(fleet, name) == target)
+        peer = fleet.peer_of.get(target.server)
+        return Entry(
+            id=name if has_the_name else str(target),
+            owner=target.server,
+            state=ModelState.DOWN if peer and peer.is_down else summary.state,
+            targets=[target],
+            context_length=summary.context_length,
+            aliases=summary.aliases,
+            reason=summary.down,
+            listed=summary.listed,
+        )
+
+    def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
+        """Describes a pool by its first target that is up. Its context is the smallest, since any target may serve."""
+        targets = self._fleet.settings.targets_of(name)
+        up = self._that_are_up(targets)
+        known = [models[real] for real in map(self._fleet.real_target, targets) if real in models]
+        context_length = min((model.context_length for model in known if model.context_length), default=None)
+        first = models.get(self._fleet.real_target((up or targets)[0]))
+        listed = dict(first.listed) if first else {}
+        if context_length:
+            listed["meta"] = listed.get("meta", {}) | {"n_ctx": context_length}
+        state = first.state if first else _AVAILABLE
+        if not up:
+            state = ModelState.DOWN
+        return Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)

@@ -1,0 +1,82 @@
+"""What probing a target would set off: a load, an eviction, a cloud call or a standby's waking. It changes nothing."""
+
+import time
+
+from llamasup.config.endpoints import ENDPOINT_FOR, ModelKind
+from llamasup.config.target import Target
+from llamasup.dispatch.picker import Picker
+from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import diverted_to, find_target
+from llamasup.policy.pools import State
+from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
+
+
+def survey(fleet: Fleet, picker: Picker, name: str | None) -> SurveyView:
+    """Describes the targets that a name can lead to, or with no name all of them."""
+    pools = fleet.settings.config.pools
+    if name is None:
+        listed = [Target(server, model) for server, each in fleet.backends.items() for model in each.summary().models]
+        targets = [*map(fleet.real_target, fleet.settings.pooled_targets), *listed]
+    elif name in pools:
+        targets = _reached_from(fleet, name)
+    else:
+        targets = [probed_target(fleet, name)]
+    return SurveyView(
+        targets=[_outlook(fleet, picker, target) for target in dict.fromkeys(targets)],
+        pools={pool: list(map(str, _reached_from(fleet, pool))) for pool in pools},
+        default_for={path: pool for pool, each in pools.items() for path in each.default_for},
+    )
+
+
+def probed_target(fleet: Fleet, name: str) -> Target:
+    """Returns the target for a name. A cloud target that a pool lists may be probed, though no client may name it."""
+    target = Target.parse(name)
+    return fleet.real_target(target if target in fleet.settings.pooled_targets else find_target(fleet, name))
+
+
+def effects_of(fleet: Fleet, target: Target) -> set[Effect]:
+    backend = fleet.backends[target.server]
+    model = backend.summary().models.get(target.model)
+    effects = set()
+    if backend.rules.is_cloud:
+        effects.add(Effect.CLOUD)
+    if backend.rules.standby_for:
+        effects.add(Effect.STANDBY)
+    if backend.rules.lists_its_models and not (model and model.is_resident):
+        effects.add(Effect.LOAD)
+    if backend.in_the_way_of(target):
+        effects.add(Effect.EVICT)
+    return effects
+
+
+def _reached_from(fleet: Fleet, name: str) -> list[Target]:
+    """Returns the targets of a pool, and of every pool that it can send a request on to."""
+    pools = fleet.settings.config.pools
+    reached = [name]
+    for pool in reached:
+        onward = (diverted_to(fleet, pool), *(redirect.pool for redirect in pools[pool].redirect))
+        reached.extend(each for each in onward if each and each not in reached)
+    return [fleet.real_target(target) for pool in reached for target in fleet.settings.targets_of(pool)]
+
+
+def _outlook(fleet: Fleet, picker: Picker, target: Target) -> OutlookView:
+    effects = effects_of(fleet, target)
+    if picker.standing(target, time.monotonic()).state is State.DOWN:  # so it would be refused before any load
+        effects -= {Effect.LOAD, Effect.EVICT}
+    backend = fleet.backends[target.server]
+    return OutlookView(
+        target=str(target),
+        kind=backend.kind_of(target) or _kind_by_its_pools(fleet, target),
+        effects=sorted(effects),
+        in_the_way=list(map(str, backend.in_the_way_of(target))),
+    )
+
+
+def _kind_by_its_pools(fleet: Fleet, target: Target) -> ModelKind:
+    """Guesses what a model is for from the endpoints that its pools are the default for."""
+    settings = fleet.settings
+    paths: set[str] = set()
+    for name, pool in settings.config.pools.items():
+        if target in map(fleet.real_target, settings.targets_of(name)):
+            paths.update(pool.default_for)
+    return next((kind for kind, endpoint in ENDPOINT_FOR.items() if endpoint.path in paths), ModelKind.CHAT)

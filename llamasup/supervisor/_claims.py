@@ -1,0 +1,133 @@
+"""Connects the scheduler's tickets with the tasks that wait for them, and times their waits."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
+
+from llamasup.engine import Instance
+from llamasup.errors import Refusal
+from llamasup.history.trace import Trace
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.stopwatch import Stopwatch
+from llamasup.policy.swap_state import Action
+from llamasup.policy.swaps import Scheduler
+from llamasup.policy.waiting import Ticket
+from llamasup.supervisor.lease import Lease, StillQueued, WasPutBack
+from llamasup.supervisor.pauser import Pauser
+from llamasup.system.interrupt import Interruptible
+from llamasup.system.tasks import Alarm
+
+
+@dataclass(slots=True)
+class _Claim:
+    scope: Interruptible
+    instance: Instance | None = None  # once it is granted
+    refusal: Refusal | None = None
+    is_decided: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Claims:
+    def __init__(self, scheduler: Scheduler, pauser: Pauser, apply: Callable[[list[Action]], None]) -> None:
+        self.swapping = Stopwatch()  # runs while a model loads or unloads
+        self.paused = Stopwatch()  # runs while background work is held
+        self.background_count = 0
+        self._scheduler = scheduler
+        self._pauser = pauser
+        self._apply = apply
+        self._claims: dict[Ticket, _Claim] = {}
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    @contextmanager
+    def claiming(self, ticket: Ticket, trace: Trace) -> Iterator[None]:
+        """Queues the ticket, and gives up its place or its lease when the block ends. It may raise WasPutBack."""
+        was_answered = False
+        paused_before = self.paused.total(time.monotonic())
+        with Interruptible() as scope:
+            try:
+                self._enter(ticket, _Claim(scope))
+                yield
+                was_answered = True
+            finally:
+                self._leave(ticket, trace, was_answered=was_answered)
+                if not ticket.interactive:
+                    trace.paused += self.paused.total(time.monotonic()) - paused_before
+
+    async def wait_for_lease(self, ticket: Ticket, trace: Trace, until: float) -> Lease:
+        """Returns the lease of a claimed ticket. It raises a Refusal, or StillQueued once `until` has come."""
+        claim = self._claims[ticket]
+        if not claim.is_decided.is_set():
+            await self._wait(ticket, claim, trace, until)
+        if not claim.instance:
+            raise claim.refusal or StillQueued()
+        return Lease(claim.instance, ticket, self._on_written)
+
+    def grant(self, ticket: Ticket, instance: Instance) -> None:
+        instance.in_flight += 1
+        instance.requests += 1
+        self._claims[ticket].instance = instance
+        self._claims[ticket].is_decided.set()
+
+    def refuse(self, ticket: Ticket, refusal: Refusal) -> None:
+        self._claims[ticket].refusal = refusal
+        self._claims[ticket].is_decided.set()
+
+    def put_back(self, ticket: Ticket) -> None:
+        self._claims[ticket].scope.interrupt(WasPutBack())
+
+    def _enter(self, ticket: Ticket, claim: _Claim) -> None:
+        self._claims[ticket] = claim
+        if not ticket.interactive:
+            self.background_count += 1
+            if self.background_count == 1:
+                self._pauser.on_work_changed()
+        self._apply(self._scheduler.on_request(ticket, time.monotonic()))
+
+    def _leave(self, ticket: Ticket, trace: Trace, *, was_answered: bool) -> None:
+        claim = self._claims.pop(ticket)
+        now = time.monotonic()
+        if not ticket.interactive:
+            self.background_count -= 1
+            if self.background_count == 0:
+                self._pauser.on_work_changed()
+        if claim.instance:
+            claim.instance.in_flight -= 1
+            tokens = trace.usage.output if trace.usage else None
+            self._apply(self._scheduler.on_release(ticket, now, answered=was_answered, answer_tokens=tokens))
+        elif not claim.refusal:
+            self._apply(self._scheduler.on_cancel(ticket, now))
+
+    def _on_written(self, ticket: Ticket, tokens: int) -> None:
+        actions = self._scheduler.on_written(ticket, tokens, time.monotonic())
+        if actions:
+            self._apply(actions)
+
+    async def _wait(self, ticket: Ticket, claim: _Claim, trace: Trace, until: float) -> None:
+        """Waits for the scheduler's decision, and divides that time between swaps and the queue."""
+        started = time.monotonic()
+        swapping_before = self.swapping.total(started)
+        paused_before = self.paused.total(started)
+        alarm = Alarm(claim.is_decided.set)
+        alarm.set(until)
+        trace.begin_waiting(lambda: self._why_waiting(ticket))
+        try:
+            await claim.is_decided.wait()
+        finally:
+            trace.end_waiting()
+            alarm.set(inf)
+            now = time.monotonic()
+            paused = 0 if ticket.interactive else self.paused.total(now) - paused_before
+            waited = now - started - paused
+            swapping = min(waited, self.swapping.total(now) - swapping_before)
+            trace.swapping += swapping
+            trace.queued += waited - swapping
+
+    def _why_waiting(self, ticket: Ticket) -> Reason:
+        reason = self._scheduler.why(ticket, time.monotonic())
+        if reason.code is Why.PAUSED:
+            return self._pauser.why() or reason
+        return reason

@@ -1,0 +1,61 @@
+"""Starts and stops the instances of one server, with their saved conversations. The scheduler says when."""
+
+import asyncio
+from collections.abc import Callable
+
+from llamasup.engine import Engine, EngineError, Instance
+from llamasup.errors import LlamasupError
+from llamasup.supervisor._guard import Guard
+from llamasup.supervisor._prompt_cache import PromptCache
+from llamasup.system.tasks import log_bugs
+
+
+class Loader:
+    def __init__(self, engine: Engine, guard: Guard, prompt_cache: PromptCache) -> None:
+        self.instances: dict[str, Instance] = {}  # from the start of a load to the end of its unload
+        self._engine = engine
+        self._guard = guard
+        self._prompt_cache = prompt_cache
+
+    async def load(self, name: str, on_spawned: Callable[[], None]) -> Instance:
+        """Returns an instance that can serve. Whether this returns, raises or is cancelled, `unload` must follow."""
+        try:
+            instance = await self._spawn(name)
+        except EngineError:  # which is no fault of the model's, so a fresh start of the engine gets a try
+            if name in self.instances:
+                await self.instances[name].stop()
+            instance = await self._spawn(name)
+        on_spawned()
+        async with self._prompt_cache.restoring(instance):
+            await instance.wait_until_loaded(self._engine.models.server.load_timeout)
+            assert instance.pid
+            trouble = await self._guard.why_not_on_its_card(instance.spec, instance.pid)
+            if trouble:
+                raise LlamasupError(trouble)
+        return instance
+
+    async def unload(self, name: str, *, may_compute: bool) -> None:
+        """Saves what can be saved, and ends the process. Only cancellation can make it raise."""
+        instance = self.instances.get(name)
+        if not instance:
+            return
+        with log_bugs(f"saving the conversations of {name}"):
+            await self._prompt_cache.save(instance, may_compute=may_compute)
+        has_stopped = False
+        with log_bugs(f"stopping {name}"):
+            await instance.stop()
+            has_stopped = True
+        if not has_stopped:
+            with log_bugs(f"killing {name}"):
+                instance.kill()
+        del self.instances[name]
+        self._guard.on_unloaded()
+
+    async def save_all(self) -> None:
+        await asyncio.gather(*map(self._prompt_cache.save, self.instances.values()))
+
+    async def _spawn(self, name: str) -> Instance:
+        instance = await self._engine.start(name)
+        self.instances[name] = instance
+        await instance.wait_until_spawned()
+        return instance

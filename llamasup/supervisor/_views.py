@@ -1,0 +1,65 @@
+"""Describes a server's models and memory for status. It changes nothing."""
+
+from llamasup.config.units import show_size
+from llamasup.engine import Instance, ModelSpec
+from llamasup.errors import Code
+from llamasup.policy.reason import Reason
+from llamasup.policy.swap_state import Resident
+from llamasup.policy.vram import Fit, Verdict, has_spilled
+from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
+from llamasup.supervisor._guard import MemoryUse
+from llamasup.supervisor.sizer import Sizer
+from llamasup.system.memory import Usage
+
+
+def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | None) -> ModelState:
+    if resident:
+        return ModelState(resident.phase)
+    if model.unavailable:
+        return ModelState.UNAVAILABLE
+    if not why_down:
+        return ModelState.UNLOADED
+    if why_down.code is Code.MODEL_TOO_LARGE:
+        return ModelState.TOO_LARGE
+    return ModelState.FAILED if why_down.code is Code.LOAD_FAILED else ModelState.DOWN
+
+
+def add_process(
+    view: ModelView, instance: Instance, resident: Resident, usage: Usage | None, verdict: Verdict | None
+) -> None:
+    """Fills in the fields that a model has only while it has a process."""
+    view.pid = instance.pid
+    view.running = len(resident.leases)
+    view.frozen = instance.is_frozen
+    view.memory_bytes = usage.bytes if usage else resident.need_bytes
+    view.shared_cache = None
+    if resident.cache:
+        view.shared_cache = SharedCacheView(
+            tokens=resident.cache.size.tokens, reserved_tokens=resident.cache.reserved_tokens
+        )
+    view.spilled = False
+    view.notes = []
+    if usage and instance.is_well and has_spilled(usage.bytes, usage.gtt_bytes, resident.need_bytes):
+        view.spilled = True
+        view.notes.append(f"the driver moved {show_size(usage.gtt_bytes)} of it to system RAM (GTT), so it is slow")
+    asked_context = instance.spec.context_length or 0
+    if instance.context_length and instance.context_length < asked_context:
+        view.notes.append(f"context trimmed from {asked_context} to {instance.context_length} to fit")
+    if resident.is_off_device:
+        view.notes.append("runs from system RAM")
+    if verdict and verdict.fit is Fit.SPILLS:
+        view.notes.append(verdict.text)
+
+
+def memory_view(sizer: Sizer, use: MemoryUse | None, expected_bytes: int) -> MemoryView:
+    """Describes a server's memory as it was read, or else by what its models were expected to take."""
+    total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())
+    return MemoryView(
+        device=sizer.memory.description,
+        total_bytes=total_bytes,
+        reserve_bytes=sizer.models.reserve_bytes,
+        models_bytes=use.ours_bytes if use else expected_bytes,
+        others_bytes=max(0, total_bytes - use.free_bytes - use.ours_bytes) if use else None,
+        measured=bool(use and use.is_measured),
+        suspended=bool(use and use.reading.suspended),
+    )

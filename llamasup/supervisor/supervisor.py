@@ -1,0 +1,301 @@
+"""One server of this host, as the rest of the daemon sees it: leases on its models, and views of its state.
+
+Its scheduler, its memory guard and its instances are private.
+"""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+from llamasup.config.loader import Settings
+from llamasup.config.schema import Priority
+from llamasup.config.target import Target
+from llamasup.engine import Engine, EngineError, Instance, ModelSet, ModelSpec
+from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.history.trace import Trace
+from llamasup.policy.pause import opens_session
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.swap_state import Clearance, Phase
+from llamasup.policy.waiting import Ticket
+from llamasup.protocol.call import Call
+from llamasup.protocol.peers import DEFAULT_SLOTS, ModelSummary, ServerSummary
+from llamasup.protocol.views.status import LocalServerView, ModelView, ServerState
+from llamasup.supervisor._controller import Controller
+from llamasup.supervisor._guard import MemoryUse
+from llamasup.supervisor._views import add_process, memory_view, state_of
+from llamasup.supervisor.host import Host
+from llamasup.supervisor.lease import Lease
+
+IsInMaintenance = Callable[[Target], bool]
+
+
+class TimeSpent(NamedTuple):
+    """Holds seconds since the server started."""
+
+    swapping: float
+    paused: float
+
+
+class Supervisor:
+    def __init__(self, engine: Engine, settings: Settings, host: Host) -> None:
+        self.name = engine.models.server_name
+        self.engine = engine
+        self._settings = settings
+        self._host = host
+        self._controller = Controller(engine, settings, host)
+        self._scheduler = self._controller.scheduler
+        self._guard = self._controller.guard
+
+    @property
+    def models(self) -> ModelSet:
+        return self._controller.models
+
+    # Its life
+
+    def start(self) -> None:
+        self._controller.start()
+
+    async def wait_until_settled(self) -> None:
+        """Returns once the engine is ready, or is down and says why."""
+        with suppress(EngineError):
+            await self.engine.wait_until_ready()
+
+    def adopt(self, settings: Settings) -> None:
+        """Takes new settings, and the models that the engine now offers."""
+        self._settings = settings
+        self._controller.adopt(self.engine.models, settings)
+
+    async def wind_down(self) -> None:
+        """Takes no more requests, finishes the answers that it has begun, and stops."""
+        try:
+            self._controller.adopt(replace(self.models, by_name={}), self._settings)
+            while len(self._controller.claims):
+                await self._host.changes.wait()
+        finally:
+            await self.stop()
+
+    async def stop(self) -> None:
+        await self._controller.stop()
+
+    # Requests
+
+    def find(self, name: str) -> ModelSpec:
+        """Returns the model with this name or alias, or raises a Refusal."""
+        models = self.models
+        if name not in models.real_names:
+            hint = did_you_mean(name, models.real_names) or f" It has: {', '.join(models.by_name) or 'none'}."
+            raise Refusal(Code.MODEL_NOT_FOUND, f"{self.name} has no model '{name[:200]}'.{hint}")
+        return models.by_name[models.real_names[name]]
+
+    def find_usable(self, name: str, now: float) -> ModelSpec:
+        """Returns the model, or raises a Refusal if it is known not to serve now."""
+        model = self.find(name)
+        reason = self._why_down(model, now)
+        if reason:
+            raise reason.as_refusal()
+        return model
+
+    async def find_fitting(self, name: str) -> ModelSpec:
+        """Returns a usable model, and first finds out whether it can fit, if that is not known yet.
+
+        One that can never fit must be refused before it joins the queue, where it would make another drain.
+        """
+        model = self.find_usable(name, time.monotonic())
+        if self._guard.known_verdict(model) or model.name in self._controller.instances:
+            return model
+        await self.wait_until_settled()
+        if self._guard.has_devices:
+            await self._guard.verdict(model)
+        return self.find_usable(name, time.monotonic())
+
+    @asynccontextmanager
+    async def lease(self, ticket: Ticket, call: Call, trace: Trace, until: float = inf) -> AsyncIterator[Lease]:
+        """Waits for the ticket's turn, with its model loaded, and holds that for the block.
+
+        It raises a Refusal, or StillQueued once `until` has come. Background work may be ended by WasPutBack.
+        """
+        controller = self._controller
+        pauser = self._host.pauser
+        is_session = opens_session(ticket.priority, self.models.server.device)
+        if is_session:
+            pauser.on_begin(f"{trace.target} for {trace.client}")
+        try:
+            if is_session:
+                await pauser.wait_until_frozen()
+            controller.available_model(ticket.model)
+            if self.phase_of(ticket.model) is not Phase.LOADED:
+                controller.prompt_cache.on_request_waits_for_load(ticket.model, call)
+            with controller.claims.claiming(ticket, trace):
+                lease = await controller.claims.wait_for_lease(ticket, trace, until)
+                try:
+                    yield lease
+                finally:
+                    controller.prompt_cache.on_request_ended(lease.instance, call, trace)
+        finally:
+            if is_session:
+                pauser.on_end(ticket.linger)
+
+    def on_broken(self, instance: Instance, why: str) -> None:
+        """Ends an instance that a request has found dead or unable to work."""
+        self._controller.on_broken(instance, why)
+
+    # An admin's actions
+
+    async def load(self, name: str, priority: Priority = Priority.INTERACTIVE) -> None:
+        """Returns once the model has had its turn and is loaded."""
+        model = await self.find_fitting(name)
+        self._controller.available_model(model.name)
+        ticket = Ticket(model.name, priority, time.monotonic(), needs_slot=False)
+        trace = Trace()
+        with self._controller.claims.claiming(ticket, trace):
+            await self._controller.claims.wait_for_lease(ticket, trace, inf)
+
+    async def unload(self, name: str) -> None:
+        """Returns once the model has finished what it is doing, and is gone."""
+        residents = self._scheduler.residents
+        if name not in residents:
+            name = self.find(name).name
+        resident = residents.get(name)
+        self._controller.retire(name, Reason(Why.UNLOAD, "asked for by an admin"))
+        while resident and residents.get(name) is resident:
+            await self._host.changes.wait()
+
+    async def why_too_large(self, model: ModelSpec) -> Refusal | None:
+        """Judges a model ahead of its first request. It returns the error for one that can never fit."""
+        verdict = await self._guard.verdict(model)
+        return self._guard.sizer.refusal_for(model, verdict)
+
+    # Reading, which never loads, wakes or counts as activity
+
+    def residents(self) -> dict[str, Phase]:
+        return {name: resident.phase for name, resident in self._scheduler.residents.items()}
+
+    def phase_of(self, name: str) -> Phase | None:
+        resident = self._scheduler.residents.get(name)
+        return resident.phase if resident else None
+
+    def peek(self, name: str) -> Instance | None:
+        """Returns a model's instance without a lease, for reading. It may be stopped at any moment."""
+        return self._controller.instances.get(name)
+
+    def slots_of(self, name: str) -> int | None:
+        """Returns the slots of a model that is loaded."""
+        resident = self._scheduler.residents.get(name)
+        return resident.slots if resident and resident.slots else None
+
+    def is_busy(self, name: str) -> bool:
+        return self._scheduler.is_busy(name)
+
+    def has_room_for(self, model: ModelSpec) -> bool:
+        """Tells whether the model is known to fit beside those that are resident."""
+        verdict = self._guard.known_verdict(model)
+        if not verdict:
+            return False
+        is_off_device = self._guard.sizer.is_off_device(model)
+        return self._scheduler.has_room_for(Clearance(verdict.need_bytes, verdict.usable_bytes, is_off_device))
+
+    def why_held(self) -> Reason | None:
+        """Says why this server's background work stands still, if it does."""
+        return self._host.pauser.why() if self._controller.claims.paused.is_running else None
+
+    def time_spent(self, now: float) -> TimeSpent:
+        claims = self._controller.claims
+        return TimeSpent(swapping=claims.swapping.total(now), paused=claims.paused.total(now))
+
+    def summary(self, is_in_maintenance: IsInMaintenance) -> ServerSummary:
+        """Returns all that routing needs to know of this server, here or on a peer."""
+        models = {name: self._summary_of(model, is_in_maintenance) for name, model in self.models.by_name.items()}
+        return ServerSummary(down=self.engine.down, models=models, build=self.engine.build)
+
+    async def view(self, is_in_maintenance: IsInMaintenance) -> LocalServerView:
+        occupants = self._controller.occupants()
+        use = await self._guard.read_use(occupants)
+        summary = self.summary(is_in_maintenance)
+        models = [self._view_of(name, model, use) for name, model in summary.models.items()]
+        server = self.models.server
+        view = LocalServerView(
+            name=self.name,
+            state=ServerState.UP,
+            reason=summary.down,
+            models=models,
+            host=server.host or self._settings.host,
+            device=server.device,
+            port=server.port,
+            standby_for=server.standby_for,
+            build=summary.build,
+            build_warning=self.engine.build_warning,
+            waiting=len(self._scheduler.waiting),
+        )
+        if summary.down:
+            view.state = ServerState.DOWN
+        elif any(model.spilled is True for model in models):
+            view.state = ServerState.DEGRADED
+        if self._guard.has_devices and not summary.down:
+            expected_bytes = sum(occupant.expected_bytes for occupant in occupants.values())
+            view.memory = memory_view(self._guard.sizer, use, expected_bytes)
+        return view
+
+    def _why_down(self, model: ModelSpec, now: float) -> Reason | None:
+        resident = self._scheduler.residents.get(model.name)
+        if resident and resident.phase is Phase.LOADED and not resident.retiring:
+            return None
+        if model.unavailable:
+            return Reason(Code.LOAD_FAILED, f"{Target(self.name, model.name)} is unavailable: {model.unavailable}")
+        if self.engine.down:
+            return Reason(Code.NO_TARGET, f"{self.name} is down: {self.engine.down}")
+        backing_off = self._scheduler.backing_off(model.name, now)
+        if backing_off:
+            return backing_off
+        too_large = self._guard.known_refusal(model)
+        return Reason.of(too_large) if too_large else None
+
+    def _why_kept_out(self, name: str, now: float) -> Reason | None:
+        """Says that background work waits for this model because another is in interactive use, if it does."""
+        waiters = (ticket for ticket in self._scheduler.waiting.heads(name) if not ticket.interactive)
+        reasons = (self._scheduler.why(ticket, now) for ticket in waiters)
+        return next((reason for reason in reasons if reason.code is Why.INTERACTIVE_FIRST), None)
+
+    def _summary_of(self, model: ModelSpec, is_in_maintenance: IsInMaintenance) -> ModelSummary:
+        now = time.monotonic()
+        target = Target(self.name, model.name)
+        down = self._why_down(model, now)
+        if is_in_maintenance(target):
+            down = Reason(Code.NO_TARGET, f"{target} is out for maintenance")
+        held = self.why_held() or self._why_kept_out(model.name, now)
+        state = state_of(model, self._scheduler.residents.get(model.name), down)
+        return ModelSummary(
+            state=state,
+            aliases=list(model.aliases),
+            context_length=self.engine.context_length(model),
+            slots=self.slots_of(model.name) or DEFAULT_SLOTS,
+            is_busy=not down and self.is_busy(model.name),
+            down_code=down.code if down else None,
+            down=down.text if down else None,
+            held=held.text if held else None,
+            listed=self.engine.listing(model),
+        )
+
+    def _view_of(self, name: str, summary: ModelSummary, use: MemoryUse | None) -> ModelView:
+        view = ModelView(
+            name=name,
+            state=summary.state,
+            reason=summary.down,
+            context_length=summary.context_length,
+            slots=summary.slots,
+        )
+        instance = self.peek(name)
+        resident = self._scheduler.residents.get(name)
+        if instance and resident:
+            usage = use.ours.get(name) if use else None
+            add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec))
+        model = self.models.available.get(name)
+        if model:
+            prompt_cache = self._controller.prompt_cache
+            view.warm = prompt_cache.view(model)
+            notes = prompt_cache.notes(model, is_running=bool(view.pid))
+            if notes:
+                view.notes = [*(view.notes or []), *notes]
+        return view
