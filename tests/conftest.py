@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from tests.rig import parts
 from tests.rig.daemon import Daemon
 from tests.rig.gate import LoadGate
+from tests.rig.home import Home
 from tests.rig.upstream import Upstream
 
 settings.register_profile(
@@ -101,3 +102,8 @@ def upstream():
 def load_gate(tmp_path):
     numbers = itertools.count()
     return lambda: LoadGate(tmp_path / f"gate{next(numbers)}")
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(tmp_path)

@@ -1,0 +1,89 @@
+import io
+import json
+import threading
+
+import pytest
+
+from llamasup.cli.batch_input import Converter
+from llamasup.errors import ConfigError
+from tests.rig.batches import answer_in, by_prompt, echo, ids_of, jsonl, request, requests, submit
+from tests.rig.upstream import hold_until, refuse, stay_silent
+from tests.rig.waiting import eventually, in_background
+
+
+def converted(path, content, **options):
+    path.write_bytes(content)
+    (converter := Converter(path, **options)).write(out := io.BytesIO())
+    return [json.loads(line) for line in out.getvalue().splitlines() if line], converter.warnings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_prompts_read_alike_however_they_were_saved(tmp_path, encoding, newline):
+    lines, warnings = converted(tmp_path / "a.txt", newline.join(["Tea", "", "Café “x” "]).encode(encoding), model="m")
+    assert ids_of(lines) == ["line-1", "line-3"]
+    assert [line["body"]["messages"][0]["content"] for line in lines] == ["Tea", "Café “x”"]
+    assert [warning.line for warning in warnings] == ([3] if encoding == "cp1252" else [])
+
+
+def test_model_replaces_that_of_each_request_and_nothing_else(tmp_path):
+    lines, _ = converted(tmp_path / "a.txt", jsonl(requests(2, "old")), model="new")
+    assert lines == requests(2, "new")
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "words"),
+    [
+        (b"Hello", {}, "needs --model"),
+        (b"\n \n", {}, "no request"),
+        (b"PK\3\4\0", {"model": "m"}, "not text"),
+        (jsonl(requests(1)), {"system": "Be brief."}, "--prompts"),
+    ],
+)
+def test_a_file_that_cannot_be_meant_is_refused(tmp_path, content, options, words):
+    with pytest.raises(ConfigError, match=words):
+        converted(tmp_path / "a.txt", content, **options)
+
+
+def test_submit_waits_through_a_restart_and_writes_the_results_in_order(start, upstream, tmp_path):
+    up = upstream(by_prompt({"one": hold_until(go := threading.Event(), echo), "bad": refuse(400, "no good")}))
+    daemon, prompts, out = start(servers={"up": up.server()}), tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    prompts.write_text("one\ntwo\n\nbad\n")
+    running = in_background(daemon.cli, "batch", "submit", prompts, "--model", "up/m", "-o", out)
+    eventually(lambda: any(batch["completed"] and batch["failed"] for batch in daemon.status()["batches"]))
+    daemon.stop()
+    go.set()
+    daemon.start()
+    result = running.result(60)
+    assert (result.returncode, "completed: 3/3, 1 failed" in result.stdout) == (1, True), result.stderr
+    records = [json.loads(line) for line in out.read_text().splitlines()]
+    assert ids_of(records) == ["line-1", "line-2", "line-4"]
+    assert list(map(answer_in, records[:2])) == ["one", "two"]
+
+
+def test_submit_names_the_bad_lines_and_leaves_nothing_behind(daemon, tmp_path):
+    path, out = tmp_path / "bad.jsonl", tmp_path / "out.jsonl"
+    path.write_bytes(jsonl(requests(1)) + b"\n{oops\n" + jsonl(requests(1)))
+    out.write_text("earlier results")
+    result = daemon.cli("batch", "submit", path, "-o", out)
+    assert result.returncode == 1
+    assert [line.partition(": ")[0] for line in result.stderr.splitlines()] == [f"{path}:3", f"{path}:4"]
+    assert (out.read_text(), set(tmp_path.iterdir())) == ("earlier results", {path, out})
+    assert "bad.jsonl" not in daemon.http.get("/v1/files").text
+
+
+def test_a_running_batch_can_be_seen_read_cancelled_and_deleted(daemon, up):
+    up.behaviour = by_prompt({"slow": stay_silent})
+    batch = submit(daemon, [request("a\x1b[2J"), request("slow"), request("b\nc\xa0d")], metadata={"note": "\x1b[31m"})
+    eventually(lambda: batch.done == 2)
+    daemon.admin("pause")
+    for words in (["status"], ["batch", "list"], ["batch", "show", batch.id]):
+        shown = daemon.cli(*words).stdout
+        assert all(part in shown for part in (batch.id, "2/3", " left; paused: paused by hand")), shown
+        assert "\x1b" not in shown
+    so_far = daemon.cli("batch", "results", batch.id, "--text")
+    assert (so_far.stdout, "2 of 3" in so_far.stderr) == ("a\\x1b[2J\ta\\x1b[2J\nb\\nc\xa0d\tb\\nc\xa0d\n", True)
+    assert daemon.cli_json("batch", "cancel", batch.id)["status"] == "cancelled"
+    assert daemon.cli_json("batch", "results", batch.id) == batch.outputs()
+    assert len(daemon.cli_json("batch", "delete", batch.id)["deleted"]) == 2
+    assert "no file" in daemon.cli_json("batch", "results", batch.id)["error"]

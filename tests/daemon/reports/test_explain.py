@@ -1,0 +1,218 @@
+"""`llamasup explain` and `llamasup status`, against real daemons."""
+
+import asyncio
+import os
+import pty
+import select
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from llamasup.config.schema import UrlServer
+from llamasup.policy.breaker import Breaker
+from llamasup.policy.pacer import Key, Pacer
+from llamasup.reports.findings import show_rate
+from tests.rig.batches import requests, submit
+from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
+from tests.rig.fleet import state_of, two_hosts
+from tests.rig.reports import Scraped, explain, findings_in, targets_in
+from tests.rig.upstream import begin_stream, chunk, hold_until, refuse, stay_silent
+from tests.rig.waiting import eventually, in_background
+
+
+@pytest.mark.parametrize(
+    ("latency", "rate", "limit", "cause"),
+    [
+        (70, "12 a minute", "per_key.parallel", "latency: 14 keys x 1 in flight / 70s a call"),
+        (2, "140 a minute", "per_key.interval", "pacing: 14 keys, each starting one call every 6s"),
+    ],
+)
+def test_the_ceiling_of_fourteen_keys_names_the_limit_that_binds(latency, rate, limit, cause):
+    server = UrlServer(url="http://127.0.0.1/v1", per_key={"parallel": 1, "interval": "6s"})
+    ceiling = Pacer(server, [Key(number) for number in range(14)]).ceiling(latency)
+    assert (show_rate(ceiling.per_minute), ceiling.limit, ceiling.cause) == (rate, limit, cause)
+
+
+def test_a_slow_answer_from_before_the_trouble_does_not_close_a_breaker():
+    breaker = Breaker((15, 120))
+    for now in (20, 21, 22):
+        breaker.on_failure("dead air", now)
+    breaker.on_answer(asked_at=0)
+    assert breaker.is_open
+    breaker.on_answer(asked_at=23)
+    assert not breaker.is_open
+
+
+def test_fourteen_keys_with_a_silent_model(start, upstream):
+    """At 50 times the speed: a call takes 70 s, and a key may start one every 6 s."""
+    speed = 50
+
+    async def cloud(request, seen):
+        if seen.body["model"] == "big":
+            await stay_silent(request, seen)
+        response = await begin_stream(request)
+        await response.write(chunk("a"))
+        await asyncio.sleep(70 / speed)
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    limits = {"per_key": {"parallel": 1, "interval": f"{6 / speed}s"}, "first_token": "1s", "backoff": ["1h", "1h"]}
+    servers = {"cloud": upstream(cloud).server(private=False, keys_env="KEYS", **limits), "lan": upstream().server()}
+    pool = {"use": [{"cloud/big": 2, "cloud/nano": 1}, "lan/m"], "allow_cloud": True, "spill_after": "0s"}
+    daemon = start(servers=servers, pools={"p": pool}, env={"KEYS": ",".join(f"secret{n}" for n in range(14))})
+    with ThreadPoolExecutor(16) as clients:
+        while targets_in(explain(daemon, "p"))["cloud/nano"]["calls"] < 14:
+            assert all(clients.map(lambda _: served_by(daemon.chat("p", stream=True)), range(100)))
+
+    explained, shown = explain(daemon, "p"), daemon.cli("explain", "p")
+    big, nano, lan = explained["targets"]
+    assert findings_in(explained).keys() == {("silent", "cloud/big"), ("capped", "cloud")}
+    assert (big["breaker"]["state"], big["weight_in_tier"], big["share"]) == ("open", pytest.approx(2 / 3), 0)
+    assert 0 < big["breaker"]["next_probe"] <= 3600
+    assert big["errors"] == big["calls"] >= 3
+    assert nano["share"] + lan["share"] == pytest.approx(1)
+    ceiling = nano["ceiling"]
+    assert ceiling["limit"] == "per_key.parallel"
+    assert ceiling["per_minute"] == pytest.approx(14 * 60 / nano["latency"]["p50"], rel=0.2)
+    assert ceiling["per_minute"] / speed <= 12.05
+    assert shown.returncode == 1
+    assert f"cloud has a ceiling of {show_rate(ceiling['per_minute'])}, set by latency: 14 keys x 1" in shown.stdout
+    assert "cloud/big is silent" in shown.stdout
+    assert "secret" not in shown.stdout + str(explained)
+    by_name = explain(daemon, "cloud/nano")
+    assert (by_name["decision"]["code"], by_name["targets"][0]["calls"]) == ("forbidden", nano["calls"])
+
+
+def test_it_foretells_each_choice_without_moving_it(start, upstream):
+    pools = {"p": {"use": [{"up/a": 3, "up/b": 1}, "up/c"]}, "q": {"use": ["up/d"]}}
+    daemon = start(servers={"up": upstream().server()}, pools=pools)
+    for _ in range(12):
+        assert (foretold := explain(daemon, "p")["decision"]) == explain(daemon, "p")["decision"]
+        assert served_by(daemon.chat("p")) == foretold["target"]
+    a, b, c = explain(daemon, "p")["targets"]
+    assert (a["share_in_tier"], b["share_in_tier"], b["code"], c["code"]) == (0.75, 0.25, "weight", "later_tier")
+    assert daemon.cli("explain", "p").returncode == 0
+
+    daemon.admin("divert", pool="p", to="q").raise_for_status()
+    assert "diverted: p -> q" in daemon.cli("explain", "p").stdout
+    daemon.admin("maintenance", target="up/d").raise_for_status()
+    refused, decision = daemon.chat("p"), explain(daemon, "p")["decision"]
+    assert (decision["code"], decision["reason"]) == tuple(refused.json()["error"][k] for k in ("code", "message"))
+    assert explain(daemon, refused.headers["X-Request-Id"])["reason"] == decision["reason"]
+
+
+def test_a_request_shows_each_attempt_and_no_prompt(start, upstream):
+    servers = {"bad": upstream(refuse(500, "my secret prompt")).server(), "good": upstream().server()}
+    daemon = start(servers=servers, pools={"p": {"use": ["bad/m", "good/m"]}})
+    request_id = daemon.chat("p", prompt="my secret prompt").headers["X-Request-Id"]
+    explained, shown = explain(daemon, request_id), daemon.cli("explain", request_id)
+    attempts = [(attempt["target"], attempt["outcome"]) for attempt in explained["attempts"]]
+    assert attempts == [("bad/m", "bad/m answered 500"), ("good/m", "ok")]
+    assert (shown.returncode, "bad/m answered 500" in shown.stdout) == (0, True)
+    daemon.chat("p")
+    assert ("failing", "bad/m") in findings_in(pool := explain(daemon, "p"))
+    assert "secret" not in f"{explained} {pool}"
+
+
+def test_names_that_are_wrong_or_hostile(start, upstream):
+    daemon = start(servers={"up": upstream().server()}, pools={"coder": {"use": ["up/m"]}})
+    misspelt = daemon.cli("explain", "codr")
+    assert (misspelt.returncode, "Did you mean 'coder'?" in misspelt.stderr) == (1, True)
+    assert error_of(daemon.http.get("/admin/explain")) == (400, "bad_request")
+    assert error_of(daemon.http.get("/admin/explain?name=%ff%00")) == (404, "model_not_found")
+    assert error_of(daemon.http.get(f"/admin/explain?name=req_{'0' * 20}")) == (404, "not_found")
+    shown = daemon.cli("explain", daemon.chat("up/[bold]\x1b[2J").headers["X-Request-Id"]).stdout
+    assert "up/[bold]\\x1b[2J" in shown
+    assert "\x1b" not in shown
+
+
+def test_time_is_put_down_to_a_swap_a_queue_or_a_pause(start, load_gate):
+    gate = load_gate()
+    daemon = start(servers={"gpu": gpu(presets(a={"parallel": 1, **gate.options})), "cpu": cpu(presets("big"))})
+
+    def after(release, model, code):
+        reply = in_background(daemon.chat, model, stream=True)
+        waiter = eventually(lambda: next((each for each in daemon.status()["queue"] if each["code"] == code), None))
+        now = explain(daemon, waiter["id"])
+        assert (now["outcome"], now["code"]) == ("waiting", code)
+        release()
+        assert reply.result().headers["X-Request-Id"] == waiter["id"]
+        return eventually(lambda: (done := explain(daemon, waiter["id"]))["outcome"] == "ok" and done)
+
+    daemon.admin("pause")
+    assert explain(daemon, "big")["decision"]["code"] == "paused_by_hand"
+    assert after(lambda: daemon.admin("resume"), "big", "paused_by_hand")["paused"] > 0
+    assert explain(daemon, "a")["decision"]["code"] == "load"
+    swapped = after(gate.open, "a", "swapping")
+    assert swapped["seconds"] > swapped["first_token"] > swapped["swapping"] > swapped["paused"] == 0
+    assert (swapped["tokens"]["output"], swapped["tokens_per_second"] > 0) == (4, True)
+    with daemon.unread_chat("a", 100_000, stream=True) as hog:
+        hog.recv(1)
+        queued = after(hog.close, "a", "slots_busy")
+    assert queued["queued"] > queued["swapping"] == 0
+    assert explain(daemon, "a")["targets"][0]["ceiling"]["cause"].startswith("latency: 1 in flight")
+
+
+def test_a_forwarded_request_is_explained_by_both_hosts(make_daemon):
+    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon))
+    forwarded, direct = (daemon.chat("coder").headers["X-Request-Id"] for daemon in (athena, beast))
+    explained = explain(athena, forwarded)
+    assert (explained["host"], explained["swapping"], explained["peer"]["host"]) == ("athena", 0, "beast")
+    assert explained["peer"]["swapping"] == explain(beast, forwarded)["swapping"] > 0
+    assert "On beast" in athena.cli("explain", forwarded).stdout
+    assert explain(athena, direct)["host"] == "beast"
+    ours, theirs = (targets_in(explain(daemon, "coder")) for daemon in (athena, beast))
+    assert ours["mi25/coder"]["ceiling"] == theirs["mi25/coder"]["ceiling"] is not None
+    assert ours["spare/coder32"]["code"] == "standby"
+    assert Scraped(beast)("requests_total", origin="peer") == Scraped(athena)("requests_total", origin="client") == 1
+
+    beast.kill()
+    eventually(lambda: state_of("beast", athena) == "down")
+    assert explain(athena, forwarded)["peer"] == {"host": "beast"}
+    pool = explain(athena, "coder")
+    assert (pool["decision"]["target"], list(findings_in(pool))) == ("spare/coder32", [("host_down", "mi25/coder")])
+    assert Scraped(athena)("peer_up", peer="beast") == 0
+
+
+def test_status_of_a_busy_host_fits_one_screen(start, upstream):
+    gate = threading.Event()
+    servers = {
+        "cpu": cpu(presets(*(f"model{n}" for n in range(20)))),
+        "up": upstream(hold_until(gate)).server(parallel=1),
+    }
+    daemon = start(servers=servers)
+    daemon.admin("load", model="model7").raise_for_status()
+    batch = submit(daemon, requests(10))
+    waiting = [daemon.unread_chat("up/m", service_tier="flex") for _ in range(60)]
+    daemon.wait_for_queue(61)
+    waiting.append(daemon.unread_chat("up/mine"))
+    daemon.wait_for_queue(62)
+    assert [(each["oldest"]["model"], each["count"]) for each in daemon.status()["queues"]] == [
+        ("up/mine", 1),
+        ("up/m", 61),
+    ]
+
+    ours, theirs = pty.openpty()
+    command = [*LLAMASUP, "status", "--watch", "--config", daemon.config_file]
+    size = {"COLUMNS": "80", "LINES": "24", "TERM": "xterm"}
+    screen = bytearray()
+
+    def has_shown(*texts):
+        screen.extend(os.read(ours, 65536) if select.select([ours], [], [], 0)[0] else b"")
+        return all(text.encode() in screen for text in texts)
+
+    watching = subprocess.Popen(command, stdout=theirs, env=os.environ | size)
+    try:
+        eventually(lambda: has_shown("62 waiting", "cpu/model7", "system RAM", "up/mine", batch.id))
+        daemon.kill()
+        eventually(lambda: has_shown("no answer from"))
+        watching.send_signal(signal.SIGINT)
+        eventually(lambda: has_shown() and watching.poll() is not None)
+        assert watching.returncode == 0
+    finally:
+        watching.kill()
+        os.close(ours)
+        os.close(theirs)

@@ -1,0 +1,143 @@
+"""Watching changes nothing, costs a bounded amount, and holds nothing up."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+import httpx
+import psutil
+
+from llamasup.api.dashboard import MAX_VIEWERS
+from llamasup.history.history import KEPT_BATCH_LINES, KEPT_EVENTS_PER_KIND, Event, History
+from llamasup.reports.timeline import JOIN_SECONDS, KEPT_LANES, KEPT_SPANS, Span, Timeline
+from tests.rig.batches import requests, submit
+from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
+from tests.rig.ports import free_port
+from tests.rig.reports import Scraped, explain
+from tests.rig.waiting import eventually, process_state, throughout
+
+
+def picture(daemon):
+    """The first that a viewer gets, by its parts."""
+    with daemon.http.stream("GET", "/admin/live") as response:
+        lines, parts = filter(None, response.raise_for_status().iter_lines()), {}
+        while "status" not in parts:
+            name = next(lines).removeprefix("event: ")
+            parts[name] = json.loads(next(lines).removeprefix("data: "))
+        return parts
+
+
+def test_polling_every_read_only_route_loads_wakes_and_holds_nothing(start, upstream):
+    port, up = free_port(), upstream()
+    servers = {
+        "gpu": gpu(presets("cold", "warm"), port=port, idle_unload="2s"),
+        "cpu": cpu(presets("big")),
+        "up": up.server(),
+    }
+    daemon = start(servers=servers, pools={"p": {"use": ["gpu/cold", "up/m"]}})
+    names, own = ("p", "cold", "warm", "cpu/big"), f"http://127.0.0.1:{port}"
+    request_id = daemon.chat("up/m").headers["X-Request-Id"]
+    batch = submit(daemon, requests(1))
+    file_id = batch.wait()["output_file_id"]
+    paths = [
+        *("/", "/page/main.js", "/health", "/v1/health", "/metrics", "/models", "/v1/models", "/props"),
+        *("/admin/status", "/admin/heartbeat", "/admin/probe", f"/admin/explain?name={request_id}"),
+        *("/v1/batches", batch.path, f"{batch.path}/results"),
+        *("/v1/files", f"/v1/files/{file_id}", f"/v1/files/{file_id}/content"),
+        *(route + name for route in ("/v1/models/", "/props?model=") for name in names),
+        *(f"/admin/{route}?name={name}" for route in ("explain", "probe") for name in (*names, "up/m")),
+        *(own + path for path in ("/health", "/models", "/v1/models", "/props", "/props?model=cold")),
+    ]
+
+    def poll():
+        for path in paths:
+            assert daemon.http.get(path).status_code == 200, path
+        return picture(daemon)
+
+    assert not poll()["status"]["pause"]["paused"]
+    assert (daemon.children(), daemon.loads()) == ([], 0)
+    daemon.admin("load", model="warm").raise_for_status()
+    eventually(lambda: poll() and not daemon.children())  # so none of it counted as use
+
+    with daemon.stream("big"):
+        daemon.admin("pause").raise_for_status()
+        frozen = daemon.pid("cpu/big")
+        throughout(lambda: poll() and process_state(frozen) == "stopped", 1)
+    metric = Scraped(daemon)
+    assert (daemon.loads(), len(up.seen), metric("paused", by="session")) == (2, 2, 0)
+    assert metric("paused_seconds_total", server="gpu") > 0
+    holds = eventually(lambda: [lane["spans"] for lane in picture(daemon)["timeline"] if lane["kind"] == "pause"])
+    assert [span["state"] for span in holds[0]] == ["manual"]
+
+
+def test_a_batch_does_not_push_requests_out_of_the_history(start, upstream):
+    up = upstream()
+    daemon = start(servers={"up": up.server()})
+    mine = daemon.chat("up/m", prompt="my secret prompt").headers["X-Request-Id"]
+    batch = submit(daemon, requests(KEPT_BATCH_LINES + 50))
+    batch.wait()
+    first, last = (httpx.Headers(seen.headers)["X-Request-Id"] for seen in (up.seen[1], up.seen[-1]))
+    assert error_of(daemon.http.get("/admin/explain", params={"name": first})) == (404, "not_found")
+    assert (explain(daemon, last)["client"], explain(daemon, mine)["outcome"]) == (batch.id, "ok")
+    shown = picture(daemon)
+    assert [request["id"] for request in shown["requests"]] == [mine]
+    assert "secret" not in str(shown)
+
+
+def test_frequent_events_do_not_push_out_rare_ones():
+    history, timeline = History(), Timeline()
+    history.record("model", "gpu/a", "loaded", "loaded")
+    timeline.on_event(Event(0, "model", "gpu/a", "loaded", ""))
+    for number in range(5000):
+        history.record("failover", "p", "moved", "moved")
+        timeline.on_event(Event(number * 2 * JOIN_SECONDS, "failover", "p", "moved", ""))
+    assert len(history.events_of({"p", "gpu/a"}, 5000)) == KEPT_EVENTS_PER_KIND + 1
+    model, failovers = timeline.lanes()
+    assert (model["spans"], len(failovers["spans"])) == ([Span("loaded", 0)], KEPT_SPANS)
+    for number in range(2 * KEPT_LANES):
+        timeline.on_event(Event(0, "model", f"gpu/{number}", "loaded", ""))
+    assert len(timeline.lanes()) == KEPT_LANES
+
+
+def test_a_burst_of_sessions_is_one_span():
+    timeline = Timeline()
+    for at, state in [(0, "session"), (1, "running"), (1.5, "session"), (3, "running"), (9, "session"), (10, "manual")]:
+        timeline.on_event(Event(at, "pause", "background", state, ""))
+    assert timeline.lanes()[0]["spans"] == [Span("session", 0, 3), Span("session", 9, 10), Span("manual", 10)]
+
+
+def test_viewers_are_limited_and_those_that_never_read_hold_up_nothing(start, upstream):
+    """Long names make each picture larger than a socket holds, so the daemon's writes do block."""
+    pool = {"use": [[f"up/{number}{'x' * 20_000}" for number in range(20)]]}
+    daemon = start(servers={"up": upstream().server()}, pools=dict.fromkeys("abcdefgh", pool))
+    assert len(str(picture(daemon))) > 6_000_000
+    eventually(lambda: not any(each.raddr for each in psutil.Process(daemon.process.pid).net_connections()))
+
+    def stalled_viewer():
+        connection = daemon.connect("GET /admin/live HTTP/1.1")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        return connection
+
+    def is_admitted():
+        with daemon.http.stream("GET", "/admin/live") as response:
+            return response.status_code == 200
+
+    with ExitStack() as stack:
+        viewers = [stack.enter_context(stalled_viewer()) for _ in range(MAX_VIEWERS)]
+        assert error_of(daemon.http.get("/admin/live")) == (503, "queue_full")
+        throughout(lambda: served_by(daemon.chat("up/m")) == "up/m", 2)
+        viewers[0].close()
+        eventually(is_admitted)
+        assert daemon.stop() == 0
+
+
+def test_the_page_is_locked_down_and_needs_a_key(start):
+    daemon = start(key="the-key")
+    policy = daemon.http.get("/").headers["Content-Security-Policy"]
+    assert {"default-src 'none'", "script-src 'self'", "frame-ancestors 'none'"} <= set(policy.split("; "))
+    assert "unsafe" not in policy
+    for path in ("/", "/page/main.js", "/admin/live", "/admin/explain?name=p", "/metrics"):
+        assert daemon.http.get(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
+    for path in ("/page/none.js", "/page/..%2Fdashboard.py"):
+        assert error_of(daemon.http.get(path)) == (404, "not_found")

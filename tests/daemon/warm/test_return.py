@@ -1,0 +1,93 @@
+"""A conversation outlives its child. Every promise is judged by the `cache_n` of the next answer."""
+
+import json
+import stat
+
+import pytest
+
+from tests.rig.daemon import gpu, presets
+from tests.rig.talk import Talk, files, server, swap_away, warm, words
+from tests.rig.waiting import eventually
+
+
+def test_the_turn_after_a_swap_reuses_the_prompt_and_answers_as_if_there_had_been_none(start):
+    """ggml-org/llama.cpp#28998: A with a long prompt, B, and A again."""
+    daemon = start(servers=server())
+    expected = Talk(daemon, length=2600).turn().turn().text
+    daemon.reload(warm_return={"enabled": False})
+    swap_away(daemon)
+    daemon.reload(warm_return={})
+
+    talk = Talk(daemon, length=2600).turn()
+    assert talk.reused == 0
+    swap_away(daemon)
+    assert talk.turn().reused > 0.95
+    assert talk.text == expected
+    assert warm(daemon).items() >= {"saving": True, "cache": "full", "conversations": 1, "hits": 1, "misses": 0}.items()
+    assert talk.messages[0]["content"][:40] not in daemon.log
+
+
+@pytest.mark.parametrize("slots", [{}, {"parallel": 3}], ids=["shared cache", "divided cache"])
+def test_every_conversation_returns_and_not_only_the_last(start, slots):
+    """mostlygeek/llama-swap#1064. The second sits out one whole stay of its model."""
+    daemon = start(servers=server(**slots))
+    talks = [Talk(daemon, seed, 900 + 50 * seed).turn() for seed in range(3)]
+    swap_away(daemon)
+    assert talks[0].turn().reused > 0.95
+    assert talks[2].turn().reused > 0.95
+    swap_away(daemon)
+    assert [talk.turn().reused > 0.95 for talk in talks] == [True] * 3
+    assert len(files(daemon)) == 3
+
+
+def test_a_short_request_after_a_long_one_does_not_cost_the_long_one(start):
+    daemon = start(servers=server(parallel=1))
+    talk = Talk(daemon).turn()
+    Talk(daemon, seed=1, length=200).ask()
+    swap_away(daemon)
+    assert talk.turn().reused > 0.95
+
+
+def test_a_conversation_outlives_an_idle_unload_and_a_restart(start):
+    daemon = start(servers={"gpu": gpu(presets("a"), idle_unload="300ms")})
+    talk = Talk(daemon).turn()
+    eventually(lambda: daemon.model("gpu/a")["state"] == "unloaded")
+    daemon.reload(servers={"gpu": gpu(presets("a"))})
+    assert talk.turn().reused > 0.95
+
+    talk.messages[-1]["content"] = words(500, seed=1)  # so that only a save at the stop can hold enough
+    talk.turn()
+    assert daemon.stop() == 0
+    assert not daemon.processes()
+    daemon.start()
+    assert talk.turn().reused > 0.95
+    modes = {stat.S_IMODE(path.stat().st_mode) for path in (daemon.state / "warm").iterdir()}
+    assert (stat.S_IMODE((daemon.state / "warm").stat().st_mode), modes) == (0o700, {0o600})
+
+
+def test_other_dialects_and_broken_off_streams_return_too(start):
+    daemon = start(servers=server())
+    asks = {
+        "/v1/messages": {"messages": [{"role": "user", "content": words(800, 1)}], "max_tokens": 4, "stream": True},
+        "/v1/responses": {"input": words(900, 2), "max_output_tokens": 4},
+        "/completion": {"prompt": words(700, 3), "n_predict": 4},
+    }
+    for path, body in asks.items():
+        daemon.http.post(path, json={"model": "a", "temperature": 0, **body}).raise_for_status()
+    with daemon.stream("a", prompt=words(1000, 4)):
+        pass
+    eventually(lambda: daemon.model("gpu/a")["running"] == 0)
+    swap_away(daemon)
+    assert [Talk(daemon, seed, length).ask().reused > 0.95 for seed, length in ((1, 800), (2, 900), (4, 1000))] == [
+        True
+    ] * 3
+    answer = daemon.http.post("/completion", json={"model": "a", **asks["/completion"]})
+    assert json.loads(answer.text)["timings"]["cache_n"] > 0.95 * 700
+
+
+def test_short_prompts_are_not_saved(start):
+    daemon = start(servers=server())
+    talk = Talk(daemon, length=300).turn()
+    swap_away(daemon)
+    assert talk.turn().reused == 0
+    assert not (daemon.state / "warm").exists()

@@ -1,0 +1,82 @@
+"""A save that is damaged, stale, slow or unwanted costs a recomputed prompt, and nothing else."""
+
+import json
+import os
+import shutil
+import signal
+import zlib
+
+from tests.rig.daemon import text_of
+from tests.rig.parts import TINY
+from tests.rig.talk import Talk, files, server, swap_away, warm
+from tests.rig.waiting import eventually
+
+
+def swap_away_and_wait(daemon):
+    swap_away(daemon)
+    eventually(lambda: warm(daemon)["conversations"])
+    return files(daemon)[0]
+
+
+def test_a_damaged_missing_or_stale_save_changes_no_answer(start, tmp_path):
+    weights = shutil.copy(TINY, tmp_path)
+    daemon = start(servers=server(model=weights))
+    talk = Talk(daemon)
+    expected = talk.ask().text
+
+    def overwrite_numbers(file):  # which llama.cpp would restore without a word
+        with file.open("r+b") as writer:
+            writer.seek(-20_000, os.SEEK_END)
+            writer.write(b"\x3c" * 10_000)
+
+    for harm in (overwrite_numbers, lambda file: shutil.rmtree(file.parent), lambda _: os.utime(weights)):
+        harm(swap_away_and_wait(daemon))
+        assert (talk.ask().reused, talk.text) == (0, expected)
+        eventually(lambda: not files(daemon))
+
+
+def test_a_restore_that_llama_cpp_refuses_does_not_fail_the_request(start):
+    """ggml-org/llama.cpp#28998. The file is cut short, and the index made to vouch for it."""
+    daemon = start(servers=server())
+    talk = Talk(daemon)
+    expected = talk.ask().text
+    daemon.stop()
+    [file], index_file = files(daemon), daemon.state / "warm/index.json"
+    file.write_bytes(file.read_bytes()[:-5000])
+    index = json.loads(index_file.read_text())
+    index["snapshots"][0]["checksum"] = zlib.crc32(file.read_bytes())
+    index_file.write_text(json.dumps(index))
+    daemon.start()
+    assert (talk.ask().reused, talk.text) == (0, expected)
+    assert "could not restore a conversation" in daemon.log
+    eventually(lambda: not files(daemon))
+
+
+def test_a_save_that_hangs_is_given_up_and_the_swap_goes_on(start):
+    daemon = start(servers=server(), warm_return={"timeout": "300ms"})
+    Talk(daemon).ask()
+    os.kill(daemon.pid("gpu/a"), signal.SIGSTOP)
+    text_of(daemon.chat("b"))
+    assert "saving was given up after" in daemon.log
+    assert len(daemon.children()) == 1
+    assert not files(daemon)
+
+
+def test_a_model_whose_slots_cannot_be_saved_says_why(start):
+    daemon = start(servers=server(**{"cache-prompt": "false"}))
+    Talk(daemon).ask()
+    assert daemon.model("gpu/a")["notes"] == ["no warm return: its preset turns prompt caching off"]
+    daemon.stop()
+    assert not files(daemon)
+
+
+def test_switching_it_off_deletes_the_files_and_saves_no_more(start):
+    daemon = start(servers=server())
+    talk = Talk(daemon).ask()
+    swap_away_and_wait(daemon)
+    daemon.reload(warm_return={"enabled": False})
+    assert not files(daemon)
+    assert talk.ask().reused == 0
+    assert warm(daemon).items() >= {"saving": False, "code": "disabled"}.items()
+    daemon.stop()
+    assert not files(daemon)

@@ -1,0 +1,129 @@
+"""The dashboard in headless Chromium, against the real daemon."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.rig.batches import create, jsonl, requests, upload
+from tests.rig.daemon import gpu, presets
+from tests.rig.upstream import refuse, stay_silent
+from tests.rig.waiting import eventually, in_background
+
+HTML = "<img src=x onerror=window.hacked=1><b>bold"
+HTML_MODEL = "<img&src=x><u>model"  # a preset's name has no spaces
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
+    gate = load_gate()
+    daemon = start(key="the-key", servers={"gpu": gpu(presets("a", slow=gate.options))})
+    page = visit(daemon, key="the-key")
+    press(page, "Load gpu/a")
+    expect(page.get_by_role("img", name=re.compile(r"^a \d+ MiB"))).to_be_visible()
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")  # its memory shows while it still loads
+
+    request_id = [daemon.chat("a", 20).headers["X-Request-Id"] for _ in range(2)][-1]
+    row = page.locator(f'#requests tr[data-key="{request_id}"]')
+    expect(row).to_contain_text(re.compile(r"gpu/a.*[1-9]\d%20[1-9].*ok"))  # cache reuse, tokens, tokens/s
+    expect(page.locator("#timeline")).to_contain_text("gpu/aInteractive sessions")
+    expect(page.locator("#log")).to_contain_text("gpu/a: loaded in")
+    row.get_by_role("button").click()
+    expect(page.get_by_role("dialog", name=request_id)).to_contain_text("queued")
+    page.keyboard.press("Escape")
+
+    waiting = in_background(daemon.chat, "slow")
+    expect(page.locator("#queue")).to_contain_text("slow is loading")
+    gate.open()
+    assert waiting.result().status_code == 200
+    press(page, "Unload gpu/slow")
+    expect(page.locator("#toasts")).to_contain_text("gpu/slow is unloaded")
+    assert daemon.children() == []
+
+
+def test_names_that_hold_html_stay_text(start, upstream, visit):
+    servers = {"gpu": gpu(presets(HTML_MODEL)), "up": upstream(stay_silent).server(parallel=1)}
+    servers["bad"] = upstream(refuse(500)).server()
+    daemon = start(servers=servers, pools={HTML: {"use": [f"bad/{HTML}", f"gpu/{HTML_MODEL}"]}})
+    page = visit(daemon)
+    for _ in range(3):
+        daemon.chat(HTML).raise_for_status()
+    file = upload(daemon, jsonl(requests(3, f"up/{HTML}")), f"{HTML}.jsonl").json()
+    batch_id = create(daemon, file["id"], metadata={"name": f"Named {HTML}"}).json()["id"]
+
+    for panel in ("pools", "requests", "batches", "queue", "timeline", "log"):
+        expect(page.locator(f"#{panel}")).to_contain_text(HTML)
+    expect(page.locator("#servers")).to_contain_text(HTML_MODEL)
+    expect(page.locator("#pools")).to_contain_text("breaker open")
+    page.locator("#requests button").first.click()
+    expect(page.locator("#details")).to_contain_text(f"bad/{HTML} answered 500")
+    press(page, "Close")
+    press(page, f"Unload gpu/{HTML_MODEL}")
+    expect(page.locator("#toasts")).to_contain_text(HTML_MODEL)
+    assert (page.locator("img").count(), page.locator("u").count(), page.evaluate("window.hacked")) == (1, 0, None)
+
+    page.once("dialog", lambda question: question.accept())
+    press(page, f"Cancel Named {HTML}")
+    expect(page.locator("#batches")).to_contain_text("cancelled")
+    assert daemon.http.get(f"/v1/batches/{batch_id}").json()["status"] == "cancelled"
+
+
+def test_it_works_by_keyboard_and_asks_for_an_admin_key(make_daemon, visit):
+    daemon = make_daemon(key="reader", admin_keys_file="admin-keys")
+    (daemon.folder / "admin-keys").write_text("the-admin\n")
+    page = visit(daemon.start(), key="reader")
+    pause, keys = page.get_by_role("button", name="Pause"), page.keyboard
+    expect(pause).to_be_visible()
+    keys.press("Tab")
+    expect(pause).to_be_focused()
+
+    def give(key):
+        expect(pause).to_be_enabled()
+        keys.press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("admin_keys_file")
+        keys.type(f"{key}\n")
+
+    give("wrong")
+    expect(page.locator("#toasts")).to_contain_text("needs a key from admin_keys_file")
+    assert not daemon.status()["pause"]["paused"]
+    give("the-admin")
+    expect(page.get_by_role("button", name="Resume")).to_be_focused()  # through every update since the Tab
+    expect(page.locator("#overview")).to_contain_text("Paused by hand")
+    keys.press("Enter")
+    eventually(lambda: not daemon.status()["pause"]["paused"])
+
+
+def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upstream, visit):
+    daemon = start(key="the-key")
+    page = visit(daemon, key="the-key")
+    expect(page.locator("#connection")).to_have_text("Live")
+    assert daemon.stop() == 0
+    expect(page.get_by_role("alert")).to_contain_text("out of date")
+    daemon.configure(servers={"added": upstream().server()})
+    daemon.start()
+    expect(page.locator("#servers")).to_contain_text("added")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    (daemon.folder / "keys").write_text("another\n")
+    daemon.hang_up()
+    expect(page.get_by_role("alert")).to_contain_text("no longer accepted")
+
+
+def test_it_fits_a_phone_in_light_and_dark(start, upstream, visit):
+    name = "unsloth/" + "a-very-long-model-name-" * 4
+    daemon = start(
+        servers={"gpu": gpu(presets(name)), "up": upstream().server()}, pools={name: {"use": [f"up/{name}"]}}
+    )
+    daemon.chat(name).raise_for_status()
+    page = visit(daemon, viewport={"width": 360, "height": 740}, has_touch=True)
+    expect(page.locator("#requests")).to_contain_text(name)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    def brightness(scheme):
+        page.emulate_media(color_scheme=scheme)
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        return sum(map(int, re.findall(r"\d+", colour))) / 3
+
+    assert brightness("dark") < 60 < 200 < brightness("light")

@@ -1,0 +1,148 @@
+"""From two hand-made units and hand-linked caches to llamasup and back, on a real systemd. The order matters."""
+
+import json
+import re
+
+import pytest
+
+from tests.rig.box import CHAT, HOME, LLAMA_SERVER, TINY, ada
+from tests.rig.waiting import eventually
+
+pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
+
+KEY = "sk-the-clients-have-this"
+GPU_UNIT = f"""\
+[Unit]
+Description=llama.cpp on the GPU
+
+[Service]
+User=ada
+WorkingDirectory=~
+Environment="HF_HUB_CACHE={HOME}/.cache/hf-gpu"
+EnvironmentFile=/etc/default/llama
+ExecStart={LLAMA_SERVER} \\
+    --host 0.0.0.0 --port 2001 \\
+    # one at a time
+    --models-preset presets/gpu.ini --models-max 1 \\
+    $EXTRA
+
+[Install]
+WantedBy=multi-user.target
+"""
+CPU_UNIT = f"""\
+[Service]
+User=ada
+Environment=LLAMA_CACHE={HOME}/.cache/hf-cpu
+EnvironmentFile=/etc/default/llama
+ExecStart={LLAMA_SERVER} --host 0.0.0.0 --port 2002 -ngl 0 -c 512 --models-max 1 $EXTRA
+
+[Install]
+WantedBy=multi-user.target
+"""
+HAND_LINKED = f"""
+link() {{ # REPOSITORY FILE WEIGHTS CACHE
+    root={HOME}/.cache/huggingface/hub/models--$1 commit={"a" * 40}
+    mkdir -p $root/refs $root/snapshots/$commit .cache/$4
+    printf $commit > $root/refs/main
+    cp $3 $root/snapshots/$commit/$2
+    ln -s $root .cache/$4/
+}}
+link acme--Coder-GGUF coder-Q8_0.gguf {CHAT} hf-gpu
+link acme--Planner-GGUF planner-UD-Q4_K_XL.gguf {TINY} hf-cpu
+mkdir presets
+printf '[*]\\nc = 1024\\n\\n[coder14]\\nhf = acme/Coder-GGUF:Q8_0\\n' > presets/gpu.ini
+"""
+OLD_FILES = f"find {HOME}/presets {HOME}/.cache/hf-* {HOME}/.cache/huggingface -printf '%p %s %l\\n' | sort"
+
+
+def client(machine):
+    """Knows the ports, the key and the names, and is never told of any change."""
+    eventually(lambda: machine.http("/health", port=2001)[0] == machine.http("/health", port=2002)[0] == 200)
+    return (
+        machine.answer("acme/Planner-GGUF:Q4_K_XL", port=2002, key=KEY),
+        machine.answer("coder14", 12, "What is the capital of France?", port=2001, key=KEY),
+    )
+
+
+def states(machine, *units):
+    return {(machine.show("UnitFileState", unit), machine.show("ActiveState", unit)) for unit in units}
+
+
+def advice(output, label):
+    return re.search(rf"^{label}: +(.*)", output, re.MULTILINE)[1]
+
+
+@pytest.fixture(scope="module")
+def before(machine):
+    machine.as_ada(HAND_LINKED)
+    machine.write("/etc/systemd/system/llama.service", GPU_UNIT)
+    machine.write("/etc/systemd/system/llama-cpu.service", CPU_UNIT)
+    machine.write("/etc/default/llama", f'LLAMA_API_KEY={KEY}\nEXTRA="--threads 1 --offline"\n')
+    machine.run("chmod 600 /etc/default/llama && systemctl enable --now llama llama-cpu")
+    return {"answers": client(machine), "files": machine.run(OLD_FILES), "pid": machine.show("MainPID", "llama")}
+
+
+@pytest.fixture(scope="module")
+def output(machine, before):
+    return machine.as_ada("sudo /srv/checkout/install.sh")
+
+
+def test_installing_leaves_the_old_units_running_and_ours_disabled(machine, before, output):
+    assert states(machine, "llama", "llama-cpu") == {("enabled", "active")}
+    assert machine.show("MainPID", "llama") == before["pid"]
+    assert states(machine, "llamasup") == {("disabled", "inactive")}
+    assert KEY not in output + machine.as_ada("cat /etc/llamasup/*.yaml /etc/llamasup/*.ini")
+
+
+@pytest.mark.parametrize(
+    "mishap", ["false", "+sh -c 'kill -HUP $$(cat /run/init.pid); sleep 60'"], ids=["fails", "hang-up"]
+)
+def test_a_switch_that_goes_wrong_brings_the_old_units_back(machine, before, output, mishap):
+    machine.write(drop_in := "/run/systemd/system/llamasup.service.d/x.conf", f"[Service]\nExecStartPre={mishap}\n")
+    result = machine.attempt("echo $$ > /run/init.pid && exec llamasup init --switch")
+    machine.run(f"rm {drop_in} && systemctl daemon-reload")
+    assert result.returncode != 0 and "restart llamasup" in result.stdout and "Traceback" not in result.stderr
+    assert states(machine, "llama", "llama-cpu") == {("enabled", "active")}
+    assert machine.show("UnitFileState") == "disabled"
+    assert client(machine) == before["answers"]
+
+
+def test_the_printed_commands_switch_and_go_back(machine, before, output):
+    machine.as_ada(advice(output, "To switch"))
+    assert states(machine, "llamasup") == {("enabled", "active")}
+    assert machine.http("/admin/status", key=KEY)[0] == 200
+    machine.as_ada(advice(output, "To go back"))
+    assert states(machine, "llamasup") == {("disabled", "inactive")}
+    assert client(machine) == before["answers"]
+
+
+def test_after_the_switch_the_same_client_gets_the_same_answers_on_2001(machine, before, output):
+    machine.as_ada("sudo llamasup init --switch")
+    assert states(machine, "llama", "llama-cpu") == {("disabled", "inactive")}
+    assert client(machine) == before["answers"]
+    assert "Paris" in before["answers"][1]
+    assert machine.model("gpu/coder14")["state"] == "loaded"
+    assert machine.http("/v1/models", port=2001)[0] == 401
+    assert machine.run(OLD_FILES) == before["files"]
+
+
+def test_uninstall_says_how_to_get_the_old_units_back(machine, before, output):
+    machine.as_ada(advice(machine.as_ada("sudo llamasup init --uninstall"), "To go back to the old units"))
+    assert client(machine) == before["answers"]
+
+
+def test_a_user_with_no_root_can_take_over_and_run_it_under_her_own_systemd(machine, before):
+    machine.run("systemctl disable --now llama llama-cpu && rm /etc/sudoers.d/ada && chmod 644 /etc/default/llama")
+    machine.run("loginctl enable-linger ada && systemctl start user@$(id -u ada)")
+    refused = machine.attempt(ada("/srv/checkout/install.sh"))
+    assert refused.returncode == 2 and "--user" in refused.stderr
+
+    machine.as_ada("/srv/checkout/install.sh --user && systemctl --user start llamasup")
+    assert client(machine) == before["answers"]
+    assert json.loads(machine.as_ada("systemctl --user reload llamasup && llamasup status --json"))["servers"]
+    machine.as_ada("systemctl --user is-enabled llamasup && systemctl --user stop llamasup")
+    eventually(lambda: machine.http("/health")[0] == 0)
+
+    machine.as_ada("/srv/checkout/install.sh --user --uninstall")
+    assert machine.as_ada("find .local/bin .local/share .config/systemd -not -type d") == ""
+    assert machine.exists(f"{HOME}/.config/llamasup/llamasup.yaml")

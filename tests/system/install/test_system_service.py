@@ -1,0 +1,304 @@
+"""`sudo ./install.sh` on a real systemd: one machine's life, from a dry run to the uninstall. The order matters."""
+
+import json
+import re
+
+import pytest
+
+from tests.rig.box import CHAT, CONFIG, HOME, LLAMA_SERVER, TINY, ada
+from tests.rig.daemon import CHAT_PATH, ENDLESS, chat_body, presets
+from tests.rig.waiting import eventually, throughout
+
+pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
+
+INSTALL = "sudo /srv/checkout/install.sh"
+EVERY_FILE = "find /etc /opt /usr/local /var/lib /var/cache /home /tmp -xdev -not -path '*/mesa_shader_cache*' | sort"
+CACHE = f'{HOME}/100% "GPU" cache\'s'
+TWO_SERVERS = f"""\
+llama_server: {LLAMA_SERVER}
+state_dir: /var/lib/llamasup
+api_keys_file: credentials/keys
+drain_timeout: 3s
+pause: {{linger: 0s}}
+servers:
+  gpu:
+    {{device: gpu, port: 2001, presets: gpu.ini, vram_reserve: 256MiB,
+      env: {{GGML_VK_VISIBLE_DEVICES: 0, GALLIVM_PERF: nopt}}}}    # which halves the time to compile shaders
+  cpu: {{device: cpu, port: 2002, presets: cpu.ini, hf_cache: {json.dumps(CACHE.replace(HOME, "~"))}}}
+  theirs: {{url: "http://127.0.0.1:2002/v1", private: true, keys_env: THEIR_KEY}}
+pools:
+  relayed: {{use: [theirs/worker]}}
+"""
+KEY = "sk-from-a-credential"
+CLIENT = f"""
+import json, sys, threading, urllib.request
+outcomes, is_over = [], threading.Event()
+def ask():
+    while not is_over.is_set():
+        headers = {{"Authorization": "Bearer {KEY}"}}
+        request = urllib.request.Request("http://127.0.0.1:2002{CHAT_PATH}", sys.argv[1].encode(), headers)
+        try:
+            outcomes.append(json.load(urllib.request.urlopen(request, timeout=60))["usage"]["completion_tokens"])
+        except Exception as error:
+            outcomes.append(repr(error))
+        is_over.wait(0.02)
+threads = [threading.Thread(target=ask) for _ in range(4)]
+for thread in threads: thread.start()
+while len(outcomes) < 8: is_over.wait(0.02)
+print("under way", flush=True)
+sys.stdin.read()
+so_far = len(outcomes)
+while len(outcomes) < so_far + 8: is_over.wait(0.02)
+is_over.set()
+for thread in threads: thread.join()
+print(json.dumps(outcomes))
+"""
+
+
+def outcomes_during(machine, action):
+    """What four clients see, each with a new connection for every request."""
+    with machine.spawn("python3", "-c", CLIENT, json.dumps(chat_body("worker", 8))) as clients:
+        assert clients.stdout.readline() == "under way\n"
+        action()
+        return set(json.loads(clients.communicate(timeout=90)[0]))
+
+
+def edited_checkout(machine, file, line):
+    machine.run(f"rm -rf /srv/new && cp -r /srv/checkout /srv/new && cat >> /srv/new/llamasup/{file}", line)
+    return "/srv/new/install.sh"
+
+
+@pytest.fixture
+def running(machine):
+    """The service with two servers. A test may spoil its files, or stop it."""
+    machine.write(CONFIG, TWO_SERVERS)
+    few_shaders = {"ngl": 1, "fa": "off", "no-warmup": "true"}  # each takes seconds to compile
+    machine.write("/etc/llamasup/gpu.ini", presets(quick={"model": TINY, **few_shaders}))
+    machine.write("/etc/llamasup/cpu.ini", presets(worker={"hf": "acme/Tiny-GGUF:Q8_0"}))
+    if not machine.exists("/etc/llamasup/credentials/keys"):
+        machine.run(f"cd /etc/llamasup/credentials && echo {KEY} | tee keys > THEIR_KEY && llamasup init --service")
+    machine.run("systemctl start llamasup")
+    return machine
+
+
+def test_a_dry_run_tells_the_steps_and_changes_nothing(machine):
+    machine.as_ada(f"mkdir models && ln -s {CHAT} models/SmolLM2.gguf")
+    snapshot = f".cache/huggingface/hub/models--acme--Tiny-GGUF/snapshots/{'a' * 40}"
+    machine.as_ada(f"mkdir -p {snapshot} && cp {TINY} {snapshot}/tiny-Q8_0.gguf")
+    before = machine.run(EVERY_FILE).splitlines()
+    report = json.loads(machine.as_ada(f"{INSTALL} --dry-run --json"))
+    assert {f"write {CONFIG}", "run systemctl enable llamasup.service"} <= {*report["steps"]}
+    assert machine.run(EVERY_FILE).splitlines() == before
+
+
+def test_install_then_start_serves_a_model_from_the_callers_home(machine):
+    output = machine.as_ada(INSTALL)
+    assert f"Using {LLAMA_SERVER}" in output
+    assert (machine.show("UnitFileState"), machine.show("ActiveState")) == ("enabled", "inactive")
+    machine.as_ada("sudo systemctl start llamasup")
+    assert "Paris" in machine.answer("smollm2", 12, "What is the capital of France?")
+    assert machine.run(f"ps -o user= {machine.show('MainPID')}") == "ada"
+    assert "smollm2" in machine.as_ada("llamasup status")
+    assert machine.run("stat -c '%U %a' /var/lib/llamasup") == "ada 700"
+
+
+def test_it_joins_only_the_gpu_groups_that_exist(machine):
+    existing = re.findall(r"^(\w+):", machine.attempt("getent group render video").stdout, re.MULTILINE)
+    assert existing == ["video"]
+    assert machine.show("SupplementaryGroups").split() == existing
+
+
+def test_the_status_line_names_what_is_loaded(machine):
+    eventually(lambda: "smollm2 loaded" in machine.show("StatusText"))
+    assert machine.show("StatusText").isascii()
+
+
+def test_the_command_completes_in_bash(machine):
+    script = "source /usr/local/share/bash-completion/completions/llamasup; COMP_WORDS=(llamasup rel); COMP_CWORD=1"
+    assert machine.run(f"{script}; _llamasup_completion llamasup; echo $COMPREPLY") == "reload"
+
+
+def test_the_units_are_valid_and_exposure_is_at_most_2(running):
+    verified = running.attempt("systemd-analyze verify llamasup.service llamasup.socket")
+    assert (verified.returncode, verified.stderr) == (0, "")
+    assert (
+        float(re.search(r"level for llamasup.service: ([\d.]+)", running.run("systemd-analyze security llamasup"))[1])
+        <= 2
+    )
+
+
+def test_the_sandbox_leaves_a_vulkan_device_and_the_caches_usable(running):
+    running.answer("quick", 1, port=2001, key=KEY)
+    assert "llvmpipe" in running.run("llamasup status")
+    assert running.run("find /var/cache/llamasup -type f")
+    assert running.exists(f"{CACHE}/models--acme--Tiny-GGUF")
+    inside = f"nsenter --mount --target {running.show('MainPID')}"
+    assert "Read-only" in running.attempt(f"{inside} touch {HOME}/file").stderr
+
+
+def test_llama_cpp_1_0_serves_in_the_sandbox_beside_a_config_ini_that_names_a_model(running, current):
+    running.write(config_ini := "/etc/llama.cpp/config.ini", "[*]\nmodel = /nowhere.gguf\n")
+    running.write(CONFIG, TWO_SERVERS.replace("{device: cpu,", "{device: cpu, llama_server: /srv/current/bin/llama,"))
+    running.run("llamasup reload")
+    running.answer("worker", key=KEY)
+    assert running.run(f"readlink /proc/{running.model('cpu/worker')['pid']}/exe") == "/srv/current/bin/llama"
+    running.run(f"rm {config_ini}")
+
+
+def test_nvidias_device_nodes_are_made_outside_the_sandbox_before_the_daemon_starts(running):
+    """A script stands in for nvidia-modprobe, and a folder for the driver's entry in sysfs."""
+    running.write(script := "/usr/local/bin/nvidia-modprobe", '#!/bin/sh\necho "$@" >> /etc/nodes-made\n')
+    running.run(f"chmod +x {script} && mkdir -p /srv/sys/module/nvidia")
+    running.run("LLAMASUP_SYSFS=/srv/sys llamasup init --service && systemctl restart llamasup")
+    assert "--unified-memory" in running.run("cat /etc/nodes-made")
+    running.run(f"rm {script} /etc/nodes-made && llamasup init --service")
+    assert running.show("LoadState", "llamasup-nvidia") == "not-found"
+
+
+def test_root_reads_a_tilde_in_the_config_as_the_service_does(running):
+    running.write("/etc/llamasup/cpu.ini", presets(worker={"model": "~/models/SmolLM2.gguf"}))
+    assert json.loads(running.run("llamasup check --json"))["ok"]
+
+
+def test_keys_that_only_root_can_read_arrive_as_credentials(running):
+    assert running.attempt(ada("cat /etc/llamasup/credentials/keys")).returncode != 0
+    assert running.http("/v1/models")[0] == 401
+    running.answer("relayed", key=KEY)
+    assert KEY not in running.journal() + running.run("systemctl show llamasup; ps -e -o args")
+
+
+def test_reload_returns_once_the_edit_is_in_effect(running):
+    pid = running.show("MainPID")
+    running.write("/etc/llamasup/cpu.ini", presets(worker={"hf": "acme/Tiny-GGUF:Q8_0"}, added={"model": TINY}))
+    assert '"added"' in running.run(
+        f"systemctl reload llamasup && curl -s --oauth2-bearer {KEY} localhost:2002/v1/models"
+    )
+    assert running.show("MainPID") == pid
+
+
+@pytest.mark.parametrize(("file", "line"), [("llamasup.yaml", "lissten: 9"), ("cpu.ini", "ctx-sise = 9")])
+def test_reload_fails_on_a_bad_edit_and_the_daemon_serves_on(running, file, line):
+    pid = running.show("MainPID")
+    number = running.run(f"cd /etc/llamasup && echo '{line}' >> {file} && wc -l < {file}")
+    assert running.attempt("systemctl reload llamasup").returncode != 0
+    assert f"{file}:{number}: error" in running.journal()
+    running.answer("worker", key=KEY)
+    assert (running.show("MainPID"), running.show("ActiveState")) == (pid, "active")
+
+
+def test_the_journal_gets_levels_and_no_second_time(running):
+    assert "not reloaded" in running.journal("--priority err")
+    assert " is ready on " in running.journal("--priority info..info")
+    assert not re.search(r"^(<\d>|\d\d:\d\d:\d\d )", running.journal(), re.MULTILINE)
+
+
+def test_a_killed_model_does_not_take_the_daemon_down(running):
+    """The box has no memory controller, so the signal that the kernel would send comes from here."""
+    pid = running.show("MainPID")
+    running.answer("worker", key=KEY)
+    running.run(f"kill -KILL {(child := running.model('cpu/worker')['pid'])}")
+    eventually(lambda: running.model("cpu/worker").get("pid") != child)
+    eventually(lambda: running.http(CHAT_PATH, chat_body("worker"), key=KEY)[0] == 200)
+    assert (running.show("MainPID"), running.show("OOMPolicy")) == (pid, "continue")
+
+
+def test_a_restart_under_load_refuses_no_connection(running):
+    pid = running.show("MainPID")
+    assert outcomes_during(running, lambda: running.run("systemctl restart llamasup")) == {8}
+    assert running.show("MainPID") != pid
+
+
+def test_the_watchdog_restarts_a_hung_daemon_while_a_client_waits(running):
+    running.write(drop_in := "/etc/systemd/system/llamasup.service.d/override.conf", "[Service]\nWatchdogSec=5s\n")
+    running.run("systemctl daemon-reload && systemctl restart llamasup")
+    pid, routers = running.show("MainPID"), running.llama_processes()
+    running.write(drop_in, "[Service]\n")
+    running.run(f"kill -STOP {pid}")
+    running.answer("worker", key=KEY)
+    assert running.show("MainPID") != pid
+    assert re.search(rf"Watchdog timeout.*\n.*process {pid} .* SIGKILL", running.journal()), "it must get no last turn"
+    assert routers and not {*routers} & {*running.llama_processes()}
+    running.run("systemctl daemon-reload && systemctl restart llamasup")
+
+
+def test_a_stop_leaves_nothing_even_of_a_frozen_child(running):
+    body = json.dumps(chat_body("worker", ENDLESS, stream=True))
+    with running.spawn("curl", "-sN", "-o/dev/null", "--oauth2-bearer", KEY, "-d", body, f"localhost:2000{CHAT_PATH}"):
+        child = eventually(lambda: running.model("cpu/worker").get("pid"))
+        running.run("llamasup pause")
+        eventually(lambda: running.run(f"ps -o state= {child}") == "T")
+        running.run("systemctl stop llamasup")
+    assert (running.llama_processes(), running.show("Result")) == ([], "success")
+    eventually(lambda: running.show("ActiveState", "llamasup.socket") == "inactive")
+    assert running.http("/health")[0] == 0, "a client must not start it again"
+    running.run("systemctl start llamasup && llamasup resume")
+
+
+def test_a_config_error_does_not_restart_in_a_loop_even_with_a_client_waiting(running):
+    def starts():
+        return running.journal().count("Starting llamasup")
+
+    before = starts()
+    running.run(f"echo 'lissten: 9' >> {CONFIG} && systemctl restart --no-block llamasup")
+    eventually(lambda: running.http("/health")[0] == 0 and running.show("ActiveState") == "failed")
+    throughout(lambda: running.http("/health")[0] == 0 and starts() == before + 1, seconds=3)
+    assert running.show("ExecMainStatus") == "78"
+
+
+def test_an_upgrade_that_does_not_start_leaves_the_old_version_working(running):
+    release = running.run("readlink /opt/llamasup/current")
+    installer = edited_checkout(running, "daemon.py", "\ndef run(*_): raise SystemExit('this version is broken')\n")
+    result = running.attempt(installer)
+    assert result.returncode == 1 and "this version is broken" in result.stdout
+    assert running.run("readlink /opt/llamasup/current") == running.run("ls -d /opt/llamasup/releases/*") == release
+    running.answer("worker", key=KEY)
+
+
+def test_an_upgrade_whose_packages_do_not_install_never_touches_the_daemon(running):
+    pid, releases = running.show("MainPID"), running.run("ls /opt/llamasup/releases")
+    result = running.attempt(edited_checkout(running, "../pyproject.toml", "not toml"))
+    assert result.returncode == 1 and "nothing has changed" in result.stderr
+    assert (running.show("MainPID"), running.run("ls /opt/llamasup/releases")) == (pid, releases)
+
+
+def test_an_upgrade_with_a_batch_half_done_finishes_it_and_keeps_the_ports_open(running):
+    def batch():
+        return json.loads(running.http(f"/v1/batches/{submitted['id']}", key=KEY)[1])
+
+    def results():
+        return running.run(f"llamasup batch results {submitted['id']}").splitlines()
+
+    lines = [
+        {"custom_id": f"line-{n}", "method": "POST", "url": CHAT_PATH, "body": chat_body("worker", 100)}
+        for n in range(80)
+    ]
+    running.write("/srv/lines.jsonl", "\n".join(map(json.dumps, lines)))
+    submitted = json.loads(running.run("llamasup batch submit /srv/lines.jsonl --json"))
+    eventually(lambda: batch()["request_counts"]["completed"])
+    running.http("/admin/pause", {"duration": "1h"}, key=KEY)  # so that it stays half done while the upgrade runs
+    done_before, config = results(), running.run("cat /etc/llamasup/*.*")
+    assert 0 < len(done_before) < len(lines)
+
+    installer = edited_checkout(running, "__init__.py", '__version__ = "99"\n')
+    socket = running.show("InvocationID", "llamasup.socket")
+    running.run(installer)
+    assert running.show("InvocationID", "llamasup.socket") == socket
+    assert running.run("llamasup status").startswith("llamasup 99 ")
+    assert (running.show("User"), running.run("cat /etc/llamasup/*.*")) == ("ada", config)
+
+    running.run(f"llamasup resume && llamasup batch show {submitted['id']} --wait")
+    assert batch()["request_counts"] == {"total": len(lines), "completed": len(lines), "failed": 0}
+    assert [json.loads(line)["custom_id"] for line in results()] == [line["custom_id"] for line in lines]
+    assert {*done_before} <= {*results()}
+
+
+def test_uninstall_keeps_models_config_and_batches(running):
+    folders = f"/etc/llamasup {HOME}/models {HOME}/.cache/huggingface /var/lib/llamasup/batches"
+    kept = f"find {folders} -not -name '*-wal' -not -name '*-shm' | sort"  # SQLite drops those two when it closes
+    before = running.run(kept).splitlines()
+    running.as_ada(f"{INSTALL} --uninstall")
+    assert running.run(kept).splitlines() == before
+    assert (running.llama_processes(), running.http("/health")[0]) == ([], 0)
+    left = running.run("find /etc/systemd /opt /usr/local /var/cache -path '*llamasup*' -not -type d")
+    assert left == "/etc/systemd/system/llamasup.service.d/override.conf"
+    assert running.show("LoadState") == "not-found"
