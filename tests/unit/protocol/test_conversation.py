@@ -1,0 +1,39 @@
+"""What counts as one conversation, for sticky targets and for saved prompt caches alike."""
+
+import json
+
+from llamasup.config.endpoints import CHAT, EMBEDDINGS
+from llamasup.protocol.body import read_json
+from llamasup.protocol.call import Call
+from llamasup.protocol.conversation import conversation_of
+
+
+def conversation(*texts, session=None, endpoint=CHAT, **fields):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
+    body = read_json(json.dumps({"messages": messages, **fields}).encode(), 128)
+    return conversation_of(Call(endpoint, body, session=session))
+
+
+def test_a_conversation_keeps_its_name_from_turn_to_turn():
+    first = conversation("hello")
+    later = conversation("hello", "hi", "and now?")
+    assert first.name == later.name != conversation("goodbye").name
+    assert later.may_be_cached
+    assert not first.may_be_cached
+
+
+def test_two_sessions_that_open_alike_are_two_conversations():
+    names = {conversation("hello", session="a").name, conversation("hello", prompt_cache_key="b").name}
+    assert len(names | {conversation("hello").name}) == 3
+
+
+def test_the_sub_agents_of_a_session_are_saved_apart_and_stay_on_one_target():
+    one = conversation("read the tests", session="a")
+    other = conversation("read the docs", session="a")
+    assert one.name != other.name
+    assert one.group == other.group
+
+
+def test_a_request_with_neither_turns_nor_a_session_has_no_conversation():
+    assert conversation(endpoint=EMBEDDINGS, input="hello") is None
