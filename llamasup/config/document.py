@@ -1,5 +1,6 @@
-"""YAML text as plain data that remembers the line of every key."""
+"""Reads a YAML file as plain data, and remembers the line of every key."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from llamasup.config.text import read_text
 from llamasup.errors import ConfigError, Problem
 
 KeyPath = Sequence[str | int]
+
+_NO_BREAK_SPACE = "\xa0"
+_INDENTATION = re.compile(r"^[ \xa0]+", re.MULTILINE)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -25,17 +29,21 @@ _TextLoader.yaml_implicit_resolvers = {
 
 @dataclass(frozen=True)
 class Document:
+    """Holds a YAML file's data, and the parsed nodes that know its line numbers."""
+
     path: Path
     data: Any
     root: yaml.Node | None
 
     def problem(self, keys: KeyPath, message: str) -> Problem:
+        """Returns a problem that points at the line of this setting."""
         where = ".".join(map(str, keys))
         return Problem(self.path, self.line_of(keys), f"{where}: {message}" if where else message)
 
     def line_of(self, keys: KeyPath) -> int:
-        """The line of the deepest of these keys that the file has."""
-        node, line = self.root, 0
+        """Returns the line of the deepest of these keys that the file has."""
+        node = self.root
+        line = 0
         for key in keys:
             if isinstance(node, yaml.MappingNode):
                 found = [pair for pair in node.value if pair[0].value == key]
@@ -44,18 +52,21 @@ class Document:
             else:
                 break
             if found:
-                line, node = found[-1][0].start_mark.line, found[-1][1]
+                key_node, node = found[-1]
+                line = key_node.start_mark.line
         return line + 1
 
 
 def read_document(path: Path) -> Document:
-    # Trailing tabs, and the no-break spaces of text copied from a web page, are invisible in an editor.
-    lines = [line.rstrip() for line in read_text(path).replace("\xa0", " ").split("\n")]
+    """Parses a YAML file, or raises a ConfigError that names the line at fault."""
+    # YAML refuses trailing tabs, which are invisible in an editor.
+    lines = [line.rstrip() for line in read_text(path).split("\n")]
     text = "\n".join(lines)
     try:
-        loader = _TextLoader(text)
+        loader = _TextLoader(_with_plain_spaces(text))
         root = loader.get_single_node()
-        if repeats := _repeated_keys(path, root, set()):
+        repeats = _repeated_keys(path, root, set())
+        if repeats:
             raise ConfigError(repeats)
         return Document(path, loader.construct_document(root) if root else {}, root)
     except yaml.MarkedYAMLError as error:
@@ -65,6 +76,21 @@ def read_document(path: Path) -> Document:
         raise ConfigError([Problem(path, line, f"remove the control character U+{error.character:04X}")]) from None
     except (RecursionError, ValueError) as error:
         raise ConfigError([Problem(path, None, f"not valid YAML: {error}")]) from None
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Replaces the no-break spaces of text that was copied from a web page, except those in a quoted value."""
+    if _NO_BREAK_SPACE not in text:
+        return text
+    # Indentation is never part of a value, even where a quoted one goes on over several lines.
+    text = _INDENTATION.sub(lambda found: " " * len(found[0]), text)
+    plain = text.replace(_NO_BREAK_SPACE, " ")
+    characters = list(plain)
+    for token in yaml.scan(plain, _TextLoader):
+        if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+            quoted = slice(token.start_mark.index, token.end_mark.index)
+            characters[quoted] = text[quoted]
+    return "".join(characters)
 
 
 def _syntax_problem(path: Path, error: yaml.MarkedYAMLError, lines: list[str]) -> Problem:
@@ -78,15 +104,20 @@ def _syntax_problem(path: Path, error: yaml.MarkedYAMLError, lines: list[str]) -
 
 
 def _repeated_keys(path: Path, node: yaml.Node | None, visited: set[int]) -> list[Problem]:
-    """YAML lets the last of two equal keys win, which silently drops a setting or a whole server."""
+    """Returns a problem for each key that a mapping repeats.
+
+    YAML lets the last of two equal keys win, which silently drops a setting or a whole server.
+    """
     if id(node) in visited or not isinstance(node, yaml.CollectionNode):
         return []
     visited.add(id(node))
-    problems, children = [], node.value
+    problems = []
+    children = node.value
     if isinstance(node, yaml.MappingNode):
         first_lines: dict[str, int] = {}
         for key, _ in node.value:
-            name, line = str(key.value), key.start_mark.line + 1
+            name = str(key.value)
+            line = key.start_mark.line + 1
             if name in first_lines:
                 problems.append(Problem(path, line, f"{name}: already set on line {first_lines[name]}; keep one"))
             first_lines.setdefault(name, line)

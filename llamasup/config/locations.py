@@ -1,4 +1,4 @@
-"""Where things are when the config does not say."""
+"""Says where files and folders are when the config does not."""
 
 import os
 import pwd
@@ -10,6 +10,7 @@ SYSTEM_STATE = Path("/var/lib/llamasup")
 
 
 def xdg_folder(variable: str, fallback: str) -> Path:
+    """Returns the folder that an XDG variable names, or else `fallback` in the home folder."""
     return Path(os.environ.get(variable) or Path.home() / fallback)
 
 
@@ -18,30 +19,36 @@ def user_config() -> Path:
 
 
 def default_config() -> Path:
-    if named := os.environ.get("LLAMASUP_CONFIG"):
+    named = os.environ.get("LLAMASUP_CONFIG")
+    if named:
         return Path(named)
     return user_config() if user_config().exists() else SYSTEM_CONFIG
 
 
 def default_state_dir() -> Path:
-    if from_systemd := os.environ.get("STATE_DIRECTORY"):
+    from_systemd = os.environ.get("STATE_DIRECTORY")
+    if from_systemd:
         return Path(from_systemd.split(":")[0])
     return xdg_folder("XDG_STATE_HOME", ".local/state") / "llamasup"
 
 
 def download_cache() -> Path:
-    """For the llama.cpp build and the small models that the demo and the tests fetch."""
+    """Returns the folder for the llama.cpp build and the small models that the demo and the tests fetch."""
     return xdg_folder("XDG_CACHE_HOME", ".cache") / "llamasup"
 
 
 def default_hub_cache() -> Path:
-    if named := os.environ.get("HF_HUB_CACHE"):
-        return Path(named)
-    return Path(os.environ.get("HF_HOME") or xdg_folder("XDG_CACHE_HOME", ".cache") / "huggingface") / "hub"
+    """Returns the cache that huggingface_hub would use, without the cost of importing it."""
+    home = Path(os.environ.get("HF_HOME") or xdg_folder("XDG_CACHE_HOME", ".cache") / "huggingface")
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or str(home / "hub")
+    return Path(os.path.expandvars(os.path.expanduser(cache)))  # noqa: PTH111 - as in `beside`
 
 
 def beside(folder: Path, text: str) -> Path:
-    """A path as typed in a file in `folder`. Links stay links: llama.cpp finds shards by the link's name."""
+    """Resolves a path that was typed in a file in `folder`.
+
+    Symbolic links are not followed, because llama.cpp finds a model's shards by the link's name.
+    """
     if text.partition("/")[0] == "~" and folder.is_relative_to(SYSTEM_CONFIG.parent):
         with suppress(OSError, KeyError):  # the service's home, so that `sudo llamasup check` sees the same files
             return Path(pwd.getpwuid(SYSTEM_STATE.stat().st_uid).pw_dir + text[1:])

@@ -2,6 +2,7 @@
 
 huggingface_hub throws a partial file away when its process ends, and a model is tens of gigabytes. So the bytes are
 fetched here, through its session, into a file that a later run continues; it then finds the blob and makes the links.
+Only a file that is too large for plain HTTP is left to the library altogether.
 """
 
 import fcntl
@@ -16,11 +17,12 @@ from io import BufferedRandom
 from pathlib import Path
 
 import huggingface_hub as hf
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+from llamasup import __version__
 from llamasup.config.units import GIB, show_size
 from llamasup.errors import LlamasupError
 from llamasup.llama import hub
@@ -29,15 +31,23 @@ from llamasup.system.big_files import drop_from_page_cache
 SPARE_BYTES = GIB
 TRIES_WITHOUT_PROGRESS = 3
 SILENCE_SECONDS = 60
+MAX_HTTP_BYTES = 50 * 10**9  # the hub serves a larger file only through Xet
 
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """Describes one file of a repository on the hub."""
+
     repository: str
     name: str
     commit: str
     etag: str
     size_bytes: int
+
+    @property
+    def is_resumable(self) -> bool:
+        """Tells whether plain HTTP can serve the file, so that we fetch it and a later run can continue."""
+        return self.size_bytes <= MAX_HTTP_BYTES
 
     def blob(self, cache: Path) -> Path:
         return cache / hub.repository_folder(self.repository) / "blobs" / self.etag
@@ -46,15 +56,18 @@ class RemoteFile:
         return self.blob(cache).with_name(f"{self.etag}.partial")
 
     def lacking_bytes(self, cache: Path) -> int:
-        here = next((path for path in (self.blob(cache), self.partial(cache)) if path.exists()), None)
+        """Returns how much of the file is still to be downloaded."""
+        paths = [self.blob(cache), self.partial(cache)] if self.is_resumable else [self.blob(cache)]
+        here = next((path for path in paths if path.exists()), None)
         return max(0, self.size_bytes - (here.stat().st_size if here else 0))
 
 
 def look_up(reference: hub.Reference) -> list[RemoteFile]:
-    """The shards that the reference means, with its projector and its draft."""
+    """Returns the shards that the reference means, with its projector and its draft."""
     try:
         names = hf.list_repo_files(reference.repository)
-        if not (chosen := reference.choose_all(names)):
+        chosen = reference.choose_all(names)
+        if not chosen:
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
             raise LlamasupError(f"it has {tags}")
         return [_describe(reference.repository, name) for name in chosen]
@@ -63,6 +76,7 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
 
 
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
+    """Raises a LlamasupError if the cache has no room for the files, or root would write into another user's."""
     needed = sum(file.lacking_bytes(cache) for file in files)
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:
@@ -74,8 +88,9 @@ def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
 
 
 def download(file: RemoteFile, cache: Path) -> None:
+    """Downloads a file into the cache, and makes its links. It raises a LlamasupError."""
     try:
-        if not file.blob(cache).exists():
+        if file.is_resumable and not file.blob(cache).exists():
             file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
             with file.partial(cache).open("a+b") as partial:
                 fcntl.flock(partial, fcntl.LOCK_EX)  # another pull of the same file goes first
@@ -97,6 +112,7 @@ def _describe(repository: str, name: str) -> RemoteFile:
 
 
 def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
+    """Downloads the rest of the file with a progress bar, and tries again when the connection breaks."""
     failures = 0
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True), TransferSpeedColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -112,8 +128,9 @@ def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
 
 
 def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable[[], None]) -> None:
+    """Appends the rest of the file with one request. It starts over if the hub ignores the range."""
     url = hf.hf_hub_url(file.repository, file.name, revision=file.commit)
-    headers = build_hf_headers() | {"Range": f"bytes={partial.tell()}-", "Accept-Encoding": "identity"}
+    headers = _headers() | {"Range": f"bytes={partial.tell()}-", "Accept-Encoding": "identity"}
     with hf.get_session().stream(
         "GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True
     ) as response:
@@ -127,8 +144,17 @@ def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable
         raise OSError("the hub sent less than it announced")
 
 
+def _headers() -> dict[str, str]:
+    """Returns our name for the hub, and the user's token if the library would send it."""
+    headers = {"User-Agent": f"llamasup/{__version__}"}
+    token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hf.get_token()
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    return headers
+
+
 def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
-    """A large file's etag is its SHA-256."""
+    """Checks the file's size and checksum, and empties it if either is wrong. A large file's etag is its SHA-256."""
     is_good = partial.seek(0, 2) == file.size_bytes
     if is_good and len(file.etag) == 64:
         partial.seek(0)
