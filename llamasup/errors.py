@@ -1,4 +1,4 @@
-"""What can go wrong, in the forms that admins and clients see."""
+"""Defines the errors that admins and clients see."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from typing import Literal
 
 
 class LlamasupError(Exception):
-    """An expected failure. Its message names the thing and the fix, and needs no traceback."""
+    """Reports an expected failure. Its message names the thing and the fix, and needs no traceback."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Something wrong in a file that a person edits."""
+    """Describes something that is wrong in a file that a person edits."""
 
     file: Path
     line: int | None
@@ -34,13 +34,15 @@ def errors_in(problems: Iterable[Problem]) -> list[Problem]:
 
 
 class ConfigError(LlamasupError):
+    """Reports the problems that make a file unusable."""
+
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(problems)
         super().__init__("\n".join(map(str, self.problems)))
 
 
 class Code(StrEnum):
-    """`error.code` in an answer."""
+    """Lists the values of `error.code` in our error responses."""
 
     BAD_REQUEST = "bad_request"
     INVALID_API_KEY = "invalid_api_key"
@@ -90,7 +92,7 @@ def known_code(text: str | None) -> Code | None:
 
 
 class Refusal(LlamasupError):
-    """A request that ends in an error of ours."""
+    """Ends a request with an error response of our own, and not an upstream's."""
 
     def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
@@ -100,12 +102,15 @@ class Refusal(LlamasupError):
 
     @property
     def is_retryable(self) -> bool:
-        """A failed load is not: each try would evict a working model to fail again."""
+        """Tells whether the client should try again.
+
+        It should not after a failed load, since each try would evict a working model only to fail again.
+        """
         return self.status in (502, 503) and self.code is not Code.LOAD_FAILED
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """' Did you mean …?' for the nearest of the known names, or nothing."""
+    """Returns " Did you mean '…'?" with the nearest of the known names, or an empty string if none is near."""
 
     def plain(text: str) -> str:
         return text.lower().replace("_", "-")

@@ -1,4 +1,4 @@
-"""Shares the memory for lines in flight among all batches, which take turns at it. No I/O, and no clock."""
+"""Shares the memory for lines in flight among all batches, which take turns. It does no I/O and reads no clock."""
 
 from typing import Generic, TypeVar
 
@@ -21,9 +21,10 @@ class Budget(Generic[_Batch]):
         return next(iter(self._waiting), None)
 
     def take(self, batch: _Batch, size: int, *, is_idle: bool) -> bool:
-        """A batch that is refused keeps its place until it takes or leaves.
+        """Reserves memory for a line of this size, and tells whether it could.
 
-        An idle batch always gets one small line, or frozen batches could hold up those of other models.
+        A batch that is refused keeps its place in the queue until it succeeds or leaves. An idle batch always gets one
+        small line, or frozen batches could hold up those of other models.
         """
         cost = _cost(size)
         self._waiting.setdefault(batch)
@@ -38,9 +39,13 @@ class Budget(Generic[_Batch]):
         self.used_bytes -= _cost(size)
 
     def leave(self, batch: _Batch) -> None:
+        """Takes the batch out of the queue for memory."""
         self._waiting.pop(batch, None)
 
 
 def _cost(size: int) -> int:
-    """A body is held twice on its way to a `url` server: as it is, and with that server's name for the model."""
+    """Returns the bytes that a line counts for.
+
+    A body is held twice on its way to a `url` server: as it is, and with that server's name for the model.
+    """
     return max(2 * size, LEAST_COST)

@@ -1,4 +1,4 @@
-"""The SQLite database, and the one thread that does all the disk work of batches."""
+"""Holds the SQLite database, and the one thread that does all the disk work of batches."""
 
 import asyncio
 import errno
@@ -59,7 +59,8 @@ class Database:
     sql: sqlite3.Connection  # for its thread only
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / "store.sqlite"
+        self.folder = folder
+        self.path = folder / "store.sqlite"
         self._thread = ThreadPoolExecutor(1, "batch-store")
 
     async def open(self) -> None:
@@ -70,7 +71,7 @@ class Database:
         self._thread.shutdown()
 
     async def run(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        """Work is done in the order in which it is asked for. Trouble with the disk is a Refusal."""
+        """Runs a blocking function on the database's thread, after all earlier ones. A disk error becomes a Refusal."""
         try:
             return await self._start(partial(work, *args, **kwargs))
         except (OSError, sqlite3.DatabaseError) as error:
@@ -113,7 +114,7 @@ _Self = TypeVar("_Self", bound=_HasDatabase)
 def in_thread(
     method: Callable[Concatenate[_Self, _P], _T],
 ) -> Callable[Concatenate[_Self, _P], Coroutine[Any, Any, _T]]:
-    """Makes a blocking method one to await. No other such method runs at the same time."""
+    """Turns a blocking method into a coroutine that runs on the database's thread, one at a time."""
 
     @wraps(method)
     async def run(self: _Self, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -123,5 +124,5 @@ def in_thread(
 
 
 def new_id(prefix: str) -> str:
-    """Ids sort by age, so a list can go on after an item that has since been deleted."""
+    """Returns a new id. Ids sort by age, so a list can go on after an item that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"

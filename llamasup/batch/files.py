@@ -1,4 +1,4 @@
-"""The stored files, their expiry, and the limit on their size. An upload lies on disk, under its id."""
+"""Keeps the stored files, expires them, and limits their total size. An upload lies on disk, under its id."""
 
 import asyncio
 import os
@@ -44,6 +44,7 @@ class Files:
         return self._folder / file_id
 
     def why_full(self, more_bytes: int = 0) -> str | None:
+        """Says why the store has no room for this many more bytes, or returns None if it has."""
         limit = self._limit_bytes()
         if self.used_bytes + more_bytes <= limit:
             return None
@@ -54,17 +55,21 @@ class Files:
         )
 
     def check_room(self, file_bytes: int, more_bytes: int) -> None:
+        """Raises a Refusal if a file of `file_bytes` is too large, or the store has no room for `more_bytes`."""
         if file_bytes > MAX_FILE_BYTES:
             raise Refusal(Code.BODY_TOO_LARGE, f"The file is larger than {show_size(MAX_FILE_BYTES)}. Split it.")
-        if text := self.why_full(sum(upload.bytes for upload in self._uploads if not upload.is_kept) + more_bytes):
+        arriving_bytes = sum(upload.bytes for upload in self._uploads if not upload.is_kept)
+        text = self.why_full(arriving_bytes + more_bytes)
+        if text:
             raise Refusal(Code.STORE_FULL, text)
 
     @asynccontextmanager
     async def receiving(self) -> AsyncIterator[Upload]:
-        """Nothing stays of an upload unless `keep` is called in the block."""
+        """Yields a new upload, which is deleted afterwards unless `keep` is called in the block."""
         if len(self._uploads) >= MAX_UPLOADS:
             raise Refusal(Code.QUEUE_FULL, f"{MAX_UPLOADS} uploads are under way. Try again later.")
-        self._uploads.add(upload := Upload(new_id("file-")))
+        upload = Upload(new_id("file-"))
+        self._uploads.add(upload)
         try:
             yield upload
         finally:
@@ -77,6 +82,7 @@ class Files:
         await self._write(upload, data)
 
     async def keep(self, upload: Upload, filename: str, seconds: int) -> File:
+        """Turns a finished upload into a stored file that expires after this many seconds."""
         await self.database.run(self.check_count)
         await self._write(upload, b"", is_last=True)
         return await self._add(upload, filename, seconds)
@@ -87,7 +93,9 @@ class Files:
 
     @in_thread
     def page(self, purpose: str | None, after: str | None, limit: int, *, newest_first: bool) -> list[File]:
-        comparison, order = ("<", "DESC") if newest_first else (">", "ASC")
+        """Returns up to `limit` unexpired files, starting after the one with the id `after`."""
+        comparison = "<" if newest_first else ">"
+        order = "DESC" if newest_first else "ASC"
         query = f"""
             SELECT * FROM files WHERE expires_at > :now AND (:after IS NULL OR id {comparison} :after)
             AND (:purpose IS NULL OR :purpose = iif(batch_id IS NULL, 'batch', 'batch_output'))
@@ -106,17 +114,18 @@ class Files:
             raise Refusal(Code.NOT_FOUND, f"The content of {file.id} is gone from {self._folder}.") from None
 
     async def delete(self, file_id: str) -> None:
-        """A batch that reads the file goes on, and the bytes stay until it ends."""
+        """Deletes a file. A batch that reads it goes on, and the bytes stay on disk until that batch ends."""
         await self._expire(file_id)
         await self.sweep()
 
     async def sweep(self) -> None:
+        """Removes the expired files that no unfinished batch reads."""
         while await self._sweep_a_little():
             pass
 
     @in_thread
     def recover(self) -> None:
-        """Removes what a kill left of uploads."""
+        """Removes the uploads that a kill left unfinished, and counts the bytes in use."""
         self._folder.mkdir(exist_ok=True)
         known = {file_id for (file_id,) in self.database.sql.execute("SELECT id FROM files")}
         for path in self._folder.glob("file-*"):
@@ -127,8 +136,10 @@ class Files:
     # The rest runs in the database's thread.
 
     def find(self, file_id: str) -> File:
+        """Returns the unexpired file with this id, or raises a Refusal."""
         query = "SELECT * FROM files WHERE id = ? AND expires_at > ?"
-        if not (row := self.database.sql.execute(query, (file_id, time.time())).fetchone()):
+        row = self.database.sql.execute(query, (file_id, time.time())).fetchone()
+        if not row:
             text = f"There is no file '{file_id[:200]}'. It may have expired; /v1/files lists those that are left."
             raise Refusal(Code.NOT_FOUND, text)
         return File(*row)
@@ -137,6 +148,7 @@ class Files:
         self.database.sql.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", file)
 
     def check_count(self) -> None:
+        """Raises a Refusal if the store already holds as many files as it may."""
         if self.database.sql.execute("SELECT count(*) FROM files").fetchone()[0] >= MAX_FILES:
             raise Refusal(Code.STORE_FULL, f"The batch store holds {MAX_FILES} files, which is its limit. Delete some.")
 
@@ -151,8 +163,9 @@ class Files:
     @in_thread
     def _add(self, upload: Upload, filename: str, seconds: int) -> File:
         now = int(time.time())
+        file = File(upload.id, filename, upload.bytes, now, now + seconds)
         with self.database.sql:
-            self.insert(file := File(upload.id, filename, upload.bytes, now, now + seconds))
+            self.insert(file)
         upload.is_kept = True
         self.used_bytes += file.bytes
         return file
@@ -172,10 +185,11 @@ class Files:
 
     @in_thread
     def _sweep_a_little(self) -> bool:
-        """Says whether there may be more to do."""
+        """Removes one expired file, or some of its results, and tells whether there may be more to do."""
         with self.database.sql as sql:
             query = f"SELECT * FROM files WHERE expires_at <= ? AND id NOT IN ({_INPUTS_IN_USE}) LIMIT 1"
-            if not (row := sql.execute(query, (time.time(),)).fetchone()):
+            row = sql.execute(query, (time.time(),)).fetchone()
+            if not row:
                 return False
             file = File(*row)
             some = "SELECT rowid FROM results WHERE batch_id = ? AND is_error = ? LIMIT ?"

@@ -1,4 +1,4 @@
-"""The stored batches and their results.
+"""Keeps the stored batches and their results.
 
 A result is keyed by its line, and committed together with the counts. The output files are views of those rows, so
 there is no moment at which a kill could lose a line or write it twice.
@@ -31,7 +31,8 @@ class Ledger:
 
     @in_thread
     def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
-        file, now = self._files.find(file_id), time.time()
+        file = self._files.find(file_id)
+        now = time.time()
         if file.batch_id:
             raise Refusal(Code.BAD_REQUEST, f"input_file_id: {file.id} is the output of a batch. Name an upload.")
         self._files.check_count()
@@ -58,6 +59,7 @@ class Ledger:
 
     @in_thread
     def page(self, after: str | None, limit: int) -> list[Batch]:
+        """Returns up to `limit` batches, newest first, starting after the one with the id `after`."""
         return self._select("WHERE ? IS NULL OR id < ? ORDER BY id DESC LIMIT ?", after, after, limit)
 
     @in_thread
@@ -70,18 +72,25 @@ class Ledger:
 
     @in_thread
     def update(self, batch_id: str, change: Callable[[Batch], Batch], results: Sequence[Result] = ()) -> Batch:
-        """All of it or nothing. A line that already has a result keeps that one."""
-        if (before := self._find(batch_id)).status.has_ended:
+        """Stores the results and applies the change in one transaction, and returns the batch.
+
+        A line that already has a result keeps that one, and an ended batch stays as it is.
+        """
+        before = self._find(batch_id)
+        if before.status.has_ended:
             return before
         with self.database.sql as sql:
             insert = "INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)"
-            new = [r for r in results if sql.execute(insert, (batch_id, r.line, r.is_error, r.record)).rowcount]
+            new = []
+            for result in results:
+                if sql.execute(insert, (batch_id, result.line, result.is_error, result.record)).rowcount:
+                    new.append(result)
             batch = change(before.counting(new))
             if batch.ended_at is not None:
                 batch = replace(
                     batch,
-                    output_file_id=self._publish(batch, batch.ended_at, holds_errors=False),
-                    error_file_id=self._publish(batch, batch.ended_at, holds_errors=True),
+                    output_file_id=self._add_result_file(batch, batch.ended_at, holds_errors=False),
+                    error_file_id=self._add_result_file(batch, batch.ended_at, holds_errors=True),
                 )
             values = batch.ended_at, _as_text(batch), batch.id
             sql.execute("UPDATE batches SET ended_at = ?, state = ? WHERE id = ?", values)
@@ -90,20 +99,26 @@ class Ledger:
 
     @in_thread
     def finished_lines(self, batch_id: str, first: int, last: int) -> set[int]:
+        """Returns the numbers from `first` to `last` of the lines that have a result."""
         query = "SELECT line FROM results WHERE batch_id = ? AND line BETWEEN ? AND ?"
         return {line for (line,) in self.database.sql.execute(query, (batch_id, first, last))}
 
     async def records(self, batch_id: str, *, errors: bool | None = None) -> AsyncIterator[bytes]:
-        """Pieces of JSONL, in input order: the errors, the answers, or by default both."""
+        """Yields the results as pieces of JSONL, in input order.
+
+        `errors=True` selects the errors, and `errors=False` the answers. By default it yields both.
+        """
+        error_flags = (False, True) if errors is None else (errors,)
         line = 0
         while True:
-            line, data = await self._records_after(batch_id, line, errors)
+            line, data = await self._records_after(batch_id, line, error_flags)
             if not data:
                 return
             yield data
 
     @in_thread
     def forget_old(self) -> None:
+        """Deletes the ended batches that have no output file left, and are too old or too many."""
         query = """
             DELETE FROM batches WHERE id NOT IN (SELECT batch_id FROM files WHERE batch_id IS NOT NULL) AND (
                 ended_at < ?
@@ -114,28 +129,35 @@ class Ledger:
             sql.execute(query, (time.time() - KEPT_SECONDS, MAX_KEPT))
 
     @in_thread
-    def _records_after(self, batch_id: str, line: int, errors: bool | None) -> tuple[int, bytes]:
-        query = """
-            SELECT line, record FROM results WHERE batch_id = ? AND line > ? AND is_error = coalesce(?, is_error)
+    def _records_after(self, batch_id: str, line: int, error_flags: Sequence[bool]) -> tuple[int, bytes]:
+        """Returns a page of the results after this line, with the number of the last line in it."""
+        placeholders = ", ".join("?" for _ in error_flags)
+        query = f"""
+            SELECT line, record FROM results WHERE batch_id = ? AND line > ? AND is_error IN ({placeholders})
             ORDER BY line
         """
         data = bytearray()
-        with closing(self.database.sql.execute(query, (batch_id, line, errors))) as rows:
+        with closing(self.database.sql.execute(query, (batch_id, line, *error_flags))) as rows:
             while len(data) < PAGE_BYTES and (row := rows.fetchone()):
                 line = row[0]
                 data += row[1]
         return line, bytes(data)
 
-    def _publish(self, batch: Batch, now: int, *, holds_errors: bool) -> str | None:
-        kind, size = ("error", batch.error_bytes) if holds_errors else ("output", batch.output_bytes)
+    def _add_result_file(self, batch: Batch, now: int, *, holds_errors: bool) -> str | None:
+        """Adds the batch's output or error file to the store and returns its id, or None if it would be empty."""
+        kind = "error" if holds_errors else "output"
+        size = batch.error_bytes if holds_errors else batch.output_bytes
         if not size:
             return None
-        name, expires_at = f"{batch.id}_{kind}.jsonl", now + batch.keep_output_seconds
-        self._files.insert(file := File(new_id("file-"), name, size, now, expires_at, batch.id, holds_errors))
+        name = f"{batch.id}_{kind}.jsonl"
+        expires_at = now + batch.keep_output_seconds
+        file = File(new_id("file-"), name, size, now, expires_at, batch.id, holds_errors)
+        self._files.insert(file)
         return file.id
 
     def _find(self, batch_id: str) -> Batch:
-        if not (found := self._select("WHERE id = ?", batch_id)):
+        found = self._select("WHERE id = ?", batch_id)
+        if not found:
             raise Refusal(Code.NOT_FOUND, f"There is no batch '{batch_id[:200]}'. `llamasup batch list` shows them.")
         return found[0]
 

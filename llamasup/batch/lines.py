@@ -16,10 +16,13 @@ MAX_CUSTOM_ID = 512
 MAX_DEPTH = 501  # the highest limits.json_depth, and the object around the body
 SHAPE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
 
-_STEP_LINES, _STEP_BYTES = 128, MIB
+_STEP_LINES = 128
+_STEP_BYTES = MIB
 
 
 class Line(NamedTuple):
+    """Says where a line lies in the input file."""
+
     number: int
     offset: int
     size: int
@@ -37,11 +40,15 @@ class Request(msgspec.Struct):
 
 
 class BadLine(Exception):
+    """Reports why a line is not a valid request."""
+
     def __init__(self, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.code, self.param = code, param
+        self.code = code
+        self.param = param
 
     def at(self, line: int) -> Flaw:
+        """Returns this error as a flaw of the line with this number."""
         return Flaw(self.code, str(self), self.param, line)
 
 
@@ -49,14 +56,22 @@ _read_request = msgspec.json.Decoder(Request).decode
 
 
 def lines_after(path: Path, last: Line) -> Iterator[tuple[Line, bytes]]:
-    """The next few, so that no step takes long; none at the end. One that is too long comes cut short."""
-    start = offset = last.offset + last.size
+    """Yields the next few lines with their bytes, so that no step takes long.
+
+    It yields none at the end of the file. A line that is too long is cut short.
+    """
+    start = last.offset + last.size
+    offset = start
     with path.open("rb") as file:
         file.seek(start)
         for number in range(last.number + 1, last.number + 1 + _STEP_LINES):
-            if offset - start >= _STEP_BYTES or not (raw := file.readline(MAX_LINE_BYTES + 1)):
+            if offset - start >= _STEP_BYTES:
                 return
-            is_blank = len(raw) <= MAX_LINE_BYTES and (raw.removeprefix(codecs.BOM_UTF8) or b" ").isspace()
+            raw = file.readline(MAX_LINE_BYTES + 1)
+            if not raw:
+                return
+            content = raw.removeprefix(codecs.BOM_UTF8)
+            is_blank = len(raw) <= MAX_LINE_BYTES and (not content or content.isspace())
             yield Line(number, offset, len(raw), is_blank), raw
             offset += len(raw)
 
@@ -68,6 +83,7 @@ def read_line(path: Path, line: Line) -> bytes:
 
 
 def parse(raw: bytes) -> Request:
+    """Returns the request in a line, or raises BadLine."""
     if len(raw) > MAX_LINE_BYTES:
         text = f"The line is longer than {show_size(MAX_LINE_BYTES)}. Shorten it; each request has a line of its own."
         raise BadLine("line_too_long", text)

@@ -1,4 +1,4 @@
-"""A file and a batch as they are stored, and the steps of a batch's life. Times are Unix seconds."""
+"""Defines a file and a batch as they are stored, and how a batch's status changes. Times are Unix seconds."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -43,7 +43,7 @@ class Status(StrEnum):
 
 
 class Flaw(Struct, frozen=True):
-    """Why an input file cannot run."""
+    """Says why an input file cannot run."""
 
     code: str
     message: str
@@ -59,7 +59,7 @@ class Result(NamedTuple):
 
 
 class Batch(Struct, frozen=True, kw_only=True):
-    """Stored as JSON, so a field can be added with a default, but never renamed."""
+    """Holds a batch's state. It is stored as JSON, so a field can be added with a default, but never renamed."""
 
     id: str
     endpoint: str
@@ -95,7 +95,10 @@ class Batch(Struct, frozen=True, kw_only=True):
         return self.entered_at[self.status] if self.status.has_ended else None
 
     def entering(self, status: Status, now: float) -> "Batch":
-        """An ended batch stays as it is, and one that is being cancelled can only become cancelled."""
+        """Returns a copy of the batch with this status.
+
+        An ended batch stays as it is, and one that is being cancelled can only become cancelled.
+        """
         if self.status is Status.CANCELLING and status.has_ended:
             status = Status.CANCELLED
         elif self.status.has_ended or self.status is Status.CANCELLING:
@@ -103,6 +106,7 @@ class Batch(Struct, frozen=True, kw_only=True):
         return replace(self, status=status, entered_at={**self.entered_at, status: int(now)})
 
     def counting(self, results: Sequence[Result]) -> "Batch":
+        """Returns a copy of the batch with these results added to its counts."""
         errors = [result for result in results if result.is_error]
         used = [result.usage for result in results if result.usage]
         return replace(

@@ -1,4 +1,4 @@
-"""How fast a batch goes, and how long it has been paused. No I/O, and no clock."""
+"""Measures how fast a batch goes, and how long it has been paused. It does no I/O and reads no clock."""
 
 from collections import deque
 
@@ -9,7 +9,10 @@ SAMPLE_SECONDS = 1
 
 
 class Pace:
-    """The rate leaves paused time out, and follows the last two minutes, or the last 120 lines if they take longer."""
+    """Measures a batch's rate over the last two minutes, or the last 120 lines if they take longer.
+
+    Paused time does not count.
+    """
 
     def __init__(self, done: int, now: float) -> None:
         self.paused = Stopwatch()

@@ -1,4 +1,4 @@
-"""One unfinished batch, from its validation to its end. Any step can fail for the disk, and be taken again."""
+"""Runs one batch from its validation to its end. A step that fails because of the disk is tried again."""
 
 import asyncio
 import logging
@@ -59,6 +59,7 @@ class Run:
 
     @property
     def expires_at(self) -> float:
+        """Returns the Unix time at which the batch expires. Time spent paused puts it off."""
         return self._unpaused_expiry + self._pace.paused.total(time.monotonic())
 
     def progress(self) -> Progress:
@@ -76,6 +77,7 @@ class Run:
         self._woken.set()
 
     def make_up_for_downtime(self) -> None:
+        """Puts off the expiry by the time since the batch was last saved, when the daemon was not running."""
         self._unpaused_expiry += max(0, time.time() - self.batch.saved_at)
 
     async def cancel(self) -> None:
@@ -102,13 +104,17 @@ class Run:
     def _why_paused(self) -> Reason | None:
         if self._disk_trouble or self.batch.status is not Status.IN_PROGRESS:
             return self._disk_trouble
-        return self._why_nothing_may_start() or (self._lines.why_held() if self._lines else None)
+        reason = self._why_nothing_may_start()
+        if reason:
+            return reason
+        return self._lines.why_held() if self._lines else None
 
     def _why_nothing_may_start(self) -> Reason | None:
         full = self._shared.files.why_full()
         return Reason(Code.STORE_FULL, full) if full else self._caller.paused_by_hand()
 
     async def _try_step(self) -> None:
+        """Takes the next step. Lost input fails the batch, and trouble with the disk pauses it."""
         try:
             try:
                 await self._step()
@@ -156,7 +162,10 @@ class Run:
             self.wake()
 
     async def _work(self) -> None:
-        """Stores the results that have come before it starts more lines, which bounds the results in memory."""
+        """Stores the results that have arrived, and then ends the batch or starts more lines.
+
+        Storing them first bounds the results in memory.
+        """
         if not self._lines:
             self._lines = InFlightLines(self.batch, self._new_source(), self._shared.in_flight, self.wake)
         lines = self._lines
@@ -176,6 +185,7 @@ class Run:
                 lines.start_lines()
 
     async def _expire(self) -> None:
+        """Ends the batch as expired, with an error result for each line that has no result yet."""
         self._has_expired = True  # even if a full disk now moves expires_at
         await self._abort()
         await self._save()
@@ -200,7 +210,10 @@ class Run:
             await self._lines.abort()
 
     async def _save(self, change: Callable[[Batch], Batch] = lambda b: b, results: Sequence[Result] = ()) -> None:
-        """Stores a change with all unsaved results. Those stay in memory until then, and a repeat is ignored."""
+        """Stores a change with all unsaved results.
+
+        They stay in memory until that succeeds, and the ledger ignores one that it is given twice.
+        """
         unsaved = self._lines.unsaved_results if self._lines else {}
         saving = dict(unsaved)
         times = {"expires_at": self.expires_at, "saved_at": time.time()}

@@ -1,4 +1,4 @@
-"""All the batches of one daemon: takes up the unfinished ones at the start, and keeps the store tidy."""
+"""Runs all the batches of one daemon. It resumes the unfinished ones at the start, and removes what has expired."""
 
 import asyncio
 import logging
@@ -44,11 +44,11 @@ class Runner:
 
     async def start(self) -> None:
         for batch in await self.ledger.unfinished():
-            self._take_up(batch).make_up_for_downtime()
+            self._start_run(batch).make_up_for_downtime()
         self._tasks.start(self._keep_sweeping())
 
     async def stop(self) -> None:
-        """Stores the answers that are in. The lines in flight run again after the next start."""
+        """Stores the answers that have arrived. The lines in flight run again after the next start."""
         self._shared.is_stopping = True
         self._wake_all()
         if self._running:
@@ -59,10 +59,10 @@ class Runner:
         await self._database.close()
 
     async def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
-        async def create_and_take_up() -> Batch:
-            return self._take_up(await self.ledger.create(file_id, endpoint, metadata, keep_seconds)).batch
+        async def create_and_start() -> Batch:
+            return self._start_run(await self.ledger.create(file_id, endpoint, metadata, keep_seconds)).batch
 
-        return await asyncio.shield(create_and_take_up())  # a client that leaves must not strand a stored batch
+        return await asyncio.shield(create_and_start())  # a client that leaves must not strand a stored batch
 
     async def cancel(self, batch_id: str) -> Batch:
         run = self._runs.get(batch_id)
@@ -82,14 +82,15 @@ class Runner:
         batches = (*(run.batch for run in self._runs.values()), *self._ended)
         return [batch_view(batch, self.progress(batch)) for batch in batches]
 
-    def _take_up(self, batch: Batch) -> Run:
-        run = self._runs[batch.id] = Run(batch, self._shared)
-        task = self._tasks.start(self._see_through(run))
+    def _start_run(self, batch: Batch) -> Run:
+        run = Run(batch, self._shared)
+        self._runs[batch.id] = run
+        task = self._tasks.start(self._run_to_end(run))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return run
 
-    async def _see_through(self, run: Run) -> None:
+    async def _run_to_end(self, run: Run) -> None:
         await run.run()
         if run.batch.status.has_ended:
             self._ended.appendleft(self._runs.pop(run.batch.id).batch)

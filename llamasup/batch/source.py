@@ -1,4 +1,4 @@
-"""A batch's input file, read in small steps on the database's thread."""
+"""Reads a batch's input file in small steps, on the database's thread."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,22 +11,25 @@ from llamasup.batch.validation import Validator
 
 
 class InputLost(Exception):
-    """Someone removed or changed the stored file."""
+    """Reports that someone removed or changed the stored input file."""
 
 
 class Source:
-    """One pass over the file. A step that fails can be taken again."""
+    """Makes one pass over the file. A step that fails can be taken again."""
 
     def __init__(self, ledger: Ledger, batch_id: str, path: Path) -> None:
         self.database = ledger.database
         self.is_at_end = False
-        self._ledger, self._batch_id, self._path = ledger, batch_id, path
+        self._ledger = ledger
+        self._batch_id = batch_id
+        self._path = path
         self._last = START
 
     @in_thread
     def validate_some(self, validator: Validator) -> None:
+        """Gives the validator the next few lines."""
         before = self._last
-        with self._expecting_the_file():
+        with self._detecting_lost_input():
             for line, raw in lines_after(self._path, before):
                 self._last = line
                 validator.on_line(line, raw)
@@ -35,8 +38,12 @@ class Source:
         self.is_at_end = validator.has_given_up or self._last is before
 
     async def next_unfinished(self) -> list[Line]:
-        """There may be none, before the end too."""
-        if not (lines := await self._next_lines()):
+        """Reads the next few lines, and returns those that still need a result.
+
+        The list may be empty before the end of the file too, so check `is_at_end`.
+        """
+        lines = await self._next_lines()
+        if not lines:
             self.is_at_end = True
             return []
         finished = await self._ledger.finished_lines(self._batch_id, lines[0].number, lines[-1].number)
@@ -45,18 +52,19 @@ class Source:
 
     @in_thread
     def request(self, line: Line) -> tuple[str, bytes]:
-        """Its custom_id and its body."""
-        with self._expecting_the_file():
+        """Returns the line's custom_id and its body."""
+        with self._detecting_lost_input():
             request = parse(read_line(self._path, line))
         return request.custom_id, bytes(request.body)
 
     @in_thread
     def _next_lines(self) -> list[Line]:
-        with self._expecting_the_file():
+        with self._detecting_lost_input():
             return [line for line, _ in lines_after(self._path, self._last)]
 
     @contextmanager
-    def _expecting_the_file(self) -> Iterator[None]:
+    def _detecting_lost_input(self) -> Iterator[None]:
+        """Raises InputLost if the block finds that the file is gone, or has a line that is no longer valid."""
         try:
             yield
         except (FileNotFoundError, BadLine):

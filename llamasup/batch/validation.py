@@ -17,7 +17,7 @@ MAX_LINES = 4 * MAX_REQUESTS  # with the blank ones
 MAX_FLAWS = 100
 MAX_MODEL = 500
 
-_NEEDED = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/embeddings": "input"}
+_REQUIRED_FIELD = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/embeddings": "input"}
 _OPENS_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*(?:\{|$)")
 _ABSENT = msgspec.Raw(b"null")
 
@@ -30,17 +30,21 @@ class _Body(msgspec.Struct):
 
 
 class Validator:
+    """Collects the flaws of an input file that is given to it line by line, and finds its model."""
+
     def __init__(self, endpoint: str, max_depth: int) -> None:
         self.flaws: list[Flaw] = []
         self.total = 0
         self.model = ""
         self.model_line: int | None = None
         self.has_given_up = False
-        self._endpoint, self._max_depth = endpoint, max_depth
+        self._endpoint = endpoint
+        self._max_depth = max_depth
         self._line_of_id: dict[bytes, int] = {}  # by digest, so that long ids cost no memory
 
     def on_line(self, line: Line, raw: bytes) -> None:
-        self.total += not line.is_blank
+        if not line.is_blank:
+            self.total += 1
         if self.total > MAX_REQUESTS or line.number > MAX_LINES:
             text = f"A batch has at most {MAX_REQUESTS} requests in {MAX_LINES} lines. Split the file."
             self._give_up(Flaw("too_many_requests", text, line=line.number))
@@ -69,6 +73,7 @@ class Validator:
             self.flaws.append(flaw)
 
     def _give_up(self, flaw: Flaw) -> None:
+        """Records a flaw after which no more lines are checked."""
         self.flaws.append(flaw)
         self.has_given_up = True
 
@@ -84,13 +89,14 @@ class Validator:
             raise BadLine("mismatched_url", text, "url")
         model = self._check_body(bytes(request.body))
         if self.model_line is None:
-            self.model, self.model_line = model, number
+            self.model = model
+            self.model_line = number
         elif model != self.model:
             text = f"model is '{model[:80]}', but '{self.model[:80]}' on line {self.model_line}. Make a batch for each."
             raise BadLine("mismatched_model", text, "body.model")
 
     def _check_body(self, raw: bytes) -> str:
-        """Returns its model."""
+        """Returns the model that a request's body names, or raises BadLine."""
         try:
             model = read_json(raw, self._max_depth).model.strip()
             body = msgspec.json.decode(raw, type=_Body)
@@ -101,6 +107,7 @@ class Validator:
             raise BadLine("invalid_request", text, "body.model")
         if body.stream:
             raise BadLine("invalid_request", "A batch cannot stream. Remove body.stream.", "body.stream")
-        if (field := _NEEDED.get(self._endpoint)) and getattr(body, field) == _ABSENT:
+        field = _REQUIRED_FIELD.get(self._endpoint)
+        if field and getattr(body, field) == _ABSENT:
             raise BadLine("invalid_request", f"{self._endpoint} needs body.{field}.", f"body.{field}")
         return model

@@ -1,1 +1,1 @@
-"""The YAML file: its shape, its units and its reader."""
+"""Defines the YAML config file and its units, and reads it."""

@@ -1,4 +1,4 @@
-"""Settings that are each valid, but not together."""
+"""Finds settings that are each valid, but not together."""
 
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -11,25 +11,28 @@ Conflicts = Iterator[tuple[KeyPath, str]]
 
 
 def find_conflicts(config: Config) -> Conflicts:
+    """Yields the place and the message of each conflict."""
     if not (config.listen.is_loopback or config.api_keys_file or config.allow_anonymous):
         yield ["listen"], f"{config.listen} is open to the network; set api_keys_file, or allow_anonymous: true"
     if config.limits.queued_bytes < config.limits.body:
         yield ["limits", "queued_bytes"], "must be at least limits.body"
     for name, server in config.servers.items():
         if isinstance(server, OwnedServer):
-            yield from _hosts_of(config, name, server)
+            yield from _host_conflicts(config, name, server)
         elif server.backoff[0] > server.backoff[1]:
             yield ["servers", name, "backoff"], "write the shorter time first"
     for name, pool in config.pools.items():
-        yield from _targets_of(config, name, pool)
-        yield from _redirects_of(config, name, pool)
-    yield from _shared_by_servers(config)
-    yield from _shared_defaults(config)
-    if cycle := find_cycle({name: [rule.pool for rule in pool.redirect] for name, pool in config.pools.items()}):
+        yield from _target_conflicts(config, name, pool)
+        yield from _redirect_conflicts(config, name, pool)
+    yield from _port_and_cache_conflicts(config)
+    yield from _default_pool_conflicts(config)
+    cycle = find_cycle({name: [rule.pool for rule in pool.redirect] for name, pool in config.pools.items()})
+    if cycle:
         yield ["pools", cycle[0], "redirect"], f"goes round in a circle: {' -> '.join(cycle)}; remove one step"
 
 
 def find_cycle(successors: Mapping[str, list[str]]) -> list[str] | None:
+    """Returns the names along one cycle of the graph, with the first repeated at the end, if it has a cycle."""
     try:
         TopologicalSorter(successors).prepare()
     except CycleError as error:
@@ -37,7 +40,7 @@ def find_cycle(successors: Mapping[str, list[str]]) -> list[str] | None:
     return None
 
 
-def _hosts_of(config: Config, name: str, server: OwnedServer) -> Conflicts:
+def _host_conflicts(config: Config, name: str, server: OwnedServer) -> Conflicts:
     for key, host in (("host", server.host), ("standby_for", server.standby_for)):
         if host and host not in config.hosts:
             yield ["servers", name, key], f"'{host}' is not under `hosts`.{did_you_mean(host, config.hosts)}"
@@ -47,7 +50,8 @@ def _hosts_of(config: Config, name: str, server: OwnedServer) -> Conflicts:
         yield ["servers", name, "standby_for"], "a server cannot stand by for its own host"
 
 
-def _shared_by_servers(config: Config) -> Conflicts:
+def _port_and_cache_conflicts(config: Config) -> Conflicts:
+    """Finds a port or an `hf_cache` that is used twice on one host."""
     users: dict[object, str] = {}
     for name, server in config.servers.items():
         if not isinstance(server, OwnedServer):
@@ -55,11 +59,14 @@ def _shared_by_servers(config: Config) -> Conflicts:
         if server.port == config.listen.port:
             yield ["servers", name, "port"], f"{server.port} is already used by listen; choose another"
         for key, value in (("port", server.port), ("hf_cache", server.hf_cache)):
-            if value and (user := users.setdefault((server.host, value), name)) != name:
+            if not value:
+                continue
+            user = users.setdefault((server.host, value), name)
+            if user != name:
                 yield ["servers", name, key], f"{value} is already used by servers.{user}; choose another"
 
 
-def _targets_of(config: Config, name: str, pool: Pool) -> Conflicts:
+def _target_conflicts(config: Config, name: str, pool: Pool) -> Conflicts:
     if not name.strip() or not name.isprintable():
         yield ["pools", name], "a pool needs a printable name"
     seen = set()
@@ -78,7 +85,7 @@ def _targets_of(config: Config, name: str, pool: Pool) -> Conflicts:
             seen.add(target)
 
 
-def _redirects_of(config: Config, name: str, pool: Pool) -> Conflicts:
+def _redirect_conflicts(config: Config, name: str, pool: Pool) -> Conflicts:
     for index, rule in enumerate(pool.redirect):
         keys: KeyPath = ["pools", name, "redirect", index]
         if rule.when == When():
@@ -90,17 +97,22 @@ def _redirects_of(config: Config, name: str, pool: Pool) -> Conflicts:
 
 
 def can_reach_cloud(config: Config, name: str) -> bool:
-    reached, frontier = set(), [name]
+    """Tells whether a request to this pool can end on a cloud server, directly or through redirects."""
+    reached = set()
+    frontier = [name]
     while frontier:
-        if (current := frontier.pop()) not in reached and current in config.pools:
+        current = frontier.pop()
+        if current not in reached and current in config.pools:
             reached.add(current)
             frontier += [rule.pool for rule in config.pools[current].redirect]
     return any(config.is_cloud(target) for pool in reached for target in config.pools[pool].targets)
 
 
-def _shared_defaults(config: Config) -> Conflicts:
+def _default_pool_conflicts(config: Config) -> Conflicts:
+    """Finds a path for which two pools claim to be the default."""
     owners: dict[str, str] = {}
     for name, pool in config.pools.items():
         for path in pool.default_for:
-            if (owner := owners.setdefault(path, name)) != name:
+            owner = owners.setdefault(path, name)
+            if owner != name:
                 yield ["pools", name, "default_for"], f"{owner} is already the default for {path}; keep one"

@@ -28,6 +28,8 @@ class ModelKind(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Endpoint:
+    """Describes one endpoint that takes a model, and how its requests must be handled."""
+
     path: str
     other_paths: tuple[str, ...] = ()
     dialect: DialectName = DialectName.OPENAI
@@ -37,7 +39,7 @@ class Endpoint:
     has_turns: bool = False  # a later request may continue this one's prompt
     steers_an_answer: bool = False  # it acts on a request that is running, and so must not queue behind it
     takes_forms: bool = False  # it takes a multipart form as well as JSON
-    answers_with_sound: bool = False  # which has no place for a keep-alive
+    answers_with_sound: bool = False  # audio has no place for a keep-alive
     prompt_lists: tuple[str, ...] = ()  # the fields that may hold several prompts, each of which takes a slot
     counted_at: str | None = None  # the path that counts its prompt's tokens
 

@@ -1,4 +1,4 @@
-"""API keys: ours from files, providers' from the environment, and either from systemd's credentials."""
+"""Reads API keys: ours from files, providers' from the environment, and either from systemd's credentials."""
 
 import os
 import re
@@ -9,7 +9,10 @@ from llamasup.errors import ConfigError, Problem
 
 
 def read_keys(path: Path | None) -> tuple[str, ...]:
-    """A file that the service may not read can be handed to it as a credential of the same name."""
+    """Returns the keys in a file that has one on each line, or raises a ConfigError.
+
+    If the service may not read the file, the systemd credential of the same name is read instead.
+    """
     if path is None:
         return ()
     if not os.access(path, os.R_OK):
@@ -27,7 +30,7 @@ def read_keys(path: Path | None) -> tuple[str, ...]:
 
 
 def provider_keys(name: str) -> tuple[str, ...]:
-    """The keys in the credential or environment variable of this name, separated by commas or white space."""
+    """Returns the keys in the credential or environment variable of this name. Commas or white space separate them."""
     credential = _credential(name)
     text = read_text(credential) if credential else os.environ.get(name, "")
     return tuple(dict.fromkeys(filter(_is_key, re.split(r"[,\s]+", text))))
@@ -38,6 +41,7 @@ def _is_key(text: str) -> bool:
 
 
 def _credential(name: str) -> Path | None:
+    """Returns the path of the systemd credential of this name, if the service was given one."""
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
     # systemd names the files of a folder given to LoadCredential=ID:FOLDER as ID_NAME.
     candidates = [Path(folder, name), Path(folder, f"llamasup_{name}")] if folder else []

@@ -37,7 +37,7 @@ _PYDANTIC_MARKS = ("[key]", "[owned]", "[url]")
 
 @dataclass(frozen=True)
 class Settings:
-    """The config as one host sees it."""
+    """Holds the config as one host sees it."""
 
     config: Config
     document: Document
@@ -47,8 +47,12 @@ class Settings:
 
     @cached_property
     def own_servers(self) -> dict[str, OwnedServer]:
-        servers = self.config.servers.items()
-        return {name: s for name, s in servers if isinstance(s, OwnedServer) and s.host in (None, self.host)}
+        """Holds the servers that this host runs."""
+        return {
+            name: server
+            for name, server in self.config.servers.items()
+            if isinstance(server, OwnedServer) and server.host in (None, self.host)
+        }
 
     @cached_property
     def tiers(self) -> dict[str, tuple[dict[Target, float], ...]]:
@@ -65,13 +69,13 @@ class Settings:
 
     @cached_property
     def digest(self) -> str:
-        """Is a hash of `hosts`, `servers` and `pools`, by which two hosts can tell that their files differ."""
+        """Holds a hash of `hosts`, `servers` and `pools`, by which two hosts can tell that their files differ."""
         shared = {key: self.document.data.get(key) for key in ("hosts", "servers", "pools")}
         return hashlib.sha256(json.dumps(shared, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Document]:
-    """The file alone, without the other files that it names."""
+    """Reads and checks the file alone, without the other files that it names. It raises a ConfigError."""
     document = read_document(path.absolute())
     try:
         config = Config.model_validate(document.data, context={"folder": document.path.parent})
@@ -86,13 +90,18 @@ def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Docu
 
 
 def load_settings(path: Path, host: str | None = None, listen: Address | None = None) -> Settings:
+    """Reads the config and the key files that it names. It raises a ConfigError."""
     config, document = read_config(path, listen)
-    keys = read_keys(config.api_keys_file), read_keys(config.admin_keys_file)
-    return Settings(config, document, this_host(config, host), *keys)
+    api_keys = read_keys(config.api_keys_file)
+    admin_keys = read_keys(config.admin_keys_file)
+    return Settings(config, document, this_host(config, host), api_keys, admin_keys)
 
 
 def this_host(config: Config, named: str | None) -> str:
-    """This machine's name under `hosts`. One that is not there runs no servers, as a laptop does."""
+    """Returns this machine's name as `hosts` spells it.
+
+    A machine that is not listed there, such as a laptop, keeps its own name.
+    """
     name = named or socket.gethostname()
     spellings = (name.lower(), name.lower().partition(".")[0])
     return next((host for spelling in spellings for host in config.hosts if host.lower() == spelling), name)
@@ -103,13 +112,14 @@ def _with_targets(tier: dict[str, float]) -> dict[Target, float]:
 
 
 def _is_a_consequence(error: ErrorDetails, failure: ValidationError) -> bool:
-    """A list whose only entry is wrong is also reported as empty."""
+    """Tells whether an error only follows from another: a list whose only entry is wrong is also called empty."""
     depth = len(error["loc"])
     inside = (other for other in failure.errors() if len(other["loc"]) > depth)
     return error["type"] == "too_short" and any(other["loc"][:depth] == error["loc"] for other in inside)
 
 
 def _explain(document: Document, error: ErrorDetails) -> Problem:
+    """Turns one of pydantic's errors into a problem with a line number and plain words."""
     keys = [key for key in error["loc"] if key not in _PYDANTIC_MARKS]
     if error["type"] == "extra_forbidden":
         known = _settings_at(error["loc"][:-1])
@@ -122,8 +132,9 @@ def _explain(document: Document, error: ErrorDetails) -> Problem:
 
 
 def _settings_at(keys: KeyPath) -> list[str]:
+    """Returns the names of the settings that the section at this place takes."""
     section: type[BaseModel] = Config
-    is_name = False
+    is_name = False  # whether the next key is a name that the user chose, such as a server's
     for key in keys:
         if key == "[url]":
             section = UrlServer
@@ -137,6 +148,7 @@ def _settings_at(keys: KeyPath) -> list[str]:
 
 
 def _sections_in(annotation: object) -> Iterator[type[BaseModel]]:
+    """Yields the section classes that a type annotation mentions, at any depth."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):

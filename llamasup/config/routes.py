@@ -1,4 +1,4 @@
-"""The paths of the endpoints, for code that needs only those."""
+"""Lists the paths of the endpoints, for code that needs only those."""
 
 from llamasup.config.endpoints import ENDPOINT_AT, ENDPOINTS
 

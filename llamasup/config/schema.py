@@ -1,4 +1,4 @@
-"""The settings, their types and their defaults. docs/configuration.md explains each."""
+"""Defines the settings, their types and their defaults. docs/configuration.md explains each."""
 
 import shlex
 from enum import StrEnum
@@ -36,6 +36,7 @@ def _path(value: object, info: ValidationInfo) -> Path:
 
 
 def _program(value: str, info: ValidationInfo) -> str:
+    """Resolves a program's path. A bare name stays as it is, to be looked up on PATH."""
     return str(_path(value, info)) if "/" in value else value
 
 
@@ -63,7 +64,7 @@ def _one_or_many(value: object) -> object:
 
 
 def _tier(value: object) -> object:
-    """`a/b`, `[a/b, c/d]` and `{a/b: 1, c/d: 1}` are all tiers."""
+    """Turns a tier written as `a/b` or `[a/b, c/d]` into the form with weights, `{a/b: 1, c/d: 1}`."""
     names = [value] if isinstance(value, str) else value
     if isinstance(names, list) and all(isinstance(name, str) for name in names):
         return dict.fromkeys(names, 1)
@@ -71,6 +72,7 @@ def _tier(value: object) -> object:
 
 
 def _route(value: str) -> str:
+    """Returns the main path of the endpoint that this text names."""
     path = "/" + value.strip("/")
     if path not in CANONICAL_PATHS:
         raise ValueError(f"'{value}' is not a route that takes a model.{did_you_mean(path, CANONICAL_PATHS)}")
@@ -105,7 +107,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _blank_means_default(cls, data: Any) -> Any:
-        """`servers:` with every entry commented out is an ordinary file."""
+        """Drops the settings that have no value, such as `servers:` with every entry commented out."""
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
@@ -140,7 +142,7 @@ class WarmReturn(Section):
 
 
 class OwnedServer(Section):
-    """A llama.cpp router that llamasup runs."""
+    """Holds the settings of a llama.cpp router that llamasup runs."""
 
     device: Literal["gpu", "cpu"]
     presets: FilePath
@@ -164,12 +166,17 @@ class OwnedServer(Section):
 
     @property
     def default_priority(self) -> Priority:
+        if self.priority:
+            return self.priority
         is_background = self.device == "cpu" and not self.standby_for
-        return self.priority or (Priority.BACKGROUND if is_background else Priority.INTERACTIVE)
+        return Priority.BACKGROUND if is_background else Priority.INTERACTIVE
 
     @property
     def unload_after(self) -> float | None:
-        return self.idle_unload or (STANDBY_IDLE_UNLOAD if self.standby_for else None)
+        """Returns the idle seconds after which a model is unloaded, or None if it stays loaded."""
+        if self.idle_unload:
+            return self.idle_unload
+        return STANDBY_IDLE_UNLOAD if self.standby_for else None
 
 
 class PerKey(Section):
@@ -178,14 +185,14 @@ class PerKey(Section):
 
 
 class Price(Section):
-    """For a million tokens, in any one currency."""
+    """Holds the price of a million tokens, in any one currency."""
 
     input: Annotated[float, Field(ge=0)] = 0
     output: Annotated[float, Field(ge=0)] = 0
 
 
 class UrlServer(Section):
-    """Any OpenAI-compatible server that someone else runs."""
+    """Holds the settings of an OpenAI-compatible server that someone else runs."""
 
     url: Url
     keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
@@ -214,7 +221,7 @@ Server = Annotated[
 
 
 class When(Section):
-    """All that is set must hold."""
+    """Holds the conditions of a redirect. A request must meet all that are set."""
 
     prompt_over: Count | None = None
     has: Annotated[tuple[Literal["tools", "images"], ...], Many] = ()
@@ -263,5 +270,6 @@ class Config(Section):
     pools: dict[str, Pool] = {}
 
     def is_cloud(self, target: str) -> bool:
+        """Tells whether the target is on a `url` server that is not marked as private."""
         server = self.servers.get(Target.parse(target).server)
         return isinstance(server, UrlServer) and not server.private

@@ -1,10 +1,10 @@
-"""A target: one model of one server."""
+"""Defines a target, which is one model of one server."""
 
 from typing import NamedTuple
 
 
 class Target(NamedTuple):
-    """It is written `server/model`. The model's name may hold slashes of its own."""
+    """Names one model of one server. It is written `server/model`, and the model's name may hold slashes too."""
 
     server: str
     model: str

@@ -1,10 +1,12 @@
-"""Durations, sizes, shares and addresses as people write them."""
+"""Reads and shows durations, sizes, shares and addresses as people write them."""
 
 import ipaddress
 import re
 from typing import NamedTuple
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40}
@@ -12,6 +14,7 @@ _AMOUNT = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z%]+)\s*")
 
 
 def _amount(value: object, units: dict[str, float] | dict[str, int], example: str) -> float:
+    """Adds up the numbers with units in a text such as `1h30m`, or raises a ValueError that gives `example`."""
     text = str(value).strip().lower()
     if text == "0":
         return 0
@@ -22,14 +25,17 @@ def _amount(value: object, units: dict[str, float] | dict[str, int], example: st
 
 
 def parse_duration(value: object) -> float:
+    """Returns the seconds in a text such as `1h30m`."""
     return _amount(value, _SECONDS, "500ms, 30s, 10m or 1h30m")
 
 
 def parse_size(value: object) -> int:
+    """Returns the bytes in a text such as `1.5GiB`."""
     return round(_amount(value, _BYTES, "512MiB or 1.5GiB"))
 
 
 def parse_share(value: object) -> float:
+    """Returns a percentage such as `10%` as a fraction of 1."""
     share = _amount(value, {"%": 0.01}, "10%")
     if share > 1:
         raise ValueError(f"'{value}' is more than 100%")
@@ -69,7 +75,7 @@ class Address(NamedTuple):
 
     @property
     def local_url(self) -> str:
-        """Where a client on the same machine reaches this address."""
+        """Returns the URL at which a client on the same machine reaches this address."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{Address(host, self.port)}"
 

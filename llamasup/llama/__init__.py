@@ -1,1 +1,1 @@
-"""All that knows llama.cpp: its options, presets, caches, router and children."""
+"""Holds the code that knows llama.cpp: its options, presets, caches, router and children."""

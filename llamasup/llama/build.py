@@ -1,4 +1,4 @@
-"""One installed llama.cpp, and what it can do. Everything is probed, since version numbers mislead."""
+"""Finds an installed llama.cpp, and what it can do. Everything is probed, since version numbers mislead."""
 
 import os
 import re
@@ -34,6 +34,8 @@ _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MU
 
 @dataclass(frozen=True)
 class Device:
+    """Describes one device as `--list-devices` prints it."""
+
     name: str
     description: str
     total_bytes: int
@@ -46,6 +48,10 @@ class Device:
 
 
 def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    """Runs a llama.cpp program to its end and captures its output.
+
+    It raises a LlamasupError if the program cannot start or takes too long.
+    """
     try:
         return subprocess.run(
             command,
@@ -66,6 +72,8 @@ def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subproces
 
 @dataclass(eq=False)
 class Build:
+    """Describes one installed llama.cpp. Whatever has to ask the build starts a process, and blocks."""
+
     binary: Path
     stamp: str  # changes when the file is replaced
     env: Mapping[str, str]
@@ -103,21 +111,21 @@ class Build:
 
     @cached_property
     def fit_gives_each_slot_a_context(self) -> bool:
-        """Whether --fit multiplies the trained context by the slots of a divided cache, as it does since 1.0."""
+        """Tells whether --fit multiplies the trained context by the slots of a divided cache, as it does since 1.0."""
         with probe_model() as model:
             fitted = self.run_fit(["--model", str(model), "--parallel", "2", "--device", "none"])
         return f"-c {2 * CONTEXT_TOKENS} " in fitted
 
     @cached_property
     def system_info(self) -> str:
-        """Is the line in which it names the processor's features that it uses."""
+        """Holds the log line in which the build names the processor features that it uses."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
-            found = re.search(r"system_info: (.*)", self._start_doomed_router(["--verbose"], folder))
+            found = re.search(r"system_info: (.*)", self._router_startup_output(["--verbose"], folder))
         return found[1] if found else ""
 
     @cached_property
     def reads_config_ini(self) -> bool:
-        """Whether it stumbles over a config.ini that holds a bad value."""
+        """Tells whether the build reads config.ini, by giving it one with a bad value."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
             file = Path(folder, "llama.cpp", "config.ini")
             file.parent.mkdir()
@@ -126,7 +134,10 @@ class Build:
         return result.returncode != 0
 
     def list_gpus(self) -> list[Device]:
-        """Returns all that it lists, of which a model uses only those that are `is_default`."""
+        """Returns all the GPUs that the build lists.
+
+        Unless its preset names others, a model uses those that are `is_default`.
+        """
         output = run_tool([*self.server_command, "--list-devices"], self.launch_env).stdout
         listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(output)]
         devices = [device for device in listed if device.total_bytes and device.name not in ("BLAS", "CPU")]
@@ -136,17 +147,20 @@ class Build:
         return [replace(device, is_default=device.name in defaults) for device in devices]
 
     def _ask_for_default_devices(self, devices: list[Device]) -> set[str]:
-        """The loader skips a card that an earlier back end has, and an integrated GPU beside a discrete one."""
+        """Returns the names of the devices that a model uses by default, or none if the build cannot be asked.
+
+        The loader skips a card that an earlier back end has, and an integrated GPU beside a discrete one.
+        """
         names = tuple(device.name for device in devices)
         if not self._default_devices.get(names):
-            self._default_devices[names] = self._places_of_a_model() & set(names)
+            self._default_devices[names] = self._devices_of_probe_model() & set(names)
         return self._default_devices[names]
 
     def can_load_a_model(self) -> bool:
         """Tells whether it has a back end that works, as far as llama-fit-params can be asked."""
-        return "fit-print" not in self.fit_options or bool(self._places_of_a_model())
+        return "fit-print" not in self.fit_options or bool(self._devices_of_probe_model())
 
-    def _places_of_a_model(self) -> set[str]:
+    def _devices_of_probe_model(self) -> set[str]:
         """Returns the devices, and `Host`, that it spreads a model over."""
         if "fit-print" not in self.fit_options:
             return set()
@@ -154,12 +168,15 @@ class Build:
             return {row[0] for row in MEMORY_ROW.findall(self.run_fit(["--model", str(model), "--fit-print", "on"]))}
 
     def sibling(self, name: str) -> Path | None:
-        """Another program of the same build."""
+        """Returns the path of another program of the same build, if it is installed."""
         candidates = (self.binary.with_name(name), self.binary.resolve().with_name(name))
         return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
     def knows_key(self, key: str) -> bool:
-        """Whether a preset may use this key. `--help` omits those that only presets have, so a router is asked."""
+        """Tells whether a preset may use this key.
+
+        `--help` omits the keys that only presets have, so a router is asked about the others.
+        """
         if key not in self.options and key not in self._probed_keys and len(self._probed_keys) < MAX_KEY_PROBES:
             self._probed_keys.add(key)
             if self._rejects_unknown_keys and not self.complaint_about_presets(f"[probe]\n{key} = 1\n"):
@@ -175,11 +192,11 @@ class Build:
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
             file = Path(folder, "presets.ini")
             file.write_text(text, encoding="utf-8")
-            output = self._start_doomed_router(["--models-preset", str(file)], folder)
+            output = self._router_startup_output(["--models-preset", str(file)], folder)
         complaint = re.search(r"failed to initialize router models: (.*)", output)
         return complaint[1] if complaint else None
 
-    def _start_doomed_router(self, arguments: Sequence[str], folder: str) -> str:
+    def _router_startup_output(self, arguments: Sequence[str], folder: str) -> str:
         """Returns the output of a router that starts up, fails to bind an impossible socket, and exits."""
         command = [*self.server_command, *arguments, "--host", f"{folder}/none/x.sock"]
         for _ in range(_PROBE_TRIES):  # llama.cpp sometimes exits before its log is written out
@@ -190,18 +207,25 @@ class Build:
         return output
 
     def complaint_about_arguments(self, arguments: Sequence[str]) -> tuple[str, str] | None:
-        """The first flag whose value is refused, and why. Arguments are read in order, up to --version."""
+        """Returns the first flag whose value the build refuses, and why.
+
+        The build reads its arguments in order, and exits at the --version that is added after them.
+        """
         if tuple(arguments) in self._accepted_arguments:
             return None
         result = run_tool([*self.server_command, *arguments, "--version"], self.launch_env)
-        if complaint := re.search(r'error while handling argument "(.*?)": (?:error: )?(.*)', result.stderr):
+        complaint = re.search(r'error while handling argument "(.*?)": (?:error: )?(.*)', result.stderr)
+        if complaint:
             return complaint[1], complaint[2]
         self._accepted_arguments.add(tuple(arguments))
         return None
 
 
 def find_build(program: str, env: Mapping[str, str]) -> Build:
-    """`program` is llama-server, or the unified `llama`, which also stands in for a llama-server that PATH lacks."""
+    """Finds and probes a program, or raises a LlamasupError.
+
+    `program` is llama-server or the unified `llama`, which also stands in for a llama-server that PATH lacks.
+    """
     found = shutil.which(program, path=env.get("PATH"))
     if not found and program == "llama-server":
         found = shutil.which("llama", path=env.get("PATH"))
@@ -226,13 +250,15 @@ def _card_name(device: Device) -> str:
 
 @lru_cache(maxsize=16)
 def _probe(binary: Path, stamp: str, variables: tuple[tuple[str, str], ...]) -> Build:
+    """Asks a binary for its options and its version. `stamp` keeps a replaced binary from hitting the cache."""
     env = dict(variables)
     with ThreadPoolExecutor(max_workers=1) as pool:
         asking_version = pool.submit(run_tool, [binary, "--version"], without_config_ini(env))
         help_text = _help_of([binary], env)
     is_unified = bool(_SUBCOMMAND.search(help_text)) and "models-preset" not in help_text
     options = parse_help(_help_of([binary, "serve"], env) if is_unified else help_text)
-    if missing := [name for name in _ROUTER_OPTIONS if name not in options]:
+    missing = [name for name in _ROUTER_OPTIONS if name not in options]
+    if missing:
         raise LlamasupError(f"{binary} has no router mode (no --{missing[0]}). Install a newer llama.cpp.")
     for option in _PRESET_OPTIONS:
         options.add(option)
@@ -244,6 +270,6 @@ def _probe(binary: Path, stamp: str, variables: tuple[tuple[str, str], ...]) -> 
 def _help_of(command: Sequence[str | Path], env: Mapping[str, str]) -> str:
     result = run_tool([*command, "--help"], without_config_ini(env))
     if result.returncode != 0:
-        last_words = (result.stderr.strip() or f"exit status {result.returncode}").splitlines()[-1]
-        raise LlamasupError(f"{command[0]} does not run: {last_words}")
+        last_line = (result.stderr.strip() or f"exit status {result.returncode}").splitlines()[-1]
+        raise LlamasupError(f"{command[0]} does not run: {last_line}")
     return result.stdout

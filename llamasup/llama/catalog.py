@@ -1,4 +1,4 @@
-"""All the models of one server, ready to hand to a router. Reading a catalog changes nothing on disk."""
+"""Reads all the models of one server, ready to hand to a router. Reading a catalog changes nothing on disk."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -25,6 +25,8 @@ DEFAULT_VRAM_RESERVE = GIB
 
 @dataclass(frozen=True)
 class Model:
+    """Holds one preset, with the files and the context that it resolves to."""
+
     preset: Preset
     weights: Weights
     fingerprint: str  # changes with anything that would change the running child
@@ -50,12 +52,14 @@ class Model:
 
     @property
     def context_length(self) -> int | None:
-        """Is what one request will have, unless --fit trims it."""
+        """Returns the context that one request will have, unless --fit trims it."""
         return self.context.request_tokens or None
 
 
 @dataclass(frozen=True)
 class Catalog:
+    """Holds one server's models, its build, and the problems found in its presets."""
+
     server_name: str
     server: OwnedServer
     build: Build
@@ -65,6 +69,7 @@ class Catalog:
 
     @cached_property
     def by_any_name(self) -> dict[str, Model]:
+        """Holds each model under its name and under each of its aliases."""
         return {alias: model for model in self.models.values() for alias in model.preset.aliases} | self.models
 
     @cached_property
@@ -77,6 +82,7 @@ class Catalog:
 
     @property
     def links(self) -> dict[Path, Path]:
+        """Returns the links that the available models need in the scoped cache, each with its source."""
         return {place: source for model in self.available.values() for place, source in model.weights.links.items()}
 
     @property
@@ -84,13 +90,18 @@ class Catalog:
         return _reserve_bytes(self.server)
 
     def strays(self) -> list[Path]:
+        """Returns the GGUF files that someone else put in the scoped cache, and that no preset names."""
         named = [path for model in self.models.values() for path in (*model.weights.links, *model.weights.files)]
         return self.cache.strays(frozenset(named))
 
 
 def read_catalog(settings: Settings, name: str) -> Catalog:
-    """Raises ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable."""
-    config, server = settings.config, settings.own_servers[name]
+    """Reads the presets of the server with this name, and finds their weights.
+
+    It raises a ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable.
+    """
+    config = settings.config
+    server = settings.own_servers[name]
     env = {key: value for key, value in server_environment(server).items() if not key.startswith("LLAMA_")}
     try:
         build = find_build(server.llama_server or config.llama_server, env)
@@ -113,7 +124,7 @@ def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
 
 
 def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: ScopedCache) -> dict[str, Model]:
-    """Adds a warning to the file's problems for all that is missing."""
+    """Returns a model for each preset, and adds a warning to the file's problems for all that is missing."""
     models = {}
     for name, preset in file.presets.items():
         weights = find_weights(preset, build.options, hub_cache, cache)
@@ -132,7 +143,10 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
 
 
 def identity_now(model: Model, build: Build) -> str:
-    """Blocks. A child that starts now reads the files as they are now, which the fingerprint may not have seen."""
+    """Returns a hash of the model's fingerprint and its files as they are now, or "" if one cannot be found.
+
+    It blocks. A child that starts now reads those files, which may have changed since the fingerprint was taken.
+    """
     try:
         stats = [path.stat() for path in (build.binary, *model.weights.files)]
     except OSError:

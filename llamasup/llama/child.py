@@ -1,4 +1,4 @@
-"""One model's llama-server process: started by the router, and from then on known by its pid and port."""
+"""Runs one model's llama-server process. The router starts it, and from then on it is known by its pid and port."""
 
 import asyncio
 import signal
@@ -25,11 +25,11 @@ _FREEZE_SECONDS = 1
 
 
 class ChildError(LlamasupError):
-    """The model failed to load, or stopped working."""
+    """Reports that the model failed to load, or stopped working."""
 
 
 class ChildRefusal(LlamasupError):
-    """A call of our own got no good answer. Its text never holds that answer, which may quote a prompt."""
+    """Reports that a call of our own failed. Its text never holds the answer, which may quote a prompt."""
 
     def __init__(self, text: str, status: int | None = None) -> None:
         super().__init__(text)
@@ -37,10 +37,13 @@ class ChildRefusal(LlamasupError):
 
 
 def context_in(props: dict[str, Any]) -> int | None:
+    """Returns the context of one request, as a child's /props gives it."""
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
 
 
 class Child:
+    """Controls one llama-server process. Creating it asks the router to start the process."""
+
     def __init__(self, router: Router, model: Model) -> None:
         self.router = router
         self.model = model
@@ -50,9 +53,9 @@ class Child:
         self.listed: dict[str, Any] = {}  # its own entry in a model list
         self.missing_routes: set[str] = set()
         self.in_flight = 0
-        self.requests = 0  # that it has been given
-        self.has_spoken = False  # since `watch` last looked
-        self.is_condemned = False
+        self.requests = 0  # how many it has been given
+        self.has_spoken = False  # whether it has sent output since `watch` last looked
+        self.is_condemned = False  # whether it has been marked as failed, and must be killed
         self.frozen = Stopwatch()
         self._spawning = asyncio.create_task(self._spawn())
         router.tenants.add(model.name)
@@ -68,7 +71,7 @@ class Child:
 
     @property
     def shared_cache(self) -> CacheSize | None:
-        """Is the size of the cache that its slots draw on, unless each slot could fill its context at once."""
+        """Returns the size of the cache that the slots share, or None if every slot can fill its context at once."""
         context = self.context_length
         if not context or not self.model.shares_context:
             return None
@@ -82,11 +85,16 @@ class Child:
 
     @property
     def is_well(self) -> bool:
+        """Tells whether the child has loaded, still runs, and has not been marked as failed."""
         return bool(self.props and self.process and not self.process.exited.is_set() and not self.is_condemned)
 
     async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
-        """Whether the work ended in time; if not, it is cancelled. Time spent frozen does not count."""
-        task, deadline = asyncio.create_task(work), self._clock() + seconds
+        """Runs the work, and tells whether it ended in time.
+
+        If not, it is cancelled. Time spent frozen does not count.
+        """
+        task = asyncio.create_task(work)
+        deadline = self._clock() + seconds
         try:
             while not task.done() and (left := deadline - self._clock()) > 0:
                 await asyncio.wait([task], timeout=max(left, _FREEZE_SECONDS) if self.frozen.is_running else left)
@@ -111,12 +119,16 @@ class Child:
             await asyncio.sleep(0.005)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
+        """Waits until the child serves. It raises a ChildError if the process exits or takes too long."""
         assert self.process
         started = self._clock()
-        while not (props := None if self.frozen.is_running else await self.get("/props")):
+        while True:
+            props = None if self.frozen.is_running else await self.get("/props")
+            if props:
+                break
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.005), 0.25)):
-                raise ChildError(await self._last_words())
+                raise ChildError(await self._exit_message())
             if elapsed > load_timeout:
                 raise ChildError(f"still loading after {show_duration(load_timeout)}; raise load_timeout if need be")
         models = await self.get("/v1/models") or {}
@@ -125,17 +137,23 @@ class Child:
         self.router.log.on_loaded(self.model.name)
 
     async def watch(self, stall_timeout: float) -> str:
-        """Returns why, once the child is dead or wedged. One that is idle or frozen is left alone."""
+        """Waits until the child is dead or stalled, and returns why.
+
+        A child that is idle or frozen is never stalled.
+        """
         assert self.process
-        meter, effort = StallMeter(stall_timeout), self.process.effort()
+        meter = StallMeter(stall_timeout)
+        effort = self.process.effort()
         while not await self.process.exits_within(meter.period):
-            has_spoken, self.has_spoken = self.has_spoken, False
+            has_spoken = self.has_spoken
+            self.has_spoken = False
             if has_spoken or not self.in_flight or self.frozen.is_running:
                 meter.on_sign(Sign.ALIVE, self._clock())
                 continue
             # This route waits for the loop that decodes. /health never does, and since llama.cpp 1.0 nor does /slots.
             answered = await self.get("/lora-adapters", meter.period) is not None
-            before, effort = effort, self.process.effort()
+            before = effort
+            effort = self.process.effort()
             if answered or self.has_spoken or self.frozen.is_running:
                 sign = Sign.ALIVE
             elif self.process.is_stopped():
@@ -149,14 +167,15 @@ class Child:
     async def cause_of_death(self) -> str:
         if self.router.group.leader.exited.is_set():
             return "its router died"
-        await self._last_words()
+        await self._exit_message()
         return f"its process died: {self.router.log.errors(self.model.name) or 'killed, perhaps for lack of memory'}"
 
     def on_output(self) -> None:
+        """Notes that the child has sent part of an answer, which shows that it is alive."""
         self.has_spoken = True
 
     async def get(self, path: str, seconds: float = 2) -> Any:
-        """The JSON at this path, or None."""
+        """Returns the JSON that the child serves at this path, or None if the call fails."""
         timeout = aiohttp.ClientTimeout(total=seconds)
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with self.router.http.get(self.url + path, headers=self.router.auth, timeout=timeout) as reply:
@@ -178,7 +197,10 @@ class Child:
             raise ChildRefusal(f"llama.cpp did not answer {path} ({type(error).__name__})") from None
 
     async def is_asleep(self) -> bool:
-        """After `sleep-idle-seconds` a child has no slots, and asking for them would load its model again."""
+        """Tells whether the child has gone to sleep after `sleep-idle-seconds`.
+
+        It then has no slots, and asking for them would load its model again.
+        """
         return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
 
     def freeze(self) -> None:
@@ -192,7 +214,10 @@ class Child:
             self.frozen.set(False, time.monotonic())
 
     async def wait_until_frozen(self) -> None:
-        """A signal lands when the kernel next schedules the process, which a disk read can delay."""
+        """Waits until the process has really stopped, for up to a second after `freeze`.
+
+        A signal lands when the kernel next schedules the process, which a disk read can delay.
+        """
         while self.process and 0 < self.frozen.lap(time.monotonic()) < _FREEZE_SECONDS:
             if self.process.is_stopped() or await self.process.exits_within(0.001):
                 return
@@ -211,6 +236,7 @@ class Child:
         self.router.vacate(self.model.name)
 
     async def _unload(self) -> bool:
+        """Asks the router to unload the model, and tells whether that ended cleanly and in time."""
         assert self.process
         try:
             async with asyncio.timeout(STOP_SECONDS):
@@ -223,18 +249,21 @@ class Child:
         return True
 
     def _find_process(self) -> Process | None:
+        """Looks for the child among the router's descendants, and notes its process and its URL."""
         for pid, command in self.router.group.leader.children().items():
             flags = dict(pairwise(command))
             if "--port" in flags and flags.get("--alias", "") == self.router.ids.get(self.model.name):
                 with suppress(ProcessLookupError):
-                    self.process, self.url = Process(pid), f"http://127.0.0.1:{flags['--port']}"
+                    self.process = Process(pid)
+                    self.url = f"http://127.0.0.1:{flags['--port']}"
         return self.process
 
-    async def _last_words(self) -> str:
-        await asyncio.sleep(0.05)  # they reach us through the router, a moment after the exit
+    async def _exit_message(self) -> str:
+        """Returns the reason that the process logged for its exit."""
+        await asyncio.sleep(0.05)  # its last lines reach us through the router, a moment after the exit
         return self.router.log.last_words(self.model.name)
 
     def _clock(self) -> float:
-        """Stands still while the child is frozen."""
+        """Returns a monotonic time that stands still while the child is frozen."""
         now = time.monotonic()
         return now - self.frozen.total(now)

@@ -1,4 +1,4 @@
-"""llama.cpp's own config.ini, which each of its programs reads first since 1.0, with no switch to stop that.
+"""Reads llama.cpp's own config.ini, which each of its programs reads first since 1.0, with no switch to stop that.
 
 Its options go under every preset, where the guard and `llamasup presets` see them. The user's file is then hidden from
 llama.cpp. The system's cannot be, so what it must not set there is overridden, or else refused.
@@ -29,7 +29,10 @@ class Defaults:
 
 
 def read_defaults(build: Build) -> Defaults:
-    """Raises ConfigError if the system's file holds something that no router of ours can run with."""
+    """Returns the options of the system's config.ini and the user's, with a warning for each.
+
+    It raises a ConfigError if the system's file holds something that no router of ours can run with.
+    """
     defaults = Defaults()
     for path in (SYSTEM_CONFIG_INI, user_config_folder(build.env) / "llama.cpp" / "config.ini"):
         if os.access(path, os.R_OK) and build.reads_config_ini:
@@ -37,11 +40,12 @@ def read_defaults(build: Build) -> Defaults:
             entries = [entry for name in (SHARED, UNNAMED) if name in sections for entry in sections[name].entries]
             for entry in entries:
                 if entry.key in build.options:  # other keys are meant for llama.cpp's other programs
-                    _take(defaults, path, entry, build)
+                    _add_default(defaults, path, entry, build)
     return defaults
 
 
-def _take(defaults: Defaults, path: Path, entry: Entry, build: Build) -> None:
+def _add_default(defaults: Defaults, path: Path, entry: Entry, build: Build) -> None:
+    """Adds one entry to the defaults, if it can be used, and a warning that says what became of it."""
     option = build.options[entry.key]
     if path == SYSTEM_CONFIG_INI and option.name in RESERVED - _HARMLESS:
         text = f"{entry.key}: llama.cpp would apply this to llamasup's routers. Move it to a user's own config.ini."

@@ -1,4 +1,4 @@
-"""How much context a preset comes to: for all its slots together, and for one request."""
+"""Works out how much context a preset gives, to all its slots together and to one request."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ DEFAULT_FIT_CONTEXT = 4096
 
 @dataclass(frozen=True)
 class Context:
-    """A size that is not known is zero."""
+    """Holds the sizes of a preset's context. A size that is not known is zero."""
 
     slots: int = AUTOMATIC_SLOTS
     is_shared: bool = True  # all slots draw on one cache, as they do unless `parallel` is set
@@ -23,10 +23,12 @@ class Context:
 
     @property
     def is_left_to_fit(self) -> bool:
+        """Tells whether --fit chooses the size of the cache."""
         return self.least_cache_tokens > 0
 
     @property
     def parts(self) -> int:
+        """Returns the number of equal parts that the cache is divided into."""
         return 1 if self.is_shared else self.slots
 
     @property
@@ -34,16 +36,21 @@ class Context:
         return self.request_tokens_with(self.cache_tokens)
 
     def request_tokens_with(self, cache_tokens: int) -> int:
+        """Returns the context that one request would have with a cache of this size."""
         limits = [limit for limit in (self.trained_tokens, self.slot_limit) if limit]
         return min([cache_tokens // self.parts, *limits])
 
 
 def is_fitted(options: Values, build: Build) -> bool:
+    """Tells whether llama.cpp's --fit is on for these options."""
     return "fit" in build.options and options.get("fit", "on") not in ("off", "false", "0", "disabled")
 
 
 def context_of(options: Values, trained_tokens: int, build: Build) -> Context:
-    """Blocks the first time that a divided cache has no `c`, since builds differ on that and must be asked."""
+    """Returns the context that these options give.
+
+    It blocks the first time that a divided cache has no `c`, since builds differ on that and must be asked.
+    """
     parallel = _number(options, "parallel")
     slots = parallel or AUTOMATIC_SLOTS
     is_shared = not parallel or options.get("kv-unified") == "true"

@@ -15,31 +15,33 @@ _SPECIAL_TOKENS = 8  # round a plain prompt: its start, its end, and separators
 
 
 async def count_prompt(child: Child, endpoint: Endpoint, body: bytes) -> TokenCount | None:
-    """Returns nothing if the child cannot count it."""
+    """Returns the size of the request's prompt, or None if the child cannot count it."""
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
         try:
-            tokens = await _by_its_template(child, endpoint, body)
+            tokens = await _count_with_template(child, endpoint, body)
         except ChildRefusal as refusal:
             # The request itself will be refused in the same way, before it takes any of the cache.
             return TokenCount(0, is_exact=False) if refusal.status in (400, 500) else None
         media = media_in(body) if child.model.takes_media else 0
         if tokens is None:
-            return await _by_its_texts(child, endpoint, body, media)
+            return await _count_texts(child, endpoint, body, media)
         # Builds that have no `input_tokens` routes count a picture as the few tokens of its marker.
-        if media and await _by_counting_route(child, CHAT, _SMALLEST_CHAT) is None:
+        if media and await _count_by_route(child, CHAT, _SMALLEST_CHAT) is None:
             return TokenCount(tokens + media * MEDIA_TOKENS, is_exact=False)
         return TokenCount(tokens, is_exact=True)
     return None
 
 
-async def _by_its_template(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
-    tokens = await _by_counting_route(child, endpoint, body)
+async def _count_with_template(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
+    """Counts the prompt with its chat template applied, or returns None if the child has no route for that."""
+    tokens = await _count_by_route(child, endpoint, body)
     if tokens is None and endpoint is CHAT:
-        return await _tokenized(child, [(await child.post("/apply-template", body))["prompt"]])
+        return await _count_tokens(child, [(await child.post("/apply-template", body))["prompt"]])
     return tokens
 
 
-async def _by_counting_route(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
+async def _count_by_route(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
+    """Asks the endpoint's own counting route, or returns None if the child has none."""
     route = endpoint.counted_at
     if not route or route in child.missing_routes:
         return None
@@ -52,17 +54,18 @@ async def _by_counting_route(child: Child, endpoint: Endpoint, body: bytes) -> i
     return None
 
 
-async def _by_its_texts(child: Child, endpoint: Endpoint, body: bytes, media: int) -> TokenCount:
+async def _count_texts(child: Child, endpoint: Endpoint, body: bytes, media: int) -> TokenCount:
+    """Tokenizes the texts in the request, and adds an allowance for the template and the media."""
     prompts = await asyncio.to_thread(prompts_in, endpoint, body, child.slots)
     pieces = [piece for prompt in prompts for piece in prompt]
     added = TEMPLATE_TOKENS if endpoint is RESPONSES else _SPECIAL_TOKENS * len(prompts)
-    tokens = await _tokenized(child, pieces)
+    tokens = await _count_tokens(child, pieces)
     # One plain prompt is tokenized here as it will be there, so it is certain to be refused if it is too long.
     if endpoint.prompt_lists and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
         return TokenCount(tokens, is_exact=True)
     return TokenCount(tokens + added + media * MEDIA_TOKENS, is_exact=False)
 
 
-async def _tokenized(child: Child, pieces: list[str | int]) -> int:
+async def _count_tokens(child: Child, pieces: list[str | int]) -> int:
     request = msgspec.json.encode({"content": pieces, "add_special": True})
     return len((await child.post("/tokenize", request))["tokens"])

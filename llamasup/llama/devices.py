@@ -1,4 +1,4 @@
-"""The memory that a server's models live in: llama.cpp's devices, each matched with the best way to read it."""
+"""Finds the memory that a server's models live in: llama.cpp's devices, each with the best way to read it."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from llamasup.system.nvidia import nvidia_cards
 
 @dataclass(frozen=True)
 class Listed:
-    """A device that only `llama-server --list-devices` can read."""
+    """Reads a device through `llama-server --list-devices`, where there is no other way."""
 
     build: Build
     name: str
@@ -29,7 +29,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class Memory:
-    """Devices that one model may be spread over, read as one. With no devices it is system RAM."""
+    """Reads as one the devices that a model may be spread over. With no devices it is system RAM."""
 
     devices: tuple[Device, ...] = ()
     sensors: tuple[Sensor, ...] = (Ram(),)
@@ -45,27 +45,33 @@ class Memory:
 
     @property
     def is_cheap_to_read(self) -> bool:
+        """Tells whether the memory can be read without starting a process."""
         return not any(isinstance(sensor, Listed) for sensor in self.sensors)
 
     def total_bytes(self) -> int:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
 
     def used_by(self, options: Values) -> "Memory":
+        """Returns the part of this memory that a preset with these options uses."""
         return self.part(placement_of(options))
 
     def part(self, placement: Placement) -> "Memory":
+        """Returns the devices that a placement selects, or system RAM if it selects none."""
         pairs = list(zip(self.devices, self.sensors, strict=False))
         if placement.devices is not None:
             by_name = {device.name: (device, sensor) for device, sensor in (*pairs, *self.others)}
             pairs = [by_name[name] for name in placement.devices if name in by_name]
         if placement.only is not None:
             pairs = pairs[placement.only : placement.only + 1]
-        return Memory(tuple(device for device, _ in pairs), tuple(sensor for _, sensor in pairs)) if pairs else Memory()
+        if not pairs:
+            return Memory()
+        return Memory(tuple(device for device, _ in pairs), tuple(sensor for _, sensor in pairs))
 
     def read(self) -> Reading:
         listed = [sensor for sensor in self.sensors if isinstance(sensor, Listed)]
         readings = [sensor.read() for sensor in self.sensors if sensor not in listed] + _read_listed(listed)
-        total, free = sum(r.total_bytes for r in readings), sum(r.free_bytes for r in readings)
+        total = sum(reading.total_bytes for reading in readings)
+        free = sum(reading.free_bytes for reading in readings)
         return Reading(total, free, any(reading.suspended for reading in readings))
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
@@ -79,6 +85,7 @@ class Memory:
 
 
 def placement_of(options: Values) -> Placement:
+    """Returns the devices that `device`, `split-mode` and `main-gpu` confine a model to."""
     devices = tuple(name.strip() for name in options["device"].split(",")) if "device" in options else None
     main = options.get("main-gpu", "0")
     is_on_one = options.get("split-mode") == "none" and main.isdigit()
@@ -86,6 +93,7 @@ def placement_of(options: Values) -> Placement:
 
 
 def find_gpus(build: Build) -> Memory:
+    """Returns the build's GPUs, or system RAM if it has none."""
     devices = build.list_gpus()
     pairs = [(device, _sensor_for(device, devices, build)) for device in devices]
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
@@ -96,7 +104,7 @@ def find_gpus(build: Build) -> Memory:
 
 
 def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
-    """Reads them all from one listing, since each starts a process that opens every card."""
+    """Reads all these devices from one listing, since each listing starts a process that opens every card."""
     devices: dict[str, Device] = {}
     with suppress(LlamasupError):
         devices = {device.name: device for device in sensors[0].build.list_gpus()} if sensors else {}
@@ -107,18 +115,19 @@ def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
 
 
 def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
-    """llama.cpp names no PCI address, so cards are matched by name or size, and only where that leaves no doubt.
+    """Returns the card that a device is, or else a sensor that reads the device through llama-server.
 
-    An APU matches nothing, since llama.cpp counts its GTT too, and so its use of GTT is never taken for a spill.
+    llama.cpp names no PCI address, so cards are matched by name or size, and only where that leaves no doubt. An APU
+    matches nothing, since llama.cpp counts its GTT too, and so its use of GTT is never taken for a spill.
     """
-    beside = [other for other in devices if other.back_end == device.back_end]
+    same_back_end = [other for other in devices if other.back_end == device.back_end]
     cards: Sequence[Sensor]
     if _is_nvidia(device):
         # Not by size: CUDA's total leaves out what the driver reserves, which differs between equal cards.
-        twins = [other for other in beside if other.description == device.description]
+        twins = [other for other in same_back_end if other.description == device.description]
         cards = [card for card in nvidia_cards() if card.name == device.description]
     else:
-        twins = [o for o in beside if not _is_nvidia(o) and _is_about(o.total_bytes, device.total_bytes)]
+        twins = [o for o in same_back_end if not _is_nvidia(o) and _is_about(o.total_bytes, device.total_bytes)]
         cards = [card for card in amd_cards() if _is_about(_total_bytes(card), device.total_bytes)]
     card = cards[twins.index(device)] if len(cards) == len(twins) else None
     # NVML knows a DGX Spark's GPU by name, and cannot read its memory.
@@ -134,7 +143,7 @@ def _is_about(size_bytes: int, other_bytes: int) -> bool:
 
 
 def _total_bytes(card: Sensor) -> int:
-    """Returns zero for a card that cannot be read."""
+    """Returns the size of a card's memory, or zero if it cannot be read."""
     try:
         return card.read().total_bytes
     except OSError:

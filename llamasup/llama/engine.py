@@ -1,4 +1,4 @@
-"""llama.cpp as an `Engine`: a router that spawns one llama-server child for each loaded model."""
+"""Implements `Engine` for llama.cpp, with a router that spawns one llama-server child for each loaded model."""
 
 import asyncio
 import logging
@@ -50,7 +50,7 @@ class LlamaEngine:
 
     def adopt(self, catalog: Catalog) -> None:
         """Takes a new reading of the presets. If anything has changed, a fresh router takes the next loads."""
-        has_changed = (self.catalog.fingerprints, self.catalog.server) != (catalog.fingerprints, catalog.server)
+        has_changed = self.catalog.fingerprints != catalog.fingerprints or self.catalog.server != catalog.server
         self._routers.catalog = catalog
         self.models = model_set_of(catalog)
         for fingerprint in self._last_seen.keys() - catalog.fingerprints.values():
@@ -129,6 +129,7 @@ class LlamaEngine:
         return props_of(self.catalog.models[model.name], self._seen(model), router)
 
     async def page(self, path: str) -> Reply:
+        """Fetches one file of llama.cpp's own web UI from the router."""
         router = await self._routers.ready()
         headers = {**router.auth, "Connection": "close", "Accept-Encoding": "gzip"}  # older builds need gzip
         timeout = aiohttp.ClientTimeout(total=CONTROL_SECONDS)

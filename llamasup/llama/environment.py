@@ -1,4 +1,4 @@
-"""The environment that llama.cpp's programs run in."""
+"""Builds the environment that llama.cpp's programs run in."""
 
 import os
 import re
@@ -19,7 +19,10 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_V
 
 
 def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """An allow-list, because children inherit everything: LLAMA_ARG_*, systemd's sockets, providers' keys."""
+    """Returns only the variables that llama.cpp and the GPU drivers need.
+
+    Children would otherwise inherit everything: LLAMA_ARG_*, systemd's sockets and providers' keys.
+    """
     return {
         name: value
         for name, value in inherited.items()
@@ -28,6 +31,7 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
 
 
 def server_environment(server: OwnedServer) -> dict[str, str]:
+    """Returns the clean environment with the server's own `env`, and with GPUs hidden from a CPU server."""
     return clean_environment() | server.env | (_NO_GPU if server.device == "cpu" else {})
 
 

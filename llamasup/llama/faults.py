@@ -1,11 +1,11 @@
-"""What llama.cpp's errors really mean, where their status misleads."""
+"""Works out what llama.cpp's errors really mean, where their status misleads."""
 
 import re
 
 from llamasup.policy.blame import Diagnosis
 from llamasup.protocol.body import Body
 
-# It goes on passing /health after these, but no decode works again (ggml-org/llama.cpp#27076).
+# A child passes /health after these errors, but no decode works again (ggml-org/llama.cpp#27076).
 GPU_LOST = (b"ErrorDeviceLost", b"CUDA error", b"ROCm error")
 
 _REQUESTS_OWN = re.compile(

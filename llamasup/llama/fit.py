@@ -44,6 +44,7 @@ _DRAFT_OWN = {
 
 
 def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
+    """Returns what a preset needs, according to llama-fit-params or else to the sizes of its files."""
     context = _context(build, options)
     layers = options.get(build.options.canonical("ngl"), "auto")
     is_placed = bool(options.keys() & FIXES_PLACEMENT)
@@ -82,14 +83,17 @@ def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: 
         footprint = _footprint(build, options | changes, cache_tokens, on_gpu=on_gpu)
         return footprint is not None and footprint.total <= usable_bytes
 
-    if tokens := largest_cache(build, options, usable_bytes, on_gpu=on_gpu):
+    tokens = largest_cache(build, options, usable_bytes, on_gpu=on_gpu)
+    if tokens:
         yield f"c = {tokens}"
     for kind in ("q8_0", "q4_0"):
         if fits({"cache-type-k": kind, "cache-type-v": kind, "flash-attn": "on"}):
             yield f"ctk = {kind} with ctv = {kind}"
             break
-    if on_gpu and (layers := _largest(lambda n: fits({build.options.canonical("ngl"): str(n)}), _MOST_LAYERS)):
-        yield f"ngl = {layers}"
+    if on_gpu:
+        layers = _largest(lambda count: fits({build.options.canonical("ngl"): str(count)}), _MOST_LAYERS)
+        if layers:
+            yield f"ngl = {layers}"
 
 
 def _context(build: Build, options: Values) -> Context:
@@ -105,19 +109,20 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
 
 def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint | None:
     """Returns what the model, its draft model and its projector take with a cache of this size."""
-    main = _ask(build, options | {"ctx-size": str(cache_tokens)}, on_gpu=on_gpu)
+    main = _footprint_of_one(build, options | {"ctx-size": str(cache_tokens)}, on_gpu=on_gpu)
     if main is None:
         return None
     draft = Footprint(0)
     if build.options.canonical("model-draft") in options:
         # Some drafts are heads that load only beside their model, and those count by their size.
         by_size = Footprint(_draft_bytes(build, options, on_gpu=on_gpu))
-        draft = _ask(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
+        draft = _footprint_of_one(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
     weights = main.weights + draft.weights + _projector_bytes(options, on_gpu=on_gpu)
     return Footprint(weights, main.context + draft.context, main.compute + draft.compute)
 
 
 def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
+    """Returns the options with which to size the draft model as if it were a model of its own."""
     canonical = build.options.canonical
     values = {name: options[name] for name in map(canonical, _DRAFT_INHERITS) if name in options}
     values["ctx-size"] = str(cache_tokens)
@@ -127,20 +132,21 @@ def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
     return values
 
 
-def _ask(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
+def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
     """Returns what one model takes. The tool has no `kv-unified`, so a shared cache is asked for as one slot's."""
     context = _context(build, options)
     if not context.is_shared:
-        return _run(build, options, on_gpu=on_gpu)
-    footprint = _run(build, options | {"parallel": "1"}, on_gpu=on_gpu)
+        return _run_fit_params(build, options, on_gpu=on_gpu)
+    footprint = _run_fit_params(build, options | {"parallel": "1"}, on_gpu=on_gpu)
     if footprint and read_header(Path(options["model"])).cache_kind is CacheKind.RECURRENT:
         # Each slot has a recurrent state of its own all the same.
-        divided = _run(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
+        divided = _run_fit_params(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
         return replace(footprint, context=(divided or footprint).context)
     return footprint
 
 
-def _run(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
+def _run_fit_params(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
+    """Runs llama-fit-params once, and returns the footprint on the GPUs or in RAM. It returns None if that fails."""
     names = {build.options.canonical(key) for key in _AFFECT_MEMORY}
     values = {name: value for name, value in options.items() if name in names}
     try:
@@ -149,9 +155,18 @@ def _run(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
         rows = MEMORY_ROW.findall(build.run_fit([*build.fit_options.arguments(values), "--fit-print", "on"]))
     except LlamasupError:
         return None
-    wanted = [[int(mib) * MIB for mib in row[1:]] for row in rows if (row[0] != "Host") == on_gpu]
-    weights, context, compute = (sum(row[column] for row in wanted) for column in range(3))
-    return Footprint(weights, context, compute) if rows else None
+    if not rows:
+        return None
+    weights = 0
+    context = 0
+    compute = 0
+    for device, weights_mib, context_mib, compute_mib in rows:
+        is_gpu = device != "Host"
+        if is_gpu == on_gpu:
+            weights += int(weights_mib) * MIB
+            context += int(context_mib) * MIB
+            compute += int(compute_mib) * MIB
+    return Footprint(weights, context, compute)
 
 
 def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
@@ -161,7 +176,7 @@ def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
 
 
 def _projector_bytes(options: Values, *, on_gpu: bool) -> int:
-    """llama-fit-params takes no projector, so it counts by its size."""
+    """Returns the size of the projector's file, since llama-fit-params cannot be asked about one."""
     stays_in_ram = options.get("mmproj-offload") == "false" or options.get("mmproj-device") == "none"
     return 0 if "mmproj" not in options or (on_gpu and stays_in_ram) else _file_bytes(options["mmproj"])
 

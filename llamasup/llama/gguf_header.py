@@ -1,4 +1,4 @@
-"""The few facts about a model that are wanted before it has ever been loaded.
+"""Reads the few facts about a model that are wanted before it has ever been loaded.
 
 The `gguf` package decodes the whole vocabulary to reach them, which takes seconds and brings numpy into the daemon.
 """
@@ -13,7 +13,8 @@ from typing import Any, BinaryIO
 from llamasup.policy.warm import CacheKind
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LONGEST = 2**16  # of a string, an array or the list of keys
 _RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
 
@@ -30,14 +31,14 @@ class Header:
 
     @property
     def cache_kind(self) -> CacheKind:
-        """A hybrid model counts as recurrent: one such layer is enough."""
+        """Returns the kind of cache that the model keeps. One recurrent layer makes a hybrid model recurrent."""
         if any(key.startswith(_RECURRENT_KEYS) for key in self.values):
             return CacheKind.RECURRENT
         return CacheKind.SLIDING if self.values.get("attention.sliding_window") else CacheKind.FULL
 
 
 def read_header(path: Path) -> Header:
-    """A damaged file gives what could be read. Saying what is wrong with it is left to llama.cpp."""
+    """Returns as much of a GGUF file's header as can be read. Reporting a damaged file is left to llama.cpp."""
     pairs: dict[str, Any] = {}
     with suppress(OSError, ValueError, KeyError, RecursionError, struct.error), path.open("rb") as file:
         pairs.update(_pairs(file))
@@ -46,8 +47,11 @@ def read_header(path: Path) -> Header:
 
 
 def _pairs(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+    """Yields the header's keys and values, up to the tokenizer's."""
     magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
-    for _ in range(min(count, _LONGEST) if magic == b"GGUF" else 0):
+    if magic != b"GGUF":
+        return
+    for _ in range(min(count, _LONGEST)):
         key = _value(file, _STRING)
         if key.startswith("tokenizer."):  # which converters write last
             return
@@ -64,7 +68,8 @@ def _value(file: BinaryIO, kind: int) -> Any:
 
 
 def _length(file: BinaryIO) -> int:
-    if (length := int(_number(file, "Q"))) > _LONGEST:
+    length = int(_number(file, "Q"))
+    if length > _LONGEST:
         raise ValueError("too long")
     return length
 

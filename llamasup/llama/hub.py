@@ -1,4 +1,4 @@
-"""Which files `org/repo:TAG` means, and where a Hugging Face cache keeps them."""
+"""Works out which files `org/repo:TAG` means, and where a Hugging Face cache keeps them."""
 
 import re
 from collections.abc import Collection
@@ -22,6 +22,8 @@ _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 @dataclass(frozen=True)
 class Reference:
+    """Names a model in a Hugging Face repository, as a preset's `hf` option does."""
+
     repository: str
     tag: str = ""
     file: str = ""  # `hf-file`, which wins over the tag
@@ -33,23 +35,28 @@ class Reference:
         return ":".join(filter(None, (self.repository, self.file or self.tag)))
 
     def choose(self, names: Collection[str]) -> list[str]:
-        """The shards of the weights, in order, whether or not all of them are among `names`."""
+        """Returns the shards of the weights in order, whether or not all of them are among `names`."""
         if self.file:
             return shards_of(self.file) if self.file in names else []
-        if self.is_draft and (draft := self.choose_draft(names, "")):
+        draft = self.choose_draft(names, "") if self.is_draft else None
+        if draft:
             return shards_of(draft)
         weights = weights_among(names)
         tags = (self.tag,) if self.tag and self.tag != "latest" else (*_DEFAULT_TAGS, "")
-        matches = next((found for tag in tags if (found := _tagged(weights, tag))), [])
-        return shards_of(matches[0]) if matches else []
+        for tag in tags:
+            matches = _tagged(weights, tag)
+            if matches:
+                return shards_of(matches[0])
+        return []
 
     def choose_mmproj(self, names: Collection[str], weights: str) -> str | None:
-        """The projector in the folder nearest to the weights."""
+        """Returns the projector in the folder nearest to the weights, if one is wanted."""
         if not self.wants_mmproj:
             return None
         projectors = [name for name in sorted(names) if name.endswith(".gguf") and "mmproj" in name.lower()]
         for folder in PurePosixPath(weights).parents:
-            if beside := [name for name in projectors if PurePosixPath(name).parent == folder]:
+            beside = [name for name in projectors if PurePosixPath(name).parent == folder]
+            if beside:
                 return (_tagged(beside, "F16") or beside)[0]
         return None
 
@@ -59,7 +66,8 @@ class Reference:
         for prefix in self.draft_prefixes:
             drafts = [n for n in sorted(names) if n.endswith(".gguf") and PurePosixPath(n).name.startswith(prefix)]
             for folder in PurePosixPath(weights or "any").parents:
-                if beside := [name for name in drafts if PurePosixPath(name).parent == folder]:
+                beside = [name for name in drafts if PurePosixPath(name).parent == folder]
+                if beside:
                     return min(_tagged(beside, tag) or beside, key=lambda name: abs(_bits(tag_of(name)) - _bits(tag)))
         return None
 
@@ -70,11 +78,17 @@ class Reference:
             return chosen
         projector = self.choose_mmproj(names, chosen[0])
         draft = self.choose_draft(names, chosen[0])
-        return [*chosen, *([projector] if projector else []), *(shards_of(draft) if draft else [])]
+        if projector:
+            chosen.append(projector)
+        if draft:
+            chosen += shards_of(draft)
+        return chosen
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Lists the GGUF files of one commit of a repository in a cache."""
+
     cache: Path
     folder: Path
     names: frozenset[str]
@@ -90,7 +104,10 @@ def repository_folder(repository: str) -> str:
 
 
 def snapshots(cache: Path, repository: str) -> list[Snapshot]:
-    """The main branch first. A quant that was fetched earlier stays in an older snapshot, and still counts."""
+    """Returns the cache's snapshots of a repository: the main branch first, and then the newest.
+
+    A quant that was fetched earlier stays in an older snapshot, and still counts.
+    """
     root = cache / repository_folder(repository)
     try:
         folders = sorted((root / "snapshots").iterdir(), key=lambda folder: -folder.stat().st_mtime)
@@ -103,15 +120,19 @@ def snapshots(cache: Path, repository: str) -> list[Snapshot]:
 
 
 def weights_among(names: Collection[str]) -> list[str]:
+    """Returns the GGUF files that are models, and not projectors, importance matrices or drafts."""
     return sorted(n for n in names if n.endswith(".gguf") and not _NOT_WEIGHTS.search(PurePosixPath(n).name))
 
 
 def tag_of(name: str) -> str:
+    """Returns the last word of a file's name, which by custom is its quant, such as Q4_K_M."""
     return re.split(r"[-.]", _stem(name))[-1].upper()
 
 
 def shards_of(name: str) -> list[str]:
-    if not (shard := _SHARD.fullmatch(name)):
+    """Returns the names of all the shards of a split file, or just the name of a whole one."""
+    shard = _SHARD.fullmatch(name)
+    if not shard:
         return [name]
     return [f"{shard[1]}-{number:05}-of-{shard[3]}.gguf" for number in range(1, int(shard[3]) + 1)]
 
@@ -132,7 +153,10 @@ def _stem(name: str) -> str:
 
 
 def _tagged(names: list[str], tag: str) -> list[str]:
-    """Whole words only, where llama.cpp takes any substring: F16 is not BF16, and Q4_K is not Q4_K_M."""
+    """Returns the files that have the tag as a whole word, shortest name first.
+
+    llama.cpp takes any substring, but F16 is not BF16, and Q4_K is not Q4_K_M.
+    """
     if not tag:
         return names
     word = re.compile(rf"(^|[-.]|(?<![A-Z]\d)_){re.escape(tag)}($|[-.])", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""The syntax of llama.cpp's preset files. It keeps their meaning, and forgives what llama.cpp only trips over."""
+"""Parses llama.cpp's preset files. It keeps their meaning, and accepts some harmless things that llama.cpp refuses."""
 
 import re
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class IniFile:
     def report(
         self, section: IniSection, line: int, message: str, severity: Literal["error", "warning"] = "error"
     ) -> None:
+        """Records a problem, both for its section and for the file."""
         problem = Problem(self.path, line, message, severity)
         section.problems.append(problem)
         self.problems.append(problem)
@@ -46,7 +47,8 @@ class IniFile:
 
 def parse_ini(path: Path, text: str) -> IniFile:
     file = IniFile(path)
-    section = file.sections[UNNAMED] = IniSection(UNNAMED, line=0)
+    section = IniSection(UNNAMED, line=0)
+    file.sections[UNNAMED] = section
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.strip()
         if line.startswith("["):
@@ -64,7 +66,8 @@ def _open_section(file: IniFile, line: str, number: int) -> IniSection:
     section = IniSection(name, number)
     if not header or not name or not name.isprintable():
         file.report(section, number, "a section starts with a name in brackets, alone on its line: [name]")
-    if (earlier := file.sections.get(name)) and (earlier.line or earlier.entries):
+    earlier = file.sections.get(name)
+    if earlier and (earlier.line or earlier.entries):
         message = f"[{name}] replaces all of the section on line {earlier.line or 1}; merge them, or rename one"
         file.report(section, number, message, "warning")
     if name:
@@ -79,7 +82,8 @@ def _add_entry(file: IniFile, section: IniSection, line: str, number: int) -> No
         fix = f"{key.lstrip('-')[:40]} = {''.join(rest)[:40] or 'true'}"
         file.report(section, number, f"expected `key = value`, such as `{fix}`")
         return
-    key, (value, *comment) = pair[1], _COMMENT.split(pair[2], maxsplit=1)
+    key = pair[1]
+    value, *comment = _COMMENT.split(pair[2], maxsplit=1)
     if comment and comment[0].strip() and _looks_cut(value):
         message = f"{key}: ';' and '#' start a comment, so the value is only '{value.strip()}'"
         file.report(section, number, message, "warning")
@@ -90,5 +94,5 @@ def _add_entry(file: IniFile, section: IniSection, line: str, number: int) -> No
 
 
 def _looks_cut(value: str) -> bool:
-    """Whether the comment mark touches the value, or stands inside its quotes or braces."""
+    """Tells whether the comment mark touches the value, or stands inside its quotes or braces."""
     return not value[-1:].isspace() or value.count('"') % 2 == 1 or value.count("{") != value.count("}")

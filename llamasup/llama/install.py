@@ -15,7 +15,7 @@ def binary_in(folder: Path, build: int, variant: str) -> Path:
 
 
 def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VARIANT) -> Path:
-    """The path of llama-server. What an earlier call finished is reused."""
+    """Installs the build under `folder` unless it is already there, and returns the path of llama-server."""
     binary = binary_in(folder, build, variant)
     prefix = binary.parents[1]
     finished = prefix / ".complete"

@@ -1,4 +1,4 @@
-"""A llama-server child, as the supervisor's `Instance`."""
+"""Implements the supervisor's `Instance` for a llama-server child."""
 
 import signal
 from collections.abc import Callable, Mapping
@@ -23,6 +23,8 @@ from llamasup.protocol.json import Json
 
 
 class LlamaSlotFiles:
+    """Saves a child's slots to files, and restores them."""
+
     def __init__(self, child: Child) -> None:
         self._child = child
 
@@ -72,7 +74,9 @@ class LlamaInstance(Child):
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
         # A child closes the connection after a stream without saying so.
-        return self.router.auth | {"Connection": "close"} if is_streamed else self.router.auth
+        if is_streamed:
+            return self.router.auth | {"Connection": "close"}
+        return self.router.auth
 
     def diagnose(self, error: bytes) -> Diagnosis:
         return diagnose(error)

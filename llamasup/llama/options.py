@@ -1,4 +1,4 @@
-"""The options that a llama.cpp program takes, as its own `--help` lists them."""
+"""Reads the options that a llama.cpp program takes from its own `--help`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,7 +34,7 @@ class Option:
         return bool(re.fullmatch(r"[A-Z_]+ [A-Z_]+", self.hint))
 
     def spellings(self) -> Iterator[tuple[str, bool]]:
-        """Each key that a preset may use for this option, and whether it negates."""
+        """Yields each key that a preset may use for this option, and whether that key negates it."""
         yield from ((flag.lstrip("-"), False) for flag in self.flags)
         yield from ((flag.lstrip("-"), True) for flag in self.negative_flags)
         if self.env:
@@ -43,6 +43,7 @@ class Option:
                 yield self.env.replace("LLAMA_ARG_", "LLAMA_ARG_NO_"), True
 
     def arguments(self, value: str) -> list[str]:
+        """Returns the command-line words that give the option this value."""
         if self.preset_only:
             return []
         if not self.is_flag:
@@ -51,6 +52,8 @@ class Option:
 
 
 class OptionTable:
+    """Finds an option by any of its spellings."""
+
     def __init__(self, options: Iterable[Option]) -> None:
         self._by_key: dict[str, tuple[Option, bool]] = {}
         for option in options:
@@ -72,7 +75,7 @@ class OptionTable:
         return self._by_key[key][1]
 
     def canonical(self, key: str) -> str:
-        """This build's name for an option: builds rename them, and keep the old name as a spelling."""
+        """Returns this build's name for an option. Builds rename options, and keep the old name as a spelling."""
         return self[key].name if key in self else key
 
     def arguments(self, values: Mapping[str, str]) -> list[str]:
@@ -82,14 +85,22 @@ class OptionTable:
 def parse_help(text: str) -> OptionTable:
     options = []
     for block in re.split(r"\n(?=-)", text):
-        if not (entry := _ENTRY.fullmatch(block.partition("\n")[0].rstrip())):
+        entry = _ENTRY.fullmatch(block.partition("\n")[0].rstrip())
+        if not entry:
             continue
-        flags, hint = re.split(r",\s+", entry[1]), entry[2] or ""
+        flags = re.split(r",\s+", entry[1])
+        hint = entry[2] or ""
         # Negative flags follow the last long positive one: `--repack, -nr, --no-repack`. `--no-host` has no other side.
         positives = [n for n, flag in enumerate(flags) if flag.startswith("--") and not flag.startswith("--no-")]
         split = positives[-1] + 1 if positives and not hint and flags[-1].startswith("--no-") else len(flags)
         env = _ENV.search(block)
         default = _DEFAULT.search(block)
-        sides = tuple(flags[:split]), tuple(flags[split:])
-        options.append(Option(*sides, hint, env[1] if env else None, default=default[1] if default else ""))
+        option = Option(
+            flags=tuple(flags[:split]),
+            negative_flags=tuple(flags[split:]),
+            hint=hint,
+            env=env[1] if env else None,
+            default=default[1] if default else "",
+        )
+        options.append(option)
     return OptionTable(options)

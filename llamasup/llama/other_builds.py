@@ -1,4 +1,4 @@
-"""Options that one build of llama.cpp has and another lacks, so that a preset outlives an upgrade, or a step back."""
+"""Handles options that one build of llama.cpp has and another lacks, so that a preset works after a change of build."""
 
 from collections.abc import Sequence
 
@@ -62,6 +62,7 @@ ONLY_IN_NEWER = frozenset(
 
 
 def why_dispensed(key: str, table: OptionTable) -> str:
+    """Returns the warning for an option that this build lacks, and serves the same without."""
     nearest = _NEAREST.get(DISPENSABLE[key].name, "")
     hint = f" The nearest that it has is {nearest}." if nearest in table else ""
     return f"ignored, because this llama-server has no such option and serves the same without it.{hint}"
@@ -98,6 +99,7 @@ def bypasses_page_cache(options: Values) -> bool:
 
 
 def _mode_of(flags: Values) -> str:
+    """Returns the value of load-mode that means the same as these flags."""
     if flags.get("direct-io") == "true":
         return "dio"
     if flags.get("mlock") == "true":

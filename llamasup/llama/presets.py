@@ -1,4 +1,4 @@
-"""What a preset file means to one build of llama.cpp: its models, their effective options, and its problems."""
+"""Works out what a preset file means to one build of llama.cpp: its models, their options, and its problems."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,6 @@ from llamasup.llama.values import is_path
 __all__ = ["RESERVED", "Preset", "PresetFile", "drifted_name", "read_presets", "render_presets"]
 
 _ACT_WHEN_PARSED = frozenset({"rpc"})
-_NOT_FOR_THE_CHILD = ("alias", "load-on-startup")
 
 
 @dataclass
@@ -39,6 +38,7 @@ class PresetFile:
     problems: list[Problem]
 
     def fail(self, preset: Preset, option: str, message: str) -> None:
+        """Records an error at the line of this option, which makes the preset's model unavailable."""
         problem = Problem(self.path, preset.lines.get(option, preset.line), message)
         preset.errors.append(problem)
         if problem not in self.problems:  # a mistake in [*] is one mistake
@@ -46,7 +46,11 @@ class PresetFile:
 
 
 def read_presets(path: Path, build: Build, under: Values | None = None, over: Values | None = None) -> PresetFile:
-    """`under` and `over` are a server's own options: its environment, and its command line."""
+    """Reads and checks a preset file.
+
+    `under` holds the server's defaults, which a preset overrides. `over` holds its command line, which overrides every
+    preset.
+    """
     ini = parse_ini(path, read_text(path))
     shared = ini.sections.pop(SHARED, IniSection(SHARED, 0))
     shared_entries = _read_section(ini, shared, build)
@@ -57,7 +61,9 @@ def read_presets(path: Path, build: Build, under: Values | None = None, over: Va
             layers = [under or {}, _values(shared_entries), _values(entries), over or {}]
             options = merge_layers(layers, build.options)
             entries = shared_entries | entries
-            aliases, on_startup = (options.pop(name, "") for name in _NOT_FOR_THE_CHILD)
+            # We act on these two ourselves, so the child never sees them.
+            aliases = options.pop("alias", "")
+            on_startup = options.pop("load-on-startup", "")
             presets[section.name] = Preset(
                 section.name,
                 section.line or 1,
@@ -75,13 +81,16 @@ def read_presets(path: Path, build: Build, under: Values | None = None, over: Va
 
 
 def render_presets(models: Iterable[tuple[str, Mapping[str, str]]]) -> str:
-    """The clean copy that the router reads."""
+    """Returns the text of the clean preset file that the router reads."""
     sections = (f"[{name}]\n" + "".join(f"{k} = {v}\n" for k, v in options.items()) for name, options in models)
     return "\n".join(["; Written by llamasup from your preset file. Edits here are lost.\n", *sections])
 
 
 def drifted_name(name: str) -> str:
-    """Newer builds rewrite what follows a section's last colon (ggml-org/llama.cpp#25150): `:UD-q4` to `:Q4`."""
+    """Returns the name that newer builds give a section.
+
+    They rewrite what follows its last colon, such as `:UD-q4` to `:Q4` (ggml-org/llama.cpp#25150).
+    """
     head, colon, tag = name.rpartition(":")
     last_word = re.search(r"[-.](\w+)$", tag, re.ASCII)
     tag = last_word[1] if last_word else tag
@@ -93,7 +102,7 @@ def _values(entries: dict[str, Entry]) -> Values:
 
 
 def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, Entry]:
-    """The section's entries by canonical name, with the values that were meant."""
+    """Returns the section's entries by canonical name, with their values normalized, and reports the bad ones."""
     entries: dict[str, Entry] = {}
     # In llama.cpp the last of two equal keys wins, but of two spellings the one that sorts later.
     for entry in sorted(section.entries, key=lambda entry: entry.key):
@@ -107,14 +116,16 @@ def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, 
             ini.report(section, entry.line, f"{key}: {setting.warning}", "warning")
         if setting.value is None:
             continue
-        if (loser := entries.get(setting.name)) and loser.value != setting.value:
-            message = f"{loser.key}: has no effect, because {key} on line {entry.line} sets it too"
-            ini.report(section, loser.line, message, "warning")
+        overridden = entries.get(setting.name)
+        if overridden and overridden.value != setting.value:
+            message = f"{overridden.key}: has no effect, because {key} on line {entry.line} sets it too"
+            ini.report(section, overridden.line, message, "warning")
         entries[setting.name] = Entry(key, setting.value, entry.line)
     return dict(sorted(entries.items()))
 
 
 def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Entry]) -> bool:
+    """Tells whether a section defines a model, and warns if it seems to be meant for shared options."""
     if "model" in entries or "hf-repo" in entries:
         return True
     if section.name == UNNAMED and not section.line:
@@ -128,13 +139,16 @@ def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Ent
 
 
 def _check_names(file: PresetFile) -> None:
+    """Fails each preset whose name or alias collides with another's."""
     owners = {name: name for name in file.presets}
     drifted: dict[str, str] = {}
     for name, preset in file.presets.items():
-        if (twin := drifted.setdefault(drifted_name(name), name)) != name:
+        twin = drifted.setdefault(drifted_name(name), name)
+        if twin != name:
             file.fail(preset, "", f"[{name}]: newer llama.cpp builds take this for [{twin}]; rename one")
         for alias in preset.aliases:
-            if (owner := owners.setdefault(alias, name)) != name:
+            owner = owners.setdefault(alias, name)
+            if owner != name:
                 file.fail(preset, "alias", f"alias: '{alias}' already names [{owner}]; choose another")
 
 
@@ -150,7 +164,9 @@ def _check_values(file: PresetFile, build: Build) -> None:
 
 
 def _refused_values(options: Values, build: Build) -> dict[str, str]:
-    table, refused = build.options, {}
+    """Returns llama.cpp's complaint about each option whose value it refuses."""
+    table = build.options
+    refused = {}
     left = {k: v for k, v in options.items() if k not in _ACT_WHEN_PARSED and not is_path(table[k])}
     while complaint := build.complaint_about_arguments(table.arguments(left)):
         name = table.canonical(complaint[0].lstrip("-"))

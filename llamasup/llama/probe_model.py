@@ -1,4 +1,4 @@
-"""A model of a few kilobytes, for asking llama.cpp the things that it says only about a model."""
+"""Makes a model of a few kilobytes, for asking llama.cpp the things that it says only about a model."""
 
 import struct
 import tempfile
@@ -12,7 +12,10 @@ CONTEXT_TOKENS = 256
 _WIDTH = 32
 _ALIGNMENT = 32
 _GGUF_VERSION = 3
-_UINT32, _FLOAT32, _STRING = 4, 6, 8  # GGUF's types of values
+# These three are GGUF's types of values.
+_UINT32 = 4
+_FLOAT32 = 6
+_STRING = 8
 _FLOAT32_TENSOR = 0
 _VALUES: dict[str, str | int | float] = {
     "general.architecture": "llama",

@@ -1,4 +1,4 @@
-"""What a request asks llama.cpp to read and to write, as far as its body alone tells."""
+"""Works out from a request's body alone how much it asks llama.cpp to read and to write."""
 
 import re
 from collections.abc import Iterator
@@ -58,6 +58,7 @@ def demand_of_upload(body: bytes) -> Demand:
 
 
 def media_in(body: bytes) -> int:
+    """Returns the number of pictures, sounds and videos in a request."""
     listed = sum(items.count(b'"') // 2 for items in _MEDIA_LIST.findall(body))
     return len(_MEDIA.findall(body)) + listed
 
@@ -86,6 +87,7 @@ def _listed_prompts(endpoint: Endpoint, fields: dict[str, msgspec.Raw], slots: i
 
 
 def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
+    """Yields the texts in a JSON value, without its media. With `has_tokens`, a bare integer is a token id."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A child's /slots and /metrics, read for someone else: without any text of a request, and without waking it."""
+"""Reads a child's /slots and /metrics for a client, without any text of a request and without waking the child."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,18 +21,21 @@ _copies: WeakKeyDictionary[Child, dict[str, tuple[int, bytes]]] = WeakKeyDiction
 
 
 async def read_metrics(child: Child) -> bytes | None:
-    """Returns nothing for a child that sleeps, unless they were read before."""
+    """Returns the child's metrics. For a child that sleeps it returns the last reading, or None if there is none."""
     return await _read(child, "/metrics")
 
 
 async def read_slots(child: Child) -> list[dict[str, Any]]:
-    """Returns none for a child that sleeps."""
+    """Returns the child's slots without their text, or an empty list if it sleeps."""
     text = None if await child.is_asleep() else await _read(child, "/slots")
     return [_without_text(slot) for slot in msgspec.json.decode(text or b"[]")]
 
 
 async def _read(child: Child, path: str) -> bytes | None:
-    """Reading puts off a child's sleep, so one that may sleep is read only once while it is idle."""
+    """Returns what the child serves at this path, or an earlier copy.
+
+    Reading puts off a child's sleep, so one that may sleep is read only once while it is idle.
+    """
     if not child.may_sleep or child.in_flight:
         return await _fetch(child, path)
     copies = _copies.setdefault(child, {})

@@ -42,7 +42,7 @@ class _Release(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Download:
-    """One variant of one release."""
+    """Names the archives of one variant of one release."""
 
     tag: str
     variant: str
@@ -53,7 +53,7 @@ class Download:
 
 
 def release_at(binary: Path, folder: Path) -> tuple[str, str] | None:
-    """Returns the tag and the variant, if this is where one would be unpacked."""
+    """Returns the tag and the variant of the release that this binary belongs to, if it is one that we unpack."""
     found = _FOLDER.fullmatch(binary.parent.parent.name)
     if not found or Download(found[1], found[2], ()).binary_in(folder) != binary:
         return None
@@ -71,13 +71,19 @@ def find_release(variant: str, tag: str | None = None) -> Download:
     except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
         raise LlamasupError(f"cannot read llama.cpp's releases at {url}: {_first_line(error)}") from None
     for release in releases:
-        if re.fullmatch(_TAG, release.tag_name) and (archives := _archives_of(release, variant)):
+        if not re.fullmatch(_TAG, release.tag_name):
+            continue
+        archives = _archives_of(release, variant)
+        if archives:
             return Download(release.tag_name, variant, archives)
     raise LlamasupError(f"llama.cpp has no {variant} release {tag or 'of late'} for {platform.machine()}")
 
 
 def unpack_release(download: Download, folder: Path) -> Path:
-    """Returns the path of llama-server. Nothing is unpacked that does not match its published digest."""
+    """Downloads and unpacks a release unless it is already there, and returns the path of llama-server.
+
+    Nothing is unpacked that does not match its published digest.
+    """
     binary = download.binary_in(folder)
     if binary.exists():
         return binary
@@ -101,7 +107,10 @@ def _get(url: str) -> bytes:
 
 
 def _archives_of(release: _Release, variant: str) -> tuple[Asset, ...]:
-    """Of several CUDA builds it takes the oldest, which the most drivers and cards can run, with its libraries."""
+    """Returns the archives that this machine needs for a variant, or none if any is missing.
+
+    Of several CUDA builds it takes the oldest, which the most drivers and cards can run, with its libraries.
+    """
     machine = _MACHINES.get(platform.machine(), re.escape(platform.machine()))
     pattern = rf"llama-{release.tag_name}-bin-ubuntu-{VARIANTS[variant]}{machine}\.tar\.gz"
     by_name = {asset.name: asset for asset in release.assets}
@@ -128,7 +137,10 @@ def _download(asset: Asset, file: IO[bytes]) -> None:
 
 
 def _unpack(asset: Asset, file: IO[bytes], folder: Path) -> None:
-    """An archive is one flat folder. Only the last part of each name is used, so nothing can land anywhere else."""
+    """Unpacks an archive into one flat folder.
+
+    Only the last part of each name is used, so nothing can land anywhere else.
+    """
     file.seek(0)
     try:
         with tarfile.open(fileobj=file) as archive:
@@ -138,7 +150,9 @@ def _unpack(asset: Asset, file: IO[bytes], folder: Path) -> None:
                     continue
                 if member.issym():
                     path.symlink_to(PurePosixPath(member.linkname).name)
-                elif source := archive.extractfile(member):
+                    continue
+                source = archive.extractfile(member)
+                if source:
                     with path.open("xb") as copy:
                         shutil.copyfileobj(source, copy)
                     path.chmod(0o755 if member.mode & 0o100 else 0o644)

@@ -1,4 +1,4 @@
-"""One llama.cpp router process, on a private port, for one version of a server's presets.
+"""Runs one llama.cpp router process, on a private port, for one version of a server's presets.
 
 A router is never asked to reload: that stops busy models, older builds cannot, and a router whose child crashed fails
 its next load. It is *retired* instead. It keeps its children until they go, and a fresh one takes the new loads.
@@ -30,7 +30,7 @@ _SILENCE_SECONDS = 7 * 24 * 3600
 
 
 class RouterError(EngineError):
-    """The router itself is dead, stuck or confused."""
+    """Reports that the router itself has died, does not answer, or answers with an error."""
 
 
 class Router:
@@ -41,28 +41,22 @@ class Router:
         self.ids: dict[str, str] = {}  # the router's name for each of our models
         self.entries: dict[str, dict[str, Any]] = {}  # what it listed for each at start-up
         self.props: dict[str, Any] = {}
-        self.tenants: set[str] = set()
+        self.tenants: set[str] = set()  # the models that it has a child for
         self.retired = asyncio.Event()
-        key, port = secrets.token_urlsafe(24), _free_port()
-        self.url, self.auth = f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"}
+        key = secrets.token_urlsafe(24)
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.auth = {"Authorization": f"Bearer {key}"}
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = self.folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
+        folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
+        self.folder = folder
         presets = folder / "presets.ini"
         presets.write_text(render_presets((name, m.options) for name, m in catalog.available.items()), "utf-8")
         # An empty cache: the router would list, and load, every GGUF that it can see.
         env = {**catalog.build.launch_env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
-        command = [
-            *(
-                *catalog.build.server_command,
-                "--host",
-                "127.0.0.1",
-                "--port",
-                str(port),
-                "--models-preset",
-                str(presets),
-            ),
-            *("--models-max", "0", "--no-models-autoload", "--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)),
-        ]
+        command = [*catalog.build.server_command, "--host", "127.0.0.1", "--port", str(port)]
+        command += ["--models-preset", str(presets), "--models-max", "0", "--no-models-autoload"]
+        command += ["--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)]
         if "metrics" in catalog.build.options:
             command.append("--metrics")
         if "slot-save-path" in catalog.build.options:
@@ -78,7 +72,7 @@ class Router:
         deadline = asyncio.get_running_loop().time() + START_SECONDS
         while True:
             try:
-                self.props = await self.call("GET", "/props")  # needs our key, so no stranger on this port passes
+                self.props = await self.call("GET", "/props")  # needs our key, so another program on this port fails
                 self._match_names((await self.call("GET", "/models"))["data"])
                 return
             except RouterError:
@@ -89,7 +83,9 @@ class Router:
                     raise RouterError(f"the router did not answer within {START_SECONDS} s of its start") from None
 
     async def call(self, method: str, path: str, body: object = None) -> Any:
-        headers, timeout = {**self.auth, "Connection": "close"}, aiohttp.ClientTimeout(total=CONTROL_SECONDS)
+        """Returns the JSON of the router's answer, or raises a RouterError."""
+        headers = {**self.auth, "Connection": "close"}
+        timeout = aiohttp.ClientTimeout(total=CONTROL_SECONDS)
         try:
             async with self.http.request(method, self.url + path, json=body, headers=headers, timeout=timeout) as reply:
                 if reply.status != 200:
@@ -99,29 +95,35 @@ class Router:
             raise RouterError(f"the router did not answer {path}: {error or 'timed out'}") from None
 
     async def state_of(self, model: str) -> dict[str, Any]:
+        """Returns the `status` that the router lists for this model."""
         listed = (await self.call("GET", "/models"))["data"]
         return next((dict(entry["status"]) for entry in listed if entry["id"] == self.ids[model]), {})
 
     def retire(self) -> None:
+        """Takes the router out of use for new loads. It is killed as soon as it has no children."""
         self.retired.set()
         if not self.tenants:
             self.group.kill()
 
     def vacate(self, model: str) -> None:
+        """Notes that a model's child is gone, and kills a retired router if that was its last."""
         self.tenants.discard(model)
         if self.retired.is_set():
             self.retire()
 
     def _match_names(self, listed: list[dict[str, Any]]) -> None:
+        """Finds the router's name for each preset, and logs the names that only one side has."""
         by_id = {entry["id"]: entry for entry in listed}
         server = self.catalog.server_name
         for name in self.catalog.available:
-            if found := next((id_ for id_ in (name, drifted_name(name)) if id_ in by_id), None):
-                self.ids[name], self.entries[name] = found, by_id.pop(found)
+            found = next((id_ for id_ in (name, drifted_name(name)) if id_ in by_id), None)
+            if found:
+                self.ids[name] = found
+                self.entries[name] = by_id.pop(found)
             else:
                 log.error("%s: the router does not list the preset [%s], so it cannot be loaded", server, name)
-        for stranger in by_id:
-            log.warning("%s: the router also lists '%s', which no preset names; it stays hidden", server, stranger)
+        for unknown in by_id:
+            log.warning("%s: the router also lists '%s', which no preset names; it stays hidden", server, unknown)
 
 
 def _free_port() -> int:

@@ -1,4 +1,4 @@
-"""What a bare router would say of a model, found without loading or waking it."""
+"""Works out what a bare router would say of a model, without loading or waking it."""
 
 from dataclasses import dataclass
 

@@ -58,15 +58,15 @@ _KEPT_CHARACTERS = 300
 
 
 @dataclass
-class _Speaker:
-    """The router, or one of its children."""
+class _Stream:
+    """Holds what is known of the output of one process: the router, or one of its children."""
 
     name: str
     errors: list[str] = field(default_factory=list)  # the first name the cause, the rest are its echoes
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
     is_serving: bool = False
-    is_in_example: bool = False
-    is_in_quotation: bool = False
+    is_in_example: bool = False  # within the sample conversation that it prints for a chat template
+    is_in_quotation: bool = False  # a line without a level may continue a message that quotes a request
 
     def remember_error(self, text: str) -> None:
         if len(self.errors) < _KEPT_ERRORS:
@@ -76,87 +76,101 @@ class _Speaker:
 class RouterLog:
     def __init__(self, server: str) -> None:
         self._server = server
-        self._router = _Speaker(server)
-        self._stranger = _Speaker(f"{server}/?", is_serving=True)
-        self._by_model: defaultdict[str, _Speaker] = defaultdict(lambda: _Speaker(server))
-        self._by_port: dict[str, _Speaker] = {}
+        self._router = _Stream(server)
+        self._unknown_child = _Stream(f"{server}/?", is_serving=True)
+        self._by_model: defaultdict[str, _Stream] = defaultdict(lambda: _Stream(server))
+        self._by_port: dict[str, _Stream] = {}
         self._models_by_id: dict[str, str] = {}
 
     def on_line(self, line: str) -> None:
-        speaker = self._router
-        if child := _CHILD.fullmatch(line):
-            speaker = self._by_port.get(child[1], self._stranger)
+        stream = self._router
+        child = _CHILD.fullmatch(line)
+        if child:
+            stream = self._by_port.get(child[1], self._unknown_child)
         if _ROUTINE.match(line) and not log.isEnabledFor(logging.DEBUG):
-            speaker.is_in_quotation &= line.rstrip().endswith("]")  # an empty line may be a part of one
+            if not line.rstrip().endswith("]"):  # an empty line may be a part of a quotation
+                stream.is_in_quotation = False
             return
         parts = _LEVEL.fullmatch(child[2] if child else line)
         if not parts or _NOISE.search(parts[2]):
             return
         letter, text = parts.groups()
-        if speaker.is_serving:
-            _pass_known(speaker, letter, text)
+        if stream.is_serving:
+            _log_known_phrase(stream, letter, text)
             return
-        if speaker is self._router and (spawn := _SPAWN.search(text)):
+        spawn = _SPAWN.search(text) if stream is self._router else None
+        if spawn:
             self._on_spawn_line(*spawn.groups())
-        _pass_whole(speaker, letter, text, is_router=speaker is self._router)
+        _log_whole_line(stream, letter, text, is_router=stream is self._router)
 
     def on_spawn(self, model: str, router_id: str | None = None) -> None:
-        """`router_id` is the name that the router and the child know the model by, if that differs."""
+        """Starts a fresh record for a model's child.
+
+        `router_id` is the name that the router and the child know the model by, if that differs.
+        """
         self._models_by_id[router_id or model] = model
-        self._by_model[model] = _Speaker(f"{self._server}/{model}")
+        self._by_model[model] = _Stream(f"{self._server}/{model}")
 
     def on_loaded(self, model: str) -> None:
-        speaker = self._by_model[model]
-        speaker.is_serving = True
-        speaker.errors.clear()
-        speaker.last_lines.clear()
+        """Notes that a model's child now serves requests, so that only known phrases of its output are logged."""
+        stream = self._by_model[model]
+        stream.is_serving = True
+        stream.errors.clear()
+        stream.last_lines.clear()
 
     def last_words(self, model: str | None = None) -> str:
         """Returns llama.cpp's own reason for a failure of this model, or of the router."""
-        speaker = self._by_model[model] if model else self._router
-        return " | ".join(speaker.errors or speaker.last_lines) or "it left no message"
+        stream = self._by_model[model] if model else self._router
+        return " | ".join(stream.errors or stream.last_lines) or "it left no message"
 
     def errors(self, model: str) -> str:
+        """Returns the first few errors that a model's child has logged, joined into one line."""
         return " | ".join(self._by_model[model].errors)
 
     def _on_spawn_line(self, router_id: str, port: str) -> None:
+        """Notes a new child's port, with which the router marks each of that child's lines."""
         model = self._models_by_id.get(router_id, router_id)
-        speaker = self._by_model[model]
-        speaker.name = f"{self._server}/{model}"
-        self._by_port = {other: each for other, each in self._by_port.items() if each.name != speaker.name}
-        self._by_port[port] = speaker
+        stream = self._by_model[model]
+        stream.name = f"{self._server}/{model}"
+        self._by_port = {other: each for other, each in self._by_port.items() if each.name != stream.name}
+        self._by_port[port] = stream
 
 
-def _pass_whole(speaker: _Speaker, letter: str | None, text: str, *, is_router: bool) -> None:
+def _log_whole_line(stream: _Stream, letter: str | None, text: str, *, is_router: bool) -> None:
+    """Logs the whole of a line from a process that has seen no request. `letter` is llama.cpp's log level."""
     is_error = letter == "E" or (not letter and bool(_LOOKS_FATAL.search(text)))
     if is_error:
-        speaker.remember_error(text)
-    speaker.last_lines.append(text[:_KEPT_CHARACTERS])
-    is_example = "example_format: '" in text or (speaker.is_in_example and not letter)
-    speaker.is_in_example = is_example and not text.endswith("'")
+        stream.remember_error(text)
+    stream.last_lines.append(text[:_KEPT_CHARACTERS])
+    is_example = "example_format: '" in text or (stream.is_in_example and not letter)
+    stream.is_in_example = is_example and not text.endswith("'")
     # The router's own chatter repeats what we log.
     is_routine = not is_error and (is_router or text.startswith(("slot ", "srv ")))
     if is_example or _BOILERPLATE.search(text):
         level = logging.DEBUG
     else:
         level = _LEVELS.get(letter or "", logging.DEBUG if is_routine else logging.INFO)
-    log.log(level, "[%s] %s", speaker.name, text)
+    log.log(level, "[%s] %s", stream.name, text)
 
 
-def _pass_known(speaker: _Speaker, letter: str | None, text: str) -> None:
+def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
+    """Logs only the known phrase in a line, if any, since the rest may quote a prompt or an answer."""
     known = _KNOWN.search(text)
     is_routine = letter in ("I", "D") or bool(_BOILERPLATE.search(text))
+    fatal_phrase = known["fatal"] if known else None
     if letter:
-        speaker.is_in_quotation = not (known and known["fatal"]) and (letter == "D" or not is_routine)
-    elif not speaker.is_in_quotation and (abort := _ABORT.match(text)):
-        speaker.remember_error(abort[0])
-        return
-    if known and known["fatal"] and not speaker.is_in_quotation:
-        speaker.remember_error(known[0])
+        stream.is_in_quotation = not fatal_phrase and (letter == "D" or not is_routine)
+    elif not stream.is_in_quotation:
+        abort = _ABORT.match(text)
+        if abort:
+            stream.remember_error(abort[0])
+            return
+    if fatal_phrase and not stream.is_in_quotation:
+        stream.remember_error(fatal_phrase)
     level = logging.DEBUG if is_routine else _LEVELS.get(letter or "", logging.INFO)
-    if known and (letter or not speaker.is_in_quotation):
+    if known and (letter or not stream.is_in_quotation):
         rest = "" if text.rstrip(".").endswith(known[0]) else " (text withheld)"
-        log.log(level, "[%s] %s%s", speaker.name, known[0], rest)
+        log.log(level, "[%s] %s%s", stream.name, known[0], rest)
     elif letter and not is_routine:
         source = _SOURCE.match(text)
-        log.log(level, "[%s] %s (text withheld)", speaker.name, source[0] if source else "a message")
+        log.log(level, "[%s] %s (text withheld)", stream.name, source[0] if source else "a message")

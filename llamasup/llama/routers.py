@@ -54,6 +54,7 @@ class Routers:
         self._replacement_wanted.set()
 
     async def keep_running(self, check_devices: CheckDevices, on_change: Callable[[], None]) -> None:
+        """Starts a router, and another whenever that one ends. When it is cancelled, it kills them all."""
         restarts = Restarts()
         try:
             while True:
@@ -114,6 +115,7 @@ class Routers:
         return trouble
 
     def _set_down(self, trouble: str | None, on_change: Callable[[], None]) -> None:
+        """Notes why the server is down, or with None that it is up, and records a change in the history."""
         if trouble and trouble != self._recorded_down:
             self._history.record(Topic.SERVER, self.catalog.server_name, Became.DOWN, trouble, logging.ERROR)
         elif self._recorded_down and not trouble:

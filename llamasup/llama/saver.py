@@ -39,6 +39,7 @@ class Saver:
         self._deadline = inf
 
     async def run(self, turns: list[Turn], seconds: float, *, may_compute: bool) -> None:
+        """Saves the conversations of these turns in the time given. Without `may_compute` it does only step 1."""
         self._deadline = time.monotonic() + seconds
         async with asyncio.timeout(seconds):
             if await self._slots.are_asleep():
@@ -55,6 +56,7 @@ class Saver:
                         await self._recall(turn)
 
     def delete_the_rest(self) -> None:
+        """Deletes the files that were written but are not among `saved`. It blocks."""
         for path in set(self._files) - {saved.path for saved in self.saved.values()}:
             path.unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""A server's own Hugging Face cache: links to exactly the files that its presets name.
+"""Keeps a server's own Hugging Face cache, which has links to exactly the files that its presets name.
 
 The folder may hold links that its owner made by hand, so a manifest records what is ours, and nothing else is touched.
 """
@@ -23,7 +23,10 @@ class ScopedCache:
     folder: Path
 
     def place_for(self, source: Path, hub_cache: Path) -> Path:
-        """Where llama.cpp should open `source`: in this cache, unless something of the owner's is in the way."""
+        """Returns the path at which llama.cpp should open `source`.
+
+        That is a link in this cache, or `source` itself if something of the owner's is in the way.
+        """
         place = self.folder / source.relative_to(hub_cache)
         if place.exists() and place.samefile(source):
             return place
@@ -38,7 +41,7 @@ class ScopedCache:
             raise LlamasupError(f"cannot keep links in {self.folder}: {error.strerror}. Set hf_cache.") from None
 
     def strays(self, wanted: frozenset[Path]) -> list[Path]:
-        """GGUF files that someone else put here, and that no preset of this server names."""
+        """Returns the GGUF files that someone else put here, and that no preset of this server names."""
         ours = {self.folder / name for name in self._manifest()}
         files = (path for root in self.folder.glob("*") for path in (root, *root.glob("snapshots/*/**/*.gguf")))
         return sorted(path for path in files if path.suffix == ".gguf" and path not in wanted and path not in ours)
@@ -47,7 +50,7 @@ class ScopedCache:
         if (self.folder / MANIFEST).exists():
             read_versioned(self.folder / MANIFEST, MANIFEST_VERSION)  # so that a newer or damaged one is not lost
         recorded = self._manifest()
-        ours = {self.folder / name: text for name, text in recorded.items() if _holds(self.folder / name, text)}
+        ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
         for place, text in list(ours.items()):
             if wanted.get(place) != text and place not in in_use and not self._is_behind_a_link(place):
@@ -66,30 +69,38 @@ class ScopedCache:
                 place.symlink_to(text)
 
     def _refs(self, links: Mapping[Path, Path]) -> Iterator[tuple[Path, str]]:
-        """With a ref beside them, the links also work as HF_HUB_CACHE for a llama-server run by hand."""
+        """Yields the `refs/main` file of each link's repository, with its commit.
+
+        With those, the folder also works as HF_HUB_CACHE for a llama-server that is run by hand.
+        """
         for place in links:
             repository, _, commit, *_ = place.relative_to(self.folder).parts
             yield self.folder / repository / "refs" / "main", commit
 
     def _manifest(self) -> dict[str, str]:
+        """Returns what we have made here: each link's source and each ref's commit, by its relative path."""
         try:
             return dict(json.loads((self.folder / MANIFEST).read_text())["made"])
         except (OSError, ValueError, KeyError, TypeError):
             return {}
 
     def _is_behind_a_link(self, place: Path) -> bool:
-        """Writing below a hand-linked repository would write into the real hub cache."""
+        """Tells whether a folder above this place is a link.
+
+        Writing below a hand-linked repository would write into the real hub cache.
+        """
         return any((self.folder / parent).is_symlink() for parent in place.relative_to(self.folder).parents[:-1])
 
     def _prune(self, folder: Path) -> None:
+        """Removes this folder and those above it in the cache, as far as they are empty."""
         with suppress(OSError):
             while folder != self.folder:
                 folder.rmdir()
                 folder = folder.parent
 
 
-def _holds(place: Path, text: str) -> bool:
-    """Whether this is still the link or the ref that we made."""
+def _is_unchanged(place: Path, text: str) -> bool:
+    """Tells whether this is still the link or the ref that we made."""
     if place.is_symlink():
         return str(place.readlink()) == text
     return place.parent.name == "refs" and place.is_file() and place.read_text(errors="replace") == text

@@ -1,4 +1,4 @@
-"""What a server's `env` puts under every preset and its `args` put over, in llama.cpp's order of precedence."""
+"""Reads the options that a server's `env` puts under every preset and its `args` put over, as llama.cpp ranks them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ class ServerOptions:
 
 
 def read_server_options(settings: Settings, name: str, build: Build, reserve_bytes: int) -> ServerOptions:
-    """Raises ConfigError for an option that cannot be used."""
+    """Returns the options that a server gives all its presets, or raises a ConfigError for a bad one."""
     server = settings.own_servers[name]
     document = settings.document
     options = ServerOptions()
@@ -48,6 +48,7 @@ def read_server_options(settings: Settings, name: str, build: Build, reserve_byt
 
 
 def _pairs(arguments: Sequence[str], build: Build) -> Iterator[tuple[str, str]]:
+    """Yields each option of a command line with its value, which is empty for a flag."""
     words = list(arguments)
     while words:
         key = words.pop(0).lstrip("-").replace("_", "-")

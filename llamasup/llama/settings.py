@@ -9,7 +9,7 @@ from llamasup.llama.build import Build
 from llamasup.llama.options import OptionTable
 from llamasup.llama.values import read_value
 
-# How a child is reached and kept is ours to say.
+# llamasup sets these itself, since they decide how a child is reached and how long it lives.
 REACHING = frozenset(
     {"host", "port", "reuse-port", "api-prefix", "api-key", "api-key-file", "ssl-key-file", "ssl-cert-file"}
     | {"models-dir", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
@@ -26,7 +26,7 @@ _ONLY_PRINT = frozenset({"usage", "version", "license", "cache-list", "completio
 
 @dataclass(frozen=True)
 class Setting:
-    """An option under its canonical name. One that is ignored has no value."""
+    """Holds an option under its canonical name. One that is ignored has no value."""
 
     name: str
     value: str | None
@@ -40,8 +40,12 @@ def table_for(key: str, build: Build) -> OptionTable | None:
 
 
 def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
-    """Raises ValueError, with the fix, for a key or a value that cannot be used."""
-    if key not in build.options and (renamed := other_builds.RENAMED.get(key, "")) in build.options:
+    """Returns what a key and its value mean to this build.
+
+    It raises a ValueError, with the fix, if either cannot be used.
+    """
+    renamed = other_builds.RENAMED.get(key, "")
+    if key not in build.options and renamed in build.options:
         setting = read_setting(renamed, text, build, folder)
         return Setting(setting.name, setting.value, setting.warning or f"this llama-server spells it {renamed}")
     table = table_for(key, build)
@@ -57,6 +61,7 @@ def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
 
 
 def _table_of_unlisted(key: str, build: Build) -> OptionTable:
+    """Returns the build's table if a preset may use a key that `--help` omits, or raises a ValueError."""
     if key in other_builds.ONLY_IN_NEWER:
         raise ValueError("this llama-server is older than the option. Use llama.cpp 1.0, or take it out.")
     if not build.knows_key(key):

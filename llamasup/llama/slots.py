@@ -1,4 +1,4 @@
-"""A child's slots: writing one to a file, reading it back, and steering what one holds."""
+"""Writes a child's slots to files, reads them back, and controls what a slot holds."""
 
 import struct
 from contextlib import suppress
@@ -21,7 +21,7 @@ _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_token
 
 
 class SlotError(LlamasupError):
-    """Its text never holds the child's answer, which may quote a prompt."""
+    """Reports that an action on a slot failed. Its text never holds the child's answer, which may quote a prompt."""
 
 
 class Slot(NamedTuple):
@@ -31,7 +31,10 @@ class Slot(NamedTuple):
 
 
 def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) -> str | None:
-    """`saves_media` is what a child of this build answered to `Slots.can_be_saved`."""
+    """Says why the model's slots cannot be saved, or returns None if they can.
+
+    `saves_media` is what a child of this build answered to `Slots.can_be_saved`.
+    """
     options = model.options
     if "slot-save-path" not in build.options:
         return "this llama-server cannot save slots"
@@ -45,16 +48,20 @@ def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) ->
 
 
 def keeps_only_a_window(model: Model) -> bool:
+    """Tells whether the model's cache keeps only the last tokens for its sliding-window layers."""
     return model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
 
 
 def holds_one_window(model: Model, *, has_wrapped_files: bool = False) -> bool:
-    """Before 1.0 a slot's state has all of a shared sliding window, so it loads only while no other slot has a part."""
+    """Tells whether the child can take back only one saved slot at a time.
+
+    Before 1.0 a slot's state has all of a shared sliding window, so it loads only while no other slot has a part.
+    """
     return keeps_only_a_window(model) and model.shares_context and not has_wrapped_files
 
 
 def is_wrapped(file: Path) -> bool:
-    """Blocks. Tells whether a slot's file is of the kind that llama.cpp 1.0 writes, which has checkpoints too."""
+    """Tells whether a slot's file is of the kind that llama.cpp 1.0 writes, which has checkpoints too. It blocks."""
     with file.open("rb") as reader, suppress(struct.error):
         mark, _, _ = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
         first, _, _ = _WRAPPER.unpack(reader.read(_WRAPPER.size))
@@ -63,26 +70,29 @@ def is_wrapped(file: Path) -> bool:
 
 
 def tokens_in(file: Path, count: int) -> list[int]:
-    """Blocks. Returns nothing, unless this is a slot's file as we know them, of `count` tokens and no media."""
+    """Returns the tokens in a slot's file. It blocks.
+
+    The list is empty unless the file has a format that we know, exactly `count` tokens, and no media.
+    """
     has_wrapper = is_wrapped(file)
     with file.open("rb") as reader, suppress(struct.error):
         mark, _, found = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
         if has_wrapper:
             _, _, found = _WRAPPER.unpack(reader.read(_WRAPPER.size))
-        if (mark, found) == (_FILE_MARK, count):
+        if mark == _FILE_MARK and found == count:
             tokens = list(struct.unpack(f"<{count}i", reader.read(4 * count)))
             return [] if _NO_TOKEN in tokens else tokens
     return []
 
 
 class Slots:
-    """The caller sets the deadlines."""
+    """Acts on the slots of one child. The caller sets the deadlines."""
 
     def __init__(self, child: Child) -> None:
         self._child = child
 
     async def used(self) -> list[Slot]:
-        """Those that have served a request, the latest first."""
+        """Returns the slots that have served a request, the latest first."""
         listed = [Slot(s.get("id_task", -1), s["id"], s["is_processing"]) for s in await self._call("GET", "/slots")]
         return sorted((slot for slot in listed if slot.last_task >= 0), reverse=True)
 
@@ -90,7 +100,10 @@ class Slots:
         return await self._child.is_asleep()
 
     async def can_be_saved(self) -> bool:
-        """Asks a child that holds nothing yet. Builds before 1.0 refuse every action on the slots of a vision model."""
+        """Tells whether the child allows actions on its slots, which builds before 1.0 refuse for a vision model.
+
+        It finds out by erasing a slot, so the child must hold nothing yet.
+        """
         try:
             await self._child.post("/slots/0?action=erase")
         except ChildRefusal as refusal:
@@ -98,7 +111,7 @@ class Slots:
         return True
 
     async def save(self, slot: int, file: Path) -> tuple[int, int]:
-        """Returns the tokens and the bytes."""
+        """Writes a slot to a file, and returns how many tokens and how many bytes were written."""
         answer = await self._transfer(slot, "save", file)
         return answer["n_saved"], answer["n_written"]
 
@@ -130,7 +143,7 @@ class Slots:
         return int((await self._call("POST", "/completion", request))["id_slot"])
 
     async def _transfer(self, slot: int, action: str, file: Path) -> Any:
-        """A child only opens files in its router's folder, so a link there leads to ours."""
+        """Saves or restores a slot. A child opens files only in its router's folder, so a link there leads to ours."""
         link = self._child.router.folder / file.name
         link.symlink_to(file)
         try:

@@ -23,6 +23,8 @@ from llamasup.protocol.call import Call
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LlamaSpec(ModelSpec):
+    """Implements `ModelSpec` for one preset."""
+
     model: Model
     build: Build
     options: Values  # with the real paths of its files, so that they can be read before any link is made

@@ -17,10 +17,14 @@ _NOT_PATHS = {"hf-file", "hf-file-v", "tts-lang"}  # whatever their placeholders
 
 
 def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str:
-    """Raises ValueError, with the fix, for a value that llama.cpp would misread."""
+    """Returns a value in the form that llama.cpp reads.
+
+    It raises a ValueError, with the fix, for one that llama.cpp would misread.
+    """
     if option.takes_two_values:
         raise ValueError("takes two values, which a preset cannot hold")
-    if option.hint not in _PROSE_HINTS and (quoted := _QUOTED.fullmatch(text)):
+    quoted = _QUOTED.fullmatch(text)
+    if quoted and option.hint not in _PROSE_HINTS:
         text = quoted[quoted.lastindex or 0]
     if option.is_flag:
         return "true" if _truth(text) != negated else "false"
@@ -39,6 +43,7 @@ def is_path(option: Option) -> bool:
 
 
 def paths_in(option: Option, value: str) -> list[Path]:
+    """Returns the files that an option's value names, without the scale that may follow each."""
     scaled = "SCALE" in option.hint
     return [Path(part.rpartition(":")[0] if scaled else part) for part in _parts(option, value)]
 

@@ -12,13 +12,16 @@ _VECTOR_SETS = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimddp": "D
 
 
 def unused_vector_sets(system_info: str, flags: Collection[str]) -> list[str]:
-    """Returns those that the processor has and the build lacks. A line that names no feature at all tells nothing."""
+    """Returns the sets of vector instructions that the processor has and the build lacks.
+
+    A line that names no feature at all tells nothing, so none is returned for it.
+    """
     used = set(re.findall(r"(\w+) = 1\b", system_info.partition("|")[2]))
     return [name for flag, name in _VECTOR_SETS.items() if used and flag in flags and name not in used]
 
 
 def vector_warning(build: Build) -> str | None:
-    """Blocks the first time. Returns what an admin should know of a build that is slower than it could be."""
+    """Returns a warning if the build is slower on this processor than it could be. It blocks the first time."""
     try:
         unused = unused_vector_sets(build.system_info, cpu_flags())
     except LlamasupError:

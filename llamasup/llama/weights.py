@@ -22,6 +22,8 @@ _WRITTEN_BY_THE_CHILD = frozenset({"log-file", "log-prompts-dir", "slot-save-pat
 
 @dataclass
 class Weights:
+    """Holds the files that a preset needs, and says which are missing."""
+
     options: Values  # with paths where the preset has references
     files: list[Path] = field(default_factory=list)
     links: dict[Path, Path] = field(default_factory=dict)  # in the scoped cache, to the hub cache
@@ -30,12 +32,13 @@ class Weights:
 
     @property
     def source_options(self) -> Values:
-        """Are the options with each link replaced by its source, since no link is made until the daemon starts."""
+        """Returns the options with each link replaced by its source, since no link is made until the daemon starts."""
         sources = {str(place): str(source) for place, source in self.links.items()}
         return {name: sources.get(value, value) for name, value in self.options.items()}
 
 
 def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: ScopedCache) -> Weights:
+    """Finds the files of a preset, and plans their links in the scoped cache. It changes nothing on disk."""
     weights = Weights(dict(preset.options))
     options = weights.options
     if "model" not in options and "hf-repo" not in options and hub.parse_reference(preset.name):
@@ -47,10 +50,12 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
     has_own_draft = draft_option in options or table.canonical("hf-repo-draft") in options
     for source in _SOURCES:
         repository, file, path = map(table.canonical, source)
-        text, file_name = options.pop(repository, ""), options.pop(file, "")
+        text = options.pop(repository, "")
+        file_name = options.pop(file, "")
         if text and path not in options:
             wants_mmproj = path == "model" and "mmproj" not in options and options.get("mmproj-auto") != "false"
-            if reference := hub.parse_reference(text, file_name, wants_mmproj=wants_mmproj):
+            reference = hub.parse_reference(text, file_name, wants_mmproj=wants_mmproj)
+            if reference:
                 if path == draft_option or (path == "model" and not has_own_draft):
                     reference = _with_drafts(reference, options, table, is_draft=path == draft_option)
                 _resolve(weights, reference, (repository, path, draft_option), hub_cache, scoped)
@@ -67,7 +72,10 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
 
 
 def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, *, is_draft: bool) -> hub.Reference:
-    """llama.cpp attaches a repository's draft of the kind that `spec-type` asks for, but only to an `hf` reference."""
+    """Returns the reference with the kinds of draft that `spec-type` asks for.
+
+    llama.cpp attaches such a draft from the repository, but only to an `hf` reference, which we replace by a path.
+    """
     asked = [kind.strip() for kind in options.get("spec-type", "").split(",")]
     kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in asked]
     if is_draft and "spec-type" in table and "spec-type" not in options:  # the draft's file then says its kind
@@ -77,6 +85,7 @@ def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, 
 
 
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
+    """Adds the readable files to `weights`, with all their shards, and notes the first that is missing."""
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
@@ -88,7 +97,10 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
 def _resolve(
     weights: Weights, reference: hub.Reference, options: tuple[str, str, str], hub_cache: Path, scoped: ScopedCache
 ) -> None:
-    """`options` name the repository, the path that takes its place, and the path of a draft."""
+    """Adds the files of a reference to `weights` from the first snapshot that has them, or notes that they are missing.
+
+    `options` names three options: the repository's, the path that takes its place, and the path of a draft.
+    """
     repository_option, path_option, draft_option = options
     snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
     for snapshot in snapshots:
@@ -97,11 +109,13 @@ def _resolve(
             continue
         weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
         for other in (snapshot, *snapshots):
-            if mmproj := reference.choose_mmproj(other.names, shards[0]):
+            mmproj = reference.choose_mmproj(other.names, shards[0])
+            if mmproj:
                 weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
                 break
         for other in () if reference.is_draft else (snapshot, *snapshots):
-            if draft := reference.choose_draft(other.names, shards[0]):
+            draft = reference.choose_draft(other.names, shards[0])
+            if draft:
                 weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
                 break
         if reference.is_draft and "spec-type" not in weights.options:
@@ -114,13 +128,17 @@ def _resolve(
 
 
 def _name_kind_of_draft(options: Values, file_name: str) -> None:
+    """Sets `spec-type` from the name of the draft's file."""
     for kind, prefix in hub.DRAFT_PREFIXES.items():
         if file_name.startswith(prefix):
             options.setdefault("spec-type", kind)
 
 
 def _link(weights: Weights, snapshot: hub.Snapshot, names: list[str], scoped: ScopedCache) -> Path:
-    """The path of the first file. llama.cpp looks for the other shards beside it, so all stay together."""
+    """Adds these files and their links to `weights`, and returns the path at which to open the first.
+
+    llama.cpp looks for the other shards beside it, so either all are linked or none is.
+    """
     sources = [snapshot.folder / name for name in names]
     weights.files += sources
     places = [scoped.place_for(source, snapshot.cache) for source in sources]

@@ -1,1 +1,1 @@
-"""The machine: processes, GPUs, memory and files."""
+"""Deals with the machine: its processes, GPUs, memory and files."""

@@ -1,4 +1,4 @@
-"""AMD cards, through sysfs, fdinfo and KFD. None of the files read here wakes a suspended card."""
+"""Reads AMD cards through sysfs, fdinfo and KFD. None of the files read here wakes a suspended card."""
 
 import re
 from collections.abc import Iterator
@@ -17,14 +17,17 @@ class AmdCard:
     folder: Path  # the PCI device, whose name is its address
 
     def read(self) -> Reading:
-        total, used = (int((self.folder / f"mem_info_vram_{name}").read_text()) for name in ("total", "used"))
+        total = int((self.folder / "mem_info_vram_total").read_text())
+        used = int((self.folder / "mem_info_vram_used").read_text())
         power = self.folder / "power/runtime_status"
-        return Reading(total, total - used, power.is_file() and power.read_text().startswith("suspend"))
+        is_suspended = power.is_file() and power.read_text().startswith("suspend")
+        return Reading(total, total - used, is_suspended)
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         if pids is None:
             pids = [int(folder.name) for folder in procfs().iterdir() if folder.name.isdigit()]
-        kfd_id, found = self._kfd_id(), {}
+        kfd_id = self._kfd_id()
+        found = {}
         for pid in pids:
             clients = {fields.get("drm-client-id"): fields for fields in self._drm_clients(pid)}.values()
             vram = sum(_bytes(fields, "drm-resident-vram", "drm-memory-vram") for fields in clients)
@@ -36,6 +39,7 @@ class AmdCard:
         return found
 
     def _drm_clients(self, pid: int) -> Iterator[dict[str, str]]:
+        """Yields the `drm-` fields of each file that the process has open on this card."""
         with suppress(OSError):
             for file in (procfs() / f"{pid}/fdinfo").iterdir():
                 with suppress(OSError):
@@ -44,7 +48,7 @@ class AmdCard:
                         yield fields
 
     def _kfd_id(self) -> str | None:
-        """KFD numbers cards its own way; its topology links them to render nodes."""
+        """Returns KFD's own number for this card, which its topology links to the card's render node."""
         minors = {node.name.removeprefix("renderD") for node in self.folder.glob("drm/renderD*")}
         for node in (sysfs() / "class/kfd/kfd/topology/nodes").glob("*"):
             with suppress(OSError):
@@ -61,5 +65,6 @@ def amd_cards() -> list[AmdCard]:
 
 
 def _bytes(fields: dict[str, str], *names: str) -> int:
+    """Returns the size in the first of these fields that is present, or zero."""
     number, _, unit = next((fields[name] for name in names if name in fields), "0").partition(" ")
     return int(number) * _UNITS.get(unit.strip(), 1)

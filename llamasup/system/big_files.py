@@ -12,25 +12,29 @@ _STEP_BYTES = 32 * MIB
 
 
 async def checksum(path: Path) -> int:
+    """Returns the file's CRC-32."""
     value = 0
-    for offset in await _steps(path):
+    for offset in await _step_offsets(path):
         value = await asyncio.to_thread(_add_to_checksum, path, offset, value)
     return value
 
 
 async def read_into_page_cache(path: Path) -> None:
-    for offset in await _steps(path):
+    for offset in await _step_offsets(path):
         await asyncio.to_thread(_read_and_discard, path, offset)
 
 
 def drop_from_page_cache(file: IO[bytes]) -> None:
-    """Blocks. Pages that one thread wrote lie on its NUMA node, where `numa = distribute` cannot place them."""
+    """Writes the file to disk and drops its pages from the page cache. It blocks.
+
+    Pages that one thread wrote lie on that thread's NUMA node, where `numa = distribute` cannot place them.
+    """
     file.flush()
     os.fsync(file.fileno())
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-async def _steps(path: Path) -> range:
+async def _step_offsets(path: Path) -> range:
     return range(0, (await asyncio.to_thread(path.stat)).st_size, _STEP_BYTES)
 
 
@@ -43,6 +47,9 @@ def _add_to_checksum(path: Path, offset: int, value: int) -> int:
 
 
 def _read_and_discard(path: Path, offset: int) -> None:
-    """Unlike read(), this copies nothing. Unlike fadvise(), it reads all that is asked, and returns when it has."""
+    """Reads one step of the file into the page cache.
+
+    Unlike read(), sendfile() copies nothing. Unlike fadvise(), it reads all that is asked, and returns when it has.
+    """
     with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
         os.sendfile(nowhere.fileno(), file.fileno(), offset, _STEP_BYTES)

@@ -1,4 +1,4 @@
-"""How commands on this machine reach the running daemon. Only its own user, and root, can read this file."""
+"""Keeps the file that tells local commands how to reach the daemon. Only the daemon's user, and root, can read it."""
 
 import json
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ class Contact(NamedTuple):
 
 @contextmanager
 def published(contact: Contact, state_dir: Path) -> Iterator[None]:
+    """Writes the contact file, and removes it when the block ends."""
     try:
         write_atomically(state_dir / _FILE_NAME, json.dumps(contact._asdict()))
     except OSError as error:
@@ -30,6 +31,7 @@ def published(contact: Contact, state_dir: Path) -> Iterator[None]:
 
 
 def read_contact(state_dir: Path) -> Contact | None:
+    """Returns what the contact file says, or None if it is absent, unreadable or damaged."""
     try:
         return Contact(**json.loads((state_dir / _FILE_NAME).read_bytes()))
     except (OSError, ValueError, TypeError):

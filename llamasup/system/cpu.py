@@ -1,4 +1,4 @@
-"""What this machine's processor can do."""
+"""Finds out what this machine's processor can do."""
 
 import re
 
@@ -8,7 +8,7 @@ _FLAGS = re.compile(r"^(?:flags|Features)\s*:(.*)$", re.MULTILINE)
 
 
 def cpu_flags() -> frozenset[str]:
-    """Returns the kernel's names for its features, or none where they cannot be read."""
+    """Returns the kernel's names for the processor's features, or an empty set if they cannot be read."""
     try:
         found = _FLAGS.search((procfs() / "cpuinfo").read_text(errors="replace"))
     except OSError:

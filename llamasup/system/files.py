@@ -1,4 +1,4 @@
-"""The state folder and its files."""
+"""Writes files atomically, and locks the state folder."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from llamasup.errors import LlamasupError
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """A path to fill, which takes the place of `path` in one step if the block ends well."""
+    """Yields a temporary path to fill, which replaces `path` in one step unless the block raises."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         yield draft
@@ -22,7 +22,7 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old text or the new, whatever is killed when. Only our user can read it."""
+    """Writes a file that only our user can read. Even after a kill, it holds all of the old text or the new."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (
         draft_of(path) as draft,

@@ -6,17 +6,23 @@ from typing import Self
 
 
 class Interruptible:
-    """Cancels its task as asyncio.timeout does, at a fraction of the cost for the many never interrupted."""
+    """Marks a `with` block that other code can end with an exception.
+
+    It cancels its task as asyncio.timeout does, but costs far less for the many blocks that are never interrupted.
+    """
 
     def __init__(self, registry: "set[Interruptible] | None" = None) -> None:
-        self._registry = registry  # which holds it while its block runs
+        self._registry = registry  # this object is in that set while its block runs
         self._error: Exception | None = None
         self._pending: asyncio.Handle | None = None
         self._has_cancelled = False
 
     def interrupt(self, error: Exception) -> None:
-        if not self._error:  # from the loop, when the task is sure to be waiting inside the block
-            self._error, self._pending = error, asyncio.get_running_loop().call_soon(self._cancel)
+        """Makes the block raise this error where it is waiting. Only the first call counts."""
+        if not self._error:
+            # The loop does the cancelling, since the task is then sure to be waiting inside the block.
+            self._error = error
+            self._pending = asyncio.get_running_loop().call_soon(self._cancel)
 
     def _cancel(self) -> None:
         self._has_cancelled = self._task.cancel()
@@ -24,7 +30,8 @@ class Interruptible:
     def __enter__(self) -> Self:
         task = asyncio.current_task()
         assert task
-        self._task, self._cancels_before = task, task.cancelling()
+        self._task = task
+        self._cancels_before = task.cancelling()
         if self._registry is not None:
             self._registry.add(self)
         return self

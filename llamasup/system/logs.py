@@ -1,4 +1,4 @@
-"""Log lines for the journal, which adds its own time and takes a level, for a terminal, and for the dashboard."""
+"""Formats log lines for a terminal, for the dashboard, and for the journal, which adds the time and takes a level."""
 
 import logging
 import os
@@ -7,14 +7,20 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-TAIL_LINES, TAIL_CHARACTERS = 200, 500
+TAIL_LINES = 200
+TAIL_CHARACTERS = 500
 
 _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
 def one_line(text: str) -> str:
-    """Names come from clients and files. None may forge a line, or send the terminal a command."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escapes the characters that are not printable.
+
+    Names come from clients and files, and none may forge a log line or send the terminal a command.
+    """
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 class _Formatter(logging.Formatter):
@@ -32,7 +38,7 @@ class _Formatter(logging.Formatter):
 
 
 class Tail(logging.Handler):
-    """The last lines of the log, without what --verbose adds and without tracebacks."""
+    """Keeps the last lines of the log, without what --verbose adds and without tracebacks."""
 
     def __init__(self) -> None:
         super().__init__(logging.INFO)
@@ -43,6 +49,7 @@ class Tail(logging.Handler):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Collects llamasup's log lines while the block runs."""
         logging.getLogger("llamasup").addHandler(self)
         try:
             yield
@@ -53,6 +60,7 @@ class Tail(logging.Handler):
 def start_logging(*, verbose: bool) -> None:
     stream = os.fstat(sys.stderr.fileno())
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(for_journal=os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"))
+    is_journal = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+    handler.setFormatter(_Formatter(for_journal=is_journal))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("llamasup").setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -1,4 +1,4 @@
-"""What every kind of memory can tell us, and system RAM as one kind."""
+"""Defines how any kind of memory is read, and reads system RAM."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,19 +18,19 @@ class Reading:
 
 @dataclass(frozen=True)
 class Usage:
-    """One process's share. GTT is system RAM that stands in for VRAM."""
+    """Holds the memory that one process uses. GTT is system RAM that stands in for VRAM."""
 
     bytes: int
     gtt_bytes: int = 0
 
 
 class Sensor(Protocol):
-    """Both calls may block. They raise OSError when the device is gone."""
+    """Reads one device's memory. Both methods may block, and raise OSError when the device is gone."""
 
     def read(self) -> Reading: ...
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """By pid, for these processes or all. One that cannot be measured is left out."""
+        """Returns the use of these processes, or of all, by pid. One that cannot be measured is left out."""
 
 
 def sysfs() -> Path:
@@ -49,19 +49,26 @@ def name_of(pid: int) -> str:
 
 
 class Ram:
-    """System RAM, within the limits of our cgroup and its ancestors."""
+    """Reads system RAM, within the limits of our cgroup and its ancestors."""
 
     def read(self) -> Reading:
         memory = psutil.virtual_memory()
-        total, free = memory.total, memory.available + _shrinkable_zfs_cache()
+        total = memory.total
+        free = memory.available + _shrinkable_zfs_cache()
         for limit, held in _cgroup_limits():
-            total, free = min(total, limit), min(free, limit - held)
+            total = min(total, limit)
+            free = min(free, limit - held)
         return Reading(total, max(0, min(free, total)))
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Mapped weights are page cache, which already counts as free, unless they are locked."""
+        """Returns the use of these processes, or of all, by pid.
+
+        Mapped weights are left out unless they are locked, because they are page cache, which already counts as free.
+        """
         found = {}
-        for pid in psutil.pids() if pids is None else pids:
+        if pids is None:
+            pids = psutil.pids()
+        for pid in pids:
             fields = _numbers(Path(f"/proc/{pid}/status"))
             if "RssAnon:" in fields:
                 found[pid] = Usage(min(fields["VmRSS:"], fields["RssAnon:"] + fields.get("VmLck:", 0)) * 1024)
@@ -78,6 +85,7 @@ def mapped_bytes(pids: Iterable[int]) -> int:
 
 
 def _numbers(path: Path, column: int = 1) -> dict[str, int]:
+    """Returns the numbers in one column of a kernel table, by each row's first word. It is empty if unreadable."""
     try:
         rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
     except OSError:
@@ -86,13 +94,13 @@ def _numbers(path: Path, column: int = 1) -> dict[str, int]:
 
 
 def _shrinkable_zfs_cache() -> int:
-    """ZFS gives its cache back under pressure, but the kernel does not count it as available."""
+    """Returns the bytes that ZFS would give back under pressure, which the kernel does not count as available."""
     stats = _numbers(procfs() / "spl/kstat/zfs/arcstats", column=2)
     return max(0, stats.get("size", 0) - stats.get("c_min", 0))
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """Each limit above us, with the bytes under it that cannot be reclaimed."""
+    """Yields each memory limit of our cgroup and its ancestors, with the bytes under it that cannot be reclaimed."""
     try:
         entries = [line.split(":", 2) for line in (procfs() / "self/cgroup").read_text().splitlines()]
     except OSError:
@@ -106,5 +114,6 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         group = Path(path.lstrip("/"))
         for folder in (sysfs() / "fs/cgroup" / controllers / part for part in (group, *group.parents)):
             for file in (folder / name for name in limit_files):
-                if file.is_file() and (limit := file.read_text().strip()).isdigit():
+                limit = file.read_text().strip() if file.is_file() else ""
+                if limit.isdigit():
                     yield int(limit), _numbers(folder / "memory.stat").get(held, 0)

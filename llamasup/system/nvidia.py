@@ -1,4 +1,4 @@
-"""NVIDIA cards, through NVML. The library is loaded only on machines that have the driver."""
+"""Reads NVIDIA cards through NVML. The library is loaded only on machines that have the driver."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from llamasup.system.memory import Reading, Usage
 
 @contextmanager
 def _nvml() -> Iterator[Any]:
-    """Opened for each use, since a handle that is held keeps the card awake and the driver loaded."""
+    """Opens NVML for one use, since a handle that is held keeps the card awake and the driver loaded."""
     import pynvml
 
     try:
@@ -37,7 +37,8 @@ class NvidiaCard:
         with _nvml() as nvml:
             card = nvml.nvmlDeviceGetHandleByUUID(self.uuid)
             users = nvml.nvmlDeviceGetComputeRunningProcesses(card) + nvml.nvmlDeviceGetGraphicsRunningProcesses(card)
-        return {u.pid: Usage(u.usedGpuMemory) for u in users if u.usedGpuMemory and (pids is None or u.pid in pids)}
+        wanted = [user for user in users if pids is None or user.pid in pids]
+        return {user.pid: Usage(user.usedGpuMemory) for user in wanted if user.usedGpuMemory}
 
 
 def nvidia_cards() -> list[NvidiaCard]:

@@ -1,4 +1,4 @@
-"""Watching and signalling processes, and process groups that cannot outlive us."""
+"""Watches and signals processes, and starts process groups that cannot outlive us."""
 
 import asyncio
 import os
@@ -6,13 +6,14 @@ import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 MAX_LINE_BYTES = 16 * 1024
-_REST_SECONDS = 0.02
+_READ_PAUSE_SECONDS = 0.02
 
 # Leaves a warden in the new process group, then becomes the program. The warden waits for the end of a pipe that only
 # we hold, and kills the group. PR_SET_PDEATHSIG would reach neither a grandchild nor a stopped one.
@@ -23,18 +24,25 @@ exec "$@" 3<&-
 """
 
 
+class _Pipe(Enum):
+    HAD_DATA = auto()
+    EMPTY = auto()
+    CLOSED = auto()
+
+
 class Effort(NamedTuple):
-    """Counters that grow while a process works."""
+    """Holds counters that grow while a process works."""
 
     cpu_seconds: float = 0
     read_bytes: int = 0
 
     def is_beyond(self, earlier: "Effort") -> bool:
+        """Tells whether the process has computed or read from disk since the earlier reading."""
         return self.cpu_seconds > earlier.cpu_seconds + 0.1 or self.read_bytes > earlier.read_bytes
 
 
 class Process:
-    """One process, held by a pidfd, so that a reused pid is never mistaken for it. A zombie counts as exited."""
+    """Holds one process by a pidfd, so that a reused pid is never mistaken for it. A zombie counts as exited."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -60,6 +68,7 @@ class Process:
         return self.exited.is_set()
 
     def is_stopped(self) -> bool:
+        """Tells whether a signal such as SIGSTOP has suspended the process."""
         try:
             return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         except psutil.Error:
@@ -77,7 +86,7 @@ class Process:
             return Effort(cpu.user + cpu.system)
 
     def children(self) -> dict[int, list[str]]:
-        """The command line of each living descendant, by pid."""
+        """Returns the command line of each living descendant, by pid."""
         found = {}
         with suppress(psutil.Error):
             for child in psutil.Process(self.pid).children(recursive=True):
@@ -87,7 +96,10 @@ class Process:
 
 
 class ProcessGroup:
-    """A program in a session of its own. All of it ends when its leader does, or when we do, however we die."""
+    """Runs a program in a session of its own.
+
+    The whole group ends when its leader does, or when we do, however we die.
+    """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, on_line: Callable[[str], None]):
         self._loop = asyncio.get_running_loop()
@@ -110,7 +122,7 @@ class ProcessGroup:
         finally:
             os.close(child_output)
         os.set_blocking(self._output, False)
-        self._resting = self._loop.call_soon(self._loop.add_reader, self._output, self._on_readable)
+        self._next_read = self._loop.call_soon(self._loop.add_reader, self._output, self._on_readable)
         self.leader = Process(self._popen.pid)
         self.ended = asyncio.create_task(self._clean_up_after_leader())
 
@@ -120,11 +132,12 @@ class ProcessGroup:
                 os.killpg(self._popen.pid, signal.SIGKILL)
 
     async def _clean_up_after_leader(self) -> int:
+        """Waits for the leader to exit, kills the rest of the group, and returns the leader's exit status."""
         await self.leader.exited.wait()
         self.kill()
-        while self._read_output():
+        while self._read_output() is _Pipe.HAD_DATA:
             pass
-        self._resting.cancel()
+        self._next_read.cancel()
         self._loop.remove_reader(self._output)
         os.close(self._output)
         assert self._popen.stdin
@@ -132,19 +145,24 @@ class ProcessGroup:
         return self._popen.wait()
 
     def _on_readable(self) -> None:
-        """Each request makes a dozen lines. Waking for each would take a core from the answer."""
-        self._loop.remove_reader(self._output)
-        if self._read_output() is not None:
-            self._resting = self._loop.call_later(_REST_SECONDS, self._loop.add_reader, self._output, self._on_readable)
+        """Reads the output, and then pauses.
 
-    def _read_output(self) -> bool | None:
-        """Whether there was any; nothing at its end."""
+        Each request makes a dozen lines, and waking for each would take a core from the answer.
+        """
+        self._loop.remove_reader(self._output)
+        if self._read_output() is not _Pipe.CLOSED:
+            self._next_read = self._loop.call_later(
+                _READ_PAUSE_SECONDS, self._loop.add_reader, self._output, self._on_readable
+            )
+
+    def _read_output(self) -> _Pipe:
+        """Passes on the whole lines that have arrived, and says what it found in the pipe."""
         try:
             chunk = os.read(self._output, 65536)
         except BlockingIOError:
-            return False
+            return _Pipe.EMPTY
         *lines, rest = (self._partial_line + (chunk or b"\n")).split(b"\n")
         self._partial_line = rest[:MAX_LINE_BYTES]
         for line in filter(None, lines):
             self._on_line(line[:MAX_LINE_BYTES].decode(errors="replace"))
-        return True if chunk else None
+        return _Pipe.HAD_DATA if chunk else _Pipe.CLOSED

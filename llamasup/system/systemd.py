@@ -1,4 +1,4 @@
-"""What a service tells systemd, and takes from it. Without systemd all of this does nothing."""
+"""Notifies systemd, and takes sockets from it. Without systemd all of this does nothing."""
 
 import asyncio
 import faulthandler
@@ -20,7 +20,11 @@ class Notifier:
         self._watchdog_seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6 if is_ours else 0
 
     def send(self, state: str, status: str = "") -> None:
-        """sdnotify drops what is not Latin-1 without a word, and a newline would start another field."""
+        """Sends systemd a state, and a status if there is one.
+
+        The status becomes one line of ASCII, because sdnotify silently drops what is not Latin-1, and a newline would
+        start another field.
+        """
         line = " ".join(status.encode("ascii", errors="replace").decode().split())[:300]
         self._socket.notify(f"{state}\nSTATUS={line}" if line else state)
 
@@ -37,7 +41,7 @@ class Notifier:
 
 
 def given_sockets() -> list[socket.socket]:
-    """Those of a socket unit."""
+    """Returns the internet sockets that a systemd socket unit has passed to this process."""
     count = int(os.environ.get("LISTEN_FDS", 0)) if os.environ.get("LISTEN_PID") == str(os.getpid()) else 0
     sockets = [socket.socket(fileno=fd) for fd in range(_FIRST_GIVEN_FD, _FIRST_GIVEN_FD + count)]
     for sock in sockets:

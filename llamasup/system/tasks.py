@@ -1,4 +1,4 @@
-"""Background tasks that belong to one object, and timers set by policy."""
+"""Runs background tasks that belong to one object, and wakes code at a set time or on a change."""
 
 import asyncio
 import logging
@@ -33,6 +33,7 @@ class Tasks:
         return task
 
     async def cancel(self) -> None:
+        """Cancels all the tasks, and waits until they have ended."""
         while self._running:
             for task in self._running:
                 task.cancel()
@@ -59,10 +60,10 @@ class Alarm:
             self._timer.cancel()
         self._moment = moment
         self._timer = None
-        if moment < inf:  # uvloop rounds to milliseconds, and must not ring early
-            self._timer = asyncio.get_running_loop().call_later(max(moment - time.monotonic(), 0) + 0.001, self._ring)
+        if moment < inf:  # uvloop rounds to milliseconds, and must not fire early
+            self._timer = asyncio.get_running_loop().call_later(max(moment - time.monotonic(), 0) + 0.001, self._fire)
 
-    def _ring(self) -> None:
+    def _fire(self) -> None:
         self._moment = inf
         self._timer = None
         self._callback()

@@ -1,4 +1,4 @@
-"""Timers for every request, of which hardly any ring. One of the loop's own would cost a request 3% of its time."""
+"""Provides cheap timers for requests, of which hardly any expire. A loop timer would cost a request 3% of its time."""
 
 import asyncio
 from collections import OrderedDict
@@ -11,32 +11,34 @@ Callback = Callable[[], object]
 
 
 class Timers:
-    """Those of one length ring in the order of their starts, so each length needs only one of the loop's."""
+    """Runs many timers. Those with equal durations expire in order, so they share one loop timer."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._by_length: dict[float, OrderedDict[Callback, float]] = {}
+        self._by_duration: dict[float, OrderedDict[Callback, float]] = {}
 
     def start(self, seconds: float, callback: Callback) -> None:
-        if seconds not in self._by_length:
-            self._by_length[seconds] = OrderedDict()
-            self._loop.call_later(seconds, self._ring, seconds)
-        self._by_length[seconds][callback] = self._loop.time() + seconds
+        if seconds not in self._by_duration:
+            self._by_duration[seconds] = OrderedDict()
+            self._loop.call_later(seconds, self._fire, seconds)
+        self._by_duration[seconds][callback] = self._loop.time() + seconds
 
     def cancel(self, seconds: float, callback: Callback) -> None:
-        if line := self._by_length.get(seconds):
-            line.pop(callback, None)
+        queue = self._by_duration.get(seconds)
+        if queue:
+            queue.pop(callback, None)
 
-    def _ring(self, seconds: float) -> None:
-        line = self._by_length[seconds]
-        while line:
-            callback, moment = next(iter(line.items()))
+    def _fire(self, seconds: float) -> None:
+        """Calls back the expired timers of this duration, and sets the loop timer for the next one."""
+        queue = self._by_duration[seconds]
+        while queue:
+            callback, moment = next(iter(queue.items()))
             if moment > self._loop.time():
-                self._loop.call_at(moment, self._ring, seconds)
+                self._loop.call_at(moment, self._fire, seconds)
                 return
-            del line[callback]
+            del queue[callback]
             callback()
-        del self._by_length[seconds]
+        del self._by_duration[seconds]
 
 
 class Deadline(Interruptible):
@@ -48,7 +50,7 @@ class Deadline(Interruptible):
         self._seconds: float | None = None
 
     def allow(self, seconds: float | None) -> None:
-        """From now, in place of what was allowed before."""
+        """Sets the deadline to this many seconds from now, in place of any earlier one. None removes it."""
         if self._seconds:
             self._timers.cancel(self._seconds, self._expire)
         self._seconds = seconds

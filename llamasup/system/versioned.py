@@ -1,4 +1,4 @@
-"""Small JSON files in the state folder, each with a format version."""
+"""Reads and writes the small JSON files in the state folder, each of which has a format version."""
 
 import json
 import logging
@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
-    """A file that is absent or damaged reads as empty. A damaged one is set aside, and a newer one is refused."""
+    """Returns the file's data, which is empty if the file is absent or damaged.
+
+    A damaged file is renamed to end in `.damaged`. One that is unreadable or of a newer version raises a LlamasupError.
+    """
     try:
         data = json.loads(path.read_bytes())
         if data["version"] > version:
@@ -23,7 +26,8 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     except OSError as error:
         raise LlamasupError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError):
-        log.warning("%s is damaged, and is kept as %s", path, path.replace(path.with_suffix(".damaged")))
+        kept = path.replace(path.with_suffix(".damaged"))
+        log.warning("%s is damaged, and is kept as %s", path, kept)
         return {}
 
 
