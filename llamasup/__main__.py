@@ -1,3 +1,5 @@
+"""Runs the `llamasup` command, for `python -m llamasup`."""
+
 from llamasup.cli import main
 
 main()

@@ -1,3 +1,5 @@
+"""`llamasup init`."""
+
 import os
 import signal
 import sys
@@ -36,11 +38,12 @@ def init(
 ) -> None:
     """Write a starting config and presets, from this machine or its hand-made units. Never overwrites them."""
     from llamasup.setup.changes import Changes
-    from llamasup.setup.first_config import Wishes
+    from llamasup.setup.first_config import ConfigOptions
     from llamasup.setup.job import Job, choose_layout
 
     address = read_listen(listen)
-    layout, service = choose_layout(config, per_user=user), service or switch
+    layout = choose_layout(config, per_user=user)
+    service = service or switch
     for hint, is_wrong, text in (
         ("--config", config and (service or uninstall), f"the service has its config in a fixed place. {_WHERE}"),
         ("--run-as", run_as and not layout.is_system, "only a system install can choose its user; use sudo"),
@@ -54,8 +57,9 @@ def init(
     for number in _INTERRUPTIONS:
         signal.signal(number, _interrupt_once)
     changes = Changes(show=(lambda _: None) if as_json else _show, is_dry_run=dry_run)
-    wishes = Wishes(fleet, address, llama_server, allow_anonymous)
-    job, plan = Job(layout, changes, wishes, run_as, from_unit or (), may_take_over=not no_takeover), None
+    options = ConfigOptions(fleet, address, llama_server, allow_anonymous)
+    job = Job(layout, changes, options, run_as, from_unit or (), may_take_over=not no_takeover)
+    plan = None
     if uninstall:
         job.uninstall()
     else:
@@ -67,14 +71,14 @@ def init(
 
 
 def _interrupt_once(*_: object) -> None:
-    """A dropped ssh connection undoes the work, as Ctrl-C does, and nothing interrupts the undoing."""
+    """Treats a signal as Ctrl-C, which undoes the work, and ignores later ones so that the undoing can finish."""
     for number in _INTERRUPTIONS:
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
 
 
 def _show(line: str) -> None:
-    """At once, for a pipe. A terminal that has gone must not stop an undo."""
+    """Prints a line at once, even into a pipe. Errors are ignored, so that a closed terminal cannot stop an undo."""
     with suppress(OSError):
         say(line)
         sys.stdout.flush()

@@ -1,1 +1,1 @@
-"""A first run that needs no GPU, no root and no models. Needs the `demo` extra."""
+"""Gives a first run that needs no GPU, no root and no models. It needs the `demo` extra."""

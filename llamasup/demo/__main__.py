@@ -1,4 +1,4 @@
-"""What `./install.sh --demo` runs: both routers on small real models, until Ctrl-C."""
+"""Runs a GPU server and a CPU server on small real models until Ctrl-C, for `./install.sh --demo`."""
 
 import json
 import shlex

@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing
 from huggingface_hub import hf_hub_download
 
+from llamasup.protocol.json import Json
 from llamasup.system.files import draft_of
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +32,7 @@ def hub_json(name: str) -> Any:
 
 
 def trained_tensors() -> Tensors:
-    """Read the bfloat16 checkpoint; bfloat16 is the upper half of a float32."""
+    """Yields the tensors of the bfloat16 checkpoint as float32, of which a bfloat16 is the upper half."""
     raw = np.memmap(hf_hub_download(REPO, "model.safetensors"), mode="r")
     (size,) = struct.unpack("<Q", raw[:8].tobytes())
     index = json.loads(raw[8 : 8 + size].tobytes())
@@ -42,9 +43,10 @@ def trained_tensors() -> Tensors:
         yield name, (halves.astype("<u4") << 16).view("<f4").reshape(entry["shape"])
 
 
-def random_tensors(config: dict[str, Any], seed: int) -> Tensors:
+def random_tensors(config: Json, seed: int) -> Tensors:
     rng = np.random.default_rng(seed)
-    width, inner = config["hidden_size"], config["intermediate_size"]
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
     kv_width = width // config["num_attention_heads"] * config["num_key_value_heads"]
     layer = {
         "input_layernorm": (width,),
@@ -68,18 +70,18 @@ def random_tensors(config: dict[str, Any], seed: int) -> Tensors:
 
 
 def tokens_beyond_ascii() -> list[int]:
-    """The vocabulary spells the bytes 0 to 32 as U+0100 to U+0120."""
+    """Returns the tokens that hold a byte outside ASCII. The vocabulary spells bytes 0 to 32 as U+0100 to U+0120."""
     vocab = hub_json("tokenizer.json")["model"]["vocab"]
     return [number for text, number in vocab.items() if re.search("[^!-~\u0100-\u0120]", text)]
 
 
 def interleave_rope_halves(weights: Array, heads: int) -> Array:
-    """The checkpoint stores each head's rotary pairs as two halves; GGUF wants them side by side."""
+    """Returns the weights with each head's rotary pairs side by side, as GGUF wants, and not in two halves."""
     halves = weights.reshape(heads, 2, -1, weights.shape[1])
     return halves.transpose(0, 2, 1, 3).reshape(weights.shape)
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, config: Json) -> None:
     tokenizer = hub_json("tokenizer.json")
     vocab = tokenizer["model"]["vocab"]
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
@@ -95,8 +97,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_chat_template(hub_json("tokenizer_config.json")["chat_template"])
 
 
-def write(out: Path, config: dict[str, Any], tensors: Tensors) -> None:
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+def write(out: Path, config: Json, tensors: Tensors) -> None:
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_name(out.name.lstrip(".").partition(".")[0])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
@@ -122,12 +125,12 @@ def write(out: Path, config: dict[str, Any], tensors: Tensors) -> None:
 
 
 def chat_model(folder: Path) -> Path:
-    """The trained model at Q8_0: 145 MB, and it answers sensibly."""
+    """Returns the trained model at Q8_0, and builds it if needed. It takes 145 MB, and answers sensibly."""
     return build_once(folder / "chat.gguf", lambda out: write(out, hub_json("config.json"), trained_tensors()))
 
 
 def tiny_model(folder: Path) -> Path:
-    """The same tokenizer on two random layers: 5 MB, and it loads at once."""
+    """Returns a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once."""
 
     def build(out: Path) -> None:
         config = hub_json("config.json") | TINY_SHAPE

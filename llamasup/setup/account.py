@@ -1,4 +1,4 @@
-"""The user whom the service runs as, and seeing the machine as that user does."""
+"""Finds the user whom the service runs as, and lets root act as that user."""
 
 import grp
 import os
@@ -23,7 +23,7 @@ class Account:
 
 
 def find_account(name: str) -> Account:
-    """By name or by number, as `User=` takes it."""
+    """Returns the account with this name or number. `User=` takes either."""
     try:
         entry = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except KeyError:
@@ -33,7 +33,7 @@ def find_account(name: str) -> Account:
 
 
 def own_account() -> Account:
-    """A container may run us under a number that has no name."""
+    """Returns this process's account. It looks nothing up, since in a container the user id may have no name."""
     return Account(os.environ.get("USER", str(os.getuid())), os.getuid(), os.getgid(), Path.home())
 
 
@@ -45,20 +45,22 @@ def owner_of(path: Path) -> str | None:
 
 
 def gpu_groups() -> dict[str, int]:
-    """Only those that exist: systemd refuses to start a unit that names another."""
+    """Returns the ids of the GPU groups that exist. systemd refuses to start a unit that names a missing one."""
     return {group.gr_name: group.gr_gid for group in grp.getgrall() if group.gr_name in GPU_GROUPS}
 
 
 @contextmanager
 def acting_as(account: Account) -> Iterator[None]:
-    """With the service's rights and environment, so that root neither runs a user's programs nor owns their files.
+    """Runs the block with the service's rights and environment.
 
-    Only the saved id stays root's, and a program that is started loses it.
+    That way root neither runs a user's programs nor owns their files. Only the saved id stays root's, and a program
+    that is started loses it.
     """
     if account.uid == os.getuid() and account.home == Path.home():
         yield
         return
-    environment, groups = dict(os.environ), os.getgroups()
+    environment = dict(os.environ)
+    groups = os.getgroups()
     try:
         os.environ.clear()
         os.environ.update(HOME=str(account.home), USER=account.name, PATH=SERVICE_PATH, LANG="C.UTF-8")

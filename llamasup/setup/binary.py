@@ -24,7 +24,7 @@ _KINDS = {"cuda": "CUDA", DEFAULT_VARIANT: "Vulkan and CPU"}
 
 
 def gpu_vendors() -> set[str]:
-    """By the kernel's word, which holds even where no program can use the card yet."""
+    """Returns the makers of the GPUs that the kernel knows of, even those that no program can use yet."""
     vendors = {"NVIDIA"} if nvidia_cards() else set()
     for file in sysfs().glob("class/drm/card*/device/vendor"):
         with suppress(OSError, KeyError):
@@ -33,7 +33,10 @@ def gpu_vendors() -> set[str]:
 
 
 def variants_for(vendors: set[str]) -> list[str]:
-    """Returns conda-forge's, the best first. Vulkan also drives an NVIDIA card whose driver is too old for CUDA."""
+    """Returns the conda-forge variants to try, the best first.
+
+    Vulkan also drives an NVIDIA card whose driver is too old for CUDA.
+    """
     return ["cuda", DEFAULT_VARIANT] if "NVIDIA" in vendors else [DEFAULT_VARIANT]
 
 
@@ -65,10 +68,14 @@ def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Ch
 
 
 def fetch_again(program: str, account: Account, prefix: Path, changes: Changes) -> bool:
-    """For a config that outlived an uninstall, or came from another host. Returns whether that was needed."""
+    """Fetches the build that a config names if it is missing and one of ours, and tells whether it was.
+
+    That happens to a config that outlived an uninstall, or came from another host.
+    """
     if Path(program).exists():
         return False
-    if release := release_at(Path(program), prefix):
+    release = release_at(Path(program), prefix)
+    if release:
         tag, variant = release
         _fetch_release(variant, tag, "which the config names", account, prefix, changes)
         return True
@@ -104,7 +111,7 @@ def _fetch_release(variant: str, tag: str | None, why: str, account: Account, pr
         binary = unpack_release(find_release(variant, tag), prefix)
         try:
             with acting_as(account):
-                _try_out(binary, needs_cuda=variant == "cuda" and not tag)
+                _check_release_works(binary, needs_cuda=variant == "cuda" and not tag)
         except LlamasupError:
             shutil.rmtree(binary.parents[1])
             raise
@@ -113,8 +120,11 @@ def _fetch_release(variant: str, tag: str | None, why: str, account: Account, pr
     return binary
 
 
-def _try_out(binary: Path, *, needs_cuda: bool) -> None:
-    """A release is built on Ubuntu, and its back ends drop out silently where a library or a driver is too old."""
+def _check_release_works(binary: Path, *, needs_cuda: bool) -> None:
+    """Raises if a release cannot load a model, or lacks the CUDA device that it was fetched for.
+
+    A release is built on Ubuntu, and its back ends drop out silently where a library or a driver is too old.
+    """
     build = find_build(str(binary), clean_environment())
     if not build.can_load_a_model():
         raise LlamasupError(f"{binary} starts, but cannot load a model. On Debian it needs the package libgomp1.")

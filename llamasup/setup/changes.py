@@ -1,4 +1,4 @@
-"""Every change to the machine goes through here, so that it is told, left out of a dry run, and can be undone."""
+"""Makes every change to the machine, so that each is announced, left out of a dry run, and can be undone."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ class Changes:
         self.show(text)
 
     def do(self, step: str, action: Callable[[], object], undo: Callable[[], object] | None = None) -> None:
-        """`undo` must also cope with an action that got half-way."""
+        """Announces a step and, unless this is a dry run, takes it. `undo` must cope with a half-done action."""
         self.steps.append(step)
         self.show(f"{'Would' if self.is_dry_run else '==>'} {step}")
         if self.is_dry_run:
@@ -44,6 +44,7 @@ class Changes:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
+        """Undoes the steps taken so far, the last one first, if the block raises."""
         try:
             yield
         except BaseException:
@@ -57,12 +58,12 @@ class Changes:
             self._undos.clear()
 
     def systemctl(self, manager: Manager, verb: str, *words: str, undo: str = "") -> None:
-        """`undo` is the verb that takes it back."""
+        """Runs a systemctl command as a step. `undo` is the verb that takes it back."""
         back = partial(manager.run, undo, *words) if undo else None
         self.do(f"run {manager.shown(verb, *words)}", partial(manager.run, verb, *words), back)
 
     def create(self, path: Path, text: str, private_to: Account | None = None) -> None:
-        """For the admin's files. One that is there is kept, whatever it holds."""
+        """Writes a file that the admin will own. One that is already there is kept, whatever it holds."""
         if os.path.lexists(path):
             self.note(f"Keeping {path}, which was already there.")
             return
@@ -79,7 +80,7 @@ class Changes:
         self.do(f"write {path}", create)
 
     def write(self, path: Path, text: str) -> bool:
-        """For our own files. Returns whether that is a change."""
+        """Writes a file that llamasup owns, and tells whether that changes it."""
         before = path.read_bytes() if path.exists() else None
         if before != text.encode():
             self.do(f"write {path}", lambda: _set_file(path, text.encode()), lambda: _set_file(path, before))
@@ -91,7 +92,7 @@ class Changes:
             self.do(f"link {path} to {target}", lambda: _set_link(path, target), lambda: _set_link(path, before))
 
     def remove(self, path: Path) -> None:
-        """This cannot be undone."""
+        """Removes a file, a link or a whole folder. This cannot be undone."""
         if path.is_dir() and not path.is_symlink():
             self.do(f"remove {path}", lambda: shutil.rmtree(path))
         elif os.path.lexists(path):
@@ -107,7 +108,7 @@ def _set_link(path: Path, target: Path | None) -> None:
 
 
 def _replace(path: Path, make: Callable[[Path], object] | None) -> None:
-    """In one step, so that a power cut leaves the old or the new."""
+    """Replaces the path in one step, so that a power cut leaves the old or the new. Without `make`, removes it."""
     if make is None:
         path.unlink(missing_ok=True)
         return

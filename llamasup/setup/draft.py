@@ -1,4 +1,4 @@
-"""A first config before it is written, and its text."""
+"""Holds a first config before it is written, and makes its text."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -76,7 +76,7 @@ class Draft:
 
 
 def single_host_files(draft: Draft) -> tuple[str, dict[str, str]]:
-    """The YAML, and the preset files by name."""
+    """Returns the text of the YAML file, and that of each preset file by its name."""
     lines = [_HEAD, *(_line(key, value) for key, value in draft.settings().items()), "", "servers:"]
     for server in draft.servers:
         lines.append(_commented(f"  {server.name}:", server.remark))
@@ -86,18 +86,20 @@ def single_host_files(draft: Draft) -> tuple[str, dict[str, str]]:
 
 
 def with_setting(text: str, keys: list[str], value: object) -> str:
-    """Sets, or for None removes, one single-line setting of a shipped file, and leaves the rest as it is."""
-    lines, mapping = text.split("\n"), yaml.compose(text)
+    """Returns the text of a shipped file with one single-line setting changed. A value of None removes it."""
+    lines = text.split("\n")
+    mapping = yaml.compose(text)
     assert mapping
-    for key in keys[:-1]:
-        mapping = next(inner for name, inner in mapping.value if name.value == key)
+    *parents, key = keys
+    for parent in parents:
+        mapping = next(inner for name, inner in mapping.value if name.value == parent)
     line_of = {name.value: name.start_mark.line for name, _ in mapping.value}
-    new = [] if value is None else [_line(keys[-1], value, depth=len(keys) - 1)]
-    if keys[-1] in line_of:
-        lines[line_of[keys[-1]] : line_of[keys[-1]] + 1] = new
+    new = [] if value is None else [_line(key, value, depth=len(parents))]
+    if key in line_of:
+        lines[line_of[key] : line_of[key] + 1] = new
     else:
-        plain = [line_of[name.value] for name, inner in mapping.value if isinstance(inner, yaml.ScalarNode)]
-        lines[max(plain) + 1 : max(plain) + 1] = new
+        last_scalar = max(line_of[name.value] for name, inner in mapping.value if isinstance(inner, yaml.ScalarNode))
+        lines[last_scalar + 1 : last_scalar + 1] = new
     return "\n".join(lines)
 
 
@@ -106,7 +108,7 @@ def _line(key: str, value: object, depth: int = 0) -> str:
 
 
 def _yaml(value: object, *, in_brackets: bool = False) -> str:
-    """On one line, quoted where YAML needs that."""
+    """Returns the value as YAML on one line, quoted where YAML needs that."""
     if isinstance(value, list):
         return "[" + ", ".join(_yaml(inner, in_brackets=True) for inner in value) + "]"
     if isinstance(value, dict):

@@ -22,23 +22,31 @@ from llamasup.system.memory import Ram
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ConfigOptions:
+    """Holds the options of `llamasup init` that shape a new config."""
+
     fleet: bool = False
     listen: Address | None = None
     llama_server: str | None = None
     allow_anonymous: bool = False
 
 
-def write_first_config(wishes: Wishes, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> None:
-    draft = _draft(wishes, units, layout, account, changes)
-    draft.listen = wishes.listen or (Address("0.0.0.0", MAIN_PORT) if wishes.fleet else draft.listen)
-    draft.allow_anonymous = wishes.allow_anonymous
+def write_first_config(
+    options: ConfigOptions, units: list[Unit], layout: Layout, account: Account, changes: Changes
+) -> None:
+    draft = _draft(options, units, layout, account, changes)
+    if options.listen:
+        draft.listen = options.listen
+    elif options.fleet:
+        draft.listen = Address("0.0.0.0", MAIN_PORT)
+    draft.allow_anonymous = options.allow_anonymous
     # Spelt out, so that root, the service and its user all find the daemon by the same file.
     draft.state_dir = layout.state if layout.is_system else None
-    if wishes.fleet:
+    if options.fleet:
         text, presets, notes = fleet_files(draft, account.home, socket.gethostname())
     else:
-        text, presets, notes = *single_host_files(draft), []
+        text, presets = single_host_files(draft)
+        notes = []
     with changes.all_or_nothing():
         for name, content in presets.items():
             changes.create(layout.config.with_name(name), content)
@@ -56,19 +64,19 @@ def write_first_config(wishes: Wishes, units: list[Unit], layout: Layout, accoun
         changes.note(note)
 
 
-def _draft(wishes: Wishes, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> Draft:
+def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> Draft:
     launches = {unit.name: read_launch(unit) for unit in units}  # as root: their environment files are often private
     if launches:
         with acting_as(account):
             draft = take_over(launches, default_hub_cache(), changes.note)
-        if wishes.llama_server:
-            draft.llama_server = binary.find_or_fetch(wishes.llama_server, account, layout.prefix, changes)
+        if options.llama_server:
+            draft.llama_server = binary.find_or_fetch(options.llama_server, account, layout.prefix, changes)
         return draft
-    program = binary.find_or_fetch(wishes.llama_server, account, layout.prefix, changes)
+    program = binary.find_or_fetch(options.llama_server, account, layout.prefix, changes)
     changes.note(f"Using {program}.")
     with acting_as(account):
         draft = Draft(program, default_hub_cache(), [])
-        if not wishes.fleet:
+        if not options.fleet:
             _add_servers(draft, account.home, changes)
     return draft
 
@@ -76,7 +84,8 @@ def _draft(wishes: Wishes, units: list[Unit], layout: Layout, account: Account, 
 def _add_servers(draft: Draft, home: Path, changes: Changes) -> None:
     is_fetched = draft.llama_server.exists()  # not in a dry run
     gpus = find_build(str(draft.llama_server), clean_environment()).list_gpus() if is_fetched else []
-    if not gpus and (vendors := binary.gpu_vendors()):
+    vendors = set() if gpus else binary.gpu_vendors()
+    if vendors:
         changes.note(
             f"There is a GPU from {' and '.join(sorted(vendors))}, but this llama-server does not see it. Install its"
             " driver (for Vulkan on Debian: mesa-vulkan-drivers) or another build, then set `device: gpu`."

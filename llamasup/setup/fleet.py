@@ -1,4 +1,4 @@
-"""The shipped two-host files, fitted to this machine."""
+"""Adapts the shipped files for two hosts to this machine."""
 
 from pathlib import Path
 
@@ -11,9 +11,13 @@ _FILE = SHIPPED_PRESETS / "fleet.yaml"
 
 
 def fleet_files(draft: Draft, home: Path, hostname: str) -> tuple[str, dict[str, str], list[str]]:
-    """The YAML, the preset files by name, and notes. A server that was taken over plays this host's of its device."""
+    """Returns the text of the YAML file, that of each preset file by its name, and notes for the admin.
+
+    A server that was taken over replaces the shipped server of this host that has the same device.
+    """
     config, _ = read_config(_FILE)
-    host, text = this_host(config, hostname), _FILE.read_text(encoding="utf-8")
+    host = this_host(config, hostname)
+    text = _FILE.read_text(encoding="utf-8")
     owned = {name: server for name, server in config.servers.items() if isinstance(server, OwnedServer)}
     presets = {server.presets.name: server.presets.read_text(encoding="utf-8") for server in owned.values()}
     settings = {"api_keys_file": None} | draft.settings()
@@ -27,11 +31,12 @@ def fleet_files(draft: Draft, home: Path, hostname: str) -> tuple[str, dict[str,
         notes.append(f"This machine, {host}, is not under `hosts`, and runs no servers until you put its name there.")
     vacant = {str(server.device): name for name, server in owned.items() if server.host == host}
     for server in draft.servers:
-        if name := vacant.pop(str(server.settings["device"]), None):
-            presets[owned[name].presets.name] = server.presets
+        shipped = vacant.pop(str(server.settings["device"]), None)
+        if shipped:
+            presets[owned[shipped].presets.name] = server.presets
             for key, value in ({"hf_cache": None} | server.settings).items():
-                text = with_setting(text, ["servers", name, key], value)
-            notes.append(f"The server {name} is {server.remark}.")
+                text = with_setting(text, ["servers", shipped, key], value)
+            notes.append(f"The server {shipped} is {server.remark}.")
         else:
             notes.append(f"The fleet has no place on {host} for the server {server.remark}, so it is left out.")
     return text, presets, notes

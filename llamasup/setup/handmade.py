@@ -23,7 +23,7 @@ _TUNING = re.compile(r"Exec(StartP|Stop|Condition)|Nice|CPU|Allowed|NUMA|IO|Memo
 
 @dataclass(frozen=True)
 class Scope:
-    """One manager's unit folders, the strongest first."""
+    """Holds one service manager's unit folders, in the order in which it searches them."""
 
     manager: systemctl.Manager
     folders: tuple[Path, ...]
@@ -42,7 +42,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Launch:
-    """What a unit starts, with all of systemd's syntax worked out."""
+    """Describes what a unit starts, with all of systemd's syntax worked out."""
 
     start: Setting
     user: Account
@@ -59,7 +59,8 @@ def system_scope() -> Scope:
 
 def user_scope(account: Account) -> Scope:
     is_us = account.uid == os.getuid()
-    config = Path((is_us and os.environ.get("XDG_CONFIG_HOME")) or account.home / ".config")
+    config_home = os.environ.get("XDG_CONFIG_HOME") if is_us else None
+    config = Path(config_home or account.home / ".config")
     manager = systemctl.USER if is_us else systemctl.manager_of(account.name)
     return Scope(manager, (config / "systemd/user", Path("/etc/systemd/user")), account)
 
@@ -89,7 +90,8 @@ def read_launch(unit: Unit) -> Launch:
     environment = _environment(settings, specifiers)
     if not settings.get("ExecStart"):
         raise Setting("ExecStart", "", unit.file, 0).error("is missing, so there is nothing to take over")
-    start, folder = settings["ExecStart"][-1], user.home if unit.scope.user else Path("/")
+    start = settings["ExecStart"][-1]
+    folder = user.home if unit.scope.user else Path("/")
     for setting in settings.get("WorkingDirectory", []):
         text = setting.expand(setting.value.removeprefix("-"), specifiers)
         folder = user.home if text == "~" else Path(text)
@@ -106,7 +108,10 @@ def read_launch(unit: Unit) -> Launch:
 
 
 def _settings(unit: Unit) -> dict[str, list[Setting]]:
-    """Drop-ins apply in the order of their names, and an empty value clears what came before."""
+    """Returns the [Service] settings of a unit and its drop-ins, by key.
+
+    Drop-ins apply in the order of their names, and an empty value clears what came before.
+    """
     drop_ins = {
         file.name: file for folder in reversed(unit.scope.folders) for file in folder.glob(f"{unit.name}.d/*.conf")
     }
@@ -122,18 +127,22 @@ def _user(unit: Unit, settings: dict[str, list[Setting]]) -> Account:
 
 
 def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
-    """To systemd, %h in a system unit is /root whatever `User=` says. No other user could use that, or mean it."""
+    """Returns what each % specifier stands for in this unit, by its letter.
+
+    %h is the home of the unit's user. To systemd it is /root in any system unit, but no other user could mean that.
+    """
     folders = ["/etc", "/var/cache", "/var/lib", "/var/log", "/run"]
     if unit.scope.user:
         at_home = (".config", ".cache", ".local/state", ".local/state/log")
         folders = [*(str(user.home / folder) for folder in at_home), f"/run/user/{user.uid}"]
-    stem, host = unit.name.removesuffix(".service"), os.uname().nodename
+    stem = unit.name.removesuffix(".service")
+    host = os.uname().nodename
     names = {"h": str(user.home), "u": user.name, "U": str(user.uid), "n": unit.name, "N": stem, "p": stem, "H": host}
     return names | dict(zip("ECSLt", folders, strict=True))
 
 
 def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
-    """Files win over `Environment=`, wherever they are named."""
+    """Returns the variables that a unit sets. Those in files win over `Environment=`, whatever their order."""
     environment: dict[str, str] = {}
     for setting in settings.get("Environment", []):
         environment |= dict(word.split("=", 1) for word in setting.words(specifiers) if "=" in word)
@@ -159,7 +168,7 @@ def _words_of(start: Setting, specifiers: dict[str, str], variables: dict[str, s
 
 
 def _words_of_script(script: str, variables: dict[str, str]) -> list[str]:
-    """Only a script that is one plain command."""
+    """Returns the words of a shell script that is one plain command, and raises a ValueError for any other."""
     script = re.sub(r"\$(\w+)", lambda match: variables.get(match[1], ""), script)
     if re.search(r"[;&|<>`]|\$[({]", re.sub(r"""'[^']*'|"[^"$`]*\"""", "", script)):
         raise ValueError("this shell script does more than run one command")
@@ -167,7 +176,7 @@ def _words_of_script(script: str, variables: dict[str, str]) -> list[str]:
 
 
 def _split_at_llama_server(words: list[str]) -> tuple[list[str], list[str]]:
-    """What wraps the command, such as `env` or `numactl`, and the command."""
+    """Returns the words that wrap the llama-server command, such as `env` or `numactl`, and those of the command."""
     for index, word in enumerate(words):
         is_unified = Path(word).name == "llama" and words[index + 1 : index + 2] in (["serve"], ["server"])
         if (is_unified or Path(word).name.startswith("llama-server")) and not re.match(r"\w+=|-", word):

@@ -21,7 +21,10 @@ _GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": 
 
 
 def check_config(path: Path, account: Account) -> Plan:
-    """Raises what would stop the daemon from starting. Keys may reach it as credentials, so the caller reads those."""
+    """Returns the plan that the service would run, or raises what would stop it from starting.
+
+    The settings are first loaded with the caller's rights, since keys may reach the service as credentials.
+    """
     settings = load_settings(path)
     with acting_as(account):
         config, _ = read_config(path)  # again, since the defaults follow the user
@@ -48,7 +51,7 @@ def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Mac
 
 
 def own_folders(plan: Plan, layout: Layout) -> list[Path]:
-    """Those that the daemon writes to, besides the one that systemd makes for it."""
+    """Returns the folders that the daemon writes to, besides the one that systemd makes for it."""
     config = plan.settings.config
     folders = [server.hf_cache for server in plan.settings.own_servers.values() if server.hf_cache]
     folders += [config.state_dir] if "state_dir" in config.model_fields_set else []
@@ -63,7 +66,7 @@ def _written_by_models(plan: Plan) -> Iterator[Path]:
 
 
 def _addresses(settings: Settings) -> Iterator[Address]:
-    """A socket unit takes no names."""
+    """Returns the addresses to listen on. The host is looked up, since a socket unit takes no names."""
     listen = settings.config.listen
     try:
         host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)

@@ -1,4 +1,4 @@
-"""One run of `llamasup init`, from whom it is for to what it leaves behind."""
+"""Carries out one run of `llamasup init`: chooses the user, writes or checks the config, and installs."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from llamasup.llama.vectors import vector_warning
 from llamasup.setup import binary, handmade, switching
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
 from llamasup.setup.changes import Changes
-from llamasup.setup.first_config import Wishes, write_first_config
+from llamasup.setup.first_config import ConfigOptions, write_first_config
 from llamasup.setup.inspection import check_config
 from llamasup.setup.layout import Layout, system_layout, user_layout
 from llamasup.setup.release import check_command
@@ -24,7 +24,7 @@ from llamasup.setup.unit_syntax import service_settings
 
 
 def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
-    """Root sets up the system, unless it names a file elsewhere."""
+    """Returns where the files go. Root sets up the system, unless it asks for a user's install or another file."""
     system = system_layout()
     if os.geteuid() == 0 and not per_user and (config is None or config.absolute() == system.config):
         return system
@@ -35,7 +35,7 @@ def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
 class Job:
     layout: Layout
     changes: Changes
-    wishes: Wishes
+    options: ConfigOptions
     run_as: str | None = None
     unit_names: Sequence[str] = ()
     may_take_over: bool = True
@@ -43,7 +43,7 @@ class Job:
     def configure(self) -> Plan | None:
         if os.path.lexists(self.layout.config):
             raise LlamasupError(f"{self.layout.config} exists, and stays as it is. Move it away, or use --config.")
-        account, units = self._survey()
+        account, units = self._find_account_and_units()
         plan = self._checked_config(account, units)
         if units:
             self.changes.note("The old units are untouched. The commands below need `llamasup init --service` first.")
@@ -54,7 +54,7 @@ class Job:
         return plan
 
     def install(self, new_release: Path | None, *, switch: bool) -> Plan | None:
-        account, units = self._survey()
+        account, units = self._find_account_and_units()
         installation = Installation(self.layout, account, self.changes, units, new_release, switch)
         installation.check()
         plan = self._checked_config(account, units)
@@ -65,11 +65,13 @@ class Job:
         uninstall(self.layout, handmade.find_units((), self._scopes(None)), self.changes)
 
     def _checked_config(self, account: Account, units: list[handmade.Unit]) -> Plan | None:
-        layout, changes = self.layout, self.changes
-        if is_new := not os.path.lexists(layout.config):
-            write_first_config(self.wishes, units if self.may_take_over else [], layout, account, changes)
+        layout = self.layout
+        changes = self.changes
+        is_new = not os.path.lexists(layout.config)
+        if is_new:
+            write_first_config(self.options, units if self.may_take_over else [], layout, account, changes)
         else:
-            unused = "" if self.wishes == Wishes() else " The options that shape a new one have no effect."
+            unused = "" if self.options == ConfigOptions() else " The options that shape a new one have no effect."
             changes.note(f"Keeping {layout.config}.{unused}")
         if changes.is_dry_run and is_new:
             return None
@@ -88,21 +90,24 @@ class Job:
         changes.note(f"The config can start, with {ready} of {total} models. `llamasup check` shows what fits.")
         return plan
 
-    def _survey(self) -> tuple[Account, list[handmade.Unit]]:
+    def _find_account_and_units(self) -> tuple[Account, list[handmade.Unit]]:
         chosen = self._chosen_user()
         units = handmade.find_units(self.unit_names, self._scopes(chosen))
         if not self.layout.is_system:
             return own_account(), units
-        # The old units' user is the one who can read their models.
-        theirs = handmade.user_of(units[0]) if units and self.may_take_over and not chosen else None
-        account = find_account(chosen) if chosen else theirs or _caller()
+        if chosen:
+            account = find_account(chosen)
+        elif units and self.may_take_over:
+            account = handmade.user_of(units[0])  # who can read the old units' models
+        else:
+            account = _caller()
         if account.uid == 0 and not chosen:
             self.changes.note("The service will run as root, without its privileges. --run-as chooses another user.")
         check_command(account)
         return account, units
 
     def _chosen_user(self) -> str | None:
-        """An upgrade keeps the user, whoever runs it, and so does an install over what an uninstall kept."""
+        """Returns the user that --run-as names, or else that of an earlier install, even an uninstalled one."""
         if self.run_as or not self.layout.is_system:
             return self.run_as
         file = self.layout.units / MACHINE_SETTINGS

@@ -1,4 +1,4 @@
-"""The JSON Schema of the YAML file, for editors. It describes what people write, not what that is parsed into."""
+"""Makes the JSON Schema of the YAML file. It describes what people write, not what that is parsed into."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from llamasup.config.schema import Config
 
 class _AsWritten(GenerateJsonSchema):
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """A setting may be left blank. A default such as 60 is left out where the file must say 60s."""
+        """Lets a setting be blank, and leaves out a default such as 60 where the file must say 60s."""
         described = super().default_schema(schema)
         default = described.pop("default", None)
         is_as_written = isinstance(default, str) or described.get("type") in ("boolean", "integer", "number")
@@ -19,7 +19,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [*choices, *blank], **({"default": default} if is_as_written else {})}
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
-        """We read `OMP_NUM_THREADS: 8` as text, where an editor sees a number."""
+        """Allows numbers and booleans for text, since llamasup reads `OMP_NUM_THREADS: 8` as text."""
         described = super().dict_schema(schema)
         if described.get("additionalProperties") == {"type": "string"}:
             described["additionalProperties"] = {"type": ["string", "number", "boolean"]}
@@ -29,6 +29,6 @@ class _AsWritten(GenerateJsonSchema):
         return False
 
 
-def config_schema() -> dict[str, Any]:
+def config_schema() -> JsonSchemaValue:
     schema = Config.model_json_schema(schema_generator=_AsWritten)
     return {"$schema": _AsWritten.schema_dialect, **schema, "title": "llamasup.yaml"}

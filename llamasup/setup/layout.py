@@ -1,4 +1,4 @@
-"""Where an installation keeps its files: for the whole system, or for one user."""
+"""Says where an installation keeps its files: for the whole system, or for one user."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,10 @@ class Layout:
 
     @property
     def releases(self) -> Path:
-        """One virtual environment for each run of install.sh. They cannot be moved, so a link chooses among them."""
+        """Returns the folder with a virtual environment for each run of install.sh.
+
+        A virtual environment cannot be moved, so the link `current` chooses among them.
+        """
         return self.prefix / "releases"
 
     @property

@@ -1,4 +1,4 @@
-"""The virtual environments that install.sh makes, and the links that put one of them on PATH."""
+"""Manages the virtual environments that install.sh makes, and the links that put one of them on PATH."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from llamasup.setup.layout import Layout
 
 
 def running_command() -> Path:
-    """In whatever environment this runs from, be it pip's or pipx's."""
+    """Returns the `llamasup` command of the environment that this runs from, be it pip's or pipx's."""
     beside_python = Path(sys.executable).with_name("llamasup")
     return beside_python if beside_python.exists() else Path(sys.argv[0]).absolute()
 
@@ -27,17 +27,23 @@ def has_our_command(layout: Layout) -> bool:
 
 
 def check_command(account: Account) -> None:
-    """A Python under root's home folder makes a command that works for root alone."""
+    """Raises if this user cannot run the command, as happens when its Python is under root's home folder."""
     command = running_command()
     with acting_as(account):
-        try:
-            result = run_tool([command, "--version"], clean_environment())
-            trouble = result.returncode and (result.stderr.strip() or "it failed").splitlines()[-1]
-        except LlamasupError as error:
-            trouble = str(error)
+        trouble = _why_it_fails(command)
     if trouble:
         fix = "Install it with a Python that every user can run: sudo PYTHON=/usr/bin/python3 ./install.sh"
         raise LlamasupError(f"{account.name} cannot run {command} ({trouble}). {fix}")
+
+
+def _why_it_fails(command: Path) -> str | None:
+    try:
+        result = run_tool([command, "--version"], clean_environment())
+    except LlamasupError as error:
+        return str(error)
+    if result.returncode == 0:
+        return None
+    return (result.stderr.strip() or "it failed").splitlines()[-1]
 
 
 def adopt(release: Path, layout: Layout, changes: Changes) -> None:

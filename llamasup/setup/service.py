@@ -18,7 +18,7 @@ from llamasup.setup.unit_files import ADDRESSES, MARK, NVIDIA_NODES, SERVICE, SO
 
 
 def is_installed(layout: Layout) -> bool:
-    """Raises if a unit of our name is not ours, since that must be neither replaced nor removed."""
+    """Tells whether the service is installed. Raises if its unit is not ours, since we must not touch that."""
     unit = layout.units / SERVICE
     if os.path.lexists(unit) and not (unit.is_file() and unit.read_bytes().startswith(MARK.encode())):
         raise LlamasupError(f"{unit} is masked, or was not written by llamasup. Move it away first.")
@@ -36,7 +36,7 @@ class Installation:
     _has_restarted: bool = False
 
     def check(self) -> None:
-        """What can be known before anything is fetched or written."""
+        """Raises for the obstacles that can be seen before anything is fetched or written."""
         layout = self.layout
         is_installed(layout)
         if self.new_release and os.path.lexists(layout.command) and not release.has_our_command(layout):
@@ -45,13 +45,16 @@ class Installation:
             raise LlamasupError(f"--switch needs systemd, and `{layout.manager.shown('status')}` gets no answer")
 
     def carry_out(self, plan: Plan | None) -> None:
-        """Only a dry run may lack a plan."""
-        layout, changes, manager = self.layout, self.changes, self.layout.manager
-        is_new, previous = not is_installed(layout), layout.current.resolve()
-        has_systemd, was_running = manager.is_reachable(), manager.is_running(SERVICE)
+        """Installs the service, and restarts it if it ran or must switch. Only a dry run may lack a plan."""
+        layout = self.layout
+        changes = self.changes
+        is_new = not is_installed(layout)
+        previous = layout.current.resolve()
+        has_systemd = layout.manager.is_reachable()
+        was_running = layout.manager.is_running(SERVICE)
         with changes.all_or_nothing():
             if has_systemd:
-                changes.on_failure(partial(self._settle_back, was_running=was_running))
+                changes.on_failure(partial(self._restore_service, was_running=was_running))
             if self.new_release:
                 release.adopt(self.new_release, layout, changes)
             if plan and layout.is_system:
@@ -67,8 +70,10 @@ class Installation:
             self._say_what_next(has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:
-        """Inside its sandbox the daemon could not."""
-        layout, account, config = self.layout, self.account, plan.settings.config
+        """Makes the folders that the daemon could not make in its sandbox, and notes key files it cannot read."""
+        layout = self.layout
+        account = self.account
+        config = plan.settings.config
         for folder in inspection.own_folders(plan, layout):
             if not folder.exists():
                 self.changes.do(f"make {folder} as {account.name}", partial(_make_as, account, folder))
@@ -82,8 +87,9 @@ class Installation:
                 self.changes.note(f"{account.name} cannot read {file}. Make them its owner, or make it a credential.")
 
     def _write_units(self, plan: Plan | None) -> list[str]:
-        """Returns the names of those that changed."""
-        layout, account = self.layout, self.account
+        """Writes the unit files, and returns the names of those that changed."""
+        layout = self.layout
+        account = self.account
         is_linked = self.new_release or release.is_running_a_release(layout)
         command = layout.command if is_linked else release.running_command()
         machine = inspection.describe(plan, layout, account, command) if plan else Machine(command, account.name, [])
@@ -93,41 +99,49 @@ class Installation:
         return [name for name, text in files.items() if self.changes.write(layout.units / name, text)]
 
     def _enable(self, *, is_new: bool) -> None:
-        """An upgrade leaves that as the admin had it. Beside the old units, the next boot would be a race."""
-        manager, rivals = self.layout.manager, switching.in_use(self.old_units)
+        """Reloads systemd, and enables the service on a switch or a first install.
+
+        An upgrade leaves it as the admin had it. It stays disabled beside old units that are in use, since both would
+        start at the next boot.
+        """
+        manager = self.layout.manager
+        old_in_use = switching.in_use(self.old_units)
         self.changes.systemctl(manager, "daemon-reload")
         if self.must_switch:
-            switching.retire(rivals, self.changes)
-        if (self.must_switch or (is_new and not rivals)) and not manager.is_enabled(SERVICE):
+            switching.retire(old_in_use, self.changes)
+        if (self.must_switch or (is_new and not old_in_use)) and not manager.is_enabled(SERVICE):
             self.changes.systemctl(manager, "enable", SERVICE, undo="disable")
 
     def _restart(self, *, afresh: bool) -> None:
-        """Clients wait in the socket meanwhile, unless that must start afresh too."""
-        manager, began = self.layout.manager, time.time()
+        """Restarts the service. Clients wait in the socket meanwhile, unless `afresh` stops that too."""
+        manager = self.layout.manager
+        began = time.time()
         self._has_restarted = True
         if afresh:
             self.changes.systemctl(manager, "stop", SERVICE, SOCKET, undo="stop")
         try:
             self.changes.systemctl(manager, "restart", SERVICE)
         except LlamasupError:
-            for line in manager.last_words(SERVICE, began):
+            for line in manager.log_since(SERVICE, began):
                 self.changes.note(f"    {line}")
             raise LlamasupError("the service did not start, so what ran before is back in place.") from None
 
-    def _settle_back(self, *, was_running: bool) -> None:
-        """Runs last, when the old files are back. A daemon that was never disturbed stays so."""
+    def _restore_service(self, *, was_running: bool) -> None:
+        """Ends an undo, once the old files are back. The daemon is restarted only if the install restarted it."""
         self.layout.manager.run("daemon-reload")
         if was_running and self._has_restarted:
             self.layout.manager.run("restart", SERVICE)
 
     def _say_what_next(self, *, has_systemd: bool) -> None:
-        note, manager = self.changes.note, self.layout.manager
+        note = self.changes.note
+        manager = self.layout.manager
+        old_in_use = switching.in_use(self.old_units) if has_systemd else []
         note(f"llamasup {__version__} is installed, to run as {self.account.name}.")
         if not has_systemd:
             note(f"No systemd answers here. Run `llamasup serve`, or later `{manager.command('enable', SERVICE)}`.")
-        elif rivals := switching.in_use(self.old_units):
+        elif old_in_use:
             note("The old units are still in use, and want the same ports and GPU.")
-            note(switching.how_to_switch(rivals, manager))
+            note(switching.how_to_switch(old_in_use, manager))
         elif manager.is_running(SERVICE):
             note("It is running. `llamasup status` shows what it does.")
         else:

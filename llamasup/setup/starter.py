@@ -1,4 +1,4 @@
-"""Servers and presets for a machine that has none yet: each model goes where its weights fit."""
+"""Makes servers and presets for a machine that has none yet. Each model goes where its weights fit."""
 
 import re
 from collections import Counter
@@ -26,7 +26,11 @@ class Candidate:
 def starting_servers(
     gpus: Sequence[Device], ram_bytes: int, candidates: Sequence[Candidate], example: str
 ) -> list[ServerDraft]:
-    """`example` is the shipped preset file. All files start as it does, and one with no models is all of it."""
+    """Returns the first servers for this hardware, with a preset for each candidate.
+
+    `example` is the shipped preset file. Every file starts with its shared part, and the main server gets all of it
+    if it has no model that can serve.
+    """
     gpus = [gpu for gpu in gpus if gpu.is_default]
     usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE
     sections: dict[str, list[str]] = {"gpu": [], "cpu": []}
@@ -36,7 +40,8 @@ def starting_servers(
         trouble = _trouble(candidate, ram_bytes if device == "cpu" else usable_vram)
         remark = f"{show_size(candidate.size_bytes)} of weights{trouble}."
         sections[device].append(section(name, _options(candidate), remark, is_off=bool(trouble)))
-        serving |= set() if trouble else {device}
+        if not trouble:
+            serving.add(device)
 
     def presets(device: str) -> str:
         shared = example[: example.index("\n[", example.index("[*]"))]
@@ -69,13 +74,14 @@ def _options(candidate: Candidate) -> dict[str, str]:
 
 
 def _names(models: Sequence[Found]) -> list[str]:
-    """The repository's short name, or the file's where that would be the same for two."""
+    """Returns a name for each model: its repository's short name, or its file's where two would be the same."""
 
     def plain(text: str) -> str:
         return re.sub(r"[^\w.]+", "-", text.lower()).removesuffix("-gguf").strip("-") or "model"
 
     short = [plain(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models]
-    names, times = [], Counter[str]()
+    names = []
+    times = Counter[str]()
     for model, name in zip(models, short, strict=True):
         name = name if short.count(name) == 1 else plain(model.stem)
         times[name] += 1

@@ -1,4 +1,4 @@
-"""The GGUF files that are already on this machine."""
+"""Finds the GGUF files that are already on this machine."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ class Found:
 
     @property
     def source(self) -> dict[str, str]:
-        """The options of a preset that name it."""
+        """Returns the options by which a preset names this model."""
         if not self.reference:
             return {"model": str(self.files[0])}
         if self.reference.file:
@@ -33,7 +33,8 @@ class Found:
 
 def in_cache(cache: Path) -> Iterator[Found]:
     for folder in sorted(cache.glob("models--*--*")):
-        repository, seen = folder.name.removeprefix("models--").replace("--", "/", 1), set()
+        repository = folder.name.removeprefix("models--").replace("--", "/", 1)
+        seen = set()
         for snapshot in hub.snapshots(cache, repository):
             for shards in _whole_models(snapshot.names):
                 if shards[0] not in seen:
@@ -51,7 +52,7 @@ def in_folder(folder: Path, depth: int) -> Iterator[Found]:
 
 
 def on_this_machine(home: Path, hub_cache: Path) -> list[Found]:
-    """Each model once, however many links lead to it."""
+    """Returns the models in the cache and the usual folders, each once, however many links lead to it."""
     loose = (found for folder in ("models", ".cache/llama.cpp") for found in in_folder(home / folder, depth=3))
     by_file: dict[Path, Found] = {}
     for found in (*in_cache(hub_cache), *loose):
@@ -60,16 +61,21 @@ def on_this_machine(home: Path, hub_cache: Path) -> list[Found]:
 
 
 def section(name: str, options: dict[str, str], remark: str = "", *, is_off: bool = False) -> str:
-    """A preset. One that the format cannot hold is written as a comment, with the reason."""
+    """Returns the text of a preset. One that the format cannot hold becomes a comment that says why."""
     if not all(text.isprintable() and not re.search(r"[;#]", text) for text in (name, *options.values())):
         return f"; Left out, since a preset cannot hold a name with ';', '#' or a control character: {options!a}\n"
     lines = [f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
-    return "".join([f"; {remark}\n" if remark else "", *(f"{'; ' if is_off else ''}{line}\n" for line in lines)])
+    if is_off:
+        lines = [f"; {line}" for line in lines]
+    if remark:
+        lines.insert(0, f"; {remark}")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _whole_models(names: Iterable[str]) -> Iterator[list[str]]:
-    """A download that was cut off lacks shards."""
+    """Yields the shards of each model that has them all. A download that was cut off lacks some."""
     known = set(names)
     for name in hub.weights_among(known):
-        if (shards := hub.shards_of(name))[0] == name and known.issuperset(shards):
+        shards = hub.shards_of(name)
+        if shards[0] == name and known.issuperset(shards):
             yield shards

@@ -1,4 +1,4 @@
-"""Between hand-made units and ours, in both directions."""
+"""Switches from hand-made units to ours, and says how to switch in either direction."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def how_to_switch(units: Sequence[Unit], ours: Manager) -> str:
 
 
 def how_to_go_back(units: Sequence[Unit], ours: Manager) -> str:
-    """The socket is named so that its ports are free by the time the command returns."""
+    """Returns the commands for going back. They name the socket too, so that its ports are free in time."""
     stop = ours.command("disable", "--now", "llamasup", "llamasup.socket")
     return f"To go back: {stop} && {for_all(units, 'enable')}"
 

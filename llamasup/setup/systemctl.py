@@ -14,7 +14,7 @@ class Manager:
     options: tuple[str, ...] = ()
 
     def command(self, *words: str) -> str:
-        """As the admin would type it."""
+        """Returns a systemctl command as the admin would type it."""
         return ("" if self.options else "sudo ") + self.shown(*words)
 
     def shown(self, *words: str) -> str:
@@ -38,7 +38,7 @@ class Manager:
     def is_enabled(self, unit: str) -> bool:
         return self._ask("is-enabled", unit) == "enabled"
 
-    def last_words(self, unit: str, since: float) -> list[str]:
+    def log_since(self, unit: str, since: float) -> list[str]:
         query = [f"--unit={unit}", f"--since=@{since:.3f}", f"--lines={_JOURNAL_LINES}", "--output=cat", "--quiet"]
         return _run("journalctl", *self.options, *query).stdout.splitlines()
 
@@ -46,11 +46,12 @@ class Manager:
         return _run("systemctl", *self.options, question, unit).stdout.strip()
 
 
-SYSTEM, USER = Manager(), Manager(("--user",))
+SYSTEM = Manager()
+USER = Manager(("--user",))
 
 
 def manager_of(user: str) -> Manager:
-    """Another user's, for root."""
+    """Returns another user's service manager, which only root can reach."""
     return Manager(("--user", f"--machine={user}@.host"))
 
 

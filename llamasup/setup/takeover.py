@@ -14,7 +14,7 @@ from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.environment import SECRET_NAME, clean_environment
 from llamasup.llama.ini import SHARED, parse_ini
-from llamasup.llama.options import OptionTable
+from llamasup.llama.options import Option, OptionTable
 from llamasup.llama.settings import NOT_OFFERED, RESERVED
 from llamasup.setup import old_presets, survey
 from llamasup.setup.account import SERVICE_PATH
@@ -38,8 +38,8 @@ _NO_LIMIT = 64
 
 
 @dataclass
-class Sorted:
-    """A command line and an environment, sorted into what llamasup decides and what it passes on."""
+class SortedOptions:
+    """Holds a command line and an environment, sorted into what llamasup decides and what it passes on."""
 
     ours: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class _Router:
     unit: str
     launch: Launch
     build: Build
-    options: Sorted
+    options: SortedOptions
 
     @property
     def address(self) -> Address:
@@ -75,32 +75,34 @@ class _Router:
         return [*filter(None, map(str.strip, listed)), *read_keys(Path(file) if file else None)]
 
     def number(self, option: str, default: int) -> int:
-        if not (text := self.options.ours.get(option, str(default))).isdecimal():
+        text = self.options.ours.get(option, str(default))
+        if not text.isdecimal():
             raise self.launch.start.error(f"--{option} is '{text}'; make it a number")
         return int(text)
 
 
 def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
-    """`launches` are by the name of their unit."""
+    """Returns a config with a server for each launch. `launches` are by the name of their unit."""
     routers = [_read_router(unit, launch) for unit, launch in launches.items()]
     addresses = [router.address for router in routers]
     host = next((address.host for address in addresses if not address.is_loopback), addresses[0].host)
     port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
     keys = list(dict.fromkeys(key for router in routers for key in router.keys))
-    hub_cache = _hub_behind([router.cache for router in routers]) or default_hub
+    hub_cache = _find_hub_cache([router.cache for router in routers]) or default_hub
     draft = Draft(routers[0].build.binary, hub_cache, [], Address(host, port), keys)
     for router in routers:
         draft.servers.append(_server(router, draft))
         note(f"Taking over {router.unit}: {router.build.binary} on port {router.address.port}.")
-        if left_behind := [*router.launch.left_behind, *router.options.left_behind]:
+        left_behind = [*router.launch.left_behind, *router.options.left_behind]
+        if left_behind:
             note(f"Not taken over from {router.unit}: {', '.join(left_behind)}. See docs/install.md.")
         if router.address.host != host:
             note(f"Port {router.address.port} was on {router.address.host}. All of llamasup's ports are on {host}.")
     return draft
 
 
-def sort_options(launch: Launch, table: OptionTable) -> Sorted:
-    result = Sorted()
+def sort_options(launch: Launch, table: OptionTable) -> SortedOptions:
+    result = SortedOptions()
     for name, value in launch.environment.items():
         if name in table and table[name].name in RESERVED | _ONE_MODEL:
             result.ours[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
@@ -115,18 +117,20 @@ def sort_options(launch: Launch, table: OptionTable) -> Sorted:
     return result
 
 
-def _sort_arguments(launch: Launch, table: OptionTable, result: Sorted) -> None:
+def _sort_arguments(launch: Launch, table: OptionTable, result: SortedOptions) -> None:
     words = list(launch.arguments)
     while words:
         flag = words.pop(0)
-        if not flag.startswith("-") or (key := flag.lstrip("-").replace("_", "-")) not in table:
+        key = flag.lstrip("-").replace("_", "-")
+        if not flag.startswith("-") or key not in table:
             hint = did_you_mean(flag.lstrip("-"), table)
             raise launch.start.error(f"this llama-server has no option {flag.partition('=')[0]}.{hint}")
         option = table[key]
-        count = 0 if option.is_flag else 2 if option.takes_two_values else 1
+        count = _value_count(option)
         if len(words) < count:
             raise launch.start.error(f"{flag} needs a value")
-        values, words = [old_presets.absolute(option, word, launch.folder) for word in words[:count]], words[count:]
+        values = [old_presets.absolute(option, word, launch.folder) for word in words[:count]]
+        words = words[count:]
         if option.name in RESERVED | _ONE_MODEL:
             earlier = [result.ours["api-key"]] if option.name == "api-key" and "api-key" in result.ours else []
             result.ours[option.name] = ",".join([*earlier, *values])
@@ -135,6 +139,12 @@ def _sort_arguments(launch: Launch, table: OptionTable, result: Sorted) -> None:
         else:
             result.args += [flag, *values]
             result.values[option.name] = "".join(values)
+
+
+def _value_count(option: Option) -> int:
+    if option.is_flag:
+        return 0
+    return 2 if option.takes_two_values else 1
 
 
 def _read_router(unit: str, launch: Launch) -> _Router:
@@ -149,11 +159,14 @@ def _read_router(unit: str, launch: Launch) -> _Router:
 
 
 def _server(router: _Router, draft: Draft) -> ServerDraft:
-    ours, table = router.options.ours, router.build.options
+    ours = router.options.ours
+    table = router.build.options
     if ours.keys() & {"model", "hf-repo"}:
-        presets, models_max = old_presets.for_one_model({k: v for k, v in ours.items() if k in _ONE_MODEL}), 1
+        presets = old_presets.for_one_model({k: v for k, v in ours.items() if k in _ONE_MODEL})
+        models_max = 1
     else:
-        file, folder = (Path(ours[name]) if name in ours else None for name in ("models-preset", "models-dir"))
+        file = Path(ours["models-preset"]) if "models-preset" in ours else None
+        folder = Path(ours["models-dir"]) if "models-dir" in ours else None
         presets = old_presets.copy_of(file, read_text(file), table, router.launch.folder) if file else ""
         presets += old_presets.for_the_unnamed(presets, table, router.cache, folder)
         models_max = router.number("models-max", _LLAMA_CPP_MODELS_MAX) or _NO_LIMIT
@@ -161,9 +174,9 @@ def _server(router: _Router, draft: Draft) -> ServerDraft:
     settings: Values = {
         "device": device,
         "port": router.address.port,
-        "llama_server": router.build.binary != draft.llama_server and str(router.build.binary),
-        "hf_cache": _is_scoped(router.cache, draft) and str(router.cache),
-        "models_max": models_max != 1 and models_max,
+        "llama_server": str(router.build.binary) if router.build.binary != draft.llama_server else None,
+        "hf_cache": str(router.cache) if _is_scoped(router.cache, draft) else None,
+        "models_max": models_max if models_max != 1 else None,
         "args": router.options.args,
         "env": router.options.env,
     }
@@ -176,14 +189,19 @@ def _server(router: _Router, draft: Draft) -> ServerDraft:
 
 
 def _device(router: _Router, presets: str) -> str:
-    """A CPU server is one that keeps all its models off the GPU, or is named so and says nothing else."""
-    table, sections = router.build.options, parse_ini(Path(), presets).sections
+    """Returns `cpu` if every model stays off the GPU, and else `gpu`.
+
+    A model that does not set its GPU layers counts as off the GPU if the unit has `cpu` in its name.
+    """
+    table = router.build.options
+    sections = parse_ini(Path(), presets).sections
     own = {name: {table.canonical(e.key): e.value for e in section.entries} for name, section in sections.items()}
     shared = own.pop(SHARED, {})
-    layers, device = table.canonical("ngl"), table.canonical("device")
+    layers = table.canonical("ngl")
+    device = table.canonical("device")
     models = [shared | options | router.options.values for options in own.values() or [{}]]
-    unsaid = "0" if "cpu" in router.unit else "auto"
-    return "cpu" if all(m.get(layers, unsaid) == "0" or m.get(device) == "none" for m in models) else "gpu"
+    default_layers = "0" if "cpu" in router.unit else "auto"
+    return "cpu" if all(m.get(layers, default_layers) == "0" or m.get(device) == "none" for m in models) else "gpu"
 
 
 def _is_scoped(cache: Path, draft: Draft) -> bool:
@@ -191,8 +209,8 @@ def _is_scoped(cache: Path, draft: Draft) -> bool:
     return not is_taken and os.path.realpath(cache) != os.path.realpath(draft.hub_cache)
 
 
-def _hub_behind(caches: Sequence[Path]) -> Path | None:
-    """The cache that holds the weights: one that the units share, or else the one that their links lead to."""
+def _find_hub_cache(caches: Sequence[Path]) -> Path | None:
+    """Returns the cache that holds the weights: one that the units share, or else the one their links lead to."""
     if len(caches) > 1 and len(set(caches)) == 1:
         return caches[0]
     files = (found.files[0].resolve() for cache in caches for found in survey.in_cache(cache))

@@ -1,4 +1,4 @@
-"""The text of the installed units: the shipped files, and drop-ins with what is particular to this machine."""
+"""Makes the text of the installed units: the shipped files, and drop-ins with this machine's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ from llamasup.config.units import Address
 from llamasup.setup.layout import SHIPPED_UNITS, Layout
 from llamasup.setup.unit_syntax import command_line, quoted
 
-SERVICE, SOCKET = "llamasup.service", "llamasup.socket"
-SYSTEM_SETTINGS, MACHINE_SETTINGS = f"{SERVICE}.d/10-system.conf", f"{SERVICE}.d/20-machine.conf"
+SERVICE = "llamasup.service"
+SOCKET = "llamasup.socket"
+SYSTEM_SETTINGS = f"{SERVICE}.d/10-system.conf"
+MACHINE_SETTINGS = f"{SERVICE}.d/20-machine.conf"
 ADDRESSES = f"{SOCKET}.d/20-machine.conf"
 NVIDIA_NODES = "llamasup-nvidia.service"
 ALL_NAMES = (SERVICE, SOCKET, SYSTEM_SETTINGS, MACHINE_SETTINGS, ADDRESSES, NVIDIA_NODES)
@@ -39,7 +41,7 @@ class Machine:
 
 
 def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
-    """By their path in the unit folder."""
+    """Returns the text of each unit and drop-in, by its path in the unit folder."""
     service = _shipped(SERVICE)
     if str(machine.command) != _SHIPPED_COMMAND:  # through env, since systemd refuses a program with quotes in its path
         service = service.replace(_SHIPPED_COMMAND, command_line("/usr/bin/env", machine.command))
@@ -47,7 +49,7 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     listen = ["[Socket]", "ListenStream=", *(f"ListenStream={address}" for address in machine.addresses)]
     files = {SERVICE: service, SOCKET: _shipped(SOCKET), ADDRESSES: _drop_in(listen)}
     if layout.is_system:
-        settings = ["[Unit]", *_needs(machine), "", "[Service]", stop, *_rights(layout, machine)]
+        settings = ["[Unit]", *_dependencies(machine), "", "[Service]", stop, *_rights(layout, machine)]
         if machine.nvidia_modprobe:
             files[NVIDIA_NODES] = _nvidia_nodes(machine.nvidia_modprobe, machine.nvidia_minors)
         return files | {SYSTEM_SETTINGS: _shipped(SYSTEM_SETTINGS), MACHINE_SETTINGS: _drop_in(settings)}
@@ -55,8 +57,11 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     return files | {SERVICE: service, MACHINE_SETTINGS: _drop_in(["[Service]", stop])}
 
 
-def _needs(machine: Machine) -> list[str]:
-    """DeviceAllow= covers only the drivers that are loaded when the service starts."""
+def _dependencies(machine: Machine) -> list[str]:
+    """Returns the lines that make the service wait for its mounts and GPU drivers.
+
+    DeviceAllow= covers only the drivers that are loaded when the service starts.
+    """
     units = [f"modprobe@{module}.service" for module in machine.gpu_modules]
     drivers = " ".join([*units, NVIDIA_NODES] if machine.nvidia_modprobe else units)
     mounts = [f"RequiresMountsFor={quoted(folder)}" for folder in machine.model_folders]
@@ -76,7 +81,10 @@ def _rights(layout: Layout, machine: Machine) -> list[str]:
 
 
 def _nvidia_nodes(modprobe: str, minors: Sequence[int]) -> str:
-    """CUDA would have nvidia-modprobe make the device nodes, but no step of a sandboxed service may make any."""
+    """Returns a unit that makes NVIDIA's device nodes before the service starts.
+
+    CUDA would have nvidia-modprobe make them, but no step of a sandboxed service may make any.
+    """
     cards = [f"--create-nvidia-device-file={minor}" for minor in (_NVIDIA_CONTROL_MINOR, *minors)]
     unified_memory = ["--unified-memory", "--create-nvidia-device-file=0"]  # with which it makes only those nodes
     unit = ["[Unit]", "Description=NVIDIA's device nodes, for llamasup", f"Before={SERVICE}"]

@@ -1,4 +1,4 @@
-"""The syntax of systemd's unit files and environment files, to read and to write."""
+"""Reads and writes the syntax of systemd's unit files and environment files."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -54,7 +54,7 @@ def service_settings(file: Path, text: str) -> Iterator[Setting]:
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """A comment may stand between the parts of a continued line."""
+    """Yields each line, joined with those that continue it, and its number. Comments between them are skipped."""
     parts: list[str] = []
     first = 0
     for number, line in enumerate([*map(str.strip, text.split("\n")), ""], 1):
@@ -83,7 +83,7 @@ def _unescaped(match: re.Match[str]) -> str:
 
 
 def with_variables(words: list[str], environment: Mapping[str, str]) -> list[str]:
-    """`$NAME` on its own becomes any number of words, and `${NAME}` stays within its word."""
+    """Returns the words with variables expanded. A lone `$NAME` may become several; `${NAME}` stays in its word."""
     expanded = []
     for word in words:
         if re.fullmatch(r"\$\w+", word):
@@ -102,8 +102,9 @@ def parse_environment_file(text: str) -> dict[str, str]:
 
 
 def quoted(text: object) -> str:
-    """One word of a setting that takes several, with no character left that means something to systemd."""
-    if not (word := str(text)).isprintable():
+    """Returns the text as one word of a setting, with every character that means something to systemd escaped."""
+    word = str(text)
+    if not word.isprintable():
         raise LlamasupError(f"{word!r} has a control character, which a unit cannot hold. Rename it.")
     word = word.replace("%", "%%")
     return word if re.fullmatch(r"[\w/.,:@%+=-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
