@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from llamasup.config.text import decode_text
 from llamasup.config.units import MIB, show_size
 from llamasup.errors import ConfigError, Problem
 
 CHAT = "/v1/chat/completions"
 # The daemon's own limits, so that a wrong file is not copied whole before it is refused.
-MAX_LINE_CHARACTERS, MAX_BYTES = 8 * MIB, 200 * MIB
+MAX_LINE_CHARACTERS = 8 * MIB
+MAX_BYTES = 200 * MIB
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OPENS_JSON = re.compile(r'\s*(\[\s*$|\[?\s*\{\s*("|$))')
@@ -23,6 +25,8 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 @dataclass
 class Converter:
+    """Turns a file of prompts or requests into the JSONL that the daemon takes, a line at a time."""
+
     path: Path
     model: str | None = None
     system: str | None = None
@@ -40,19 +44,21 @@ class Converter:
             raise self._error(None, "the file holds no request and no prompt")
 
     def _lines(self) -> Iterator[tuple[int, str]]:
+        """Yields each line with its number. The file can be large, so it is never held in memory whole."""
         number = 0
         try:
             with self.path.open("rb") as file:
                 is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
                 stream = io.TextIOWrapper(file, "utf-16") if is_utf16 else _as_utf8(file)
                 for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                    yield number, self._repair(number, line)
+                    yield number, self._clean(number, line)
         except OSError as error:
             raise self._error(None, f"cannot read this file: {error.strerror}") from None
         except UnicodeError:
             raise self._error(number + 1, "this is not valid UTF-16; save the file as UTF-8") from None
 
-    def _repair(self, number: int, line: str) -> str:
+    def _clean(self, number: int, line: str) -> str:
+        """Returns a line without its ending, decoded again if it is not UTF-8. Raises if it cannot be a request."""
         if "\0" in line:
             raise self._error(number, "this is not text; save the file as UTF-8")
         if len(line) > MAX_LINE_CHARACTERS:
@@ -63,7 +69,10 @@ class Converter:
         if not self.warnings:
             text = "this is not UTF-8, and is read as Windows-1252; if that is wrong, cancel and save it as UTF-8"
             self.warnings.append(Problem(self.path, number, text, "warning"))
-        return line.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+        try:
+            return decode_text(line.encode(errors="surrogateescape"), self.path)
+        except ConfigError as error:
+            raise self._error(number, error.problems[0].message) from None
 
     def _convert(self, number: int, text: str) -> str:
         if self.is_prompts is None:
@@ -78,7 +87,7 @@ class Converter:
         return _as_line({"custom_id": f"line-{number}", "method": "POST", "url": CHAT, "body": body})
 
     def _from_request(self, number: int, text: str) -> str:
-        """What is wrong with a line is the daemon's to say, so one that cannot be read is passed on as it is."""
+        """Returns a request with --model applied. One that cannot be read is left for the daemon to report."""
         if self.system or self.max_tokens:
             raise self._error(number, "this is a request; --system and --max-tokens are for plain prompts (--prompts)")
         if self.endpoint and not self.model:
