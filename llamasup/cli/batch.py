@@ -1,16 +1,19 @@
+"""`llamasup batch` and its subcommands."""
+
 import sys
 from contextlib import nullcontext
-from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamasup.cli.batch_view import Json, batch_table, counts, outlook, progress_display
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import console, print_json, report, say
 from llamasup.errors import LlamasupError
+
+if TYPE_CHECKING:
+    from llamasup.cli.batch_object import BatchObject
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run files of requests in the background.")
 
@@ -18,8 +21,6 @@ BatchId = Annotated[str, typer.Argument(metavar="BATCH", help="Its id, as `submi
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress until the batch ends. Ctrl-C leaves it running.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="Write the results to this file.")]
 AsText = Annotated[bool, typer.Option("--text", help="Give each result as its custom_id, a tab, and the answer.")]
-
-LARGEST_PAGE = 100
 
 
 @app.command()
@@ -39,6 +40,7 @@ def submit(
     """Check a file, and run it as a batch. -o implies --wait."""
     from llamasup.cli.batch_input import Converter
     from llamasup.cli.batch_transfer import copy_results, replacing, send
+    from llamasup.cli.batch_view import counts
 
     if as_text and not output:
         raise typer.BadParameter("--text is the form of the file that -o names")
@@ -47,17 +49,17 @@ def submit(
     with replacing(output) if output else nullcontext() as out:  # first, so that a wrong path costs no night's work
         batch = send(Client(url, config), Converter(file, model, system, max_tokens, prompts or None))
         if not as_json:
-            say(f"{batch['id']}: {batch['request_counts']['total']} lines for {batch['model']}")
+            say(f"{batch.id}: {batch.summary.total} lines for {batch.summary.model}")
             sys.stdout.flush()
         if not (wait or out):
             if as_json:
-                print_json(batch)
+                print_json(batch.raw)
             return
         batch = _wait_for(batch, url, config)
         if out:
-            copy_results(Client(url, config), batch["id"], out, as_text=as_text, as_array=False)
-    where = f"The results are in {output}." if output else f"`llamasup batch results {batch['id']}` prints the results."
-    report(batch, f"{batch['status']}: {counts(batch['llamasup'])}. {where}", as_json=as_json)
+            copy_results(Client(url, config), batch.id, out, as_text=as_text, as_array=False)
+    where = f"The results are in {output}." if output else f"`llamasup batch results {batch.id}` prints the results."
+    report(batch.raw, f"{batch.summary.status}: {counts(batch.summary)}. {where}", as_json=as_json)
     raise typer.Exit(_exit_status(batch))
 
 
@@ -69,16 +71,14 @@ def list_batches(
     as_json: AsJson = False,
 ) -> None:
     """List the batches, newest first."""
-    client, has_more = Client(url, config), True
-    batches: list[Json] = []
-    while has_more and len(batches) < limit:
-        after = batches[-1]["id"] if batches else ""
-        page = client.get("/v1/batches", after=after, limit=min(limit - len(batches), LARGEST_PAGE))
-        batches, has_more = batches + page["data"], page["has_more"]
+    from llamasup.cli.batch_transfer import newest_batches
+    from llamasup.cli.batch_view import batch_table
+
+    batches = newest_batches(Client(url, config), limit)
     if as_json:
-        print_json(batches)
+        print_json([batch.raw for batch in batches])
     elif batches:
-        console().print(batch_table(batch["llamasup"] for batch in batches))
+        console().print(batch_table(batch.summary for batch in batches))
     else:
         say("There are no batches. `llamasup batch submit FILE` starts one.")
 
@@ -88,15 +88,16 @@ def show(
     batch_id: BatchId, wait: Wait = False, url: Url = None, config: ConfigFile = None, as_json: AsJson = False
 ) -> None:
     """Show a batch's progress, usage and errors."""
-    from llamasup.cli.batch_transfer import batch_path
+    from llamasup.cli.batch_transfer import fetch_batch
+    from llamasup.cli.batch_view import details
 
-    batch = Client(url, config).get(batch_path(batch_id))
+    batch = fetch_batch(Client(url, config), batch_id)
     if wait:
         batch = _wait_for(batch, url, config)
     if as_json:
-        print_json(batch)
+        print_json(batch.raw)
     else:
-        for name, value in _details(batch):
+        for name, value in details(batch):
             if value:
                 say(f"{name:9} {value}")
     raise typer.Exit(_exit_status(batch) if wait else 0)
@@ -112,81 +113,60 @@ def results(
     as_json: AsJson = False,
 ) -> None:
     """Print the answers and errors so far, as JSONL in input order. --json makes them one array."""
-    from llamasup.cli.batch_transfer import batch_path, copy_results, replacing
+    from llamasup.batch.objects import Status
+    from llamasup.cli.batch_transfer import copy_results, fetch_batch, replacing
 
     if as_text and as_json:
         raise typer.BadParameter("--text does not go with --json")
     client = Client(url, config)
-    summary = client.get(batch_path(batch_id))["llamasup"]
+    summary = fetch_batch(client, batch_id).summary
     with replacing(output) if output else nullcontext(sys.stdout.buffer) as out:
         count = copy_results(client, batch_id, out, as_text=as_text, as_array=as_json)
-    if summary["status"] != "completed":
-        print(f"{count} of {summary['total']} lines; the batch is {summary['status']}.", file=sys.stderr)
+    if summary.status != Status.COMPLETED:
+        print(f"{count} of {summary.total} lines; the batch is {summary.status}.", file=sys.stderr)
 
 
 @app.command()
 def cancel(batch_id: BatchId, url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Stop a batch. The results so far are kept."""
-    from llamasup.cli.batch_transfer import batch_path, follow
+    from llamasup.cli.batch_transfer import cancel_batch
+    from llamasup.cli.batch_view import counts
 
-    client = Client(url, config)
-    batch = follow(lambda: client, client.post(f"{batch_path(batch_id)}/cancel"), _has_ended)
-    report(batch, f"{batch['id']} is cancelled, at {counts(batch['llamasup'])}.", as_json=as_json)
+    batch = cancel_batch(Client(url, config), batch_id)
+    report(batch.raw, f"{batch.id} is cancelled, at {counts(batch.summary)}.", as_json=as_json)
 
 
 @app.command()
 def delete(batch_id: BatchId, url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Delete the input and the results of a batch that has ended, to make room in the store."""
-    from llamasup.cli.batch_transfer import batch_path, delete_file
+    from llamasup.cli.batch_transfer import delete_file, fetch_batch
 
     client = Client(url, config)
-    batch = client.get(batch_path(batch_id))
-    if not _has_ended(batch):
-        raise LlamasupError(f"{batch['id']} has not ended. `llamasup batch cancel` stops it.")
-    file_ids = filter(None, (batch["input_file_id"], batch["output_file_id"], batch["error_file_id"]))
+    batch = fetch_batch(client, batch_id)
+    if not batch.has_ended:
+        raise LlamasupError(f"{batch.id} has not ended. `llamasup batch cancel` stops it.")
+    file_ids = filter(None, (batch.input_file_id, batch.output_file_id, batch.error_file_id))
     deleted = [file_id for file_id in file_ids if delete_file(client, file_id)]
-    report({"deleted": deleted}, f"Deleted {len(deleted)} files of {batch['id']}.", as_json=as_json)
+    report({"deleted": deleted}, f"Deleted {len(deleted)} files of {batch.id}.", as_json=as_json)
 
 
-def _wait_for(batch: Json, url: str | None, config: Path | None) -> Json:
+def _wait_for(batch: "BatchObject", url: str | None, config: Path | None) -> "BatchObject":
     from llamasup.cli.batch_transfer import follow
+    from llamasup.cli.batch_view import progress_display
 
     try:
         with progress_display() as display:
 
-            def show_and_check(batch: Json) -> bool:
-                display(batch["llamasup"])
-                return _has_ended(batch)
+            def show_and_check(latest: "BatchObject") -> bool:
+                display(latest.summary)
+                return latest.has_ended
 
             return follow(lambda: Client(url, config), batch, show_and_check)
     except KeyboardInterrupt:
-        raise LlamasupError(f"{batch['id']} goes on. `llamasup batch show --wait` follows it again.") from None
+        raise LlamasupError(f"{batch.id} goes on. `llamasup batch show --wait` follows it again.") from None
 
 
-def _has_ended(batch: Json) -> bool:
-    return batch["llamasup"]["ended_at"] is not None
+def _exit_status(batch: "BatchObject") -> int:
+    from llamasup.batch.objects import Status
 
-
-def _exit_status(batch: Json) -> int:
-    return 0 if batch["status"] == "completed" and not batch["request_counts"]["failed"] else 1
-
-
-def _details(batch: Json) -> list[tuple[str, object]]:
-    summary, usage = batch["llamasup"], batch["usage"]
-    errors = batch["errors"]["data"] if batch["errors"] else []
-    return [
-        ("batch", batch["id"]),
-        ("file", f"{summary['filename']}, for {batch['endpoint']}"),
-        ("model", batch["model"]),
-        ("state", "; ".join(filter(None, (batch["status"], outlook(summary))))),
-        ("done", counts(summary)),
-        ("tokens", f"{usage['input_tokens']} in, {usage['output_tokens']} out"),
-        ("created", _moment(batch["created_at"])),
-        ("ended", _moment(summary["ended_at"])) if _has_ended(batch) else ("expires", _moment(batch["expires_at"])),
-        *(("metadata", f"{key} = {value}") for key, value in (batch["metadata"] or {}).items()),
-        *(("error", (f"line {e['line']}: " if e["line"] else "") + e["message"]) for e in errors),
-    ]
-
-
-def _moment(unix_time: int) -> str:
-    return f"{datetime.fromtimestamp(unix_time):%Y-%m-%d %H:%M:%S}"
+    return 0 if batch.summary.status == Status.COMPLETED and not batch.summary.failed else 1

@@ -10,23 +10,57 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
+from msgspec import Struct
+
+from llamasup.batch.objects import Status
 from llamasup.cli.batch_input import CHAT, Converter
-from llamasup.cli.batch_view import Json, answer_line
+from llamasup.cli.batch_object import BatchObject, read_batch
+from llamasup.cli.batch_view import answer_line
 from llamasup.cli.client import Client
 from llamasup.errors import ConfigError, LlamasupError, Problem
+from llamasup.protocol.json import Json
 from llamasup.system.files import draft_of
 from llamasup.system.logs import one_line
 
-FIRST_POLL_SECONDS, POLL_SECONDS = 0.05, 1.0
+FIRST_POLL_SECONDS = 0.05
+POLL_SECONDS = 1.0
 OUTAGE_SECONDS = 600  # a wait outlasts a restart of the daemon, or of its machine
+LARGEST_PAGE = 100
+
+
+class _Page(Struct):
+    data: list[Json]
+    has_more: bool
 
 
 def batch_path(batch_id: str) -> str:
     return f"/v1/batches/{quote(batch_id.strip() or '-', safe='', errors='replace')}"
 
 
-def send(client: Client, converter: Converter) -> Json:
-    """Returns the batch once it has passed validation. If it does not, the upload is removed."""
+def fetch_batch(client: Client, batch_id: str) -> BatchObject:
+    return read_batch(client, client.get(batch_path(batch_id)))
+
+
+def newest_batches(client: Client, limit: int) -> list[BatchObject]:
+    batches: list[BatchObject] = []
+    while len(batches) < limit:
+        after = batches[-1].id if batches else ""
+        answer = client.get("/v1/batches", after=after, limit=min(limit - len(batches), LARGEST_PAGE))
+        page = client.convert(answer, _Page)
+        batches += [read_batch(client, raw) for raw in page.data]
+        if not page.has_more:
+            break
+    return batches
+
+
+def cancel_batch(client: Client, batch_id: str) -> BatchObject:
+    """Cancels a batch, and returns it once it has ended."""
+    batch = read_batch(client, client.post(f"{batch_path(batch_id)}/cancel"))
+    return follow(lambda: client, batch, lambda latest: latest.has_ended)
+
+
+def send(client: Client, converter: Converter) -> BatchObject:
+    """Uploads the input, and returns its batch once that has passed validation. A failure removes the upload."""
     with tempfile.TemporaryFile() as draft:
         try:
             converter.write(draft)
@@ -40,9 +74,10 @@ def send(client: Client, converter: Converter) -> Json:
             file = client.read(client.http.post("/v1/files", data={"purpose": "batch"}, files=form))
     try:
         fields = {"input_file_id": file["id"], "endpoint": converter.endpoint or CHAT, "completion_window": "24h"}
-        batch = follow(lambda: client, client.post("/v1/batches", **fields), lambda b: b["status"] != "validating")
-        if batch["errors"]:
-            raise ConfigError(Problem(converter.path, e["line"], e["message"]) for e in batch["errors"]["data"])
+        batch = read_batch(client, client.post("/v1/batches", **fields))
+        batch = follow(lambda: client, batch, lambda latest: latest.summary.status != Status.VALIDATING)
+        if batch.errors:
+            raise ConfigError(Problem(converter.path, error.line, error.message) for error in batch.errors.data)
     except LlamasupError:
         with suppress(LlamasupError):
             delete_file(client, file["id"])
@@ -50,38 +85,48 @@ def send(client: Client, converter: Converter) -> Json:
     return batch
 
 
-def follow(connect: Callable[[], Client], batch: Json, is_enough: Callable[[Json], bool]) -> Json:
-    """`connect` is called again after a failure, since a daemon that has restarted has another key."""
-    client, pause, heard = connect(), FIRST_POLL_SECONDS, time.monotonic()
+def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
+    """Polls a batch until `is_enough` accepts it, and returns it.
+
+    `connect` is called again after a failure, since a daemon that has restarted has another key.
+    """
+    client = connect()
+    interval = FIRST_POLL_SECONDS
+    last_answer_at = time.monotonic()
     while not is_enough(batch):
-        time.sleep(pause)
-        pause = min(pause * 1.5, POLL_SECONDS)
+        time.sleep(interval)
+        interval = min(interval * 1.5, POLL_SECONDS)
         try:
-            batch, heard = client.get(batch_path(batch["id"])), time.monotonic()
+            batch = fetch_batch(client, batch.id)
+            last_answer_at = time.monotonic()
         except LlamasupError as error:
-            if time.monotonic() - heard > OUTAGE_SECONDS:
+            if time.monotonic() - last_answer_at > OUTAGE_SECONDS:
                 raise
-            batch["llamasup"] |= {"paused": False, "code": "no_answer", "reason": str(error)}
+            batch.summary.paused = False
+            batch.summary.code = "no_answer"
+            batch.summary.reason = str(error)
             client = connect()
     return batch
 
 
 def delete_file(client: Client, file_id: str) -> bool:
-    """Says whether it was still there."""
+    """Deletes a file from the daemon's store, and tells whether it was still there."""
     with client.reaching():
         response = client.http.delete(f"/v1/files/{file_id}")
     return response.status_code != 404 and bool(client.read(response)["deleted"])
 
 
 def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool, as_array: bool) -> int:
-    """Returns how many there were."""
+    """Writes a batch's results to `out`, and returns how many there were."""
     count = 0
     for count, line in enumerate(_records(client, batch_id), 1):
         if as_text:
             line = answer_line(json.loads(line)).encode()
         elif out.isatty():
             line = json.dumps(json.loads(line)).encode()  # escapes all that a terminal could take for a command
-        out.write((b"," if count > 1 else b"[") + line + b"\n" if as_array else line + b"\n")
+        if as_array:
+            out.write(b"[" if count == 1 else b",")
+        out.write(line + b"\n")
     if as_array:
         out.write(b"]\n" if count else b"[]\n")
     return count
@@ -89,7 +134,10 @@ def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file changes only if the block ends well. A device, a pipe or a link's target is written in place."""
+    """Yields a file to write, which replaces `path` only if the block ends without an error.
+
+    A device, a pipe or a link's target is written in place.
+    """
     is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
     try:
         with draft_of(path) if is_plain else nullcontext(path) as draft, draft.open("wb") as out:

@@ -1,47 +1,93 @@
-"""How batches are shown, from the daemon's summary of each."""
+"""Lays out batches and their results for a terminal."""
 
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from datetime import datetime
+from typing import TYPE_CHECKING
 
+from llamasup.cli.batch_object import BatchObject
 from llamasup.cli.output import plain, table
 from llamasup.config.units import show_duration
+from llamasup.protocol.json import Json
+from llamasup.protocol.views.status import BatchView
 from llamasup.system.logs import one_line
 
 if TYPE_CHECKING:
     from rich.table import Table
 
-Json = dict[str, Any]
-
 # Fewer than `one_line` escapes: an answer keeps its no-break spaces, and the joiners of scripts and emoji.
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), ord("\\"), *range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
-def batch_table(summaries: Iterable[Json]) -> "Table":
-    rows = [(s["id"], s["filename"], s["model"], s["status"], counts(s), outlook(s)) for s in summaries]
+def batch_table(summaries: Iterable[BatchView]) -> "Table":
+    rows = [(each.id, each.filename, each.model, each.status, counts(each), outlook(each)) for each in summaries]
     return table(("BATCH", "FILE", "MODEL", "STATE", "DONE", ""), rows)
 
 
-def counts(summary: Json) -> str:
-    failed = f", {summary['failed']} failed" if summary["failed"] else ""
-    return f"{summary['completed'] + summary['failed']}/{summary['total']}{failed}"
+def counts(summary: BatchView) -> str:
+    failed = f", {summary.failed} failed" if summary.failed else ""
+    return f"{_lines_done(summary)}/{summary.total}{failed}"
 
 
-def outlook(summary: Json) -> str:
+def outlook(summary: BatchView) -> str:
+    """Returns the batch's speed and time left, and why it waits, as far as those apply."""
     parts = []
-    if rate := summary["lines_per_second"]:
-        amount, unit = (rate, "s") if rate >= 1 else (rate * 60, "min") if rate >= 1 / 60 else (rate * 3600, "h")
-        parts.append(f"{amount:.1f} lines/{unit}, {show_duration(summary['seconds_left'])} left")
-    if summary["reason"]:
-        parts.append(f"{'paused' if summary['paused'] else 'waiting'}: {summary['reason']}")
+    if summary.lines_per_second:
+        parts.append(f"{_speed(summary.lines_per_second)}, {show_duration(summary.seconds_left or 0)} left")
+    if summary.reason:
+        parts.append(f"{'paused' if summary.paused else 'waiting'}: {summary.reason}")
     return "; ".join(parts)
 
 
+def details(batch: BatchObject) -> list[tuple[str, object]]:
+    """Returns the lines of `llamasup batch show`, each as a label and a value."""
+    summary = batch.summary
+    lines: list[tuple[str, object]] = [
+        ("batch", batch.id),
+        ("file", f"{summary.filename}, for {batch.endpoint}"),
+        ("model", summary.model),
+        ("state", "; ".join(filter(None, (summary.status, outlook(summary))))),
+        ("done", counts(summary)),
+        ("tokens", f"{batch.usage.input_tokens} in, {batch.usage.output_tokens} out"),
+        ("created", _date_and_time(summary.created_at)),
+    ]
+    if summary.ended_at is None:
+        lines.append(("expires", _date_and_time(batch.expires_at)))
+    else:
+        lines.append(("ended", _date_and_time(summary.ended_at)))
+    if summary.metadata:
+        lines += [("metadata", f"{key} = {value}") for key, value in summary.metadata.items()]
+    if batch.errors:
+        for error in batch.errors.data:
+            place = f"line {error.line}: " if error.line else ""
+            lines.append(("error", place + error.message))
+    return lines
+
+
+def _lines_done(summary: BatchView) -> int:
+    return summary.completed + summary.failed
+
+
+def _speed(lines_per_second: float) -> str:
+    if lines_per_second >= 1:
+        return f"{lines_per_second:.1f} lines/s"
+    if lines_per_second >= 1 / 60:
+        return f"{lines_per_second * 60:.1f} lines/min"
+    return f"{lines_per_second * 3600:.1f} lines/h"
+
+
+def _date_and_time(unix_time: int) -> str:
+    return f"{datetime.fromtimestamp(unix_time):%Y-%m-%d %H:%M:%S}"
+
+
 @contextmanager
-def progress_display() -> Iterator[Callable[[Json], None]]:
-    """A bar on a terminal. Elsewhere, a line for each tenth and each change of state. Both go to stderr."""
+def progress_display() -> Iterator[Callable[[BatchView], None]]:
+    """Yields a function that shows a batch's progress on stderr.
+
+    On a terminal it draws a bar. Elsewhere it prints a line for each tenth, and for each new reason to wait.
+    """
     if not sys.stderr.isatty():
         yield _ProgressLog().show
         return
@@ -52,15 +98,15 @@ def progress_display() -> Iterator[Callable[[Json], None]]:
         yield lambda summary: live.update(_bar(summary), refresh=True)
 
 
-def _bar(summary: Json) -> "Table":
+def _bar(summary: BatchView) -> "Table":
     from rich.progress_bar import ProgressBar
     from rich.table import Table
 
     grid = Table.grid(padding=(0, 1))
     grid.add_column(min_width=24)
     grid.add_column(no_wrap=True)
-    bar = ProgressBar(summary["total"] or 1, summary["completed"] + summary["failed"], width=24)
-    grid.add_row(bar, plain(counts(summary)), plain(outlook(summary), "yellow" if summary["reason"] else ""))
+    bar = ProgressBar(summary.total or 1, _lines_done(summary), width=24)
+    grid.add_row(bar, plain(counts(summary)), plain(outlook(summary), "yellow" if summary.reason else ""))
     return grid
 
 
@@ -68,21 +114,25 @@ class _ProgressLog:
     def __init__(self) -> None:
         self._shown: object = None
 
-    def show(self, summary: Json) -> None:
-        state = 10 * (summary["completed"] + summary["failed"]) // (summary["total"] or 1), summary["code"]
+    def show(self, summary: BatchView) -> None:
+        tenths_done = 10 * _lines_done(summary) // (summary.total or 1)
+        state = (tenths_done, summary.code)
         if state != self._shown:
             self._shown = state
             print(one_line(f"{counts(summary)}  {outlook(summary)}".strip()), file=sys.stderr)
 
 
 def answer_line(record: Json) -> str:
-    """`custom_id`, a tab, and the answer or the error, with backslashes, line breaks and controls escaped."""
+    """Returns `custom_id`, a tab, and the answer or error. Backslashes, line breaks and controls are escaped."""
     response = record["response"] or {"status_code": None, "body": record}
-    body, is_answer = response["body"], response["status_code"] == 200
+    body = response["body"]
+    is_answer = response["status_code"] == 200
     text = json.dumps(body)
     with suppress(LookupError, TypeError, AttributeError):
         text = _answer(body) if is_answer else str(body["error"]["message"])
-    fields = record["custom_id"], text if is_answer else f"error: {text}"
+    if not is_answer:
+        text = f"error: {text}"
+    fields = (record["custom_id"], text)
     return "\t".join(field.translate(_ESCAPES) for field in fields).encode(errors="backslashreplace").decode()
 
 

@@ -4,7 +4,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import msgspec
 
 from llamasup.config.keys import read_keys
 from llamasup.config.locations import default_config, default_state_dir
@@ -18,14 +21,15 @@ DEFAULT_URL = "http://127.0.0.1:2000"
 CONNECT_SECONDS = 5
 READ_SECONDS = 30  # for what is only read; an action such as a load takes as long as it takes
 
+View = TypeVar("View")
+
 
 class Client:
     def __init__(self, url: str | None, config: Path | None) -> None:
         import httpx
 
-        url = url and (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         local = _local_daemon(config)
-        self.url = url or local.url
+        self.url = _base_url(url or "") or local.url
         # This machine's key goes to this machine's daemon only.
         key = os.environ.get("LLAMASUP_API_KEY", "").strip() or (local.key if self.url == local.url else None)
         try:
@@ -48,7 +52,7 @@ class Client:
             return self.read(self.http.post(path, json=fields))
 
     def read(self, response: "httpx.Response") -> Any:
-        """The JSON of an answer. The daemon's refusal is raised, in its own words."""
+        """Returns the JSON of an answer. If the daemon refused, raises an error with the daemon's message."""
         try:
             data = response.json()
             if response.is_success or "error" not in data:
@@ -58,8 +62,23 @@ class Client:
         except (ValueError, KeyError, TypeError):
             raise LlamasupError(f"what answers at {self.url} is not llamasup ({response.status_code})") from None
 
+    @overload
+    def convert(self, data: object, shape: type[View]) -> View: ...
+
+    @overload
+    def convert(self, data: object, shape: UnionType) -> Any: ...
+
+    def convert(self, data: object, shape: Any) -> Any:
+        """Returns the daemon's JSON as a typed view. Fields that this release does not know are ignored."""
+        try:
+            return msgspec.convert(data, shape)
+        except msgspec.ValidationError as error:
+            hint = "Is that llamasup, of the same release as this command?"
+            raise LlamasupError(f"the answer from {self.url} has an unexpected shape ({error}). {hint}") from None
+
     @contextmanager
     def reaching(self) -> Iterator[None]:
+        """Turns a failure to reach the daemon into an error that says what to try."""
         import httpx
 
         try:
@@ -69,8 +88,15 @@ class Client:
             raise LlamasupError(f"no answer from {self.url} ({error or 'timed out'}). {hint}") from None
 
 
+def _base_url(url: str) -> str:
+    """Returns the URL with a scheme and without /v1. An empty one stays empty."""
+    if url and "://" not in url:
+        url = f"http://{url}"
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def _local_daemon(named: Path | None) -> Contact:
-    """By what it published as it started; for a user who may not read that, by the config."""
+    """Returns the address and key that the daemon published, or those of the config if they cannot be read."""
     path = named or default_config()
     if named or os.access(path, os.R_OK):
         from llamasup.config.loader import read_config

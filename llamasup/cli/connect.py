@@ -1,7 +1,9 @@
+"""`llamasup connect`."""
+
 import re
 from dataclasses import asdict
 from math import ceil
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -36,29 +38,34 @@ def connect(
 ) -> None:
     """Print the settings that point a client at this daemon. No file is changed, and no key is shown."""
     from llamasup.cli.recipes.book import RECIPES, client_named
-    from llamasup.cli.recipes.offer import Offer, choose_main, usable_models
+    from llamasup.cli.recipes.offer import ModelListing, Offer, choose_main, usable_models
     from llamasup.cli.recipes.snippets import render
+    from llamasup.protocol.views.probe import SurveyView
+    from llamasup.protocol.views.status import StatusView
 
     choices = f"Name one of: {', '.join(RECIPES)}."
     if client is None:
         report({"clients": list(RECIPES)}, choices, as_json=as_json)
         return
-    if not (name := client_named(client)):
+    name = client_named(client)
+    if not name:
         hint = did_you_mean(client, RECIPES) or f" {choices}"
         raise typer.BadParameter(one_line(f"there are no settings for '{client[:200]}'.{hint}"))
-    recipe, seconds, address = (
-        RECIPES[name],
-        ceil(read_timeout(timeout, LONGEST_TIMEOUT)),
-        address and _base_url(address),
-    )
+    recipe = RECIPES[name]
+    seconds = ceil(read_timeout(timeout, LONGEST_TIMEOUT))
+    if address:
+        address = _base_url(address)
 
     daemon = Client(url, config)
-    listed, survey, status = map(daemon.get, ("/v1/models", "/admin/probe", "/admin/status"))
-    models = recipe.usable(usable_models(listed["data"], survey, status["servers"], context))
-    wanted = model and _listed_name(model, listed["data"])
+    listing = daemon.convert(daemon.get("/v1/models"), ModelListing)
+    survey = daemon.convert(daemon.get("/admin/probe"), SurveyView)
+    status = daemon.convert(daemon.get("/admin/status"), StatusView)
+    models = recipe.usable(usable_models(listing, survey, status.servers, context))
+    wanted = None if model is None else listing.id_of(model)
     main = choose_main(models, wanted, completes=recipe.completes, least_context=recipe.least_context)
     offer = Offer(address or _base_url(daemon.url), _needs_key(daemon), seconds, main, models)
-    snippets, notes = recipe.write(offer), recipe.notes(offer)
+    snippets = recipe.write(offer)
+    notes = recipe.notes(offer)
     if as_json:
         print_json({"client": name, "model": main.name, "notes": notes, "snippets": list(map(asdict, snippets))})
     else:
@@ -66,22 +73,16 @@ def connect(
 
 
 def _base_url(address: str) -> str:
-    """Without /v1, which only some clients want, and without a password, which may well be a key."""
-    if not (found := _ADDRESS.fullmatch(address.strip())):
+    """Returns the address without /v1, which only some clients want, and without a password, which may be a key."""
+    found = _ADDRESS.fullmatch(address.strip())
+    if not found:
         raise typer.BadParameter("write it as http://HOST:PORT", param_hint="--address")
-    return (found[1] or "http://") + found[2] + (found[3] or "") + found[4]
-
-
-def _listed_name(name: str, listed: list[dict[str, Any]]) -> str:
-    """A model may be named by an alias or as a target, too."""
-    if any(entry["id"] == name for entry in listed):
-        return name
-    models = (entry for entry in listed if entry["kind"] == "model")
-    return next((entry["id"] for entry in models if name in (*entry["aliases"], *entry["targets"])), name)
+    scheme, host, port, path = found.groups(default="")
+    return f"{scheme or 'http://'}{host}{port}{path}"
 
 
 def _needs_key(daemon: Client) -> bool:
-    """Commands on the daemon's machine always have a key, so only asking without it tells."""
+    """Tells whether clients need a key. It asks without one, since a command on the daemon's machine has one."""
     request = daemon.http.build_request("GET", "/v1/models", timeout=READ_SECONDS)
     request.headers.pop("Authorization", None)
     with daemon.reaching():

@@ -1,3 +1,5 @@
+"""`llamasup divert`."""
+
 from typing import Annotated
 
 import typer

@@ -1,10 +1,21 @@
+"""`llamasup load` and `llamasup unload`."""
+
 from typing import Annotated
 
 import typer
+from msgspec import Struct
 
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import report
+
+
+class _Loaded(Struct):
+    loaded: str
+
+
+class _Unloaded(Struct):
+    unloaded: list[str]
 
 
 def load(
@@ -14,8 +25,10 @@ def load(
     as_json: AsJson = False,
 ) -> None:
     """Load a model, in its turn, and wait until it is ready."""
-    result = Client(url, config).post("/admin/load", model=model)
-    report(result, f"{result['loaded']} is loaded.", as_json=as_json)
+    client = Client(url, config)
+    answer = client.post("/admin/load", model=model)
+    target = client.convert(answer, _Loaded).loaded
+    report(answer, f"{target} is loaded.", as_json=as_json)
 
 
 def unload(
@@ -25,6 +38,7 @@ def unload(
     as_json: AsJson = False,
 ) -> None:
     """Unload a model, once it has finished its answers."""
-    result = Client(url, config).post("/admin/unload", model=model)
-    names = ", ".join(result["unloaded"])
-    report(result, f"Unloaded {names}." if names else "There was nothing to unload.", as_json=as_json)
+    client = Client(url, config)
+    answer = client.post("/admin/unload", model=model)
+    names = ", ".join(client.convert(answer, _Unloaded).unloaded)
+    report(answer, f"Unloaded {names}." if names else "There was nothing to unload.", as_json=as_json)

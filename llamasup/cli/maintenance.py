@@ -1,3 +1,5 @@
+"""`llamasup maintenance`."""
+
 from typing import Annotated
 
 import typer

@@ -1,4 +1,4 @@
-"""Printing. Names come from files and clients, so they are always shown as plain text, never as markup."""
+"""Prints results. Names come from files and clients, so they are always shown as plain text, never as markup."""
 
 import json
 import sys
@@ -52,6 +52,7 @@ def console() -> "Console":
 
 
 def plain(value: object, style: str = "") -> "Text":
+    """Returns a value as one line of text. Without a style, a word that names a state gets that state's colour."""
     from rich.text import Text
 
     text = "" if value is None else one_line(str(value))

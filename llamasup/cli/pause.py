@@ -1,4 +1,6 @@
-from typing import Annotated, Any
+"""`llamasup pause` and `llamasup resume`."""
+
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -6,6 +8,9 @@ from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import report
 from llamasup.config.units import parse_duration
+
+if TYPE_CHECKING:
+    from llamasup.protocol.views.status import PauseView
 
 
 def pause(
@@ -19,15 +24,21 @@ def pause(
         parse_duration(duration or 0)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="DURATION") from None
-    result = Client(url, config).post("/admin/pause", duration=duration or None)
-    report(result, describe_pause(result), as_json=as_json)
+    client = Client(url, config)
+    _report(client, client.post("/admin/pause", duration=duration or None), as_json=as_json)
 
 
 def resume(url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """End a pause by hand."""
-    result = Client(url, config).post("/admin/resume")
-    report(result, describe_pause(result), as_json=as_json)
+    client = Client(url, config)
+    _report(client, client.post("/admin/resume"), as_json=as_json)
 
 
-def describe_pause(state: dict[str, Any]) -> str:
-    return f"Background work is held: {state['reason']}." if state["paused"] else "Background work may run."
+def describe_pause(state: "PauseView") -> str:
+    return f"Background work is held: {state.reason}." if state.paused else "Background work may run."
+
+
+def _report(client: Client, answer: object, *, as_json: bool) -> None:
+    from llamasup.protocol.views.status import PauseView
+
+    report(answer, describe_pause(client.convert(answer, PauseView)), as_json=as_json)

@@ -1,6 +1,8 @@
+"""`llamasup presets`."""
+
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -38,7 +40,10 @@ def presets(
 
 
 def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], list[Problem]]:
-    """As its server reads it, with that server's binary, `env` and `args`; or on its own, if no server names it."""
+    """Returns the models and problems of a preset file.
+
+    If a server names the file, it is read with that server's binary, `env` and `args`.
+    """
     from llamasup.llama.build import find_build
     from llamasup.llama.catalog import read_catalog, resolve_models
     from llamasup.llama.config_ini import read_defaults
@@ -46,10 +51,11 @@ def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], 
     from llamasup.llama.presets import read_presets
     from llamasup.llama.scoped_cache import ScopedCache
 
-    for name, server in settings.own_servers.items() if settings else ():
-        if settings and server.presets.resolve() == file.resolve():
-            catalog = read_catalog(settings, name)
-            return catalog.models, catalog.problems
+    if settings:
+        for name, server in settings.own_servers.items():
+            if server.presets.resolve() == file.resolve():
+                catalog = read_catalog(settings, name)
+                return catalog.models, catalog.problems
     build = find_build(settings.config.llama_server if settings else "llama-server", clean_environment())
     hub_cache = settings.config.hub_cache if settings else default_hub_cache()
     defaults = read_defaults(build)
@@ -57,7 +63,7 @@ def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], 
     return resolve_models(read, build, hub_cache, ScopedCache(hub_cache)), [*defaults.problems, *read.problems]
 
 
-def _as_json(model: "Model") -> dict[str, Any]:
+def _as_json(model: "Model") -> dict[str, object]:
     preset = model.preset
     return {
         "line": preset.line,

@@ -1,34 +1,39 @@
+"""`llamasup probe`."""
+
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import print_json, say
 from llamasup.cli.timeouts import read_timeout
+from llamasup.config.endpoints import ModelKind
 from llamasup.errors import LlamasupError
 from llamasup.system.logs import one_line
 
 if TYPE_CHECKING:
     from llamasup.cli.probes.agreement import Agreement
-    from llamasup.cli.probes.jobs import Job
+    from llamasup.cli.probes.jobs import Job, Result
+    from llamasup.protocol.views.probe import SurveyView
 
-Json = dict[str, Any]
 MAX_NAMES = 4
 LONGEST_TIMEOUT = 3600
-CHECK_TIMEOUT, WORK_TIMEOUT = "30s", "10m"  # a long prompt on a CPU is minutes of silence
-SIZE, REPS, MEASURED_TOKENS, COMPARED_TOKENS = 256, 10, 128, 1024
+CHECK_TIMEOUT = "30s"
+WORK_TIMEOUT = "10m"  # a long prompt on a CPU is minutes of silence
+SIZE = 256
+REPS = 10
+MEASURED_TOKENS = 128
+COMPARED_TOKENS = 1024
 
+_WHOLE_FLEET = ""  # stands for the name of a survey when the user gave none
 
-class Kind(StrEnum):
-    CHAT = "chat"
-    EMBEDDINGS = "embeddings"
-    RERANK = "rerank"
+Surveys = Mapping[str, "SurveyView"]  # by the name that was asked about
 
 
 def _count(most: int, text: str) -> Any:
@@ -51,7 +56,9 @@ def probe(
     timeout: Annotated[
         str | None, typer.Option(metavar="TIME", help="The longest silence. Default: 30s, or 10m for real work.")
     ] = None,
-    kind: Annotated[Kind | None, typer.Option(help="The request to send. Default: what the preset is for.")] = None,
+    kind: Annotated[
+        ModelKind | None, typer.Option(help="The request to send. Default: what the preset is for.")
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Allow the evictions and cloud calls it names.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what the probe would set off.")] = False,
     url: Url = None,
@@ -68,43 +75,52 @@ def probe(
         raise typer.BadParameter("--prompts does not go with --size, --reps, --concurrency or --kind")
     if len(names) > MAX_NAMES or ((measures or prompts) and not names):
         raise typer.BadParameter(f"name between 1 and {MAX_NAMES} pools or targets")
-    patience = read_timeout(timeout or (WORK_TIMEOUT if measures or prompts else CHECK_TIMEOUT), LONGEST_TIMEOUT)
-    job: Job = Compare(names, read_prompts(prompts), max_tokens or COMPARED_TOKENS) if prompts else Check(kind)
+    default_timeout = WORK_TIMEOUT if measures or prompts else CHECK_TIMEOUT
+    timeout_seconds = read_timeout(timeout or default_timeout, LONGEST_TIMEOUT)
+    job: Job[Any] = Compare(names, read_prompts(prompts), max_tokens or COMPARED_TOKENS) if prompts else Check(kind)
 
     client = Client(url, config)
-    surveys = {name: client.get("/admin/probe", name=name) for name in names} or {"": client.get("/admin/probe")}
+    surveys = _fetch_surveys(client, names)
     agreement = _agree(surveys, is_given=yes, may_ask=not (dry_run or as_json))
     if dry_run:
-        _show_intent(agreement, as_json=as_json)
+        _show_dry_run(agreement, as_json=as_json)
         return
     if measures or prompts:
-        _warn_of_gaps(agreement, surveys)
+        _report_left_out(agreement, surveys)
     if measures:
-        kinds = {name: kind or survey["targets"][0]["kind"] for name, survey in surveys.items()}
+        kinds = {name: kind or survey.targets[0].kind for name, survey in surveys.items()}
         reps = reps or max(REPS, 2 * (concurrency or 1))
         job = Measure(kinds, size or SIZE, max_tokens or MEASURED_TOKENS, reps, min(concurrency or 1, reps))
-    raise typer.Exit(0 if _run(job, client, agreement, patience, as_json=as_json) else 1)
+    raise typer.Exit(0 if _run(job, client, agreement, timeout_seconds, as_json=as_json) else 1)
 
 
-def _agree(surveys: Mapping[str, Json], *, is_given: bool, may_ask: bool) -> "Agreement":
-    """Says what the probe would set off, before anything is sent."""
+def _fetch_surveys(client: Client, names: list[str]) -> Surveys:
+    from llamasup.protocol.views.probe import SurveyView
+
+    if not names:
+        return {_WHOLE_FLEET: client.convert(client.get("/admin/probe"), SurveyView)}
+    return {name: client.convert(client.get("/admin/probe", name=name), SurveyView) for name in names}
+
+
+def _agree(surveys: Surveys, *, is_given: bool, may_ask: bool) -> "Agreement":
+    """Says what the probe would set off, asks the user if it may, and returns what is agreed."""
     from llamasup.cli.probes.agreement import Outlook, propose
 
-    outlooks = [Outlook.from_json(target) for survey in surveys.values() for target in survey["targets"]]
+    outlooks = [Outlook.from_view(target) for survey in surveys.values() for target in survey.targets]
     if not outlooks:
         raise LlamasupError("this daemon has no model and no pool to probe")
-    named = {survey["targets"][0]["target"] for name, survey in surveys.items() if name and name not in survey["pools"]}
-    agreement = propose(outlooks, named=named, may_load="" not in surveys)
+    named = {survey.targets[0].target for name, survey in surveys.items() if name and name not in survey.pools}
+    agreement = propose(outlooks, named=named, may_load=_WHOLE_FLEET not in surveys)
     for notice in agreement.notices:
-        _tell(notice)
+        _print_notice(notice)
     if agreement.costly and may_ask and not is_given and sys.stdin.isatty() and sys.stderr.isatty():
         is_given = typer.confirm("Allow that? Otherwise those targets are left out", err=True)
     return replace(agreement, is_given=is_given)
 
 
-def _show_intent(agreement: "Agreement", *, as_json: bool) -> None:
+def _show_dry_run(agreement: "Agreement", *, as_json: bool) -> None:
     if as_json:
-        print_json({"would_ask": agreement.terms, **_said(agreement)})
+        print_json({"would_ask": agreement.terms, **_agreement_fields(agreement)})
         return
     for target in agreement.terms:
         say(f"{target} would be asked.")
@@ -112,36 +128,38 @@ def _show_intent(agreement: "Agreement", *, as_json: bool) -> None:
         say(f"{target} would be left out: {why}.")
 
 
-def _warn_of_gaps(agreement: "Agreement", surveys: Mapping[str, Json]) -> None:
+def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
+    """Names the targets that are left out, and raises if a name has none left to ask."""
     left_out = agreement.left_out
     for name, survey in surveys.items():
-        if all(each["target"] in left_out for each in survey["targets"]):
-            reasons = "; ".join(f"{each['target']}: {left_out[each['target']]}" for each in survey["targets"])
+        if all(each.target in left_out for each in survey.targets):
+            reasons = "; ".join(f"{each.target}: {left_out[each.target]}" for each in survey.targets)
             raise LlamasupError(f"nothing of {name} may be asked ({reasons})")
     for target, why in left_out.items():
-        _tell(f"{target} is left out: {why}.")
+        _print_notice(f"{target} is left out: {why}.")
 
 
-def _run(job: "Job", client: Client, agreement: "Agreement", patience: float, *, as_json: bool) -> bool:
+def _run(job: "Job[Result]", client: Client, agreement: "Agreement", timeout_seconds: float, *, as_json: bool) -> bool:
+    """Runs the probe, prints its results, and tells whether they are fine."""
     import asyncio
 
     from llamasup.cli.probes.asking import asking
 
-    async def work() -> list[Json]:
-        async with asking(client, agreement, patience) as ask:
+    async def work() -> list["Result"]:
+        async with asking(client, agreement, timeout_seconds) as ask:
             return await job.run(ask, agreement)
 
     results = asyncio.run(work())
     if as_json:
-        print_json({"ok": job.is_fine(results), **_said(agreement), job.key: results})
+        print_json({"ok": job.is_fine(results), **_agreement_fields(agreement), job.key: msgspec.to_builtins(results)})
     else:
         job.show(results)
     return job.is_fine(results)
 
 
-def _said(agreement: "Agreement") -> Json:
+def _agreement_fields(agreement: "Agreement") -> dict[str, object]:
     return {"notices": agreement.notices, "left_out": agreement.left_out}
 
 
-def _tell(text: str) -> None:
+def _print_notice(text: str) -> None:
     print(one_line(text), file=sys.stderr)

@@ -1,3 +1,5 @@
+"""`llamasup pull`."""
+
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,8 +26,10 @@ def pull(
     from llamasup.llama.download import check_cache, download, look_up
 
     plan = read_plan(load_settings(config or default_config(), host))
-    hub_cache, wanted = plan.settings.config.hub_cache, _choose(list(plan.catalogs.values()), models or [])
-    files, errors = [], []
+    hub_cache = plan.settings.config.hub_cache
+    wanted = _choose(list(plan.catalogs.values()), models or [])
+    files = []
+    errors = []
     for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.absent):
         try:
             files += look_up(reference)

@@ -1,6 +1,10 @@
+"""`llamasup reload`."""
+
 from pathlib import Path
+from typing import Literal
 
 import typer
+from msgspec import Struct
 
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
@@ -8,13 +12,27 @@ from llamasup.cli.output import print_json, say
 from llamasup.errors import Problem
 
 
+class _ReportedProblem(Struct):
+    file: str
+    line: int | None
+    message: str
+    severity: Literal["error", "warning"]
+
+
+class _ReloadResult(Struct):
+    applied: bool
+    problems: list[_ReportedProblem]
+
+
 def reload(url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Apply the edited YAML and presets, and wait until that is done. On an error nothing changes."""
-    result = Client(url, config).post("/admin/reload")
+    client = Client(url, config)
+    answer = client.post("/admin/reload")
+    result = client.convert(answer, _ReloadResult)
     if as_json:
-        print_json(result)
+        print_json(answer)
     else:
-        for problem in result["problems"]:
-            say(Problem(Path(problem["file"]), problem["line"], problem["message"], problem["severity"]))
-        say("Reloaded." if result["applied"] else "Not reloaded. The daemon goes on as it was.")
-    raise typer.Exit(0 if result["applied"] else 1)
+        for problem in result.problems:
+            say(Problem(Path(problem.file), problem.line, problem.message, problem.severity))
+        say("Reloaded." if result.applied else "Not reloaded. The daemon goes on as it was.")
+    raise typer.Exit(0 if result.applied else 1)

@@ -1,3 +1,5 @@
+"""`llamasup schema`."""
+
 from llamasup.cli.options import AsJson
 from llamasup.cli.output import print_json
 

@@ -1,3 +1,5 @@
+"""`llamasup serve`."""
+
 import gc
 import os
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""Reads the --timeout option of `connect` and `probe`."""
+
 import typer
 
 from llamasup.config.units import parse_duration, show_duration
@@ -6,7 +8,8 @@ from llamasup.system.logs import one_line
 
 def read_timeout(text: str, longest: float) -> float:
     try:
-        if 0 < (seconds := parse_duration(text)) <= longest:
+        seconds = parse_duration(text)
+        if 0 < seconds <= longest:
             return seconds
         raise ValueError(f"it must be above 0 and at most {show_duration(longest)}")
     except ValueError as error:

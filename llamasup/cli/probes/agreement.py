@@ -3,92 +3,104 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-Json = dict[str, Any]
+from llamasup.config.endpoints import ModelKind
+from llamasup.config.target import Target
+from llamasup.protocol.views.probe import Effect, OutlookView
 
 
 @dataclass(frozen=True)
 class Outlook:
-    """What asking one target would set off."""
+    """Says what asking one target would set off."""
 
     target: str
-    kind: str = "chat"
-    effects: frozenset[str] = frozenset()
+    kind: str = ModelKind.CHAT
+    effects: frozenset[str] = frozenset()  # each an Effect
     in_the_way: tuple[str, ...] = ()
 
     @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return cls(data["target"], data["kind"], frozenset(data["effects"]), tuple(data["in_the_way"]))
+    def from_view(cls, view: OutlookView) -> Self:
+        return cls(view.target, view.kind, frozenset(view.effects), tuple(view.in_the_way))
 
     @property
     def server(self) -> str:
-        return self.target.partition("/")[0]
+        return Target.parse(self.target).server
 
     @property
-    def deeds(self) -> str:
+    def effects_in_words(self) -> str:
         words = {
-            "standby": "wake a standby",
-            "load": "load the model",
-            "evict": f"evict {' or '.join(self.in_the_way)}",
-            "cloud": "call a cloud server",
+            Effect.STANDBY: "wake a standby",
+            Effect.LOAD: "load the model",
+            Effect.EVICT: f"evict {' or '.join(self.in_the_way)}",
+            Effect.CLOUD: "call a cloud server",
         }
         return " and ".join(text for effect, text in words.items() if effect in self.effects)
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """Holds the targets of a probe, sorted by whether the user must agree before they are asked."""
+
     free: tuple[Outlook, ...]
     costly: tuple[Outlook, ...]  # these need a yes
-    standbys: tuple[Outlook, ...]  # which nobody named, so no yes covers them
+    standbys: tuple[Outlook, ...]  # nobody named these, so no yes covers them
     is_given: bool = False
 
     @property
     def asked(self) -> list[Outlook]:
-        """Residents come first, before another probe can evict them."""
+        """Returns the targets to ask. Loaded models come first, before asking another can evict them."""
         outlooks = self.free + self.costly if self.is_given else self.free
-        return sorted(outlooks, key=lambda outlook: "load" in outlook.effects)
+        return sorted(outlooks, key=lambda outlook: Effect.LOAD in outlook.effects)
 
     @property
     def notices(self) -> list[str]:
-        return [f"Asking {each.target} may {each.deeds}." for each in (*self.free, *self.costly) if each.effects]
+        outlooks = self.free + self.costly
+        return [f"Asking {each.target} may {each.effects_in_words}." for each in outlooks if each.effects]
 
     @property
     def left_out(self) -> dict[str, str]:
         refused = () if self.is_given else self.costly
-        reasons = {each.target: f"it may {each.deeds}; --yes allows that" for each in refused}
+        reasons = {each.target: f"it may {each.effects_in_words}; --yes allows that" for each in refused}
         return reasons | {each.target: "a standby is probed only by its own name" for each in self.standbys}
 
     @property
     def terms(self) -> dict[str, list[str]]:
-        """For the daemon, which holds every request to them."""
+        """Returns what each target that is asked may set off. The daemon holds every request to that."""
         evicted = {target for outlook in self.asked for target in outlook.in_the_way}
-        coming_back = frozenset({"load", "evict"})  # for a resident that the probe itself pushes out
+        reloading = frozenset({Effect.LOAD, Effect.EVICT})  # for a model that the probe itself evicts
         return {
-            each.target: sorted(each.effects | coming_back if each.target in evicted else each.effects)
+            each.target: sorted(each.effects | reloading if each.target in evicted else each.effects)
             for each in self.asked
         }
 
 
 def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bool) -> Agreement:
-    """`named` holds the targets that were asked for by themselves, and not as part of a pool or the fleet."""
-    costs = {"evict", "cloud", "standby"} if may_load else {"evict", "cloud", "standby", "load"}
+    """Returns the agreement that these targets need, before the user has given it.
+
+    `named` holds the targets that were asked for by themselves, and not as part of a pool or the fleet.
+    """
+    costs = {Effect.EVICT, Effect.CLOUD, Effect.STANDBY}
+    if not may_load:
+        costs.add(Effect.LOAD)
     unique = {outlook.target: outlook for outlook in outlooks}.values()
-    standbys = tuple(each for each in unique if "standby" in each.effects and each.target not in named)
-    wanted = _in_each_others_way([each for each in unique if each not in standbys])
+    standbys = tuple(each for each in unique if Effect.STANDBY in each.effects and each.target not in named)
+    wanted = _with_own_evictions([each for each in unique if each not in standbys])
     free = tuple(each for each in wanted if costs.isdisjoint(each.effects))
     return Agreement(free, tuple(each for each in wanted if each not in free), standbys)
 
 
-def _in_each_others_way(outlooks: list[Outlook]) -> list[Outlook]:
-    """The survey sees each target alone, but a model that this probe loads can be in the way of its next."""
+def _with_own_evictions(outlooks: list[Outlook]) -> list[Outlook]:
+    """Adds the evictions of models that this probe loads. The survey misses them, as it sees each target alone."""
     loaded: defaultdict[str, list[str]] = defaultdict(list)
     foreseen = []
     for outlook in outlooks:
-        if "load" in outlook.effects:
+        if Effect.LOAD in outlook.effects:
             earlier = tuple(loaded[outlook.server])
             loaded[outlook.server].append(outlook.target)
             if earlier:
-                outlook = replace(outlook, effects=outlook.effects | {"evict"}, in_the_way=outlook.in_the_way + earlier)
+                outlook = replace(
+                    outlook, effects=outlook.effects | {Effect.EVICT}, in_the_way=outlook.in_the_way + earlier
+                )
         foreseen.append(outlook)
     return foreseen

@@ -7,16 +7,18 @@ from typing import Protocol
 import httpx
 
 from llamasup.cli.client import Client
-from llamasup.cli.probes.agreement import Agreement, Json
+from llamasup.cli.probes.agreement import Agreement
+from llamasup.protocol.views.probe import SampleView
 
 
 class Ask(Protocol):
-    def __call__(self, name: str, **fields: object) -> Awaitable[Json]: ...
+    def __call__(self, name: str, **fields: object) -> Awaitable[SampleView]: ...
 
 
 @asynccontextmanager
-async def asking(client: Client, agreement: Agreement, patience: float) -> AsyncIterator[Ask]:
-    terms = {"agreed": agreement.terms, "timeout": patience}
+async def asking(client: Client, agreement: Agreement, timeout_seconds: float) -> AsyncIterator[Ask]:
+    """Yields a function that sends one probe's request. `timeout_seconds` is the longest silence allowed."""
+    terms = {"agreed": agreement.terms, "timeout": timeout_seconds}
     async with httpx.AsyncClient(
         base_url=client.url,
         headers=client.http.headers,
@@ -26,9 +28,9 @@ async def asking(client: Client, agreement: Agreement, patience: float) -> Async
         verify=client.url.startswith("https"),
     ) as http:
 
-        async def ask(name: str, **fields: object) -> Json:
+        async def ask(name: str, **fields: object) -> SampleView:
             with client.reaching():
-                sample: Json = client.read(await http.post("/admin/probe", json={"name": name, **terms, **fields}))
-            return sample
+                answer = client.read(await http.post("/admin/probe", json={"name": name, **terms, **fields}))
+            return client.convert(answer, SampleView)
 
         yield ask

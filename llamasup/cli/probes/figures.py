@@ -1,51 +1,65 @@
-"""From the samples of a run to its figures."""
+"""Works out the figures of a run from its samples."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import ceil
 
-from llamasup.cli.probes.agreement import Json
+from llamasup.cli.probes.results import FailureCount, Percentiles, RunFigures, TargetFigures
+from llamasup.policy.percentile import percentile
+from llamasup.protocol.views.probe import ProbeOutcome, SampleView
 
-_MEASURES = ("seconds", "first_token", "tokens_per_second", "prompt_tokens", "output_tokens")
 _RANKS = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def percentiles(values: Iterable[float | None]) -> dict[str, float] | None:
-    """By nearest rank, so that each is a value that was really seen."""
+def percentiles(values: Iterable[float | None]) -> Percentiles | None:
+    """Returns the percentiles of the values that are known, or None if none is."""
     known = sorted(value for value in values if value is not None)
-    return {name: known[max(ceil(len(known) * rank / 100), 1) - 1] for name, rank in _RANKS.items()} if known else None
+    if not known:
+        return None
+    return {name: percentile(known, rank) for name, rank in _RANKS.items()}
 
 
-def summarise(samples: Sequence[Json], seconds: float) -> Json:
-    """Only answers are timed: a quick refusal would make a dead target look fast."""
-    answers = _answers(samples)
-    failures = Counter((sample["outcome"], sample["reason"]) for sample in samples if sample["outcome"] != "alive")
-    tokens = [answer["output_tokens"] for answer in answers]
-    return {
-        "requests": len(samples),
-        "answers": len(answers),
-        "wall_seconds": seconds,
-        "answers_per_minute": 60 * len(answers) / seconds,
-        "output_tokens_per_second": sum(tokens) / seconds if tokens and all(tokens) else None,
-        "waited_for_a_load": sum(answer["swapping"] > 0 for answer in answers),
+def summarise(name: str, concurrency: int, samples: Sequence[SampleView], seconds: float) -> RunFigures:
+    """Returns the figures of a run. Only answers are timed, since quick refusals would make a dead target look fast."""
+    answers = [sample for sample in samples if sample.outcome == ProbeOutcome.ALIVE]
+    tokens = [answer.output_tokens for answer in answers if answer.output_tokens]
+    has_all_token_counts = bool(answers) and len(tokens) == len(answers)
+    return RunFigures(
+        name=name,
+        concurrency=concurrency,
+        requests=len(samples),
+        answers=len(answers),
+        wall_seconds=seconds,
+        answers_per_minute=60 * len(answers) / seconds,
+        output_tokens_per_second=sum(tokens) / seconds if has_all_token_counts else None,
+        waited_for_a_load=len([answer for answer in answers if answer.swapping > 0]),
         **_spreads(answers),
-        "targets": _mix(answers),
-        "failures": [{"outcome": o, "reason": reason, "count": count} for (o, reason), count in failures.most_common()],
-        "retried": dict(Counter(cause for sample in samples for cause in sample["retried"]).most_common()),
+        targets=_by_target(answers),
+        failures=_failures(samples),
+        retried=dict(Counter(cause for sample in samples for cause in sample.retried).most_common()),
+    )
+
+
+def _spreads(answers: Sequence[SampleView]) -> dict[str, Percentiles | None]:
+    """Returns the percentiles of each measure, by the name of its field."""
+    return {
+        "seconds": percentiles(answer.seconds for answer in answers),
+        "first_token": percentiles(answer.first_token for answer in answers),
+        "tokens_per_second": percentiles(answer.tokens_per_second for answer in answers),
+        "prompt_tokens": percentiles(answer.prompt_tokens for answer in answers),
+        "output_tokens": percentiles(answer.output_tokens for answer in answers),
     }
 
 
-def _answers(samples: Iterable[Json]) -> list[Json]:
-    return [sample for sample in samples if sample["outcome"] == "alive"]
+def _by_target(answers: Sequence[SampleView]) -> list[TargetFigures]:
+    figures = []
+    for target, count in Counter(answer.target for answer in answers).most_common():
+        spreads = _spreads([answer for answer in answers if answer.target == target])
+        figures.append(TargetFigures(target=target, answers=count, share=count / len(answers), **spreads))
+    return figures
 
 
-def _spreads(answers: Sequence[Json]) -> Json:
-    return {measure: percentiles(answer[measure] for answer in answers) for measure in _MEASURES}
-
-
-def _mix(answers: Sequence[Json]) -> list[Json]:
+def _failures(samples: Sequence[SampleView]) -> list[FailureCount]:
+    causes = Counter((sample.outcome, sample.reason) for sample in samples if sample.outcome != ProbeOutcome.ALIVE)
     return [
-        {"target": target, "answers": count, "share": count / len(answers)}
-        | _spreads([answer for answer in answers if answer["target"] == target])
-        for target, count in Counter(answer["target"] for answer in answers).most_common()
+        FailureCount(outcome=outcome, reason=reason, count=count) for (outcome, reason), count in causes.most_common()
     ]

@@ -1,99 +1,134 @@
-"""The three kinds of probe: what each asks, and when its results are fine."""
+"""Runs the three kinds of probe: a check, a measurement and a comparison."""
 
 import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar, Protocol, TypeVar
+
+from msgspec.structs import asdict, replace
 
 from llamasup.cli.probes import views
-from llamasup.cli.probes.agreement import Agreement, Json, Outlook
+from llamasup.cli.probes.agreement import Agreement, Outlook
 from llamasup.cli.probes.asking import Ask
 from llamasup.cli.probes.figures import summarise
 from llamasup.cli.probes.prompts import filler
+from llamasup.cli.probes.results import CheckedTarget, Comparison, NamedSample, RunFigures, SkippedTarget
+from llamasup.protocol.views.probe import Effect, ProbeOutcome, SampleView
 
 GIVE_UP_AFTER = 10  # failures, with no answer yet
+
+Result = TypeVar("Result")
+
+
+class Job(Protocol[Result]):
+    """Asks the questions of one kind of probe, and judges and shows their results."""
+
+    key: ClassVar[str]  # the field of the --json output that holds the results
+
+    async def run(self, ask: Ask, agreement: Agreement) -> list[Result]: ...
+
+    def is_fine(self, results: Sequence[Result]) -> bool: ...
+
+    def show(self, results: Sequence[Result]) -> None: ...
 
 
 @dataclass(frozen=True)
 class Check:
+    """Asks each target once, to see whether it answers."""
+
     kind: str | None
 
-    key = "targets"
-    show = staticmethod(views.show_checks)
+    key: ClassVar[str] = "targets"
 
-    async def run(self, ask: Ask, agreement: Agreement) -> list[Json]:
-        """Servers are asked side by side, and the models of each in turn, since they share its card or its keys."""
+    async def run(self, ask: Ask, agreement: Agreement) -> list[CheckedTarget]:
+        """Asks all servers at once, but the models of each in turn, since they share its card or its keys."""
         by_server: defaultdict[str, list[Outlook]] = defaultdict(list)
         for outlook in agreement.asked:
             by_server[outlook.server].append(outlook)
 
-        async def in_turn(outlooks: Iterable[Outlook]) -> list[Json]:
-            return [await ask(each.target, kind=self.kind or each.kind) | {"target": each.target} for each in outlooks]
+        async def in_turn(outlooks: Iterable[Outlook]) -> list[SampleView]:
+            samples = []
+            for outlook in outlooks:
+                sample = await ask(outlook.target, kind=self.kind or outlook.kind)
+                samples.append(replace(sample, target=outlook.target))
+            return samples
 
-        asked = [row for rows in await asyncio.gather(*map(in_turn, by_server.values())) for row in rows]
-        return asked + [{"target": t, "outcome": "skipped", "reason": why} for t, why in agreement.left_out.items()]
+        asked = [sample for samples in await asyncio.gather(*map(in_turn, by_server.values())) for sample in samples]
+        skipped = [SkippedTarget(target=target, reason=why) for target, why in agreement.left_out.items()]
+        return [*asked, *skipped]
 
-    def is_fine(self, rows: Sequence[Json]) -> bool:
-        """Busy is not down, but a probe that heard from nobody has shown nothing."""
-        return {row["outcome"] for row in rows} - {"busy", "skipped"} == {"alive"}
+    def is_fine(self, results: Sequence[CheckedTarget]) -> bool:
+        """Tells whether at least one target answered, and all the others were only busy or skipped."""
+        outcomes = {result.outcome for result in results}
+        return outcomes - {ProbeOutcome.BUSY, ProbeOutcome.SKIPPED} == {ProbeOutcome.ALIVE}
+
+    def show(self, results: Sequence[CheckedTarget]) -> None:
+        views.show_checks(results)
 
 
 @dataclass(frozen=True)
 class Measure:
+    """Times many requests to each pool or target."""
+
     kinds: Mapping[str, str]  # by the name to ask
     size: int
     max_tokens: int
     reps: int
     concurrency: int
 
-    key = "runs"
-    show = staticmethod(views.show_runs)
+    key: ClassVar[str] = "runs"
 
-    async def run(self, ask: Ask, agreement: Agreement) -> list[Json]:
-        may_load = any("load" in outlook.effects for outlook in agreement.asked)
+    async def run(self, ask: Ask, agreement: Agreement) -> list[RunFigures]:
+        may_load = any(Effect.LOAD in outlook.effects for outlook in agreement.asked)
         return [await self._measure(ask, name, warm_up=may_load) for name in self.kinds]
 
-    def is_fine(self, runs: Sequence[Json]) -> bool:
-        return not any(run["failures"] for run in runs)
+    def is_fine(self, results: Sequence[RunFigures]) -> bool:
+        return not any(run.failures for run in results)
 
-    async def _measure(self, ask: Ask, name: str, *, warm_up: bool) -> Json:
+    def show(self, results: Sequence[RunFigures]) -> None:
+        views.show_runs(results)
+
+    async def _measure(self, ask: Ask, name: str, *, warm_up: bool) -> RunFigures:
         if warm_up:  # with a prompt of the same size, so that a redirect sends it the same way
             await ask(name, kind=self.kinds[name], prompt=filler(self.size))
-        samples: list[Json] = []
-        turns, started = iter(range(self.reps)), time.monotonic()
+        samples: list[SampleView] = []
+        turns = iter(range(self.reps))
+        started = time.monotonic()
 
         async def keep_asking() -> None:
             for _ in turns:
-                if len(samples) >= GIVE_UP_AFTER and all(sample["outcome"] != "alive" for sample in samples):
+                if len(samples) >= GIVE_UP_AFTER and all(sample.outcome != ProbeOutcome.ALIVE for sample in samples):
                     return
                 sample = await ask(name, kind=self.kinds[name], prompt=filler(self.size), max_tokens=self.max_tokens)
-                samples.append(sample | {"text": ""})
+                samples.append(replace(sample, text=""))
 
         await asyncio.gather(*(keep_asking() for _ in range(self.concurrency)))
-        return {"name": name, "concurrency": self.concurrency} | summarise(samples, time.monotonic() - started)
+        return summarise(name, self.concurrency, samples, time.monotonic() - started)
 
 
 @dataclass(frozen=True)
 class Compare:
+    """Puts the same prompts to several pools or targets."""
+
     names: Sequence[str]
     prompts: Sequence[str]
     max_tokens: int
 
-    key = "prompts"
-    show = staticmethod(views.show_comparison)
+    key: ClassVar[str] = "prompts"
 
-    async def run(self, ask: Ask, agreement: Agreement) -> list[Json]:
-        """One name answers every prompt before the next begins, so two models on one card swap only once."""
-        columns = [
-            [{"name": name} | await ask(name, prompt=prompt, max_tokens=self.max_tokens) for prompt in self.prompts]
-            for name in self.names
-        ]
-        rows = zip(self.prompts, *columns, strict=True)
-        return [{"prompt": prompt, "answers": answers} for prompt, *answers in rows]
+    async def run(self, ask: Ask, agreement: Agreement) -> list[Comparison]:
+        """Puts every prompt to one name before it begins the next, so two models on one card swap only once."""
+        comparisons = [Comparison(prompt=prompt, answers=[]) for prompt in self.prompts]
+        for name in self.names:
+            for comparison in comparisons:
+                sample = await ask(name, prompt=comparison.prompt, max_tokens=self.max_tokens)
+                comparison.answers.append(NamedSample(name, **asdict(sample)))
+        return comparisons
 
-    def is_fine(self, rows: Sequence[Json]) -> bool:
-        return all(answer["outcome"] == "alive" for row in rows for answer in row["answers"])
+    def is_fine(self, results: Sequence[Comparison]) -> bool:
+        return all(answer.outcome == ProbeOutcome.ALIVE for comparison in results for answer in comparison.answers)
 
-
-Job = Check | Measure | Compare
+    def show(self, results: Sequence[Comparison]) -> None:
+        views.show_comparison(results)

@@ -1,4 +1,4 @@
-"""What a probe asks: filler of a given size, or the user's own questions."""
+"""Makes the prompts of a probe: filler of a given size, or the user's own questions."""
 
 import json
 import random
@@ -20,12 +20,15 @@ _OPENS_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 
 
 def filler(tokens: int) -> str:
-    """Different each time from its first words on, so that no prompt cache flatters the result."""
+    """Returns a prompt of about this many tokens. It starts with random words, so that no prompt cache helps."""
     return " ".join(random.choices(_WORDS, k=max(tokens - _TASK_TOKENS, 4))) + f"\n\n{_TASK}"
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One a line: as text, or, in a file of JSON lines, as {"prompt": "…"}, which can hold line breaks."""
+    """Returns the prompts of a file, which has one a line.
+
+    A line is plain text or, in a file of JSON lines, {"prompt": "…"}, which can hold line breaks.
+    """
     text = read_text(path)
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:

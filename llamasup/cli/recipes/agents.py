@@ -1,4 +1,4 @@
-"""Settings for coding agents. Their side jobs go to the main model too, since another would cost a swap each time."""
+"""Writes settings for coding agents. Their side jobs use the main model too, since another would cost a swap."""
 
 from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_json, as_toml, as_yaml, known
@@ -39,7 +39,7 @@ def codex(offer: Offer) -> list[Snippet]:
         model=main.name,
         model_provider="llamasup",
         model_context_window=main.context,
-        model_auto_compact_token_limit=main.context and main.context - (main.answer_tokens or 0),
+        model_auto_compact_token_limit=main.prompt_tokens,
         web_search="disabled",  # a tool that only OpenAI's servers have
     )
     provider = known(
@@ -54,9 +54,11 @@ def codex(offer: Offer) -> list[Snippet]:
 
 
 def claude_code(offer: Offer) -> list[Snippet]:
-    main, milliseconds = offer.main, offer.timeout * 1000
-    is_tight = main.context is not None and main.context < CLAUDE_ROOMY_CONTEXT
-    answer_tokens = main.context // 8 if main.context and is_tight else main.answer_tokens
+    main = offer.main
+    milliseconds = offer.timeout * 1000
+    answer_tokens = main.answer_tokens
+    if main.context and main.context < CLAUDE_ROOMY_CONTEXT:
+        answer_tokens = main.context // 8
     variables = known(
         ANTHROPIC_BASE_URL=offer.url,
         ANTHROPIC_MODEL=main.name,
@@ -72,12 +74,10 @@ def claude_code(offer: Offer) -> list[Snippet]:
 
 
 def opencode(offer: Offer) -> list[Snippet]:
-    models = {
-        model.name: known(
-            name=model.name, limit=model.context and {"context": model.context, "output": model.answer_tokens}
-        )
-        for model in offer.chat_models
-    }
+    models = {}
+    for model in offer.chat_models:
+        limit = {"context": model.context, "output": model.answer_tokens} if model.context else None
+        models[model.name] = known(name=model.name, limit=limit)
     options = {
         "baseURL": offer.api,
         "apiKey": f"{{env:{KEY_VARIABLE}}}" if offer.needs_key else NO_KEY,
@@ -97,7 +97,7 @@ def aider(offer: Offer) -> list[Snippet]:
         f"openai/{model.name}": known(
             litellm_provider="openai",
             mode="chat",
-            max_input_tokens=model.context and model.context - (model.answer_tokens or 0),
+            max_input_tokens=model.prompt_tokens,
             max_output_tokens=model.answer_tokens,
         )
         for model in offer.chat_models

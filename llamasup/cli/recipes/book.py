@@ -1,4 +1,4 @@
-"""Every client that `connect` knows, and what it must be warned of."""
+"""Lists every client that `connect` knows, and what its user must be warned of."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ class Recipe:
     needs_context: bool = False  # it guesses a large one otherwise, and overflows
     is_agent: bool = False  # its own instructions and tools fill much of a small context
     completes: bool = False
-    misreads: str | None = None  # what it acts on in a name, however that is quoted
+    misreads: str | None = None  # a pattern for names that the client would interpret, however they are quoted
 
     @property
     def least_context(self) -> int:
@@ -28,11 +28,14 @@ class Recipe:
         return tuple(model for model in models if not (self.misreads and re.search(self.misreads, model.name)))
 
     def notes(self, offer: Offer) -> list[str]:
-        main, named = offer.main, offer.chat_models if self.lists_models else [offer.main]
+        main = offer.main
+        named = offer.chat_models if self.lists_models else [main]
         notes = [f"Set {KEY_VARIABLE} to a line of the daemon's api_keys_file."] if offer.needs_key else []
-        if cloud := [model.name for model in named if model.is_cloud]:
+        cloud = [model.name for model in named if model.is_cloud]
+        if cloud:
             notes.append(f"Prompts can reach a cloud server through: {', '.join(cloud)}.")
-        if self.needs_context and (unknown := [model.name for model in named if not model.context]):
+        unknown = [model.name for model in named if not model.context]
+        if self.needs_context and unknown:
             notes.append(f"No context size is known for: {', '.join(unknown)}. Give one with --context.")
         if self.is_agent and main.context and main.context < AGENT_CONTEXT:
             lack = f"{main.name} has {main.context} tokens of context; this agent wants {AGENT_CONTEXT} or more."
@@ -58,7 +61,7 @@ _OTHER_NAMES = {"claude": "claude-code", "deepseekharness": "dsh", "openaisdk": 
 
 
 def client_named(text: str) -> str | None:
-    """However it is capitalised or spaced: `Claude Code`, `OpenWebUI`, `llama-vim`."""
+    """Returns the recipe's name for a client, however that is spelt: `Claude Code`, `OpenWebUI`, `llama-vim`."""
     return ({_letters(name): name for name in RECIPES} | _OTHER_NAMES).get(_letters(text))
 
 

@@ -1,27 +1,59 @@
-"""Which of the daemon's names a client should know, and which of them it should start with."""
+"""Decides which of the daemon's names a client should know, and which of them it should start with."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
+from msgspec import Struct
+
+from llamasup.config.endpoints import ModelKind
+from llamasup.config.target import Target
 from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
+from llamasup.protocol.views.status import ModelState, OwnedServerView, ServerView
 
-Json = dict[str, Any]
 KEY_VARIABLE = "LLAMASUP_API_KEY"
 NO_KEY = "none"  # for clients that refuse to start without one
 LONGEST_ANSWER = 32_768
 
-_CANNOT_SERVE = ("unavailable", "too_large")
+_CANNOT_SERVE = (ModelState.UNAVAILABLE, ModelState.TOO_LARGE)
 _COMPLETION_PATHS = ("/infill", "/completion")
+
+
+class ListedName(Struct):
+    """Holds what `connect` reads of one entry of /v1/models."""
+
+    id: str
+    kind: str  # pool or model
+    state: str  # for a model, a ModelState
+    context_length: int | None
+    targets: list[str]
+    aliases: list[str]
+
+    @property
+    def is_pool(self) -> bool:
+        return self.kind == "pool"
+
+
+class ModelListing(Struct):
+    """Holds the answer of /v1/models."""
+
+    data: list[ListedName]
+
+    def id_of(self, name: str) -> str:
+        """Returns the id of the model that has this alias or target. Any other name is returned as it is."""
+        if any(entry.id == name for entry in self.data):
+            return name
+        models = (entry for entry in self.data if not entry.is_pool)
+        return next((entry.id for entry in models if name in (*entry.aliases, *entry.targets)), name)
 
 
 @dataclass(frozen=True)
 class Model:
-    """A name that a client can send: a pool's or a model's."""
+    """Describes a name that a client can send, which is a pool's or a model's."""
 
     name: str
     context: int | None = None
-    kind: str = "chat"
+    kind: str = ModelKind.CHAT
     completes: bool = False  # it is the default for an editor's completions
     is_cloud: bool = False
     is_on_cpu: bool = False
@@ -31,8 +63,13 @@ class Model:
 
     @property
     def answer_tokens(self) -> int | None:
-        """Clients take this off the context before they fill it, so most of that is left to the prompt."""
-        return self.context and min(self.context // 4, LONGEST_ANSWER)
+        """Returns the longest answer to allow. Clients take it off the context, so most is left to the prompt."""
+        return None if self.context is None else min(self.context // 4, LONGEST_ANSWER)
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """Returns how much of the context is left beside the longest answer."""
+        return None if self.context is None else self.context - (self.answer_tokens or 0)
 
 
 @dataclass(frozen=True)
@@ -49,46 +86,52 @@ class Offer:
 
     @property
     def chat_models(self) -> list[Model]:
-        """The main one first, as most clients start with the first."""
-        return [self.main, *(model for model in self.models if model.kind == "chat" and model != self.main)]
+        """Returns the chat models with the main one first, as most clients start with the first."""
+        return [self.main, *(model for model in self.models if model.kind == ModelKind.CHAT and model != self.main)]
 
 
-def usable_models(listed: Iterable[Json], survey: Json, servers: Iterable[Json], context: int | None) -> list[Model]:
-    """From /v1/models, /admin/probe and /admin/status. `context` is for names whose own is unknown."""
-    outlooks = {outlook["target"]: outlook for outlook in survey["targets"]}
-    on_cpu = {server["name"] for server in servers if server.get("device") == "cpu"}
-    completers = {survey["default_for"].get(path) for path in _COMPLETION_PATHS}
+def usable_models(
+    listing: ModelListing, survey: SurveyView, servers: Iterable[ServerView], context: int | None
+) -> list[Model]:
+    """Returns the pools and models that can serve a client. `context` is for those whose own size is unknown."""
+    outlooks = {outlook.target: outlook for outlook in survey.targets}
+    on_cpu = {server.name for server in servers if isinstance(server, OwnedServerView) and server.device == "cpu"}
+    completers = {survey.default_for.get(path) for path in _COMPLETION_PATHS}
     models = []
-    for entry in listed:
-        name, is_pool = entry["id"], entry["kind"] == "pool"
-        reached = [
-            outlooks[t] for t in (survey["pools"].get(name, ()) if is_pool else entry["targets"]) if t in outlooks
-        ]
-        is_refused = not is_pool and (entry["state"] in _CANNOT_SERVE or _any_has(reached, "standby"))
-        if reached and not is_refused and name.isprintable():
-            first = reached[0]
-            is_on_cpu = first["target"].partition("/")[0] in on_cpu
-            size = entry["context_length"] or context
-            models.append(Model(name, size, first["kind"], name in completers, _any_has(reached, "cloud"), is_on_cpu))
+    for entry in listing.data:
+        targets = survey.pools.get(entry.id, []) if entry.is_pool else entry.targets
+        reached = [outlooks[target] for target in targets if target in outlooks]
+        is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or _any_has(reached, Effect.STANDBY))
+        if reached and not is_refused and entry.id.isprintable():
+            model = Model(
+                name=entry.id,
+                context=entry.context_length or context,
+                kind=reached[0].kind,
+                completes=entry.id in completers,
+                is_cloud=_any_has(reached, Effect.CLOUD),
+                is_on_cpu=Target.parse(reached[0].target).server in on_cpu,
+            )
+            models.append(model)
     return models
 
 
 def choose_main(
     models: Iterable[Model], wanted: str | None, *, completes: bool = False, least_context: int = 0
 ) -> Model:
-    """Prompts leave the house on request only, so a name that can reach a cloud is never chosen unasked."""
-    chat = {model.name: model for model in models if model.kind == "chat"}
+    """Returns the model that the client starts with. One that can reach a cloud is chosen only if it is wanted."""
+    chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
     if wanted in chat:
         return chat[wanted]
     if wanted is not None:
         hint = did_you_mean(wanted, chat) or f" There are: {', '.join(chat) or 'none'}."
         raise LlamasupError(f"'{wanted[:200]}' is not a pool or chat model that this client can use.{hint}")
-    if at_home := [model for model in chat.values() if not model.is_cloud]:
-        return min(at_home, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
+    local = [model for model in chat.values() if not model.is_cloud]
+    if local:
+        return min(local, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
     raise LlamasupError("this daemon has no chat model that can serve. `llamasup status` shows why.")
 
 
-def _any_has(outlooks: Iterable[Mapping[str, Any]], effect: str) -> bool:
-    return any(effect in outlook["effects"] for outlook in outlooks)
+def _any_has(outlooks: Iterable[OutlookView], effect: Effect) -> bool:
+    return any(effect in outlook.effects for outlook in outlooks)

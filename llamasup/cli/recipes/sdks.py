@@ -1,4 +1,4 @@
-"""Short programs for the Python SDKs, each of which asks one question."""
+"""Writes short programs for the Python SDKs, each of which asks one question."""
 
 from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer
 from llamasup.cli.recipes.snippets import Snippet, quoted

@@ -1,4 +1,4 @@
-"""Pieces of settings, each in its own syntax, with every name quoted as that syntax needs."""
+"""Writes pieces of settings, each in its own syntax, with every name quoted as that syntax needs."""
 
 import json
 import shlex
@@ -30,7 +30,7 @@ class Snippet:
 
 
 def render(snippets: list[Snippet], notes: Iterable[str]) -> str:
-    """All prose is in comments, so the output for a client with one snippet can be saved or run as it is."""
+    """Returns the snippets as one text. Prose goes in comments, so a single snippet can be saved or run as it is."""
     blocks: list[str] = []
     for snippet in snippets:
         prose = (snippet.heading, *snippet.notes, *(() if blocks else notes))
@@ -40,11 +40,12 @@ def render(snippets: list[Snippet], notes: Iterable[str]) -> str:
 
 
 def known(**fields: object) -> dict[str, object]:
+    """Returns the fields that are not None."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def quoted(value: object) -> str:
-    """For printable text and whole numbers, JSON's spelling is also TOML's and Python's."""
+    """Returns the value as JSON. For printable text and whole numbers, that is valid TOML and Python too."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -61,7 +62,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """PyYAML leaves `1e3` and `0o7` bare, and a YAML 1.2 reader takes those for numbers."""
+        """Quotes text that starts with no letter, since a YAML 1.2 reader takes `1e3` and `0o7` for numbers."""
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if data[:1].isalpha() else "'")
 
 

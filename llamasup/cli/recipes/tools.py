@@ -1,14 +1,18 @@
-"""Settings for editors, chat pages and command-line tools."""
+"""Writes settings for editors, chat pages and command-line tools."""
 
 from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Model, Offer
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_yaml, known, vim_string
+from llamasup.config.endpoints import ModelKind
 
-# llama.vim counts its context in lines. These are its own defaults, and what we reckon a line of code at.
-_NEARBY_LINES, _CHUNK_LINES, _CHUNKS, _TOKENS_A_LINE = 256 + 64, 64, 16, 12
+# llama.vim counts its context in lines. These are its own defaults.
+_NEARBY_LINES = 256 + 64
+_CHUNK_LINES = 64
+_CHUNKS = 16
+_TOKENS_A_LINE = 12  # our estimate for a line of code
 
 
 def continue_(offer: Offer) -> list[Snippet]:
-    """With no time-out: Continue 1.5 reads that one setting as seconds in one place and milliseconds in another."""
+    """Returns Continue's settings. They have no time-out, which Continue 1.5 reads as both seconds and milliseconds."""
 
     def entry(model: Model, *roles: str) -> dict[str, object]:
         sizes = known(contextLength=model.context, maxTokens=model.answer_tokens) if "chat" in roles else None
@@ -19,28 +23,30 @@ def continue_(offer: Offer) -> list[Snippet]:
             apiBase=offer.api,
             apiKey=f"${{{{ secrets.{KEY_VARIABLE} }}}}" if offer.needs_key else NO_KEY,
             roles=list(roles),
-            useLegacyCompletionsEndpoint="autocomplete" in roles or None,
+            useLegacyCompletionsEndpoint=True if "autocomplete" in roles else None,
             defaultCompletionOptions=sizes or None,
         )
 
     # Continue sends code to these two roles by itself, so they never get a name that can reach a cloud.
-    at_home = [model for model in offer.models if not model.is_cloud]
+    local = [model for model in offer.models if not model.is_cloud]
     models = [entry(model, "chat", "edit", "apply") for model in offer.chat_models]
-    models += [entry(model, "autocomplete") for model in at_home if model.completes]
-    models += [entry(model, "embed") for model in at_home if model.kind == "embeddings"]
+    models += [entry(model, "autocomplete") for model in local if model.completes]
+    models += [entry(model, "embed") for model in local if model.kind == ModelKind.EMBEDDINGS]
     settings = {"name": "llamasup", "version": "1.0.0", "schema": "v1", "models": models}
     notes = (f"The editor extensions read {KEY_VARIABLE} from ~/.continue/.env.",) if offer.needs_key else ()
     return [Snippet("yaml", as_yaml(settings), "~/.continue/config.yaml", notes)]
 
 
 def llama_vim(offer: Offer) -> list[Snippet]:
-    context = offer.main.context
-    spare_chunks = context and (context // _TOKENS_A_LINE - _NEARBY_LINES) // _CHUNK_LINES
+    chunks = None
+    if offer.main.context:
+        spare_lines = offer.main.context // _TOKENS_A_LINE - _NEARBY_LINES
+        chunks = min(max(spare_lines // _CHUNK_LINES, 0), _CHUNKS)
     settings = known(
         endpoint_fim=vim_string(f"{offer.url}/infill"),
         model_fim=vim_string(offer.main.name),
         api_key=f"${KEY_VARIABLE}" if offer.needs_key else None,
-        ring_n_chunks=None if spare_chunks is None else min(max(spare_chunks, 0), _CHUNKS),
+        ring_n_chunks=chunks,
     )
     lines = ["let g:llama_config = get(g:, 'llama_config', {})"]
     lines += [f"let g:llama_config.{name} = {value}" for name, value in settings.items()]
