@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import inf
 
 from llamasup.config.schema import Priority
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import Clearance, Grant, Load, Phase, PutBack, Refuse, SwapRules, Unload, Vet
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
@@ -17,18 +17,17 @@ FAILED = Reason("load_failed", "it failed")
 
 class World:
     def __init__(
-        self, seed=0, *, slots=4, load_seconds=2.0, faults=0.0, sizes=None, room=100, shared_cache=None, **rules
+        self, dice=None, *, slots=4, load_seconds=2.0, faults=0.0, sizes=None, room=100, shared_cache=None, **rules
     ):
+        """`dice` decides which steps meet one of the `faults`. Hypothesis can shrink the ones that it made."""
         self.shared_cache = shared_cache
-        self.random = random.Random(seed)
+        self.random = dice or random.Random(0)
         self.scheduler = Scheduler(SwapRules(**rules))
-        self.slots, self.load_seconds, self.faults, self.sizes, self.room = (
-            slots,
-            load_seconds,
-            faults,
-            sizes or {},
-            room,
-        )
+        self.slots = slots
+        self.load_seconds = load_seconds
+        self.faults = faults
+        self.sizes = sizes or {}
+        self.room = room
         self.now = 0.0
         self.work = {}  # seconds that each unfinished ticket needs
         self.running, self.broken = set(), set()
@@ -121,17 +120,21 @@ class World:
         self.at(self.now, lambda: self._enqueue(again, seconds))
         return self._leave(ticket, "put back")
 
+    def _meets_a_fault(self):
+        """A draw shrinks towards 0, which must mean that nothing goes wrong."""
+        return self.faults > 0 and self.random.randrange(100) >= 100 * (1 - self.faults)
+
     def _vetted(self, model):
-        if self.random.random() < self.faults:
+        if self._meets_a_fault():
             return self.scheduler.on_denied(model, Reason("vram_busy", "busy"), self.now)
         return self.scheduler.on_cleared(model, Clearance(self.sizes.get(model, 1), self.room), self.now)
 
     def _loaded(self, model, life):
         if self.processes.get(model) is not life:
             return []
-        if model in self.broken or self.random.random() < self.faults:
+        if model in self.broken or self._meets_a_fault():
             return self.scheduler.on_failed(model, FAILED, self.now)
-        if self.random.random() < self.faults:
+        if self._meets_a_fault():
             self.at(self.now + self.random.uniform(0, 5), lambda: self._crash(model, life))
         return self.scheduler.on_loaded(model, self.slots, self.now, self.shared_cache)
 
@@ -154,4 +157,21 @@ class World:
         assert all(resident.slots_in_use <= self.slots for resident in self.scheduler.residents.values())
         assert set(self.scheduler.waiting) == self.work.keys() - self.running
         for ticket in self.scheduler.waiting.heads():
-            assert self.scheduler.why(ticket, self.now).text
+            self._check_reason(ticket, self.scheduler.why(ticket, self.now))
+
+    def _check_reason(self, ticket, reason):
+        """What a waiter is told must be true of the world."""
+        is_held = self.scheduler.is_held and not ticket.interactive
+        assert (reason.code == Why.PAUSED) == is_held
+        match reason.code:
+            case Why.SLOTS_BUSY:
+                assert self.processes.get(ticket.model)
+                assert any(other.model == ticket.model for other in self.running)
+            case Why.SWAP_QUEUED:
+                assert any(other.model != ticket.model for other in self.scheduler.waiting)
+            case Why.SWAPPING | Why.DRAINING:
+                assert reason.text.split()[0] in self.processes
+            case Why.BACKOFF | Why.MEMORY:
+                assert ticket.model not in self.processes
+            case Why.INTERACTIVE_FIRST:
+                assert not ticket.interactive

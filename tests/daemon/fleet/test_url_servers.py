@@ -9,7 +9,7 @@ import pytest
 
 from tests.rig.daemon import error_of, is_whole, served_by
 from tests.rig.upstream import answer, begin_stream, chunk, cut_stream, refuse, stay_silent
-from tests.rig.waiting import eventually, in_background, throughout
+from tests.rig.waiting import eventually, in_background
 
 
 @pytest.fixture
@@ -110,12 +110,21 @@ def test_many_refused_keys_do_not_use_up_the_attempt_for_the_next_tier(two_tiers
 
 
 def test_a_probe_that_waits_for_a_resting_key_does_not_stop_failover(two_tiers):
+    async def limit_one_model(request, seen):
+        behaviour = refuse(429, **{"Retry-After": "3000"}) if seen.body["model"] == "limited" else refuse(500)
+        return await behaviour(request, seen)
+
     daemon, first, _ = two_tiers(refuse(500), keys="k", backoff=["1s", "1s"])
     daemon.reload(pools={name: {"use": [f"a/{name}", "b/m"]} for name in ("broken", "limited")})
     for _ in range(3):
         daemon.chat("broken")
-    first.behaviour = refuse(429, **{"Retry-After": "3000"})
-    throughout(lambda: served_by(daemon.chat("limited")) == "b/m", 2)
+    first.behaviour = limit_one_model
+    eventually(lambda: served_by(daemon.chat("limited")) and daemon.server("a")["keys"][0]["rests_for"] > 0)
+    eventually(lambda: "being probed" in daemon.status()["breakers"]["a/broken"])
+    calls = len(first.seen)
+    assert [served_by(daemon.chat("limited")) for _ in range(3)] == ["b/m"] * 3
+    assert "being probed" in daemon.status()["breakers"]["a/broken"]
+    assert len(first.seen) == calls, "the probe must still be waiting for the key"
 
 
 def test_a_401_takes_a_key_out_and_says_so_without_showing_it(two_tiers):

@@ -1,10 +1,24 @@
 """Swaps on the real router."""
 
+import os
+import signal
+from contextlib import contextmanager
+
 import pytest
 
 from tests.rig.daemon import ENDLESS, error_of, gpu, is_whole, presets, served_by
 from tests.rig.storm import counting_children, swap_storm
 from tests.rig.waiting import eventually, in_background, process_state, throughout
+
+
+@contextmanager
+def stopped(pid):
+    """Holds a child still, so that its answer cannot end before the test is ready."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_storm_gets_every_answer_whole_with_few_loads_and_one_model_at_a_time(start):
@@ -19,8 +33,9 @@ def test_a_storm_gets_every_answer_whole_with_few_loads_and_one_model_at_a_time(
 def test_a_stream_ends_whole_before_its_model_is_evicted(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b"), max_wait="0s")})
     with daemon.stream("a", 1500) as lines:
-        rival = in_background(daemon.chat, "b")
-        assert daemon.wait_for_queue(1)[0]["reason"] == "a is finishing 1 running; then b loads"
+        with stopped(daemon.pid("gpu/a")):
+            rival = in_background(daemon.chat, "b")
+            assert daemon.wait_for_queue(1)[0]["reason"] == "a is finishing 1 running; then b loads"
         assert list(lines)[-1] == "data: [DONE]"
     assert served_by(rival.result()) == "gpu/b"
 
@@ -106,9 +121,15 @@ def test_a_startup_model_is_loaded_and_then_unloaded_when_idle_however_much_is_p
 
 
 def test_unload_waits_for_the_answers_in_flight(start):
-    daemon = start(servers={"gpu": gpu(presets("a"))})
+    daemon = start(servers={"gpu": gpu(presets(a={"parallel": 1}))})
     with daemon.stream("a", 1500) as lines:
-        pid, unloading = daemon.pid("gpu/a"), in_background(daemon.admin, "unload", model="a")
+        pid = daemon.pid("gpu/a")
+        with stopped(pid):
+            unloading = in_background(daemon.admin, "unload", model="a")
+            with daemon.unread_chat("a"):  # a waiter, whose reason shows that the unload has arrived
+                eventually(lambda: daemon.wait_for_queue(1)[0]["reason"].startswith("a is draining"))
+            daemon.wait_for_queue(0)
+            assert not unloading.done()
         assert list(lines)[-1] == "data: [DONE]"
     assert unloading.result().json() == {"unloaded": ["gpu/a"]}
     assert process_state(pid) == "gone"

@@ -22,8 +22,8 @@ NOTICE_SECONDS = 1.0  # how long llama.cpp works on for a client that has left
 class CacheWorld(World):
     """Knows what each request really takes, and checks that llama.cpp's cache never overflows."""
 
-    def __init__(self, seed=0, **options):
-        super().__init__(seed, shared_cache=CacheSize(CONTEXT, CONTEXT), **options)
+    def __init__(self, **options):
+        super().__init__(shared_cache=CacheSize(CONTEXT, CONTEXT), **options)
         self.real = {}  # by demand: the tokens of its prompt and of its answer
         self.abandoned = {}  # by ticket: until when it still runs
         self.counted = []
@@ -70,7 +70,8 @@ class CacheWorld(World):
 
 @given(st.integers(0, 10_000))
 def test_agents_and_a_batch_never_overflow_the_cache_and_all_end_in_order(seed):
-    world, draw = CacheWorld(seed), random.Random(seed)
+    world = CacheWorld()
+    draw = random.Random(seed)
 
     def sizes():
         prompt = round(CONTEXT * draw.uniform(0.01, 0.7))

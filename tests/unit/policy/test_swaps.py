@@ -1,5 +1,3 @@
-import random
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,65 +6,90 @@ from llamasup.policy.reason import Reason
 from tests.rig.world import World
 
 BACKGROUND = Priority.BACKGROUND
-seeds = st.integers(0, 2**32)
+MODELS = st.sampled_from("abcd")
+MOMENTS = st.integers(0, 6000).map(lambda hundredths: hundredths / 100)
+DURATIONS = st.integers(1, 1000).map(lambda hundredths: hundredths / 100)
+THOROUGH = settings(max_examples=3 * settings.default.max_examples)
+DICE = st.randoms(use_true_random=False)
+
+SERVERS = st.fixed_dictionaries(
+    {
+        "slots": st.sampled_from([1, 2, 4]),
+        "load_seconds": st.sampled_from([0.2, 3, 40]),
+        "sizes": st.fixed_dictionaries({model: st.sampled_from([10, 45, 70]) for model in "abcd"}),
+        "models_max": st.sampled_from([1, 2, 3]),
+        "max_wait": st.sampled_from([0, 5, 30]),
+        "idle_unload": st.sampled_from([None, 4]),
+        "makes_way": st.booleans(),
+    }
+)
+TRAITS = st.sampled_from(
+    [
+        {"priority": priority, "is_batch": is_batch, "linger": linger, "needs_slot": slot, "can_restart": restart}
+        for priority, is_batch in [(Priority.INTERACTIVE, False), (BACKGROUND, False), (BACKGROUND, True)]
+        for linger in (0, 20)
+        for slot in (True, False)
+        for restart in (False, True)
+    ]
+)
+# Hypothesis's own lists are short. These have a length that is drawn first, and shrinks too.
+REQUESTS = st.integers(1, 60).flatmap(
+    lambda count: st.lists(st.tuples(MOMENTS, MODELS, DURATIONS, TRAITS), min_size=count, max_size=count)
+)
+RELOADS = st.lists(st.tuples(MOMENTS, MODELS), max_size=3)
+PAUSES = st.lists(st.tuples(MOMENTS, DURATIONS), max_size=3)
+CANCELS = st.lists(st.tuples(st.integers(0, 59), DURATIONS), max_size=12)
 
 
-def busy_world(seed, faults):
-    dice = random.Random(seed)
-    world = World(
-        seed,
-        slots=dice.choice([1, 2, 4]),
-        load_seconds=dice.choice([0.2, 3, 40]),
-        faults=faults,
-        sizes={model: dice.choice([10, 45, 70]) for model in "abcd"},
-        models_max=dice.choice([1, 1, 2, 3]),
-        max_wait=dice.choice([0, 5, 30]),
-        idle_unload=dice.choice([None, 4]),
-        queue_limit=dice.choice([8, 1000]) if faults else 1000,
-        makes_way=dice.random() < 0.5,
-    )
-    for _ in range(dice.randrange(1, 80)):
-        moment, priority = dice.uniform(0, 60), dice.choice(list(Priority))
-        traits = {"linger": dice.choice([0, 20]), "needs_slot": dice.random() < 0.9, "can_restart": dice.random() < 0.5}
-        is_batch = priority is BACKGROUND and dice.random() < 0.5
-        ticket = world.request(
-            moment, dice.choice("abcd"), dice.expovariate(0.5), priority, is_batch=is_batch, **traits
-        )
-        if dice.random() < faults:
-            world.cancel(moment + dice.expovariate(0.3), ticket)
+def fill(world, requests, reloads, pauses):
+    """Schedules all of these in the world, and returns the requests' tickets."""
     scheduler = world.scheduler
-    for _ in range(dice.randrange(4)):
-        model, start = dice.choice("abcd"), dice.uniform(0, 60)
-        world.at(dice.uniform(0, 60), lambda m=model: scheduler.on_retire(m, Reason("reload", "changed"), world.now))
-        world.at(start, lambda: scheduler.on_hold(True, world.now))
-        world.at(start + dice.uniform(0, 20), lambda: scheduler.on_hold(False, world.now))
-    return world
+    for moment, model in reloads:
+        world.at(moment, lambda model=model: scheduler.on_retire(model, Reason("reload", "changed"), world.now))
+    for moment, seconds in pauses:
+        world.at(moment, lambda: scheduler.on_hold(True, world.now))
+        world.at(moment + 2 * seconds, lambda: scheduler.on_hold(False, world.now))
+    return [world.request(moment, model, seconds, **traits) for moment, model, seconds, traits in requests]
 
 
-@settings(max_examples=300)
-@given(seeds)
-def test_whatever_fails_or_is_cancelled_every_request_ends_once_and_no_lease_is_left(seed):
-    world = busy_world(seed, faults=0.15).run()
+@THOROUGH
+@given(SERVERS, st.sampled_from([1000, 8]), REQUESTS, RELOADS, PAUSES, CANCELS, DICE)
+def test_whatever_fails_or_is_cancelled_every_request_ends_once_and_no_lease_is_left(
+    server, queue_limit, requests, reloads, pauses, cancels, dice
+):
+    world = World(dice, faults=0.15, queue_limit=queue_limit, **server)
+    tickets = fill(world, requests, reloads, pauses)
+    for number, seconds in cancels:
+        ticket = tickets[number % len(tickets)]
+        world.cancel(ticket.arrived + seconds, ticket)
+    world.run()
     assert not world.work
     assert not any(resident.leases for resident in world.scheduler.residents.values())
 
 
-@settings(max_examples=300)
-@given(seeds)
-def test_without_faults_every_request_is_answered(seed):
-    world = busy_world(seed, faults=0).run()
+@THOROUGH
+@given(SERVERS, REQUESTS, RELOADS, PAUSES)
+def test_without_faults_every_request_is_answered(server, requests, reloads, pauses):
+    world = World(queue_limit=1000, **server)
+    fill(world, requests, reloads, pauses)
+    world.run()
     assert not world.work
     assert set(world.outcomes.values()) <= {"answered", "put back"}
 
 
-@given(seeds)
-def test_endless_traffic_for_the_residents_delays_a_rival_by_a_bounded_time(seed):
-    dice = random.Random(seed)
-    residents, max_wait, longest_answer = "ab"[: dice.choice([1, 2])], dice.choice([5, 30]), 2
-    world = World(seed, slots=16, load_seconds=3, max_wait=max_wait, models_max=len(residents))
+@given(
+    residents=st.sampled_from(["a", "ab"]),
+    max_wait=st.sampled_from([5, 30]),
+    pattern=st.lists(st.tuples(st.integers(0, 1), st.floats(0.5, 2)), min_size=1, max_size=40),
+    rival_comes=st.floats(10, 30),
+)
+def test_endless_traffic_for_the_residents_delays_a_rival_by_a_bounded_time(residents, max_wait, pattern, rival_comes):
+    longest_answer = 2
+    world = World(slots=16, load_seconds=3, max_wait=max_wait, models_max=len(residents))
     for step in range(400):
-        world.request(step / 4, dice.choice(residents), dice.uniform(0.5, longest_answer), linger=60)
-    rival = world.request(dice.uniform(10, 30), "z")
+        number, seconds = pattern[step % len(pattern)]
+        world.request(step / 4, residents[number % len(residents)], seconds, linger=60)
+    rival = world.request(rival_comes, "z")
     assert world.run().waited(rival) <= max_wait + longest_answer + world.load_seconds + 0.5
 
 
@@ -77,16 +100,16 @@ def test_waiters_are_grouped_by_model():
     assert world.run().loads == ["a", "b"]
 
 
-@given(seeds)
-def test_clients_that_rotate_over_the_models_merge_into_one_group_in_whatever_order_they_start(seed):
-    dice, world = random.Random(seed), World(load_seconds=0.3)
+@given(st.lists(st.floats(0, 0.1), min_size=8, max_size=8))
+def test_clients_that_rotate_over_the_models_merge_into_one_group_in_whatever_order_they_start(starts):
+    world = World(load_seconds=0.3)
 
     def ask(moment, turns):
         if turns:
             world.when_answered[world.request(moment, turns[0], 0.05)] = lambda: ask(world.now + 0.01, turns[1:])
 
-    for client in range(8):
-        ask(dice.uniform(0, 0.1), ("abc" * 5)[client % 3 :][:12])
+    for client, start in enumerate(starts):
+        ask(start, ("abc" * 5)[client % 3 :][:12])
     assert len(world.run().loads) <= 16
     assert list(world.outcomes.values()) == ["answered"] * 96
 
@@ -168,14 +191,16 @@ def test_background_work_cannot_fill_the_queue():
     assert world.outcomes[chat] == "answered"
 
 
-@given(seeds)
-def test_on_a_cpu_server_an_interactive_request_never_waits_behind_background_work(seed):
-    dice = random.Random(seed)
-    world = World(seed, slots=dice.choice([1, 2, 4]), makes_way=True)
-    for _ in range(20):
-        is_batch = dice.random() < 0.5
-        world.request(dice.uniform(0, 3), "a", 500, BACKGROUND, is_batch=is_batch, can_restart=True)
-    chats = [world.request(10 + 20 * step, "a", linger=dice.choice([0, 60])) for step in range(5)]
+@given(
+    slots=st.sampled_from([1, 2, 4]),
+    jobs=st.lists(st.tuples(st.floats(0, 3), st.booleans()), min_size=20, max_size=20),
+    lingers=st.lists(st.sampled_from([0, 60]), min_size=5, max_size=5),
+)
+def test_on_a_cpu_server_an_interactive_request_never_waits_behind_background_work(slots, jobs, lingers):
+    world = World(slots=slots, makes_way=True)
+    for moment, is_batch in jobs:
+        world.request(moment, "a", 500, BACKGROUND, is_batch=is_batch, can_restart=True)
+    chats = [world.request(10 + 20 * step, "a", linger=linger) for step, linger in enumerate(lingers)]
     for_another_model = world.request(200, "b")
     world.run()
     assert [world.waited(chat) for chat in chats] == [0] * 5

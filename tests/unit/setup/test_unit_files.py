@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +21,24 @@ def files(**facts):
 def test_any_words_survive_a_command_line(words):
     (setting,) = service_settings(Path(), f"[Service]\nExecStart={command_line(*words)}\n")
     assert with_variables(setting.words({"h": "/home"}), {"a": "?"}) == words
+
+
+@pytest.mark.parametrize(
+    ("word", "written"),
+    [
+        ("/usr/bin/llamasup", "/usr/bin/llamasup"),
+        ("two words", '"two words"'),
+        ("", '""'),
+        ("100%", "100%%"),
+        ("$HOME", '"$$HOME"'),
+        ('say "hi"', r'"say \"hi\""'),
+        (r"back\slash", r'"back\\slash"'),
+        ("it's", '"it\'s"'),
+        (";", '";"'),
+    ],
+)
+def test_a_word_is_written_as_systemds_manual_says(word, written):
+    assert command_line(word) == written
 
 
 def test_the_socket_has_the_addresses_of_the_config_and_no_other():

@@ -1,6 +1,6 @@
-import sys
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from llamasup.config.units import GIB, MIB
@@ -54,24 +54,27 @@ def test_devices_are_matched_to_cards_by_size_and_an_apu_to_none(card, tmp_path)
 
 @pytest.fixture
 def nvml(monkeypatch):
-    def user(pid, used):
-        return SimpleNamespace(pid=pid, usedGpuMemory=used)
+    """The real module, with its own structures and errors. Only the calls that need a driver are replaced."""
 
-    library = SimpleNamespace(
-        NVMLError=RuntimeError,
-        nvmlInit=lambda: None,
-        nvmlShutdown=lambda: None,
-        nvmlDeviceGetCount=lambda: 1,
-        nvmlDeviceGetHandleByIndex=lambda index: "handle",
-        nvmlDeviceGetHandleByUUID={"GPU-1": "handle"}.get,
-        nvmlDeviceGetUUID=lambda handle: "GPU-1",
-        nvmlDeviceGetName=lambda handle: "NVIDIA RTX",
-        nvmlDeviceGetMemoryInfo=lambda handle: SimpleNamespace(total=24 * GIB, free=20 * GIB, used=3 * GIB),
-        nvmlDeviceGetComputeRunningProcesses=lambda handle: [user(1, 2 * GIB), user(2, None)],
-        nvmlDeviceGetGraphicsRunningProcesses=lambda handle: [user(1, 2 * GIB), user(3, GIB)],
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", library)
-    return library
+    def user(pid, used):
+        fields = pynvml.nvmlStructToFriendlyObject(pynvml.c_nvmlProcessInfo_t(pid=pid))
+        fields.usedGpuMemory = used  # None where the driver does not know
+        return fields
+
+    calls = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 1,
+        "nvmlDeviceGetHandleByIndex": lambda index: "handle",
+        "nvmlDeviceGetHandleByUUID": {"GPU-1": "handle"}.get,
+        "nvmlDeviceGetUUID": lambda handle: "GPU-1",
+        "nvmlDeviceGetName": lambda handle: "NVIDIA RTX",
+        "nvmlDeviceGetMemoryInfo": lambda handle: pynvml.c_nvmlMemory_t(total=24 * GIB, free=20 * GIB, used=3 * GIB),
+        "nvmlDeviceGetComputeRunningProcesses": lambda handle: [user(1, 2 * GIB), user(2, None)],
+        "nvmlDeviceGetGraphicsRunningProcesses": lambda handle: [user(1, 2 * GIB), user(3, GIB)],
+    }
+    for call, replacement in calls.items():
+        monkeypatch.setattr(pynvml, call, replacement)
 
 
 def test_nvidia_free_memory_and_its_users(nvml):
@@ -80,12 +83,12 @@ def test_nvidia_free_memory_and_its_users(nvml):
     assert memory.usage() == {1: Usage(2 * GIB), 3: Usage(GIB)}
 
 
-def test_an_nvml_error_is_a_lost_card(nvml):
+def test_an_nvml_error_is_a_lost_card(nvml, monkeypatch):
     def fail():
-        raise RuntimeError("Driver Not Loaded")
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
     (card,) = nvidia_cards()
-    nvml.nvmlInit = fail
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
     assert nvidia_cards() == []
     with pytest.raises(OSError, match="Driver Not Loaded"):
         card.read()
