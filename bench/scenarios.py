@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import aiohttp
 import uvloop
 
-from bench.workshop import percentile, print_row, scratch
+from bench.workshop import p99, print_row, scratch
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body
 from tests.rig.upstream import Upstream, begin_stream, chunk, refuse, stay_silent
 
@@ -103,7 +103,8 @@ async def two_kinds_of_request(folder):
                     **run,
                 ),
             )
-            faq, analysis = (percentile([r.seconds for r in results], 0.99) for results in (faqs, analyses))
+            faq = p99(result.seconds for result in faqs)
+            analysis = p99(result.seconds for result in analyses)
             errors = sum(not result.target for result in faqs + analyses) / len(faqs + analyses)
             print_row(name, f"{faq:.1f} s", f"{analysis:.1f} s", f"{errors:.1%}")
             verdicts.append(faq < 2.5 and analysis < 40 and errors < 0.01)

@@ -5,6 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from llamasup.policy.percentile import percentile
 from tests.rig import parts
 
 
@@ -17,8 +18,8 @@ def scratch():
         yield Path(folder)
 
 
-def percentile(values, share):
-    return sorted(values)[min(int(share * len(values)), len(values) - 1)]
+def p99(values):
+    return percentile(sorted(values), 99)
 
 
 def print_row(*cells, is_heading=False):
