@@ -6,16 +6,28 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rig import parts
+from tests.rig import parts, tiers
 from tests.rig.daemon import Daemon
 from tests.rig.gate import LoadGate
 from tests.rig.home import Home
 from tests.rig.upstream import Upstream
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the tests that the quick run leaves out")
+
+
+def pytest_configure(config):
+    """Makes property tests repeatable. `--all` tries more examples of each."""
+    settings.register_profile(
+        "seeded",
+        max_examples=100 if config.getoption("--all") else 30,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_sessionstart(session):
@@ -23,8 +35,23 @@ def pytest_sessionstart(session):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     # A shell's background job ignores Ctrl-C, and so would every command that we start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if not hasattr(session.config, "workerinput"):
+    is_worker = hasattr(session.config, "workerinput")
+    if not is_worker and not tiers.are_all_unit_tests(named_paths(session.config)):
         parts.fetch_all()
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    named = named_paths(config)
+    left_out = {item for item in items if not tiers.is_quick(item) and not tiers.is_asked_for(item, named)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def named_paths(config):
+    """Returns the files and folders on the command line, or pytest's `testpaths` if there are none."""
+    return [(config.invocation_params.dir / word.partition("::")[0]).resolve() for word in config.args]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,7 +87,7 @@ def older():
 
 @pytest.fixture(params=["current", "older"])
 def each_build(request):
-    """For what differs between the builds."""
+    """Runs a test on both builds, for what differs between them. The quick run takes only the usual one."""
     return request.getfixturevalue(request.param)
 
 

@@ -19,6 +19,7 @@ from tests.rig.waiting import eventually
 LLAMASUP = [sys.executable, "-m", "llamasup"]
 CHAT_PATH = "/v1/chat/completions"
 ENDLESS = 100_000  # tokens
+NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}  # no test needs the system's, and reading them slows every start
 
 
 def presets(*tiny_names, **sections):
@@ -86,7 +87,7 @@ class Daemon:
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 command + (["--host", self.host] if self.host else []),
-                env=os.environ | self.env,
+                env=os.environ | NO_AUTHORITIES | self.env,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

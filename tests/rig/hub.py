@@ -22,6 +22,18 @@ def put_in_cache(cache, repository, files, commit=COMMIT):
     return root
 
 
+def client_env(upstream, home):
+    """Returns the variables that send Hugging Face's client to this upstream, and nowhere else."""
+    return {
+        "HF_ENDPOINT": upstream.url.removesuffix("/v1"),
+        "HF_HOME": str(home),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_OFFLINE": "0",
+        "HF_TOKEN": "",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
 class Hub:
     """A behaviour for `Upstream`: one repository, of `files` by name."""
 

@@ -26,9 +26,14 @@ def is_built():
     return (_BUILT / ".complete").exists()
 
 
+def usual_build():
+    """Returns the build of every test that does not ask for one."""
+    return os.environ.get("LLAMASUP_TEST_BUILD") or (CURRENT if is_built() else OLDER)
+
+
 @cache
 def llama_server(build=None):
-    build = build or os.environ.get("LLAMASUP_TEST_BUILD") or (CURRENT if is_built() else OLDER)
+    build = build or usual_build()
     return _BUILT / "bin/llama-server" if build == CURRENT else fetch_llama_cpp(download_cache(), int(build))
 
 

@@ -1,16 +1,13 @@
 """Two real daemons with real routers. The client uses athena's."""
 
 import json
-import os
-import shutil
 from contextlib import nullcontext
 
 import pytest
 
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import error_of, gpu, is_whole, presets, served_by
-from tests.rig.fleet import KEY, started_on, state_of, two_hosts
-from tests.rig.network import Lan
+from tests.rig.fleet import KEY, state_of, two_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
@@ -36,19 +33,6 @@ def test_athena_takes_over_from_a_killed_beast_and_gives_back(fleet):
     eventually(lambda: state_of("beast", athena) == "up")
     assert served_by(athena.chat("coder")) == "mi25/coder"
     eventually(lambda: not athena.children())
-
-
-def test_a_host_that_drops_every_packet_loses_its_requests_and_gets_its_traffic_back(make_daemon):
-    if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables")
-    with Lan() as lan, lan.inside(1):
-        _, athena = started_on(lan, make_daemon)
-        with athena.stream("coder") as lines, lan.cut():
-            assert served_by(athena.chat("coder")) == "spare/coder32"
-            assert "beast is down: 3 heartbeats missed" in list(lines)[-1]
-            assert served_by(athena.chat("coder")) == "spare/coder32"
-        assert athena.log.count("goes to spare/coder32") == 1  # the host was remembered
-        eventually(lambda: served_by(athena.chat("coder")) == "mi25/coder")
 
 
 def test_a_slow_load_a_long_queue_and_a_400_never_wake_the_standby(fleet, load_gate):

@@ -9,7 +9,6 @@ from llamasup.errors import ConfigError
 from llamasup.llama import config_ini
 from llamasup.llama.build import find_build
 from llamasup.llama.presets import read_presets
-from llamasup.llama.vectors import unused_vector_sets
 from tests.rig.cards import put
 from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.parts import NO_GPU, TINY
@@ -140,15 +139,3 @@ def test_a_build_that_ignores_the_cpus_vector_instructions_is_pointed_out(start,
     daemon = start(llama_server=older, servers={"gpu": gpu(presets("a"))}, env={"LLAMASUP_PROCFS": f"{tmp_path}/proc"})
     assert "does not use this CPU's AVX, AVX2" in eventually(lambda: daemon.server("gpu")["build_warning"])
     assert "at about half speed" in daemon.log
-
-
-@pytest.mark.parametrize(
-    ("features", "unused"),
-    [
-        ("CPU : SSE3 = 1 | AVX = 1 | AVX2 = 1 | OPENMP = 1 |", []),
-        ("CPU : SSE3 = 1 | AVX = 1 | OPENMP = 1 |", ["AVX2"]),
-        ("", []),
-    ],
-)
-def test_only_what_the_cpu_has_and_the_build_lacks_is_unused(features, unused):
-    assert unused_vector_sets(f"n_threads = 1 / 2 | {features}", {"avx", "avx2"}) == unused

@@ -5,14 +5,12 @@ import subprocess
 
 import pytest
 
-from llamasup.llama.hub import parse_reference
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
-from tests.rig.hub import COMMIT, Hub, put_in_cache
+from tests.rig.hub import COMMIT, Hub, client_env, put_in_cache
 from tests.rig.parts import TINY, conda_llama_server
 from tests.rig.waiting import eventually
 
 SHARDS = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{n}-of-00002.gguf" for n in (1, 2)]
-NAMES = [*SHARDS, "m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"]
 
 
 @pytest.fixture(scope="module")
@@ -30,22 +28,6 @@ def gguf_links(folder):
 
 def tree(folder):
     return {path: (path.lstat().st_mtime_ns, path.lstat().st_ino) for path in folder.rglob("*")}
-
-
-@pytest.mark.parametrize(
-    ("tag", "chosen"),
-    [
-        ("Q4_K_XL", SHARDS),
-        ("ud-q4_k_xl", SHARDS),
-        ("F16", ["m-F16.gguf"]),
-        ("BF16", ["m-BF16.gguf"]),
-        ("", ["m-Q4_K_M.gguf"]),
-        ("Q4_K", []),
-        ("Q4_XS", []),
-    ],
-)
-def test_a_tag_is_a_whole_word(tag, chosen):
-    assert parse_reference(f"org/m:{tag}").choose(NAMES) == chosen
 
 
 def test_each_cache_links_exactly_what_its_presets_name(make_daemon, shards):
@@ -90,9 +72,7 @@ def test_a_hand_linked_cache_keeps_working_and_is_never_changed(make_daemon):
 def pulling(make_daemon, upstream, shards):
     hub = Hub("org/m", {name: path.read_bytes() for name, path in shards.items()} | {"m-F16.gguf": b"other"})
     daemon = make_daemon(servers={"gpu": gpu(presets("local", a={"hf": "org/m:Q4_K_XL"}))})
-    endpoint = upstream(hub).url.removesuffix("/v1")
-    env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(daemon.folder / "home"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return daemon, hub, env | {"HF_TOKEN": "", "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": "0"}
+    return daemon, hub, client_env(upstream(hub), daemon.folder / "home")
 
 
 def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_model(pulling):
@@ -130,13 +110,3 @@ def test_pull_keeps_no_corrupt_file_and_names_what_does_not_exist(pulling):
     assert result.returncode == 1
     assert "org/m:Q2_K: it has F16, Q4_K_XL" in result.stdout
     assert "org/none:Q8_0: no such repository" in result.stdout
-
-
-def test_root_does_not_pull_into_another_users_cache(pulling):
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
-    daemon, hub, env = pulling
-    (daemon.folder / "hub").mkdir()
-    os.chown(daemon.folder / "hub", 12345, 12345)
-    assert "Pull as that user" in daemon.cli("pull", env=env).stderr
-    assert hub.sent_bytes == 0

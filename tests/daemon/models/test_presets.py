@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasup.llama.build import find_build
-from llamasup.llama.ini import parse_ini
 from llamasup.llama.presets import read_presets, render_presets
 from tests.rig.daemon import error_of, gpu, presets, run_cli, served_by
 from tests.rig.parts import TINY, llama_server
@@ -62,7 +61,7 @@ def as_typed(draw):
     )
 
 
-@settings(max_examples=150)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(as_typed())
 def test_however_it_is_typed_a_file_means_the_same(read, saved):
     file = read(saved)
@@ -70,12 +69,6 @@ def test_however_it_is_typed_a_file_means_the_same(read, saved):
     assert {name: p.options for name, p in file.presets.items()} == {
         name: CLEAN["*"] | options for name, options in CLEAN.items() if name != "*"
     }
-
-
-@given(st.text(st.sampled_from("[]=;#\\\"' \n\tac*-é"), max_size=60))
-def test_any_text_gives_entries_or_problems_on_real_lines(text):
-    file = parse_ini(Path("x.ini"), text)
-    assert all(1 <= problem.line <= text.count("\n") + 1 for problem in file.problems)
 
 
 def test_the_clean_copy_is_accepted_by_the_router_and_means_the_same(read, build):

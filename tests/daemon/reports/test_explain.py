@@ -11,9 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llamasup.config.schema import UrlServer
-from llamasup.policy.breaker import Breaker
-from llamasup.policy.pacer import Key, Pacer
 from llamasup.reports.findings import show_rate
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
@@ -21,29 +18,6 @@ from tests.rig.fleet import state_of, two_hosts
 from tests.rig.reports import Scraped, explain, findings_in, targets_in
 from tests.rig.upstream import begin_stream, chunk, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
-
-
-@pytest.mark.parametrize(
-    ("latency", "rate", "limit", "cause"),
-    [
-        (70, "12 a minute", "per_key.parallel", "latency: 14 keys x 1 in flight / 70s a call"),
-        (2, "140 a minute", "per_key.interval", "pacing: 14 keys, each starting one call every 6s"),
-    ],
-)
-def test_the_ceiling_of_fourteen_keys_names_the_limit_that_binds(latency, rate, limit, cause):
-    server = UrlServer(url="http://127.0.0.1/v1", per_key={"parallel": 1, "interval": "6s"})
-    ceiling = Pacer(server, [Key(number) for number in range(14)]).ceiling(latency)
-    assert (show_rate(ceiling.per_minute), ceiling.limit, ceiling.cause) == (rate, limit, cause)
-
-
-def test_a_slow_answer_from_before_the_trouble_does_not_close_a_breaker():
-    breaker = Breaker((15, 120))
-    for now in (20, 21, 22):
-        breaker.on_failure("dead air", now)
-    breaker.on_answer(asked_at=0)
-    assert breaker.is_open
-    breaker.on_answer(asked_at=23)
-    assert not breaker.is_open
 
 
 def test_fourteen_keys_with_a_silent_model(start, upstream):

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of
+from llamasup.config.endpoints import ENDPOINT_AT
+from llamasup.llama.prompts import demand_of
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, chat_body, gpu, is_whole, served_by
 from tests.rig.parts import CHAT, TINY
@@ -168,32 +169,12 @@ def test_another_llama_cpps_overflow_fails_over_and_opens_no_breaker(start, upst
     assert daemon.status()["breakers"] == {}
 
 
-@pytest.mark.parametrize(
-    ("path", "fields", "limit", "sequences"),
-    [
-        (CHAT_PATH, {"max_tokens": 9, "max_completion_tokens": 7, "n": 2}, 7, 2),
-        (CHAT_PATH, {"max_output_tokens": 5, "max_tokens": 30_000}, 30_000, 1),
-        ("/v1/responses", {"max_output_tokens": 5}, 5, 1),
-        (CHAT_PATH, {"max_tokens": -1, "n": 99}, None, 4),
-        (CHAT_PATH, {"max_tokens": "many", "n": None}, None, 1),
-        ("/completion", {"prompt": ["a", "b", [1, 2]], "n_predict": 0}, 0, 3),
-        ("/completion", {"prompt": [1, "mixed", 2]}, None, 1),
-        ("/v1/embeddings", {"input": ["a"] * 1000}, 0, 4),
-        ("/v1/rerank", {"query": "q", "documents": ["a", "b"]}, 0, 2),
-    ],
-)
-def test_limits_and_choices_are_read_from_each_routes_own_fields(path, fields, limit, sequences):
-    demand = demand_of(path, json.dumps(fields).encode(), 4, takes_media=False)
-    assert (demand.answer_limit, demand.sequences) == (limit, sequences)
-    assert demand.prompt_tokens < 5 * TEMPLATE_TOKENS
-
-
 def test_the_bound_holds_for_text_of_one_token_a_byte(start):
     daemon = start(servers=shipped_shape(2048))
     for prompt in ("7" * 900, "\u4e2d\u6587" * 150, "\U0001f999" * 200, "a"):
         body = json.dumps(chat_body("a", 1, prompt), ensure_ascii=False).encode()
         usage = daemon.http.post(CHAT_PATH, content=body).json()["usage"]
-        assert usage["prompt_tokens"] <= demand_of(CHAT_PATH, body, 4, takes_media=False).prompt_tokens
+        assert usage["prompt_tokens"] <= demand_of(ENDPOINT_AT[CHAT_PATH], body, 4, takes_media=False).prompt_tokens
 
 
 def test_a_batch_line_that_overflows_another_llama_cpp_is_run_again(start, upstream):

@@ -7,18 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llamasup.config.loader import load_settings, read_config
-from llamasup.config.units import GIB, Address
-from llamasup.llama.build import Device
-from llamasup.llama.gguf_header import Header
-from llamasup.llama.ini import parse_ini
+from llamasup.config.loader import load_settings
 from llamasup.llama.install import BUILD, binary_in
-from llamasup.setup.binary import variants_for
-from llamasup.setup.draft import Draft, ServerDraft
-from llamasup.setup.fleet import fleet_files
 from llamasup.setup.layout import SHIPPED_PRESETS
-from llamasup.setup.starter import Candidate, starting_servers
-from llamasup.setup.survey import Found
 from tests.rig.parts import VULKAN, conda_llama_server, llama_server
 
 
@@ -37,21 +28,13 @@ def test_every_cached_model_gets_a_preset_that_llama_cpp_accepts(home):
     assert "number #1.gguf" in presets and "; [empty]" in presets
 
 
+@pytest.mark.vulkan
 def test_a_gpu_that_llama_cpp_sees_gets_the_server(home):
     home.env |= VULKAN | {"PATH": f"/usr/bin:/bin:{conda_llama_server().parent}"}
     home.add_model("models/small.gguf")
     if "llvmpipe" not in home.init():
         pytest.skip("needs Mesa's software Vulkan device, from mesa-vulkan-drivers")
     assert home.verdicts() == {"gpu/small": "fits"}
-
-
-def test_models_go_where_their_weights_fit(tmp_path):
-    sizes = {"small": 8, "large": 60, "huge": 400}
-    candidates = [Candidate(Found((tmp_path / f"{n}.gguf",)), gib * GIB, Header("llama")) for n, gib in sizes.items()]
-    example = (SHIPPED_PRESETS / "single.ini").read_text()
-    servers = starting_servers([Device("Vulkan0", "MI25", 16 * GIB, 16 * GIB)], 128 * GIB, candidates, example)
-    sections = {server.name: [*parse_ini(tmp_path, server.presets).sections] for server in servers}
-    assert sections == {"gpu": ["*", "small"], "cpu": ["*", "large"]}
 
 
 def test_with_no_models_it_starts_from_one_that_pull_can_fetch(home):
@@ -106,10 +89,6 @@ def test_with_no_usable_llama_server_it_takes_conda_forges_and_says_which(home):
     assert home.settings()["llama_server"] == str(fetched)
 
 
-def test_nvidia_gets_cuda_and_falls_back_to_what_the_others_get():
-    assert variants_for({"NVIDIA", "Intel"}) == ["cuda", *variants_for({"AMD"})]
-
-
 def test_fleet_writes_the_shipped_files_and_a_key(home):
     report = json.loads(home.init("--fleet", "--json"))
     shipped = yaml.safe_load((SHIPPED_PRESETS / "fleet.yaml").read_text())
@@ -118,16 +97,6 @@ def test_fleet_writes_the_shipped_files_and_a_key(home):
     for server in filter(lambda server: "presets" in server, shipped["servers"].values()):
         assert home.config.with_name(server["presets"]).read_text() == (SHIPPED_PRESETS / server["presets"]).read_text()
     assert any("is not under `hosts`" in note for note in report["notes"])
-
-
-def test_in_the_fleet_a_server_that_was_taken_over_plays_this_hosts(tmp_path):
-    settings = {"device": "gpu", "port": 8080, "args": ["--chat-template", "a: {b},\n #c"], "env": {"ON": "no"}}
-    draft = Draft(tmp_path / "bin", tmp_path, [ServerDraft("gpu", "mine", settings, "[mine]\n")], Address("::", 2000))
-    text, presets, _ = fleet_files(draft, tmp_path, "beast.lan")
-    (tmp_path / "fleet.yaml").write_text(text)
-    server = read_config(tmp_path / "fleet.yaml")[0].servers["mi25"]
-    assert (server.port, [*server.args], server.env, server.hf_cache) == (8080, settings["args"], {"ON": "no"}, None)
-    assert presets[server.presets.name] == "[mine]\n"
 
 
 def test_a_unit_that_is_not_ours_is_neither_replaced_nor_removed(home):

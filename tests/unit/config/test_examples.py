@@ -1,43 +1,13 @@
-"""The shipped files, and every example in the manual, are read by the real readers."""
+"""The manual's configs are read by the real reader, and it leaves out no setting."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-from llamasup.config.loader import load_settings, read_config
-from llamasup.config.schema import Config, Failover, Limits, OwnedServer, Pause, PerKey, Pool, UrlServer, When
+from llamasup.config.loader import read_config
+from llamasup.config.schema import Config
 from llamasup.errors import Code
-from llamasup.fleet.plan import read_plan
-from llamasup.llama.build import find_build
-from llamasup.llama.presets import read_presets
-from tests.rig.parts import llama_server
-
-ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(language):
-    """An example for another program is fenced as `yml`, `systemd` or `text`."""
-    return [
-        pytest.param(text, id=f"{page.name}-{number}")
-        for page in PAGES
-        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
-    ]
-
-
-@pytest.mark.parametrize(
-    ("name", "host", "models"), [("fleet", "beast", 5), ("fleet", "athena", 4), ("single", "any", 1)]
-)
-def test_the_shipped_files_lack_nothing_but_their_weights(tmp_path, monkeypatch, name, host, models):
-    for file in (ROOT / "presets").iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
-    (tmp_path / "keys").write_text("key\n")
-    monkeypatch.setenv("PATH", str(llama_server().parent), prepend=":")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    plan = read_plan(load_settings(tmp_path / f"{name}.yaml", host))
-    assert sum(len(catalog.models) for catalog in plan.catalogs.values()) == models
-    assert all("llamasup pull" in problem.message for problem in plan.problems), plan.problems
+from tests.rig.manual import PAGES, ROOT, examples
 
 
 @pytest.mark.parametrize("text", examples("yaml"))
@@ -46,18 +16,16 @@ def test_a_config_in_the_manual_is_valid(tmp_path, text):
     assert read_config(tmp_path / "example.yaml")[1].data
 
 
-@pytest.mark.parametrize("text", examples("ini"))
-def test_a_preset_in_the_manual_is_valid(tmp_path, text):
-    (tmp_path / "example.ini").write_text(text)
-    file = read_presets(tmp_path / "example.ini", find_build(str(llama_server()), {}))
-    assert file.presets
-    assert file.problems == []
-
-
 def test_the_manual_names_every_setting_and_error_code():
-    sections = (Config, Limits, Pause, Failover, OwnedServer, UrlServer, PerKey, Pool, When)
-    settings, api = ((ROOT / "docs" / page).read_text() for page in ("configuration.md", "api.md"))
-    assert [key for s in sections for key in s.model_fields if not re.search(rf"[`.]{key}[`.]", settings)] == []
+    settings = "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "warm-return.md"))
+    api = (ROOT / "docs/api.md").read_text()
+    schema = Config.model_json_schema()
+    sections = [schema, *schema["$defs"].values()]
+    keys = {key for section in sections for key in section.get("properties", ())}
+    assert {"listen", "keep_for", "interval"} <= keys
+    in_code = re.findall(r"(?<=[`.])\w+(?=[`.])", settings)
+    in_mappings = re.findall(r"[{,] ?(\w+):", settings)
+    assert keys - {*in_code, *in_mappings} == set()
     assert [code for code in Code if f"`{code}`" not in api] == []
 
 

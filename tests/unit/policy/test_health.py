@@ -115,3 +115,13 @@ def test_slow_is_not_dead():
 def test_a_suspend_of_the_machine_does_not_count_as_a_stall():
     meter = StallMeter(stall_timeout=120)
     assert not any(meter.on_sign(Sign.STILL, now) for now in (0, 8 * 3600))
+
+
+def test_a_slow_answer_from_before_the_trouble_does_not_close_a_breaker():
+    breaker = Breaker((15, 120))
+    for now in (20, 21, 22):
+        breaker.on_failure("dead air", now)
+    breaker.on_answer(asked_at=0)
+    assert breaker.is_open
+    breaker.on_answer(asked_at=23)
+    assert not breaker.is_open

@@ -1,0 +1,29 @@
+"""What a request's own fields say about the room that it needs."""
+
+import json
+
+import pytest
+
+from llamasup.config.endpoints import ENDPOINT_AT
+from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of
+from tests.rig.daemon import CHAT_PATH
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "limit", "sequences"),
+    [
+        (CHAT_PATH, {"max_tokens": 9, "max_completion_tokens": 7, "n": 2}, 7, 2),
+        (CHAT_PATH, {"max_output_tokens": 5, "max_tokens": 30_000}, 30_000, 1),
+        ("/v1/responses", {"max_output_tokens": 5}, 5, 1),
+        (CHAT_PATH, {"max_tokens": -1, "n": 99}, None, 4),
+        (CHAT_PATH, {"max_tokens": "many", "n": None}, None, 1),
+        ("/completion", {"prompt": ["a", "b", [1, 2]], "n_predict": 0}, 0, 3),
+        ("/completion", {"prompt": [1, "mixed", 2]}, None, 1),
+        ("/v1/embeddings", {"input": ["a"] * 1000}, 0, 4),
+        ("/v1/rerank", {"query": "q", "documents": ["a", "b"]}, 0, 2),
+    ],
+)
+def test_limits_and_choices_are_read_from_each_routes_own_fields(path, fields, limit, sequences):
+    demand = demand_of(ENDPOINT_AT[path], json.dumps(fields).encode(), 4, takes_media=False)
+    assert (demand.answer_limit, demand.sequences) == (limit, sequences)
+    assert demand.prompt_tokens < 5 * TEMPLATE_TOKENS
