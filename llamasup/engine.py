@@ -256,7 +256,7 @@ class Instance(Protocol):
     async def why_dead(self, seconds: float) -> str | None:
         """Says why it has died, if it has or does within this time."""
 
-    async def why_broken(self, reply: Reply, request: Body) -> str | None:
+    def why_broken(self, reply: Reply, request: Body) -> str | None:
         """Says why it can serve no more, if one of its error answers shows that."""
 
     async def count_prompt(self, demand: Demand) -> TokenCount | None: ...

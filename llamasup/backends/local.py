@@ -156,12 +156,14 @@ class LocalBackend(Backend):
             raise AttemptFailed(failure.fault, f"{failure}: {why_dead}") from None
         if reply.status == 200 and not reply.stream_error:
             return reply
-        why_broken = await instance.why_broken(reply, call.body)
+        why_dead = await instance.why_dead(0)
+        why_broken = why_dead or instance.why_broken(reply, call.body)
         if why_broken:
             self._supervisor.on_broken(instance, why_broken)
         if why_broken and not exchange.has_emitted:
             text = f"{exchange.trace.target} broke off its answer: {why_broken}"
-            raise AttemptFailed(Fault.CRASHED, text, reply=reply if reply.is_servers_fault else None)
+            # What a process answers while it exits is nonsense, which the client should not see.
+            raise AttemptFailed(Fault.CRASHED, text, reply=None if why_dead else reply)
         return reply
 
 

@@ -82,13 +82,12 @@ class LlamaInstance(Child):
         return diagnose(error)
 
     async def why_dead(self, seconds: float) -> str | None:
-        if self.process and await self.process.exits_within(seconds):
+        has_lost_its_router = self.router.group.leader.exited.is_set()
+        if has_lost_its_router or (self.process and await self.process.exits_within(seconds)):
             return await self.cause_of_death()
         return None
 
-    async def why_broken(self, reply: Reply, request: Body) -> str | None:
-        if reply.status != 200 and self.router.group.leader.exited.is_set():  # it answers nonsense while it exits
-            return await self.cause_of_death()
+    def why_broken(self, reply: Reply, request: Body) -> str | None:
         sign = sign_of_a_lost_gpu(reply.error or b"", request)
         return f"it lost its GPU ({sign})" if sign else None
 

@@ -92,7 +92,7 @@ class Router:
                     raise RouterError(f"the router answered {path} with {reply.status}: {(await reply.text())[:200]}")
                 return await reply.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise RouterError(f"the router did not answer {path}: {error or 'timed out'}") from None
+            raise RouterError(f"the router did not answer {path}: {str(error) or 'timed out'}") from None
 
     async def state_of(self, model: str) -> dict[str, Any]:
         """Returns the `status` that the router lists for this model."""
