@@ -36,8 +36,21 @@ class Box:
         result = _box("up", "--wheels", wheels, *(w for s, d in binds.items() for w in ("--bind", f"{s}:{d}")))
         assert result.returncode == 0, result.stderr
         self.run("useradd --create-home --shell /bin/bash ada")
-        self.write("/etc/sudoers.d/ada", "ada ALL=(ALL) NOPASSWD: ALL\n")
+        self.allow_sudo()
         self.as_ada("mkdir llama.cpp && ln -s /srv/llama.cpp llama.cpp/build")
+
+    def allow_sudo(self):
+        self.write("/etc/sudoers.d/ada", "ada ALL=(ALL) NOPASSWD: ALL\n")
+
+    @property
+    def has_llamasup(self):
+        return self.exists("/opt/llamasup/current")
+
+    def remove_llamasup(self):
+        """Uninstalls it if it is there, and deletes what an uninstall keeps."""
+        if self.has_llamasup:
+            self.run("/srv/checkout/install.sh --uninstall")
+        self.run("rm -rf /etc/llamasup /var/lib/llamasup /etc/systemd/system/llamasup.service.d")
 
     def close(self):
         print(self.attempt("journalctl --no-pager --lines 80").stdout)

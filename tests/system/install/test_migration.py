@@ -1,4 +1,7 @@
-"""From two hand-made units and hand-linked caches to llamasup and back, on a real systemd. The order matters."""
+"""From two hand-made units and hand-linked caches to llamasup and back, on a real systemd.
+
+The tests share one machine, and each one's fixtures bring it to the state that the test needs. Any order works.
+"""
 
 import json
 import re
@@ -11,6 +14,7 @@ from tests.rig.waiting import eventually
 pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
 
 KEY = "sk-the-clients-have-this"
+INSTALL_OUTPUT = "/srv/install-output"
 GPU_UNIT = f"""\
 [Unit]
 Description=llama.cpp on the GPU
@@ -79,17 +83,44 @@ def before(machine):
     machine.write("/etc/systemd/system/llama-cpu.service", CPU_UNIT)
     machine.write("/etc/default/llama", f'LLAMA_API_KEY={KEY}\nEXTRA="--threads 1 --offline"\n')
     machine.run("chmod 600 /etc/default/llama && systemctl enable --now llama llama-cpu")
-    return {"answers": client(machine), "files": machine.run(OLD_FILES), "pid": machine.show("MainPID", "llama")}
+    return {"answers": client(machine), "files": machine.run(OLD_FILES)}
 
 
-@pytest.fixture(scope="module")
-def output(machine, before):
-    return machine.as_ada("sudo /srv/checkout/install.sh")
+@pytest.fixture
+def old_units(machine, before):
+    """Puts the old units back in charge, whatever an earlier test did."""
+    machine.allow_sudo()
+    if machine.has_llamasup:
+        machine.run("systemctl disable --now llamasup.service llamasup.socket && systemctl reset-failed")
+    machine.run(f"rm -rf {HOME}/.config/llamasup")
+    machine.run("chmod 600 /etc/default/llama && systemctl enable --now llama llama-cpu")
 
 
-def test_installing_leaves_the_old_units_running_and_ours_disabled(machine, before, output):
+@pytest.fixture
+def not_installed(machine, old_units):
+    machine.remove_llamasup()
+
+
+@pytest.fixture
+def output(machine, old_units):
+    """What the installer printed, on a machine where it has run and the old units still serve."""
+    if not machine.has_llamasup:
+        machine.remove_llamasup()
+        install(machine)
+    return machine.run(f"cat {INSTALL_OUTPUT}")
+
+
+def install(machine):
+    output = machine.as_ada("sudo /srv/checkout/install.sh")
+    machine.write(INSTALL_OUTPUT, output)
+    return output
+
+
+def test_installing_leaves_the_old_units_running_and_ours_disabled(machine, not_installed):
+    pid = machine.show("MainPID", "llama")
+    output = install(machine)
     assert states(machine, "llama", "llama-cpu") == {("enabled", "active")}
-    assert machine.show("MainPID", "llama") == before["pid"]
+    assert machine.show("MainPID", "llama") == pid
     assert states(machine, "llamasup") == {("disabled", "inactive")}
     assert KEY not in output + machine.as_ada("cat /etc/llamasup/*.yaml /etc/llamasup/*.ini")
 
@@ -127,11 +158,12 @@ def test_after_the_switch_the_same_client_gets_the_same_answers_on_2001(machine,
 
 
 def test_uninstall_says_how_to_get_the_old_units_back(machine, before, output):
+    machine.as_ada("sudo llamasup init --switch")
     machine.as_ada(advice(machine.as_ada("sudo llamasup init --uninstall"), "To go back to the old units"))
     assert client(machine) == before["answers"]
 
 
-def test_a_user_with_no_root_can_take_over_and_run_it_under_her_own_systemd(machine, before):
+def test_a_user_with_no_root_can_take_over_and_run_it_under_her_own_systemd(machine, before, not_installed):
     machine.run("systemctl disable --now llama llama-cpu && rm /etc/sudoers.d/ada && chmod 644 /etc/default/llama")
     machine.run("loginctl enable-linger ada && systemctl start user@$(id -u ada)")
     refused = machine.attempt(ada("/srv/checkout/install.sh"))

@@ -1,7 +1,12 @@
-"""`sudo ./install.sh` on a real systemd: one machine's life, from a dry run to the uninstall. The order matters."""
+"""`sudo ./install.sh` on a real systemd.
+
+The tests share one machine, and each one's fixture brings it to the state that the test needs. Any order works. This
+one is the quickest, since it installs only once.
+"""
 
 import json
 import re
+import shlex
 
 import pytest
 
@@ -13,6 +18,7 @@ pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
 
 INSTALL = "sudo /srv/checkout/install.sh"
 EVERY_FILE = "find /etc /opt /usr/local /var/lib /var/cache /home /tmp -xdev -not -path '*/mesa_shader_cache*' | sort"
+DROP_IN = "/etc/systemd/system/llamasup.service.d/override.conf"
 CACHE = f'{HOME}/100% "GPU" cache\'s'
 TWO_SERVERS = f"""\
 llama_server: {LLAMA_SERVER}
@@ -68,54 +74,77 @@ def edited_checkout(machine, file, line):
     return "/srv/new/install.sh"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _models(machine):
+    machine.as_ada(f"mkdir models && ln -s {CHAT} models/SmolLM2.gguf")
+    snapshot = f".cache/huggingface/hub/models--acme--Tiny-GGUF/snapshots/{'a' * 40}"
+    machine.as_ada(f"mkdir -p {snapshot} && cp {TINY} {snapshot}/tiny-Q8_0.gguf")
+
+
 @pytest.fixture
-def running(machine):
+def bare(machine):
+    """The machine with models, and nothing of llamasup."""
+    machine.remove_llamasup()
+    machine.run(f"rm -rf {shlex.quote(CACHE)}")
+    return machine
+
+
+@pytest.fixture
+def installed(machine):
+    """The machine with llamasup installed, which may or may not be running."""
+    if not machine.has_llamasup:
+        machine.remove_llamasup()
+        machine.as_ada(INSTALL)
+    return machine
+
+
+@pytest.fixture
+def running(installed):
     """The service with two servers. A test may spoil its files, or stop it."""
+    machine = installed
     machine.write(CONFIG, TWO_SERVERS)
     few_shaders = {"ngl": 1, "fa": "off", "no-warmup": "true"}  # each takes seconds to compile
     machine.write("/etc/llamasup/gpu.ini", presets(quick={"model": TINY, **few_shaders}))
     machine.write("/etc/llamasup/cpu.ini", presets(worker={"hf": "acme/Tiny-GGUF:Q8_0"}))
     if not machine.exists("/etc/llamasup/credentials/keys"):
         machine.run(f"cd /etc/llamasup/credentials && echo {KEY} | tee keys > THEIR_KEY && llamasup init --service")
-    machine.run("systemctl start llamasup")
+    machine.run("systemctl reset-failed && systemctl reload-or-restart llamasup")
     return machine
 
 
-def test_a_dry_run_tells_the_steps_and_changes_nothing(machine):
-    machine.as_ada(f"mkdir models && ln -s {CHAT} models/SmolLM2.gguf")
-    snapshot = f".cache/huggingface/hub/models--acme--Tiny-GGUF/snapshots/{'a' * 40}"
-    machine.as_ada(f"mkdir -p {snapshot} && cp {TINY} {snapshot}/tiny-Q8_0.gguf")
-    before = machine.run(EVERY_FILE).splitlines()
-    report = json.loads(machine.as_ada(f"{INSTALL} --dry-run --json"))
+def test_a_dry_run_tells_the_steps_and_changes_nothing(bare):
+    before = bare.run(EVERY_FILE).splitlines()
+    report = json.loads(bare.as_ada(f"{INSTALL} --dry-run --json"))
     assert {f"write {CONFIG}", "run systemctl enable llamasup.service"} <= {*report["steps"]}
-    assert machine.run(EVERY_FILE).splitlines() == before
+    assert bare.run(EVERY_FILE).splitlines() == before
 
 
-def test_install_then_start_serves_a_model_from_the_callers_home(machine):
-    output = machine.as_ada(INSTALL)
+def test_install_then_start_serves_a_model_from_the_callers_home(bare):
+    output = bare.as_ada(INSTALL)
     assert f"Using {LLAMA_SERVER}" in output
-    assert (machine.show("UnitFileState"), machine.show("ActiveState")) == ("enabled", "inactive")
-    machine.as_ada("sudo systemctl start llamasup")
-    assert "Paris" in machine.answer("smollm2", 12, "What is the capital of France?")
-    assert machine.run(f"ps -o user= {machine.show('MainPID')}") == "ada"
-    assert "smollm2" in machine.as_ada("llamasup status")
-    assert machine.run("stat -c '%U %a' /var/lib/llamasup") == "ada 700"
+    assert (bare.show("UnitFileState"), bare.show("ActiveState")) == ("enabled", "inactive")
+    bare.as_ada("sudo systemctl start llamasup")
+    assert "Paris" in bare.answer("smollm2", 12, "What is the capital of France?")
+    assert bare.run(f"ps -o user= {bare.show('MainPID')}") == "ada"
+    assert "smollm2" in bare.as_ada("llamasup status")
+    assert bare.run("stat -c '%U %a' /var/lib/llamasup") == "ada 700"
 
 
-def test_it_joins_only_the_gpu_groups_that_exist(machine):
-    existing = re.findall(r"^(\w+):", machine.attempt("getent group render video").stdout, re.MULTILINE)
+def test_it_joins_only_the_gpu_groups_that_exist(installed):
+    existing = re.findall(r"^(\w+):", installed.attempt("getent group render video").stdout, re.MULTILINE)
     assert existing == ["video"]
-    assert machine.show("SupplementaryGroups").split() == existing
+    assert installed.show("SupplementaryGroups").split() == existing
 
 
-def test_the_status_line_names_what_is_loaded(machine):
-    eventually(lambda: "smollm2 loaded" in machine.show("StatusText"))
-    assert machine.show("StatusText").isascii()
+def test_the_status_line_names_what_is_loaded(running):
+    running.answer("worker", key=KEY)
+    eventually(lambda: "worker loaded" in running.show("StatusText"))
+    assert running.show("StatusText").isascii()
 
 
-def test_the_command_completes_in_bash(machine):
+def test_the_command_completes_in_bash(installed):
     script = "source /usr/local/share/bash-completion/completions/llamasup; COMP_WORDS=(llamasup rel); COMP_CWORD=1"
-    assert machine.run(f"{script}; _llamasup_completion llamasup; echo $COMPREPLY") == "reload"
+    assert installed.run(f"{script}; _llamasup_completion llamasup; echo $COMPREPLY") == "reload"
 
 
 def test_the_units_are_valid_and_exposure_is_at_most_2(running):
@@ -187,6 +216,7 @@ def test_reload_fails_on_a_bad_edit_and_the_daemon_serves_on(running, file, line
 
 
 def test_the_journal_gets_levels_and_no_second_time(running):
+    running.attempt("echo 'ctx-sise = 9' >> /etc/llamasup/cpu.ini && systemctl reload llamasup")
     assert "not reloaded" in running.journal("--priority err")
     assert " is ready on " in running.journal("--priority info..info")
     assert not re.search(r"^(<\d>|\d\d:\d\d:\d\d )", running.journal(), re.MULTILINE)
@@ -209,10 +239,10 @@ def test_a_restart_under_load_refuses_no_connection(running):
 
 
 def test_the_watchdog_restarts_a_hung_daemon_while_a_client_waits(running):
-    running.write(drop_in := "/etc/systemd/system/llamasup.service.d/override.conf", "[Service]\nWatchdogSec=5s\n")
+    running.write(DROP_IN, "[Service]\nWatchdogSec=5s\n")
     running.run("systemctl daemon-reload && systemctl restart llamasup")
     pid, routers = running.show("MainPID"), running.llama_processes()
-    running.write(drop_in, "[Service]\n")
+    running.write(DROP_IN, "[Service]\n")
     running.run(f"kill -STOP {pid}")
     running.answer("worker", key=KEY)
     assert running.show("MainPID") != pid
@@ -247,10 +277,12 @@ def test_a_config_error_does_not_restart_in_a_loop_even_with_a_client_waiting(ru
 
 def test_an_upgrade_that_does_not_start_leaves_the_old_version_working(running):
     release = running.run("readlink /opt/llamasup/current")
+    releases = running.run("ls /opt/llamasup/releases")
     installer = edited_checkout(running, "daemon.py", "\ndef run(*_): raise SystemExit('this version is broken')\n")
     result = running.attempt(installer)
     assert result.returncode == 1 and "this version is broken" in result.stdout
-    assert running.run("readlink /opt/llamasup/current") == running.run("ls -d /opt/llamasup/releases/*") == release
+    assert running.run("readlink /opt/llamasup/current") == release
+    assert running.run("ls /opt/llamasup/releases") == releases
     running.answer("worker", key=KEY)
 
 
@@ -293,6 +325,10 @@ def test_an_upgrade_with_a_batch_half_done_finishes_it_and_keeps_the_ports_open(
 
 
 def test_uninstall_keeps_models_config_and_batches(running):
+    running.write(DROP_IN, "[Service]\n")
+    line = {"custom_id": "kept", "method": "POST", "url": CHAT_PATH, "body": chat_body("worker")}
+    running.write("/srv/line.jsonl", json.dumps(line))
+    running.run("llamasup batch submit /srv/line.jsonl --wait")
     folders = f"/etc/llamasup {HOME}/models {HOME}/.cache/huggingface /var/lib/llamasup/batches"
     kept = f"find {folders} -not -name '*-wal' -not -name '*-shm' | sort"  # SQLite drops those two when it closes
     before = running.run(kept).splitlines()
@@ -300,5 +336,5 @@ def test_uninstall_keeps_models_config_and_batches(running):
     assert running.run(kept).splitlines() == before
     assert (running.llama_processes(), running.http("/health")[0]) == ([], 0)
     left = running.run("find /etc/systemd /opt /usr/local /var/cache -path '*llamasup*' -not -type d")
-    assert left == "/etc/systemd/system/llamasup.service.d/override.conf"
+    assert left == DROP_IN
     assert running.show("LoadState") == "not-found"
