@@ -32,6 +32,7 @@ def running_job(daemon, tokens, **fields):
     return job
 
 
+@pytest.mark.slow
 def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
     daemon = beast(big={"model": CHAT}, linger="2s")
     ask = {"prompt": "Tell me about rivers.", "cache_prompt": False}
@@ -50,6 +51,7 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
     assert daemon.pid("cpu/big") == child.pid
 
 
+@pytest.mark.slow
 def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(start, load_gate):
     cpu_gate, gpu_gate = load_gate(), load_gate()
     servers = {"gpu": gpu(presets(a=gpu_gate.options)), "cpu": cpu(presets(big=cpu_gate.options), load_timeout="3s")}
@@ -114,6 +116,7 @@ def test_a_client_that_leaves_while_frozen_frees_its_slot(beast):
     assert served_by(daemon.chat("big", headers=INTERACTIVE)) == "cpu/big"
 
 
+@pytest.mark.slow
 def test_a_client_that_stays_gets_keep_alives(beast):
     daemon = beast(keep_alive="100ms")
     with daemon.stream("big", 1500) as lines:
@@ -132,6 +135,7 @@ def test_after_patience_background_work_uses_the_gaps(beast):
         eventually(lambda: not is_frozen(daemon))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["unload", "reload", "stop"])
 def test_a_frozen_child_is_thawed_to_finish_before_it_goes(beast, action):
     daemon = beast(linger="1h")

@@ -1,6 +1,8 @@
 import json
 import threading
 
+import pytest
+
 from tests.rig.batches import answer_in, by_prompt, echo, ids_of, jsonl, request, requests, submit
 from tests.rig.upstream import hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
@@ -33,6 +35,7 @@ def test_submit_names_the_bad_lines_and_leaves_nothing_behind(daemon, tmp_path):
     assert "bad.jsonl" not in daemon.http.get("/v1/files").text
 
 
+@pytest.mark.slow
 def test_a_running_batch_can_be_seen_read_cancelled_and_deleted(daemon, up):
     up.behaviour = by_prompt({"slow": stay_silent})
     batch = submit(daemon, [request("a\x1b[2J"), request("slow"), request("b\nc\xa0d")], metadata={"note": "\x1b[31m"})

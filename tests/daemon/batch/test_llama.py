@@ -3,12 +3,14 @@
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from tests.rig.batches import answer_in, ids_of, request, requests, submit
 from tests.rig.daemon import ENDLESS, cpu, gpu, presets, text_of
 from tests.rig.waiting import eventually, process_state
 
 
+@pytest.mark.slow
 def test_200_lines_survive_kills_even_while_frozen(start):
     servers = {"card": gpu(presets("small")), "xeon": cpu(presets(big={"parallel": 2}))}
     daemon, lines = start(servers=servers), requests(200, "big", tokens=8)
@@ -68,6 +70,7 @@ def test_a_gpu_batch_is_paused_while_another_model_is_in_interactive_use(start):
     assert daemon.loads() == 1
 
 
+@pytest.mark.slow
 def test_a_line_that_keeps_killing_the_child_fails_alone(start):
     daemon = start(servers={"xeon": cpu(presets(big={"parallel": 2}))})
     lines = requests(6, "big", tokens=8)

@@ -78,6 +78,7 @@ def test_a_small_batch_does_not_wait_for_a_huge_one(daemon, up):
     assert (huge.get()["status"], up.most_in_flight) == ("in_progress", 4)
 
 
+@pytest.mark.slow
 def test_large_lines_keep_to_the_budget_and_do_not_block_small_ones(start, upstream):
     stuck, free = upstream(hold_until(go := threading.Event())), upstream()
     daemon = start(servers={"stuck": stuck.server(), "up": free.server()})
@@ -100,6 +101,7 @@ def test_a_manual_pause_starts_no_line_and_moves_the_expiry(daemon, up):
     assert ended["expires_at"] > ended["created_at"] + 86400
 
 
+@pytest.mark.slow
 def test_the_most_batches_all_end_through_a_short_queue(start, upstream):
     up = upstream()
     daemon = start(servers={"up": up.server(parallel=32)}, limits={"queue": 200})

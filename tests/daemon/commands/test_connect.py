@@ -65,6 +65,7 @@ def without_comments(jsonc):
     return json.loads(re.sub(r"(?m)^//.*", "", jsonc))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_an_sdk_gets_paris_by_running_what_was_printed(daemon, sdk):
     program, env = daemon.cli("connect", sdk).stdout, os.environ | {"LLAMASUP_API_KEY": KEY}

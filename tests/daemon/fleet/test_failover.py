@@ -35,6 +35,7 @@ def test_athena_takes_over_from_a_killed_beast_and_gives_back(fleet):
     eventually(lambda: not athena.children())
 
 
+@pytest.mark.slow
 def test_a_slow_load_a_long_queue_and_a_400_never_wake_the_standby(fleet, load_gate):
     gate = load_gate()
     beast, athena = fleet(coder={"parallel": 1, **gate.options})
@@ -71,6 +72,7 @@ def test_a_client_that_leaves_frees_its_place_on_the_other_host(fleet):
     eventually(lambda: beast.status()["running"] == 0)
 
 
+@pytest.mark.slow
 def test_a_peer_whose_queue_is_full_is_not_asked_again_and_again(fleet):
     pools = {"coder": {"use": ["mi25/coder", "rx/small"], "spill_after": "1s"}}
     beast, athena = fleet(coder={"parallel": 1}, pools=pools, limits={"queue": 1})
@@ -91,6 +93,7 @@ def test_a_failed_load_takes_down_only_its_own_target(fleet, tmp_path):
     assert state_of("beast", athena) == "up"
 
 
+@pytest.mark.slow
 def test_background_work_waits_for_its_host_and_is_paused_by_that_hosts_rules(make_daemon):
     beast, athena = two_hosts(make_daemon)
     job = in_background(athena.start().chat, "overnight", 1500)
@@ -103,6 +106,7 @@ def test_background_work_waits_for_its_host_and_is_paused_by_that_hosts_rules(ma
     assert served_by(job.result()) == "xeon/big"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mi25/other", "xeon/big"])
 @pytest.mark.parametrize("by_hand", [True, False])
 def test_a_pause_on_the_peer_does_not_use_up_a_batchs_window(fleet, model, by_hand):
@@ -118,6 +122,7 @@ def test_a_pause_on_the_peer_does_not_use_up_a_batchs_window(fleet, model, by_ha
     assert batch.wait()["request_counts"]["completed"] == 3
 
 
+@pytest.mark.slow
 def test_a_host_that_is_stopping_finishes_its_streams_and_takes_no_more(fleet):
     beast, athena = fleet(failover={"heartbeat": "500ms"})
     with athena.stream("coder", 1500) as lines:
@@ -130,6 +135,7 @@ def test_a_host_that_is_stopping_finishes_its_streams_and_takes_no_more(fleet):
         assert list(lines)[-1] == "data: [DONE]"
 
 
+@pytest.mark.slow
 def test_a_laptop_with_no_servers_starts_alone_and_then_lists_every_host(make_daemon):
     beast, athena = two_hosts(make_daemon)
     shared = {key: beast.config[key] for key in ("hosts", "servers", "pools", "failover")}
@@ -150,6 +156,7 @@ def test_a_laptop_with_no_servers_starts_alone_and_then_lists_every_host(make_da
     eventually(lambda: "its config differs" in laptop.cli("status").stdout)
 
 
+@pytest.mark.slow
 def test_a_peer_with_another_key_is_down_and_says_why(fleet):
     beast, athena = fleet()
     (beast.folder / "keys").write_text("another\n")
@@ -169,6 +176,7 @@ def test_a_forwarded_request_is_never_routed_again_and_a_servers_port_never_fail
     assert served_by(daemon.chat("a")) == "up/m"
 
 
+@pytest.mark.slow
 def test_a_batch_for_another_host_outwaits_its_death(fleet, tmp_path):
     beast, athena = fleet()
     prompts, results = tmp_path / "prompts.txt", tmp_path / "results.jsonl"

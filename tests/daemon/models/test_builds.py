@@ -68,6 +68,7 @@ def test_the_unified_program_serves_and_weighs_models(start, current):
     assert daemon.cli_json("check")["models"][0]["source"] == "llama-fit-params"
 
 
+@pytest.mark.slow
 def test_names_that_the_router_rewrites_load_and_keep_their_errors(start, each_build, tmp_path):
     cut = tmp_path / "cut.gguf"
     cut.write_bytes(TINY.read_bytes()[:3_000_000])
@@ -112,6 +113,7 @@ PER_SLOT = {
 }
 
 
+@pytest.mark.slow
 def test_the_context_that_is_listed_before_a_load_is_what_the_child_then_has(start, each_build):
     shapes = SHAPES | (PER_SLOT if "kv-unified-per-slot" in find_build(each_build, {}).options else {})
     text = presets(**shapes).replace("c = 2048\n", "")

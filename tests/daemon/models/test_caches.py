@@ -53,6 +53,7 @@ def test_each_cache_links_exactly_what_its_presets_name(make_daemon, shards):
     assert tree(daemon.folder / "hub") == hub_before
 
 
+@pytest.mark.slow
 def test_a_hand_linked_cache_keeps_working_and_is_never_changed(make_daemon):
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"}), hf_cache="mine")})
     repository = put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": TINY})
@@ -75,6 +76,7 @@ def pulling(make_daemon, upstream, shards):
     return daemon, hub, client_env(upstream(hub), daemon.folder / "home")
 
 
+@pytest.mark.slow
 def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_model(pulling):
     daemon, hub, env = pulling
     assert "llamasup pull" in daemon.start().chat("a").text

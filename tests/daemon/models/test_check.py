@@ -1,5 +1,7 @@
 """`check` is right before the first start."""
 
+import pytest
+
 from llamasup.config.units import MIB
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, gpu, presets
@@ -41,6 +43,7 @@ def test_a_repositorys_draft_is_attached_when_asked_for_and_is_never_the_weights
     assert files("drafted") == ["dspark-m-Q4_K_M.gguf", "m-Q8_0.gguf"]
 
 
+@pytest.mark.slow
 def test_the_largest_context_fits_and_one_step_more_does_not(make_daemon, tmp_path, monkeypatch):
     put(tmp_path / "proc/self/cgroup", "0::/ours")
     put(tmp_path / "sys/fs/cgroup/ours/memory.high", 350 * MIB)

@@ -116,6 +116,7 @@ def test_the_presets_command_lists_a_model_without_weights_and_all_problems(make
     assert "cannot read" in run_cli("presets", tmp_path / "none.ini", env={"PATH": str(llama_server().parent)}).stderr
 
 
+@pytest.mark.slow
 def test_at_start_up_a_bad_preset_is_unavailable_and_the_others_serve(start, tmp_path):
     late = tmp_path / "late.gguf"
     text = "version = 1\n" + presets("good", **{"qwen:7b": {}}, typo={"top_p": 1}, late={"model": late})

@@ -9,6 +9,7 @@ from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background
 
 
+@pytest.mark.slow
 def test_twenty_reloads_good_and_bad_lose_no_request_and_keep_an_unchanged_model(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b")), "cpu": cpu(presets("big"))}, pause={"linger": "0s"})
     daemon.chat("big")
@@ -34,6 +35,7 @@ def test_twenty_reloads_good_and_bad_lose_no_request_and_keep_an_unchanged_model
     eventually(lambda: len(daemon.routers()) <= 4)
 
 
+@pytest.mark.slow
 def test_a_changed_preset_is_in_force_when_reload_returns(start):
     daemon = start(servers={"gpu": gpu(presets("a", "old"))})
     with daemon.stream("a", 1500) as lines:
@@ -73,6 +75,7 @@ def test_a_bad_edit_changes_nothing(start, change, words):
     assert (served_by(daemon.chat("a")), daemon.pid("gpu/a")) == ("gpu/a", pid)
 
 
+@pytest.mark.slow
 def test_a_removed_server_is_thawed_to_finish_and_its_waiters_are_told(start):
     daemon = start(servers={"cpu": cpu(presets("big"))})
     with daemon.stream("big", 1500) as lines:

@@ -45,6 +45,7 @@ def reserved(daemon):
     return daemon.model("gpu/a")["shared_cache"]["reserved_tokens"]
 
 
+@pytest.mark.slow
 def test_twelve_agents_beside_a_batch_all_get_whole_answers(start, each_build, upstream):
     far = upstream()
     servers = shipped_shape(4096) | {"far": far.server()}
@@ -97,6 +98,7 @@ def test_lists_of_inputs_to_embed_are_admitted_by_their_tokens(start, each_build
     assert "overflowed" not in daemon.log
 
 
+@pytest.mark.slow
 def test_a_waiting_request_is_told_the_models_own_count_of_its_prompt(start, each_build):
     daemon = start(llama_server=each_build, servers=shipped_shape(2048, CHAT))
     with daemon.stream("a", 1000):
@@ -126,6 +128,7 @@ def test_a_batch_line_gives_its_tokens_to_an_interactive_request(start, each_bui
     assert "overflowed" not in daemon.log
 
 
+@pytest.mark.slow
 def test_after_an_overflow_what_has_sent_nothing_runs_again_and_no_breaker_counts(start, each_build):
     """Each answer is far longer than any that the model has given, so all four are admitted."""
     daemon = start(llama_server=each_build, servers=shipped_shape(1024), pools={"p": {"use": ["gpu/a"]}})
@@ -139,6 +142,7 @@ def test_after_an_overflow_what_has_sent_nothing_runs_again_and_no_breaker_count
     assert daemon.log.count("overflowed") == overflows, "it has not learned how long the answers are"
 
 
+@pytest.mark.slow
 def test_streams_that_overflow_after_they_began_end_visibly_and_open_no_breaker(start, each_build):
     daemon = start(llama_server=each_build, servers=shipped_shape(1024), pools={"p": {"use": ["gpu/a"]}})
     replies = all_at_once(lambda number: daemon.chat("p", 900, prompt=text(5, number), stream=True), range(4))

@@ -21,6 +21,7 @@ def stopped(pid):
         os.kill(pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_storm_gets_every_answer_whole_with_few_loads_and_one_model_at_a_time(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b", "c"))})
     with counting_children(daemon) as counts:

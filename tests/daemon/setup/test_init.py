@@ -37,6 +37,7 @@ def test_a_gpu_that_llama_cpp_sees_gets_the_server(home):
     assert home.verdicts() == {"gpu/small": "fits"}
 
 
+@pytest.mark.slow
 def test_with_no_models_it_starts_from_one_that_pull_can_fetch(home):
     assert "llamasup pull" in home.init()
     assert set(home.verdicts().values()) == {"unavailable"}
@@ -78,6 +79,7 @@ def test_a_wrong_call_exits_with_2(home, words):
     assert (home.run("init", "--user", *words).returncode, home.files()) == (2, {})
 
 
+@pytest.mark.slow
 def test_with_no_usable_llama_server_it_takes_conda_forges_and_says_which(home):
     home.env["PATH"] = "/nowhere"
     home.write("bin/llama-server", "#!/bin/sh\necho '--help  an old build'\n").chmod(0o755)

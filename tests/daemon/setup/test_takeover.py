@@ -53,6 +53,7 @@ def gpu_presets(home):
     return home.write("gpu.ini", "[a]\r\nmodel = weights/a.gguf ; relative to the unit's folder\r\nhf-token = hf_x\r\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", [{"llama.service": CLEAN}, *SPELLINGS.values()], ids=["clean", *SPELLINGS])
 def test_every_spelling_of_a_unit_gives_the_same_server(home, gpu_presets, files):
     for name, content in files.items():

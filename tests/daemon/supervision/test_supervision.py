@@ -87,6 +87,7 @@ def test_a_failed_load_gives_llama_cpps_reason_and_works_once_the_file_is_whole(
     assert served_by(daemon.chat("a")) == "gpu/a"
 
 
+@pytest.mark.slow
 def test_a_wedged_child_that_ignores_sigterm_is_replaced(start):
     daemon = start(servers={"gpu": gpu(presets("a"), stall_timeout="1s")})
     daemon.chat("a")
@@ -96,6 +97,7 @@ def test_a_wedged_child_that_ignores_sigterm_is_replaced(start):
     assert "made no progress" in daemon.log
 
 
+@pytest.mark.slow
 def test_a_long_silent_answer_is_not_taken_for_a_stall(start):
     daemon = start(servers={"gpu": gpu(presets("a"), stall_timeout="400ms")})
     assert daemon.chat("a", 5000).json()["usage"]["completion_tokens"] == 5000
@@ -104,6 +106,7 @@ def test_a_long_silent_answer_is_not_taken_for_a_stall(start):
     assert int(command[command.index("--timeout") + 1]) > 24 * 3600
 
 
+@pytest.mark.slow
 def test_a_wedged_router_is_replaced(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b"))})
     daemon.chat("a")
@@ -113,6 +116,7 @@ def test_a_wedged_router_is_replaced(start):
     assert process_state(router.pid) == "gone"
 
 
+@pytest.mark.slow
 def test_a_lost_gpu_restarts_the_child_with_backoff_but_a_client_cannot_fake_one(start, tmp_path):
     template = tmp_path / "lost.jinja"
     template.write_text(
@@ -223,6 +227,7 @@ def test_a_missing_binary_and_one_without_router_mode_are_one_line(make_daemon, 
     assert "has no router mode" in refusal_to_start(daemon)
 
 
+@pytest.mark.slow
 def test_a_hung_decode_is_noticed_though_other_threads_still_answer(start, each_build):
     """Only the thread that decodes is held, as by a driver call that never returns."""
     daemon = start(llama_server=each_build, servers={"gpu": gpu(presets("a"), stall_timeout="2s")})

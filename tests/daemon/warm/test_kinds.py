@@ -14,6 +14,7 @@ KINDS = {"sliding": sliding_model, "recurrent": hybrid_model}
 REASONING = 800  # tokens: more than a sliding cache keeps behind its window
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full", "swa-full"])
 def test_a_cache_without_checkpoints_returns_warm_when_the_answer_is_dropped(start, each_build, kind):
     options = {"model": sliding_model(), "swa-full": "true"} if kind == "swa-full" else {"model": TINY}
@@ -30,6 +31,7 @@ def with_a_picture(talk):
     return talk
 
 
+@pytest.mark.slow
 def test_a_conversation_with_a_picture_returns_warm(start, current):
     daemon = start(llama_server=current, servers=server(model=sliding_model(), mmproj=projector()))
     talk = with_a_picture(Talk(daemon)).turn(remembered="Yes.")
@@ -45,6 +47,7 @@ def test_an_older_build_cannot_save_a_vision_model_and_status_says_so(start, old
     assert "failed" not in daemon.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_turn_that_drops_the_reasoning_of_the_last_still_returns_warm(start, each_build, kind):
     """The older conversation is the one that comes back, which matters where only one can be restored."""
@@ -63,6 +66,7 @@ def test_a_turn_that_drops_the_reasoning_of_the_last_still_returns_warm(start, e
     assert "could not restore" not in daemon.log
 
 
+@pytest.mark.slow
 def test_repeating_a_prompt_across_swaps_never_aborts_a_hybrid_model(start, each_build):
     """Build 9222 aborts on a prompt that a recurrent state holds exactly, which is what one token of answer leaves."""
     daemon = start(llama_server=each_build, servers=server(model=hybrid_model()))
@@ -82,6 +86,7 @@ def rewrite_the_middle(talk, seed):
     return talk.ask()
 
 
+@pytest.mark.slow
 def test_saves_stop_where_nothing_is_reused_and_status_says_why_and_swa_full_cures_it(start, older):
     daemon = start(llama_server=older, servers=server(model=sliding_model(), parallel=1))
     talk = rewrite_the_middle(Talk(daemon, length=1200), seed=0)
@@ -104,6 +109,7 @@ def test_saves_stop_where_nothing_is_reused_and_status_says_why_and_swa_full_cur
     assert warm(daemon).items() >= {"saving": True, "hits": 2, "advice": None}.items()
 
 
+@pytest.mark.slow
 def test_on_1_0_a_shared_sliding_cache_brings_back_every_conversation_and_swa_full_is_not_advised(start, current):
     daemon = start(llama_server=current, servers=server(model=sliding_model()))
     talks = [Talk(daemon, seed).turn(remembered="Yes.") for seed in range(3)]

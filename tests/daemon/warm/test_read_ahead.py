@@ -42,6 +42,7 @@ def waiting_for_a_drain(daemon, weights):
     text_of(rival.result())
 
 
+@pytest.mark.slow
 def test_the_next_weights_are_read_during_the_drain_unless_a_cpu_model_needs_the_room(start, tmp_path, weights):
     put(tmp_path / "proc/self/cgroup", "0::/")
     put(tmp_path / "sys/fs/cgroup/memory.max", RESERVE_BYTES + 100 * MIB)

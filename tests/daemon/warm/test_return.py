@@ -10,6 +10,7 @@ from tests.rig.talk import Talk, files, server, swap_away, warm, words
 from tests.rig.waiting import eventually
 
 
+@pytest.mark.slow
 def test_the_turn_after_a_swap_reuses_the_prompt_and_answers_as_if_there_had_been_none(start):
     """ggml-org/llama.cpp#28998: A with a long prompt, B, and A again."""
     daemon = start(servers=server())
@@ -27,6 +28,7 @@ def test_the_turn_after_a_swap_reuses_the_prompt_and_answers_as_if_there_had_bee
     assert talk.messages[0]["content"][:40] not in daemon.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [{}, {"parallel": 3}], ids=["shared cache", "divided cache"])
 def test_every_conversation_returns_and_not_only_the_last(start, slots):
     """mostlygeek/llama-swap#1064. The second sits out one whole stay of its model."""
@@ -48,6 +50,7 @@ def test_a_short_request_after_a_long_one_does_not_cost_the_long_one(start):
     assert talk.turn().reused > 0.95
 
 
+@pytest.mark.slow
 def test_a_conversation_outlives_an_idle_unload_and_a_restart(start):
     daemon = start(servers={"gpu": gpu(presets("a"), idle_unload="300ms")})
     talk = Talk(daemon).turn()
@@ -65,6 +68,7 @@ def test_a_conversation_outlives_an_idle_unload_and_a_restart(start):
     assert (stat.S_IMODE((daemon.state / "warm").stat().st_mode), modes) == (0o700, {0o600})
 
 
+@pytest.mark.slow
 def test_other_dialects_and_broken_off_streams_return_too(start):
     daemon = start(servers=server())
     asks = {

@@ -6,6 +6,8 @@ import shutil
 import signal
 import zlib
 
+import pytest
+
 from tests.rig.daemon import text_of
 from tests.rig.parts import TINY
 from tests.rig.talk import Talk, files, server, swap_away, warm
@@ -18,6 +20,7 @@ def swap_away_and_wait(daemon):
     return files(daemon)[0]
 
 
+@pytest.mark.slow
 def test_a_damaged_missing_or_stale_save_changes_no_answer(start, tmp_path):
     weights = shutil.copy(TINY, tmp_path)
     daemon = start(servers=server(model=weights))
@@ -35,6 +38,7 @@ def test_a_damaged_missing_or_stale_save_changes_no_answer(start, tmp_path):
         eventually(lambda: not files(daemon))
 
 
+@pytest.mark.slow
 def test_a_restore_that_llama_cpp_refuses_does_not_fail_the_request(start):
     """ggml-org/llama.cpp#28998. The file is cut short, and the index made to vouch for it."""
     daemon = start(servers=server())
@@ -52,6 +56,7 @@ def test_a_restore_that_llama_cpp_refuses_does_not_fail_the_request(start):
     eventually(lambda: not files(daemon))
 
 
+@pytest.mark.slow
 def test_a_save_that_hangs_is_given_up_and_the_swap_goes_on(start):
     daemon = start(servers=server(), warm_return={"timeout": "300ms"})
     Talk(daemon).ask()
