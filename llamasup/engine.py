@@ -22,6 +22,7 @@ from llamasup.policy.warm import CacheKind, Ledger, Turn
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
+from llamasup.protocol.model_errors import ModelError
 from llamasup.system.memory import Reading, Usage
 
 
@@ -251,12 +252,12 @@ class Instance(Protocol):
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
         """Returns the headers that a request to it needs."""
 
-    def diagnose(self, error: bytes) -> Diagnosis: ...
+    def diagnose(self, error: ModelError) -> Diagnosis: ...
 
     async def why_dead(self, seconds: float) -> str | None:
         """Says why it has died, if it has or does within this time."""
 
-    def why_broken(self, reply: Reply, request: Body) -> str | None:
+    def why_broken(self, error: ModelError, request: Body) -> str | None:
         """Says why it can serve no more, if one of its error answers shows that."""
 
     async def count_prompt(self, demand: Demand) -> TokenCount | None: ...

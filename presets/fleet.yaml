@@ -57,5 +57,5 @@ pools:
     use: ["xeon/unsloth/gpt-oss-120b-GGUF:Q4_K_XL", spare/r1-32b-fallback]
     priority: interactive
   hardest:                             # the only way that a prompt leaves the house
-    use: [deepseek/deepseek-chat]
+    use: [deepseek/deepseek-flash]
     allow_cloud: true

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import secrets
 import socket
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from llamasup.errors import Code, Refusal
 
 OPEN_PATHS = frozenset({"/health", "/v1/health"})
 _ADMIN_PATHS = ("/admin/", "/models/")
+_LONGEST_ORIGIN = 300
 _READING = ("GET", "HEAD")
 
 
@@ -31,7 +33,7 @@ class Access:
         self._needs_admin_key = bool(settings.admin_keys)
         self._admin_keys = [key.encode() for key in (*settings.admin_keys, self.own_key)]
         self._keys = [key.encode() for key in settings.api_keys] + self._admin_keys
-        self._origins = {origin.rstrip("/").lower() for origin in config.allow_origins}
+        self._origins = [_pattern_of(origin) for origin in config.allow_origins]
         names = ["localhost", "host.docker.internal", machine, f"{machine}.local", socket.gethostname()]
         names += [config.listen.host, *config.hosts, *map(_host_in, config.hosts.values()), *config.allow_hosts]
         self._hosts = {name.lower() for name in names}
@@ -64,12 +66,18 @@ class Access:
         return headers
 
     def _is_allowed_origin(self, origin: str | None) -> bool:
-        return bool(origin and not self._origins.isdisjoint((origin.lower(), "*")))
+        if not origin or len(origin) > _LONGEST_ORIGIN:
+            return False
+        return any(pattern.fullmatch(origin.lower()) for pattern in self._origins)
 
     def _check_browser(self, request: web.Request) -> None:
         origin = request.headers.get("Origin")
         host = request.headers.get("Host", "")
-        if origin and origin.partition("://")[2].lower() != host.lower() and not self._is_allowed_origin(origin):
+        # A proxy may have changed Host. The browser's own word still holds, since no page can set that header.
+        is_our_page = request.headers.get("Sec-Fetch-Site") == "same-origin"
+        if origin and not (
+            is_our_page or origin.partition("://")[2].lower() == host.lower() or self._is_allowed_origin(origin)
+        ):
             raise Refusal(Code.FORBIDDEN, f"Pages from {origin[:200]} may not use this server. See allow_origins.")
         # A page can point its own name at us, and then shares our origin. It still has no key.
         name = _host_in(f"//{host}")
@@ -83,6 +91,11 @@ class Access:
             return bool(ipaddress.ip_address(name))
         except ValueError:
             return False
+
+
+def _pattern_of(origin: str) -> re.Pattern[str]:
+    """Returns the pattern of an entry of allow_origins, in which `*` stands for any text."""
+    return re.compile(".*".join(map(re.escape, origin.rstrip("/").lower().split("*"))))
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,8 @@
 """Reads request bodies within the limits on their size, their speed, and the bytes that all of them hold together."""
 
 import asyncio
+import io
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,7 +12,9 @@ from aiohttp import web
 from llamasup.config.schema import Limits
 from llamasup.config.units import KIB, MIB, show_duration, show_size
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.nesting import is_deeper_than
+from llamasup.system.heap import Heap
 
 SLOWEST_BYTES_PER_SECOND = 16 * KIB
 MAX_FIELDS_BYTES = MIB
@@ -22,6 +26,7 @@ class BodyReader:
     def __init__(self, limits: Callable[[], Limits]) -> None:
         self.held_bytes = 0
         self._limits = limits
+        self._heap = Heap()
 
     async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
         """Returns the body, which counts against limits.queued_bytes until it is given back."""
@@ -29,24 +34,24 @@ class BodyReader:
         self._check(announced, announced, max_bytes)
         content = request.content
         deadline = asyncio.get_running_loop().time() + self._limits().client_timeout
-        chunks = []
+        received = io.BytesIO()  # which, unlike a join of the chunks, never holds the body twice
         size = 0
         try:
             while not content.at_eof():
                 chunk = content.read_nowait() or await self._next_chunk(request, deadline, size)
                 self._check(size + len(chunk), len(chunk), max_bytes)
-                chunks.append(chunk)
+                received.write(chunk)
                 size += len(chunk)
                 self.held_bytes += len(chunk)
-            return b"".join(chunks)
+            return received.getvalue()
         except BaseException as error:
-            self.held_bytes -= size
+            self._release(size)
             if isinstance(error, web.RequestPayloadError):
                 raise Refusal(Code.BAD_REQUEST, "The body does not match its Content-Encoding or length.") from None
             raise
 
     def give_back(self, body: bytes) -> None:
-        self.held_bytes -= len(body)
+        self._release(len(body))
 
     async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
         """Returns the small JSON body of one of our own routes. No body at all reads as {}."""
@@ -58,6 +63,11 @@ class BodyReader:
             return msgspec.json.decode(raw or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Refusal(Code.BAD_REQUEST, f"The body is not the JSON that this route takes: {error}.") from None
+
+    def _release(self, size: int) -> None:
+        self.held_bytes -= size
+        if size > LARGE_BYTES:
+            self._heap.on_released(size, time.monotonic())
 
     async def _next_chunk(self, request: web.Request, deadline: float, size: int) -> bytes:
         try:

@@ -1,15 +1,31 @@
 """Ends client connections that hold a socket and do nothing with it, so that they cannot starve the others."""
 
 import asyncio
+import fcntl
 import resource
+import socket
+import struct
+import termios
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from aiohttp import web
+from aiohttp.http_exceptions import ContentEncodingError
+
+from llamasup.api.replies import json_reply
+from llamasup.errors import Code, Refusal
+from llamasup.protocol.dialects import dialect_of
+from llamasup.protocol.headers import ERROR_HEADER
 
 MAX_IDLE = 4096
+
+
+class _Backlog(NamedTuple):
+    changed_at: float
+    unread_bytes: int
 
 
 class Connections:
@@ -17,9 +33,13 @@ class Connections:
 
     def __init__(self, timeout: Callable[[], float]) -> None:
         self._idle: OrderedDict[web.RequestHandler, float] = OrderedDict()
-        self.blocked: dict[web.RequestHandler, tuple[float, int]] = {}  # when it last took any, and how many are left
+        self._blocked: dict[web.RequestHandler, _Backlog] = {}
         self._timeout = timeout
         self._max_idle = min(MAX_IDLE, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+
+    @property
+    def has_unsent_bytes(self) -> bool:
+        return any(_unsent_bytes(connection) for connection in self._blocked)
 
     def on_busy(self, connection: web.RequestHandler) -> None:
         self._idle.pop(connection, None)
@@ -29,26 +49,39 @@ class Connections:
             self._idle[connection] = time.monotonic()
             self._idle.move_to_end(connection)
             if len(self._idle) > self._max_idle:
-                _end(self._idle.popitem(last=False)[0])
+                longest_idle, _ = self._idle.popitem(last=False)
+                _end(longest_idle)
+
+    def on_blocked(self, connection: web.RequestHandler) -> None:
+        self._blocked[connection] = _Backlog(time.monotonic(), 0)
 
     def forget(self, connection: web.RequestHandler) -> None:
         self._idle.pop(connection, None)
-        self.blocked.pop(connection, None)
+        self._blocked.pop(connection, None)
 
     async def keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(min(self._timeout() / 4, 5))
             now = time.monotonic()
-            for connection, (since, unsent_before) in list(self.blocked.items()):
-                unsent = connection.transport.get_write_buffer_size() if connection.transport else 0
-                if unsent != unsent_before:
-                    self.blocked[connection] = now, unsent
-                elif now - since > self._timeout():
-                    _end(connection)
-                if connection in self._idle:  # a plain answer is written after its handler has returned
-                    self.on_idle(connection)
+            for connection in list(self._blocked):
+                self._look_at_blocked(connection, now)
             while self._idle and now - next(iter(self._idle.values())) > self._timeout():
-                _end(self._idle.popitem(last=False)[0])
+                longest_idle, _ = self._idle.popitem(last=False)
+                _end(longest_idle)
+
+    def _look_at_blocked(self, connection: web.RequestHandler, now: float) -> None:
+        """Ends the connection if its client has taken nothing for too long. However slowly it reads, it may stay."""
+        if not _unsent_bytes(connection):
+            del self._blocked[connection]
+            return
+        before = self._blocked[connection]
+        unread_bytes = _unsent_bytes(connection) + _bytes_in_kernel(connection)
+        if unread_bytes != before.unread_bytes:
+            self._blocked[connection] = _Backlog(now, unread_bytes)
+        elif now - before.changed_at > self._timeout():
+            _end(connection)
+        if connection in self._idle:  # a plain answer is written after its handler has returned
+            self.on_idle(connection)
 
 
 class Connection(web.RequestHandler):
@@ -66,14 +99,50 @@ class Connection(web.RequestHandler):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._all.blocked[self] = time.monotonic(), 0
+        self._all.on_blocked(self)
 
-    def resume_writing(self) -> None:
-        self._all.blocked.pop(self, None)
-        super().resume_writing()
+    def handle_error(
+        self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
+    ) -> web.StreamResponse:
+        """Answers a request that aiohttp cannot read with an error in JSON, as all our errors are."""
+        plain = super().handle_error(request, status, exc, message)
+        if status != 400:
+            return plain
+        text = "The request is not valid HTTP."
+        if isinstance(exc, ContentEncodingError):
+            text = "This Content-Encoding cannot be read. Use gzip, deflate, zstd or none."
+        refusal = Refusal(Code.BAD_REQUEST, text)
+        response = json_reply(dialect_of(None).error_body(refusal), refusal.status, {ERROR_HEADER: refusal.code})
+        response.force_close()
+        return response
 
     def log_exception(self, *args: Any, **kwargs: Any) -> None:
         """Logs nothing. The gate logs our own errors, and the rest is malformed HTTP, which may quote a key."""
+
+
+def reset(request: web.BaseRequest) -> None:
+    """Breaks the connection off with a reset. Under HTTP/1.0, which nginx speaks, a mere close means a whole answer."""
+    transport = request.transport
+    if not transport:
+        return
+    with suppress(OSError):
+        without_lingering = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, without_lingering)
+    transport.abort()
+
+
+def _unsent_bytes(connection: web.RequestHandler) -> int:
+    return connection.transport.get_write_buffer_size() if connection.transport else 0
+
+
+def _bytes_in_kernel(connection: web.RequestHandler) -> int:
+    """Returns what the kernel still holds for the client. That is megabytes, so our own buffer moves only rarely."""
+    assert connection.transport
+    try:
+        answer = fcntl.ioctl(connection.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))
+    except OSError:
+        return 0
+    return int(struct.unpack("i", answer)[0])
 
 
 def _end(connection: web.RequestHandler) -> None:

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from llamasup.api.access import OPEN_PATHS, Access
-from llamasup.api.connections import Connections
+from llamasup.api.connections import Connections, reset
 from llamasup.api.replies import json_reply, refusal_reply
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, LlamasupError, Refusal
@@ -49,7 +49,7 @@ class RequestGate:
         except Exception as error:
             refusal = _as_refusal(request, error)
             if request.writer.output_size and request.transport:  # too late for a status, and it must not look whole
-                request.transport.abort()
+                reset(request)
             return refusal_reply(request, refusal)
         finally:
             self._connections.on_idle(request.protocol)
@@ -70,7 +70,10 @@ async def _no_route(request: web.Request) -> web.StreamResponse:
         methods |= allowed - {"*"}
     if methods:
         raise Refusal(Code.METHOD_NOT_ALLOWED, f"{path} takes {', '.join(sorted(methods))}.")
-    raise Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. The base URL ends in /v1.")
+    hint = "The base URL ends in /v1."
+    if path.startswith("/v1/v1/"):
+        hint = "This client adds /v1 itself, so leave that out of its base URL."
+    raise Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. {hint}")
 
 
 def _as_refusal(request: web.Request, error: Exception) -> Refusal:

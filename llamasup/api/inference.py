@@ -1,5 +1,6 @@
 """The routes that take a model: from an HTTP request to a call, and back."""
 
+import asyncio
 from urllib.parse import unquote
 
 import msgspec
@@ -16,7 +17,7 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
-from llamasup.protocol.body import read_form, read_json
+from llamasup.protocol.body import LARGE_BYTES, Body, read_form, read_json
 from llamasup.protocol.call import Call
 from llamasup.protocol.headers import (
     FORWARD_HEADER,
@@ -43,7 +44,9 @@ class InferenceRoutes:
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         raw = await self._bodies.take(request)
         try:
-            call = self._read_call(request, raw)
+            is_large = len(raw) > LARGE_BYTES
+            body = await asyncio.to_thread(self._read_body, request, raw) if is_large else self._read_body(request, raw)
+            call = self._read_call(request, body)
             trace = Trace(client=request.remote or "")
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
@@ -59,18 +62,18 @@ class InferenceRoutes:
         finally:
             self._bodies.give_back(raw)
 
-    def _read_call(self, request: web.Request, raw: bytes) -> Call:
+    def _read_body(self, request: web.Request, raw: bytes) -> Body:
+        content_type = request.headers.get("Content-Type", "")
+        if ENDPOINT_AT[request.path].takes_forms and content_type.lower().startswith("multipart/"):
+            return read_form(raw, _ascii(content_type))
+        return read_json(raw, self._fleet.settings.config.limits.json_depth)
+
+    def _read_call(self, request: web.Request, body: Body) -> Call:
         config = self._fleet.settings.config
         headers = request.headers
-        endpoint = ENDPOINT_AT[request.path]
-        content_type = headers.get("Content-Type", "")
-        if endpoint.takes_forms and content_type.lower().startswith("multipart/"):
-            body = read_form(raw, _ascii(content_type))
-        else:
-            body = read_json(raw, config.limits.json_depth)
         pool = printable(headers.get(config.pool_header, "")).strip() if config.pool_header else ""
         return Call(
-            endpoint,
+            ENDPOINT_AT[request.path],
             body,
             headers={name: _ascii(headers[name]) for name in PASSED_UPSTREAM if name in headers},
             pool=pool or None,

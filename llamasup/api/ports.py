@@ -79,7 +79,7 @@ class Ports:
     async def close(self) -> None:
         self.stop_accepting()
         deadline = asyncio.get_running_loop().time() + _LAST_WRITES_SECONDS
-        while self._connections.blocked and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
+        while self._connections.has_unsent_bytes and asyncio.get_running_loop().time() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await asyncio.gather(*(runner.cleanup() for runner in self._runners.values()))
 

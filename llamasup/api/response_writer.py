@@ -11,16 +11,18 @@ from types import TracebackType
 from typing import Self
 from urllib.parse import quote
 
-from aiohttp import web
+import msgspec
+from aiohttp import HttpVersion11, web
 
+from llamasup.api.connections import reset
 from llamasup.api.replies import refusal_reply
 from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
-from llamasup.policy.blame import RATE_LIMITED
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import REQUEST_ID_HEADER, TARGET_HEADER
-from llamasup.protocol.json import text_at
+from llamasup.protocol.json import Json
+from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.stream import Event
 from llamasup.system.timers import Timers
 
@@ -77,21 +79,34 @@ class ResponseWriter:
     async def finish(self, reply: Reply) -> web.StreamResponse:
         if self._response is None:
             return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
-        if reply.status != 200:
-            return await self.fail(_as_refusal(reply))
-        if reply.body is not None and self._content_type == EVENT_STREAM:
-            await self._write(b"data: %b\n\n" % reply.body.replace(b"\n", b""))
-        elif reply.body is not None:
+        if reply.body is None:
+            return self._response
+        if reply.error:
+            return await self.fail(_as_refusal(reply.error), reply.error)
+        if self._content_type != EVENT_STREAM:
             await self._write(reply.body)
+            return self._response
+        try:  # the upstream has not streamed, although it was asked to
+            events = self._dialect.as_events(msgspec.json.decode(reply.body, type=Json) | {"id": self._answer_id})
+        except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
+            return await self.fail(Refusal(Code.UPSTREAM_FAILED, "The model's answer is neither a stream nor JSON."))
+        await self._write(events)
         return self._response
 
-    async def fail(self, refusal: Refusal) -> web.StreamResponse:
+    async def fail(self, refusal: Refusal, theirs: ModelError | None = None) -> web.StreamResponse:
+        """Ends the answer with our refusal, or with the model's own error that it stands for."""
         if self._response is None:
             return refusal_reply(self._request, refusal, self._own_headers())
         if self._content_type == EVENT_STREAM:
-            await self._write(self._dialect.error_event(refusal, self._answer_id))
-        elif self._request.transport:
-            self._request.transport.abort()
+            await self._write(self._dialect.error_event(refusal, self._answer_id, theirs))
+        elif self._content_type == _JSON and self._request.version >= HttpVersion11:
+            # The missing last chunk makes it a failure for every program, and a person can still read why.
+            body = self._dialect.wrap_error(theirs.as_json()) if theirs else self._dialect.error_body(refusal)
+            await self._write(msgspec.json.encode(body))
+            if self._request.transport:
+                self._request.transport.close()
+        else:
+            reset(self._request)
         return self._response
 
     def _on_first_event(self, event: Event) -> None:
@@ -144,8 +159,8 @@ def _as_header(text: str) -> str:
     return text if text.isascii() and text.isprintable() else quote(text, _SAFE_IN_HEADERS, errors="replace")
 
 
-def _as_refusal(reply: Reply) -> Refusal:
-    """Returns an upstream's error as one of ours. It keeps the words, by which clients recognise a full context."""
-    message = text_at(reply.body or b"", "error", "message") or f"The model answered {reply.status}."
-    is_requests_own = reply.status < 500 and reply.status != RATE_LIMITED
-    return Refusal(Code.BAD_REQUEST if is_requests_own else Code.UPSTREAM_FAILED, message)
+def _as_refusal(error: ModelError) -> Refusal:
+    """Returns a model's error as one of ours. It keeps the words, by which clients recognise a full context."""
+    is_retryable = error.status >= 500 or error.status == 429
+    message = error.message or f"The model answered {error.status}."
+    return Refusal(Code.UPSTREAM_FAILED if is_retryable else Code.BAD_REQUEST, message)

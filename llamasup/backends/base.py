@@ -102,7 +102,8 @@ class Backend(ABC):
     rules: ServerRules
 
     @abstractmethod
-    def standing(self, target: Target, now: float) -> Standing: ...
+    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
+        """Says whether the target could take a request of this priority now."""
 
     @abstractmethod
     def capacity(self, target: Target) -> int:
@@ -120,7 +121,7 @@ class Backend(ABC):
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
         """Says what is still wrong with a target whose breaker is open, if anything is. It must not load a model."""
-        standing = self.standing(target, now)
+        standing = self.standing(target, Priority.INTERACTIVE, now)
         return Trouble(str(standing.reason)) if standing.state is State.DOWN else None
 
     @property

@@ -8,12 +8,13 @@ from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider,
 from llamasup.backends.relay import Upstream, relay
 from llamasup.backends.services import Services
 from llamasup.config.endpoints import ModelKind
+from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy.attempts import Fault
-from llamasup.policy.blame import fault_of_refusal
+from llamasup.policy.blame import Party, fault_of_refusal
 from llamasup.policy.demand import Demand, may_run_again
 from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Standing, State
@@ -41,12 +42,12 @@ class LocalBackend(Backend):
         self._services = services
         self._is_in_maintenance = is_in_maintenance
 
-    def standing(self, target: Target, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
         try:
             model = self._supervisor.find_usable(target.model, now)
         except Refusal as refusal:
             return Standing(State.DOWN, Reason.of(refusal))
-        return _BUSY if self._supervisor.is_busy(model.name) else _READY
+        return _BUSY if self._supervisor.is_busy(model.name, priority, now) else _READY
 
     def capacity(self, target: Target) -> int:
         return self._slots_of(target) or DEFAULT_SLOTS
@@ -154,10 +155,10 @@ class LocalBackend(Backend):
                 raise
             self._supervisor.on_broken(instance, why_dead)
             raise AttemptFailed(failure.fault, f"{failure}: {why_dead}") from None
-        if reply.status == 200 and not reply.stream_error:
+        if not reply.error:
             return reply
         why_dead = await instance.why_dead(0)
-        why_broken = why_dead or instance.why_broken(reply, call.body)
+        why_broken = why_dead or instance.why_broken(reply.error, call.body)
         if why_broken:
             self._supervisor.on_broken(instance, why_broken)
         if why_broken and not exchange.has_emitted:

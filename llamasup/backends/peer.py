@@ -34,7 +34,7 @@ class PeerBackend(Backend):
     def __init__(self, name: str, server: OwnedServer, peer: Peer, services: Services) -> None:
         self.name = name
         self._services = services
-        self._in_flight: Counter[Target] = Counter()
+        self._in_flight: Counter[tuple[Target, Priority]] = Counter()
         self.adopt(server, peer)
 
     def adopt(self, server: OwnedServer, peer: Peer) -> None:
@@ -42,7 +42,7 @@ class PeerBackend(Backend):
         self.peer = peer
         self._server = server
 
-    def standing(self, target: Target, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
         why_not_up = self.peer.health.why_not_up(now)
         if self.peer.is_down:
             return Standing(State.DOWN, why_not_up)
@@ -51,7 +51,8 @@ class PeerBackend(Backend):
             return Standing(State.DOWN, Reason(known_code(model.down_code) or Code.NO_TARGET, model.down))
         if why_not_up:
             return Standing(State.SUSPECT, why_not_up, has_queue=True)
-        if model.is_busy or self._in_flight[target] >= model.slots:
+        is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
+        if is_busy or self._ahead_of(target, priority) >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
             return Standing(State.BUSY, busy, has_queue=True)
         return Standing(has_queue=True)
@@ -133,6 +134,11 @@ class PeerBackend(Backend):
             return models[target.model]
         return next((model for model in models.values() if target.model in model.aliases), ModelSummary())
 
+    def _ahead_of(self, target: Target, priority: Priority) -> int:
+        """Returns how many of our own requests would go first there. The last heartbeat may not know of them yet."""
+        interactive = self._in_flight[target, Priority.INTERACTIVE]
+        return interactive if priority is Priority.INTERACTIVE else interactive + self._in_flight[target, priority]
+
     async def _forward(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
         peer = self.peer
         call = exchange.call
@@ -145,7 +151,7 @@ class PeerBackend(Backend):
             FORWARD_OPTIONS_HEADER: msgspec.json.encode(options).decode(),
         }
         upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, diagnose)
-        self._in_flight[target] += 1
+        self._in_flight[target, exchange.trace.priority] += 1
         try:
             with Interruptible(peer.attempts):
                 return await relay(upstream, exchange, self._services.timers)
@@ -153,7 +159,9 @@ class PeerBackend(Backend):
             peer.on_unreachable(failure.cause)
             raise peer.failure() from None
         finally:
-            self._in_flight -= Counter([target])  # which also forgets a target whose count is zero
+            self._in_flight -= Counter(
+                [(target, exchange.trace.priority)]
+            )  # which also forgets a target whose count is zero
 
 
 def _take_refusal(reply: Reply) -> Refusal | None:

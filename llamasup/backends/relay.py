@@ -2,24 +2,28 @@
 
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 
 import aiohttp
+import msgspec
 
 from llamasup.backends.base import AttemptFailed, Exchange
 from llamasup.config.units import MIB, show_duration, show_size
 from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import Diagnosis
+from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.call import Reply
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import PASSED_BACK, REQUEST_ID_HEADER
+from llamasup.protocol.model_errors import ModelError, read_error, reports_an_error
 from llamasup.protocol.stream import Event, EventKind, Stream, StreamState
 from llamasup.protocol.usage import usage_in
 from llamasup.system.timers import Deadline, Timers
 
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
 
+_JSON = "application/json; charset=utf-8"
 _EMPTY_COMMENT_BYTES = b": \r\n"
 
 
@@ -35,10 +39,11 @@ class Upstream:
     url: str
     headers: dict[str, str]
     body: bytes
-    diagnose: Callable[[bytes], Diagnosis]
+    diagnose: Callable[[ModelError], Diagnosis]
     first_event_seconds: float | None = None  # a plain answer is its own first event
     silence_seconds: float | None = None
     on_output: Callable[[int], None] = _ignore  # gets the number of events that came
+    proxy: str | None = None
 
 
 class Unreachable(AttemptFailed):
@@ -62,8 +67,11 @@ def connection_trouble(error: aiohttp.ClientConnectorError | aiohttp.ConnectionT
     """Says in a few words why no connection was made."""
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return "timed out"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return "the proxy cannot be reached"
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return f"its certificate is not trusted ({getattr(error.certificate_error, 'verify_message', '')}); set ca_file"
+        cause = getattr(error.certificate_error, "verify_message", "")
+        return f"its certificate is not trusted ({cause}); set ca_file to the authority that signed it"
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed"
     if error.errno and error.errno > 0:
@@ -83,6 +91,8 @@ async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply
             return await _Relay(upstream, exchange, deadline).run()
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         raise Unreachable(target, connection_trouble(error)) from None
+    except aiohttp.ClientHttpProxyError as error:
+        raise Unreachable(target, f"the proxy answers {error.status}") from None
     except aiohttp.ClientError as error:
         raise AttemptFailed(Fault.CRASHED, f"{target} broke off its answer ({type(error).__name__})") from None
     except TimeoutError:
@@ -96,6 +106,7 @@ class _Relay:
     upstream: Upstream
     exchange: Exchange
     deadline: Deadline
+    held: list[Event] = field(default_factory=list)
 
     async def run(self) -> Reply:
         upstream = self.upstream
@@ -107,9 +118,12 @@ class _Relay:
             REQUEST_ID_HEADER: self.exchange.trace.id,
             **upstream.headers,
         }
-        async with upstream.http.post(
-            upstream.url, data=upstream.body, headers=headers, allow_redirects=False
-        ) as answer:
+        data: bytes | AsyncIterator[memoryview] = upstream.body
+        if len(upstream.body) > LARGE_BYTES:  # which aiohttp would otherwise copy
+            data = _pieces_of(upstream.body)
+            headers["Content-Length"] = str(len(upstream.body))
+        post = upstream.http.post(upstream.url, data=data, headers=headers, allow_redirects=False, proxy=upstream.proxy)
+        async with post as answer:
             passed = {name: answer.headers[name] for name in PASSED_BACK if name in answer.headers}
             content_type = passed.get("Content-Type", "")
             if answer.status == 200 and content_type.startswith("text/event-stream"):
@@ -126,11 +140,12 @@ class _Relay:
             size += len(chunk)
             _check_size(size)
         body = b"".join(chunks)
-        if status == 200:
-            self.upstream.on_output(0)
-            self.exchange.trace.usage = usage_in(body)
-        diagnosis = self.upstream.diagnose(body) if status >= 500 else Diagnosis.NOTHING
-        return Reply(status, headers, body, diagnosis=diagnosis)
+        if status != 200 or reports_an_error(body):
+            error = read_error(status, body)
+            return Reply(error.status, headers, body, error, self.upstream.diagnose(error))
+        self.upstream.on_output(0)
+        self.exchange.trace.usage = usage_in(body)
+        return Reply(200, headers, body)
 
     async def _pass_sound(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
         """Passes sound on as it comes. It has no terminator, so it is whole if its transfer ends in order."""
@@ -146,30 +161,52 @@ class _Relay:
         """Passes whole events on, so that our own can go between them."""
         exchange = self.exchange
         stream = Stream(dialect_of(exchange.call.endpoint))
-        while chunk := await _next_chunk(content):
-            events = stream.feed(chunk)
-            _check_size(stream.unfinished_bytes)
-            output = [event for event in events if event.kind is not EventKind.COMMENT]
-            if chunk.strip(_EMPTY_COMMENT_BYTES):  # llama.cpp 1.0 goes on sending those while its decoding is stuck
-                self.upstream.on_output(len(output))
-            if output and not exchange.has_emitted:
-                if self._is_overflow(output[0]):
-                    return _as_plain_overflow(output[0])
-                await self._emit(events[events.index(output[0]) :])  # an upstream's own keep-alives are no answer
-            elif output:
+        has_ended = False
+        while not has_ended:
+            chunk = await _next_chunk(content)
+            has_ended = not chunk
+            events = self._events_in(chunk, stream) if chunk else _last_events(content, stream)
+            if not exchange.has_emitted:
+                first_error = _error_before_any_output(events)
+                if first_error:
+                    return self._as_plain_error(first_error, headers)
+                events = self._release_with_first_output(events)
+            if any(event.kind is not EventKind.COMMENT for event in events):
                 await self._emit(events)
-            elif events and exchange.has_emitted:
+            elif events:
                 await exchange.sink.send_events(events)
-        last_events = stream.close() if content.is_eof() and not content.exception() else []
-        if last_events:
-            await self._emit(last_events)
         exchange.trace.usage = stream.usage
         if stream.state is StreamState.OPEN:
             raise AttemptFailed(Fault.CRASHED, f"{exchange.trace.target} broke off its answer")
         if not stream.error:
             return Reply(200, headers, None)
-        error = stream.error.data or stream.error.raw
-        return Reply(200, headers, None, stream_error=error, diagnosis=self.upstream.diagnose(error))
+        error = read_error(200, stream.error.data)
+        return Reply(200, headers, None, error, self.upstream.diagnose(error))
+
+    def _events_in(self, chunk: bytes, stream: Stream) -> list[Event]:
+        events = stream.feed(chunk)
+        _check_size(stream.unfinished_bytes)
+        if chunk.strip(_EMPTY_COMMENT_BYTES):  # llama.cpp 1.0 goes on sending those while its decoding is stuck
+            self.upstream.on_output(len(events))
+        return events
+
+    def _release_with_first_output(self, events: list[Event]) -> list[Event]:
+        """Holds back the events that open a stream until output follows, so that an error can still fail over.
+
+        An upstream's own keep-alives are dropped meanwhile.
+        """
+        for index, event in enumerate(events):
+            if event.kind is EventKind.OPENING:
+                self.held.append(event)
+                self.deadline.allow(self.upstream.silence_seconds)
+            elif event.kind is not EventKind.COMMENT:
+                return self.held + events[index:]
+        return []
+
+    def _as_plain_error(self, event: Event, headers: dict[str, str]) -> Reply:
+        error = read_error(200, event.data)
+        body = msgspec.json.encode(dialect_of(self.exchange.call.endpoint).wrap_error(error.as_json()))
+        return Reply(error.status, headers | {"Content-Type": _JSON}, body, error, self.upstream.diagnose(error))
 
     async def _emit(self, events: list[Event]) -> None:
         exchange = self.exchange
@@ -180,14 +217,19 @@ class _Relay:
         await exchange.sink.send_events(events)
         self.deadline.allow(self.upstream.silence_seconds)
 
-    def _is_overflow(self, event: Event) -> bool:
-        return event.kind is EventKind.ERROR and self.upstream.diagnose(event.data) is Diagnosis.OVERFLOW
+
+def _last_events(content: aiohttp.StreamReader, stream: Stream) -> list[Event]:
+    return stream.close() if content.is_eof() and not content.exception() else []
 
 
-def _as_plain_overflow(event: Event) -> Reply:
-    """Returns an overflow that came before any output as the plain error that it is, so that it can be run again."""
-    body = event.data if event.data.startswith(b'{"error"') else b'{"error":%b}' % event.data
-    return Reply(500, {"Content-Type": "application/json; charset=utf-8"}, body, diagnosis=Diagnosis.OVERFLOW)
+def _error_before_any_output(events: list[Event]) -> Event | None:
+    first = next((event for event in events if event.kind not in (EventKind.COMMENT, EventKind.OPENING)), None)
+    return first if first and first.kind is EventKind.ERROR else None
+
+
+async def _pieces_of(body: bytes) -> AsyncIterator[memoryview]:
+    for start in range(0, len(body), LARGE_BYTES):
+        yield memoryview(body)[start : start + LARGE_BYTES]
 
 
 async def _next_chunk(content: aiohttp.StreamReader) -> bytes:

@@ -1,5 +1,6 @@
 """A `url` server as a backend: someone else's OpenAI-compatible endpoint, with our keys for it."""
 
+import asyncio
 import logging
 import time
 from contextlib import suppress
@@ -13,21 +14,24 @@ from llamasup import __version__
 from llamasup.backends.base import AttemptFailed, Backend, Discard, Exchange, ServerRules, Trouble
 from llamasup.backends.relay import Unreachable, Upstream, new_session, relay
 from llamasup.backends.services import Services
-from llamasup.backends.url_access import UrlAccess
+from llamasup.backends.url_access import UrlAccess, with_certificates_read
 from llamasup.config.endpoints import DialectName, Endpoint
-from llamasup.config.schema import UrlServer
+from llamasup.config.schema import Priority, UrlServer
 from llamasup.config.target import Target
-from llamasup.errors import Code
+from llamasup.errors import Code, LlamasupError
 from llamasup.history.history import Became, Topic
 from llamasup.history.trace import Attempt, Trace
-from llamasup.llama.faults import diagnose
+from llamasup.llama.faults import known_diagnosis
 from llamasup.policy.attempts import Fault
-from llamasup.policy.blame import KEY_REJECTED, RATE_LIMITED, fault_of_url_answer
+from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.pacer import Ceiling, Key, Pacer
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
+from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.call import Call, Reply
-from llamasup.protocol.pings import ping
+from llamasup.protocol.model_errors import ModelError, read_error
+from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, wants_other_limit
+from llamasup.protocol.provider_errors import diagnose_provider
 from llamasup.protocol.views.status import KeyView, ServerState, UrlServerView
 
 UNLIMITED_CAPACITY = 8  # how many batch lines to keep in flight on a server that sets no limit
@@ -46,12 +50,14 @@ class UrlBackend(Backend):
         self.adopt(server, access)
 
     def adopt(self, server: UrlServer, access: UrlAccess) -> None:
-        """Takes new settings. A key that stays keeps its calls and its rest, and a rejected one gets another chance."""
+        """Takes new settings. A key that stays keeps its calls and its rate limit. A refused one gets another try."""
         known = {secret: key for key, secret in self._secrets.items()}
         self._secrets = {known.get(secret, Key(0)): secret for secret in access.keys}
         for number, key in enumerate(self._secrets, 1):
             key.number = number
             key.is_rejected = False
+            if key.has_no_credit:
+                key.rests_until = -inf
         self.rules = ServerRules.of_url(server)
         self._server = server
         self._access = access
@@ -63,7 +69,7 @@ class UrlBackend(Backend):
         for session in self._sessions.values():
             await session.close()
 
-    def standing(self, target: Target, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
         if self._why_down:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{self.name} is down: {self._why_down}"))
         return self._pacer.standing(now, is_probe_waiting=self._probes_waiting > 0)
@@ -77,31 +83,37 @@ class UrlBackend(Backend):
         secret = self._secrets[key]
         was_limited = False
         try:
-            reply = await relay(self._upstream(target, exchange.call, secret), exchange, self._services.timers)
-            was_limited = reply.status == RATE_LIMITED
-            if reply.status != 200 and reply.body and secret:
-                reply.body = reply.body.replace(secret.encode(), b"[key]")
-            self._raise_any_fault(reply, key)
+            upstream = await self._upstream(target, exchange.call, secret)
+            reply = await relay(upstream, exchange, self._services.timers)
+            _hide(secret, reply)
+            was_limited = reply.diagnosis in (Diagnosis.RATE_LIMITED, Diagnosis.NO_CREDIT)
+            self._raise_any_fault(reply, key, target)
             return reply
-        except Unreachable as failure:  # unlike a crash of our own, this is not worth a second try
-            raise AttemptFailed(Fault.BAD_ANSWER, str(failure)) from None
+        except Unreachable as failure:
+            # Unlike after a crash of our own, a second try is worth it only if something has changed.
+            fault = Fault.CRASHED if await self._take_up_new_certificates() else Fault.BAD_ANSWER
+            raise AttemptFailed(fault, str(failure)) from None
         finally:
             self._pacer.on_done(key, was_limited=was_limited)
             self._services.changes.notify()
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
         """Asks for one token, with a fixed prompt, on the kind of endpoint that failed."""
-        await self._wait_for_a_key()
-        if self._why_down:
-            return Trouble(self._why_down)
-        trace = Trace(attempts=[Attempt(target, target, time.monotonic())])
-        try:
-            reply = await self.attempt(target, Exchange(ping(endpoint.kind, target.model), trace, Discard()), inf)
-        except AttemptFailed as failure:
-            return Trouble(str(failure), is_silent=failure.fault is Fault.DEAD_AIR)
-        if reply.stream_error:
-            return Trouble(f"{target} ended a stream with an error")
-        return Trouble(f"{target} answers {reply.status}") if reply.status >= 500 else None
+        for limit_name in (LIMIT, OTHER_LIMIT):
+            await self._wait_for_a_key()
+            if self._why_down:
+                return Trouble(self._why_down)
+            call = ping(endpoint.kind, target.model, limit_name=limit_name)
+            trace = Trace(attempts=[Attempt(target, target, time.monotonic())])
+            try:
+                reply = await self.attempt(target, Exchange(call, trace, Discard()), inf)
+            except AttemptFailed as failure:
+                return Trouble(str(failure), is_silent=failure.fault is Fault.DEAD_AIR)
+            if not wants_other_limit(reply):
+                break
+        if reply.party is not Party.TARGET:
+            return None
+        return Trouble(f"{target} answers {reply.status}" if reply.body else f"{target} ended a stream with an error")
 
     async def view(self) -> UrlServerView:
         now = time.monotonic()
@@ -138,7 +150,7 @@ class UrlBackend(Backend):
             return f"{variable} holds no key. Set it in the daemon's environment, or as a credential."
         if self.has_no_good_key:
             fix = f"Correct {variable}" if variable else "Set keys_env"
-            return f"it refused every key with a 401. {fix}, and reload."
+            return f"it refused every key. {fix}, and reload."
         return None
 
     async def _wait_for_a_key(self) -> None:
@@ -150,7 +162,7 @@ class UrlBackend(Backend):
             self._probes_waiting -= 1
             self._services.changes.notify()
 
-    def _upstream(self, target: Target, call: Call, secret: str) -> Upstream:
+    async def _upstream(self, target: Target, call: Call, secret: str) -> Upstream:
         server = self._server
         headers = {"User-Agent": f"llamasup/{__version__}"}
         if secret:
@@ -158,14 +170,18 @@ class UrlBackend(Backend):
         if secret and call.endpoint.dialect is DialectName.MESSAGES:
             headers["x-api-key"] = secret
         first_token = server.first_token if call.body.is_streamed else None
+        is_large = len(call.body.raw) > LARGE_BYTES
+        rename = call.body.with_model
+        body = await asyncio.to_thread(rename, target.model) if is_large else rename(target.model)
         return Upstream(
             self._session(),
             _url_of(server.url, call.endpoint.path),
             headers,
-            call.body.with_model(target.model),
-            diagnose,  # since it may well be a llama.cpp
+            body,
+            _diagnose,
             first_event_seconds=first_token or server.timeout,
             silence_seconds=server.timeout,
+            proxy=self._access.proxy,
         )
 
     def _session(self) -> aiohttp.ClientSession:
@@ -175,23 +191,60 @@ class UrlBackend(Backend):
             self._sessions[access.certificates] = new_session(_CONNECT_SECONDS, connector)
         return self._sessions[access.certificates]
 
-    def _raise_any_fault(self, reply: Reply, key: Key) -> None:
-        """Raises AttemptFailed for a plain answer that only a `url` server can give, and does the key's books."""
-        fault = fault_of_url_answer(reply.status, reply.diagnosis) if reply.body is not None else None
-        if not fault:
+    async def _take_up_new_certificates(self) -> bool:
+        """Reads the ca_file again, and tells whether it has changed. A renewed one needs no reload."""
+        before = self._access
+        with suppress(LlamasupError):
+            access = await asyncio.to_thread(with_certificates_read, before, self._server)
+            if self._access is before:
+                self._access = access
+        return self._access.certificates != before.certificates
+
+    def _raise_any_fault(self, reply: Reply, key: Key, target: Target) -> None:
+        """Does a key's books, and raises AttemptFailed for the answers that only a `url` server can give."""
+        if 300 <= reply.status < 400:
+            raise AttemptFailed(Fault.BAD_ANSWER, f"{self.name} redirects ({reply.status}); correct its url")
+        if reply.status == 200 and reply.headers.get("Content-Type", "").startswith("text/html"):
+            raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered 200, but not with JSON; check its url")
+        if not reply.error or not reply.diagnosis or reply.party is not Party.KEY:
             return
-        if reply.status == RATE_LIMITED:
-            self._pacer.on_limited(key, _seconds_in(reply.headers.get("Retry-After")), time.monotonic())
-            raise AttemptFailed(fault, f"{self.name} rate-limited key {key.number}", reply=reply)
-        if reply.status == KEY_REJECTED:
-            text = f"key {key.number} was refused with a 401, and is out until a reload"
-            if not key.is_rejected:
-                self._services.history.record(Topic.KEY, self.name, Became.REJECTED, text, logging.ERROR)
-            key.is_rejected = True
-            raise AttemptFailed(fault, f"{self.name}: {text}")
-        if reply.has_overflowed:
-            raise AttemptFailed(fault, f"the shared cache of {self.name} overflowed", reply=reply)
-        raise AttemptFailed(fault, f"{self.name} redirects ({reply.status}); correct its url")
+        text = self._on_key_refused(key, reply.diagnosis, reply.error.status, reply.headers, target)
+        fault = BLAME[reply.diagnosis].fault
+        if fault and reply.body is not None:  # a stream that has begun ends with its own error
+            # A client would take a 401 to be about its own key.
+            raise AttemptFailed(fault, text, reply=None if reply.status == 401 else reply)
+
+    def _on_key_refused(self, key: Key, why: Diagnosis, status: int, headers: dict[str, str], target: Target) -> str:
+        """Takes the key out, or has it rest, and says what happened."""
+        history = self._services.history
+        retry_after = _seconds_in(headers.get("Retry-After"))
+        if why is Diagnosis.NOT_FOR_THIS_KEY:
+            return f"key {key.number} may not use {target} ({status})"
+        if why is Diagnosis.RATE_LIMITED:
+            self._pacer.on_limited(key, retry_after, time.monotonic())
+            return f"{self.name} rate-limited key {key.number}"
+        if why is Diagnosis.NO_CREDIT:
+            text = f"key {key.number} has no credit ({status})"
+            if not (key.has_no_credit and key.limited_in_a_row):
+                history.record(Topic.KEY, self.name, Became.NO_CREDIT, text, logging.ERROR)
+            self._pacer.on_limited(key, retry_after, time.monotonic(), has_no_credit=True)
+            return f"{self.name}: {text}"
+        text = f"key {key.number} was refused with a {status}, and is out until a reload"
+        if not key.is_rejected:
+            history.record(Topic.KEY, self.name, Became.REJECTED, text, logging.ERROR)
+        key.is_rejected = True
+        return f"{self.name}: {text}"
+
+
+def _diagnose(error: ModelError) -> Diagnosis:
+    return known_diagnosis(error) or diagnose_provider(error)  # it may well be a llama.cpp
+
+
+def _hide(secret: str, reply: Reply) -> None:
+    """Removes our key from an error that quotes it."""
+    if secret and reply.error and reply.body:
+        reply.body = reply.body.replace(secret.encode(), b"[key]")
+        reply.error = read_error(reply.status, reply.body)
 
 
 def _url_of(base: str, path: str) -> str:

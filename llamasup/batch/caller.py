@@ -1,5 +1,6 @@
 """All that a batch asks of dispatch: where its model is, whether that is paused, and the answer to a line."""
 
+import asyncio
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from llamasup.history.trace import Trace
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
-from llamasup.protocol.body import Body, read_json
+from llamasup.protocol.body import LARGE_BYTES, Body, read_json
 from llamasup.protocol.call import Call, Reply
 
 MAX_WINDOW = 256
@@ -79,7 +80,10 @@ class Caller:
 
     async def ask(self, endpoint: Endpoint, body: bytes, trace: Trace) -> Reply | Refusal:
         try:
-            call = Call(endpoint, read_json(body, self.max_depth), priority=Priority.BACKGROUND, is_batch=True)
+            is_large = len(body) > LARGE_BYTES
+            depth = self.max_depth
+            read = await asyncio.to_thread(read_json, body, depth) if is_large else read_json(body, depth)
+            call = Call(endpoint, read, priority=Priority.BACKGROUND, is_batch=True)
             # If an upstream streams unasked, its line has no answer.
             return await self._dispatcher.serve(Exchange(call, trace, Discard()))
         except Refusal as refusal:

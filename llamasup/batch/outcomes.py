@@ -8,10 +8,11 @@ import msgspec
 from llamasup.batch.objects import Result
 from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
+from llamasup.policy.blame import Diagnosis, Party
 from llamasup.policy.reason import Reason
 from llamasup.protocol.call import Reply
 
-_NOT_NOW = (402, 408, 429, 503)  # 402 is an account that has run dry
+_NOT_NOW = (408, 503)
 _LINES_OWN_FAULT = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE)
 _QUOTED_BYTES = 1000
 # Valid in a JSON string, but many readers of JSONL take them for the end of a line.
@@ -39,7 +40,7 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
         verdict = Verdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else Verdict.LATER
         return Outcome(verdict, Reason.of(answer), result)
     reason = Reason(Code.UPSTREAM_FAILED, f"{trace.target} answered {answer.status}")
-    if answer.status in _NOT_NOW:
+    if answer.party is Party.KEY or answer.status in _NOT_NOW:
         return Outcome(Verdict.LATER, reason)
     body = _as_one_line(answer.body or b"")
     if body is None and answer.status == 200:
@@ -47,7 +48,7 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     quoted = {"error": {"message": (answer.body or b"")[:_QUOTED_BYTES].decode(errors="replace")}}
     response = {"status_code": answer.status, "request_id": trace.id, "body": quoted if body is None else body}
     result = Result(line, _record(custom_id, trace.id, response, None), answer.status != 200, trace.usage)
-    if answer.is_servers_fault or answer.has_overflowed:
+    if answer.party is Party.TARGET or answer.diagnosis in (Diagnosis.OVERFLOW, Diagnosis.UNSUITED):
         return Outcome(Verdict.SUSPECT, reason, result)
     return Outcome(Verdict.FINAL, result=result)
 

@@ -198,6 +198,7 @@ class UrlServer(Section):
     keys_env: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
     private: bool = False
     ca_file: FilePath | None = None
+    proxy: Url | None = None
     parallel: Count | None = None
     per_key: PerKey = Field(default_factory=PerKey)
     first_token: Period | None = None
@@ -258,7 +259,7 @@ class Config(Section):
     llama_server: Program = "llama-server"
     hub_cache: FilePath = Field(default_factory=locations.default_hub_cache)
     state_dir: FilePath = Field(default_factory=locations.default_state_dir)
-    keep_alive: Period = 60
+    keep_alive: Period = 30
     drain_timeout: Seconds = 30
     limits: Limits = Field(default_factory=Limits)
     pause: Pause = Field(default_factory=Pause)

@@ -5,8 +5,11 @@ import time
 from itertools import islice
 
 from llamasup.backends.base import AttemptFailed, Exchange, Reconsider
+from llamasup.config.endpoints import Endpoint
+from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
+from llamasup.dispatch.missing_routes import MissingRoutes
 from llamasup.dispatch.picker import Picker, Picking
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
@@ -15,9 +18,11 @@ from llamasup.fleet.names import known_as
 from llamasup.history.history import Became, Topic
 from llamasup.history.trace import Attempt, Origin, Outcome, Trace
 from llamasup.policy.attempts import Attempts, Fault, GiveUp, RuleOut
+from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.pools import Choice
 from llamasup.policy.priority import priority_of_request
 from llamasup.policy.reason import Reason
+from llamasup.policy.waiting import why_background_holds_too_much
 from llamasup.protocol.call import Call, Reply
 from llamasup.system.interrupt import Interruptible
 
@@ -33,11 +38,13 @@ _PASSED_THROUGH_CODES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.LOAD_F
 class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self.breakers = Breakers(fleet)
-        self.picker = Picker(fleet, self.breakers)
+        self.missing_routes = MissingRoutes(fleet)
+        self.picker = Picker(fleet, self.breakers, self.missing_routes)
         self.is_stopping = False
         self._fleet = fleet
         self._is_closed = False
         self._requests_begun = 0
+        self._background_bytes = 0
         self._running: set[Interruptible] = set()
 
     async def serve(self, exchange: Exchange, route: Route | None = None, picker: Picking | None = None) -> Reply:
@@ -54,7 +61,7 @@ class Dispatcher:
                 raise _shutting_down()
             self._requests_begun += 1
             with Interruptible(self._running):
-                reply = await self._try_targets(exchange, route, picker or self.picker)
+                reply = await self._admit(exchange, route, picker or self.picker)
             outcome = _outcome_of(reply)
             return reply
         except Refusal as refusal:
@@ -91,13 +98,27 @@ class Dispatcher:
             await self._fleet.wait_for_first_heartbeats()
             return find_route(self._fleet, call)
 
-    async def _try_targets(self, exchange: Exchange, fixed_route: Route | None, picker: Picking) -> Reply:
+    async def _admit(self, exchange: Exchange, fixed_route: Route | None, picker: Picking) -> Reply:
+        """Settles the request's priority, and keeps background work within its share of limits.queued_bytes."""
         call = exchange.call
         trace = exchange.trace
         route = fixed_route or await self._first_route(call)
         trace.priority = priority_of_request(call.priority, route.priority, is_flex=call.body.is_flex)
         if call.linger is None:
             call.linger = route.linger
+        size = len(call.body.raw) if trace.priority is Priority.BACKGROUND and trace.origin is not Origin.BATCH else 0
+        too_much = why_background_holds_too_much(self._background_bytes, size, self._fleet.settings.config.limits)
+        if too_much:
+            raise too_much.as_refusal()
+        self._background_bytes += size
+        try:
+            return await self._try_targets(exchange, route, picker, is_route_fixed=fixed_route is not None)
+        finally:
+            self._background_bytes -= size
+
+    async def _try_targets(self, exchange: Exchange, route: Route, picker: Picking, *, is_route_fixed: bool) -> Reply:
+        call = exchange.call
+        trace = exchange.trace
         attempts = Attempts(trace.priority)
         ruled_out: dict[Target, Reason] = {}
         last_failure: AttemptFailed | None = None
@@ -123,9 +144,11 @@ class Dispatcher:
                         return _give_up(failure, exchange)
                     case RuleOut(targets):
                         ruled_out |= dict.fromkeys(targets, failure.reason)
-                last_failure = failure.with_traceback(None)  # which would keep this frame, and so the body, alive
-            # A reload may have changed the pool meanwhile, or taken its allow_cloud away.
-            route = fixed_route or find_route(self._fleet, call)
+                # A target that merely lacks the route must not hide why a target that has it has failed.
+                if failure.fault is not Fault.UNSUITED or not last_failure:
+                    last_failure = failure.with_traceback(None)  # which would keep this frame, and the body, alive
+            if not is_route_fixed:  # a reload may have changed the pool meanwhile, or taken its allow_cloud away
+                route = find_route(self._fleet, call)
 
     async def _attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
         """Makes one attempt, and enters its outcome in the trace, the history and the target's breaker."""
@@ -135,8 +158,11 @@ class Dispatcher:
         waited_before = trace.waited
         try:
             reply = await self._fleet.backends[target.server].attempt(target, exchange, review_at)
-            if reply.is_servers_fault:
-                raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered {reply.status}", reply=reply)
+            if reply.diagnosis is Diagnosis.NO_ROUTE:
+                self.missing_routes.on_missing(target, endpoint, time.monotonic())
+            fault = BLAME[reply.diagnosis].fault if reply.diagnosis else None
+            if fault and not exchange.has_emitted:
+                raise AttemptFailed(fault, _trouble_in(reply, target, endpoint), reply=reply)
         except AttemptFailed as failure:
             attempt.outcome = Code(failure.reason.code)
             attempt.fault = failure.fault
@@ -147,11 +173,9 @@ class Dispatcher:
             raise
         else:
             attempt.outcome = _outcome_of(reply)
-            if reply.has_overflowed:
-                attempt.trouble = f"the cache that the slots of {target} share overflowed"
-            elif reply.stream_error:
-                attempt.fault = Fault.BAD_ANSWER
-                attempt.trouble = f"{target} ended a stream with an error"
+            if fault:  # in a stream that had begun, so nothing else can be tried
+                attempt.fault = None if reply.has_overflowed else fault
+                attempt.trouble = _trouble_in(reply, target, endpoint)
             return reply
         finally:
             attempt.seconds = time.monotonic() - attempt.started
@@ -161,6 +185,7 @@ class Dispatcher:
                 self.breakers.on_failure(target, attempt.fault, attempt.summary, endpoint)
             elif attempt.outcome is Outcome.OK and not endpoint.steers_an_answer:  # whose answer may be our own
                 self.breakers.on_answer(target, attempt.started + attempt.waited)
+                self.missing_routes.on_served(target, endpoint)
 
     def _begin_attempt(self, target: Target, trace: Trace) -> Attempt:
         previous = trace.attempts[-1] if trace.attempts else None
@@ -200,9 +225,21 @@ def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
 
 
 def _outcome_of(reply: Reply) -> Outcome | Code:
-    if reply.is_servers_fault or reply.stream_error or reply.has_overflowed:
-        return Code.UPSTREAM_FAILED
-    return Outcome.CLIENT_ERROR if reply.status >= 400 else Outcome.OK
+    if not reply.error:
+        return Outcome.OK
+    is_misdirected = reply.diagnosis in (Diagnosis.NO_ROUTE, Diagnosis.UNSUITED)
+    return Outcome.CLIENT_ERROR if reply.party is Party.REQUEST or is_misdirected else Code.UPSTREAM_FAILED
+
+
+def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
+    """Says what an error answer means. It never uses the error's own words, which may quote the prompt."""
+    if reply.diagnosis is Diagnosis.OVERFLOW:
+        return f"the cache that the slots of {target} share overflowed"
+    if reply.diagnosis is Diagnosis.NO_ROUTE:
+        return f"{target} does not serve {endpoint.path} ({reply.status})"
+    if reply.diagnosis is Diagnosis.NO_MODEL:
+        return f"{target.server} has no model {target.model} ({reply.status})"
+    return f"{target} ended a stream with an error" if reply.body is None else f"{target} answered {reply.status}"
 
 
 def _outcome_of_leaving(error: BaseException) -> Outcome | Code:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
+from llamasup.dispatch.missing_routes import MissingRoutes
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
@@ -18,7 +20,7 @@ from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance
+from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, without_route
 from llamasup.policy.waiting import why_queue_is_full
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
@@ -38,6 +40,7 @@ class _LineKey(NamedTuple):
 
     pool_or_target: str | Target
     priority: Priority
+    endpoint: Endpoint
     ruled_out: frozenset[Target]
 
 
@@ -50,9 +53,10 @@ class _Line:
 
 
 class Picker:
-    def __init__(self, fleet: Fleet, breakers: Breakers) -> None:
+    def __init__(self, fleet: Fleet, breakers: Breakers, missing_routes: MissingRoutes) -> None:
         self._fleet = fleet
         self._breakers = breakers
+        self._missing_routes = missing_routes
         self._round_robins: defaultdict[str | None, WeightedRoundRobin[Target]] = defaultdict(WeightedRoundRobin)
         self._sticky_targets: OrderedDict[tuple[str | None, str], Target] = OrderedDict()  # by pool and conversation
         self._lines: dict[_LineKey, _Line] = {}
@@ -65,7 +69,7 @@ class Picker:
         sticky_target = None
         if conversation and conversation.may_be_cached:
             sticky_target = self._sticky_targets.get((route.pool, conversation.group))
-        key = _LineKey(route.pool or route.first_target, trace.priority, frozenset(ruled_out))
+        key = _LineKey(route.pool or route.first_target, trace.priority, call.endpoint, frozenset(ruled_out))
         choice = None if key in self._lines else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
 
@@ -90,7 +94,7 @@ class Picker:
                 if target in ruled_out:
                     standings[target] = Standing(State.DOWN, ruled_out[target])
                 else:
-                    standings[target] = self.standing(target, now, is_first=is_first)
+                    standings[target] = self.standing(target, now, trace.priority, call.endpoint, is_first=is_first)
         round_robin = self._round_robins[route.pool]
         choice = Chooser(
             route.tiers, standings, round_robin, trace.arrived, now, route.spill_after, sticky_target
@@ -99,7 +103,15 @@ class Picker:
             choice.waits = True
         return choice
 
-    def standing(self, target: Target, now: float, *, is_first: bool = False) -> Standing:
+    def standing(
+        self,
+        target: Target,
+        now: float,
+        priority: Priority = Priority.INTERACTIVE,
+        endpoint: Endpoint | None = None,
+        *,
+        is_first: bool = False,
+    ) -> Standing:
         """Returns what a pool makes of the target. `is_first` says that no other target is ahead of it."""
         fleet = self._fleet
         backend = fleet.backends.get(target.server)
@@ -107,7 +119,9 @@ class Picker:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{target} was taken out of the config"))
         if fleet.is_in_maintenance(target):
             return in_maintenance(target)
-        standing = backend.standing(target, now)
+        standing = backend.standing(target, priority, now)
+        if endpoint and endpoint in self._missing_routes.of(target, now):
+            standing = without_route(target, standing, endpoint.path)
         breaker = self._breakers.of(target)
         if breaker:
             standing = behind_breaker(standing, breaker, now)

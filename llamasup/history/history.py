@@ -59,6 +59,7 @@ class Became(StrEnum):
     RECOVERING = "recovering"
     RESTARTING = "restarting"
     REJECTED = "rejected"
+    NO_CREDIT = "no_credit"
     DIFFERS = "differs"
     # Breakers and failovers
     OPEN = "open"

@@ -42,12 +42,12 @@ class Attempt:
     seconds: float | None = None
     waited: float = 0  # the part of `seconds` that it was queued, swapping or paused on this host
     outcome: Outcome | Code = Outcome.RUNNING
-    fault: Fault | None = None  # if the target is to blame
+    fault: Fault | None = None  # unless the request was to blame
     trouble: str | None = None  # a sentence that says what went wrong
 
     @property
     def has_failed(self) -> bool:
-        return self.fault is not None
+        return self.fault not in (None, Fault.UNSUITED)
 
     @property
     def summary(self) -> str:

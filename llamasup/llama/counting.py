@@ -8,21 +8,24 @@ import msgspec
 from llamasup.config.endpoints import CHAT, RESPONSES, Endpoint
 from llamasup.engine import TokenCount
 from llamasup.llama.child import Child, ChildRefusal
-from llamasup.llama.prompts import MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
+from llamasup.llama.prompts import MAX_TAKEN_APART_BYTES, MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
+from llamasup.protocol.body import Body
 
 _SMALLEST_CHAT = b'{"messages": [{"role": "user", "content": "Hi"}]}'
 _SPECIAL_TOKENS = 8  # round a plain prompt: its start, its end, and separators
 
 
-async def count_prompt(child: Child, endpoint: Endpoint, body: bytes) -> TokenCount | None:
+async def count_prompt(child: Child, endpoint: Endpoint, body: Body) -> TokenCount | None:
     """Returns the size of the request's prompt, or None if the child cannot count it."""
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
         try:
-            tokens = await _count_with_template(child, endpoint, body)
+            tokens = await _count_with_template(child, endpoint, body.raw)
         except ChildRefusal as refusal:
             # The request itself will be refused in the same way, before it takes any of the cache.
             return TokenCount(0, is_exact=False) if refusal.status in (400, 500) else None
         media = media_in(body) if child.model.takes_media else 0
+        if tokens is None and body.text_bytes > MAX_TAKEN_APART_BYTES:
+            return None
         if tokens is None:
             return await _count_texts(child, endpoint, body, media)
         # Builds that have no `input_tokens` routes count a picture as the few tokens of its marker.
@@ -54,7 +57,7 @@ async def _count_by_route(child: Child, endpoint: Endpoint, body: bytes) -> int 
     return None
 
 
-async def _count_texts(child: Child, endpoint: Endpoint, body: bytes, media: int) -> TokenCount:
+async def _count_texts(child: Child, endpoint: Endpoint, body: Body, media: int) -> TokenCount:
     """Tokenizes the texts in the request, and adds an allowance for the template and the media."""
     prompts = await asyncio.to_thread(prompts_in, endpoint, body, child.slots)
     pieces = [piece for prompt in prompts for piece in prompt]

@@ -1,38 +1,71 @@
-"""Works out what llama.cpp's errors really mean, where their status misleads."""
+"""What llama.cpp's errors really mean, where their status misleads.
+
+It answers 500 for whatever its request parser throws. An error may quote the request, so a sign counts only at the
+start of its message.
+"""
 
 import re
 
 from llamasup.policy.blame import Diagnosis
 from llamasup.protocol.body import Body
+from llamasup.protocol.model_errors import ModelError, read_error
 
-# A child passes /health after these errors, but no decode works again (ggml-org/llama.cpp#27076).
+# It goes on passing /health after these, but no decode works again (ggml-org/llama.cpp#27076).
 GPU_LOST = (b"ErrorDeviceLost", b"CUDA error", b"ROCm error")
 
+_LOOKED_AT_CHARACTERS = 2000
+_OVERFLOW = re.compile(r"(?:decode\(\) failed: )?Context size has been exceeded")
 _REQUESTS_OWN = re.compile(
-    rb"Failed to parse (?:messages|tools)|(?:image|audio|video) input is not supported|Jinja Exception"
-    rb'|\[json\.exception\.|"type": ?"not_supported_error"'
+    # Its shape
+    r"\[json\.exception\.|Failed to parse (?:messages|tools|tool call arguments)"
+    r"|[\"']\w+[\"'](?::| is | must | elements )"
+    r"|Cannot (?:specify|use|have|set|run multiple) |Only (?:no echo|'json')|Unsupported (?:param|content|tool)"
+    r"|Error: (?:'lora'|dry_|repeat_last_n|no triggers)|Invalid (?:token|tool_choice|'content')|Expected '|Missing "
+    r"|tool(?:s|_choice) param requires|Unknown reasoning format"
+    # Its size
+    r"|input \(\d+ tokens\) is too large|context shift (?:is disabled|cannot be used)|failed to get embeddings, the q"
+    # Its media
+    r"|(?:image|audio|video) input is not supported|Multimodal data provided|for mtmd, input prompt"
+    r"|Invalid (?:url|base64)"
+    r"|Failed to (?:load image or audio|download image|tokenize prompt)"
+    # Its grammar or template
+    r"|failed to parse grammar|Failed to initialize samplers|Grammar trigger word|JSON schema conversion failed"
+    r"|Unable to generate parser for this template|\s*-+\s+While executing |(?:Error: )?Jinja Exception"
+    r"|got exception: Unexpected empty grammar stack"
+    # What the model made of it, which another request would not get
+    r"|Failed to parse input at pos|The model produced output that does not match|Invalid diff: "
 )
-# Inside a JSON string every quote is escaped, so an answer's own text cannot match.
-_OVERFLOW = re.compile(rb'"message": ?"(?:decode\(\) failed: )?Context size has been exceeded')
+_NO_ROUTE = re.compile(r"File Not Found$|the current context does not support logits")
 
 
-def diagnose(error: bytes) -> Diagnosis:
-    """Says what the text of a 5xx, or of a stream's error event, really means."""
-    if is_overflow(error):
+def diagnose(error: ModelError) -> Diagnosis:
+    """Says what an error of llama.cpp's means."""
+    known = known_diagnosis(error)
+    if known:
+        return known
+    return Diagnosis.BAD_REQUEST if 400 <= error.status < 500 else Diagnosis.BROKEN
+
+
+def known_diagnosis(error: ModelError) -> Diagnosis | None:
+    """Says what an error means if it is in llama.cpp's own words, and its status would mislead."""
+    message = error.message[:_LOOKED_AT_CHARACTERS]
+    if "not_supported_error" in error.names or (error.status in (404, 500) and _NO_ROUTE.match(message)):
+        return Diagnosis.NO_ROUTE
+    if error.status < 500:
+        return None
+    if _OVERFLOW.match(message):
         return Diagnosis.OVERFLOW
-    return Diagnosis.REQUESTS_OWN if blames_request(error) else Diagnosis.NOTHING
+    return Diagnosis.BAD_REQUEST if _REQUESTS_OWN.match(message) else None
 
 
-def sign_of_a_lost_gpu(error: bytes, request: Body) -> str | None:
+def sign_of_a_lost_gpu(error: ModelError, request: Body) -> str | None:
     """Returns the words of an error that show the GPU to be lost. Words that only echo the request prove nothing."""
-    return next((sign.decode() for sign in GPU_LOST if sign in error and not request.says(sign)), None)
+    if error.status < 500:
+        return None
+    signs = (sign for sign in GPU_LOST if sign.decode() in error.message)
+    return next((sign.decode() for sign in signs if not request.says(sign)), None)
 
 
 def blames_request(body: bytes | None) -> bool:
     """Tells whether this is one of the client's mistakes that llama.cpp answers with a 500 or a 501."""
-    return bool(body and _REQUESTS_OWN.search(body))
-
-
-def is_overflow(error: bytes | None) -> bool:
-    """Tells whether a cache that the slots share ran out, which fails all that run and leaves the model well."""
-    return bool(error and _OVERFLOW.search(error))
+    return known_diagnosis(read_error(500, body or b"")) in (Diagnosis.BAD_REQUEST, Diagnosis.NO_ROUTE)

@@ -18,8 +18,8 @@ from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.body import Body
-from llamasup.protocol.call import Reply
 from llamasup.protocol.json import Json
+from llamasup.protocol.model_errors import ModelError
 
 
 class LlamaSlotFiles:
@@ -78,7 +78,7 @@ class LlamaInstance(Child):
             return self.router.auth | {"Connection": "close"}
         return self.router.auth
 
-    def diagnose(self, error: bytes) -> Diagnosis:
+    def diagnose(self, error: ModelError) -> Diagnosis:
         return diagnose(error)
 
     async def why_dead(self, seconds: float) -> str | None:
@@ -87,8 +87,8 @@ class LlamaInstance(Child):
             return await self.cause_of_death()
         return None
 
-    def why_broken(self, reply: Reply, request: Body) -> str | None:
-        sign = sign_of_a_lost_gpu(reply.error or b"", request)
+    def why_broken(self, error: ModelError, request: Body) -> str | None:
+        sign = sign_of_a_lost_gpu(error, request)
         return f"it lost its GPU ({sign})" if sign else None
 
     async def count_prompt(self, demand: Demand) -> TokenCount | None:

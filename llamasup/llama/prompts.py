@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from llamasup.config.endpoints import CHAT, RERANK, Endpoint
 from llamasup.policy.demand import Basis, Demand
+from llamasup.protocol.body import Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
 TEMPLATE_TOKENS = 128
 MEDIA_TOKENS = 4096  # for a picture or a sound that cannot be counted: the most that common projectors make of one
 UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
+# As Python's objects, JSON can take fifty times its size. A larger request is charged by its bytes, and so runs alone.
+MAX_TAKEN_APART_BYTES = 1024 * 1024
 
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # the first that is set wins
 _LIMITS_AT = {
@@ -21,12 +24,10 @@ _LIMITS_AT = {
     "/v1/messages": ("max_tokens",),
 }
 _CHOICES = ("n_cmpl", "n")
-_MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image|input_audio|input_video)"')
 _MEDIA_LIST = re.compile(rb'"multimodal_data"\s*:\s*\[([^\]]*)')
 _MEDIA_KEYS = frozenset({"image_url", "input_audio", "input_video", "multimodal_data", "images", "speaker_ref_b64"})
 _NUMBER_START = re.compile(rb"[-\d]")
 
-_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
@@ -35,19 +36,18 @@ class PromptDemand(Demand):
     """Keeps the request too, since its prompt may have to be counted later, even after its client has left."""
 
     endpoint: Endpoint = CHAT
-    body: bytes = b""
+    body: Body = field(default_factory=lambda: Body(b""))
 
 
-def demand_of(endpoint: Endpoint, body: bytes, slots: int, *, takes_media: bool) -> PromptDemand:
+def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) -> PromptDemand:
     """Returns a bound on the request's prompt, from the fact that a token is at least one byte long."""
-    fields = _read_fields(body)
-    prompts = _listed_prompts(endpoint, fields, slots)
-    size = sum(map(len, prompts)) if prompts else len(body)
+    prompts = _listed_prompts(endpoint, body, slots)
+    size = sum(map(len, prompts)) if prompts else len(body.raw)
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
-    limit = _first_number(fields, _LIMITS_AT.get(endpoint.path, _LIMITS)) if endpoint.generates else 0
-    choices = _first_number(fields, _CHOICES) or 1
+    limit = _first_number(body, _LIMITS_AT.get(endpoint.path, _LIMITS)) if endpoint.generates else 0
+    choices = _first_number(body, _CHOICES) or 1
     sequences = min(choices * max(len(prompts), 1), slots)
     return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
 
@@ -57,24 +57,26 @@ def demand_of_upload(body: bytes) -> Demand:
     return Demand(len(body) // UPLOAD_BYTES_PER_TOKEN + TEMPLATE_TOKENS, basis=Basis.ROUGH)
 
 
-def media_in(body: bytes) -> int:
-    """Returns the number of pictures, sounds and videos in a request."""
-    listed = sum(items.count(b'"') // 2 for items in _MEDIA_LIST.findall(body))
-    return len(_MEDIA.findall(body)) + listed
+def media_in(body: Body) -> int:
+    """Returns the number of pictures, sounds and videos in a request, in its messages or beside a plain prompt."""
+    lists = _MEDIA_LIST.finditer(body.raw) if "prompt" in body.fields or "content" in body.fields else ()
+    return sum(body.media.values()) + sum(body.raw.count(b'"', *found.span(1)) // 2 for found in lists)
 
 
-def prompts_in(endpoint: Endpoint, body: bytes, slots: int) -> list[list[str | int]]:
+def prompts_in(endpoint: Endpoint, body: Body, slots: int) -> list[list[str | int]]:
     """Returns the texts and token ids of each prompt that may run at one time. It blocks, for a large body."""
-    fields = _read_fields(body)
-    prompts = _listed_prompts(endpoint, fields, slots)
+    prompts = _listed_prompts(endpoint, body, slots)
     if prompts:
         return [list(_pieces(msgspec.json.decode(prompt))) for prompt in prompts]
     # Keys are text too, where a template writes out tools or a state as JSON.
-    return [list(_pieces(msgspec.json.decode(body), has_tokens=False))]
+    return [list(_pieces(msgspec.json.decode(body.raw), has_tokens=False))]
 
 
-def _listed_prompts(endpoint: Endpoint, fields: dict[str, msgspec.Raw], slots: int) -> list[bytes]:
-    """Returns the longest prompts of a route that takes several, as JSON, and nothing for other routes."""
+def _listed_prompts(endpoint: Endpoint, body: Body, slots: int) -> list[bytes]:
+    """Returns the longest prompts of a route that takes several, as JSON. Other routes and huge bodies have none."""
+    fields = body.fields
+    if len(body.raw) > MAX_TAKEN_APART_BYTES:
+        return []
     given = next((bytes(fields[name]) for name in endpoint.prompt_lists if name in fields), None)
     if given is None:
         return []
@@ -104,12 +106,10 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
         yield f"{value}, "
 
 
-def _first_number(fields: dict[str, msgspec.Raw], names: tuple[str, ...]) -> int | None:
+def _first_number(body: Body, names: tuple[str, ...]) -> int | None:
     """Returns the first of these fields that is a whole number. A negative one means that there is no limit."""
     for name in names:
-        try:
-            number = msgspec.json.decode(fields.get(name, b"null"), type=int)
-        except msgspec.ValidationError:
-            continue
-        return number if number >= 0 else None
+        number = body.setting(name, int)
+        if number is not None:
+            return number if number >= 0 else None
     return None

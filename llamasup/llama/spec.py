@@ -59,7 +59,7 @@ class LlamaSpec(ModelSpec):
             return None
         if call.body.content_type != JSON:
             return demand_of_upload(call.body.raw)
-        return demand_of(call.endpoint, call.body.raw, context.slots, takes_media=self.model.takes_media)
+        return demand_of(call.endpoint, call.body, context.slots, takes_media=self.model.takes_media)
 
     def why_not_saved(self) -> str | None:
         return why_unsupported(self.model, self.build, saves_media=self.build.saves_media)

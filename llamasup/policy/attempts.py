@@ -1,7 +1,8 @@
 """The failover table: what happens to a request after an attempt at it has failed.
 
 1. A request has at most three attempts, and none once a part of its answer has gone to the client.
-2. A target that crashed gets one more try. One that cannot serve, or answered badly, gets none.
+2. A target that crashed gets one more try, and so does one that a key may not use. One that cannot serve, or answered
+   badly, gets none. One that does not suit the request gets none either, and costs no attempt.
 3. A refused key rules nothing out, since the next key may do. But the last attempt is not spent on a third key of one
    server while another server could have it.
 4. Background work outwaits a host, however often that goes down, unless another target has failed on it: the request
@@ -25,10 +26,12 @@ class Fault(Enum):
     """Says how an attempt failed."""
 
     CRASHED = auto()  # the process or the connection broke
-    BAD_ANSWER = auto()  # a 5xx, a redirect, or an answer that is too large
+    BAD_ANSWER = auto()  # an error that is the target's own, or an answer that is too large
     DEAD_AIR = auto()  # nothing came in time
     UNAVAILABLE = auto()  # the target cannot serve, and says why
-    KEY_REFUSED = auto()  # a 429 or a 401
+    UNSUITED = auto()  # the target is well, but not for this request
+    KEY_REFUSED = auto()  # the key is wrong, rate-limited or out of credit
+    KEY_LACKS_MODEL = auto()
     HOST_DOWN = auto()
 
 
@@ -37,6 +40,7 @@ class Rule:
     counts_on_breaker: bool
     # How often one request may meet this fault on one target. Without a limit, the target's own standing decides.
     tries: int | None
+    costs_an_attempt: bool = True
 
 
 RULES = {
@@ -44,6 +48,8 @@ RULES = {
     Fault.BAD_ANSWER: Rule(counts_on_breaker=True, tries=1),
     Fault.DEAD_AIR: Rule(counts_on_breaker=True, tries=1),
     Fault.UNAVAILABLE: Rule(counts_on_breaker=False, tries=1),
+    Fault.UNSUITED: Rule(counts_on_breaker=False, tries=1, costs_an_attempt=False),
+    Fault.KEY_LACKS_MODEL: Rule(counts_on_breaker=True, tries=2),
     Fault.KEY_REFUSED: Rule(counts_on_breaker=False, tries=None),
     Fault.HOST_DOWN: Rule(counts_on_breaker=False, tries=None),
 }
@@ -84,6 +90,8 @@ class Attempts:
             return GiveUp()
         if fault is Fault.HOST_DOWN and self._priority is Priority.BACKGROUND:  # rule 4
             return TryAgain()
+        if not RULES[fault].costs_an_attempt:  # rule 2
+            return RuleOut((target,))
         self._failures.append((target, fault))
         attempts_left = MAX_ATTEMPTS - len(self._failures)
         if attempts_left <= 0:  # rule 1

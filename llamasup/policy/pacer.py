@@ -21,6 +21,7 @@ class Key:
     rests_until: float = -inf
     limited_in_a_row: int = 0
     is_rejected: bool = False
+    has_no_credit: bool = False  # which is why it rests
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Pacer:
         """Returns the standing of a server that has a good key.
 
         While every key rests after a 429 the server is resting, or down if that outlasts its longest backoff.
+        It is down too while no key has credit, since a wait is unlikely to bring any.
         """
         ready_at = self.ready_at()
         reason = self.why_busy(now) if ready_at > now else None
@@ -66,7 +68,7 @@ class Pacer:
         if not self.is_resting(now):
             return Standing(State.BUSY, reason, ready_at=ready_at)
         _, longest_backoff = self.server.backoff
-        is_worth_waiting = ready_at == inf or ready_at - now <= longest_backoff
+        is_worth_waiting = reason.code is not Why.NO_CREDIT and (ready_at == inf or ready_at - now <= longest_backoff)
         return Standing(State.RESTING if is_worth_waiting else State.DOWN, reason, ready_at=ready_at)
 
     def ready_at(self) -> float:
@@ -85,7 +87,8 @@ class Pacer:
         key.in_flight -= 1
         key.limited_in_a_row = key.limited_in_a_row + 1 if was_limited else 0
 
-    def on_limited(self, key: Key, retry_after: float | None, now: float) -> None:
+    def on_limited(self, key: Key, retry_after: float | None, now: float, *, has_no_credit: bool = False) -> None:
+        key.has_no_credit = has_no_credit
         rest = backoff_seconds(key.limited_in_a_row + 1, *self.server.backoff) if retry_after is None else retry_after
         key.rests_until = max(key.rests_until, now + min(max(rest, 0.1), LONGEST_REST))
 
@@ -98,6 +101,8 @@ class Pacer:
             return None
         if self.is_resting(now):
             until = min(key.rests_until for key in self.good_keys)
+            if all(key.has_no_credit for key in self.good_keys):
+                return Reason(Why.NO_CREDIT, f"no key has credit; the next try is in {show_duration(until - now)}")
             return Reason(Why.RATE_LIMITED, f"every key rests after a 429, the first for {show_duration(until - now)}")
         if ready_at < inf:
             return Reason(Why.KEYS_BUSY, f"the next key is free in {show_duration(ready_at - now)}")

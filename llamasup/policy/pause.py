@@ -99,7 +99,7 @@ class Session:
         return bool(self.requests) or now < self.linger_until
 
 
-def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket]) -> bool:
+def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket], *, is_frozen: bool = False) -> bool:
     """Tells whether a CPU server's model must be frozen. `waiting` has the first ticket of each lane."""
     if not hold or resident.phase is Phase.UNLOADING:
         return False
@@ -107,4 +107,5 @@ def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket]) -> 
         return False  # it is wanted, or must drain for a model that is
     if resident.retiring and hold != REQUEST:
         return False  # an unload or a reload waits for it, so it drains in the gaps
-    return resident.phase is Phase.LOADING or bool(resident.leases)
+    # One whose client has left stays frozen too, since it would compute on until it noticed.
+    return is_frozen or resident.phase is Phase.LOADING or bool(resident.leases)

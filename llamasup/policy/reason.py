@@ -33,6 +33,8 @@ class Why(StrEnum):
     HOST_RECOVERING = "host_recovering"
     KEYS_BUSY = "keys_busy"
     MAINTENANCE = "maintenance"
+    NO_CREDIT = "no_credit"
+    NO_ROUTE = "no_route"
     NOT_AGREED = "not_agreed"
     PROBING = "probing"
     RATE_LIMITED = "rate_limited"

@@ -29,3 +29,13 @@ def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing
     if not breaker.is_open or standing.state is State.DOWN:
         return standing
     return replace(standing, state=State.SUSPECT, reason=breaker.why(now))
+
+
+def without_route(target: Target, standing: Standing, path: str) -> Standing:
+    """Returns the standing of a target that is known to lack an endpoint.
+
+    It is only suspect, so that a request with no other target still gets the target's own answer.
+    """
+    if standing.state is State.DOWN:
+        return standing
+    return replace(standing, state=State.SUSPECT, reason=Reason(Why.NO_ROUTE, f"{target} does not serve {path}"))

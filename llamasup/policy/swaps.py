@@ -18,6 +18,7 @@ from collections import defaultdict
 from dataclasses import replace
 from math import inf
 
+from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
 from llamasup.policy.demand import AnswerLengths, Basis
 from llamasup.policy.reason import Reason, Why, backoff_seconds
@@ -185,14 +186,36 @@ class Scheduler:
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 
-    def is_busy(self, model: str) -> bool:
-        """Tells whether a new request would wait for others. A model that only has to load is not busy."""
-        if self.waiting:
-            return True
+    def is_busy(self, model: str, priority: Priority = Priority.INTERACTIVE, now: float = -inf) -> bool:
+        """Tells whether a new request of this priority would wait for others. Waiting only for its load is not that."""
+        ticket = Ticket(model, priority, now)
         resident = self.residents.get(model)
-        if resident:
-            return resident.phase is Phase.LOADED and resident.slots_in_use >= resident.slots
-        return not self._has_room(model) and all(resident.leases for resident in self.residents.values())
+        ahead = [head for head in self._heads() if head.interactive or not ticket.interactive] if self.waiting else []
+        if not resident or resident.phase is not Phase.LOADED:
+            return bool(ahead) or not (resident or self._could_make_room(ticket, now))
+        if any(head.model == model and head.needs_slot for head in ahead):
+            return True
+        rival = self._rival(now) if ahead else None
+        if rival and self._victim(rival, now) is resident and self._must_give_way(ticket, resident, rival, now):
+            return True
+        if resident.retiring:
+            return bool(resident.leases)
+        takes_a_slot_over = (
+            ticket.interactive and self.rules.makes_way and must_be_put_back(resident, 1, is_leaving=False)
+        )
+        return not (has_slot_for(ticket, resident, self.rules, now) or takes_a_slot_over)
+
+    def _could_make_room(self, ticket: Ticket, now: float) -> bool:
+        """Tells whether the ticket's model could load without waiting for any request to end."""
+        if self._has_room(ticket.model):
+            return True
+        for resident in self.residents.values():
+            may_put_back = ticket.interactive and self.rules.makes_way
+            yielding = must_be_put_back(resident, 0, is_leaving=True) if may_put_back else []
+            is_kept = not ticket.interactive and self._in_interactive_use(resident, ticket, now)
+            if len(yielding) == len(resident.leases) and not is_kept:
+                return True
+        return False
 
     def has_room_for(self, clearance: Clearance) -> bool:
         """Tells whether a model of this size could load with nothing evicted."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import product
 from operator import attrgetter
 
-from llamasup.config.schema import Priority
+from llamasup.config.schema import Limits, Priority
+from llamasup.config.units import show_size
 from llamasup.errors import Code
 from llamasup.policy.demand import Demand
 from llamasup.policy.reason import Reason
@@ -45,6 +46,17 @@ def why_queue_is_full(waiting: int, limit: int, priority: Priority) -> Reason | 
     if waiting < limit:
         return None
     return Reason(Code.QUEUE_FULL, f"{waiting} requests are already waiting. Try again later, or raise limits.queue.")
+
+
+def why_background_holds_too_much(held_bytes: int, size: int, limits: Limits) -> Reason | None:
+    """Says why a background request of this size may not join those that hold so many bytes, if it may not.
+
+    They may fill only three quarters of limits.queued_bytes, so that an interactive request can still be read.
+    """
+    if not size or not held_bytes or held_bytes + size <= limits.queued_bytes * 3 // 4:
+        return None
+    text = f"Background requests hold {show_size(held_bytes)}. Try again later, or raise limits.queued_bytes."
+    return Reason(Code.QUEUE_FULL, text)
 
 
 _Lane = tuple[str, Priority, bool]

@@ -1,7 +1,7 @@
 """Decides which conversations are worth saving, where to cut them, and when to stop paying for saves."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import inf
 
@@ -50,6 +50,8 @@ class Turn:
 
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
     """Returns the turns with this one added: the newest first, and no more than could be restored."""
+    if len(turn.body) > REMEMBERED_BYTES:  # it can still be saved from its slot
+        turn = replace(turn, body=b"")
     kept = [turn]
     size = len(turn.body)
     for older in turns:
@@ -64,6 +66,8 @@ def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
 
     Build 9222 aborts when a recurrent model gets a prompt that it holds exactly, as it does after a one-token answer.
     """
+    if not turn.body:
+        return False
     return kind is not CacheKind.RECURRENT or turn.answer_tokens is None or turn.answer_tokens > 1
 
 

@@ -1,8 +1,16 @@
-"""Reads what routing needs from a request body, and leaves the bytes as they are."""
+"""Reads what routing needs from a request body, and leaves the bytes as they are.
+
+A body is parsed once, and only at its top level. The rest is found when first asked for, and then kept.
+"""
 
 import codecs
 import re
-from typing import Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import TypeVar
 
 import msgspec
 
@@ -10,42 +18,72 @@ from llamasup.errors import Code, Refusal
 from llamasup.policy.pools import Traits
 from llamasup.protocol.forms import field_of, with_field
 from llamasup.protocol.nesting import is_deeper_than
+from llamasup.protocol.opening import Opening, opening_of
+from llamasup.protocol.scanning import find_all, first_byte_not_utf8, length_of_run
 
 BYTES_PER_TOKEN = 4
 JSON = "application/json"
+LARGE_BYTES = 512 * 1024  # reading a larger body takes long enough to be worth a thread
+MAX_FIELDS = 10_000  # at the top level of a large body
+MAX_SETTING_BYTES = 64 * 1024  # of a field such as `model`
 
-_MEDIA = re.compile(rb'"type"\s*:\s*"(?:image|image_url|input_image)"')
-_BASE64 = re.compile(rb"(?:base64,|\"data\"\s*:\s*\")[A-Za-z0-9+/=\\]{256,}")
-_ASCII_ESCAPE = re.compile(rb"\\u00([0-7][0-9a-fA-F])")
+_Value = TypeVar("_Value")
+
+_MEDIA = re.compile(rb'"type"\s{0,16}:\s{0,16}"(image|image_url|input_image|input_audio|input_video)"')
+_ENCODED_FILE_STARTS = (re.compile(rb"base64,"), re.compile(rb'"data"\s{0,16}:\s{0,16}"'))
+_BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]*")
+_SHORTEST_FILE_BYTES = 256
 _FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
-_NOTHING = msgspec.Raw()
 
-
-class _Head(msgspec.Struct):
-    model: str | None = None
-    stream: Any = None
-    service_tier: Any = None
-    prompt_cache_key: Any = None
-
-
-class _Tools(msgspec.Struct):
-    tools: msgspec.Raw = _NOTHING
-    functions: msgspec.Raw = _NOTHING
-
-
+_NULL = msgspec.Raw(b"null")
 _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_read_head = msgspec.json.Decoder(_Head).decode
 
 
-class Body(msgspec.Struct, frozen=True):
+@dataclass(eq=False)
+class Body:
     """Holds a request's bytes, and the few fields of it that decide where and when it runs."""
 
-    raw: bytes
+    raw: bytes = field(repr=False)
     model: str = ""
     is_streamed: bool = False
     is_flex: bool = False
     cache_key: str | None = None
     content_type: str = JSON
+    fields: Mapping[str, msgspec.Raw] = field(default_factory=dict, repr=False)  # these point into `raw`
+
+    @cached_property
+    def opening(self) -> Opening:
+        return opening_of(self.fields)
+
+    @cached_property
+    def media(self) -> Mapping[bytes, int]:
+        """Holds the number of pictures, sounds and videos in its messages, by the type that the request gives them."""
+        counts: dict[bytes, int] = {}
+        for found in find_all(_MEDIA, self.raw):
+            counts[found[1]] = counts.get(found[1], 0) + 1
+        return counts
+
+    @cached_property
+    def text_bytes(self) -> int:
+        """Is its size without the files that are encoded in it."""
+        starts = (found.end() for pattern in _ENCODED_FILE_STARTS for found in find_all(pattern, self.raw))
+        lengths = (length_of_run(_BASE64, self.raw, start) for start in starts)
+        return len(self.raw) - sum(length for length in lengths if length >= _SHORTEST_FILE_BYTES)
+
+    def setting(self, name: str, kind: type[_Value]) -> _Value | None:
+        """Returns a short field, if it is there and of this type."""
+        return _setting(self.fields, name, kind)
+
+    def traits(self, path: str) -> Traits:
+        """Returns what a pool's redirects can ask about the request."""
+        if self.content_type != JSON:
+            return Traits(path)
+        has = set()
+        if any(_FILLED_LIST.match(self.fields[name]) for name in ("tools", "functions") if name in self.fields):
+            has.add("tools")
+        if any(b"image" in kind for kind in self.media):
+            has.add("images")
+        return Traits(path, self.text_bytes // BYTES_PER_TOKEN, frozenset(has))
 
     def with_model(self, model: str) -> bytes:
         """Returns the body as a `url` server should get it, under that server's name for the model."""
@@ -53,46 +91,78 @@ class Body(msgspec.Struct, frozen=True):
             return with_field(self.raw, self.content_type, "model", model)
         if model == self.model and not self.is_flex:
             return self.raw
-        fields: dict[str, object] = dict(_read_fields(self.raw))
+        fields: dict[str, object] = dict(self.fields)
         if self.is_flex:
             del fields["service_tier"]  # it spoke to us, and a provider may refuse it
         return msgspec.json.encode(fields | {"model": model})
 
     def says(self, text: bytes) -> bool:
         """Tells whether the request holds this ASCII text, however it is escaped."""
-        return text in _ASCII_ESCAPE.sub(lambda escape: bytes.fromhex(escape[1].decode()), self.raw)
-
-    def traits(self, path: str) -> Traits:
-        """Returns what a pool's redirects can ask about the request. Encoded files do not count as prompt."""
-        if self.content_type != JSON:
-            return Traits(path)
-        offered = msgspec.json.decode(self.raw, type=_Tools)
-        has = set()
-        if _FILLED_LIST.match(offered.tools) or _FILLED_LIST.match(offered.functions):
-            has.add("tools")
-        if _MEDIA.search(self.raw):
-            has.add("images")
-        text_bytes = len(self.raw) - sum(found.end() - found.start() for found in _BASE64.finditer(self.raw))
-        return Traits(path, text_bytes // BYTES_PER_TOKEN, frozenset(has))
+        letters = (rb"(?:%b|\\u00(?i:%02x))" % (re.escape(bytes([letter])), letter) for letter in text)
+        return any(find_all(re.compile(b"".join(letters)), self.raw))
 
 
 def read_json(raw: bytes, max_depth: int) -> Body:
+    """Returns a JSON body, or raises a Refusal. Of a large one it also finds all that would be slow to find later."""
     raw = raw.removeprefix(codecs.BOM_UTF8)
     if is_deeper_than(raw, max_depth):
         raise Refusal(Code.BAD_REQUEST, f"The body is cut short, or nests deeper than limits.json_depth ({max_depth}).")
+    bad_byte = first_byte_not_utf8(raw)  # msgspec does not look inside the strings that it skips
+    if bad_byte is not None:
+        raise Refusal(Code.BAD_REQUEST, f"The body is not valid UTF-8 JSON: see byte {bad_byte + 1}.")
     try:
-        if not raw.isascii():
-            raw.decode()  # msgspec does not look inside the strings that it skips
-        head = _read_head(raw)
+        fields = _read_fields(raw) if len(raw) <= LARGE_BYTES else _read_counted_fields(raw)
     except msgspec.ValidationError as error:
         raise Refusal(Code.BAD_REQUEST, f"The body must be a JSON object whose `model` is a string: {error}.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
         raise Refusal(Code.BAD_REQUEST, f"The body is not valid UTF-8 JSON: {error}.") from None
-    cache_key = head.prompt_cache_key if isinstance(head.prompt_cache_key, str) else None
-    return Body(raw, head.model or "", head.stream is True, head.service_tier == "flex", cache_key)
+    body = Body(raw, _model_in(fields), fields=fields)
+    body.is_streamed = body.setting("stream", bool) is True
+    body.is_flex = body.setting("service_tier", str) == "flex"
+    body.cache_key = body.setting("prompt_cache_key", str)
+    if len(raw) > LARGE_BYTES:
+        _ = body.opening, body.media, body.text_bytes
+    return body
 
 
 def read_form(raw: bytes, content_type: str) -> Body:
     model = field_of(raw, content_type, "model") or b""
     is_streamed = field_of(raw, content_type, "stream") == b"true"
     return Body(raw, model.decode(errors="replace"), is_streamed, content_type=content_type)
+
+
+class _CountedName(str):
+    """Makes msgspec call a hook for each field's name."""
+
+    __slots__ = ()
+
+
+def _read_counted_fields(raw: bytes) -> dict[str, msgspec.Raw]:
+    """Reads the fields, and gives up at too many, which would take many times the body's size in memory."""
+    numbers = count(1)
+
+    def take_name(kind: type, name: str) -> _CountedName:
+        if next(numbers) > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS:,} fields")
+        return _CountedName(name)
+
+    fields = msgspec.json.decode(raw, type=dict[_CountedName, msgspec.Raw], dec_hook=take_name)
+    return {str(name): value for name, value in fields.items()}
+
+
+def _setting(fields: Mapping[str, msgspec.Raw], name: str, kind: type[_Value]) -> _Value | None:
+    value = fields.get(name)
+    if value is None or len(value) > MAX_SETTING_BYTES:
+        return None
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(value, type=kind)
+    return None
+
+
+def _model_in(fields: Mapping[str, msgspec.Raw]) -> str:
+    model = _setting(fields, "model", str)
+    if model is None and fields.get("model", _NULL) != _NULL:
+        raise Refusal(
+            Code.BAD_REQUEST, "The body must be a JSON object whose `model` is a string: the name of a model."
+        )
+    return model or ""

@@ -7,8 +7,9 @@ from math import inf
 from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.policy.blame import Diagnosis, is_targets_fault
+from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.protocol.body import Body
+from llamasup.protocol.model_errors import ModelError
 
 
 @dataclass(slots=True, eq=False)
@@ -32,20 +33,16 @@ class Call:
 class Reply:
     """Holds a target's answer, good or bad. A stream has already been passed on, and so has no body."""
 
-    status: int
+    status: int  # never 200 for a plain error, whatever status the target gave it
     headers: dict[str, str]
     body: bytes | None
-    stream_error: bytes | None = None  # the data of the event in which a stream reported its failure
-    diagnosis: Diagnosis = Diagnosis.NOTHING
+    error: ModelError | None = None  # in its body, or in the event that ended its stream
+    diagnosis: Diagnosis | None = None  # of that error
 
     @property
-    def error(self) -> bytes | None:
-        """Is the text in which the target reported a failure of its own, as a 5xx or in a stream."""
-        return self.body if self.status >= 500 else self.stream_error
-
-    @property
-    def is_servers_fault(self) -> bool:
-        return is_targets_fault(self.status, self.diagnosis)
+    def party(self) -> Party | None:
+        """Says whose fault its error is, if it has one."""
+        return BLAME[self.diagnosis].party if self.diagnosis else None
 
     @property
     def has_overflowed(self) -> bool:

@@ -1,15 +1,10 @@
 """Tells conversations apart, for keeping each on one target and for saving its prompt cache."""
 
-import hashlib
 from dataclasses import dataclass
-
-import msgspec
 
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
-
-_OPENING_BYTES = 512  # of a prompt that has no messages
-_NOTHING = msgspec.Raw()
+from llamasup.protocol.opening import digest_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +23,12 @@ class Conversation:
         """Stays the same from turn to turn and across restarts, and holds nothing that the client wrote."""
         if not self.session:
             return self.opening
-        return _hash(f"{self.opening} {self.session}".encode(errors="replace"))
+        return digest_of(f"{self.opening} {self.session}".encode(errors="replace"))
 
     @property
     def group(self) -> str:
         """Names the conversations that should stay on one target. Those of a session begin with the same prompt."""
-        return _hash(self.session.encode(errors="replace")) if self.session else self.opening
+        return digest_of(self.session.encode(errors="replace")) if self.session else self.opening
 
     @property
     def may_be_cached(self) -> bool:
@@ -41,34 +36,10 @@ class Conversation:
         return bool(self.session) or self.has_an_answer
 
 
-class _Prompts(msgspec.Struct):
-    messages: msgspec.Raw = _NOTHING
-    input: msgspec.Raw = _NOTHING
-    input_prefix: msgspec.Raw = _NOTHING
-    prompt: msgspec.Raw = _NOTHING
-
-
-class _Message(msgspec.Struct):
-    role: str = ""
-    content: msgspec.Raw = _NOTHING
-
-
 def conversation_of(call: Call) -> Conversation | None:
     """Returns the conversation that a request belongs to. It has none if it has neither turns nor a session."""
     session = call.session or call.body.cache_key
     if not call.endpoint.has_turns or call.body.content_type != JSON:
         return Conversation(session, "", has_an_answer=False) if session else None
-    prompts = msgspec.json.decode(call.body.raw, type=_Prompts)
-    prompt = prompts.messages or prompts.input or prompts.input_prefix or prompts.prompt
-    try:
-        messages = msgspec.json.decode(prompt, type=list[_Message])
-        end = [message.role for message in messages].index("user") + 1
-    except (msgspec.DecodeError, ValueError):
-        return Conversation(session, _hash(bytes(memoryview(prompt)[:_OPENING_BYTES])), has_an_answer=False)
-    opening = b"".join(bytes(message.content) for message in messages[:end])
-    has_an_answer = any(message.role == "assistant" for message in messages[end:])
-    return Conversation(session, _hash(opening), has_an_answer)
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    opening = call.body.opening
+    return Conversation(session, opening.digest, opening.has_an_answer)

@@ -3,13 +3,18 @@
 import json
 import re
 import time
+from contextlib import suppress
+
+import msgspec
 
 from llamasup.config.endpoints import DialectName, Endpoint
 from llamasup.errors import Refusal
+from llamasup.protocol.json import Json
+from llamasup.protocol.model_errors import ModelError, reports_an_error
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _ERROR_NAMES = (b"error", b"response.failed")
-_ERROR_DATA = re.compile(rb'\{\s*"error"(?!: ?null)')
+_LONGEST_OPENING_BYTES = 4096
 # Inside a JSON string every quote is escaped, so an answer's own text can match none of these.
 _NATIVE_END = re.compile(rb'"stop": ?true')
 _TRANSCRIPTION_END = re.compile(rb'"type": ?"transcript\.text\.done"')
@@ -31,17 +36,41 @@ class Dialect:
         return data.startswith(b"[DONE]")
 
     def is_error(self, name: bytes, data: bytes) -> bool:
-        return name in _ERROR_NAMES or _ERROR_DATA.match(data) is not None
+        return name in _ERROR_NAMES or reports_an_error(data)
+
+    def is_opening(self, name: bytes, data: bytes) -> bool:
+        """Tells whether an event only announces an answer, and holds nothing of it yet."""
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError, LookupError, TypeError, AttributeError):
+            chunk = msgspec.json.decode(data) if len(data) < _LONGEST_OPENING_BYTES else {}
+            choice = chunk["choices"][0]
+            filled = [field for field, value in choice["delta"].items() if value]
+            return filled == ["role"] and not choice.get("finish_reason") and "prompt_progress" not in chunk
+        return False
+
+    def as_events(self, answer: Json) -> bytes:
+        """Returns a whole stream that carries a plain answer."""
+        for choice in answer.get("choices", ()):
+            if "message" in choice:
+                answer["object"] = "chat.completion.chunk"
+                choice["delta"] = choice.pop("message")
+                for index, tool_call in enumerate(choice["delta"].get("tool_calls") or ()):
+                    tool_call["index"] = index
+        return _event(answer) + b"data: [DONE]\n\n"
 
     def answer_id_in(self, first_data: bytes) -> str | None:
         """Returns the id of a stream's answer, in a dialect where the events that we add must carry it."""
         return None
 
-    def error_body(self, refusal: Refusal) -> dict[str, object]:
-        return {"error": self._error(refusal, refusal.message)}
+    def wrap_error(self, error: dict[str, object]) -> dict[str, object]:
+        """Returns the body of a plain answer that is this error."""
+        return {"error": error}
 
-    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
-        return _event({"error": self._stream_error(refusal)})
+    def error_body(self, refusal: Refusal) -> dict[str, object]:
+        return self.wrap_error(self._error(refusal, refusal.message))
+
+    def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
+        """Returns the event that ends a stream with our refusal, or with the model's error that it stands for."""
+        return _event({"error": self._stream_error(refusal, theirs)})
 
     def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
         return b": keep-alive\n\n"  # never ": ping", where Continue stops reading
@@ -50,10 +79,11 @@ class Dialect:
         kind = "server_error" if refusal.status >= 500 else _ERROR_TYPES.get(refusal.status, "invalid_request_error")
         return {"message": message, "type": kind, "param": None, "code": refusal.code}
 
-    def _stream_error(self, refusal: Refusal) -> dict[str, object]:
+    def _stream_error(self, refusal: Refusal, theirs: ModelError | None) -> dict[str, object]:
         """Returns an error for a stream whose status is already 200. DSH decides on a retry by its text."""
         advice = " (503: try again)" if refusal.is_retryable else ""
-        return self._error(refusal, refusal.message + advice)
+        their_fields = {name: value for name, value in theirs.fields.items() if name != "message"} if theirs else {}
+        return self._error(refusal, refusal.message + advice) | their_fields
 
 
 class Native(Dialect):
@@ -61,6 +91,9 @@ class Native(Dialect):
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         return _NATIVE_END.search(data) is not None
+
+    def as_events(self, answer: Json) -> bytes:
+        return _event(answer)
 
 
 class Transcription(Dialect):
@@ -77,13 +110,20 @@ class Responses(Dialect):
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name in (b"response.completed", b"response.incomplete") or _RESPONSES_END.search(data) is not None
 
+    def is_opening(self, name: bytes, data: bytes) -> bool:
+        is_announcement = name in (b"response.created", b"response.queued", b"response.in_progress")
+        return is_announcement and b'"prompt_progress"' not in data
+
+    def as_events(self, answer: Json) -> bytes:
+        return _event({"type": "response.completed", "sequence_number": 1, "response": answer}, "response.completed")
+
     def answer_id_in(self, first_data: bytes) -> str | None:
         found = _RESPONSE_ID.search(first_data)
         return found[1].decode() if found else None
 
-    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
+    def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
         """Returns two events, because Codex reads only the first and the OpenAI SDK raises only on the second."""
-        error = self._stream_error(refusal)
+        error = self._stream_error(refusal, theirs)
         failed = {"type": "response.failed", "response": self._response(answer_id, "", "failed") | {"error": error}}
         return _event(failed, "response.failed") + _event({**error, "type": "error", "error": error}, "error")
 
@@ -104,11 +144,18 @@ class Messages(Dialect):
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name == b"message_stop"
 
-    def error_body(self, refusal: Refusal) -> dict[str, object]:
-        return {"type": "error", "error": self._error(refusal, refusal.message)}
+    def is_opening(self, name: bytes, data: bytes) -> bool:
+        return name in (b"message_start", b"ping")
 
-    def error_event(self, refusal: Refusal, answer_id: str) -> bytes:
-        return _event({"type": "error", "error": self._stream_error(refusal)}, "error")
+    def as_events(self, answer: Json) -> bytes:
+        start = _event({"type": "message_start", "message": answer}, "message_start")
+        return start + _event({"type": "message_stop"}, "message_stop")
+
+    def wrap_error(self, error: dict[str, object]) -> dict[str, object]:
+        return {"type": "error", "error": error}
+
+    def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
+        return _event({"type": "error", "error": self._stream_error(refusal, theirs)}, "error")
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
         types = {**_ERROR_TYPES, 413: "request_too_large", 503: "overloaded_error"}

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+_PIECE_BYTES = 128 * 1024  # each step holds Python's lock, and so must be short
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DOWN = b"\x01"
 _UP = b"\xff"  # which is -1 as a signed byte
@@ -9,11 +10,24 @@ _AS_STEPS = bytes.maketrans(b"[{]}", _DOWN + _DOWN + _UP + _UP)
 
 
 def is_deeper_than(raw: bytes, max_depth: int) -> bool:
-    """Tells whether the JSON nests deeper than this. The time does not depend on the depth."""
-    if raw.translate(_AS_STEPS, _NOT_STRUCTURE).count(_DOWN) <= max_depth:
+    """Tells whether the JSON nests deeper than this. It takes one pass, and copies only a small piece at a time."""
+    if len(raw) <= _PIECE_BYTES and raw.translate(_AS_STEPS, _NOT_STRUCTURE).count(_DOWN) <= max_depth:
         return False
-    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    steps_outside_strings = b"".join(marks.split(b'"')[::2])
-    depths = accumulate(memoryview(steps_outside_strings).cast("b"))
-    return max(depths, default=0) > max_depth
+    depth = 0
+    is_in_string = False
+    open_escape = b""
+    for start in range(0, len(raw), _PIECE_BYTES):
+        piece = open_escape + raw[start : start + _PIECE_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        if is_in_string and b'"' not in piece:
+            continue
+        between_quotes = piece.translate(_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        steps = b"".join(between_quotes[1 if is_in_string else 0 :: 2])
+        if max(accumulate(memoryview(steps).cast("b"), initial=depth)) > max_depth:
+            return True
+        depth += steps.count(_DOWN) - steps.count(_UP)
+        if len(between_quotes) % 2 == 0:  # so it has an odd number of quotes
+            is_in_string = not is_in_string
+    return False

@@ -25,7 +25,8 @@ class ModelSummary(msgspec.Struct):
     aliases: list[str] = []
     context_length: int | None = None
     slots: int = DEFAULT_SLOTS
-    is_busy: bool = False
+    is_busy: bool = False  # for an interactive request
+    is_busy_for_background: bool = False
     down_code: str | None = None
     down: str | None = None
     held: str | None = None  # why its background work stands still

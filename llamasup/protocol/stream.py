@@ -12,12 +12,15 @@ import msgspec
 from llamasup.protocol.dialects import Dialect
 from llamasup.protocol.usage import Usage, UsageReader
 
+MAX_OPENING_EVENTS = 8
+
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _LONGEST_PARTIAL_BLANK_LINE = len(b"\n\r")
 
 
 class EventKind(Enum):
     COMMENT = auto()  # it has no data, like a keep-alive
+    OPENING = auto()  # it announces an answer, and comes before any of it
     DATA = auto()
     END = auto()  # the answer is whole
     ERROR = auto()
@@ -42,6 +45,7 @@ class Stream:
         self._dialect = dialect
         self._unfinished = bytearray()
         self._usage = UsageReader()
+        self._openings_left = MAX_OPENING_EVENTS
 
     @property
     def usage(self) -> Usage | None:
@@ -85,6 +89,10 @@ class Stream:
             return Event(EventKind.END, raw, data or b"")
         if data is None:
             return Event(EventKind.COMMENT, raw)
+        if self._openings_left and self._dialect.is_opening(name, data):
+            self._openings_left -= 1
+            return Event(EventKind.OPENING, raw, data)
+        self._openings_left = 0
         return Event(EventKind.DATA, raw, data)
 
     def _follow(self, event: Event) -> Event:

@@ -25,6 +25,7 @@ class _Counts(msgspec.Struct):
     output_tokens: float | None = None
     cached_tokens: float | None = None
     cache_read_input_tokens: float | None = None
+    cache_creation_input_tokens: float | None = None
     reasoning_tokens: float | None = None
     prompt_n: float | None = None
     predicted_n: float | None = None
@@ -94,7 +95,7 @@ class UsageReader:
     def _input_tokens(self) -> int:
         """Returns the size of the whole prompt. Anthropic and llama.cpp's timings count its cached part apart."""
         by_openai = self._first("prompt_tokens")
-        by_anthropic = self._first("input_tokens") + self._first("cache_read_input_tokens")
+        by_anthropic = sum(map(self._first, ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")))
         by_timings = self._first("prompt_n") + self._first("cache_n", "cached_tokens")
         return by_openai or by_anthropic or by_timings
 

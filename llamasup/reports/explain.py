@@ -38,7 +38,7 @@ from llamasup.protocol.views.explain import (
 )
 from llamasup.protocol.views.status import ModelState
 from llamasup.reports.figures import Traffic, ceiling_of, spread, working_seconds
-from llamasup.reports.findings import capped, trouble_with
+from llamasup.reports.findings import capped, lacks_routes, trouble_with
 
 SHOWN_EVENTS_OF_A_KIND = 3
 
@@ -58,7 +58,10 @@ class Explainer:
             self._choice = dispatcher.picker.preview(self._route, call, Trace(priority=self._route.priority), {})
         self._traffic = Traffic(list(fleet.history.served.get(self._route.pool or "", ())), self._now)
         self._targets = list(dict.fromkeys(self._route.targets))
-        self._standings = {target: dispatcher.picker.standing(target, self._now) for target in self._targets}
+        self._standings = {
+            target: dispatcher.picker.standing(target, self._now, self._route.priority) for target in self._targets
+        }
+        self._missing_routes = dispatcher.missing_routes
         self._ceilings = {target: _own_ceiling(fleet, target) for target in self._targets}
         self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
@@ -153,6 +156,7 @@ class Explainer:
             breaker=_breaker_view(self._breakers.of(target), self._now),
             ceiling=self._ceilings[target],
             ceiling_of=self._owner_of_ceiling(target),
+            missing_routes=self._missing_paths(target),
         )
 
     def _findings(self) -> list[Finding]:
@@ -162,6 +166,7 @@ class Explainer:
             sharing[self._owner_of_ceiling(target)].append(target)
             breaker = self._breakers.of(target)
             findings.append(trouble_with(target, self._standings[target], breaker, self._attempts(target)))
+            findings.append(lacks_routes(target, self._missing_paths(target)))
         for name, targets in sharing.items():
             ceiling = self._ceilings[targets[0]]
             if ceiling:
@@ -179,6 +184,9 @@ class Explainer:
             if target.server in fleet.peer_of:
                 subjects.add(fleet.peer_of[target.server].name)
         return [EventView(**asdict(event)) for event in fleet.history.events_of(subjects, SHOWN_EVENTS_OF_A_KIND)]
+
+    def _missing_paths(self, target: Target) -> list[str]:
+        return [endpoint.path for endpoint in self._missing_routes.of(target, self._now)]
 
     def _owner_of_ceiling(self, target: Target) -> str:
         """Returns the target's name, or that of its server if all the server's models share its keys."""

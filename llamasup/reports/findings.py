@@ -39,6 +39,12 @@ def trouble_with(
     return None
 
 
+def lacks_routes(target: Target, paths: Sequence[str]) -> Finding | None:
+    if not paths:
+        return None
+    return Finding(Why.NO_ROUTE, str(target), f"{target} does not serve {', '.join(paths)}, and is skipped for that.")
+
+
 def capped(
     name: str, targets: Sequence[Target], ceiling: CeilingView, traffic: Traffic, *, swaps: bool
 ) -> Finding | None:

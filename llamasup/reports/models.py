@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
@@ -40,6 +41,10 @@ class Entry:
             "id": self.id,
             "object": "model",
             "created": created,
+            # Anthropic's clients read these three.
+            "type": "model",
+            "display_name": self.id,
+            "created_at": datetime.fromtimestamp(created, UTC),
             "owned_by": self.owner,
             "state": self.state,
             "status": status,

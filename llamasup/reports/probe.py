@@ -13,10 +13,11 @@ from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Outcome, Trace
 from llamasup.policy.attempts import Fault
+from llamasup.policy.blame import Diagnosis
 from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import text_at
-from llamasup.protocol.pings import ping
+from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, wants_other_limit
 from llamasup.protocol.stream import Event
 from llamasup.protocol.usage import Usage
 from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
@@ -28,7 +29,12 @@ MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
 
 _LOOK_SECONDS = 0.1
-_OUTCOME_OF_STATUS = {403: ProbeOutcome.BAD_KEY, 429: ProbeOutcome.RATE_LIMITED}
+_OUTCOME_OF_DIAGNOSIS: dict[Diagnosis | None, ProbeOutcome] = {
+    Diagnosis.BAD_KEY: ProbeOutcome.BAD_KEY,
+    Diagnosis.NO_CREDIT: ProbeOutcome.BAD_KEY,
+    Diagnosis.NOT_FOR_THIS_KEY: ProbeOutcome.BAD_KEY,
+    Diagnosis.RATE_LIMITED: ProbeOutcome.RATE_LIMITED,
+}
 
 
 class _Result(NamedTuple):
@@ -70,12 +76,14 @@ class Probe:
         self._trace = Trace(client="probe")
         self._answer = _Answer()
 
-    async def run(self) -> SampleView:
+    async def run(self, limit_name: str = LIMIT) -> SampleView:
         fleet = self._fleet
         question = self._question
         is_pool = question.name in fleet.settings.config.pools
         route = None if is_pool else route_to(fleet, probed_target(fleet, question.name))
-        call = ping(question.kind, question.name, question.prompt, question.max_tokens, with_usage=True)
+        call = ping(
+            question.kind, question.name, question.prompt, question.max_tokens, limit_name=limit_name, with_usage=True
+        )
         call.linger = 0
         exchange = Exchange(call, self._trace, self._answer)
         serving = asyncio.create_task(self._dispatcher.serve(exchange, route, self._picker))
@@ -84,6 +92,8 @@ class Probe:
         finally:
             serving.cancel()
             await asyncio.wait([serving])
+        if limit_name == LIMIT and not silence and not serving.exception() and wants_other_limit(serving.result()):
+            return await Probe(fleet, self._dispatcher, question).run(OTHER_LIMIT)
         return self._sample(silence or self._judge(serving))
 
     async def _watch(self, serving: asyncio.Task[Reply]) -> _Result | None:
@@ -133,11 +143,9 @@ class Probe:
             reply = served.result()
         except Refusal as refusal:
             return self._judge_refusal(refusal)
-        if reply.status != 200 or reply.stream_error:
-            error = reply.stream_error or reply.body or b""
-            words = text_at(error, "error", "message") or error.decode(errors="replace")
-            outcome = _OUTCOME_OF_STATUS.get(reply.status, ProbeOutcome.FAILED)
-            return _Result(outcome, f"answered {reply.status}: {words[:KEPT_ERROR_CHARACTERS]}")
+        if reply.error:
+            outcome = _OUTCOME_OF_DIAGNOSIS.get(reply.diagnosis, ProbeOutcome.FAILED)
+            return _Result(outcome, f"answered {reply.status}: {reply.error.message[:KEPT_ERROR_CHARACTERS]}")
         if reply.body is None:
             return _Result(ProbeOutcome.ALIVE)
         if not reply.body.lstrip().startswith((b"{", b"[")):
@@ -157,7 +165,7 @@ class Probe:
         text = "; ".join(dict.fromkeys(reason.text for reason in reasons)) or refusal.message
         if codes == {Why.NOT_AGREED}:
             return _Result(ProbeOutcome.SKIPPED, text)
-        if self._has_no_good_key():
+        if self._has_no_good_key() or Why.NO_CREDIT in codes:
             return _Result(ProbeOutcome.BAD_KEY, text)
         return _Result(ProbeOutcome.RATE_LIMITED if Why.RATE_LIMITED in codes else ProbeOutcome.DOWN, text)
 

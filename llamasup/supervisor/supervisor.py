@@ -186,8 +186,9 @@ class Supervisor:
         resident = self._scheduler.residents.get(name)
         return resident.slots if resident and resident.slots else None
 
-    def is_busy(self, name: str) -> bool:
-        return self._scheduler.is_busy(name)
+    def is_busy(self, name: str, priority: Priority, now: float) -> bool:
+        """Tells whether a new request of this priority would wait for others."""
+        return self._scheduler.is_busy(name, priority, now)
 
     def has_room_for(self, model: ModelSpec) -> bool:
         """Tells whether the model is known to fit beside those that are resident."""
@@ -271,7 +272,8 @@ class Supervisor:
             aliases=list(model.aliases),
             context_length=self.engine.context_length(model),
             slots=self.slots_of(model.name) or DEFAULT_SLOTS,
-            is_busy=not down and self.is_busy(model.name),
+            is_busy=not down and self.is_busy(model.name, Priority.INTERACTIVE, now),
+            is_busy_for_background=not down and self.is_busy(model.name, Priority.BACKGROUND, now),
             down_code=down.code if down else None,
             down=down.text if down else None,
             held=held.text if held else None,

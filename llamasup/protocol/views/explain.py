@@ -57,6 +57,7 @@ class TargetView(Struct, kw_only=True):
     breaker: BreakerView
     ceiling: CeilingView | None
     ceiling_of: str  # the target, or the server whose keys it shares
+    missing_routes: list[str] = []  # for which pools skip it
 
 
 class DecisionView(Struct, kw_only=True):

@@ -6,6 +6,7 @@ import pytest
 
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of
+from llamasup.protocol.body import read_json
 from tests.rig.daemon import CHAT_PATH
 
 
@@ -24,6 +25,6 @@ from tests.rig.daemon import CHAT_PATH
     ],
 )
 def test_limits_and_choices_are_read_from_each_routes_own_fields(path, fields, limit, sequences):
-    demand = demand_of(ENDPOINT_AT[path], json.dumps(fields).encode(), 4, takes_media=False)
+    demand = demand_of(ENDPOINT_AT[path], read_json(json.dumps(fields).encode(), 128), 4, takes_media=False)
     assert (demand.answer_limit, demand.sequences) == (limit, sequences)
     assert demand.prompt_tokens < 5 * TEMPLATE_TOKENS

@@ -1,10 +1,12 @@
 """Every action of the scheduler gets its answering event, whatever its task raises."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 import pytest
 
+from llamasup.config.schema import Priority
 from llamasup.errors import Refusal
 from tests.rig.engine import supervised
 
@@ -42,7 +44,7 @@ def test_a_waiter_that_is_cancelled_leaves_nothing_behind(tmp_path):
                     await asyncio.sleep(0)
                 waiter.cancel()
                 await asyncio.wait([waiter])
-                assert not rig.supervisor.is_busy("a")
+                assert not rig.supervisor.is_busy("a", Priority.INTERACTIVE, time.monotonic())
             instance = await rig.ask("a")
             assert instance.in_flight == 0
 

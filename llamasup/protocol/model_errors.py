@@ -1,0 +1,107 @@
+"""Reads a model's error, in any of the shapes that servers give it, and under any status."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from llamasup.protocol.json import Json
+
+UNKNOWN_STATUS = 502  # for an error under status 200 that names none of its own
+
+_MAX_PARSED_BYTES = 1024 * 1024
+_QUOTED_BYTES = 1000
+_STATUS_OF_NAME = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "context_length_exceeded": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
+    "overloaded_error": 503,
+}
+_NOTHING = msgspec.Raw()
+_EMPTY = (b"", b"null", b"{}", b'""', b"false")
+
+
+@dataclass(frozen=True)
+class ModelError:
+    status: int  # what the error amounts to, which is never 200
+    message: str
+    fields: Json  # the error's own object, with its type and whatever else it has
+
+    @property
+    def names(self) -> list[str]:
+        """Holds its code and its type, where those are words."""
+        return [name for name in (self.fields.get("code"), self.fields.get("type")) if isinstance(name, str)]
+
+    def as_json(self) -> Json:
+        return self.fields | {"message": self.message}
+
+
+class _Part(msgspec.Struct):
+    error: msgspec.Raw = _NOTHING
+
+
+class _Answer(msgspec.Struct):
+    error: msgspec.Raw = _NOTHING
+    type: Any = None
+    object: Any = None
+    choices: list[_Part] | None = None
+    response: _Part | None = None
+
+
+_decode = msgspec.json.Decoder(_Answer).decode
+
+
+def reports_an_error(data: bytes) -> bool:
+    """Tells whether an event's data, or a plain answer under status 200, is an error. No generated text can be."""
+    if b'"error"' not in data:  # inside a JSON string every quote is escaped
+        return False
+    try:
+        answer = _decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return "error" in (answer.type, answer.object) or _nested_error(answer) is not None
+
+
+def read_error(status: int, data: bytes) -> ModelError:
+    """Returns the error in a plain answer with this status, or with status 200 in an event's data."""
+    fields = _fields_of(data)
+    message = fields.get("message") or fields.get("detail")
+    if not isinstance(message, str):
+        message = data[:_QUOTED_BYTES].decode(errors="replace").strip()
+    return ModelError(_status_in(fields) if status == 200 else status, message, fields)
+
+
+def _nested_error(answer: _Answer) -> msgspec.Raw | None:
+    parts = [answer, *(answer.choices or ()), answer.response]
+    errors = (part.error for part in parts if part)
+    return next((error for error in errors if len(error) > len(b"false") or bytes(error) not in _EMPTY), None)
+
+
+def _fields_of(data: bytes) -> Json:
+    """Returns the object under `error` or, where a server sends none, the whole answer as that object."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        error = _nested_error(_decode(data)) or data
+        found = msgspec.json.decode(error) if len(error) <= _MAX_PARSED_BYTES else None
+        if isinstance(found, str):
+            return {"message": found}
+        if isinstance(found, dict):
+            return found
+    return {}
+
+
+def _status_in(fields: Json) -> int:
+    for name in ("code", "status", "type"):
+        value = fields.get(name)
+        if isinstance(value, int) and 400 <= value < 600:
+            return value
+        if isinstance(value, str) and value in _STATUS_OF_NAME:
+            return _STATUS_OF_NAME[value]
+    return UNKNOWN_STATUS

@@ -1,0 +1,46 @@
+"""Finds how a request's prompt opens, without building its messages."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+_PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt")
+_OPENING_BYTES = 512  # of a prompt that has no messages
+_READ_MESSAGES = 64
+
+
+class Opening(NamedTuple):
+    digest: str  # of the messages up to the user's first, or of the start of a plain prompt
+    has_an_answer: bool = False  # whether this is a later turn
+
+
+class _Message(msgspec.Struct):
+    role: str = ""
+    content: msgspec.Raw = msgspec.Raw()
+
+
+# This reads the first items of a list, and passes over the rest.
+_FirstMessages = msgspec.defstruct(
+    "_FirstMessages", [(f"message_{n}", _Message | None, None) for n in range(_READ_MESSAGES)], array_like=True
+)
+_read_first_messages = msgspec.json.Decoder(_FirstMessages).decode
+
+
+def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
+    prompt = next((fields[name] for name in _PROMPT_FIELDS if name in fields), msgspec.Raw())
+    try:
+        messages = list(filter(None, msgspec.structs.astuple(_read_first_messages(prompt))))
+        end = [message.role for message in messages].index("user") + 1
+    except (msgspec.DecodeError, ValueError):
+        return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]))
+    has_an_answer = any(message.role == "assistant" for message in messages[end:])
+    return Opening(digest_of(*(memoryview(message.content) for message in messages[:end])), has_an_answer)
+
+
+def digest_of(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]
