@@ -39,9 +39,10 @@ from llamasup.protocol.views.status import StatusView
 from llamasup.reports.status import status_line, status_view
 from llamasup.system.contact import Contact, published
 from llamasup.system.files import exclusive_state_dir
+from llamasup.system.interrupt import Interruptible
 from llamasup.system.logs import Tail
 from llamasup.system.systemd import Notifier, given_sockets
-from llamasup.system.tasks import Tasks
+from llamasup.system.tasks import Tasks, keep_running
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,10 @@ def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | No
         uvloop.run(main())
 
 
+class _StoppedWhileStarting(Exception):
+    pass
+
+
 class Daemon:
     def __init__(self, settings: Settings, read_settings: Callable[[], Settings]) -> None:
         self._read_settings = read_settings
@@ -82,6 +87,7 @@ class Daemon:
         self._tasks = Tasks()
         self._reloading = asyncio.Lock()
         self._must_stop = asyncio.Event()
+        self._starting: set[Interruptible] = set()
 
     async def run(self, plan: Plan, on_ready: Callable[[], None] | None) -> None:
         loop = asyncio.get_running_loop()
@@ -99,11 +105,14 @@ class Daemon:
             self._ports.reserve(plan.settings)
             stack.enter_context(published(Contact(config.listen.local_url, self._access.own_key), config.state_dir))
             await self._fleet.open()
-            await self._reloader.apply(plan, on_commit=self._access.adopt)
+            try:
+                with Interruptible(self._starting):
+                    await self._reloader.apply(plan, on_commit=self._access.adopt)
+            except _StoppedWhileStarting:
+                return
             await self._batches.start()
             await self._ports.serve(plan.settings)
-            self._tasks.start(self._reloader.keep_looking_for_weights())
-            self._tasks.start(self._connections.keep_sweeping())
+            self._tasks.start(keep_running(self._connections.keep_sweeping))
             self._tasks.start(self._systemd.keep_informed(self._status_line))
             loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._on_reload_signal()))
             _tune_gc()
@@ -153,7 +162,7 @@ class Daemon:
                 problems = await self._apply_files()
             except ConfigError as error:
                 problems = error.problems
-            except LlamasupError as error:
+            except (LlamasupError, OSError) as error:
                 problems = [Problem(path, None, str(error))]
             self._ports.release_reserved()
         _log_problems(problems)
@@ -182,6 +191,8 @@ class Daemon:
         if self._must_stop.is_set():  # a second signal does not wait
             self._dispatcher.interrupt_all()
         self._must_stop.set()
+        for scope in self._starting:
+            scope.interrupt(_StoppedWhileStarting())
 
     async def _drain(self) -> None:
         self._dashboard.close()

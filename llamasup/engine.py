@@ -5,7 +5,7 @@ model loads, who may use it and whether it fits are the supervisor's to say.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -323,6 +323,9 @@ class Engine(Protocol):
 
     def restart(self) -> None:
         """Starts afresh, with another look at the devices. Running instances stay."""
+
+    async def look_at_files(self, names: Collection[str]) -> None:
+        """Replaces `models` if the files of any of these models have come, gone or changed."""
 
     async def start(self, model: str) -> Instance:
         """Begins to spawn the present version of a model. It raises EngineError, or Refusal if there is none."""

@@ -14,7 +14,7 @@ from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy.attempts import Fault
-from llamasup.policy.blame import Party, fault_of_refusal
+from llamasup.policy.blame import fault_of_refusal
 from llamasup.policy.demand import Demand, may_run_again
 from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Standing, State

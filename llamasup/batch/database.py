@@ -1,7 +1,6 @@
 """Holds the SQLite database, and the one thread that does all the disk work of batches."""
 
 import asyncio
-import errno
 import secrets
 import sqlite3
 import time
@@ -11,7 +10,10 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+import msgspec
+
 from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.system.files import NO_ROOM
 
 # The step at index n takes a store of version n to n + 1. A step that has been released never changes.
 MIGRATIONS = (
@@ -49,7 +51,7 @@ _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA journal_size_limit = 8388608;
 """
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SQLITE_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -62,19 +64,26 @@ class Database:
         self.folder = folder
         self.path = folder / "store.sqlite"
         self._thread = ThreadPoolExecutor(1, "batch-store")
+        self._is_open = False
 
     async def open(self) -> None:
-        await self._start(self._open)
+        """Opens the store. It raises a Refusal if the disk is full, and a LlamasupError for what will not pass."""
+        if not self._is_open:
+            await self._start(self._open)
+            self._is_open = True
 
     async def close(self) -> None:
-        await self._start(self.sql.close)
+        if self._is_open:
+            await self._start(self.sql.close)
         self._thread.shutdown()
 
     async def run(self, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Runs a blocking function on the database's thread, after all earlier ones. A disk error becomes a Refusal."""
+        if not self._is_open:
+            raise self._disk_is_full()
         try:
             return await self._start(partial(work, *args, **kwargs))
-        except (OSError, sqlite3.DatabaseError) as error:
+        except (OSError, sqlite3.DatabaseError, msgspec.DecodeError) as error:
             raise self._as_refusal(error) from None
 
     def _start(self, work: Callable[[], _T]) -> Awaitable[_T]:
@@ -94,14 +103,26 @@ class Database:
             for version, step in enumerate(MIGRATIONS[found:], found + 1):
                 self.sql.executescript(f"BEGIN; {step} PRAGMA user_version = {version}; COMMIT;")
         except (OSError, sqlite3.DatabaseError) as error:
+            if _is_for_lack_of_room(error):
+                raise self._disk_is_full() from None
             fix = f"If it is damaged, move {self.folder} away to start without its batches."
             raise LlamasupError(f"cannot open {self.path}: {error}. {fix}") from None
 
     def _as_refusal(self, error: Exception) -> Refusal:
-        if getattr(error, "errno", 0) in _NO_ROOM or getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL:
-            return Refusal(Code.STORE_FULL, f"The disk that holds {self.folder} is full. Free some space.")
+        if _is_for_lack_of_room(error):
+            return self._disk_is_full()
+        if isinstance(error, msgspec.DecodeError):
+            text = f"{self.path} is damaged: {error}. Move {self.folder} away to start without its batches."
+            return Refusal(Code.INTERNAL_ERROR, text)
         text = f"The batch store in {self.folder} cannot be used: {error}. Check its disk, quota and permissions."
         return Refusal(Code.INTERNAL_ERROR, text)
+
+    def _disk_is_full(self) -> Refusal:
+        return Refusal(Code.STORE_FULL, f"The disk that holds {self.folder} is full. Free some space.")
+
+
+def _is_for_lack_of_room(error: Exception) -> bool:
+    return getattr(error, "errno", 0) in NO_ROOM or getattr(error, "sqlite_errorname", "") in _SQLITE_NO_ROOM
 
 
 class _HasDatabase(Protocol):

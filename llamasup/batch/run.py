@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 REVIEW_SECONDS = 1  # for what sends no event: a disk with room again, a peer's pause, the end of a backoff
 SAVE_SECONDS = 300
+_CLOCK_NOISE_SECONDS = 2
 
 _EXPIRED = "The batch used up its 24 hours before this line ran. Submit the line again."
 _INPUT_LOST = Flaw("input_lost", "The stored input file was removed or changed. Upload it again.")
@@ -52,15 +53,21 @@ class Run:
         self._caller = shared.in_flight.caller
         self._pace = Pace(batch.completed + batch.failed, time.monotonic())
         self._unpaused_expiry = batch.expires_at
+        self._clock_offset = time.time() - time.monotonic()
         self._lines: InFlightLines | None = None
-        self._disk_trouble: Reason | None = None
+        self._trouble: Reason | None = None
         self._has_expired = False
         self._woken = asyncio.Event()
 
     @property
     def expires_at(self) -> float:
-        """Returns the Unix time at which the batch expires. Time spent paused puts it off."""
-        return self._unpaused_expiry + self._pace.paused.total(time.monotonic())
+        """Returns the Unix time at which the batch expires.
+
+        Time spent paused puts it off. So does a suspend, since the window runs on the monotonic clock.
+        """
+        now = time.monotonic()
+        step = time.time() - now - self._clock_offset
+        return self._unpaused_expiry + self._pace.paused.total(now) + (step if abs(step) > _CLOCK_NOISE_SECONDS else 0)
 
     def progress(self) -> Progress:
         paused = self._why_paused()
@@ -102,8 +109,8 @@ class Run:
             await self._save()
 
     def _why_paused(self) -> Reason | None:
-        if self._disk_trouble or self.batch.status is not Status.IN_PROGRESS:
-            return self._disk_trouble
+        if self._trouble or self.batch.status is not Status.IN_PROGRESS:
+            return self._trouble
         reason = self._why_nothing_may_start()
         if reason:
             return reason
@@ -121,13 +128,21 @@ class Run:
             except InputLost:
                 await self._end(Status.FAILED, _INPUT_LOST)
         except Refusal as refusal:
-            if not self._disk_trouble:
+            if not self._trouble:
                 log.error("%s is paused: %s", self.batch.id, refusal)
-            self._disk_trouble = Reason.of(refusal)
-            if self._lines:
-                self._lines.stand_by()
+            self._pause_for(Reason.of(refusal))
+        except Exception:
+            if not self._trouble:
+                log.exception("a step of %s failed; this is a bug", self.batch.id)
+            self._pause_for(Reason(Code.INTERNAL_ERROR, "llamasup failed on this batch; see its log"))
         else:
-            self._disk_trouble = None
+            self._trouble = None
+
+    def _pause_for(self, trouble: Reason) -> None:
+        """Starts no lines until a later step has succeeded."""
+        self._trouble = trouble
+        if self._lines:
+            self._lines.stand_by()
 
     async def _step(self) -> None:
         if self.batch.status is Status.VALIDATING:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from contextlib import suppress
 
 from llamasup.batch.caller import Caller
 from llamasup.batch.database import Database
@@ -17,12 +18,13 @@ from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Event, Topic
 from llamasup.protocol.views.status import BatchView
-from llamasup.system.tasks import Tasks
+from llamasup.system.tasks import Tasks, keep_running
 
 log = logging.getLogger(__name__)
 
 SHOWN_ENDED = 10
 SWEEP_SECONDS = 600
+REOPEN_SECONDS = 2
 
 
 class Runner:
@@ -35,17 +37,23 @@ class Runner:
         self._ended: deque[Batch] = deque(maxlen=SHOWN_ENDED)
         self._running: set[asyncio.Task[None]] = set()
         self._tasks = Tasks()
+        self._is_open = False
         fleet.history.event_listeners.append(self._on_event)
 
     async def open(self) -> None:
-        await self._database.open()
-        await self.files.recover()
-        self._ended.extend(await self.ledger.last_ended(SHOWN_ENDED))
+        """Opens the store, or raises LlamasupError. A full disk only puts that off."""
+        try:
+            await self._open()
+        except Refusal as refusal:
+            if refusal.code is not Code.STORE_FULL:
+                raise
+            log.error("batches are unavailable for now: %s", refusal)
 
     async def start(self) -> None:
-        for batch in await self.ledger.unfinished():
-            self._start_run(batch).make_up_for_downtime()
-        self._tasks.start(self._keep_sweeping())
+        if self._is_open:
+            await self._take_up_unfinished()
+        else:
+            self._tasks.start(keep_running(self._start_once_there_is_room))
 
     async def stop(self) -> None:
         """Stores the answers that have arrived. The lines in flight run again after the next start."""
@@ -81,6 +89,26 @@ class Runner:
         """Returns the unfinished batches, oldest first, and then the last that ended. It reads nothing from disk."""
         batches = (*(run.batch for run in self._runs.values()), *self._ended)
         return [batch_view(batch, self.progress(batch)) for batch in batches]
+
+    async def _open(self) -> None:
+        await self._database.open()
+        await self.files.recover()
+        self._ended.extend(await self.ledger.last_ended(SHOWN_ENDED))
+        self._is_open = True
+
+    async def _start_once_there_is_room(self) -> None:
+        while not self._is_open:
+            await asyncio.sleep(REOPEN_SECONDS)
+            with suppress(Refusal):
+                await self._open()
+        log.info("batches are available again")
+        await self._take_up_unfinished()
+
+    async def _take_up_unfinished(self) -> None:
+        for batch in await self.ledger.unfinished():
+            if batch.id not in self._runs:
+                self._start_run(batch).make_up_for_downtime()
+        self._tasks.start(keep_running(self._keep_sweeping))
 
     def _start_run(self, batch: Batch) -> Run:
         run = Run(batch, self._shared)

@@ -18,7 +18,7 @@ from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.supervisor import Supervisor
-from llamasup.system.tasks import Tasks
+from llamasup.system.tasks import Tasks, keep_running
 
 
 class Fleet:
@@ -47,7 +47,7 @@ class Fleet:
         shutil.rmtree(self.run_folder, ignore_errors=True)
         self.pauser.pause_until(self.overrides.paused_until)
         await self.host.saved_slots.open()
-        self.tasks.start(self.host.saved_slots.keep_sweeping())
+        self.tasks.start(keep_running(self.host.saved_slots.keep_sweeping))
 
     async def stop(self) -> None:
         await self.tasks.cancel()

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from typing import Literal
 
-from llamasup.system.versioned import read_versioned, write_versioned
+import msgspec
+
+from llamasup.system.versioned import read_typed, write_versioned
 
 VERSION = 1
 FILE_NAME = "overrides.json"
@@ -17,13 +20,16 @@ class Overrides:
     maintenance: frozenset[str] = frozenset()  # servers and targets
 
 
+class _Stored(msgspec.Struct):
+    paused_until: float | Literal["resume"] = 0
+    diverts: dict[str, str] = {}
+    maintenance: frozenset[str] = frozenset()
+
+
 def read_overrides(state_dir: Path) -> Overrides:
-    data = read_versioned(state_dir / FILE_NAME, VERSION)
-    until = data.get("paused_until", 0)
+    stored = read_typed(state_dir / FILE_NAME, VERSION, _Stored)
     return Overrides(
-        paused_until=inf if until == "resume" else until,
-        diverts=data.get("diverts", {}),
-        maintenance=frozenset(data.get("maintenance", ())),
+        inf if stored.paused_until == "resume" else stored.paused_until, stored.diverts, stored.maintenance
     )
 
 

@@ -22,10 +22,9 @@ from llamasup.fleet.plan import Plan
 from llamasup.fleet.warm_up import warm_up
 from llamasup.llama.engine import LlamaEngine
 from llamasup.supervisor.supervisor import Supervisor
+from llamasup.system.tasks import keep_running
 
 log = logging.getLogger(__name__)
-
-LOOK_FOR_WEIGHTS_SECONDS = 5
 
 
 @dataclass
@@ -34,6 +33,7 @@ class _Prepared:
     access: dict[str, UrlAccess]
     engines: dict[str, LlamaEngine] = field(default_factory=dict)  # of all the plan's servers on this host
     new_supervisors: dict[str, Supervisor] = field(default_factory=dict)
+    fingerprints_before: dict[str, dict[str, str]] = field(default_factory=dict)  # by server and model
 
 
 class Reloader:
@@ -55,16 +55,6 @@ class Reloader:
             self._commit(prepared)
             on_commit(plan.settings)
             await self._settle(prepared)
-
-    async def keep_looking_for_weights(self) -> None:
-        """Takes up a download that has finished, or a disk that was mounted late, with no reload."""
-        fleet = self._fleet
-        while True:
-            await asyncio.sleep(LOOK_FOR_WEIGHTS_SECONDS)
-            async with self._changing:
-                for name, engine in self._engines.items():
-                    if await engine.look_for_weights(fleet.settings.config.hub_cache):
-                        fleet.supervisors[name].adopt(fleet.settings)
 
     async def _prepare(self, plan: Plan) -> _Prepared:
         fleet = self._fleet
@@ -103,7 +93,7 @@ class Reloader:
         for name in names:
             if name not in fleet.peers:
                 fleet.peers[name] = Peer(name, settings, fleet.services)
-                self._heartbeats[name] = fleet.tasks.start(fleet.peers[name].keep_beating())
+                self._heartbeats[name] = fleet.tasks.start(keep_running(fleet.peers[name].keep_beating))
             fleet.peers[name].settings = settings
         fleet.peer_of = {
             name: fleet.peers[server.host]
@@ -116,6 +106,7 @@ class Reloader:
         plan = prepared.plan
         for name, supervisor in fleet.supervisors.items():
             if name in plan.catalogs:
+                prepared.fingerprints_before[name] = supervisor.models.fingerprints
                 prepared.engines[name].adopt(plan.catalogs[name])
                 supervisor.adopt(plan.settings)
             else:
@@ -149,7 +140,7 @@ class Reloader:
         for engine in self._engines.values():
             await engine.tidy_links()
         for name, supervisor in fleet.supervisors.items():
-            fleet.tasks.start(warm_up(supervisor, is_new=name in prepared.new_supervisors))
+            fleet.tasks.start(warm_up(supervisor, prepared.fingerprints_before.get(name, {})))
         fleet.tasks.start(_announce_builds(list(self._engines.values())))
 
 

@@ -1,6 +1,8 @@
 """What a server does after a start or a reload, before any request asks for it."""
 
+import asyncio
 import logging
+from collections.abc import Mapping
 
 from llamasup.config.schema import Priority
 from llamasup.errors import LlamasupError
@@ -9,22 +11,31 @@ from llamasup.supervisor.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 
-async def warm_up(supervisor: Supervisor, *, is_new: bool) -> None:
-    """Judges every model ahead of its first request, and loads those that a new server's presets want at start-up."""
+async def warm_up(supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
+    """Loads the new or changed models that are wanted at start-up, and judges all ahead of their first request."""
+    if not supervisor.engine.down:
+        await asyncio.gather(_load_at_startup(supervisor, fingerprints_before), _judge_all(supervisor))
+
+
+async def _load_at_startup(supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
     models = supervisor.models
-    if supervisor.engine.down:
+    if models.server.standby_for:
         return
-    for model in models.available.values():
+    wanted = [model for model in models.available.values() if model.loads_on_startup]
+    for index, model in enumerate(wanted):
+        if fingerprints_before.get(model.name) == model.fingerprint:
+            continue
+        if index >= models.server.models_max:
+            log.warning("%s/%s: load-on-startup is ignored, since models_max is reached", supervisor.name, model.name)
+            continue
+        try:
+            await supervisor.load(model.name, Priority.BACKGROUND)
+        except LlamasupError as error:
+            log.error("load-on-startup: %s", error)
+
+
+async def _judge_all(supervisor: Supervisor) -> None:
+    for model in supervisor.models.available.values():
         refusal = await supervisor.why_too_large(model)
         if refusal:
             log.warning("%s", refusal)
-    if not is_new or models.server.standby_for:
-        return
-    wanted = [name for name, model in models.available.items() if model.loads_on_startup]
-    for name in wanted[models.server.models_max :]:
-        log.warning("%s/%s: load-on-startup is ignored, since models_max is reached", supervisor.name, name)
-    for name in wanted[: models.server.models_max]:
-        try:
-            await supervisor.load(name, Priority.BACKGROUND)
-        except LlamasupError as error:
-            log.error("load-on-startup: %s", error)

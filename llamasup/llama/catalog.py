@@ -1,6 +1,7 @@
 """Reads all the models of one server, ready to hand to a router. Reading a catalog changes nothing on disk."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +67,7 @@ class Catalog:
     cache: ScopedCache
     models: dict[str, Model] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    hub_cache: Path | None = None
 
     @cached_property
     def by_any_name(self) -> dict[str, Model]:
@@ -113,14 +115,26 @@ def read_catalog(settings: Settings, name: str) -> Catalog:
     cache = ScopedCache(server.hf_cache or config.state_dir / "hf" / name)
     file = read_presets(server.presets, build, defaults.options | own.under, own.over)
     models = resolve_models(file, build, config.hub_cache, cache)
-    return Catalog(name, server, build, cache, models, [*defaults.problems, *own.problems, *file.problems])
+    problems = [*defaults.problems, *own.problems, *file.problems]
+    return Catalog(name, server, build, cache, models, problems, config.hub_cache)
 
 
 def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
     """Looks again for what was missing, without reading a preset file that may be half edited."""
-    lacking = {name: model.preset for name, model in catalog.models.items() if model.weights.missing}
-    file = PresetFile(catalog.server.presets, lacking, [])
-    return replace(catalog, models=catalog.models | resolve_models(file, catalog.build, hub_cache, catalog.cache))
+    lacking = [name for name, model in catalog.models.items() if model.weights.missing]
+    return with_current_weights(replace(catalog, hub_cache=hub_cache), lacking)
+
+
+def with_current_weights(catalog: Catalog, names: Iterable[str]) -> Catalog:
+    """Looks again at the files of these models. It blocks, and returns the same catalog if nothing has changed."""
+    assert catalog.hub_cache
+    models = (catalog.models[name] for name in names if name in catalog.models)
+    doubtful = [m for m in models if m.weights.missing or _fingerprint(m.weights, catalog.build) != m.fingerprint]
+    file = PresetFile(catalog.server.presets, {model.name: model.preset for model in doubtful}, [])
+    fresh = resolve_models(file, catalog.build, catalog.hub_cache, catalog.cache)
+    if all((fresh[m.name].fingerprint, fresh[m.name].unavailable) == (m.fingerprint, m.unavailable) for m in doubtful):
+        return catalog
+    return replace(catalog, models=catalog.models | fresh)
 
 
 def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: ScopedCache) -> dict[str, Model]:

@@ -111,7 +111,7 @@ class Child:
             raise ChildError("the router does not list this preset; rename its section")
         await self.router.call("POST", "/models/load", {"model": self.router.ids[name]})
         deadline = time.monotonic() + CONTROL_SECONDS
-        while not self._find_process():
+        while not await self._find_process_patiently():
             if (await self.router.state_of(name)).get("value") == "unloaded" or time.monotonic() > deadline:
                 raise ChildError(self.router.log.last_words(name))
             if self.router.log.errors(name):  # the router can call a zombie "loading" for ever
@@ -226,7 +226,7 @@ class Child:
         """Ends the process at whatever stage it is. Anything but a clean unload retires the router."""
         await asyncio.gather(self._spawning, return_exceptions=True)
         self.thaw()
-        process = self.process or self._find_process()
+        process = self.process or await self._find_process_patiently()
         is_clean = self.is_well and await self._unload()
         if not is_clean:
             self.router.retire()
@@ -247,6 +247,16 @@ class Child:
         except (RouterError, TimeoutError):
             return False
         return True
+
+    async def _find_process_patiently(self) -> Process | None:
+        """Looks for the child, and outwaits a shortage, such as one of file descriptors."""
+        deadline = time.monotonic() + KILL_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                return self._find_process()
+            await asyncio.sleep(0.1)
+        self.router.group.kill()  # which reaches it, at the price of the router's other children
+        return None
 
     def _find_process(self) -> Process | None:
         """Looks for the child among the router's descendants, and notes its process and its URL."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import aiohttp
@@ -11,7 +11,7 @@ from llamasup.engine import ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import History
 from llamasup.llama.build import Build
-from llamasup.llama.catalog import Catalog, with_found_weights
+from llamasup.llama.catalog import Catalog, with_current_weights
 from llamasup.llama.child import Child
 from llamasup.llama.instance import LlamaInstance
 from llamasup.llama.router import CONTROL_SECONDS, RouterError
@@ -35,6 +35,7 @@ class LlamaEngine:
         self._routers = Routers(catalog, run_folder, http, history)
         self._last_seen: dict[str, LastSeen] = {}  # by fingerprint
         self._announced: Build | None = None
+        self._linking = asyncio.Lock()
 
     @property
     def catalog(self) -> Catalog:
@@ -60,35 +61,35 @@ class LlamaEngine:
 
     async def add_links(self, catalog: Catalog) -> None:
         """Makes a catalog's links in its scoped cache, beside the present ones. It raises LlamasupError."""
-        kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
-        await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
+        async with self._linking:
+            kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
+            await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
 
     async def tidy_links(self) -> None:
         """Removes the links that neither a preset nor a child needs, and warns of files that are not ours."""
         catalog = self.catalog
         try:
             await self.add_links(catalog)
-        except LlamasupError as error:
+            strays = await asyncio.to_thread(catalog.strays)
+        except (LlamasupError, OSError) as error:
             log.warning("%s", error)
-        for stray in await asyncio.to_thread(catalog.strays):
+            return
+        for stray in strays:
             log.warning("%s: no preset names %s; it is left alone, and not served", catalog.server_name, stray)
 
-    async def look_for_weights(self, hub_cache: Path) -> bool:
-        """Makes the models available whose weights have turned up, and tells whether there were any."""
-        if not any(model.weights.missing for model in self.catalog.models.values()):
-            return False
-        catalog = await asyncio.to_thread(with_found_weights, self.catalog, hub_cache)
-        found = catalog.available.keys() - self.catalog.available.keys()
-        if not found:
-            return False
+    async def look_at_files(self, names: Collection[str]) -> None:
+        before = self.catalog
         try:
-            await self.add_links(catalog)
-        except LlamasupError as error:
-            log.warning("%s", error)
-            return False
-        log.info("%s: found the weights of %s", catalog.server_name, ", ".join(sorted(found)))
+            catalog = await asyncio.to_thread(with_current_weights, before, names)
+            if catalog is not before:
+                await self.add_links(catalog)
+        except (LlamasupError, OSError) as error:
+            log.warning("%s: cannot look at its weights: %s", before.server_name, error)
+            return
+        if catalog is before or self.catalog is not before:  # a reload has read them meanwhile
+            return
+        _log_changed_weights(before, catalog)
         self.adopt(catalog)
-        return True
 
     async def announce_build(self) -> str | None:
         """Logs the build if it is new. It then returns a warning, if the build is slower than it could be."""
@@ -147,3 +148,14 @@ class LlamaEngine:
 
     def _remember(self, child: Child) -> None:
         self._last_seen[child.model.fingerprint] = LastSeen(child.props, child.listed)
+
+
+def _log_changed_weights(before: Catalog, after: Catalog) -> None:
+    found = sorted(after.available.keys() - before.available.keys())
+    if found:
+        log.info("%s: found the weights of %s", after.server_name, ", ".join(found))
+    for name, fingerprint in before.fingerprints.items():
+        if name not in after.available:
+            log.warning("%s/%s is unavailable: %s", after.server_name, name, after.models[name].unavailable)
+        elif after.fingerprints[name] != fingerprint:
+            log.info("%s/%s: its weights have changed on disk", after.server_name, name)

@@ -10,6 +10,7 @@ import secrets
 import shutil
 import socket
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from llamasup.engine import EngineError
 from llamasup.llama.catalog import Catalog
 from llamasup.llama.presets import drifted_name, render_presets
 from llamasup.llama.router_log import RouterLog
+from llamasup.system.files import NO_ROOM
 from llamasup.system.processes import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,8 @@ CONTROL_SECONDS = 10
 START_SECONDS = 60
 # llama.cpp's limit on silence, which a frozen or slow child must never reach. Zero would fail every request.
 _SILENCE_SECONDS = 7 * 24 * 3600
+_PRESETS = "presets.ini"
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class RouterError(EngineError):
@@ -47,21 +51,22 @@ class Router:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.auth = {"Authorization": f"Bearer {key}"}
-        run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=f"{catalog.server_name}-", dir=run_folder))
+        folder = _folder_with_presets(catalog, run_folder)
         self.folder = folder
-        presets = folder / "presets.ini"
-        presets.write_text(render_presets((name, m.options) for name, m in catalog.available.items()), "utf-8")
         # An empty cache: the router would list, and load, every GGUF that it can see.
         env = {**catalog.build.launch_env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
         command = [*catalog.build.server_command, "--host", "127.0.0.1", "--port", str(port)]
-        command += ["--models-preset", str(presets), "--models-max", "0", "--no-models-autoload"]
+        command += ["--models-preset", str(folder / _PRESETS), "--models-max", "0", "--no-models-autoload"]
         command += ["--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)]
         if "metrics" in catalog.build.options:
             command.append("--metrics")
         if "slot-save-path" in catalog.build.options:
             command += ["--slot-save-path", str(folder)]
-        self.group = ProcessGroup(command, env, folder, self.log.on_line)
+        try:
+            self.group = ProcessGroup(command, env, folder, self.log.on_line)
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
         self.group.ended.add_done_callback(lambda _: shutil.rmtree(folder, ignore_errors=True))
 
     @property
@@ -124,6 +129,31 @@ class Router:
                 log.error("%s: the router does not list the preset [%s], so it cannot be loaded", server, name)
         for unknown in by_id:
             log.warning("%s: the router also lists '%s', which no preset names; it stays hidden", server, unknown)
+
+
+def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
+    """Makes a private folder for a router. While the state folder's disk is full, it lies in memory or in /tmp."""
+    text = render_presets((name, model.options) for name, model in catalog.available.items())
+    try:
+        run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return _new_folder(run_folder, f"{catalog.server_name}-", text)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+    log.warning("%s: the disk of %s is full, so its router runs from elsewhere", catalog.server_name, run_folder)
+    with suppress(OSError):
+        return _new_folder(_SHARED_MEMORY, f"llamasup-{catalog.server_name}-", text)
+    return _new_folder(None, f"llamasup-{catalog.server_name}-", text)
+
+
+def _new_folder(parent: Path | None, prefix: str, presets: str) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    try:
+        (folder / _PRESETS).write_text(presets, "utf-8")
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
 
 
 def _free_port() -> int:

@@ -6,6 +6,7 @@ or an answer, and each build finds new ways to. So only known phrases pass, and 
 
 import logging
 import re
+import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
@@ -54,6 +55,7 @@ _ABORT = re.compile(
 _SOURCE = re.compile(r"(?:srv|slot|cmn|que|res) +[\w()]+(?=:)")
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
+_FATAL_WITHIN_SECONDS = 30  # an abort may first run a debugger, or dump a large core
 _KEPT_CHARACTERS = 300
 
 
@@ -64,11 +66,19 @@ class _Stream:
     name: str
     errors: list[str] = field(default_factory=list)  # the first name the cause, the rest are its echoes
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
+    last_error_at: float = 0
     is_serving: bool = False
     is_in_example: bool = False  # within the sample conversation that it prints for a chat template
     is_in_quotation: bool = False  # a line without a level may continue a message that quotes a request
 
+    def forget_survived_errors(self) -> None:
+        """Forgets the errors that a serving child has outlived, which cannot be the cause of a later death."""
+        if self.is_serving and time.monotonic() - self.last_error_at > _FATAL_WITHIN_SECONDS:
+            self.errors.clear()
+
     def remember_error(self, text: str) -> None:
+        self.forget_survived_errors()
+        self.last_error_at = time.monotonic()
         if len(self.errors) < _KEPT_ERRORS:
             self.errors.append(text[:_KEPT_CHARACTERS])
 
@@ -125,7 +135,9 @@ class RouterLog:
 
     def errors(self, model: str) -> str:
         """Returns the first few errors that a model's child has logged, joined into one line."""
-        return " | ".join(self._by_model[model].errors)
+        stream = self._by_model[model]
+        stream.forget_survived_errors()
+        return " | ".join(stream.errors)
 
     def _on_spawn_line(self, router_id: str, port: str) -> None:
         """Notes a new child's port, with which the router marks each of that child's lines."""

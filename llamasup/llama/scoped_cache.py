@@ -10,12 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from llamasup.errors import LlamasupError
 from llamasup.system.files import write_atomically
-from llamasup.system.versioned import read_versioned
+from llamasup.system.versioned import read_typed
 
 MANIFEST = ".llamasup-links.json"
 MANIFEST_VERSION = 1
+
+
+class _Manifest(msgspec.Struct):
+    made: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,9 @@ class ScopedCache:
 
     def _update(self, links: Mapping[Path, Path], in_use: frozenset[Path]) -> None:
         if (self.folder / MANIFEST).exists():
-            read_versioned(self.folder / MANIFEST, MANIFEST_VERSION)  # so that a newer or damaged one is not lost
+            read_typed(
+                self.folder / MANIFEST, MANIFEST_VERSION, _Manifest
+            )  # so that a newer or damaged one is not lost
         recorded = self._manifest()
         ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
@@ -80,8 +88,8 @@ class ScopedCache:
     def _manifest(self) -> dict[str, str]:
         """Returns what we have made here: each link's source and each ref's commit, by its relative path."""
         try:
-            return dict(json.loads((self.folder / MANIFEST).read_text())["made"])
-        except (OSError, ValueError, KeyError, TypeError):
+            return msgspec.json.decode((self.folder / MANIFEST).read_bytes(), type=_Manifest).made
+        except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, msgspec.DecodeError):
             return {}
 
     def _is_behind_a_link(self, place: Path) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from typing import assert_never
 
 from llamasup.config.loader import Settings
@@ -35,7 +36,9 @@ from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
 from llamasup.supervisor.host import Host, RamUser
-from llamasup.system.tasks import Alarm, Tasks, log_bugs
+from llamasup.system.tasks import Alarm, Tasks, exit_for_restart, keep_running, log_bugs
+
+LOOK_AT_FILES_SECONDS = 5
 
 _BUG = "llamasup met a bug; see its log"
 
@@ -49,6 +52,7 @@ class Controller:
         self.claims = Claims(self.scheduler, host.pauser, self._apply)
         self._name = self.models.server_name
         self._engine = engine
+        self._settings = settings
         self._host = host
         self._tasks = Tasks()
         self._loader = Loader(engine, self.guard, self.prompt_cache)
@@ -64,7 +68,8 @@ class Controller:
         return self._loader.instances
 
     def start(self) -> None:
-        self._tasks.start(self._engine.run(self.guard.find_devices, self._host.changes.notify))
+        self._tasks.start(keep_running(self._run_engine))
+        self._tasks.start(keep_running(self._keep_looking_at_files))
         self._host.supervisors.append(self)
         self._host.pauser.servers.append(self)
         self.on_hold(self._host.pauser.hold)
@@ -81,6 +86,7 @@ class Controller:
     def adopt(self, models: ModelSet, settings: Settings) -> None:
         """Takes a new set of models. An unchanged one stays loaded; the others drain, and load afresh when wanted."""
         before = self.models
+        self._settings = settings
         self.models = models
         self.scheduler.rules = _rules(models, settings)
         self.scheduler.failures.clear()
@@ -145,8 +151,14 @@ class Controller:
         """Carries out what the scheduler has decided, and brings all that follows from its state up to date."""
         if self._is_stopped:
             return
-        for action in actions:
-            self._carry_out(action)
+        try:
+            for action in actions:
+                self._carry_out(action)
+            self._follow_scheduler()
+        except Exception:  # an action that is lost would never be answered
+            exit_for_restart(f"carrying out the schedule of {self._name}")
+
+    def _follow_scheduler(self) -> None:
         is_swapping = any(resident.phase is not Phase.LOADED for resident in self.scheduler.residents.values())
         self.claims.swapping.set(is_swapping, time.monotonic())
         self._freeze_or_thaw()
@@ -184,10 +196,28 @@ class Controller:
     def _freeze_or_thaw(self) -> None:
         hold = self._freezing_hold
         for name, instance in self.instances.items():
-            if hold and pause.must_freeze(hold, self.scheduler.residents[name], self.scheduler.waiting.heads()):
+            if hold and pause.must_freeze(
+                hold, self.scheduler.residents[name], self.scheduler.waiting.heads(), is_frozen=instance.is_frozen
+            ):
                 instance.freeze()
             else:
                 instance.thaw()
+
+    async def _run_engine(self) -> None:
+        await self._engine.run(self.guard.find_devices, self._host.changes.notify)
+
+    async def _keep_looking_at_files(self) -> None:
+        """Takes up a finished download, a disk that was mounted late, or replaced weights, with no reload."""
+        while True:
+            await asyncio.sleep(LOOK_AT_FILES_SECONDS)
+            await self._look_at_files(self.models.by_name.keys() - self.scheduler.residents.keys())
+
+    async def _look_at_files(self, names: Collection[str]) -> None:
+        """Has the engine look at models that are not resident. One that is keeps serving, whatever its files do."""
+        await self._engine.look_at_files(names)
+        is_winding_down = not self.models.by_name
+        if self._engine.models is not self.models and not is_winding_down:
+            self.adopt(self._engine.models, self._settings)
 
     async def _vet(self, name: str) -> None:
         answer: Clearance | Reason = Reason(Code.NO_TARGET, f"{self._name} cannot load {name}: {_BUG}")
@@ -200,6 +230,7 @@ class Controller:
 
     async def _clearance_or_denial(self, name: str) -> Clearance | Reason:
         try:
+            await self._look_at_files([name])
             await self._engine.wait_until_ready()
             model = self.available_model(name)
             occupants = self.occupants(are_off_device=self.guard.sizer.is_off_device(model))
@@ -258,6 +289,9 @@ class Controller:
         self._apply(self.scheduler.on_unloaded(name, time.monotonic()))
 
     def _taken_out(self, name: str) -> Refusal:
+        if name in self.models.by_name:
+            why = self.models.by_name[name].unavailable
+            return Refusal(Code.LOAD_FAILED, f"{Target(self._name, name)} is unavailable: {why}")
         return Refusal(Code.MODEL_NOT_FOUND, f"{Target(self._name, name)} was taken out by a reload.")
 
     def _record(self, name: str, state: Became, text: str, level: int = logging.INFO) -> None:

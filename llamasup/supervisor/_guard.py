@@ -17,7 +17,7 @@ from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.policy import vram
 from llamasup.policy.free_memory import FreeMemory, Room
 from llamasup.policy.swap_state import Clearance
-from llamasup.policy.vram import Estimate, Fit, Verdict
+from llamasup.policy.vram import Estimate, Fit, Source, Verdict
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Reading, Usage, mapped_bytes, name_of
@@ -86,7 +86,7 @@ class Guard:
         """Looks for the server's devices afresh. It says why the server must not run, if it must not."""
         try:
             memory = await asyncio.to_thread(self._models.find_memory)
-        except LlamasupError as error:
+        except (LlamasupError, OSError) as error:
             return str(error)
         if self._sizer and self._sizer.memory.gpu_sizes != memory.gpu_sizes:
             self._estimates = {}
@@ -122,6 +122,7 @@ class Guard:
 
         `neighbours` are the pids of other servers' models that compute from system RAM.
         """
+        self._forget_if_only_a_guess(model)
         verdict = await self.verdict(model)
         refusal = self.sizer.refusal_for(model, verdict)
         if refusal:
@@ -185,6 +186,13 @@ class Guard:
                 model.fingerprint, Target(self._models.server_name, model.name), usage.bytes
             )
             await self._judge(model)
+
+    def _forget_if_only_a_guess(self, model: ModelSpec) -> None:
+        """Has the engine asked again if it could not answer the last time, which may have been a passing fault."""
+        estimate = self._estimates.get(model.fingerprint)
+        if estimate and estimate.source is Source.FILE_SIZES:
+            del self._estimates[model.fingerprint]
+            self._verdicts.pop(model.fingerprint, None)
 
     async def _judge(self, model: ModelSpec) -> Verdict:
         # A reload or a change of devices replaces these, so a result that comes too late is dropped with them.

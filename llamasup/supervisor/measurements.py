@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 from pathlib import Path
-from typing import TypedDict
+from typing import Annotated, NotRequired, TypedDict
+
+import msgspec
 
 from llamasup.config.target import Target
 from llamasup.errors import LlamasupError
-from llamasup.system.versioned import read_versioned, write_versioned
+from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +19,12 @@ KEPT = 500
 
 
 class _Entry(TypedDict):
-    target: str  # for whoever reads the file
-    bytes: int
+    target: NotRequired[str]  # for whoever reads the file
+    bytes: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Stored(msgspec.Struct):
+    models: dict[str, _Entry] = {}
 
 
 class Measurements:
@@ -28,11 +34,11 @@ class Measurements:
         self._writing = asyncio.Lock()
         self._entries: dict[str, _Entry] = {}  # by fingerprint, the oldest first
         if os.access(self._path, os.R_OK) or not may_be_private:
-            self._entries = read_versioned(self._path, VERSION).get("models", {})
+            self._entries = read_typed(self._path, VERSION, _Stored).models
 
     def bytes_of(self, fingerprint: str) -> int | None:
         entry = self._entries.get(fingerprint)
-        return int(entry["bytes"]) if entry else None
+        return entry["bytes"] if entry else None
 
     async def record(self, fingerprint: str, target: Target, used_bytes: int) -> None:
         """Keeps a measurement. One that cannot be written still holds until the daemon stops."""

@@ -15,7 +15,7 @@ from llamasup.config.schema import WarmReturn
 from llamasup.config.units import GIB, show_size
 from llamasup.errors import LlamasupError
 from llamasup.policy.warm import that_fit
-from llamasup.system.versioned import read_versioned, write_versioned
+from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,10 @@ class Snapshot(msgspec.Struct, frozen=True):
     bytes: int
     checksum: int
     saved_at: float
+
+
+class _Index(msgspec.Struct):
+    snapshots: list[Snapshot] = []
 
 
 class Store:
@@ -134,8 +138,7 @@ class Store:
         """Returns the saves that are on disk, and deletes files that the index lacks, such as a half-written one."""
         listed: list[Snapshot] = []
         if self.settings.enabled:
-            with suppress(msgspec.ValidationError):
-                listed = msgspec.convert(read_versioned(self._index, VERSION).get("snapshots", []), list[Snapshot])
+            listed = read_typed(self._index, VERSION, _Index).snapshots
         present = {path.name for path in self.folder.glob(f"*{_SUFFIX}")}
         for name in present - {snapshot.file for snapshot in listed}:
             (self.folder / name).unlink()

@@ -108,7 +108,8 @@ class Supervisor:
             return model
         await self.wait_until_settled()
         if self._guard.has_devices:
-            await self._guard.verdict(model)
+            with suppress(OSError):  # the guard looks again before the load, and then says what is wrong
+                await self._guard.verdict(model)
         return self.find_usable(name, time.monotonic())
 
     @asynccontextmanager
@@ -165,8 +166,9 @@ class Supervisor:
 
     async def why_too_large(self, model: ModelSpec) -> Refusal | None:
         """Judges a model ahead of its first request. It returns the error for one that can never fit."""
-        verdict = await self._guard.verdict(model)
-        return self._guard.sizer.refusal_for(model, verdict)
+        with suppress(OSError):
+            await self._guard.verdict(model)
+        return self._guard.known_refusal(model)
 
     # Reading, which never loads, wakes or counts as activity
 

@@ -1,13 +1,16 @@
 """Keeps the file that tells local commands how to reach the daemon. Only the daemon's user, and root, can read it."""
 
 import json
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from llamasup.errors import LlamasupError
-from llamasup.system.files import write_atomically
+from llamasup.system.files import NO_ROOM, write_atomically
+
+log = logging.getLogger(__name__)
 
 _FILE_NAME = "contact.json"
 
@@ -23,16 +26,20 @@ def published(contact: Contact, state_dir: Path) -> Iterator[None]:
     try:
         write_atomically(state_dir / _FILE_NAME, json.dumps(contact._asdict()))
     except OSError as error:
-        raise LlamasupError(f"cannot write to the state folder {state_dir}: {error.strerror}") from None
+        if error.errno not in NO_ROOM:
+            raise LlamasupError(f"cannot write to the state folder {state_dir}: {error.strerror}") from None
+        log.warning("the disk of %s is full, so commands must find this daemon and its key by the config", state_dir)
     try:
         yield
     finally:
-        (state_dir / _FILE_NAME).unlink(missing_ok=True)
+        with suppress(OSError):
+            (state_dir / _FILE_NAME).unlink()
 
 
 def read_contact(state_dir: Path) -> Contact | None:
     """Returns what the contact file says, or None if it is absent, unreadable or damaged."""
     try:
-        return Contact(**json.loads((state_dir / _FILE_NAME).read_bytes()))
+        contact = Contact(**json.loads((state_dir / _FILE_NAME).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
+    return contact if isinstance(contact.url, str) and isinstance(contact.key, str | None) else None

@@ -1,5 +1,6 @@
 """Writes files atomically, and locks the state folder."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -49,6 +52,7 @@ def exclusive_state_dir(folder: Path) -> Iterator[None]:
             raise LlamasupError(
                 f"another llamasup (pid {lock.read().strip()}) is using {folder}. Stop it, or set another state_dir."
             ) from None
-        lock.truncate(0)
-        print(os.getpid(), file=lock, flush=True)
+        with suppress(OSError):  # on a full disk; the pid is only for the message above
+            lock.truncate(0)
+            os.write(lock.fileno(), f"{os.getpid()}\n".encode())
         yield

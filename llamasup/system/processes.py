@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
+from llamasup.system.pidfd import pidfd_open, pidfd_send_signal
+
 MAX_LINE_BYTES = 16 * 1024
 _READ_PAUSE_SECONDS = 0.02
 
@@ -48,7 +50,7 @@ class Process:
         self.pid = pid
         self.exited = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._pidfd = os.pidfd_open(pid)
+        self._pidfd = pidfd_open(pid)
         self._loop.add_reader(self._pidfd, self._on_exit)
 
     def _on_exit(self) -> None:
@@ -57,9 +59,16 @@ class Process:
         self.exited.set()
 
     def send(self, number: signal.Signals) -> None:
-        if not self.exited.is_set():
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+        """Sends a signal, and never raises."""
+        if self.exited.is_set():
+            return
+        try:
+            pidfd_send_signal(self._pidfd, number)
+        except ProcessLookupError:
+            pass
+        except OSError:  # a sandbox may forbid that call
+            with suppress(OSError):
+                os.kill(self.pid, number)
 
     async def exits_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):
@@ -71,22 +80,22 @@ class Process:
         """Tells whether a signal such as SIGSTOP has suspended the process."""
         try:
             return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return False
 
     def effort(self) -> Effort:
         try:
             process = psutil.Process(self.pid)
             cpu = process.cpu_times()
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return Effort()
         try:
             return Effort(cpu.user + cpu.system, process.io_counters().read_bytes)
-        except (psutil.Error, AttributeError):  # kernels without I/O accounting
+        except (psutil.Error, OSError, AttributeError):  # kernels without I/O accounting
             return Effort(cpu.user + cpu.system)
 
     def children(self) -> dict[int, list[str]]:
-        """Returns the command line of each living descendant, by pid."""
+        """Returns the command line of each living descendant, by pid. It raises OSError if /proc cannot be read."""
         found = {}
         with suppress(psutil.Error):
             for child in psutil.Process(self.pid).children(recursive=True):
@@ -121,15 +130,24 @@ class ProcessGroup:
             raise
         finally:
             os.close(child_output)
-        os.set_blocking(self._output, False)
+        try:
+            os.set_blocking(self._output, False)
+            self.leader = Process(self._popen.pid)
+        except OSError:  # a process that cannot be watched must not run
+            self.kill()
+            self._close()
+            raise
         self._next_read = self._loop.call_soon(self._loop.add_reader, self._output, self._on_readable)
-        self.leader = Process(self._popen.pid)
         self.ended = asyncio.create_task(self._clean_up_after_leader())
 
     def kill(self) -> None:
-        if self._popen.returncode is None:  # until it is reaped, the leader's pid cannot name another group
-            with suppress(ProcessLookupError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
+        if self._popen.returncode is not None:  # only until it is reaped can the leader's pid name no other group
+            return
+        try:
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        except OSError:
+            assert self._popen.stdin
+            self._popen.stdin.close()  # which makes the warden do it
 
     async def _clean_up_after_leader(self) -> int:
         """Waits for the leader to exit, kills the rest of the group, and returns the leader's exit status."""
@@ -139,6 +157,9 @@ class ProcessGroup:
             pass
         self._next_read.cancel()
         self._loop.remove_reader(self._output)
+        return self._close()
+
+    def _close(self) -> int:
         os.close(self._output)
         assert self._popen.stdin
         self._popen.stdin.close()
@@ -159,7 +180,7 @@ class ProcessGroup:
         """Passes on the whole lines that have arrived, and says what it found in the pipe."""
         try:
             chunk = os.read(self._output, 65536)
-        except BlockingIOError:
+        except OSError:
             return _Pipe.EMPTY
         *lines, rest = (self._partial_line + (chunk or b"\n")).split(b"\n")
         self._partial_line = rest[:MAX_LINE_BYTES]

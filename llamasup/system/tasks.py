@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
-from typing import Any
+from typing import Any, NoReturn
 
 log = logging.getLogger(__name__)
+
+RESTART_SECONDS = 1
 
 
 @contextmanager
@@ -18,6 +21,25 @@ def log_bugs(activity: str) -> Iterator[None]:
         yield
     except Exception:
         log.exception("%s failed; this is a bug", activity)
+
+
+async def keep_running(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Runs a loop that must not end, and starts it again whenever it raises."""
+    while True:
+        with log_bugs(getattr(work, "__qualname__", "a background task")):
+            await work()
+            return
+        await asyncio.sleep(RESTART_SECONDS)
+
+
+def exit_for_restart(activity: str) -> NoReturn:
+    """Logs the exception that is being handled, and ends the process at once, so that systemd starts a fresh one.
+
+    This is for state that can no longer be trusted. It loses what a kill would: every child process ends with ours,
+    and what is stored stays whole.
+    """
+    log.critical("%s failed; this is a bug, and llamasup exits to be restarted", activity, exc_info=True)
+    os._exit(os.EX_SOFTWARE)
 
 
 class Tasks:

@@ -3,12 +3,16 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from llamasup.errors import LlamasupError
 from llamasup.system.files import write_atomically
 
 log = logging.getLogger(__name__)
+
+_Shape = TypeVar("_Shape")
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
@@ -25,10 +29,18 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         return {}
     except OSError as error:
         raise LlamasupError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError):
-        kept = path.replace(path.with_suffix(".damaged"))
-        log.warning("%s is damaged, and is kept as %s", path, kept)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        _set_aside(path, "it is not the JSON that llamasup wrote")
         return {}
+
+
+def read_typed(path: Path, version: int, shape: type[_Shape]) -> _Shape:
+    """Returns the file's data as a struct, all of whose fields have defaults. A field of a wrong type is damage too."""
+    try:
+        return msgspec.convert(read_versioned(path, version), shape)
+    except msgspec.ValidationError as error:
+        _set_aside(path, str(error))
+        return shape()
 
 
 def write_versioned(path: Path, version: int, data: dict[str, Any]) -> None:
@@ -36,3 +48,12 @@ def write_versioned(path: Path, version: int, data: dict[str, Any]) -> None:
         write_atomically(path, json.dumps({"version": version, **data}, indent=1))
     except OSError as error:
         raise LlamasupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _set_aside(path: Path, why: str) -> None:
+    try:
+        kept = path.replace(path.with_suffix(".damaged"))
+    except OSError as error:
+        log.warning("%s is damaged (%s), and is passed over; it cannot be renamed: %s", path, why, error.strerror)
+    else:
+        log.warning("%s is damaged, and is kept as %s: %s", path, kept, why)

@@ -110,6 +110,9 @@ class FakeEngine:
     async def wait_until_ready(self):
         await self._is_ready.wait()
 
+    async def look_at_files(self, names):
+        self.faults.check("look_at_files")
+
     def restart(self):
         pass
 

@@ -179,7 +179,10 @@ def test_the_bound_holds_for_text_of_one_token_a_byte(start):
     for prompt in ("7" * 900, "\u4e2d\u6587" * 150, "\U0001f999" * 200, "a"):
         body = json.dumps(chat_body("a", 1, prompt), ensure_ascii=False).encode()
         usage = daemon.http.post(CHAT_PATH, content=body).json()["usage"]
-        assert usage["prompt_tokens"] <= demand_of(ENDPOINT_AT[CHAT_PATH], read_json(body, 128), 4, takes_media=False).prompt_tokens
+        assert (
+            usage["prompt_tokens"]
+            <= demand_of(ENDPOINT_AT[CHAT_PATH], read_json(body, 128), 4, takes_media=False).prompt_tokens
+        )
 
 
 def test_a_batch_line_that_overflows_another_llama_cpp_is_run_again(start, upstream):

@@ -10,7 +10,7 @@ from llamasup.config.schema import Priority
 from llamasup.errors import Refusal
 from tests.rig.engine import supervised
 
-CALLS = ["estimate", "start", "wait_until_spawned", "wait_until_loaded", "watch", "stop"]
+CALLS = ["look_at_files", "estimate", "start", "wait_until_spawned", "wait_until_loaded", "watch", "stop"]
 
 
 @pytest.mark.parametrize("error", [KeyError("a bug"), OSError(24, "Too many open files")], ids=repr)
