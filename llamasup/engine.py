@@ -38,7 +38,7 @@ class Placement(NamedTuple):
 
 
 class Memory(Protocol):
-    """Is one or more GPUs that are read as one, or else system RAM."""
+    """Reads one or more GPUs as one memory, or else system RAM."""
 
     @property
     def description(self) -> str: ...
@@ -182,7 +182,7 @@ class SlotSaver(Protocol):
         """Saves what it can of these turns. It raises TimeoutError, LlamasupError or OSError."""
 
     def delete_the_rest(self) -> None:
-        """Deletes the files that it wrote and that are not among `saved`. It blocks."""
+        """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
 
 
 class SlotFiles(Protocol):
@@ -204,7 +204,7 @@ class SlotFiles(Protocol):
 
 
 class Instance(Protocol):
-    """Is the process of one model. It is spawned, loads, serves, and is stopped, in that order."""
+    """Controls the process of one model. It is spawned, loads, serves, and is stopped, in that order."""
 
     spec: ModelSpec
     url: str
@@ -225,7 +225,7 @@ class Instance(Protocol):
 
     @property
     def listed(self) -> Json:
-        """Is its own entry in a model list."""
+        """Returns its own entry in a model list."""
 
     @property
     def slot_files(self) -> SlotFiles | None: ...

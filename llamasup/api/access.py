@@ -22,6 +22,8 @@ _READING = ("GET", "HEAD")
 
 
 class Access:
+    """Decides whether a request may pass, by its key, its Origin and its Host."""
+
     def __init__(self, settings: Settings) -> None:
         self.own_key = secrets.token_urlsafe(32)  # for commands on this machine, so a reload can replace every other
         self.adopt(settings)

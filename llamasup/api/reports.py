@@ -16,9 +16,9 @@ from llamasup.protocol.views.status import StatusView
 from llamasup.reports.explain import Explainer
 from llamasup.reports.metrics import Scrape
 from llamasup.reports.probe import Probe
+from llamasup.reports.probe_effects import survey
 from llamasup.reports.requests import explain_request
 from llamasup.reports.status import heartbeat
-from llamasup.reports.survey import survey
 from llamasup.reports.tally import Tally
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"

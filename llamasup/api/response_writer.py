@@ -33,7 +33,7 @@ _TIMER_SLACK_SECONDS = 0.01
 
 
 class ResponseWriter:
-    """Is the sink of a client's request. Keep-alives are sent while its `with` block runs."""
+    """Writes the answer to a client's request. Keep-alives are sent while its `with` block runs."""
 
     def __init__(
         self, request: web.Request, call: Call, trace: Trace, keep_alive_seconds: float | None, timers: Timers

@@ -31,7 +31,7 @@ class Sink(Protocol):
 
 
 class Discard:
-    """Is the sink of a caller that wants only whole answers."""
+    """Drops a streamed answer, for a caller that wants only whole ones."""
 
     async def send_events(self, events: Sequence[Event]) -> None:
         pass
@@ -96,7 +96,7 @@ class ServerRules:
 
 
 class Backend(ABC):
-    """Is one server of the config. Only `attempt` and `probe` may load, wake or count as activity."""
+    """Stands for one server of the config. Only `attempt` and `probe` may load, wake or count as activity."""
 
     name: str
     rules: ServerRules

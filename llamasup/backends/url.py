@@ -50,7 +50,10 @@ class UrlBackend(Backend):
         self.adopt(server, access)
 
     def adopt(self, server: UrlServer, access: UrlAccess) -> None:
-        """Takes new settings. A key that stays keeps its calls and its rate limit. A refused one gets another try."""
+        """Takes new settings.
+
+        A key that is still listed keeps its calls in flight and its wait after a 429. Refused keys are tried again.
+        """
         known = {secret: key for key, secret in self._secrets.items()}
         self._secrets = {known.get(secret, Key(0)): secret for secret in access.keys}
         for number, key in enumerate(self._secrets, 1):
@@ -248,7 +251,10 @@ def _hide(secret: str, reply: Reply) -> None:
 
 
 def _url_of(base: str, path: str) -> str:
-    """Joins a server's `url`, which ends where OpenAI's routes begin, with a path. Other routes lie beside that /v1."""
+    """Returns the URL of a path on this server.
+
+    A path in `base` takes the place of /v1. Other routes are joined to `base` without its /v1.
+    """
     if not path.startswith("/v1/"):
         return base.removesuffix("/v1") + path
     return base + (path.removeprefix("/v1") if urlsplit(base).path else path)

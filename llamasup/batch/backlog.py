@@ -23,7 +23,7 @@ LONGEST_BACKOFF = 30.0
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """Is a line that has no result yet."""
+    """Stands for a line that has no result yet."""
 
     line: Line
     broke: Target | None = None  # the target, if this is a suspect
@@ -31,6 +31,8 @@ class Job:
 
 
 class Backlog:
+    """Holds the lines of one batch that have been read and have no result yet."""
+
     def __init__(self) -> None:
         self.in_flight: set[Job] = set()
         self.trouble: Reason | None = None

@@ -103,7 +103,10 @@ def _fetch_surveys(client: Client, names: list[str]) -> Surveys:
 
 
 def _agree(surveys: Surveys, *, is_given: bool, may_ask: bool) -> "Agreement":
-    """Says what the probe would set off, asks the user if it may, and returns what is agreed."""
+    """Prints what the probe would set off, and returns the agreement.
+
+    If that is costly and `--yes` was not given, it asks first, provided `may_ask` is set and there is a terminal.
+    """
     from llamasup.cli.probes.agreement import Outlook, propose
 
     outlooks = [Outlook.from_view(target) for survey in surveys.values() for target in survey.targets]

@@ -36,7 +36,7 @@ class Picking(Protocol):
 
 
 class _LineKey(NamedTuple):
-    """Is equal for requests that have the same choices."""
+    """Identifies the requests that have the same choices."""
 
     pool_or_target: str | Target
     priority: Priority

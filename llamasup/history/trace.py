@@ -51,7 +51,7 @@ class Attempt:
 
     @property
     def summary(self) -> str:
-        """Is what went wrong, or else the outcome. It is for people to read."""
+        """Says what went wrong, or else the outcome. It is for people to read."""
         return self.trouble or self.outcome
 
 
@@ -91,7 +91,7 @@ class Trace:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Is the speed as the model timed it or, for a stream that has no timings, as we did."""
+        """Returns the speed as the model timed it or, for a stream that has no timings, as we did."""
         usage = self.usage
         if not usage or usage.tokens_per_second:
             return usage.tokens_per_second if usage else None

@@ -76,7 +76,7 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
 
 
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
-    """Raises a LlamasupError if the cache has no room for the files, or root would write into another user's."""
+    """Raises a LlamasupError if the files do not fit, or if root would download into another user's cache."""
     needed = sum(file.lacking_bytes(cache) for file in files)
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:

@@ -5,6 +5,8 @@
    saved again. Since llama.cpp 1.0 a file brings its checkpoints along, so only `swa-full`, which has none, needs this.
 3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
    bring it into a slot. With a shared cache, llama.cpp moves idle slots there whenever a request starts.
+
+Steps 2 and 3 compute, so they are left out on a CPU server that is paused (`policy.pause.freezing_hold`).
 """
 
 import asyncio

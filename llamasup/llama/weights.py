@@ -32,7 +32,10 @@ class Weights:
 
     @property
     def source_options(self) -> Values:
-        """Returns the options with each link replaced by its source, since no link is made until the daemon starts."""
+        """Returns the options with each link of the scoped cache replaced by the file that it points to.
+
+        The links are not made until the daemon starts.
+        """
         sources = {str(place): str(source) for place, source in self.links.items()}
         return {name: sources.get(value, value) for name, value in self.options.items()}
 
@@ -99,7 +102,8 @@ def _resolve(
 ) -> None:
     """Adds the files of a reference to `weights` from the first snapshot that has them, or notes that they are missing.
 
-    `options` names three options: the repository's, the path that takes its place, and the path of a draft.
+    `options` holds three option names: the one that gives the repository, the one to set to the model's path, and
+    the one to set to a draft's path.
     """
     repository_option, path_option, draft_option = options
     snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]

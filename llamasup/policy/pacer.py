@@ -47,7 +47,7 @@ class Pacer:
 
     @property
     def capacity(self) -> float:
-        """Is the most calls that may be in flight."""
+        """Returns the most calls that may be in flight."""
         if not self.good_keys:
             return 0
         of_the_keys = len(self.good_keys) * (self.server.per_key.parallel or inf)

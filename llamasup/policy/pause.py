@@ -26,8 +26,13 @@ def opens_session(priority: Priority, device: str) -> bool:
 
 
 def hold_for(device: str, hold: Why | None) -> Why | None:
-    """Returns the part of the host's hold that applies to a server. A GPU server is held only by hand."""
+    """Returns the host's hold if it applies to this device. Only a pause by hand holds a GPU server."""
     return hold if yields_to_sessions(device) or hold == MANUAL else None
+
+
+def freezing_hold(device: str, hold: Why | None) -> Why | None:
+    """Returns the hold if it freezes this device's models. Under it, a save computes nothing either."""
+    return hold if yields_to_sessions(device) else None
 
 
 def yields_to_sessions(device: str) -> bool:

@@ -48,7 +48,7 @@ class Standing(msgspec.Struct, frozen=True):
 
 @dataclass
 class Choice(Generic[T]):
-    """Names the chosen target. Without one, the request either `waits`, or nothing can serve it."""
+    """Holds the chosen target. If there is none, `waits` tells whether the request waits or cannot be served."""
 
     target: T | None = None
     waits: bool = False

@@ -1,11 +1,11 @@
-"""Decides who gets a loaded model's slots. Where background work makes way, no interactive request waits behind it."""
+"""Decides who gets a loaded model's slots. On a CPU server (`makes_way`), none waits behind background work."""
 
 from llamasup.policy.swap_state import Resident, SwapRules
 from llamasup.policy.waiting import Ticket
 
 
 def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: float) -> bool:
-    """Tells whether the ticket may take a slot now. Where background work makes way, it leaves the last one free."""
+    """Tells whether the ticket may take a slot now. On a CPU server, background work leaves the last one free."""
     free = resident.slots - resident.slots_in_use
     if not ticket.needs_slot:
         return True

@@ -16,12 +16,12 @@ class SwapRules:
     idle_unload: float | None = None
     patience: float = 30 * 60
     queue_limit: int = 2048
-    makes_way: bool = False  # on a CPU server background answers take so long that they must yield their slots
+    makes_way: bool = False  # set for a CPU server, where background answers take so long that they must yield
 
 
 @dataclass(frozen=True)
 class Clearance:
-    """Is the memory guard's confirmation that a model fits, once enough of our own models are gone."""
+    """Holds the memory guard's confirmation that a model fits, once enough of our own models are gone."""
 
     need_bytes: int = 0
     room_bytes: int = 0  # for all our models together

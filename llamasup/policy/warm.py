@@ -35,7 +35,7 @@ class CacheKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """Is the latest request of one conversation. One that was broken off has no `answer_tokens`, and a guessed size."""
+    """Holds a conversation's latest request. One that was broken off has no `answer_tokens`, and a guessed size."""
 
     conversation: str
     prompt_tokens: int

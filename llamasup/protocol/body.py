@@ -65,7 +65,7 @@ class Body:
 
     @cached_property
     def text_bytes(self) -> int:
-        """Is its size without the files that are encoded in it."""
+        """Returns its size without the files that are encoded in it."""
         starts = (found.end() for pattern in _ENCODED_FILE_STARTS for found in find_all(pattern, self.raw))
         lengths = (length_of_run(_BASE64, self.raw, start) for start in starts)
         return len(self.raw) - sum(length for length in lengths if length >= _SHORTEST_FILE_BYTES)

@@ -53,7 +53,7 @@ class Stream:
 
     @property
     def unfinished_bytes(self) -> int:
-        """Is the size so far of the event that has not ended yet."""
+        """Returns the size so far of the event that has not ended yet."""
         return len(self._unfinished)
 
     def feed(self, chunk: bytes) -> list[Event]:

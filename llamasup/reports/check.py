@@ -1,4 +1,4 @@
-"""Judges every model of a plan without a daemon. Nothing is loaded or changed."""
+"""Checks, without a daemon, whether each of a server's models is available and fits. Nothing is changed."""
 
 from collections.abc import Iterator
 

@@ -22,8 +22,8 @@ from llamasup.protocol.stream import Event
 from llamasup.protocol.usage import Usage
 from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
 from llamasup.protocol.views.status import ModelState
+from llamasup.reports.probe_effects import probed_target
 from llamasup.reports.probe_picker import ProbePicker
-from llamasup.reports.survey import probed_target
 
 MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
@@ -43,7 +43,7 @@ class _Result(NamedTuple):
 
 
 class _Answer:
-    """Is the sink that collects a probe's answer."""
+    """Collects a probe's answer."""
 
     def __init__(self) -> None:
         self.heard_at = time.monotonic()

@@ -12,7 +12,7 @@ from llamasup.policy.pools import Choice, Chooser, State, WeightedRoundRobin
 from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.call import Call
 from llamasup.protocol.views.probe import Effect
-from llamasup.reports.survey import effects_of
+from llamasup.reports.probe_effects import effects_of
 
 
 class ProbePicker:

@@ -22,7 +22,10 @@ def absolute(option: Option, value: str, folder: Path) -> str:
 
 
 def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
-    """Returns the text for llamasup's own copy of a preset file. The original stays as it is, for going back."""
+    """Returns the text of llamasup's copy of a preset file, with absolute paths and without reserved options.
+
+    The original is kept, so that its owner can return to it.
+    """
     lines = text.rstrip("\n").split("\n")
     for section in parse_ini(file, text).sections.values():
         for entry in (entry for entry in section.entries if entry.key in table):

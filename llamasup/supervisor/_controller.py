@@ -191,7 +191,7 @@ class Controller:
 
     @property
     def _freezing_hold(self) -> Why | None:
-        return self._hold if pause.yields_to_sessions(self.models.server.device) else None
+        return pause.freezing_hold(self.models.server.device, self._hold)
 
     def _freeze_or_thaw(self) -> None:
         hold = self._freezing_hold

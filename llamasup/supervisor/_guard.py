@@ -1,4 +1,4 @@
-"""The memory guard of one server. It gathers the figures that `policy.vram` and `policy.free_memory` decide on.
+"""Guards one server's memory, by gathering the figures that `policy.vram` and `policy.free_memory` decide on.
 
 Reading a device blocks, so threads do that. They only return what they read, and the event loop keeps it.
 """
@@ -70,7 +70,7 @@ class Guard:
 
     @property
     def sizer(self) -> Sizer:
-        """Is there from the moment at which the engine was first ready."""
+        """Returns the sizer, which exists once the engine has first been ready."""
         assert self._sizer
         return self._sizer
 

@@ -47,9 +47,9 @@ def _add_to_checksum(path: Path, offset: int, value: int) -> int:
 
 
 def _read_and_discard(path: Path, offset: int) -> None:
-    """Reads one step of the file into the page cache.
+    """Reads one chunk of a file into the page cache.
 
-    Unlike read(), sendfile() copies nothing. Unlike fadvise(), it reads all that is asked, and returns when it has.
+    It uses sendfile(), since read() would copy the bytes, and fadvise() may read less and does not wait.
     """
     with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
         os.sendfile(nowhere.fileno(), file.fileno(), offset, _STEP_BYTES)

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+import msgspec
+
 from llamasup.config.endpoints import ModelKind
 from llamasup.config.target import Target
 from llamasup.protocol.views.probe import Effect, OutlookView
@@ -20,6 +22,10 @@ class Outlook:
     in_the_way: tuple[str, ...] = ()
 
     @classmethod
+    def from_json(cls, data: object) -> Self:
+        return cls.from_view(msgspec.convert(data, OutlookView))
+
+    @classmethod
     def from_view(cls, view: OutlookView) -> Self:
         return cls(view.target, view.kind, frozenset(view.effects), tuple(view.in_the_way))
 
@@ -28,7 +34,7 @@ class Outlook:
         return Target.parse(self.target).server
 
     @property
-    def effects_in_words(self) -> str:
+    def deeds(self) -> str:
         words = {
             Effect.STANDBY: "wake a standby",
             Effect.LOAD: "load the model",
@@ -56,12 +62,12 @@ class Agreement:
     @property
     def notices(self) -> list[str]:
         outlooks = self.free + self.costly
-        return [f"Asking {each.target} may {each.effects_in_words}." for each in outlooks if each.effects]
+        return [f"Asking {each.target} may {each.deeds}." for each in outlooks if each.effects]
 
     @property
     def left_out(self) -> dict[str, str]:
         refused = () if self.is_given else self.costly
-        reasons = {each.target: f"it may {each.effects_in_words}; --yes allows that" for each in refused}
+        reasons = {each.target: f"it may {each.deeds}; --yes allows that" for each in refused}
         return reasons | {each.target: "a standby is probed only by its own name" for each in self.standbys}
 
     @property

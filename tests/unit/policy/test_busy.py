@@ -1,0 +1,38 @@
+"""A model is busy, and so makes a pool spill, only for a request that would really wait there."""
+
+from copy import deepcopy
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.config.schema import Priority
+from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules
+from llamasup.policy.swaps import Scheduler
+from llamasup.policy.waiting import Ticket
+
+REQUESTS = st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from(Priority), st.booleans()), max_size=6)
+
+
+def with_a_loaded(rules, slots):
+    """Returns a scheduler whose model `a` has one interactive request running, so that it stays."""
+    scheduler = Scheduler(rules)
+    scheduler.on_request(Ticket("a", Priority.INTERACTIVE, 0), 0)
+    scheduler.on_cleared("a", Clearance(), 0)
+    scheduler.on_loaded("a", slots, 0)
+    return scheduler
+
+
+@given(REQUESTS, st.sampled_from(Priority), st.integers(1, 4), st.booleans(), st.sampled_from([10, 100]))
+def test_a_loaded_model_is_busy_only_if_the_request_would_not_start(earlier, priority, slots, is_cpu, now):
+    scheduler = with_a_loaded(SwapRules(max_wait=30, makes_way=is_cpu), slots)
+    for moment, (model, its_priority, is_batch) in enumerate(earlier, 1):
+        is_batch = is_batch and its_priority is Priority.BACKGROUND
+        for action in scheduler.on_request(Ticket(model, its_priority, moment, is_batch=is_batch), moment):
+            if isinstance(action, PutBack):
+                scheduler.on_release(action.ticket, moment)
+    ticket = Ticket("a", priority, now)
+
+    actions = deepcopy(scheduler).on_request(ticket, now)
+
+    would_start = Grant(ticket) in actions or any(isinstance(action, PutBack) for action in actions)
+    assert scheduler.is_busy("a", priority, now) == (not would_start)
