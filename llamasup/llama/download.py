@@ -10,11 +10,13 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import BufferedRandom
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants
@@ -30,8 +32,12 @@ from llamasup.system.big_files import drop_from_page_cache
 
 SPARE_BYTES = GIB
 TRIES_WITHOUT_PROGRESS = 3
+TRIES_WHILE_BUSY = 5
+LONGEST_WAIT_SECONDS = 60
 SILENCE_SECONDS = 60
 MAX_HTTP_BYTES = 50 * 10**9  # the hub serves a larger file only through Xet
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class RemoteFile:
 def look_up(reference: hub.Reference) -> list[RemoteFile]:
     """Returns the shards that the reference means, with its projector and its draft."""
     try:
-        names = hf.list_repo_files(reference.repository)
+        names = _patiently(lambda: hf.list_repo_files(reference.repository))
         chosen = reference.choose_all(names)
         if not chosen:
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
@@ -99,13 +105,29 @@ def download(file: RemoteFile, cache: Path) -> None:
                     _verify(partial, file)
                     drop_from_page_cache(partial)
                     file.partial(cache).replace(file.blob(cache))
-        hf.hf_hub_download(file.repository, file.name, cache_dir=cache)
+        _patiently(lambda: hf.hf_hub_download(file.repository, file.name, cache_dir=cache))
     except Exception as error:
         raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run pull again to go on.") from None
 
 
+def _patiently(ask: Callable[[], _Answer]) -> _Answer:
+    """Returns what the hub answers, and asks a few times more while that is a 429 or a 5xx."""
+    for retries in range(TRIES_WHILE_BUSY - 1):
+        try:
+            return ask()
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            if status != 429 and status < 500:
+                raise
+            retry_after = error.response.headers.get("Retry-After", "")
+        seconds = min(int(retry_after) if retry_after.isdecimal() else 2**retries, LONGEST_WAIT_SECONDS)
+        print(f"The hub answers {status}. Trying again in {seconds} s.", file=sys.stderr)
+        time.sleep(seconds)
+    return ask()
+
+
 def _describe(repository: str, name: str) -> RemoteFile:
-    found = hf.get_hf_file_metadata(hf.hf_hub_url(repository, name))
+    found = _patiently(lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repository, name)))
     if not (found.commit_hash and found.size and found.etag and re.fullmatch(r"[\w-]+", found.etag)):
         raise LlamasupError(f"the hub gives no size or checksum for {name}")
     return RemoteFile(repository, name, found.commit_hash, found.etag, found.size)
@@ -119,7 +141,7 @@ def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
         bar = progress.add_task("", total=file.size_bytes, completed=partial.seek(0, 2))
         while (before := partial.seek(0, 2)) < file.size_bytes:
             try:
-                _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell()))
+                _patiently(lambda: _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell())))
             except Exception as error:
                 failures = 0 if partial.tell() > before else failures + 1
                 if isinstance(error, OSError) or failures >= TRIES_WITHOUT_PROGRESS:  # the disk, or the hub's refusal

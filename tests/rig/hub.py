@@ -43,8 +43,12 @@ class Hub:
         self.stall_after = None
         self.corrupts = False
         self.sent_bytes = 0
+        self.statuses = []  # for the next requests, in turn; None lets one through
 
     async def __call__(self, request, seen):
+        status = self.statuses.pop(0) if self.statuses and self.repository in request.path else None
+        if status:
+            return web.Response(status=status, headers={"Retry-After": "0"})
         if request.path.startswith(f"/api/models/{self.repository}/tree/"):
             return web.json_response([self._entry(name, data) for name, data in self.files.items()])
         found = re.fullmatch(rf"/{self.repository}/resolve/\w+/(.+)", request.path)

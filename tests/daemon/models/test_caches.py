@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from llamasup.llama.download import TRIES_WHILE_BUSY
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
 from tests.rig.hub import COMMIT, Hub, client_env, put_in_cache
 from tests.rig.parts import TINY, conda_llama_server
@@ -92,6 +93,29 @@ def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_
     assert gguf_links(daemon.folder / "hub") == SHARDS
     eventually(lambda: daemon.chat("a").status_code == 200)
     assert daemon.cli("pull", env=env).stdout == "All the weights are here.\n"
+
+
+def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
+    daemon, hub, env = pulling
+    listing = [429, 500, None]
+    description = [503, None]
+    download = [502, 429, None]
+    linking = [503, None]
+    hub.statuses = listing + description * len(SHARDS) + download + linking
+    result = daemon.cli("pull", env=env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not hub.statuses
+    assert gguf_links(daemon.folder / "hub") == SHARDS
+
+
+def test_pull_gives_up_on_a_hub_that_stays_busy(pulling):
+    daemon, hub, env = pulling
+    looking_up = [None] * (1 + len(SHARDS))
+    hub.statuses = looking_up + [429] * 20
+    result = daemon.cli("pull", env=env)
+    assert result.returncode == 1
+    assert len(hub.statuses) == 20 - TRIES_WHILE_BUSY
+    assert "429" in result.stdout + result.stderr
 
 
 def test_pull_checks_the_disk_first(pulling):
