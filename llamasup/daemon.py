@@ -43,6 +43,7 @@ from llamasup.system.interrupt import Interruptible
 from llamasup.system.logs import Tail
 from llamasup.system.systemd import Notifier, given_sockets
 from llamasup.system.tasks import Tasks, keep_running
+from llamasup.system.tools import TOOLS
 
 log = logging.getLogger(__name__)
 
@@ -52,16 +53,25 @@ MAX_OPEN_FILES = 65536
 def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
     """Runs a daemon until a signal stops it. `read_settings` is called again at each reload."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until we can reload, and not die of it
+    signal.signal(signal.SIGTERM, _exit_before_start)  # until the event loop takes it over
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     settings = read_settings()
 
     async def main() -> None:
         plan = read_plan(settings)
-        await Daemon(settings, read_settings).run(plan, on_ready)
+        try:
+            await Daemon(settings, read_settings).run(plan, on_ready)
+        finally:
+            TOOLS.end_all()
 
     with exclusive_state_dir(settings.config.state_dir):
         uvloop.run(main())
+
+
+def _exit_before_start(*_: object) -> None:
+    TOOLS.end_all()
+    raise SystemExit
 
 
 class _StoppedWhileStarting(Exception):

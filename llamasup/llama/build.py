@@ -16,6 +16,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.environment import without_config_ini
 from llamasup.llama.options import Option, OptionTable, parse_help
 from llamasup.llama.probe_model import CONTEXT_TOKENS, probe_model
+from llamasup.system.tools import TOOLS
 
 PROBE_SECONDS = 60
 MAX_KEY_PROBES = 32
@@ -53,17 +54,7 @@ def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subproces
     It raises a LlamasupError if the program cannot start or takes too long.
     """
     try:
-        return subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=PROBE_SECONDS,
-            start_new_session=True,  # a router may signal its whole process group
-            check=False,
-        )
+        return TOOLS.run(command, env, PROBE_SECONDS)
     except subprocess.TimeoutExpired:
         raise LlamasupError(f"{command[0]} gave no answer in {PROBE_SECONDS} s") from None
     except OSError as error:

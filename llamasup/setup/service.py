@@ -14,7 +14,16 @@ from llamasup.setup.account import Account, acting_as
 from llamasup.setup.changes import Changes
 from llamasup.setup.handmade import Unit
 from llamasup.setup.layout import Layout
-from llamasup.setup.unit_files import ADDRESSES, MARK, NVIDIA_NODES, SERVICE, SOCKET, Machine, unit_files
+from llamasup.setup.unit_files import (
+    ADDRESSES,
+    MARK,
+    NVIDIA_NODES,
+    SERVICE,
+    SOCKET,
+    Machine,
+    unit_files,
+    warning_about_credentials,
+)
 
 
 def is_installed(layout: Layout) -> bool:
@@ -94,6 +103,9 @@ class Installation:
         command = layout.command if is_linked else release.running_command()
         machine = inspection.describe(plan, layout, account, command) if plan else Machine(command, account.name, [])
         files = unit_files(layout, machine)
+        warning = warning_about_credentials(layout, machine)
+        if warning:
+            self.changes.note(warning)
         if NVIDIA_NODES not in files:
             self.changes.remove(layout.units / NVIDIA_NODES)
         return [name for name, text in files.items() if self.changes.write(layout.units / name, text)]

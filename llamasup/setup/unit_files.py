@@ -19,6 +19,7 @@ MARK = "# Shipped with llamasup"
 
 _SHIPPED_COMMAND = "/usr/local/bin/llamasup"
 _HEAD = "# Written by `llamasup init --service` from the config and this machine. Run that again, and do not edit this."
+_CREDENTIALS_SINCE = 247
 _CREDENTIAL_FOLDERS_SINCE = 251
 _STOP_MARGIN_SECONDS = 30
 _NVIDIA_CONTROL_MINOR = 255  # /dev/nvidiactl
@@ -55,6 +56,17 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
         return files | {SYSTEM_SETTINGS: _shipped(SYSTEM_SETTINGS), MACHINE_SETTINGS: _drop_in(settings)}
     service = service.replace("systemctl --system", "systemctl --user").replace("multi-user.target", "default.target")
     return files | {SERVICE: service, MACHINE_SETTINGS: _drop_in(["[Service]", stop])}
+
+
+def warning_about_credentials(layout: Layout, machine: Machine) -> str | None:
+    """Says that the credentials will not reach the service, if its systemd is known to be too old for them."""
+    if not (layout.is_system and machine.credentials and 0 < machine.systemd_version < _CREDENTIALS_SINCE):
+        return None
+    return (
+        f"systemd {machine.systemd_version} ignores LoadCredential=, which came with {_CREDENTIALS_SINCE}, so the "
+        f"service will not get {', '.join(machine.credentials)}. Give it a provider's keys with EnvironmentFile= in a "
+        "drop-in, and keep a key file where its user can read it."
+    )
 
 
 def _dependencies(machine: Machine) -> list[str]:

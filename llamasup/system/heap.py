@@ -9,6 +9,11 @@ from llamasup.system.tasks import Alarm
 AT_ONCE_BYTES = 32 * MIB
 WHEN_QUIET_BYTES = 4 * MIB
 QUIET_SECONDS = 1
+OWN_MAPPING_BYTES = MIB
+KEPT_FREE_BYTES = 2 * MIB
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 class Heap:
@@ -21,7 +26,13 @@ class Heap:
     def __init__(self) -> None:
         self._released_bytes = 0
         self._alarm = Alarm(self._collect)
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+        libc = ctypes.CDLL(None)
+        self._trim = getattr(libc, "malloc_trim", None)  # only glibc has it
+        if self._trim:
+            # Left alone, glibc raises both limits to fit the largest block that was freed. A growing body is then
+            # copied, and each thread keeps up to 64 MiB that no trim gives back.
+            libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
+            libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
     def on_released(self, size: int, now: float) -> None:
         self._released_bytes += size

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 from llamasup.config.units import Address
 from llamasup.setup.layout import system_layout
-from llamasup.setup.unit_files import ADDRESSES, MACHINE_SETTINGS, NVIDIA_NODES, Machine, unit_files
+from llamasup.setup.unit_files import (
+    ADDRESSES,
+    MACHINE_SETTINGS,
+    NVIDIA_NODES,
+    Machine,
+    unit_files,
+    warning_about_credentials,
+)
 from llamasup.setup.unit_syntax import command_line, service_settings, with_variables
 
 WORDS = st.lists(st.text("ab %$\\\"';#{}é=h").filter(str.isprintable), min_size=1, max_size=4)
@@ -56,3 +63,12 @@ def test_a_systemd_that_cannot_load_a_folder_gets_each_credential():
     assert [line for line in text.splitlines() if "Credential" in line] == [
         "LoadCredential=NIM_KEYS:/etc/llamasup/credentials/NIM_KEYS"
     ]
+
+
+@pytest.mark.parametrize(
+    ("version", "credentials", "warns"),
+    [(246, ["NIM_KEYS"], True), (247, ["NIM_KEYS"], False), (246, [], False), (0, ["NIM_KEYS"], False)],
+)
+def test_a_systemd_without_credentials_gets_a_warning(version, credentials, warns):
+    machine = Machine(Path("/usr/local/bin/llamasup"), "me", [], credentials=credentials, systemd_version=version)
+    assert ("NIM_KEYS" in (warning_about_credentials(system_layout(), machine) or "")) == warns

@@ -1,0 +1,64 @@
+"""Runs short-lived programs to their end, from any thread, in a way that a stopping daemon need not wait for."""
+
+import errno
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+
+class Tools:
+    """Keeps track of the programs that threads wait for, since Python does not exit before its threads have."""
+
+    def __init__(self) -> None:
+        self._running: set[subprocess.Popen[str]] = set()
+        self._is_ending = False
+
+    def run(
+        self, command: Sequence[str | Path], env: Mapping[str, str], seconds: float
+    ) -> subprocess.CompletedProcess[str]:
+        """Returns a program's output and status. It raises OSError or subprocess.TimeoutExpired."""
+        self._raise_if_ending()
+        with subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # a router may signal its whole process group
+        ) as process:
+            self._running.add(process)
+            try:
+                self._raise_if_ending()  # `end_all` may have come too early to see it
+                output, errors = process.communicate(timeout=seconds)
+            finally:
+                self._running.discard(process)
+                _kill(process)
+        self._raise_if_ending()  # what a killed program wrote is no answer
+        return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+    def end_all(self) -> None:
+        """Kills the programs that run, and starts no more. A signal handler may call it."""
+        self._is_ending = True
+        for process in self._running.copy():
+            _kill(process)
+
+    def _raise_if_ending(self) -> None:
+        if self._is_ending:
+            raise OSError(errno.ECANCELED, "llamasup is stopping")
+
+
+TOOLS = Tools()
+
+
+def _kill(process: subprocess.Popen[str]) -> None:
+    """Kills a program's whole group, since a wrapper script's child would keep the pipes open."""
+    if process.returncode is None:  # only until it is reaped can its pid name no other group
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with suppress(OSError):
+            process.kill()
