@@ -1,5 +1,6 @@
 """Two real daemons under mixed load, while children, routers and daemons are killed or stopped at random.
 
+A provider answers with errors, bodies are large, disks fill up, descriptors run out, and weights change.
 Daemons are killed only in the first two fifths, so that the rest shows whether memory and descriptors stay flat.
 The seed fixes the choices, though not how they interleave.
 """
@@ -7,33 +8,38 @@ The seed fixes the choices, though not how they interleave.
 import argparse
 import json
 import random
+import shutil
 import signal
 import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 
+from bench.soak_faults import Provider, changed_weights, full_disk, no_descriptors
 from bench.workshop import scratch
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, gpu, presets, served_by
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import POOLS, two_hosts
+from tests.rig.parts import TINY
+from tests.rig.small_disk import small_disk
 from tests.rig.waiting import eventually, in_background, process_state
 
-NAMES = ("coder", "coder", "other", "third", "complete", "overnight")
+NAMES = ("coder", "coder", "other", "third", "complete", "overnight", "provided", "provided", "cloud/m")
 PROMPTS = ("Hello", "Tell me about rivers. " * 60)
 LONGEST_REQUEST = 180
+LARGEST_BODY_BYTES = 20 * 2**20
 MOST_BATCHES_AT_ONCE = 4
 MEMORY_GROWTH, DESCRIPTOR_GROWTH = 1.1, 4
 
 
-def servers(version):
+def servers(version, weights):
     quick = {"stall_timeout": "3s", "max_wait": "2s"}
     return {
-        "mi25": gpu(presets("other", "third", coder={"seed": version}), host="beast", **quick),
+        "mi25": gpu(presets("other", third={"model": weights}, coder={"seed": version}), host="beast", **quick),
         "xeon": cpu(presets("big"), host="beast", **quick),
         "rx": gpu(presets("small"), host="athena", **quick),
         "spare": cpu(presets("coder32"), host="athena", standby_for="beast", idle_unload="2s", **quick),
@@ -41,15 +47,22 @@ def servers(version):
 
 
 class Soak:
-    def __init__(self, daemons, seed):
-        self.daemons, self.seed = daemons, seed
-        self.counts, self.faults = Counter(), []
+    def __init__(self, daemons, disks, provider, weights, seed, counts):
+        self.daemons = daemons
+        self.disks = disks
+        self.provider = provider
+        self.weights = weights
+        self.seed = seed
+        self.counts = counts
+        self.faults = []
         self.batches = []
         self._done = threading.Event()
 
     def run(self, phase, seconds, *, may_kill_daemons):
         self._done.clear()
+        self.provider.is_faulty = True
         steps = [*[self._ask] * 4, self._leave, self._submit, self._reload, self._count_residents]
+        steps += [self._ask_with_a_large_body, self._trouble_a_host]
         steps.append(lambda dice: self._break_something(dice, may_kill_daemons))
         workers = [in_background(self._repeat, step, f"{self.seed}/{phase}/{n}") for n, step in enumerate(steps)]
         self._done.wait(seconds)
@@ -59,6 +72,9 @@ class Soak:
 
     def settle(self):
         """With the load gone, all must come to rest and work. Returns each daemon's memory and descriptors."""
+        self.provider.is_faulty = False
+        for daemon in self.daemons:  # a key without credit rests for longer than this waits, or until a reload
+            daemon.admin("reload").raise_for_status()
         for name in set(NAMES):
             for daemon in self.daemons:
                 eventually(lambda daemon=daemon, name=name: daemon.chat(name).status_code == 200, 120)
@@ -66,6 +82,7 @@ class Soak:
             self._check_batch(*self.batches.pop())
         for daemon in self.daemons:
             eventually(lambda daemon=daemon: served_by(daemon.chat("coder")) == "mi25/coder", 120)
+            eventually(lambda daemon=daemon: served_by(daemon.chat("provided")) == "cloud/m", 120)
         for daemon in self.daemons:
             daemon.admin("unload").raise_for_status()
             eventually(lambda daemon=daemon: not daemon.children() and len(daemon.routers()) == 2)
@@ -78,12 +95,12 @@ class Soak:
         while not self._done.is_set():
             step(dice)
 
-    def _ask(self, dice):
+    def _ask(self, dice, **fields):
         daemon, tokens, is_stream = dice.choice(self.daemons), dice.randrange(1, 200), dice.random() < 0.7
         options = {"stream": True, "stream_options": {"include_usage": True}} if is_stream else {}
         began, ask = time.monotonic(), {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
         try:
-            outcome = _judge(daemon.chat(**ask, **options), tokens, is_stream)
+            outcome = _judge(daemon.chat(**ask, **options, **fields), tokens, is_stream)
         except httpx.TimeoutException:
             outcome = None
         except httpx.TransportError:
@@ -92,6 +109,12 @@ class Soak:
             self.faults.append(f"a request for {ask['model']} on {daemon.host} hung, or ended short with no error")
         self.counts[f"request {outcome}"] += 1
         self._done.wait(dice.uniform(0, 0.6 if outcome == "whole" else 2))
+
+    def _ask_with_a_large_body(self, dice):
+        """Sends a large field that no model reads, so that the answer can be judged like any other."""
+        self._ask(dice, padding="a" * dice.randrange(2**20, LARGEST_BODY_BYTES))
+        self.counts["large bodies"] += 1
+        self._done.wait(dice.uniform(1, 6))
 
     def _leave(self, dice):
         daemon = dice.choice(self.daemons)
@@ -134,7 +157,7 @@ class Soak:
         daemon, version = dice.choice(self.daemons), dice.randrange(1000)
         good = daemon.folder / "mi25.ini"
         draft = good.with_suffix(".draft")
-        draft.write_text(servers(version)["mi25"]["presets"])
+        draft.write_text(servers(version, self.weights)["mi25"]["presets"])
         draft.replace(good)
         with suppress(httpx.TransportError):
             self.counts["reloads"] += daemon.admin("reload").status_code == 200
@@ -145,11 +168,26 @@ class Soak:
             by_server = {}
             for child in daemon.children():
                 with suppress(psutil.Error):
-                    by_server.setdefault(Path(child.cwd()).name.partition("-")[0], []).append(child.pid)
+                    server = Path(child.cwd()).name.removeprefix("llamasup-").partition("-")[0]
+                    by_server.setdefault(server, []).append(child.pid)
             for server, pids in by_server.items():  # looked at again, since a scan is not one moment
                 if sum(process_state(pid) != "gone" for pid in pids) > 1:
                     self.faults.append(f"{server} had {len(pids)} models at once")
         self._done.wait(0.1)
+
+    def _trouble_a_host(self, dice):
+        troubles = {
+            "moments without descriptors": no_descriptors(dice.choice(self.daemons)),
+            "weights deleted": changed_weights(self.weights, None),
+            "weights cut short": changed_weights(self.weights, dice.randrange(TINY.stat().st_size)),
+        }
+        if self.disks:
+            troubles["full disks"] = full_disk(dice.choice(self.disks))
+        name = min(troubles, key=lambda name: self.counts[name] + dice.uniform(0, 1.5))  # a short run draws each
+        with troubles[name]:
+            self.counts[name] += 1
+            self._done.wait(dice.uniform(0.1, 1.5) if name == "moments without descriptors" else dice.uniform(1, 6))
+        self._done.wait(dice.uniform(1, 5))
 
     def _break_something(self, dice, may_kill_daemons):
         daemon, kind = dice.choice(self.daemons), dice.choice(["children", "children", "routers", "daemon"])
@@ -175,12 +213,13 @@ class Soak:
 
 def _judge(reply, tokens, is_stream):
     """`whole`, an error that a client can see, or nothing."""
+    is_stream = is_stream and reply.status_code == 200
     texts = [line[6:] for line in reply.content.splitlines() if line.startswith(b"data: ")] if is_stream else []
     is_ended = texts[-1:] == [b"[DONE]"] or not is_stream
     last = json.loads((texts[:-1] if is_ended else texts)[-1] if texts else reply.content)
     if "error" in last and (reply.status_code != 200 or is_stream):
         return f"error: {last['error']['code']}"
-    return "whole" if is_ended and last["usage"]["completion_tokens"] == tokens else None
+    return "whole" if is_ended and last.get("usage", {}).get("completion_tokens") == tokens else None
 
 
 def _descriptors(process):
@@ -190,14 +229,24 @@ def _descriptors(process):
 
 def main(minutes, seed):
     with scratch() as folder, ExitStack() as stack:
+        counts = Counter()
+        provider = stack.enter_context(closing(Provider(seed, counts)))
+        weights = Path(shutil.copy(TINY, folder / "third.gguf"))
+        disks = [stack.enter_context(small_disk(folder / host / "state")) for host in ("beast", "athena")]
+        if not all(disks):
+            print("No disk will be filled, since only root can mount a small one.")
+        cloud = provider.server(backoff=["1s", "4s"], keys_env="PROVIDER_KEYS")
         config = {
-            "servers": servers(0),
+            "servers": servers(0, weights) | {"cloud": cloud},
+            "pools": POOLS | {"provided": {"use": ["cloud/m", "rx/small"]}},
+            "env": {"PROVIDER_KEYS": ",".join(f"key-{number}" for number in range(8))},
             "drain_timeout": "5s",
             "keep_alive": "5s",
             "pause": {"linger": "300ms", "patience": "5s"},
         }
         daemons = two_hosts(lambda **own: stack.enter_context(Daemon(folder / own["host"], **own)), **config)
-        soak, seconds = Soak(daemons, seed), 60 * minutes
+        soak = Soak(daemons, list(filter(None, disks)), provider, weights, seed, counts)
+        seconds = 60 * minutes
         try:
             soak.run("kills", 0.4 * seconds, may_kill_daemons=True)
             soak.run("warming", 0.2 * seconds, may_kill_daemons=False)

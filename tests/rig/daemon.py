@@ -20,6 +20,8 @@ LLAMASUP = [sys.executable, "-m", "llamasup"]
 CHAT_PATH = "/v1/chat/completions"
 ENDLESS = 100_000  # tokens
 NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}  # no test needs the system's, and reading them slows every start
+_STATE_MARK = "LC_TESTED_STATE"  # a name that the daemon passes on to llama.cpp
+_ELSEWHERE = "/dev/shm/llamasup-"  # where a router runs while the state folder's disk is full
 
 
 def presets(*tiny_names, **sections):
@@ -52,9 +54,12 @@ def run_cli(*words, env=None, **options):
 
 
 class Daemon:
-    def __init__(self, folder, *, host=None, env=None, key=None, port=None, wrapper=(), **config):
+    def __init__(
+        self, folder, *, host=None, env=None, key=None, port=None, wrapper=(), python=sys.executable, **config
+    ):
         """`config` is the YAML file. `wrapper` goes before the command, as `ip netns exec` does."""
         self.folder, self.host, self.env, self.wrapper = folder, host, env or {}, wrapper
+        self.python = python
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.config_file, self.log_file, self.state = folder / "llamasup.yaml", folder / "log", folder / "state"
@@ -83,11 +88,11 @@ class Daemon:
         self.config_file.write_text(yaml.safe_dump(self.config | {"servers": servers}, sort_keys=False))
 
     def launch(self):
-        command = [*self.wrapper, *LLAMASUP, "serve", "--config", str(self.config_file)]
+        command = [*self.wrapper, self.python, "-m", "llamasup", "serve", "--config", str(self.config_file)]
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 command + (["--host", self.host] if self.host else []),
-                env=os.environ | NO_AUTHORITIES | self.env,
+                env=os.environ | NO_AUTHORITIES | {_STATE_MARK: str(self.state)} | self.env,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -195,7 +200,9 @@ class Daemon:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.cwd().startswith(f"{self.state}/"):
+                folder = process.cwd()
+                is_elsewhere = folder.startswith(_ELSEWHERE) and process.environ().get(_STATE_MARK) == str(self.state)
+                if is_elsewhere or folder.startswith(f"{self.state}/"):
                     found.append(process)
         return found
 

@@ -5,6 +5,11 @@ from tests.rig.network import ADDRESSES
 from tests.rig.ports import free_port
 
 KEY = "shared-key"
+POOLS = {
+    "coder": {"use": ["mi25/coder", "spare/coder32"]},
+    "complete": {"use": ["rx/small"], "default_for": ["/completion", "/infill"]},
+    "overnight": {"use": ["xeon/big"]},
+}
 
 
 def two_hosts(make_daemon, *, coder=None, addresses=("127.0.0.1", "127.0.0.1"), each=({}, {}), **changes):
@@ -20,11 +25,7 @@ def two_hosts(make_daemon, *, coder=None, addresses=("127.0.0.1", "127.0.0.1"), 
             "rx": gpu(presets("small"), host="athena"),
             "spare": cpu(presets("coder32"), host="athena", standby_for="beast", idle_unload="2s"),
         },
-        "pools": {
-            "coder": {"use": ["mi25/coder", "spare/coder32"]},
-            "complete": {"use": ["rx/small"], "default_for": ["/completion", "/infill"]},
-            "overnight": {"use": ["xeon/big"]},
-        },
+        "pools": dict(POOLS),
     } | changes
     return [
         make_daemon(host=name, port=port, key=KEY, **config, **own)

@@ -118,7 +118,7 @@ def test_a_state_file_with_a_wrong_type_is_set_aside(make_daemon, upstream, name
 
 def test_weights_are_looked_at_again_before_anything_is_evicted_for_them(start, tmp_path):
     weights = Path(shutil.copy(TINY, tmp_path / "b.gguf"))
-    reserve = f"{psutil.virtual_memory().total // 2**20 - 100}MiB"
+    reserve = f"{psutil.virtual_memory().total // 2**20 - 150}MiB"
     daemon = start(servers={"cpu": cpu(presets("a", b={"model": weights}), vram_reserve=reserve)})
     assert [served_by(daemon.chat(model)) for model in "ba"] == ["cpu/b", "cpu/a"]
     resident = daemon.pid("cpu/a")
