@@ -18,6 +18,7 @@ from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
 from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.vram import Estimate
+from llamasup.policy.waiting import Size
 from llamasup.policy.warm import CacheKind, Ledger, Turn
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call, Reply
@@ -114,6 +115,10 @@ class ModelSpec(ABC):
 
     def demand_of(self, call: Call) -> Demand | None:
         """Returns what a request takes of a cache that the model's slots share, if they share one."""
+        return None
+
+    def size_if_short(self, call: Call) -> Size | None:
+        """Returns the most that a request can read and write, if that is sure to be little."""
         return None
 
     def why_not_saved(self) -> str | None:

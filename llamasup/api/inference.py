@@ -30,6 +30,8 @@ from llamasup.protocol.headers import (
 )
 from llamasup.protocol.peers import ForwardOptions
 
+_USER_AGENT_CHARACTERS = 200
+
 
 class InferenceRoutes:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, bodies: BodyReader, server: str | None = None) -> None:
@@ -80,6 +82,7 @@ class InferenceRoutes:
             server=self._server,
             priority=_priority(headers.get(PRIORITY_HEADER)),
             session=next(filter(None, map(headers.get, SESSION_HEADERS)), None),
+            user_agent=headers.get("User-Agent", "")[:_USER_AGENT_CHARACTERS],
         )
 
 

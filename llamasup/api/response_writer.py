@@ -152,7 +152,13 @@ class ResponseWriter:
     def _sign_of_life(self) -> bytes:
         if self._content_type != EVENT_STREAM:
             return b" "  # which may stand before any JSON
-        return self._dialect.keep_alive(self._answer_id, self._call.body.model, is_first=self._response is None)
+        reason = self._trace.why_waiting()
+        return self._dialect.keep_alive(
+            self._answer_id,
+            self._call.body.model,
+            is_first=self._response is None,
+            seconds_left=reason.seconds_left if reason else None,
+        )
 
 
 def _as_header(text: str) -> str:

@@ -152,6 +152,10 @@ class Backend(ABC):
         """Says why background work stands still on the target, if it does."""
         return None
 
+    def expected_wait(self, target: Target, priority: Priority) -> float | None:
+        """Returns the seconds that a new request is likely to wait for the target, if this host can tell."""
+        return None
+
     def why_slow(self, target: Target, priority: Priority) -> Reason | None:
         """Says what may hold up a request that has been handed to this server, as far as this host can see."""
         return self.why_held(target) if priority is Priority.BACKGROUND else None

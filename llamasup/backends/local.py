@@ -22,6 +22,7 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Reply
+from llamasup.protocol.conversation import conversation_of
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import DEFAULT_SLOTS, ServerSummary
 from llamasup.protocol.views.status import LocalServerView
@@ -30,8 +31,7 @@ from llamasup.supervisor.supervisor import IsInMaintenance, Supervisor
 
 _EXIT_SECONDS = 1  # how long after a broken connection a process may take to be seen dead
 _NOTHING_TO_STEER = b'{"success":false,"message":"no active completion for this id"}'
-_READY = Standing(State.READY, has_queue=True)
-_BUSY = Standing(State.BUSY, Reason(Why.BUSY, "other requests are ahead"), has_queue=True)
+_BUSY = Reason(Why.BUSY, "other requests are ahead")
 
 
 class LocalBackend(Backend):
@@ -47,7 +47,10 @@ class LocalBackend(Backend):
             model = self._supervisor.find_usable(target.model, now)
         except Refusal as refusal:
             return Standing(State.DOWN, Reason.of(refusal))
-        return _BUSY if self._supervisor.is_busy(model.name, priority, now) else _READY
+        needs_a_load = self._supervisor.needs_a_load(model.name)
+        if self._supervisor.is_busy(model.name, priority, now):
+            return Standing(State.BUSY, _BUSY, has_queue=True, needs_a_load=needs_a_load)
+        return Standing(State.READY, has_queue=True, needs_a_load=needs_a_load)
 
     def capacity(self, target: Target) -> int:
         return self._slots_of(target) or DEFAULT_SLOTS
@@ -88,6 +91,10 @@ class LocalBackend(Backend):
 
     def why_held(self, target: Target) -> Reason | None:
         return self._supervisor.why_held()
+
+    def expected_wait(self, target: Target, priority: Priority) -> float | None:
+        name = self.real_names.get(target.model)
+        return self._supervisor.expected_wait(name, priority) if name else None
 
     def ceiling(self, target: Target, latency: float | None) -> Ceiling | None:
         slots = self._slots_of(target)
@@ -170,6 +177,7 @@ class LocalBackend(Backend):
 
 def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None) -> Ticket:
     call = exchange.call
+    conversation = conversation_of(call)
     return Ticket(
         model.name,
         exchange.trace.priority,
@@ -179,4 +187,7 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None) -> 
         is_batch=call.is_batch,
         can_restart=not call.body.is_streamed,
         demand=demand,
+        conversation=conversation.name if conversation else "",
+        client=f"{exchange.trace.client} {call.user_agent}",
+        size=model.size_if_short(call),
     )

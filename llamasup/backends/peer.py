@@ -52,10 +52,12 @@ class PeerBackend(Backend):
         if why_not_up:
             return Standing(State.SUSPECT, why_not_up, has_queue=True)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
-        if is_busy or self._ahead_of(target, priority) >= model.slots:
+        ahead = self._ahead_of(target, priority)
+        needs_a_load = not ahead and model.state not in (ModelState.LOADED, ModelState.LOADING)
+        if is_busy or ahead >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
-            return Standing(State.BUSY, busy, has_queue=True)
-        return Standing(has_queue=True)
+            return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load)
+        return Standing(has_queue=True, needs_a_load=needs_a_load)
 
     def capacity(self, target: Target) -> int:
         return self._model(target).slots

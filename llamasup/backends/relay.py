@@ -145,6 +145,7 @@ class _Relay:
             return Reply(error.status, headers, body, error, self.upstream.diagnose(error))
         self.upstream.on_output(0)
         self.exchange.trace.usage = usage_in(body)
+        self.exchange.trace.calls_a_tool = dialect_of(self.exchange.call.endpoint).calls_a_tool(body)
         return Reply(200, headers, body)
 
     async def _pass_sound(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
@@ -176,6 +177,7 @@ class _Relay:
             elif events:
                 await exchange.sink.send_events(events)
         exchange.trace.usage = stream.usage
+        exchange.trace.calls_a_tool = stream.calls_a_tool
         if stream.state is StreamState.OPEN:
             raise AttemptFailed(Fault.CRASHED, f"{exchange.trace.target} broke off its answer")
         if not stream.error:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import UNSET
 from rich.console import Group, RenderableType
 
-from llamasup.cli.output import plain, table
+from llamasup.cli.output import plain, table, with_time_left
 from llamasup.config.units import show_duration
 from llamasup.protocol.views.explain import (
     DecisionView,
@@ -92,7 +92,8 @@ def _decision(decision: DecisionView) -> str:
     where = f"goes to {decision.target}" if decision.target else "waits"
     reason = f": {decision.reason}" if decision.reason else ""
     queue = f" Waiting already: {decision.waiting}." if decision.waiting else ""
-    return f"A request now {where}{reason}.{queue}"
+    wait = f" It would wait about {show_duration(decision.expected_wait)}." if decision.expected_wait else ""
+    return f"A request now {where}{reason}.{wait}{queue}"
 
 
 def _figures(targets: list[TargetView], *, is_pool: bool) -> RenderableType:
@@ -124,7 +125,7 @@ def _request_lines(request: RequestExplanation) -> Lines:
     style = "bold red" if _has_failed(request) else "bold"
     yield plain(f"{request.id}: {request.outcome}, {_seconds(request.seconds)}", style)
     if request.reason:
-        yield plain(request.reason, "yellow")
+        yield plain(with_time_left(request.reason, request.expected_wait), "yellow")
     arrival = f"{_clock(request.at)} from {request.client}, {request.path}"
     yield from _section(("Arrived", arrival), _request_rows(request))
     attempts = [(each.target, _seconds(each.after), _seconds(each.seconds), each.outcome) for each in request.attempts]
@@ -156,7 +157,7 @@ def _waits_on_peer(peer: PeerWaitsView) -> str:
         return "unknown: it is down, or has forgotten the request"
     if peer.reason is UNSET or not peer.reason:
         return _waits(peer)
-    return f"{_waits(peer)}: {peer.reason}"
+    return f"{_waits(peer)}: {with_time_left(peer.reason, peer.expected_wait or None)}"
 
 
 def _tokens(tokens: TokensView, per_second: float | None) -> str:

@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from math import ceil
 from typing import TYPE_CHECKING
 
+from llamasup.config.units import show_duration
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.system.logs import one_line
 
@@ -68,3 +70,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
     for row in rows:
         grid.add_row(*map(plain, row))
     return grid
+
+
+def with_time_left(reason: str | None, seconds: float | None) -> str | None:
+    """Returns the reason for a wait, with how long that should still take if this is known."""
+    return f"{reason}; about {show_duration(ceil(seconds))} to go" if reason and seconds else reason

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
 from llamasup.cli.batch_view import counts, outlook
-from llamasup.cli.output import plain, table
+from llamasup.cli.output import plain, table, with_time_left
 from llamasup.cli.pause import describe_pause
 from llamasup.config.target import Target
 from llamasup.config.units import show_duration, show_size
@@ -164,7 +164,12 @@ def _model_row(server: ServerView, model: ModelView) -> Row:
 def _queue_row(queue: QueueView) -> Row:
     oldest = queue.oldest
     why = _SHORT_SESSION_REASON if oldest.code in _SESSION_CODES else oldest.reason
-    return oldest.model[:40], queue.count, show_duration(oldest.seconds), f"{why} ({oldest.id})"
+    return (
+        oldest.model[:40],
+        queue.count,
+        show_duration(oldest.seconds),
+        f"{with_time_left(why, oldest.expected_wait)} ({oldest.id})",
+    )
 
 
 def _batch_row(batch: BatchView) -> Row:

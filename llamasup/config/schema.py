@@ -71,6 +71,15 @@ def _tier(value: object) -> object:
     return value
 
 
+def _seconds_or_auto(value: object) -> float | None:
+    if str(value).strip().lower() == "auto":
+        return None
+    try:
+        return parse_duration(value)
+    except ValueError as error:
+        raise ValueError(f"{error}; or write auto") from None
+
+
 def _route(value: str) -> str:
     """Returns the main path of the endpoint that this text names."""
     path = "/" + value.strip("/")
@@ -80,6 +89,7 @@ def _route(value: str) -> str:
 
 
 Seconds = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=str)]
+SecondsOrAuto = Annotated[float | None, PlainValidator(_seconds_or_auto, json_schema_input_type=str)]
 Period = Annotated[float, Field(gt=0), BeforeValidator(parse_duration, json_schema_input_type=str)]
 Bytes = Annotated[int, PlainValidator(parse_size, json_schema_input_type=str)]
 Share = Annotated[float, PlainValidator(parse_share, json_schema_input_type=str)]
@@ -159,7 +169,8 @@ class OwnedServer(Section):
     vram_reserve: Bytes | None = None
     max_spill: Share = 0.1
     vram_wait: Seconds = 5
-    max_wait: Seconds = 30
+    max_wait: SecondsOrAuto = None
+    idle_load: str | None = None
     idle_unload: Period | None = None
     load_timeout: Period = 30 * 60
     stall_timeout: Period = 120
@@ -241,6 +252,7 @@ class Pool(Section):
     default_for: Annotated[tuple[Route, ...], Many] = ()
     allow_cloud: bool = False
     spill_after: Seconds | None = None
+    prefer: Literal["loaded"] | None = None
     redirect: Annotated[tuple[Redirect, ...], Many] = ()
 
     @property

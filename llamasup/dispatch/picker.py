@@ -97,7 +97,14 @@ class Picker:
                     standings[target] = self.standing(target, now, trace.priority, call.endpoint, is_first=is_first)
         round_robin = self._round_robins[route.pool]
         choice = Chooser(
-            route.tiers, standings, round_robin, trace.arrived, now, route.spill_after, sticky_target
+            route.tiers,
+            standings,
+            round_robin,
+            trace.arrived,
+            now,
+            route.spill_after,
+            sticky_target,
+            route.prefers_loaded,
         ).choose()
         if not choice.target and waits_for_a_host(trace.priority, choice.skipped.values(), ruled_out.values()):
             choice.waits = True

@@ -23,6 +23,7 @@ class Route(msgspec.Struct, frozen=True):
     pool: str | None = None
     spill_after: float | None = None
     via: tuple[str, ...] = ()  # the pools that sent it on
+    prefers_loaded: bool = False
 
     @property
     def first_target(self) -> Target:
@@ -96,6 +97,7 @@ def _route_through(fleet: Fleet, names: list[str]) -> Route:
         pool=names[-1],
         spill_after=pools[-1].spill_after,
         via=tuple(names[:-1]),
+        prefers_loaded=pools[-1].prefer == "loaded",
     )
 
 

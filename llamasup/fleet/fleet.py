@@ -18,6 +18,7 @@ from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.supervisor import Supervisor
+from llamasup.supervisor.swap_costs import SwapCosts
 from llamasup.system.tasks import Tasks, keep_running
 
 
@@ -33,7 +34,9 @@ class Fleet:
         self.changes = self.services.changes
         self.pauser = Pauser(config.pause.patience, self.history, self.changes.notify)
         saved_slots = Store(config.state_dir, config.warm_return)
-        self.host = Host(self.history, self.changes, self.pauser, measurements, saved_slots)
+        self.host = Host(
+            self.history, self.changes, self.pauser, measurements, saved_slots, SwapCosts(config.state_dir)
+        )
         self.backends: dict[str, Backend] = {}  # of every server, in the order of the config
         self.supervisors: dict[str, Supervisor] = {}  # of this host's servers
         self.peers: dict[str, Peer] = {}  # by host

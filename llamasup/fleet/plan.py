@@ -44,6 +44,14 @@ def _dangling_names(settings: Settings, catalogs: dict[str, Catalog]) -> Iterato
                 if server in catalogs and model not in catalogs[server].by_any_name:
                     text = f"{server} has no preset '{model}'.{did_you_mean(model, catalogs[server].by_any_name)}"
                     yield document.problem(["pools", pool, "use", index], text)
+    for server, catalog in catalogs.items():
+        wanted = catalog.server.idle_load
+        if wanted and wanted not in catalog.by_any_name:
+            text = f"{server} has no preset '{wanted}'.{did_you_mean(wanted, catalog.by_any_name)}"
+            yield document.problem(["servers", server, "idle_load"], text)
+        elif wanted and catalog.server.standby_for:
+            text = f"servers.{server}.idle_load: is ignored, since a standby loads only on demand. Take it out."
+            yield Problem(document.path, document.line_of(["servers", server, "idle_load"]), text, "warning")
     hosts = settings.config.hosts
     if hosts and settings.host not in hosts:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."

@@ -79,6 +79,7 @@ class Trace:
     outcome: Outcome | Code = Outcome.RUNNING
     error: Reason | None = None  # in our words, since a model's may quote the prompt
     usage: Usage | None = None
+    calls_a_tool: bool = False  # whether its answer ended in a tool call
     _ask_why: Callable[[], Reason] | None = None
 
     @property

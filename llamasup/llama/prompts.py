@@ -9,7 +9,8 @@ import msgspec
 
 from llamasup.config.endpoints import CHAT, RERANK, Endpoint
 from llamasup.policy.demand import Basis, Demand
-from llamasup.protocol.body import Body
+from llamasup.policy.waiting import Size
+from llamasup.protocol.body import JSON, Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
 TEMPLATE_TOKENS = 128
@@ -17,6 +18,8 @@ MEDIA_TOKENS = 4096  # for a picture or a sound that cannot be counted: the most
 UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
 # As Python's objects, JSON can take fifty times its size. A larger request is charged by its bytes, and so runs alone.
 MAX_TAKEN_APART_BYTES = 1024 * 1024
+SHORT_BODY_BYTES = 16 * 1024
+SHORT_ANSWER_TOKENS = 1024
 
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # the first that is set wins
 _LIMITS_AT = {
@@ -50,6 +53,17 @@ def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) 
     choices = _first_number(body, _CHOICES) or 1
     sequences = min(choices * max(len(prompts), 1), slots)
     return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
+
+
+def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
+    """Returns a bound on a small request that limits its one answer to a few tokens."""
+    if len(body.raw) > SHORT_BODY_BYTES or body.content_type != JSON or not endpoint.generates:
+        return None
+    limit = _first_number(body, _LIMITS_AT.get(endpoint.path, _LIMITS))
+    if limit is None or limit > SHORT_ANSWER_TOKENS or any(name in body.fields for name in _CHOICES):
+        return None
+    has_more_to_read = media_in(body) or len(_listed_prompts(endpoint, body, 2)) > 1
+    return None if has_more_to_read else Size(len(body.raw) + TEMPLATE_TOKENS, limit)
 
 
 def demand_of_upload(body: bytes) -> Demand:

@@ -12,10 +12,11 @@ from llamasup.llama.devices import Memory, find_gpus, placement_of
 from llamasup.llama.fit import FIXES_PLACEMENT, estimate_memory, largest_cache, what_would_fit
 from llamasup.llama.options import Values
 from llamasup.llama.other_builds import bypasses_page_cache
-from llamasup.llama.prompts import demand_of, demand_of_upload
+from llamasup.llama.prompts import demand_of, demand_of_upload, size_if_short
 from llamasup.llama.slots import keeps_only_a_window, why_unsupported
 from llamasup.policy.demand import Demand
 from llamasup.policy.vram import Estimate
+from llamasup.policy.waiting import Size
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
@@ -60,6 +61,9 @@ class LlamaSpec(ModelSpec):
         if call.body.content_type != JSON:
             return demand_of_upload(call.body.raw)
         return demand_of(call.endpoint, call.body, context.slots, takes_media=self.model.takes_media)
+
+    def size_if_short(self, call: Call) -> Size | None:
+        return size_if_short(call.endpoint, call.body)
 
     def why_not_saved(self) -> str | None:
         return why_unsupported(self.model, self.build, saves_media=self.build.saves_media)

@@ -4,6 +4,7 @@
 2. A standby is reached only when all ahead of it is down. Busy is not down.
 3. Within a tier a conversation stays where its prompt cache is; other requests are dealt out by weight.
 4. With nothing else left, a target that is only *suspect* is better than none.
+5. With `prefer: loaded`, the targets of a tier that need no load go before rule 3, even if they are busy.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,6 +42,7 @@ class Standing(msgspec.Struct, frozen=True):
     has_queue: bool = False  # whether a request can wait there, as it must to bring a swap about
     ready_at: float = inf  # for one without a queue: when it can take a call, if time alone will do
     is_standby: bool = False
+    needs_a_load: bool = False
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -101,6 +103,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     now: float
     spill_after: float | None = None
     home: T | None = None  # where this conversation was last served
+    prefers_loaded: bool = False
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # the usual case, which the rules would only take longer over
@@ -116,7 +119,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return choice
 
     def _among(self, *states: State) -> Choice[T]:
-        """Chooses among the targets that are in one of these states, by rules 1 to 3."""
+        """Chooses among the targets that are in one of these states, by all rules but 4."""
         spill_at = inf if self.spill_after is None else self.arrived + self.spill_after
         busy_tiers: list[dict[T, float]] = []
         review_at = inf
@@ -126,6 +129,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
                 usable = {t: weight for t, weight in usable.items() if not self.standings[t].is_standby}
             if not usable:
                 continue
+            if self.prefers_loaded:
+                usable = self._loaded_among(usable) or usable
             sticky = self._stay_with_the_cache(usable, spill_at)
             if sticky:
                 return sticky
@@ -141,6 +146,10 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _in_state(self, tier: Mapping[T, float], *states: State) -> dict[T, float]:
         return {target: weight for target, weight in tier.items() if self.standings[target].state in states}
+
+    def _loaded_among(self, tier: Mapping[T, float]) -> dict[T, float]:
+        serving = self._in_state(tier, State.READY, State.BUSY)
+        return {target: weight for target, weight in serving.items() if not self.standings[target].needs_a_load}
 
     def _stay_with_the_cache(self, usable: Mapping[T, float], spill_at: float) -> Choice[T] | None:
         """Returns the choice that keeps a conversation on its last target, while that is worth a wait."""
@@ -170,9 +179,15 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _why_passed_over(self, target: T, choice: Choice[T]) -> Reason:
         if any(target in tier and choice.target in tier for tier in self.tiers):
+            if self.prefers_loaded and self._is_spared_a_load(target, choice):
+                return Reason(Why.NOT_LOADED, f"it would have to load, and {choice.target} would not")
             if choice.target == self.home:
                 return Reason(Why.STICKY, f"the conversation's prompt cache is on {self.home}")
             return Reason(Why.WEIGHT, f"by weight, it is the turn of {choice.target}")
         if self.standings[target].is_standby:
             return Reason(Why.STANDBY, "a standby, and a target ahead of it is up")
         return Reason(Why.LATER_TIER, "an earlier tier is up")
+
+    def _is_spared_a_load(self, target: T, choice: Choice[T]) -> bool:
+        chosen = self.standings[choice.target] if choice.target else None
+        return self.standings[target].needs_a_load and chosen is not None and not chosen.needs_a_load

@@ -1,6 +1,6 @@
 """Why policy decided what it did. Logs, status and errors all show the same sentence, and code reads only the code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from llamasup.errors import Code, Refusal
@@ -41,6 +41,7 @@ class Why(StrEnum):
 
     # A target could take it, and another was chosen.
     LATER_TIER = "later_tier"
+    NOT_LOADED = "not_loaded"
     STANDBY = "standby"
     STICKY = "sticky"
     WEIGHT = "weight"
@@ -52,6 +53,7 @@ class Why(StrEnum):
 
     # A model is unloaded.
     ABANDONED = "abandoned"
+    GUESS = "guess"
     IDLE = "idle"
     RELOAD = "reload"
     SWAP = "swap"
@@ -70,6 +72,7 @@ class Why(StrEnum):
 class Reason:
     code: Why | Code
     text: str
+    seconds_left: float | None = field(default=None, compare=False)  # of a wait, if that can be estimated
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Reason":

@@ -12,11 +12,12 @@ from llamasup.policy.waiting import Ticket
 @dataclass(frozen=True)
 class SwapRules:
     models_max: int = 1
-    max_wait: float = 30
+    max_wait: float | None = None  # which means `auto`
     idle_unload: float | None = None
     patience: float = 30 * 60
     queue_limit: int = 2048
     makes_way: bool = False  # set for a CPU server, where background answers take so long that they must yield
+    idle_load: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Resident:
     phase: Phase = Phase.LOADING
     slots: int = 0
     load_seconds: float = 0
-    leases: dict[Ticket, None] = field(default_factory=dict)  # in the order of their grants
+    leases: dict[Ticket, float] = field(default_factory=dict)  # each with the time of its grant, in that order
     put_back: set[Ticket] = field(default_factory=set)  # leases that were told to end, and have not yet
     has_served: bool = False
     last_used: float = 0
@@ -53,6 +54,10 @@ class Resident:
     retiring: Reason | None = None
     cache: SharedCache | None = None  # unless each slot has a cache of its own
     is_off_device: bool = False
+    serves_a_loop: bool = False  # whether its latest request was in mid-loop
+    is_guess: bool = False  # nobody had asked for it when its load began
+    was_held_while_loading: bool = False  # so the load's time says nothing about the model
+    unloading_since: float | None = None  # if it had loaded, and has not failed
 
     @property
     def slots_in_use(self) -> int:

@@ -3,14 +3,21 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
 from operator import attrgetter
+from typing import NamedTuple
 
 from llamasup.config.schema import Limits, Priority
 from llamasup.config.units import show_size
 from llamasup.errors import Code
 from llamasup.policy.demand import Demand
 from llamasup.policy.reason import Reason
+
+
+class Size(NamedTuple):
+    """Holds the most that a short request can read and write."""
+
+    prompt_tokens: int
+    answer_tokens: int
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,6 +32,9 @@ class Ticket:
     is_batch: bool = False
     can_restart: bool = False  # its client has seen nothing until it ends, so it can be put back in the queue
     demand: Demand | None = None  # on a cache that the slots share
+    conversation: str = ""
+    client: str = ""  # which tells callers apart, as far as they can be
+    size: Size | None = None  # only if it is sure to be short
 
     @property
     def interactive(self) -> bool:
@@ -59,56 +69,73 @@ def why_background_holds_too_much(held_bytes: int, size: int, limits: Limits) ->
     return Reason(Code.QUEUE_FULL, text)
 
 
-_Lane = tuple[str, Priority, bool]
+class _Lane(NamedTuple):
+    model: str
+    priority: Priority
+    needs_slot: bool
+    is_short: bool
+    is_question: bool
+
+
 _ARRIVAL = attrgetter("arrived")
 
 
-def _lane(ticket: Ticket) -> _Lane:
-    return ticket.model, ticket.priority, ticket.needs_slot
-
-
 class WaitingRoom:
-    """Keeps a lane for each model, priority and need of a slot.
+    """Keeps a lane for each model and each kind of request that the scheduler treats differently.
 
     Each lane is in order of arrival, so a request that leaves and comes back has not lost its place.
     """
 
     def __init__(self) -> None:
         self._lanes: dict[_Lane, list[Ticket]] = {}
-        self._tickets: set[Ticket] = set()
+        self._lane_of: dict[Ticket, _Lane] = {}
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._lane_of)
 
     def __iter__(self) -> Iterator[Ticket]:
         for lane in self._lanes.values():
             yield from lane
 
     def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._tickets
+        return ticket in self._lane_of
 
-    def add(self, ticket: Ticket) -> None:
-        self._tickets.add(ticket)
-        insort(self._lanes.setdefault(_lane(ticket), []), ticket, key=_ARRIVAL)
+    def add(self, ticket: Ticket, *, is_question: bool = False) -> None:
+        lane = _Lane(ticket.model, ticket.priority, ticket.needs_slot, ticket.size is not None, is_question)
+        self._lane_of[ticket] = lane
+        insort(self._lanes.setdefault(lane, []), ticket, key=_ARRIVAL)
 
     def remove(self, ticket: Ticket) -> None:
-        self._tickets.remove(ticket)
-        lane = self._lanes[_lane(ticket)]
-        del lane[lane.index(ticket, bisect_left(lane, ticket.arrived, key=_ARRIVAL))]
-        if not lane:
-            del self._lanes[_lane(ticket)]
+        lane = self._lane_of.pop(ticket)
+        tickets = self._lanes[lane]
+        del tickets[tickets.index(ticket, bisect_left(tickets, ticket.arrived, key=_ARRIVAL))]
+        if not tickets:
+            del self._lanes[lane]
+
+    def is_question(self, ticket: Ticket) -> bool:
+        """Tells whether a ticket is a person's new question. One that is not queued is, if it is interactive."""
+        lane = self._lane_of.get(ticket)
+        return lane.is_question if lane else ticket.interactive
 
     def heads(self, model: str | None = None) -> list[Ticket]:
         """Returns the first ticket of each lane, in order of rank."""
-        firsts = [lane[0] for key, lane in self._lanes.items() if model is None or key[0] == model]
+        firsts = [tickets[0] for lane, tickets in self._lanes.items() if model is None or lane.model == model]
         return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
 
     def interactive_for(self, model: str) -> int:
         """Returns how many interactive requests wait for a slot of this model."""
-        return len(self._lanes.get((model, Priority.INTERACTIVE, True), ()))
+        return sum(len(tickets) for tickets in self._wanting_slots(model) if tickets[0].interactive)
+
+    def ahead_of(self, ticket: Ticket) -> int:
+        """Returns how many requests will get a slot of the ticket's model before it does."""
+        lanes = self._wanting_slots(ticket.model)
+        return sum(bisect_left(tickets, ticket.rank, key=lambda each: each.rank) for tickets in lanes)
 
     def take_all(self, model: str) -> list[Ticket]:
-        lanes = product([model], Priority, (True, False))
-        taken = [ticket for lane in lanes for ticket in self._lanes.pop(lane, ())]
-        self._tickets.difference_update(taken)
+        taken = [ticket for lane in list(self._lanes) if lane.model == model for ticket in self._lanes.pop(lane)]
+        for ticket in taken:
+            del self._lane_of[ticket]
         return taken
+
+    def _wanting_slots(self, model: str) -> list[list[Ticket]]:
+        return [tickets for lane, tickets in self._lanes.items() if lane.model == model and lane.needs_slot]

@@ -25,6 +25,7 @@ class Call:
     priority: Priority | None = None
     linger: float | None = None
     session: str | None = None  # from one of the headers in which agents name their session
+    user_agent: str = ""
     give_up_at: float = inf  # a peer would rather have it back than have it wait longer
     is_batch: bool = False
 

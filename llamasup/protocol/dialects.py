@@ -4,6 +4,7 @@ import json
 import re
 import time
 from contextlib import suppress
+from math import ceil
 
 import msgspec
 
@@ -20,6 +21,9 @@ _NATIVE_END = re.compile(rb'"stop": ?true')
 _TRANSCRIPTION_END = re.compile(rb'"type": ?"transcript\.text\.done"')
 _SPEECH_END = re.compile(rb'"type": ?"speech\.audio\.done"')
 _RESPONSES_END = re.compile(rb'"type": ?"response\.(?:completed|incomplete)')
+_CHAT_TOOL_CALL = re.compile(rb'"finish_reason": ?"tool_calls"')
+_RESPONSES_TOOL_CALL = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
+_MESSAGES_TOOL_CALL = re.compile(rb'"stop_reason": ?"tool_use"')
 _RESPONSE_ID = re.compile(rb'"response": ?\{[^{]*?"id": ?"([\w.:=-]+)"')
 
 
@@ -28,12 +32,20 @@ def _event(data: object, name: str | None = None) -> bytes:
     return f"{name_line}data: {json.dumps(data)}\n\n".encode()
 
 
+def _wait_comment(seconds_left: float | None) -> bytes:
+    return b"" if seconds_left is None else f": expected wait {ceil(seconds_left)}s\n".encode()
+
+
 class Dialect:
     """Speaks as OpenAI's chat and text completions do. The other dialects say where they differ."""
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         """Tells whether an event with this name and data ends a whole answer."""
         return data.startswith(b"[DONE]")
+
+    def calls_a_tool(self, data: bytes) -> bool:
+        """Tells whether a plain answer, or one event of a stream, says that the answer ends in a tool call."""
+        return _CHAT_TOOL_CALL.search(data) is not None
 
     def is_error(self, name: bytes, data: bytes) -> bool:
         return name in _ERROR_NAMES or reports_an_error(data)
@@ -72,8 +84,9 @@ class Dialect:
         """Returns the event that ends a stream with our refusal, or with the model's error that it stands for."""
         return _event({"error": self._stream_error(refusal, theirs)})
 
-    def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
-        return b": keep-alive\n\n"  # never ": ping", where Continue stops reading
+    def keep_alive(self, answer_id: str, model: str, *, is_first: bool, seconds_left: float | None = None) -> bytes:
+        # It never says ": ping", where Continue stops reading.
+        return b": keep-alive\n" + _wait_comment(seconds_left) + b"\n"
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
         kind = "server_error" if refusal.status >= 500 else _ERROR_TYPES.get(refusal.status, "invalid_request_error")
@@ -110,6 +123,9 @@ class Responses(Dialect):
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name in (b"response.completed", b"response.incomplete") or _RESPONSES_END.search(data) is not None
 
+    def calls_a_tool(self, data: bytes) -> bool:
+        return _RESPONSES_TOOL_CALL.search(data) is not None
+
     def is_opening(self, name: bytes, data: bytes) -> bool:
         is_announcement = name in (b"response.created", b"response.queued", b"response.in_progress")
         return is_announcement and b'"prompt_progress"' not in data
@@ -127,11 +143,12 @@ class Responses(Dialect):
         failed = {"type": "response.failed", "response": self._response(answer_id, "", "failed") | {"error": error}}
         return _event(failed, "response.failed") + _event({**error, "type": "error", "error": error}, "error")
 
-    def keep_alive(self, answer_id: str, model: str, *, is_first: bool) -> bytes:
+    def keep_alive(self, answer_id: str, model: str, *, is_first: bool, seconds_left: float | None = None) -> bytes:
         """Returns real events, because Codex ignores comments. The OpenAI SDK needs response.created to be first."""
         names = ["response.created", "response.in_progress"] if is_first else ["response.in_progress"]
         response = self._response(answer_id, model, "in_progress")
-        return b"".join(_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names)
+        events = [_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names]
+        return _wait_comment(seconds_left) + b"".join(events)
 
     def _response(self, answer_id: str, model: str, status: str) -> dict[str, object]:
         head = {"id": answer_id, "object": "response", "created_at": int(time.time()), "model": model}
@@ -143,6 +160,9 @@ class Messages(Dialect):
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name == b"message_stop"
+
+    def calls_a_tool(self, data: bytes) -> bool:
+        return _MESSAGES_TOOL_CALL.search(data) is not None
 
     def is_opening(self, name: bytes, data: bytes) -> bool:
         return name in (b"message_start", b"ping")

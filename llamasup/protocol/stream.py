@@ -42,6 +42,7 @@ class Stream:
     def __init__(self, dialect: Dialect) -> None:
         self.state = StreamState.OPEN
         self.error: Event | None = None  # the first
+        self.calls_a_tool = False
         self._dialect = dialect
         self._unfinished = bytearray()
         self._usage = UsageReader()
@@ -97,6 +98,7 @@ class Stream:
 
     def _follow(self, event: Event) -> Event:
         self._usage.read(event.data)
+        self.calls_a_tool |= self._dialect.calls_a_tool(event.data)
         if event.kind is EventKind.ERROR and self.state is not StreamState.FAILED:
             self.state = StreamState.FAILED
             self.error = event

@@ -116,7 +116,13 @@ class Explainer:
             waiting=names.count(self._route.name),
             code=reason.code if reason else None,
             reason=reason.text if reason else None,
+            expected_wait=self._expected_wait(choice.target) if choice.target else None,
         )
+
+    def _expected_wait(self, target: Target) -> float | None:
+        backend = self._fleet.backends.get(target.server)
+        seconds = backend.expected_wait(target, self._route.priority) if backend else None
+        return None if seconds is None else round(seconds, 1)
 
     def _what_comes_first(self, target: Target) -> Reason | None:
         """Says what would have to happen on the target before it served the request."""

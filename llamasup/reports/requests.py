@@ -48,6 +48,7 @@ def waiter_view(trace: Trace, now: float) -> WaiterView:
         seconds=round(now - trace.arrived, 1),
         code=reason.code if reason else None,
         reason=reason.text if reason else None,
+        expected_wait=_expected_wait(reason),
     )
 
 
@@ -64,6 +65,7 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
         outcome=WAITING if trace.is_waiting else trace.outcome,
         code=reason.code if reason else None,
         reason=reason.text if reason else None,
+        expected_wait=_expected_wait(reason),
         seconds=age if trace.seconds is None else trace.seconds,
         queued=trace.queued,
         swapping=trace.swapping,
@@ -115,11 +117,16 @@ async def _waits_on(peer: Peer, request_id: str) -> PeerWaitsView:
         host=theirs.host,
         outcome=theirs.outcome,
         reason=theirs.reason,
+        expected_wait=theirs.expected_wait,
         seconds=theirs.seconds,
         queued=theirs.queued,
         swapping=theirs.swapping,
         paused=theirs.paused,
     )
+
+
+def _expected_wait(reason: Reason | None) -> float | None:
+    return round(reason.seconds_left, 1) if reason and reason.seconds_left is not None else None
 
 
 def _reason_for(fleet: Fleet, trace: Trace) -> Reason | None:

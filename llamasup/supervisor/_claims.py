@@ -96,10 +96,23 @@ class Claims:
                 self._pauser.on_work_changed()
         if claim.instance:
             claim.instance.in_flight -= 1
-            tokens = trace.usage.output if trace.usage else None
-            self._apply(self._scheduler.on_release(ticket, now, answered=was_answered, answer_tokens=tokens))
+            self._release(ticket, trace, now, was_answered=was_answered)
         elif not claim.refusal:
             self._apply(self._scheduler.on_cancel(ticket, now))
+
+    def _release(self, ticket: Ticket, trace: Trace, now: float, *, was_answered: bool) -> None:
+        usage = trace.usage
+        if usage and ticket.interactive:  # background work may have been frozen while the model timed it
+            timing = self._scheduler.turns.timings.of[ticket.model]
+            timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
+        actions = self._scheduler.on_release(
+            ticket,
+            now,
+            answered=was_answered,
+            answer_tokens=usage.output if usage else None,
+            calls_a_tool=trace.calls_a_tool,
+        )
+        self._apply(actions)
 
     def _on_written(self, ticket: Ticket, tokens: int) -> None:
         actions = self._scheduler.on_written(ticket, tokens, time.monotonic())

@@ -62,6 +62,7 @@ class Controller:
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
         self._hold: Why | None = None
         self._is_stopped = False
+        host.swap_costs.recall(self._name, self.scheduler.turns.timings)
 
     @property
     def instances(self) -> dict[str, Instance]:
@@ -73,6 +74,7 @@ class Controller:
         self._host.supervisors.append(self)
         self._host.pauser.servers.append(self)
         self.on_hold(self._host.pauser.hold)
+        self._apply(self.scheduler.on_tick(time.monotonic()))
 
     async def stop(self) -> None:
         self._is_stopped = True
@@ -90,6 +92,7 @@ class Controller:
         self.models = models
         self.scheduler.rules = _rules(models, settings)
         self.scheduler.failures.clear()
+        self.scheduler.may_guess = True
         self.guard.adopt(models)
         self.prompt_cache.adopt(models)
         for name, fingerprint in before.fingerprints.items():
@@ -268,6 +271,7 @@ class Controller:
             name, Became.LOADED, f"loaded in {took}: {instance.slots} slots, context {instance.context_length}"
         )
         self._apply(self.scheduler.on_loaded(name, instance.slots, time.monotonic(), instance.shared_cache))
+        self._tasks.start(self._host.swap_costs.record(self._name, self.scheduler.turns.timings))
         assert instance.pid
         await self.guard.measure(instance.spec, instance.pid)
         return f"stopped working: {await instance.watch(self.models.server.stall_timeout)}"
@@ -300,6 +304,7 @@ class Controller:
 
 def _rules(models: ModelSet, settings: Settings) -> SwapRules:
     server = models.server
+    idle_load = models.real_names.get(server.idle_load or "")
     return SwapRules(
         models_max=server.models_max,
         max_wait=server.max_wait,
@@ -307,4 +312,5 @@ def _rules(models: ModelSet, settings: Settings) -> SwapRules:
         patience=settings.config.pause.patience,
         queue_limit=settings.config.limits.queue,
         makes_way=pause.yields_to_sessions(server.device),
+        idle_load=idle_load if idle_load in models.available and not server.standby_for else None,
     )

@@ -8,6 +8,7 @@ from llamasup.history.history import History
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
+from llamasup.supervisor.swap_costs import SwapCosts
 from llamasup.system.tasks import Changes
 
 
@@ -31,6 +32,7 @@ class Host:
     pauser: Pauser
     measurements: Measurements
     saved_slots: Store
+    swap_costs: SwapCosts
     supervisors: list[Member] = field(default_factory=list)
 
     def ram_users(self) -> list[RamUser]:

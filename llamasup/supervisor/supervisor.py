@@ -192,6 +192,14 @@ class Supervisor:
         """Tells whether a new request of this priority would wait for others."""
         return self._scheduler.is_busy(name, priority, now)
 
+    def needs_a_load(self, name: str) -> bool:
+        return self._scheduler.needs_a_load(name)
+
+    def expected_wait(self, name: str, priority: Priority) -> float | None:
+        """Returns the seconds that a new request is likely to wait, if that can be told."""
+        now = time.monotonic()
+        return self._scheduler.expected_wait(Ticket(name, priority, now), now)
+
     def has_room_for(self, model: ModelSpec) -> bool:
         """Tells whether the model is known to fit beside those that are resident."""
         verdict = self._guard.known_verdict(model)

@@ -21,6 +21,7 @@ from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.supervisor import Supervisor
+from llamasup.supervisor.swap_costs import SwapCosts
 from llamasup.system.tasks import Changes
 
 
@@ -129,7 +130,7 @@ async def supervised(folder, *names):
     history = History()
     changes = Changes()
     pauser = Pauser(config.pause.patience, history, changes.notify)
-    host = Host(history, changes, pauser, Measurements(folder), Store(folder, config.warm_return))
+    host = Host(history, changes, pauser, Measurements(folder), Store(folder, config.warm_return), SwapCosts(folder))
     engine = FakeEngine(folder, *names)
     supervisor = Supervisor(engine, Settings(config, None, "here"), host)
 

@@ -62,13 +62,14 @@ export function queue(status) {
         h("span.hint", `${number(count)} ${oldest.priority}`),
         h("span.figure", duration(oldest.seconds)),
       ),
-      h("p.reason", why(oldest)),
+      h("p.reason", why(oldest) + timeLeft(oldest)),
     );
   const more = status.waiting - shown.reduce((sum, each) => sum + each.count, 0);
   return [h("ul.rows", shown.map(row)), more > 0 && empty(`And ${number(more)} more.`)];
 }
 
 const why = ({ code, reason }) => HOLDS[code] ?? reason;
+const timeLeft = ({ expected_wait }) => (expected_wait ? `; about ${duration(Math.ceil(expected_wait))} to go` : "");
 
 export function batches(status) {
   const unfinished = status.batches.filter((each) => each.ended_at === null);

@@ -68,6 +68,7 @@ class DecisionView(Struct, kw_only=True):
     waiting: int
     code: str | None  # a Why or a Code
     reason: str | None
+    expected_wait: float | None = None  # in seconds
 
     @property
     def is_refused(self) -> bool:

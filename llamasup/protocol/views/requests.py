@@ -20,6 +20,7 @@ class RequestView(Struct, kw_only=True):
     outcome: str  # WAITING, an Outcome or a Code
     code: str | None  # a Why or a Code
     reason: str | None
+    expected_wait: float | None = None  # in seconds from now
     seconds: float
     queued: float
     swapping: float
@@ -49,6 +50,7 @@ class PeerWaitsView(Struct, kw_only=True):
     host: str
     outcome: str | UnsetType = UNSET
     reason: str | UnsetType | None = UNSET
+    expected_wait: float | UnsetType | None = UNSET
     seconds: float | UnsetType = UNSET
     queued: float | UnsetType = UNSET
     swapping: float | UnsetType = UNSET

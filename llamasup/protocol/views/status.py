@@ -144,6 +144,7 @@ class WaiterView(Struct, kw_only=True):
     seconds: float
     code: str | None  # a Why or a Code
     reason: str | None
+    expected_wait: float | None = None  # in seconds from now
 
 
 class QueueView(Struct, kw_only=True):

@@ -1,0 +1,90 @@
+"""Predicts the gap between an answer and its conversation's next request.
+
+It starts from what real coding agents do, which depends above all on whether the answer ended in a tool call. The gaps
+that it then sees count for half after a dozen turns, and old ones fade.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from itertools import pairwise
+
+# Gaps are counted in buckets that end at these seconds. What is longer counts as never.
+EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
+
+PRIOR_WEIGHT = 12  # in gaps
+FADING = 0.97
+_REMEMBERED = 20
+
+# The share of next turns that come within so many seconds, in 710 public sessions of Claude Code.
+_AFTER_A_TOOL_CALL = ((0, 0), (1, 0.47), (3, 0.65), (10, 0.79), (30, 0.86), (60, 0.90), (600, 0.99))
+_AFTER_A_FINISHED_ANSWER = ((0, 0), (1, 0.13), (3, 0.16), (10, 0.17), (30, 0.21), (60, 0.27), (200, 0.5), (600, 0.65))
+_SHARE_OF_A_NEIGHBOUR = 0.2  # the next gap will be about as long, and not exactly
+
+
+def _weights_of(shares: tuple[tuple[float, float], ...]) -> list[float]:
+    def share_within(seconds: float) -> float:
+        (start, low), (end, high) = next(pair for pair in pairwise(shares) if seconds <= pair[1][0])
+        return low + (high - low) * (seconds - start) / (end - start)
+
+    totals = [0, *map(share_within, EDGES), 1]
+    return [PRIOR_WEIGHT * (after - before) for before, after in pairwise(totals)]
+
+
+_PRIORS = {True: _weights_of(_AFTER_A_TOOL_CALL), False: _weights_of(_AFTER_A_FINISHED_ANSWER)}
+
+
+class Gaps:
+    """Holds the gaps after one kind of answer, in one conversation."""
+
+    def __init__(self, *, after_a_tool_call: bool) -> None:
+        self._prior = _PRIORS[after_a_tool_call]
+        self._seen: deque[float] = deque(maxlen=_REMEMBERED)
+        self._known_weights: list[float] | None = None
+
+    def on_gap(self, seconds: float) -> None:
+        self._seen.append(seconds)
+        self._known_weights = None
+
+    def chance_within(self, seconds: float, *, elapsed: float = 0) -> float:
+        """Returns how likely the next request is to come within `seconds`, given that it has not come in `elapsed`."""
+        weights = self._weights()
+        return 1 - _weight_beyond(weights, elapsed + seconds) / _weight_beyond(weights, elapsed)
+
+    def best_hold(self, worth_seconds: float) -> float:
+        """Returns how long to wait for the next request, if catching it saves so many seconds.
+
+        That is the wait with the largest expected gain: the saving times its chance, less the time spent waiting.
+        """
+        weights = self._weights()
+        left = sum(weights)
+        gain = 0.0
+        best_gain = 0.0
+        best: float = 0
+        for (start, end), weight in zip(pairwise((0, *EDGES)), weights, strict=False):
+            gain += weight * worth_seconds - (left - weight / 2) * (end - start)
+            left -= weight
+            if gain > best_gain:
+                best_gain = gain
+                best = end
+        return best
+
+    def _weights(self) -> list[float]:
+        """Returns the weight of each bucket, and last that of never. They are worked out only when asked for."""
+        if self._known_weights is None:
+            weights = list(self._prior)
+            for age, seconds in enumerate(reversed(self._seen)):
+                weight = FADING**age
+                bucket = bisect_left(EDGES, seconds)
+                weights[bucket] += weight * (1 - 2 * _SHARE_OF_A_NEIGHBOUR)
+                weights[max(bucket - 1, 0)] += weight * _SHARE_OF_A_NEIGHBOUR
+                weights[min(bucket + 1, len(EDGES))] += weight * _SHARE_OF_A_NEIGHBOUR
+            self._known_weights = weights
+        return self._known_weights
+
+
+def _weight_beyond(weights: list[float], seconds: float) -> float:
+    bucket = bisect_left(EDGES, seconds)
+    if bucket == len(EDGES):
+        return weights[-1]
+    start = EDGES[bucket - 1] if bucket else 0
+    return sum(weights[bucket + 1 :]) + weights[bucket] * (EDGES[bucket] - seconds) / (EDGES[bucket] - start)

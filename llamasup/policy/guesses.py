@@ -1,0 +1,71 @@
+"""Decides which model an idle server loads before anyone has asked for it.
+
+1. The model of a conversation that is out on a tool call, if that is clearly likelier to be wanted next than the one
+   that it would evict.
+2. Or else `idle_load`, once the server has been quiet for a while and expects nobody back from a tool call.
+"""
+
+from collections.abc import Collection
+from math import inf
+from typing import NamedTuple
+
+from llamasup.policy.gaps import EDGES
+from llamasup.policy.habits import Away
+from llamasup.policy.swap_state import Resident
+from llamasup.policy.turns import Turns
+
+HORIZON = 4  # in swap costs: how far ahead the chances are compared
+SHORTEST_HORIZON_SECONDS = 10
+CLEARLY_LIKELIER = 2
+LEAST_CHANCE = 0.05
+QUIET = 10  # in swap costs
+SHORTEST_QUIET_SECONDS = 5
+
+
+class Guess(NamedTuple):
+    model: str | None
+    review_at: float  # when time alone may change it
+
+
+def guess_for(
+    turns: Turns, loaded: Collection[str], victim: Resident | None, idle_load: str | None, now: float
+) -> Guess:
+    """Returns the model to load. `victim` is the one that any load would evict."""
+    out_on_tool_calls = [away for away in turns.habits.on_tool_calls() if not away.is_forgotten(now)]
+    wanted = [away for away in out_on_tool_calls if away.model not in loaded]
+    staying = turns.habits.away_from(victim.model) if victim else []
+    review_at = min((_next_edge(away, now) for away in (*out_on_tool_calls, *staying)), default=inf)
+    for model in _likeliest_first(turns, wanted, now):
+        horizon = _horizon(turns, model)
+        chance = _chance_of_any([away for away in wanted if away.model == model], horizon, now)
+        if chance >= max(LEAST_CHANCE, CLEARLY_LIKELIER * _chance_of_any(staying, horizon, now)):
+            return Guess(model, review_at)
+    if not idle_load or idle_load in loaded:
+        return Guess(None, review_at if wanted else inf)
+    if not victim:
+        return Guess(idle_load, review_at)
+    awaited = [away for away in staying if away.is_on_a_tool_call and not away.is_forgotten(now)]
+    if _chance_of_any(awaited, _horizon(turns, victim.model), now) >= LEAST_CHANCE:
+        return Guess(None, review_at)
+    quiet_at = victim.last_used + max(SHORTEST_QUIET_SECONDS, QUIET * turns.timings.swap_cost(victim.model, idle_load))
+    return Guess(idle_load, review_at) if now >= quiet_at else Guess(None, min(review_at, quiet_at))
+
+
+def _horizon(turns: Turns, model: str) -> float:
+    return max(SHORTEST_HORIZON_SECONDS, HORIZON * turns.timings.swap_cost(model, model))
+
+
+def _likeliest_first(turns: Turns, wanted: list[Away], now: float) -> list[str]:
+    ordered = sorted(wanted, key=lambda away: -away.chance_within(_horizon(turns, away.model), now))
+    return list(dict.fromkeys(away.model for away in ordered))
+
+
+def _chance_of_any(conversations: list[Away], seconds: float, now: float) -> float:
+    chance_of_none = 1.0
+    for away in conversations:
+        chance_of_none *= 1 - away.chance_within(seconds, now)
+    return 1 - chance_of_none
+
+
+def _next_edge(away: Away, now: float) -> float:
+    return next((away.since + edge for edge in EDGES if away.since + edge > now), inf)

@@ -1,0 +1,119 @@
+"""Follows the conversations of one server: which are away between two turns, and when they are likely to be back."""
+
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
+
+from llamasup.policy.gaps import EDGES, Gaps
+from llamasup.policy.waiting import Ticket
+
+KEPT_CONVERSATIONS = 1000
+KEPT_AWAY = 16  # for each model
+# Whoever mostly comes back this soon after a finished answer is a script, since a person reads first.
+LOOP_SECONDS = 3
+LOOP_CHANCE = 0.5
+
+
+@dataclass(slots=True)
+class Away:
+    """Describes a conversation between an answer and its next request."""
+
+    model: str
+    conversation: str
+    client: str
+    is_interactive: bool
+    since: float
+    is_on_a_tool_call: bool
+    gaps: Gaps
+
+    def chance_within(self, seconds: float, now: float) -> float:
+        return self.gaps.chance_within(seconds, elapsed=now - self.since)
+
+    def is_forgotten(self, now: float) -> bool:
+        return now - self.since >= EDGES[-1]
+
+
+@dataclass(slots=True)
+class _Habit:
+    after_tool_calls: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=True))
+    after_answers: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
+    away: Away | None = None
+    turns: int = 0
+
+
+class Habits:
+    """A script may start a new conversation with each request. So first turns share the habit of their client."""
+
+    def __init__(self) -> None:
+        self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
+        self._away: defaultdict[str, dict[str, Away]] = defaultdict(dict)  # by model and conversation
+
+    def away_from(self, model: str) -> list[Away]:
+        return list(self._away[model].values()) if model in self._away else []
+
+    def on_tool_calls(self) -> list[Away]:
+        """Returns the interactive conversations that are out on a tool call."""
+        everyone = (away for of_a_model in self._away.values() for away in of_a_model.values())
+        return [away for away in everyone if away.is_on_a_tool_call and away.is_interactive]
+
+    def on_request(self, ticket: Ticket) -> bool:
+        """Learns from the request's gap, and tells whether it is in mid-loop. If not, it is a person's new question."""
+        habit = self._habits.get(_own_key(ticket))
+        if habit:
+            away = habit.away
+            habit.away = None
+        else:
+            away = self._take_finished_first_turn(ticket)
+        if not away:
+            return False
+        gap = ticket.arrived - away.since
+        is_a_script = gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
+        if gap >= 0:  # one that was put back arrived before its conversation's last answer
+            away.gaps.on_gap(gap)
+        if self._away[away.model].get(away.conversation) is away:
+            del self._away[away.model][away.conversation]
+        return away.is_on_a_tool_call or is_a_script
+
+    def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
+        habit = self._habit(_own_key(ticket))
+        habit.turns += 1
+        shared = self._habit(_key_of_first_turns(ticket)) if habit.turns == 1 and not calls_a_tool else None
+        gaps = habit.after_tool_calls if calls_a_tool else (shared or habit).after_answers
+        conversation = ticket.conversation or ticket.client
+        habit.away = Away(ticket.model, conversation, ticket.client, ticket.interactive, now, calls_a_tool, gaps)
+        if shared:
+            shared.away = habit.away
+        of_the_model = self._away[ticket.model]
+        of_the_model.pop(conversation, None)
+        of_the_model[conversation] = habit.away
+        if len(of_the_model) > KEPT_AWAY:
+            del of_the_model[next(iter(of_the_model))]
+
+    def forget(self, model: str) -> None:
+        """Stops expecting anyone back for this model."""
+        self._away.pop(model, None)
+
+    def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
+        """Returns the client's last first turn, which this new conversation follows as a script's next step would."""
+        shared = self._habits.get(_key_of_first_turns(ticket))
+        if not shared:
+            return None
+        away = shared.away
+        shared.away = None
+        return away
+
+    def _habit(self, key: tuple[str, ...]) -> _Habit:
+        if key not in self._habits:
+            self._habits[key] = _Habit()
+            if len(self._habits) > KEPT_CONVERSATIONS:
+                self._habits.popitem(last=False)
+        self._habits.move_to_end(key)
+        return self._habits[key]
+
+
+def _own_key(ticket: Ticket) -> tuple[str, ...]:
+    """Returns the key of the ticket's conversation. Requests that have none count as one for each client and model."""
+    return (ticket.conversation,) if ticket.conversation else ("", ticket.client, ticket.model)
+
+
+def _key_of_first_turns(ticket: Ticket) -> tuple[str, ...]:
+    return ticket.client, ticket.model

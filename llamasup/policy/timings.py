@@ -1,0 +1,64 @@
+"""What one server has measured of its models: how long they take to load, to unload and to answer."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import median
+
+from llamasup.policy.waiting import Size
+
+KEPT_SWAPS = 5
+# What a model is taken to manage until it has shown better, in tokens a second.
+SLOW_WRITING = 10
+SLOW_READING = 200
+_SHARE_OF_THE_LATEST = 0.2
+
+
+@dataclass
+class Timing:
+    loads: list[float] = field(default_factory=list)  # each with the restore of its conversations
+    unloads: list[float] = field(default_factory=list)  # each with their save
+    answer_seconds: float = 0
+    writing_speed: float = SLOW_WRITING
+    reading_speed: float = SLOW_READING
+
+    @property
+    def load_seconds(self) -> float:
+        """Returns the median, since a first load from a cold disk says little about the next."""
+        return median(self.loads) if self.loads else 0
+
+    @property
+    def unload_seconds(self) -> float:
+        return median(self.unloads) if self.unloads else 0
+
+    def on_load(self, seconds: float) -> None:
+        self.loads = [*self.loads[-(KEPT_SWAPS - 1) :], seconds]
+
+    def on_unload(self, seconds: float) -> None:
+        self.unloads = [*self.unloads[-(KEPT_SWAPS - 1) :], seconds]
+
+    def on_answer(self, seconds: float) -> None:
+        share = _SHARE_OF_THE_LATEST if self.answer_seconds else 1
+        self.answer_seconds += share * (seconds - self.answer_seconds)
+
+    def on_speeds(self, reading_speed: float | None, writing_speed: float | None) -> None:
+        """Takes the speeds that the model has reported of an answer, in tokens a second."""
+        self.reading_speed = reading_speed or self.reading_speed
+        self.writing_speed = writing_speed or self.writing_speed
+
+    def seconds_for(self, size: Size) -> float:
+        return size.prompt_tokens / self.reading_speed + size.answer_tokens / self.writing_speed
+
+
+class Timings:
+    def __init__(self) -> None:
+        self.of: defaultdict[str, Timing] = defaultdict(Timing)
+
+    def load_seconds(self, model: str) -> float:
+        """Returns how long the model takes to load. One that never has is taken to be like the others."""
+        known = [timing.load_seconds for timing in self.of.values() if timing.loads]
+        return self.of[model].load_seconds or (median(known) if known else 0)
+
+    def swap_cost(self, resident: str, other: str) -> float:
+        """Returns the seconds of one swap between two models, as the mean of going there and coming back."""
+        loads = self.load_seconds(resident) + self.load_seconds(other)
+        return (loads + self.of[resident].unload_seconds + self.of[other].unload_seconds) / 2

@@ -1,0 +1,113 @@
+"""Decides how long a loaded model keeps the card while others wait, and whose model comes next.
+
+1. A *question* is an interactive request that is not in mid-loop: its conversation's last answer called no tool, and it
+   is no script's. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
+2. Against agents, a model in use keeps its turn for several swap costs, counted from the end of its load.
+3. A `max_wait` that is a duration replaces rules 1 and 2, for everyone.
+4. Among equals, the model that most requests want is next. After 30 s, or `max_wait`, it is the oldest request's.
+5. Nobody starves: an agent that questions have kept out for long goes before them.
+6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
+   A client that has only changed models pays no hold.
+7. Once its turn is over, a model admits only requests so short that a longer answer is sure to outlast them.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from llamasup.policy.habits import Away, Habits
+from llamasup.policy.swap_state import Resident, SwapRules
+from llamasup.policy.timings import Timings
+from llamasup.policy.waiting import Ticket, WaitingRoom
+
+QUESTION_SECONDS = 30
+# These are in swap costs.
+TURN = 2
+AGENTS_WAIT = 10  # for which a turn may also go on, so that one waiter is treated as each of several would be
+STARVATION = 30
+WORTH_OF_A_HOLD = 1
+LAST_STRETCH = 3
+BATCH_TURN = 10  # batches of different models then spend at most a tenth of their time on swaps
+
+SHORTEST_AGENTS_WAIT_SECONDS = 20
+SHORTEST_LAST_STRETCH_SECONDS = 15
+SHORTEST_STARVATION_SECONDS = 300
+# An answer that has run for some time is unlikely to end within this share of that time.
+SHARE_SURELY_LEFT = 0.25
+
+
+@dataclass
+class Turns:
+    waiting: WaitingRoom
+    habits: Habits = field(default_factory=Habits)
+    timings: Timings = field(default_factory=Timings)
+
+    def next_among(self, candidates: list[Ticket], rules: SwapRules, now: float) -> tuple[Ticket, float]:
+        """Returns the waiter whose model loads next, and when time alone may change that. It applies rules 1, 4 and 5.
+
+        `candidates` are in order of rank.
+        """
+        first = candidates[0]
+        if len(candidates) == 1 or not first.interactive:
+            return first, inf
+        equals = [ticket for ticket in candidates if ticket.interactive]
+        starves_at = inf
+        if rules.max_wait is None and not self.waiting.is_question(first):
+            cost = self.timings.swap_cost(first.model, first.model)
+            starves_at = first.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
+            if now >= starves_at:
+                return first, inf
+            equals = list(filter(self.waiting.is_question, equals)) or equals
+        oldest_goes_at = equals[0].arrived + _plain_wait(rules)
+        if now >= oldest_goes_at:
+            return equals[0], starves_at
+        # Oldest first would let two groups of clients chase each other round the models for ever. This merges them.
+        largest_group = max(equals, key=lambda ticket: self.waiting.interactive_for(ticket.model))
+        return largest_group, min(starves_at, oldest_goes_at)
+
+    def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules) -> float:
+        """Returns when the resident's turn is over for this waiter, by rules 1 to 3."""
+        plain_end = waiter.arrived + _plain_wait(rules)
+        if waiter.is_batch:
+            turn = max(_plain_wait(rules), BATCH_TURN * resident.load_seconds)
+            return max(waiter.arrived, resident.since) + turn
+        if rules.max_wait is not None or self.waiting.is_question(waiter):
+            return plain_end
+        cost = self.timings.swap_cost(resident.model, waiter.model)
+        return max(waiter.arrived + SHORTEST_AGENTS_WAIT_SECONDS + AGENTS_WAIT * cost, resident.since + TURN * cost)
+
+    def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
+        """Returns until when an idle model is worth keeping for a next request, at most to its turn's end (rule 6)."""
+        cost = self.timings.swap_cost(resident.model, rival.model)
+        # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
+        share_left = max(ends_at - resident.last_used, 0) / (LAST_STRETCH * cost + SHORTEST_LAST_STRETCH_SECONDS)
+        worth_seconds = WORTH_OF_A_HOLD * cost * min(share_left, 1)
+        everyone = self.habits.away_from(resident.model)
+        awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
+        others = (away for away in awaited if not self._has_changed_models(away, rival))
+        return min(max((away.since + away.gaps.best_hold(worth_seconds) for away in others), default=-inf), ends_at)
+
+    def slips_in(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
+        """Tells whether a request may use a model whose turn is over, by rule 7."""
+        if not ticket.size:
+            return False
+        timing = self.timings.of[resident.model]
+        seconds = timing.seconds_for(ticket.size)
+        for lease, granted_at in resident.leases.items():
+            if granted_at > turn_ended_at and lease.size:  # one that slipped in itself must not prolong the turn
+                continue
+            surely_left = SHARE_SURELY_LEFT * (now - granted_at)
+            if lease.size:
+                surely_left = min(surely_left, granted_at + timing.seconds_for(lease.size) - now)
+            if seconds < surely_left and lease not in resident.put_back:
+                return True
+        return False
+
+    def _has_changed_models(self, away: Away, rival: Ticket) -> bool:
+        """Tells whether the rival is likely to be this conversation's own client, which then will not be back soon."""
+        if rival.arrived < away.since or rival.client != away.client:
+            return False
+        return self.waiting.is_question(rival) or not away.is_on_a_tool_call
+
+
+def _plain_wait(rules: SwapRules) -> float:
+    return QUESTION_SECONDS if rules.max_wait is None else rules.max_wait

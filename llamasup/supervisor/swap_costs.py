@@ -1,0 +1,59 @@
+"""How long each model's last loads and unloads took, kept across restarts."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from llamasup.config.target import Target
+from llamasup.errors import LlamasupError
+from llamasup.policy.timings import KEPT_SWAPS, Timings
+from llamasup.system.versioned import read_typed, write_versioned
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+KEPT = 500
+
+_Seconds = Annotated[list[Annotated[float, msgspec.Meta(ge=0, le=1e6)]], msgspec.Meta(max_length=KEPT_SWAPS)]
+
+
+class _Entry(msgspec.Struct):
+    loads: _Seconds = []
+    unloads: _Seconds = []
+
+
+class _Stored(msgspec.Struct):
+    models: dict[str, _Entry] = {}  # by target, the oldest first
+
+
+class SwapCosts:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "swap_costs.json"
+        self._writing = asyncio.Lock()
+        self._stored = read_typed(self._path, VERSION, _Stored)
+
+    def recall(self, server: str, timings: Timings) -> None:
+        """Fills in what is known of a server's models."""
+        for name, entry in self._stored.models.items():
+            target = Target.parse(name)
+            if target.server == server:
+                timings.of[target.model].loads = entry.loads
+                timings.of[target.model].unloads = entry.unloads
+
+    async def record(self, server: str, timings: Timings) -> None:
+        """Keeps a server's timings. Those that cannot be written still hold until the daemon stops."""
+        entries = {
+            str(Target(server, model)): _Entry(timing.loads, timing.unloads)
+            for model, timing in timings.of.items()
+            if timing.loads
+        }
+        others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
+        self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
+        async with self._writing:
+            try:
+                await asyncio.to_thread(write_versioned, self._path, VERSION, msgspec.to_builtins(self._stored))
+            except LlamasupError as error:
+                log.warning("%s", error)
