@@ -20,10 +20,9 @@ import uvloop
 import llamasup
 from bench import rivals
 from bench.wire import answers_per_second
-from bench.workshop import print_row, scratch
-from llamasup.demo import models
+from bench.workshop import print_row, scratch, tiny_model
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, Daemon, chat_body, cpu, gpu, is_whole, presets
-from tests.rig.parts import CHAT, MODELS
+from tests.rig.parts import CHAT
 from tests.rig.storm import swap_storm
 from tests.rig.waiting import eventually, in_background
 
@@ -70,7 +69,7 @@ def report(work, ours, theirs, unit, *, at_most=None, at_least=None):
 def one_token(folder):
     with Daemon(folder, servers={"gpu": gpu(presets("a"))}) as daemon, rivals.bare_router(folder, presets("a")) as bare:
         ours, theirs = Endpoint(daemon.url), Endpoint(bare.url, Connection="close")
-        for name, padding, goal in (("small", "", 1.15), ("200 KB", "lorem ipsum\n" * 17_000, 0.85)):
+        for name, padding, goal in (("small", "", 1.0), ("200 KB", "lorem ipsum\n" * 17_000, 0.85)):
             body = chat_body("a", 1, user=padding)
             times = in_turns(1000, lambda body=body: 1000 * ours.ask(body), lambda body=body: 1000 * theirs.ask(body))
             report(f"One token, {name} request; against the bare router", *times, "ms", at_most=goal)
@@ -106,7 +105,7 @@ def storm(folder):
         replies = swap_storm(lambda model: daemon.chat(model, 60, url=url, stream=True), "abc")
         return sum(map(is_whole, replies)), time.monotonic() - began
 
-    files = {name: _tiny_model(seed) for seed, name in enumerate("abc")}
+    files = {name: tiny_model(seed) for seed, name in enumerate("abc")}
     with Daemon(folder, servers={"gpu": gpu(presets(**{name: {"model": f} for name, f in files.items()}))}) as daemon:
         runs = []
         for _ in range(5):
@@ -120,16 +119,6 @@ def storm(folder):
             with rivals.ollama(folder, files) as ollama:
                 count, theirs = whole_and_seconds(ollama.url)
             report(f"Swap storm; against Ollama ({count} whole)", statistics.median(seconds), theirs, "s", at_most=0.25)
-
-
-def _tiny_model(seed):
-    """Ollama would take equal files for one model."""
-
-    def build(out):
-        config = models.hub_json("config.json") | models.TINY_SHAPE
-        models.write(out, config, models.random_tensors(config, seed))
-
-    return models.build_once(MODELS / f"tiny-{seed}.gguf", build)
 
 
 def swap(folder):

@@ -5,6 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from llamasup.demo import models
 from llamasup.policy.percentile import percentile
 from tests.rig import parts
 
@@ -16,6 +17,16 @@ def scratch():
     parts.fetch_all()
     with tempfile.TemporaryDirectory(prefix="llamasup-bench-") as folder:
         yield Path(folder)
+
+
+def tiny_model(seed):
+    """Returns a tiny model with weights of its own, since Ollama would take equal files for one model."""
+
+    def build(out):
+        config = models.hub_json("config.json") | models.TINY_SHAPE
+        models.write(out, config, models.random_tensors(config, seed))
+
+    return models.build_once(parts.MODELS / f"tiny-{seed}.gguf", build)
 
 
 def p99(values):

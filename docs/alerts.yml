@@ -81,7 +81,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.server }} swaps {{ $value | humanizePercentage }} of the time. Raise max_wait."
+          summary: "{{ $labels.server }} swaps {{ $value | humanizePercentage }} of the time. Set max_wait to auto."
 
       - alert: LlamasupModelSpilled
         expr: llamasup_server_degraded == 1

@@ -1,7 +1,7 @@
 """Predicts the gap between an answer and its conversation's next request.
 
 It starts from what real coding agents do, which depends above all on whether the answer ended in a tool call. The gaps
-that it then sees count for half after a dozen turns, and old ones fade.
+that it then sees count for more and more, and old ones fade.
 """
 
 from bisect import bisect_left
@@ -11,7 +11,9 @@ from itertools import pairwise
 # Gaps are counted in buckets that end at these seconds. What is longer counts as never.
 EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
 
-PRIOR_WEIGHT = 12  # in gaps
+# What is assumed at first counts as this many gaps. Tools differ from call to call, and a script repeats itself.
+WEIGHT_AFTER_A_TOOL_CALL = 12
+WEIGHT_AFTER_A_FINISHED_ANSWER = 2
 FADING = 0.97
 _REMEMBERED = 20
 
@@ -21,16 +23,19 @@ _AFTER_A_FINISHED_ANSWER = ((0, 0), (1, 0.13), (3, 0.16), (10, 0.17), (30, 0.21)
 _SHARE_OF_A_NEIGHBOUR = 0.2  # the next gap will be about as long, and not exactly
 
 
-def _weights_of(shares: tuple[tuple[float, float], ...]) -> list[float]:
+def _weights_of(shares: tuple[tuple[float, float], ...], weight: float) -> list[float]:
     def share_within(seconds: float) -> float:
         (start, low), (end, high) = next(pair for pair in pairwise(shares) if seconds <= pair[1][0])
         return low + (high - low) * (seconds - start) / (end - start)
 
     totals = [0, *map(share_within, EDGES), 1]
-    return [PRIOR_WEIGHT * (after - before) for before, after in pairwise(totals)]
+    return [weight * (after - before) for before, after in pairwise(totals)]
 
 
-_PRIORS = {True: _weights_of(_AFTER_A_TOOL_CALL), False: _weights_of(_AFTER_A_FINISHED_ANSWER)}
+_PRIORS = {
+    True: _weights_of(_AFTER_A_TOOL_CALL, WEIGHT_AFTER_A_TOOL_CALL),
+    False: _weights_of(_AFTER_A_FINISHED_ANSWER, WEIGHT_AFTER_A_FINISHED_ANSWER),
+}
 
 
 class Gaps:

@@ -25,9 +25,11 @@ TURN = 2
 AGENTS_WAIT = 10  # for which a turn may also go on, so that one waiter is treated as each of several would be
 STARVATION = 30
 WORTH_OF_A_HOLD = 1
+GLANCE = 0.025  # the shortest hold, which catches a script before its habit is known
 LAST_STRETCH = 3
 BATCH_TURN = 10  # batches of different models then spend at most a tenth of their time on swaps
 
+LONGEST_GLANCE_SECONDS = 0.3
 SHORTEST_AGENTS_WAIT_SECONDS = 20
 SHORTEST_LAST_STRETCH_SECONDS = 15
 SHORTEST_STARVATION_SECONDS = 300
@@ -84,7 +86,9 @@ class Turns:
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))
-        return min(max((away.since + away.gaps.best_hold(worth_seconds) for away in others), default=-inf), ends_at)
+        at_least = min(GLANCE * cost, LONGEST_GLANCE_SECONDS)
+        holds = (away.since + max(away.gaps.best_hold(worth_seconds), at_least) for away in others)
+        return min(max(holds, default=-inf), ends_at)
 
     def slips_in(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
         """Tells whether a request may use a model whose turn is over, by rule 7."""

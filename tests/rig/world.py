@@ -34,6 +34,7 @@ class World:
         self.started, self.ended, self.outcomes = {}, {}, {}
         self.processes = {}  # model: a token for the life of its process
         self.loads, self.when_answered = [], {}
+        self.tool_calls = set()  # the tickets whose answers end in one
         self._events, self._order = [], itertools.count()
 
     def at(self, moment, step):
@@ -43,6 +44,22 @@ class World:
         ticket = Ticket(model, priority, moment, **traits)
         self.at(moment, lambda: self._enqueue(ticket, seconds))
         return ticket
+
+    def agent(self, moment, model, turns, seconds=1.0, gap=1.0, *, calls_tools=True, **traits):
+        """Starts a conversation that asks again `gap` after each answer. Returns its tickets, as they come."""
+        tickets = []
+        traits = {"conversation": f"agent of {model}", "client": f"agent of {model}", **traits}
+
+        def ask(moment):
+            ticket = self.request(moment, model, seconds, **traits)
+            tickets.append(ticket)
+            if len(tickets) < turns:
+                self.when_answered[ticket] = lambda: ask(self.now + gap)
+            if len(tickets) < turns and calls_tools:
+                self.tool_calls.add(ticket)
+
+        ask(moment)
+        return tickets
 
     def cancel(self, moment, ticket):
         self.at(moment, lambda: self._leave(ticket, "cancelled") if ticket in self.work else [])
@@ -73,7 +90,8 @@ class World:
         if ticket not in self.running:
             return self.scheduler.on_cancel(ticket, self.now)
         self.running.remove(ticket)
-        return self.scheduler.on_release(ticket, self.now, answered=outcome == "answered")
+        calls_a_tool = ticket in self.tool_calls
+        return self.scheduler.on_release(ticket, self.now, answered=outcome == "answered", calls_a_tool=calls_a_tool)
 
     def _end(self, ticket, outcome):
         assert ticket not in self.outcomes, "a request ended twice"
@@ -163,6 +181,7 @@ class World:
         """What a waiter is told must be true of the world."""
         is_held = self.scheduler.is_held and not ticket.interactive
         assert (reason.code == Why.PAUSED) == is_held
+        assert reason.seconds_left is None or 0 <= reason.seconds_left < inf
         match reason.code:
             case Why.SLOTS_BUSY:
                 assert self.processes.get(ticket.model)

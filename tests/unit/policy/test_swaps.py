@@ -18,7 +18,8 @@ SERVERS = st.fixed_dictionaries(
         "load_seconds": st.sampled_from([0.2, 3, 40]),
         "sizes": st.fixed_dictionaries({model: st.sampled_from([10, 45, 70]) for model in "abcd"}),
         "models_max": st.sampled_from([1, 2, 3]),
-        "max_wait": st.sampled_from([0, 5, 30]),
+        "max_wait": st.sampled_from([0, 5, 30, None]),
+        "idle_load": st.sampled_from([None, "a"]),
         "idle_unload": st.sampled_from([None, 4]),
         "makes_way": st.booleans(),
     }
@@ -49,7 +50,11 @@ def fill(world, requests, reloads, pauses):
     for moment, seconds in pauses:
         world.at(moment, lambda: scheduler.on_hold(True, world.now))
         world.at(moment + 2 * seconds, lambda: scheduler.on_hold(False, world.now))
-    return [world.request(moment, model, seconds, **traits) for moment, model, seconds, traits in requests]
+    tickets = []
+    for number, (moment, model, seconds, traits) in enumerate(requests):
+        tickets.append(world.request(moment, model, seconds, conversation=f"{model} {number % 3}", **traits))
+    world.tool_calls.update(tickets[::2])
+    return tickets
 
 
 @THOROUGH

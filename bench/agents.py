@@ -1,0 +1,73 @@
+"""Two agents with a model each and room for one, through llamasup, the bare router, and Ollama if it is on PATH.
+
+Each answer ends in a real tool call, and the agent's next request comes when that call is over. Loads are made slow by
+stopping the process that loads.
+"""
+
+import argparse
+import time
+from statistics import mean
+
+import httpx
+
+from bench import rivals
+from bench.workshop import print_row, scratch, tiny_model
+from tests.rig.agents import CALLS_TOOLS, slowed_loads, tool_call_body
+from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, gpu, presets
+from tests.rig.waiting import in_background
+
+MODELS = ("a", "b")
+TOKENS_OF_A_CALL = 26
+
+
+def work(url, body, tool_seconds, until):
+    """Returns how long each of one agent's turns took, of those that ended in time."""
+    turns = []
+    with httpx.Client(timeout=300, trust_env=False, headers={"Connection": "close"}) as http:
+        while (began := time.monotonic()) < until:
+            answer = http.post(url + CHAT_PATH, json=body).raise_for_status().json()
+            assert "tools" not in body or answer["choices"][0]["finish_reason"] == "tool_calls"
+            if time.monotonic() < until:
+                turns.append(time.monotonic() - began)
+            time.sleep(tool_seconds)
+    return turns
+
+
+def measure(name, url, pid, given, body_for):
+    with slowed_loads(pid, given.load) as loads:
+        until = time.monotonic() + given.seconds
+        agents = [in_background(work, url, body_for(model), given.tool, until) for model in MODELS]
+        time.sleep(given.seconds)
+        load_count = len(loads)
+        each = [agent.result() for agent in agents]
+    turns = [seconds for of_one in each for seconds in of_one]
+    shares = " + ".join(str(len(of_one)) for of_one in each)
+    per_load = len(turns) / load_count
+    print_row(name, shares, str(load_count), f"{per_load:.1f}", f"{mean(turns):.1f} s", f"{max(turns):.1f} s")
+
+
+def calling_a_tool(model):
+    return tool_call_body(model, f"The task of {model}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--load", type=float, default=4, metavar="SECONDS")
+    parser.add_argument("--tool", type=float, default=2, metavar="SECONDS")
+    parser.add_argument("--seconds", type=float, default=180, help="for each contender")
+    given = parser.parse_args()
+    print_row("Through", "Turns", "Loads", "Turns for each load", "Mean turn", "Longest turn", is_heading=True)
+    with scratch() as folder:
+        files = {model: tiny_model(seed) for seed, model in enumerate(MODELS)}
+        text = presets(**{model: {"model": file, **CALLS_TOOLS} for model, file in files.items()})
+        with Daemon(folder, servers={"gpu": gpu(text)}) as daemon:
+            measure("llamasup", daemon.url, daemon.process.pid, given, calling_a_tool)
+        with rivals.bare_router(folder, text) as bare:
+            measure("The bare router", bare.url, bare.pid, given, calling_a_tool)
+        if rivals.is_installed("ollama"):  # it cannot be made to call a tool, so it writes as many tokens of text
+            with rivals.ollama(folder, files) as ollama:
+                measure("Ollama", ollama.url, ollama.pid, given, lambda model: chat_body(model, TOKENS_OF_A_CALL))
+
+
+if __name__ == "__main__":
+    main()

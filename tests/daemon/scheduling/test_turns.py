@@ -1,0 +1,109 @@
+"""Holds, guesses and expected waits, on the real router with real tool calls."""
+
+import json
+
+import pytest
+
+from llamasup.config.endpoints import ENDPOINT_AT
+from llamasup.protocol.dialects import dialect_of
+from llamasup.protocol.stream import Stream
+from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
+from tests.rig.daemon import CHAT_PATH, chat_body, gpu, presets, served_by
+from tests.rig.waiting import eventually, in_background
+
+AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS_AT = {
+    CHAT_PATH: tool_call_body("a", "Hello"),
+    "/v1/messages": {"messages": HELLO, "tools": [{"name": "look", "input_schema": SCHEMA}]},
+    "/v1/responses": {"input": "Hello", "tools": [{"type": "function", "name": "look", "parameters": SCHEMA}]},
+}
+
+
+def remember_slow_loads(daemon, seconds):
+    daemon.state.mkdir()
+    models = {target: {"loads": [seconds] * 5} for target in ("gpu/a", "gpu/b")}
+    (daemon.state / "swap_costs.json").write_text(json.dumps({"version": 1, "models": models}))
+    return daemon
+
+
+def test_a_tool_call_is_told_from_a_finished_answer_on_every_route(start):
+    daemon = start(servers={"gpu": gpu(AGENTS)})
+
+    def calls_a_tool(path, body):
+        dialect = dialect_of(ENDPOINT_AT[path])
+        stream = Stream(dialect)
+        stream.feed(daemon.http.post(path, json=body | {"stream": True}).raise_for_status().content)
+        return dialect.calls_a_tool(daemon.http.post(path, json=body).raise_for_status().content), stream.calls_a_tool
+
+    for path, fields in TOOLS_AT.items():
+        body = {"model": "a", "max_tokens": 40, **fields}
+        plain = {"tool_choice": {"type": "auto"} if path == "/v1/messages" else "auto", "logit_bias": [["!", 100]]}
+        assert calls_a_tool(path, body | plain) == (False, False), path
+        if path != "/v1/messages":  # which drops the bias that makes the tiny model call a tool
+            forced = {**FORCED, "tool_choice": "required", "parallel_tool_calls": False}
+            assert calls_a_tool(path, body | forced) == (True, True), path
+
+
+def test_a_model_is_held_for_a_tool_call_and_the_waiter_is_told_for_how_long(make_daemon):
+    daemon = remember_slow_loads(make_daemon(servers={"gpu": gpu(AGENTS)}, keep_alive="100ms"), 120).start()
+    turn = tool_call_body("a", "A task")
+    daemon.http.post(CHAT_PATH, json=turn)
+    person = {"User-Agent": "a person's browser"}
+
+    with daemon.http.stream("POST", CHAT_PATH, json=chat_body("b", stream=True), headers=person) as waiting:
+        lines = waiting.iter_lines()
+        assert next(lines) == ": keep-alive"
+        assert 120 <= int(next(lines).removeprefix(": expected wait ").removesuffix("s")) <= 160
+        assert served_by(daemon.http.post(CHAT_PATH, json=turn)) == "gpu/a"
+        (waiter,) = daemon.wait_for_queue(1)
+        assert waiter["reason"] == "a is kept briefly for a next turn; then b loads"
+        assert 120 <= waiter["expected_wait"] <= 160
+        assert daemon.loads() == 1
+        assert daemon.http.get("/admin/explain", params={"name": "b"}).json()["decision"]["expected_wait"] >= 120
+        assert "; about 2m" in daemon.cli("explain", waiter["id"]).stdout
+
+
+def test_what_a_load_took_is_known_after_a_restart(start):
+    daemon = start(servers={"gpu": gpu(AGENTS)})
+    with slowed_loads(daemon.process.pid, 1):
+        daemon.chat("a")
+    eventually((daemon.state / "swap_costs.json").exists)
+    daemon.stop()
+    assert daemon.start().cli_json("explain", "a")["decision"]["expected_wait"] >= 1
+
+
+@pytest.mark.slow
+def test_idle_load_is_loaded_at_the_start_and_again_once_all_is_quiet(start):
+    daemon = start(servers={"gpu": gpu(presets("b", a={"alias": "home"}), idle_load="home")})
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")
+    assert served_by(daemon.chat("b")) == "gpu/b"
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loaded", 90)
+    assert "unloaded: a is likelier to be wanted next" in daemon.log
+
+
+def test_a_real_request_calls_off_a_guess_that_is_still_loading(start):
+    daemon = start(servers={"gpu": gpu(AGENTS)})
+    with slowed_loads(daemon.process.pid, 600) as loads:
+        daemon.reload(servers={"gpu": gpu(AGENTS, idle_load="a")})
+        eventually(lambda: loads)
+        answer = in_background(daemon.chat, "b")
+        eventually(lambda: "its load was called off to make room for b" in daemon.log)
+    assert served_by(answer.result()) == "gpu/b"
+
+
+def test_check_names_an_idle_load_that_is_no_preset(make_daemon):
+    result = make_daemon(servers={"gpu": gpu(presets("coder"), idle_load="codr")}).cli("check")
+    assert result.returncode == 1
+    assert "servers.gpu.idle_load: gpu has no preset 'codr'. Did you mean" in " ".join(result.stdout.split())
+
+
+def test_a_pool_that_prefers_what_is_loaded_causes_no_swap(start):
+    pools = {"any": {"use": [["gpu/a", "gpu/b"]], "prefer": "loaded"}}
+    daemon = start(servers={"gpu": gpu(AGENTS)}, pools=pools)
+    for model in "ba":
+        daemon.chat(model)
+        answers = [in_background(daemon.chat, "any") for _ in range(8)]
+        assert {served_by(answer.result()) for answer in answers} == {f"gpu/{model}"}
+    assert daemon.loads() == 2
+    assert [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"]

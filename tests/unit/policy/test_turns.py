@@ -1,0 +1,184 @@
+"""Turns, holds, guesses and forecasts, on a fake clock and with loads as slow as real ones."""
+
+from itertools import groupby
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.replay import replay
+from bench.sessions import draw_sessions
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.turns import QUESTION_SECONDS
+from llamasup.policy.waiting import Size
+from tests.rig.world import World
+
+LOADS = st.sampled_from([5, 15, 30, 90])
+SLACK = 0.5  # for the guard and the unload
+
+
+def lengths_of_turns(world):
+    """Returns how many requests each model served in a row."""
+    return [len(list(run)) for _, run in groupby(world.started, key=lambda ticket: ticket.model)]
+
+
+@given(load_seconds=LOADS, gap=st.floats(0.1, 2), seconds=st.floats(0.5, 3))
+def test_two_agents_make_many_turns_for_each_load(load_seconds, gap, seconds):
+    world = World(load_seconds=load_seconds)
+    world.agent(0, "a", 60, seconds, gap)
+    world.agent(0.5, "b", 60, seconds, gap)
+    assert len(world.run().outcomes) / len(world.loads) >= 5
+
+
+def test_a_turn_grows_with_the_cost_of_a_swap():
+    def usual_turn(load_seconds):
+        world = World(load_seconds=load_seconds)
+        world.agent(0, "a", 600)
+        world.agent(0.5, "b", 600)
+        return max(lengths_of_turns(world.run())[:4])
+
+    assert usual_turn(30) > 3 * usual_turn(5)
+
+
+@pytest.mark.parametrize(("calls_a_tool", "is_held"), [(True, True), (False, False)])
+def test_a_model_is_held_after_a_tool_call_and_not_after_a_finished_answer(calls_a_tool, is_held):
+    world = World(load_seconds=15)
+    _, second = turns = [world.request(0, "a", conversation="c"), world.request(18, "a", conversation="c")]
+    world.tool_calls.update(turns if calls_a_tool else [])
+    world.request(15.5, "b", client="someone else")
+    assert (world.run().waited(second) == 0) == is_held
+
+
+def test_a_script_that_loops_without_tools_is_learnt():
+    world = World(load_seconds=15)
+    world.agent(0, "a", 40, gap=2, calls_tools=False)
+    world.agent(0.5, "b", 40, gap=2, calls_tools=False)
+    assert len(world.run().loads) <= 10
+
+
+def test_a_conversation_whose_tools_are_always_slow_is_hardly_waited_for():
+    def hold_after(slow_calls):
+        world = World(load_seconds=15, max_wait=300)
+        turns = world.agent(0, "a", slow_calls + 2, gap=500)
+        world.run(until=max(slow_calls - 0.5, 0) * 501)
+        answer = turns[-1]
+        rival = world.request(answer.arrived + 0.1, "b", client="someone else")
+        return world.run().started[rival] - world.ended[answer] - world.load_seconds
+
+    assert hold_after(30) < hold_after(0) / 2
+
+
+@pytest.mark.parametrize("calls_a_tool", [True, False])
+def test_one_client_that_changes_models_pays_no_hold(calls_a_tool):
+    world = World(load_seconds=30)
+    first = world.request(0, "a", conversation="planning", client="one")
+    world.tool_calls.update([first] if calls_a_tool else [])
+    second = world.request(31.1, "b", conversation="coding", client="one")
+    assert world.run().waited(second) < world.load_seconds + 0.1
+
+
+@given(load_seconds=LOADS, asked_at=st.floats(0, 1500), seconds=st.floats(0.5, 20))
+def test_a_person_waits_at_most_30_seconds_for_a_turn_to_end(load_seconds, asked_at, seconds):
+    world = World(load_seconds=load_seconds)
+    for number, model in enumerate("abc"):
+        world.agent(number, model, 150, seconds)
+    question = world.request(asked_at + 10 * load_seconds + 300, "person", client="person")
+    world.run(until=question.arrived + 10 * load_seconds + 200)
+    started = world.started[question]
+    late = [
+        ticket for ticket, moment in world.started.items() if question.arrived + QUESTION_SECONDS < moment < started
+    ]
+    # Only a model that was loading already, or an agent that has had no answer yet, still serves those who waited.
+    assert all(ticket.arrived < question.arrived + QUESTION_SECONDS for ticket in late)
+    assert len({ticket.model for ticket in late}) <= 1
+
+
+def test_endless_questions_do_not_starve_an_agent():
+    world = World(load_seconds=10)
+    turns = world.agent(0, "a", 2, gap=100)
+    for number in range(400):
+        world.request(20 + 5 * number, "xyz"[number % 3], conversation=str(number), client=str(number))
+    assert world.run().waited(turns[1]) < 400
+
+
+@given(load_seconds=LOADS, max_wait=st.sampled_from([0, 10, 120]))
+def test_a_duration_is_a_hard_bound_for_agents_too(load_seconds, max_wait):
+    world = World(load_seconds=load_seconds, max_wait=max_wait)
+    world.agent(0, "a", 300)
+    world.agent(0.5, "b", 300)
+    world.run()
+    assert max(map(world.waited, world.started)) <= max(max_wait, load_seconds + 1) + 2 + load_seconds + SLACK
+
+
+def test_an_idle_card_loads_the_model_of_a_conversation_that_is_out_on_a_tool_call():
+    world = World(load_seconds=5)
+    turns = world.agent(0, "a", 2, gap=40)
+    world.request(8, "b", client="person")
+    assert world.run().waited(turns[1]) == 0
+    assert world.loads == ["a", "b", "a"]
+
+
+def test_a_quiet_card_goes_back_to_idle_load_and_keeps_it():
+    world = World(idle_load="home", idle_unload=600)
+    world.request(0, "b")
+    assert list(world.run().processes) == ["home"]
+    assert world.loads == ["b", "home"]
+
+
+def test_a_guess_gives_way_at_once():
+    world = World(load_seconds=30, idle_load="home")
+    world.at(0, lambda: world.scheduler.on_tick(0))
+    real = world.request(10, "b")
+    assert world.run(until=45).waited(real) < world.load_seconds + SLACK
+    assert world.loads == ["home", "b"]
+
+
+def test_nothing_is_guessed_after_an_unload_by_hand_or_a_failure():
+    world = World(idle_load="home")
+    world.request(0, "home")
+    world.at(10, lambda: world.scheduler.on_retire("home", Reason(Why.UNLOAD, "by hand"), 10))
+    assert not world.run().processes
+    world.broken.add("home")
+    world.request(100, "b")
+    assert world.run().loads == ["home", "b", "home"]
+
+
+@given(short_tokens=st.integers(1, 1000), asked_at=st.floats(40, 200))
+def test_a_short_request_uses_a_draining_model_only_if_that_delays_no_swap(short_tokens, asked_at):
+    world = World(load_seconds=5)
+    long_answer = world.request(0, "a", 300)
+    rival = world.request(6, "b", client="person")
+    short = world.request(asked_at, "a", short_tokens / 10, size=Size(20, short_tokens))
+    unbounded = world.request(asked_at, "a")
+    world.run()
+    assert world.started[rival] < world.ended[long_answer] + world.load_seconds + SLACK
+    assert world.started[unbounded] > world.started[rival]
+    assert world.waited(short) == 0 or short_tokens > 50
+
+
+@pytest.mark.parametrize("load_seconds", [5, 30])
+def test_the_expected_wait_for_a_swap_is_close_to_the_real_one(load_seconds):
+    world = World(load_seconds=load_seconds)
+    for step, model in enumerate("abab"):
+        world.request(100 * step, model, 10)
+    world.request(500, "b", 10)
+    waiter = world.request(502, "a")
+    for moment in (503, 511, 512):
+        world.run(until=moment)
+        world.at(moment, list)
+        expected_start = moment + world.run(until=moment).scheduler.why(waiter, moment).seconds_left
+        assert expected_start == pytest.approx(510 + load_seconds, abs=1)
+    assert world.run().started[waiter] == pytest.approx(510 + load_seconds, abs=1)
+
+
+def test_no_wait_is_promised_before_any_load_has_been_timed():
+    world = World(load_seconds=30)
+    first = world.request(0, "a")
+    assert world.run(until=1).scheduler.why(first, 1).seconds_left is None
+
+
+def test_on_drawn_sessions_auto_waits_far_less_than_a_fixed_30_seconds_and_keeps_the_persons_bound():
+    sessions = draw_sessions(30)
+    automatic = replay(sessions, 3, 30, 4)
+    assert automatic["mean_wait"] < 0.75 * replay(sessions, 3, 30, 4, max_wait=30)["mean_wait"]
+    assert 0 < replay(sessions, 3, 30, 4, person_every=240)["person_worst_turn_wait"] <= QUESTION_SECONDS
