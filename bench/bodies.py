@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
@@ -28,6 +28,7 @@ from tests.rig.waiting import eventually, in_background
 MB = 10**6
 EVENT_SECONDS = 0.002
 AFTERMATH_SECONDS = 1.3  # long enough for the daemon to collect the body's garbage, which is a gap too
+PATIENCE_SECONDS = 10  # llama.cpp takes many minutes over 9 MB of short messages
 MOST_MEMORY = 3  # times the body
 CODE = 'def größe(rows):\n\treturn {"a": [row["b\\n"] for row in rows if row]}  # → dict\n'
 BOUNDARY = "b0undary"
@@ -42,7 +43,7 @@ class Request(NamedTuple):
 class Cost(NamedTuple):
     gap_seconds: float
     peak_bytes: int
-    status: int
+    answer: str
 
 
 def chat(pool: str, **fields: object) -> Request:
@@ -138,7 +139,7 @@ def config_for(url: str) -> dict[str, object]:
         "llama-server": {"use": ["gpu/a"], "redirect": [never_met]},
         "elsewhere": {"use": ["one/m"]},
     }
-    return {"servers": servers | {"gpu": gpu(presets("a"), stall_timeout="10m")}, "pools": pools}
+    return {"servers": servers | {"gpu": gpu(presets("a"))}, "pools": pools}
 
 
 def memory_bytes(daemon: Daemon, field: str) -> int:
@@ -157,33 +158,51 @@ def longest_gap(stream: socket.socket, done: threading.Event) -> float:
     return longest
 
 
+def send(daemon: Daemon, request: Request) -> str:
+    """Returns the answer's status, or says that none came."""
+    with closing(HTTPConnection("127.0.0.1", daemon.port, timeout=PATIENCE_SECONDS)) as connection:
+        connection.request("POST", request.path, request.body, {"Content-Type": request.content_type})
+        try:
+            reply = connection.getresponse()
+        except TimeoutError:
+            return f"none in {PATIENCE_SECONDS} s"
+        reply.read()
+        return str(reply.status)
+
+
+def load_afresh(daemon: Daemon) -> None:
+    """Replaces the model's process, which may still be at work on the last body."""
+    daemon.admin("unload").raise_for_status()
+    daemon.chat("llama-server").raise_for_status()
+
+
 def measure(daemon: Daemon, request: Request) -> Cost:
     done = threading.Event()
-    connection = HTTPConnection("127.0.0.1", daemon.port, timeout=600)
     with daemon.unread_chat("live/m", stream=True) as stream:
         stream.recv(65536)
         Path(f"/proc/{daemon.process.pid}/clear_refs").write_text("5")  # which resets the peak
         gap = in_background(longest_gap, stream, done)
-        connection.request("POST", request.path, request.body, {"Content-Type": request.content_type})
-        reply = connection.getresponse()
-        reply.read()
-        connection.close()
+        answer = send(daemon, request)
         time.sleep(AFTERMATH_SECONDS)
         done.set()
-        return Cost(gap.result(), memory_bytes(daemon, "VmHWM"), reply.status)
+        return Cost(gap.result(), memory_bytes(daemon, "VmHWM"), answer)
 
 
 def report(daemon: Daemon, pool: str, shape: str, size: int, turns: int, idle_bytes: int) -> None:
     request = SHAPES[shape](pool, size)
-    costs = [measure(daemon, request) for _ in range(turns)]
-    statuses = {cost.status for cost in costs}
-    assert pool != "stand-in" or statuses == {200}, statuses
+    costs = []
+    for _ in range(turns):
+        costs.append(measure(daemon, request))
+        if pool == "llama-server":
+            load_afresh(daemon)
+    answers = {cost.answer for cost in costs}
+    assert pool != "stand-in" or answers == {"200"}, answers
     gaps = [cost.gap_seconds * 1000 for cost in costs]
     memory = (max(cost.peak_bytes for cost in costs) - idle_bytes) / len(request.body)
     most_gap = 50 if size <= 10 * MB else 500
     gap_cell = _marked(f"{median(gaps):.0f} ms", is_met=median(gaps) < most_gap)
     memory_cell = _marked(f"{memory:.1f}", is_met=memory <= MOST_MEMORY)
-    answer = ", ".join(map(str, sorted(statuses)))
+    answer = ", ".join(sorted(answers))
     print_row(pool, shape, f"{size // MB} MB", gap_cell, f"{max(gaps):.0f} ms", memory_cell, answer)
 
 
@@ -208,7 +227,7 @@ def main(turns: int, shapes: list[str], targets: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     both = ["stand-in", "llama-server"]
     parser.add_argument("--targets", nargs="+", choices=both, default=both)

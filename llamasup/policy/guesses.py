@@ -33,6 +33,8 @@ def guess_for(
     """Returns the model to load. `victim` is the one that any load would evict."""
     out_on_tool_calls = [away for away in turns.habits.on_tool_calls() if not away.is_forgotten(now)]
     wanted = [away for away in out_on_tool_calls if away.model not in loaded]
+    if not wanted and (not idle_load or idle_load in loaded):
+        return Guess(None, inf)
     staying = turns.habits.away_from(victim.model) if victim else []
     review_at = min((_next_edge(away, now) for away in (*out_on_tool_calls, *staying)), default=inf)
     for model in _likeliest_first(turns, wanted, now):
@@ -41,7 +43,7 @@ def guess_for(
         if chance >= max(LEAST_CHANCE, CLEARLY_LIKELIER * _chance_of_any(staying, horizon, now)):
             return Guess(model, review_at)
     if not idle_load or idle_load in loaded:
-        return Guess(None, review_at if wanted else inf)
+        return Guess(None, review_at)
     if not victim:
         return Guess(idle_load, review_at)
     awaited = [away for away in staying if away.is_on_a_tool_call and not away.is_forgotten(now)]

@@ -350,6 +350,8 @@ class Scheduler(Board):
         """Begins an unload. Without `now` it is not timed, since a failed model goes faster than a well one."""
         resident.unloading_since = now if resident.phase is Phase.LOADED else None
         resident.phase = Phase.UNLOADING
+        if reason.code == Why.IDLE:  # a guess would otherwise bring it straight back
+            self.turns.habits.forget(resident.model)
         return Unload(resident.model, reason)
 
     def _refuse_all(self, model: str, reason: Reason) -> list[Action]:

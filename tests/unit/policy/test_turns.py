@@ -125,6 +125,12 @@ def test_a_quiet_card_goes_back_to_idle_load_and_keeps_it():
     assert world.loads == ["b", "home"]
 
 
+def test_a_model_that_was_unloaded_for_being_idle_is_not_guessed():
+    world = World(idle_unload=10)
+    world.tool_calls.add(world.request(0, "a"))
+    assert world.run().loads == ["a"]
+
+
 def test_a_guess_gives_way_at_once():
     world = World(load_seconds=30, idle_load="home")
     world.at(0, lambda: world.scheduler.on_tick(0))
