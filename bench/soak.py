@@ -227,6 +227,15 @@ def _descriptors(process):
     return process.num_fds() - len(process.net_connections("tcp"))
 
 
+def _describe(daemon):
+    """Prints what helps to find the cause of a hang."""
+    print(f"--- {daemon.host}\n{daemon.log[-6000:]}", file=sys.stderr)
+    for kind in ("routers", "children"):
+        states = [process_state(process.pid) for process in getattr(daemon, kind)()]
+        print(f"Its {kind} are {states}.", file=sys.stderr)
+    print(daemon.cli("status").stdout, file=sys.stderr)
+
+
 def main(minutes, seed):
     with scratch() as folder, ExitStack() as stack:
         counts = Counter()
@@ -255,7 +264,7 @@ def main(minutes, seed):
             after = soak.settle()
         except BaseException:
             for daemon in daemons:
-                print(f"--- {daemon.host}\n{daemon.log[-6000:]}", file=sys.stderr)
+                _describe(daemon)
             raise
         for daemon, (old_mib, old_fds), (new_mib, new_fds) in zip(daemons, before, after, strict=True):
             print(f"{daemon.host}: {old_mib:.1f} to {new_mib:.1f} MiB, {old_fds} to {new_fds} descriptors")

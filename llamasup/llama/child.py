@@ -55,6 +55,7 @@ class Child:
         self.in_flight = 0
         self.requests = 0  # how many it has been given
         self.has_spoken = False  # whether it has sent output since `watch` last looked
+        self.may_hold_abandoned = False  # whether its slots were last seen busy, or have not been read yet
         self.is_condemned = False  # whether it has been marked as failed, and must be killed
         self.frozen = Stopwatch()
         self._spawning = asyncio.create_task(self._spawn())
@@ -119,9 +120,11 @@ class Child:
             await asyncio.sleep(0.005)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        """Waits until the child serves. It raises a ChildError if the process exits or takes too long."""
+        """Waits until the child serves. It raises a ChildError if the process exits, stays stopped or takes too long."""
         assert self.process
+        stall_timeout = self.router.catalog.server.stall_timeout
         started = self._clock()
+        last_seen_running = started
         while True:
             props = None if self.frozen.is_running else await self.get("/props")
             if props:
@@ -129,6 +132,10 @@ class Child:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.005), 0.25)):
                 raise ChildError(await self._exit_message())
+            if self.frozen.is_running or not self.process.is_stopped():
+                last_seen_running = self._clock()
+            elif self._clock() - last_seen_running > stall_timeout:
+                raise ChildError(f"another program has kept it stopped for over {show_duration(stall_timeout)}")
             if elapsed > load_timeout:
                 raise ChildError(f"still loading after {show_duration(load_timeout)}; raise load_timeout if need be")
         models = await self.get("/v1/models") or {}
@@ -139,7 +146,8 @@ class Child:
     async def watch(self, stall_timeout: float) -> str:
         """Waits until the child is dead or stalled, and returns why.
 
-        A child that is idle or frozen is never stalled.
+        A child that is idle or frozen is never stalled. One that may still work on an abandoned request is not idle,
+        since others wait for that request's tokens.
         """
         assert self.process
         meter = StallMeter(stall_timeout)
@@ -147,11 +155,14 @@ class Child:
         while not await self.process.exits_within(meter.period):
             has_spoken = self.has_spoken
             self.has_spoken = False
-            if has_spoken or not self.in_flight or self.frozen.is_running:
+            is_idle = not (self.in_flight or self.may_hold_abandoned)
+            if has_spoken or is_idle or self.frozen.is_running:
                 meter.on_sign(Sign.ALIVE, self._clock())
                 continue
             # This route waits for the loop that decodes. /health never does, and since llama.cpp 1.0 nor does /slots.
             answered = await self.get("/lora-adapters", meter.period) is not None
+            if answered:
+                self.may_hold_abandoned = False
             before = effort
             effort = self.process.effort()
             if answered or self.has_spoken or self.frozen.is_running:

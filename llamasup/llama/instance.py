@@ -100,8 +100,11 @@ class LlamaInstance(Child):
             return None
         if await self.is_asleep():
             return 0
+        self.may_hold_abandoned = True  # a child that hangs keeps this call waiting for long
         slots = await self.get("/slots", READ_SECONDS)
-        return None if slots is None else len([slot for slot in slots if slot["is_processing"]])
+        busy = None if slots is None else len([slot for slot in slots if slot["is_processing"]])
+        self.may_hold_abandoned = busy != 0
+        return busy
 
     async def read_props(self) -> Json | None:
         props: Json | None = await self.get("/props")

@@ -88,6 +88,26 @@ def test_a_moment_without_descriptors_during_a_spawn_passes(start):
     assert len(daemon.children()) == 1
 
 
+def test_a_load_that_someone_else_stops_fails_like_a_stall(start, load_gate):
+    daemon = start(servers={"gpu": gpu(presets("b", a=load_gate().options), stall_timeout="1s")})
+    request = in_background(daemon.chat, "a")
+    [child] = eventually(daemon.children)
+    child.suspend()
+    assert error_of(request.result(20)) == (502, "load_failed")
+    assert served_by(daemon.chat("b")) == "gpu/b"
+    assert process_state(child.pid) == "gone"
+
+
+def test_a_child_that_hangs_on_an_abandoned_request_does_not_keep_its_cache_booked(start):
+    daemon = start(servers={"gpu": gpu(presets("a"), stall_timeout="1s")})
+    with daemon.stream("a"):
+        [child] = daemon.children()
+        child.suspend()
+    nearly_the_whole_context = "a" * 1900
+    assert served_by(in_background(daemon.chat, "a", prompt=nearly_the_whole_context).result(20)) == "gpu/a"
+    assert process_state(child.pid) == "gone"
+
+
 def test_a_python_without_process_descriptors_serves_freezes_and_stops(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os, signal\ndel os.pidfd_open, signal.pidfd_send_signal\n")
     daemon = start(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"))}, env=with_first_on_path(tmp_path))
