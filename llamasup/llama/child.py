@@ -120,7 +120,7 @@ class Child:
             await asyncio.sleep(0.005)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        """Waits until the child serves. It raises a ChildError if the process exits, stays stopped or takes too long."""
+        """Waits until the child serves. It raises a ChildError if it exits, stays stopped or takes too long."""
         assert self.process
         stall_timeout = self.router.catalog.server.stall_timeout
         started = self._clock()
