@@ -1,7 +1,8 @@
 """Two real daemons under mixed load, while children, routers and daemons are killed or stopped at random.
 
 A provider answers with errors, bodies are large, disks fill up, descriptors run out, and weights change.
-Daemons are killed only in the first two fifths, so that the rest shows whether memory and descriptors stay flat.
+In the first fifth only children and routers are hit, and no client may then get an error. Daemons are killed only in
+the next three tenths, so that the rest shows whether memory and descriptors stay flat.
 The seed fixes the choices, though not how they interleave.
 """
 
@@ -56,13 +57,15 @@ class Soak:
         self.counts = counts
         self.faults = []
         self.batches = []
+        self.allows_errors = True
         self._done = threading.Event()
 
-    def run(self, phase, seconds, *, may_kill_daemons):
+    def run(self, phase, seconds, *, may_kill_daemons=False, allows_errors=True):
         self._done.clear()
-        self.provider.is_faulty = True
+        self.allows_errors = allows_errors
+        self.provider.is_faulty = allows_errors
         steps = [*[self._ask] * 4, self._leave, self._submit, self._reload, self._count_residents]
-        steps += [self._ask_with_a_large_body, self._trouble_a_host]
+        steps += [self._ask_with_a_large_body, self._trouble_a_host] if allows_errors else [self._ask_at_length]
         steps.append(lambda dice: self._break_something(dice, may_kill_daemons))
         workers = [in_background(self._repeat, step, f"{self.seed}/{phase}/{n}") for n, step in enumerate(steps)]
         self._done.wait(seconds)
@@ -95,20 +98,31 @@ class Soak:
         while not self._done.is_set():
             step(dice)
 
-    def _ask(self, dice, **fields):
-        daemon, tokens, is_stream = dice.choice(self.daemons), dice.randrange(1, 200), dice.random() < 0.7
+    def _ask(self, dice, most_tokens=200, **fields):
+        daemon = dice.choice(self.daemons)
+        tokens = dice.randrange(1, most_tokens)
+        is_stream = dice.random() < 0.7
         options = {"stream": True, "stream_options": {"include_usage": True}} if is_stream else {}
         began, ask = time.monotonic(), {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
+        reply = None
         try:
-            outcome = _judge(daemon.chat(**ask, **options, **fields), tokens, is_stream)
+            reply = daemon.chat(**ask, **options, **fields)
+            outcome = _judge(reply, tokens, is_stream)
         except httpx.TimeoutException:
             outcome = None
         except httpx.TransportError:
             outcome = "error: connection lost"
         if not outcome or time.monotonic() - began > LONGEST_REQUEST:
             self.faults.append(f"a request for {ask['model']} on {daemon.host} hung, or ended short with no error")
+        if outcome != "whole" and not self.allows_errors:
+            self.faults.append(f"a dead child or router gave a client {outcome}: {reply and reply.text[-400:]}")
         self.counts[f"request {outcome}"] += 1
+        self.counts["requests while only children and routers were hit"] += not self.allows_errors
         self._done.wait(dice.uniform(0, 0.6 if outcome == "whole" else 2))
+
+    def _ask_at_length(self, dice):
+        """Asks for an answer that is long enough to be cut."""
+        self._ask(dice, most_tokens=1200)
 
     def _ask_with_a_large_body(self, dice):
         """Sends a large field that no model reads, so that the answer can be judged like any other."""
@@ -190,7 +204,8 @@ class Soak:
         self._done.wait(dice.uniform(1, 5))
 
     def _break_something(self, dice, may_kill_daemons):
-        daemon, kind = dice.choice(self.daemons), dice.choice(["children", "children", "routers", "daemon"])
+        daemon = dice.choice(self.daemons)
+        kind = dice.choice(["children", "children", "routers", "daemon" if self.allows_errors else "children"])
         number = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
         if kind != "daemon":
             victims = getattr(daemon, kind)()
@@ -220,6 +235,11 @@ def _judge(reply, tokens, is_stream):
     if "error" in last and (reply.status_code != 200 or is_stream):
         return f"error: {last['error']['code']}"
     return "whole" if is_ended and last.get("usage", {}).get("completion_tokens") == tokens else None
+
+
+def _continuations(daemon):
+    lines = daemon.http.get("/metrics").text.splitlines()
+    return sum(int(float(line.split()[-1])) for line in lines if line.startswith("llamasup_continuations_total"))
 
 
 def _descriptors(process):
@@ -257,10 +277,13 @@ def main(minutes, seed):
         soak = Soak(daemons, list(filter(None, disks)), provider, weights, seed, counts)
         seconds = 60 * minutes
         try:
-            soak.run("kills", 0.4 * seconds, may_kill_daemons=True)
-            soak.run("warming", 0.2 * seconds, may_kill_daemons=False)
+            soak.settle()
+            soak.run("children", 0.2 * seconds, allows_errors=False)
+            counts["answers continued meanwhile"] = sum(map(_continuations, daemons))
+            soak.run("kills", 0.3 * seconds, may_kill_daemons=True)
+            soak.run("warming", 0.1 * seconds)
             before = soak.settle()
-            soak.run("steady", 0.4 * seconds, may_kill_daemons=False)
+            soak.run("steady", 0.4 * seconds)
             after = soak.settle()
         except BaseException:
             for daemon in daemons:

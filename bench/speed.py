@@ -142,15 +142,15 @@ def next_turn(folder):
             endpoint.ask(chat_body("other", 1))
             return endpoint.ask(chat_body("chat", 8, messages=messages))
 
-        messages = [{"role": "user", "content": " ".join(f"Fact {n} is that rivers flow." for n in range(262))}]
+        messages = [{"role": "user", "content": " ".join(f"Fact {n} is that rivers flow." for n in range(745))}]
         endpoint.ask(chat_body("chat", 8, messages=messages))
         return after_a_swap
 
-    both = presets("other", chat={"model": CHAT, "c": 4096, "threads": os.cpu_count()})
+    both = presets("other", chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
         ours = Endpoint(daemon.url)
-        times = in_turns(5, conversation(ours), conversation(Endpoint(bare.url, Connection="close")))
-    report("Next turn after a swap; against the bare router", *times, "s", at_most=0.25)
+        times = in_turns(3, conversation(ours), conversation(Endpoint(bare.url, Connection="close")))
+    report("Next turn after a swap; against the bare router", *times, "s", at_most=0.05)
     timings = json.loads(ours.answer)["timings"]
     total = timings["cache_n"] + timings["prompt_n"]
     report("Of its prompt, reused; against all of it", timings["cache_n"], total, "tokens", at_least=0.95)

@@ -17,9 +17,11 @@ from llamasup.errors import LlamasupError
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
 from llamasup.policy.shared_cache import CacheSize
+from llamasup.policy.shelf import Layout, Slot
 from llamasup.policy.vram import Estimate
 from llamasup.policy.waiting import Size
 from llamasup.policy.warm import CacheKind, Ledger, Turn
+from llamasup.protocol.answers.shape import Carried, Sent
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
@@ -129,6 +131,10 @@ class ModelSpec(ABC):
         """Returns a name for the weights and settings as they are on disk now, or nothing if unsure. It blocks."""
         return ""
 
+    def weights_now(self) -> str:
+        """Returns a name for its weights that is the same on every host, or nothing if unsure. It blocks."""
+        return ""
+
     def advice_on_saving(self, ledger: Ledger) -> Advice | None:
         """Returns a change with which more of its saved conversations would be reused."""
         return None
@@ -164,6 +170,13 @@ class TokenCount(NamedTuple):
     is_exact: bool
 
 
+class Continuation(NamedTuple):
+    """Says how to ask for the rest of an answer."""
+
+    fields: Json  # to set in the request
+    carried: Carried
+
+
 @dataclass(frozen=True)
 class SavedSlot:
     path: Path
@@ -171,27 +184,26 @@ class SavedSlot:
     bytes: int
 
 
-class RestoreRoom(NamedTuple):
-    """Says how much can be restored into one instance."""
-
-    conversations: int
-    tokens: int
-
-
 class SlotSaver(Protocol):
-    """Writes out the conversations of an instance that is about to stop."""
+    """Writes out conversations of an instance, once."""
 
     saved: dict[str, SavedSlot]  # by conversation; what is here when `run` ends or fails is whole
+    written_bytes: int  # with the files that came to nothing
 
-    async def run(self, turns: list[Turn], seconds: float, *, may_compute: bool) -> None:
-        """Saves what it can of these turns. It raises TimeoutError, LlamasupError or OSError."""
+    async def run(
+        self, turns: list[Turn], seconds: float, *, may_compute: bool, slots: Mapping[str, int] | None = None
+    ) -> None:
+        """Saves what it can of these turns, some of which `slots` places. It raises TimeoutError too."""
 
     def delete_the_rest(self) -> None:
         """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
 
 
 class SlotFiles(Protocol):
-    """Carries an instance's prompt caches to files and back. The caller sets the deadlines."""
+    """Carries an instance's prompt caches to files and back. The caller sets the deadlines.
+
+    Whatever waits may raise LlamasupError or OSError.
+    """
 
     async def check_support(self) -> None:
         """Finds out from the loaded instance what `ModelSpec.why_not_saved` cannot know before."""
@@ -199,10 +211,27 @@ class SlotFiles(Protocol):
     async def inspect(self, file: Path, ledger: Ledger) -> None:
         """Notes in the ledger what a saved file shows about its format."""
 
-    def room(self, ledger: Ledger) -> RestoreRoom: ...
+    @property
+    def layout(self) -> Layout: ...
+
+    def restores_only_when_idle(self, ledger: Ledger) -> bool:
+        """Tells whether a file loads only while no other slot is in use."""
+
+    def must_rewind(self, ledger: Ledger) -> bool:
+        """Tells whether a file helps only a prompt that extends it, so that saving must first go back a little."""
+
+    async def read(self) -> list[Slot]: ...
+
+    async def count(self, call: Call) -> TokenCount | None:
+        """Returns the size of the request's prompt."""
+
+    async def answer_in(self, saved: SavedSlot, prompt_tokens: int) -> str:
+        """Returns the text that follows the prompt in a file, as far as that can be read."""
+
+    async def erase(self, slot: int) -> None: ...
 
     async def restore(self, slot: int, file: Path) -> None:
-        """Loads a file into a slot. It raises LlamasupError or OSError."""
+        """Loads a file into a slot."""
 
     def saver(self, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]) -> SlotSaver:
         """Returns a saver that asks `new_file` for a file of about so many bytes."""
@@ -215,6 +244,7 @@ class Instance(Protocol):
     url: str
     in_flight: int  # the supervisor counts its leases here
     requests: int  # and here all that it has had
+    weights: str  # `ModelSpec.weights_now` as it loaded, if it can continue answers
 
     @property
     def pid(self) -> int | None: ...
@@ -246,7 +276,7 @@ class Instance(Protocol):
         """Returns once it has a process. It raises EngineError if a fresh start of the engine might help."""
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        """Returns once it can serve, or raises LlamasupError."""
+        """Returns once it can serve, or raises LlamasupError. It too raises EngineError if another try might help."""
 
     async def watch(self, stall_timeout: float) -> str:
         """Returns why, once it is dead or wedged."""
@@ -266,6 +296,12 @@ class Instance(Protocol):
         """Says why it can serve no more, if one of its error answers shows that."""
 
     async def count_prompt(self, demand: Demand) -> TokenCount | None: ...
+
+    async def continuation_of(self, call: Call, sent: Sent) -> Continuation:
+        """Returns how to ask for the rest of an answer. It raises CannotContinue, or LlamasupError if it is unwell."""
+
+    async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
+        """Makes sure that a running answer could be continued. It raises as `continuation_of` does."""
 
     async def busy_slots(self) -> int | None:
         """Returns how many requests it really works on, or nothing while it cannot say."""

@@ -17,9 +17,12 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
+from llamasup.protocol.answers.requests import SENT_FIELD
+from llamasup.protocol.answers.shape import Sent
 from llamasup.protocol.body import LARGE_BYTES, Body, read_form, read_json
 from llamasup.protocol.call import Call
 from llamasup.protocol.headers import (
+    CONTINUE_HEADER,
     FORWARD_HEADER,
     FORWARD_OPTIONS_HEADER,
     PASSED_UPSTREAM,
@@ -81,6 +84,7 @@ class InferenceRoutes:
             pool=pool or None,
             server=self._server,
             priority=_priority(headers.get(PRIORITY_HEADER)),
+            may_continue=_may_continue(headers.get(CONTINUE_HEADER)),
             session=next(filter(None, map(headers.get, SESSION_HEADERS)), None),
             user_agent=headers.get("User-Agent", "")[:_USER_AGENT_CHARACTERS],
         )
@@ -93,6 +97,12 @@ def _priority(text: str | None) -> Priority | None:
         raise Refusal(Code.BAD_REQUEST, f"{PRIORITY_HEADER} must be interactive or background.") from None
 
 
+def _may_continue(text: str | None) -> bool:
+    if text and text.strip().lower() != "never":
+        raise Refusal(Code.BAD_REQUEST, f"{CONTINUE_HEADER} must be never, or left out.")
+    return not text
+
+
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     """Takes over what the peer that sent this request has decided, and the id that it gave it."""
     headers = request.headers
@@ -100,6 +110,12 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
         options = msgspec.json.decode(_ascii(headers.get(FORWARD_OPTIONS_HEADER, "{}")), type=ForwardOptions)
     except msgspec.DecodeError as error:
         raise Refusal(Code.BAD_REQUEST, f"{FORWARD_OPTIONS_HEADER}: {error}.") from None
+    if SENT_FIELD in call.body.fields:
+        try:
+            call.sent = msgspec.json.decode(call.body.fields[SENT_FIELD], type=Sent)
+        except msgspec.DecodeError as error:
+            raise Refusal(Code.BAD_REQUEST, f"{SENT_FIELD}: {error}.") from None
+    call.may_continue &= options.may_continue
     call.forwarded_to = Target.parse(unquote(_ascii(headers[FORWARD_HEADER])))
     call.linger = options.linger
     call.is_batch = options.is_batch

@@ -20,7 +20,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.dialects import dialect_of
-from llamasup.protocol.headers import REQUEST_ID_HEADER, TARGET_HEADER
+from llamasup.protocol.headers import REQUEST_ID_HEADER, TARGET_HEADER, WEIGHTS_HEADER
 from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.stream import Event
@@ -137,6 +137,8 @@ class ResponseWriter:
         target = self._trace.target
         if target:
             headers[TARGET_HEADER] = _as_header(str(target))
+        if self._call.forwarded_to and self._trace.weights:
+            headers[WEIGHTS_HEADER] = self._trace.weights
         return headers
 
     def _start_keeping_alive(self) -> None:

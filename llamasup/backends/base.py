@@ -15,6 +15,7 @@ from llamasup.policy.breaker import DEFAULT_BACKOFF
 from llamasup.policy.pacer import Ceiling
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason
+from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ServerSummary
@@ -47,7 +48,19 @@ class Exchange:
     call: Call
     trace: Trace
     sink: Sink
-    has_emitted: bool = False  # once a part of an answer has gone to the sink, the request cannot be tried again
+    has_emitted: bool = False  # whether a part of an answer has gone to the sink
+    transcript: Transcript | None = None  # of an answer that may be continued, or is put together from a stream
+
+    @property
+    def is_committed(self) -> bool:
+        """Tells whether the client has a part of an answer that nothing can continue."""
+        return self.has_emitted and (not self.transcript or self.transcript.why_not_continued is not None)
+
+    @property
+    def continued_weights(self) -> str | None:
+        """Names the weights that alone may serve this request, once its client has a part of a stream."""
+        transcript = self.transcript
+        return transcript.sent.weights if transcript and transcript.has_begun and self.call.body.is_streamed else None
 
 
 class AttemptFailed(Exception):
@@ -56,6 +69,11 @@ class AttemptFailed(Exception):
         self.fault = fault
         self.reason = Reason(code, text)
         self.reply = reply  # what the client gets, unchanged, if nothing else serves
+
+
+def other_weights(target: Target) -> AttemptFailed:
+    """Returns what an attempt ends with when its target must not continue an answer."""
+    return AttemptFailed(Fault.UNSUITED, f"{target} is not known to have the weights that began it", Code.NO_TARGET)
 
 
 class Reconsider(Exception):
@@ -100,6 +118,7 @@ class Backend(ABC):
 
     name: str
     rules: ServerRules
+    continues_answers = False  # whether it can tell which weights it has
 
     @abstractmethod
     def standing(self, target: Target, priority: Priority, now: float) -> Standing:

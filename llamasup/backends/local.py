@@ -1,25 +1,29 @@
 """One of this host's servers as a backend: it leases a model from the supervisor, and relays to its instance."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from math import inf
 
-from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules
-from llamasup.backends.relay import Upstream, relay
+from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules, other_weights
+from llamasup.backends.local_run import LocalRun
 from llamasup.backends.services import Services
 from llamasup.config.endpoints import ModelKind
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import Instance, ModelSpec
+from llamasup.engine import ModelSpec
 from llamasup.errors import Refusal
 from llamasup.history.history import Became, Topic
-from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import fault_of_refusal
+from llamasup.policy.cuts import MAX_STEPS_ASIDE, Cut
 from llamasup.policy.demand import Demand, may_run_again
 from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.waiting import Ticket
+from llamasup.protocol.answers.requests import can_be_assembled
+from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Reply
 from llamasup.protocol.conversation import conversation_of
@@ -29,12 +33,13 @@ from llamasup.protocol.views.status import LocalServerView
 from llamasup.supervisor.lease import StillQueued, WasPutBack
 from llamasup.supervisor.supervisor import IsInMaintenance, Supervisor
 
-_EXIT_SECONDS = 1  # how long after a broken connection a process may take to be seen dead
 _NOTHING_TO_STEER = b'{"success":false,"message":"no active completion for this id"}'
 _BUSY = Reason(Why.BUSY, "other requests are ahead")
 
 
 class LocalBackend(Backend):
+    continues_answers = True
+
     def __init__(self, supervisor: Supervisor, services: Services, is_in_maintenance: IsInMaintenance) -> None:
         self.name = supervisor.name
         self.rules = ServerRules.of_owned(supervisor.models.server)
@@ -59,7 +64,10 @@ class LocalBackend(Backend):
         if exchange.call.endpoint.steers_an_answer:
             return await self._steer(self._supervisor.find(target.model), exchange)
         try:
-            return await self._serve(await self._supervisor.find_fitting(target.model), exchange, review_at)
+            model = await self._supervisor.find_fitting(target.model)
+            if exchange.continued_weights:
+                await self._check_weights(model, exchange)
+            return await self._serve(model, exchange, review_at)
         except StillQueued:
             raise Reconsider from None
         except Refusal as refusal:
@@ -111,24 +119,45 @@ class LocalBackend(Backend):
         return self._supervisor.slots_of(self.real_names.get(target.model, ""))
 
     async def _serve(self, model: ModelSpec, exchange: Exchange, review_at: float) -> Reply:
-        """Runs the request, and runs it again whenever it is put back or the shared cache overflows."""
-        demand = model.demand_of(exchange.call)
+        """Runs the request, and goes on with it whenever it is put back or the shared cache overflows."""
+        call = exchange.call
+        trace = exchange.trace
+        is_plain_background = trace.priority is Priority.BACKGROUND and not call.body.is_streamed
+        if is_plain_background and not exchange.transcript and can_be_assembled(call.endpoint, call.body):
+            exchange.transcript = Transcript(call.endpoint, call.body)
+        demand = model.demand_of(call)
+        if demand and exchange.transcript:
+            demand.carried_tokens = exchange.transcript.sent.text_events
+        arrived = trace.arrived
         while True:
-            ticket = _ticket_for(model, exchange, demand)
+            ticket = _ticket_for(model, exchange, demand, arrived)
             try:
-                async with self._supervisor.lease(ticket, exchange.call, exchange.trace, review_at) as lease:
-                    reply = await self._ask(lease.instance, exchange, lease.on_output)
-            except WasPutBack:
+                async with self._supervisor.lease(ticket, call, trace, review_at) as lease:
+                    reply = await LocalRun(self._supervisor, self._services, lease.instance, exchange).on_lease(lease)
+            except WasPutBack as put_back:
+                if exchange.transcript:
+                    exchange.transcript.learn_markup(put_back.written)
+                _note_cut(exchange, demand, put_back.cause)
+                if put_back.cause is Cut.OVERDUE:  # in its old place it would pass the person again
+                    arrived = time.monotonic()
                 review_at = inf  # it has started here, and so stays
                 continue
             if not (demand and reply.has_overflowed):
                 return reply
-            runs_again = may_run_again(demand, has_emitted=exchange.has_emitted)
+            runs_again = may_run_again(demand, has_emitted=exchange.is_committed)
             self._record_overflow(exchange, runs_again=runs_again)
             if not runs_again:
                 return reply
+            _note_cut(exchange, demand, Cut.OVERFLOW)
             demand.overflows += 1
             review_at = inf
+
+    async def _check_weights(self, model: ModelSpec, exchange: Exchange) -> None:
+        """Refuses to continue an answer of other weights, before anything is loaded for it."""
+        instance = self._supervisor.peek(model.name)
+        weights = instance.weights if instance and instance.is_well else await asyncio.to_thread(model.weights_now)
+        if weights != exchange.continued_weights:
+            raise other_weights(Target(self.name, model.name))
 
     def _record_overflow(self, exchange: Exchange, *, runs_again: bool) -> None:
         trace = exchange.trace
@@ -141,53 +170,36 @@ class LocalBackend(Backend):
         instance = self._supervisor.peek(model.name)
         if not (instance and instance.is_well and instance.in_flight) or instance.is_frozen:
             return Reply(200, {"Content-Type": JSON}, _NOTHING_TO_STEER)
-        return await self._ask(instance, exchange, lambda events: None)
-
-    async def _ask(self, instance: Instance, exchange: Exchange, on_output: Callable[[int], None]) -> Reply:
-        """Relays to the instance, and has it ended if the outcome shows that it is dead or broken."""
-        call = exchange.call
-        upstream = Upstream(
-            self._services.http,
-            instance.url + call.endpoint.path,
-            instance.headers(is_streamed=call.body.is_streamed),
-            call.body.raw,
-            instance.diagnose,
-            on_output=on_output,
-        )
-        try:
-            reply = await relay(upstream, exchange, self._services.timers)
-        except AttemptFailed as failure:
-            why_dead = await instance.why_dead(_EXIT_SECONDS)
-            if not why_dead:
-                raise
-            self._supervisor.on_broken(instance, why_dead)
-            raise AttemptFailed(failure.fault, f"{failure}: {why_dead}") from None
-        if not reply.error:
-            return reply
-        why_dead = await instance.why_dead(0)
-        why_broken = why_dead or instance.why_broken(reply.error, call.body)
-        if why_broken:
-            self._supervisor.on_broken(instance, why_broken)
-        if why_broken and not exchange.has_emitted:
-            text = f"{exchange.trace.target} broke off its answer: {why_broken}"
-            # What a process answers while it exits is nonsense, which the client should not see.
-            raise AttemptFailed(Fault.CRASHED, text, reply=None if why_dead else reply)
-        return reply
+        return await LocalRun(self._supervisor, self._services, instance, exchange).as_it_is(lambda events: None)
 
 
-def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None) -> Ticket:
+def _note_cut(exchange: Exchange, demand: Demand | None, cause: Cut) -> None:
+    """Records that an answer will go on from what it has written, if it will."""
+    transcript = exchange.transcript
+    if not (transcript and transcript.has_begun and exchange.call.may_continue) or transcript.why_not_continued:
+        return
+    exchange.trace.on_interrupted(cause, transcript.sent.text_events)
+    if demand:
+        demand.carried_tokens = transcript.sent.text_events
+
+
+def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arrived: float) -> Ticket:
     call = exchange.call
+    trace = exchange.trace
     conversation = conversation_of(call)
+    can_continue = call.may_continue and bool(exchange.transcript) and len(trace.interruptions) < MAX_STEPS_ASIDE
     return Ticket(
         model.name,
-        exchange.trace.priority,
-        exchange.trace.arrived,
+        trace.priority,
+        arrived,
         linger=call.linger or 0,
         needs_slot=call.endpoint.needs_slot,
         is_batch=call.is_batch,
-        can_restart=not call.body.is_streamed,
+        can_restart=can_continue or not call.body.is_streamed,
         demand=demand,
         conversation=conversation.name if conversation else "",
-        client=f"{exchange.trace.client} {call.user_agent}",
+        client=f"{trace.client} {call.user_agent}",
         size=model.size_if_short(call),
+        can_continue=can_continue,
+        is_resumed=bool(trace.interruptions) or arrived > trace.arrived,
     )

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules
+from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules, other_weights
 from llamasup.backends.peer_host import Peer
 from llamasup.backends.relay import Unreachable, Upstream, relay
 from llamasup.backends.services import Services
@@ -18,19 +18,30 @@ from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, known_code
 from llamasup.llama.faults import diagnose
 from llamasup.policy.attempts import Fault
-from llamasup.policy.blame import fault_of_refusal
+from llamasup.policy.blame import BLAME, Diagnosis, fault_of_refusal
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
+from llamasup.protocol.answers.requests import SENT_FIELD, with_fields
+from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.call import Reply
-from llamasup.protocol.headers import ERROR_HEADER, FORWARD_HEADER, FORWARD_OPTIONS_HEADER, PRIORITY_HEADER
+from llamasup.protocol.headers import (
+    ERROR_HEADER,
+    FORWARD_HEADER,
+    FORWARD_OPTIONS_HEADER,
+    PRIORITY_HEADER,
+    WEIGHTS_HEADER,
+)
 from llamasup.protocol.json import Json, text_at
 from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
+from llamasup.protocol.stream import Event
 from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
 from llamasup.system.interrupt import Interruptible
 
 
 class PeerBackend(Backend):
+    continues_answers = True
+
     def __init__(self, name: str, server: OwnedServer, peer: Peer, services: Services) -> None:
         self.name = name
         self._services = services
@@ -72,6 +83,8 @@ class PeerBackend(Backend):
             await asyncio.sleep(review_at - time.monotonic())
             raise Reconsider
         fault = fault_of_refusal(refusal.code)
+        if fault is Fault.BAD_ANSWER and exchange.has_emitted:  # it may be well, and only unable to continue this
+            fault = Fault.UNAVAILABLE
         if fault is Fault.HOST_DOWN:
             self.peer.on_turned_away(refusal.status)
             raise self.peer.failure()
@@ -145,7 +158,7 @@ class PeerBackend(Backend):
         peer = self.peer
         call = exchange.call
         wait = None if review_at == inf else review_at - time.monotonic()
-        options = ForwardOptions(linger=call.linger or 0, wait=wait, is_batch=call.is_batch)
+        options = ForwardOptions(call.linger or 0, wait, call.is_batch, call.may_continue)
         headers = {
             **peer.auth,
             FORWARD_HEADER: quote(str(target)),
@@ -153,17 +166,47 @@ class PeerBackend(Backend):
             FORWARD_OPTIONS_HEADER: msgspec.json.encode(options).decode(),
         }
         upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, diagnose)
+        transcript = exchange.transcript if call.body.is_streamed else None
+        if transcript:
+            upstream.follower = _Listener(transcript, target)
+        if transcript and transcript.has_begun:  # the peer splices its part on, so we only listen
+            upstream.body = with_fields(call.body, {SENT_FIELD: transcript.sent})
         self._in_flight[target, exchange.trace.priority] += 1
         try:
             with Interruptible(peer.attempts):
-                return await relay(upstream, exchange, self._services.timers)
+                reply = await relay(upstream, exchange, self._services.timers)
+            if transcript and reply.body is None:
+                exchange.trace.usage = transcript.usage
+            return reply
         except Unreachable as failure:
             peer.on_unreachable(failure.cause)
             raise peer.failure() from None
         finally:
-            self._in_flight -= Counter(
-                [(target, exchange.trace.priority)]
-            )  # which also forgets a target whose count is zero
+            # Subtracting a Counter also forgets a target whose count is zero.
+            self._in_flight -= Counter([(target, exchange.trace.priority)])
+
+
+class _Listener:
+    """Records a peer's stream, so that another target can continue it."""
+
+    def __init__(self, transcript: Transcript, target: Target) -> None:
+        self._transcript = transcript
+        self._target = target
+
+    def on_begin(self, headers: Mapping[str, str]) -> None:
+        weights = headers.get(WEIGHTS_HEADER, "")
+        if not self._transcript.has_begun:
+            self._transcript.sent.weights = weights
+        elif weights != self._transcript.sent.weights:  # an older release, which would start the answer again
+            raise other_weights(self._target)
+
+    def pass_on(self, events: list[Event]) -> list[Event]:
+        for event in events:
+            self._transcript.record(event)
+        return events
+
+    def keeps_back(self, diagnosis: Diagnosis) -> bool:
+        return BLAME[diagnosis].fault is not None and not self._transcript.why_not_continued
 
 
 def _take_refusal(reply: Reply) -> Refusal | None:

@@ -1,9 +1,10 @@
-"""Sends one request to one upstream, and passes its answer on unchanged."""
+"""Sends one request to one upstream, and passes its answer on."""
 
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import aiohttp
 import msgspec
@@ -31,6 +32,19 @@ def _ignore(events: int) -> None:
     pass
 
 
+class Follower(Protocol):
+    """Sees the events of a stream before its client does."""
+
+    def on_begin(self, headers: Mapping[str, str]) -> None:
+        """Takes the headers of the stream. It may raise, which ends the relay."""
+
+    def pass_on(self, events: list[Event]) -> list[Event]:
+        """Returns the events that the client gets in place of these. It may raise, which ends the relay."""
+
+    def keeps_back(self, diagnosis: Diagnosis) -> bool:
+        """Tells whether an error in mid-stream should be returned like a plain one, since the answer may yet go on."""
+
+
 @dataclass(slots=True)
 class Upstream:
     """Says where one request goes, and how patient to be with it."""
@@ -44,6 +58,7 @@ class Upstream:
     silence_seconds: float | None = None
     on_output: Callable[[int], None] = _ignore  # gets the number of events that came
     proxy: str | None = None
+    follower: Follower | None = None
 
 
 class Unreachable(AttemptFailed):
@@ -107,6 +122,7 @@ class _Relay:
     exchange: Exchange
     deadline: Deadline
     held: list[Event] = field(default_factory=list)
+    has_output: bool = False
 
     async def run(self) -> Reply:
         upstream = self.upstream
@@ -127,6 +143,8 @@ class _Relay:
             passed = {name: answer.headers[name] for name in PASSED_BACK if name in answer.headers}
             content_type = passed.get("Content-Type", "")
             if answer.status == 200 and content_type.startswith("text/event-stream"):
+                if upstream.follower:
+                    upstream.follower.on_begin(answer.headers)
                 return await self._pass_events(answer.content, passed)
             if answer.status == 200 and content_type.startswith("audio/") and call.body.is_streamed:
                 return await self._pass_sound(answer.content, passed)
@@ -167,15 +185,15 @@ class _Relay:
             chunk = await _next_chunk(content)
             has_ended = not chunk
             events = self._events_in(chunk, stream) if chunk else _last_events(content, stream)
-            if not exchange.has_emitted:
+            if not self.has_output:
                 first_error = _error_before_any_output(events)
                 if first_error:
                     return self._as_plain_error(first_error, headers)
                 events = self._release_with_first_output(events)
-            if any(event.kind is not EventKind.COMMENT for event in events):
-                await self._emit(events)
-            elif events:
-                await exchange.sink.send_events(events)
+            if stream.error and stream.error in events and self._keeps_back(stream.error):
+                await self._emit(events[: events.index(stream.error)])
+                return self._as_plain_error(stream.error, headers)
+            await self._emit(events)
         exchange.trace.usage = stream.usage
         exchange.trace.calls_a_tool = stream.calls_a_tool
         if stream.state is StreamState.OPEN:
@@ -205,6 +223,10 @@ class _Relay:
                 return self.held + events[index:]
         return []
 
+    def _keeps_back(self, error: Event) -> bool:
+        follower = self.upstream.follower
+        return follower is not None and follower.keeps_back(self.upstream.diagnose(read_error(200, error.data)))
+
     def _as_plain_error(self, event: Event, headers: dict[str, str]) -> Reply:
         error = read_error(200, event.data)
         body = msgspec.json.encode(dialect_of(self.exchange.call.endpoint).wrap_error(error.as_json()))
@@ -212,9 +234,18 @@ class _Relay:
 
     async def _emit(self, events: list[Event]) -> None:
         exchange = self.exchange
-        if not exchange.has_emitted:
-            exchange.has_emitted = True
+        if all(event.kind is EventKind.COMMENT for event in events):
+            if events:
+                await exchange.sink.send_events(events)
+            return
+        self.has_output = True
+        if self.upstream.follower:
+            events = self.upstream.follower.pass_on(events)
+        if not events:
+            return
+        if not exchange.has_emitted and exchange.call.body.is_streamed:
             exchange.trace.first_token = time.monotonic() - exchange.trace.arrived
+        exchange.has_emitted = True
         self.deadline.allow(None)  # a slow client is not the upstream's fault
         await exchange.sink.send_events(events)
         self.deadline.allow(self.upstream.silence_seconds)

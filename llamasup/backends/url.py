@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from llamasup import __version__
-from llamasup.backends.base import AttemptFailed, Backend, Discard, Exchange, ServerRules, Trouble
+from llamasup.backends.base import AttemptFailed, Backend, Discard, Exchange, ServerRules, Trouble, other_weights
 from llamasup.backends.relay import Unreachable, Upstream, new_session, relay
 from llamasup.backends.services import Services
 from llamasup.backends.url_access import UrlAccess, with_certificates_read
@@ -82,6 +82,8 @@ class UrlBackend(Backend):
         return UNLIMITED_CAPACITY if capacity == inf else int(capacity)
 
     async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
+        if exchange.has_emitted:  # a reload has put this server into the pool of an answer that was waiting to go on
+            raise other_weights(target)
         key = self._pacer.take(time.monotonic())
         secret = self._secrets[key]
         was_limited = False

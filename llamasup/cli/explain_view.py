@@ -130,6 +130,8 @@ def _request_lines(request: RequestExplanation) -> Lines:
     yield from _section(("Arrived", arrival), _request_rows(request))
     attempts = [(each.target, _seconds(each.after), _seconds(each.seconds), each.outcome) for each in request.attempts]
     yield from _section(("ATTEMPT", "AFTER", "TOOK", "OUTCOME"), attempts)
+    cuts = [(each.target, _seconds(each.after), str(each.tokens), each.cause) for each in request.continuations]
+    yield from _section(("CUT AND CONTINUED", "AFTER", "AT TOKEN", "CAUSE"), cuts)
     skipped = [(each.target, each.reason) for each in request.skipped]
     yield from _section(("SKIPPED", "WHY, AT THE TIME"), skipped)
 
@@ -143,6 +145,8 @@ def _request_rows(request: RequestExplanation) -> list[tuple[str, str]]:
         rows.append(("First token", _seconds(request.first_token)))
     if request.tokens:
         rows.append(("Tokens", _tokens(request.tokens, request.tokens_per_second)))
+    if request.reuse:
+        rows.append(("Reuse", request.reuse.reason))
     return rows
 
 

@@ -47,6 +47,10 @@ class Endpoint:
 CHAT = Endpoint(
     "/v1/chat/completions", ("/chat/completions",), has_turns=True, counted_at="/v1/chat/completions/input_tokens"
 )
+COMPLETIONS = Endpoint("/v1/completions", has_turns=True, prompt_lists=("prompt",))
+MESSAGES = Endpoint(
+    "/v1/messages", dialect=DialectName.MESSAGES, has_turns=True, counted_at="/v1/messages/count_tokens"
+)
 RESPONSES = Endpoint(
     "/v1/responses", ("/responses",), DialectName.RESPONSES, has_turns=True, counted_at="/v1/responses/input_tokens"
 )
@@ -63,10 +67,10 @@ ENDPOINTS = (
     CHAT,
     Endpoint("/v1/chat/completions/input_tokens", ("/chat/completions/input_tokens",), needs_slot=False),
     Endpoint("/v1/chat/completions/control", needs_slot=False, steers_an_answer=True),
-    Endpoint("/v1/completions", has_turns=True, prompt_lists=("prompt",)),
+    COMPLETIONS,
     RESPONSES,
     Endpoint("/v1/responses/input_tokens", ("/responses/input_tokens",), needs_slot=False),
-    Endpoint("/v1/messages", dialect=DialectName.MESSAGES, has_turns=True, counted_at="/v1/messages/count_tokens"),
+    MESSAGES,
     Endpoint("/v1/messages/count_tokens", dialect=DialectName.MESSAGES, needs_slot=False),
     EMBEDDINGS,
     RERANK,

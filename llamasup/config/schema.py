@@ -145,6 +145,7 @@ class Failover(Section):
 class WarmReturn(Section):
     enabled: bool = True
     disk: Bytes = 20 * GIB
+    daily_writes: Bytes = 256 * GIB
     keep_for: Period = 24 * 3600
     timeout: Period = 15
     min_tokens: Count = 512
@@ -273,6 +274,7 @@ class Config(Section):
     state_dir: FilePath = Field(default_factory=locations.default_state_dir)
     keep_alive: Period = 30
     drain_timeout: Seconds = 30
+    continue_streams: bool = True
     limits: Limits = Field(default_factory=Limits)
     pause: Pause = Field(default_factory=Pause)
     failover: Failover = Field(default_factory=Failover)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from itertools import islice
 
-from llamasup.backends.base import AttemptFailed, Exchange, Reconsider
+from llamasup.backends.base import AttemptFailed, Exchange, Reconsider, other_weights
 from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
@@ -19,10 +19,13 @@ from llamasup.history.history import Became, Topic
 from llamasup.history.trace import Attempt, Origin, Outcome, Trace
 from llamasup.policy.attempts import Attempts, Fault, GiveUp, RuleOut
 from llamasup.policy.blame import BLAME, Diagnosis, Party
+from llamasup.policy.cuts import MAX_CRASHES, Cut
 from llamasup.policy.pools import Choice
 from llamasup.policy.priority import priority_of_request
 from llamasup.policy.reason import Reason
 from llamasup.policy.waiting import why_background_holds_too_much
+from llamasup.protocol.answers.requests import SHAPES
+from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.call import Call, Reply
 from llamasup.system.interrupt import Interruptible
 
@@ -106,6 +109,9 @@ class Dispatcher:
         trace.priority = priority_of_request(call.priority, route.priority, is_flex=call.body.is_flex)
         if call.linger is None:
             call.linger = route.linger
+        call.may_continue &= self._fleet.settings.config.continue_streams
+        if call.body.is_streamed and call.endpoint in SHAPES and (call.may_continue or call.sent):
+            exchange.transcript = Transcript(call.endpoint, call.body, call.sent)
         size = len(call.body.raw) if trace.priority is Priority.BACKGROUND and trace.origin is not Origin.BATCH else 0
         too_much = why_background_holds_too_much(self._background_bytes, size, self._fleet.settings.config.limits)
         if too_much:
@@ -125,30 +131,41 @@ class Dispatcher:
         while True:
             trace.pool = route.pool
             trace.via = route.via
+            ruled_out |= self._unable_to_continue(route, exchange)
             choice = await picker.pick(route, call, trace, ruled_out)
             trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not choice.target:
-                if last_failure and last_failure.fault is not Fault.HOST_DOWN:
+                if last_failure and (exchange.has_emitted or last_failure.fault is not Fault.HOST_DOWN):
                     return _give_up(last_failure, exchange)
                 raise no_target(route, choice)
+            written_before = _written(exchange)
             try:
                 return await self._attempt(choice.target, exchange, min(choice.review_at, call.give_up_at))
             except Reconsider:
                 if time.monotonic() >= call.give_up_at:
                     raise Refusal(Code.QUEUE_FULL, f"{choice.target} is busy.") from None
             except AttemptFailed as failure:
-                now = time.monotonic()
-                candidates = {each: self.picker.standing(each, now) for each in route.targets if each not in ruled_out}
-                match attempts.on_failure(choice.target, failure.fault, candidates, has_emitted=exchange.has_emitted):
-                    case GiveUp():
-                        return _give_up(failure, exchange)
-                    case RuleOut(targets):
-                        ruled_out |= dict.fromkeys(targets, failure.reason)
                 # A target that merely lacks the route must not hide why a target that has it has failed.
                 if failure.fault is not Fault.UNSUITED or not last_failure:
                     last_failure = failure.with_traceback(None)  # which would keep this frame, and the body, alive
+                if _written(exchange) > written_before:
+                    _note_crash(exchange, attempts)
+                now = time.monotonic()
+                candidates = {each: self.picker.standing(each, now) for each in route.targets if each not in ruled_out}
+                match attempts.on_failure(choice.target, failure.fault, candidates, has_emitted=exchange.is_committed):
+                    case GiveUp():
+                        return _give_up(last_failure, exchange)
+                    case RuleOut(targets):
+                        ruled_out |= dict.fromkeys(targets, failure.reason)
             if not is_route_fixed:  # a reload may have changed the pool meanwhile, or taken its allow_cloud away
                 route = find_route(self._fleet, call)
+
+    def _unable_to_continue(self, route: Route, exchange: Exchange) -> dict[Target, Reason]:
+        if not exchange.has_emitted:
+            return {}
+        backends = self._fleet.backends
+        strangers = (t for t in route.targets if t.server in backends and not backends[t.server].continues_answers)
+        return {target: other_weights(target).reason for target in strangers}
 
     async def _attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
         """Makes one attempt, and enters its outcome in the trace, the history and the target's breaker."""
@@ -161,7 +178,7 @@ class Dispatcher:
             if reply.diagnosis is Diagnosis.NO_ROUTE:
                 self.missing_routes.on_missing(target, endpoint, time.monotonic())
             fault = BLAME[reply.diagnosis].fault if reply.diagnosis else None
-            if fault and not exchange.has_emitted:
+            if fault and not exchange.is_committed:
                 raise AttemptFailed(fault, _trouble_in(reply, target, endpoint), reply=reply)
         except AttemptFailed as failure:
             attempt.outcome = Code(failure.reason.code)
@@ -173,7 +190,7 @@ class Dispatcher:
             raise
         else:
             attempt.outcome = _outcome_of(reply)
-            if fault:  # in a stream that had begun, so nothing else can be tried
+            if fault:  # in a stream that cannot be continued, so nothing else can be tried
                 attempt.fault = None if reply.has_overflowed else fault
                 attempt.trouble = _trouble_in(reply, target, endpoint)
             return reply
@@ -219,9 +236,28 @@ def _describe(call: Call, trace: Trace) -> None:
 
 def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
     """Returns the last target's own error if the client can still get it, and otherwise raises ours."""
-    if failure.reply and not exchange.has_emitted:
+    if failure.reply and failure.reply.body is not None:
         return failure.reply
-    raise failure.reason.as_refusal() from None
+    transcript = exchange.transcript
+    why = transcript.why_not_continued if transcript and exchange.continued_weights else None
+    text = f"{failure.reason}; it cannot be continued: {why}" if why else failure.reason.text
+    raise Refusal(Code(failure.reason.code), text) from None
+
+
+def _written(exchange: Exchange) -> int:
+    """Returns a count that grows with the answer, if that is being kept."""
+    return exchange.transcript.events if exchange.transcript else 0
+
+
+def _note_crash(exchange: Exchange, attempts: Attempts) -> None:
+    """Records that an answer was cut and will go on, unless that cannot be done or has happened too often."""
+    transcript = exchange.transcript
+    if not transcript or not exchange.call.may_continue or transcript.why_not_continued:
+        return
+    if attempts.on_cut():
+        exchange.trace.on_interrupted(Cut.CRASH, transcript.sent.text_events)
+    else:
+        transcript.give_up(f"it has been cut more than {MAX_CRASHES} times")
 
 
 def _outcome_of(reply: Reply) -> Outcome | Code:

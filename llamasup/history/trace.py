@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from random import getrandbits
+from typing import NamedTuple
 
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.policy.attempts import Fault
+from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason
 from llamasup.protocol.usage import Usage
+
+KEPT_INTERRUPTIONS = 32
 
 
 class Origin(StrEnum):
@@ -55,6 +59,15 @@ class Attempt:
         return self.trouble or self.outcome
 
 
+class Interruption(NamedTuple):
+    """Records that an answer was cut, and was to go on from there."""
+
+    cause: Cut
+    target: Target  # as `Attempt.known_as`
+    at: float
+    tokens: int  # that it had written, about
+
+
 @dataclass(slots=True, eq=False)
 class Trace:
     """Times are in seconds, and moments are on the monotonic clock."""
@@ -80,6 +93,9 @@ class Trace:
     error: Reason | None = None  # in our words, since a model's may quote the prompt
     usage: Usage | None = None
     calls_a_tool: bool = False  # whether its answer ended in a tool call
+    interruptions: tuple[Interruption, ...] = ()
+    reuse: Reason | None = None  # why no more of its prompt came from the cache
+    weights: str = ""  # names those that write its stream, if they are known
     _ask_why: Callable[[], Reason] | None = None
 
     @property
@@ -102,6 +118,10 @@ class Trace:
     @property
     def is_waiting(self) -> bool:
         return self._ask_why is not None
+
+    def on_interrupted(self, cause: Cut, tokens: int) -> None:
+        interruption = Interruption(cause, self.attempts[-1].known_as, time.monotonic(), tokens)
+        self.interruptions = (*self.interruptions[-(KEPT_INTERRUPTIONS - 1) :], interruption)
 
     def why_waiting(self) -> Reason | None:
         return self._ask_why() if self._ask_why else None

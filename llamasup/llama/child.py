@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 
 from llamasup.config.units import show_duration
+from llamasup.engine import EngineError
 from llamasup.errors import LlamasupError
 from llamasup.llama.catalog import Model
 from llamasup.llama.router import CONTROL_SECONDS, Router, RouterError
@@ -26,6 +27,10 @@ _FREEZE_SECONDS = 1
 
 class ChildError(LlamasupError):
     """Reports that the model failed to load, or stopped working."""
+
+
+class LoadKilled(ChildError, EngineError):
+    """Reports that a child or its router ended during the load without a complaint, so that another try may work."""
 
 
 class ChildRefusal(LlamasupError):
@@ -114,7 +119,7 @@ class Child:
         deadline = time.monotonic() + CONTROL_SECONDS
         while not await self._find_process_patiently():
             if (await self.router.state_of(name)).get("value") == "unloaded" or time.monotonic() > deadline:
-                raise ChildError(self.router.log.last_words(name))
+                raise await self._failure_of_load()
             if self.router.log.errors(name):  # the router can call a zombie "loading" for ever
                 deadline = min(deadline, time.monotonic() + 0.2)
             await asyncio.sleep(0.005)
@@ -131,7 +136,7 @@ class Child:
                 break
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.005), 0.25)):
-                raise ChildError(await self._exit_message())
+                raise await self._failure_of_load()
             if self.frozen.is_running or not self.process.is_stopped():
                 last_seen_running = self._clock()
             elif self._clock() - last_seen_running > stall_timeout:
@@ -278,6 +283,12 @@ class Child:
                     self.process = Process(pid)
                     self.url = f"http://127.0.0.1:{flags['--port']}"
         return self.process
+
+    async def _failure_of_load(self) -> ChildError:
+        last_words = await self._exit_message()
+        if self.router.group.leader.exited.is_set():
+            return LoadKilled("its router died")
+        return ChildError(last_words) if self.router.log.errors(self.model.name) else LoadKilled(last_words)
 
     async def _exit_message(self) -> str:
         """Returns the reason that the process logged for its exit."""

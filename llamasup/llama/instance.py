@@ -1,25 +1,36 @@
 """Implements the supervisor's `Instance` for a llama-server child."""
 
+import asyncio
 import signal
 from collections.abc import Callable, Mapping
+from math import inf
 from pathlib import Path
 
-from llamasup.engine import ModelSpec, RestoreRoom, TokenCount
+import msgspec
+
+from llamasup.config.units import MIB
+from llamasup.engine import Continuation, ModelSpec, SavedSlot, TokenCount
 from llamasup.llama.child import STOP_SECONDS, Child
+from llamasup.llama.continuation import check_can_be_put_aside, continuation_of
 from llamasup.llama.counting import count_prompt
 from llamasup.llama.faults import diagnose, sign_of_a_lost_gpu
 from llamasup.llama.prompts import PromptDemand
 from llamasup.llama.readings import READ_SECONDS, read_metrics, read_slots
 from llamasup.llama.router import Router
-from llamasup.llama.saver import Saver, note_format
-from llamasup.llama.slots import Slots, holds_one_window
+from llamasup.llama.saver import Saver, must_rewind, note_format
+from llamasup.llama.slots import Slots, holds_one_window, tokens_in
 from llamasup.llama.spec import LlamaSpec
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
+from llamasup.policy.shelf import Layout, Slot
 from llamasup.policy.warm import Ledger
+from llamasup.protocol.answers.shape import Sent
 from llamasup.protocol.body import Body
+from llamasup.protocol.call import Call
 from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
+
+_DEFAULT_CACHE_RAM_MIB = 8192
 
 
 class LlamaSlotFiles:
@@ -35,11 +46,36 @@ class LlamaSlotFiles:
     async def inspect(self, file: Path, ledger: Ledger) -> None:
         await note_format(file, ledger)
 
-    def room(self, ledger: Ledger) -> RestoreRoom:
-        child = self._child
-        is_one = holds_one_window(child.model, has_wrapped_files=ledger.files_hold_checkpoints)
-        caches = 1 if child.model.shares_context else child.slots
-        return RestoreRoom(1 if is_one else child.slots, (child.context_length or 0) * caches)
+    @property
+    def layout(self) -> Layout:
+        model = self._child.model
+        ram = model.options.get("cache-ram", str(_DEFAULT_CACHE_RAM_MIB))
+        ram_bytes = int(ram) * MIB if ram.isdigit() else inf  # -1 means no limit
+        clears_idle_slots = model.shares_context and ram_bytes > 0 and model.options.get("cache-idle-slots") != "false"
+        return Layout(model.shares_context, 0 if self._child.may_sleep else ram_bytes, clears_idle_slots)
+
+    def restores_only_when_idle(self, ledger: Ledger) -> bool:
+        return holds_one_window(self._child.model, has_wrapped_files=ledger.files_hold_checkpoints)
+
+    def must_rewind(self, ledger: Ledger) -> bool:
+        return must_rewind(self._child.model, ledger)
+
+    async def read(self) -> list[Slot]:
+        slots = Slots(self._child)
+        if await slots.are_asleep() and not self._child.in_flight:  # with a request on its way, it wakes anyway
+            return []
+        return await slots.read()
+
+    async def count(self, call: Call) -> TokenCount | None:
+        return await count_prompt(self._child, call.endpoint, call.body)
+
+    async def answer_in(self, saved: SavedSlot, prompt_tokens: int) -> str:
+        tokens = await asyncio.to_thread(tokens_in, saved.path, saved.tokens)
+        request = msgspec.json.encode({"tokens": tokens[prompt_tokens:]})
+        return str((await self._child.post("/detokenize", request))["content"])
+
+    async def erase(self, slot: int) -> None:
+        await Slots(self._child).erase(slot)
 
     async def restore(self, slot: int, file: Path) -> None:
         await Slots(self._child).restore(slot, file)
@@ -54,6 +90,7 @@ class LlamaInstance(Child):
     def __init__(self, router: Router, spec: LlamaSpec, on_loaded: Callable[[Child], None]) -> None:
         super().__init__(router, spec.model)
         self.spec: ModelSpec = spec
+        self.weights = ""
         self._on_loaded = on_loaded
 
     @property
@@ -69,7 +106,9 @@ class LlamaInstance(Child):
         return LlamaSlotFiles(self)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
+        naming = asyncio.create_task(asyncio.to_thread(self.spec.weights_now))
         await super().wait_until_loaded(load_timeout)
+        self.weights = await naming
         self._on_loaded(self)
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
@@ -94,6 +133,12 @@ class LlamaInstance(Child):
     async def count_prompt(self, demand: Demand) -> TokenCount | None:
         assert isinstance(demand, PromptDemand)
         return await count_prompt(self, demand.endpoint, demand.body)
+
+    async def continuation_of(self, call: Call, sent: Sent) -> Continuation:
+        return await continuation_of(self, call.endpoint, call.body, sent)
+
+    async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
+        await check_can_be_put_aside(self, call.endpoint, call.body, sent)
 
     async def busy_slots(self) -> int | None:
         if self.is_frozen:

@@ -49,7 +49,7 @@ def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) 
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
-    limit = _first_number(body, _LIMITS_AT.get(endpoint.path, _LIMITS)) if endpoint.generates else 0
+    limit = answer_limit(endpoint, body) if endpoint.generates else 0
     choices = _first_number(body, _CHOICES) or 1
     sequences = min(choices * max(len(prompts), 1), slots)
     return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
@@ -59,11 +59,21 @@ def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
     """Returns a bound on a small request that limits its one answer to a few tokens."""
     if len(body.raw) > SHORT_BODY_BYTES or body.content_type != JSON or not endpoint.generates:
         return None
-    limit = _first_number(body, _LIMITS_AT.get(endpoint.path, _LIMITS))
+    limit = answer_limit(endpoint, body)
     if limit is None or limit > SHORT_ANSWER_TOKENS or any(name in body.fields for name in _CHOICES):
         return None
     has_more_to_read = media_in(body) or len(_listed_prompts(endpoint, body, 2)) > 1
     return None if has_more_to_read else Size(len(body.raw) + TEMPLATE_TOKENS, limit)
+
+
+def answer_limit(endpoint: Endpoint, body: Body) -> int | None:
+    """Returns the most tokens that the request allows its answer, if it says."""
+    return _first_number(body, limit_names(endpoint))
+
+
+def limit_names(endpoint: Endpoint) -> tuple[str, ...]:
+    """Returns the fields that limit an answer on this route, the strongest first."""
+    return _LIMITS_AT.get(endpoint.path, _LIMITS)
 
 
 def demand_of_upload(body: bytes) -> Demand:

@@ -1,6 +1,6 @@
-"""Writes out the conversations of one child that is about to go.
+"""Writes out conversations of one child.
 
-1. Every used slot is saved, and matched with a conversation by its length.
+1. The slots that hold them are saved, and each is checked against its conversation by its length.
 2. A cache that cannot be rewound after a restore is rewound now, to a point that the next turn extends exactly, and
    saved again. Since llama.cpp 1.0 a file brings its checkpoints along, so only `swa-full`, which has none, needs this.
 3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
@@ -16,6 +16,7 @@ from math import inf
 from pathlib import Path
 
 from llamasup.engine import SavedSlot
+from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child
 from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in
 from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, can_ask_again, rewind_point
@@ -26,11 +27,16 @@ async def note_format(file: Path, ledger: Ledger) -> None:
     ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, file)
 
 
+def must_rewind(model: Model, ledger: Ledger) -> bool:
+    return ledger.must_rewind(model.header.cache_kind, has_full_window=model.options.get("swa-full") == "true")
+
+
 class Saver:
     def __init__(
         self, child: Child, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]
     ) -> None:
         self.saved: dict[str, SavedSlot] = {}
+        self.written_bytes = 0
         self._child = child
         self._new_file = new_file
         self._ledger = ledger
@@ -40,19 +46,25 @@ class Saver:
         self._files: list[Path] = []
         self._deadline = inf
 
-    async def run(self, turns: list[Turn], seconds: float, *, may_compute: bool) -> None:
-        """Saves the conversations of these turns in the time given. Without `may_compute` it does only step 1."""
+    async def run(
+        self, turns: list[Turn], seconds: float, *, may_compute: bool, slots: Mapping[str, int] | None = None
+    ) -> None:
+        """Saves the conversations of these turns in the time given. Without `may_compute` it does only step 1.
+
+        `slots` says where they are, by name. Without it every used slot is tried.
+        """
         self._deadline = time.monotonic() + seconds
         async with asyncio.timeout(seconds):
             if await self._slots.are_asleep():
                 return
             used = await self._slots.used()
-            held = await self._save_held(turns, [slot.number for slot in used if not slot.is_busy])
+            idle = [slot.number for slot in used if not slot.is_busy]
+            held = await self._save_held(turns, idle, slots)
             if not may_compute:
                 return
             for turn, saved in held.items():
-                await self._rewind(turn, saved, turn.prompt_tokens)
-            if self._child.model.options.get("cache-ram") != "0" and not any(slot.is_busy for slot in used):
+                await self._rewind(turn, saved, min(turn.prompt_tokens, saved.tokens))
+            if self._child.model.options.get("cache-ram") != "0" and len(idle) == len(used):
                 for turn in turns:
                     if turn not in held and can_ask_again(turn, self._kind):
                         await self._recall(turn)
@@ -62,15 +74,20 @@ class Saver:
         for path in set(self._files) - {saved.path for saved in self.saved.values()}:
             path.unlink(missing_ok=True)
 
-    async def _save_held(self, turns: list[Turn], slots: list[int]) -> dict[Turn, SavedSlot]:
+    async def _save_held(
+        self, turns: list[Turn], idle: list[int], slots: Mapping[str, int] | None
+    ) -> dict[Turn, SavedSlot]:
         """Does step 1, and returns the turns that were found in a slot."""
+        expected_in = {slots[turn.conversation]: turn for turn in turns if slots and turn.conversation in slots}
         held: dict[Turn, SavedSlot] = {}
-        for slot in slots:
-            left = [turn for turn in turns if turn not in held and turn.answer_tokens is not None]
-            if not left:
-                break
+        for slot in idle:
+            left = sorted((turn for turn in turns if turn not in held), key=lambda t: t is not expected_in.get(slot))
+            if not left or (slots is not None and slot not in expected_in):
+                continue
             saved = await self._save(slot, left[0].prompt_tokens)
-            turn = next((turn for turn in left if turn.could_fill(saved.tokens)), None)
+            # The length of an answer that was broken off is not known, so its slot is taken on trust.
+            is_trusted = left[0] is expected_in.get(slot) and left[0].answer_tokens is None and saved.tokens > 0
+            turn = left[0] if is_trusted else next((turn for turn in left if turn.could_fill(saved.tokens)), None)
             if turn:
                 held[turn] = saved
                 self._keep_as_it_is(turn, saved, turn.prompt_tokens)
@@ -96,8 +113,7 @@ class Saver:
 
     async def _rewind(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
         """Does step 2 for one turn, if its cache needs that and there is time."""
-        has_full_window = self._child.model.options.get("swa-full") == "true"
-        if not self._ledger.must_rewind(self._kind, has_full_window=has_full_window):
+        if not must_rewind(self._child.model, self._ledger):
             return
         if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
             return
@@ -120,6 +136,7 @@ class Saver:
         path = await asyncio.to_thread(self._new_file, round(expected_tokens * self._ledger.bytes_per_token))
         self._files.append(path)
         tokens, size = await self._slots.save(slot, path)
+        self.written_bytes += size
         if size != (await asyncio.to_thread(path.stat)).st_size or not size:  # llama.cpp answers 200 all the same
             raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
         await note_format(path, self._ledger)

@@ -3,7 +3,7 @@
 import struct
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -11,6 +11,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child, ChildRefusal
+from llamasup.policy.shelf import Slot as Slot
 from llamasup.policy.warm import CacheKind
 
 _FILE_HEAD = struct.Struct("<4sII")  # a mark, a version and the number of tokens, which follow
@@ -22,12 +23,6 @@ _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_token
 
 class SlotError(LlamasupError):
     """Reports that an action on a slot failed. Its text never holds the child's answer, which may quote a prompt."""
-
-
-class Slot(NamedTuple):
-    last_task: int
-    number: int
-    is_busy: bool
 
 
 def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) -> str | None:
@@ -85,16 +80,27 @@ def tokens_in(file: Path, count: int) -> list[int]:
     return []
 
 
+def _slot_of(listed: dict[str, Any]) -> Slot:
+    """Reads one entry of /slots. After a request 1.0 keeps the slot's length, and build 9222 that of the answer."""
+    tokens = listed.get("n_prompt_tokens")
+    answer_tokens = None
+    if tokens is None and isinstance(listed.get("next_token"), list):
+        answer_tokens = listed["next_token"][0].get("n_decoded")
+    return Slot(listed.get("id_task", -1), listed["id"], listed["is_processing"], tokens, answer_tokens)
+
+
 class Slots:
     """Acts on the slots of one child. The caller sets the deadlines."""
 
     def __init__(self, child: Child) -> None:
         self._child = child
 
+    async def read(self) -> list[Slot]:
+        return [_slot_of(listed) for listed in await self._call("GET", "/slots")]
+
     async def used(self) -> list[Slot]:
         """Returns the slots that have served a request, the latest first."""
-        listed = [Slot(s.get("id_task", -1), s["id"], s["is_processing"]) for s in await self._call("GET", "/slots")]
-        return sorted((slot for slot in listed if slot.last_task >= 0), reverse=True)
+        return sorted((slot for slot in await self.read() if slot.last_task >= 0), reverse=True)
 
     async def are_asleep(self) -> bool:
         return await self._child.is_asleep()
@@ -131,10 +137,10 @@ class Slots:
         if fields.get("cache_prompt") == msgspec.Raw(b"false"):
             return None
         fields.pop("stream_options", None)
-        before = await self.used()
+        before = {slot.last_task for slot in await self.used()}
         with suppress(SlotError):  # the chat parser may refuse so short an answer, when the slot is already filled
             await self._call("POST", path, fields | dict.fromkeys(_LIMITS, 1) | {"stream": False})
-        return next((slot.number for slot in await self.used() if slot not in before), None)
+        return next((slot.number for slot in await self.used() if slot.last_task not in before), None)
 
     async def hold_exactly(self, tokens: list[int]) -> int:
         """Takes a slot back to the start of what it holds, by way of the child's checkpoints. Returns the slot."""

@@ -20,6 +20,7 @@ from llamasup.policy.waiting import Size
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
+from llamasup.system.big_files import sampled_digest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -70,6 +71,12 @@ class LlamaSpec(ModelSpec):
 
     def identity_now(self) -> str:
         return identity_now(self.model, self.build)
+
+    def weights_now(self) -> str:
+        try:
+            return sampled_digest(path for path in self.files if path.is_file())
+        except OSError:
+            return ""
 
     def advice_on_saving(self, ledger: Ledger) -> Advice | None:
         # The files of llama.cpp 1.0 hold only the last window even with swa-full, so there it would gain nothing.

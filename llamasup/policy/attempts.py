@@ -1,12 +1,13 @@
 """The failover table: what happens to a request after an attempt at it has failed.
 
-1. A request has at most three attempts, and none once a part of its answer has gone to the client.
+1. A request has at most three attempts, and none once its client has a part of an answer that cannot be continued.
 2. A target that crashed gets one more try, and so does one that a key may not use. One that cannot serve, or answered
    badly, gets none. One that does not suit the request gets none either, and costs no attempt.
 3. A refused key rules nothing out, since the next key may do. But the last attempt is not spent on a third key of one
    server while another server could have it.
 4. Background work outwaits a host, however often that goes down, unless another target has failed on it: the request
    may then be the cause itself.
+5. An answer that has grown since it last failed starts with three attempts again, five times at most.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,7 @@ from enum import Enum, auto
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code
+from llamasup.policy.cuts import MAX_CRASHES
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
 
@@ -81,6 +83,15 @@ class Attempts:
     def __init__(self, priority: Priority) -> None:
         self._priority = priority
         self._failures: list[tuple[Target, Fault]] = []
+        self._crashes = 0
+
+    def on_cut(self) -> bool:
+        """Takes note that the answer had grown before it failed, and tells whether it may go on, by rule 5."""
+        self._crashes += 1
+        if self._crashes > MAX_CRASHES:
+            return False
+        self._failures.clear()
+        return True
 
     def on_failure(
         self, target: Target, fault: Fault, candidates: Mapping[Target, Standing], *, has_emitted: bool = False

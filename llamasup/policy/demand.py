@@ -33,6 +33,7 @@ class Demand:
     basis: Basis = Basis.BOUND
     written_tokens: int = 0  # of a stream, so far
     overflows: int = 0  # how often the cache has overflowed while it ran
+    carried_tokens: int = 0  # that it had written when it was last put aside, and will go on from
 
 
 class AnswerLengths:
@@ -53,7 +54,10 @@ class AnswerLengths:
 
 
 def may_run_again(demand: Demand, *, has_emitted: bool) -> bool:
-    """Tells whether a request that the cache has overflowed on is run again, with more of the cache to itself."""
+    """Tells whether a request that the cache has overflowed on is run again, with more of the cache to itself.
+
+    `has_emitted` says that its client has a part of an answer that cannot be continued.
+    """
     return not has_emitted and demand.overflows < MAX_OVERFLOWS
 
 
@@ -67,5 +71,5 @@ def answer_room(demand: Demand, context_tokens: int, expected_tokens: int) -> in
     longest = context_tokens if demand.answer_limit is None else demand.answer_limit
     if demand.overflows or has_believed_limit(demand, context_tokens):
         return longest
-    written = demand.written_tokens // demand.sequences
+    written = max(demand.written_tokens, demand.carried_tokens) // demand.sequences
     return min(longest, max(expected_tokens, written + expected_tokens // 2))

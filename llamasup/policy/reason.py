@@ -66,6 +66,13 @@ class Why(StrEnum):
     RESTORE_FAILED = "restore_failed"
     SAVE_FAILED = "save_failed"
     UNSUPPORTED = "unsupported"
+    WRITE_LIMIT = "write_limit"
+
+    # A part of a prompt did not come from the cache.
+    NEW_CONVERSATION = "new_conversation"
+    NEW_TOKENS = "new_tokens"
+    NOT_KEPT = "not_kept"
+    PROMPT_CHANGED = "prompt_changed"
 
 
 @dataclass(frozen=True, slots=True)

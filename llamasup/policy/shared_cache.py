@@ -55,7 +55,7 @@ class SharedCache:
 
     def on_granted(self, ticket: Ticket) -> None:
         if ticket.demand:
-            ticket.demand.written_tokens = 0
+            ticket.demand.written_tokens = ticket.demand.carried_tokens
             self._running[ticket] = None
 
     def on_answered(self, ticket: Ticket, answer_tokens: int | None) -> None:

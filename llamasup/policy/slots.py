@@ -22,10 +22,10 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
 def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
     """Returns the background leases that must go back to the queue, the newest first, as they have the least to lose.
 
-    Batch lines always may. A client's plain request goes back only if its model is evicted for an interactive
-    request, or has one slot. An unload or a reload waits for it, and a stream is never put back.
+    Batch lines always may. A client's request goes back only if its model is evicted for an interactive
+    request, or has one slot. An unload or a reload waits for it. A stream goes back only if it can be continued.
     """
-    candidates = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
+    candidates = [t for t in resident.interruptible if not t.interactive]
     if is_leaving:
         return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
@@ -34,12 +34,16 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
 
 
 def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
-    """Returns the background leases that give up their part of a shared cache, the newest first."""
+    """Returns the leases that give up their part of a shared cache.
+
+    Background work does so for an interactive waiter. When answers outgrow the cache, it does so first, and then the
+    youngest interactive answer that can be continued.
+    """
     if not resident.cache:
         return []
-    background = [t for t in reversed(resident.leases) if not t.interactive and t not in resident.put_back]
-    yielding = [t for t in background if t.demand and (t.is_batch or (t.can_restart and rules.makes_way))]
-    if not yielding:
-        return []
-    for_the_waiter = resident.cache.must_yield(waiter, yielding, resident.put_back) if waiter else []
-    return for_the_waiter or resident.cache.must_yield(None, yielding, resident.put_back)
+    leases = [t for t in resident.interruptible if t.demand]
+    background = [t for t in leases if not t.interactive]
+    yielding = [t for t in background if t.is_batch or (t.can_restart and rules.makes_way)]
+    for_the_waiter = resident.cache.must_yield(waiter, yielding, resident.put_back) if waiter and yielding else []
+    others = sorted((t for t in leases if t.can_continue and t not in yielding), key=lambda t: t.rank, reverse=True)
+    return for_the_waiter or resident.cache.must_yield(None, yielding + others, resident.put_back)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 
+from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason
 from llamasup.policy.shared_cache import SharedCache
 from llamasup.policy.waiting import Ticket
@@ -58,6 +59,12 @@ class Resident:
     is_guess: bool = False  # nobody had asked for it when its load began
     was_held_while_loading: bool = False  # so the load's time says nothing about the model
     unloading_since: float | None = None  # if it had loaded, and has not failed
+    staying: set[Ticket] = field(default_factory=set)  # leases that were told to end, and cannot
+
+    @property
+    def interruptible(self) -> list[Ticket]:
+        """Returns the leases that have not been told to end, the newest first."""
+        return [lease for lease in reversed(self.leases) if lease not in self.put_back and lease not in self.staying]
 
     @property
     def slots_in_use(self) -> int:
@@ -88,9 +95,10 @@ class Refuse:
 
 @dataclass(frozen=True)
 class PutBack:
-    """Stop this background request and queue it again. It is answered by `on_release`."""
+    """Stop this request and queue it again. It is answered by `on_release`, or by `on_stays`."""
 
     ticket: Ticket
+    cause: Cut = field(default=Cut.PUT_BACK, compare=False)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ The rules, strongest first:
 7. While background work is held, it neither starts nor causes a swap.
 8. Where slots share a cache, nothing that needs a slot passes a request that waits for room in it.
 9. An idle server may load a model on a guess, by guesses.py. That gives way at once to any request.
+10. A very long answer steps aside for a person who is overdue, by long_answers.py.
 """
 
 from collections import defaultdict
@@ -20,8 +21,10 @@ from math import inf
 from llamasup.config.units import show_duration
 from llamasup.policy import board, turns
 from llamasup.policy.board import Board, eviction_order
+from llamasup.policy.cuts import Cut
 from llamasup.policy.demand import AnswerLengths, Basis
 from llamasup.policy.guesses import guess_for
+from llamasup.policy.long_answers import in_the_way_of
 from llamasup.policy.reason import Reason, Why, backoff_seconds
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.slots import must_be_put_back, must_free_tokens
@@ -70,7 +73,7 @@ class Scheduler(Board):
         refusal = self.backing_off(ticket.model, now)
         if refusal:
             return [Refuse(ticket, refusal)]
-        is_in_a_loop = _is_a_turn(ticket) and self.turns.habits.on_request(ticket)
+        is_in_a_loop = ticket.is_resumed or (_is_a_turn(ticket) and self.turns.habits.on_request(ticket))
         self.waiting.add(ticket, is_question=ticket.interactive and not is_in_a_loop)
         self.may_guess = True
         actions = self._decide(now)
@@ -103,6 +106,7 @@ class Scheduler(Board):
         if answered and _is_a_turn(ticket):
             self.turns.habits.on_answer(ticket, now, calls_a_tool=calls_a_tool)
         resident.put_back.discard(ticket)
+        resident.staying.discard(ticket)
         resident.last_used = now
         if ticket.interactive:
             resident.last_interactive = now
@@ -114,6 +118,13 @@ class Scheduler(Board):
         elif resident.cache and ticket.demand and resident.phase is Phase.LOADED:
             resident.cache.on_abandoned(ticket, resident.slots)
             return [WatchSlots(ticket.model), *self._decide(now)]
+        return self._decide(now)
+
+    def on_stays(self, ticket: Ticket, now: float) -> list[Action]:
+        """Takes note that a request cannot be put back after all, as when it has begun a tool call."""
+        resident = self._leases[ticket]
+        resident.put_back.discard(ticket)
+        resident.staying.add(ticket)
         return self._decide(now)
 
     def on_counted(self, ticket: Ticket, tokens: int | None, now: float, *, is_exact: bool = False) -> list[Action]:
@@ -208,7 +219,7 @@ class Scheduler(Board):
         """Returns all that can be done now, and sets `wake_at` and `next_up`. Every event ends here.
 
         1. Find the rival, and the model that it would evict.
-        2. Admit waiters to each loaded model, and put back the background work that is in their way.
+        2. Admit waiters to each loaded model, and put back the work that must make way for them.
         3. Unload what is retired, idle or no longer wanted.
         4. If no model is loading or unloading, take the next step towards the rival's load, or towards a guess.
         """
@@ -221,6 +232,7 @@ class Scheduler(Board):
             if resident.phase is Phase.LOADED:
                 actions += self._admit(resident, evicted_by, now)
                 actions += self._put_back(resident, evicted_by)
+                actions += self._put_aside(resident, evicted_by, now)
             reason = self._reason_to_let_go(resident, rival, now)
             if reason:
                 actions.append(self._unload(resident, reason, now))
@@ -253,11 +265,11 @@ class Scheduler(Board):
         return actions
 
     def _free_tokens(self, resident: Resident, cache: SharedCache, waiter: Ticket | None) -> list[Action]:
-        """Has the prompts counted that are charged at a bound, and puts back background work that must make room."""
+        """Has the prompts counted that are charged at a bound, and puts back the work that must make room."""
         uncounted = cache.start_counting(waiter)
         yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, self.rules)
         resident.put_back.update(yielding)
-        return [*map(Count, uncounted), *map(PutBack, yielding)]
+        return [*map(Count, uncounted), *(PutBack(ticket, Cut.CACHE_FULL) for ticket in yielding)]
 
     def _put_back(self, resident: Resident, rival: Ticket | None) -> list[Action]:
         if not self.rules.makes_way:
@@ -266,6 +278,19 @@ class Scheduler(Board):
         tickets = must_be_put_back(resident, self.waiting.interactive_for(resident.model), is_leaving=is_leaving)
         resident.put_back.update(tickets)
         return [PutBack(ticket) for ticket in tickets]
+
+    def _put_aside(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
+        """Ends the long answers that keep a person from the card, or from a slot, by rule 10."""
+        if not (self.waiting and resident.leases):
+            return []
+        waiter = rival or next((head for head in self._heads(resident.model) if self.waiting.is_question(head)), None)
+        if not waiter or not self.waiting.is_question(waiter) or (resident.retiring and not rival):
+            return []
+        tickets, due_at = in_the_way_of(waiter, resident, self.turns, self.rules)
+        if not self._reached(due_at, now):
+            return []
+        resident.put_back.update(tickets)
+        return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
 
     def _reason_to_let_go(self, resident: Resident, rival: Ticket | None, now: float) -> Reason | None:
         """Says why the model should be unloaded now, for any reason but a swap."""

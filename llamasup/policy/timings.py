@@ -15,7 +15,7 @@ _SHARE_OF_THE_LATEST = 0.2
 
 @dataclass
 class Timing:
-    loads: list[float] = field(default_factory=list)  # each with the restore of its conversations
+    loads: list[float] = field(default_factory=list)  # each with the restore of its first conversation
     unloads: list[float] = field(default_factory=list)  # each with their save
     answer_seconds: float = 0
     writing_speed: float = SLOW_WRITING
@@ -32,6 +32,11 @@ class Timing:
 
     def on_load(self, seconds: float) -> None:
         self.loads = [*self.loads[-(KEPT_SWAPS - 1) :], seconds]
+
+    def on_restore(self, seconds: float) -> None:
+        """Adds the first restore after a load to that load."""
+        if self.loads:
+            self.loads[-1] += seconds
 
     def on_unload(self, seconds: float) -> None:
         self.unloads = [*self.unloads[-(KEPT_SWAPS - 1) :], seconds]

@@ -59,7 +59,7 @@ class Turns:
             if now >= starves_at:
                 return first, inf
             equals = list(filter(self.waiting.is_question, equals)) or equals
-        oldest_goes_at = equals[0].arrived + _plain_wait(rules)
+        oldest_goes_at = equals[0].arrived + plain_wait(rules)
         if now >= oldest_goes_at:
             return equals[0], starves_at
         # Oldest first would let two groups of clients chase each other round the models for ever. This merges them.
@@ -68,9 +68,9 @@ class Turns:
 
     def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules) -> float:
         """Returns when the resident's turn is over for this waiter, by rules 1 to 3."""
-        plain_end = waiter.arrived + _plain_wait(rules)
+        plain_end = waiter.arrived + plain_wait(rules)
         if waiter.is_batch:
-            turn = max(_plain_wait(rules), BATCH_TURN * resident.load_seconds)
+            turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)
             return max(waiter.arrived, resident.since) + turn
         if rules.max_wait is not None or self.waiting.is_question(waiter):
             return plain_end
@@ -113,5 +113,6 @@ class Turns:
         return self.waiting.is_question(rival) or not away.is_on_a_tool_call
 
 
-def _plain_wait(rules: SwapRules) -> float:
+def plain_wait(rules: SwapRules) -> float:
+    """Returns the seconds that a person waits for a turn to end."""
     return QUESTION_SECONDS if rules.max_wait is None else rules.max_wait

@@ -30,11 +30,13 @@ class Ticket:
     linger: float = 0  # how long after an interactive answer the model still counts as in interactive use
     needs_slot: bool = True  # tokenizing needs the model, but none of its slots
     is_batch: bool = False
-    can_restart: bool = False  # its client has seen nothing until it ends, so it can be put back in the queue
+    can_restart: bool = False  # it is plain, or can be continued, so it can be put back in the queue
     demand: Demand | None = None  # on a cache that the slots share
     conversation: str = ""
     client: str = ""  # which tells callers apart, as far as they can be
     size: Size | None = None  # only if it is sure to be short
+    can_continue: bool = False  # it can be put aside, and goes on where it stopped
+    is_resumed: bool = False  # it has been put aside, so it is no new question
 
     @property
     def interactive(self) -> bool:

@@ -49,7 +49,7 @@ class Turn:
 
 
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
-    """Returns the turns with this one added: the newest first, and no more than could be restored."""
+    """Returns the turns with this one added: the newest first, and no more than `slots` or `REMEMBERED_BYTES`."""
     if len(turn.body) > REMEMBERED_BYTES:  # it can still be saved from its slot
         turn = replace(turn, body=b"")
     kept = [turn]
@@ -110,6 +110,7 @@ class Ledger:
     files_hold_checkpoints: bool = False  # by the look of the last one that was saved
     _strikes: int = 0
     _rests_until: float = -inf
+    _saving_seconds_per_token: float = 0
 
     def why_not(self, now: float) -> Reason | None:
         """Says why saving has stopped for now, if it has."""
@@ -147,6 +148,7 @@ class Ledger:
 
     def on_saved(self, tokens: int, size_bytes: int, seconds: float, now: float) -> None:
         self.bytes_per_token = size_bytes / tokens
+        self._saving_seconds_per_token = seconds / tokens
         recomputing = self.seconds_to_compute(tokens)
         if seconds > _NEGLIGIBLE_SECONDS and 0 < recomputing < 2 * seconds:  # the restore will take about as long
             figures = f"{tokens} tokens took {show_duration(seconds)} to save, {show_duration(recomputing)} to compute"
@@ -159,6 +161,12 @@ class Ledger:
         self._strikes += 1
         if self._strikes >= STRIKES:
             self._rests_until = now + REST_SECONDS
+
+    def is_saving_cheaper(self, tokens: int, unsaved_tokens: int) -> bool:
+        """Tells whether writing a whole conversation anew beats computing the part that its file lacks."""
+        saving = tokens * self._saving_seconds_per_token
+        is_growth = unsaved_tokens < tokens  # a first save is always tried, and `on_saved` judges it
+        return not (is_growth and saving > _NEGLIGIBLE_SECONDS and 0 < self.seconds_to_compute(unsaved_tokens) < saving)
 
     def seconds_to_compute(self, tokens: int) -> float:
         return tokens / self.tokens_per_second if self.tokens_per_second else 0

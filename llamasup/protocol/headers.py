@@ -6,6 +6,8 @@ REQUEST_ID_HEADER = "X-Request-Id"
 TARGET_HEADER = "X-Llamasup-Target"
 ERROR_HEADER = "X-Llamasup-Error"  # marks an error as llamasup's own, and not a model's
 PRIORITY_HEADER = "X-Llamasup-Priority"
+CONTINUE_HEADER = "X-Llamasup-Continue"
+WEIGHTS_HEADER = "X-Llamasup-Weights"  # tells a peer which weights write a stream, in case it must be continued
 FORWARD_HEADER = "X-Llamasup-Forward-To"
 FORWARD_OPTIONS_HEADER = "X-Llamasup-Forward-Terms"
 

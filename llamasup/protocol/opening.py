@@ -1,11 +1,15 @@
 """Finds how a request's prompt opens, without building its messages."""
 
 import hashlib
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 
+from llamasup.policy.starts import FIRST_MARK_BYTES, MARKS, Start
+
+_SYSTEM_FIELDS = ("system", "instructions")
 _PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt")
 _OPENING_BYTES = 512  # of a prompt that has no messages
 _READ_MESSAGES = 64
@@ -14,6 +18,7 @@ _READ_MESSAGES = 64
 class Opening(NamedTuple):
     digest: str  # of the messages up to the user's first, or of the start of a plain prompt
     has_an_answer: bool = False  # whether this is a later turn
+    texts: tuple[msgspec.Raw, ...] = ()  # of those messages, or the whole of that prompt
 
 
 class _Message(msgspec.Struct):
@@ -34,9 +39,20 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
         messages = list(filter(None, msgspec.structs.astuple(_read_first_messages(prompt))))
         end = [message.role for message in messages].index("user") + 1
     except (msgspec.DecodeError, ValueError):
-        return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]))
+        return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]), texts=(prompt,))
     has_an_answer = any(message.role == "assistant" for message in messages[end:])
-    return Opening(digest_of(*(memoryview(message.content) for message in messages[:end])), has_an_answer)
+    texts = tuple(message.content for message in messages[:end])
+    return Opening(digest_of(*map(memoryview, texts)), has_an_answer, texts)
+
+
+def start_of(fields: Mapping[str, msgspec.Raw], opening: Opening) -> Start:
+    longest = FIRST_MARK_BYTES * 2 ** (MARKS - 1)
+    tools = memoryview(fields.get("tools", b""))
+    texts = (*(fields[name] for name in _SYSTEM_FIELDS if name in fields), *opening.texts)
+    text = memoryview(b"".join(memoryview(each)[:longest] for each in texts))
+    lengths = (FIRST_MARK_BYTES * 2**number for number in range(MARKS))
+    marks = tuple(zlib.crc32(text[:length]) for length in lengths if length <= len(text))
+    return Start(zlib.crc32(tools[:longest]), len(tools), marks)
 
 
 def digest_of(*parts: bytes | memoryview) -> str:

@@ -16,6 +16,7 @@ class ForwardOptions(msgspec.Struct):
     linger: float = 0
     wait: float | None = None  # the seconds after which the sender wants it back, if it has not started
     is_batch: bool = False
+    may_continue: bool = True
 
 
 class ModelSummary(msgspec.Struct):

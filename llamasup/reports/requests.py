@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from llamasup.backends.peer_host import Peer
 from llamasup.config.schema import Priority
@@ -18,9 +18,11 @@ from llamasup.policy.reason import Reason
 from llamasup.protocol.views.requests import (
     WAITING,
     AttemptView,
+    ContinuationView,
     PeerWaitsView,
     RequestExplanation,
     RequestView,
+    ReuseView,
     SkippedView,
     TokensView,
 )
@@ -83,7 +85,7 @@ async def explain_request(fleet: Fleet, request_id: str, *, may_ask_peers: bool)
         explanation = _explanation_of(fleet, trace)
         peer = fleet.peer_of.get(trace.target.server) if trace.target else None
         if peer and may_ask_peers:
-            explanation.peer = await _waits_on(peer, request_id)
+            _add_what_the_peer_knows(explanation, peer, await peer.explain(request_id))
         return explanation
     peers = list(fleet.peers.values()) if may_ask_peers else []
     for theirs in await asyncio.gather(*(peer.explain(request_id) for peer in peers)):
@@ -105,15 +107,23 @@ def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
         via=list(trace.via),
         attempts=[_attempt_view(trace, attempt) for attempt in trace.attempts],
         skipped=skipped,
+        continuations=[
+            ContinuationView(cause=cut.cause, target=str(cut.target), after=cut.at - trace.arrived, tokens=cut.tokens)
+            for cut in trace.interruptions
+        ],
+        reuse=ReuseView(code=trace.reuse.code, reason=trace.reuse.text) if trace.reuse else None,
     )
 
 
-async def _waits_on(peer: Peer, request_id: str) -> PeerWaitsView:
-    """Asks a peer how long a request waited there, which only it can know."""
-    theirs = await peer.explain(request_id)
+def _add_what_the_peer_knows(ours: RequestExplanation, peer: Peer, theirs: object) -> None:
+    """Adds how long a request waited on a peer, what it reused there, and how often it was continued there."""
     if not isinstance(theirs, RequestExplanation):
-        return PeerWaitsView(host=peer.name)
-    return PeerWaitsView(
+        ours.peer = PeerWaitsView(host=peer.name)
+        return
+    forwarded_after = ours.attempts[-1].after
+    ours.continuations += [replace(cut, after=forwarded_after + cut.after) for cut in theirs.continuations]
+    ours.reuse = theirs.reuse
+    ours.peer = PeerWaitsView(
         host=theirs.host,
         outcome=theirs.outcome,
         reason=theirs.reason,

@@ -52,6 +52,9 @@ class Tally:
         self._cached_tokens = self._counter("cached_tokens", "Prompt tokens that were reused.")
         self._output_tokens = self._counter("output_tokens", "Generated tokens.")
         self._cost = self._counter("cost", "Tokens times their server's price.")
+        self._continuations = Counter(
+            "llamasup_continuations", "Answers that were cut, to go on.", ("target", "cause"), registry=self.registry
+        )
         fleet.history.request_listeners.append(self._on_request)
         fleet.history.event_listeners.append(self._on_event)
 
@@ -66,6 +69,8 @@ class Tally:
         for attempt in trace.attempts:
             if attempt.has_failed:
                 self.failed_attempts[attempt.known_as] += 1
+        for cut in trace.interruptions:
+            self._continuations.labels(str(cut.target), cut.cause).inc()
         target = trace.attempts[-1].known_as if trace.attempts else None
         series = self._series_of(trace, target)
         if trace.outcome not in series.outcomes:

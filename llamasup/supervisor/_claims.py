@@ -10,6 +10,7 @@ from math import inf
 from llamasup.engine import Instance
 from llamasup.errors import Refusal
 from llamasup.history.trace import Trace
+from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.stopwatch import Stopwatch
 from llamasup.policy.swap_state import Action
@@ -25,6 +26,7 @@ from llamasup.system.tasks import Alarm
 class _Claim:
     scope: Interruptible
     instance: Instance | None = None  # once it is granted
+    lease: Lease | None = None  # once its holder has begun to use it
     refusal: Refusal | None = None
     is_decided: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -64,7 +66,14 @@ class Claims:
             await self._wait(ticket, claim, trace, until)
         if not claim.instance:
             raise claim.refusal or StillQueued()
-        return Lease(claim.instance, ticket, self._on_written)
+        return Lease(claim.instance, ticket, self)
+
+    @contextmanager
+    def using(self, ticket: Ticket, lease: Lease) -> Iterator[None]:
+        """Has a put-back end only this block, so that the request's slot can be saved before its lease ends."""
+        self._claims[ticket].lease = lease
+        with lease.scope:
+            yield
 
     def grant(self, ticket: Ticket, instance: Instance) -> None:
         instance.in_flight += 1
@@ -76,8 +85,20 @@ class Claims:
         self._claims[ticket].refusal = refusal
         self._claims[ticket].is_decided.set()
 
-    def put_back(self, ticket: Ticket) -> None:
-        self._claims[ticket].scope.interrupt(WasPutBack())
+    def put_back(self, ticket: Ticket, cause: Cut) -> None:
+        claim = self._claims[ticket]
+        if claim.lease:
+            (claim.lease.on_put_back or claim.lease.interrupt)(cause)
+        else:
+            claim.scope.interrupt(WasPutBack(cause))
+
+    def on_written(self, ticket: Ticket, tokens: int) -> None:
+        actions = self._scheduler.on_written(ticket, tokens, time.monotonic())
+        if actions:
+            self._apply(actions)
+
+    def on_stays(self, ticket: Ticket) -> None:
+        self._apply(self._scheduler.on_stays(ticket, time.monotonic()))
 
     def _enter(self, ticket: Ticket, claim: _Claim) -> None:
         self._claims[ticket] = claim
@@ -113,11 +134,6 @@ class Claims:
             calls_a_tool=trace.calls_a_tool,
         )
         self._apply(actions)
-
-    def _on_written(self, ticket: Ticket, tokens: int) -> None:
-        actions = self._scheduler.on_written(ticket, tokens, time.monotonic())
-        if actions:
-            self._apply(actions)
 
     async def _wait(self, ticket: Ticket, claim: _Claim, trace: Trace, until: float) -> None:
         """Waits for the scheduler's decision, and divides that time between swaps and the queue."""

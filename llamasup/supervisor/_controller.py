@@ -135,6 +135,11 @@ class Controller:
         return users
 
     @property
+    def may_compute(self) -> bool:
+        """Tells whether saving a conversation may make the model compute."""
+        return not self._freezing_hold
+
+    @property
     def has_work_that_yields(self) -> bool:
         return self.claims.background_count > 0 and pause.yields_to_sessions(self.models.server.device)
 
@@ -175,8 +180,8 @@ class Controller:
                 self.claims.grant(ticket, self.instances[ticket.model])
             case Refuse(ticket, reason):
                 self.claims.refuse(ticket, reason.as_refusal())
-            case PutBack(ticket):
-                self.claims.put_back(ticket)
+            case PutBack(ticket, cause):
+                self.claims.put_back(ticket, cause)
             case Count(ticket):
                 self._cache_probes.count(ticket)
             case WatchSlots(model):
@@ -287,7 +292,7 @@ class Controller:
 
     async def _unload(self, name: str, reason: Reason, model_task: asyncio.Task[None]) -> None:
         await asyncio.wait([model_task])
-        await self._loader.unload(name, may_compute=not self._freezing_hold)
+        await self._loader.unload(name, may_compute=self.may_compute)
         # A failure has been recorded already.
         self._record(name, Became.UNLOADED, "unloaded" if reason.code is Code.LOAD_FAILED else f"unloaded: {reason}")
         self._apply(self.scheduler.on_unloaded(name, time.monotonic()))

@@ -20,19 +20,11 @@ class Loader:
     async def load(self, name: str, on_spawned: Callable[[], None]) -> Instance:
         """Returns an instance that can serve. Whether this returns, raises or is cancelled, `unload` must follow."""
         try:
-            instance = await self._spawn(name)
+            return await self._load(name, on_spawned)
         except EngineError:  # which is no fault of the model's, so a fresh start of the engine gets a try
             if name in self.instances:
                 await self.instances[name].stop()
-            instance = await self._spawn(name)
-        on_spawned()
-        async with self._prompt_cache.restoring(instance):
-            await instance.wait_until_loaded(self._engine.models.server.load_timeout)
-            assert instance.pid
-            trouble = await self._guard.why_not_on_its_card(instance.spec, instance.pid)
-            if trouble:
-                raise LlamasupError(trouble)
-        return instance
+            return await self._load(name, on_spawned)
 
     async def unload(self, name: str, *, may_compute: bool) -> None:
         """Saves what can be saved, and ends the process. Only cancellation can make it raise."""
@@ -54,8 +46,15 @@ class Loader:
     async def save_all(self) -> None:
         await asyncio.gather(*map(self._prompt_cache.save, self.instances.values()))
 
-    async def _spawn(self, name: str) -> Instance:
+    async def _load(self, name: str, on_spawned: Callable[[], None]) -> Instance:
         instance = await self._engine.start(name)
         self.instances[name] = instance
         await instance.wait_until_spawned()
+        on_spawned()
+        async with self._prompt_cache.loading(instance):
+            await instance.wait_until_loaded(self._engine.models.server.load_timeout)
+            assert instance.pid
+            trouble = await self._guard.why_not_on_its_card(instance.spec, instance.pid)
+            if trouble:
+                raise LlamasupError(trouble)
         return instance

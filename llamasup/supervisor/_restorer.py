@@ -1,57 +1,125 @@
-"""Brings saved conversations into one new instance. The files are checked while the model still loads."""
+"""Finds the file that helps a request most, checks it, and loads it into a slot of one instance."""
 
 import asyncio
+import logging
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
 
-from llamasup.engine import SlotFiles
+from llamasup.config.units import show_duration
+from llamasup.engine import Instance, SlotFiles
 from llamasup.errors import LlamasupError
-from llamasup.policy.warm import Ledger
-from llamasup.supervisor.saved_slots import Snapshot, Store
+from llamasup.history.history import Became
+from llamasup.policy.reason import Reason
+from llamasup.policy.starts import Start
+from llamasup.policy.warm import RESTORE_FAILED
+from llamasup.protocol.body import BYTES_PER_TOKEN
+from llamasup.supervisor._archive import Archive
+from llamasup.supervisor.saved_slots import Snapshot
 from llamasup.system.big_files import checksum
+from llamasup.system.tasks import Tasks
+
+_Result = TypeVar("_Result")
+
+
+class NotRestored(Exception):
+    """The text says why a file is of no use."""
+
+
+async def in_time(instance: Instance, seconds: float, work: Awaitable[_Result]) -> _Result:
+    """Returns the work's result, or raises its error, or TimeoutError. Time spent frozen does not count."""
+    task = asyncio.ensure_future(work)
+
+    async def wait() -> None:
+        await asyncio.wait([task])
+
+    try:
+        if not await instance.within(seconds, wait()):
+            raise TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
 
 
 class Restorer:
-    def __init__(self, slot_files: SlotFiles, store: Store, ledger: Ledger) -> None:
-        self.restored: list[Snapshot] = []  # with the one that is still on its way
-        self.rejected: dict[Snapshot, str] = {}  # each with the reason
+    def __init__(self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks) -> None:
+        self.identity = ""  # of the instance's weights and settings, once that is known
+        self._instance = instance
         self._slot_files = slot_files
-        self._store = store
-        self._ledger = ledger
-        self._checked: asyncio.Queue[Snapshot | None] = asyncio.Queue()  # None follows the last
+        self._archive = archive
+        self._tasks = tasks
+        self._checks: dict[Snapshot, asyncio.Task[None]] = {}  # that began while the model loaded
+        self._intact: set[Snapshot] = set()  # by those checks
 
-    async def check(self, snapshots: list[Snapshot], identity: str) -> None:
-        """Rejects files that are damaged or of other weights. An engine would take those, and answer differently."""
-        for snapshot in snapshots:
-            if snapshot.identity != identity:
-                self.rejected[snapshot] = "its weights, options or build have changed"
-            elif await self._is_intact(snapshot):
-                self._checked.put_nowait(snapshot)
-            else:
-                self.rejected[snapshot] = "its file is damaged or gone"
-        self._checked.put_nowait(None)
+    async def prepare(self, conversations: list[str]) -> None:
+        """Drops the files of other weights, and begins to check those that requests already wait for."""
+        archive = self._archive
+        self.identity = await asyncio.to_thread(archive.model.identity_now)
+        await archive.wait_for_changes()
+        stale = [snapshot for snapshot in archive.snapshots if snapshot.identity != self.identity]
+        if stale:
+            self._reject(stale, "its weights, options or build have changed")
+        for snapshot in filter(None, map(self.own_file, conversations)):
+            self._checks[snapshot] = self._tasks.start(self._check_ahead(snapshot))
 
-    async def restore(self) -> None:
-        """Restores as many as fit, in the order in which they were checked."""
-        while len(self.restored) < self._slot_files.room(self._ledger).conversations:
-            snapshot = await self._checked.get()
-            if not snapshot:
-                return
-            restored_tokens = sum(other.tokens for other in self.restored)
-            if restored_tokens + snapshot.tokens <= self._slot_files.room(self._ledger).tokens:
-                await self._restore(snapshot)
+    def own_file(self, conversation: str | None) -> Snapshot | None:
+        return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
-    async def _restore(self, snapshot: Snapshot) -> None:
-        slot = len(self.restored)
-        self.restored.append(snapshot)
+    def file_with_the_start(self, start: Start, least_bytes: int) -> Snapshot | None:
+        """Returns the file of another conversation that shares most with this start, and of those the smallest."""
+        shared = {snapshot: start.shared_bytes(snapshot.start) for snapshot in self._usable() if snapshot.start}
+        best = max(shared, key=lambda snapshot: (shared[snapshot], -snapshot.bytes), default=None)
+        if not best or shared[best] < least_bytes:
+            return None
+        is_worth_it = self._archive.ledger.is_saving_cheaper(best.tokens, shared[best] // BYTES_PER_TOKEN)
+        return best if is_worth_it else None
+
+    async def check(self, snapshot: Snapshot) -> None:
+        """Raises NotRestored for a damaged file. An engine would take that, and answer differently."""
+        ahead = self._checks.pop(snapshot, None)
+        if ahead:
+            await asyncio.wait([ahead])
+        is_intact = snapshot in self._intact or await self._is_intact(snapshot)
+        self._intact.discard(snapshot)
+        if not is_intact:
+            raise self._reject([snapshot], "its file is damaged or gone")
+
+    async def restore(self, snapshot: Snapshot, slot: int, *, is_alone: bool) -> None:
+        """Raises NotRestored. Beside other requests, a failure says nothing against the file."""
+        archive = self._archive
+        started = time.monotonic()
         try:
-            await self._slot_files.restore(slot, self._store.path(snapshot))
+            await in_time(
+                self._instance, archive.settings.timeout, self._slot_files.restore(slot, archive.path(snapshot))
+            )
+        except TimeoutError:
+            why = f"restoring was given up after {show_duration(archive.settings.timeout)} (warm_return.timeout)"
+            archive.record(Became.FAILED, why, logging.WARNING)
+            if is_alone:
+                archive.ledger.on_loss(Reason(RESTORE_FAILED, why), time.monotonic())
+                archive.discard([snapshot])
+            raise NotRestored(why) from None
         except (LlamasupError, OSError) as error:
-            self.restored.pop()
-            self.rejected[snapshot] = str(error)
+            raise self._reject([snapshot] if is_alone else [], str(error)) from None
+        took = show_duration(time.monotonic() - started)
+        archive.record(Became.RESTORED, f"restored 1 conversation of {snapshot.tokens} tokens in {took}")
+
+    def _usable(self) -> list[Snapshot]:
+        return [snapshot for snapshot in self._archive.snapshots if snapshot.identity == self.identity]
+
+    def _reject(self, snapshots: list[Snapshot], why: str) -> NotRestored:
+        self._archive.record(Became.DISCARDED, f"could not restore a conversation: {why}")
+        self._archive.discard(snapshots)
+        return NotRestored(why)
+
+    async def _check_ahead(self, snapshot: Snapshot) -> None:
+        if await self._is_intact(snapshot):
+            self._intact.add(snapshot)
 
     async def _is_intact(self, snapshot: Snapshot) -> bool:
-        file = self._store.path(snapshot)
+        file = self._archive.path(snapshot)
         try:
-            await self._slot_files.inspect(file, self._ledger)
+            await self._slot_files.inspect(file, self._archive.ledger)
             return await checksum(file) == snapshot.checksum
         except OSError:
             return False

@@ -14,7 +14,9 @@ import msgspec
 from llamasup.config.schema import WarmReturn
 from llamasup.config.units import GIB, show_size
 from llamasup.errors import LlamasupError
+from llamasup.policy.starts import Start
 from llamasup.policy.warm import that_fit
+from llamasup.policy.write_budget import WriteBudget
 from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     bytes: int
     checksum: int
     saved_at: float
+    start: Start | None = None  # which the first release did not note
 
 
 class _Index(msgspec.Struct):
@@ -47,6 +50,7 @@ class Store:
         self.folder = state_dir / "warm"
         self.settings = settings
         self.trouble: str | None = None
+        self.writes = WriteBudget()
         self._snapshots: list[Snapshot] = []  # newest first
         self._index = self.folder / "index.json"
         self._changing = asyncio.Lock()
@@ -97,7 +101,7 @@ class Store:
 
         def change(before: list[Snapshot]) -> list[Snapshot]:
             older = [s for s in before if s.target == target and s.conversation not in renewed]
-            kept = [*snapshots, *older][:most]
+            kept = set([*snapshots, *older][:most])
             return [s for s in (*snapshots, *before) if s.target != target or s in kept]
 
         await self._change(change, arriving=snapshots)
@@ -115,7 +119,7 @@ class Store:
             known = list(dict.fromkeys([*arriving, *before]))
             self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known)
             if self._snapshots != known or arriving:
-                await asyncio.to_thread(self._write, [s for s in known if s not in self._snapshots])
+                await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
     def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot]) -> list[Snapshot]:
         """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks."""
@@ -123,7 +127,7 @@ class Store:
         room = self.settings.disk if self.settings.enabled else 0
         with suppress(OSError):
             room = min(room, sum(s.bytes for s in on_disk) + shutil.disk_usage(self.folder).free - KEPT_FREE_BYTES)
-        files = that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room)
+        files = set(that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room))
         return [snapshot for snapshot in wanted if snapshot.file in files]
 
     def _write(self, dropped: list[Snapshot]) -> None:

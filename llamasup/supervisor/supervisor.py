@@ -25,9 +25,10 @@ from llamasup.protocol.peers import DEFAULT_SLOTS, ModelSummary, ServerSummary
 from llamasup.protocol.views.status import LocalServerView, ModelView, ServerState
 from llamasup.supervisor._controller import Controller
 from llamasup.supervisor._guard import MemoryUse
+from llamasup.supervisor._keeper import Keeper, Visit
 from llamasup.supervisor._views import add_process, memory_view, state_of
 from llamasup.supervisor.host import Host
-from llamasup.supervisor.lease import Lease
+from llamasup.supervisor.lease import Lease, WasPutBack
 
 IsInMaintenance = Callable[[Target], bool]
 
@@ -116,11 +117,12 @@ class Supervisor:
     async def lease(self, ticket: Ticket, call: Call, trace: Trace, until: float = inf) -> AsyncIterator[Lease]:
         """Waits for the ticket's turn, with its model loaded, and holds that for the block.
 
-        It raises a Refusal, or StillQueued once `until` has come. Background work may be ended by WasPutBack.
+        It raises a Refusal, or StillQueued once `until` has come. The block may be ended by WasPutBack.
         """
         controller = self._controller
         pauser = self._host.pauser
         is_session = opens_session(ticket.priority, self.models.server.device)
+        comes_again = False
         if is_session:
             pauser.on_begin(f"{trace.target} for {trace.client}")
         try:
@@ -131,13 +133,44 @@ class Supervisor:
                 controller.prompt_cache.on_request_waits_for_load(ticket.model, call)
             with controller.claims.claiming(ticket, trace):
                 lease = await controller.claims.wait_for_lease(ticket, trace, until)
+                keeper = controller.prompt_cache.keepers.get(lease.instance) if ticket.needs_slot else None
+                visit = Visit(call, trace)
                 try:
-                    yield lease
+                    with controller.claims.using(ticket, lease):
+                        if keeper:
+                            await self._before(keeper, visit, ticket.model)
+                        yield lease
+                except WasPutBack as put_back:
+                    if keeper and visit.launch:
+                        put_back.written = await self._put_aside(keeper, visit, lease)
+                    visit.launch = 0
+                    raise
                 finally:
-                    controller.prompt_cache.on_request_ended(lease.instance, call, trace)
+                    if keeper and visit.launch:
+                        keeper.after(visit)
+        except WasPutBack:
+            comes_again = True
+            raise
         finally:
+            if not comes_again:
+                controller.prompt_cache.on_request_left(trace)
             if is_session:
                 pauser.on_end(ticket.linger)
+
+    async def _before(self, keeper: Keeper, visit: Visit, model: str) -> None:
+        controller = self._controller
+        is_resumed = controller.prompt_cache.is_aside(visit.trace)
+        await keeper.before(visit, is_resumed=is_resumed, may_compute=controller.may_compute)
+        if visit.swap_seconds:
+            self._scheduler.turns.timings.of[model].on_restore(visit.swap_seconds)
+
+    async def _put_aside(self, keeper: Keeper, visit: Visit, lease: Lease) -> str:
+        interruptions = visit.trace.interruptions
+        earlier_tokens = interruptions[-1].tokens if interruptions else 0
+        self._controller.prompt_cache.on_put_aside(lease.instance.spec, visit.trace)
+        return await keeper.put_aside(
+            visit, earlier_tokens, lease.written_tokens, may_compute=self._controller.may_compute
+        )
 
     def on_broken(self, instance: Instance, why: str) -> None:
         """Ends an instance that a request has found dead or unable to work."""

@@ -1,14 +1,18 @@
 """Reads files of many gigabytes off the event loop, in steps, so that the reading can be cancelled."""
 
 import asyncio
+import hashlib
 import os
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
 from llamasup.config.units import MIB
 
 _STEP_BYTES = 32 * MIB
+_SAMPLES = 32
+_SAMPLE_BYTES = 16 * 1024
 
 
 async def checksum(path: Path) -> int:
@@ -53,3 +57,15 @@ def _read_and_discard(path: Path, offset: int) -> None:
     """
     with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
         os.sendfile(nowhere.fileno(), file.fileno(), offset, _STEP_BYTES)
+
+
+def sampled_digest(paths: Iterable[Path]) -> str:
+    """Returns a hash of the files' sizes and of samples from all over them, whatever their names. It blocks."""
+    digest = hashlib.sha256()
+    for size, path in sorted((path.stat().st_size, path) for path in paths):
+        digest.update(str(size).encode())
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES + 1):
+                file.seek(max(size - _SAMPLE_BYTES, 0) * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:24]

@@ -16,10 +16,11 @@ class Interruptible:
         self._error: Exception | None = None
         self._pending: asyncio.Handle | None = None
         self._has_cancelled = False
+        self._has_ended = False
 
     def interrupt(self, error: Exception) -> None:
-        """Makes the block raise this error where it is waiting. Only the first call counts."""
-        if not self._error:
+        """Makes the block raise this error where it is waiting. Only the first call counts, and none after its end."""
+        if not self._error and not self._has_ended:
             # The loop does the cancelling, since the task is then sure to be waiting inside the block.
             self._error = error
             self._pending = asyncio.get_running_loop().call_soon(self._cancel)
@@ -37,6 +38,7 @@ class Interruptible:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        self._has_ended = True
         if self._registry is not None:
             self._registry.discard(self)
         if self._pending:

@@ -18,6 +18,7 @@ from tests.rig.waiting import eventually
 
 LLAMASUP = [sys.executable, "-m", "llamasup"]
 CHAT_PATH = "/v1/chat/completions"
+NEVER_CONTINUED = {"X-Llamasup-Continue": "never"}
 ENDLESS = 100_000  # tokens
 NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}  # no test needs the system's, and reading them slows every start
 _STATE_MARK = "LC_TESTED_STATE"  # a name that the daemon passes on to llama.cpp

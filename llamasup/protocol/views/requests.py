@@ -44,6 +44,20 @@ class SkippedView(Struct, kw_only=True):
     reason: str
 
 
+class ContinuationView(Struct, kw_only=True):
+    cause: str  # a Cut
+    target: str  # on which it was cut
+    after: float  # seconds from the request's arrival
+    tokens: int  # that it had written
+
+
+class ReuseView(Struct, kw_only=True):
+    """Says why no more of the prompt came from the cache than `tokens.cached`."""
+
+    code: str  # a Why
+    reason: str
+
+
 class PeerWaitsView(Struct, kw_only=True):
     """Holds what a forwarded request met on its peer. Only the host is set if the peer could not say."""
 
@@ -67,3 +81,5 @@ class RequestExplanation(RequestView, kw_only=True, tag_field="kind", tag="reque
     attempts: list[AttemptView]
     skipped: list[SkippedView]
     peer: PeerWaitsView | None = None
+    continuations: list[ContinuationView] = []
+    reuse: ReuseView | None = None

@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, Daemon, chat_body, error_of, gpu, presets, served_by
 from tests.rig.parts import CHAT
 from tests.rig.upstream import Upstream, answer, begin_stream, chunk, cut_stream, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
@@ -181,7 +181,7 @@ def test_keep_alives_carry_every_sdk_through_a_wait_longer_than_its_timeout(star
 def test_events_that_we_add_to_a_responses_stream_carry_its_id(start):
     daemon = start(servers={"gpu": gpu(presets("a"))}, keep_alive="50ms")
     daemon.chat("a")
-    client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0)
+    client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0, default_headers=NEVER_CONTINUED)
     with client.responses.create(
         model="a", input="Hi", temperature=0, stream=True, extra_body={"ignore_eos": True}
     ) as stream:

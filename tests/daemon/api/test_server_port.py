@@ -1,5 +1,6 @@
 """A server's own port gives what a bare router gives, and the main port has the same fields."""
 
+import asyncio
 import json
 import threading
 
@@ -155,7 +156,7 @@ def test_streamed_sound_passes_as_it_comes_with_nothing_added(start, upstream):
         response = web.StreamResponse(headers={"Content-Type": "audio/pcm"})
         await response.prepare(request)
         await response.write(b"\x00\x01\n\n")
-        await request.loop.run_in_executor(None, has_first.wait, 45)
+        await asyncio.to_thread(has_first.wait, 45)
         await response.write(b"\xff")
         return response
 

@@ -49,7 +49,7 @@ def test_every_endpoint_runs_and_models_do_not_thrash(start):
     for batch, field in zip(batches, ("data", "choices", "output"), strict=True):
         assert batch.wait()["usage"]["input_tokens"] >= 20
         assert [field in record["response"]["body"] for record in batch.outputs()] == [True] * 20
-    assert daemon.loads() <= 3
+    assert daemon.loads() <= 4  # each batch may come just after another's load, but no line causes a swap of its own
 
 
 def test_an_interactive_request_takes_the_only_slot_from_a_line(start):

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from tests.rig.batches import requests, submit
-from tests.rig.daemon import error_of, gpu, is_whole, presets, served_by
+from tests.rig.daemon import NEVER_CONTINUED, error_of, gpu, is_whole, presets, served_by
 from tests.rig.fleet import KEY, state_of, two_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, process_state, throughout
@@ -54,7 +54,7 @@ def test_a_slow_load_a_long_queue_and_a_400_never_wake_the_standby(fleet, load_g
 
 def test_waiting_requests_move_and_a_begun_stream_is_not_replayed(fleet):
     beast, athena = fleet(coder={"parallel": 1})
-    with athena.stream("coder") as lines:
+    with athena.stream("coder", headers=NEVER_CONTINUED) as lines:
         waiting = in_background(athena.chat, "coder", stream=True)
         beast.wait_for_queue(1)
         beast.kill()

@@ -29,7 +29,7 @@ def endless_sdk_stream(daemon):
 
 @pytest.mark.parametrize("victim", ["children", "routers"])
 def test_a_killed_process_raises_in_the_sdk_and_the_next_request_works(start, victim):
-    daemon = start(servers={"gpu": gpu(presets("a"))})
+    daemon = start(servers={"gpu": gpu(presets("a"))}, continue_streams=False)
     for _ in range(2):
         stream = endless_sdk_stream(daemon)
         for process in getattr(daemon, victim)():
@@ -50,11 +50,15 @@ def test_a_process_killed_while_idle_costs_the_next_request_nothing(start, victi
     assert served_by(daemon.chat("a")) == "gpu/a"
 
 
-def test_a_child_killed_while_loading_fails_its_waiters_and_is_loaded_again(start, load_gate):
+def test_a_child_killed_twice_while_loading_fails_its_waiters_and_is_loaded_again(start, load_gate):
     gate = load_gate()
     daemon = start(servers={"gpu": gpu(presets(a=gate.options))})
     waiter = in_background(daemon.chat, "a")
-    os.kill(eventually(lambda: daemon.pid("gpu/a")), signal.SIGKILL)
+    first = eventually(lambda: daemon.pid("gpu/a"))
+    os.kill(first, signal.SIGKILL)
+    second = eventually(lambda: (pid := daemon.pid("gpu/a")) != first and pid)
+    assert not waiter.done()
+    os.kill(second, signal.SIGKILL)
     assert error_of(waiter.result()) == (502, "load_failed")
     eventually(lambda: not daemon.children())
     in_background(gate.open)

@@ -1,0 +1,102 @@
+"""Follows the streams of this host's instances: records them, splices them on, and cuts them where that is safe."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+from llamasup.backends.base import Exchange
+from llamasup.errors import LlamasupError
+from llamasup.policy.blame import BLAME, Diagnosis
+from llamasup.policy.cuts import Cut
+from llamasup.protocol.answers.splice import CannotContinue, Splice
+from llamasup.protocol.answers.transcript import MAX_EVENTS_TO_A_CLEAN_POINT, Transcript
+from llamasup.protocol.stream import Event
+from llamasup.supervisor.lease import Lease, WasPutBack
+from llamasup.system.tasks import log_bugs
+
+CHECK_SECONDS = 5  # for an instance to tell whether an answer can be put aside
+
+
+class Recorder:
+    """Follows a stream that no client sees."""
+
+    def __init__(self, transcript: Transcript, splice: Splice | None) -> None:
+        self._transcript = transcript
+        self._splice = splice
+
+    def on_begin(self, headers: Mapping[str, str]) -> None:
+        pass
+
+    def pass_on(self, events: list[Event]) -> list[Event]:
+        passed = []
+        for event in events:
+            spliced = self._splice.pass_on(event) if self._splice else event
+            if spliced:
+                self._transcript.record(spliced)
+                passed.append(spliced)
+        return passed
+
+    def keeps_back(self, diagnosis: Diagnosis) -> bool:
+        return True
+
+
+class SteppingAside(Recorder):
+    """Follows a client's stream. Asked to step aside, it first makes sure that the answer can go on afterwards."""
+
+    def __init__(self, transcript: Transcript, splice: Splice | None, lease: Lease, exchange: Exchange) -> None:
+        super().__init__(transcript, splice)
+        self._lease = lease
+        self._call = exchange.call
+        self._checking: asyncio.Task[None] | None = None
+        self._cause: Cut | None = None  # once it is cleared to step aside
+        self._waits_left = MAX_EVENTS_TO_A_CLEAN_POINT
+
+    def on_put_back(self, cause: Cut) -> None:
+        if self._transcript.has_begun:
+            self._checking = asyncio.create_task(self._check(cause))
+        else:
+            self._cause = cause
+            self._lease.interrupt(cause)
+
+    def close(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+
+    def pass_on(self, events: list[Event]) -> list[Event]:
+        if not self._cause:
+            return super().pass_on(events)
+        if self._is_ready:
+            raise WasPutBack(self._cause)
+        passed = []
+        for event in events:
+            if not self._cause or not self._is_ready:
+                passed += super().pass_on([event])
+                self._waits_left -= 1
+                self._step_aside_if_ready()
+        return passed
+
+    def keeps_back(self, diagnosis: Diagnosis) -> bool:
+        return BLAME[diagnosis].fault is not None and not self._transcript.why_not_continued
+
+    @property
+    def _is_ready(self) -> bool:
+        return self._transcript.is_at_a_clean_point or self._waits_left <= 0
+
+    async def _check(self, cause: Cut) -> None:
+        with log_bugs("checking an answer's continuation"), suppress(CannotContinue, LlamasupError, TimeoutError):
+            async with asyncio.timeout(CHECK_SECONDS):
+                await self._lease.instance.check_can_be_put_aside(self._call, self._transcript.sent)
+            self._cause = cause
+        if self._cause:
+            self._step_aside_if_ready()
+        else:
+            self._lease.stay()
+
+    def _step_aside_if_ready(self) -> None:
+        if not self._cause:
+            return
+        if not self._transcript.may_be_interrupted:
+            self._cause = None
+            self._lease.stay()
+        elif self._is_ready:
+            self._lease.interrupt(self._cause)

@@ -1,0 +1,147 @@
+"""Runs one request on one lease: afresh or from where it was cut, and until it ends or steps aside."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from llamasup.backends.base import AttemptFailed, Discard, Exchange, other_weights
+from llamasup.backends.followers import Recorder, SteppingAside
+from llamasup.backends.relay import Follower, Upstream, relay
+from llamasup.backends.services import Services
+from llamasup.engine import Continuation, Instance
+from llamasup.errors import LlamasupError
+from llamasup.policy.attempts import Fault
+from llamasup.protocol.answers.requests import with_fields
+from llamasup.protocol.answers.shape import Carried
+from llamasup.protocol.answers.splice import CannotContinue, Splice
+from llamasup.protocol.answers.transcript import Transcript
+from llamasup.protocol.call import Reply
+from llamasup.supervisor.lease import Lease
+from llamasup.supervisor.supervisor import Supervisor
+
+_Answer = TypeVar("_Answer")
+
+_EXIT_SECONDS = 1  # how long after a broken connection a process may take to be seen dead
+_JSON = "application/json; charset=utf-8"
+
+
+class LocalRun:
+    def __init__(self, supervisor: Supervisor, services: Services, instance: Instance, exchange: Exchange) -> None:
+        self._supervisor = supervisor
+        self._services = services
+        self._instance = instance
+        self._exchange = exchange
+        self._call = exchange.call
+
+    async def as_it_is(self, on_output: Callable[[int], None]) -> Reply:
+        """Passes the request on unchanged, and keeps nothing of its answer."""
+        return await self._relay(self._exchange, self._call.body.raw, on_output)
+
+    async def on_lease(self, lease: Lease) -> Reply:
+        """Returns the answer, good or bad. It raises AttemptFailed, or WasPutBack."""
+        transcript = self._exchange.transcript
+        if not transcript or not (self._instance.weights or self._exchange.continued_weights):
+            return await self.as_it_is(lease.on_output)
+        try:
+            if self._call.body.is_streamed:
+                return await self._stream(lease, transcript)
+            return await self._assemble(lease, transcript)
+        except CannotContinue as why:
+            transcript.give_up(str(why))
+            raise AttemptFailed(Fault.UNSUITED, f"{self._exchange.trace.target} has lost its answer") from None
+
+    async def _stream(self, lease: Lease, transcript: Transcript) -> Reply:
+        trace = self._exchange.trace
+        body = self._call.body.raw
+        splice = None
+        if transcript.has_begun:
+            if self._instance.weights != transcript.sent.weights:
+                assert trace.target
+                raise other_weights(trace.target)
+            continuation = await self._continuation_of(transcript)
+            body = with_fields(self._call.body, continuation.fields)
+            splice = Splice(transcript, continuation.carried)
+        transcript.sent.weights = self._instance.weights
+        trace.weights = self._instance.weights
+        follower = SteppingAside(transcript, splice, lease, self._exchange)
+        lease.on_put_back = follower.on_put_back
+        try:
+            reply = await self._relay(self._exchange, body, lease.on_output, follower)
+        finally:
+            follower.close()
+        trace.usage = transcript.usage
+        return reply
+
+    async def _assemble(self, lease: Lease, earlier: Transcript) -> Reply:
+        """Streams a plain request, so that a put-back frees its slot at once and keeps what it has written."""
+        call = self._call
+        transcript = Transcript(call.endpoint, call.body)
+        continuation = Continuation({}, Carried())
+        if call.may_continue and earlier.sent.text_events and earlier.sent.weights == self._instance.weights:
+            kept = earlier.for_a_new_try()
+            with suppress(CannotContinue):  # its client has seen nothing, so it can always start again
+                await self._ask_the_instance(self._instance.check_can_be_put_aside(call, kept.sent))
+                continuation = await self._continuation_of(kept)
+                transcript = kept
+        transcript.sent.weights = self._instance.weights
+        self._exchange.transcript = transcript
+        splice = Splice(transcript, continuation.carried) if transcript.has_begun else None
+        body = with_fields(call.body, continuation.fields | transcript.shape.stream_fields)
+        unseen = Exchange(call, self._exchange.trace, Discard())
+        reply = await self._relay(unseen, body, lease.on_output, Recorder(transcript, splice))
+        if reply.body is not None:
+            return reply
+        answer = transcript.as_plain()
+        if not answer:
+            raise AttemptFailed(Fault.BAD_ANSWER, f"{unseen.trace.target} sent a stream that llamasup cannot read")
+        return Reply(200, {"Content-Type": _JSON}, msgspec.json.encode(answer))
+
+    async def _continuation_of(self, transcript: Transcript) -> Continuation:
+        return await self._ask_the_instance(self._instance.continuation_of(self._call, transcript.sent))
+
+    async def _ask_the_instance(self, question: Awaitable[_Answer]) -> _Answer:
+        try:
+            return await question
+        except LlamasupError as error:
+            failure = AttemptFailed(Fault.CRASHED, f"{self._exchange.trace.target} could not continue: {error}")
+            raise await self._with_its_cause(failure) from None
+
+    async def _relay(
+        self, exchange: Exchange, body: bytes, on_output: Callable[[int], None], follower: Follower | None = None
+    ) -> Reply:
+        """Relays to the instance, and has it ended if the outcome shows that it is dead or broken."""
+        instance = self._instance
+        upstream = Upstream(
+            self._services.http,
+            instance.url + self._call.endpoint.path,
+            instance.headers(is_streamed=self._call.body.is_streamed or follower is not None),
+            body,
+            instance.diagnose,
+            on_output=on_output,
+            follower=follower,
+        )
+        try:
+            reply = await relay(upstream, exchange, self._services.timers)
+        except AttemptFailed as failure:
+            raise await self._with_its_cause(failure) from None
+        if not reply.error:
+            return reply
+        why_dead = await instance.why_dead(0)
+        why_broken = why_dead or instance.why_broken(reply.error, self._call.body)
+        if why_broken:
+            self._supervisor.on_broken(instance, why_broken)
+        if why_broken and not self._exchange.is_committed:
+            text = f"{exchange.trace.target} broke off its answer: {why_broken}"
+            # What a process answers while it exits is nonsense, which the client should not see.
+            raise AttemptFailed(Fault.CRASHED, text, reply=None if why_dead else reply)
+        return reply
+
+    async def _with_its_cause(self, failure: AttemptFailed) -> AttemptFailed:
+        """Adds why the instance has died, if it has, and then has it replaced."""
+        why_dead = await self._instance.why_dead(_EXIT_SECONDS)
+        if not why_dead:
+            return failure
+        self._supervisor.on_broken(self._instance, why_dead)
+        return AttemptFailed(failure.fault, f"{failure}: {why_dead}")

@@ -1,0 +1,167 @@
+"""Builds the request that makes a child go on with an answer, from the text that it has so far.
+
+On the chat routes that text becomes a last message of the assistant's, which llama.cpp continues. Whether a model's
+template really allows that is tried out each time, on a small chat with the request's own template settings.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+
+from llamasup.config.endpoints import COMPLETIONS, MESSAGES, Endpoint
+from llamasup.engine import Continuation
+from llamasup.llama.child import Child, ChildRefusal
+from llamasup.llama.counting import count_prompt
+from llamasup.llama.prompts import answer_limit, limit_names
+from llamasup.policy.warm import CacheKind
+from llamasup.protocol.answers.completions import assistant_message
+from llamasup.protocol.answers.requests import REASONING_IN_CONTENT, SHAPES
+from llamasup.protocol.answers.shape import Carried, Sent, first_character, read_list
+from llamasup.protocol.answers.splice import CannotContinue
+from llamasup.protocol.body import Body
+from llamasup.protocol.json import Json, text_at
+
+DEFAULT_MESSAGES_LIMIT = 4096  # llama.cpp's own
+# An answer goes on while it is being decided whether to put it aside, and must still fit its context afterwards.
+SPARE_TOKENS = 64
+
+_QUESTION = {"role": "user", "content": "Hi"}
+_MARKER = "Zq7"
+_SPACES_AFTER_THE_MARKER = re.compile(rf"{_MARKER}(\s*)")
+_NO_PREFILL = "the model's template takes no prefill"
+
+
+async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> Continuation:
+    """Returns what to change in the request. It raises CannotContinue, or ChildRefusal if the child is unwell."""
+    if endpoint is COMPLETIONS:
+        fields, prompt_tokens = await _longer_prompt(child, body, "".join(sent.content))
+    else:
+        fields, prompt_tokens = await _prefill(child, endpoint, body, sent)
+    # Each event took at least one token, though the text may now be tokenized into fewer.
+    answer_tokens = max(prompt_tokens, sent.text_events)
+    is_spent = sent.is_closing and not sent.calls
+    limit = _limit_of(child, endpoint, body)
+    if limit is not None:
+        answer_tokens = min(answer_tokens, limit)
+        is_spent |= answer_tokens == limit
+        fields[limit_names(endpoint)[0]] = limit - answer_tokens
+    if is_spent:
+        fields[limit_names(endpoint)[0]] = 1
+    return Continuation(fields, Carried(answer_tokens, prompt_tokens, is_spent))
+
+
+async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> None:
+    """Makes sure that a running answer could be continued. It raises as `continuation_of` does."""
+    if aborts_on_a_held_prompt(child):
+        raise CannotContinue("this build of llama.cpp may abort when it continues a recurrent model")
+    continuation = await continuation_of(child, endpoint, body, sent)
+    count = await count_prompt(child, endpoint, body)
+    if not count or count.tokens + continuation.carried.prompt_tokens + SPARE_TOKENS > (child.context_length or 0):
+        raise CannotContinue("it has filled its context")
+
+
+def aborts_on_a_held_prompt(child: Child) -> bool:
+    """Tells whether the child aborts on a prompt that a slot holds exactly, as a recurrent model does before 1.0."""
+    is_recurrent = child.model.header.cache_kind is CacheKind.RECURRENT
+    return is_recurrent and "checkpoint-min-step" not in child.router.catalog.build.options
+
+
+async def _longer_prompt(child: Child, body: Body, text: str) -> tuple[Json, int]:
+    """Returns a plain prompt with the text added, and the tokens that this adds."""
+    given = body.fields["prompt"]
+    parts = read_list(given) if first_character(given) == b"[" else [given]
+    tokens = (await _post(child, "/tokenize", {"content": text, "with_pieces": True}))["tokens"]
+    spelled = b"".join(_bytes_of(token["piece"]) for token in tokens)
+    # As ids, the text cannot merge with the prompt's last token. Some tokenizers put a space before any text, though.
+    if spelled == text.encode() and not child.model.takes_media and first_character(parts[0]) not in (b"[", b"{"):
+        return {"prompt": [*parts, *(token["id"] for token in tokens)]}, len(tokens)
+    prompt = text_at(bytes(parts[0])) if len(parts) == 1 else None
+    if prompt is None:
+        raise CannotContinue("its prompt is not text")
+    return {"prompt": prompt + text}, await _count(child, prompt + text) - await _count(child, prompt)
+
+
+async def _prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> tuple[Json, int]:
+    """Returns the messages with the answer so far at their end, and the tokens that this adds."""
+    options = child.model.options
+    if options.get("reasoning-format") in REASONING_IN_CONTENT or options.get("skip-chat-parsing") == "true":
+        raise CannotContinue("its preset mixes reasoning into content")
+    settings = _template_settings(body)
+    reasoning = "".join(sent.reasoning)
+    content = "".join(sent.content)
+    if reasoning and content:
+        reasoning = reasoning.removesuffix(await _spaces_after_reasoning(child, settings))
+    if not (reasoning or content):
+        return {}, 0
+    opening = await _render(child, settings)
+    if content and sent.before_content is not None:
+        reasoning, content = await _as_written(child, settings, opening + sent.before_content, reasoning, content)
+    prompt = await _render(child, settings, assistant_message(reasoning, content))
+    if reasoning not in prompt or not prompt.endswith(content or reasoning):
+        raise CannotContinue(_NO_PREFILL)
+    added_tokens = await _count(child, prompt) - await _count(child, opening)
+    return SHAPES[endpoint].with_prefill(body.fields, reasoning, content), added_tokens
+
+
+async def _as_written(child: Child, settings: Json, before: str, reasoning: str, content: str) -> tuple[str, str]:
+    """Returns a reasoning and a content that the template renders just as the model wrote them, if any does.
+
+    `before` is all that stood before the content. llama.cpp parses a prefill as it parses an answer, so markup may
+    stand in either part.
+    """
+    head = (await _render(child, settings, assistant_message(reasoning, _MARKER))).removesuffix(_MARKER)
+    if before.startswith(head):
+        return reasoning, before.removeprefix(head) + content
+    head = (await _render(child, settings, assistant_message(_MARKER, ""))).removesuffix(_MARKER)
+    if reasoning and before.startswith(head):
+        return before.removeprefix(head) + content, ""
+    return reasoning, content
+
+
+async def _spaces_after_reasoning(child: Child, settings: Json) -> str:
+    """Returns the spaces that end a reasoning. llama.cpp streams them as a part of it, and adds them to a prefill."""
+    found = _SPACES_AFTER_THE_MARKER.search(await _render(child, settings, assistant_message(_MARKER, "Hi")))
+    if not found:
+        raise CannotContinue(_NO_PREFILL)
+    return found[1]
+
+
+def _template_settings(body: Body) -> Json:
+    """Returns the fields of a request, on any of the chat routes, that change how its template opens an answer."""
+    settings: Json = {"chat_template_kwargs": body.setting("chat_template_kwargs", dict) or {}}
+    holders = [body.setting(name, dict) or {} for name in ("reasoning", "output_config")]
+    efforts = [body.setting("reasoning_effort", str), *(holder.get("effort") for holder in holders)]
+    effort = next(filter(None, efforts), None)
+    return settings | {"reasoning_effort": effort} if effort else settings
+
+
+def _limit_of(child: Child, endpoint: Endpoint, body: Body) -> int | None:
+    limit = answer_limit(endpoint, body)
+    if limit is not None:
+        return limit
+    if endpoint is MESSAGES:
+        return DEFAULT_MESSAGES_LIMIT
+    of_the_preset = child.model.options.get(child.router.catalog.build.options.canonical("n-predict"), "")
+    return int(of_the_preset) if of_the_preset.isdigit() else None
+
+
+async def _render(child: Child, settings: Json, *prefill: Json) -> str:
+    try:
+        return str((await _post(child, "/apply-template", settings | {"messages": [_QUESTION, *prefill]}))["prompt"])
+    except ChildRefusal as refusal:
+        if refusal.status:
+            raise CannotContinue(_NO_PREFILL) from None
+        raise
+
+
+async def _count(child: Child, text: str) -> int:
+    return len((await _post(child, "/tokenize", {"content": text}))["tokens"])
+
+
+async def _post(child: Child, path: str, request: Json) -> Any:
+    return await child.post(path, msgspec.json.encode(request))
+
+
+def _bytes_of(piece: str | list[int]) -> bytes:
+    return piece.encode() if isinstance(piece, str) else bytes(piece)

@@ -1,0 +1,29 @@
+"""Decides when a very long answer is put aside for a person who is overdue. It goes on afterwards."""
+
+from math import inf
+
+from llamasup.policy.swap_state import Resident, SwapRules
+from llamasup.policy.turns import TURN, Turns, plain_wait
+from llamasup.policy.waiting import Ticket
+
+SHORTEST_LONG_ANSWER_SECONDS = 10
+
+
+def in_the_way_of(person: Ticket, resident: Resident, turns: Turns, rules: SwapRules) -> tuple[list[Ticket], float]:
+    """Returns the leases that must step aside for the person, and the moment from which they must.
+
+    For a swap that is all of them, so none is cut while another would keep the model anyway. For a slot of the
+    person's own model it is the youngest that has run for long enough.
+    """
+    is_swap = person.model != resident.model
+    running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}
+    willing = {lease: since for lease, since in running.items() if lease.can_continue and lease not in resident.staying}
+    if not willing or (len(willing) < len(running) if is_swap else resident.put_back):
+        return [], inf
+    cost = turns.timings.swap_cost(resident.model, person.model) if is_swap else 0
+    long_seconds = max(SHORTEST_LONG_ANSWER_SECONDS, plain_wait(rules), TURN * cost)
+    overdue_at = person.arrived + plain_wait(rules)
+    if is_swap:
+        return list(willing), max(overdue_at, max(willing.values()) + long_seconds)
+    due_at = max(overdue_at, min(willing.values()) + long_seconds)
+    return [lease for lease, since in willing.items() if since + long_seconds <= due_at][-1:], due_at

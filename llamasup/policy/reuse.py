@@ -1,0 +1,45 @@
+"""Says why no more of a prompt came from the cache, from what was on offer when its request started."""
+
+from dataclasses import dataclass
+
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.warm import REWIND_TOKENS, CacheKind
+
+_SLACK_TOKENS = 2 * REWIND_TOKENS
+
+TOO_SHORT = Reason(Why.NOT_KEPT, "only llama.cpp keeps a prompt that is shorter than warm_return.min_tokens")
+
+
+@dataclass(slots=True)
+class Offer:
+    """Holds what was known of a request's conversation, and what was done for it."""
+
+    known_tokens: int = 0  # of its last prompt
+    is_in_a_slot: bool = False
+    restored_tokens: int = 0  # from its own file
+    has_anothers_start: bool = False
+    trouble: str | None = None  # with restoring it
+
+
+def why_not_more(
+    offer: Offer, prompt_tokens: int, cached_tokens: int, kind: CacheKind, unsaved: Reason | None
+) -> Reason:
+    """`unsaved` says why the model's conversations are not saved, if they are not."""
+    source = "its conversation was restored" if offer.restored_tokens else "the model still had its conversation"
+    if offer.known_tokens and cached_tokens + _SLACK_TOKENS >= min(offer.known_tokens, prompt_tokens):
+        return Reason(Why.NEW_TOKENS, f"{source}, and the rest is new since its last turn")
+    if offer.trouble:
+        return Reason(Why.RESTORE_FAILED, f"its conversation could not be restored: {offer.trouble}")
+    if offer.restored_tokens and cached_tokens + _SLACK_TOKENS >= offer.restored_tokens:
+        return Reason(Why.NOT_KEPT, f"{source}, but only its first {offer.restored_tokens} tokens had been saved")
+    if offer.restored_tokens or offer.is_in_a_slot:
+        where = f"after token {cached_tokens}"
+        if kind is not CacheKind.FULL:
+            where = f"somewhere {where}, which is as near as a {kind} cache can go back"
+        return Reason(Why.PROMPT_CHANGED, f"{source}, but this prompt differs from the last {where}")
+    because = f": {unsaved}" if unsaved else ""
+    if offer.known_tokens:
+        return Reason(Why.NOT_KEPT, f"llama.cpp had dropped its conversation, or this prompt differs from it{because}")
+    if offer.has_anothers_start:
+        return Reason(Why.NEW_CONVERSATION, "it is a new conversation, and got the start that it shares with another")
+    return Reason(Why.NEW_CONVERSATION, f"no earlier turn of its conversation is kept{because}")

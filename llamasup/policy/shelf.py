@@ -1,0 +1,212 @@
+"""Follows where one instance keeps its conversations, and decides which to save before a request displaces them.
+
+llama.cpp chooses slots itself. It moves a displaced conversation to a cache in RAM, and fetches it back from there,
+which costs no disk. But that cache is small, and it fails *siblings*: conversations that share a long start, as an
+agent's do. Each takes over the other's slot or entry, and the other's own part is gone. So:
+
+1. A conversation is restored from its file unless it is in a slot, or sure to be in RAM.
+2. One that may be lost is saved before it is displaced, unless its file lacks no more than a hundredth of it.
+3. One that is sure to stay is saved only when its file lacks a quarter of it, which keeps the writes few.
+4. Nothing is saved that would be computed again sooner.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from llamasup.policy.starts import FIRST_MARK_BYTES, Start
+from llamasup.policy.warm import Ledger, Turn, with_turn
+
+MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
+ACTIVE_CONVERSATIONS = 8  # older ones are not expected back soon
+UNSAVED_SHARE_IF_LOST = 0.01
+UNSAVED_SHARE_IF_SURE = 0.25
+TRUSTED_SHARE_OF_RAM = 0.8
+_BYTES_PER_TOKEN = 4
+
+
+class Slot(NamedTuple):
+    """Holds what an engine says of one slot. Builds differ in which of the two counts they keep after a request."""
+
+    last_task: int  # which grows from request to request; -1 before the first
+    number: int
+    is_busy: bool
+    tokens: int | None = None  # all that it holds
+    answer_tokens: int | None = None  # of its last request
+
+    @property
+    def is_empty(self) -> bool:
+        return self.last_task < 0 or self.tokens == 0
+
+    def could_hold(self, turn: Turn) -> bool:
+        if self.tokens is not None:
+            return turn.could_fill(self.tokens)
+        return turn.answer_tokens is not None and self.answer_tokens == turn.answer_tokens
+
+
+class Layout(NamedTuple):
+    """Says how an instance holds prompts."""
+
+    is_shared: bool  # all slots draw on one cache
+    ram_bytes: float  # of its cache of displaced prompts, as far as that can be counted on
+    clears_idle_slots: bool  # every request that starts sends all idle slots there
+
+
+@dataclass(eq=False)
+class Kept:
+    """Describes one conversation, as its last turn left it."""
+
+    turn: Turn
+    start: Start
+    launch: int  # the number of that turn among the instance's requests
+    saved_tokens: int = 0  # of it, that its file holds too
+    is_in_a_slot: bool = True
+    slot: Slot | None = None  # once it has been seen there
+    is_lost: bool = False  # its slot was emptied, so it never reached RAM
+    has_siblings: bool = False  # others share its start
+    strangers_before: int = 0  # tokens of requests that are no conversation, up to its end
+
+    @property
+    def tokens(self) -> int:
+        return self.turn.prompt_tokens + (self.turn.answer_tokens or 0)
+
+    def is_worth_saving(self, ledger: Ledger, *, may_be_lost: bool) -> bool:
+        unsaved_tokens = self.tokens - self.saved_tokens
+        share = UNSAVED_SHARE_IF_LOST if may_be_lost else UNSAVED_SHARE_IF_SURE
+        return unsaved_tokens > share * self.tokens and ledger.is_saving_cheaper(self.tokens, unsaved_tokens)
+
+
+class Plan(NamedTuple):
+    """Says what to do before a request starts, in this order."""
+
+    save: list[Kept]
+    erase: list[int]
+    restore_into: int | None
+
+
+class Shelf:
+    def __init__(self, layout: Layout, ledger: Ledger, sibling_bytes: int) -> None:
+        self.kept: dict[str, Kept] = {}  # by name, the oldest first
+        self.launches = 0
+        self.trusts_ram = True  # until a conversation that should have been there was not
+        self._layout = layout
+        self._ledger = ledger
+        self._sibling_bytes = sibling_bytes
+        self._requests: list[Turn] = []  # the newest turns, with the bodies that can fetch them from RAM
+        self._strangers = 0
+
+    @property
+    def in_slots(self) -> list[Kept]:
+        return [kept for kept in self.kept.values() if kept.is_in_a_slot]
+
+    def is_a_sibling(self, kept: Kept, start: Start) -> bool:
+        """Tells whether both share enough for the engine to confuse them, which takes a tenth of a prompt."""
+        # A shared start is measured to within a half, and its first bytes may be only JSON.
+        a_twentieth = max(kept.tokens * _BYTES_PER_TOKEN // 20, 2 * FIRST_MARK_BYTES)
+        return start.shared_bytes(kept.start) >= min(self._sibling_bytes, a_twentieth)
+
+    def on_launch(self, name: str | None, start: Start | None) -> int:
+        """Takes note of a request that starts now, and returns its number."""
+        for other_name, kept in self.kept.items():
+            if other_name == name or self._layout.clears_idle_slots:
+                kept.is_in_a_slot = False
+            if start and other_name != name and not kept.has_siblings:
+                kept.has_siblings = self.is_a_sibling(kept, start)
+        self.launches += 1
+        return self.launches
+
+    def on_turn(self, turn: Turn, start: Start, launch: int, saved_tokens: int) -> Kept:
+        """Takes note of a turn that has ended."""
+        self._requests = with_turn(self._requests, turn, MAX_CONVERSATIONS)
+        self.kept.pop(turn.conversation, None)
+        kept = Kept(replace(turn, body=b""), start, launch, saved_tokens, strangers_before=self._strangers)
+        kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
+        self.kept[turn.conversation] = kept
+        if len(self.kept) > MAX_CONVERSATIONS:
+            del self.kept[next(iter(self.kept))]
+        return kept
+
+    def on_stranger(self, tokens: int) -> None:
+        """Takes note of a request that is not kept, but takes room in RAM all the same."""
+        self._strangers += tokens
+
+    def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
+        """Finds out which conversation each idle slot holds, and returns the used ones that hold none."""
+        idle = sorted((slot for slot in slots if not slot.is_busy and not slot.is_empty), reverse=True)
+        # Those that were seen before go first. Of two new ones of equal length, the later request has the later task.
+        for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
+            found = (slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn)))
+            kept.slot = next(found, None)
+            kept.is_in_a_slot = kept.slot is not None
+            if kept.slot:
+                idle.remove(kept.slot)
+        return idle
+
+    def on_emptied(self, slot: int) -> None:
+        for kept in self.in_slots:
+            if kept.slot and kept.slot.number == slot:
+                kept.is_in_a_slot = False
+                kept.is_lost = True
+
+    def is_sure_to_stay(self, kept: Kept, coming_tokens: int = 0) -> bool:
+        """Tells whether the engine will fetch this conversation back from RAM by itself."""
+        return self.trusts_ram and not kept.has_siblings and self._fits_ram(kept, coming_tokens)
+
+    def needs_a_restore(self, name: str | None) -> bool:
+        """Applies rule 1."""
+        kept = self.kept.get(name or "")
+        return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
+
+    def turn_to_save(self, kept: Kept) -> Turn | None:
+        """Returns the turn as a saver needs it: as it is for one in a slot, and with its body for one in RAM."""
+        with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
+        if kept.is_in_a_slot:
+            return with_body or kept.turn
+        return with_body if self._fits_ram(kept) else None
+
+    def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> Plan:
+        """Decides for a request of about so many tokens. `on_slots_seen` must just have had these slots."""
+        holders = {kept.slot.number: kept for kept in self.in_slots if kept.slot}
+        idle = [slot for slot in slots if not slot.is_busy]
+        first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
+        if not first_to_go:
+            return Plan([], [], None)
+        emptied: list[int] = []
+        if restores and self._layout.is_shared:  # the file needs their room
+            emptied = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
+        if restores:
+            emptied.append(first_to_go.number)
+        own = self.kept.get(name or "")
+        has_a_place = restores or (own is not None and own.is_in_a_slot)
+        # The engine's own choice, for a request that resembles no slot.
+        oldest = first_to_go if first_to_go.is_empty else min(idle)
+        save = []
+        for number, kept in holders.items():
+            is_sibling = self.is_a_sibling(kept, start)
+            is_taken = not has_a_place and (is_sibling or number == oldest.number)
+            if kept is own or not (number in emptied or is_taken or self._layout.clears_idle_slots):
+                continue
+            may_be_lost = number in emptied or is_sibling or not self._has_room_to_stay(kept, own, tokens)
+            if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
+                save.append(kept)
+        return Plan(save, emptied[:-1], first_to_go.number if restores else None)
+
+    def _has_room_to_stay(self, kept: Kept, own: Kept | None, tokens: int) -> bool:
+        """Tells whether the conversation is sure to stay, if the recent ones all have a turn before it does."""
+        earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
+        return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
+
+    def _fits_ram(self, kept: Kept, coming_tokens: int = 0) -> bool:
+        """Tells whether RAM has room for the conversation and all that came after it. It drops the oldest first."""
+        later_tokens = sum(other.tokens for other in self.kept.values() if other.launch >= kept.launch)
+        tokens = later_tokens + coming_tokens + self._strangers - kept.strangers_before
+        room_bytes = TRUSTED_SHARE_OF_RAM * self._layout.ram_bytes
+        return not kept.is_lost and tokens * self._ledger.bytes_per_token < room_bytes
+
+
+def nearest_slot(slots: list[Slot], tokens: int, answer_tokens: int) -> Slot | None:
+    """Returns the slot that most likely holds an answer that was cut at this length, and ran on a little."""
+
+    def distance(slot: Slot) -> int:
+        return abs(slot.tokens - tokens if slot.tokens is not None else (slot.answer_tokens or 0) - answer_tokens)
+
+    return min(slots, key=distance, default=None)

@@ -1,0 +1,23 @@
+"""Bounds what saved conversations write to the disk, since an SSD lasts only for so many bytes."""
+
+from collections import Counter
+
+_HOUR_SECONDS = 3600
+_DAY_HOURS = 24
+
+
+class WriteBudget:
+    def __init__(self) -> None:
+        self._by_hour: Counter[int] = Counter()
+
+    def on_written(self, size_bytes: int, now: float) -> None:
+        self._by_hour = Counter(self._of_the_last_day(now))
+        self._by_hour[int(now // _HOUR_SECONDS)] += size_bytes
+
+    def left(self, daily_bytes: int, now: float, *, is_urgent: bool = True) -> int:
+        """Returns what may still be written. Half is kept for the saves at an unload, and of answers put aside."""
+        allowed = daily_bytes if is_urgent else daily_bytes // 2
+        return max(allowed - sum(self._of_the_last_day(now).values()), 0)
+
+    def _of_the_last_day(self, now: float) -> dict[int, int]:
+        return {hour: size for hour, size in self._by_hour.items() if hour >= now // _HOUR_SECONDS - _DAY_HOURS}

@@ -1,0 +1,1 @@
+"""Follows what a stream has said, so that it can be continued after a cut, or turned into a plain answer."""

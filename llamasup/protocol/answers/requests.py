@@ -1,0 +1,100 @@
+"""Which requests have answers that can be continued, or put together from a stream."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from llamasup.config.endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Endpoint
+from llamasup.config.units import MIB, show_size
+from llamasup.protocol.answers.completions import ChatCompletion, TextCompletion
+from llamasup.protocol.answers.messages import Message
+from llamasup.protocol.answers.responses import Response
+from llamasup.protocol.answers.shape import Fields, Shape, first_character, read_list
+from llamasup.protocol.body import MAX_SETTING_BYTES, Body
+from llamasup.protocol.json import Json
+
+SHAPES: Mapping[Endpoint, Shape] = {
+    CHAT: ChatCompletion(),
+    COMPLETIONS: TextCompletion(),
+    MESSAGES: Message(),
+    RESPONSES: Response(),
+}
+SENT_FIELD = "llamasup_sent"  # of a forwarded request, whose answer a peer is to continue
+MAX_TEXT_BYTES = 4 * MIB  # of a request without its media, and of an answer: about a million tokens
+REASONING_IN_CONTENT = ("none", "deepseek-legacy")  # values of reasoning_format
+
+_UNSET = (b"null", b"false", b"0", b'""')
+_OWN_PREFILL = "it has a prefill of its own"
+_SEVERAL = "it asks for several answers"
+_UNREADABLE = "it is not a request that llamasup can read"
+# llama.cpp would start each of these afresh, in the middle of the answer.
+_STATEFUL_FIELDS = ("grammar", "n_indent", "t_max_predict_ms")
+_STATEFUL_WITHOUT_A_TEMPLATE = ("json_schema", "response_format")
+_NOT_IN_A_STREAM = ("logprobs", "n_probs", "verbose")
+_LIMITS = ("n_predict", "max_tokens", "max_completion_tokens")
+
+
+def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
+    """Says why an answer to this request cannot rightly go on from its own text, if it cannot."""
+    why = _why_not_one_fresh_answer(endpoint, body)
+    if why:
+        return why
+    fields = _with_extra_params(body)
+    stateful = (*_STATEFUL_FIELDS, *_STATEFUL_WITHOUT_A_TEMPLATE) if endpoint is COMPLETIONS else _STATEFUL_FIELDS
+    for name in stateful:
+        if _is_set(fields, name):
+            return f"llama.cpp cannot take up `{name}` in the middle of an answer"
+    if any(fields.get(name) is not body.fields.get(name) for name in _LIMITS):
+        return "its limit is in `extra_params`"
+    if body.setting("reasoning_format", str) in REASONING_IN_CONTENT:
+        return "its reasoning is mixed into its content"
+    return None
+
+
+def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
+    """Tells whether a stream would hold all that the plain answer to this request does."""
+    if endpoint not in SHAPES or _why_not_one_fresh_answer(endpoint, body):
+        return False
+    fields = _with_extra_params(body)
+    return not any(_is_set(fields, name) for name in _NOT_IN_A_STREAM)
+
+
+def with_fields(body: Body, changes: Json) -> bytes:
+    """Returns the request with these fields set. It leaves out what a peer has added, unless that is set anew."""
+    fields = {name: value for name, value in body.fields.items() if name != SENT_FIELD}
+    return msgspec.json.encode(fields | changes)
+
+
+def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
+    if len(body.raw) > MAX_TEXT_BYTES and body.text_bytes > MAX_TEXT_BYTES:
+        return f"it has more than {show_size(MAX_TEXT_BYTES)} of text"
+    fields = _with_extra_params(body)
+    if any(_is_set(fields, name) and bytes(fields[name]) != b"1" for name in ("n", "n_cmpl")):
+        return _SEVERAL
+    if _is_set(fields, "echo") or _is_set(fields, "continue_final_message"):
+        return _OWN_PREFILL
+    if body.setting("add_generation_prompt", bool) is False:
+        return _OWN_PREFILL
+    try:
+        if endpoint is COMPLETIONS and _has_several_prompts(fields["prompt"]):
+            return _SEVERAL
+        return _OWN_PREFILL if SHAPES[endpoint].has_prefill(fields) else None
+    except (msgspec.DecodeError, LookupError):
+        return _UNREADABLE
+
+
+def _has_several_prompts(prompt: msgspec.Raw) -> bool:
+    """Tells whether this is a list of prompts. To llama.cpp, a list that holds a token id is one prompt."""
+    if first_character(prompt) != b"[":
+        return False
+    items = read_list(prompt)
+    return len(items) > 1 and not any(first_character(item).isdigit() for item in items)
+
+
+def _with_extra_params(body: Body) -> Fields:
+    """Returns the request's fields, with those that Messages and Responses take in `extra_params`."""
+    return {**body.fields, **(body.setting("extra_params", dict[str, msgspec.Raw]) or {})}
+
+
+def _is_set(fields: Fields, name: str) -> bool:
+    return name in fields and (len(fields[name]) > MAX_SETTING_BYTES or bytes(fields[name]) not in _UNSET)

@@ -1,0 +1,165 @@
+"""The pieces that a streamed answer is made of, and what must be known of a route to work with them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple
+
+import msgspec
+
+from llamasup.protocol.json import Json
+
+Fields = Mapping[str, msgspec.Raw]  # of a request
+OwnIds = dict[str, list[str]]  # by kind, in the order in which they appeared
+
+read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class Part(Enum):
+    REASONING = auto()
+    CONTENT = auto()
+
+
+class Text(NamedTuple):
+    part: Part
+    text: str
+
+
+class CallPiece(NamedTuple):
+    """Holds what one event adds to a tool call. The first has its name."""
+
+    key: object  # the same for all pieces of one call
+    arguments: str
+    name: str = ""
+    id: str = ""
+
+
+class Mark(NamedTuple):
+    """Stands for an event that a client must get only once, such as the start or the end of a block."""
+
+    key: str
+    is_closing: bool = False
+
+
+Piece = Text | CallPiece | Mark
+
+
+class ToolCall(msgspec.Struct):
+    id: str
+    name: str
+    arguments: list[str] = []
+
+
+class Sent(msgspec.Struct):
+    """Holds all that an answer has said so far, with one string for each event. A peer gets it to go on from there."""
+
+    weights: str = ""  # names those that wrote it
+    head: Json | None = None  # the first event
+    reasoning: list[str] = []
+    content: list[str] = []
+    calls: list[ToolCall] = []
+    marks: set[str] = set()
+    ids: OwnIds = {}
+    is_closing: bool = False
+    before_content: str | None = None  # all that the model wrote before its content, with markup, if that is known
+
+    @property
+    def text_events(self) -> int:
+        return len(self.reasoning) + len(self.content)
+
+    @property
+    def text_blocks(self) -> int:
+        """Returns how many blocks stand before the first tool call."""
+        return len([pieces for pieces in (self.reasoning, self.content) if any(pieces)])
+
+
+class Carried(NamedTuple):
+    """Says what a continuation has taken over from the answer so far."""
+
+    answer_tokens: int = 0  # that had been generated
+    prompt_tokens: int = 0  # that these take in the new prompt, beyond the client's own
+    is_spent: bool = False  # nothing more may be written, so the request only fetches the closing events
+
+    def answer_total(self, new_tokens: int) -> int:
+        return self.answer_tokens if self.is_spent else self.answer_tokens + new_tokens
+
+    def split_prompt(self, prompt_tokens: int, cached_tokens: int) -> tuple[int, int]:
+        """Returns the size of the client's own prompt, and how much of that came from the cache."""
+        own_tokens = max(prompt_tokens - self.prompt_tokens, 0)
+        return own_tokens, min(cached_tokens, own_tokens)
+
+
+class Shape(ABC):
+    """Knows the requests and the events of one route, as llama.cpp speaks it.
+
+    A method that gets an event of another shape raises LookupError, TypeError or AttributeError.
+    """
+
+    stream_fields: ClassVar[Json] = {"stream": True}  # with which a stream holds all that a plain answer does
+
+    @abstractmethod
+    def read(self, event: Json) -> Piece:
+        """Says what the event adds to the answer."""
+
+    @abstractmethod
+    def align(self, event: Json, sent: Sent, carried: Carried, own_ids: OwnIds) -> None:
+        """Gives an event of a continuation the ids, the whole texts and the counts of the answer that it continues."""
+
+    @abstractmethod
+    def as_plain(self, sent: Sent, closing: list[Json]) -> Json:
+        """Returns the answer as it would have been without `stream`, given the events that closed it."""
+
+    def note_ids(self, event: Json, own_ids: OwnIds) -> None:  # noqa: B027
+        """Adds the event's ids, on a route whose later events refer to them."""
+
+    def move_call(self, event: Json, position: int) -> None:  # noqa: B027
+        """Puts a piece of a tool call at this place among the answer's blocks, on a route that numbers them."""
+
+    def keep_arguments(self, event: Json, arguments: str) -> None:
+        """Makes a piece of a tool call carry these arguments, and nothing that the client already has."""
+        raise TypeError("this route has no tool calls")
+
+    def has_prefill(self, fields: Fields) -> bool:
+        """Tells whether the request itself ends in the beginning of an answer."""
+        return False
+
+    def with_prefill(self, fields: Fields, reasoning: str, content: str) -> Json:
+        """Returns the fields that make the request end in this beginning of an answer."""
+        raise TypeError("this route has no messages")
+
+
+def first_character(value: msgspec.Raw) -> bytes:
+    """Returns the character that shows a JSON value's type, without copying the value."""
+    return bytes(memoryview(value)[:1])
+
+
+class _Speaker(msgspec.Struct):
+    role: str = ""
+    type: str = ""
+
+
+def last_speaker(items: msgspec.Raw) -> _Speaker:
+    """Returns the role and the type of the last item in a request's list of messages."""
+    return msgspec.json.decode(read_list(items)[-1], type=_Speaker)
+
+
+def align_timings(event: Json, carried: Carried) -> None:
+    """Makes llama.cpp's `timings` count the whole answer. Its speeds stay those of the continuation."""
+    timings = event.get("timings")
+    if not timings:
+        return
+    prompt_tokens, cached_tokens = carried.split_prompt(timings["cache_n"] + timings["prompt_n"], timings["cache_n"])
+    timings["cache_n"] = cached_tokens
+    timings["prompt_n"] = prompt_tokens - cached_tokens
+    timings["predicted_n"] = carried.answer_total(timings["predicted_n"])
+    timings["predicted_ms"] = timings["predicted_n"] * (timings.get("predicted_per_token_ms") or 0)
+
+
+def align_usage(usage: Json, carried: Carried, prompt_name: str, answer_name: str) -> None:
+    """Makes OpenAI's `usage` count the whole answer, under the names that the route gives its two counts."""
+    details = usage.get(f"{prompt_name}_details", {})
+    usage[prompt_name], details["cached_tokens"] = carried.split_prompt(
+        usage[prompt_name], details.get("cached_tokens", 0)
+    )
+    usage[answer_name] = carried.answer_total(usage[answer_name])
+    usage["total_tokens"] = usage[prompt_name] + usage[answer_name]

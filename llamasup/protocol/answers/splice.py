@@ -1,0 +1,91 @@
+"""Joins a continuation to the answer that it continues, so that the client sees one answer.
+
+Text needs no care, since llama.cpp leaves a prefill out of its stream. A tool call cannot be prefilled. So it is
+generated again from its start, and goes on only if it repeats what the client already has, character for character.
+"""
+
+import msgspec
+
+from llamasup.protocol.answers.shape import CallPiece, Carried, Mark, OwnIds, Text, ToolCall
+from llamasup.protocol.answers.transcript import (
+    UNEXPECTED,
+    UNEXPECTED_EVENT,
+    Transcript,
+    is_part_of_the_answer,
+    read_event,
+)
+from llamasup.protocol.json import Json
+from llamasup.protocol.stream import Event
+
+_DIFFERS = "its tool call came out differently when it was generated again"
+
+
+class CannotContinue(Exception):
+    """The answer cannot rightly go on. The text says why, and never quotes the answer."""
+
+
+class Splice:
+    def __init__(self, transcript: Transcript, carried: Carried) -> None:
+        self._shape = transcript.shape
+        self._sent = transcript.sent  # which grows as the events that this passes on are recorded
+        self._carried = carried
+        self._own_ids: OwnIds = {}
+        self._call_keys: list[object] = []
+        # The calls that the client has, each with the arguments that the continuation has yet to repeat.
+        self._to_repeat = [ToolCall(call.id, call.name, ["".join(call.arguments)]) for call in self._sent.calls]
+
+    def pass_on(self, event: Event) -> Event | None:
+        """Returns the event as the client should get it, if it should. It raises CannotContinue."""
+        if not is_part_of_the_answer(event):
+            return event
+        try:
+            data = read_event(event.data)
+            self._shape.align(data, self._sent, self._carried, self._own_ids)
+            if not self._is_new(data):
+                return None
+        except UNEXPECTED:
+            raise CannotContinue(UNEXPECTED_EVENT) from None
+        encoded = msgspec.json.encode(data)
+        return Event(event.kind, event.raw.replace(event.data, encoded, 1), encoded)
+
+    def _is_new(self, event: Json) -> bool:
+        match self._shape.read(event):
+            case Text(_, text) if self._to_repeat and not self._call_keys:
+                if text.strip():
+                    raise CannotContinue(_DIFFERS)
+                return False
+            case Text():
+                return not self._carried.is_spent
+            case CallPiece() as piece:
+                return self._is_new_in_its_call(event, piece)
+            case Mark(key, is_closing):
+                if is_closing:
+                    self._check_repeated(len(self._to_repeat))
+                is_a_block_of_dropped_text = bool(self._to_repeat) and not is_closing
+                return key not in self._sent.marks and not is_a_block_of_dropped_text
+
+    def _is_new_in_its_call(self, event: Json, piece: CallPiece) -> bool:
+        if piece.key not in self._call_keys:
+            self._check_repeated(len(self._call_keys))
+            self._call_keys.append(piece.key)
+        number = self._call_keys.index(piece.key)
+        self._shape.move_call(event, self._sent.text_blocks + number)
+        if number >= len(self._to_repeat):
+            return True
+        call = self._to_repeat[number]
+        [left] = call.arguments
+        is_the_same = left.startswith(piece.arguments) or piece.arguments.startswith(left)
+        surplus = piece.arguments[len(left) :]
+        had_ended = number < len(self._to_repeat) - 1
+        if piece.name not in ("", call.name) or not is_the_same or (surplus and had_ended):
+            raise CannotContinue(_DIFFERS)
+        call.arguments = [left[len(piece.arguments) :]]
+        if surplus:
+            self._shape.keep_arguments(event, surplus)
+        return bool(surplus)
+
+    def _check_repeated(self, count: int) -> None:
+        """Makes sure that the first so many of the client's calls have been repeated in full."""
+        calls = self._to_repeat[:count]
+        if len(self._call_keys) < len(calls) or any(call.arguments != [""] for call in calls):
+            raise CannotContinue(_DIFFERS)

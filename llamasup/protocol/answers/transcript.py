@@ -1,0 +1,156 @@
+"""Keeps what one answer has said, in memory and only until it ends."""
+
+from functools import cached_property
+
+import msgspec
+
+from llamasup.config.endpoints import Endpoint
+from llamasup.config.units import show_size
+from llamasup.protocol.answers.requests import MAX_TEXT_BYTES, SHAPES, why_not_continued
+from llamasup.protocol.answers.shape import CallPiece, Mark, Part, Sent, Text, ToolCall
+from llamasup.protocol.body import Body
+from llamasup.protocol.json import Json
+from llamasup.protocol.stream import Event, EventKind
+from llamasup.protocol.usage import Usage, UsageReader
+
+# What reading an event of another shape than llama.cpp's raises.
+UNEXPECTED = (msgspec.DecodeError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
+UNEXPECTED_EVENT = "its stream holds an event that llamasup does not know"
+MAX_EVENTS_TO_A_CLEAN_POINT = 16
+MAX_MARKUP_CHARACTERS = 80  # before the reasoning, and between that and the content
+
+read_event = msgspec.json.Decoder(Json).decode
+
+
+def is_part_of_the_answer(event: Event) -> bool:
+    return event.kind not in (EventKind.COMMENT, EventKind.ERROR) and event.data.startswith(b"{")
+
+
+class Transcript:
+    def __init__(self, endpoint: Endpoint, body: Body, sent: Sent | None = None) -> None:
+        self.shape = SHAPES[endpoint]
+        self.sent = sent or Sent()
+        self._endpoint = endpoint
+        self._body = body
+        self._obstacle: str | None = None
+        self._closing: list[Json] = []
+        self._call_key: object = None
+        self._characters = 0
+        self._usage = UsageReader()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.sent.head or self.sent.text_events)
+
+    @property
+    def events(self) -> int:
+        """Returns how many events have added text or arguments."""
+        return self.sent.text_events + sum(len(call.arguments) for call in self.sent.calls)
+
+    @property
+    def usage(self) -> Usage | None:
+        """Returns the counts of the whole answer, which no single upstream may have given."""
+        return self._usage.usage
+
+    @property
+    def why_not_continued(self) -> str | None:
+        if not self.sent.weights:
+            return "the weights that wrote it are not known"
+        return self._obstacle or self._why_not_for_its_request
+
+    @property
+    def may_be_interrupted(self) -> bool:
+        """Tells whether a cut now would cost the client nothing. In a tool call it might cost the answer."""
+        return not (self.sent.calls or self.sent.is_closing or self.why_not_continued)
+
+    @property
+    def is_at_a_clean_point(self) -> bool:
+        """Tells whether the text ends in a word. Spaces at its end would be tokenized differently in a prefill."""
+        pieces = self.sent.content or self.sent.reasoning
+        return not pieces or _ends_in_a_word(pieces[-1])
+
+    def give_up(self, why: str) -> None:
+        """Notes that the answer cannot be continued any more."""
+        self._obstacle = self._obstacle or why
+
+    def record(self, event: Event) -> None:
+        """Takes an event as the client gets it."""
+        if event.kind is EventKind.ERROR:
+            self.give_up("its client has been sent an error")
+        if not is_part_of_the_answer(event):
+            return
+        self._usage.read(event.data)
+        try:
+            self._record(read_event(event.data))
+        except UNEXPECTED:
+            self.give_up(UNEXPECTED_EVENT)
+
+    def learn_markup(self, written: str) -> None:
+        """Takes the answer as the model wrote it, to find what llama.cpp kept from the client, such as a code fence."""
+        reasoning = "".join(self.sent.reasoning).strip()
+        # The last token that a slot has written never enters its cache.
+        content = "".join(self.sent.content[:-1] or self.sent.content)
+        reasoning_start = written.find(reasoning, 0, MAX_MARKUP_CHARACTERS + len(reasoning))
+        if not content or reasoning_start < 0:
+            return
+        reasoning_end = reasoning_start + len(reasoning)
+        content_start = written.find(content, reasoning_end, reasoning_end + MAX_MARKUP_CHARACTERS + len(content))
+        if content_start >= 0:
+            self.sent.before_content = written[:content_start]
+
+    def as_plain(self) -> Json | None:
+        """Returns the whole answer as a plain one, or nothing if its stream was not understood."""
+        try:
+            return self.shape.as_plain(self.sent, self._closing) if self._characters <= MAX_TEXT_BYTES else None
+        except (*UNEXPECTED, StopIteration):
+            return None
+
+    def for_a_new_try(self) -> "Transcript":
+        """Returns what is worth keeping of an answer that no client has seen: its text, up to a clean point."""
+        sent = Sent(self.sent.weights, reasoning=self.sent.reasoning, content=self.sent.content)
+        sent.before_content = self.sent.before_content
+        for _ in range(MAX_EVENTS_TO_A_CLEAN_POINT):
+            pieces = sent.content or sent.reasoning
+            if pieces and not _ends_in_a_word(pieces[-1]):
+                pieces.pop()
+        return Transcript(self._endpoint, self._body, None if self.why_not_continued else sent)
+
+    @cached_property
+    def _why_not_for_its_request(self) -> str | None:
+        return why_not_continued(self._endpoint, self._body)
+
+    def _record(self, event: Json) -> None:
+        sent = self.sent
+        sent.head = sent.head or event
+        match self.shape.read(event):
+            case Text(part, text):
+                self._add(sent.content if part is Part.CONTENT else sent.reasoning, text)
+            case CallPiece() as piece:
+                self.shape.note_ids(event, sent.ids)
+                self._add(self._call_of(piece).arguments, piece.arguments)
+            case Mark(key, is_closing):
+                self.shape.note_ids(event, sent.ids)
+                sent.marks.add(key)
+                sent.is_closing |= is_closing
+                if is_closing:
+                    self._closing.append(event)
+
+    def _call_of(self, piece: CallPiece) -> ToolCall:
+        """Returns the call that the piece belongs to. llama.cpp writes one after another."""
+        calls = self.sent.calls
+        if piece.name and piece.key != self._call_key:
+            calls.append(ToolCall(piece.id, piece.name))
+        self._call_key = piece.key
+        calls[-1].name = piece.name or calls[-1].name
+        return calls[-1]
+
+    def _add(self, pieces: list[str], text: str) -> None:
+        self._characters += len(text) or 1
+        if self._characters > MAX_TEXT_BYTES:
+            self.give_up(f"it is longer than {show_size(MAX_TEXT_BYTES)}")
+        else:
+            pieces.append(text)
+
+
+def _ends_in_a_word(text: str) -> bool:
+    return bool(text[-1:].strip())

@@ -1,0 +1,141 @@
+"""One model's share of the saved conversations: its files, its ledger, and the changes that are on their way."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llamasup.config.schema import WarmReturn
+from llamasup.config.target import Target
+from llamasup.config.units import show_duration, show_size
+from llamasup.engine import ModelSpec, SavedSlot, SlotSaver
+from llamasup.errors import LlamasupError
+from llamasup.history.history import Became, History, Topic
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.shelf import MAX_CONVERSATIONS
+from llamasup.policy.starts import Start
+from llamasup.policy.warm import SAVE_FAILED, Ledger
+from llamasup.supervisor.saved_slots import Snapshot, Store
+from llamasup.system.big_files import checksum
+from llamasup.system.tasks import Tasks
+
+
+class Archive:
+    """Lives as long as one version of a model, through all its loads."""
+
+    def __init__(self, target: Target, model: ModelSpec, store: Store, history: History, tasks: Tasks) -> None:
+        self.model = model
+        self.ledger = Ledger()
+        self.is_current = True  # until a reload changes the model
+        self.last_change: asyncio.Task[None] | None = None
+        self._target = target
+        self._store = store
+        self._history = history
+        self._tasks = tasks
+
+    @property
+    def settings(self) -> WarmReturn:
+        return self._store.settings
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        """Returns its files, the newest first."""
+        return self._store.of(str(self._target))
+
+    def path(self, snapshot: Snapshot) -> Path:
+        return self._store.path(snapshot)
+
+    def why_not_saved(self) -> Reason | None:
+        if not self.settings.enabled:
+            return Reason(Why.DISABLED, "warm_return.enabled is false")
+        text = self._store.trouble or self.model.why_not_saved()
+        if text:
+            return Reason(Why.UNSUPPORTED, text)
+        if not self.writable_bytes(is_urgent=True):
+            limit = show_size(self.settings.daily_writes)
+            return Reason(Why.WRITE_LIMIT, f"{limit} were written within a day; raise warm_return.daily_writes")
+        return self.ledger.why_not(time.monotonic())
+
+    def writable_bytes(self, *, is_urgent: bool) -> int:
+        return self._store.writes.left(self.settings.daily_writes, time.monotonic(), is_urgent=is_urgent)
+
+    def new_file(self, expected_bytes: int, allowed_bytes: int) -> Path:
+        """Creates a file for a saver, or raises LlamasupError or OSError. It blocks."""
+        if expected_bytes > allowed_bytes:
+            raise LlamasupError(f"a slot of {show_size(expected_bytes)} would pass warm_return.daily_writes")
+        return self._store.new_file(expected_bytes)
+
+    async def wait_for_changes(self) -> None:
+        if self.last_change and not self.last_change.done():
+            await asyncio.wait([self.last_change])
+
+    def add(self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str) -> None:
+        """Takes over the files of a saver that has ended, in whatever way. `starts` has the newest first."""
+        self._store.writes.on_written(saver.written_bytes, time.monotonic())
+        self._change(self._add(saver, starts, identity))
+
+    def discard(self, snapshots: list[Snapshot]) -> None:
+        if snapshots:
+            self._change(self._store.discard(snapshots))
+
+    def forget(self, conversation: str) -> None:
+        """Deletes a conversation's file, also one that is still on its way."""
+
+        async def discard_it() -> None:
+            await self._store.discard([each for each in self.snapshots if each.conversation == conversation])
+
+        self._change(discard_it())
+
+    def count_save(self, saved: list[SavedSlot], seconds: float, trouble: str | None, *, is_routine: bool) -> None:
+        """Enters a save in the ledger and the history. A routine one may have waited for other requests."""
+        if trouble:
+            self.record(Became.FAILED, trouble, logging.WARNING)
+        if saved:
+            tokens = sum(slot.tokens for slot in saved)
+            size = sum(slot.bytes for slot in saved)
+            self.ledger.on_saved(tokens, size, seconds, time.monotonic())
+            what = "1 conversation" if len(saved) == 1 else f"{len(saved)} conversations"
+            text = f"saved {what} of {tokens} tokens in {show_duration(seconds)}: {show_size(size)}"
+            self.record(Became.SAVED, text, logging.DEBUG if is_routine else logging.INFO)
+        elif trouble:
+            self.ledger.on_loss(Reason(SAVE_FAILED, trouble), time.monotonic())
+
+    def record(self, state: Became, text: str, level: int = logging.INFO) -> None:
+        self._history.record(Topic.WARM, self._target, state, text, level)
+
+    async def _add(self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str) -> None:
+        with suppress(OSError):
+            await asyncio.to_thread(saver.delete_the_rest)
+        snapshots = []
+        for conversation, start in starts.items():
+            saved = saver.saved.get(conversation)
+            if not saved:
+                continue
+            with suppress(OSError):
+                snapshot = Snapshot(
+                    file=saved.path.name,
+                    target=str(self._target),
+                    identity=identity,
+                    conversation=conversation,
+                    tokens=saved.tokens,
+                    bytes=saved.bytes,
+                    checksum=await checksum(saved.path),
+                    saved_at=time.time(),
+                    start=start,
+                )
+                snapshots.append(snapshot)
+        await self._store.add(str(self._target), snapshots, MAX_CONVERSATIONS)
+
+    def _change(self, change: Coroutine[Any, Any, None]) -> None:
+        """Changes the store beside the requests, after the earlier changes. Only a restore waits for them."""
+        earlier = self.last_change
+
+        async def change_in_order() -> None:
+            if earlier:
+                await asyncio.wait([earlier])
+            await change
+
+        self.last_change = self._tasks.start(change_in_order())

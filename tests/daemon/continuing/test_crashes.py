@@ -1,0 +1,191 @@
+"""A stream whose child, router or host dies goes on from what was sent, or ends in an error that says why not."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+
+from llamasup.policy.cuts import MAX_CRASHES
+from tests.rig.cuts import (
+    MODEL_FOR,
+    ROUTES,
+    Reader,
+    continuations,
+    is_a_city,
+    is_a_trip,
+    kill_child,
+    one_slot_server,
+)
+from tests.rig.daemon import chat_body, gpu, presets
+from tests.rig.fleet import two_hosts
+from tests.rig.parts import CHAT
+from tests.rig.small_models import sliding_model
+from tests.rig.waiting import eventually
+
+CHAT_ROUTES = [route for route in ROUTES if route != "completions"]
+
+
+def killing(daemon, kind):
+    return partial(kill_child, daemon, f"cpu/{MODEL_FOR[kind]}")
+
+
+def test_text_goes_on_as_one_answer_on_every_route(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server())
+    reader = Reader(daemon, prompt="Count from 1 to 50: 1, 2, 3, 4,", tokens=20)
+    for route in ROUTES:
+        whole = reader.read(route)
+        heard = reader.read(route, killing(daemon, "text"), after=[5])
+        assert heard == whole
+        assert (len(heard.ids), heard.events, continuations(daemon, heard)) == (1, whole.events, ["crash"])
+    assert 'llamasup_continuations_total{cause="crash",target="cpu/plain"} 4.0' in daemon.http.get("/metrics").text
+    assert "CUT AND CONTINUED" in daemon.cli("explain", heard.request_id).stdout
+    assert "Count from" not in daemon.log
+
+
+@pytest.mark.slow
+def test_an_answer_goes_on_from_inside_its_reasoning_and_from_after_it(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server())
+    for route in CHAT_ROUTES:
+        heard = Reader(daemon, "after reasoning", tokens=36).read(route, killing(daemon, "reasoning"), after=[3, 16])
+        assert (heard.error, heard.answer_tokens, len(heard.ids)) == ("", 36, 1)
+        assert heard.reasoning
+        assert heard.content
+        assert continuations(daemon, heard) == ["crash", "crash"]
+
+
+@pytest.mark.slow
+def test_a_schema_still_holds_after_a_cut(start, current):
+    daemon = start(llama_server=current, servers=one_slot_server())
+    for route in CHAT_ROUTES:
+        heard = Reader(daemon, "schema", tokens=120).read(route, killing(daemon, "schema"), after=[8])
+        assert is_a_city(heard.content)
+        assert continuations(daemon, heard) == ["crash"]
+
+
+@pytest.mark.slow
+def test_a_cut_tool_call_goes_on_whole_or_ends_in_an_error(start, current):
+    daemon = start(llama_server=current, servers=one_slot_server())
+    for route in CHAT_ROUTES:
+        heard = Reader(daemon, "tool", tokens=120).read(route, killing(daemon, "tool"), after=[9])
+        assert (heard.error, heard.content) == ("", "Well")
+        assert is_a_trip(heard.arguments)
+        assert continuations(daemon, heard) == ["crash"]
+
+    def kill_and_change_the_seed():
+        daemon.reload(servers=one_slot_server(seed=2))
+        kill_child(daemon, "cpu/calls")
+
+    daemon.reload(servers=one_slot_server(seed=1))
+    at_random = Reader(daemon, "tool", tokens=300, extra_body={"temperature": 3, "top_k": 0, "top_p": 1, "min_p": 0})
+    heard = at_random.read("chat", kill_and_change_the_seed, after=[30])
+    assert "its tool call came out differently" in heard.error
+
+
+@pytest.mark.parametrize(
+    ("fields", "headers", "why"),
+    [
+        ({"n": 2}, {}, "it asks for several answers"),
+        ({"grammar": "root ::= [a-z]{2000}", "ignore_eos": False}, {}, "cannot take up `grammar`"),
+        ({"model": "no-prefill"}, {}, "template takes no prefill"),
+        ({}, {"X-Llamasup-Continue": "never"}, "broke off its answer"),
+    ],
+)
+def test_what_cannot_be_continued_rightly_ends_in_an_error(start, fields, headers, why):
+    daemon = start(servers={"gpu": gpu(presets("a", **{"no-prefill": {"prefill-assistant": "false"}}))})
+    model = fields.pop("model", "a")
+    with daemon.stream(model, headers=headers, **fields) as lines:
+        next(lines)
+        kill_child(daemon, f"gpu/{model}")
+        error = json.loads(list(lines)[-1].removeprefix("data: "))["error"]
+    assert error["code"] == "upstream_failed"
+    assert why in error["message"]
+
+
+def test_the_setting_switches_it_off_and_the_header_takes_only_never(start):
+    daemon = start(servers={"gpu": gpu(presets("a"))}, continue_streams=False)
+    with daemon.stream("a") as lines:
+        kill_child(daemon, "gpu/a")
+        assert "upstream_failed" in list(lines)[-1]
+    assert daemon.chat("a", headers={"X-Llamasup-Continue": "always"}).status_code == 400
+
+
+@pytest.mark.slow
+def test_an_answer_that_keeps_killing_its_child_is_given_up(start):
+    daemon = start(servers=one_slot_server())
+
+    def kill_a_child_that_has_proved_itself():
+        daemon.http.post("/tokenize", json={"model": "plain", "content": "a"})  # an answer, which ends its backoff
+        kill_child(daemon, "cpu/plain")
+
+    reader = Reader(daemon, tokens=500, extra_body={"ignore_eos": True})
+    heard = reader.read("chat", kill_a_child_that_has_proved_itself, after=range(1, 500, 8))
+    assert f"cut more than {MAX_CRASHES} times" in heard.error
+    assert continuations(daemon, heard) == ["crash"] * MAX_CRASHES
+
+
+@pytest.mark.slow
+def test_a_dead_router_costs_no_answer_while_it_serves_or_while_it_loads(start):
+    daemon = start(servers=one_slot_server())
+    heard = Reader(daemon).read("chat", lambda: daemon.routers()[0].kill(), after=[4])
+    assert (heard.error, heard.answer_tokens, continuations(daemon, heard)) == ("", 32, ["crash"])
+
+    daemon.admin("unload")
+    with daemon.unread_chat("plain") as waiter:
+        eventually(daemon.children)
+        daemon.routers()[0].kill()
+        assert waiter.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.slow
+def test_a_dead_peers_answer_goes_on_where_the_same_weights_are_and_nowhere_else(make_daemon, upstream, tmp_path):
+    cloud = upstream()
+    copy = shutil.copy(CHAT, tmp_path / "another-name.gguf")
+    servers = {
+        "mi25": gpu(presets(coder={"model": CHAT}), host="beast"),
+        "cloud": cloud.server(),
+        "rx": gpu(presets(other={"model": sliding_model()}, same={"model": copy}), host="athena"),
+    }
+    pools = {
+        "coder": {"use": ["mi25/coder", "cloud/m", "rx/other", "rx/same"]},
+        "last": {"use": ["mi25/coder", "rx/other"]},
+    }
+    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, servers=servers, pools=pools))
+
+    def once_beast_is_up(pool):
+        eventually(lambda: athena.chat(pool).headers.get("X-Llamasup-Target") == "mi25/coder")
+        return Reader(athena, prompt="Count from 1 to 50: 1, 2, 3, 4,", model=pool)
+
+    reader = once_beast_is_up("coder")
+    whole = reader.read("messages")
+    asked_before = len(cloud.seen)
+    heard = reader.read("messages", beast.kill, after=[5])
+    assert heard == whole
+    assert (athena.model("rx/same")["state"], len(cloud.seen)) == ("loaded", asked_before)
+    assert "rx/other: loading" not in athena.log
+
+    beast.start()
+    assert "beast" in once_beast_is_up("last").read("chat", beast.kill, after=[5]).error
+
+
+@pytest.mark.slow
+def test_a_peer_continues_what_this_host_began(make_daemon):
+    servers = {
+        "mi25": gpu(presets(coder={"model": CHAT}), host="beast"),
+        "rx": gpu(presets(coder={"model": CHAT}), host="athena"),
+    }
+    pools = {"coder": {"use": ["rx/coder", "mi25/coder"]}}
+    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, servers=servers, pools=pools))
+    eventually(lambda: athena.http.post("/v1/chat/completions", json=chat_body("mi25/coder")).status_code == 200)
+
+    def lose_this_hosts_model():
+        athena.admin("maintenance", target="rx/coder", on=True).raise_for_status()
+        kill_child(athena, "rx/coder")
+
+    reader = Reader(athena, prompt="Count from 1 to 50: 1, 2, 3, 4,", model="coder")
+    for route in ROUTES:
+        athena.admin("maintenance", target="rx/coder", on=False)
+        whole = reader.read(route)
+        heard = reader.read(route, lose_this_hosts_model, after=[5])
+        assert (heard, len(heard.ids)) == (whole, 1)
+        assert beast.http.get("/admin/explain", params={"name": heard.request_id}).json()["outcome"] == "ok"

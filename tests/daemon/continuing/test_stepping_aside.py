@@ -1,0 +1,178 @@
+"""An answer that makes way keeps what it has written, and computes nothing again."""
+
+import json
+from functools import partial
+
+import pytest
+
+from tests.rig.batches import request, submit
+from tests.rig.cuts import (
+    CITY,
+    FORCED_CALL,
+    NOW,
+    ROUTES,
+    TRIP,
+    Reader,
+    continuations,
+    is_a_trip,
+    one_slot_server,
+    push_in,
+)
+from tests.rig.daemon import CHAT_PATH, ENDLESS, chat_body, cpu, gpu, is_whole, presets, text_of
+from tests.rig.parts import CHAT
+from tests.rig.small_models import sliding_model
+from tests.rig.talk import files, words
+from tests.rig.waiting import eventually, in_background
+
+NO_LINGER = {"linger": "0s"}
+BACKGROUND = {"X-Llamasup-Priority": "background"}
+
+
+def test_a_background_stream_is_put_back_and_ends_as_if_it_had_not_been(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server(), pause=NO_LINGER)
+    reader = Reader(daemon, tokens=24)
+    for route in ROUTES:
+        daemon.admin("unload")
+        whole = reader.read(route)
+        daemon.admin("unload")
+        heard = reader.read(route, partial(push_in, daemon, "cpu/plain"), after=[4])
+        assert heard == whole
+        assert continuations(daemon, heard) == ["put_back"]
+        assert heard.cached_tokens == heard.prompt_tokens or route == "messages"  # which tells its cache at the start
+    eventually(lambda: not files(daemon))
+
+
+@pytest.mark.slow
+def test_markup_that_no_client_sees_is_kept_across_a_swap(start, current):
+    daemon = start(llama_server=current, servers=one_slot_server(), pause=NO_LINGER)
+    reader = Reader(daemon, "after reasoning", tokens=40)
+    whole = reader.read("chat")
+    daemon.admin("unload")
+    heard = reader.read("chat", partial(push_in, daemon, "cpu/plain"), after=[14])
+    assert (heard, heard.cached_tokens) == (whole, whole.prompt_tokens)
+    assert continuations(daemon, heard) == ["put_back"]
+
+
+@pytest.mark.slow
+def test_a_tool_call_is_never_interrupted(start, current):
+    daemon = start(llama_server=current, servers=one_slot_server(), pause=NO_LINGER)
+    pushed = []
+    heard = Reader(daemon, "tool", tokens=120).read("chat", lambda: pushed.append(push_in(daemon, "cpu/calls")), [4])
+    assert is_a_trip(heard.arguments)
+    assert continuations(daemon, heard) == []
+    pushed[0].result(60)
+
+
+def test_a_batch_line_keeps_what_it_has_written(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server(), pause=NO_LINGER)
+    body = chat_body("plain", 60, "Tell me about rivers.")
+    whole = daemon.http.post(CHAT_PATH, json=body).json()
+    daemon.admin("unload")
+    batch = submit(daemon, [request("line", body=body)])
+    eventually(lambda: tokens_written(daemon, "plain") > 8)
+    push_in(daemon, "cpu/plain").result(60)
+    batch.wait()
+    [line] = batch.outputs()
+    answer = line["response"]["body"]
+    assert answer["choices"] == whole["choices"]
+    assert answer["usage"]["completion_tokens"] == 60
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == whole["usage"]["prompt_tokens"]
+    assert 'llamasup_continuations_total{cause="put_back",target="cpu/plain"} 1.0' in daemon.http.get("/metrics").text
+
+
+def tokens_written(daemon, model):
+    """Returns how far the model's first slot has got, by asking its child."""
+    for child in daemon.children():
+        command = child.cmdline()
+        url = f"http://127.0.0.1:{command[command.index('--port') + 1]}/slots"
+        if daemon.model(f"cpu/{model}")["state"] == "loaded":
+            slots = daemon.http.get(url, headers={"Authorization": f"Bearer {child.environ()['LLAMA_API_KEY']}"}).json()
+            return slots[0].get("next_token", [{}])[0].get("n_decoded", 0)
+    return 0
+
+
+def test_a_line_that_is_put_back_frees_its_slot_beside_a_stream(start, each_build):
+    """Build 9222 misses the disconnect of a plain request for as long as it streams to another."""
+    daemon = start(llama_server=each_build, servers={"cpu": cpu(presets(big={"parallel": 2}))}, pause=NO_LINGER)
+    batch = submit(daemon, [request(f"line-{number}", "big", tokens=ENDLESS) for number in range(2)])
+    eventually(lambda: batch.summary["running"] == 2)
+    with daemon.stream("big", headers=NOW):
+        assert text_of(daemon.chat("big", headers=NOW))
+
+
+def without_what_varies(answer):
+    varying = ("id", "call_id", "created", "created_at", "completed_at", "timings", "prompt_tokens_details")
+    varying += ("input_tokens_details",)
+    return json.loads(answer.text, object_hook=lambda each: each | {name: "" for name in varying if name in each})
+
+
+@pytest.mark.slow
+def test_a_plain_answer_that_was_put_together_from_a_stream_is_the_same(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server(**{"cache-prompt": "false"}), pause=NO_LINGER)
+    messages = [{"role": "user", "content": "Name a city. Not 東京."}]
+    thinking = {"model": "thinks", "thinking_budget_tokens": 4, "thinking": {"type": "enabled", "budget_tokens": 4}}
+    calling = {
+        "model": "calls",
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "max_tokens": 90,
+        **FORCED_CALL,
+    }
+    asks = [
+        (CHAT_PATH, {"messages": messages, "stop": [" is"]}),
+        (CHAT_PATH, {"messages": messages, "json_schema": CITY}),
+        ("/v1/completions", {"prompt": "東京"}),
+        (CHAT_PATH, {"messages": messages, **thinking}),
+        ("/v1/messages", {"messages": messages, **thinking}),
+        ("/v1/responses", {"input": messages, **thinking}),
+        (
+            CHAT_PATH,
+            {
+                "messages": messages,
+                "tools": [{"type": "function", "function": {"name": "visit", "parameters": TRIP}}],
+                **calling,
+            },
+        ),
+        (
+            "/v1/responses",
+            {"input": messages, "tools": [{"type": "function", "name": "visit", "parameters": TRIP}], **calling},
+        ),
+    ]
+    for path, fields in asks:
+        body = {"model": "plain", "max_tokens": 14, "temperature": 0, **fields}
+        plain, assembled = (daemon.http.post(path, json=body, headers=headers) for headers in (NOW, BACKGROUND))
+        assert (assembled.status_code, assembled.headers["Content-Type"]) == (200, plain.headers["Content-Type"])
+        assert without_what_varies(assembled) == without_what_varies(plain)
+
+
+def test_the_youngest_steps_aside_before_a_shared_cache_overflows(start, each_build):
+    shared = {
+        "model": sliding_model(),
+        "swa-full": "true",
+        "parallel": 4,
+        "kv-unified": "true",
+        "context-shift": "false",
+    }
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets(a=shared))})
+    streams = [in_background(daemon.chat, "a", 1200, prompt=words(20, seed), stream=True) for seed in range(3)]
+    for stream in streams:
+        answer = stream.result(90)
+        assert is_whole(answer)
+        assert answer.text.count('"content":"') == 1200
+    assert 'cause="cache_full"' in daemon.http.get("/metrics").text
+    assert not daemon.status()["breakers"]
+
+
+@pytest.mark.slow
+def test_a_very_long_answer_steps_aside_for_a_person_who_is_overdue(start):
+    daemon = start(servers={"gpu": gpu(presets("b", a={"model": CHAT, "c": 8192}), max_wait="1s")})
+    with daemon.stream("a") as lines:
+        first = json.loads(next(lines).removeprefix("data: "))
+        person = in_background(daemon.chat, "b")
+        while not person.done():
+            assert json.loads(next(lines).removeprefix("data: "))["id"] == first["id"]
+        assert text_of(person.result())
+        eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")
+        assert json.loads(next(lines).removeprefix("data: "))["choices"][0]["delta"]["content"]
+    assert "gpu/a: restored" in daemon.log
+    eventually(lambda: 'cause="overdue"' in daemon.http.get("/metrics").text)

@@ -1,0 +1,88 @@
+"""More conversations than slots, conversations that share a start, and what saving them may cost."""
+
+import pytest
+
+from tests.rig.agents import CALLS_TOOLS
+from tests.rig.small_models import hybrid_model
+from tests.rig.talk import Talk, files, reuse_of, server, share_reused_by_a_crowd, swap_away, warm, words
+from tests.rig.waiting import eventually
+
+SHARED = {"parallel": 4, "kv-unified": "true"}
+START = words(1200, seed="start")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "start_words"),
+    [(SHARED | {"cache-ram": 1}, 0), (SHARED, 600), ({"parallel": 4}, 600)],
+    ids=["pushed out of RAM", "one start", "one start and a divided cache"],
+)
+def test_twenty_conversations_on_four_slots_reuse_nearly_all(start, each_build, options, start_words):
+    daemon = start(llama_server=each_build, servers=server(**options))
+    assert share_reused_by_a_crowd(daemon, rounds=2, start_words=start_words) > 0.95
+
+
+def test_a_load_restores_only_the_conversation_that_comes(start):
+    daemon = start(servers=server(**SHARED))
+    talks = [Talk(daemon, seed, 600).turn() for seed in range(6)]
+    swap_away(daemon)
+    eventually(lambda: warm(daemon)["conversations"] == 6)
+    assert talks[0].turn().reused > 0.95
+    assert daemon.log.count(": restored ") == 1
+    assert reuse_of(talks[0])["code"] == "new_tokens"
+    assert "its conversation was restored" in daemon.cli("explain", talks[0].request_id).stdout
+
+    talks[0].messages[1]["content"] = words(300, seed=9)
+    assert reuse_of(talks[0].ask())["code"] == "new_tokens"  # since all of its first prompt still holds
+    talks[0].messages[1]["content"] = words(300, seed=8)
+    assert reuse_of(talks[0].ask())["code"] == "prompt_changed"
+    assert reuse_of(Talk(daemon, seed=7).ask())["code"] == "new_conversation"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["full", "hybrid"])
+def test_a_new_conversation_reuses_the_start_of_another_after_a_swap_and_a_restart(start, current, kind):
+    # A hybrid model goes back only to a checkpoint. llama.cpp takes one where a template clearly opens a user's turn.
+    options = {"model": hybrid_model(), **CALLS_TOOLS} if kind == "hybrid" else {}
+    daemon = start(llama_server=current, servers=server(**options))
+    Talk(daemon, 0, 100, system=START).turn()
+    swap_away(daemon)
+    assert Talk(daemon, 1, 100, system=START).ask().cached_tokens > 0.95 * 1200
+    daemon.stop()
+    daemon.start()
+    newcomer = Talk(daemon, 2, 100, system=START).ask()
+    assert newcomer.cached_tokens > 0.95 * 1200
+    assert "the start that it shares" in reuse_of(newcomer)["reason"]
+
+
+def test_conversations_that_llama_cpp_keeps_in_ram_are_not_written_at_every_turn(start):
+    daemon = start(servers=server(**SHARED))
+    talks = [Talk(daemon, seed).turn() for seed in range(3)]
+    talks[0].turn()
+    eventually(lambda: warm(daemon)["conversations"] == 3)
+    written = files(daemon)
+    for talk in talks[1:] + talks:
+        assert talk.turn().reused > 0.95
+    assert files(daemon) == written
+    assert ": restored " not in daemon.log
+
+
+@pytest.mark.slow
+def test_an_idle_model_saves_so_that_even_a_killed_daemon_returns_warm(start):
+    daemon = start(servers=server())
+    talk = Talk(daemon).turn()
+    eventually((daemon.state / "warm/index.json").exists)
+    daemon.kill()
+    eventually(lambda: not daemon.processes())
+    daemon.start()
+    assert talk.turn().reused > 0.95
+
+
+def test_no_more_is_written_than_a_day_allows(start):
+    daemon = start(servers=server(**SHARED), warm_return={"daily_writes": "1MiB"})
+    for seed in range(8):
+        Talk(daemon, seed).turn()
+    swap_away(daemon)
+    daemon.stop()
+    assert 0 < sum(file.stat().st_size for file in files(daemon)) <= 2**20
+    assert "warm_return.daily_writes" in daemon.log

@@ -1,0 +1,84 @@
+"""Which conversations are saved before a request displaces them, at the sizes of an agent on a 14B model."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.config.units import GIB
+from llamasup.policy.shelf import Layout, Shelf, Slot
+from llamasup.policy.starts import Start
+from llamasup.policy.warm import Ledger, Turn
+from llamasup.policy.write_budget import WriteBudget
+from llamasup.protocol.body import read_json
+from llamasup.protocol.opening import start_of
+
+BYTES_PER_TOKEN = 3 * GIB // 16_384
+AGENT = Start(tools=1, tools_bytes=60_000)
+STRANGER = Start(tools=2)
+EMPTY = Slot(-1, 1, is_busy=False)
+
+
+def shelf_with(tokens, saved_tokens, ledger=None, start=AGENT):
+    """Returns a shelf whose one conversation is in slot 0 of a shared cache, and the slots."""
+    shelf = Shelf(Layout(True, 8 * GIB, True), ledger or Ledger(bytes_per_token=BYTES_PER_TOKEN), sibling_bytes=1024)
+    shelf.on_turn(Turn("first", tokens, 1, "", b"{}"), start, shelf.on_launch("first", start), saved_tokens)
+    slots = [Slot(7, 0, is_busy=False, tokens=tokens), EMPTY]
+    assert shelf.on_slots_seen(slots) == []
+    return shelf, slots
+
+
+@pytest.mark.parametrize(
+    ("saved_tokens", "coming", "coming_tokens", "is_saved"),
+    [
+        (0, STRANGER, 1000, True),
+        (19_000, STRANGER, 1000, False),  # RAM will keep it
+        (19_000, STRANGER, 30_000, True),  # RAM has no room for both
+        (19_000, AGENT, 1000, True),  # its sibling takes the slot over
+        (19_900, AGENT, 1000, False),
+    ],
+)
+def test_a_conversation_is_saved_when_it_may_be_lost_or_has_grown_much(saved_tokens, coming, coming_tokens, is_saved):
+    shelf, slots = shelf_with(20_000, saved_tokens)
+    assert bool(shelf.plan("second", coming, coming_tokens, slots, restores=False).save) == is_saved
+
+
+def test_growth_that_is_computed_sooner_than_the_whole_is_written_is_not_saved():
+    ledger = Ledger(tokens_per_second=1000)
+    ledger.on_saved(20_000, 20_000 * BYTES_PER_TOKEN, seconds=3, now=0)
+    for saved_tokens, is_saved in ((19_000, False), (16_000, True)):
+        shelf, slots = shelf_with(20_000, saved_tokens, ledger)
+        assert bool(shelf.plan("second", AGENT, 1000, slots, restores=False).save) == is_saved
+
+
+def test_a_restore_empties_the_idle_slots_of_a_shared_cache_once_they_are_saved():
+    shelf, slots = shelf_with(20_000, 19_000)
+    plan = shelf.plan("second", STRANGER, 1000, [*slots, Slot(8, 2, is_busy=True, tokens=500)], restores=True)
+    assert (len(plan.save), plan.erase, plan.restore_into) == (1, [0], 1)
+    shelf.on_emptied(0)
+    assert shelf.needs_a_restore("first")
+
+
+@given(st.text(max_size=3000), st.text(max_size=300), st.text(max_size=300), st.integers(1, 50))
+def test_a_shared_start_is_measured_to_within_a_half_and_never_beyond(start, one, other, repeats):
+    prompts = [json.dumps(start * repeats + end).encode() for end in (f"1{one}", f"2{other}")]
+    bodies = [read_json(b'{"prompt":%b}' % prompt, 10) for prompt in prompts]
+    first, second = (start_of(body.fields, body.opening) for body in bodies)
+    common = len(json.dumps(start * repeats)) - 1
+    assert first.shared_bytes(second) <= common
+    assert first.shared_bytes(second) > common / 2 or not 64 <= common <= 2**18
+
+
+@given(st.lists(st.tuples(st.integers(0, 6 * 3600), st.integers(1, 40), st.booleans()), max_size=200))
+def test_no_day_sees_more_writes_than_the_budget(saves):
+    budget = WriteBudget()
+    now = 0
+    written = []
+    for seconds, size, is_urgent in saves:
+        now += seconds
+        if size <= budget.left(100, now, is_urgent=is_urgent):
+            budget.on_written(size, now)
+            written.append((now, size))
+        assert sum(size for at, size in written if at >= now - 24 * 3600) <= 100
+    assert budget.left(100, now + 25 * 3600) == 100

@@ -1,0 +1,87 @@
+"""When the scheduler ends an answer that can go on afterwards."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.config.schema import Priority
+from llamasup.policy.cuts import Cut
+from llamasup.policy.demand import Basis, Demand
+from llamasup.policy.shared_cache import CacheSize
+from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules, Unload
+from llamasup.policy.swaps import Scheduler
+from llamasup.policy.waiting import Ticket
+
+
+def ticket(model, arrived, **fields):
+    return Ticket(model, Priority.INTERACTIVE, arrived, **{"can_continue": True, **fields})
+
+
+def running(tickets, slots=4, cache=None):
+    """Returns a scheduler on which each of these has had the model `a` since it arrived."""
+    scheduler = Scheduler(SwapRules())
+    scheduler.on_request(tickets[0], tickets[0].arrived)
+    scheduler.on_cleared("a", Clearance(), tickets[0].arrived)
+    assert scheduler.on_loaded("a", slots, tickets[0].arrived, cache) == [Grant(tickets[0])]
+    for each in tickets[1:]:
+        assert scheduler.on_request(each, each.arrived) == [Grant(each)]
+    return scheduler
+
+
+def next_actions(scheduler, until=3600):
+    """Lets time pass until the scheduler does something. Returns when, and what."""
+    while (now := scheduler.wake_at) < until:
+        actions = scheduler.on_tick(now)
+        if actions:
+            return now, actions
+    return None, []
+
+
+@given(st.lists(st.integers(0, 600), min_size=1, max_size=4).map(sorted), st.integers(0, 100))
+def test_endless_answers_hold_a_person_up_for_30_seconds_and_then_wait_their_turn(arrivals, later):
+    answers = [ticket("a", arrived) for arrived in arrivals]
+    scheduler = running(answers)
+    person = ticket("b", arrivals[-1] + later)
+    assert scheduler.on_request(person, person.arrived) == []
+    now, actions = next_actions(scheduler)
+    assert (now, actions) == (person.arrived + 30, [PutBack(answer) for answer in answers])
+    assert {action.cause for action in actions} == {Cut.OVERDUE}
+    for answer in answers:
+        actions = [*scheduler.on_release(answer, now), *scheduler.on_request(ticket("a", now, is_resumed=True), now)]
+        assert not any(isinstance(action, Grant) for action in actions)
+    assert isinstance(scheduler.on_cleared("b", Clearance(), now)[0], Unload)
+
+
+def test_nothing_is_cut_for_an_agent_or_while_another_answer_would_keep_the_model():
+    scheduler = running([ticket("a", 0)])
+    scheduler.on_request(ticket("b", 1, is_resumed=True), 1)
+    assert next_actions(scheduler) == (None, [])
+
+    scheduler = running([ticket("a", 0), ticket("a", 0, can_continue=False)])
+    scheduler.on_request(ticket("b", 1), 1)
+    assert next_actions(scheduler) == (None, [])
+
+
+def test_for_a_slot_only_the_youngest_steps_aside_and_another_if_that_one_cannot():
+    answers = [ticket("a", 0), ticket("a", 1)]
+    scheduler = running(answers, slots=2)
+    person = ticket("a", 100)
+    scheduler.on_request(person, 100)
+    assert next_actions(scheduler) == (130, [PutBack(answers[1])])
+    assert scheduler.on_stays(answers[1], 131) == [PutBack(answers[0])]
+    assert scheduler.on_release(answers[0], 132) == [Grant(person)]
+
+
+@given(st.lists(st.integers(1000, 14_000), min_size=2, max_size=4))
+def test_growing_answers_are_cut_before_they_overflow_and_the_oldest_never(prompts):
+    size = CacheSize(65_536, 65_536)
+    answers = [ticket("a", n, demand=Demand(tokens, basis=Basis.EXACT)) for n, tokens in enumerate(prompts)]
+    scheduler = running(answers, cache=size)
+    left = list(answers)
+    for written in range(32, 40_000, 32):
+        for answer in list(left):
+            for action in scheduler.on_written(answer, written, 10) if answer in left else ():
+                assert action == PutBack(left.pop())
+                scheduler.on_release(action.ticket, 10)
+                scheduler.on_slots_seen("a", 0, 10)
+        assert sum(answer.demand.prompt_tokens + written for answer in left) <= size.tokens
+    assert left == answers[:1]
