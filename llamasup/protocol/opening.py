@@ -42,7 +42,7 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
         return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]), texts=(prompt,))
     has_an_answer = any(message.role == "assistant" for message in messages[end:])
     texts = tuple(message.content for message in messages[:end])
-    return Opening(digest_of(*map(memoryview, texts)), has_an_answer, texts)
+    return Opening(digest_of(*(memoryview(part) for part in texts)), has_an_answer, texts)
 
 
 def start_of(fields: Mapping[str, msgspec.Raw], opening: Opening) -> Start:
