@@ -1,6 +1,6 @@
 """Two real daemons under mixed load, while children, routers and daemons are killed or stopped at random.
 
-A provider answers with errors, bodies are large, disks fill up, descriptors run out, and weights change.
+A provider answers with errors, bodies are large, disks fill up, descriptors run out, weights change, and GPUs are lent.
 In the first fifth only children and routers are hit, and no client may then get an error. Daemons are killed only in
 the next three tenths, so that the rest shows whether memory and descriptors stay flat.
 The seed fixes the choices, though not how they interleave.
@@ -21,7 +21,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from bench.soak_faults import Provider, changed_weights, full_disk, no_descriptors
+from bench.soak_faults import Provider, changed_weights, full_disk, loan, no_descriptors
 from bench.workshop import scratch
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import POOLS, two_hosts
@@ -192,6 +192,7 @@ class Soak:
     def _trouble_a_host(self, dice):
         troubles = {
             "moments without descriptors": no_descriptors(dice.choice(self.daemons)),
+            "loans": loan(dice.choice(self.daemons)),
             "weights deleted": changed_weights(self.weights, None),
             "weights cut short": changed_weights(self.weights, dice.randrange(TINY.stat().st_size)),
         }

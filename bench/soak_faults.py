@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 from aiohttp import web
 
@@ -65,6 +66,16 @@ def full_disk(disk: SmallDisk) -> Iterator[None]:
         yield
     finally:
         disk.make_room()
+
+
+@contextmanager
+def loan(daemon: Daemon) -> Iterator[None]:
+    """Lends the GPU. The loan has a time, since its daemon may be down when it should be reclaimed."""
+    with suppress(httpx.TransportError):
+        daemon.admin("lend", duration="15s")
+    yield
+    with suppress(httpx.TransportError):
+        daemon.admin("reclaim")
 
 
 @contextmanager

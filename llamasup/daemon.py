@@ -123,6 +123,7 @@ class Daemon:
             await self._batches.start()
             await self._ports.serve(plan.settings)
             self._tasks.start(keep_running(self._connections.keep_sweeping))
+            self._tasks.start(keep_running(self._fleet.host.lender.keep_watching))
             self._tasks.start(self._systemd.keep_informed(self._status_line))
             loop.add_signal_handler(signal.SIGHUP, lambda: self._tasks.start(self._on_reload_signal()))
             _tune_gc()
@@ -195,7 +196,8 @@ class Daemon:
 
     def _read_change(self, running: Plan) -> tuple[Plan, list[Problem]]:
         plan = read_plan(self._read_settings())
-        return plan, [*plan.problems, *objections_to_reload(running, plan)]
+        is_lent = self._fleet.host.lender.why() is not None
+        return plan, [*plan.problems, *objections_to_reload(running, plan, is_lent=is_lent)]
 
     def _on_stop_signal(self) -> None:
         if self._must_stop.is_set():  # a second signal does not wait

@@ -1,4 +1,4 @@
-"""What the supervisor needs of a program that serves models. llama/engine.py is the one for llama.cpp.
+"""What the supervisor needs of a program that serves models. There is one in llama/, and one in programs/.
 
 An `Engine` offers a `ModelSet`, and starts an `Instance` of one of its models when asked. It decides nothing: when a
 model loads, who may use it and whether it fits are the supervisor's to say.
@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from llamasup.config.endpoints import ModelKind
-from llamasup.config.schema import OwnedServer
+from llamasup.config.schema import Priority, RunServer
+from llamasup.config.units import GIB
 from llamasup.errors import LlamasupError
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
@@ -28,6 +29,8 @@ from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
 from llamasup.system.memory import Reading, Usage
 
+SMALL_BYTES = 2 * GIB  # an embedding or reranking model of up to this size runs beside a CPU server's large one
+
 
 class EngineError(LlamasupError):
     """The engine as a whole is down, stuck or confused, which is no fault of any model."""
@@ -38,6 +41,7 @@ class Placement(NamedTuple):
 
     devices: tuple[str, ...] | None = None  # by name
     only: int | None = None  # of those, by position
+    shares: tuple[float, ...] = ()  # of the model on each, if they are fixed
 
 
 class Memory(Protocol):
@@ -54,13 +58,21 @@ class Memory(Protocol):
     def is_cheap_to_read(self) -> bool:
         """Tells whether reading it neither starts a process nor wakes a card."""
 
+    @property
+    def parts(self) -> Mapping[str, "Memory"]:
+        """Holds each of its devices by itself, under a key that is the same for every server of the host."""
+
+    @property
+    def ram_share(self) -> float:
+        """Returns the part of one GPU's memory that is really system RAM."""
+
     def part(self, placement: Placement) -> "Memory":
         """Returns the memory that a model with this placement lives in."""
 
     def total_bytes(self) -> int: ...
 
-    def read(self) -> Reading:
-        """Returns what is free. It blocks, and raises OSError when a device is gone."""
+    def readings(self) -> Mapping[str, Reading]:
+        """Returns what is free of each of its parts. It blocks, and raises OSError when a device is gone."""
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         """Returns what these processes hold, or what all do. It blocks."""
@@ -97,11 +109,20 @@ class ModelSpec(ABC):
     kind: ModelKind = ModelKind.CHAT
     context_length: int | None = None  # what one request gets, unless the engine trims it to fit
     cache_kind: CacheKind = CacheKind.FULL
+    routes: tuple[str, ...] = ()  # the main paths of the endpoints that it may serve
     files: tuple[Path, ...] = ()
+    size_bytes: int = 0  # roughly, and known at once
+    maps_weights: bool = False
+    continues_answers: bool = False
+    memory_is_declared: bool = False  # so it may take more at any time, and is measured for as long as it runs
     placement: Placement = Placement()  # noqa: RUF009
     keeps_weights_in_ram: bool = False  # some of them, even when it has a GPU
     gains_by_read_ahead: bool = False
     loads_on_startup: bool = False
+
+    @property
+    def is_for_search(self) -> bool:
+        return self.kind in (ModelKind.EMBEDDINGS, ModelKind.RERANK)
 
     @abstractmethod
     def estimate(self, *, on_gpu: bool) -> Estimate:
@@ -114,6 +135,10 @@ class ModelSpec(ABC):
     def context_limits(self, room_bytes: int, *, on_gpu: bool, is_trimmed: bool) -> ContextLimits:
         """Returns the context that a request gets, and the most that it could get in this room. It blocks."""
         return ContextLimits()
+
+    def body_for(self, call: Call) -> bytes:
+        """Returns the request's body as its process must get it."""
+        return call.body.raw
 
     def demand_of(self, call: Call) -> Demand | None:
         """Returns what a request takes of a cache that the model's slots share, if they share one."""
@@ -145,7 +170,7 @@ class ModelSet:
     """Holds all the models of one server, as of one reading of its settings."""
 
     server_name: str
-    server: OwnedServer
+    server: RunServer
     by_name: Mapping[str, ModelSpec]
     reserve_bytes: int  # on each of its devices
     find_memory: Callable[[], Memory]  # blocks, and raises LlamasupError if the server must not run
@@ -163,6 +188,22 @@ class ModelSet:
         """Holds the model's own name for every name and alias."""
         aliases = {alias: name for name, model in self.by_name.items() for alias in model.aliases}
         return aliases | {name: name for name in self.by_name}
+
+    @cached_property
+    def kept(self) -> dict[str, ModelSpec]:
+        """Holds the available models of `keep_loaded`. A standby keeps none, since it loads only on demand."""
+        names = () if self.server.standby_for else (self.real_names.get(name) for name in self.server.keep_loaded)
+        return {name: self.available[name] for name in names if name in self.available}
+
+    def is_companion(self, model: ModelSpec) -> bool:
+        """Tells whether this is a CPU server's model that searches for the others: it runs beside them, and at once."""
+        is_at_hand = model.size_bytes <= SMALL_BYTES or model.name in self.kept
+        return self.server.device == "cpu" and model.is_for_search and is_at_hand
+
+    def default_priority(self, model: ModelSpec) -> Priority:
+        if self.is_companion(model):
+            return self.server.priority or Priority.INTERACTIVE
+        return self.server.default_priority
 
 
 class TokenCount(NamedTuple):
@@ -241,7 +282,6 @@ class Instance(Protocol):
     """Controls the process of one model. It is spawned, loads, serves, and is stopped, in that order."""
 
     spec: ModelSpec
-    url: str
     in_flight: int  # the supervisor counts its leases here
     requests: int  # and here all that it has had
     weights: str  # `ModelSpec.weights_now` as it loaded, if it can continue answers
@@ -271,6 +311,12 @@ class Instance(Protocol):
 
     @property
     def is_frozen(self) -> bool: ...
+
+    def pids(self) -> list[int]:
+        """Returns all the processes whose memory is the model's."""
+
+    def url_of(self, path: str) -> str:
+        """Returns the URL at which it serves an endpoint."""
 
     async def wait_until_spawned(self) -> None:
         """Returns once it has a process. It raises EngineError if a fresh start of the engine might help."""
@@ -364,6 +410,12 @@ class Engine(Protocol):
 
     def restart(self) -> None:
         """Starts afresh, with another look at the devices. Running instances stay."""
+
+    def rest(self, why: str | None) -> None:
+        """Ends its own processes and stays down for this reason, or with none starts again. It has no instances."""
+
+    async def wait_until_at_rest(self) -> None:
+        """Returns once a resting engine has no process left."""
 
     async def look_at_files(self, names: Collection[str]) -> None:
         """Replaces `models` if the files of any of these models have come, gone or changed."""

@@ -62,6 +62,7 @@ class Code(StrEnum):
     NO_TARGET = "no_target"
     SHUTTING_DOWN = "shutting_down"
     STORE_FULL = "store_full"
+    GPU_LENT = "gpu_lent"
 
 
 STATUS = {
@@ -83,6 +84,7 @@ STATUS = {
     Code.NO_TARGET: 503,
     Code.SHUTTING_DOWN: 503,
     Code.STORE_FULL: 507,
+    Code.GPU_LENT: 503,
 }
 
 
@@ -94,11 +96,12 @@ def known_code(text: str | None) -> Code | None:
 class Refusal(LlamasupError):
     """Ends a request with an error response of our own, and not an upstream's."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, seconds_left: float | None = None) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.status = STATUS[code]
+        self.seconds_left = seconds_left  # until another try can succeed, if that is known
 
     @property
     def is_retryable(self) -> bool:

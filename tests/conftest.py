@@ -6,8 +6,11 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.rig import parts, tiers
-from tests.rig.daemon import Daemon
+from llamasup.config.units import MIB
+from llamasup.llama.build import find_build
+from tests.rig import parts, tiers, trained
+from tests.rig.cards import FakeCard
+from tests.rig.daemon import Daemon, gpu
 from tests.rig.gate import LoadGate
 from tests.rig.home import Home
 from tests.rig.upstream import Upstream
@@ -134,3 +137,24 @@ def load_gate(tmp_path):
 @pytest.fixture
 def home(tmp_path):
     return Home(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def vulkan():
+    """Makes the settings of a server on Mesa's software device."""
+    binary = str(parts.conda_llama_server())
+    if [device.total_bytes for device in find_build(binary, parts.VULKAN).list_gpus()] != [2048 * MIB]:
+        pytest.skip("needs llvmpipe as the first Vulkan device (Debian: mesa-vulkan-drivers, and no real GPU)")
+    return lambda text, **settings: gpu(text, env=parts.VULKAN, llama_server=binary, require_gpu=True, **settings)
+
+
+@pytest.fixture
+def card(tmp_path):
+    return FakeCard(tmp_path)
+
+
+@pytest.fixture
+def speech():
+    if not trained.SPEECH.exists():
+        pytest.skip("needs a recording from Debian's pocketsphinx-testdata")
+    return trained.SPEECH

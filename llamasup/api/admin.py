@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from math import inf
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
@@ -33,6 +34,19 @@ class _Pause(_Fields):
     duration: str | None = None
 
 
+class _Lend(_Fields):
+    duration: str | None = None
+    command: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None  # its name, for people to read
+
+
+class _Renew(_Fields):
+    borrower: str
+
+
+class _Reclaim(_Fields):
+    borrower: str | None = None
+
+
 class _Divert(_Fields):
     pool: str
     to: str | None
@@ -56,6 +70,9 @@ class AdminRoutes:
             web.post("/admin/unload", self._unload),
             web.post("/admin/pause", self._pause),
             web.post("/admin/resume", self._resume),
+            web.post("/admin/lend", self._lend),
+            web.post("/admin/renew", self._renew),
+            web.post("/admin/reclaim", self._reclaim),
             web.post("/admin/divert", self._divert),
             web.post("/admin/maintenance", self._maintenance),
         ]
@@ -78,16 +95,28 @@ class AdminRoutes:
 
     async def _pause(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Pause)
-        try:
-            until = inf if fields.duration is None else time.time() + parse_duration(fields.duration)
-        except ValueError as error:
-            raise Refusal(Code.BAD_REQUEST, f"duration: {error}.") from None
-        await admin.pause(self._fleet, until)
+        await admin.pause(self._fleet, _end_of(fields.duration))
         return json_reply(self._fleet.pauser.view())
 
     async def _resume(self, request: web.Request) -> web.Response:
         await admin.resume(self._fleet)
         return json_reply(self._fleet.pauser.view())
+
+    async def _lend(self, request: web.Request) -> web.Response:
+        fields = await self._bodies.fields(request, _Lend)
+        if fields.command and fields.duration is not None:
+            raise Refusal(Code.BAD_REQUEST, "Give a duration or a command, and not both.")
+        return json_reply(await self._fleet.host.lender.lend(_end_of(fields.duration), fields.command))
+
+    async def _renew(self, request: web.Request) -> web.Response:
+        fields = await self._bodies.fields(request, _Renew)
+        self._fleet.host.lender.renew(fields.borrower)
+        return json_reply(self._fleet.host.lender.view())
+
+    async def _reclaim(self, request: web.Request) -> web.Response:
+        fields = await self._bodies.fields(request, _Reclaim)
+        await self._fleet.host.lender.reclaim(fields.borrower)
+        return json_reply(self._fleet.host.lender.view())
 
     async def _divert(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Divert)
@@ -98,3 +127,11 @@ class AdminRoutes:
         fields = await self._bodies.fields(request, _Maintenance)
         await admin.set_maintenance(self._fleet, fields.target, is_on=fields.on)
         return json_reply({"maintenance": sorted(self._fleet.overrides.maintenance)})
+
+
+def _end_of(duration: str | None) -> float:
+    """Returns the Unix time at which a duration ends. Without one, that is never."""
+    try:
+        return inf if duration is None else time.time() + parse_duration(duration)
+    except ValueError as error:
+        raise Refusal(Code.BAD_REQUEST, f"duration: {error}.") from None

@@ -56,7 +56,7 @@ class InferenceRoutes:
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
-            is_quiet = call.forwarded_to or call.endpoint.answers_with_sound
+            is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
             keep_alive = None if is_quiet else self._fleet.settings.config.keep_alive
             with ResponseWriter(request, call, trace, keep_alive, self._fleet.services.timers) as writer:
                 try:

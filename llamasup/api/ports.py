@@ -118,5 +118,5 @@ class PortError(ConfigError):
 
 def _wanted(settings: Settings) -> dict[int, str | None]:
     """Returns the server for each port to listen on. The main port has none."""
-    own: dict[int, str | None] = {server.port: name for name, server in settings.own_servers.items() if server.port}
+    own: dict[int, str | None] = {server.port: name for name, server in settings.hosted_servers.items() if server.port}
     return {settings.config.listen.port: None} | own

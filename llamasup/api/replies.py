@@ -1,6 +1,7 @@
 """Builds the answers that are llamasup's own, and not a model's."""
 
 from collections.abc import Mapping
+from math import ceil
 
 import msgspec
 from aiohttp import web
@@ -23,6 +24,8 @@ def printable(text: str) -> str:
 def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
     # Both official SDKs obey x-should-retry before they look at the status.
     ours = {ERROR_HEADER: str(refusal.code), "x-should-retry": str(refusal.is_retryable).lower()}
+    if refusal.seconds_left:
+        ours["Retry-After"] = str(ceil(refusal.seconds_left))
     if refusal.code is Code.INVALID_API_KEY and "text/html" in request.headers.get("Accept", ""):
         ours["WWW-Authenticate"] = 'Basic realm="llamasup: any user name, and an API key as the password"'
     body = dialect_of(ENDPOINT_AT.get(request.path)).error_body(Refusal(refusal.code, printable(refusal.message)))

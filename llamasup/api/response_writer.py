@@ -84,6 +84,8 @@ class ResponseWriter:
         if reply.error:
             return await self.fail(_as_refusal(reply.error), reply.error)
         if self._content_type != EVENT_STREAM:
+            if not reply.body.lstrip().startswith((b"{", b"[")):  # a keep-alive has gone before it, and would spoil it
+                return await self.fail(Refusal(Code.UPSTREAM_FAILED, "The answer is no JSON, and came too late."))
             await self._write(reply.body)
             return self._response
         try:  # the upstream has not streamed, although it was asked to

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from llamasup.config.endpoints import Endpoint, ModelKind
-from llamasup.config.schema import OwnedServer, Price, Priority, UrlServer
+from llamasup.config.schema import HostedServer, Price, Priority, UrlServer
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
@@ -70,6 +70,12 @@ class AttemptFailed(Exception):
         self.reason = Reason(code, text)
         self.reply = reply  # what the client gets, unchanged, if nothing else serves
 
+    @classmethod
+    def of(cls, refusal: Refusal, fault: Fault) -> "AttemptFailed":
+        failure = cls(fault, refusal.message)
+        failure.reason = Reason.of(refusal)
+        return failure
+
 
 def other_weights(target: Target) -> AttemptFailed:
     """Returns what an attempt ends with when its target must not continue an answer."""
@@ -99,7 +105,7 @@ class ServerRules:
     price: Price | None = None
 
     @classmethod
-    def of_owned(cls, server: OwnedServer) -> "ServerRules":
+    def of_owned(cls, server: HostedServer) -> "ServerRules":
         return cls(server.default_priority, server.standby_for)
 
     @classmethod
@@ -161,6 +167,13 @@ class Backend(ABC):
     def kind_of(self, target: Target) -> ModelKind | None:
         """Says what the model is for, if that is known."""
         return None
+
+    def routes_of(self, target: Target) -> Sequence[str] | None:
+        """Returns the main paths of the endpoints that the model may serve, if those are known."""
+        return None
+
+    def default_priority(self, target: Target) -> Priority:
+        return self.rules.default_priority
 
     def in_the_way_of(self, target: Target) -> list[Target]:
         """Returns the resident models that loading this one may evict."""

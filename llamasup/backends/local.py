@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 
 from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules, other_weights
@@ -74,7 +74,7 @@ class LocalBackend(Backend):
             fault = fault_of_refusal(refusal.code)
             if not fault:
                 raise
-            raise AttemptFailed(fault, refusal.message, refusal.code) from None
+            raise AttemptFailed.of(refusal, fault) from None
 
     async def view(self) -> LocalServerView:
         return await self._supervisor.view(self._is_in_maintenance)
@@ -90,12 +90,19 @@ class LocalBackend(Backend):
         return self._supervisor.summary(self._is_in_maintenance)
 
     def kind_of(self, target: Target) -> ModelKind | None:
-        model = self._supervisor.models.by_name.get(target.model)
+        model = self._model(target)
         return model.kind if model else None
 
+    def routes_of(self, target: Target) -> Sequence[str] | None:
+        model = self._model(target)
+        return model.routes if model else None
+
+    def default_priority(self, target: Target) -> Priority:
+        model = self._model(target)
+        return self._supervisor.models.default_priority(model) if model else self.rules.default_priority
+
     def in_the_way_of(self, target: Target) -> list[Target]:
-        model = self._supervisor.models.by_name.get(target.model)
-        return [] if model and self._supervisor.has_room_for(model) else super().in_the_way_of(target)
+        return self._supervisor.in_the_way_of(self.real_names.get(target.model, target.model))
 
     def why_held(self, target: Target) -> Reason | None:
         return self._supervisor.why_held()
@@ -114,6 +121,9 @@ class LocalBackend(Backend):
         is_awake = instance and instance.is_well and not instance.is_frozen
         live = await instance.read_props() if instance and is_awake else None
         return live or self._supervisor.engine.props(model)
+
+    def _model(self, target: Target) -> ModelSpec | None:
+        return self._supervisor.models.by_name.get(self.real_names.get(target.model, ""))
 
     def _slots_of(self, target: Target) -> int | None:
         return self._supervisor.slots_of(self.real_names.get(target.model, ""))
@@ -187,7 +197,8 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arr
     call = exchange.call
     trace = exchange.trace
     conversation = conversation_of(call)
-    can_continue = call.may_continue and bool(exchange.transcript) and len(trace.interruptions) < MAX_STEPS_ASIDE
+    is_recorded = bool(exchange.transcript) and model.continues_answers
+    can_continue = call.may_continue and is_recorded and len(trace.interruptions) < MAX_STEPS_ASIDE
     return Ticket(
         model.name,
         trace.priority,

@@ -36,8 +36,8 @@ class LocalRun:
         self._call = exchange.call
 
     async def as_it_is(self, on_output: Callable[[int], None]) -> Reply:
-        """Passes the request on unchanged, and keeps nothing of its answer."""
-        return await self._relay(self._exchange, self._call.body.raw, on_output)
+        """Passes the request on, and keeps nothing of its answer."""
+        return await self._relay(self._exchange, self._instance.spec.body_for(self._call), on_output)
 
     async def on_lease(self, lease: Lease) -> Reply:
         """Returns the answer, good or bad. It raises AttemptFailed, or WasPutBack."""
@@ -115,7 +115,7 @@ class LocalRun:
         instance = self._instance
         upstream = Upstream(
             self._services.http,
-            instance.url + self._call.endpoint.path,
+            instance.url_of(self._call.endpoint.path),
             instance.headers(is_streamed=self._call.body.is_streamed or follower is not None),
             body,
             instance.diagnose,

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 from urllib.parse import quote
 
@@ -13,7 +13,8 @@ from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider,
 from llamasup.backends.peer_host import Peer
 from llamasup.backends.relay import Unreachable, Upstream, relay
 from llamasup.backends.services import Services
-from llamasup.config.schema import OwnedServer, Priority
+from llamasup.config.endpoints import ModelKind
+from llamasup.config.schema import Priority, RunServer
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, known_code
 from llamasup.llama.faults import diagnose
@@ -42,13 +43,13 @@ from llamasup.system.interrupt import Interruptible
 class PeerBackend(Backend):
     continues_answers = True
 
-    def __init__(self, name: str, server: OwnedServer, peer: Peer, services: Services) -> None:
+    def __init__(self, name: str, server: RunServer, peer: Peer, services: Services) -> None:
         self.name = name
         self._services = services
         self._in_flight: Counter[tuple[Target, Priority]] = Counter()
         self.adopt(server, peer)
 
-    def adopt(self, server: OwnedServer, peer: Peer) -> None:
+    def adopt(self, server: RunServer, peer: Peer) -> None:
         self.rules = ServerRules.of_owned(server)
         self.peer = peer
         self._server = server
@@ -59,7 +60,8 @@ class PeerBackend(Backend):
             return Standing(State.DOWN, why_not_up)
         model = self._model(target)
         if model.down:
-            return Standing(State.DOWN, Reason(known_code(model.down_code) or Code.NO_TARGET, model.down))
+            code = known_code(model.down_code) or Code.NO_TARGET
+            return Standing(State.DOWN, Reason(code, model.down, model.down_seconds_left))
         if why_not_up:
             return Standing(State.SUSPECT, why_not_up, has_queue=True)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
@@ -85,6 +87,11 @@ class PeerBackend(Backend):
         fault = fault_of_refusal(refusal.code)
         if fault is Fault.BAD_ANSWER and exchange.has_emitted:  # it may be well, and only unable to continue this
             fault = Fault.UNAVAILABLE
+        if fault is Fault.LENT:  # or else background work would come straight back, until the next heartbeat
+            self._model(target).down_code = refusal.code
+            self._model(target).down = refusal.message
+            if not self._model(target).down:  # no heartbeat has named this model yet
+                await asyncio.sleep(self.peer.settings.config.failover.heartbeat)
         if fault is Fault.HOST_DOWN:
             self.peer.on_turned_away(refusal.status)
             raise self.peer.failure()
@@ -94,10 +101,12 @@ class PeerBackend(Backend):
         summary = self.summary()
         why_not_up = self.peer.health.why_not_up(time.monotonic())
         down = why_not_up.text if why_not_up else summary.down
+        is_lent = summary.is_lent and not why_not_up
+        state = ServerState.DOWN if down else ServerState.UP
         models = [
             ModelView(
                 name=name,
-                state=ModelState.DOWN if down else model.state,
+                state=ModelState.DOWN if down and not is_lent else model.state,
                 reason=model.down,
                 context_length=model.context_length,
                 slots=model.slots,
@@ -106,13 +115,14 @@ class PeerBackend(Backend):
         ]
         return PeerServerView(
             name=self.name,
-            state=ServerState.DOWN if down else ServerState.UP,
+            state=ServerState.LENT if is_lent else state,
             reason=down,
             models=models,
             host=self.peer.name,
             device=self._server.device,
             port=self._server.port,
             standby_for=self._server.standby_for,
+            engine=self._server.engine,
             build=summary.build,
         )
 
@@ -126,6 +136,15 @@ class PeerBackend(Backend):
         """Returns the server as it was in its host's last heartbeat."""
         heartbeat = self.peer.heartbeat
         return (heartbeat.servers.get(self.name) if heartbeat else None) or ServerSummary()
+
+    def kind_of(self, target: Target) -> ModelKind | None:
+        return next((kind for kind in ModelKind if kind == self._model(target).kind), None)
+
+    def routes_of(self, target: Target) -> Sequence[str] | None:
+        return self._model(target).routes
+
+    def default_priority(self, target: Target) -> Priority:
+        return next((each for each in Priority if each == self._model(target).priority), self.rules.default_priority)
 
     def why_held(self, target: Target) -> Reason | None:
         held = self._model(target).held

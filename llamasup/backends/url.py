@@ -15,7 +15,7 @@ from llamasup.backends.base import AttemptFailed, Backend, Discard, Exchange, Se
 from llamasup.backends.relay import Unreachable, Upstream, new_session, relay
 from llamasup.backends.services import Services
 from llamasup.backends.url_access import UrlAccess, with_certificates_read
-from llamasup.config.endpoints import DialectName, Endpoint
+from llamasup.config.endpoints import DialectName, Endpoint, ModelKind
 from llamasup.config.schema import Priority, UrlServer
 from llamasup.config.target import Target
 from llamasup.errors import Code, LlamasupError
@@ -104,6 +104,8 @@ class UrlBackend(Backend):
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
         """Asks for one token, with a fixed prompt, on the kind of endpoint that failed."""
+        if endpoint.kind is ModelKind.IMAGES:  # a picture costs too much, so the next request finds out
+            return None
         for limit_name in (LIMIT, OTHER_LIMIT):
             await self._wait_for_a_key()
             if self._why_down:

@@ -22,7 +22,7 @@ from llamasup.protocol.call import Call, Reply
 
 MAX_WINDOW = 256
 
-_NEVER_PASSES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.STANDBY_ONLY)
+_NEVER_PASSES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.STANDBY_ONLY, Code.BAD_REQUEST)
 
 
 class Capacity(NamedTuple):

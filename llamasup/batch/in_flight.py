@@ -71,7 +71,7 @@ class InFlightLines:
 
     def why_held(self) -> Reason | None:
         waiting = self.why_waiting()
-        if waiting and waiting.code is Why.INTERACTIVE_FIRST:
+        if waiting and waiting.code in (Why.INTERACTIVE_FIRST, Code.GPU_LENT):
             return waiting  # a GPU batch steps aside by not loading its model
         targets = {trace.target for trace in self._traces.values() if trace.target}
         return self._caller.why_held(targets or self._capacity.serving)

@@ -24,24 +24,27 @@ def check(config: ConfigFile = None, host: Host = None, as_json: AsJson = False)
     """Check the config and this host's presets, and whether each model fits. Nothing is loaded or changed."""
     from llamasup.config.loader import load_settings
     from llamasup.fleet.plan import read_plan
-    from llamasup.llama.spec import model_set_of
-    from llamasup.reports.check import check_models
+    from llamasup.reports.check import check_models, hindered_searchers
+    from llamasup.setup.sandbox import sandbox_problems
     from llamasup.supervisor.measurements import Measurements
+    from llamasup.supervisor.sizing import Sizing
 
     plan = read_plan(load_settings(config or default_config(), host))
     measurements = Measurements(plan.settings.config.state_dir, may_be_private=True)
     catalogs = plan.catalogs.values()
-    models = [model for catalog in catalogs for model in check_models(model_set_of(catalog), measurements)]
+    sizing = Sizing(plan.model_sets.values(), measurements)
+    models = list(check_models(sizing))
+    problems = [*plan.problems, *hindered_searchers(sizing, plan.settings), *sandbox_problems(plan)]
     strays = [str(path) for catalog in catalogs for path in catalog.strays()]
     builds = [_build_of(catalog) for catalog in catalogs]
-    is_fine = not errors_in(plan.problems) and all(model.verdict not in _BAD_VERDICTS for model in models)
+    is_fine = not errors_in(problems) and all(model.verdict not in _BAD_VERDICTS for model in models)
     if as_json:
-        problems = [problem.as_json() for problem in plan.problems]
-        result = {"ok": is_fine, "models": models, "builds": builds, "strays": strays, "problems": problems}
+        listed = [problem.as_json() for problem in problems]
+        result = {"ok": is_fine, "models": models, "builds": builds, "strays": strays, "problems": listed}
         print_json(msgspec.to_builtins(result))
     else:
         _show(models, builds)
-        for problem in plan.problems:
+        for problem in problems:
             say(problem)
         for path in strays:
             say(f"{path}: no preset names it, so it is not served")
@@ -79,7 +82,7 @@ def _cells(model: CheckedModel) -> tuple[object, ...]:
 
 
 def _notes(model: CheckedModel) -> list[str]:
-    notes = []
+    notes = ["stays loaded"] if model.kept else []
     if model.verdict != Fit.FITS:
         notes.append(model.reason)
     if model.would_fit:
@@ -88,6 +91,8 @@ def _notes(model: CheckedModel) -> list[str]:
         notes.append(model.advice)
     if model.source == Source.MEASURED:
         notes.append("corrected by measured use")
+    if model.source == Source.DECLARED:
+        notes.append("as declared")
     if model.source == Source.FILE_SIZES:
         notes.append("by file sizes only")
     return notes

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {
     "green": ("up", "loaded", "fits", "ok"),
-    "yellow": ("loading", "unloading", "frozen", "degraded", "recovering", "trimmed", "spills"),
+    "yellow": ("loading", "unloading", "frozen", "lent", "degraded", "recovering", "trimmed", "spills"),
     "red": ("down", "failed", "unavailable", "too_large"),
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}

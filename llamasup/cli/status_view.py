@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from rich.console import Group, RenderableType
 
 from llamasup.cli.batch_view import counts, outlook
+from llamasup.cli.lend import describe_loan
 from llamasup.cli.output import plain, table, with_time_left
 from llamasup.cli.pause import describe_pause
 from llamasup.config.target import Target
@@ -48,6 +49,8 @@ def status_screen(status: StatusView) -> RenderableType:
 def _notices(status: StatusView) -> Iterator[RenderableType]:
     """Yields the warnings. They go above the tables, since --watch cuts off what does not fit."""
     yield plain(describe_pause(status.pause), "yellow" if status.pause.paused else "")
+    if status.loan and status.loan.lent:
+        yield plain(describe_loan(status.loan), "yellow")
     warnings = [server.build_warning for server in status.servers if isinstance(server, OwnedServerView)]
     for warning in dict.fromkeys(filter(None, warnings)):
         yield plain(warning, "yellow")
@@ -150,6 +153,7 @@ def _not_loaded(server: ServerView) -> str:
 
 def _model_row(server: ServerView, model: ModelView) -> Row:
     notes = [] if model.notes is UNSET else model.notes
+    notes = ["stays loaded", *notes] if model.kept is True and model.state == ModelState.LOADED else notes
     own_reason = None if server.reason else model.reason
     return (
         Target(server.name, model.name),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from llamasup.config.document import KeyPath
-from llamasup.config.schema import Config, OwnedServer, Pool, When
+from llamasup.config.schema import PORT_MARK, CommandServer, Config, HostedServer, OwnedServer, Pool, When
 from llamasup.errors import did_you_mean
 
 Conflicts = Iterator[tuple[KeyPath, str]]
@@ -17,7 +17,9 @@ def find_conflicts(config: Config) -> Conflicts:
     if config.limits.queued_bytes < config.limits.body:
         yield ["limits", "queued_bytes"], "must be at least limits.body"
     for name, server in config.servers.items():
-        if isinstance(server, OwnedServer):
+        if isinstance(server, CommandServer):
+            yield from _command_conflicts(name, server)
+        if isinstance(server, HostedServer):
             yield from _host_conflicts(config, name, server)
         elif server.backoff[0] > server.backoff[1]:
             yield ["servers", name, "backoff"], "write the shorter time first"
@@ -40,7 +42,7 @@ def find_cycle(successors: Mapping[str, list[str]]) -> list[str] | None:
     return None
 
 
-def _host_conflicts(config: Config, name: str, server: OwnedServer) -> Conflicts:
+def _host_conflicts(config: Config, name: str, server: HostedServer) -> Conflicts:
     for key, host in (("host", server.host), ("standby_for", server.standby_for)):
         if host and host not in config.hosts:
             yield ["servers", name, key], f"'{host}' is not under `hosts`.{did_you_mean(host, config.hosts)}"
@@ -50,15 +52,23 @@ def _host_conflicts(config: Config, name: str, server: OwnedServer) -> Conflicts
         yield ["servers", name, "standby_for"], "a server cannot stand by for its own host"
 
 
+def _command_conflicts(name: str, server: CommandServer) -> Conflicts:
+    if not any(PORT_MARK in word for word in (*server.command, *server.env.values())):
+        yield ["servers", name, "command"], f'write "{PORT_MARK}" where the program takes its port, here or in env'
+    if server.device == "gpu" and server.memory is None:
+        yield ["servers", name], "say how much of the card it takes, as in memory: 2GiB"
+
+
 def _port_and_cache_conflicts(config: Config) -> Conflicts:
     """Finds a port or an `hf_cache` that is used twice on one host."""
     users: dict[object, str] = {}
     for name, server in config.servers.items():
-        if not isinstance(server, OwnedServer):
+        if not isinstance(server, HostedServer):
             continue
         if server.port == config.listen.port:
             yield ["servers", name, "port"], f"{server.port} is already used by listen; choose another"
-        for key, value in (("port", server.port), ("hf_cache", server.hf_cache)):
+        cache = server.hf_cache if isinstance(server, OwnedServer) else None
+        for key, value in (("port", server.port), ("hf_cache", cache)):
             if not value:
                 continue
             user = users.setdefault((server.host, value), name)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,9 @@ class Document:
         """Returns a problem that points at the line of this setting."""
         where = ".".join(map(str, keys))
         return Problem(self.path, self.line_of(keys), f"{where}: {message}" if where else message)
+
+    def warning(self, keys: KeyPath, message: str) -> Problem:
+        return replace(self.problem(keys, message), severity="warning")
 
     def line_of(self, keys: KeyPath) -> int:
         """Returns the line of the deepest of these keys that the file has."""

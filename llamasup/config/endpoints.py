@@ -16,6 +16,7 @@ class DialectName(Enum):
     NATIVE = auto()
     TRANSCRIPTION = auto()
     SPEECH = auto()
+    IMAGES = auto()
 
 
 class ModelKind(StrEnum):
@@ -24,6 +25,9 @@ class ModelKind(StrEnum):
     CHAT = "chat"
     EMBEDDINGS = "embeddings"
     RERANK = "rerank"
+    TRANSCRIPTION = "transcription"
+    SPEECH = "speech"
+    IMAGES = "images"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +66,22 @@ RERANK = Endpoint(
     generates=False,
     prompt_lists=("documents", "texts"),
 )
+TRANSCRIPTIONS = Endpoint(
+    "/v1/audio/transcriptions",
+    ("/audio/transcriptions",),
+    DialectName.TRANSCRIPTION,
+    ModelKind.TRANSCRIPTION,
+    takes_forms=True,
+)
+SPEECH = Endpoint(
+    "/v1/audio/speech",
+    ("/audio/speech",),
+    DialectName.SPEECH,
+    ModelKind.SPEECH,
+    takes_forms=True,
+    answers_with_sound=True,
+)
+IMAGES = Endpoint("/v1/images/generations", (), DialectName.IMAGES, ModelKind.IMAGES)
 
 ENDPOINTS = (
     CHAT,
@@ -74,8 +94,12 @@ ENDPOINTS = (
     Endpoint("/v1/messages/count_tokens", dialect=DialectName.MESSAGES, needs_slot=False),
     EMBEDDINGS,
     RERANK,
-    Endpoint("/v1/audio/transcriptions", ("/audio/transcriptions",), DialectName.TRANSCRIPTION, takes_forms=True),
-    Endpoint("/v1/audio/speech", ("/audio/speech",), DialectName.SPEECH, takes_forms=True, answers_with_sound=True),
+    TRANSCRIPTIONS,
+    Endpoint("/v1/audio/translations", (), DialectName.TRANSCRIPTION, ModelKind.TRANSCRIPTION, takes_forms=True),
+    SPEECH,
+    IMAGES,
+    Endpoint("/v1/images/edits", (), DialectName.IMAGES, ModelKind.IMAGES, takes_forms=True),
+    Endpoint("/v1/images/variations", (), DialectName.IMAGES, ModelKind.IMAGES, takes_forms=True),
     Endpoint("/v1/systemone", generates=False),
     Endpoint("/tts", takes_forms=True, answers_with_sound=True),
     Endpoint("/completion", ("/completions",), DialectName.NATIVE, has_turns=True, prompt_lists=("prompt",)),
@@ -89,4 +113,4 @@ ENDPOINTS = (
 # Each endpoint under every one of its paths.
 ENDPOINT_AT = {path: endpoint for endpoint in ENDPOINTS for path in (endpoint.path, *endpoint.other_paths)}
 # The endpoint on which a model of each kind is probed.
-ENDPOINT_FOR = {ModelKind.CHAT: CHAT, ModelKind.EMBEDDINGS: EMBEDDINGS, ModelKind.RERANK: RERANK}
+ENDPOINT_FOR = {endpoint.kind: endpoint for endpoint in (CHAT, EMBEDDINGS, RERANK, TRANSCRIPTIONS, SPEECH, IMAGES)}

@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from llamasup.config.conflicts import find_conflicts
 from llamasup.config.document import Document, KeyPath, read_document
 from llamasup.config.keys import read_keys
-from llamasup.config.schema import CONFIG_VERSION, Config, OwnedServer, UrlServer
+from llamasup.config.schema import CONFIG_VERSION, CommandServer, Config, OwnedServer, RunServer, UrlServer
 from llamasup.config.target import Target
 from llamasup.config.units import Address
 from llamasup.errors import ConfigError, Problem, did_you_mean
@@ -32,7 +32,8 @@ _PLAIN_WORDS = {
     "int_parsing": "expected a whole number",
     "float_parsing": "expected a number",
 }
-_PYDANTIC_MARKS = ("[key]", "[owned]", "[url]")
+_PYDANTIC_MARKS = ("[key]", "[owned]", "[command]", "[url]")
+_SECTIONS_OF_MARKS: dict[object, type[BaseModel]] = {"[url]": UrlServer, "[command]": CommandServer}
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,16 @@ class Settings:
 
     @cached_property
     def own_servers(self) -> dict[str, OwnedServer]:
-        """Holds the servers that this host runs."""
+        """Holds the llama.cpp routers that this host runs."""
+        return {name: server for name, server in self.hosted_servers.items() if isinstance(server, OwnedServer)}
+
+    @cached_property
+    def hosted_servers(self) -> dict[str, RunServer]:
+        """Holds all the servers that this host runs."""
         return {
             name: server
             for name, server in self.config.servers.items()
-            if isinstance(server, OwnedServer) and server.host in (None, self.host)
+            if not isinstance(server, UrlServer) and server.host in (None, self.host)
         }
 
     @cached_property
@@ -136,8 +142,7 @@ def _settings_at(keys: KeyPath) -> list[str]:
     section: type[BaseModel] = Config
     is_name = False  # whether the next key is a name that the user chose, such as a server's
     for key in keys:
-        if key == "[url]":
-            section = UrlServer
+        section = _SECTIONS_OF_MARKS.get(key, section)
         if not is_name and isinstance(key, str) and key in section.model_fields:
             annotation = section.model_fields[key].annotation
             is_name = getattr(annotation, "__origin__", None) is dict

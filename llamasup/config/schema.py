@@ -3,7 +3,7 @@
 import shlex
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from llamasup.config import locations
+from llamasup.config.endpoints import CHAT, COMPLETIONS, RESPONSES
 from llamasup.config.routes import CANONICAL_PATHS
 from llamasup.config.target import Target
 from llamasup.config.units import GIB, MIB, Address, parse_address, parse_duration, parse_share, parse_size
@@ -27,6 +28,9 @@ from llamasup.errors import did_you_mean
 
 CONFIG_VERSION = 1
 STANDBY_IDLE_UNLOAD = 10 * 60
+COMMAND_IDLE_UNLOAD = 10 * 60
+DEFAULT_VRAM_RESERVE = GIB
+PORT_MARK = "{port}"
 
 
 def _path(value: object, info: ValidationInfo) -> Path:
@@ -38,6 +42,34 @@ def _path(value: object, info: ValidationInfo) -> Path:
 def _program(value: str, info: ValidationInfo) -> str:
     """Resolves a program's path. A bare name stays as it is, to be looked up on PATH."""
     return str(_path(value, info)) if "/" in value else value
+
+
+def _command(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    """Resolves the program's path, and a `~/` at the start of any other word, since no shell does."""
+    if not words[0] or any("\0" in word for word in words):
+        raise ValueError("expected a program, and then its arguments")
+    arguments = (str(_path(word, info)) if word.startswith("~/") else word for word in words[1:])
+    return _program(words[0], info), *arguments
+
+
+def _listed_words(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        raise ValueError('expected a list, such as [whisper-server, --port, "{port}"], since no shell reads it')
+    if {"port": None} in value:
+        raise ValueError('write "{port}" in quotes')
+    return value
+
+
+def _url_path(value: str) -> str:
+    if not (value.startswith("/") and value.isascii() and value.isprintable()) or " " in value:
+        raise ValueError("expected a path, such as /health")
+    return value
+
+
+def _model_name(value: str) -> str:
+    if not value or not value.isprintable():
+        raise ValueError("expected the name that clients ask for")
+    return value
 
 
 def _words(value: object) -> object:
@@ -97,6 +129,12 @@ FilePath = Annotated[Path, PlainValidator(_path, json_schema_input_type=str)]
 Listen = Annotated[Address, PlainValidator(parse_address, json_schema_input_type=str | int)]
 Program = Annotated[str, AfterValidator(_program)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words, json_schema_input_type=str | list[str | float])]
+Command = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    BeforeValidator(_listed_words, json_schema_input_type=list[str | float | bool]),
+    AfterValidator(_command),
+]
 Name = Annotated[str, AfterValidator(_name)]
 Count = Annotated[int, Field(ge=1)]
 Url = Annotated[str, AfterValidator(_url)]
@@ -152,29 +190,31 @@ class WarmReturn(Section):
     read_ahead: bool = True
 
 
-class OwnedServer(Section):
-    """Holds the settings of a llama.cpp router that llamasup runs."""
+class HostedServer(Section):
+    """Holds the settings of any server that llamasup runs."""
 
     device: Literal["gpu", "cpu"]
-    presets: FilePath
     host: Name | None = None
     standby_for: Name | None = None
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    llama_server: Program | None = None
     env: dict[str, str] = {}
-    args: Words = ()
-    hf_cache: FilePath | None = None
-    models_max: Count = 1
     priority: Priority | None = None
     require_gpu: bool = True
     vram_reserve: Bytes | None = None
-    max_spill: Share = 0.1
     vram_wait: Seconds = 5
     max_wait: SecondsOrAuto = None
+    keep_loaded: Annotated[tuple[str, ...], Many] = ()
     idle_load: str | None = None
     idle_unload: Period | None = None
     load_timeout: Period = 30 * 60
     stall_timeout: Period = 120
+
+    @property
+    def reserve_bytes(self) -> int:
+        """Returns what stays free on each of its devices."""
+        if self.vram_reserve is not None:
+            return self.vram_reserve
+        return DEFAULT_VRAM_RESERVE if self.device == "gpu" else 0
 
     @property
     def default_priority(self) -> Priority:
@@ -189,6 +229,43 @@ class OwnedServer(Section):
         if self.idle_unload:
             return self.idle_unload
         return STANDBY_IDLE_UNLOAD if self.standby_for else None
+
+
+class OwnedServer(HostedServer):
+    """Holds the settings of a llama.cpp router that llamasup runs."""
+
+    engine: ClassVar[str] = "llama.cpp"
+
+    presets: FilePath
+    llama_server: Program | None = None
+    args: Words = ()
+    hf_cache: FilePath | None = None
+    models_max: Count = 1
+    max_spill: Share = 0.1
+
+
+class CommandServer(HostedServer):
+    """Holds the settings of any other program that serves one model over HTTP."""
+
+    engine: ClassVar[str] = "command"
+    models_max: ClassVar[int] = 1
+    max_spill: ClassVar[float] = 0
+
+    command: Command
+    model: Annotated[str, AfterValidator(_model_name)]
+    memory: Bytes | None = None
+    routes: Annotated[tuple[Route, ...], Field(min_length=1), Many] = (CHAT.path, COMPLETIONS.path, RESPONSES.path)
+    health: Annotated[str, AfterValidator(_url_path)] = "/health"
+    stop_command: Command | None = None
+    parallel: Count = 4
+    context: Count | None = None
+
+    @property
+    def unload_after(self) -> float | None:
+        return self.idle_unload or COMMAND_IDLE_UNLOAD
+
+
+RunServer = OwnedServer | CommandServer
 
 
 class PerKey(Section):
@@ -225,11 +302,17 @@ class UrlServer(Section):
 
 
 def _kind_of_server(value: object) -> str:
-    return "[url]" if isinstance(value, UrlServer) or (isinstance(value, dict) and "url" in value) else "[owned]"
+    keys = value if isinstance(value, dict) else {}
+    if isinstance(value, UrlServer) or "url" in keys:
+        return "[url]"
+    return "[command]" if isinstance(value, CommandServer) or "command" in keys else "[owned]"
 
 
 Server = Annotated[
-    Annotated[OwnedServer, Tag("[owned]")] | Annotated[UrlServer, Tag("[url]")], Discriminator(_kind_of_server)
+    Annotated[OwnedServer, Tag("[owned]")]
+    | Annotated[CommandServer, Tag("[command]")]
+    | Annotated[UrlServer, Tag("[url]")],
+    Discriminator(_kind_of_server),
 ]
 
 

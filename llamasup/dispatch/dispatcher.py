@@ -35,7 +35,13 @@ _KEPT_NAME_CHARACTERS = 200
 _KEPT_ERROR_CHARACTERS = 1000
 _QUIET_SECONDS = 0.1
 # When one of these keeps a request from its only target, the client gets it as it is, and not as `no_target`.
-_PASSED_THROUGH_CODES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.LOAD_FAILED, Code.STANDBY_ONLY)
+_PASSED_THROUGH_CODES = (
+    Code.MODEL_NOT_FOUND,
+    Code.MODEL_TOO_LARGE,
+    Code.LOAD_FAILED,
+    Code.STANDBY_ONLY,
+    Code.BAD_REQUEST,
+)
 
 
 class Dispatcher:
@@ -135,7 +141,7 @@ class Dispatcher:
             choice = await picker.pick(route, call, trace, ruled_out)
             trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not choice.target:
-                if last_failure and (exchange.has_emitted or last_failure.fault is not Fault.HOST_DOWN):
+                if last_failure and (exchange.has_emitted or last_failure.fault not in (Fault.HOST_DOWN, Fault.LENT)):
                     return _give_up(last_failure, exchange)
                 raise no_target(route, choice)
             written_before = _written(exchange)
@@ -148,7 +154,7 @@ class Dispatcher:
                 # A target that merely lacks the route must not hide why a target that has it has failed.
                 if failure.fault is not Fault.UNSUITED or not last_failure:
                     last_failure = failure.with_traceback(None)  # which would keep this frame, and the body, alive
-                if _written(exchange) > written_before:
+                if _written(exchange) > written_before and failure.fault is not Fault.LENT:
                     _note_crash(exchange, attempts)
                 now = time.monotonic()
                 candidates = {each: self.picker.standing(each, now) for each in route.targets if each not in ruled_out}
@@ -220,7 +226,9 @@ def no_target(route: Route, choice: Choice[Target]) -> Refusal:
     if len(reasons) == 1 and reasons[0].code in _PASSED_THROUGH_CODES:
         return reasons[0].as_refusal()
     texts = dict.fromkeys(reason.text for reason in reasons)
-    return Refusal(Code.NO_TARGET, f"Nothing can serve {route.name} now: {'; '.join(texts)}")
+    text = f"Nothing can serve {route.name} now: {'; '.join(texts)}"
+    lent = next((reason for reason in reasons if reason.code is Code.GPU_LENT), None)
+    return Refusal(Code.GPU_LENT, text, lent.seconds_left) if lent else Refusal(Code.NO_TARGET, text)
 
 
 def _describe(call: Call, trace: Trace) -> None:

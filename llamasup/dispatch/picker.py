@@ -20,7 +20,7 @@ from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, without_route
+from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, never_serves, without_route
 from llamasup.policy.waiting import why_queue_is_full
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
@@ -106,8 +106,8 @@ class Picker:
             sticky_target,
             route.prefers_loaded,
         ).choose()
-        if not choice.target and waits_for_a_host(trace.priority, choice.skipped.values(), ruled_out.values()):
-            choice.waits = True
+        if not (choice.target or call.forwarded_to):  # a peer that sent it may have another target
+            choice.waits |= waits_for_a_host(trace.priority, choice.skipped.values(), ruled_out.values())
         return choice
 
     def standing(
@@ -126,6 +126,9 @@ class Picker:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{target} was taken out of the config"))
         if fleet.is_in_maintenance(target):
             return in_maintenance(target)
+        routes = backend.routes_of(target)
+        if endpoint and routes is not None and endpoint.path not in routes:
+            return never_serves(target, endpoint.path, routes)
         standing = backend.standing(target, priority, now)
         if endpoint and endpoint in self._missing_routes.of(target, now):
             standing = without_route(target, standing, endpoint.path)
@@ -179,4 +182,5 @@ def _why_waiting(look_again: Callable[[], Choice[Target]]) -> Reason:
     if not skipped:
         return Reason(Why.QUEUED, "others are ahead")
     first = next(iter(skipped.values()))
-    return Reason(first.code, "; ".join(f"{target}: {reason}" for target, reason in skipped.items()))
+    text = "; ".join(f"{target}: {reason}" for target, reason in skipped.items())
+    return Reason(first.code, text, first.seconds_left)

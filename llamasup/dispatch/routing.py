@@ -66,7 +66,7 @@ def find_route(fleet: Fleet, call: Call) -> Route:
 
 def route_to(fleet: Fleet, target: Target) -> Route:
     """Returns the route that has only this target."""
-    priority = fleet.backends[target.server].rules.default_priority
+    priority = fleet.backends[target.server].default_priority(target)
     return Route(({target: 1},), priority, fleet.settings.config.pause.linger)
 
 
@@ -89,10 +89,10 @@ def _route_through(fleet: Fleet, names: list[str]) -> Route:
     settings = fleet.settings
     pools = [settings.config.pools[name] for name in names]
     tiers = settings.tiers[names[-1]]
-    first_server = fleet.backends[next(iter(tiers[0])).server]
+    first = next(iter(tiers[0]))
     return Route(
         tiers,
-        priority=priority_of_route(pools, first_server.rules.default_priority),
+        priority=priority_of_route(pools, fleet.backends[first.server].default_priority(first)),
         linger=linger_of_route(pools, settings.config.pause.linger),
         pool=names[-1],
         spill_after=pools[-1].spill_after,

@@ -14,6 +14,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.fleet.overrides import Overrides, read_overrides, write_overrides
 from llamasup.policy.reason import Reason
 from llamasup.supervisor.host import Host
+from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
@@ -34,9 +35,9 @@ class Fleet:
         self.changes = self.services.changes
         self.pauser = Pauser(config.pause.patience, self.history, self.changes.notify)
         saved_slots = Store(config.state_dir, config.warm_return)
-        self.host = Host(
-            self.history, self.changes, self.pauser, measurements, saved_slots, SwapCosts(config.state_dir)
-        )
+        lender = Lender(config.state_dir, self.history, self.changes)
+        swap_costs = SwapCosts(config.state_dir)
+        self.host = Host(self.history, self.changes, self.pauser, lender, measurements, saved_slots, swap_costs)
         self.backends: dict[str, Backend] = {}  # of every server, in the order of the config
         self.supervisors: dict[str, Supervisor] = {}  # of this host's servers
         self.peers: dict[str, Peer] = {}  # by host

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 
-from llamasup.config.loader import Settings
-from llamasup.engine import ModelSet, ModelSpec
-from llamasup.errors import LlamasupError, Problem, Refusal
+from llamasup.errors import Problem, Refusal
 from llamasup.fleet.plan import Plan
 from llamasup.llama.catalog import Catalog
 from llamasup.llama.presets import render_presets
-from llamasup.llama.spec import model_set_of
 from llamasup.supervisor.measurements import Measurements
-from llamasup.supervisor.sizer import Sizer
+from llamasup.supervisor.sizing import Sizing
 
 
-def objections_to_reload(running: Plan, new: Plan) -> Iterator[Problem]:
-    """Yields errors, each of which stops the reload. It blocks."""
+def objections_to_reload(running: Plan, new: Plan, *, is_lent: bool = False) -> Iterator[Problem]:
+    """Yields errors, each of which stops the reload. It blocks. Sizing opens the cards, so a loan leaves that out."""
     document = new.settings.document
     for key in ("listen", "state_dir"):
         if getattr(running.settings.config, key) != getattr(new.settings.config, key):
@@ -24,53 +21,61 @@ def objections_to_reload(running: Plan, new: Plan) -> Iterator[Problem]:
     for name, catalog in new.catalogs.items():
         old = running.catalogs.get(name)
         if old and old.available:
-            yield from _no_longer_there(old, catalog)
-            yield from _no_longer_fitting(old, catalog, new.settings)
+            yield from _no_longer_there(old, catalog, new)
         clean_copy = render_presets((model.name, model.options) for model in catalog.available.values())
         complaint = catalog.build.complaint_about_presets(clean_copy)
         if complaint:
             yield Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")
+    for name, program in new.programs.items():
+        if program.unavailable and name in running.programs and not running.programs[name].unavailable:
+            yield _would_stop(new, name, program.server.model, program.unavailable)
+    if not is_lent:
+        yield from _no_longer_fitting(running, new)
 
 
-def _no_longer_there(old: Catalog, new: Catalog) -> Iterator[Problem]:
+def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem]:
     if not new.models:
         fix = f"if that is meant, take servers.{new.server_name} out of the config"
         yield Problem(new.server.presets, None, f"has no model left, as after a failed save; {fix}")
     for name, model in new.models.items():
         if model.weights.missing and name in old.available:
-            yield _would_stop(new, name, model.unavailable)
+            yield _would_stop(plan, new.server_name, name, model.unavailable)
 
 
-def _no_longer_fitting(old: Catalog, new: Catalog, settings: Settings) -> Iterator[Problem]:
-    kept = [name for name in new.available if name in old.available]
-    changed = [name for name in kept if (old.fingerprints[name], old.server) != (new.fingerprints[name], new.server)]
-    if not changed:
-        return
-    measurements = Measurements(settings.config.state_dir)
-    try:
-        after = Sizer.with_devices_found(model_set_of(new), measurements)
-    except LlamasupError as error:
-        if _sizer_if_up(model_set_of(old), measurements):
-            yield settings.document.problem(["servers", new.server_name], f"serves now, and would be down: {error}")
-        return
-    for name in changed:
-        refusal = _why_too_large(after, after.models.available[name])
-        before = _sizer_if_up(model_set_of(old), measurements) if refusal else None
-        if before and not _why_too_large(before, before.models.available[name]):
-            yield _would_stop(new, name, refusal)
+def _no_longer_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
+    measurements = Measurements(new.settings.config.state_dir)
+    before = Sizing(running.model_sets.values(), measurements)
+    after = Sizing(new.model_sets.values(), measurements)
+    keeps_the_same = _kept_in(running) == _kept_in(new)
+    for server, models in new.model_sets.items():
+        old = running.model_sets.get(server)
+        if not old:
+            continue
+        doubtful = [name for name in models.available if name in old.available]
+        if keeps_the_same and old.server == models.server:
+            doubtful = [name for name in doubtful if old.fingerprints[name] != models.fingerprints[name]]
+        down = after.why_down(server) if doubtful else None
+        if down and not before.why_down(server):
+            yield new.settings.document.problem(["servers", server], f"serves now, and would be down: {down}")
+        for name in () if down else doubtful:
+            refusal = _why_too_large(after, server, name)
+            if refusal and not before.why_down(server) and not _why_too_large(before, server, name):
+                yield _would_stop(new, server, name, refusal)
 
 
-def _sizer_if_up(models: ModelSet, measurements: Measurements) -> Sizer | None:
-    try:
-        return Sizer.with_devices_found(models, measurements)
-    except LlamasupError:
-        return None
+def _kept_in(plan: Plan) -> list[str]:
+    return [model.fingerprint for models in plan.model_sets.values() for model in models.kept.values()]
 
 
-def _why_too_large(sizer: Sizer, model: ModelSpec) -> Refusal | None:
-    return sizer.refusal_for(model, sizer.judge(model, sizer.estimate(model)))
+def _why_too_large(sizing: Sizing, server: str, name: str) -> Refusal | None:
+    model = sizing.model_sets[server].available[name]
+    return sizing.sizer(server).refusal_for(model, sizing.verdict(server, model))
 
 
-def _would_stop(catalog: Catalog, name: str, why: object) -> Problem:
-    line = catalog.models[name].preset.line
-    return Problem(catalog.server.presets, line, f"[{name}] serves now, and would stop: {why}")
+def _would_stop(plan: Plan, server: str, name: str, why: object) -> Problem:
+    if server in plan.programs:
+        return plan.settings.document.problem(["servers", server], f"serves now, and would stop: {why}")
+    catalog = plan.catalogs[server]
+    return Problem(
+        catalog.server.presets, catalog.models[name].preset.line, f"[{name}] serves now, and would stop: {why}"
+    )

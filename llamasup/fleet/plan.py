@@ -3,18 +3,30 @@
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from llamasup.config.loader import Settings
-from llamasup.config.schema import UrlServer
+from llamasup.config.schema import CommandServer, UrlServer
+from llamasup.engine import ModelSet
 from llamasup.errors import ConfigError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
+from llamasup.llama.spec import model_set_of
+from llamasup.programs.program import Program, read_program
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    catalogs: dict[str, Catalog]  # of this host's servers
+    catalogs: dict[str, Catalog]  # of this host's routers
     problems: list[Problem] = field(default_factory=list)  # none stops a start; an error among them stops a reload
+    programs: dict[str, Program] = field(default_factory=dict)  # of this host's command servers
+
+    @cached_property
+    def model_sets(self) -> dict[str, ModelSet]:
+        """Holds the models of each of this host's servers, in the order of the config."""
+        sets = {name: model_set_of(catalog) for name, catalog in self.catalogs.items()}
+        sets |= {name: program.models for name, program in self.programs.items()}
+        return {name: sets[name] for name in self.settings.hosted_servers}
 
 
 def read_plan(settings: Settings) -> Plan:
@@ -32,30 +44,40 @@ def read_plan(settings: Settings) -> Plan:
     if not settings.document.data:
         text = "is empty, so nothing is served. Add `servers`."
         problems.append(Problem(settings.document.path, None, text, "warning"))
-    problems += _dangling_names(settings, catalogs)
-    return Plan(settings, catalogs, list(dict.fromkeys(problems)))
+    hosted = settings.hosted_servers.items()
+    programs = {name: read_program(settings, name, each) for name, each in hosted if isinstance(each, CommandServer)}
+    for name, program in programs.items():
+        if program.unavailable:
+            problems.append(settings.document.warning(["servers", name, "command"], program.unavailable))
+    model_sets = Plan(settings, catalogs, [], programs).model_sets
+    problems += _dangling_names(settings, model_sets)
+    return Plan(settings, catalogs, list(dict.fromkeys(problems)), programs)
 
 
-def _dangling_names(settings: Settings, catalogs: dict[str, Catalog]) -> Iterator[Problem]:
+def _dangling_names(settings: Settings, model_sets: dict[str, ModelSet]) -> Iterator[Problem]:
     document = settings.document
     for pool, tiers in settings.tiers.items():
         for index, tier in enumerate(tiers):
             for server, model in tier:
-                if server in catalogs and model not in catalogs[server].by_any_name:
-                    text = f"{server} has no preset '{model}'.{did_you_mean(model, catalogs[server].by_any_name)}"
-                    yield document.problem(["pools", pool, "use", index], text)
-    for server, catalog in catalogs.items():
-        wanted = catalog.server.idle_load
-        if wanted and wanted not in catalog.by_any_name:
-            text = f"{server} has no preset '{wanted}'.{did_you_mean(wanted, catalog.by_any_name)}"
-            yield document.problem(["servers", server, "idle_load"], text)
-        elif wanted and catalog.server.standby_for:
-            text = f"servers.{server}.idle_load: is ignored, since a standby loads only on demand. Take it out."
-            yield Problem(document.path, document.line_of(["servers", server, "idle_load"]), text, "warning")
+                if server in model_sets and model not in model_sets[server].real_names:
+                    yield document.problem(["pools", pool, "use", index], _lacks(model_sets[server], model))
+    for server, models in model_sets.items():
+        idle_load = models.server.idle_load
+        for key, names in (("idle_load", [idle_load] if idle_load else []), ("keep_loaded", models.server.keep_loaded)):
+            unknown = [name for name in names if name not in models.real_names]
+            yield from (document.problem(["servers", server, key], _lacks(models, name)) for name in unknown)
+            if names and not unknown and models.server.standby_for:
+                text = "is ignored, since a standby loads only on demand. Take it out."
+                yield document.warning(["servers", server, key], text)
     hosts = settings.config.hosts
     if hosts and settings.host not in hosts:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."
         yield Problem(document.path, document.line_of(["hosts"]), f"{text} If it is one, use --host.", "warning")
+
+
+def _lacks(models: ModelSet, name: str) -> str:
+    noun = "model" if isinstance(models.server, CommandServer) else "preset"
+    return f"{models.server_name} has no {noun} '{name}'.{did_you_mean(name, models.real_names)}"
 
 
 def _unreadable_certificates(settings: Settings) -> Iterator[Problem]:

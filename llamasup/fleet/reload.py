@@ -16,11 +16,12 @@ from llamasup.backends.peer_host import Peer
 from llamasup.backends.url import UrlBackend
 from llamasup.backends.url_access import UrlAccess, read_access
 from llamasup.config.loader import Settings
-from llamasup.config.schema import OwnedServer, UrlServer
+from llamasup.config.schema import HostedServer, UrlServer
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.plan import Plan
 from llamasup.fleet.warm_up import warm_up
 from llamasup.llama.engine import LlamaEngine
+from llamasup.programs.engine import ProgramEngine
 from llamasup.supervisor.supervisor import Supervisor
 from llamasup.system.tasks import keep_running
 
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 class _Prepared:
     plan: Plan
     access: dict[str, UrlAccess]
-    engines: dict[str, LlamaEngine] = field(default_factory=dict)  # of all the plan's servers on this host
+    engines: dict[str, LlamaEngine] = field(default_factory=dict)  # of all the plan's routers on this host
+    programs: dict[str, ProgramEngine] = field(default_factory=dict)
     new_supervisors: dict[str, Supervisor] = field(default_factory=dict)
     fingerprints_before: dict[str, dict[str, str]] = field(default_factory=dict)  # by server and model
 
@@ -40,13 +42,16 @@ class Reloader:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._engines: dict[str, LlamaEngine] = {}
+        self._programs: dict[str, ProgramEngine] = {}
         self._peer_backends: dict[str, PeerBackend] = {}
         self._heartbeats: dict[str, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
 
     def running_plan(self) -> Plan:
         """Returns what runs now, with any weights that have turned up since it was read."""
-        return Plan(self._fleet.settings, {name: engine.catalog for name, engine in self._engines.items()})
+        catalogs = {name: engine.catalog for name, engine in self._engines.items()}
+        programs = {name: engine.program for name, engine in self._programs.items()}
+        return Plan(self._fleet.settings, catalogs, [], programs)
 
     async def apply(self, plan: Plan, on_commit: Callable[[Settings], None]) -> None:
         """Applies all of the plan, or else raises LlamasupError and applies none of it."""
@@ -65,10 +70,15 @@ class Reloader:
             )
             await engine.add_links(catalog)
             prepared.engines[name] = engine
+        for name, program in plan.programs.items():
+            state_dir = plan.settings.config.state_dir
+            prepared.programs[name] = self._programs.get(name) or ProgramEngine(program, state_dir, fleet.services.http)
         # Nothing can fail from here on. New servers start now, so that they are ready when requests first see them.
-        for name in plan.catalogs.keys() - self._engines.keys():
-            prepared.new_supervisors[name] = Supervisor(prepared.engines[name], plan.settings, fleet.host)
-            prepared.new_supervisors[name].start()
+        for name in plan.settings.hosted_servers:
+            its_engine = prepared.engines.get(name) or prepared.programs[name]
+            if name not in fleet.supervisors or fleet.supervisors[name].engine is not its_engine:
+                prepared.new_supervisors[name] = Supervisor(its_engine, plan.settings, fleet.host)
+                prepared.new_supervisors[name].start()
         await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in prepared.new_supervisors.values()))
         return prepared
 
@@ -98,22 +108,26 @@ class Reloader:
         fleet.peer_of = {
             name: fleet.peers[server.host]
             for name, server in settings.config.servers.items()
-            if isinstance(server, OwnedServer) and server.host in fleet.peers
+            if isinstance(server, HostedServer) and server.host in fleet.peers
         }
 
     def _commit_own_servers(self, prepared: _Prepared) -> None:
         fleet = self._fleet
         plan = prepared.plan
         for name, supervisor in fleet.supervisors.items():
-            if name in plan.catalogs:
-                prepared.fingerprints_before[name] = supervisor.models.fingerprints
-                prepared.engines[name].adopt(plan.catalogs[name])
-                supervisor.adopt(plan.settings)
-            else:
+            if name in prepared.new_supervisors or name not in plan.settings.hosted_servers:
                 fleet.tasks.start(supervisor.wind_down())
+                continue
+            prepared.fingerprints_before[name] = supervisor.models.fingerprints
+            if name in plan.catalogs:
+                prepared.engines[name].adopt(plan.catalogs[name])
+            else:
+                prepared.programs[name].adopt(plan.programs[name])
+            supervisor.adopt(plan.settings)
         supervisors = fleet.supervisors | prepared.new_supervisors
-        fleet.supervisors = {name: supervisors[name] for name in plan.catalogs}
+        fleet.supervisors = {name: supervisors[name] for name in plan.settings.hosted_servers}
         self._engines = prepared.engines
+        self._programs = prepared.programs
 
     def _backend_for(self, name: str, prepared: _Prepared) -> Backend:
         """Returns a server's backend. This is the one place that tells the kinds of server apart."""

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 async def warm_up(supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
     """Loads the new or changed models that are wanted at start-up, and judges all ahead of their first request."""
-    if not supervisor.engine.down:
+    if not (supervisor.engine.down or supervisor.why_lent()):
         await asyncio.gather(_load_at_startup(supervisor, fingerprints_before), _judge_all(supervisor))
 
 
@@ -21,7 +21,7 @@ async def _load_at_startup(supervisor: Supervisor, fingerprints_before: Mapping[
     models = supervisor.models
     if models.server.standby_for:
         return
-    wanted = [model for model in models.available.values() if model.loads_on_startup]
+    wanted = [model for model in models.available.values() if model.loads_on_startup and model.name not in models.kept]
     for index, model in enumerate(wanted):
         if fingerprints_before.get(model.name) == model.fingerprint:
             continue

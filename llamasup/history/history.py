@@ -30,6 +30,7 @@ class Topic(StrEnum):
     FAILOVER = "failover"
     HOST = "host"
     KEY = "key"
+    LOAN = "loan"
     MAINTENANCE = "maintenance"
     MODEL = "model"
     PAUSE = "pause"

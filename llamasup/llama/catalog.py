@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from llamasup.config.loader import Settings
+from llamasup.config.schema import DEFAULT_VRAM_RESERVE as DEFAULT_VRAM_RESERVE
 from llamasup.config.schema import OwnedServer
-from llamasup.config.units import GIB
 from llamasup.errors import ConfigError, LlamasupError, Problem
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.config_ini import read_defaults
@@ -21,8 +21,6 @@ from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.llama.server_options import read_server_options
 from llamasup.llama.weights import Weights, find_weights
 
-DEFAULT_VRAM_RESERVE = GIB
-
 
 @dataclass(frozen=True)
 class Model:
@@ -34,6 +32,7 @@ class Model:
     unavailable: str | None
     header: Header
     context: Context = field(default_factory=Context)
+    size_bytes: int = 0  # of its files
 
     @property
     def name(self) -> str:
@@ -89,7 +88,7 @@ class Catalog:
 
     @property
     def reserve_bytes(self) -> int:
-        return _reserve_bytes(self.server)
+        return self.server.reserve_bytes
 
     def strays(self) -> list[Path]:
         """Returns the GGUF files that someone else put in the scoped cache, and that no preset names."""
@@ -111,7 +110,7 @@ def read_catalog(settings: Settings, name: str) -> Catalog:
         keys = ["servers", name, "llama_server"] if server.llama_server else ["llama_server"]
         raise ConfigError([settings.document.problem(keys, str(error))]) from None
     defaults = read_defaults(build)
-    own = read_server_options(settings, name, build, _reserve_bytes(server))
+    own = read_server_options(settings, name, build, server.reserve_bytes)
     cache = ScopedCache(server.hf_cache or config.state_dir / "hf" / name)
     file = read_presets(server.presets, build, defaults.options | own.under, own.over)
     models = resolve_models(file, build, config.hub_cache, cache)
@@ -151,7 +150,8 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         unavailable = "; ".join([*reasons, *weights.missing.values()]) or None
         header = Header() if unavailable else read_header(Path(weights.source_options["model"]))
         context = context_of(weights.options, header.context_length, build)
-        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context)
+        size = sum(path.stat().st_size for path in weights.files if path.is_file())
+        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context, size)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
 
@@ -167,12 +167,6 @@ def identity_now(model: Model, build: Build) -> str:
         return ""
     facts = (model.fingerprint, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-
-
-def _reserve_bytes(server: OwnedServer) -> int:
-    if server.vram_reserve is not None:
-        return server.vram_reserve
-    return DEFAULT_VRAM_RESERVE if server.device == "gpu" else 0
 
 
 def _fingerprint(weights: Weights, build: Build) -> str:

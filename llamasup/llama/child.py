@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import time
-from collections.abc import Coroutine
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -17,12 +16,11 @@ from llamasup.llama.catalog import Model
 from llamasup.llama.router import CONTROL_SECONDS, Router, RouterError
 from llamasup.policy.liveness import Sign, StallMeter
 from llamasup.policy.shared_cache import CacheSize
-from llamasup.policy.stopwatch import Stopwatch
+from llamasup.system.freezable import Freezable
 from llamasup.system.processes import Process
 
 STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
-_FREEZE_SECONDS = 1
 
 
 class ChildError(LlamasupError):
@@ -46,13 +44,13 @@ def context_in(props: dict[str, Any]) -> int | None:
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
 
 
-class Child:
+class Child(Freezable):
     """Controls one llama-server process. Creating it asks the router to start the process."""
 
     def __init__(self, router: Router, model: Model) -> None:
+        super().__init__()
         self.router = router
         self.model = model
-        self.process: Process | None = None
         self.url = ""
         self.props: dict[str, Any] = {}
         self.listed: dict[str, Any] = {}  # its own entry in a model list
@@ -62,7 +60,6 @@ class Child:
         self.has_spoken = False  # whether it has sent output since `watch` last looked
         self.may_hold_abandoned = False  # whether its slots were last seen busy, or have not been read yet
         self.is_condemned = False  # whether it has been marked as failed, and must be killed
-        self.frozen = Stopwatch()
         self._spawning = asyncio.create_task(self._spawn())
         router.tenants.add(model.name)
         router.log.on_spawn(model.name, router.ids.get(model.name))
@@ -93,20 +90,6 @@ class Child:
     def is_well(self) -> bool:
         """Tells whether the child has loaded, still runs, and has not been marked as failed."""
         return bool(self.props and self.process and not self.process.exited.is_set() and not self.is_condemned)
-
-    async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
-        """Runs the work, and tells whether it ended in time.
-
-        If not, it is cancelled. Time spent frozen does not count.
-        """
-        task = asyncio.create_task(work)
-        deadline = self._clock() + seconds
-        try:
-            while not task.done() and (left := deadline - self._clock()) > 0:
-                await asyncio.wait([task], timeout=max(left, _FREEZE_SECONDS) if self.frozen.is_running else left)
-            return task.done()
-        finally:
-            task.cancel()
 
     async def wait_until_spawned(self) -> None:
         await asyncio.shield(self._spawning)  # a spawn that is given up half-way would leave a process unknown to us
@@ -219,25 +202,6 @@ class Child:
         """
         return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
 
-    def freeze(self) -> None:
-        if self.process and not self.frozen.is_running:
-            self.process.send(signal.SIGSTOP)
-            self.frozen.set(True, time.monotonic())
-
-    def thaw(self) -> None:
-        if self.process and self.frozen.is_running:
-            self.process.send(signal.SIGCONT)
-            self.frozen.set(False, time.monotonic())
-
-    async def wait_until_frozen(self) -> None:
-        """Waits until the process has really stopped, for up to a second after `freeze`.
-
-        A signal lands when the kernel next schedules the process, which a disk read can delay.
-        """
-        while self.process and 0 < self.frozen.lap(time.monotonic()) < _FREEZE_SECONDS:
-            if self.process.is_stopped() or await self.process.exits_within(0.001):
-                return
-
     async def stop(self) -> None:
         """Ends the process at whatever stage it is. Anything but a clean unload retires the router."""
         await asyncio.gather(self._spawning, return_exceptions=True)
@@ -294,8 +258,3 @@ class Child:
         """Returns the reason that the process logged for its exit."""
         await asyncio.sleep(0.05)  # its last lines reach us through the router, a moment after the exit
         return self.router.log.last_words(self.model.name)
-
-    def _clock(self) -> float:
-        """Returns a monotonic time that stands still while the child is frozen."""
-        now = time.monotonic()
-        return now - self.frozen.total(now)

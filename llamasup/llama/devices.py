@@ -1,5 +1,6 @@
 """Finds the memory that a server's models live in: llama.cpp's devices, each with the best way to read it."""
 
+import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,9 +9,17 @@ from llamasup.engine import Placement
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build, Device
 from llamasup.llama.options import Values
-from llamasup.system.amdgpu import amd_cards
-from llamasup.system.memory import Ram, Reading, Sensor, Usage
-from llamasup.system.nvidia import nvidia_cards
+from llamasup.policy.ledger import RAM
+from llamasup.system.amdgpu import AmdCard, amd_cards
+from llamasup.system.memory import Ram, Reading, Sensor, Usage, sum_of
+from llamasup.system.nvidia import NvidiaCard, nvidia_cards
+
+# The variables with which a server's `env` hides cards from a back end, which then numbers the rest from 0.
+_VISIBLE_DEVICES = {
+    "CUDA": ("CUDA_VISIBLE_DEVICES",),
+    "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,7 @@ class Listed:
 
     build: Build
     name: str
+    ram_share: float = 0
 
     def read(self) -> Reading:
         return _read_listed([self])[0]
@@ -48,6 +58,16 @@ class Memory:
         """Tells whether the memory can be read without starting a process."""
         return not any(isinstance(sensor, Listed) for sensor in self.sensors)
 
+    @property
+    def parts(self) -> dict[str, "Memory"]:
+        pairs = zip(self.devices, self.sensors, strict=False)
+        return {_key_of(device, sensor): Memory((device,), (sensor,)) for device, sensor in pairs} or {RAM: self}
+
+    @property
+    def ram_share(self) -> float:
+        sensor = self.sensors[0]
+        return sensor.ram_share if isinstance(sensor, Listed) else 0
+
     def total_bytes(self) -> int:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
 
@@ -68,11 +88,14 @@ class Memory:
         return Memory(tuple(device for device, _ in pairs), tuple(sensor for _, sensor in pairs))
 
     def read(self) -> Reading:
-        listed = [sensor for sensor in self.sensors if isinstance(sensor, Listed)]
-        readings = [sensor.read() for sensor in self.sensors if sensor not in listed] + _read_listed(listed)
-        total = sum(reading.total_bytes for reading in readings)
-        free = sum(reading.free_bytes for reading in readings)
-        return Reading(total, free, any(reading.suspended for reading in readings))
+        return sum_of(self._read_each())
+
+    def readings(self) -> dict[str, Reading]:
+        return dict(zip(self.parts, self._read_each(), strict=True))
+
+    def _read_each(self) -> list[Reading]:
+        listed = iter(_read_listed([sensor for sensor in self.sensors if isinstance(sensor, Listed)]))
+        return [next(listed) if isinstance(sensor, Listed) else sensor.read() for sensor in self.sensors]
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         found: dict[int, Usage] = {}
@@ -85,11 +108,13 @@ class Memory:
 
 
 def placement_of(options: Values) -> Placement:
-    """Returns the devices that `device`, `split-mode` and `main-gpu` confine a model to."""
+    """Returns the devices that `device`, `split-mode` and `main-gpu` confine a model to, and its `tensor-split`."""
     devices = tuple(name.strip() for name in options["device"].split(",")) if "device" in options else None
     main = options.get("main-gpu", "0")
     is_on_one = options.get("split-mode") == "none" and main.isdigit()
-    return Placement(devices, int(main) if is_on_one else None)
+    if is_on_one:
+        return Placement(devices, int(main))
+    return Placement(devices, shares=tuple(map(float, re.findall(r"\d+\.?\d*|\.\d+", options.get("tensor-split", "")))))
 
 
 def find_gpus(build: Build) -> Memory:
@@ -101,6 +126,21 @@ def find_gpus(build: Build) -> Memory:
     if not used:
         return Memory()
     return Memory(tuple(device for device, _ in used), tuple(sensor for _, sensor in used), others)
+
+
+def _key_of(device: Device, sensor: Sensor) -> str:
+    """Returns a name for a card that is the same whichever server sees it."""
+    if isinstance(sensor, AmdCard):
+        return sensor.folder.name
+    if isinstance(sensor, NvidiaCard):
+        return sensor.uuid
+    env = sensor.build.env if isinstance(sensor, Listed) else {}
+    number = device.name.removeprefix(device.back_end)
+    for variable in _VISIBLE_DEVICES.get(device.back_end, ()):
+        visible = re.findall(r"[^,\s]+", env.get(variable, ""))
+        if number.isdigit() and int(number) < len(visible):
+            number = visible[int(number)]
+    return f"{device.back_end}{number} {device.description}"
 
 
 def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
@@ -131,7 +171,20 @@ def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
         cards = [card for card in amd_cards() if _is_about(_total_bytes(card), device.total_bytes)]
     card = cards[twins.index(device)] if len(cards) == len(twins) else None
     # NVML knows a DGX Spark's GPU by name, and cannot read its memory.
-    return card if card and _total_bytes(card) else Listed(build, device.name)
+    if card and not _total_bytes(card):
+        return Listed(build, device.name, ram_share=1)
+    return card or Listed(build, device.name, _share_of_gtt(device))
+
+
+def _share_of_gtt(device: Device) -> float:
+    """Returns the part of an APU's memory that it borrows from system RAM. For any other device that is nothing."""
+    for card in amd_cards():
+        gtt_bytes = card.gtt_total_bytes()
+        if _is_about(gtt_bytes, device.total_bytes):  # ROCm counts only that
+            return 1
+        if gtt_bytes and _is_about(_total_bytes(card) + gtt_bytes, device.total_bytes):
+            return gtt_bytes / device.total_bytes
+    return 0
 
 
 def _is_nvidia(device: Device) -> bool:

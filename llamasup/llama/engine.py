@@ -110,6 +110,12 @@ class LlamaEngine:
     def restart(self) -> None:
         self._routers.replace()
 
+    def rest(self, why: str | None) -> None:
+        self._routers.rest(why)
+
+    async def wait_until_at_rest(self) -> None:
+        await self._routers.wait_until_at_rest()
+
     async def start(self, model: str) -> LlamaInstance:
         router = await self._routers.ready()
         catalog = self.catalog

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from llamasup.config.schema import OwnedServer
+from llamasup.config.schema import HostedServer
 
 SYSTEM_CONFIG_INI = Path("/etc/llama.cpp/config.ini")
 MODEL_VARIABLES = tuple(
@@ -30,7 +30,7 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
     }
 
 
-def server_environment(server: OwnedServer) -> dict[str, str]:
+def server_environment(server: HostedServer) -> dict[str, str]:
     """Returns the clean environment with the server's own `env`, and with GPUs hidden from a CPU server."""
     return clean_environment() | server.env | (_NO_GPU if server.device == "cpu" else {})
 

@@ -23,7 +23,7 @@ def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VAR
         shutil.rmtree(prefix, ignore_errors=True)
         packages = folder / "packages"
         try:
-            asyncio.run(_install(f"llama.cpp =={build} {variant}*", prefix, packages))
+            asyncio.run(install_from_conda_forge(f"llama.cpp =={build} {variant}*", prefix, packages))
         except Exception as error:  # rattler's errors have no common base
             shutil.rmtree(prefix, ignore_errors=True)
             raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
@@ -32,7 +32,7 @@ def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VAR
     return binary
 
 
-async def _install(spec: str, prefix: Path, packages: Path) -> None:
+async def install_from_conda_forge(spec: str, prefix: Path, packages: Path) -> None:
     from rattler import VirtualPackage, install, solve
 
     records = await solve(sources=["conda-forge"], specs=[spec], virtual_packages=VirtualPackage.detect())

@@ -94,16 +94,14 @@ class LlamaInstance(Child):
         self._on_loaded = on_loaded
 
     @property
-    def pid(self) -> int | None:
-        return self.process.pid if self.process else None
-
-    @property
-    def is_frozen(self) -> bool:
-        return self.frozen.is_running
-
-    @property
     def slot_files(self) -> LlamaSlotFiles:
         return LlamaSlotFiles(self)
+
+    def pids(self) -> list[int]:
+        return [self.process.pid] if self.process else []
+
+    def url_of(self, path: str) -> str:
+        return self.url + path
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
         naming = asyncio.create_task(asyncio.to_thread(self.spec.weights_now))

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import secrets
 import shutil
-import socket
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,7 @@ from llamasup.llama.catalog import Catalog
 from llamasup.llama.presets import drifted_name, render_presets
 from llamasup.llama.router_log import RouterLog
 from llamasup.system.files import NO_ROOM
-from llamasup.system.processes import ProcessGroup
+from llamasup.system.processes import ProcessGroup, free_port
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Router:
         self.tenants: set[str] = set()  # the models that it has a child for
         self.retired = asyncio.Event()
         key = secrets.token_urlsafe(24)
-        port = _free_port()
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.auth = {"Authorization": f"Bearer {key}"}
         folder = _folder_with_presets(catalog, run_folder)
@@ -154,9 +153,3 @@ def _new_folder(parent: Path | None, prefix: str, presets: str) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         raise
     return folder
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -29,6 +29,8 @@ class Routers:
         self._history = history
         self._recorded_down: str | None = None
         self._alive: set[Router] = set()  # the current one, and the retired ones that still have children
+        self._why_resting: str | None = None
+        self._is_at_rest = False
         self._changes = Changes()
         self._replacement_wanted = asyncio.Event()
 
@@ -53,12 +55,26 @@ class Routers:
         self.down = None
         self._replacement_wanted.set()
 
+    def rest(self, why: str | None) -> None:
+        """Has no router run for this reason, since even an idle one may hold a GPU. With none, one starts again."""
+        if why != self._why_resting:
+            self._why_resting = why
+            self.replace()
+
+    async def wait_until_at_rest(self) -> None:
+        while not self._is_at_rest:
+            await self._changes.wait()
+        await asyncio.shield(asyncio.gather(*(router.group.ended for router in self._alive)))
+
     async def keep_running(self, check_devices: CheckDevices, on_change: Callable[[], None]) -> None:
         """Starts a router, and another whenever that one ends. When it is cancelled, it kills them all."""
         restarts = Restarts()
         try:
             while True:
                 self._replacement_wanted.clear()
+                if self._why_resting:
+                    await self._rest(on_change)
+                    continue
                 started = time.monotonic()
                 trouble = await self._start(check_devices)
                 if self.current:
@@ -74,6 +90,15 @@ class Routers:
             for router in self._alive:
                 router.group.kill()
             await asyncio.gather(*(router.group.ended for router in self._alive))
+
+    async def _rest(self, on_change: Callable[[], None]) -> None:
+        self.current = None
+        self.down = self._why_resting
+        self._is_at_rest = True
+        self._changes.notify()
+        on_change()
+        await self._replacement_wanted.wait()
+        self._is_at_rest = False
 
     async def _start(self, check_devices: CheckDevices) -> str | None:
         """Makes a fresh router the current one, or says why there is none."""

@@ -1,7 +1,7 @@
 """Reads the options that a server's `env` puts under every preset and its `args` put over, as llama.cpp ranks them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from llamasup.config.loader import Settings
 from llamasup.config.units import MIB
@@ -36,7 +36,7 @@ def read_server_options(settings: Settings, name: str, build: Build, reserve_byt
         except ValueError as error:
             raise ConfigError([document.problem(place, f"{key}: {error}")]) from None
         if setting.warning:
-            options.problems.append(replace(document.problem(place, f"{key}: {setting.warning}"), severity="warning"))
+            options.problems.append(document.warning(place, f"{key}: {setting.warning}"))
         if setting.value is not None:
             layer = options.under if source == "env" else options.over
             layer[setting.name] = setting.value

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from llamasup.config.endpoints import ModelKind
+from llamasup.config.endpoints import ENDPOINTS, ModelKind
 from llamasup.engine import Advice, ContextLimits, ModelSet, ModelSpec
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
@@ -21,6 +21,10 @@ from llamasup.policy.warm import Ledger
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
 from llamasup.system.big_files import sampled_digest
+
+# What a build lacks of these, it says itself.
+_ROUTES = tuple(endpoint.path for endpoint in ENDPOINTS if endpoint.kind is not ModelKind.IMAGES)
+_ALL_LAYERS = 99
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,6 +97,7 @@ def model_set_of(catalog: Catalog) -> ModelSet:
 
 def spec_of(model: Model, build: Build) -> LlamaSpec:
     options = model.options
+    layers = options.get(build.options.canonical("ngl"), "")
     return LlamaSpec(
         name=model.name,
         aliases=model.preset.aliases,
@@ -101,9 +106,13 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         kind=_kind_of(options, build),
         context_length=model.context_length,
         cache_kind=model.header.cache_kind,
+        routes=_ROUTES,
+        continues_answers=True,
         files=tuple(model.weights.files),
+        size_bytes=model.size_bytes,
+        maps_weights=options.get("mmap") != "false" and not bypasses_page_cache(options),
         placement=placement_of(options),
-        keeps_weights_in_ram=bool(options.keys() & FIXES_PLACEMENT),
+        keeps_weights_in_ram=bool(options.keys() & FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < _ALL_LAYERS),
         # With `numa`, each thread must be the first to read its own pages, or they all lie on the reader's node.
         gains_by_read_ahead=not bypasses_page_cache(options) and "numa" not in options,
         loads_on_startup=model.preset.load_on_startup,

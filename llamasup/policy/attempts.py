@@ -5,8 +5,8 @@
    badly, gets none. One that does not suit the request gets none either, and costs no attempt.
 3. A refused key rules nothing out, since the next key may do. But the last attempt is not spent on a third key of one
    server while another server could have it.
-4. Background work outwaits a host, however often that goes down, unless another target has failed on it: the request
-   may then be the cause itself.
+4. Background work outwaits a host or a loan, however often they come, unless another target has failed on it: the
+   request may then be the cause itself.
 5. An answer that has grown since it last failed starts with three attempts again, five times at most.
 """
 
@@ -35,6 +35,7 @@ class Fault(Enum):
     KEY_REFUSED = auto()  # the key is wrong, rate-limited or out of credit
     KEY_LACKS_MODEL = auto()
     HOST_DOWN = auto()
+    LENT = auto()  # its GPU is lent
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ RULES = {
     Fault.KEY_LACKS_MODEL: Rule(counts_on_breaker=True, tries=2),
     Fault.KEY_REFUSED: Rule(counts_on_breaker=False, tries=None),
     Fault.HOST_DOWN: Rule(counts_on_breaker=False, tries=None),
+    Fault.LENT: Rule(counts_on_breaker=False, tries=1, costs_an_attempt=False),
 }
 
 
@@ -99,7 +101,7 @@ class Attempts:
         """Returns what to do next. `candidates` are the request's targets that are not ruled out yet."""
         if has_emitted:  # rule 1
             return GiveUp()
-        if fault is Fault.HOST_DOWN and self._priority is Priority.BACKGROUND:  # rule 4
+        if fault in (Fault.HOST_DOWN, Fault.LENT) and self._priority is Priority.BACKGROUND:  # rule 4
             return TryAgain()
         if not RULES[fault].costs_an_attempt:  # rule 2
             return RuleOut((target,))
@@ -115,12 +117,12 @@ class Attempts:
 
 
 def waits_for_a_host(priority: Priority, skipped: Iterable[Reason], ruled_out: Iterable[Reason]) -> bool:
-    """Tells whether a request that no target can take should wait for a host to come back, by rule 4."""
+    """Tells whether a request that no target can take should wait for a host or a GPU to come back, by rule 4."""
     if priority is not Priority.BACKGROUND:
         return False
     if any(reason.code == Code.UPSTREAM_FAILED for reason in ruled_out):
         return False
-    return any(reason.code == Why.HOST_DOWN for reason in skipped)
+    return any(reason.code in (Why.HOST_DOWN, Code.GPU_LENT) for reason in skipped)
 
 
 def _has_another_server(target: Target, candidates: Mapping[Target, Standing]) -> bool:

@@ -59,6 +59,7 @@ _BLAME_OF_REFUSAL = {
     Code.QUEUE_FULL: Blame(Party.NOBODY, None),  # busy is not down
     Code.INVALID_API_KEY: Blame(Party.HOST, Fault.HOST_DOWN),
     Code.SHUTTING_DOWN: Blame(Party.HOST, Fault.HOST_DOWN),
+    Code.GPU_LENT: Blame(Party.NOBODY, Fault.LENT),
     Code.UPSTREAM_FAILED: Blame(Party.TARGET, Fault.BAD_ANSWER),
 }
 

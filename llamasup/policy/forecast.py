@@ -1,6 +1,7 @@
 """Estimates how much longer a request waits, from what loads and answers have taken. It decides nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from llamasup.policy.swap_state import Phase, Resident, SwapRules
 from llamasup.policy.turns import Turns
@@ -11,35 +12,35 @@ _SHARE_OF_AN_OVERRUN = 0.5
 _TURNS_OF_A_LOOP = 5  # since four of five tool calls return soon enough to be waited for
 
 
-def seconds_to_wait(
-    ticket: Ticket,
-    turns: Turns,
-    rules: SwapRules,
-    residents: Mapping[str, Resident],
-    rival: Ticket | None,
-    victim: Resident | None,
-    now: float,
-    *,
-    is_shut_out: bool,
-) -> float | None:
-    """Returns the estimate, or nothing before any load has been timed.
+@dataclass(frozen=True)
+class Way:
+    """Holds all that stands between a ticket and its start."""
 
-    `is_shut_out` says that the ticket's model is loaded, and that its turn is over.
-    """
+    own: Resident | None  # its own model
+    rival: Ticket | None
+    victims: Sequence[Resident]  # of the rival
+    near: Sequence[Resident]  # the models whose loads and unloads its own would wait for
+    others: Sequence[Ticket]  # the first of each lane that waits for the same places
+    is_shut_out: bool  # its model is loaded, and its turn is over
+
+
+def seconds_to_wait(ticket: Ticket, way: Way, turns: Turns, rules: SwapRules, now: float) -> float | None:
+    """Returns the estimate, or nothing before any load has been timed."""
     timings = turns.timings
     if not timings.load_seconds(ticket.model):
         return None
-    own = residents.get(ticket.model)
-    if own and own.phase is not Phase.UNLOADING and not own.retiring and not is_shut_out:
+    own = way.own
+    if own and own.phase is not Phase.UNLOADING and not own.retiring and not way.is_shut_out:
         return _until_settled(own, turns, now) + _until_a_slot_is_free(ticket, own, turns, now)
-    seconds = max((_until_settled(resident, turns, now) for resident in residents.values()), default=0)
-    is_full = len(residents) >= rules.models_max
-    in_the_way = victim or own or next((r for r in residents.values() if is_full and r.phase is Phase.LOADING), None)
-    if in_the_way and in_the_way.phase is not Phase.UNLOADING:
-        seconds = _until_it_leaves(in_the_way, rival or ticket, turns, rules, now + seconds) - now
+    settled_at = now + max((_until_settled(each, turns, now) for each in (*way.near, *way.victims)), default=0)
+    leaving = [each for each in (*way.victims, own) if each and each.phase is not Phase.UNLOADING]
+    gone_at = (_until_it_leaves(each, way.rival or ticket, turns, rules, settled_at) for each in leaving)
+    seconds = max(gone_at, default=settled_at) - now
     is_question = rules.max_wait is None and turns.waiting.is_question(ticket)
-    ahead = [head for head in turns.waiting.heads() if head.rank < ticket.rank or head is rival]
-    for model in {head.model for head in ahead if head is rival or not is_question} - {ticket.model, *residents}:
+    ahead = {head.model for head in way.others if head.rank < ticket.rank and not is_question}
+    if way.rival:
+        ahead.add(way.rival.model)
+    for model in ahead - {ticket.model, *(resident.model for resident in way.near)}:
         timing = timings.of[model]
         seconds += timings.load_seconds(model) + timing.answer_seconds + timing.unload_seconds
     return seconds + timings.load_seconds(ticket.model)

@@ -9,6 +9,7 @@ from llamasup.policy.vram import Verdict
 
 RELEASE_SECONDS = 30  # how long a driver may take to free what our own model held
 SLACK_BYTES = 64 * MIB
+SURE_SHARE_OF_AN_ESTIMATE = 0.75
 
 
 class Room(Enum):
@@ -19,7 +20,7 @@ class Room(Enum):
 
 @dataclass
 class FreeMemory:
-    """Judges readings of the room that one server's models have: what is free, and what they hold themselves."""
+    """Judges readings of the room that our models have on some devices: what is free, and what they hold themselves."""
 
     last_room_bytes: int = 0  # when a load was last cleared
     unloaded_at: float = -inf
@@ -37,3 +38,9 @@ class FreeMemory:
             self.last_room_bytes = room_bytes
             return Room.ENOUGH
         return Room.TAKEN if now > deadline else Room.NOT_YET
+
+
+def level_once_released(free_bytes: int, ours_bytes: int, total_bytes: int, *, is_measured: bool) -> int:
+    """Returns the free bytes at which the memory of our models counts as given back. An estimate may be too high."""
+    sure_bytes = ours_bytes if is_measured else round(SURE_SHARE_OF_AN_ESTIMATE * ours_bytes)
+    return min(free_bytes + sure_bytes, total_bytes) - SLACK_BYTES

@@ -5,7 +5,7 @@
 2. Or else `idle_load`, once the server has been quiet for a while and expects nobody back from a tool call.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from math import inf
 from typing import NamedTuple
 
@@ -28,10 +28,17 @@ class Guess(NamedTuple):
 
 
 def guess_for(
-    turns: Turns, loaded: Collection[str], victim: Resident | None, idle_load: str | None, now: float
+    turns: Turns,
+    is_ours: Callable[[str], bool],
+    loaded: Collection[str],
+    victim: Resident | None,
+    idle_load: str | None,
+    now: float,
 ) -> Guess:
-    """Returns the model to load. `victim` is the one that any load would evict."""
-    out_on_tool_calls = [away for away in turns.habits.on_tool_calls() if not away.is_forgotten(now)]
+    """Returns the model to load, of those that are the server's. `victim` is the one that the load would evict."""
+    out_on_tool_calls = [
+        away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)
+    ]
     wanted = [away for away in out_on_tool_calls if away.model not in loaded]
     if not wanted and (not idle_load or idle_load in loaded):
         return Guess(None, inf)

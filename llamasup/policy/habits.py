@@ -1,4 +1,4 @@
-"""Follows the conversations of one server: which are away between two turns, and when they are likely to be back."""
+"""Follows the conversations of one host: which are away between two turns, and when they are likely to be back."""
 
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field

@@ -5,7 +5,7 @@ The first of these that says anything sets the priority:
 1. The request's priority header.
 2. `service_tier: flex` in its body, which means background.
 3. The pool that it named, and then each pool that it was sent on to.
-4. The server of its first target.
+4. The server of its first target. A CPU server's small embedding and reranking models are interactive by default.
 """
 
 from collections.abc import Sequence

@@ -83,11 +83,11 @@ class Reason:
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Reason":
-        return cls(refusal.code, refusal.message)
+        return cls(refusal.code, refusal.message, refusal.seconds_left)
 
     def as_refusal(self) -> Refusal:
         """Returns the error that a client gets. Only a reason whose code is an error code has one."""
-        return Refusal(Code(self.code), self.text)
+        return Refusal(Code(self.code), self.text, self.seconds_left)
 
     def __str__(self) -> str:
         return self.text

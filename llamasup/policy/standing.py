@@ -1,5 +1,7 @@
 """Decides what a pool makes of a target: its server's own word, overruled by admins, standbys and breakers."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from llamasup.config.target import Target
@@ -7,6 +9,8 @@ from llamasup.errors import Code
 from llamasup.policy.breaker import Breaker
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
+
+_NAMED_ROUTES = 5
 
 
 def in_maintenance(target: Target) -> Standing:
@@ -29,6 +33,12 @@ def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing
     if not breaker.is_open or standing.state is State.DOWN:
         return standing
     return replace(standing, state=State.SUSPECT, reason=breaker.why(now))
+
+
+def never_serves(target: Target, path: str, routes: Sequence[str]) -> Standing:
+    """Returns the standing of a target whose settings leave an endpoint out, so that nothing is loaded in vain."""
+    instead = f", only {', '.join(routes)}" if len(routes) <= _NAMED_ROUTES else ""
+    return Standing(State.DOWN, Reason(Code.BAD_REQUEST, f"{target} does not serve {path}{instead}."))
 
 
 def without_route(target: Target, standing: Standing, path: str) -> Standing:

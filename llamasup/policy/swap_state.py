@@ -5,6 +5,7 @@ from enum import StrEnum
 from math import inf
 
 from llamasup.policy.cuts import Cut
+from llamasup.policy.ledger import Charge, Need
 from llamasup.policy.reason import Reason
 from llamasup.policy.shared_cache import SharedCache
 from llamasup.policy.waiting import Ticket
@@ -21,13 +22,39 @@ class SwapRules:
     idle_load: str | None = None
 
 
+@dataclass(eq=False)
+class Server:
+    """Holds what the scheduler keeps for each of the host's servers."""
+
+    rules: SwapRules
+    is_held: bool = False  # its background work may not start
+    may_guess: bool = True  # which a failed load or an unload by hand suspends until the next request
+    next_up: str | None = None  # the model that loads as soon as those in its way are gone
+    closed: Reason | None = None  # why it takes no request, and holds no model
+    comes_back: list[str] = field(default_factory=list)  # models to load again, if nothing must go for them
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Says where a model runs, and on what terms."""
+
+    server: Server
+    cards: frozenset[str] = frozenset()  # on each, only one model loads or unloads at a time
+    is_kept: bool = False  # it is loaded unasked, and never evicted
+    is_counted: bool = True  # in its server's `models_max`
+
+
 @dataclass(frozen=True)
 class Clearance:
     """Holds the memory guard's confirmation that a model fits, once enough of our own models are gone."""
 
     need_bytes: int = 0
     room_bytes: int = 0  # for all our models together
-    is_off_device: bool = False  # a GPU server's model that runs from system RAM, which both figures then refer to
+    by_device: Need | None = None  # without it, both figures refer to one device that every model is on
+
+    @property
+    def need(self) -> Need:
+        return self.by_device or Need((Charge("", min(self.need_bytes, self.room_bytes)),), {"": self.room_bytes})
 
 
 class Phase(StrEnum):
@@ -54,7 +81,7 @@ class Resident:
     interactive_until: float = -inf
     retiring: Reason | None = None
     cache: SharedCache | None = None  # unless each slot has a cache of its own
-    is_off_device: bool = False
+    charges: tuple[Charge, ...] = ()
     serves_a_loop: bool = False  # whether its latest request was in mid-loop
     is_guess: bool = False  # nobody had asked for it when its load began
     was_held_while_loading: bool = False  # so the load's time says nothing about the model

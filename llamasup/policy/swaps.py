@@ -1,30 +1,36 @@
-"""Decides which models one server holds, and which request goes next.
+"""Decides which models one host holds, and which request goes next.
 
 The rules, strongest first:
 
-1. Never more than `models_max` models are resident, and none is unloaded while it has a lease.
-2. Nothing is evicted or loaded without a fresh clearance from the memory guard.
+1. No device is charged beyond its room, no server exceeds `models_max`, and none goes while it has a lease.
+2. Nothing is evicted or loaded without a fresh clearance from the guard, and all who must go for a load go at once.
 3. A model that is loaded for a request serves that request.
 4. Interactive goes before background, and background never evicts a model that is in interactive use.
-5. The *rival* is the waiter whose model loads next. Once the turn of the model in its way is over, that admits only
-   requests that came before the rival, or before its own load ended. turns.py has the rules for turns.
+5. A *rival* is a waiter whose model loads next, and planner.py finds its *victims*, on any server. Once a victim's turn
+   is over, it admits only requests that came before the rival, or before its own load ended. turns.py times the turns.
 6. Until then the resident model keeps serving, and is held for a next request that is likely to come.
 7. While background work is held, it neither starts nor causes a swap.
 8. Where slots share a cache, nothing that needs a slot passes a request that waits for room in it.
 9. An idle server may load a model on a guess, by guesses.py. That gives way at once to any request.
 10. A very long answer steps aside for a person who is overdue, by long_answers.py.
+11. A kept model is loaded unasked, before any other, and is never evicted.
+12. A closed server refuses every request, and lets its models go as they drain.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from math import inf
 
+from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
+from llamasup.errors import Code
 from llamasup.policy import board, turns
-from llamasup.policy.board import Board, eviction_order
+from llamasup.policy.board import Board
 from llamasup.policy.cuts import Cut
 from llamasup.policy.demand import AnswerLengths, Basis
-from llamasup.policy.guesses import guess_for
+from llamasup.policy.guesses import Guess, guess_for
 from llamasup.policy.long_answers import in_the_way_of
+from llamasup.policy.planner import Swap, eviction_order, rival_of
 from llamasup.policy.reason import Reason, Why, backoff_seconds
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.slots import must_be_put_back, must_free_tokens
@@ -39,6 +45,8 @@ from llamasup.policy.swap_state import (
     PutBack,
     Refuse,
     Resident,
+    Seat,
+    Server,
     SwapRules,
     Unload,
     Vet,
@@ -58,28 +66,97 @@ LONGEST_HELD_BACKOFF = board.LONGEST_HELD_BACKOFF
 
 
 class Scheduler(Board):
-    """Each `on_…` method takes one event and returns what to do. Call `on_tick` at `wake_at`."""
+    """Each `on_…` method takes one event and returns what to do. Call `on_tick` at `wake_at`.
+
+    It starts with one server, which has the given rules and every model. `on_seats` adds others, and gives them models.
+    """
 
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
         self.wake_at = inf
-        self.next_up: str | None = None  # the model that loads as soon as the one in its way is gone
-        self.may_guess = True  # which a failed load or an unload by hand suspends until the next request
+        self._denials: dict[str, int] = {}  # of each kept model, in a row
         self._leases: dict[Ticket, Resident] = {}
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
 
+    @property
+    def rules(self) -> SwapRules:
+        """Holds the first server's rules."""
+        return self.servers[0].rules
+
+    @rules.setter
+    def rules(self, rules: SwapRules) -> None:
+        self.servers[0].rules = rules
+
+    @property
+    def is_held(self) -> bool:
+        return self.servers[0].is_held
+
+    @property
+    def next_up(self) -> str | None:
+        return self.servers[0].next_up
+
+    def on_seats(self, server: Server, seats: Mapping[str, Seat], now: float) -> list[Action]:
+        """Takes a server's models, in place of those that it had. One that it has lost keeps its seat to drain in."""
+        if server not in self.servers:
+            self.servers.append(server)
+        for model in [model for model, seat in self._seats.items() if seat.server is server]:
+            self._returns.pop(model, None)
+            if model not in self.residents and not self.waiting.heads(model):
+                del self._seats[model]
+        self._seats.update(seats)
+        for model, seat in seats.items():
+            if seat.is_kept:
+                self._expect_back(model, now)
+        return self._decide(now)
+
+    def on_reloaded(self, server: Server) -> None:
+        """Forgets the failures and the unloads by hand of a server's models. `on_seats` must follow."""
+        server.may_guess = True
+        for model, seat in self._seats.items():
+            if seat.server is server:
+                self.failures.pop(model, None)
+                self._denials.pop(model, None)
+                self._sent_away.discard(model)
+
+    def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
+        """Closes a server (rule 12), or with no reason opens it again."""
+        server.closed = reason
+        server.may_guess = True
+        if not reason:
+            return self._decide(now)
+        for resident in self.residents_of(server):
+            resident.retiring = reason
+        wanted = {head.model for head in self.waiting.heads() if self.seat_of(head.model).server is server}
+        refused = [action for model in sorted(wanted) for action in self._refuse_all(model, reason)]
+        return [*refused, *self._decide(now)]
+
+    def on_left(self, server: Server, now: float) -> list[Action]:
+        """Forgets a closed server, whose processes have all ended."""
+        for model in [model for model, seat in self._seats.items() if seat.server is server]:
+            if not self.waiting.heads(model):
+                del self._seats[model]
+            self._vetting.discard(model)
+            self._sent_away.discard(model)
+            for table in (self.residents, self.failures, self.expected, self._returns, self._denials):
+                table.pop(model, None)
+        self.servers.remove(server)
+        self._clearances.clear()
+        return self._decide(now)
+
     def on_request(self, ticket: Ticket, now: float) -> list[Action]:
         """Queues a request. One that can start at once does so even if the queue is full."""
-        refusal = self.backing_off(ticket.model, now)
+        server = self.seat_of(ticket.model).server
+        refusal = server.closed or self.backing_off(ticket.model, now)
         if refusal:
             return [Refuse(ticket, refusal)]
         is_in_a_loop = ticket.is_resumed or (_is_a_turn(ticket) and self.turns.habits.on_request(ticket))
         self.waiting.add(ticket, is_question=ticket.interactive and not is_in_a_loop)
-        self.may_guess = True
+        server.may_guess = True
+        self._sent_away.discard(ticket.model)
         actions = self._decide(now)
         if ticket not in self.waiting:
             return actions
-        refusal = why_queue_is_full(len(self.waiting) - 1, self.rules.queue_limit, ticket.priority)
+        refusal = why_queue_is_full(self.count_waiting(server) - 1, server.rules.queue_limit, ticket.priority)
         if not refusal:
             return actions
         self.waiting.remove(ticket)
@@ -152,18 +229,26 @@ class Scheduler(Board):
     def on_cleared(self, model: str, clearance: Clearance, now: float) -> list[Action]:
         self._vetting.discard(model)
         self._clearances[model] = clearance, now
-        return self._decide(now)
+        if self._can_ever_fit(model):
+            return self._decide(now)
+        del self._clearances[model]
+        text = f"{model} has no room on one of its devices, even with every model gone that may be evicted."
+        return self.on_denied(model, Reason(Code.VRAM_BUSY, text), now)
 
     def on_denied(self, model: str, reason: Reason, now: float) -> list[Action]:
         """Refuses all who wait for a model that cannot be loaded."""
         self._vetting.discard(model)
-        self.may_guess = False
+        self.seat_of(model).server.may_guess = False
+        if model in self._returns:
+            self._denials[model] = self._denials.get(model, 0) + 1
+            self._expect_back(model, now + backoff_seconds(self._denials[model], 1, LONGEST_BACKOFF))
         return [*self._refuse_all(model, reason), *self._decide(now)]
 
     def on_loaded(self, model: str, slots: int, now: float, shared_cache: CacheSize | None = None) -> list[Action]:
         resident = self.residents[model]
         if shared_cache:
             resident.cache = SharedCache(shared_cache, self._answer_lengths[model])
+        self._denials.pop(model, None)
         resident.phase = Phase.LOADED
         resident.slots = slots
         resident.load_seconds = now - resident.since
@@ -173,6 +258,12 @@ class Scheduler(Board):
         resident.last_used = now
         return self._decide(now)
 
+    def on_measured(self, model: str, size: Clearance, now: float) -> list[Action]:
+        """Corrects what a resident model is charged."""
+        self.residents[model].need_bytes = size.need_bytes
+        self.residents[model].charges = size.need.charges
+        return self._decide(now)
+
     def on_failed(self, model: str, reason: Reason, now: float) -> list[Action]:
         """Unloads a failed model. If its load failed its waiters are refused; if it died they wait for a new load."""
         resident = self.residents[model]
@@ -180,7 +271,7 @@ class Scheduler(Board):
             return []
         count = self.failures[model].count + 1 if model in self.failures else 1
         self.failures[model] = Failure(count, now + backoff_seconds(count - 1, 1, LONGEST_BACKOFF), reason)
-        self.may_guess = False
+        self.seat_of(model).server.may_guess = False
         refusal = self.backing_off(model, now)
         if not refusal and resident.phase is Phase.LOADING:
             refusal = reason
@@ -192,6 +283,8 @@ class Scheduler(Board):
         if resident.unloading_since is not None:
             self.turns.timings.of[model].on_unload(now - resident.unloading_since)
         self._clearances.clear()  # memory comes back late, so the guard must look again
+        if model in self._returns:
+            self._expect_back(model, now)
         return self._decide(now)
 
     def on_retire(self, model: str, reason: Reason, now: float) -> list[Action]:
@@ -201,47 +294,49 @@ class Scheduler(Board):
         self._answer_lengths.pop(model, None)
         self.turns.habits.forget(model)
         if reason.code == Why.UNLOAD:  # an admin wants the memory, so nothing loads until someone asks
-            self.may_guess = False
+            self.seat_of(model).server.may_guess = False
+            self._sent_away.add(model)
         if model in self.residents:
             self.residents[model].retiring = reason
         return self._decide(now)
 
-    def on_hold(self, is_held: bool, now: float) -> list[Action]:
-        self.is_held = is_held
-        for resident in self.residents.values():
-            resident.was_held_while_loading |= is_held and self.rules.makes_way and resident.phase is Phase.LOADING
+    def on_hold(self, is_held: bool, now: float, server: Server | None = None) -> list[Action]:
+        server = server or self.servers[0]
+        server.is_held = is_held
+        for resident in self.residents_of(server):
+            resident.was_held_while_loading |= is_held and server.rules.makes_way and resident.phase is Phase.LOADING
         return self._decide(now)
 
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 
     def _decide(self, now: float) -> list[Action]:
-        """Returns all that can be done now, and sets `wake_at` and `next_up`. Every event ends here.
+        """Returns all that can be done now, and sets `wake_at` and each server's `next_up`. Every event ends here.
 
-        1. Find the rival, and the model that it would evict.
+        1. Find the rivals, and the models that each would evict.
         2. Admit waiters to each loaded model, and put back the work that must make way for them.
         3. Unload what is retired, idle or no longer wanted.
-        4. If no model is loading or unloading, take the next step towards the rival's load, or towards a guess.
+        4. Take the next step towards each rival's load, and on an idle server towards a guess.
         """
         self._next_moment = inf
         actions: list[Action] = []
-        rival = self._rival(now)
-        victim = self._victim(rival, now) if rival else None
+        swaps = self._swaps(now)
         for resident in self.residents.values():
-            evicted_by = rival if resident is victim else None
+            rival = rival_of(resident, swaps)
             if resident.phase is Phase.LOADED:
-                actions += self._admit(resident, evicted_by, now)
-                actions += self._put_back(resident, evicted_by)
-                actions += self._put_aside(resident, evicted_by, now)
-            reason = self._reason_to_let_go(resident, rival, now)
+                actions += self._admit(resident, rival, now)
+                actions += self._put_back(resident, rival)
+                actions += self._put_aside(resident, rival, now)
+            reason = self._reason_to_let_go(resident, swaps, now)
             if reason:
                 actions.append(self._unload(resident, reason, now))
-        if rival and not self._in_transition():
-            actions += self._make_way(rival, now)
-        elif not self.waiting and not self._leases and not self._in_transition():
-            actions += self._load_ahead(now)
-        is_next = rival and rival.model not in self.residents and (victim or self._is_unloading())
-        self.next_up = rival.model if rival and is_next else None
+        if actions and swaps:
+            swaps = self._swaps(now)
+        for swap in swaps:
+            actions += self._make_way(swap, now)
+        for server in self.servers:
+            server.next_up = self._next_up_on(server, swaps)
+            actions += self._load_ahead(server, swaps, now)
         self.wake_at = self._next_moment
         return actions
 
@@ -267,15 +362,20 @@ class Scheduler(Board):
     def _free_tokens(self, resident: Resident, cache: SharedCache, waiter: Ticket | None) -> list[Action]:
         """Has the prompts counted that are charged at a bound, and puts back the work that must make room."""
         uncounted = cache.start_counting(waiter)
-        yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, self.rules)
+        rules = self.rules_of(resident.model)
+        yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
         resident.put_back.update(yielding)
         return [*map(Count, uncounted), *(PutBack(ticket, Cut.CACHE_FULL) for ticket in yielding)]
 
     def _put_back(self, resident: Resident, rival: Ticket | None) -> list[Action]:
-        if not self.rules.makes_way:
+        server = self.seat_of(resident.model).server
+        if server.closed:
+            tickets = [t for t in resident.interruptible if not t.interactive and (t.is_batch or t.can_restart)]
+        elif server.rules.makes_way:
+            is_leaving = bool(resident.retiring or (rival and rival.interactive))
+            tickets = must_be_put_back(resident, self.waiting.interactive_for(resident.model), is_leaving=is_leaving)
+        else:
             return []
-        is_leaving = bool(resident.retiring or (rival and rival.interactive))
-        tickets = must_be_put_back(resident, self.waiting.interactive_for(resident.model), is_leaving=is_leaving)
         resident.put_back.update(tickets)
         return [PutBack(ticket) for ticket in tickets]
 
@@ -286,84 +386,123 @@ class Scheduler(Board):
         waiter = rival or next((head for head in self._heads(resident.model) if self.waiting.is_question(head)), None)
         if not waiter or not self.waiting.is_question(waiter) or (resident.retiring and not rival):
             return []
-        tickets, due_at = in_the_way_of(waiter, resident, self.turns, self.rules)
+        tickets, due_at = in_the_way_of(waiter, resident, self.turns, self.rules_of(waiter.model))
         if not self._reached(due_at, now):
             return []
         resident.put_back.update(tickets)
         return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
 
-    def _reason_to_let_go(self, resident: Resident, rival: Ticket | None, now: float) -> Reason | None:
+    def _reason_to_let_go(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
         """Says why the model should be unloaded now, for any reason but a swap."""
         if resident.phase is Phase.UNLOADING or resident.leases:  # rule 1
             return None
-        if resident.phase is Phase.LOADED and resident.retiring:
+        if resident.phase is Phase.LOADING:
+            return self._reason_to_call_off(resident, swaps)
+        if resident.retiring:
             return resident.retiring
-        is_loading = resident.phase is Phase.LOADING
-        is_outranked = is_loading and self._is_outranked(resident, rival)
-        if self.waiting.heads(resident.model) and not is_outranked:
+        rules = self.rules_of(resident.model)
+        if not rules.idle_unload or resident.model == rules.idle_load or self._stays(resident):
             return None
-        if is_loading and rival and (resident.is_guess or not self._has_room(rival.model)):
-            return Reason(Why.ABANDONED, f"its load was called off to make room for {rival.model}")
-        if is_loading:
-            return resident.retiring
-        idle_unload = self.rules.idle_unload
-        if (
-            idle_unload
-            and resident.model != self.rules.idle_load
-            and self._reached(resident.last_used + idle_unload, now)
-        ):
-            return Reason(Why.IDLE, f"idle for {show_duration(idle_unload)}")
-        return None
+        if self.waiting.heads(resident.model) or not self._reached(resident.last_used + rules.idle_unload, now):
+            return None
+        return Reason(Why.IDLE, f"idle for {show_duration(rules.idle_unload)}")
 
-    def _is_outranked(self, resident: Resident, rival: Ticket | None) -> bool:
-        """Tells whether a load that only batch lines wait for should give way to an interactive request."""
-        only_batches = all(ticket.is_batch for ticket in self.waiting.heads(resident.model))
-        return self.rules.makes_way and only_batches and bool(rival and rival.interactive)
+    def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap]) -> Reason | None:
+        for swap in swaps:
+            holds_it_up = resident.is_guess and self._load_in_turn(resident.model, swap.rival.model)
+            if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
+                return Reason(Why.ABANDONED, f"its load was called off to make room for {swap.rival.model}")
+        return None if self.waiting.heads(resident.model) else resident.retiring
 
-    def _make_way(self, rival: Ticket, now: float) -> list[Action]:
-        """Takes the next step towards the rival's load, once the model in its way is idle and no longer held."""
-        victim = self._victim(rival, now)
-        if not self._has_room(rival.model) and (
-            not victim or victim.leases or self._is_held_for_a_turn(victim, rival, now)
-        ):
+    def _next_up_on(self, server: Server, swaps: Sequence[Swap]) -> str | None:
+        own = (swap for swap in swaps if self.seat_of(swap.rival.model).server is server)
+        due = (swap for swap in own if any(victim.phase is not Phase.LOADING for victim in swap.victims or ()))
+        return next((swap.rival.model for swap in due), None)
+
+    def _make_way(self, swap: Swap, now: float) -> list[Action]:
+        """Takes the next step towards a rival's load, once all the models in its way are idle and no longer held."""
+        rival = swap.rival
+        if swap.changing or swap.behind:
             return []
-        return self._step_towards(rival.model, victim, now)
-
-    def _load_ahead(self, now: float) -> list[Action]:
-        """Takes the next step towards the model that is likely to be wanted next, by rule 9."""
-        if not self.may_guess or self.is_held:
+        if swap.victims is None:  # if that is for good, the guard's answer will have it refused
+            return [] if self._can_ever_fit(rival.model) else self._vet(rival.model)
+        if any(victim.leases or self._is_held_for_a_turn(victim, rival, now) for victim in swap.victims):
             return []
-        is_full = len(self.residents) >= self.rules.models_max
-        first_to_go = min(self.residents.values(), key=eviction_order, default=None)
-        guess = guess_for(self.turns, self.residents, first_to_go if is_full else None, self.rules.idle_load, now)
-        if guess.model and not is_full and not self._has_room(guess.model):
-            guess = guess_for(self.turns, self.residents, first_to_go, self.rules.idle_load, now)
-        self._reached(guess.review_at, now)
-        if not guess.model or guess.model in self.failures:
-            return []
-        return self._step_towards(guess.model, None if self._has_room(guess.model) else first_to_go, now, is_guess=True)
+        return self._step_towards(rival.model, swap.victims, now)
 
-    def _step_towards(self, model: str, victim: Resident | None, now: float, *, is_guess: bool = False) -> list[Action]:
-        """Asks for a clearance (rule 2), evicts the victim, or loads the model."""
+    def _load_ahead(self, server: Server, swaps: Sequence[Swap], now: float) -> list[Action]:
+        """Takes the next step towards the model that an idle server is likely to need next, by rule 9."""
+        if not server.may_guess or server.is_held or server.closed:
+            return []
+
+        def is_ours(model: str) -> bool:
+            seat = self.seat_of(model)
+            return seat.server is server and seat.is_counted
+
+        own = [resident for resident in self.residents.values() if is_ours(resident.model)]
+        if any(each.leases or each.phase is not Phase.LOADED for each in own) or self.waiting.count(is_ours):
+            return []
+        server.comes_back = [model for model in server.comes_back if is_ours(model) and self._needs_no_victim(model)]
+
+        def guess_against(victim: Resident | None) -> str | None:
+            guess = Guess(server.comes_back[0], inf) if server.comes_back else None
+            guess = guess or guess_for(self.turns, is_ours, self.residents, victim, server.rules.idle_load, now)
+            self._reached(guess.review_at, now)
+            return guess.model
+
+        model = guess_against(min(own, key=eviction_order) if len(own) >= server.rules.models_max else None)
+        victims = self._victims_of_a_guess(model, swaps, now) if model else None
+        if not model or victims is None or (victims and guess_against(max(victims, key=eviction_order)) != model):
+            return []
+        return self._step_towards(model, victims, now, is_guess=True)
+
+    def _needs_no_victim(self, model: str) -> bool:
+        return model not in self.residents and self._victims_for(Ticket(model, Priority.INTERACTIVE, 0), [], 0) == []
+
+    def _victims_of_a_guess(self, model: str, swaps: Sequence[Swap], now: float) -> Sequence[Resident] | None:
+        """Returns the models that a guess would evict, or nothing if it would be in anybody's way."""
+        if model in self.failures or any(self._load_in_turn(swap.rival.model, model) for swap in swaps):
+            return None
+        swap = self._swap_for(Ticket(model, Priority.INTERACTIVE, now), swaps, now)
+        for victim in swap.victims or ():
+            if victim.leases or self.waiting.heads(victim.model) or not self._load_in_turn(victim.model, model):
+                return None
+            # Two servers of one card would otherwise take it from each other for ever.
+            if victim.model == self.rules_of(victim.model).idle_load and not self._share_places(victim.model, model):
+                return None
+        return None if swap.changing else swap.victims
+
+    def _step_towards(
+        self, model: str, victims: Sequence[Resident], now: float, *, is_guess: bool = False
+    ) -> list[Action]:
+        """Asks for a clearance (rule 2), evicts the victims, or loads the model."""
         clearance, cleared_at = self._clearances.get(model, (None, 0))
         if not clearance or now - cleared_at > CLEARANCE_LIFETIME:
-            already_asked = model in self._vetting
-            self._vetting.add(model)
-            return [] if already_asked else [Vet(model)]
-        if victim and is_guess:
-            return [self._unload(victim, Reason(Why.GUESS, f"{model} is likelier to be wanted next"), now)]
-        if victim:
-            return [self._unload(victim, Reason(Why.SWAP, f"making room for {model}"), now)]
+            return self._vet(model)
+        if victims:
+            reason = Reason(Why.SWAP, f"making room for {model}")
+            if is_guess:
+                reason = Reason(Why.GUESS, f"{model} is likelier to be wanted next")
+            return [self._unload(victim, reason, now) for victim in victims]
+        server = self.seat_of(model).server
         self._clearances.clear()
         self.residents[model] = Resident(
             model,
             now,
             clearance.need_bytes,
-            is_off_device=clearance.is_off_device,
+            charges=clearance.need.charges,
             is_guess=is_guess,
-            was_held_while_loading=self.is_held and self.rules.makes_way,
+            was_held_while_loading=server.is_held and server.rules.makes_way,
         )
         return [Load(model)]
+
+    def _vet(self, model: str) -> list[Action]:
+        already_asked = model in self._vetting
+        self._vetting.add(model)
+        return [] if already_asked else [Vet(model)]
+
+    def _expect_back(self, model: str, moment: float) -> None:
+        self._returns[model] = Ticket(model, Priority.INTERACTIVE, moment, needs_slot=False)
 
     def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether an idle model still stays for a next request, by rule 6."""

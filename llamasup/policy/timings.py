@@ -1,6 +1,7 @@
-"""What one server has measured of its models: how long they take to load, to unload and to answer."""
+"""What one host has measured of its models: how long they take to load, to unload and to answer."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -55,13 +56,17 @@ class Timing:
 
 
 class Timings:
-    def __init__(self) -> None:
+    def __init__(self, server_of: Callable[[str], object] = lambda model: None) -> None:
         self.of: defaultdict[str, Timing] = defaultdict(Timing)
+        self._server_of = server_of
 
     def load_seconds(self, model: str) -> float:
-        """Returns how long the model takes to load. One that never has is taken to be like the others."""
-        known = [timing.load_seconds for timing in self.of.values() if timing.loads]
-        return self.of[model].load_seconds or (median(known) if known else 0)
+        """Returns how long the model takes to load. One that never has is taken to be like its server's others."""
+        if self.of[model].loads:
+            return self.of[model].load_seconds
+        others = (timing for other, timing in self.of.items() if self._server_of(other) is self._server_of(model))
+        known = [timing.load_seconds for timing in others if timing.loads]
+        return median(known) if known else 0
 
     def swap_cost(self, resident: str, other: str) -> float:
         """Returns the seconds of one swap between two models, as the mean of going there and coming back."""

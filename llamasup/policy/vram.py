@@ -25,6 +25,7 @@ class Source(StrEnum):
     ENGINE = "llama-fit-params"
     FILE_SIZES = "file sizes"
     MEASURED = "measured"
+    DECLARED = "declared"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Estimate:
     trimmed: Footprint | None = None  # at the smallest context that --fit would choose, where it may choose
     may_spill: bool = False  # whether --fit may move layers to system RAM
     source: Source = Source.ENGINE
+    ram_bytes: int = 0  # what a GPU model keeps in system RAM besides
 
     def corrected(self, measured_bytes: int) -> "Estimate":
         """Returns the estimate as measured. The difference goes to compute, as a driver's buffers have a fixed size."""
@@ -41,7 +43,8 @@ class Estimate:
         def shifted(footprint: Footprint) -> Footprint:
             return replace(footprint, compute=footprint.compute + extra)
 
-        return Estimate(shifted(self.asked), self.trimmed and shifted(self.trimmed), self.may_spill, Source.MEASURED)
+        trimmed = self.trimmed and shifted(self.trimmed)
+        return replace(self, asked=shifted(self.asked), trimmed=trimmed, source=Source.MEASURED)
 
 
 class Fit(StrEnum):

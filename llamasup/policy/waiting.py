@@ -1,7 +1,7 @@
-"""Requests that wait for one server, grouped by model. No operation walks through the queue."""
+"""Requests that wait for one host's models, grouped by model. No operation walks through the queue."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -123,6 +123,10 @@ class WaitingRoom:
         """Returns the first ticket of each lane, in order of rank."""
         firsts = [tickets[0] for lane, tickets in self._lanes.items() if model is None or lane.model == model]
         return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
+
+    def count(self, is_counted: Callable[[str], bool]) -> int:
+        """Returns how many requests wait for the models that pass this test."""
+        return sum(len(tickets) for lane, tickets in self._lanes.items() if is_counted(lane.model))
 
     def interactive_for(self, model: str) -> int:
         """Returns how many interactive requests wait for a slot of this model."""

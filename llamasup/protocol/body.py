@@ -35,6 +35,8 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]*")
 _SHORTEST_FILE_BYTES = 256
 _FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 
+_PLAIN_TEXT_FORMATS = (b"text", b"srt", b"vtt")
+
 _NULL = msgspec.Raw(b"null")
 _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -50,6 +52,7 @@ class Body:
     cache_key: str | None = None
     content_type: str = JSON
     fields: Mapping[str, msgspec.Raw] = field(default_factory=dict, repr=False)  # these point into `raw`
+    wants_plain_text: bool = False  # such as subtitles, which have no place for a keep-alive
 
     @cached_property
     def opening(self) -> Opening:
@@ -128,7 +131,9 @@ def read_json(raw: bytes, max_depth: int) -> Body:
 def read_form(raw: bytes, content_type: str) -> Body:
     model = field_of(raw, content_type, "model") or b""
     is_streamed = field_of(raw, content_type, "stream") == b"true"
-    return Body(raw, model.decode(errors="replace"), is_streamed, content_type=content_type)
+    body = Body(raw, model.decode(errors="replace"), is_streamed, content_type=content_type)
+    body.wants_plain_text = not is_streamed and field_of(raw, content_type, "response_format") in _PLAIN_TEXT_FORMATS
+    return body
 
 
 class _CountedName(str):

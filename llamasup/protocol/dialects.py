@@ -20,6 +20,7 @@ _LONGEST_OPENING_BYTES = 4096
 _NATIVE_END = re.compile(rb'"stop": ?true')
 _TRANSCRIPTION_END = re.compile(rb'"type": ?"transcript\.text\.done"')
 _SPEECH_END = re.compile(rb'"type": ?"speech\.audio\.done"')
+_IMAGES_END = re.compile(rb'"type": ?"image_(?:generation|edit)\.completed"')
 _RESPONSES_END = re.compile(rb'"type": ?"response\.(?:completed|incomplete)')
 _CHAT_TOOL_CALL = re.compile(rb'"finish_reason": ?"tool_calls"')
 _RESPONSES_TOOL_CALL = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
@@ -119,6 +120,11 @@ class Speech(Dialect):
         return super().is_end(name, data) or _SPEECH_END.search(data) is not None
 
 
+class Images(Dialect):
+    def is_end(self, name: bytes, data: bytes) -> bool:
+        return super().is_end(name, data) or _IMAGES_END.search(data) is not None
+
+
 class Responses(Dialect):
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name in (b"response.completed", b"response.incomplete") or _RESPONSES_END.search(data) is not None
@@ -190,6 +196,7 @@ _DIALECTS = {
     DialectName.NATIVE: Native(),
     DialectName.TRANSCRIPTION: Transcription(),
     DialectName.SPEECH: Speech(),
+    DialectName.IMAGES: Images(),
 }
 
 

@@ -30,7 +30,11 @@ class ModelSummary(msgspec.Struct):
     is_busy_for_background: bool = False
     down_code: str | None = None
     down: str | None = None
+    down_seconds_left: float | None = None
     held: str | None = None  # why its background work stands still
+    kind: str | None = None  # a ModelKind
+    routes: tuple[str, ...] | None = None  # that it may serve
+    priority: str | None = None  # of a request that sets none
     listed: Json = {}  # its engine's own fields for it in a model list
 
     @property
@@ -42,6 +46,7 @@ class ServerSummary(msgspec.Struct):
     down: str | None = None
     models: dict[str, ModelSummary] = {}
     build: str | None = None
+    is_lent: bool = False
 
 
 class Heartbeat(msgspec.Struct):

@@ -1,37 +1,92 @@
-"""Checks, without a daemon, whether each of a server's models is available and fits. Nothing is changed."""
+"""Checks, without a daemon, whether each of a host's models is available and fits. Nothing is changed."""
 
 from collections.abc import Iterator
 
-from llamasup.engine import ModelSet, ModelSpec
-from llamasup.errors import LlamasupError
+from llamasup.config.loader import Settings
+from llamasup.config.schema import Priority
+from llamasup.config.target import Target
+from llamasup.config.units import show_size
+from llamasup.engine import SMALL_BYTES, ModelSet, ModelSpec
+from llamasup.errors import Problem
+from llamasup.policy.ledger import Holder, fits_beside
 from llamasup.policy.vram import Fit
 from llamasup.protocol.views.check import DOWN, UNAVAILABLE, CheckedModel
-from llamasup.supervisor.measurements import Measurements
-from llamasup.supervisor.sizer import Sizer
+from llamasup.supervisor.sizing import Sizing
 
 
-def check_models(models: ModelSet, measurements: Measurements) -> Iterator[CheckedModel]:
-    """Yields the verdict on each of a server's models. It blocks."""
-    sizer = None
-    down = ""
-    try:
-        sizer = Sizer.with_devices_found(models, measurements)
-    except LlamasupError as error:
-        down = str(error)
-    for model in models.by_name.values():
-        if model.unavailable:
-            yield CheckedModel(
-                server=models.server_name, model=model.name, verdict=UNAVAILABLE, reason=model.unavailable
+def check_models(sizing: Sizing) -> Iterator[CheckedModel]:
+    """Yields the verdict on each of the host's models. It blocks."""
+    for server, models in sizing.model_sets.items():
+        down = sizing.why_down(server)
+        for model in models.by_name.values():
+            if model.unavailable:
+                yield CheckedModel(server=server, model=model.name, verdict=UNAVAILABLE, reason=model.unavailable)
+            elif down:
+                yield CheckedModel(server=server, model=model.name, verdict=DOWN, reason=down)
+            else:
+                yield _check(sizing, server, model)
+
+
+def hindered_searchers(sizing: Sizing, settings: Settings) -> Iterator[Problem]:
+    """Warns of a CPU server's embedding or reranking model that would wait for a session, or evict a large model."""
+    for server, models in sizing.model_sets.items():
+        if models.server.device != "cpu" or sizing.why_down(server):
+            continue
+        for model in models.available.values():
+            if model.is_for_search:
+                yield from _held_by_its_priority(models, model, settings)
+                yield from _evicts_another(sizing, models, model, settings)
+
+
+def _held_by_its_priority(models: ModelSet, model: ModelSpec, settings: Settings) -> Iterator[Problem]:
+    server = models.server_name
+    if not any(each.device == "gpu" for each in settings.hosted_servers.values()):
+        return
+    held = f"{server}/{model.name} waits for as long as an interactive session lasts"
+    if models.server.priority is Priority.BACKGROUND:
+        text = f"{held}. Take this out, or ask it through a pool with priority: interactive."
+        yield settings.document.warning(["servers", server, "priority"], text)
+    elif models.default_priority(model) is Priority.BACKGROUND:
+        text = f"{held}, since over {show_size(SMALL_BYTES)} its priority is background. Add it to keep_loaded."
+        yield settings.document.warning(["servers", server], text)
+    for name, pool in settings.config.pools.items():
+        names = {Target(each.server, models.real_names.get(each.model, "")) for each in settings.targets_of(name)}
+        if pool.priority is Priority.BACKGROUND and Target(server, model.name) in names:
+            text = f"asked through this pool, {held}. For searches during a chat, make it interactive."
+            yield settings.document.warning(["pools", name, "priority"], text)
+
+
+def _evicts_another(sizing: Sizing, models: ModelSet, model: ModelSpec, settings: Settings) -> Iterator[Problem]:
+    server = models.server_name
+    if model.name in models.kept:  # every other model is judged beside it
+        return
+    need = sizing.need(server, model)
+    kept = [
+        Holder(other.name, sizing.need(name, other).charges)
+        for name, each in sizing.model_sets.items()
+        for other in each.kept.values()
+        if not sizing.why_down(name)
+    ]
+    evicted = []
+    for name, each in sizing.model_sets.items():
+        for other in each.available.values():
+            if other.is_for_search or other.name in each.kept or each.server.device != "cpu" or sizing.why_down(name):
+                continue
+            holder = Holder(
+                other.name, sizing.need(name, other).charges, each is models and not each.is_companion(model)
             )
-        elif not sizer:
-            yield CheckedModel(server=models.server_name, model=model.name, verdict=DOWN, reason=down)
-        else:
-            yield _check(sizer, model)
+            fits = sizing.verdict(name, other).fit is not Fit.TOO_LARGE
+            if fits and not fits_beside(need, [*kept, holder], models.server.models_max):
+                evicted.append(f"{name}/{other.name}")
+    if evicted:
+        text = f"{model.name} has no room beside {' or '.join(evicted)}, which it would evict. Add it to keep_loaded."
+        yield settings.document.warning(["servers", server], text)
 
 
-def _check(sizer: Sizer, model: ModelSpec) -> CheckedModel:
-    estimate = sizer.estimate(model)
-    verdict = sizer.judge(model, estimate)
+def _check(sizing: Sizing, server: str, model: ModelSpec) -> CheckedModel:
+    sizer = sizing.sizer(server)
+    estimate = sizing.estimate(server, model)
+    verdict = sizing.verdict(server, model)
     # What the model was measured to take beyond the estimate, it would also take with other settings.
     room_bytes = verdict.usable_bytes - (verdict.estimate.asked.total - estimate.asked.total)
     on_gpu = sizer.uses_a_gpu(model)
@@ -57,4 +112,5 @@ def _check(sizer: Sizer, model: ModelSpec) -> CheckedModel:
         slots=limits.slots,
         shares_context=limits.is_shared,
         advice=limits.advice,
+        kept=model.name in sizer.models.kept,
     )

@@ -99,16 +99,17 @@ class Scrape(Collector):
         reserve = {key: memory.reserve_bytes for key, memory in memories.items()}
         yield _gauge("memory_reserve_bytes", "What the guard keeps free.", labels, reserve)
         models = {key: memory.models_bytes for key, memory in memories.items()}
-        yield _gauge("memory_models_bytes", "What the server's models hold.", labels, models)
+        yield _gauge("memory_models_bytes", "What the models of all servers hold there.", labels, models)
         others = {key: memory.others_bytes for key, memory in memories.items()}
         yield _gauge("memory_others_bytes", "What other programs hold.", labels, others)
 
     def _health(self) -> Iterator[Metric]:
         status = self._status
         yield _gauge("info", "This daemon.", ["host", "version"], {(status.host, status.version): 1})
-        builds = {(server.name, server.build): 1 for server in self._local}
+        builds = {(server.name, server.build): 1 for server in self._local if server.build}
         yield _gauge("build_info", "The llama.cpp that a server runs.", ["server", "build"], builds)
         yield _gauge("reload_refused", "Whether the last reload was refused.", [], {(): self._tally.was_reload_refused})
+        yield _gauge("gpu_lent", "Whether the GPU is lent.", [], {(): bool(status.loan and status.loan.lent)})
         peers = {host.name: host.state != Health.DOWN for host in status.hosts}
         yield _gauge("peer_up", "Whether another host answers.", ["peer"], peers)
         up = {server.name: server.state != ServerState.DOWN for server in self._local}

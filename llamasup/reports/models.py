@@ -1,6 +1,7 @@
 """The model list and /props, in the shape that a llama.cpp router gives them. Reading them loads and wakes nothing."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -32,6 +33,8 @@ class Entry:
     aliases: list[str] = field(default_factory=list)
     reason: str | None = None
     listed: Json = field(default_factory=dict)  # its engine's own fields
+    use: str | None = None  # a ModelKind
+    routes: Sequence[str] | None = None
 
     def as_json(self, created: int) -> Json:
         status: Json = {"value": self.state if self.state in _ROUTER_STATES else ModelState.UNLOADED, "args": []}
@@ -53,6 +56,8 @@ class Entry:
             "targets": list(map(str, self.targets)),
             "aliases": self.aliases,
             "reason": self.reason,
+            "use": self.use,
+            "routes": self.routes,
         }
 
 
@@ -123,6 +128,8 @@ class ModelList:
             aliases=summary.aliases,
             reason=summary.down,
             listed=summary.listed,
+            use=summary.kind,
+            routes=summary.routes,
         )
 
     def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
@@ -138,4 +145,8 @@ class ModelList:
         state = first.state if first else _AVAILABLE
         if not up:
             state = ModelState.DOWN
-        return Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
+        entry = Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
+        entry.use = first.use if first else None
+        if len(known) == len(targets) and all(model.routes for model in known):
+            entry.routes = list(dict.fromkeys(path for model in known for path in model.routes or ()))
+        return entry

@@ -146,7 +146,7 @@ class Probe:
         if reply.error:
             outcome = _OUTCOME_OF_DIAGNOSIS.get(reply.diagnosis, ProbeOutcome.FAILED)
             return _Result(outcome, f"answered {reply.status}: {reply.error.message[:KEPT_ERROR_CHARACTERS]}")
-        if reply.body is None:
+        if reply.body is None or reply.headers.get("Content-Type", "").startswith(("audio/", "image/")):
             return _Result(ProbeOutcome.ALIVE)
         if not reply.body.lstrip().startswith((b"{", b"[")):
             return _Result(ProbeOutcome.FAILED, "answered 200, but not with JSON; check its url")

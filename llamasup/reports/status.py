@@ -31,6 +31,7 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         maintenance=sorted(fleet.overrides.maintenance),
         breakers=breakers.open_ones(),
         batches=batches,
+        loan=fleet.host.lender.view(),
     )
 
 
@@ -51,7 +52,10 @@ def status_line(fleet: Fleet) -> str:
     parts = []
     for name, supervisor in fleet.supervisors.items():
         residents = ", ".join(f"{model} {phase}" for model, phase in supervisor.residents().items())
-        parts.append(f"{name}: DOWN" if supervisor.engine.down else f"{name}: {residents or 'empty'}")
+        if supervisor.why_lent():
+            parts.append(f"{name}: lent")
+        else:
+            parts.append(f"{name}: DOWN" if supervisor.engine.down else f"{name}: {residents or 'empty'}")
     parts += [f"{name}: {peer.health.state}" for name, peer in fleet.peers.items()]
     waiting = len([trace for trace in fleet.history.running.values() if trace.is_waiting])
     parts.append(f"{len(fleet.history.running) - waiting} running, {waiting} waiting")

@@ -73,7 +73,7 @@ def _addresses(settings: Settings) -> Iterator[Address]:
     except OSError:
         problem = settings.document.problem(["listen"], f"cannot look up '{listen.host}'; write its address")
         raise ConfigError([problem]) from None
-    ports = [listen.port, *(server.port for server in settings.own_servers.values() if server.port)]
+    ports = [listen.port, *(server.port for server in settings.hosted_servers.values() if server.port)]
     return (Address(host, port) for port in ports)
 
 

@@ -38,6 +38,11 @@ class Manager:
     def is_enabled(self, unit: str) -> bool:
         return self._ask("is-enabled", unit) == "enabled"
 
+    def settings_of(self, unit: str, *names: str) -> dict[str, str]:
+        """Returns these settings as they hold for a unit, with all its drop-ins."""
+        lines = _run("systemctl", *self.options, "show", f"--property={','.join(names)}", unit).stdout.splitlines()
+        return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
     def log_since(self, unit: str, since: float) -> list[str]:
         query = [f"--unit={unit}", f"--since=@{since:.3f}", f"--lines={_JOURNAL_LINES}", "--output=cat", "--quiet"]
         return _run("journalctl", *self.options, *query).stdout.splitlines()

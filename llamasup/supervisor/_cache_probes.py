@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import chain, repeat
 
 from llamasup.engine import Instance, TokenCount
@@ -24,24 +24,23 @@ class CacheProbes:
     def __init__(
         self,
         scheduler: Scheduler,
-        instances: Mapping[str, Instance],
+        instance_of: Callable[[str], Instance | None],
         tasks: Tasks,
         apply: Callable[[list[Action]], None],
     ) -> None:
         self._scheduler = scheduler
-        self._instances = instances
+        self._instance_of = instance_of
         self._tasks = tasks
         self._apply = apply
         self._watching: dict[str, asyncio.Task[None]] = {}
 
-    def count(self, ticket: Ticket) -> None:
-        self._tasks.start(self._count(self._instances[ticket.model], ticket))
+    def count(self, ticket: Ticket, instance: Instance) -> None:
+        self._tasks.start(self._count(instance, ticket))
 
-    def watch_slots(self, model: str) -> None:
+    def watch_slots(self, model: str, instance: Instance) -> None:
         if model in self._watching:
             self._watching[model].cancel()
-        instance = self._instances[model]
-        self._watching[model] = self._tasks.start(self._watch_slots(instance, instance.requests))
+        self._watching[model] = self._tasks.start(self._watch_slots(model, instance, instance.requests))
 
     async def _count(self, instance: Instance, ticket: Ticket) -> None:
         count: TokenCount | None = None
@@ -56,9 +55,8 @@ class CacheProbes:
         tokens, is_exact = count or (None, False)
         self._apply(self._scheduler.on_counted(ticket, tokens, time.monotonic(), is_exact=is_exact))
 
-    async def _watch_slots(self, instance: Instance, requests_before: int) -> None:
+    async def _watch_slots(self, name: str, instance: Instance, requests_before: int) -> None:
         """Tells the scheduler how many abandoned requests the instance still works on, until there are none."""
-        name = instance.spec.name
         resident = self._scheduler.residents[name]
         for seconds in chain(_FIRST_LOOKS_SECONDS, repeat(_LATER_LOOKS_SECONDS)):
             await asyncio.sleep(seconds)
@@ -66,7 +64,7 @@ class CacheProbes:
             busy: int | None = 0  # if asking fails through a bug, their tokens must not stay booked for ever
             with log_bugs("reading the slots"):
                 busy = await instance.busy_slots()
-            if self._instances.get(name) is not instance:
+            if self._instance_of(name) is not instance:
                 return
             # A lease holds no slot while it is being tokenized, nor while the engine defers it for want of one. An
             # abandoned request would then be taken for that lease.

@@ -92,6 +92,12 @@ class Claims:
         else:
             claim.scope.interrupt(WasPutBack(cause))
 
+    def end_all(self, refusal: Refusal) -> None:
+        """Ends every request that holds a lease, with this error."""
+        for claim in self._claims.values():
+            if claim.instance:
+                claim.scope.interrupt(refusal)
+
     def on_written(self, ticket: Ticket, tokens: int) -> None:
         actions = self._scheduler.on_written(ticket, tokens, time.monotonic())
         if actions:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
+from pathlib import Path
 from typing import assert_never
 
 from llamasup.config.loader import Settings
@@ -13,6 +14,7 @@ from llamasup.engine import Engine, Instance, ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy import pause
+from llamasup.policy.ledger import RAM, Need, used_bytes
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import (
     Action,
@@ -23,84 +25,113 @@ from llamasup.policy.swap_state import (
     Phase,
     PutBack,
     Refuse,
+    Resident,
+    Seat,
+    Server,
     SwapRules,
     Unload,
     Vet,
     WatchSlots,
 )
-from llamasup.policy.swaps import Scheduler
 from llamasup.supervisor._cache_probes import CacheProbes
 from llamasup.supervisor._claims import Claims
-from llamasup.supervisor._guard import Guard, Occupant
+from llamasup.supervisor._guard import Guard
 from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
-from llamasup.supervisor.host import Host, RamUser
-from llamasup.system.tasks import Alarm, Tasks, exit_for_restart, keep_running, log_bugs
+from llamasup.supervisor._vacating import Vacating
+from llamasup.supervisor.host import Host, Occupant
+from llamasup.supervisor.sizer import Kept
+from llamasup.system.tasks import Tasks, keep_running, log_bugs
+
+log = logging.getLogger(__name__)
 
 LOOK_AT_FILES_SECONDS = 5
+MEASURE_SECONDS = 1
 
 _BUG = "llamasup met a bug; see its log"
 
 
 class Controller:
+    """Its methods take a model's own name. The scheduler has that behind the server's, and `key` puts them together."""
+
     def __init__(self, engine: Engine, settings: Settings, host: Host) -> None:
         self.models = engine.models
-        self.scheduler = Scheduler(_rules(self.models, settings))
-        self.guard = Guard(self.models, host.measurements)
-        self.prompt_cache = PromptCache(self.models, host.saved_slots, host.history, self.guard.would_fit)
+        self.scheduler = host.schedule.scheduler
+        self.server = Server(SwapRules())
+        self.guard = Guard(self.models, host, self._on_judged)
+        self.prompt_cache = PromptCache(self.models, host.saved_slots, host.history, self._would_fit)
+        self._apply = host.schedule.apply
         self.claims = Claims(self.scheduler, host.pauser, self._apply)
         self._name = self.models.server_name
+        self._prefix = ""  # of its models' keys, once it has joined the schedule
         self._engine = engine
         self._settings = settings
         self._host = host
         self._tasks = Tasks()
         self._loader = Loader(engine, self.guard, self.prompt_cache)
         self._read_ahead = ReadAhead(self._name, host)
-        self._cache_probes = CacheProbes(self.scheduler, self.instances, self._tasks, self._apply)
-        self._alarm = Alarm(lambda: self._apply(self.scheduler.on_tick(time.monotonic())))
+        self._cache_probes = CacheProbes(self.scheduler, self._instance_of, self._tasks, self._apply)
+        self._vacating = Vacating(self.server, engine, self.guard, self.claims, host, self._tasks)
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
+        self._last_denials: dict[str, Why | Code] = {}  # of kept models, for which no client gets the error
         self._hold: Why | None = None
         self._is_stopped = False
-        host.swap_costs.recall(self._name, self.scheduler.turns.timings)
 
     @property
     def instances(self) -> dict[str, Instance]:
         return self._loader.instances
 
+    def key(self, name: str) -> str:
+        return self._prefix + name
+
+    def resident(self, name: str) -> Resident | None:
+        return self.scheduler.residents.get(self.key(name))
+
+    def residents(self) -> dict[str, Resident]:
+        return {self._name_of(resident.model): resident for resident in self.scheduler.residents_of(self.server)}
+
     def start(self) -> None:
-        self._tasks.start(keep_running(self._run_engine))
-        self._tasks.start(keep_running(self._keep_looking_at_files))
+        self._prefix = self._host.schedule.join(self._name, self) + "/"
         self._host.supervisors.append(self)
         self._host.pauser.servers.append(self)
+        self._follow_loans()
+        self._take_seats()
         self.on_hold(self._host.pauser.hold)
-        self._apply(self.scheduler.on_tick(time.monotonic()))
+        self._tasks.start(keep_running(self._run_engine))
+        self._tasks.start(keep_running(self._keep_looking_at_files))
 
     async def stop(self) -> None:
         self._is_stopped = True
-        self._host.supervisors.remove(self)
+        self.server.closed = Reason(Code.SHUTTING_DOWN, f"{self._name} is stopping.")
         self._host.pauser.servers.remove(self)
+        self._host.lender.leave(self._vacating)
         self._read_ahead.follow(None)
         await self._loader.save_all()
         await asyncio.gather(self._tasks.cancel(), self.prompt_cache.close())
         await asyncio.gather(*(instance.wait_until_gone() for instance in self.instances.values()))
+        self._host.supervisors.remove(self)
+        self._host.on_unloaded([charge.device for each in self.residents().values() for charge in each.charges])
+        self._apply(self.scheduler.on_left(self.server, time.monotonic()))
+        self._host.schedule.leave(self._prefix.removesuffix("/"))
 
     def adopt(self, models: ModelSet, settings: Settings) -> None:
         """Takes a new set of models. An unchanged one stays loaded; the others drain, and load afresh when wanted."""
         before = self.models
         self._settings = settings
         self.models = models
-        self.scheduler.rules = _rules(models, settings)
-        self.scheduler.failures.clear()
-        self.scheduler.may_guess = True
+        self.scheduler.on_reloaded(self.server)
         self.guard.adopt(models)
         self.prompt_cache.adopt(models)
+        self._follow_loans()
         for name, fingerprint in before.fingerprints.items():
             if name not in models.available:
-                self._apply(self.scheduler.on_denied(name, Reason.of(self._taken_out(name)), time.monotonic()))
+                taken_out = Reason.of(self._taken_out(name))
+                self._apply(self.scheduler.on_denied(self.key(name), taken_out, time.monotonic()))
             if models.fingerprints.get(name) != fingerprint:
+                self.scheduler.expected.pop(self.key(name), None)
                 self.retire(name, Reason(Why.RELOAD, "its preset changed"))
-        self._apply(self.scheduler.on_tick(time.monotonic()))
+        self._take_seats()
 
     def available_model(self, name: str) -> ModelSpec:
         """Returns the present version of a model that was available a moment ago, or raises a Refusal."""
@@ -109,7 +140,7 @@ class Controller:
         return self.models.available[name]
 
     def retire(self, name: str, reason: Reason) -> None:
-        self._apply(self.scheduler.on_retire(name, reason, time.monotonic()))
+        self._apply(self.scheduler.on_retire(self.key(name), reason, time.monotonic()))
 
     def on_broken(self, instance: Instance, why: str) -> None:
         """Ends an instance that has died, or cannot work any more."""
@@ -117,22 +148,22 @@ class Controller:
         if self.instances.get(name) is instance:
             self._fail(name, f"stopped working: {why}")
 
-    def occupants(self, *, are_off_device: bool = False) -> dict[str, Occupant]:
-        """Returns the models in the server's own memory, or else those that run from system RAM in spite of its GPU."""
-        residents = self.scheduler.residents
-        return {
-            name: Occupant(instance.pid, residents[name].need_bytes)
-            for name, instance in self.instances.items()
-            if instance.pid and residents[name].is_off_device == are_off_device
-        }
+    def occupants(self) -> dict[str, Occupant]:
+        occupants = {}
+        for name, instance in self.instances.items():
+            charged_bytes = used_bytes(self.scheduler.residents[self.key(name)].charges)
+            is_on_an_apu = any(card.ram_share for card in self.guard.sizer.cards_of(instance.spec))
+            if instance.pid:
+                occupants[self.key(name)] = Occupant(instance.pids(), charged_bytes, is_on_an_apu)
+        return occupants
 
-    def ram_users(self) -> list[RamUser]:
-        users = []
-        for instance in self.instances.values():
-            has_a_gpu = self.guard.sizer.uses_a_gpu(instance.spec)
-            if instance.spec.keeps_weights_in_ram or not has_a_gpu:
-                users.append(RamUser(self._name, instance.pid, instance.spec.files, has_a_gpu))
-        return users
+    def files_in_ram(self) -> list[Path]:
+        specs = (instance.spec for instance in self.instances.values())
+        in_ram = (spec for spec in specs if spec.keeps_weights_in_ram or not self.guard.sizer.uses_a_gpu(spec))
+        return [path for spec in in_ram for path in spec.files]
+
+    async def kept_models(self) -> list[Kept]:
+        return [] if self.server.closed else await self.guard.kept_models()
 
     @property
     def may_compute(self) -> bool:
@@ -149,53 +180,77 @@ class Controller:
             self._hold = hold
             now = time.monotonic()
             self.claims.paused.set(bool(hold), now)
-            self._apply(self.scheduler.on_hold(bool(hold), now))
+            self._apply(self.scheduler.on_hold(bool(hold), now, self.server))
 
     async def wait_until_frozen(self) -> None:
         for instance in list(self.instances.values()):
             await instance.wait_until_frozen()
 
-    def _apply(self, actions: list[Action]) -> None:
-        """Carries out what the scheduler has decided, and brings all that follows from its state up to date."""
+    def follow_scheduler(self) -> None:
         if self._is_stopped:
             return
-        try:
-            for action in actions:
-                self._carry_out(action)
-            self._follow_scheduler()
-        except Exception:  # an action that is lost would never be answered
-            exit_for_restart(f"carrying out the schedule of {self._name}")
-
-    def _follow_scheduler(self) -> None:
-        is_swapping = any(resident.phase is not Phase.LOADED for resident in self.scheduler.residents.values())
+        is_swapping = any(resident.phase is not Phase.LOADED for resident in self.scheduler.residents_of(self.server))
         self.claims.swapping.set(is_swapping, time.monotonic())
         self._freeze_or_thaw()
-        self._read_ahead.follow(self.models.available.get(self.scheduler.next_up or ""))
-        self._alarm.set(self.scheduler.wake_at)
-        self._host.changes.notify()
+        self._read_ahead.follow(self.models.available.get(self._name_of(self.server.next_up or "")))
 
-    def _carry_out(self, action: Action) -> None:
+    def carry_out(self, action: Action) -> None:
+        if self._is_stopped:
+            return
         match action:
             case Grant(ticket):
-                self.claims.grant(ticket, self.instances[ticket.model])
+                self.claims.grant(ticket, self.instances[self._name_of(ticket.model)])
             case Refuse(ticket, reason):
                 self.claims.refuse(ticket, reason.as_refusal())
             case PutBack(ticket, cause):
                 self.claims.put_back(ticket, cause)
             case Count(ticket):
-                self._cache_probes.count(ticket)
-            case WatchSlots(model):
-                self._cache_probes.watch_slots(model)
-            case Vet(model):
-                self._tasks.start(self._vet(model))
-            case Load(model):
-                self._model_tasks[model] = self._tasks.start(self._run_model(model))
-            case Unload(model, reason):
-                model_task = self._model_tasks.pop(model)
+                self._cache_probes.count(ticket, self.instances[self._name_of(ticket.model)])
+            case WatchSlots(key):
+                self._cache_probes.watch_slots(key, self.instances[self._name_of(key)])
+            case Vet(key):
+                self._tasks.start(self._vet(self._name_of(key)))
+            case Load(key):
+                self._model_tasks[key] = self._tasks.start(self._run_model(self._name_of(key)))
+            case Unload(key, reason):
+                model_task = self._model_tasks.pop(key)
                 model_task.cancel()
-                self._tasks.start(self._unload(model, reason, model_task))
+                self._tasks.start(self._unload(self._name_of(key), reason, model_task))
             case _:
                 assert_never(action)
+
+    def _name_of(self, key: str) -> str:
+        return key.removeprefix(self._prefix)
+
+    def _instance_of(self, key: str) -> Instance | None:
+        return self.instances.get(self._name_of(key))
+
+    def _take_seats(self) -> None:
+        """Tells the scheduler of the server's rules and models, as far as their cards are known."""
+        models = self.models
+        seats = {}
+        for name, model in models.available.items():
+            devices = self.guard.sizer.memory_of(model).parts if self.guard.has_devices else {}
+            is_kept = name in models.kept
+            is_counted = not (is_kept or models.is_companion(model))
+            seats[self.key(name)] = Seat(self.server, frozenset(devices) - {RAM}, is_kept, is_counted)
+        self.server.rules = _rules(models, self._settings, self._prefix)
+        self._apply(self.scheduler.on_seats(self.server, seats, time.monotonic()))
+
+    def _follow_loans(self) -> None:
+        self._vacating.drain_seconds = self._settings.config.drain_timeout
+        if self.models.server.device == "gpu":
+            self._host.lender.join(self._vacating)
+        elif self._host.lender.leave(self._vacating):
+            self._vacating.on_loan(None, [])
+
+    def _on_judged(self, model: ModelSpec, need: Need) -> None:
+        if self.models.fingerprints.get(model.name) == model.fingerprint:
+            self.scheduler.expected[self.key(model.name)] = need
+            self._apply(self.scheduler.on_tick(time.monotonic()))
+
+    async def _would_fit(self, model: ModelSpec) -> bool:
+        return not self.server.closed and await self.guard.would_fit(model)
 
     @property
     def _freezing_hold(self) -> Why | None:
@@ -204,21 +259,26 @@ class Controller:
     def _freeze_or_thaw(self) -> None:
         hold = self._freezing_hold
         for name, instance in self.instances.items():
-            if hold and pause.must_freeze(
-                hold, self.scheduler.residents[name], self.scheduler.waiting.heads(), is_frozen=instance.is_frozen
-            ):
+            resident = self.scheduler.residents[self.key(name)]
+            waiters = self.scheduler.waiters_on(resident, time.monotonic()) if hold else []
+            if pause.must_freeze(hold, resident, waiters, is_frozen=instance.is_frozen):
                 instance.freeze()
             else:
                 instance.thaw()
 
     async def _run_engine(self) -> None:
-        await self._engine.run(self.guard.find_devices, self._host.changes.notify)
+        await self._engine.run(self._find_devices, self._host.changes.notify)
+
+    async def _find_devices(self) -> str | None:
+        trouble = await self.guard.find_devices()
+        self._take_seats()
+        return trouble
 
     async def _keep_looking_at_files(self) -> None:
         """Takes up a finished download, a disk that was mounted late, or replaced weights, with no reload."""
         while True:
             await asyncio.sleep(LOOK_AT_FILES_SECONDS)
-            await self._look_at_files(self.models.by_name.keys() - self.scheduler.residents.keys())
+            await self._look_at_files(self.models.by_name.keys() - self.residents().keys())
 
     async def _look_at_files(self, names: Collection[str]) -> None:
         """Has the engine look at models that are not resident. One that is keeps serving, whatever its files do."""
@@ -232,17 +292,19 @@ class Controller:
         with log_bugs(f"checking the memory for {name}"):
             answer = await self._clearance_or_denial(name)
         if isinstance(answer, Clearance):
-            self._apply(self.scheduler.on_cleared(name, answer, time.monotonic()))
-        else:
-            self._apply(self.scheduler.on_denied(name, answer, time.monotonic()))
+            self._last_denials.pop(name, None)
+            self._apply(self.scheduler.on_cleared(self.key(name), answer, time.monotonic()))
+            return
+        if name in self.models.kept and not self.server.closed and self._last_denials.get(name) != answer.code:
+            self._last_denials[name] = answer.code
+            log.warning("keep_loaded: %s", answer)
+        self._apply(self.scheduler.on_denied(self.key(name), answer, time.monotonic()))
 
     async def _clearance_or_denial(self, name: str) -> Clearance | Reason:
         try:
             await self._look_at_files([name])
             await self._engine.wait_until_ready()
-            model = self.available_model(name)
-            occupants = self.occupants(are_off_device=self.guard.sizer.is_off_device(model))
-            return await self.guard.clear(model, occupants, self._neighbours_of(model))
+            return self.server.closed or await self.guard.clear(self.available_model(name))
         except Refusal as refusal:
             return Reason.of(refusal)
         except LlamasupError as error:
@@ -250,11 +312,6 @@ class Controller:
         except OSError as error:  # a device is gone
             self._engine.restart()
             return Reason(Code.NO_TARGET, f"{self._name} is down: {error}")
-
-    def _neighbours_of(self, model: ModelSpec) -> list[int]:
-        """Returns the pids of other servers' models in RAM, except those whose weights this one would share."""
-        others = (user for user in self._host.ram_users() if user.server != self._name and not user.has_a_gpu)
-        return [user.pid for user in others if user.pid and set(model.files).isdisjoint(user.files)]
 
     async def _run_model(self, name: str) -> None:
         """Loads a model and watches it, until it fails or this is cancelled for its unload."""
@@ -275,27 +332,44 @@ class Controller:
         self._record(
             name, Became.LOADED, f"loaded in {took}: {instance.slots} slots, context {instance.context_length}"
         )
-        self._apply(self.scheduler.on_loaded(name, instance.slots, time.monotonic(), instance.shared_cache))
-        self._tasks.start(self._host.swap_costs.record(self._name, self.scheduler.turns.timings))
-        assert instance.pid
-        await self.guard.measure(instance.spec, instance.pid)
+        self._apply(self.scheduler.on_loaded(self.key(name), instance.slots, time.monotonic(), instance.shared_cache))
+        self._tasks.start(self._host.swap_costs.record(self.scheduler.turns.timings))
+        await self._measure(instance)
+        if instance.spec.memory_is_declared:
+            self._tasks.start(self._keep_measuring(instance))
         return f"stopped working: {await instance.watch(self.models.server.stall_timeout)}"
 
+    async def _measure(self, instance: Instance) -> None:
+        size = await self.guard.measure(instance.spec, instance.pids())
+        name = instance.spec.name
+        if size and self.instances.get(name) is instance:
+            self._apply(self.scheduler.on_measured(self.key(name), size, time.monotonic()))
+
+    async def _keep_measuring(self, instance: Instance) -> None:
+        """Measures a program while it works, since many take their memory only then."""
+        requests_measured = 0
+        while instance.is_well:
+            if instance.in_flight or instance.requests > requests_measured:
+                requests_measured = instance.requests
+                await self._measure(instance)
+            await asyncio.sleep(MEASURE_SECONDS)
+
     def _fail(self, name: str, failure: str) -> None:
-        if self.scheduler.residents[name].phase is Phase.UNLOADING:
+        if self.scheduler.residents[self.key(name)].phase is Phase.UNLOADING:
             return
         self._record(name, Became.FAILED, failure, logging.ERROR)
         if name in self.instances:
             self.instances[name].mark_failed()
         reason = Reason(Code.LOAD_FAILED, f"{Target(self._name, name)} {failure}")
-        self._apply(self.scheduler.on_failed(name, reason, time.monotonic()))
+        self._apply(self.scheduler.on_failed(self.key(name), reason, time.monotonic()))
 
     async def _unload(self, name: str, reason: Reason, model_task: asyncio.Task[None]) -> None:
         await asyncio.wait([model_task])
         await self._loader.unload(name, may_compute=self.may_compute)
         # A failure has been recorded already.
         self._record(name, Became.UNLOADED, "unloaded" if reason.code is Code.LOAD_FAILED else f"unloaded: {reason}")
-        self._apply(self.scheduler.on_unloaded(name, time.monotonic()))
+        self._host.on_unloaded([charge.device for charge in self.scheduler.residents[self.key(name)].charges])
+        self._apply(self.scheduler.on_unloaded(self.key(name), time.monotonic()))
 
     def _taken_out(self, name: str) -> Refusal:
         if name in self.models.by_name:
@@ -307,9 +381,9 @@ class Controller:
         self._host.history.record(Topic.MODEL, Target(self._name, name), state, text, level)
 
 
-def _rules(models: ModelSet, settings: Settings) -> SwapRules:
+def _rules(models: ModelSet, settings: Settings, prefix: str) -> SwapRules:
     server = models.server
-    idle_load = models.real_names.get(server.idle_load or "")
+    idle_load = models.real_names.get(server.idle_load or "", "")
     return SwapRules(
         models_max=server.models_max,
         max_wait=server.max_wait,
@@ -317,5 +391,5 @@ def _rules(models: ModelSet, settings: Settings) -> SwapRules:
         patience=settings.config.pause.patience,
         queue_limit=settings.config.limits.queue,
         makes_way=pause.yields_to_sessions(server.device),
-        idle_load=idle_load if idle_load in models.available and not server.standby_for else None,
+        idle_load=prefix + idle_load if idle_load in models.available and not server.standby_for else None,
     )

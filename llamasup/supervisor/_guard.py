@@ -1,68 +1,49 @@
-"""Guards one server's memory, by gathering the figures that `policy.vram` and `policy.free_memory` decide on.
+"""Guards the memory of one server's models, by gathering the figures that the policies decide on.
 
 Reading a device blocks, so threads do that. They only return what they read, and the event loop keeps it.
 """
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from llamasup.config.target import Target
 from llamasup.config.units import MIB, show_size
-from llamasup.engine import Memory, ModelSet, ModelSpec
+from llamasup.engine import ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.policy import vram
-from llamasup.policy.free_memory import FreeMemory, Room
+from llamasup.policy.free_memory import RELEASE_SECONDS, Room, level_once_released
+from llamasup.policy.ledger import RAM, Charge, Need
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Source, Verdict
-from llamasup.supervisor.measurements import Measurements
-from llamasup.supervisor.sizer import Sizer
-from llamasup.system.memory import Reading, Usage, mapped_bytes, name_of
+from llamasup.supervisor._readings import MemoryUse, name_holders, read_rooms, read_usage_while_awake, read_use
+from llamasup.supervisor.host import Host
+from llamasup.supervisor.sizer import Kept, Sizer, kept_beside
 
 _POLL_SECONDS = 0.05
-_NAMED_HOLDERS = 3
 
 
-class Occupant(NamedTuple):
-    """Describes one of our own models in a device's memory."""
+class _Judged(NamedTuple):
+    verdict: Verdict
+    kept: list[Charge]
+    need: Need  # if no other program holds any memory
 
-    pid: int
-    expected_bytes: int
-
-
-@dataclass(frozen=True)
-class MemoryUse:
-    """Says who holds a server's memory."""
-
-    reading: Reading
-    ours: dict[str, Usage]  # by model
-    is_measured: bool  # if not, each of our models counts with what it was expected to take
-
-    @property
-    def ours_bytes(self) -> int:
-        return sum(usage.bytes for usage in self.ours.values())
-
-    @property
-    def free_bytes(self) -> int:
-        return vram.counted_free(self.reading.total_bytes, self.reading.free_bytes, self.ours_bytes)
-
-    @property
-    def room_bytes(self) -> int:
-        return vram.free_without_ours(self.reading.total_bytes, self.free_bytes, self.ours_bytes)
+    def clearance(self, need: Need) -> Clearance:
+        return Clearance(self.verdict.need_bytes, self.verdict.usable_bytes, need)
 
 
 class Guard:
-    def __init__(self, models: ModelSet, measurements: Measurements) -> None:
+    def __init__(self, models: ModelSet, host: Host, on_judged: Callable[[ModelSpec, Need], None]) -> None:
         self._models = models
-        self._measurements = measurements
+        self._host = host
+        self._on_judged = on_judged
         self._sizer: Sizer | None = None  # until the devices have been found
         self._estimates: dict[str, Estimate] = {}  # by fingerprint
-        self._verdicts: dict[str, Verdict] = {}  # by fingerprint
+        self._verdicts: dict[tuple[str, str], Verdict] = {}  # by name and fingerprint
         self._estimating = asyncio.Lock()
-        self._free_memory = FreeMemory()
 
     @property
     def has_devices(self) -> bool:
@@ -91,11 +72,11 @@ class Guard:
         if self._sizer and self._sizer.memory.gpu_sizes != memory.gpu_sizes:
             self._estimates = {}
             self._verdicts = {}
-        self._sizer = Sizer(self._models, memory, self._measurements)
+        self._sizer = Sizer(self._models, memory, self._host.measurements)
         return None
 
     def known_verdict(self, model: ModelSpec) -> Verdict | None:
-        return self._verdicts.get(model.fingerprint)
+        return self._verdicts.get((model.name, model.fingerprint))
 
     def known_refusal(self, model: ModelSpec) -> Refusal | None:
         """Returns the error for a model that is known never to fit."""
@@ -103,133 +84,150 @@ class Guard:
         return self.sizer.refusal_for(model, verdict) if verdict else None
 
     async def verdict(self, model: ModelSpec) -> Verdict:
-        """Says whether the model fits an otherwise empty device. The first time, that takes a run of the engine."""
-        verdict = self.known_verdict(model)
-        if verdict:
-            return verdict
-        async with self._estimating:
-            return self.known_verdict(model) or await self._judge(model)
+        """Says whether the model fits beside the kept ones. The first time, that takes a run of the engine."""
+        return self.known_verdict(model) or (await self._judge(model)).verdict
+
+    async def kept_models(self) -> list[Kept]:
+        if not self._sizer:
+            return []
+        return [Kept(self.sizer, model, await self._estimate(model)) for model in self._models.kept.values()]
 
     async def would_fit(self, model: ModelSpec) -> bool:
         """Tells whether the engine says that a changed model fits, with nothing trimmed or spilled."""
-        estimate = await asyncio.to_thread(self.sizer.estimate, model)
-        return bool(estimate.asked.context) and self.sizer.judge_as_it_is(model, estimate).fit is Fit.FITS
+        kept = await self._kept_beside(model)
+        async with self._estimating:
+            estimate = await asyncio.to_thread(self.sizer.estimate, model)
+        return bool(estimate.asked.context) and self.sizer.judge_as_it_is(model, estimate, kept).fit is Fit.FITS
 
-    async def clear(
-        self, model: ModelSpec, occupants: Mapping[str, Occupant], neighbours: Collection[int]
-    ) -> Clearance:
-        """Waits until enough would be free without our own models, or raises a Refusal.
-
-        `neighbours` are the pids of other servers' models that compute from system RAM.
-        """
+    async def clear(self, model: ModelSpec) -> Clearance:
+        """Waits until enough would be free without the models that may be evicted, or raises a Refusal."""
         self._forget_if_only_a_guess(model)
-        verdict = await self.verdict(model)
-        refusal = self.sizer.refusal_for(model, verdict)
+        judged = await self._judge(model)
+        verdict = judged.verdict
+        sizer = self.sizer
+        refusal = sizer.refusal_for(model, verdict)
         if refusal:
             raise refusal
-        memory = self.sizer.memory_of(model)
+        memory = sizer.memory_of(model)
+        memories = [memory, sizer.ram] if RAM in judged.need.rooms.keys() - memory.parts.keys() else [memory]
+        kept_bytes = sizer.kept_bytes_beside(model, judged.kept)
+        free_memory = self._host.free_memory_of(memory)
         vram_wait = self._models.server.vram_wait
-        deadline = self._free_memory.deadline(vram_wait, time.monotonic())
+        deadline = free_memory.deadline(vram_wait, time.monotonic())
         while True:
-            room_bytes = await asyncio.to_thread(_read_room, memory, occupants, neighbours)
-            room = self._free_memory.on_reading(room_bytes, verdict, vram_wait, deadline, time.monotonic())
+            rooms = await asyncio.to_thread(read_rooms, memories, self._host.occupants())
+            room_bytes = max(sum(rooms[key] for key in memory.parts) - kept_bytes, 0)
+            room = free_memory.on_reading(room_bytes, verdict, vram_wait, deadline, time.monotonic())
             if room is Room.ENOUGH:
-                is_off_device = self.sizer.is_off_device(model)
-                return Clearance(verdict.need_bytes, min(room_bytes, verdict.usable_bytes), is_off_device)
+                return judged.clearance(sizer.need_of(model, verdict, judged.kept, rooms))
             if room is Room.TAKEN:
-                holders = await asyncio.to_thread(_name_holders, memory, occupants)
-                figures = (
-                    f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} can be had"
-                )
-                text = f"{model.name} {figures} on {self._models.server_name}: the rest is held by {holders}."
-                raise Refusal(Code.VRAM_BUSY, f"{text} Stop that, or try again later.")
+                raise await self._busy(model, verdict, room_bytes)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def on_unloaded(self) -> None:
-        self._free_memory.unloaded_at = time.monotonic()
-
-    async def read_use(self, occupants: Mapping[str, Occupant]) -> MemoryUse | None:
+    async def read_use(self) -> MemoryUse | None:
         """Says who holds the server's memory, if that can be read without starting a process or waking a card."""
         if self._sizer and self._sizer.memory.is_cheap_to_read:
             with suppress(OSError):
-                return await asyncio.to_thread(_read_use, self._sizer.memory, occupants)
+                return await asyncio.to_thread(read_use, self._sizer.memory, self._host.occupants())
         return None
 
-    async def why_not_on_its_card(self, model: ModelSpec, pid: int) -> str | None:
+    async def level_once_released(self) -> int:
+        """Returns how much of the server's cards will be free once our models are gone, or zero if that is moot."""
+        occupants = self._host.occupants()
+        if occupants and self._sizer and self._sizer.memory.gpu_sizes:
+            with suppress(OSError):
+                use = await asyncio.to_thread(read_use, self._sizer.memory, occupants)
+                total_bytes = use.reading.total_bytes
+                return level_once_released(use.free_bytes, use.ours_bytes, total_bytes, is_measured=use.is_measured)
+        return 0
+
+    async def wait_until_released(self, level_bytes: int) -> bool:
+        """Waits for the driver to give so much back, and tells whether it has. No tool of ours runs afterwards."""
+        deadline = time.monotonic() + RELEASE_SECONDS
+        async with self._estimating:
+            with suppress(OSError):
+                while level_bytes > 0 and await self._free_bytes() < level_bytes:
+                    if time.monotonic() > deadline:
+                        return False
+                    await asyncio.sleep(_POLL_SECONDS)
+        return True
+
+    async def why_not_on_its_card(self, model: ModelSpec, pids: list[int]) -> str | None:
         """Says why a model that has just loaded must not serve, if its engine has lost the GPU.
 
         The kernel may still show a card that the engine can no longer use, and the model then runs on the CPU.
         """
         whole = self.sizer.memory
-        if not (whole.gpu_sizes and whole.is_cheap_to_read):
+        if model.memory_is_declared or not (whole.gpu_sizes and whole.is_cheap_to_read):
             return None
         memory = self.sizer.memory_of(model)
-        if memory.gpu_sizes and pid in await asyncio.to_thread(memory.usage, [pid]):
+        usage = await asyncio.to_thread(memory.usage, pids)
+        if memory.gpu_sizes and usage:
             return None
         # Listing the devices takes memory on each, so it could not be done while the engine sized the model.
         return await self.find_devices()
 
-    async def measure(self, model: ModelSpec, pid: int) -> None:
-        """Remembers what a loaded model takes, if it loaded as its settings ask and is all on the card."""
-        verdict = self.known_verdict(model)
+    async def measure(self, model: ModelSpec, pids: list[int]) -> Clearance | None:
+        """Remembers what a loaded model takes, and returns its new size if that has changed."""
+        verdict = self.known_verdict(model) or (await self.verdict(model) if model.memory_is_declared else None)
         memory = self.sizer.memory_of(model)
-        if not (verdict and verdict.fit is Fit.FITS and memory.gpu_sizes and memory.is_cheap_to_read):
-            return
-        if self._free_memory.last_room_bytes < verdict.ideal_free_bytes:  # the engine may have shrunk it
-            return
-        usage = await asyncio.to_thread(_read_usage_while_awake, memory, pid)
+        if not (verdict and memory.is_cheap_to_read and self._is_worth_measuring(model, verdict)):
+            return None
+        usage = await asyncio.to_thread(read_usage_while_awake, memory, pids)
         if not usage or vram.has_spilled(usage.bytes, usage.gtt_bytes, verdict.need_bytes):
-            return
-        known_bytes = self._measurements.bytes_of(model.fingerprint) or 0
-        if abs(usage.bytes - known_bytes) > MIB:
-            await self._measurements.record(
-                model.fingerprint, Target(self._models.server_name, model.name), usage.bytes
-            )
-            await self._judge(model)
+            return None
+        if model.memory_is_declared:  # only upwards, since a look may miss its peak
+            has_changed = usage.bytes > verdict.estimate.asked.total + MIB
+        else:
+            has_changed = abs(usage.bytes - (self._host.measurements.bytes_of(model.fingerprint) or 0)) > MIB
+        if not has_changed:
+            return None
+        target = Target(self._models.server_name, model.name)
+        await self._host.measurements.record(model.fingerprint, target, usage.bytes)
+        judged = await self._judge(model)
+        return judged.clearance(judged.need)
+
+    def _is_worth_measuring(self, model: ModelSpec, verdict: Verdict) -> bool:
+        """Tells whether it has loaded as its settings ask. With less room, the engine may have shrunk it."""
+        memory = self.sizer.memory_of(model)
+        had_room = self._host.free_memory_of(memory).last_room_bytes >= verdict.ideal_free_bytes
+        return model.memory_is_declared or bool(verdict.fit is Fit.FITS and memory.gpu_sizes and had_room)
 
     def _forget_if_only_a_guess(self, model: ModelSpec) -> None:
         """Has the engine asked again if it could not answer the last time, which may have been a passing fault."""
         estimate = self._estimates.get(model.fingerprint)
         if estimate and estimate.source is Source.FILE_SIZES:
             del self._estimates[model.fingerprint]
-            self._verdicts.pop(model.fingerprint, None)
 
-    async def _judge(self, model: ModelSpec) -> Verdict:
+    async def _estimate(self, model: ModelSpec) -> Estimate:
         # A reload or a change of devices replaces these, so a result that comes too late is dropped with them.
         estimates = self._estimates
-        verdicts = self._verdicts
-        sizer = self.sizer
         if model.fingerprint not in estimates:
-            estimates[model.fingerprint] = await asyncio.to_thread(sizer.estimate, model)
-        verdicts[model.fingerprint] = sizer.judge(model, estimates[model.fingerprint])
-        return verdicts[model.fingerprint]
+            async with self._estimating:
+                if model.fingerprint not in estimates:
+                    estimates[model.fingerprint] = await asyncio.to_thread(self.sizer.estimate, model)
+        return estimates[model.fingerprint]
 
+    async def _kept_beside(self, model: ModelSpec) -> list[Charge]:
+        return kept_beside(self._models.server_name, model, await self._host.kept_models())
 
-def _read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
-    reading = memory.read()
-    measured = {} if reading.suspended else memory.usage([occupant.pid for occupant in occupants.values()])
-    ours = {name: measured.get(occupant.pid, Usage(occupant.expected_bytes)) for name, occupant in occupants.items()}
-    return MemoryUse(reading, ours, is_measured=bool(measured))
+    async def _judge(self, model: ModelSpec) -> _Judged:
+        verdicts = self._verdicts
+        estimate = await self._estimate(model)
+        kept = await self._kept_beside(model)
+        verdict = self.sizer.judge(model, estimate, kept)
+        need = self.sizer.need_of(model, verdict, kept)
+        verdicts[model.name, model.fingerprint] = verdict
+        if verdicts is self._verdicts:
+            self._on_judged(model, need)
+        return _Judged(verdict, kept, need)
 
+    async def _free_bytes(self) -> int:
+        readings = await asyncio.to_thread(read_rooms, [self.sizer.memory], {})
+        return sum(readings.values())
 
-def _read_room(memory: Memory, occupants: Mapping[str, Occupant], neighbours: Collection[int]) -> int:
-    room_bytes = _read_use(memory, occupants).room_bytes
-    if neighbours and not memory.gpu_sizes:
-        return max(0, room_bytes - mapped_bytes(neighbours))
-    return room_bytes
-
-
-def _read_usage_while_awake(memory: Memory, pid: int) -> Usage | None:
-    with suppress(OSError):
-        usage = memory.usage([pid]).get(pid)
-        return None if memory.read().suspended else usage
-    return None
-
-
-def _name_holders(memory: Memory, occupants: Mapping[str, Occupant]) -> str:
-    """Names the other programs that hold the most of this memory."""
-    ours = {occupant.pid for occupant in occupants.values()}
-    others = {pid: usage.bytes for pid, usage in memory.usage().items() if pid not in ours and usage.bytes >= MIB}
-    largest = sorted(others, key=others.__getitem__, reverse=True)[:_NAMED_HOLDERS]
-    named = [f"{name_of(pid)} (pid {pid}, {show_size(others[pid])})" for pid in largest]
-    return ", ".join(named) or "a program that this user cannot see"
+    async def _busy(self, model: ModelSpec, verdict: Verdict, room_bytes: int) -> Refusal:
+        holders = await asyncio.to_thread(name_holders, self.sizer.memory_of(model), self._host.occupants())
+        figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} can be had"
+        text = f"{model.name} {figures} on {self._models.server_name}: the rest is held by {holders}."
+        return Refusal(Code.VRAM_BUSY, f"{text} Stop that, or try again later.")

@@ -41,7 +41,6 @@ class Loader:
             with log_bugs(f"killing {name}"):
                 instance.kill()
         del self.instances[name]
-        self._guard.on_unloaded()
 
     async def save_all(self) -> None:
         await asyncio.gather(*map(self._prompt_cache.save, self.instances.values()))
@@ -53,8 +52,7 @@ class Loader:
         on_spawned()
         async with self._prompt_cache.loading(instance):
             await instance.wait_until_loaded(self._engine.models.server.load_timeout)
-            assert instance.pid
-            trouble = await self._guard.why_not_on_its_card(instance.spec, instance.pid)
+            trouble = await self._guard.why_not_on_its_card(instance.spec, instance.pids())
             if trouble:
                 raise LlamasupError(trouble)
         return instance

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from llamasup.config.target import Target
 from llamasup.config.units import GIB, show_duration, show_size
 from llamasup.engine import ModelSpec
 from llamasup.history.history import Became, Topic
 from llamasup.policy.warm import can_read_ahead
-from llamasup.supervisor.host import Host, RamUser
+from llamasup.supervisor.host import Host
 from llamasup.system.big_files import read_into_page_cache
 from llamasup.system.memory import Ram
 from llamasup.system.tasks import Tasks
@@ -42,7 +43,7 @@ class ReadAhead:
         target = Target(self._server_name, model.name)
         started = time.monotonic()
         with suppress(OSError):  # the load will say what is wrong with the files
-            size, has_room = await asyncio.to_thread(_weigh, model, self._host.ram_users())
+            size, has_room = await asyncio.to_thread(_weigh, model, self._host.files_in_ram())
             if not has_room:
                 text = f"not read ahead: RAM has no room for {show_size(size)} beside the weights in use"
                 self._host.history.record(Topic.WARM, target, Became.NOT_READ_AHEAD, text)
@@ -53,9 +54,9 @@ class ReadAhead:
             self._host.history.record(Topic.WARM, target, Became.READ_AHEAD, f"read {show_size(size)} ahead in {took}")
 
 
-def _weigh(model: ModelSpec, ram_users: list[RamUser]) -> tuple[int, bool]:
+def _weigh(model: ModelSpec, files_in_ram: list[Path]) -> tuple[int, bool]:
     """Returns the bytes of the model's files that are not in use already, and whether RAM has room for them."""
-    in_use = {path.resolve() for user in ram_users for path in user.files}
+    in_use = {path.resolve() for path in files_in_ram}
     size = sum(path.stat().st_size for path in model.files if path.resolve() not in in_use)
     in_use_bytes = [path.stat().st_size for path in in_use]
     return size, can_read_ahead(size, Ram().read().free_bytes, in_use_bytes, RESERVE_BYTES)

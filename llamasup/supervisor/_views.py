@@ -1,13 +1,16 @@
 """Describes a server's models and memory for status. It changes nothing."""
 
+from collections.abc import Iterable
+
 from llamasup.config.units import show_size
 from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Code
+from llamasup.policy.ledger import used_bytes
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Resident
 from llamasup.policy.vram import Fit, Verdict, has_spilled
 from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
-from llamasup.supervisor._guard import MemoryUse
+from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Usage
 
@@ -17,7 +20,7 @@ def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | Non
         return ModelState(resident.phase)
     if model.unavailable:
         return ModelState.UNAVAILABLE
-    if not why_down:
+    if not why_down or why_down.code is Code.GPU_LENT:
         return ModelState.UNLOADED
     if why_down.code is Code.MODEL_TOO_LARGE:
         return ModelState.TOO_LARGE
@@ -25,7 +28,7 @@ def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | Non
 
 
 def add_process(
-    view: ModelView, instance: Instance, resident: Resident, usage: Usage | None, verdict: Verdict | None
+    view: ModelView, instance: Instance, resident: Resident, usage: Usage | None, verdict: Verdict | None, sizer: Sizer
 ) -> None:
     """Fills in the fields that a model has only while it has a process."""
     view.pid = instance.pid
@@ -45,14 +48,16 @@ def add_process(
     asked_context = instance.spec.context_length or 0
     if instance.context_length and instance.context_length < asked_context:
         view.notes.append(f"context trimmed from {asked_context} to {instance.context_length} to fit")
-    if resident.is_off_device:
+    if sizer.is_off_device(instance.spec):
         view.notes.append("runs from system RAM")
     if verdict and verdict.fit is Fit.SPILLS:
         view.notes.append(verdict.text)
 
 
-def memory_view(sizer: Sizer, use: MemoryUse | None, expected_bytes: int) -> MemoryView:
-    """Describes a server's memory as it was read, or else by what its models were expected to take."""
+def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Resident]) -> MemoryView:
+    """Describes a server's memory as it was read, or else by what the host's models are charged for it."""
+    charged = used_bytes(charge for resident in residents for charge in resident.charges)
+    expected_bytes = sum(charged[device] for device in sizer.memory.parts)
     total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())
     return MemoryView(
         device=sizer.memory.description,

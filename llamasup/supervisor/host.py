@@ -1,28 +1,40 @@
 """What all the supervisors of one host share."""
 
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from llamasup.engine import Memory
 from llamasup.history.history import History
+from llamasup.policy.free_memory import FreeMemory
+from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
+from llamasup.supervisor.schedule import Schedule
+from llamasup.supervisor.sizer import Kept
 from llamasup.supervisor.swap_costs import SwapCosts
 from llamasup.system.tasks import Changes
 
 
-class RamUser(NamedTuple):
-    """Describes a model that computes from system RAM, where the kernel counts its mapped weights as free."""
+class Occupant(NamedTuple):
+    """Describes one of our models that has a process."""
 
-    server: str
-    pid: int | None
-    files: tuple[Path, ...]
-    has_a_gpu: bool  # for the rest of its weights
+    pids: list[int]
+    charged_bytes: Mapping[str, int]  # by device
+    is_on_an_apu: bool
 
 
 class Member(Protocol):
-    def ram_users(self) -> list[RamUser]: ...
+    def occupants(self) -> dict[str, Occupant]: ...
+
+    def files_in_ram(self) -> list[Path]:
+        """Returns the weights that its models compute from in system RAM, which the kernel counts as free."""
+
+    async def kept_models(self) -> list[Kept]: ...
 
 
 @dataclass
@@ -30,10 +42,36 @@ class Host:
     history: History
     changes: Changes
     pauser: Pauser
+    lender: Lender
     measurements: Measurements
     saved_slots: Store
     swap_costs: SwapCosts
     supervisors: list[Member] = field(default_factory=list)
 
-    def ram_users(self) -> list[RamUser]:
-        return [user for supervisor in self.supervisors for user in supervisor.ram_users()]
+    def __post_init__(self) -> None:
+        self.schedule = Schedule(self.changes.notify)
+        self.swap_costs.recall(self.schedule.scheduler.turns.timings)
+        self._free_memory: defaultdict[frozenset[str], FreeMemory] = defaultdict(FreeMemory)
+
+    def occupants(self) -> dict[str, Occupant]:
+        return {name: each for supervisor in self.supervisors for name, each in supervisor.occupants().items()}
+
+    def files_in_ram(self) -> list[Path]:
+        return [path for supervisor in self.supervisors for path in supervisor.files_in_ram()]
+
+    async def kept_models(self) -> list[Kept]:
+        return [kept for supervisor in list(self.supervisors) for kept in await supervisor.kept_models()]
+
+    def free_memory_of(self, memory: Memory) -> FreeMemory:
+        devices = frozenset(memory.parts)
+        if devices not in self._free_memory:
+            overlapping = (each for others, each in self._free_memory.items() if others & devices)
+            last_unloads = [each.unloaded_at for each in overlapping]
+            self._free_memory[devices].unloaded_at = max(last_unloads, default=FreeMemory.unloaded_at)
+        return self._free_memory[devices]
+
+    def on_unloaded(self, devices: Collection[str]) -> None:
+        """Takes note that these devices are about to get memory back, whichever server wants it next."""
+        for others, free_memory in self._free_memory.items():
+            if not others.isdisjoint(devices):
+                free_memory.unloaded_at = time.monotonic()

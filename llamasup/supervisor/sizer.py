@@ -1,16 +1,25 @@
-"""Judges whether a server's models fit its devices when those are empty. It needs no daemon, and keeps no state."""
+"""Judges whether a server's models fit its devices, beside those that are kept. It has no state of its own."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, repeat
+from typing import NamedTuple
 
-from llamasup.engine import Memory, ModelSet, ModelSpec
+from llamasup.config.units import show_size
+from llamasup.engine import Memory, ModelSet, ModelSpec, Placement
 from llamasup.errors import Code, Refusal
-from llamasup.policy import vram
+from llamasup.policy import charges, vram
+from llamasup.policy.ledger import RAM, Charge, Need, used_bytes
 from llamasup.policy.vram import Estimate, Fit, Verdict
 from llamasup.supervisor.measurements import Measurements
+
+_OFF_EVERY_CARD = Placement(devices=())
 
 
 @dataclass(frozen=True)
 class Sizer:
+    """Its methods take as `kept` the charges of the host's kept models, which `kept_beside` gives."""
+
     models: ModelSet
     memory: Memory
     measurements: Measurements
@@ -19,6 +28,10 @@ class Sizer:
     def with_devices_found(cls, models: ModelSet, measurements: Measurements) -> "Sizer":
         """Looks for the server's devices. It blocks, and raises LlamasupError if the server must not run."""
         return cls(models, models.find_memory(), measurements)
+
+    @property
+    def ram(self) -> Memory:
+        return self.memory.part(_OFF_EVERY_CARD)
 
     def memory_of(self, model: ModelSpec) -> Memory:
         return self.memory.part(model.placement)
@@ -30,21 +43,52 @@ class Sizer:
         """Tells whether this is a GPU server's model that runs from system RAM."""
         return bool(self.memory.gpu_sizes) and not self.uses_a_gpu(model)
 
+    def cards_of(self, model: ModelSpec) -> list[charges.Card]:
+        parts = self.memory_of(model).parts if self.uses_a_gpu(model) else {}
+        fixed = model.placement.shares[: len(parts)]
+        shares = chain(fixed, repeat(0)) if any(fixed) else repeat(None)
+        return [
+            charges.Card(key, share, part.ram_share) for (key, part), share in zip(parts.items(), shares, strict=False)
+        ]
+
     def estimate(self, model: ModelSpec) -> Estimate:
         """Asks the engine what the model needs. It blocks."""
-        return model.estimate(on_gpu=self.uses_a_gpu(model))
+        on_gpu = self.uses_a_gpu(model)
+        estimate = model.estimate(on_gpu=on_gpu)
+        if on_gpu and model.keeps_weights_in_ram:
+            return replace(estimate, ram_bytes=model.estimate(on_gpu=False).asked.total)
+        return estimate
 
-    def judge(self, model: ModelSpec, estimate: Estimate) -> Verdict:
+    def judge(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
         """Returns the verdict on an estimate, corrected by what the model was once measured to take."""
         measured_bytes = self.measurements.bytes_of(model.fingerprint)
-        return self.judge_as_it_is(model, estimate.corrected(measured_bytes) if measured_bytes else estimate)
+        return self.judge_as_it_is(model, estimate.corrected(measured_bytes) if measured_bytes else estimate, kept)
 
-    def judge_as_it_is(self, model: ModelSpec, estimate: Estimate) -> Verdict:
+    def judge_as_it_is(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
         memory = self.memory_of(model)
-        # The reserve is on each of the server's devices, so a model that stays off them owes none.
-        reserves = 0 if self.is_off_device(model) else max(len(memory.gpu_sizes), 1)
-        reserve_bytes = reserves * self.models.reserve_bytes
-        return vram.judge(estimate, memory.total_bytes(), reserve_bytes, self.models.server.max_spill)
+        kept_bytes = self.kept_bytes_beside(model, kept)
+        reserve_bytes = len(memory.parts) * self._reserve_for(model)
+        verdict = vram.judge(estimate, memory.total_bytes() - kept_bytes, reserve_bytes, self.models.server.max_spill)
+        if kept_bytes and verdict.fit is not Fit.FITS:
+            return replace(verdict, text=f"{verdict.text}, beside {show_size(kept_bytes)} of keep_loaded models")
+        return verdict
+
+    def kept_bytes_beside(self, model: ModelSpec, kept: Sequence[Charge]) -> int:
+        """Returns what the kept models take of this one's devices, except weights that it would share with them."""
+        mapped_as = self._mapped_as(model)
+        used = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
+        return sum(used[device] for device in self.memory_of(model).parts)
+
+    def need_of(
+        self, model: ModelSpec, verdict: Verdict, kept: Sequence[Charge], readings: Mapping[str, int] | None = None
+    ) -> Need:
+        """Returns the model's charges. `readings` has the room that other programs leave on its devices, if known."""
+        reserve_bytes = self._reserve_for(model)
+        rooms = {key: max(part.total_bytes() - reserve_bytes, 0) for key, part in self.memory_of(model).parts.items()}
+        if RAM not in rooms:
+            rooms[RAM] = self.ram.total_bytes()
+        rooms = {key: min(room, (readings or {}).get(key, room)) for key, room in rooms.items()}
+        return charges.need_of(verdict, self.cards_of(model), rooms, kept, self._mapped_as(model))
 
     def refusal_for(self, model: ModelSpec, verdict: Verdict) -> Refusal | None:
         """Returns the error for a model that can never fit, or nothing for one that can."""
@@ -52,4 +96,35 @@ class Sizer:
             return None
         where = f"{self.models.server_name} ({self.memory_of(model).description})"
         fix = "Use a smaller quant or context; `llamasup check` shows what would fit."
+        if model.memory_is_declared:
+            fix = "Use a smaller model, or correct its `memory`."
         return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
+
+    def _reserve_for(self, model: ModelSpec) -> int:
+        """Returns the reserve on each of a model's devices. One that stays off its server's cards owes none."""
+        return 0 if self.is_off_device(model) else self.models.reserve_bytes
+
+    def _mapped_as(self, model: ModelSpec) -> str:
+        is_mapped = model.maps_weights and not self.uses_a_gpu(model)
+        return " ".join(map(str, model.files)) if is_mapped else ""
+
+
+class Kept(NamedTuple):
+    sizer: Sizer
+    model: ModelSpec
+    estimate: Estimate
+
+
+def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[Kept]) -> list[Charge]:
+    """Returns the charges that a model is judged beside. A kept model is judged beside those that come before it.
+
+    They come in the order of their servers' names, and then of `keep_loaded`. One that does not fit takes nothing.
+    """
+    kept: list[Charge] = []
+    for sizer, other, estimate in sorted(all_kept, key=lambda each: each.sizer.models.server_name):
+        if (sizer.models.server_name, other.name) == (server, model.name):
+            break
+        verdict = sizer.judge(other, estimate, kept)
+        if verdict.fit is not Fit.TOO_LARGE:
+            kept += sizer.need_of(other, verdict, kept).charges
+    return kept

@@ -1,6 +1,6 @@
 """One server of this host, as the rest of the daemon sees it: leases on its models, and views of its state.
 
-Its scheduler, its memory guard and its instances are private.
+The scheduler, the memory guard and the instances are private.
 """
 
 import time
@@ -18,14 +18,14 @@ from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import opens_session
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.swap_state import Clearance, Phase
+from llamasup.policy.swap_state import Phase
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.call import Call
 from llamasup.protocol.peers import DEFAULT_SLOTS, ModelSummary, ServerSummary
 from llamasup.protocol.views.status import LocalServerView, ModelView, ServerState
 from llamasup.supervisor._controller import Controller
-from llamasup.supervisor._guard import MemoryUse
 from llamasup.supervisor._keeper import Keeper, Visit
+from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor._views import add_process, memory_view, state_of
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lease import Lease, WasPutBack
@@ -108,7 +108,7 @@ class Supervisor:
         if self._guard.known_verdict(model) or model.name in self._controller.instances:
             return model
         await self.wait_until_settled()
-        if self._guard.has_devices:
+        if self._guard.has_devices and not self.why_lent():
             with suppress(OSError):  # the guard looks again before the load, and then says what is wrong
                 await self._guard.verdict(model)
         return self.find_usable(name, time.monotonic())
@@ -121,6 +121,8 @@ class Supervisor:
         """
         controller = self._controller
         pauser = self._host.pauser
+        name = ticket.model
+        ticket = replace(ticket, model=controller.key(name))
         is_session = opens_session(ticket.priority, self.models.server.device)
         comes_again = False
         if is_session:
@@ -128,9 +130,9 @@ class Supervisor:
         try:
             if is_session:
                 await pauser.wait_until_frozen()
-            controller.available_model(ticket.model)
-            if self.phase_of(ticket.model) is not Phase.LOADED:
-                controller.prompt_cache.on_request_waits_for_load(ticket.model, call)
+            controller.available_model(name)
+            if self.phase_of(name) is not Phase.LOADED:
+                controller.prompt_cache.on_request_waits_for_load(name, call)
             with controller.claims.claiming(ticket, trace):
                 lease = await controller.claims.wait_for_lease(ticket, trace, until)
                 keeper = controller.prompt_cache.keepers.get(lease.instance) if ticket.needs_slot else None
@@ -182,34 +184,34 @@ class Supervisor:
         """Returns once the model has had its turn and is loaded."""
         model = await self.find_fitting(name)
         self._controller.available_model(model.name)
-        ticket = Ticket(model.name, priority, time.monotonic(), needs_slot=False)
+        ticket = Ticket(self._controller.key(model.name), priority, time.monotonic(), needs_slot=False)
         trace = Trace()
         with self._controller.claims.claiming(ticket, trace):
             await self._controller.claims.wait_for_lease(ticket, trace, inf)
 
     async def unload(self, name: str) -> None:
         """Returns once the model has finished what it is doing, and is gone."""
-        residents = self._scheduler.residents
-        if name not in residents:
+        if not self.phase_of(name):
             name = self.find(name).name
-        resident = residents.get(name)
+        resident = self._controller.resident(name)
         self._controller.retire(name, Reason(Why.UNLOAD, "asked for by an admin"))
-        while resident and residents.get(name) is resident:
+        while resident and self._controller.resident(name) is resident:
             await self._host.changes.wait()
 
     async def why_too_large(self, model: ModelSpec) -> Refusal | None:
         """Judges a model ahead of its first request. It returns the error for one that can never fit."""
-        with suppress(OSError):
-            await self._guard.verdict(model)
+        if not self.why_lent():
+            with suppress(OSError):
+                await self._guard.verdict(model)
         return self._guard.known_refusal(model)
 
     # Reading, which never loads, wakes or counts as activity
 
     def residents(self) -> dict[str, Phase]:
-        return {name: resident.phase for name, resident in self._scheduler.residents.items()}
+        return {name: resident.phase for name, resident in self._controller.residents().items()}
 
     def phase_of(self, name: str) -> Phase | None:
-        resident = self._scheduler.residents.get(name)
+        resident = self._controller.resident(name)
         return resident.phase if resident else None
 
     def peek(self, name: str) -> Instance | None:
@@ -218,32 +220,31 @@ class Supervisor:
 
     def slots_of(self, name: str) -> int | None:
         """Returns the slots of a model that is loaded."""
-        resident = self._scheduler.residents.get(name)
+        resident = self._controller.resident(name)
         return resident.slots if resident and resident.slots else None
 
     def is_busy(self, name: str, priority: Priority, now: float) -> bool:
         """Tells whether a new request of this priority would wait for others."""
-        return self._scheduler.is_busy(name, priority, now)
+        return self._scheduler.is_busy(self._controller.key(name), priority, now)
 
     def needs_a_load(self, name: str) -> bool:
-        return self._scheduler.needs_a_load(name)
+        return self._scheduler.needs_a_load(self._controller.key(name))
 
     def expected_wait(self, name: str, priority: Priority) -> float | None:
         """Returns the seconds that a new request is likely to wait, if that can be told."""
         now = time.monotonic()
-        return self._scheduler.expected_wait(Ticket(name, priority, now), now)
+        return self._scheduler.expected_wait(Ticket(self._controller.key(name), priority, now), now)
 
-    def has_room_for(self, model: ModelSpec) -> bool:
-        """Tells whether the model is known to fit beside those that are resident."""
-        verdict = self._guard.known_verdict(model)
-        if not verdict:
-            return False
-        is_off_device = self._guard.sizer.is_off_device(model)
-        return self._scheduler.has_room_for(Clearance(verdict.need_bytes, verdict.usable_bytes, is_off_device))
+    def in_the_way_of(self, name: str) -> list[Target]:
+        """Returns the models that loading this one may evict, on any server of the host."""
+        return list(map(Target.parse, self._scheduler.in_the_way_of(self._controller.key(name), time.monotonic())))
 
     def why_held(self) -> Reason | None:
         """Says why this server's background work stands still, if it does."""
-        return self._host.pauser.why() if self._controller.claims.paused.is_running else None
+        return self.why_lent() or (self._host.pauser.why() if self._controller.claims.paused.is_running else None)
+
+    def why_lent(self) -> Reason | None:
+        return self._host.lender.why() if self.models.server.device == "gpu" else None
 
     def time_spent(self, now: float) -> TimeSpent:
         claims = self._controller.claims
@@ -252,11 +253,11 @@ class Supervisor:
     def summary(self, is_in_maintenance: IsInMaintenance) -> ServerSummary:
         """Returns all that routing needs to know of this server, here or on a peer."""
         models = {name: self._summary_of(model, is_in_maintenance) for name, model in self.models.by_name.items()}
-        return ServerSummary(down=self.engine.down, models=models, build=self.engine.build)
+        lent = self.why_lent()
+        return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
 
     async def view(self, is_in_maintenance: IsInMaintenance) -> LocalServerView:
-        occupants = self._controller.occupants()
-        use = await self._guard.read_use(occupants)
+        use = await self._guard.read_use()
         summary = self.summary(is_in_maintenance)
         models = [self._view_of(name, model, use) for name, model in summary.models.items()]
         server = self.models.server
@@ -269,28 +270,31 @@ class Supervisor:
             device=server.device,
             port=server.port,
             standby_for=server.standby_for,
+            engine=server.engine,
             build=summary.build,
             build_warning=self.engine.build_warning,
-            waiting=len(self._scheduler.waiting),
+            waiting=self._scheduler.count_waiting(self._controller.server),
         )
         if summary.down:
-            view.state = ServerState.DOWN
+            view.state = ServerState.LENT if summary.is_lent else ServerState.DOWN
         elif any(model.spilled is True for model in models):
             view.state = ServerState.DEGRADED
-        if self._guard.has_devices and not summary.down:
-            expected_bytes = sum(occupant.expected_bytes for occupant in occupants.values())
-            view.memory = memory_view(self._guard.sizer, use, expected_bytes)
+        if self._guard.has_devices and (summary.is_lent or not summary.down):
+            view.memory = memory_view(self._guard.sizer, use, self._scheduler.residents.values())
         return view
 
     def _why_down(self, model: ModelSpec, now: float) -> Reason | None:
-        resident = self._scheduler.residents.get(model.name)
+        lent = self.why_lent()
+        if lent and not model.unavailable:
+            return lent
+        resident = self._controller.resident(model.name)
         if resident and resident.phase is Phase.LOADED and not resident.retiring:
             return None
         if model.unavailable:
             return Reason(Code.LOAD_FAILED, f"{Target(self.name, model.name)} is unavailable: {model.unavailable}")
         if self.engine.down:
             return Reason(Code.NO_TARGET, f"{self.name} is down: {self.engine.down}")
-        backing_off = self._scheduler.backing_off(model.name, now)
+        backing_off = self._scheduler.backing_off(self._controller.key(model.name), now)
         if backing_off:
             return backing_off
         too_large = self._guard.known_refusal(model)
@@ -298,7 +302,8 @@ class Supervisor:
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
         """Says that background work waits for this model because another is in interactive use, if it does."""
-        waiters = (ticket for ticket in self._scheduler.waiting.heads(name) if not ticket.interactive)
+        heads = self._scheduler.waiting.heads(self._controller.key(name))
+        waiters = (ticket for ticket in heads if not ticket.interactive)
         reasons = (self._scheduler.why(ticket, now) for ticket in waiters)
         return next((reason for reason in reasons if reason.code is Why.INTERACTIVE_FIRST), None)
 
@@ -309,7 +314,7 @@ class Supervisor:
         if is_in_maintenance(target):
             down = Reason(Code.NO_TARGET, f"{target} is out for maintenance")
         held = self.why_held() or self._why_kept_out(model.name, now)
-        state = state_of(model, self._scheduler.residents.get(model.name), down)
+        state = state_of(model, self._controller.resident(model.name), down)
         return ModelSummary(
             state=state,
             aliases=list(model.aliases),
@@ -319,7 +324,11 @@ class Supervisor:
             is_busy_for_background=not down and self.is_busy(model.name, Priority.BACKGROUND, now),
             down_code=down.code if down else None,
             down=down.text if down else None,
+            down_seconds_left=down.seconds_left if down else None,
             held=held.text if held else None,
+            kind=model.kind,
+            routes=model.routes,
+            priority=self.models.default_priority(model),
             listed=self.engine.listing(model),
         )
 
@@ -330,14 +339,15 @@ class Supervisor:
             reason=summary.down,
             context_length=summary.context_length,
             slots=summary.slots,
+            kept=name in self.models.kept,
         )
         instance = self.peek(name)
-        resident = self._scheduler.residents.get(name)
+        resident = self._controller.resident(name)
         if instance and resident:
-            usage = use.ours.get(name) if use else None
-            add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec))
+            usage = use.ours.get(resident.model) if use else None
+            add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec), self._guard.sizer)
         model = self.models.available.get(name)
-        if model:
+        if model and model.continues_answers:
             prompt_cache = self._controller.prompt_cache
             view.warm = prompt_cache.view(model)
             notes = prompt_cache.notes(model, is_running=bool(view.pid))

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import msgspec
 
-from llamasup.config.target import Target
 from llamasup.errors import LlamasupError
 from llamasup.policy.timings import KEPT_SWAPS, Timings
 from llamasup.system.versioned import read_typed, write_versioned
@@ -35,21 +34,15 @@ class SwapCosts:
         self._writing = asyncio.Lock()
         self._stored = read_typed(self._path, VERSION, _Stored)
 
-    def recall(self, server: str, timings: Timings) -> None:
-        """Fills in what is known of a server's models."""
+    def recall(self, timings: Timings) -> None:
+        """Fills in what is known of each target."""
         for name, entry in self._stored.models.items():
-            target = Target.parse(name)
-            if target.server == server:
-                timings.of[target.model].loads = entry.loads
-                timings.of[target.model].unloads = entry.unloads
+            timings.of[name].loads = entry.loads
+            timings.of[name].unloads = entry.unloads
 
-    async def record(self, server: str, timings: Timings) -> None:
-        """Keeps a server's timings. Those that cannot be written still hold until the daemon stops."""
-        entries = {
-            str(Target(server, model)): _Entry(timing.loads, timing.unloads)
-            for model, timing in timings.of.items()
-            if timing.loads
-        }
+    async def record(self, timings: Timings) -> None:
+        """Keeps the timings. Those that cannot be written still hold until the daemon stops."""
+        entries = {name: _Entry(timing.loads, timing.unloads) for name, timing in timings.of.items() if timing.loads}
         others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
         self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
         async with self._writing:

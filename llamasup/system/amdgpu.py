@@ -23,6 +23,13 @@ class AmdCard:
         is_suspended = power.is_file() and power.read_text().startswith("suspend")
         return Reading(total, total - used, is_suspended)
 
+    def gtt_total_bytes(self) -> int:
+        """Returns how much system RAM the card may borrow, or zero if that cannot be read."""
+        try:
+            return int((self.folder / "mem_info_gtt_total").read_text())
+        except OSError:
+            return 0
+
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         if pids is None:
             pids = [int(folder.name) for folder in procfs().iterdir() if folder.name.isdigit()]

@@ -1,7 +1,7 @@
 """Defines how any kind of memory is read, and reads system RAM."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -31,6 +31,12 @@ class Sensor(Protocol):
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
         """Returns the use of these processes, or of all, by pid. One that cannot be measured is left out."""
+
+
+def sum_of(readings: Collection[Reading]) -> Reading:
+    total = sum(reading.total_bytes for reading in readings)
+    free = sum(reading.free_bytes for reading in readings)
+    return Reading(total, free, any(reading.suspended for reading in readings))
 
 
 def sysfs() -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -41,6 +42,18 @@ class Effort(NamedTuple):
     def is_beyond(self, earlier: "Effort") -> bool:
         """Tells whether the process has computed or read from disk since the earlier reading."""
         return self.cpu_seconds > earlier.cpu_seconds + 0.1 or self.read_bytes > earlier.read_bytes
+
+
+def effort_of(pid: int) -> Effort:
+    try:
+        process = psutil.Process(pid)
+        cpu = process.cpu_times()
+    except (psutil.Error, OSError):
+        return Effort()
+    try:
+        return Effort(cpu.user + cpu.system, process.io_counters().read_bytes)
+    except (psutil.Error, OSError, AttributeError):  # kernels without I/O accounting
+        return Effort(cpu.user + cpu.system)
 
 
 class Process:
@@ -84,15 +97,7 @@ class Process:
             return False
 
     def effort(self) -> Effort:
-        try:
-            process = psutil.Process(self.pid)
-            cpu = process.cpu_times()
-        except (psutil.Error, OSError):
-            return Effort()
-        try:
-            return Effort(cpu.user + cpu.system, process.io_counters().read_bytes)
-        except (psutil.Error, OSError, AttributeError):  # kernels without I/O accounting
-            return Effort(cpu.user + cpu.system)
+        return effort_of(self.pid)
 
     def children(self) -> dict[int, list[str]]:
         """Returns the command line of each living descendant, by pid. It raises OSError if /proc cannot be read."""
@@ -187,3 +192,38 @@ class ProcessGroup:
         for line in filter(None, lines):
             self._on_line(line[:MAX_LINE_BYTES].decode(errors="replace"))
         return _Pipe.HAD_DATA if chunk else _Pipe.CLOSED
+
+
+class Errand:
+    """Holds a command that runs once: when it is asked to, or else when we die."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
+        self._popen = subprocess.Popen(
+            ["/bin/sh", "-c", 'read _; exec "$@"', "llamasup-errand", *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=env,
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def begin(self) -> None:
+        assert self._popen.stdin
+        self._popen.stdin.close()
+
+    async def run(self, seconds: float) -> int:
+        """Returns the command's exit status. It is killed if it takes longer than this."""
+        self.begin()
+        with suppress(subprocess.TimeoutExpired):
+            return await asyncio.to_thread(self._popen.wait, seconds)
+        with suppress(OSError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        return await asyncio.to_thread(self._popen.wait)
+
+
+def free_port() -> int:
+    """Returns a port on loopback for a process to listen on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -9,6 +9,7 @@ from pathlib import Path
 from llamasup.config.locations import download_cache
 from tests.rig.daemon import CHAT_PATH, chat_body
 from tests.rig.parts import CURRENT, MODELS, conda_llama_server, is_built, llama_server
+from tests.rig.trained import whisper_server
 
 FOLDER = download_cache() / "systemd-box"
 CONFIG = "/etc/llamasup/llamasup.yaml"
@@ -32,6 +33,7 @@ class Box:
     def __init__(self, checkout, wheels):
         binds = {checkout: "/srv/checkout", MODELS: "/srv/models", conda_llama_server().parents[1]: "/srv/llama.cpp"}
         binds |= {llama_server(CURRENT).parents[1]: "/srv/current"} if is_built() else {}
+        binds |= {whisper_server().parents[1]: "/srv/whisper.cpp"}
         _box("down")
         result = _box("up", "--wheels", wheels, *(w for s, d in binds.items() for w in ("--bind", f"{s}:{d}")))
         assert result.returncode == 0, result.stderr

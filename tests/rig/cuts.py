@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -140,9 +141,10 @@ class Reader:
         self._end(choice.finish_reason, whole.usage, "prompt_tokens", "completion_tokens")
 
     def _completions(self):
-        stream = self.openai.completions.create(
-            prompt=f"{self.prompt}\nRivers", max_tokens=self.tokens, stream=True, **self._request()
-        )
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # llama.cpp still serves the route
+            stream = self.openai.completions.create(
+                prompt=f"{self.prompt}\nRivers", max_tokens=self.tokens, stream=True, **self._request()
+            )
         self.heard.request_id = stream.response.headers["X-Request-Id"]
         for chunk in stream:
             self.heard.ids.add(chunk.id)

@@ -17,6 +17,7 @@ from llamasup.policy.waiting import Ticket
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call
 from llamasup.supervisor.host import Host
+from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
@@ -61,6 +62,9 @@ class FakeInstance:
         self.requests = 0
         self.is_well = True
         self.has_ended = False
+
+    def pids(self):
+        return [self.pid]
 
     async def wait_until_spawned(self):
         self.spec.faults.check("wait_until_spawned")
@@ -130,7 +134,9 @@ async def supervised(folder, *names):
     history = History()
     changes = Changes()
     pauser = Pauser(config.pause.patience, history, changes.notify)
-    host = Host(history, changes, pauser, Measurements(folder), Store(folder, config.warm_return), SwapCosts(folder))
+    lender = Lender(folder, history, changes)
+    store = Store(folder, config.warm_return)
+    host = Host(history, changes, pauser, lender, Measurements(folder), store, SwapCosts(folder))
     engine = FakeEngine(folder, *names)
     supervisor = Supervisor(engine, Settings(config, None, "here"), host)
 

@@ -187,7 +187,8 @@ class World:
                 assert self.processes.get(ticket.model)
                 assert any(other.model == ticket.model for other in self.running)
             case Why.SWAP_QUEUED:
-                assert any(other.model != ticket.model for other in self.scheduler.waiting)
+                is_for_a_kept_one = self.scheduler.seat_of(reason.text.split()[0]).is_kept
+                assert is_for_a_kept_one or any(other.model != ticket.model for other in self.scheduler.waiting)
             case Why.SWAPPING | Why.DRAINING:
                 assert reason.text.split()[0] in self.processes
             case Why.BACKOFF | Why.MEMORY:

@@ -12,6 +12,7 @@ const CHANGES = {
   unload: { send: (model) => post("admin/unload", { model }), done: (model) => `${model} is unloaded.` },
   pause: { send: () => post("admin/pause"), done: () => "Background work is paused until you resume it." },
   resume: { send: () => post("admin/resume"), done: () => "The pause by hand is over." },
+  reclaim: { send: () => post("admin/reclaim"), done: () => "The GPU is back." },
   cancel: {
     question: (id) => `Cancel ${id}? Its results so far are kept, but it cannot be started again.`,
     send: (id) => post(`v1/batches/${encodeURIComponent(id)}/cancel`),

@@ -23,7 +23,11 @@ export function notices(status) {
     ...Object.entries(status.diverts).map(([pool, to]) => ["warn", `${pool} is diverted to ${to}`]),
     ...status.maintenance.map((name) => ["warn", `${name} is out for maintenance`]),
   ];
-  return lines.map(([tone, text]) => h("p.notice", { class: tone }, `${text}.`));
+  const loan = status.loan?.reason?.replace("`llamasup reclaim`", "you reclaim it");
+  return [
+    loan && h("p.notice.warn", sentence(loan), " ", button("Reclaim", "reclaim")),
+    lines.map(([tone, text]) => h("p.notice", { class: tone }, `${text}.`)),
+  ];
 }
 
 export function overview(status) {
@@ -75,6 +79,8 @@ function memory({ name, memory, models }) {
   const total = memory.total_bytes;
   const held = models.filter((each) => each.memory_bytes);
   const parts = held.map((each) => [hue(`${name}/${each.name}`), each.name, each.memory_bytes]);
+  const ofOtherServers = memory.models_bytes - held.reduce((sum, each) => sum + each.memory_bytes, 0);
+  if (ofOtherServers > 0) parts.push(["others", "Models of other servers", ofOtherServers]);
   if (memory.others_bytes) parts.push(["others", "Other programs", memory.others_bytes]);
   const used = parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
   const labels = parts.map(([, label, bytes]) => `${label} ${size(bytes)}`);
@@ -103,7 +109,7 @@ function model(server, entry) {
   const target = `${server.name}/${entry.name}`;
   const isResident = RESIDENT.includes(entry.state);
   const slots = entry.state === "loaded" && "running" in entry && `${entry.running}/${entry.slots} slots`;
-  const figures = [slots, entry.memory_bytes && size(entry.memory_bytes)];
+  const figures = [entry.kept && "stays loaded", slots, entry.memory_bytes && size(entry.memory_bytes)];
   const notes = [...(entry.notes ?? []), !server.reason && entry.reason].filter(Boolean);
   const state = entry.frozen ? "frozen" : entry.state;
   const canLoad = entry.state === "unloaded" || entry.state === "failed";

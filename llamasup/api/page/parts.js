@@ -8,7 +8,7 @@ const HUES = 7;
 const TONES = {
   good: ["up", "loaded", "ready", "ok", "completed"],
   info: ["running", "in_progress", "validating", "busy", "loading", "unloading"],
-  warn: ["waiting", "frozen", "paused", "degraded", "recovering", "resting", "suspect", "client_error", "cancelling"],
+  warn: ["waiting", "frozen", "lent", "paused", "degraded", "recovering", "resting", "suspect", "client_error", "cancelling"],
   idle: ["unloaded", "cancelled", "moved"],
 };
 const hues = new Map();

@@ -73,9 +73,11 @@ def as_yaml(data: object) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**31)
 
 
-def as_exports(offer: Offer, key_name: str, variables: Mapping[str, object]) -> str:
+def as_exports(offer: Offer, key_name: str, variables: Mapping[str, object], *other_key_names: str) -> str:
     key = f'"${KEY_VARIABLE}"' if offer.needs_key else NO_KEY
-    words = {name: shlex.quote(str(value)) for name, value in variables.items()} | {key_name: key}
+    words = {name: shlex.quote(str(value)) for name, value in variables.items()} | dict.fromkeys(
+        (key_name, *other_key_names), key
+    )
     return "".join(f"export {name}={word}\n" for name, word in words.items())
 
 

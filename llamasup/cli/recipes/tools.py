@@ -10,6 +10,14 @@ _CHUNK_LINES = 64
 _CHUNKS = 16
 _TOKENS_A_LINE = 12  # our estimate for a line of code
 
+# For each use of a model beside chat, Open WebUI's variables for the engine and the model, and the start of those for
+# the address and the key.
+_OPEN_WEBUI_USES = {
+    ModelKind.TRANSCRIPTION: ("AUDIO_STT_ENGINE", "AUDIO_STT_MODEL", "AUDIO_STT_OPENAI_API"),
+    ModelKind.SPEECH: ("AUDIO_TTS_ENGINE", "AUDIO_TTS_MODEL", "AUDIO_TTS_OPENAI_API"),
+    ModelKind.IMAGES: ("IMAGE_GENERATION_ENGINE", "IMAGE_GENERATION_MODEL", "IMAGES_OPENAI_API"),
+}
+
 
 def continue_(offer: Offer) -> list[Snippet]:
     """Returns Continue's settings. They have no time-out, which Continue 1.5 reads as both seconds and milliseconds."""
@@ -56,11 +64,17 @@ def llama_vim(offer: Offer) -> list[Snippet]:
 
 def open_webui(offer: Offer) -> list[Snippet]:
     variables = {"ENABLE_OPENAI_API": "true", "OPENAI_API_BASE_URL": offer.api, "DEFAULT_MODELS": offer.main.name}
+    key_names = []
+    for kind, (engine, name, api) in _OPEN_WEBUI_USES.items():
+        model = next((model for model in offer.models if model.kind == kind and not model.is_cloud), None)
+        if model:
+            variables |= {engine: "openai", name: model.name, f"{api}_BASE_URL": offer.api}
+            key_names.append(f"{api}_KEY")
     notes = (
         "Open WebUI takes these at its first start only. Later, enter them as a connection in its admin settings.",
         "In a container 127.0.0.1 is the container: give the daemon's address from there with --address.",
     )
-    return [Snippet("shell", as_exports(offer, "OPENAI_API_KEY", variables), notes=notes)]
+    return [Snippet("shell", as_exports(offer, "OPENAI_API_KEY", variables, *key_names), notes=notes)]
 
 
 def llm(offer: Offer) -> list[Snippet]:

@@ -25,6 +25,7 @@ class CheckedModel(Struct, kw_only=True):
     slots: int | None = None
     shares_context: bool | None = None
     advice: str | None = None
+    kept: bool = False
 
 
 class CheckedBuild(Struct, kw_only=True):

@@ -6,6 +6,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from llamasup.protocol.views.requests import RequestView
 
+LLAMA_CPP = "llama.cpp"
+
 
 class ModelState(StrEnum):
     UNLOADED = "unloaded"
@@ -22,6 +24,7 @@ class ServerState(StrEnum):
     UP = "up"
     DEGRADED = "degraded"  # the driver has moved one of its models to system RAM
     DOWN = "down"
+    LENT = "lent"
 
 
 class WarmView(Struct, kw_only=True):
@@ -59,6 +62,7 @@ class ModelView(Struct, kw_only=True):
     memory_bytes: int | UnsetType = UNSET
     spilled: bool | UnsetType = UNSET
     # These are set for a model of this host.
+    kept: bool | UnsetType = UNSET
     notes: list[str] | UnsetType = UNSET
     warm: WarmView | UnsetType = UNSET
 
@@ -94,6 +98,7 @@ class OwnedServerView(_ServerView, kw_only=True):
     device: str
     port: int | None
     standby_for: str | None
+    engine: str = LLAMA_CPP  # or `command`
     build: str | None = None
     build_warning: str | None = None
     waiting: int | None = None
@@ -134,6 +139,16 @@ class PauseView(Struct, kw_only=True):
     code: str | None  # a Why
     reason: str | None
     resumes_in: float | None
+
+
+class LoanView(Struct, kw_only=True):
+    lent: bool
+    reason: str | None = None
+    seconds_left: float | None = None
+    commands: list[str] = []  # the programs that have borrowed the GPU
+    # These are set in the answer to `lend`.
+    borrower: str | UnsetType | None = UNSET  # with which a command renews its loan, and ends it
+    memory_is_free: bool | UnsetType = UNSET
 
 
 class WaiterView(Struct, kw_only=True):
@@ -188,3 +203,4 @@ class StatusView(Struct, kw_only=True):
     maintenance: list[str]
     breakers: dict[str, str]  # the open ones, each with its reason
     batches: list[BatchView]
+    loan: LoanView | None = None

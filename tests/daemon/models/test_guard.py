@@ -3,30 +3,14 @@
 import json
 import re
 
-import pytest
-
 from llamasup.config.units import MIB
 from llamasup.llama.build import find_build
-from tests.rig.cards import FakeCard, put
+from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
 from tests.rig.parts import CHAT, VULKAN, conda_llama_server
 from tests.rig.waiting import eventually, in_background, throughout
 
 CHAT_4K = {"model": CHAT, "c": 4096}
-
-
-@pytest.fixture(scope="module")
-def vulkan():
-    if [device.total_bytes for device in find_build(str(conda_llama_server()), VULKAN).list_gpus()] != [2048 * MIB]:
-        pytest.skip("needs llvmpipe as the first Vulkan device (Debian: mesa-vulkan-drivers, and no real GPU)")
-    return lambda text, **settings: gpu(
-        text, env=VULKAN, llama_server=str(conda_llama_server()), require_gpu=True, **settings
-    )
-
-
-@pytest.fixture
-def card(tmp_path):
-    return FakeCard(tmp_path)
 
 
 def test_a_model_that_cannot_fit_is_refused_and_evicts_nothing(start, vulkan):

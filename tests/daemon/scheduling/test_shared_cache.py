@@ -144,8 +144,9 @@ def test_after_an_overflow_what_has_sent_nothing_runs_again_and_no_breaker_count
 
 
 @pytest.mark.slow
-def test_streams_that_overflow_after_they_began_end_visibly_and_open_no_breaker(start, each_build):
-    daemon = start(llama_server=each_build, servers=shipped_shape(1024), pools={"p": {"use": ["gpu/a"]}})
+def test_streams_that_overflow_and_may_not_continue_end_visibly_and_open_no_breaker(start, each_build):
+    pools = {"p": {"use": ["gpu/a"]}}
+    daemon = start(llama_server=each_build, servers=shipped_shape(1024), pools=pools, continue_streams=False)
     replies = all_at_once(lambda number: daemon.chat("p", 900, prompt=text(5, number), stream=True), range(4))
     assert all(is_whole(reply) != (OVERFLOW in reply.text) for reply in replies)
     assert any(OVERFLOW in reply.text for reply in replies)

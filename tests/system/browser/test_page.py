@@ -43,6 +43,15 @@ def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
     assert daemon.children() == []
 
 
+def test_a_loan_is_shown_and_can_be_ended(start, visit):
+    daemon = start(servers={"gpu": gpu(presets("a"), keep_loaded=["a"])})
+    page = visit(daemon)
+    daemon.admin("lend", command=HTML).raise_for_status()
+    expect(page.locator("#notices")).to_contain_text(f"The GPU is lent to {HTML}")
+    press(page, "Reclaim")
+    expect(page.locator("#servers")).to_contain_text("stays loaded · 0/4 slots")
+
+
 def test_names_that_hold_html_stay_text(start, upstream, visit):
     servers = {"gpu": gpu(presets(HTML_MODEL)), "up": upstream(stay_silent).server(parallel=1)}
     servers["bad"] = upstream(refuse(500)).server()

@@ -7,11 +7,14 @@ one is the quickest, since it installs only once.
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
 from tests.rig.box import CHAT, CONFIG, HOME, LLAMA_SERVER, TINY, ada
 from tests.rig.daemon import CHAT_PATH, ENDLESS, chat_body, presets
+from tests.rig.parts import MODELS
+from tests.rig.trained import SPOKEN, whisper_model
 from tests.rig.waiting import eventually, throughout
 
 pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
@@ -128,6 +131,39 @@ def test_install_then_start_serves_a_model_from_the_callers_home(bare):
     assert bare.run(f"ps -o user= {bare.show('MainPID')}") == "ada"
     assert "smollm2" in bare.as_ada("llamasup status")
     assert bare.run("stat -c '%U %a' /var/lib/llamasup") == "ada 700"
+
+
+def with_whisper(program):
+    words = f'{program}, -m, /srv/models/{whisper_model().name}, -t, 1, -ac, 512, --port, "{{port}}"'
+    settings = "device: gpu, model: whisper, memory: 1GiB, routes: /v1/audio/transcriptions"
+    server = f"  stt: {{{settings}, env: {{GGML_VK_VISIBLE_DEVICES: 0}}, command: [{words}]}}\n"
+    return TWO_SERVERS.replace("pools:", f"{server}pools:")
+
+
+def test_whisper_takes_turns_in_the_sandbox_and_the_card_can_be_lent(running, speech):
+    machine = running
+    shutil.copy(speech, MODELS / "speech.wav")
+    machine.write("/tmp/whisper-server", "#!/bin/sh\n")
+    machine.run("chmod +x /tmp/whisper-server")
+    machine.write(CONFIG, with_whisper("/tmp/whisper-server"))
+    check = machine.attempt("llamasup check")
+    assert (check.returncode, "the service has a /tmp of its own" in check.stdout) == (1, True), check.stdout
+
+    machine.write(CONFIG, with_whisper("/srv/whisper.cpp/bin/whisper-server"))
+    machine.run("rm /tmp/whisper-server && systemctl reload llamasup")
+    machine.answer("quick", 1, key=KEY)
+    form = "--form model=whisper --form file=@/srv/models/speech.wav"
+    assert (
+        SPOKEN in machine.run(f"curl -sS --oauth2-bearer {KEY} {form} 127.0.0.1:2000/v1/audio/transcriptions").lower()
+    )
+    assert "gpu/quick: unloaded: making room for stt/whisper" in machine.journal()
+
+    processes = machine.as_ada("llamasup lend -- ps -e -o args")
+    assert ("whisper-server" in processes, "run/gpu-" in processes, "run/cpu-" in processes) == (False, False, True)
+    eventually(lambda: machine.model("stt/whisper")["state"] == "loaded")
+    machine.run("systemctl kill --kill-whom=main --signal=KILL llamasup")
+    eventually(lambda: not machine.attempt("pgrep --exact whisper-server").stdout)
+    machine.answer("quick", 1, key=KEY)
 
 
 def test_it_joins_only_the_gpu_groups_that_exist(installed):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.rig.daemon import served_by
+from tests.rig.daemon import NEVER_CONTINUED, served_by
 from tests.rig.fleet import started_on
 from tests.rig.network import Lan
 from tests.rig.waiting import eventually
@@ -16,7 +16,7 @@ def test_a_host_that_drops_every_packet_loses_its_requests_and_gets_its_traffic_
         pytest.skip("needs root, iproute2 and nftables")
     with Lan() as lan, lan.inside(1):
         _, athena = started_on(lan, make_daemon)
-        with athena.stream("coder") as lines, lan.cut():
+        with athena.stream("coder", headers=NEVER_CONTINUED) as lines, lan.cut():
             assert served_by(athena.chat("coder")) == "spare/coder32"
             assert "beast is down: 3 heartbeats missed" in list(lines)[-1]
             assert served_by(athena.chat("coder")) == "spare/coder32"

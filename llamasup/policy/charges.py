@@ -1,0 +1,46 @@
+"""Decides what a model is charged on each device, beside the models that are kept there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from llamasup.policy.ledger import RAM, Charge, Need, used_bytes
+from llamasup.policy.vram import Fit, Verdict
+
+
+@dataclass(frozen=True)
+class Card:
+    key: str  # the same for every server that sees it
+    share: float | None = None  # of the model, if its settings fix that
+    ram_share: float = 0  # of what it holds, the part that is really system RAM, as on an APU
+
+
+def need_of(
+    verdict: Verdict, cards: Sequence[Card], rooms: Mapping[str, int], kept: Sequence[Charge], mapped_as: str = ""
+) -> Need:
+    """Returns a model's need. With no cards it runs from RAM. `mapped_as` names its weights, if it maps them.
+
+    Nothing is charged beyond what the kept models leave. The guard has judged that the model can do with that much,
+    and a GPU model's part in RAM can be paged.
+    """
+    taken = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
+    left = {device: max(room - taken[device], 0) for device, room in rooms.items()}
+    if not cards:
+        size = min(verdict.need_bytes, left[RAM])
+        mapped = min(verdict.estimate.asked.weights, size) if mapped_as else 0
+        return Need((Charge(RAM, mapped, mapped_as), Charge(RAM, size - mapped)), rooms)
+    size = min(verdict.need_bytes, sum(left[card.key] for card in cards))
+    # Unless it is told otherwise, llama.cpp divides a model in proportion to what is free.
+    weights = [left[card.key] if card.share is None else card.share for card in cards]
+    sizes = [int(size * weight // (sum(weights) or 1)) for weight in weights]
+    charges = [Charge(card.key, part) for card, part in zip(cards, sizes, strict=True)]
+    in_ram = bytes_off_the_cards(verdict) + sum(card.ram_share * part for card, part in zip(cards, sizes, strict=True))
+    if in_ram:
+        charges.append(Charge(RAM, min(round(in_ram), left[RAM])))
+    return Need(tuple(charges), {charge.device: rooms[charge.device] for charge in charges})
+
+
+def bytes_off_the_cards(verdict: Verdict) -> int:
+    """Returns what a GPU model keeps in system RAM, by its settings or because --fit moves it there."""
+    estimate = verdict.estimate
+    smallest = estimate.trimmed or estimate.asked
+    return estimate.ram_bytes + (smallest.total - verdict.usable_bytes if verdict.fit is Fit.SPILLS else 0)

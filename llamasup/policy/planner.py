@@ -1,0 +1,227 @@
+"""What one host holds and who waits for it, and from that, which models load next and what must go for each.
+
+Planning changes nothing. swaps.py has the events that do, and the rules whose numbers are named here.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import inf
+
+from llamasup.policy.ledger import NO_NEED, Charge, Holder, Need, evictions_for, used_bytes
+from llamasup.policy.swap_state import Clearance, Failure, Phase, Resident, Seat, Server, SwapRules
+from llamasup.policy.timings import Timings
+from llamasup.policy.turns import Turns
+from llamasup.policy.waiting import Ticket, WaitingRoom
+
+# An eviction costs the seconds of a swap, weighted by how surely the model is wanted again. The idle model that was
+# used last has the weight 1, the one before it 1/2, and so on.
+WEIGHT_IN_USE = 2
+WEIGHT_DRAINING = 1.5  # it goes anyway, but not yet
+LEAST_SWAP_SECONDS = 1  # added to each, so that the noise in quick loads decides nothing
+
+
+@dataclass(frozen=True)
+class Swap:
+    """Holds the plan for one load."""
+
+    rival: Ticket
+    victims: Sequence[Resident] | None  # nothing, while no eviction that is allowed would be enough
+    changing: Resident | None = None  # whose load or unload must end first
+    behind: Ticket | None = None  # the rival that must go first
+
+    @property
+    def draining(self) -> Sequence[Resident]:
+        """Returns the victims whose turn the rival is waiting to end."""
+        return () if self.changing else self.victims or ()
+
+
+class Planner:
+    def __init__(self, rules: SwapRules) -> None:
+        self._usual_seat = Seat(Server(rules))  # of a model that has been given none
+        self.servers = [self._usual_seat.server]
+        self.residents: dict[str, Resident] = {}
+        self.waiting = WaitingRoom()
+        self.turns = Turns(self.waiting, timings=Timings(lambda model: self.seat_of(model).server))
+        self.failures: dict[str, Failure] = {}
+        self.expected: dict[str, Need] = {}  # of an otherwise empty host; it stands in until there is a clearance
+        self._seats: dict[str, Seat] = {}
+        self._returns: dict[str, Ticket] = {}  # with which each kept model asks for its own load, once that is due
+        self._sent_away: set[str] = set()  # an admin has unloaded these, and nobody has asked for them since
+        self._clearances: dict[str, tuple[Clearance, float]] = {}
+        self._next_moment = inf  # the earliest that was compared with the clock and is still to come
+
+    def seat_of(self, model: str) -> Seat:
+        return self._seats.get(model, self._usual_seat)
+
+    def rules_of(self, model: str) -> SwapRules:
+        return self.seat_of(model).server.rules
+
+    def residents_of(self, server: Server) -> list[Resident]:
+        return [resident for resident in self.residents.values() if self.seat_of(resident.model).server is server]
+
+    def _share_places(self, model: str, other: str) -> bool:
+        """Tells whether two models count in the same `models_max`, or are one."""
+        ours = self.seat_of(model)
+        theirs = self.seat_of(other)
+        return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
+
+    def _load_in_turn(self, model: str, other: str) -> bool:
+        """Tells whether one of two models must wait while the other loads or unloads."""
+        return self._share_places(model, other) or not self.seat_of(model).cards.isdisjoint(self.seat_of(other).cards)
+
+    def _reached(self, moment: float, now: float) -> bool:
+        """Tells whether a moment has come. Every comparison with the clock goes through here, to find `wake_at`."""
+        if now < moment:
+            self._next_moment = min(self._next_moment, moment)
+        return now >= moment
+
+    def _is_held(self, ticket: Ticket) -> bool:
+        return not ticket.interactive and self.seat_of(ticket.model).server.is_held
+
+    def _heads(self, model: str | None = None) -> list[Ticket]:
+        """Returns the first ticket of each lane that may start, by rule 7."""
+        return [ticket for ticket in self.waiting.heads(model) if not self._is_held(ticket)]
+
+    def _swaps(self, now: float) -> list[Swap]:
+        """Returns a plan for each rival, in their order. No plan takes what an earlier one counts on."""
+        swaps: list[Swap] = []
+        for rival in self._rivals(now):
+            swaps.append(self._swap_for(rival, swaps, now))
+        return swaps
+
+    def _rivals(self, now: float) -> list[Ticket]:
+        """Returns the waiters whose models load next (rule 5): kept models, and then one for each `models_max`."""
+        returning = {
+            model: ticket
+            for model, ticket in self._returns.items()
+            if self._may_be_loaded(model, now) and model not in self._sent_away and self._reached(ticket.arrived, now)
+        }
+        groups: defaultdict[Server | str, list[Ticket]] = defaultdict(list)
+        for ticket in self._heads():
+            seat = self.seat_of(ticket.model)
+            if ticket.model not in returning and self._may_be_loaded(ticket.model, now):
+                groups[seat.server if seat.is_counted else ticket.model].append(ticket)
+        unordered = sorted((self._next_among(group, now) for group in groups.values()), key=lambda each: each.rank)
+        rivals = list(returning.values())
+        while unordered:
+            rivals.append(self._next_among(unordered, now))
+            unordered.remove(rivals[-1])
+        return rivals
+
+    def _next_among(self, candidates: list[Ticket], now: float) -> Ticket:
+        rival, review_at = self.turns.next_among(candidates, self.rules_of(candidates[0].model), now)
+        self._reached(review_at, now)
+        return rival
+
+    def _may_be_loaded(self, model: str, now: float) -> bool:
+        if model in self.residents or self.seat_of(model).server.closed:
+            return False
+        failure = self.failures.get(model)
+        return not failure or self._reached(failure.retry_at, now)
+
+    def _swap_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> Swap:
+        """Plans a load. It may pass an earlier one that waits for a model to drain, if it does not delay that."""
+        model = rival.model
+        planned = [swap for swap in earlier if swap.victims is not None]
+        victims = self._victims_for(rival, planned, now)
+        in_transition = (resident for resident in self.residents.values() if resident.phase is not Phase.LOADED)
+        changing = (r for r in in_transition if self._load_in_turn(r.model, model) or r in (victims or ()))
+        ahead = (swap.rival for swap in planned if self._holds_up(swap, model, has_a_way=victims is not None))
+        return Swap(rival, victims, next(changing, None), next(ahead, None))
+
+    def _holds_up(self, swap: Swap, model: str, *, has_a_way: bool) -> bool:
+        other = swap.rival.model
+        if not has_a_way:
+            takes_a_victim = any(
+                self._may_be_in_the_way(each.model, each.charges, model) for each in swap.victims or ()
+            )
+            return takes_a_victim or self._may_be_in_the_way(other, self._need_of(other).charges, model)
+        return self._load_in_turn(other, model) and not any(victim.leases for victim in swap.victims or ())
+
+    def _victims_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> list[Resident] | None:
+        """Returns all the models that must go for the rival, if rule 4 and the earlier plans let them."""
+        taken = [victim for swap in earlier for victim in swap.victims or ()]
+        near = self._residents_near(rival.model)
+        holders = [self._room_saved_for(swap) for swap in earlier]
+        for resident in near:
+            is_spared = self._stays(resident) or resident in taken
+            is_spared = is_spared or (not rival.interactive and self._in_interactive_use(resident, rival, now))
+            cost = None if is_spared else self._cost_of(resident, near, rival)
+            holders.append(self._as_holder(resident, rival.model, cost))
+        victims = evictions_for(self._need_of(rival.model), holders, self.rules_of(rival.model).models_max)
+        return None if victims is None else [self.residents[victim.name] for victim in victims]
+
+    def _can_ever_fit(self, model: str) -> bool:
+        """Tells whether the model would fit with everything gone that may ever be evicted."""
+        kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
+        return evictions_for(self._need_of(model), kept) is not None
+
+    def _need_of(self, model: str) -> Need:
+        if model in self._clearances:
+            clearance, _ = self._clearances[model]
+            return clearance.need
+        return self.expected.get(model, NO_NEED)
+
+    def _residents_near(self, model: str) -> list[Resident]:
+        near = (r for r in self.residents.values() if self._may_be_in_the_way(r.model, r.charges, model))
+        return sorted(near, key=eviction_order)
+
+    def _may_be_in_the_way(self, other: str, charges: Sequence[Charge], model: str) -> bool:
+        rooms = self._need_of(model).rooms
+        return self._share_places(other, model) or any(charge.device in rooms for charge in charges)
+
+    def _as_holder(self, resident: Resident, model: str, cost: float | None = None) -> Holder:
+        return Holder(resident.model, resident.charges, self._share_places(resident.model, model), cost)
+
+    def _room_saved_for(self, swap: Swap) -> Holder:
+        """Returns the free memory that a plan counts on, beside what its victims will leave."""
+        needed = used_bytes(self._need_of(swap.rival.model).charges)
+        left = used_bytes(charge for victim in swap.victims or () for charge in victim.charges)
+        return Holder(swap.rival.model, tuple(Charge(device, size) for device, size in (needed - left).items()))
+
+    def _stays(self, resident: Resident) -> bool:
+        return resident.model in self._returns and not resident.retiring and resident.phase is not Phase.UNLOADING
+
+    def _cost_of(self, resident: Resident, near: Sequence[Resident], rival: Ticket) -> float:
+        """Returns what it costs to evict a model. That does not change while the model drains, so the choice holds."""
+        is_loading = resident.phase is Phase.LOADING
+        if resident.phase is Phase.UNLOADING or (is_loading and not self._is_load_wanted(resident, rival)):
+            return 0
+        if resident.retiring:
+            weight = WEIGHT_DRAINING if resident.leases else 0
+        elif resident.leases or is_loading:
+            weight = WEIGHT_IN_USE
+        else:
+            weight = 1 / len([other for other in near[near.index(resident) :] if not other.leases])
+        return weight * (LEAST_SWAP_SECONDS + self.turns.timings.swap_cost(resident.model, resident.model))
+
+    def _is_load_wanted(self, resident: Resident, rival: Ticket) -> bool:
+        """Tells whether a load goes on in spite of a rival. On a CPU server, one for batch lines alone does not."""
+        waiters = self.waiting.heads(resident.model)
+        if rival.interactive and self.rules_of(resident.model).makes_way:
+            return not all(ticket.is_batch for ticket in waiters)
+        return bool(waiters)
+
+    def _in_interactive_use(self, resident: Resident, rival: Ticket, now: float) -> bool:
+        if any(ticket.interactive for ticket in (*resident.leases, *self.waiting.heads(resident.model))):
+            return True
+        if resident.phase is Phase.UNLOADING:
+            return False
+        patience_ends_at = rival.arrived + self.rules_of(rival.model).patience
+        return not self._reached(min(resident.interactive_until, patience_ends_at), now)
+
+
+def rival_of(resident: Resident, swaps: Sequence[Swap]) -> Ticket | None:
+    """Returns the waiter that the resident drains for, if it does."""
+    return next((swap.rival for swap in swaps if resident in swap.draining), None)
+
+
+def eviction_order(resident: Resident) -> tuple[bool, bool, float]:
+    """Sorts idle models before busy ones, and retiring ones before the rest. Then the oldest goes first.
+
+    An idle model's age counts from its last use. A busy one's counts from its load, so the choice holds as it drains.
+    """
+    is_busy = bool(resident.leases)
+    is_staying = not resident.retiring
+    return is_busy, is_staying, resident.since if is_busy else resident.last_used

@@ -1,0 +1,93 @@
+"""Reads a `command` server's settings into what is needed to start it. That changes nothing on disk."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
+from llamasup.config.loader import Settings
+from llamasup.config.schema import PORT_MARK, CommandServer
+from llamasup.engine import ModelSet, ModelSpec
+from llamasup.llama.environment import server_environment
+from llamasup.policy.vram import Estimate, Footprint, Source
+from llamasup.programs.cards import find_memory
+from llamasup.protocol.call import Call
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ProgramSpec(ModelSpec):
+    def estimate(self, *, on_gpu: bool) -> Estimate:
+        return Estimate(Footprint(self.size_bytes), source=Source.DECLARED)
+
+    def body_for(self, call: Call) -> bytes:
+        """Puts the model's name in place of a pool's, since a program such as vLLM checks it."""
+        return call.body.with_model(self.name)
+
+
+@dataclass(frozen=True)
+class Program:
+    server_name: str
+    server: CommandServer
+    folder: Path  # the config's, so that a relative path means what it does elsewhere in that file
+    env: dict[str, str]
+    llama_server: str  # which is asked for the host's GPUs, if it is installed
+    unavailable: str | None
+
+    @cached_property
+    def models(self) -> ModelSet:
+        server = self.server
+        kinds = [ENDPOINT_AT[path].kind for path in server.routes]
+        facts = server.command, server.stop_command, server.memory, server.health, server.routes, server.parallel
+        spec = ProgramSpec(
+            name=server.model,
+            fingerprint=hashlib.sha256(repr((facts, server.device, server.env)).encode()).hexdigest()[:24],
+            unavailable=self.unavailable,
+            kind=ModelKind.CHAT if ModelKind.CHAT in kinds else kinds[0],
+            context_length=server.context,
+            routes=server.routes,
+            size_bytes=server.memory or 0,
+            memory_is_declared=True,
+        )
+        return ModelSet(
+            self.server_name,
+            server,
+            {spec.name: spec},
+            server.reserve_bytes,
+            lambda: find_memory(server, self.llama_server, self.env),
+        )
+
+    def env_for(self, port: int) -> dict[str, str]:
+        return dict(zip(self.env, with_port(list(self.env.values()), port), strict=True))
+
+
+def with_port(words: Sequence[str], port: int) -> list[str]:
+    return [word.replace(PORT_MARK, str(port)) for word in words]
+
+
+def read_program(settings: Settings, name: str, server: CommandServer) -> Program:
+    """Looks for the server's program. It blocks."""
+    config = settings.config
+    env = _cache_folders(name) | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
+    return Program(name, server, settings.document.path.parent, env, config.llama_server, why_missing(server, env))
+
+
+def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:
+    """Says which of the server's programs cannot be run, if one cannot. It blocks."""
+    for program, *_ in filter(None, (server.command, server.stop_command)):
+        if not shutil.which(program, path=env.get("PATH")):
+            where = "is not an executable file" if "/" in program else "is not on PATH"
+            return f"{program} {where}. Install it, or give its full path."
+    return None
+
+
+def _cache_folders(server_name: str) -> dict[str, str]:
+    """Returns the variables that lead a program's caches to where the system service may write."""
+    services_cache = os.environ.get("CACHE_DIRECTORY")
+    if not services_cache:
+        return {}
+    folder = Path(services_cache, "programs", server_name)
+    return {"XDG_CACHE_HOME": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}

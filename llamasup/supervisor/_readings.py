@@ -1,0 +1,85 @@
+"""Reads who holds a device's memory: our models, on whichever server, and other programs. All of it blocks."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from llamasup.config.units import MIB, show_size
+from llamasup.engine import Memory
+from llamasup.policy import vram
+from llamasup.policy.ledger import RAM
+from llamasup.supervisor.host import Occupant
+from llamasup.system.memory import Reading, Usage, name_of, sum_of
+
+_NAMED_HOLDERS = 3
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Says who holds the memory of one or more devices."""
+
+    reading: Reading
+    ours: dict[str, Usage]  # by the scheduler's name for each model
+    is_measured: bool  # if not, each of our models counts with what it was expected to take
+
+    @property
+    def ours_bytes(self) -> int:
+        return sum(usage.bytes for usage in self.ours.values())
+
+    @property
+    def free_bytes(self) -> int:
+        return vram.counted_free(self.reading.total_bytes, self.reading.free_bytes, self.ours_bytes)
+
+    @property
+    def room_bytes(self) -> int:
+        return vram.free_without_ours(self.reading.total_bytes, self.free_bytes, self.ours_bytes)
+
+
+def read_rooms(memories: Iterable[Memory], occupants: Mapping[str, Occupant]) -> dict[str, int]:
+    """Returns what each device would have free without our models."""
+    return {key: use.room_bytes for memory in memories for key, use in _read_each(memory, occupants).items()}
+
+
+def read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
+    uses = _read_each(memory, occupants).values()
+    names = dict.fromkeys(name for use in uses for name in use.ours)
+    ours = {name: _together(use.ours[name] for use in uses if name in use.ours) for name in names}
+    return MemoryUse(sum_of([use.reading for use in uses]), ours, any(use.is_measured for use in uses))
+
+
+def read_usage_while_awake(memory: Memory, pids: list[int]) -> Usage | None:
+    with suppress(OSError):
+        found = memory.usage(pids)
+        if found and not any(reading.suspended for reading in memory.readings().values()):
+            return _together(found.values())
+    return None
+
+
+def name_holders(memory: Memory, occupants: Mapping[str, Occupant]) -> str:
+    """Names the other programs that hold the most of this memory."""
+    ours = {pid for occupant in occupants.values() for pid in occupant.pids}
+    others = {pid: usage.bytes for pid, usage in memory.usage().items() if pid not in ours and usage.bytes >= MIB}
+    largest = sorted(others, key=others.__getitem__, reverse=True)[:_NAMED_HOLDERS]
+    named = [f"{name_of(pid)} (pid {pid}, {show_size(others[pid])})" for pid in largest]
+    return ", ".join(named) or "a program that this user cannot see"
+
+
+def _read_each(memory: Memory, occupants: Mapping[str, Occupant]) -> dict[str, MemoryUse]:
+    readings = memory.readings()
+    return {key: _read_one(key, part, readings[key], occupants) for key, part in memory.parts.items()}
+
+
+def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str, Occupant]) -> MemoryUse:
+    here = {name: occupant for name, occupant in occupants.items() if key in occupant.charged_bytes}
+    measured = {} if reading.suspended else device.usage([pid for each in here.values() for pid in each.pids])
+    ours = {}
+    for name, occupant in here.items():
+        found = [measured[pid] for pid in occupant.pids if pid in measured]
+        is_hidden = key == RAM and occupant.is_on_an_apu  # what its driver borrows is in no process's figures
+        ours[name] = _together(found) if found and not is_hidden else Usage(occupant.charged_bytes[key])
+    return MemoryUse(reading, ours, is_measured=bool(measured))
+
+
+def _together(usages: Iterable[Usage]) -> Usage:
+    listed = list(usages)
+    return Usage(sum(usage.bytes for usage in listed), sum(usage.gtt_bytes for usage in listed))

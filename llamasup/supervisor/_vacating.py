@@ -1,0 +1,66 @@
+"""Takes one GPU server off its cards for a loan, and brings it back."""
+
+import asyncio
+import time
+
+from llamasup.engine import Engine
+from llamasup.policy.reason import Reason
+from llamasup.policy.swap_state import Phase, Server
+from llamasup.supervisor._claims import Claims
+from llamasup.supervisor._guard import Guard
+from llamasup.supervisor.host import Host
+from llamasup.system.tasks import Tasks
+
+_RESTING = "its GPU is lent"
+
+
+class Vacating:
+    def __init__(self, server: Server, engine: Engine, guard: Guard, claims: Claims, host: Host, tasks: Tasks) -> None:
+        self.drain_seconds = 0.0
+        self._server = server
+        self._engine = engine
+        self._guard = guard
+        self._claims = claims
+        self._schedule = host.schedule
+        self._changes = host.changes
+        self._tasks = tasks
+        self._level_bytes = 0
+        self._vacating: asyncio.Task[None] | None = None
+        self._is_released = True
+
+    async def prepare(self) -> None:
+        self._level_bytes = await self._guard.level_once_released()
+
+    def loaded(self) -> list[str]:
+        residents = self._schedule.scheduler.residents_of(self._server)
+        return [resident.model for resident in residents if resident.phase is not Phase.UNLOADING]
+
+    def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
+        scheduler = self._schedule.scheduler
+        if reason and not self._vacating:
+            if not scheduler.residents_of(self._server):  # at once, so that a daemon that starts leaves the card alone
+                self._engine.rest(_RESTING)
+            self._vacating = self._tasks.start(self._vacate(reason))
+        if not reason and self._vacating:
+            self._vacating.cancel()
+            self._vacating = None
+            self._level_bytes = 0
+            self._engine.rest(None)
+            self._server.comes_back = list(was_loaded)
+        self._schedule.apply(scheduler.on_closed(self._server, reason, time.monotonic()))
+
+    async def wait_until_vacated(self) -> bool:
+        if self._vacating:
+            await asyncio.wait([self._vacating])
+        return self._is_released
+
+    async def _vacate(self, reason: Reason) -> None:
+        deadline = time.monotonic() + self.drain_seconds
+        while len(self._claims) and time.monotonic() < deadline:
+            await self._changes.wait(deadline)
+        self._claims.end_all(reason.as_refusal())
+        while self._schedule.scheduler.residents_of(self._server):
+            await self._changes.wait()
+        self._engine.rest(_RESTING)
+        await self._engine.wait_until_at_rest()
+        self._is_released = await self._guard.wait_until_released(self._level_bytes)

@@ -1,0 +1,175 @@
+"""Lends this host's GPUs to something else, and takes them back. A loan is stored, so that a restart keeps it."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Literal, Protocol
+
+import msgspec
+
+from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.history.history import Became, History, Topic
+from llamasup.policy.loans import GRACE_SECONDS, MAX_BORROWERS, Loan
+from llamasup.policy.reason import Reason
+from llamasup.protocol.views.status import LoanView
+from llamasup.system.tasks import Changes
+from llamasup.system.versioned import read_typed, write_versioned
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_LOOK_SECONDS = 5  # the monotonic clock stands still while the machine sleeps
+
+
+class Tenant(Protocol):
+    """Stands for one GPU server."""
+
+    async def prepare(self) -> None:
+        """Reads how much memory is to come free."""
+
+    def loaded(self) -> list[str]: ...
+
+    def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
+        """Begins to leave its cards, or with no reason comes back."""
+
+    async def wait_until_vacated(self) -> bool:
+        """Returns once it has no process left, and tells whether the driver has given its memory back."""
+
+
+class _Stored(msgspec.Struct):
+    until: float | Literal["reclaim"] = 0
+    borrowers: dict[str, str] = {}
+    was_loaded: tuple[str, ...] = ()
+
+
+class Lender:
+    def __init__(self, state_dir: Path, history: History, changes: Changes) -> None:
+        self._path = state_dir / "loan.json"
+        stored = read_typed(self._path, VERSION, _Stored)
+        loan = Loan(inf if stored.until == "reclaim" else stored.until, stored.borrowers, stored.was_loaded)
+        self._loan = loan if loan.is_on(time.time()) else None
+        self._lapses_at: dict[str, float] = {}  # by borrower, on the monotonic clock
+        self._tenants: list[Tenant] = []
+        self._history = history
+        self._changes = changes
+        self._changing = asyncio.Lock()
+        self._terms_changed = Changes()
+
+    def join(self, tenant: Tenant) -> None:
+        if tenant not in self._tenants:
+            self._tenants.append(tenant)
+            if self._loan:
+                tenant.on_loan(self.why(), [])
+
+    def leave(self, tenant: Tenant) -> bool:
+        """Stops telling a server of loans, and tells whether it had joined."""
+        had_joined = tenant in self._tenants
+        if had_joined:
+            self._tenants.remove(tenant)
+        return had_joined
+
+    def why(self) -> Reason | None:
+        return self._loan.why(time.time()) if self._loan else None
+
+    def view(self) -> LoanView:
+        reason = self.why()
+        if not (self._loan and reason):
+            return LoanView(lent=False)
+        seconds_left = None if reason.seconds_left is None else round(reason.seconds_left, 1)
+        programs = list(self._loan.borrowers.values())
+        return LoanView(lent=True, reason=reason.text, seconds_left=seconds_left, commands=programs)
+
+    async def lend(self, until: float, program: str | None = None) -> LoanView:
+        """Lends until a Unix time, or else to a command. It returns once nothing of ours is on the cards."""
+        if not self._tenants:
+            raise Refusal(Code.BAD_REQUEST, "This host has no GPU server, so it has nothing to lend.")
+        borrower = secrets.token_hex(8)
+
+        def with_terms(loan: Loan) -> Loan:
+            if program is None:
+                return replace(loan, until=until)
+            if len(loan.borrowers) >= MAX_BORROWERS:
+                raise Refusal(Code.QUEUE_FULL, f"The GPU is lent to {MAX_BORROWERS} commands, which is the limit.")
+            return replace(loan, borrowers={**loan.borrowers, borrower: program})
+
+        self._lapses_at[borrower] = inf  # it cannot renew before it has its answer
+        lapses_in = 0  # if its client leaves meanwhile
+        try:
+            await self._change(with_terms)
+            released = await asyncio.gather(*(tenant.wait_until_vacated() for tenant in self._tenants))
+            lapses_in = GRACE_SECONDS if program else 0
+        finally:
+            self._lapses_at[borrower] = time.monotonic() + lapses_in
+            self._terms_changed.notify()
+        view = self.view()
+        view.borrower = borrower if self._loan and borrower in self._loan.borrowers else None
+        view.memory_is_free = view.lent and all(released)
+        return view
+
+    def renew(self, borrower: str) -> None:
+        if not self._loan or borrower not in self._loan.borrowers:
+            raise Refusal(Code.NOT_FOUND, "That loan has ended.")
+        self._lapses_at[borrower] = time.monotonic() + GRACE_SECONDS
+
+    async def reclaim(self, borrower: str | None = None) -> None:
+        """Ends one command's part of the loan, or with no borrower all of it."""
+        await self._change(lambda loan: _without(loan, {borrower}) if borrower else Loan(was_loaded=loan.was_loaded))
+
+    async def keep_watching(self) -> None:
+        """Ends each part of the loan when its time is up."""
+        for borrower in self._loan.borrowers if self._loan else ():
+            self._lapses_at.setdefault(borrower, time.monotonic() + GRACE_SECONDS)
+        while True:
+            now = time.monotonic()
+            lapsed = {borrower for borrower, moment in self._lapses_at.items() if moment <= now}
+            if lapsed or (self._loan and not self._loan.is_on(time.time())):
+                await self._end(lapsed)
+                continue
+            seconds_left = self._loan.seconds_left(time.time()) if self._loan else None
+            look_at = inf if seconds_left is None else now + min(seconds_left, _LOOK_SECONDS)
+            await self._terms_changed.wait(min([look_at, *self._lapses_at.values()]))
+
+    async def _end(self, lapsed: set[str]) -> None:
+        await self._change(lambda loan: _without(loan, lapsed))
+        for borrower in lapsed:
+            self._lapses_at.pop(borrower, None)
+
+    async def _change(self, change: Callable[[Loan], Loan]) -> None:
+        await asyncio.shield(self._apply(change))  # a client that leaves must not stop it half-way
+
+    async def _apply(self, change: Callable[[Loan], Loan]) -> None:
+        async with self._changing:
+            before = self._loan or Loan(was_loaded=tuple(name for each in self._tenants for name in each.loaded()))
+            loan = change(before)
+            is_on = loan.is_on(time.time())
+            if (self._loan and is_on and loan == before) or not (self._loan or is_on):
+                return
+            await self._store(loan if is_on else Loan(), is_new=not self._loan)
+            if not self._loan:
+                await asyncio.gather(*(tenant.prepare() for tenant in self._tenants))
+            self._loan = loan if is_on else None
+            reason = self.why()
+            self._history.record(Topic.LOAN, "gpu", Became.ON if is_on else Became.OFF, str(reason or "it is back"))
+            for tenant in self._tenants:
+                tenant.on_loan(reason, list(loan.was_loaded))
+            self._terms_changed.notify()
+            self._changes.notify()
+
+    async def _store(self, loan: Loan, *, is_new: bool) -> None:
+        """Writes the loan down. A full disk keeps one from beginning, but never from ending."""
+        stored = _Stored("reclaim" if loan.until == inf else loan.until, dict(loan.borrowers), loan.was_loaded)
+        try:
+            await asyncio.to_thread(write_versioned, self._path, VERSION, msgspec.to_builtins(stored))
+        except LlamasupError as error:
+            if is_new:
+                raise
+            log.warning("%s; a restart would bring back the loan as it was", error)
+
+
+def _without(loan: Loan, borrowers: set[str]) -> Loan:
+    return replace(loan, borrowers={key: name for key, name in loan.borrowers.items() if key not in borrowers})
