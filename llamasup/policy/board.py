@@ -124,43 +124,46 @@ class Board(Planner):
             return Reason(Why.PAUSED, "background work is paused")
         if model in self.residents:
             return self._why_not_admitted(ticket, self.residents[model], now)
+        name = self.name_of(model)
         failure = self.failures.get(model)
         if failure and now < failure.retry_at:
-            return Reason(Why.BACKOFF, f"{model} is tried again in {show_duration(failure.retry_at - now)}")
+            return Reason(Why.BACKOFF, f"{name} is tried again in {show_duration(failure.retry_at - now)}")
         if model in self._vetting:
-            return Reason(Why.MEMORY, f"waiting for memory for {model}")
+            return Reason(Why.MEMORY, f"waiting for memory for {name}")
         swap = self._swap_before(ticket, self._swaps(now), now)
         assert swap
         return self._why_not_loading(model, swap, now)
 
     def _why_not_loading(self, model: str, swap: Swap, now: float) -> Reason:
+        name = self.name_of(model)
         if swap.changing:
-            return Reason(Why.SWAPPING, f"{swap.changing.model} is {swap.changing.phase}")
+            return Reason(Why.SWAPPING, f"{self.name_of(swap.changing.model, model)} is {swap.changing.phase}")
         first = swap.rival if swap.rival.model != model else swap.behind
         if first:
-            return Reason(Why.SWAP_QUEUED, f"{first.model} loads first")
+            return Reason(Why.SWAP_QUEUED, f"{self.name_of(first.model, model)} loads first")
         if swap.victims is None:
-            in_use = (r.model for r in self._residents_near(model) if self._in_interactive_use(r, swap.rival, now))
-            return Reason(Why.INTERACTIVE_FIRST, f"{', '.join(in_use)} is in interactive use")
+            in_use = [each for each in self._residents_near(model) if self._in_interactive_use(each, swap.rival, now)]
+            names = ", ".join(self.name_of(each.model, model) for each in in_use)
+            return Reason(Why.INTERACTIVE_FIRST, f"{names} is in interactive use")
         if not swap.victims:
-            return Reason(Why.MEMORY, f"waiting for memory for {model}")
+            return Reason(Why.MEMORY, f"waiting for memory for {name}")
         victim = max(swap.victims, key=lambda each: len(each.leases))
-        if not victim.leases:
-            return Reason(Why.DRAINING, f"{victim.model} is kept briefly for a next turn; then {model} loads")
-        return Reason(Why.DRAINING, f"{victim.model} is finishing {len(victim.leases)} running; then {model} loads")
+        doing = f"is finishing {len(victim.leases)} running" if victim.leases else "is kept briefly for a next turn"
+        return Reason(Why.DRAINING, f"{self.name_of(victim.model, model)} {doing}; then {name} loads")
 
     def _why_not_admitted(self, ticket: Ticket, resident: Resident, now: float) -> Reason:
+        name = self.name_of(resident.model)
         if resident.phase is not Phase.LOADED:
-            return Reason(Why.SWAPPING, f"{resident.model} is {resident.phase}")
+            return Reason(Why.SWAPPING, f"{name} is {resident.phase}")
         if resident.retiring:
-            return Reason(Why.DRAINING, f"{resident.model} is draining: {resident.retiring}")
+            return Reason(Why.DRAINING, f"{name} is draining: {resident.retiring}")
         rival = rival_of(resident, self._swaps(now))
         if rival and self._must_give_way(ticket, resident, rival, now):
-            return Reason(Why.SWAP_QUEUED, f"{rival.model} has its turn first")
+            return Reason(Why.SWAP_QUEUED, f"{self.name_of(rival.model, resident.model)} has its turn first")
         first = self._next_for(resident, None, now)
         if first and resident.cache and not resident.cache.has_room_for(first):
-            return resident.cache.why_full(ticket, first)
-        return Reason(Why.SLOTS_BUSY, f"{resident.slots_in_use} of {resident.slots} slots of {resident.model} are busy")
+            return resident.cache.why_full(ticket, first, name)
+        return Reason(Why.SLOTS_BUSY, f"{resident.slots_in_use} of {resident.slots} slots of {name} are busy")
 
     def _turn_ends_at(self, resident: Resident, rival: Ticket) -> float:
         """Returns when the resident's turn is over: when the rival, or another in its line, has waited enough."""

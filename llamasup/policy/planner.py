@@ -54,6 +54,12 @@ class Planner:
     def seat_of(self, model: str) -> Seat:
         return self._seats.get(model, self._usual_seat)
 
+    def name_of(self, model: str, beside: str | None = None) -> str:
+        """Returns a model's name for a sentence about the model `beside`. One of another server is named in full."""
+        seat = self.seat_of(model)
+        is_at_home = seat.server is self.seat_of(beside or model).server
+        return seat.short_name if is_at_home and seat.short_name else model
+
     def rules_of(self, model: str) -> SwapRules:
         return self.seat_of(model).server.rules
 

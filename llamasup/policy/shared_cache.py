@@ -102,12 +102,12 @@ class SharedCache:
                 lacking -= self._total([ticket])
         return [] if waiter and lacking > 0 else chosen
 
-    def why_full(self, ticket: Ticket, first: Ticket) -> Reason:
+    def why_full(self, ticket: Ticket, first: Ticket, model_name: str) -> Reason:
         """Says why the ticket waits, where `first` is the one that the cache has no room for."""
         assert first.demand
         needs = f"needs {self._describe(first.demand)}"
         subject = f"it {needs}" if ticket is first else f"a request ahead of it {needs}"
-        taken = f"{self.reserved_tokens} of the {self.size.tokens} that the slots of {first.model} share are taken"
+        taken = f"{self.reserved_tokens} of the {self.size.tokens} that the slots of {model_name} share are taken"
         return Reason(Why.CACHE_FULL, f"{subject}, and {taken}")
 
     def _describe(self, demand: Demand) -> str:

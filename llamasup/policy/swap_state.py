@@ -42,6 +42,7 @@ class Seat:
     cards: frozenset[str] = frozenset()  # on each, only one model loads or unloads at a time
     is_kept: bool = False  # it is loaded unasked, and never evicted
     is_counted: bool = True  # in its server's `models_max`
+    short_name: str = ""  # what it is called among the models of its server
 
 
 @dataclass(frozen=True)

@@ -411,7 +411,8 @@ class Scheduler(Board):
         for swap in swaps:
             holds_it_up = resident.is_guess and self._load_in_turn(resident.model, swap.rival.model)
             if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
-                return Reason(Why.ABANDONED, f"its load was called off to make room for {swap.rival.model}")
+                rival_name = self.name_of(swap.rival.model, resident.model)
+                return Reason(Why.ABANDONED, f"its load was called off to make room for {rival_name}")
         return None if self.waiting.heads(resident.model) else resident.retiring
 
     def _next_up_on(self, server: Server, swaps: Sequence[Swap]) -> str | None:
@@ -480,10 +481,7 @@ class Scheduler(Board):
         if not clearance or now - cleared_at > CLEARANCE_LIFETIME:
             return self._vet(model)
         if victims:
-            reason = Reason(Why.SWAP, f"making room for {model}")
-            if is_guess:
-                reason = Reason(Why.GUESS, f"{model} is likelier to be wanted next")
-            return [self._unload(victim, reason, now) for victim in victims]
+            return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
         server = self.seat_of(model).server
         self._clearances.clear()
         self.residents[model] = Resident(
@@ -495,6 +493,12 @@ class Scheduler(Board):
             was_held_while_loading=server.is_held and server.rules.makes_way,
         )
         return [Load(model)]
+
+    def _why_evicted(self, victim: Resident, model: str, *, is_guess: bool) -> Reason:
+        name = self.name_of(model, victim.model)
+        if is_guess:
+            return Reason(Why.GUESS, f"{name} is likelier to be wanted next")
+        return Reason(Why.SWAP, f"making room for {name}")
 
     def _vet(self, model: str) -> list[Action]:
         already_asked = model in self._vetting

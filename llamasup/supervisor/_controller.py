@@ -233,7 +233,7 @@ class Controller:
             devices = self.guard.sizer.memory_of(model).parts if self.guard.has_devices else {}
             is_kept = name in models.kept
             is_counted = not (is_kept or models.is_companion(model))
-            seats[self.key(name)] = Seat(self.server, frozenset(devices) - {RAM}, is_kept, is_counted)
+            seats[self.key(name)] = Seat(self.server, frozenset(devices) - {RAM}, is_kept, is_counted, name)
         self.server.rules = _rules(models, self._settings, self._prefix)
         self._apply(self.scheduler.on_seats(self.server, seats, time.monotonic()))
 

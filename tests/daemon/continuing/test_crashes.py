@@ -165,6 +165,7 @@ def test_a_dead_peers_answer_goes_on_where_the_same_weights_are_and_nowhere_else
     assert "rx/other: loading" not in athena.log
 
     beast.start()
+    once_beast_is_up("coder")  # asked before that, the pool "last" would itself load the other model
     assert once_beast_is_up("last").read("chat", beast.kill, after=[5]).error
     assert "rx/other: loading" not in athena.log
 
