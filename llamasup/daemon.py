@@ -5,7 +5,7 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 
 import uvloop
@@ -18,6 +18,7 @@ from llamasup.api.batches import BatchRoutes
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.connections import Connections
 from llamasup.api.dashboard import Dashboard
+from llamasup.api.file_changes import FileChangeRoutes
 from llamasup.api.files import FileRoutes
 from llamasup.api.gate import RequestGate
 from llamasup.api.inference import InferenceRoutes
@@ -114,6 +115,10 @@ class Daemon:
             stack.push_async_callback(self._ports.close)
             self._ports.reserve(plan.settings)
             stack.enter_context(published(Contact(config.listen.local_url, self._access.own_key), config.state_dir))
+            await self._dashboard.recall()
+            history = self._fleet.history
+            history.record(Topic.DAEMON, "llamasup", Became.UP, f"version {__version__} starts", logging.DEBUG)
+            stack.callback(history.record, Topic.DAEMON, "llamasup", Became.STOPPED, "stopped", logging.DEBUG)
             await self._fleet.open()
             try:
                 with Interruptible(self._starting):
@@ -137,18 +142,21 @@ class Daemon:
     def _app_for(self, server: str | None) -> web.Application:
         """Returns the application for a server's own port, or with no server for the main port."""
         fleet = self._fleet
-        routes = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes()
-        routes += ModelRoutes(fleet, self._dispatcher.picker, self._bodies, server).routes()
+        models = ModelRoutes(fleet, self._dispatcher.picker, self._bodies, server)
+        for_clients = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes() + models.client_routes()
+        others = models.routes()
         if server:
-            routes += self._model_events.routes(server)
-            routes += RouterPortRoutes(fleet, server).routes()
+            own_port = RouterPortRoutes(fleet, server)
+            for_clients += own_port.client_routes()
+            others += self._model_events.routes(server) + own_port.routes()
         else:
-            routes += AdminRoutes(fleet, self._bodies, self._reload).routes()
-            routes += self._reports.routes()
-            routes += self._dashboard.routes()
-            routes += FileRoutes(self._batches, self._client_timeout).routes()
-            routes += BatchRoutes(self._batches, self._bodies).routes()
-        return RequestGate(self._dispatcher, self._access, self._connections).app(routes)
+            admin = AdminRoutes(fleet, self._dispatcher, self._bodies, self._reload)
+            for_clients += admin.client_routes() + self._reports.client_routes()
+            for_clients += FileRoutes(self._batches, self._client_timeout).routes()
+            for_clients += BatchRoutes(self._batches, self._bodies).routes()
+            others += admin.routes() + self._reports.routes() + self._dashboard.routes()
+            others += FileChangeRoutes(fleet, self._access, self._bodies).routes()
+        return RequestGate(self._dispatcher, self._access, self._connections).app(for_clients, others)
 
     async def _status(self) -> StatusView:
         return await status_view(self._fleet, self._dispatcher.breakers, self._batches.views())
@@ -162,15 +170,15 @@ class Daemon:
     async def _on_reload_signal(self) -> None:
         await self._reload()
 
-    async def _reload(self) -> list[Problem]:
+    async def _reload(self, emptied: Collection[str] = ()) -> list[Problem]:
         """Applies all of the change or, if there is an error among the problems, none of it."""
-        return await asyncio.shield(self._reload_and_record())  # a client that leaves must not stop it half-way
+        return await asyncio.shield(self._reload_and_record(emptied))  # a client that leaves must not stop it
 
-    async def _reload_and_record(self) -> list[Problem]:
+    async def _reload_and_record(self, emptied: Collection[str]) -> list[Problem]:
         path = self._fleet.settings.document.path
         async with self._reloading:
             try:
-                problems = await self._apply_files()
+                problems = await self._apply_files(emptied)
             except ConfigError as error:
                 problems = error.problems
             except (LlamasupError, OSError) as error:
@@ -184,20 +192,20 @@ class Daemon:
             self._fleet.history.record(Topic.RELOAD, path.name, Became.APPLIED, "reloaded")
         return problems
 
-    async def _apply_files(self) -> list[Problem]:
+    async def _apply_files(self, emptied: Collection[str]) -> list[Problem]:
         if self._must_stop.is_set():
             raise LlamasupError("llamasup is stopping")
-        plan, problems = await asyncio.to_thread(self._read_change, self._reloader.running_plan())
+        plan, problems = await asyncio.to_thread(self._read_change, self._reloader.running_plan(), emptied)
         if not errors_in(problems):
             self._ports.reserve(plan.settings)
             await self._reloader.apply(plan, on_commit=self._access.adopt)
             await self._ports.serve(plan.settings)
         return problems
 
-    def _read_change(self, running: Plan) -> tuple[Plan, list[Problem]]:
+    def _read_change(self, running: Plan, emptied: Collection[str]) -> tuple[Plan, list[Problem]]:
         plan = read_plan(self._read_settings())
         is_lent = self._fleet.host.lender.why() is not None
-        return plan, [*plan.problems, *objections_to_reload(running, plan, is_lent=is_lent)]
+        return plan, [*plan.problems, *objections_to_reload(running, plan, is_lent=is_lent, emptied=emptied)]
 
     def _on_stop_signal(self) -> None:
         if self._must_stop.is_set():  # a second signal does not wait

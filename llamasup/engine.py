@@ -211,6 +211,11 @@ class TokenCount(NamedTuple):
     is_exact: bool
 
 
+class Progress(NamedTuple):
+    prompt_read: int | None  # in tokens, with those from the cache
+    tokens: int  # written so far
+
+
 class Continuation(NamedTuple):
     """Says how to ask for the rest of an answer."""
 
@@ -348,6 +353,9 @@ class Instance(Protocol):
 
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         """Makes sure that a running answer could be continued. It raises as `continuation_of` does."""
+
+    async def read_progress(self) -> list[Progress]:
+        """Returns how far it has got with each request that it works on, in the order in which they came."""
 
     async def busy_slots(self) -> int | None:
         """Returns how many requests it really works on, or nothing while it cannot say."""

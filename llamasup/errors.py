@@ -63,6 +63,8 @@ class Code(StrEnum):
     SHUTTING_DOWN = "shutting_down"
     STORE_FULL = "store_full"
     GPU_LENT = "gpu_lent"
+    WOULD_SWAP = "would_swap"
+    REQUEST_CANCELLED = "request_cancelled"
 
 
 STATUS = {
@@ -85,6 +87,8 @@ STATUS = {
     Code.SHUTTING_DOWN: 503,
     Code.STORE_FULL: 507,
     Code.GPU_LENT: 503,
+    Code.WOULD_SWAP: 403,
+    Code.REQUEST_CANCELLED: 409,
 }
 
 

@@ -14,11 +14,13 @@ from aiohttp import BasicAuth, web
 
 from llamasup.config.loader import Settings
 from llamasup.errors import Code, Refusal
+from llamasup.policy.rights import ANYTHING, Rights, rights_of_keys
 
 OPEN_PATHS = frozenset({"/health", "/v1/health"})
 _ADMIN_PATHS = ("/admin/", "/models/")
 _LONGEST_ORIGIN = 300
 _READING = ("GET", "HEAD")
+_RIGHTS = "llamasup.rights"
 
 
 class Access:
@@ -32,27 +34,43 @@ class Access:
         config = settings.config
         machine = socket.gethostname().partition(".")[0]
         self._needs_key = bool(settings.api_keys)
-        self._needs_admin_key = bool(settings.admin_keys)
-        self._admin_keys = [key.encode() for key in (*settings.admin_keys, self.own_key)]
-        self._keys = [key.encode() for key in settings.api_keys] + self._admin_keys
+        self._of_anyone = Rights(is_admin=not settings.admin_keys)
+        by_key = rights_of_keys(settings) | {self.own_key: ANYTHING}
+        self._rights = {key.encode(): rights for key, rights in by_key.items()}
+        self._trusted = {key.encode() for key in (*settings.admin_keys, self.own_key)}
         self._origins = [_pattern_of(origin) for origin in config.allow_origins]
         names = ["localhost", "host.docker.internal", machine, f"{machine}.local", socket.gethostname()]
         names += [config.listen.host, *config.hosts, *map(_host_in, config.hosts.values()), *config.allow_hosts]
         self._hosts = {name.lower() for name in names}
 
-    def check(self, request: web.Request) -> None:
-        """Raises a Refusal unless this client may make this request."""
+    def check(self, request: web.Request, *, is_for_clients: bool = False) -> None:
+        """Raises a Refusal unless this client may make this request, and notes its rights for `rights_of`.
+
+        A named key that is no admin reaches only the routes that are for clients, which keep it to what is its own.
+        """
         if request.path in OPEN_PATHS:
             return
         self._check_browser(request)
         if self.is_preflight(request):
             return
-        if self._needs_key and not _any_match(request, self._keys):
-            text = "The API key is missing or wrong. Send a line of api_keys_file as a Bearer token, or as x-api-key."
+        offered = [self._rights[key] for key in _matching(request, self._rights)]
+        if self._needs_key and not offered:
+            text = "The API key is missing or wrong. Send a key of api_keys_file as a Bearer token, or as x-api-key."
             raise Refusal(Code.INVALID_API_KEY, text)
-        is_action = self._needs_admin_key and request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
-        if is_action and not _any_match(request, self._admin_keys):
+        rights = max(offered, key=lambda each: (each.is_admin, each.name is None), default=self._of_anyone)
+        request[_RIGHTS] = rights
+        is_action = request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
+        if rights.held_to_own and not is_for_clients:
+            raise Refusal(Code.FORBIDDEN, f"This is for admins, and the key of {rights.name} is none.")
+        if is_action and not (rights.is_admin or rights.name):
             raise Refusal(Code.FORBIDDEN, "This is an admin action, and needs a key from admin_keys_file.")
+
+    def check_is_trusted(self, request: web.Request) -> None:
+        """Raises a Refusal unless the key was made an admin on purpose, and is not one for lack of any other."""
+        rights = rights_of(request)
+        if not (rights.is_admin and (rights.name or _matching(request, self._trusted))):
+            text = "This changes the host's files, and needs a key from admin_keys_file or a client with admin: true."
+            raise Refusal(Code.FORBIDDEN, text)
 
     def is_preflight(self, request: web.Request) -> bool:
         return request.method == "OPTIONS" and self._is_allowed_origin(request.headers.get("Origin"))
@@ -108,11 +126,15 @@ def _host_in(url: str) -> str:
         return ""
 
 
-def _any_match(request: web.Request, keys: Iterable[bytes]) -> bool:
-    """Tells whether the request offers one of these keys. All are compared, so the time taken gives none away."""
+def rights_of(request: web.Request) -> Rights:
+    rights: Rights = request[_RIGHTS]
+    return rights
+
+
+def _matching(request: web.Request, keys: Iterable[bytes]) -> list[bytes]:
+    """Returns those of these keys that the request offers. All are compared, so the time taken gives none away."""
     offered = [key.encode(errors="replace") for key in _offered_keys(request) if key]
-    matches = [hmac.compare_digest(candidate, key) for candidate in offered for key in keys]
-    return any(matches)
+    return [key for candidate in offered for key in keys if hmac.compare_digest(candidate, key)]
 
 
 def _offered_keys(request: web.Request) -> list[str]:

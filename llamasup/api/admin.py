@@ -1,21 +1,23 @@
 """The routes of an admin's actions, which the commands and the dashboard use."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from math import inf
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import json_reply
 from llamasup.config.units import parse_duration
+from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Problem, Refusal, errors_in
 from llamasup.fleet import admin
 from llamasup.fleet.fleet import Fleet
 
-Reload = Callable[[], Awaitable[list[Problem]]]
+Reload = Callable[[Collection[str]], Awaitable[list[Problem]]]
 
 
 class _Fields(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,6 +49,14 @@ class _Reclaim(_Fields):
     borrower: str | None = None
 
 
+class _Cancel(_Fields):
+    id: str
+
+
+class _Wake(_Fields):
+    host: str
+
+
 class _Divert(_Fields):
     pool: str
     to: str | None
@@ -58,10 +68,14 @@ class _Maintenance(_Fields):
 
 
 class AdminRoutes:
-    def __init__(self, fleet: Fleet, bodies: BodyReader, reload: Reload) -> None:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, bodies: BodyReader, reload: Reload) -> None:
         self._fleet = fleet
+        self._dispatcher = dispatcher
         self._bodies = bodies
         self._do_reload = reload
+
+    def client_routes(self) -> list[web.RouteDef]:
+        return [web.post("/admin/cancel", self._cancel)]
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -73,12 +87,13 @@ class AdminRoutes:
             web.post("/admin/lend", self._lend),
             web.post("/admin/renew", self._renew),
             web.post("/admin/reclaim", self._reclaim),
+            web.post("/admin/wake", self._wake),
             web.post("/admin/divert", self._divert),
             web.post("/admin/maintenance", self._maintenance),
         ]
 
     async def _reload(self, request: web.Request) -> web.Response:
-        problems = await self._do_reload()
+        problems = await self._do_reload(request.query.getall("emptied", []))
         applied = not errors_in(problems)
         answer = {"applied": applied, "problems": [problem.as_json() for problem in problems]}
         return json_reply(answer, 200 if applied else 422)
@@ -117,6 +132,15 @@ class AdminRoutes:
         fields = await self._bodies.fields(request, _Reclaim)
         await self._fleet.host.lender.reclaim(fields.borrower)
         return json_reply(self._fleet.host.lender.view())
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        fields = await self._bodies.fields(request, _Cancel)
+        self._dispatcher.cancel(fields.id, rights_of(request))
+        return json_reply({"cancelled": fields.id})
+
+    async def _wake(self, request: web.Request) -> web.Response:
+        fields = await self._bodies.fields(request, _Wake)
+        return json_reply({"host": fields.host, "sent": await self._fleet.waker.wake(fields.host)})
 
     async def _divert(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Divert)

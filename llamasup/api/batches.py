@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.files import SHORTEST_KEEP_SECONDS, id_in, page_reply, page_wanted, send_jsonl
 from llamasup.api.replies import json_reply
@@ -57,23 +58,25 @@ class BatchRoutes:
         if fields.completion_window != "24h":
             raise Refusal(Code.BAD_REQUEST, "completion_window must be 24h. Paused time does not count toward it.")
         keep_seconds = fields.output_expires_after.seconds if fields.output_expires_after else KEPT_SECONDS
-        batch = await self._runner.create(fields.input_file_id, fields.endpoint, fields.metadata, keep_seconds)
+        batch = await self._runner.create(
+            fields.input_file_id, fields.endpoint, fields.metadata, keep_seconds, rights_of(request)
+        )
         return json_reply(self._view(batch))
 
     async def _list(self, request: web.Request) -> web.Response:
         after, limit = page_wanted(request, DEFAULT_PAGE, LARGEST_PAGE)
-        return page_reply(list(map(self._view, await self._ledger.page(after, limit + 1))), limit)
+        return page_reply(list(map(self._view, await self._ledger.page(after, limit + 1, rights_of(request)))), limit)
 
     async def _retrieve(self, request: web.Request) -> web.Response:
-        return json_reply(self._view(await self._ledger.get(id_in(request))))
+        return json_reply(self._view(await self._ledger.get(id_in(request), rights_of(request))))
 
     async def _cancel(self, request: web.Request) -> web.Response:
-        return json_reply(self._view(await self._runner.cancel(id_in(request))))
+        return json_reply(self._view(await self._runner.cancel(id_in(request), rights_of(request))))
 
     async def _results(self, request: web.Request) -> web.StreamResponse:
-        batch = await self._ledger.get(id_in(request))
+        batch = await self._ledger.get(id_in(request), rights_of(request))
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
-            await self._runner.files.get(file_id)  # with one of them gone, the rest must not pass for the whole
+            await self._runner.files.get(file_id, rights_of(request))  # the rest must not pass for the whole
         size = batch.output_bytes + batch.error_bytes if batch.status.has_ended else None
         return await send_jsonl(request, self._ledger.records(batch.id), size)
 

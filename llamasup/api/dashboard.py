@@ -26,7 +26,7 @@ from llamasup.protocol.views.explain import NameExplanation
 from llamasup.protocol.views.requests import RequestView
 from llamasup.reports.explain import Explainer
 from llamasup.reports.requests import request_view
-from llamasup.reports.timeline import Timeline
+from llamasup.reports.timeline import TIMELINE_KINDS, Timeline
 from llamasup.system.logs import Tail
 
 MAX_VIEWERS = 16
@@ -62,6 +62,7 @@ class Dashboard:
         self._log_tail = log_tail
         self._timeline = Timeline()
         self._started = time.time()
+        self._known_since = self._started
         self._viewers: set[asyncio.Transport] = set()
         self._picture: Picture = {}
         self._stale_at = -inf
@@ -72,6 +73,12 @@ class Dashboard:
     def routes(self) -> list[web.RouteDef]:
         page = [web.get(path, self._file) for path in ("/", "/page/{name}")]
         return [*page, web.get("/admin/live", self._live, allow_head=False)]
+
+    async def recall(self) -> None:
+        """Fills the timeline with what earlier daemons have recorded."""
+        for event in await self._fleet.records.recall(TIMELINE_KINDS):
+            self._known_since = min(self._known_since, event.at)
+            self._timeline.on_event(event)
 
     def close(self) -> None:
         """Hangs up, so that no viewer delays a stop. The page reconnects by itself."""
@@ -115,11 +122,14 @@ class Dashboard:
                     "requests": self._requests(),
                     "timeline": self._timeline.lanes(),
                     "log": list(self._log_tail.lines),
-                    "status": asdict(await self._read_status()) | {"now": time.time(), "started": self._started},
+                    "status": asdict(await self._read_status()) | self._times(),
                 }
                 self._picture = {part: _event(part, data) for part, data in parts.items()}
                 self._stale_at = time.monotonic() + REFRESH_SECONDS
             return self._picture
+
+    def _times(self) -> dict[str, float]:
+        return {"now": time.time(), "started": self._started, "known_since": self._known_since}
 
     async def _pools(self) -> list[NameExplanation]:
         pools = []

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import SLOWEST_BYTES_PER_SECOND
 from llamasup.api.replies import json_reply, printable
 from llamasup.batch.files import MAX_FILES, Files, Upload
@@ -53,8 +54,10 @@ class FileRoutes:
             if fields.get("expires_after[anchor]", "created_at") != "created_at":
                 raise Refusal(Code.BAD_REQUEST, "expires_after[anchor] must be created_at.")
             name = "expires_after[seconds]"
-            seconds = _whole_number(name, fields.get(name, str(KEPT_SECONDS)), SHORTEST_KEEP_SECONDS, KEPT_SECONDS)
-            return json_reply(file_object(await self._files.keep(upload, fields["file"], seconds)))
+            seconds = whole_number(name, fields.get(name, str(KEPT_SECONDS)), SHORTEST_KEEP_SECONDS, KEPT_SECONDS)
+            return json_reply(
+                file_object(await self._files.keep(upload, fields["file"], seconds, rights_of(request).name))
+            )
 
     async def _list(self, request: web.Request) -> web.Response:
         after, limit = page_wanted(request, MAX_FILES, MAX_FILES)
@@ -62,18 +65,18 @@ class FileRoutes:
         if order not in ("asc", "desc"):
             raise Refusal(Code.BAD_REQUEST, "order must be asc or desc.")
         purpose = printable(request.query.get("purpose", "")) or None
-        files = await self._files.page(purpose, after, limit + 1, newest_first=order == "desc")
+        files = await self._files.page(purpose, after, limit + 1, rights_of(request), newest_first=order == "desc")
         return page_reply(list(map(file_object, files)), limit)
 
     async def _retrieve(self, request: web.Request) -> web.Response:
-        return json_reply(file_object(await self._files.get(id_in(request))))
+        return json_reply(file_object(await self._files.get(id_in(request), rights_of(request))))
 
     async def _delete(self, request: web.Request) -> web.Response:
-        await self._files.delete(id_in(request))
+        await self._files.delete(id_in(request), rights_of(request))
         return json_reply({"id": id_in(request), "object": "file", "deleted": True})
 
     async def _content(self, request: web.Request) -> web.StreamResponse:
-        file = await self._files.get(id_in(request))
+        file = await self._files.get(id_in(request), rights_of(request))
         if file.batch_id:
             return await send_jsonl(request, self._ledger.records(file.batch_id, errors=file.holds_errors), file.bytes)
         return await send_jsonl(request, self._pieces(file), file.bytes)
@@ -151,7 +154,7 @@ def id_in(request: web.Request) -> str:
 
 def page_wanted(request: web.Request, default: int, most: int) -> tuple[str | None, int]:
     """Returns the `after` and the `limit` of a request for a list."""
-    limit = _whole_number("limit", request.query.get("limit", str(default)), 1, most)
+    limit = whole_number("limit", request.query.get("limit", str(default)), 1, most)
     return printable(request.query.get("after", "")) or None, limit
 
 
@@ -162,7 +165,7 @@ def page_reply(items: list[Json], limit: int) -> web.Response:
     return json_reply({"object": "list", "data": data, **ends, "has_more": len(items) > limit})
 
 
-def _whole_number(name: str, text: str, least: int, most: int) -> int:
+def whole_number(name: str, text: str, least: int, most: int) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
         raise Refusal(Code.BAD_REQUEST, f"{name} must be a whole number from {least} to {most}.")
     return int(text)

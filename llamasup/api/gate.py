@@ -27,12 +27,16 @@ class RequestGate:
         self._access = access
         self._connections = connections
 
-    def app(self, routes: Iterable[web.RouteDef]) -> web.Application:
+    def app(self, for_clients: Iterable[web.RouteDef], others: Iterable[web.RouteDef]) -> web.Application:
+        """Returns an application with these routes. A named key that is no admin reaches only the first kind."""
         app = web.Application()
         health = [web.get(path, self._health) for path in OPEN_PATHS]
-        for route in (*health, *routes, web.route("*", _ANY_PATH, _no_route)):
-            # A middleware would cost every request three more layers of calls.
-            app.add_routes([web.route(route.method, route.path, partial(self._admit, route.handler), **route.kwargs)])
+        fallback = web.route("*", _ANY_PATH, _no_route)
+        for routes, is_for_clients in (([*health, *for_clients], True), (others, False), ([fallback], True)):
+            for route in routes:
+                # A middleware would cost every request three more layers of calls.
+                handler = partial(self._admit, route.handler, is_for_clients)
+                app.add_routes([web.route(route.method, route.path, handler, **route.kwargs)])
         app.on_response_prepare.append(self._add_headers)
         return app
 
@@ -41,10 +45,10 @@ class RequestGate:
             return json_reply({"status": "stopping"}, 503)
         return json_reply({"status": "ok"})
 
-    async def _admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+    async def _admit(self, handler: Handler, is_for_clients: bool, request: web.Request) -> web.StreamResponse:
         self._connections.on_busy(request.protocol)
         try:
-            self._access.check(request)
+            self._access.check(request, is_for_clients=is_for_clients)
             return web.Response(status=204) if self._access.is_preflight(request) else await handler(request)
         except Exception as error:
             refusal = _as_refusal(request, error)

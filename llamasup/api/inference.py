@@ -1,11 +1,13 @@
 """The routes that take a model: from an HTTP request to a call, and back."""
 
 import asyncio
+import re
 from urllib.parse import unquote
 
 import msgspec
 from aiohttp import web
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import printable
 from llamasup.api.response_writer import ResponseWriter
@@ -17,6 +19,7 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
+from llamasup.policy.rights import Rights
 from llamasup.protocol.answers.requests import SENT_FIELD
 from llamasup.protocol.answers.shape import Sent
 from llamasup.protocol.body import LARGE_BYTES, Body, read_form, read_json
@@ -34,6 +37,7 @@ from llamasup.protocol.headers import (
 from llamasup.protocol.peers import ForwardOptions
 
 _USER_AGENT_CHARACTERS = 200
+_PROGRAM = re.compile(r"[\w.@+-]{1,24}(?:/[A-Za-z][A-Za-z-]{1,14}\b)?", re.ASCII)
 
 
 class InferenceRoutes:
@@ -52,7 +56,7 @@ class InferenceRoutes:
             is_large = len(raw) > LARGE_BYTES
             body = await asyncio.to_thread(self._read_body, request, raw) if is_large else self._read_body(request, raw)
             call = self._read_call(request, body)
-            trace = Trace(client=request.remote or "")
+            trace = Trace(client=request.remote or "", agent=_program_in(call.user_agent))
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
             # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
@@ -87,7 +91,14 @@ class InferenceRoutes:
             may_continue=_may_continue(headers.get(CONTINUE_HEADER)),
             session=next(filter(None, map(headers.get, SESSION_HEADERS)), None),
             user_agent=headers.get("User-Agent", "")[:_USER_AGENT_CHARACTERS],
+            rights=rights_of(request),
         )
+
+
+def _program_in(user_agent: str) -> str:
+    """Returns the program's name without its version, such as `curl` or `OpenAI/Python`."""
+    found = _PROGRAM.match(user_agent)
+    return found[0] if found else ""
 
 
 def _priority(text: str | None) -> Priority | None:
@@ -106,6 +117,10 @@ def _may_continue(text: str | None) -> bool:
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     """Takes over what the peer that sent this request has decided, and the id that it gave it."""
     headers = request.headers
+    if not call.rights.may_forward:
+        raise Refusal(
+            Code.FORBIDDEN, f"{FORWARD_HEADER} is for other hosts, and not for the key of {call.rights.name}."
+        )
     try:
         options = msgspec.json.decode(_ascii(headers.get(FORWARD_OPTIONS_HEADER, "{}")), type=ForwardOptions)
     except msgspec.DecodeError as error:
@@ -117,6 +132,8 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
             raise Refusal(Code.BAD_REQUEST, f"{SENT_FIELD}: {error}.") from None
     call.may_continue &= options.may_continue
     call.forwarded_to = Target.parse(unquote(_ascii(headers[FORWARD_HEADER])))
+    call.rights = Rights(options.owner, may_swap=options.may_swap)  # its host has checked the rest
+    trace.agent = options.agent or trace.agent
     call.linger = options.linger
     call.is_batch = options.is_batch
     if options.wait is not None:

@@ -5,6 +5,7 @@ import time
 import msgspec
 from aiohttp import web
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import json_reply
 from llamasup.config.target import Target
@@ -23,29 +24,34 @@ class ModelRoutes:
         self._fleet = fleet
         self._bodies = bodies
         self._server = server  # whose own port this is
-        self._models = ModelList(fleet, picker, server)
+        self._picker = picker
         self._created = int(time.time())
 
-    def routes(self) -> list[web.RouteDef]:
+    def client_routes(self) -> list[web.RouteDef]:
         return [
             web.get("/v1/models", self._list),
             web.get("/models", self._list),
             web.get("/v1/models/{name:.+}", self._retrieve),
             web.get("/props", self._props),
-            web.post("/models/load", self._load),
-            web.post("/models/unload", self._unload),
         ]
 
+    def routes(self) -> list[web.RouteDef]:
+        return [web.post("/models/load", self._load), web.post("/models/unload", self._unload)]
+
+    def _models_for(self, request: web.Request) -> ModelList:
+        return ModelList(self._fleet, self._picker, self._server, rights_of(request))
+
     async def _list(self, request: web.Request) -> web.Response:
-        entries = [entry.as_json(self._created) for entry in self._models.entries()]
+        entries = [entry.as_json(self._created) for entry in self._models_for(request).entries()]
         return json_reply({"object": "list", "data": entries})
 
     async def _retrieve(self, request: web.Request) -> web.Response:
-        return json_reply(self._models.find(request.match_info["name"]).as_json(self._created))
+        return json_reply(self._models_for(request).find(request.match_info["name"]).as_json(self._created))
 
     async def _props(self, request: web.Request) -> web.Response:
         name = request.query.get("model")
-        return json_reply(await self._models.props_of(name) if name else self._models.router_props())
+        models = self._models_for(request)
+        return json_reply(await models.props_of(name) if name else models.router_props())
 
     async def _load(self, request: web.Request) -> web.Response:
         """Answers once the model has had its turn and is loaded, which a bare router does not wait for."""

@@ -1,20 +1,27 @@
-"""The routes that report: status, the heartbeat, explain, probe and the metrics."""
+"""The routes that report: status, the heartbeat, explain, the history, probe and the metrics."""
 
+import time
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
+from llamasup.api.files import whole_number
 from llamasup.api.replies import json_reply, printable
+from llamasup.config.units import parse_duration
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.history.database import Search
 from llamasup.protocol.headers import REQUEST_ID
 from llamasup.protocol.peers import EXPLAIN_PATH, HEARTBEAT_PATH
+from llamasup.protocol.views.history import By
 from llamasup.protocol.views.probe import Question
 from llamasup.protocol.views.status import StatusView
 from llamasup.reports.explain import Explainer
 from llamasup.reports.metrics import Scrape
+from llamasup.reports.past import history_view, usage_view
 from llamasup.reports.probe import Probe
 from llamasup.reports.probe_effects import survey
 from llamasup.reports.requests import explain_request
@@ -22,6 +29,8 @@ from llamasup.reports.status import heartbeat
 from llamasup.reports.tally import Tally
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+USUAL_HISTORY = 200
+LONGEST_HISTORY = 10_000
 
 ReadStatus = Callable[[], Awaitable[StatusView]]
 
@@ -34,11 +43,17 @@ class ReportRoutes:
         self._read_status = read_status
         self._tally = Tally(fleet)
 
+    def client_routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(EXPLAIN_PATH, self._explain),
+            web.get("/admin/history", self._history),
+            web.get("/admin/usage", self._usage),
+        ]
+
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/admin/status", self._status),
             web.get(HEARTBEAT_PATH, self._heartbeat),
-            web.get(EXPLAIN_PATH, self._explain),
             web.get("/admin/probe", self._survey),
             web.post("/admin/probe", self._probe),
             web.get("/metrics", self._metrics),
@@ -56,11 +71,30 @@ class ReportRoutes:
             raise Refusal(Code.BAD_REQUEST, "Give a pool, a model or a request's id, as ?name=NAME.")
         may_ask_peers = "alone" not in request.query
         if REQUEST_ID.fullmatch(name):
-            return json_reply(await explain_request(self._fleet, name, may_ask_peers=may_ask_peers))
+            return json_reply(await explain_request(self._fleet, name, rights_of(request), may_ask_peers=may_ask_peers))
+        if rights_of(request).held_to_own:
+            raise Refusal(Code.FORBIDDEN, "This key may have only its own requests explained. Give a request's id.")
         explainer = Explainer(self._fleet, self._dispatcher, name)
         if may_ask_peers:
             await explainer.ask_peers_for_ceilings()
         return json_reply(explainer.view())
+
+    async def _history(self, request: web.Request) -> web.Response:
+        own = rights_of(request).held_to_own
+        client = printable(request.query.get("client", "")) or None
+        if own and client not in (None, own):
+            raise Refusal(Code.FORBIDDEN, f"The key of {own} may see only its own requests.")
+        only_failed = request.query.get("failed", "").lower() not in ("", "0", "false")
+        search = Search(_since(request), only_failed, own or client, only_named=bool(own))
+        limit = whole_number("limit", request.query.get("limit", str(USUAL_HISTORY)), 1, LONGEST_HISTORY)
+        return json_reply(await history_view(self._fleet, search, limit))
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        try:
+            by = By(request.query.get("by", By.CLIENT))
+        except ValueError:
+            raise Refusal(Code.BAD_REQUEST, "by must be client, model or day.") from None
+        return json_reply(await usage_view(self._fleet, by, _since(request), rights_of(request)))
 
     async def _survey(self, request: web.Request) -> web.Response:
         return json_reply(survey(self._fleet, self._dispatcher.picker, request.query.get("name")))
@@ -72,3 +106,11 @@ class ReportRoutes:
     async def _metrics(self, request: web.Request) -> web.Response:
         scrape = Scrape(self._fleet, self._dispatcher.picker, self._tally, await self._read_status())
         return web.Response(body=scrape.as_text(), headers={"Content-Type": METRICS_TYPE})
+
+
+def _since(request: web.Request) -> float:
+    """Returns the Unix time that the query's `since`, a duration, reaches back to."""
+    try:
+        return max(time.time() - parse_duration(request.query["since"]), 0) if "since" in request.query else 0
+    except ValueError as error:
+        raise Refusal(Code.BAD_REQUEST, printable(f"since: {error}.")) from None

@@ -19,9 +19,11 @@ class RouterPortRoutes:
         self._fleet = fleet
         self._server = server
 
+    def client_routes(self) -> list[web.RouteDef]:
+        return [web.get(path, self._page) for path in _PAGE_FILES]
+
     def routes(self) -> list[web.RouteDef]:
-        page = [web.get(path, self._page) for path in _PAGE_FILES]
-        return [web.get("/slots", self._slots), web.get("/metrics", self._metrics), *page]
+        return [web.get("/slots", self._slots), web.get("/metrics", self._metrics)]
 
     async def _slots(self, request: web.Request) -> web.Response:
         instance = self._loaded_instance(request)

@@ -180,6 +180,10 @@ class Backend(ABC):
         residents = [name for name, model in self.summary().models.items() if model.is_resident]
         return [] if target.model in residents else [Target(self.name, name) for name in residents]
 
+    def would_swap(self, target: Target) -> bool:
+        """Tells whether a client that may cause no swap should not even ask the target."""
+        return bool(self.in_the_way_of(target))
+
     def why_held(self, target: Target) -> Reason | None:
         """Says why background work stands still on the target, if it does."""
         return None

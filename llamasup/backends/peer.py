@@ -34,6 +34,7 @@ from llamasup.protocol.headers import (
     WEIGHTS_HEADER,
 )
 from llamasup.protocol.json import Json, text_at
+from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
 from llamasup.protocol.stream import Event
 from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
@@ -134,8 +135,7 @@ class PeerBackend(Backend):
 
     def summary(self) -> ServerSummary:
         """Returns the server as it was in its host's last heartbeat."""
-        heartbeat = self.peer.heartbeat
-        return (heartbeat.servers.get(self.name) if heartbeat else None) or ServerSummary()
+        return self.peer.servers.get(self.name) or ServerSummary()
 
     def kind_of(self, target: Target) -> ModelKind | None:
         return next((kind for kind in ModelKind if kind == self._model(target).kind), None)
@@ -145,6 +145,10 @@ class PeerBackend(Backend):
 
     def default_priority(self, target: Target) -> Priority:
         return next((each for each in Priority if each == self._model(target).priority), self.rules.default_priority)
+
+    def would_swap(self, target: Target) -> bool:
+        """Leaves that to the peer, unless it is of a release that lists no routes and knows no such clients."""
+        return self._model(target).routes is None and super().would_swap(target)
 
     def why_held(self, target: Target) -> Reason | None:
         held = self._model(target).held
@@ -177,14 +181,17 @@ class PeerBackend(Backend):
         peer = self.peer
         call = exchange.call
         wait = None if review_at == inf else review_at - time.monotonic()
-        options = ForwardOptions(call.linger or 0, wait, call.is_batch, call.may_continue)
+        trace = exchange.trace
+        options = ForwardOptions(
+            call.linger or 0, wait, call.is_batch, call.may_continue, trace.owner, trace.agent, call.rights.may_swap
+        )
         headers = {
             **peer.auth,
             FORWARD_HEADER: quote(str(target)),
             PRIORITY_HEADER: exchange.trace.priority,
             FORWARD_OPTIONS_HEADER: msgspec.json.encode(options).decode(),
         }
-        upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, diagnose)
+        upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, _diagnose)
         transcript = exchange.transcript if call.body.is_streamed else None
         if transcript:
             upstream.follower = _Listener(transcript, target)
@@ -226,6 +233,11 @@ class _Listener:
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
         return BLAME[diagnosis].fault is not None and not self._transcript.why_not_continued
+
+
+def _diagnose(error: ModelError) -> Diagnosis:
+    """Says what a peer's error means. A stream that an admin has ended there must not go on elsewhere."""
+    return Diagnosis.BAD_REQUEST if error.fields.get("code") == Code.REQUEST_CANCELLED else diagnose(error)
 
 
 def _take_refusal(reply: Reply) -> Refusal | None:

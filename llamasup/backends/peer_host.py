@@ -11,6 +11,7 @@ import aiohttp
 import msgspec
 
 from llamasup.backends.base import AttemptFailed
+from llamasup.backends.known_models import KnownModels
 from llamasup.backends.relay import connection_trouble, new_session
 from llamasup.backends.services import Services
 from llamasup.config.loader import Settings
@@ -19,6 +20,7 @@ from llamasup.errors import Code
 from llamasup.history.history import Became, Topic
 from llamasup.policy.attempts import Fault
 from llamasup.policy.hosts import Health, HostHealth
+from llamasup.policy.rights import key_for_peers
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import EXPLAIN_PATH, HEARTBEAT_PATH, Heartbeat
 from llamasup.protocol.views.explain import Explanation
@@ -34,24 +36,29 @@ _read_json: Callable[[bytes], Json] = msgspec.json.Decoder(Json).decode
 
 
 class Peer:
-    def __init__(self, name: str, settings: Settings, services: Services) -> None:
+    def __init__(self, name: str, settings: Settings, services: Services, known_models: KnownModels) -> None:
         self.name = name
-        self.settings = settings
+        self.adopt(settings)
         self.health = HostHealth(name, settings.config.failover.recover_after)
         self.heartbeat: Heartbeat | None = None  # the last, which is kept while the host is down
+        self.servers = known_models.of(name)  # as in that heartbeat, or else as an earlier daemon knew them
         self.has_been_asked = asyncio.Event()
         self.attempts: set[Interruptible] = set()  # which end at once when the host goes down
         self._services = services
+        self._known_models = known_models
         self._recorded_state = Health.UP
 
     @property
     def url(self) -> str:
-        return self.settings.config.hosts[self.name]
+        return self.settings.config.host_settings[self.name].url
 
     @property
     def auth(self) -> dict[str, str]:
-        keys = self.settings.api_keys
-        return {"Authorization": f"Bearer {keys[0]}"} if keys else {}
+        return {"Authorization": f"Bearer {self._key}"} if self._key else {}
+
+    def adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self._key = key_for_peers(settings)
 
     @property
     def is_down(self) -> bool:
@@ -84,8 +91,8 @@ class Peer:
         """Takes note that the daemon has refused this host as a whole, with this status."""
         if status == 503:
             self.health.on_stopping()
-        elif status == 401:
-            self.health.on_unreachable("it refuses our key; the first line of api_keys_file must be among its keys")
+        elif status in (401, 403):
+            self.health.on_unreachable("it refuses our key; our first unnamed key must be among its keys")
         else:
             self.health.on_unreachable(f"its heartbeat answers {status}")
         self._on_health_known()
@@ -113,6 +120,7 @@ class Peer:
                 await self._beat(http, failover.heartbeat)
                 self._on_health_known()
                 self.has_been_asked.set()
+                await self._known_models.record(self.name, self.servers, self.settings.config.host_settings)
                 await asyncio.sleep(next_beat - time.monotonic())
 
     async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
@@ -138,6 +146,7 @@ class Peer:
             return
         differed = self.config_differs
         self.heartbeat = heartbeat
+        self.servers = heartbeat.servers
         self.health.on_beat(time.monotonic())
         if self.config_differs and not differed:
             text = "its hosts, servers or pools differ from ours; give both the same file"

@@ -246,6 +246,7 @@ class _Relay:
         if not exchange.has_emitted and exchange.call.body.is_streamed:
             exchange.trace.first_token = time.monotonic() - exchange.trace.arrived
         exchange.has_emitted = True
+        exchange.trace.events_sent += len(events)
         self.deadline.allow(None)  # a slow client is not the upstream's fault
         await exchange.sink.send_events(events)
         self.deadline.allow(self.upstream.silence_seconds)

@@ -17,6 +17,7 @@ from llamasup.history.trace import Trace
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
+from llamasup.policy.rights import rights_of_name
 from llamasup.protocol.body import LARGE_BYTES, Body, read_json
 from llamasup.protocol.call import Call, Reply
 
@@ -42,10 +43,11 @@ class Caller:
     def max_depth(self) -> int:
         return self._fleet.settings.config.limits.json_depth
 
-    async def check_model(self, endpoint: Endpoint, model: str) -> None:
+    async def check_model(self, endpoint: Endpoint, model: str, owner: str | None) -> None:
         """Refuses a model that no amount of waiting would bring."""
         await self._fleet.wait_for_first_heartbeats()
         call = _example(endpoint, model)
+        call.rights = rights_of_name(self._fleet.settings, owner)
         route = find_route(self._fleet, call)
         choice = self._dispatcher.picker.preview(route, call, Trace(priority=Priority.BACKGROUND), {})
         reasons = list(choice.skipped.values())
@@ -66,8 +68,8 @@ class Caller:
         slots = sum(self._fleet.backends[target.server].capacity(target) for target in serving)
         return Capacity(tuple(route.targets), tuple(serving), min(slots + 1, MAX_WINDOW))
 
-    def paused_by_hand(self) -> Reason | None:
-        return self._fleet.pauser.why() if self._fleet.pauser.hold == MANUAL else None
+    def why_no_line_may_start(self) -> Reason | None:
+        return self._fleet.pauser.why() if self._fleet.pauser.hold == MANUAL else self._fleet.batch_hours.why_closed
 
     def why_held(self, targets: Iterable[Target]) -> Reason | None:
         """Says why background work stands still, if it does on all of these targets."""
@@ -84,6 +86,7 @@ class Caller:
             depth = self.max_depth
             read = await asyncio.to_thread(read_json, body, depth) if is_large else read_json(body, depth)
             call = Call(endpoint, read, priority=Priority.BACKGROUND, is_batch=True)
+            call.rights = rights_of_name(self._fleet.settings, trace.owner)
             # If an upstream streams unasked, its line has no answer.
             return await self._dispatcher.serve(Exchange(call, trace, Discard()))
         except Refusal as refusal:

@@ -44,6 +44,8 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
+# An earlier release overlooks this table, so it needs no new version, and an admin can still go back to that release.
+_OWNERS = "CREATE TABLE IF NOT EXISTS file_owners (id TEXT PRIMARY KEY, owner TEXT NOT NULL);"
 
 _SETTINGS = """
     PRAGMA auto_vacuum = FULL;  -- what is deleted goes back to the disk
@@ -102,6 +104,7 @@ class Database:
             self.sql.executescript(_SETTINGS)
             for version, step in enumerate(MIGRATIONS[found:], found + 1):
                 self.sql.executescript(f"BEGIN; {step} PRAGMA user_version = {version}; COMMIT;")
+            self.sql.executescript(_OWNERS)
         except (OSError, sqlite3.DatabaseError) as error:
             if _is_for_lack_of_room(error):
                 raise self._disk_is_full() from None

@@ -12,6 +12,7 @@ from llamasup.batch.database import Database, in_thread, new_id
 from llamasup.batch.objects import File
 from llamasup.config.units import MIB, show_size
 from llamasup.errors import Code, Refusal
+from llamasup.policy.rights import Rights
 
 MAX_FILE_BYTES = 200 * MIB
 MAX_FILES = 10_000
@@ -19,6 +20,7 @@ MAX_UPLOADS = 16
 RESULTS_PER_DELETE = 500  # so that other work gets its turn, and the journal stays small
 
 _INPUTS_IN_USE = "SELECT input_file_id FROM batches WHERE ended_at IS NULL"
+_ALL_FILES = "SELECT files.*, owner FROM files LEFT JOIN file_owners USING (id)"
 _USED_BYTES = """
     SELECT (SELECT total(bytes) FROM files) + total(json_extract(state, '$.output_bytes'))
         + total(json_extract(state, '$.error_bytes')) FROM batches WHERE ended_at IS NULL
@@ -81,27 +83,29 @@ class Files:
         upload.bytes += len(data)
         await self._write(upload, data)
 
-    async def keep(self, upload: Upload, filename: str, seconds: int) -> File:
+    async def keep(self, upload: Upload, filename: str, seconds: int, owner: str | None) -> File:
         """Turns a finished upload into a stored file that expires after this many seconds."""
         await self.database.run(self.check_count)
         await self._write(upload, b"", is_last=True)
-        return await self._add(upload, filename, seconds)
+        return await self._add(upload, filename, seconds, owner)
 
     @in_thread
-    def get(self, file_id: str) -> File:
-        return self.find(file_id)
+    def get(self, file_id: str, rights: Rights) -> File:
+        return self.find(file_id, rights)
 
     @in_thread
-    def page(self, purpose: str | None, after: str | None, limit: int, *, newest_first: bool) -> list[File]:
+    def page(
+        self, purpose: str | None, after: str | None, limit: int, rights: Rights, *, newest_first: bool
+    ) -> list[File]:
         """Returns up to `limit` unexpired files, starting after the one with the id `after`."""
         comparison = "<" if newest_first else ">"
         order = "DESC" if newest_first else "ASC"
         query = f"""
-            SELECT * FROM files WHERE expires_at > :now AND (:after IS NULL OR id {comparison} :after)
+            {_ALL_FILES} WHERE expires_at > :now AND (:after IS NULL OR id {comparison} :after)
             AND (:purpose IS NULL OR :purpose = iif(batch_id IS NULL, 'batch', 'batch_output'))
-            ORDER BY id {order} LIMIT :limit
+            AND (:owner IS NULL OR owner = :owner) ORDER BY id {order} LIMIT :limit
         """
-        values = {"now": time.time(), "after": after, "purpose": purpose, "limit": limit}
+        values = {"now": time.time(), "after": after, "purpose": purpose, "limit": limit, "owner": rights.held_to_own}
         return [File(*row) for row in self.database.sql.execute(query, values)]
 
     @in_thread
@@ -113,9 +117,9 @@ class Files:
         except FileNotFoundError:
             raise Refusal(Code.NOT_FOUND, f"The content of {file.id} is gone from {self._folder}.") from None
 
-    async def delete(self, file_id: str) -> None:
+    async def delete(self, file_id: str, rights: Rights) -> None:
         """Deletes a file. A batch that reads it goes on, and the bytes stay on disk until that batch ends."""
-        await self._expire(file_id)
+        await self._expire(file_id, rights)
         await self.sweep()
 
     async def sweep(self) -> None:
@@ -135,17 +139,20 @@ class Files:
 
     # The rest runs in the database's thread.
 
-    def find(self, file_id: str) -> File:
-        """Returns the unexpired file with this id, or raises a Refusal."""
-        query = "SELECT * FROM files WHERE id = ? AND expires_at > ?"
+    def find(self, file_id: str, rights: Rights) -> File:
+        """Returns the unexpired file with this id, or raises a Refusal. Another's is as good as none."""
+        query = f"{_ALL_FILES} WHERE id = ? AND expires_at > ?"
         row = self.database.sql.execute(query, (file_id, time.time())).fetchone()
-        if not row:
+        if not row or not rights.may_see(File(*row).owner):
             text = f"There is no file '{file_id[:200]}'. It may have expired; /v1/files lists those that are left."
             raise Refusal(Code.NOT_FOUND, text)
         return File(*row)
 
     def insert(self, file: File) -> None:
-        self.database.sql.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", file)
+        *columns, owner = file
+        self.database.sql.execute("INSERT INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", columns)
+        if owner:
+            self.database.sql.execute("INSERT INTO file_owners VALUES (?, ?)", (file.id, owner))
 
     def check_count(self) -> None:
         """Raises a Refusal if the store already holds as many files as it may."""
@@ -161,9 +168,9 @@ class Files:
             _sync(self._folder)
 
     @in_thread
-    def _add(self, upload: Upload, filename: str, seconds: int) -> File:
+    def _add(self, upload: Upload, filename: str, seconds: int, owner: str | None) -> File:
         now = int(time.time())
-        file = File(upload.id, filename, upload.bytes, now, now + seconds)
+        file = File(upload.id, filename, upload.bytes, now, now + seconds, owner=owner)
         with self.database.sql:
             self.insert(file)
         upload.is_kept = True
@@ -176,8 +183,8 @@ class Files:
             self.path(upload.id).unlink(missing_ok=True)
 
     @in_thread
-    def _expire(self, file_id: str) -> None:
-        file = self.find(file_id)
+    def _expire(self, file_id: str, rights: Rights) -> None:
+        file = self.find(file_id, rights)
         with self.database.sql as sql:
             if (file.id,) not in sql.execute(_INPUTS_IN_USE).fetchall():
                 self.path(file.id).unlink(missing_ok=True)  # first, since on a full disk the update needs the room
@@ -198,6 +205,7 @@ class Files:
                 return True
             self.path(file.id).unlink(missing_ok=True)
             sql.execute("DELETE FROM files WHERE id = ?", (file.id,))
+            sql.execute("DELETE FROM file_owners WHERE id = ?", (file.id,))
         self.used_bytes -= file.bytes
         return True
 

@@ -47,6 +47,7 @@ class InFlightLines:
         self.has_lost_input = False
         self.is_aborted = False
         self._id = batch.id
+        self._owner = batch.owner
         self._endpoint = ENDPOINT_AT[batch.endpoint]
         self._model = batch.model or ""
         self._source = source
@@ -147,7 +148,7 @@ class InFlightLines:
         return not any(batch._isolated_target in self._capacity.targets for batch in self._shared.isolating)
 
     async def _run_line(self, job: Job) -> None:
-        trace = Trace(client=self._id)
+        trace = Trace(client=self._id, owner=self._owner, agent="batch")
         self._traces[job] = trace
         was_well = False
         try:

@@ -16,6 +16,7 @@ from llamasup.batch.files import Files
 from llamasup.batch.objects import KEPT_SECONDS, WINDOW_SECONDS, Batch, File, Result
 from llamasup.config.units import KIB
 from llamasup.errors import Code, Refusal
+from llamasup.policy.rights import ANYTHING, Rights
 
 MAX_UNFINISHED = 256
 MAX_KEPT = 10_000  # of ended batches whose output is gone
@@ -30,8 +31,10 @@ class Ledger:
         self._files = files
 
     @in_thread
-    def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
-        file = self._files.find(file_id)
+    def create(
+        self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int, rights: Rights
+    ) -> Batch:
+        file = self._files.find(file_id, rights)
         now = time.time()
         if file.batch_id:
             raise Refusal(Code.BAD_REQUEST, f"input_file_id: {file.id} is the output of a batch. Name an upload.")
@@ -46,6 +49,7 @@ class Ledger:
             saved_at=now,
             metadata=metadata,
             keep_output_seconds=keep_seconds,
+            owner=rights.name,
         )
         with self.database.sql as sql:
             if sql.execute("SELECT count(*) FROM batches WHERE ended_at IS NULL").fetchone()[0] >= MAX_UNFINISHED:
@@ -54,13 +58,15 @@ class Ledger:
         return batch
 
     @in_thread
-    def get(self, batch_id: str) -> Batch:
-        return self._find(batch_id)
+    def get(self, batch_id: str, rights: Rights) -> Batch:
+        return self._find(batch_id, rights)
 
     @in_thread
-    def page(self, after: str | None, limit: int) -> list[Batch]:
+    def page(self, after: str | None, limit: int, rights: Rights) -> list[Batch]:
         """Returns up to `limit` batches, newest first, starting after the one with the id `after`."""
-        return self._select("WHERE ? IS NULL OR id < ? ORDER BY id DESC LIMIT ?", after, after, limit)
+        owner = rights.held_to_own
+        visible = "(? IS NULL OR id < ?) AND (? IS NULL OR json_extract(state, '$.owner') = ?)"
+        return self._select(f"WHERE {visible} ORDER BY id DESC LIMIT ?", after, after, owner, owner, limit)
 
     @in_thread
     def unfinished(self) -> list[Batch]:
@@ -151,13 +157,13 @@ class Ledger:
             return None
         name = f"{batch.id}_{kind}.jsonl"
         expires_at = now + batch.keep_output_seconds
-        file = File(new_id("file-"), name, size, now, expires_at, batch.id, holds_errors)
+        file = File(new_id("file-"), name, size, now, expires_at, batch.id, holds_errors, batch.owner)
         self._files.insert(file)
         return file.id
 
-    def _find(self, batch_id: str) -> Batch:
+    def _find(self, batch_id: str, rights: Rights = ANYTHING) -> Batch:
         found = self._select("WHERE id = ?", batch_id)
-        if not found:
+        if not found or not rights.may_see(found[0].owner):
             raise Refusal(Code.NOT_FOUND, f"There is no batch '{batch_id[:200]}'. `llamasup batch list` shows them.")
         return found[0]
 

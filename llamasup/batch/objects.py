@@ -22,6 +22,7 @@ class File(NamedTuple):
     expires_at: int  # deleting a file makes it expire at once
     batch_id: str | None = None  # an output file is a view of this batch's results
     holds_errors: bool = False
+    owner: str | None = None  # the name of the key that made it
 
     @property
     def purpose(self) -> str:
@@ -85,6 +86,7 @@ class Batch(Struct, frozen=True, kw_only=True):
     error_bytes: int = 0
     output_file_id: str | None = None
     error_file_id: str | None = None
+    owner: str | None = None
 
     @property
     def lines_left(self) -> int:

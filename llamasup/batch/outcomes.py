@@ -13,7 +13,7 @@ from llamasup.policy.reason import Reason
 from llamasup.protocol.call import Reply
 
 _NOT_NOW = (408, 503)
-_LINES_OWN_FAULT = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE)
+_FINAL_CODES = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE, Code.FORBIDDEN, Code.REQUEST_CANCELLED)
 _QUOTED_BYTES = 1000
 # Valid in a JSON string, but many readers of JSONL take them for the end of a line.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
@@ -35,7 +35,7 @@ class Outcome:
 def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> Outcome:
     if isinstance(answer, Refusal):
         result = error_result(line, custom_id, trace.id, answer.code, answer.message)
-        if answer.code in _LINES_OWN_FAULT:
+        if answer.code in _FINAL_CODES:
             return Outcome(Verdict.FINAL, result=result)
         verdict = Verdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else Verdict.LATER
         return Outcome(verdict, Reason.of(answer), result)

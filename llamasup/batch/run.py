@@ -118,7 +118,7 @@ class Run:
 
     def _why_nothing_may_start(self) -> Reason | None:
         full = self._shared.files.why_full()
-        return Reason(Code.STORE_FULL, full) if full else self._caller.paused_by_hand()
+        return Reason(Code.STORE_FULL, full) if full else self._caller.why_no_line_may_start()
 
     async def _try_step(self) -> None:
         """Takes the next step. Lost input fails the batch, and trouble with the disk pauses it."""
@@ -166,7 +166,7 @@ class Run:
         total = validator.total
         try:
             if model:
-                await self._caller.check_model(ENDPOINT_AT[self.batch.endpoint], model)
+                await self._caller.check_model(ENDPOINT_AT[self.batch.endpoint], model, self.batch.owner)
         except Refusal as refusal:
             flaws.append(Flaw(refusal.code, refusal.message, "body.model", validator.model_line))
         if flaws:

@@ -17,6 +17,7 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Event, Topic
+from llamasup.policy.rights import Rights
 from llamasup.protocol.views.status import BatchView
 from llamasup.system.tasks import Tasks, keep_running
 
@@ -66,17 +67,21 @@ class Runner:
         await self._tasks.cancel()
         await self._database.close()
 
-    async def create(self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int) -> Batch:
+    async def create(
+        self, file_id: str, endpoint: str, metadata: dict[str, str] | None, keep_seconds: int, rights: Rights
+    ) -> Batch:
         async def create_and_start() -> Batch:
-            return self._start_run(await self.ledger.create(file_id, endpoint, metadata, keep_seconds)).batch
+            return self._start_run(await self.ledger.create(file_id, endpoint, metadata, keep_seconds, rights)).batch
 
         return await asyncio.shield(create_and_start())  # a client that leaves must not strand a stored batch
 
-    async def cancel(self, batch_id: str) -> Batch:
+    async def cancel(self, batch_id: str, rights: Rights) -> Batch:
         run = self._runs.get(batch_id)
-        if run:
+        if run and rights.may_see(run.batch.owner):
             await asyncio.shield(run.cancel())
-        batch = run.batch if run else await self.ledger.get(batch_id)
+            batch = run.batch
+        else:
+            batch = await self.ledger.get(batch_id, rights)
         if batch.status not in (Status.CANCELLING, Status.CANCELLED):
             raise Refusal(Code.BAD_REQUEST, f"{batch.id} has already ended as {batch.status}, so cannot be cancelled.")
         return batch

@@ -13,10 +13,13 @@ from llamasup.cli import (
     connect,
     divert,
     explain,
+    history,
     init,
+    key,
     lend,
     load,
     maintenance,
+    models,
     pause,
     presets,
     probe,
@@ -25,6 +28,7 @@ from llamasup.cli import (
     schema,
     serve,
     status,
+    wake,
 )
 from llamasup.cli.output import fail
 from llamasup.errors import LlamasupError
@@ -55,9 +59,15 @@ for _command in (
     serve.serve,
     check.check,
     presets.presets,
+    models.models,
+    models.add,
+    models.remove,
     pull.pull,
     status.status,
     explain.explain,
+    history.history,
+    history.usage,
+    history.cancel,
     connect.connect,
     probe.probe,
     reload.reload,
@@ -69,10 +79,12 @@ for _command in (
     lend.reclaim,
     divert.divert,
     maintenance.maintenance,
+    wake.wake,
     schema.schema,
 ):
     app.command()(_command)
 app.add_typer(batch.app, name="batch")
+app.add_typer(key.app, name="key")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import msgspec
 
-from llamasup.config.keys import read_keys
+from llamasup.config.keys import read_key_lines
 from llamasup.config.locations import default_config, default_state_dir
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.system.contact import Contact, read_contact
@@ -46,6 +46,11 @@ class Client:
     def get(self, path: str, **query: str | int) -> Any:
         with self.reaching():
             return self.read(self.http.get(path, params=query, timeout=READ_SECONDS))
+
+    def get_slowly(self, path: str) -> Any:
+        """Gets what may take as long as an action."""
+        with self.reaching():
+            return self.read(self.http.get(path))
 
     def post(self, path: str, **fields: object) -> Any:
         with self.reaching():
@@ -115,5 +120,5 @@ def _local_daemon(named: Path | None) -> Contact:
 def _first_key(*paths: Path | None) -> str | None:
     for path in filter(None, paths):
         with suppress(ConfigError):
-            return read_keys(path)[0]
+            return min(read_key_lines(path), key=lambda line: bool(line.name)).key
     return None

@@ -1,12 +1,11 @@
 """Lays out the daemon's explanation of a pool, a model or a request for a terminal."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import UNSET
 from rich.console import Group, RenderableType
 
-from llamasup.cli.output import plain, table, with_time_left
+from llamasup.cli.output import clock_time, plain, short_time, table, with_time_left
 from llamasup.config.units import show_duration
 from llamasup.protocol.views.explain import (
     DecisionView,
@@ -17,8 +16,6 @@ from llamasup.protocol.views.explain import (
     TargetView,
 )
 from llamasup.protocol.views.requests import WAITING, PeerWaitsView, RequestExplanation, TokensView
-
-_HALF_A_DAY = 12 * 3600
 
 Lines = Iterator[RenderableType]
 
@@ -63,7 +60,7 @@ def _name_lines(explanation: NameExplanation) -> Lines:
     yield from _section(("CEILING OF", "A MINUTE", "SET BY", "TO LIFT IT"), limits)
     errors = [(each.target, each.last_error) for each in targets if each.last_error]
     yield from _section(("FAILED", "LAST ERROR"), errors)
-    events = [(_clock(event.at), f"{event.subject}: {event.text}") for event in explanation.events]
+    events = [(clock_time(event.at), f"{event.subject}: {event.text}") for event in explanation.events]
     yield from _section(("LATELY", ""), events)
 
 
@@ -82,7 +79,7 @@ def _routing(explanation: NameExplanation) -> Iterator[str]:
         terms = (f"{key}: {', '.join(v) if isinstance(v, list) else v}" for key, v in rule.when.items())
         yield f"A request with {{{'; '.join(terms)}}} goes to the pool {rule.pool} instead."
     if explanation.spill_after is not None:
-        when = f"after {_seconds(explanation.spill_after)}" if explanation.spill_after else "at once"
+        when = f"after {short_time(explanation.spill_after)}" if explanation.spill_after else "at once"
         yield f"A busy tier spills to the next {when}."
 
 
@@ -123,14 +120,16 @@ def _traffic(explanation: NameExplanation) -> str:
 
 def _request_lines(request: RequestExplanation) -> Lines:
     style = "bold red" if _has_failed(request) else "bold"
-    yield plain(f"{request.id}: {request.outcome}, {_seconds(request.seconds)}", style)
+    yield plain(f"{request.id}: {request.outcome}, {short_time(request.seconds)}", style)
     if request.reason:
         yield plain(with_time_left(request.reason, request.expected_wait), "yellow")
-    arrival = f"{_clock(request.at)} from {request.client}, {request.path}"
+    arrival = f"{clock_time(request.at)} from {request.caller or 'a client'} at {request.client}, {request.path}"
     yield from _section(("Arrived", arrival), _request_rows(request))
-    attempts = [(each.target, _seconds(each.after), _seconds(each.seconds), each.outcome) for each in request.attempts]
+    attempts = [
+        (each.target, short_time(each.after), short_time(each.seconds), each.outcome) for each in request.attempts
+    ]
     yield from _section(("ATTEMPT", "AFTER", "TOOK", "OUTCOME"), attempts)
-    cuts = [(each.target, _seconds(each.after), str(each.tokens), each.cause) for each in request.continuations]
+    cuts = [(each.target, short_time(each.after), str(each.tokens), each.cause) for each in request.continuations]
     yield from _section(("CUT AND CONTINUED", "AFTER", "AT TOKEN", "CAUSE"), cuts)
     skipped = [(each.target, each.reason) for each in request.skipped]
     yield from _section(("SKIPPED", "WHY, AT THE TIME"), skipped)
@@ -142,7 +141,7 @@ def _request_rows(request: RequestExplanation) -> list[tuple[str, str]]:
     if request.peer:
         rows.append((f"On {request.peer.host}", _waits_on_peer(request.peer)))
     if request.first_token is not None:
-        rows.append(("First token", _seconds(request.first_token)))
+        rows.append(("First token", short_time(request.first_token)))
     if request.tokens:
         rows.append(("Tokens", _tokens(request.tokens, request.tokens_per_second)))
     if request.reuse:
@@ -152,7 +151,7 @@ def _request_rows(request: RequestExplanation) -> list[tuple[str, str]]:
 
 def _waits(times: RequestExplanation | PeerWaitsView) -> str:
     waits = [("queued", times.queued), ("swapping", times.swapping), ("paused", times.paused)]
-    text = ", ".join(f"{name} {_seconds(seconds)}" for name, seconds in waits if seconds is not UNSET)
+    text = ", ".join(f"{name} {short_time(seconds)}" for name, seconds in waits if seconds is not UNSET)
     return f"{text}, before the present wait" if times.outcome == WAITING else text
 
 
@@ -173,12 +172,8 @@ def _chain(names: Iterable[str | None]) -> str:
     return " -> ".join(filter(None, names))
 
 
-def _seconds(seconds: float) -> str:
-    return f"{seconds * 1000:.0f}ms" if 0.0005 < seconds < 0.9995 else show_duration(seconds)
-
-
 def _spread(spread: Spread | None) -> str:
-    return f"{_seconds(spread.p50)}/{_seconds(spread.p95)}" if spread else "-"
+    return f"{short_time(spread.p50)}/{short_time(spread.p95)}" if spread else "-"
 
 
 def _percent(share: float | None) -> str:
@@ -189,8 +184,3 @@ def _percent(share: float | None) -> str:
 
 def _rate(per_minute: float) -> str:
     return f"{per_minute:,.0f}" if per_minute >= 10 else f"{per_minute:.2g}"
-
-
-def _clock(unix_time: float) -> str:
-    is_recent = time.time() - unix_time < _HALF_A_DAY
-    return time.strftime("%H:%M:%S" if is_recent else "%b %d %H:%M", time.localtime(unix_time))

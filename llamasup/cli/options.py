@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from llamasup.config.units import Address, parse_address
+from llamasup.config.units import Address, parse_address, parse_duration
 
 ConfigFile = Annotated[
     Path | None,
@@ -27,6 +27,7 @@ Url = Annotated[
         help="The daemon. Default: the one that the config describes. Give its key in $LLAMASUP_API_KEY.",
     ),
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -35,3 +36,10 @@ def read_listen(text: str | None) -> Address | None:
         return parse_address(text) if text else None
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--listen") from None
+
+
+def check_duration(text: str | None, hint: str) -> None:
+    try:
+        parse_duration(text or 0)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=hint) from None

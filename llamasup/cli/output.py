@@ -2,9 +2,12 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from math import ceil
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from llamasup.config.units import show_duration
 from llamasup.errors import ConfigError, LlamasupError
@@ -22,10 +25,11 @@ _COLOURS = {
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words}
 _PIPE_WIDTH = 400
+_HALF_A_DAY = 12 * 3600
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2))
+    print(json.dumps(data, indent=2, default=msgspec.to_builtins))
 
 
 def say(text: object) -> None:
@@ -75,3 +79,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
 def with_time_left(reason: str | None, seconds: float | None) -> str | None:
     """Returns the reason for a wait, with how long that should still take if this is known."""
     return f"{reason}; about {show_duration(ceil(seconds))} to go" if reason and seconds else reason
+
+
+def short_time(seconds: float) -> str:
+    return f"{seconds * 1000:.0f}ms" if 0.0005 < seconds < 0.9995 else show_duration(seconds)
+
+
+def clock_time(unix_time: float) -> str:
+    is_recent = time.time() - unix_time < _HALF_A_DAY
+    return time.strftime("%H:%M:%S" if is_recent else "%b %d %H:%M", time.localtime(unix_time))

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.cli.client import Client
-from llamasup.cli.options import AsJson, ConfigFile, Url
+from llamasup.cli.options import AsJson, ConfigFile, Url, check_duration
 from llamasup.cli.output import report
-from llamasup.config.units import parse_duration
 
 if TYPE_CHECKING:
     from llamasup.protocol.views.status import PauseView
@@ -20,10 +19,7 @@ def pause(
     as_json: AsJson = False,
 ) -> None:
     """Hold all background work on this host. The pause survives a restart."""
-    try:
-        parse_duration(duration or 0)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="DURATION") from None
+    check_duration(duration, "DURATION")
     client = Client(url, config)
     _report(client, client.post("/admin/pause", duration=duration or None), as_json=as_json)
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from llamasup.cli.changing import reload_if_running
 from llamasup.cli.options import AsJson, ConfigFile, Host
 from llamasup.cli.output import print_json, say
 from llamasup.config.locations import default_config
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 def pull(
     models: Annotated[list[str] | None, typer.Argument(help="Default: all of this host's presets.")] = None,
+    update: Annotated[bool, typer.Option("--update", help="Also fetch newer revisions, and reload.")] = False,
     config: ConfigFile = None,
     host: Host = None,
     as_json: AsJson = False,
@@ -30,11 +32,16 @@ def pull(
     wanted = _choose(list(plan.catalogs.values()), models or [])
     files = []
     errors = []
-    for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.absent):
+    absent = {reference for model in wanted for reference in model.weights.absent}
+    in_use = {path.resolve() for model in wanted for path in model.weights.files}
+    for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.references):
         try:
-            files += look_up(reference)
+            found = look_up(reference) if update or reference in absent else []
         except LlamasupError as error:
             errors.append(str(error))
+            continue
+        if reference in absent or any(file.blob(hub_cache).resolve() not in in_use for file in found):
+            files += found
     errors += [f"{m.name}: {m.unavailable}" for m in wanted if m.unavailable and not m.weights.absent]
     files = list(dict.fromkeys(files))
     check_cache(files, hub_cache)
@@ -42,6 +49,8 @@ def pull(
         if not as_json:
             say(f"{file.repository}: {file.name} ({show_size(file.size_bytes)})")
         download(file, hub_cache)
+    if update and files:
+        reload_if_running(config or default_config())
     if as_json:
         fetched = [{"repository": file.repository, "file": file.name, "bytes": file.size_bytes} for file in files]
         print_json({"downloaded": fetched, "errors": errors})

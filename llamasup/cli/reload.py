@@ -19,20 +19,23 @@ class _ReportedProblem(Struct):
     severity: Literal["error", "warning"]
 
 
-class _ReloadResult(Struct):
+class ReloadResult(Struct):
     applied: bool
     problems: list[_ReportedProblem]
+
+    def as_problems(self) -> list[Problem]:
+        return [Problem(Path(each.file), each.line, each.message, each.severity) for each in self.problems]
 
 
 def reload(url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Apply the edited YAML and presets, and wait until that is done. On an error nothing changes."""
     client = Client(url, config)
     answer = client.post("/admin/reload")
-    result = client.convert(answer, _ReloadResult)
+    result = client.convert(answer, ReloadResult)
     if as_json:
         print_json(answer)
     else:
-        for problem in result.problems:
-            say(Problem(Path(problem.file), problem.line, problem.message, problem.severity))
+        for problem in result.as_problems():
+            say(problem)
         say("Reloaded." if result.applied else "Not reloaded. The daemon goes on as it was.")
     raise typer.Exit(0 if result.applied else 1)

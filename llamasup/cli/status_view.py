@@ -13,6 +13,7 @@ from llamasup.cli.pause import describe_pause
 from llamasup.config.target import Target
 from llamasup.config.units import show_duration, show_size
 from llamasup.policy.reason import Why
+from llamasup.protocol.views.requests import RunningView
 from llamasup.protocol.views.status import (
     BatchView,
     HostView,
@@ -27,6 +28,7 @@ from llamasup.protocol.views.status import (
     UrlServerView,
 )
 
+SHOWN_RUNNING = 8
 SHOWN_QUEUES = 5
 SHOWN_BATCHES = 5
 SHOWN_IDLE_NAMES = 12
@@ -68,6 +70,12 @@ def _sections(status: StatusView) -> Iterator[RenderableType]:
     if status.servers:
         yield _table(("SERVER", "STATE", ""), map(_server_row, status.servers))
     yield from _models(status.servers)
+    if status.requests:
+        hidden = status.running - min(len(status.requests), SHOWN_RUNNING)
+        note = f"And {hidden} more." if hidden > 0 else ""
+        yield _table(
+            ("RUNNING", "CLIENT", "TARGET", "SINCE", ""), map(_running_row, status.requests[:SHOWN_RUNNING]), note
+        )
     if status.queues:
         queues = status.queues[:SHOWN_QUEUES]
         hidden = status.waiting - sum(queue.count for queue in queues)
@@ -162,6 +170,18 @@ def _model_row(server: ServerView, model: ModelView) -> Row:
         model.context_length,
         "" if model.memory_bytes is UNSET else show_size(model.memory_bytes),
         "; ".join(notes) or own_reason,
+    )
+
+
+def _running_row(request: RunningView) -> Row:
+    read = f"{request.prompt_read:,} read" if request.prompt_read else None
+    written = f"{request.tokens:,} written" if request.tokens else None
+    return (
+        request.id,
+        request.caller,
+        request.target or request.model[:40],
+        show_duration(request.seconds),
+        _joined(read, written),
     )
 
 

@@ -14,6 +14,8 @@ from llamasup.errors import ConfigError, Problem
 KeyPath = Sequence[str | int]
 
 _NO_BREAK_SPACE = "\xa0"
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INDENTATION = re.compile(r"^[ \xa0]+", re.MULTILINE)
 
 
@@ -71,7 +73,9 @@ def read_document(path: Path) -> Document:
         repeats = _repeated_keys(path, root, set())
         if repeats:
             raise ConfigError(repeats)
-        return Document(path, loader.construct_document(root) if root else {}, root)
+        data = loader.construct_document(root) if root else {}
+        _type_request_fields(root, data)
+        return Document(path, data, root)
     except yaml.MarkedYAMLError as error:
         raise ConfigError([_syntax_problem(path, error, lines)]) from None
     except yaml.reader.ReaderError as error:
@@ -79,6 +83,32 @@ def read_document(path: Path) -> Document:
         raise ConfigError([Problem(path, line, f"remove the control character U+{error.character:04X}")]) from None
     except (RecursionError, ValueError) as error:
         raise ConfigError([Problem(path, None, f"not valid YAML: {error}")]) from None
+
+
+def _type_request_fields(root: yaml.Node | None, data: Any) -> None:
+    """Reads each pool's `set` and `defaults` again, with numbers and booleans. No schema says which those are."""
+    for name, pool in _children_of(_children_of(root).get("pools")).items():
+        for key, node in _children_of(pool).items():
+            if key in ("set", "defaults") and name in data["pools"]:
+                data["pools"][name][key] = _as_json(node)
+
+
+def _children_of(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    return {str(key.value): value for key, value in node.value} if isinstance(node, yaml.MappingNode) else {}
+
+
+def _as_json(node: yaml.Node) -> object:
+    if isinstance(node, yaml.MappingNode):
+        return {key: _as_json(value) for key, value in _children_of(node).items()}
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_as_json, node.value))
+    assert isinstance(node, yaml.ScalarNode)
+    text: str = node.value
+    if node.style:
+        return text
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return _WORDS.get(text.lower(), text)
 
 
 def _with_plain_spaces(text: str) -> str:

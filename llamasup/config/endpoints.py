@@ -47,6 +47,11 @@ class Endpoint:
     prompt_lists: tuple[str, ...] = ()  # the fields that may hold several prompts, each of which takes a slot
     counted_at: str | None = None  # the path that counts its prompt's tokens
 
+    @property
+    def takes_pool_fields(self) -> bool:
+        """Tells whether it writes text, or shows what the prompt of such a request would be."""
+        return self.has_turns or self.path.endswith(("input_tokens", "count_tokens", "apply-template"))
+
 
 CHAT = Endpoint(
     "/v1/chat/completions", ("/chat/completions",), has_turns=True, counted_at="/v1/chat/completions/input_tokens"

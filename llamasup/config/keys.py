@@ -3,30 +3,58 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from llamasup.config.text import read_text
 from llamasup.errors import ConfigError, Problem
 
+KEY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+_FORM = "a key is printable ASCII with no spaces, and only a name may follow it; put comments on lines of their own"
+
+
+class KeyLine(NamedTuple):
+    number: int
+    key: str
+    name: str | None
+
 
 def read_keys(path: Path | None) -> tuple[str, ...]:
-    """Returns the keys in a file that has one on each line, or raises a ConfigError.
+    """Returns the keys in a file that has one on each line, or raises a ConfigError."""
+    return tuple(line.key for line in read_key_lines(path))
+
+
+def read_key_lines(path: Path | None) -> list[KeyLine]:
+    """Returns the lines of a key file, each `KEY` or `KEY NAME`, or raises a ConfigError.
 
     If the service may not read the file, the systemd credential of the same name is read instead.
     """
     if path is None:
-        return ()
+        return []
     if not os.access(path, os.R_OK):
         path = _credential(path.name) or path
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1)]
-    keys = {number: line for number, line in lines if line and not line.startswith("#")}
-    problems = [
-        Problem(path, number, "a key is printable ASCII with no spaces; put comments on lines of their own")
-        for number, key in keys.items()
-        if not _is_key(key)
-    ]
-    if problems or not keys:
+    lines: list[KeyLine] = []
+    problems = []
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        key, *names = text.split() or ["#"]
+        if key.startswith("#"):
+            continue
+        line = KeyLine(number, key, " ".join(names) or None)
+        twin = next((other for other in lines if other.key == key and other.name != line.name), None)
+        if not _is_key(key) or (line.name and not _is_key_and_name(key, line.name)):
+            problems.append(Problem(path, number, _FORM))
+        elif twin:
+            problems.append(Problem(path, number, f"this key is also on line {twin.number}, by another name; keep one"))
+        lines.append(line)
+    if problems or not lines:
         raise ConfigError(problems or [Problem(path, None, "holds no key; write one key a line")])
-    return tuple(keys.values())
+    return lines
+
+
+def _is_key_and_name(key: str, name: str) -> bool:
+    """Tells the two from a label before a key, as in `Bearer sk-…`, which would make a key of the label."""
+    is_a_label = key.lower() == "bearer" or key.endswith(":")
+    return not is_a_label and bool(KEY_NAME.fullmatch(name))
 
 
 def provider_keys(name: str) -> tuple[str, ...]:

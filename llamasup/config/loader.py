@@ -3,19 +3,19 @@
 import hashlib
 import json
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from llamasup.config.conflicts import find_conflicts
 from llamasup.config.document import Document, KeyPath, read_document
-from llamasup.config.keys import read_keys
-from llamasup.config.schema import CONFIG_VERSION, CommandServer, Config, OwnedServer, RunServer, UrlServer
+from llamasup.config.keys import read_key_lines
+from llamasup.config.schema import CONFIG_VERSION, CommandServer, Config, OwnedServer, RunServer, Section, UrlServer
 from llamasup.config.target import Target
 from llamasup.config.units import Address
 from llamasup.errors import ConfigError, Problem, did_you_mean
@@ -33,7 +33,7 @@ _PLAIN_WORDS = {
     "float_parsing": "expected a number",
 }
 _PYDANTIC_MARKS = ("[key]", "[owned]", "[command]", "[url]")
-_SECTIONS_OF_MARKS: dict[object, type[BaseModel]] = {"[url]": UrlServer, "[command]": CommandServer}
+_SECTIONS_OF_MARKS: dict[object, type[Section]] = {"[url]": UrlServer, "[command]": CommandServer}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Settings:
     host: str
     api_keys: tuple[str, ...] = ()
     admin_keys: tuple[str, ...] = ()
+    key_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # by key, for those that have one
 
     @cached_property
     def own_servers(self) -> dict[str, OwnedServer]:
@@ -98,9 +99,12 @@ def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Docu
 def load_settings(path: Path, host: str | None = None, listen: Address | None = None) -> Settings:
     """Reads the config and the key files that it names. It raises a ConfigError."""
     config, document = read_config(path, listen)
-    api_keys = read_keys(config.api_keys_file)
-    admin_keys = read_keys(config.admin_keys_file)
-    return Settings(config, document, this_host(config, host), api_keys, admin_keys)
+    api_lines = read_key_lines(config.api_keys_file)
+    admin_lines = read_key_lines(config.admin_keys_file)
+    api_keys = tuple(line.key for line in api_lines)
+    admin_keys = tuple(line.key for line in admin_lines)
+    names = {line.key: line.name for line in (*api_lines, *admin_lines) if line.name}
+    return Settings(config, document, this_host(config, host), api_keys, admin_keys, names)
 
 
 def this_host(config: Config, named: str | None) -> str:
@@ -139,22 +143,22 @@ def _explain(document: Document, error: ErrorDetails) -> Problem:
 
 def _settings_at(keys: KeyPath) -> list[str]:
     """Returns the names of the settings that the section at this place takes."""
-    section: type[BaseModel] = Config
+    section: type[Section] = Config
     is_name = False  # whether the next key is a name that the user chose, such as a server's
     for key in keys:
         section = _SECTIONS_OF_MARKS.get(key, section)
-        if not is_name and isinstance(key, str) and key in section.model_fields:
-            annotation = section.model_fields[key].annotation
+        if not is_name and isinstance(key, str) and key in section.setting_names():
+            annotation = section.model_fields[section.setting_names()[key]].annotation
             is_name = getattr(annotation, "__origin__", None) is dict
             section = next(_sections_in(annotation), section)
         else:
             is_name = False
-    return list(section.model_fields)
+    return list(section.setting_names())
 
 
-def _sections_in(annotation: object) -> Iterator[type[BaseModel]]:
+def _sections_in(annotation: object) -> Iterator[type[Section]]:
     """Yields the section classes that a type annotation mentions, at any depth."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+    if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
         yield from _sections_in(argument)

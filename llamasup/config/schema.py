@@ -1,5 +1,6 @@
 """Defines the settings, their types and their defaults. docs/configuration.md explains each."""
 
+import re
 import shlex
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    JsonValue,
     PlainValidator,
     Tag,
     ValidationInfo,
@@ -23,7 +25,17 @@ from llamasup.config import locations
 from llamasup.config.endpoints import CHAT, COMPLETIONS, RESPONSES
 from llamasup.config.routes import CANONICAL_PATHS
 from llamasup.config.target import Target
-from llamasup.config.units import GIB, MIB, Address, parse_address, parse_duration, parse_share, parse_size
+from llamasup.config.units import (
+    GIB,
+    MIB,
+    Address,
+    Hours,
+    parse_address,
+    parse_duration,
+    parse_hours,
+    parse_share,
+    parse_size,
+)
 from llamasup.errors import did_you_mean
 
 CONFIG_VERSION = 1
@@ -31,6 +43,9 @@ STANDBY_IDLE_UNLOAD = 10 * 60
 COMMAND_IDLE_UNLOAD = 10 * 60
 DEFAULT_VRAM_RESERVE = GIB
 PORT_MARK = "{port}"
+SMALLEST_HISTORY = MIB
+
+_FIELDS_OF_THE_CLIENT = ("model", "messages", "prompt", "input", "stream", "extra_params")
 
 
 def _path(value: object, info: ValidationInfo) -> Path:
@@ -91,6 +106,30 @@ def _url(value: str) -> str:
     return value.rstrip("/")
 
 
+def _url_or_more(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+def _mac(value: object) -> bytes:
+    digits = re.sub("[:-]", "", str(value).strip())
+    if not re.fullmatch("[0-9a-fA-F]{12}", digits):
+        raise ValueError(f"'{value}' is not a MAC address; write it as aa:bb:cc:dd:ee:ff")
+    return bytes.fromhex(digits)
+
+
+def _history_size(value: object) -> int:
+    size = parse_size(value)
+    if 0 < size < SMALLEST_HISTORY:
+        raise ValueError("expected at least 1MiB, or 0 to keep nothing on disk")
+    return size
+
+
+def _request_fields(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name in fields.keys() & _FIELDS_OF_THE_CLIENT:
+        raise ValueError(f"a pool cannot set `{name}`; take it out")
+    return fields
+
+
 def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | dict) else value
 
@@ -141,6 +180,7 @@ Url = Annotated[str, AfterValidator(_url)]
 Route = Annotated[str, AfterValidator(_route)]
 Many = BeforeValidator(_one_or_many, json_schema_input_type=Any)
 Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+RequestFields = Annotated[dict[str, JsonValue], AfterValidator(_request_fields)]
 Tier = Annotated[dict[str, Weight], Field(min_length=1), BeforeValidator(_tier, json_schema_input_type=Any)]
 
 
@@ -158,7 +198,13 @@ class Section(BaseModel):
         """Drops the settings that have no value, such as `servers:` with every entry commented out."""
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        names = cls.setting_names()
+        return {key: value for key, value in data.items() if value is not None or key not in names}
+
+    @classmethod
+    def setting_names(cls) -> dict[str, str]:
+        """Returns each field's name, by its name in the file."""
+        return {field.alias or name: name for name, field in cls.model_fields.items()}
 
 
 class Limits(Section):
@@ -173,6 +219,31 @@ class Limits(Section):
 class Pause(Section):
     linger: Seconds = 60
     patience: Seconds = 30 * 60
+    batch_hours: Annotated[Hours, PlainValidator(parse_hours, json_schema_input_type=str)] | None = None
+
+
+class History(Section):
+    keep_for: Period = 30 * 24 * 3600
+    disk: Annotated[int, PlainValidator(_history_size, json_schema_input_type=str)] = 256 * MIB
+
+
+class Client(Section):
+    """Holds the rights of the keys that have one name."""
+
+    models: Annotated[tuple[str, ...], Many] | None = None
+    priority: Priority | None = None
+    may_swap: bool = True
+    admin: bool | None = None
+
+
+class Wake(Section):
+    mac: Annotated[bytes, PlainValidator(_mac, json_schema_input_type=str)]
+    to: Listen = Address("255.255.255.255", 9)
+
+
+class Host(Section):
+    url: Url
+    wake: Wake | None = None
 
 
 class Failover(Section):
@@ -338,6 +409,8 @@ class Pool(Section):
     spill_after: Seconds | None = None
     prefer: Literal["loaded"] | None = None
     redirect: Annotated[tuple[Redirect, ...], Many] = ()
+    set: RequestFields = {}
+    defaults: RequestFields = {}
 
     @property
     def targets(self) -> list[str]:
@@ -363,9 +436,20 @@ class Config(Section):
     failover: Failover = Field(default_factory=Failover)
     warm_return: WarmReturn = Field(default_factory=WarmReturn)
     pool_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    hosts: dict[Name, Url] = {}
+    history: History = Field(default_factory=History)
+    clients: dict[
+        Name, Annotated[Client, BeforeValidator(lambda value: value or {}, json_schema_input_type=Client | None)]
+    ] = {}
+    host_settings: dict[Name, Annotated[Host, BeforeValidator(_url_or_more, json_schema_input_type=str | Host)]] = (
+        Field(default={}, alias="hosts")
+    )
     servers: dict[Name, Server] = {}
     pools: dict[str, Pool] = {}
+
+    @property
+    def hosts(self) -> dict[str, str]:
+        """Returns the URL of each host."""
+        return {name: host.url for name, host in self.host_settings.items()}
 
     def is_cloud(self, target: str) -> bool:
         """Tells whether the target is on a `url` server that is not marked as private."""

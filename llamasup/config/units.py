@@ -1,4 +1,4 @@
-"""Reads and shows durations, sizes, shares and addresses as people write them."""
+"""Reads and shows durations, sizes, shares, hours and addresses as people write them."""
 
 import ipaddress
 import re
@@ -10,6 +10,7 @@ GIB = 2**30
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40}
+_TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-5][0-9])")
 _AMOUNT = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z%]+)\s*")
 
 
@@ -57,6 +58,31 @@ def show_duration(seconds: float) -> str:
     minutes, rest = divmod(rest, 60)
     parts = [(hours, "h"), (minutes, "m")] if hours else [(minutes, "m"), (rest, "s")]
     return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+class Hours(NamedTuple):
+    """Holds a part of every day, in minutes since local midnight. It may go across midnight."""
+
+    start: int
+    end: int
+
+    def __str__(self) -> str:
+        return "-".join(f"{minutes // 60:02}:{minutes % 60:02}" for minutes in self)
+
+    def has(self, minute: int) -> bool:
+        if self.start < self.end:
+            return self.start <= minute < self.end
+        return minute >= self.start or minute < self.end
+
+
+def parse_hours(value: object) -> Hours:
+    times = [_TIME_OF_DAY.fullmatch(part.strip()) for part in re.split("[-\u2013]", str(value))]
+    minutes = [int(time[1]) * 60 + int(time[2]) for time in times if time]
+    if len(times) != 2 or len(minutes) != 2 or max(minutes) > 24 * 60:
+        raise ValueError(f"'{value}' is not a part of the day; write it as 01:00-07:00")
+    if minutes[0] == minutes[1]:
+        raise ValueError(f"'{value}' ends when it starts; to run at all times, leave the setting out")
+    return Hours(*minutes)
 
 
 class Address(NamedTuple):

@@ -4,6 +4,8 @@ import asyncio
 import time
 from itertools import islice
 
+import msgspec
+
 from llamasup.backends.base import AttemptFailed, Exchange, Reconsider, other_weights
 from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
@@ -23,10 +25,13 @@ from llamasup.policy.cuts import MAX_CRASHES, Cut
 from llamasup.policy.pools import Choice
 from llamasup.policy.priority import priority_of_request
 from llamasup.policy.reason import Reason
+from llamasup.policy.rights import Rights
 from llamasup.policy.waiting import why_background_holds_too_much
 from llamasup.protocol.answers.requests import SHAPES
 from llamasup.protocol.answers.transcript import Transcript
+from llamasup.protocol.body import LARGE_BYTES, Body, read_json
 from llamasup.protocol.call import Call, Reply
+from llamasup.protocol.pool_fields import has_fields_for, with_pool_fields
 from llamasup.system.interrupt import Interruptible
 
 _KEPT_ATTEMPTS = 10
@@ -34,6 +39,7 @@ _KEPT_SKIPPED = 16
 _KEPT_NAME_CHARACTERS = 200
 _KEPT_ERROR_CHARACTERS = 1000
 _QUIET_SECONDS = 0.1
+_PRICED_TOKENS = 1_000_000
 # When one of these keeps a request from its only target, the client gets it as it is, and not as `no_target`.
 _PASSED_THROUGH_CODES = (
     Code.MODEL_NOT_FOUND,
@@ -41,6 +47,7 @@ _PASSED_THROUGH_CODES = (
     Code.LOAD_FAILED,
     Code.STANDBY_ONLY,
     Code.BAD_REQUEST,
+    Code.WOULD_SWAP,
 )
 
 
@@ -54,7 +61,7 @@ class Dispatcher:
         self._is_closed = False
         self._requests_begun = 0
         self._background_bytes = 0
-        self._running: set[Interruptible] = set()
+        self._running: dict[Trace, Interruptible] = {}
 
     async def serve(self, exchange: Exchange, route: Route | None = None, picker: Picking | None = None) -> Reply:
         """Returns a target's answer, good or bad, or raises a Refusal of our own.
@@ -69,7 +76,7 @@ class Dispatcher:
             if self._is_closed:
                 raise _shutting_down()
             self._requests_begun += 1
-            with Interruptible(self._running):
+            with Interruptible() as self._running[trace]:
                 reply = await self._admit(exchange, route, picker or self.picker)
             outcome = _outcome_of(reply)
             return reply
@@ -78,7 +85,19 @@ class Dispatcher:
             trace.error = Reason(refusal.code, refusal.message[:_KEPT_ERROR_CHARACTERS])
             raise
         finally:
+            self._running.pop(trace, None)
+            trace.cost = self._cost_of(trace)
             self._fleet.history.on_end(trace, outcome)
+
+    def cancel(self, request_id: str, rights: Rights) -> None:
+        """Ends a request with an error that its client sees, or raises a Refusal if it is not running here."""
+        scopes = [
+            scope for each, scope in self._running.items() if each.id == request_id and rights.may_see(each.owner)
+        ]
+        if not scopes:
+            raise Refusal(Code.NOT_FOUND, f"No request '{request_id[:200]}' is running or waiting on this host.")
+        for scope in scopes:
+            scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"It was cancelled by {rights.name or 'an admin'}."))
 
     async def drain(self, seconds: float) -> None:
         """Serves what still comes, until all is quiet. What cannot end in time gets an error that its client sees."""
@@ -97,8 +116,15 @@ class Dispatcher:
     def interrupt_all(self) -> None:
         """Ends every request with an error, and takes no more."""
         self._is_closed = True
-        for scope in self._running:
+        for scope in self._running.values():
             scope.interrupt(_shutting_down())
+
+    def _cost_of(self, trace: Trace) -> float | None:
+        backend = self._fleet.backends.get(trace.target.server) if trace.target else None
+        price = backend.rules.price if backend else None  # as it is now, which a reload may change
+        if not (price and trace.usage):
+            return None
+        return (trace.usage.input * price.input + trace.usage.output * price.output) / _PRICED_TOKENS
 
     async def _first_route(self, call: Call) -> Route:
         try:
@@ -112,7 +138,10 @@ class Dispatcher:
         call = exchange.call
         trace = exchange.trace
         route = fixed_route or await self._first_route(call)
-        trace.priority = priority_of_request(call.priority, route.priority, is_flex=call.body.is_flex)
+        trace.priority = priority_of_request(
+            call.priority, route.priority, is_flex=call.body.is_flex, of_client=call.rights.priority
+        )
+        await self._apply_pool_fields(route, call)
         if call.linger is None:
             call.linger = route.linger
         call.may_continue &= self._fleet.settings.config.continue_streams
@@ -127,6 +156,20 @@ class Dispatcher:
             return await self._try_targets(exchange, route, picker, is_route_fixed=fixed_route is not None)
         finally:
             self._background_bytes -= size
+
+    async def _apply_pool_fields(self, route: Route, call: Call) -> None:
+        config = self._fleet.settings.config
+        pools = [config.pools[name] for name in route.pools if name in config.pools]
+        if not has_fields_for(pools, call.endpoint, call.body):
+            return
+
+        def rewritten() -> Body:
+            try:
+                return read_json(with_pool_fields(pools, call.endpoint, call.body), config.limits.json_depth)
+            except msgspec.DecodeError as error:
+                raise Refusal(Code.BAD_REQUEST, f"The body has a field that cannot be read: {error}.") from None
+
+        call.body = await asyncio.to_thread(rewritten) if len(call.body.raw) > LARGE_BYTES else rewritten()
 
     async def _try_targets(self, exchange: Exchange, route: Route, picker: Picking, *, is_route_fixed: bool) -> Reply:
         call = exchange.call
@@ -227,8 +270,8 @@ def no_target(route: Route, choice: Choice[Target]) -> Refusal:
         return reasons[0].as_refusal()
     texts = dict.fromkeys(reason.text for reason in reasons)
     text = f"Nothing can serve {route.name} now: {'; '.join(texts)}"
-    lent = next((reason for reason in reasons if reason.code is Code.GPU_LENT), None)
-    return Refusal(Code.GPU_LENT, text, lent.seconds_left) if lent else Refusal(Code.NO_TARGET, text)
+    telling = next((reason for reason in reasons if reason.code in (Code.GPU_LENT, Code.WOULD_SWAP)), None)
+    return Refusal(Code(telling.code), text, telling.seconds_left) if telling else Refusal(Code.NO_TARGET, text)
 
 
 def _describe(call: Call, trace: Trace) -> None:
@@ -236,6 +279,7 @@ def _describe(call: Call, trace: Trace) -> None:
     trace.path = call.endpoint.path
     trace.asked = str(call.forwarded_to or call.pool or call.body.model)[:_KEPT_NAME_CHARACTERS]
     trace.is_batch = call.is_batch
+    trace.owner = call.rights.name
     if call.forwarded_to:
         trace.origin = Origin.PEER
     elif call.is_batch:

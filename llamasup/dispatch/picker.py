@@ -21,7 +21,7 @@ from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, never_serves, without_route
-from llamasup.policy.waiting import why_queue_is_full
+from llamasup.policy.waiting import why_not_swapped, why_queue_is_full
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
 
@@ -42,6 +42,7 @@ class _LineKey(NamedTuple):
     priority: Priority
     endpoint: Endpoint
     ruled_out: frozenset[Target]
+    may_swap: bool
 
 
 @dataclass
@@ -69,14 +70,17 @@ class Picker:
         sticky_target = None
         if conversation and conversation.may_be_cached:
             sticky_target = self._sticky_targets.get((route.pool, conversation.group))
-        key = _LineKey(route.pool or route.first_target, trace.priority, call.endpoint, frozenset(ruled_out))
+        key = _LineKey(
+            route.pool or route.first_target, trace.priority, call.endpoint, frozenset(ruled_out), call.rights.may_swap
+        )
         choice = None if key in self._lines else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
 
             def look_again() -> Choice[Target]:  # it is routed afresh, since a reload or an admin may change its pool
                 return self.preview(find_route(self._fleet, call), call, trace, ruled_out, sticky_target)
 
-            choice = await self._wait_in_line(key, route.pool or route.first_target.server, trace, look_again)
+            choice = await self._wait_in_line(key, route, trace, look_again)
+        self._wake_the_wanted(route, choice)
         self._round_robins[route.pool].on_dealt(choice)
         if conversation and choice.target:
             self._remember((route.pool, conversation.group), choice.target)
@@ -95,6 +99,8 @@ class Picker:
                     standings[target] = Standing(State.DOWN, ruled_out[target])
                 else:
                     standings[target] = self.standing(target, now, trace.priority, call.endpoint, is_first=is_first)
+                if not call.rights.may_swap and self._would_swap(target, standings[target]):
+                    standings[target] = Standing(State.DOWN, why_not_swapped(target))
         round_robin = self._round_robins[route.pool]
         choice = Chooser(
             route.tiers,
@@ -141,6 +147,19 @@ class Picker:
             standing = as_standby(target, standing, host, is_host_up=is_host_up, is_first=is_first)
         return standing
 
+    def _would_swap(self, target: Target, standing: Standing) -> bool:
+        return standing.state is not State.DOWN and self._fleet.backends[target.server].would_swap(target)
+
+    def _wake_the_wanted(self, route: Route, choice: Choice[Target]) -> None:
+        """Wakes each host that is down, and would have had the request in place of a later tier."""
+        for tier in route.tiers if choice.skipped else ():
+            for target in tier:
+                reason = choice.skipped.get(target)
+                if reason and reason.code is Why.HOST_DOWN and target.server in self._fleet.peer_of:
+                    self._fleet.waker.on_wanted(self._fleet.peer_of[target.server].name)
+            if choice.target in tier:
+                return
+
     def _remember(self, key: tuple[str | None, str], target: Target) -> None:
         self._sticky_targets[key] = target
         self._sticky_targets.move_to_end(key)
@@ -148,8 +167,9 @@ class Picker:
             self._sticky_targets.popitem(last=False)
 
     async def _wait_in_line(
-        self, key: _LineKey, queue: str, trace: Trace, look_again: Callable[[], Choice[Target]]
+        self, key: _LineKey, route: Route, trace: Trace, look_again: Callable[[], Choice[Target]]
     ) -> Choice[Target]:
+        queue = route.pool or route.first_target.server
         is_full = why_queue_is_full(self._waiting[queue], self._fleet.settings.config.limits.queue, trace.priority)
         if is_full:
             raise is_full.as_refusal()
@@ -161,6 +181,7 @@ class Picker:
         try:
             async with line.turn:
                 while (choice := look_again()).waits:
+                    self._wake_the_wanted(route, choice)
                     await self._fleet.changes.wait(choice.review_at)
                     if trace.priority is Priority.BACKGROUND:
                         await asyncio.sleep(0)  # an interactive line looks first

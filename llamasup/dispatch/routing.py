@@ -1,6 +1,7 @@
 """From the name that a request gives to the targets that may serve it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -8,7 +9,7 @@ from llamasup.config.schema import Config, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import diverted_to, find_target
+from llamasup.fleet.names import diverted_to, find_target, may_use_pool, may_use_target
 from llamasup.policy.pools import Traits, matches
 from llamasup.policy.priority import linger_of_route, priority_of_route
 from llamasup.protocol.call import Call
@@ -34,11 +35,34 @@ class Route(msgspec.Struct, frozen=True):
         return [target for tier in self.tiers for target in tier]
 
     @property
+    def pools(self) -> tuple[str, ...]:
+        """Returns every pool that it passes, in order."""
+        return (*self.via, self.pool) if self.pool else ()
+
+    @property
     def name(self) -> str:
         return self.pool or str(self.first_target)
 
 
 def find_route(fleet: Fleet, call: Call) -> Route:
+    """Returns the request's route if its client may use it, or else raises a Refusal."""
+    rights = call.rights
+    if rights.models is None:
+        return _route_of(fleet, call)
+    sent_on = ""
+    with suppress(Refusal):  # which would name other models
+        route = _route_of(fleet, call)
+        if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
+            return route
+        if not route.pool and may_use_target(fleet, rights, route.first_target):
+            return route
+        if route.via and may_use_pool(rights, route.via[0]):
+            sent_on = f" {route.via[0]} sends this request on to {route.pool}."
+    allowed = f"only {', '.join(rights.models)}" if rights.models else "no model"
+    raise Refusal(Code.FORBIDDEN, f"The key of {rights.name} may use {allowed}.{sent_on}")
+
+
+def _route_of(fleet: Fleet, call: Call) -> Route:
     """Returns the request's route, or raises a Refusal. The first of these that the request has decides:
 
     1. The target that a peer has chosen.

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from math import inf
 
 from llamasup.config.conflicts import can_reach_cloud, find_cycle
 from llamasup.config.schema import Config
@@ -44,8 +45,15 @@ async def unload(fleet: Fleet, name: str | None) -> list[Target]:
 
 
 async def pause(fleet: Fleet, until: float) -> None:
-    """Holds background work until this Unix time, and returns once all that must be frozen is."""
-    await fleet.change_overrides(lambda overrides: replace(overrides, paused_until=until))
+    """Holds background work until this Unix time, and returns once all that must be frozen is.
+
+    A pause that lasts until `resume` stays so, or a script's timed one would end it.
+    """
+
+    def change(overrides: Overrides) -> Overrides:
+        return overrides if overrides.paused_until == inf else replace(overrides, paused_until=until)
+
+    await fleet.change_overrides(change)
     await fleet.pauser.wait_until_frozen()
 
 

@@ -5,13 +5,17 @@ import shutil
 from collections.abc import Callable
 
 from llamasup.backends.base import Backend
+from llamasup.backends.known_models import KnownModels
 from llamasup.backends.peer_host import Peer
 from llamasup.backends.services import Services
 from llamasup.backends.url import UrlBackend
 from llamasup.config.loader import Settings
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.batch_hours import BatchHours
 from llamasup.fleet.overrides import Overrides, read_overrides, write_overrides
+from llamasup.fleet.waking import Waker
+from llamasup.history.records import Records
 from llamasup.policy.reason import Reason
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lender import Lender
@@ -43,7 +47,11 @@ class Fleet:
         self.peers: dict[str, Peer] = {}  # by host
         self.peer_of: dict[str, Peer] = {}  # by server
         self.url_backends: dict[str, UrlBackend] = {}  # with those that have left the config, and may still have calls
+        self.known_models = KnownModels(config.state_dir)
+        self.records = Records(config.state_dir, config.history, self.history)
+        self.batch_hours = BatchHours(self.host.schedule, self.history)
         self.tasks = Tasks()
+        self.waker = Waker(lambda: self.settings, self.history, self.tasks)
         self._changing_overrides = asyncio.Lock()
 
     async def open(self) -> None:
@@ -51,12 +59,14 @@ class Fleet:
         shutil.rmtree(self.run_folder, ignore_errors=True)
         self.pauser.pause_until(self.overrides.paused_until)
         await self.host.saved_slots.open()
+        self.tasks.start(keep_running(self.records.keep_writing))
         self.tasks.start(keep_running(self.host.saved_slots.keep_sweeping))
 
     async def stop(self) -> None:
         await self.tasks.cancel()
         await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors.values()))
         await asyncio.gather(*(backend.close() for backend in self.url_backends.values()), self.services.http.close())
+        await self.records.close()
 
     async def change_overrides(self, change: Callable[[Overrides], Overrides]) -> None:
         """Applies a change to the overrides as they are when its turn comes, and stores them. It may raise."""

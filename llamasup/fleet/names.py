@@ -1,9 +1,12 @@
 """Finds the target or the pool that a name stands for."""
 
+from contextlib import suppress
+
 from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
+from llamasup.policy.rights import Rights
 
 MAX_NAME_CHARACTERS = 500
 ANY_MODEL = "*"
@@ -36,6 +39,21 @@ def known_as(fleet: Fleet, target: Target) -> Target:
     return target if target in fleet.settings.pooled_targets else Target(target.server, ANY_MODEL)
 
 
+def may_use_pool(rights: Rights, pool: str) -> bool:
+    return rights.models is None or pool in rights.models
+
+
+def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
+    """Tells whether a client may ask for a target by name. The right to a pool does not give that."""
+    if rights.models is None:
+        return True
+    for name in rights.models:
+        with suppress(Refusal):
+            if name not in fleet.settings.config.pools and find_target(fleet, name) == target:
+                return True
+    return False
+
+
 def diverted_to(fleet: Fleet, pool: str) -> str | None:
     """Returns the pool to which an admin has sent this one's traffic, if the config still allows that."""
     config = fleet.settings.config
@@ -52,7 +70,7 @@ def _not_found(fleet: Fleet, name: str) -> Refusal:
     ]
     hint = did_you_mean(name, known) or " /v1/models lists them."
     text = f"There is no model or pool '{name[:200]}'.{hint}"
-    unseen = [peer.name for peer in fleet.peers.values() if peer.is_down and not peer.heartbeat]
+    unseen = [peer.name for peer in fleet.peers.values() if peer.is_down and not peer.servers]
     if unseen:
-        text += f" The models of {', '.join(unseen)} are unknown, as it has not answered since this daemon started."
+        text += f" The models of {', '.join(unseen)} are unknown, as it has never answered."
     return Refusal(Code.MODEL_NOT_FOUND, text)

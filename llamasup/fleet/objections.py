@@ -1,6 +1,6 @@
 """Finds what is wrong with a reload as a change: the new files may be valid, and still stop something that serves."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from llamasup.errors import Problem, Refusal
 from llamasup.fleet.plan import Plan
@@ -10,8 +10,13 @@ from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
 
 
-def objections_to_reload(running: Plan, new: Plan, *, is_lent: bool = False) -> Iterator[Problem]:
-    """Yields errors, each of which stops the reload. It blocks. Sizing opens the cards, so a loan leaves that out."""
+def objections_to_reload(
+    running: Plan, new: Plan, *, is_lent: bool = False, emptied: Collection[str] = ()
+) -> Iterator[Problem]:
+    """Yields errors, each of which stops the reload. It blocks.
+
+    Sizing opens the cards, so a loan leaves that out. `emptied` names servers whose last model was removed on purpose.
+    """
     document = new.settings.document
     for key in ("listen", "state_dir"):
         if getattr(running.settings.config, key) != getattr(new.settings.config, key):
@@ -20,7 +25,7 @@ def objections_to_reload(running: Plan, new: Plan, *, is_lent: bool = False) -> 
         yield Problem(document.path, None, "is empty, as after a failed save")
     for name, catalog in new.catalogs.items():
         old = running.catalogs.get(name)
-        if old and old.available:
+        if old and old.available and (catalog.models or name not in emptied):
             yield from _no_longer_there(old, catalog, new)
         clean_copy = render_presets((model.name, model.options) for model in catalog.available.values())
         complaint = catalog.build.complaint_about_presets(clean_copy)

@@ -11,6 +11,7 @@ from llamasup.engine import ModelSet
 from llamasup.errors import ConfigError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.spec import model_set_of
+from llamasup.policy.rights import key_for_peers
 from llamasup.programs.program import Program, read_program
 
 
@@ -51,6 +52,7 @@ def read_plan(settings: Settings) -> Plan:
             problems.append(settings.document.warning(["servers", name, "command"], program.unavailable))
     model_sets = Plan(settings, catalogs, [], programs).model_sets
     problems += _dangling_names(settings, model_sets)
+    problems += _client_problems(settings, model_sets)
     return Plan(settings, catalogs, list(dict.fromkeys(problems)), programs)
 
 
@@ -73,6 +75,25 @@ def _dangling_names(settings: Settings, model_sets: dict[str, ModelSet]) -> Iter
     if hosts and settings.host not in hosts:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."
         yield Problem(document.path, document.line_of(["hosts"]), f"{text} If it is one, use --host.", "warning")
+
+
+def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Iterator[Problem]:
+    document = settings.document
+    config = settings.config
+    key_names = set(settings.key_names.values())
+    # A name may be that of a peer's or a url server's model, which only a running daemon knows.
+    known = {*config.pools, *(name for models in model_sets.values() for name in models.real_names)}
+    knows_all = model_sets.keys() == config.servers.keys()
+    for name, client in config.clients.items():
+        if name not in key_names:
+            hint = did_you_mean(name, key_names) or f" Run `llamasup key add {name}`."
+            yield document.warning(["clients", name], f"no key has this name, so it holds for nobody.{hint}")
+        for model in client.models or ():
+            if knows_all and model not in known and model.partition("/")[2] not in known:
+                text = f"there is no pool or model '{model}'.{did_you_mean(model, known)}"
+                yield document.warning(["clients", name, "models"], text)
+    if len(config.hosts) > 1 and settings.api_keys and not key_for_peers(settings):
+        yield document.problem(["api_keys_file"], "the hosts need a key to call each other with; add one with no name")
 
 
 def _lacks(models: ModelSet, name: str) -> str:

@@ -87,6 +87,8 @@ class Reloader:
         settings = prepared.plan.settings
         fleet.settings = settings
         fleet.pauser.adopt(settings.config.pause.patience)
+        fleet.batch_hours.adopt(settings.config.pause.batch_hours)
+        fleet.records.settings = settings.config.history
         fleet.host.saved_slots.settings = settings.config.warm_return
         self._commit_peers(settings)
         self._commit_own_servers(prepared)
@@ -102,9 +104,9 @@ class Reloader:
             self._heartbeats.pop(name).cancel()
         for name in names:
             if name not in fleet.peers:
-                fleet.peers[name] = Peer(name, settings, fleet.services)
+                fleet.peers[name] = Peer(name, settings, fleet.services, fleet.known_models)
                 self._heartbeats[name] = fleet.tasks.start(keep_running(fleet.peers[name].keep_beating))
-            fleet.peers[name].settings = settings
+            fleet.peers[name].adopt(settings)
         fleet.peer_of = {
             name: fleet.peers[server.host]
             for name, server in settings.config.servers.items()

@@ -1,4 +1,7 @@
-"""What happened lately: requests, attempts and events. All of it is bounded, in memory, and free of prompts."""
+"""What happened lately: requests, attempts and events. All of it is bounded, in memory, and free of prompts.
+
+records.py keeps the same on disk, for longer.
+"""
 
 import logging
 import time
@@ -26,9 +29,11 @@ class Topic(StrEnum):
     BREAKER = "breaker"
     CACHE = "cache"
     CONFIG = "config"
+    DAEMON = "daemon"
     DIVERT = "divert"
     FAILOVER = "failover"
     HOST = "host"
+    HOURS = "hours"
     KEY = "key"
     LOAN = "loan"
     MAINTENANCE = "maintenance"
@@ -36,6 +41,7 @@ class Topic(StrEnum):
     PAUSE = "pause"
     RELOAD = "reload"
     SERVER = "server"
+    WAKE = "wake"
     WARM = "warm"
 
 
@@ -62,6 +68,8 @@ class Became(StrEnum):
     REJECTED = "rejected"
     NO_CREDIT = "no_credit"
     DIFFERS = "differs"
+    SENT = "sent"
+    STOPPED = "stopped"
     # Breakers and failovers
     OPEN = "open"
     CLOSED = "closed"
@@ -118,6 +126,8 @@ class History:
         ended.append(trace)
         if trace.pool and outcome is Outcome.OK:
             self.served[trace.pool].append(trace)
+        if trace.has_failed:
+            log.warning("%s failed: %s", trace.id, _story_of(trace))
         for listener in self.request_listeners:
             listener(trace)
 
@@ -137,3 +147,9 @@ class History:
         """Returns the last `each` events of every kind about these subjects, the oldest first."""
         kinds = ([event for event in kind if event.subject in subjects][-each:] for kind in self.events.values())
         return sorted(chain.from_iterable(kinds), key=lambda event: event.at)
+
+
+def _story_of(trace: Trace) -> str:
+    where = f" on {trace.target}" if trace.target else ""
+    trouble = trace.error or (trace.attempts[-1].trouble if trace.attempts else None) or "the model refused it"
+    return f"{trace.outcome}, for {trace.caller}, asking {trace.asked or 'no model'}{where}: {trouble}"

@@ -79,7 +79,9 @@ class Trace:
     pool: str | None = None
     via: tuple[str, ...] = ()  # the pools that sent it on
     priority: Priority = Priority.INTERACTIVE
-    client: str = ""
+    client: str = ""  # its address, or its batch
+    owner: str | None = None  # the name of its key
+    agent: str = ""  # the program that sent it
     origin: Origin = Origin.CLIENT
     is_batch: bool = False  # here, or on the peer that sent it
     skipped: Mapping[Target, Reason] = field(default_factory=dict)  # when its target was last chosen
@@ -96,11 +98,24 @@ class Trace:
     interruptions: tuple[Interruption, ...] = ()
     reuse: Reason | None = None  # why no more of its prompt came from the cache
     weights: str = ""  # names those that write its stream, if they are known
+    gpu_seconds: float = 0  # its share of the time for which its GPU server had any request running
+    cost: float | None = None
+    events_sent: int = 0  # of its stream, each about a token
     _ask_why: Callable[[], Reason] | None = None
 
     @property
     def target(self) -> Target | None:
         return self.attempts[-1].target if self.attempts else None
+
+    @property
+    def caller(self) -> str:
+        """Names its client for people: by its key, or else by its program."""
+        return self.owner or self.agent or "unknown"
+
+    @property
+    def has_failed(self) -> bool:
+        """Tells whether it has ended in an error. A client that leaves is none."""
+        return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED)
 
     @property
     def waited(self) -> float:

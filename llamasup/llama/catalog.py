@@ -96,10 +96,11 @@ class Catalog:
         return self.cache.strays(frozenset(named))
 
 
-def read_catalog(settings: Settings, name: str) -> Catalog:
+def read_catalog(settings: Settings, name: str, text: str | None = None) -> Catalog:
     """Reads the presets of the server with this name, and finds their weights.
 
     It raises a ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable.
+    `text` stands in for what its preset file holds.
     """
     config = settings.config
     server = settings.own_servers[name]
@@ -112,7 +113,7 @@ def read_catalog(settings: Settings, name: str) -> Catalog:
     defaults = read_defaults(build)
     own = read_server_options(settings, name, build, server.reserve_bytes)
     cache = ScopedCache(server.hf_cache or config.state_dir / "hf" / name)
-    file = read_presets(server.presets, build, defaults.options | own.under, own.over)
+    file = read_presets(server.presets, build, defaults.options | own.under, own.over, text)
     models = resolve_models(file, build, config.hub_cache, cache)
     problems = [*defaults.problems, *own.problems, *file.problems]
     return Catalog(name, server, build, cache, models, problems, config.hub_cache)

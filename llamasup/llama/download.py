@@ -12,11 +12,12 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedRandom
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants
@@ -25,9 +26,10 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from llamasup import __version__
-from llamasup.config.units import GIB, show_size
+from llamasup.config.units import GIB, MIB, show_size
 from llamasup.errors import LlamasupError
 from llamasup.llama import hub
+from llamasup.llama.gguf_header import read_to_end_of_header
 from llamasup.system.big_files import drop_from_page_cache
 
 SPARE_BYTES = GIB
@@ -35,6 +37,8 @@ TRIES_WITHOUT_PROGRESS = 3
 TRIES_WHILE_BUSY = 5
 LONGEST_WAIT_SECONDS = 60
 SILENCE_SECONDS = 60
+FIRST_HEADER_BYTES = 2 * MIB
+MAX_HEADER_BYTES = 256 * MIB
 MAX_HTTP_BYTES = 50 * 10**9  # the hub serves a larger file only through Xet
 
 _Answer = TypeVar("_Answer")
@@ -81,6 +85,54 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
         raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
 
 
+def list_files(repository: str) -> dict[str, int]:
+    """Returns the size of each file of a repository."""
+    try:
+        entries = _patiently(lambda: list(hf.list_repo_tree(repository, recursive=True)))
+    except Exception as error:
+        raise LlamasupError(f"cannot find {repository}: {_explain(error)}") from None
+    return {entry.path: entry.size for entry in entries if isinstance(entry, hf.RepoFile)}
+
+
+def fetch_header(repository: str, name: str, path: Path) -> None:
+    """Writes the start of a remote GGUF file to `path`, up to a little past its header."""
+    try:
+        start = _RemoteStart(hf.hf_hub_url(repository, name))
+        read_to_end_of_header(start)
+        path.write_bytes(start.data)
+    except Exception as error:
+        raise LlamasupError(f"cannot read the header of {name}: {_explain(error)}") from None
+
+
+class _RemoteStart:
+    """Reads a remote file from its start, and fetches twice as much whenever it runs out."""
+
+    def __init__(self, url: str) -> None:
+        self.data = bytearray()
+        self._url = url
+        self._position = 0
+
+    def read(self, size: int, /) -> bytes:
+        start = self._position
+        self._position += size
+        if self._position > MAX_HEADER_BYTES:
+            raise ValueError(f"it is longer than {show_size(MAX_HEADER_BYTES)}")
+        if self._position > len(self.data):
+            self.data += _patiently(lambda: self._fetch_up_to(max(2 * self._position, FIRST_HEADER_BYTES)))
+        return bytes(self.data[start : self._position])
+
+    def _fetch_up_to(self, end: int) -> bytearray:
+        start = len(self.data)
+        with _ranged(self._url, f"{start}-{end - 1}") as response:
+            skipped = 0 if response.status_code == 206 else start  # the hub may ignore the range
+            got = bytearray()
+            for chunk in response.iter_bytes():
+                got += chunk
+                if len(got) >= skipped + end - start:
+                    break
+        return got[skipped:]
+
+
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
     """Raises a LlamasupError if the files do not fit, or if root would download into another user's cache."""
     needed = sum(file.lacking_bytes(cache) for file in files)
@@ -107,7 +159,7 @@ def download(file: RemoteFile, cache: Path) -> None:
                     file.partial(cache).replace(file.blob(cache))
         _patiently(lambda: hf.hf_hub_download(file.repository, file.name, cache_dir=cache))
     except Exception as error:
-        raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run pull again to go on.") from None
+        raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run this again to go on.") from None
 
 
 def _patiently(ask: Callable[[], _Answer]) -> _Answer:
@@ -152,11 +204,7 @@ def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
 def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable[[], None]) -> None:
     """Appends the rest of the file with one request. It starts over if the hub ignores the range."""
     url = hf.hf_hub_url(file.repository, file.name, revision=file.commit)
-    headers = _headers() | {"Range": f"bytes={partial.tell()}-", "Accept-Encoding": "identity"}
-    with hf.get_session().stream(
-        "GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True
-    ) as response:
-        hf.hf_raise_for_status(response)
+    with _ranged(url, f"{partial.tell()}-") as response:
         if response.status_code != 206:
             partial.truncate(partial.seek(0))
         for chunk in response.iter_bytes():
@@ -164,6 +212,16 @@ def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable
             on_progress()
     if partial.tell() < file.size_bytes:
         raise OSError("the hub sent less than it announced")
+
+
+@contextmanager
+def _ranged(url: str, byte_range: str) -> Iterator[Any]:
+    """Yields the hub's answer, in the class of whichever HTTP client its library uses."""
+    headers = _headers() | {"Range": f"bytes={byte_range}", "Accept-Encoding": "identity"}
+    session = hf.get_session()
+    with session.stream("GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True) as response:
+        hf.hf_raise_for_status(response)
+        yield response
 
 
 def _headers() -> dict[str, str]:

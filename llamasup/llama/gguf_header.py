@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, Protocol
 
 from llamasup.policy.warm import CacheKind
 
@@ -17,6 +17,10 @@ _STRING = 8
 _ARRAY = 9
 _LONGEST = 2**16  # of a string, an array or the list of keys
 _RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,34 @@ def read_header(path: Path) -> Header:
     return Header(name, {key.removeprefix(f"{name}."): v for key, v in pairs.items() if key.startswith(f"{name}.")})
 
 
-def _pairs(file: BinaryIO) -> Iterator[tuple[str, Any]]:
+def read_to_end_of_header(file: Readable) -> None:
+    """Reads past the keys and the list of tensors, or raises ValueError. It keeps nothing."""
+    try:
+        magic, _, tensors, keys = struct.unpack("<4sIQQ", file.read(24))
+        if magic != b"GGUF":
+            raise ValueError("it is not a GGUF file")
+        for _ in range(keys):
+            _value(file, _STRING)
+            _skip(file, _number(file, "I"))
+        for _ in range(tensors):
+            _value(file, _STRING)
+            file.read(8 * _number(file, "I") + 12)  # its shape, its type and its offset
+    except (KeyError, RecursionError, struct.error):
+        raise ValueError("its header is damaged") from None
+
+
+def _skip(file: Readable, kind: int) -> None:
+    if kind == _STRING:
+        file.read(_number(file, "Q"))
+    elif kind == _ARRAY:
+        inner = _number(file, "I")
+        for _ in range(_number(file, "Q")):
+            _skip(file, inner)
+    else:
+        _number(file, _NUMBERS[kind])
+
+
+def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
     """Yields the header's keys and values, up to the tokenizer's."""
     magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
     if magic != b"GGUF":
@@ -58,7 +89,7 @@ def _pairs(file: BinaryIO) -> Iterator[tuple[str, Any]]:
         yield key, _value(file, _number(file, "I"))
 
 
-def _value(file: BinaryIO, kind: int) -> Any:
+def _value(file: Readable, kind: int) -> Any:
     if kind == _STRING:
         return file.read(_length(file)).decode(errors="replace")
     if kind == _ARRAY:
@@ -67,12 +98,12 @@ def _value(file: BinaryIO, kind: int) -> Any:
     return _number(file, _NUMBERS[kind])
 
 
-def _length(file: BinaryIO) -> int:
+def _length(file: Readable) -> int:
     length = int(_number(file, "Q"))
     if length > _LONGEST:
         raise ValueError("too long")
     return length
 
 
-def _number(file: BinaryIO, code: str) -> Any:
+def _number(file: Readable, code: str) -> Any:
     return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]

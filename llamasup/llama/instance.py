@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 
 from llamasup.config.units import MIB
-from llamasup.engine import Continuation, ModelSpec, SavedSlot, TokenCount
+from llamasup.engine import Continuation, ModelSpec, Progress, SavedSlot, TokenCount
 from llamasup.llama.child import STOP_SECONDS, Child
 from llamasup.llama.continuation import check_can_be_put_aside, continuation_of
 from llamasup.llama.counting import count_prompt
 from llamasup.llama.faults import diagnose, sign_of_a_lost_gpu
 from llamasup.llama.prompts import PromptDemand
-from llamasup.llama.readings import READ_SECONDS, read_metrics, read_slots
+from llamasup.llama.readings import READ_SECONDS, progress_in, read_metrics, read_slots
 from llamasup.llama.router import Router
 from llamasup.llama.saver import Saver, must_rewind, note_format
 from llamasup.llama.slots import Slots, holds_one_window, tokens_in
@@ -137,6 +137,10 @@ class LlamaInstance(Child):
 
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         await check_can_be_put_aside(self, call.endpoint, call.body, sent)
+
+    async def read_progress(self) -> list[Progress]:
+        slots = [slot for slot in await self.get("/slots", READ_SECONDS) or () if slot["is_processing"]]
+        return [progress_in(slot) for slot in sorted(slots, key=lambda slot: slot.get("id_task", 0))]
 
     async def busy_slots(self) -> int | None:
         if self.is_frozen:

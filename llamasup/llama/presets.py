@@ -45,13 +45,15 @@ class PresetFile:
             self.problems.append(problem)
 
 
-def read_presets(path: Path, build: Build, under: Values | None = None, over: Values | None = None) -> PresetFile:
+def read_presets(
+    path: Path, build: Build, under: Values | None = None, over: Values | None = None, text: str | None = None
+) -> PresetFile:
     """Reads and checks a preset file.
 
     `under` holds the server's defaults, which a preset overrides. `over` holds its command line, which overrides every
-    preset.
+    preset. `text` stands in for what the file holds.
     """
-    ini = parse_ini(path, read_text(path))
+    ini = parse_ini(path, read_text(path) if text is None else text)
     shared = ini.sections.pop(SHARED, IniSection(SHARED, 0))
     shared_entries = _read_section(ini, shared, build)
     presets = {}

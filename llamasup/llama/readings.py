@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 import aiohttp
 import msgspec
 
+from llamasup.engine import Progress
 from llamasup.llama.child import Child, ChildRefusal
 
 READ_SECONDS = 30  # build 9222 answers only between two steps of its decoding
@@ -29,6 +30,14 @@ async def read_slots(child: Child) -> list[dict[str, Any]]:
     """Returns the child's slots without their text, or an empty list if it sleeps."""
     text = None if await child.is_asleep() else await _read(child, "/slots")
     return [_without_text(slot) for slot in msgspec.json.decode(text or b"[]")]
+
+
+def progress_in(slot: dict[str, Any]) -> Progress:
+    """Reads a busy slot. Build 9222 does not say how much of the prompt it has read."""
+    counts = [slot[name] for name in ("n_prompt_tokens_processed", "n_prompt_tokens_cache") if name in slot]
+    next_token = slot.get("next_token") or [{}]
+    written = (next_token[0] if isinstance(next_token, list) else next_token).get("n_decoded", 0)
+    return Progress(sum(counts) if counts else None, written)
 
 
 async def _read(child: Child, path: str) -> bytes | None:

@@ -29,6 +29,7 @@ class Weights:
     links: dict[Path, Path] = field(default_factory=dict)  # in the scoped cache, to the hub cache
     absent: list[hub.Reference] = field(default_factory=list)  # what `llamasup pull` can fetch
     missing: dict[str, str] = field(default_factory=dict)  # a sentence for each option at fault
+    references: list[hub.Reference] = field(default_factory=list)  # all of them, absent or not
 
     @property
     def source_options(self) -> Values:
@@ -106,6 +107,7 @@ def _resolve(
     the one to set to a draft's path.
     """
     repository_option, path_option, draft_option = options
+    weights.references.append(reference)
     snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
     for snapshot in snapshots:
         shards = reference.choose(snapshot.names)

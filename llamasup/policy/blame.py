@@ -59,6 +59,8 @@ _BLAME_OF_REFUSAL = {
     Code.QUEUE_FULL: Blame(Party.NOBODY, None),  # busy is not down
     Code.INVALID_API_KEY: Blame(Party.HOST, Fault.HOST_DOWN),
     Code.SHUTTING_DOWN: Blame(Party.HOST, Fault.HOST_DOWN),
+    Code.REQUEST_CANCELLED: Blame(Party.NOBODY, None),
+    Code.WOULD_SWAP: Blame(Party.NOBODY, Fault.UNSUITED),
     Code.GPU_LENT: Blame(Party.NOBODY, Fault.LENT),
     Code.UPSTREAM_FAILED: Blame(Party.TARGET, Fault.BAD_ANSWER),
 }

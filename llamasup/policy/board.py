@@ -120,6 +120,8 @@ class Board(Planner):
 
     def _cause_of_wait(self, ticket: Ticket, now: float) -> Reason:
         model = ticket.model
+        if ticket.is_batch and self.are_batches_held:
+            return Reason(Why.BATCH_HOURS, "batch lines wait for pause.batch_hours")
         if self._is_held(ticket):
             return Reason(Why.PAUSED, "background work is paused")
         if model in self.residents:
@@ -188,13 +190,17 @@ class Board(Planner):
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
         """Returns the ticket whose turn it is, whether or not a shared cache has room for it."""
         kept_out: Ticket | None = None
+        lacks_a_slot = False
         rules = self.rules_of(resident.model)
         for ticket in self._heads(resident.model):
             if not resident.has_served and ticket.arrived <= resident.since:  # rule 3
                 return ticket
             if resident.retiring or (rival and self._must_give_way(ticket, resident, rival, now)):
                 continue
-            if (kept_out and ticket.needs_slot) or not has_slot_for(ticket, resident, rules, now):
+            if (kept_out or lacks_a_slot) and ticket.needs_slot:
+                continue
+            if not has_slot_for(ticket, resident, rules, now):
+                lacks_a_slot = True  # or batch lines, which may take the last slot, would pass it for ever
                 continue
             if not resident.cache or resident.cache.has_room_for(ticket):
                 return ticket

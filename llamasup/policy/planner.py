@@ -43,6 +43,7 @@ class Planner:
         self.residents: dict[str, Resident] = {}
         self.waiting = WaitingRoom()
         self.turns = Turns(self.waiting, timings=Timings(lambda model: self.seat_of(model).server))
+        self.are_batches_held = False  # since it is not their time of day
         self.failures: dict[str, Failure] = {}
         self.expected: dict[str, Need] = {}  # of an otherwise empty host; it stands in until there is a clearance
         self._seats: dict[str, Seat] = {}
@@ -83,6 +84,8 @@ class Planner:
         return now >= moment
 
     def _is_held(self, ticket: Ticket) -> bool:
+        if ticket.is_batch and self.are_batches_held:
+            return True
         return not ticket.interactive and self.seat_of(ticket.model).server.is_held
 
     def _heads(self, model: str | None = None) -> list[Ticket]:

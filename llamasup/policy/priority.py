@@ -4,8 +4,9 @@ The first of these that says anything sets the priority:
 
 1. The request's priority header.
 2. `service_tier: flex` in its body, which means background.
-3. The pool that it named, and then each pool that it was sent on to.
-4. The server of its first target. A CPU server's small embedding and reranking models are interactive by default.
+3. Its client's `priority`. If that is background, the header cannot raise it.
+4. The pool that it named, and then each pool that it was sent on to.
+5. The server of its first target. A CPU server's small embedding and reranking models are interactive by default.
 """
 
 from collections.abc import Sequence
@@ -13,15 +14,19 @@ from collections.abc import Sequence
 from llamasup.config.schema import Pool, Priority
 
 
-def priority_of_request(asked: Priority | None, of_route: Priority, *, is_flex: bool) -> Priority:
-    """Applies rules 1 and 2."""
+def priority_of_request(
+    asked: Priority | None, of_route: Priority, *, is_flex: bool, of_client: Priority | None = None
+) -> Priority:
+    """Applies rules 1 to 3."""
+    if of_client is Priority.BACKGROUND:
+        return of_client
     if asked:
         return asked
-    return Priority.BACKGROUND if is_flex else of_route
+    return Priority.BACKGROUND if is_flex else of_client or of_route
 
 
 def priority_of_route(pools: Sequence[Pool], of_first_server: Priority) -> Priority:
-    """Applies rules 3 and 4."""
+    """Applies rules 4 and 5."""
     return next((pool.priority for pool in pools if pool.priority), of_first_server)
 
 

@@ -21,6 +21,7 @@ class Why(StrEnum):
     SWAPPING = "swapping"
 
     # Background work is held.
+    BATCH_HOURS = "batch_hours"
     INTERACTIVE_REQUEST = "interactive_request"
     INTERACTIVE_SESSION = "interactive_session"
     PAUSED_BY_HAND = "paused_by_hand"

@@ -9,7 +9,7 @@ The rules, strongest first:
 5. A *rival* is a waiter whose model loads next, and planner.py finds its *victims*, on any server. Once a victim's turn
    is over, it admits only requests that came before the rival, or before its own load ended. turns.py times the turns.
 6. Until then the resident model keeps serving, and is held for a next request that is likely to come.
-7. While background work is held, it neither starts nor causes a swap.
+7. While background work is held, it neither starts nor causes a swap. Out of their hours, batch lines go back too.
 8. Where slots share a cache, nothing that needs a slot passes a request that waits for room in it.
 9. An idle server may load a model on a guess, by guesses.py. That gives way at once to any request.
 10. A very long answer steps aside for a person who is overdue, by long_answers.py.
@@ -52,7 +52,7 @@ from llamasup.policy.swap_state import (
     Vet,
     WatchSlots,
 )
-from llamasup.policy.waiting import Ticket, why_queue_is_full
+from llamasup.policy.waiting import Ticket, why_not_swapped, why_queue_is_full
 
 CLEARANCE_LIFETIME = 5.0
 LONGEST_BACKOFF = 60.0
@@ -307,6 +307,10 @@ class Scheduler(Board):
             resident.was_held_while_loading |= is_held and server.rules.makes_way and resident.phase is Phase.LOADING
         return self._decide(now)
 
+    def on_batches_held(self, are_held: bool, now: float) -> list[Action]:
+        self.are_batches_held = are_held
+        return self._decide(now)
+
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 
@@ -319,7 +323,7 @@ class Scheduler(Board):
         4. Take the next step towards each rival's load, and on an idle server towards a guess.
         """
         self._next_moment = inf
-        actions: list[Action] = []
+        actions = self._refuse_forbidden_swaps(now)
         swaps = self._swaps(now)
         for resident in self.residents.values():
             rival = rival_of(resident, swaps)
@@ -339,6 +343,24 @@ class Scheduler(Board):
             actions += self._load_ahead(server, swaps, now)
         self.wake_at = self._next_moment
         return actions
+
+    def _refuse_forbidden_swaps(self, now: float) -> list[Action]:
+        """Refuses those who may cause no swap, if their model could load only by one, or ahead of another's."""
+        actions: list[Action] = []
+        while ticket := next((head for head in self._heads() if self._would_swap_unasked(head, now)), None):
+            self.waiting.remove(ticket)
+            actions.append(Refuse(ticket, why_not_swapped(ticket.model)))
+        return actions
+
+    def _would_swap_unasked(self, ticket: Ticket, now: float) -> bool:
+        if ticket.may_swap or ticket.model in self.residents:
+            return False
+        wanted = {head.model for head in self._heads() if head.may_swap and head.model not in self.residents}
+        if ticket.model in wanted:
+            return False
+        return self._victims_for(ticket, [], now) != [] or any(
+            self._load_in_turn(each, ticket.model) for each in wanted
+        )
 
     def _admit(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
         """Grants a lease to each waiter whose turn it is, until one does not fit the shared cache."""
@@ -375,7 +397,9 @@ class Scheduler(Board):
             is_leaving = bool(resident.retiring or (rival and rival.interactive))
             tickets = must_be_put_back(resident, self.waiting.interactive_for(resident.model), is_leaving=is_leaving)
         else:
-            return []
+            tickets = []
+        if self.are_batches_held:
+            tickets += [ticket for ticket in resident.interruptible if ticket.is_batch and ticket not in tickets]
         resident.put_back.update(tickets)
         return [PutBack(ticket) for ticket in tickets]
 
@@ -403,7 +427,8 @@ class Scheduler(Board):
         rules = self.rules_of(resident.model)
         if not rules.idle_unload or resident.model == rules.idle_load or self._stays(resident):
             return None
-        if self.waiting.heads(resident.model) or not self._reached(resident.last_used + rules.idle_unload, now):
+        is_wanted = any(not (head.is_batch and self.are_batches_held) for head in self.waiting.heads(resident.model))
+        if is_wanted or not self._reached(resident.last_used + rules.idle_unload, now):
             return None
         return Reason(Why.IDLE, f"idle for {show_duration(rules.idle_unload)}")
 
@@ -527,5 +552,8 @@ class Scheduler(Board):
 
 
 def _is_a_turn(ticket: Ticket) -> bool:
-    """Tells whether the request is a turn of a conversation. A batch line has no next, and tokenizing is none."""
-    return ticket.needs_slot and not ticket.is_batch
+    """Tells whether the request is a turn of a conversation. A batch line has no next, and tokenizing is none.
+
+    A client that may cause no swap is not expected back either, or a guess would cause one for it.
+    """
+    return ticket.needs_slot and not ticket.is_batch and ticket.may_swap

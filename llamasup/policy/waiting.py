@@ -37,6 +37,7 @@ class Ticket:
     size: Size | None = None  # only if it is sure to be short
     can_continue: bool = False  # it can be put aside, and goes on where it stopped
     is_resumed: bool = False  # it has been put aside, so it is no new question
+    may_swap: bool = True
 
     @property
     def interactive(self) -> bool:
@@ -60,6 +61,10 @@ def why_queue_is_full(waiting: int, limit: int, priority: Priority) -> Reason | 
     return Reason(Code.QUEUE_FULL, f"{waiting} requests are already waiting. Try again later, or raise limits.queue.")
 
 
+def why_not_swapped(model: object) -> Reason:
+    return Reason(Code.WOULD_SWAP, f"{model} is not loaded, and this key may not have another model evicted for it.")
+
+
 def why_background_holds_too_much(held_bytes: int, size: int, limits: Limits) -> Reason | None:
     """Says why a background request of this size may not join those that hold so many bytes, if it may not.
 
@@ -77,6 +82,8 @@ class _Lane(NamedTuple):
     needs_slot: bool
     is_short: bool
     is_question: bool
+    may_swap: bool
+    is_batch: bool
 
 
 _ARRIVAL = attrgetter("arrived")
@@ -103,7 +110,15 @@ class WaitingRoom:
         return ticket in self._lane_of
 
     def add(self, ticket: Ticket, *, is_question: bool = False) -> None:
-        lane = _Lane(ticket.model, ticket.priority, ticket.needs_slot, ticket.size is not None, is_question)
+        lane = _Lane(
+            ticket.model,
+            ticket.priority,
+            ticket.needs_slot,
+            ticket.size is not None,
+            is_question,
+            ticket.may_swap,
+            ticket.is_batch,
+        )
         self._lane_of[ticket] = lane
         insort(self._lanes.setdefault(lane, []), ticket, key=_ARRIVAL)
 

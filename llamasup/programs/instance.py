@@ -12,7 +12,7 @@ import aiohttp
 
 from llamasup.config.endpoints import TRANSCRIPTIONS
 from llamasup.config.units import show_duration
-from llamasup.engine import Continuation, ModelSpec, TokenCount
+from llamasup.engine import Continuation, ModelSpec, Progress, TokenCount
 from llamasup.errors import LlamasupError
 from llamasup.llama.faults import known_diagnosis
 from llamasup.policy.blame import BLAME, Diagnosis, Party
@@ -172,6 +172,9 @@ class ProgramInstance(Freezable):
 
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         await self.continuation_of(call, sent)
+
+    async def read_progress(self) -> list[Progress]:
+        return []
 
     async def busy_slots(self) -> int | None:
         return None

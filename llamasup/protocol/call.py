@@ -8,6 +8,7 @@ from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.policy.blame import BLAME, Diagnosis, Party
+from llamasup.policy.rights import ANYTHING, Rights
 from llamasup.protocol.answers.shape import Sent
 from llamasup.protocol.body import Body
 from llamasup.protocol.model_errors import ModelError
@@ -31,6 +32,7 @@ class Call:
     is_batch: bool = False
     may_continue: bool = True  # whether its answer may go on from its own text after a cut
     sent: Sent | None = None  # the answer so far, if a peer wants it continued
+    rights: Rights = ANYTHING
 
 
 @dataclass(slots=True)

@@ -1,5 +1,7 @@
 """The messages between two hosts. Each may run another release, so unknown fields and codes are no error."""
 
+from typing import Annotated
+
 import msgspec
 
 from llamasup.protocol.json import Json
@@ -17,6 +19,9 @@ class ForwardOptions(msgspec.Struct):
     wait: float | None = None  # the seconds after which the sender wants it back, if it has not started
     is_batch: bool = False
     may_continue: bool = True
+    owner: Annotated[str, msgspec.Meta(max_length=64)] | None = None  # the name of the client's key
+    agent: Annotated[str, msgspec.Meta(max_length=64)] = ""  # the client's program
+    may_swap: bool = True
 
 
 class ModelSummary(msgspec.Struct):

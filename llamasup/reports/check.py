@@ -14,8 +14,8 @@ from llamasup.protocol.views.check import DOWN, UNAVAILABLE, CheckedModel
 from llamasup.supervisor.sizing import Sizing
 
 
-def check_models(sizing: Sizing) -> Iterator[CheckedModel]:
-    """Yields the verdict on each of the host's models. It blocks."""
+def check_models(sizing: Sizing, *, with_advice: bool = True) -> Iterator[CheckedModel]:
+    """Yields the verdict on each of the host's models. It blocks, and for much longer with advice."""
     for server, models in sizing.model_sets.items():
         down = sizing.why_down(server)
         for model in models.by_name.values():
@@ -23,8 +23,11 @@ def check_models(sizing: Sizing) -> Iterator[CheckedModel]:
                 yield CheckedModel(server=server, model=model.name, verdict=UNAVAILABLE, reason=model.unavailable)
             elif down:
                 yield CheckedModel(server=server, model=model.name, verdict=DOWN, reason=down)
-            else:
+            elif with_advice:
                 yield _check(sizing, server, model)
+            else:
+                verdict = sizing.verdict(server, model)
+                yield CheckedModel(server=server, model=model.name, verdict=verdict.fit, reason=verdict.text)
 
 
 def hindered_searchers(sizing: Sizing, settings: Settings) -> Iterator[Problem]:

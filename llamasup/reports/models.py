@@ -9,8 +9,9 @@ from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import find_target
+from llamasup.fleet.names import find_target, may_use_pool, may_use_target
 from llamasup.policy.pools import State
+from llamasup.policy.rights import ANYTHING, Rights
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ModelSummary
 from llamasup.protocol.views.status import ModelState
@@ -64,12 +65,22 @@ class Entry:
 class ModelList:
     """Lists all pools and models, or on a server's own port only that server's models."""
 
-    def __init__(self, fleet: Fleet, picker: Picker, server: str | None = None) -> None:
+    def __init__(self, fleet: Fleet, picker: Picker, server: str | None = None, rights: Rights = ANYTHING) -> None:
         self._fleet = fleet
         self._picker = picker
         self._server = server
+        self._rights = rights
 
     def entries(self) -> list[Entry]:
+        """Returns those that the client may use."""
+        return [entry for entry in self._all_entries() if self._is_allowed(entry)]
+
+    def _is_allowed(self, entry: Entry) -> bool:
+        if entry.is_pool:
+            return may_use_pool(self._rights, entry.id)
+        return may_use_target(self._fleet, self._rights, entry.targets[0])
+
+    def _all_entries(self) -> list[Entry]:
         models = [
             self._model(Target(server, name), summary)
             for server, backend in self._fleet.backends.items()

@@ -73,7 +73,7 @@ class Probe:
         self._dispatcher = dispatcher
         self._question = question
         self._picker = ProbePicker(fleet, dispatcher.picker, question.agreed)
-        self._trace = Trace(client="probe")
+        self._trace = Trace(client="probe", agent="probe")
         self._answer = _Answer()
 
     async def run(self, limit_name: str = LIMIT) -> SampleView:

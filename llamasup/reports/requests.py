@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
 from llamasup.backends.peer_host import Peer
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
+from llamasup.engine import Progress
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.history import KEPT_BATCH_LINES, KEPT_REQUESTS
 from llamasup.history.trace import Attempt, Trace
 from llamasup.policy.reason import Reason
+from llamasup.policy.rights import Rights
 from llamasup.protocol.views.requests import (
     WAITING,
     AttemptView,
@@ -23,12 +25,14 @@ from llamasup.protocol.views.requests import (
     RequestExplanation,
     RequestView,
     ReuseView,
+    RunningView,
     SkippedView,
     TokensView,
 )
 from llamasup.protocol.views.status import QueueView, WaiterView
 
 SHOWN_QUEUES = 20
+SHOWN_RUNNING = 100
 
 
 def queue_views(fleet: Fleet, waiting: Iterable[Trace]) -> list[QueueView]:
@@ -54,6 +58,29 @@ def waiter_view(trace: Trace, now: float) -> WaiterView:
     )
 
 
+async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]:
+    """Returns those that have run longest, a person's before a batch's."""
+    progress: dict[Trace, Progress] = {}
+    for each in await asyncio.gather(*(supervisor.progress() for supervisor in fleet.supervisors.values())):
+        progress |= each
+    views = []
+    for trace in sorted(running, key=lambda each: each.is_batch)[:SHOWN_RUNNING]:
+        known = progress.get(trace)
+        tokens = max(known.tokens, trace.events_sent) if known else trace.events_sent or None
+        view = RunningView(
+            id=trace.id,
+            caller=trace.caller,
+            model=trace.asked,
+            target=str(trace.target) if trace.target else None,
+            priority=trace.priority,
+            seconds=round(time.monotonic() - trace.arrived, 1),
+            prompt_read=known.prompt_read if known else None,
+            tokens=tokens,
+        )
+        views.append(view)
+    return views
+
+
 def request_view(fleet: Fleet, trace: Trace) -> RequestView:
     age = time.monotonic() - trace.arrived
     reason = _reason_for(fleet, trace)
@@ -75,13 +102,20 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
         first_token=trace.first_token,
         tokens=TokensView(input=usage.input, cached=usage.cached, output=usage.output) if usage else None,
         tokens_per_second=trace.tokens_per_second,
+        caller=trace.caller,
+        owner=trace.owner,
+        gpu_seconds=trace.gpu_seconds,
+        cost=trace.cost,
     )
 
 
-async def explain_request(fleet: Fleet, request_id: str, *, may_ask_peers: bool) -> RequestExplanation:
+async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_ask_peers: bool) -> RequestExplanation:
     """Returns all that is known of a request, here or on a peer, or raises a Refusal."""
     trace = fleet.history.find(request_id)
-    if trace:
+    if not trace:
+        with suppress(Refusal):
+            trace = await fleet.records.ask(lambda database: database.find(request_id))
+    if trace and rights.may_see(trace.owner):
         explanation = _explanation_of(fleet, trace)
         peer = fleet.peer_of.get(trace.target.server) if trace.target else None
         if peer and may_ask_peers:
@@ -89,10 +123,9 @@ async def explain_request(fleet: Fleet, request_id: str, *, may_ask_peers: bool)
         return explanation
     peers = list(fleet.peers.values()) if may_ask_peers else []
     for theirs in await asyncio.gather(*(peer.explain(request_id) for peer in peers)):
-        if isinstance(theirs, RequestExplanation):
+        if isinstance(theirs, RequestExplanation) and rights.may_see(theirs.owner):
             return theirs
-    kept = f"its last {KEPT_REQUESTS:,} requests and {KEPT_BATCH_LINES} batch lines, until it restarts"
-    raise Refusal(Code.NOT_FOUND, f"{request_id} is not known. A daemon remembers {kept}.")
+    raise Refusal(Code.NOT_FOUND, f"{request_id} is not known. history.keep_for and history.disk limit what is kept.")
 
 
 def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:

@@ -7,13 +7,14 @@ from llamasup.dispatch.breakers import Breakers
 from llamasup.fleet.fleet import Fleet
 from llamasup.protocol.peers import Heartbeat
 from llamasup.protocol.views.status import BatchView, StatusView
-from llamasup.reports.requests import queue_views, waiter_view
+from llamasup.reports.requests import queue_views, running_views, waiter_view
 
 SHOWN_WAITERS = 50
 
 
 async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]) -> StatusView:
     servers = [await backend.view() for backend in list(fleet.backends.values())]
+    requests = await running_views(fleet, [trace for trace in fleet.history.running.values() if not trace.is_waiting])
     now = time.monotonic()
     waiting = [trace for trace in fleet.history.running.values() if trace.is_waiting]
     return StatusView(
@@ -31,6 +32,7 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         maintenance=sorted(fleet.overrides.maintenance),
         breakers=breakers.open_ones(),
         batches=batches,
+        requests=requests,
         loan=fleet.host.lender.view(),
     )
 

@@ -12,13 +12,11 @@ from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Became, Event, Topic
 from llamasup.history.trace import Trace
-from llamasup.protocol.usage import Usage
 
 BUCKET_SECONDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 REQUEST_LABELS = ("pool", "target", "priority", "origin")
 
 _COUNTED_TOPICS = (Topic.MODEL, Topic.FAILOVER, Topic.BREAKER)
-_PRICED_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +40,6 @@ class Tally:
         self.failed_attempts: collections.Counter[Target] = collections.Counter()
         self.events: collections.Counter[tuple[Topic, Became, str]] = collections.Counter()
         self.was_reload_refused = False
-        self._fleet = fleet
         self._series: dict[tuple[object, ...], _Series] = {}
         self._requests = self._counter("requests", "Requests that ended.", "outcome")
         self._queue = self._histogram("queue", "Time queued or waiting for a swap.")
@@ -81,17 +78,11 @@ class Tally:
         if trace.first_token is not None:
             series.first_token.observe(trace.first_token)
         if trace.usage and target:
-            self._count_tokens(series, target, trace.usage)
-
-    def _count_tokens(self, series: _Series, target: Target, usage: Usage) -> None:
-        series.input_tokens.inc(usage.input)
-        series.cached_tokens.inc(usage.cached)
-        series.output_tokens.inc(usage.output)
-        backend = self._fleet.backends.get(target.server)
-        price = backend.rules.price if backend else None  # as it is now, which a reload may change
-        if price:
-            cost = (usage.input * price.input + usage.output * price.output) / _PRICED_TOKENS
-            self._cost.labels(*series.labels).inc(cost)
+            series.input_tokens.inc(trace.usage.input)
+            series.cached_tokens.inc(trace.usage.cached)
+            series.output_tokens.inc(trace.usage.output)
+        if trace.cost is not None:
+            self._cost.labels(*series.labels).inc(trace.cost)
 
     def _series_of(self, trace: Trace, target: Target | None) -> _Series:
         key = trace.pool, target, trace.priority, trace.origin

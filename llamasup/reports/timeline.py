@@ -18,6 +18,7 @@ _LASTING = {
     Topic.BREAKER: (Became.OPEN,),
     Topic.FAILOVER: (),
 }
+TIMELINE_KINDS = [*_LASTING, Topic.DAEMON]
 
 
 @dataclass(slots=True)
@@ -54,6 +55,9 @@ class Timeline:
         self._lanes: dict[tuple[Topic, str], _Lane] = {}  # the one that changed longest ago is first
 
     def on_event(self, event: Event) -> None:
+        if event.kind is Topic.DAEMON and event.state is not Became.UP:  # so nothing is known to have lasted longer
+            for each in self._lanes.values():
+                each.end(event.at)
         if event.kind not in _LASTING:
             return
         key = event.kind, event.subject

@@ -3,7 +3,7 @@
 import grp
 import os
 import pwd
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,8 +50,8 @@ def gpu_groups() -> dict[str, int]:
 
 
 @contextmanager
-def acting_as(account: Account) -> Iterator[None]:
-    """Runs the block with the service's rights and environment.
+def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
+    """Runs the block with the service's rights and environment, and with the variables that are `passed`.
 
     That way root neither runs a user's programs nor owns their files. Only the saved id stays root's, and a program
     that is started loses it.
@@ -63,6 +63,7 @@ def acting_as(account: Account) -> Iterator[None]:
     groups = os.getgroups()
     try:
         os.environ.clear()
+        os.environ.update({name: environment[name] for name in passed if name in environment})
         os.environ.update(HOME=str(account.home), USER=account.name, PATH=SERVICE_PATH, LANG="C.UTF-8")
         os.setgroups([*os.getgrouplist(account.name, account.gid), *gpu_groups().values()])
         os.setresgid(account.gid, account.gid, 0)

@@ -62,7 +62,7 @@ class Changes:
         back = partial(manager.run, undo, *words) if undo else None
         self.do(f"run {manager.shown(verb, *words)}", partial(manager.run, verb, *words), back)
 
-    def create(self, path: Path, text: str, private_to: Account | None = None) -> None:
+    def create(self, path: Path, text: str, owner: Account | None = None, *, is_private: bool = False) -> None:
         """Writes a file that the admin will own. One that is already there is kept, whatever it holds."""
         if os.path.lexists(path):
             self.note(f"Keeping {path}, which was already there.")
@@ -70,11 +70,11 @@ class Changes:
 
         def create() -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private_to else 0o644)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if is_private else 0o644)
             self.on_failure(path.unlink)
             with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                if private_to:
-                    os.fchown(descriptor, private_to.uid, -1)
+                if owner:
+                    os.fchown(descriptor, owner.uid, -1)
                 file.write(text)
 
         self.do(f"write {path}", create)

@@ -49,9 +49,9 @@ def write_first_config(
         notes = []
     with changes.all_or_nothing():
         for name, content in presets.items():
-            changes.create(layout.config.with_name(name), content)
+            changes.create(layout.config.with_name(name), content, account)  # so that `add` needs no root
         if draft.needs_keys:
-            changes.create(layout.config.with_name(KEYS_FILE), draft.keys_text(), private_to=account)
+            changes.create(layout.config.with_name(KEYS_FILE), draft.keys_text(), account, is_private=True)
         changes.create(layout.config, text)  # last, since it marks all of this as done
     if changes.is_dry_run:
         for line in text.splitlines():

@@ -20,12 +20,12 @@ from llamasup.system.memory import procfs, sysfs
 _GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": ["nvidia", "nvidia_uvm"]}
 
 
-def check_config(path: Path, account: Account) -> Plan:
+def check_config(path: Path, account: Account, host: str | None = None) -> Plan:
     """Returns the plan that the service would run, or raises what would stop it from starting.
 
     The settings are first loaded with the caller's rights, since keys may reach the service as credentials.
     """
-    settings = load_settings(path)
+    settings = load_settings(path, host)
     with acting_as(account):
         config, _ = read_config(path)  # again, since the defaults follow the user
         return read_plan(replace(settings, config=config))

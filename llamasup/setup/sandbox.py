@@ -13,9 +13,9 @@ from pathlib import Path
 from llamasup.errors import Problem
 from llamasup.fleet.plan import Plan
 from llamasup.setup import systemctl
+from llamasup.setup.account import SERVICE_PATH
 from llamasup.setup.unit_files import SERVICE
 
-_SYSTEMDS_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ASKED = (
     "ExecStart",
     "Environment",
@@ -48,7 +48,7 @@ def what_is_denied(command: Sequence[str], env: Mapping[str, str], unit: Mapping
     program = command[0]
     name = Path(program).name
     units_env = dict(entry.partition("=")[::2] for entry in shlex.split(unit.get("Environment", "")))
-    found = shutil.which(program, path=env.get("PATH") or units_env.get("PATH") or _SYSTEMDS_PATH)
+    found = shutil.which(program, path=env.get("PATH") or units_env.get("PATH") or SERVICE_PATH)
     if not found:
         yield f"{program} is not on the service's PATH. Write {shutil.which(program) or 'its full path'}."
     if unit.get("NoNewPrivileges") == "yes" and Path(os.path.realpath(found or program)).name in _GAIN_PRIVILEGES:

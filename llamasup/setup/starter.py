@@ -73,17 +73,19 @@ def _options(candidate: Candidate) -> dict[str, str]:
     return options
 
 
+def plain_name(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text.lower()).removesuffix("-gguf").strip("-") or "model"
+
+
 def _names(models: Sequence[Found]) -> list[str]:
     """Returns a name for each model: its repository's short name, or its file's where two would be the same."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[^\w.]+", "-", text.lower()).removesuffix("-gguf").strip("-") or "model"
-
-    short = [plain(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models]
+    short = [
+        plain_name(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models
+    ]
     names = []
     times = Counter[str]()
     for model, name in zip(models, short, strict=True):
-        name = name if short.count(name) == 1 else plain(model.stem)
+        name = name if short.count(name) == 1 else plain_name(model.stem)
         times[name] += 1
         names.append(name if times[name] == 1 else f"{name}-{times[name]}")
     return names

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llamasup.config.loader import Settings
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import Engine, EngineError, Instance, ModelSet, ModelSpec
+from llamasup.engine import Engine, EngineError, Instance, ModelSet, ModelSpec, Progress
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import opens_session
@@ -26,6 +26,7 @@ from llamasup.protocol.views.status import LocalServerView, ModelView, ServerSta
 from llamasup.supervisor._controller import Controller
 from llamasup.supervisor._keeper import Keeper, Visit
 from llamasup.supervisor._readings import MemoryUse
+from llamasup.supervisor._running import Running
 from llamasup.supervisor._views import add_process, memory_view, state_of
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lease import Lease, WasPutBack
@@ -49,6 +50,7 @@ class Supervisor:
         self._controller = Controller(engine, settings, host)
         self._scheduler = self._controller.scheduler
         self._guard = self._controller.guard
+        self._running = Running()
 
     @property
     def models(self) -> ModelSet:
@@ -124,6 +126,7 @@ class Supervisor:
         name = ticket.model
         ticket = replace(ticket, model=controller.key(name))
         is_session = opens_session(ticket.priority, self.models.server.device)
+        is_on_a_gpu = self.models.server.device == "gpu"
         comes_again = False
         if is_session:
             pauser.on_begin(f"{trace.target} for {trace.client}")
@@ -141,7 +144,8 @@ class Supervisor:
                     with controller.claims.using(ticket, lease):
                         if keeper:
                             await self._before(keeper, visit, ticket.model)
-                        yield lease
+                        with self._running.following(trace, lease.instance, is_on_a_gpu=is_on_a_gpu):
+                            yield lease
                 except WasPutBack as put_back:
                     if keeper and visit.launch:
                         put_back.written = await self._put_aside(keeper, visit, lease)
@@ -245,6 +249,9 @@ class Supervisor:
 
     def why_lent(self) -> Reason | None:
         return self._host.lender.why() if self.models.server.device == "gpu" else None
+
+    async def progress(self) -> dict[Trace, Progress]:
+        return await self._running.progress()
 
     def time_spent(self, now: float) -> TimeSpent:
         claims = self._controller.claims

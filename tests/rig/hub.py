@@ -3,6 +3,9 @@
 import asyncio
 import hashlib
 import re
+import sys
+from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
@@ -39,6 +42,7 @@ class Hub:
 
     def __init__(self, repository, files):
         self.repository, self.files = repository, files
+        self.commit = COMMIT
         self.claimed_size = None
         self.stall_after = None
         self.corrupts = False
@@ -55,7 +59,7 @@ class Hub:
         if not found or found[1] not in self.files:
             return web.Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
         data = self.files[found[1]]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": self.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if request.method == "HEAD":
             return web.Response(headers=headers | {"Content-Length": str(self.claimed_size or len(data))})
         rest = (data[::-1] if self.corrupts else data)[request.http_range]
@@ -69,3 +73,11 @@ class Hub:
 
     def _entry(self, name, data):
         return {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+
+
+if __name__ == "__main__":  # hub.py PORT REPOSITORY NAME FILE
+    port, repository, name, file = sys.argv[1:]
+    hub = Hub(repository, {name: Path(file).read_bytes()})
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", partial(hub.__call__, seen=None))
+    web.run_app(app, host="127.0.0.1", port=int(port))

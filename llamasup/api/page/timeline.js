@@ -19,7 +19,7 @@ const SUFFIXES = { host: "host", breaker: "breaker", failover: "failovers" };
 
 /** Until the viewer chooses, the shortest range that holds the daemon's life, up to an hour. */
 export function rangeFor(status, chosen) {
-  return chosen ?? Object.values(RANGES).find((seconds) => seconds >= Math.min(status.now - status.started, 3600));
+  return chosen ?? Object.values(RANGES).find((seconds) => seconds >= Math.min(status.now - status.known_since, 3600));
 }
 
 export function ranges(shown) {

@@ -28,6 +28,23 @@ class RequestView(Struct, kw_only=True):
     first_token: float | None
     tokens: TokensView | None
     tokens_per_second: float | None
+    caller: str = ""  # the name of its key, or else of its program
+    owner: str | None = None  # the name of its key
+    gpu_seconds: float = 0
+    cost: float | None = None
+
+
+class RunningView(Struct, kw_only=True):
+    """Describes how far a running request has got. What cannot be told is null."""
+
+    id: str
+    caller: str
+    model: str
+    target: str | None
+    priority: str
+    seconds: float
+    prompt_read: int | None  # in tokens, with those from the cache
+    tokens: int | None  # written so far
 
 
 class AttemptView(Struct, kw_only=True):

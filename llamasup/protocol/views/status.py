@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import UNSET, Struct, UnsetType
 
-from llamasup.protocol.views.requests import RequestView
+from llamasup.protocol.views.requests import RequestView, RunningView
 
 LLAMA_CPP = "llama.cpp"
 
@@ -204,3 +204,4 @@ class StatusView(Struct, kw_only=True):
     breakers: dict[str, str]  # the open ones, each with its reason
     batches: list[BatchView]
     loan: LoanView | None = None
+    requests: list[RunningView] = []  # that run

@@ -9,6 +9,7 @@ from tests.rig import released_host, surface
 from tests.rig.batches import Handle, answer_in, echo, ids_of, prompt_in
 from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.talk import files
+from tests.rig.waiting import eventually
 
 
 @pytest.fixture
@@ -64,4 +65,4 @@ def test_the_saves_the_measurements_and_the_scoped_cache_are_taken_over(upgraded
     assert [link.name for link in cache.rglob("*.gguf")] == ["m-Q8_0.gguf"]
     assert served_by(upgraded.chat("a")) == "gpu/a"
     upgraded.reload(servers={"gpu": gpu(presets("b"))})
-    assert not list(cache.rglob("*.gguf")), "only the manifest says that the link is ours to remove"
+    eventually(lambda: not list(cache.rglob("*.gguf")))  # only the manifest says that the link is ours to remove

@@ -8,9 +8,11 @@ import json
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
+from tests.rig import hub
 from tests.rig.box import CHAT, CONFIG, HOME, LLAMA_SERVER, TINY, ada
 from tests.rig.daemon import CHAT_PATH, ENDLESS, chat_body, presets
 from tests.rig.parts import MODELS
@@ -131,6 +133,33 @@ def test_install_then_start_serves_a_model_from_the_callers_home(bare):
     assert bare.run(f"ps -o user= {bare.show('MainPID')}") == "ada"
     assert "smollm2" in bare.as_ada("llamasup status")
     assert bare.run("stat -c '%U %a' /var/lib/llamasup") == "ada 700"
+
+
+def test_an_ordinary_user_manages_models_and_keys_and_reads_the_history(bare):
+    machine = bare
+    machine.as_ada(f"{INSTALL} && sudo systemctl start llamasup")
+    machine.write("/srv/hub.py", Path(hub.__file__).read_text())
+    python = "/opt/llamasup/current/bin/python"
+    machine.run(f"systemd-run --collect --unit hub {python} /srv/hub.py 8099 acme/New-GGUF new-Q8_0.gguf {TINY}")
+    eventually(lambda: machine.http("/", port=8099)[0])
+    cached = f"{HOME}/.cache/huggingface/hub/models--acme--New-GGUF"
+
+    for sudo in ("", "sudo"):
+        machine.as_ada(f"{sudo} env HF_ENDPOINT=http://127.0.0.1:8099 llamasup add acme/New-GGUF")
+        machine.answer("new")
+        assert machine.run(f"find {HOME} /etc/llamasup/*.ini -not -user ada") == ""
+        machine.as_ada(f"{sudo} llamasup remove new --weights --yes")
+        assert machine.attempt(f"find {cached} -type f -size +1").stdout == ""
+    machine.run("systemctl stop hub")
+
+    assert "Run: sudo llamasup key add kid" in machine.attempt(ada("llamasup key add kid --yes")).stderr
+    key = machine.as_ada("sudo llamasup key add kid --yes")
+    machine.answer("tiny", key=key)
+    assert (machine.http("/v1/models")[0], machine.http("/admin/status", key=key)[0]) == (401, 403)
+
+    machine.run("systemctl restart llamasup")
+    rows = json.loads(machine.as_ada("llamasup usage --json"))["rows"]
+    assert {row["name"]: row["output_tokens"] for row in rows} == {"curl": 8, "kid": 4}
 
 
 def with_whisper(program):

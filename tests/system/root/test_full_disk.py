@@ -66,3 +66,18 @@ def test_its_first_start_may_be_on_a_full_disk(daemon, disk):
     assert_swaps(daemon, "ab")
     assert_batches_need_room(daemon, disk)
     assert daemon.stop() == 0
+
+
+def test_the_history_waits_for_room_while_requests_are_served(daemon, disk):
+    daemon.start()
+    disk.fill()
+    answers = []
+
+    def has_noticed():
+        answers.append(served_by(daemon.chat("a", 1)))
+        return "Requests are served all the same" in daemon.log
+
+    eventually(has_noticed)
+    answers.append(served_by(daemon.chat("a", 1)))
+    disk.make_room()
+    assert [row["requests"] for row in daemon.http.get("/admin/usage").json()["rows"]] == [len(answers)]

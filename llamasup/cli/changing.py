@@ -1,0 +1,37 @@
+"""What the commands that change the host's files share: the user's consent, and the reload that follows."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import typer
+
+from llamasup.cli.client import Client
+from llamasup.cli.reload import ReloadResult
+from llamasup.errors import ConfigError, LlamasupError, errors_in
+
+NOT_RUNNING = "No daemon answers, so this holds from its next start or reload."
+
+
+def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
+    """Has this config's daemon reload, and tells whether there is one. It raises ConfigError if that refuses."""
+    import httpx
+
+    client = Client(None, config)
+    with client.reaching(), suppress(httpx.ConnectError):
+        answer = client.read(client.http.post("/admin/reload", params={"emptied": emptied} if emptied else None))
+        result = client.convert(answer, ReloadResult)
+        if not result.applied:
+            raise ConfigError(errors_in(result.as_problems()))
+        return True
+    return False
+
+
+def ask_first(question: str, *, is_given: bool) -> None:
+    """Returns once the user has agreed, or else raises LlamasupError."""
+    if is_given:
+        return
+    if not sys.stdin.isatty():
+        raise LlamasupError(f"{question} Nothing is changed, since there is no terminal to ask on. Agree with --yes.")
+    if not typer.confirm(question, err=True):
+        raise LlamasupError("nothing is changed.")

@@ -1,0 +1,268 @@
+"""The SQLite file of requests and events. Everything here blocks, and may raise sqlite3's errors or OSError.
+
+Beside the requests it keeps their sums for each hour, so that `usage` need not read a million rows. Times are Unix
+times.
+"""
+
+import sqlite3
+import time
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from llamasup.config.units import MIB
+from llamasup.errors import LlamasupError
+from llamasup.history.history import Became, Event, Topic
+from llamasup.history.stored_trace import decode_trace, encode_trace
+from llamasup.history.trace import Trace
+from llamasup.protocol.usage import Usage
+
+VERSION = 1
+HOUR = 3600
+MAX_CLIENTS_AN_HOUR = 100  # of those with no key's name, since anyone can make up a User-Agent
+OTHER_CLIENTS = "others"
+
+_SCHEMA = """
+    CREATE TABLE requests (
+        id BLOB NOT NULL, ended_at REAL NOT NULL, client TEXT NOT NULL, is_named INTEGER NOT NULL,
+        has_failed INTEGER NOT NULL, target TEXT NOT NULL, trace BLOB NOT NULL
+    );
+    CREATE INDEX requests_by_id ON requests (id);
+    CREATE INDEX requests_by_time ON requests (ended_at);
+    CREATE INDEX requests_by_client ON requests (client, is_named, ended_at);
+    CREATE INDEX failed_requests ON requests (ended_at, client, is_named) WHERE has_failed;
+    CREATE TABLE events (
+        at REAL NOT NULL, kind TEXT NOT NULL, subject TEXT NOT NULL, state TEXT NOT NULL, text TEXT NOT NULL
+    );
+    CREATE INDEX events_by_time ON events (at);
+    CREATE TABLE sums (
+        hour INTEGER, day TEXT, client TEXT, is_named INTEGER, target TEXT,
+        requests INTEGER, failed INTEGER, input INTEGER, cached INTEGER, output INTEGER, gpu_seconds REAL, cost REAL,
+        last_at REAL, PRIMARY KEY (hour, day, client, is_named, target)
+    ) WITHOUT ROWID;
+"""
+_FIGURES = ("requests", "failed", "input", "cached", "output", "gpu_seconds", "cost")
+_ADD_TO_SUMS = f"""
+    INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    {", ".join(f"{name} = {name} + excluded.{name}" for name in _FIGURES)}, last_at = max(last_at, excluded.last_at)
+"""
+_LARGEST_JOURNAL_BYTES = 8 * MIB
+_ROWS_AT_ONCE = 200  # so that the journal stays small
+
+
+class NewerHistory(LlamasupError):
+    pass
+
+
+class Ended(NamedTuple):
+    at: float
+    trace: Trace
+
+
+class Group(NamedTuple):
+    """Says whose requests are summed together."""
+
+    day: str  # local, as 2026-12-24
+    client: str
+    is_named: bool
+    target: str
+
+
+@dataclass
+class Sums:
+    requests: int = 0
+    failed: int = 0
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+    gpu_seconds: float = 0
+    cost: float = 0
+    last_at: float = 0
+
+    @classmethod
+    def of(cls, ended: Ended) -> "Sums":
+        trace = ended.trace
+        usage = trace.usage or Usage()
+        figures = usage.input, usage.cached, usage.output, trace.gpu_seconds, trace.cost or 0
+        return cls(1, int(trace.has_failed), *figures, ended.at)
+
+    def add(self, other: "Sums") -> None:
+        for name in _FIGURES:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.last_at = max(self.last_at, other.last_at)
+
+
+@dataclass(frozen=True)
+class Search:
+    since: float = 0
+    only_failed: bool = False
+    client: str | None = None
+    only_named: bool = False  # a program may go by the same name as a key
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600)
+        self._path = path
+        self._sql = sqlite3.connect(path, timeout=1)
+        self._clients_of_the_hour: tuple[int, set[str]] = 0, set()
+        try:
+            self._prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._sql.close()
+
+    def add(self, requests: Sequence[Ended], events: Sequence[Event]) -> None:
+        """Stores all of these or none."""
+        rows = []
+        sums: dict[tuple[int, Group], Sums] = {}
+        for ended in requests:
+            trace = ended.trace
+            group = self._group_of(ended)
+            with suppress(UnicodeError):  # a name that is no text must not hold up the others
+                row = _as_bytes(trace.id), ended.at, group.client, group.is_named, trace.has_failed, group.target
+                rows.append((*row, encode_trace(trace)))
+                sums.setdefault((int(ended.at // HOUR), group), Sums()).add(Sums.of(ended))
+        with self._sql as sql:
+            sql.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            sql.executemany(
+                _ADD_TO_SUMS, [(hour, *group, *vars(each).values()) for (hour, group), each in sums.items()]
+            )
+            sql.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(_row_of, events))
+
+    def trim(self, oldest: float, limit_bytes: int) -> bool:
+        """Deletes a little of what is too old or too much, and tells whether there may be more to delete."""
+        journal_bytes = min(limit_bytes // 2, _LARGEST_JOURNAL_BYTES)
+        deleted = self._delete_before(oldest)
+        if not deleted and self._pragma("page_count") * self._pragma("page_size") > limit_bytes - journal_bytes:
+            deleted = self._delete_the_oldest()
+        if self._path.with_name(f"{self._path.name}-wal").stat().st_size > journal_bytes // 4:
+            self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return deleted
+
+    def find(self, request_id: str) -> Trace | None:
+        found = self._traces("WHERE id = ? ORDER BY ended_at DESC LIMIT 1", [_as_bytes(request_id)])
+        return found[0].trace if found else None
+
+    def requests(self, search: Search, limit: int) -> list[Ended]:
+        """Returns the last that match, the newest first."""
+        clauses = "WHERE ended_at >= ?"
+        values: list[object] = [search.since]
+        if search.client is not None:
+            clauses += f" AND client = ? AND is_named IN {'(1)' if search.only_named else '(0, 1)'}"
+            values.append(search.client)
+        if search.only_failed:
+            clauses = f"INDEXED BY failed_requests {clauses} AND has_failed"
+        newest = f"SELECT rowid FROM requests {clauses} ORDER BY ended_at DESC LIMIT ?"
+        return self._traces(f"WHERE rowid IN ({newest}) ORDER BY ended_at DESC", [*values, limit])
+
+    def events(self, since: float, kinds: Collection[Topic], states: Collection[Became], limit: int) -> list[Event]:
+        """Returns the last of these kinds and states, the newest first."""
+        matches = f"kind IN ({_places(kinds)}) AND state IN ({_places(states)})"
+        query = f"SELECT * FROM events WHERE at >= ? AND {matches} ORDER BY at DESC LIMIT ?"
+        rows = self._sql.execute(query, [since, *map(str, kinds), *map(str, states), limit])
+        return [Event(at, Topic(kind), subject, Became(state), text) for at, kind, subject, state, text in rows]
+
+    def last_record_before(self, moment: float) -> float:
+        requests = "SELECT max(ended_at) AS at FROM requests WHERE ended_at < ?"
+        events = "SELECT max(at) FROM events WHERE at < ?"
+        (last,) = self._sql.execute(f"SELECT max(at) FROM ({requests} UNION {events})", [moment, moment]).fetchone()
+        return float(last or 0)
+
+    def sums(self, since: float) -> list[tuple[Group, Sums]]:
+        """Returns the sums of whole hours, and what is stored of the part of an hour before those."""
+        first_hour = ceil(since / HOUR)
+        figures = ", ".join(f"sum({name})" for name in _FIGURES)
+        groups = "day, client, is_named, target"
+        query = f"SELECT {groups}, {figures}, max(last_at) FROM sums WHERE hour >= ? GROUP BY {groups}"
+        rows = self._sql.execute(query, [first_hour])
+        found = [(Group(day, client, bool(named), target), Sums(*rest)) for day, client, named, target, *rest in rows]
+        query = "SELECT * FROM requests WHERE ended_at >= ? AND ended_at < ?"
+        for raw_id, at, client, is_named, _, target, data in self._sql.execute(query, [since, first_hour * HOUR]):
+            for ended in _readable(raw_id, at, data):
+                found.append((Group(_day_of(at), client, bool(is_named), target), Sums.of(ended)))
+        return found
+
+    def _prepare(self) -> None:
+        found = self._pragma("user_version")
+        if found > VERSION:
+            raise NewerHistory(f"{self._path} was written by a newer llamasup. Upgrade, or move the file away")
+        self._sql.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if not found:
+            self._sql.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;")
+
+    def _pragma(self, name: str) -> int:
+        return int(self._sql.execute(f"PRAGMA {name}").fetchone()[0])
+
+    def _group_of(self, ended: Ended) -> Group:
+        trace = ended.trace
+        client = trace.caller
+        hour = int(ended.at // HOUR)
+        if self._clients_of_the_hour[0] != hour:
+            self._clients_of_the_hour = hour, set()
+        _, seen = self._clients_of_the_hour
+        if not trace.owner and len(seen) < MAX_CLIENTS_AN_HOUR:
+            seen.add(client)
+        target = str(trace.attempts[-1].known_as) if trace.attempts else ""
+        return Group(
+            _day_of(ended.at), client if trace.owner or client in seen else OTHER_CLIENTS, bool(trace.owner), target
+        )
+
+    def _traces(self, clauses: str, values: Sequence[object]) -> list[Ended]:
+        rows = self._sql.execute(f"SELECT id, ended_at, trace FROM requests {clauses}", values)
+        return [ended for row in rows for ended in _readable(*row)]
+
+    def _delete_before(self, moment: float) -> bool:
+        with self._sql as sql:
+            deleted = self._delete_some("requests", "ended_at", moment) + self._delete_some("events", "at", moment)
+            sql.execute("DELETE FROM sums WHERE hour < ?", [int(moment // HOUR)])
+        return deleted > 0
+
+    def _delete_the_oldest(self) -> bool:
+        """Deletes the oldest requests and events. The sums take little room, and go only when nothing else is left."""
+        with self._sql as sql:
+            oldest = [
+                sql.execute(
+                    f"SELECT max({at}) FROM (SELECT {at} FROM {table} ORDER BY {at} LIMIT ?)", [_ROWS_AT_ONCE]
+                ).fetchone()[0]
+                for table, at in (("requests", "ended_at"), ("events", "at"))
+            ]
+            until = oldest[0] or oldest[1]
+            if until:
+                return self._delete_some("requests", "ended_at", until) + self._delete_some("events", "at", until) > 0
+            return sql.execute("DELETE FROM sums WHERE hour = (SELECT min(hour) FROM sums)").rowcount > 0
+
+    def _delete_some(self, table: str, at: str, until: float) -> int:
+        some = f"SELECT rowid FROM {table} WHERE {at} <= ? ORDER BY {at} LIMIT ?"
+        return self._sql.execute(f"DELETE FROM {table} WHERE rowid IN ({some})", [until, _ROWS_AT_ONCE]).rowcount
+
+
+def _readable(raw_id: bytes, ended_at: float, data: bytes) -> Iterable[Ended]:
+    """Yields the request, unless its row is damaged."""
+    with suppress(msgspec.DecodeError, ValueError, TypeError, AttributeError):
+        yield Ended(ended_at, decode_trace(f"req_{raw_id.hex()}", ended_at, data))
+
+
+def _row_of(event: Event) -> tuple[object, ...]:
+    subject, text = (each.encode(errors="replace").decode() for each in (event.subject, event.text))
+    return event.at, str(event.kind), subject, str(event.state), text
+
+
+def _as_bytes(request_id: str) -> bytes:
+    return bytes.fromhex(request_id.removeprefix("req_"))
+
+
+def _day_of(moment: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(moment))
+
+
+def _places(values: Collection[object]) -> str:
+    return ", ".join("?" * len(values))

@@ -1,0 +1,167 @@
+"""Keeps requests and events on disk. A request only joins a queue, which a thread of its own writes out each second.
+
+Nothing that goes wrong here stops the serving. A damaged file is set aside, and on a full disk the queue waits.
+"""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from llamasup.config import schema
+from llamasup.errors import Code, Refusal
+from llamasup.history.database import Database, Ended, NewerHistory
+from llamasup.history.history import Became, Event, History, Topic
+from llamasup.history.trace import Trace
+
+log = logging.getLogger(__name__)
+
+WRITE_SECONDS = 1
+TRIM_SECONDS = 600  # while nothing is written
+MAX_UNWRITTEN = 10_000  # of each kind; beyond that the oldest are lost
+RECALLED_EVENTS = 5000
+RECALLED_SECONDS = 24 * 3600
+
+_WRITTEN_AT_ONCE = 200
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
+
+_Answer = TypeVar("_Answer")
+
+
+class Records:
+    def __init__(self, state_dir: Path, settings: schema.History, history: History) -> None:
+        self.settings = settings
+        self._path = state_dir / "history.sqlite"
+        self._thread = ThreadPoolExecutor(1, "history")
+        self._database: Database | None = None  # for that thread only
+        self._requests: deque[Ended] = deque(maxlen=MAX_UNWRITTEN)
+        self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
+        self._writing = asyncio.Lock()
+        self._is_in_trouble = False
+        history.request_listeners.append(self._on_request)
+        history.event_listeners.append(self._events.append)
+
+    async def recall(self, kinds: list[Topic]) -> list[Event]:
+        """Returns the last day's events of these kinds, the oldest first. If the last daemon crashed, one says so."""
+        now = time.time()
+
+        def read(database: Database) -> list[Event]:
+            last = database.events(0, [Topic.DAEMON], list(Became), 1)
+            if last and last[0].state is Became.UP:
+                text = "ended without a stop, at some time after this last record"
+                database.add(
+                    [], [Event(database.last_record_before(now) + 0.001, Topic.DAEMON, "llamasup", Became.DOWN, text)]
+                )
+            return database.events(now - RECALLED_SECONDS, kinds, list(Became), RECALLED_EVENTS)[::-1]
+
+        with suppress(Refusal):
+            return await self._run(read) if self.settings.disk else []
+        return []
+
+    async def ask(self, question: Callable[[Database], _Answer]) -> _Answer:
+        """Returns an answer that includes all that has ended so far, or raises a Refusal."""
+        if not self.settings.disk:
+            raise Refusal(Code.NOT_FOUND, "No history is kept, since history.disk is 0.")
+        await self._write()
+        return await self._run(question)
+
+    async def keep_writing(self) -> None:
+        trimmed_with: tuple[schema.History, float] | None = None
+        while True:
+            await asyncio.sleep(WRITE_SECONDS)
+            now = self.settings, time.monotonic() // TRIM_SECONDS
+            if self._requests or self._events or trimmed_with != now:
+                trimmed_with = now
+                await self._write()
+
+    async def close(self) -> None:
+        await self._write()
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._close)
+        self._thread.shutdown()
+
+    def _on_request(self, trace: Trace) -> None:
+        self._requests.append(Ended(time.time(), trace))
+
+    async def _write(self) -> None:
+        await asyncio.shield(self._write_all())  # a caller that leaves must not have rows written twice
+
+    async def _write_all(self) -> None:
+        async with self._writing:
+            if not self.settings.disk:
+                self._requests.clear()
+                self._events.clear()
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._delete)
+                return
+            try:
+                for _ in range(max(len(self._requests), len(self._events)) // _WRITTEN_AT_ONCE + 1):
+                    await self._write_some()
+            except Refusal as refusal:
+                if not self._is_in_trouble:
+                    log.warning("%s Requests are served all the same.", refusal)
+                self._is_in_trouble = True
+            else:
+                if self._is_in_trouble:
+                    log.info("the history is written again")
+                self._is_in_trouble = False
+
+    async def _write_some(self) -> None:
+        requests = list(islice(self._requests, _WRITTEN_AT_ONCE))
+        events = list(islice(self._events, _WRITTEN_AT_ONCE))
+        settings = self.settings
+        await self._run(lambda database: database.add(requests, events))
+        _drop(self._requests, requests)
+        _drop(self._events, events)
+        while await self._run(lambda database: database.trim(time.time() - settings.keep_for, settings.disk)):
+            pass
+
+    async def _run(self, work: Callable[[Database], _Answer]) -> _Answer:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._run_in_thread, work)
+        except (sqlite3.Error, OSError, NewerHistory) as error:
+            raise Refusal(Code.INTERNAL_ERROR, f"The history in {self._path} cannot be used: {error}.") from None
+
+    # The rest runs in the thread.
+
+    def _run_in_thread(self, work: Callable[[Database], _Answer]) -> _Answer:
+        try:
+            return work(self._opened())
+        except sqlite3.DatabaseError as error:
+            self._close()
+            if not getattr(error, "sqlite_errorname", "").startswith(_DAMAGE):
+                raise
+            kept = self._path.replace(self._path.with_suffix(".damaged"))
+            self._delete()
+            log.warning("%s is damaged, and is kept as %s: %s", self._path, kept, error)
+            return work(self._opened())
+        except OSError:  # someone may have deleted it
+            self._close()
+            raise
+
+    def _opened(self) -> Database:
+        self._database = self._database or Database(self._path)
+        return self._database
+
+    def _close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def _delete(self) -> None:
+        self._close()
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(OSError):
+                self._path.with_name(self._path.name + suffix).unlink()
+
+
+def _drop(unwritten: deque[_Answer], written: list[_Answer]) -> None:
+    """Takes these from the front of the queue, except those that newer ones have pushed out meanwhile."""
+    for item in written:
+        if unwritten and unwritten[0] is item:
+            unwritten.popleft()

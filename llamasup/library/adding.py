@@ -1,0 +1,173 @@
+"""Works out the preset for a new model: its server, its quant and its context. Only headers are downloaded."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from llamasup.config.text import read_text
+from llamasup.config.units import show_size
+from llamasup.errors import ConfigError, LlamasupError, did_you_mean, errors_in
+from llamasup.fleet.plan import Plan
+from llamasup.library.quants import Quant, quants_of
+from llamasup.llama.catalog import read_catalog
+from llamasup.llama.gguf_header import Header, read_header
+from llamasup.llama.options import Values
+from llamasup.llama.spec import spec_of
+from llamasup.policy.choosing import LARGEST_CONTEXT, choose_quant, count_that_fit
+from llamasup.policy.vram import Fit, Source, Verdict
+from llamasup.protocol.views.library import Added, QuantRow
+from llamasup.setup.starter import plain_name
+from llamasup.supervisor.measurements import Measurements
+from llamasup.supervisor.sizing import Sizing
+
+LARGEST_SEARCH_CONTEXT = 8192  # an embedding's input is computed in one piece, which takes memory
+
+_NAME = re.compile(r"\w[\w.:+-]{0,99}")
+_RANKING = 4  # a GGUF's pooling type
+_NOT_IN_A_PRESET = re.compile(r"[;#\x00-\x1f]")
+
+
+@dataclass(frozen=True)
+class Proposal:
+    server: str
+    quant: Quant
+    view: Added
+
+
+def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Proposal:
+    """Returns the model for the first server that it fits, or raises LlamasupError."""
+    if errors_in(plan.problems):
+        raise ConfigError(errors_in(plan.problems))
+    servers = _servers_to_try(plan, server)
+    quants = quants_of(source)
+    name = _new_name(plan, name or _usual_name(quants[0]))
+    measurements = Measurements(plan.settings.config.state_dir, may_be_private=True)
+    sizing = Sizing(plan.model_sets.values(), measurements)
+    with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
+        trials = [_Trial(plan, sizing, each, name, quants, Path(folder)) for each in servers]
+        proposal = next(filter(None, (trial.proposal() for trial in trials)), None)
+        if proposal:
+            return proposal
+        sizes = ", ".join(f"{quant.name} ({show_size(quant.size_bytes)})" for quant in quants)
+        raise LlamasupError(
+            f"nothing of {source} fits. {' '.join(trial.why_not() for trial in trials)} It has {sizes}."
+        )
+
+
+class _Trial:
+    """Asks llama.cpp about the quants, as presets of one server."""
+
+    def __init__(self, plan: Plan, sizing: Sizing, server: str, name: str, quants: list[Quant], folder: Path) -> None:
+        self._settings = plan.settings
+        self._sizing = sizing
+        self._server = server
+        self._own = plan.catalogs[server].server
+        self._name = name
+        self._quants = quants
+        self._folder = folder
+        self._text = read_text(self._own.presets)
+        self._header = _header_of(quants[0], folder)
+        self._last_verdict: Verdict | None = None
+        self._verdict = cache(self._judge)
+
+    def proposal(self) -> Proposal | None:
+        if self._sizing.why_down(self._server):
+            return None
+        most_tokens = self._header.context_length or LARGEST_CONTEXT
+        if self._header.values.get("pooling_type"):
+            most_tokens = min(most_tokens, LARGEST_SEARCH_CONTEXT)
+        chosen = choose_quant([quant.bits for quant in self._quants], self._own.device, most_tokens, self._fits)
+        if not chosen:
+            return None
+        quant = self._quants[chosen.position]
+        larger = range(chosen.position + 1, len(self._quants))
+        fitting = chosen.position + 1 + count_that_fit(larger, chosen.context, self._fits)
+        verdict = self._verdict(*chosen)
+        figures = f"{show_size(verdict.need_bytes)} of the {show_size(verdict.usable_bytes)} that it may use"
+        remark = (
+            f"; From `llamasup add`: {quant.name}, {show_size(quant.size_bytes)}. With this context it takes {figures}."
+        )
+        is_a_guess = verdict.estimate.source is Source.FILE_SIZES
+        view = Added(
+            target=f"{self._server}/{self._name}",
+            source=":".join(quant.options.values()),
+            quant=quant.name,
+            bytes=quant.size_bytes,
+            context=chosen.context,
+            quants=[QuantRow(quant=q.name, bytes=q.size_bytes, fits=n < fitting) for n, q in enumerate(self._quants)],
+            preset=self._section(quant.options, chosen.context, remark),
+            file=str(self._own.presets),
+            note="llama-fit-params could not size it, so its context is not counted." if is_a_guess else None,
+        )
+        return Proposal(self._server, quant, view)
+
+    def why_not(self) -> str:
+        down = self._sizing.why_down(self._server)
+        if down or not self._last_verdict:
+            return f"{self._server} is down: {down}"
+        need_bytes = self._last_verdict.estimate.asked.total
+        usable_bytes = self._last_verdict.usable_bytes
+        return f"On {self._server} it needs at least {show_size(need_bytes)}, and {show_size(usable_bytes)} is usable."
+
+    def _fits(self, position: int, context: int) -> bool:
+        return self._verdict(position, context).fit is Fit.FITS
+
+    def _judge(self, position: int, context: int) -> Verdict:
+        section = self._section(self._quants[position].stand_in(self._folder), context)
+        catalog = read_catalog(self._settings, self._server, f"{self._text}\n{section}")
+        model = catalog.models[self._name]
+        if model.unavailable:
+            raise LlamasupError(f"{self._server} could not serve it: {model.unavailable}")
+        self._last_verdict = self._sizing.verdict(self._server, spec_of(model, catalog.build))
+        return self._last_verdict
+
+    def _section(self, source: Values, context: int, remark: str = "") -> str:
+        lines = [f"[{self._name}]", remark, *(f"{key} = {value}" for key, value in self._options(source, context))]
+        return "".join(f"{line}\n" for line in lines if line)
+
+    def _options(self, source: Values, context: int) -> Iterator[tuple[str, object]]:
+        for value in source.values():
+            if _NOT_IN_A_PRESET.search(value):
+                raise LlamasupError(f"a preset cannot name {value!a}, which has ';', '#' or a control character.")
+        yield from source.items()
+        yield "c", context
+        pooling = self._header.values.get("pooling_type")
+        if pooling:
+            yield "rerank" if pooling == _RANKING else "embeddings", "true"
+            yield "b", context
+            yield "ub", context
+
+
+def _header_of(quant: Quant, folder: Path) -> Header:
+    header = read_header(Path(quant.stand_in(folder)["model"]))
+    if not header.architecture:
+        raise LlamasupError(f"{':'.join(quant.options.values())} is not a GGUF model that can be read.")
+    return header
+
+
+def _servers_to_try(plan: Plan, named: str | None) -> list[str]:
+    """Returns the one that is named, or else the GPU servers before the CPU's, and standbys not at all."""
+    routers = plan.settings.own_servers
+    if named and named not in routers:
+        raise LlamasupError(f"this host has no llama.cpp server '{named[:200]}'.{did_you_mean(named, routers)}")
+    usual = [name for name, server in routers.items() if not server.standby_for]
+    if not (named or usual):
+        raise LlamasupError("this host has no llama.cpp server to add it to, unless you name a standby with --server.")
+    return [named] if named else sorted(usual, key=lambda name: routers[name].device != "gpu")
+
+
+def _usual_name(quant: Quant) -> str:
+    if quant.reference:
+        return plain_name(quant.reference.repository.partition("/")[2])
+    return plain_name(re.sub(r"-\d{5}-of-\d{5}$", "", Path(quant.options["model"]).stem))
+
+
+def _new_name(plan: Plan, name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise LlamasupError(f"'{name[:200]}' cannot be a model's name. Use letters, digits and . : + - _")
+    if name in plan.settings.config.pools or any(name in models.real_names for models in plan.model_sets.values()):
+        raise LlamasupError(f"there is already a model or a pool '{name}'. Choose another name with --name.")
+    return name

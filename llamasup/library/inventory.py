@@ -1,0 +1,80 @@
+"""Says what a host's models take on disk, and which cached weights none of them uses."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from llamasup.fleet.plan import Plan
+from llamasup.llama import hub
+from llamasup.protocol.views.library import Inventory, ModelRow, UnusedRow
+from llamasup.reports.check import check_models
+from llamasup.supervisor.measurements import Measurements
+from llamasup.supervisor.sizing import Sizing
+
+
+class CachedFile(NamedTuple):
+    repository: str
+    name: str
+    link: Path  # in a snapshot
+    blob: Path  # which holds the bytes; it is the link itself, unless that leads to the repository's blobs
+    size_bytes: int
+
+
+def cached_files(hub_cache: Path) -> list[CachedFile]:
+    """Returns the GGUF files of every revision in a cache."""
+    files = []
+    for root in sorted(hub_cache.glob("models--*")):
+        repository = root.name.removeprefix("models--").replace("--", "/", 1)
+        for snapshot in hub.snapshots(hub_cache, repository):
+            for name in sorted(snapshot.names):
+                link = snapshot.folder / name
+                blob = Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
+                files.append(
+                    CachedFile(
+                        repository, name, link, blob if blob.parent == root / "blobs" else link, link.stat().st_size
+                    )
+                )
+    return files
+
+
+def users_of_files(plan: Plan) -> dict[Path, list[str]]:
+    """Returns the targets of this host that need each file, by its real path."""
+    users = defaultdict(list)
+    for server, catalog in plan.catalogs.items():
+        for name, model in catalog.models.items():
+            for path in model.weights.files:
+                users[path.resolve()].append(f"{server}/{name}")
+    for server, program in plan.programs.items():
+        for word in program.server.command:
+            users[(program.folder / word.rpartition("=")[2]).resolve()].append(f"{server}/{program.server.model}")
+    return users
+
+
+def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:
+    measurements = Measurements(plan.settings.config.state_dir, may_be_private=True)
+    models = []
+    for checked in check_models(Sizing(plan.model_sets.values(), measurements), with_advice=False):
+        spec = plan.model_sets[checked.server].by_name[checked.model]
+        target = f"{checked.server}/{checked.model}"
+        size = spec.size_bytes if spec.files else None
+        models.append(
+            ModelRow(
+                target=target,
+                bytes=size,
+                fit=checked.verdict,
+                context=spec.context_length,
+                last_used=last_used.get(target),
+            )
+        )
+    users = users_of_files(plan)
+    unused = {
+        file.blob: file
+        for file in reversed(cached_files(plan.settings.config.hub_cache))
+        if file.link.resolve() not in users
+    }
+    rows = [
+        UnusedRow(repository=f.repository, file=f.name, path=str(f.link), bytes=f.size_bytes) for f in unused.values()
+    ]
+    return Inventory(models=models, unused=sorted(rows, key=lambda row: -row.bytes))

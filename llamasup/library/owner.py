@@ -1,0 +1,29 @@
+"""Finds the user whose files the models are, so that root leaves none of its own among them."""
+
+import os
+import re
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from llamasup.config import locations
+from llamasup.errors import LlamasupError
+from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
+
+_FOR_THE_HUB = re.compile(r"HF_(?!HOME|HUB_CACHE)|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_", re.IGNORECASE)
+
+
+def account_for(config: Path) -> Account:
+    """Returns the system service's user if this is its config, and else the caller's own account."""
+    is_the_services = config.resolve().is_relative_to(locations.SYSTEM_CONFIG.parent)
+    name = owner_of(locations.SYSTEM_STATE) if is_the_services else None
+    account = find_account(name) if name else None
+    if not account or account.uid == os.getuid():
+        return own_account()
+    if os.geteuid() != 0:
+        raise LlamasupError(f"the service's models are {account.name}'s. Run this as {account.name}, or with sudo.")
+    return account
+
+
+def with_the_hub_as(account: Account) -> AbstractContextManager[None]:
+    """Acts as this user, with the caller's token, endpoint and proxy."""
+    return acting_as(account, [name for name in os.environ if _FOR_THE_HUB.match(name)])

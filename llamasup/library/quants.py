@@ -1,0 +1,87 @@
+"""Lists the quants of a model, and makes stand-ins of them for llama.cpp to size before anything is downloaded."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamasup.errors import LlamasupError
+from llamasup.llama import download, hub
+from llamasup.llama.options import Values
+
+
+@dataclass(frozen=True)
+class Quant:
+    name: str
+    size_bytes: int  # with its projector
+    options: Values  # that name it in a preset
+    reference: hub.Reference | None = None  # unless it is a local file
+    files: Mapping[str, int] = field(default_factory=dict, compare=False)  # on the hub, with their sizes
+
+    @property
+    def bits(self) -> int:
+        """Returns the bits a weight that its name gives, such as 4 for Q4_K_M. Without any, it counts as 16."""
+        found = re.search(r"(?:Q|FP?)(\d{1,2})", self.name)
+        return int(found[1]) if found else 16
+
+    def stand_in(self, folder: Path) -> Values:
+        """Returns options that name files of its size, with its headers and nothing else. They take little disk."""
+        if not self.reference:
+            return self.options
+        shards = self.reference.choose(self.files)
+        for name, size in self.files.items():
+            path = folder / Path(name).name
+            if not path.exists():
+                if name in shards:
+                    download.fetch_header(self.reference.repository, name, path)
+                with path.open("ab") as file:
+                    file.truncate(size)
+        options = {"model": str(folder / Path(shards[0]).name)}
+        for projector in self.files.keys() - shards:
+            options["mmproj"] = str(folder / Path(projector).name)
+        return options
+
+
+def quants_of(source: str) -> list[Quant]:
+    """Returns the quants that `org/repo`, `org/repo:TAG` or a file's path may mean, the smallest first."""
+    path = Path(source).expanduser()
+    reference = hub.parse_reference(source.removeprefix("https://huggingface.co/").strip("/"), wants_mmproj=True)
+    if path.is_file() or source.endswith(".gguf") or source.startswith(("/", ".", "~")):
+        return [_local(path.absolute())]
+    if not reference:
+        raise LlamasupError(f"'{source[:200]}' is neither a file nor a repository. Write org/repo or org/repo:QUANT.")
+    sizes = download.list_files(reference.repository)
+    firsts = dict.fromkeys(hub.shards_of(name)[0] for name in hub.weights_among(sizes))
+    quants = [
+        _remote(reference.repository, first, sizes) for first in firsts if sizes.keys() >= {*hub.shards_of(first)}
+    ]
+    if not quants:
+        raise LlamasupError(f"{reference.repository} has no GGUF model. Look for a repository that ends in -GGUF.")
+    named = (
+        [quant for quant in quants if next(iter(quant.files)) in reference.choose(sizes)] if reference.tag else quants
+    )
+    if not named:
+        raise LlamasupError(
+            f"{reference.repository} has no {reference.tag}. It has {', '.join(q.name for q in quants)}."
+        )
+    return sorted(named, key=lambda quant: quant.size_bytes)
+
+
+def _local(path: Path) -> Quant:
+    shards = [Path(name) for name in hub.shards_of(str(path))]
+    for shard in shards:
+        if not shard.is_file():
+            raise LlamasupError(f"{shard} is not a file.")
+    return Quant(hub.tag_of(path.name), sum(shard.stat().st_size for shard in shards), {"model": str(shards[0])})
+
+
+def _remote(repository: str, first: str, sizes: Mapping[str, int]) -> Quant:
+    tag = hub.tag_of(first)
+    reference = hub.Reference(repository, tag, wants_mmproj=True)
+    options = {"hf": str(reference)}
+    if reference.choose(sizes)[:1] != [first]:  # another file has the same tag
+        reference = hub.Reference(repository, file=first, wants_mmproj=True)
+        options = {"hf": repository, "hf-file": first}
+        tag = Path(first).stem
+    files = {name: sizes[name] for name in reference.choose_all(sizes)}
+    return Quant(tag, sum(files.values()), options, reference, files)

@@ -1,0 +1,111 @@
+"""Works out what removing a model takes: the lines of its section, and the cached files that only it needs."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamasup.config.target import Target
+from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.fleet.plan import Plan
+from llamasup.library.inventory import CachedFile, cached_files, users_of_files
+from llamasup.llama.ini import parse_ini
+
+
+@dataclass(frozen=True)
+class Weights:
+    doomed: list[CachedFile]
+    kept: dict[str, str]  # by path, with the reason
+
+    @property
+    def size_bytes(self) -> int:
+        return sum({file.blob: file.size_bytes for file in self.doomed}.values())
+
+
+def find_model(plan: Plan, name: str) -> Target:
+    """Returns the one preset of this host with this name, if nothing in the config needs it."""
+    targets = [Target(server, model) for server, catalog in plan.catalogs.items() for model in catalog.models]
+    found = [each for each in targets if name == str(each)] or [each for each in targets if name == each.model]
+    if not found:
+        raise LlamasupError(f"this host has no preset '{name[:200]}'.{did_you_mean(name, (t.model for t in targets))}")
+    if len(found) > 1:
+        raise LlamasupError(f"several servers have {name}. Name one of {', '.join(map(str, found))}.")
+    places = list(_places_that_name(plan, found[0]))
+    if places:
+        raise LlamasupError(
+            f"{plan.settings.document.path} names {name} in {', '.join(places)}. Take it out there first."
+        )
+    return found[0]
+
+
+def lines_of_section(path: Path, text: str, name: str) -> set[int]:
+    """Returns the numbers of a section's lines, from its header to its last option, each time that it stands there.
+
+    The comments around it stay. A blank line above it goes too, unless that would join two other lines.
+    """
+    lines = text.split("\n")
+    numbers: set[int] = set()
+    while section := parse_ini(path, "\n".join(lines)).sections.get(name):
+        first = section.line or section.entries[0].line or 1
+        own_lines = [entry.line for entry in section.entries] + [problem.line for problem in section.problems]
+        last = max([first, *filter(None, own_lines)])
+        is_followed = last < len(lines) and lines[last].strip()
+        if first > 1 and not lines[first - 2].strip() and not is_followed:
+            first -= 1
+        numbers.update(range(first, last + 1))
+        lines[first - 1 : last] = [";"] * (last - first + 1)
+    return numbers
+
+
+def weights_of(plan: Plan, target: Target) -> Weights:
+    """Sorts a model's files into those that can go, with their older revisions, and those that must stay."""
+    users = users_of_files(plan)
+    cached = cached_files(plan.settings.config.hub_cache)
+    own = plan.catalogs[target.server].models[target.model].weights.files
+    names = {(file.repository, file.name) for file in cached if file.link in own}
+    blobs = {file.blob for file in cached if (file.repository, file.name) in names}
+    kept = {str(path): "it is not in hub_cache" for path in own if path not in {file.link for file in cached}}
+    doomed = []
+    for file in (file for file in cached if file.blob in blobs):
+        others = [each for each in users.get(file.link.resolve(), ()) if each != str(target)]
+        if others:
+            kept[str(file.link)] = f"{', '.join(others)} needs it"
+        else:
+            doomed.append(file)
+    return Weights(doomed, kept)
+
+
+def check_can_delete(weights: Weights) -> None:
+    for folder in {path.parent for file in weights.doomed for path in (file.link, file.blob)}:
+        if not os.access(folder, os.W_OK):
+            raise LlamasupError(f"this user may not delete files in {folder}. Nothing is changed.")
+
+
+def delete(weights: Weights, hub_cache: Path) -> None:
+    """Deletes the files, and the folders that this leaves empty."""
+    for file in weights.doomed:
+        for path in (file.link, file.blob):
+            path.unlink(missing_ok=True)
+            with suppress(OSError):
+                for folder in path.relative_to(hub_cache).parents[:-1]:
+                    (hub_cache / folder).rmdir()
+    for root in {file.blob.parents[1] for file in weights.doomed if file.blob != file.link}:
+        with suppress(OSError):
+            if {path.name for path in root.iterdir()} == {"refs"}:
+                (root / "refs/main").unlink()
+                (root / "refs").rmdir()
+                root.rmdir()
+
+
+def _places_that_name(plan: Plan, target: Target) -> Iterator[str]:
+    settings = plan.settings
+    models = plan.model_sets[target.server]
+    names = {name for name, real in models.real_names.items() if real == target.model}
+    for pool in settings.config.pools:
+        if any(each.server == target.server and each.model in names for each in settings.targets_of(pool)):
+            yield f"pools.{pool}"
+    if names.intersection(models.server.keep_loaded):
+        yield f"servers.{target.server}.keep_loaded"
+    if models.server.idle_load in names:
+        yield f"servers.{target.server}.idle_load"

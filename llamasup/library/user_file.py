@@ -1,0 +1,108 @@
+"""Adds lines to a file that a person edits, and takes lines out. Every other byte stays, as do its owner and mode."""
+
+import codecs
+import os
+import re
+import shlex
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from llamasup.config.text import read_text
+from llamasup.errors import LlamasupError
+from llamasup.system.files import draft_of
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_MARK = "\ufeff"
+
+
+class UserFile:
+    """Holds a file as it was read. Its lines are numbered from 1, as in messages."""
+
+    def __init__(self, path: Path) -> None:
+        self.text = read_text(path)
+        self.path = path
+        self._raw = path.read_bytes()
+        self._codec = _codec_of(self._raw)
+        as_saved = self._raw.decode(self._codec)
+        self._mark = _MARK if as_saved.startswith(_MARK) else ""
+        self._lines: list[str] = _LINE.findall(as_saved.removeprefix(_MARK))
+        first_end = _LINE_END.search(as_saved)
+        self._line_end = first_end[0] if first_end else "\n"
+
+    def check_can_change(self) -> None:
+        if not os.access(self.path, os.W_OK):
+            raise cannot_write(self.path)
+
+    def with_text(self, text: str) -> bytes:
+        """Returns the file with these lines at its end, in its own encoding and with its own line ends."""
+        is_open = bool(self._lines) and not _LINE_END.search(self._lines[-1])
+        added = ("\n" + text if is_open else text).replace("\n", self._line_end)
+        try:
+            return self._raw + added.encode(self._codec)
+        except UnicodeEncodeError as error:
+            raise LlamasupError(f"{self.path} cannot hold {error.object[error.start]!a}. Save it as UTF-8.") from None
+
+    def without_lines(self, numbers: Collection[int]) -> bytes:
+        kept = (line for number, line in enumerate(self._lines, 1) if number not in numbers)
+        return (self._mark + "".join(kept)).encode(self._codec)
+
+    @contextmanager
+    def changed_to(self, content: bytes) -> Iterator[None]:
+        """Writes the file, and puts it back as it was if the block raises."""
+        try:
+            if self.path.read_bytes() != self._raw:
+                raise LlamasupError(f"{self.path} has just been changed by someone else. Run this again.")
+            _write(self.path, content, self._raw)
+        except OSError as error:
+            raise LlamasupError(f"cannot write {self.path}: {error.strerror}. Nothing is changed.") from None
+        try:
+            yield
+        except BaseException:
+            _write(self.path, self._raw, content)
+            raise
+
+
+def cannot_write(path: Path) -> LlamasupError:
+    """Returns an error that says what to run instead."""
+    if "STATE_DIRECTORY" in os.environ:
+        return LlamasupError(f"the service may not write {path}. Run this command on the host, without --url.")
+    return LlamasupError(f"this user may not write {path}. Run: sudo {shlex.join(['llamasup', *sys.argv[1:]])}")
+
+
+def _codec_of(raw: bytes) -> str:
+    """Names a codec that gives the same bytes back, for a file that `read_text` has accepted."""
+    for mark, codec in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
+        if raw.startswith(mark):
+            return codec
+    with suppress(UnicodeDecodeError):
+        raw.decode()
+        return "utf-8"
+    return "cp1252"
+
+
+def _write(path: Path, content: bytes, before: bytes) -> None:
+    """Replaces the file in one step where its folder and its owner allow that, and else writes over it."""
+    real = path.resolve()
+    stat = real.stat()
+    with suppress(PermissionError), draft_of(real) as draft:
+        draft.touch(mode=0o600)
+        os.chown(draft, stat.st_uid, stat.st_gid)
+        draft.chmod(stat.st_mode & 0o7777)
+        _overwrite(draft, content)
+        return
+    try:
+        _overwrite(real, content)
+    except OSError:
+        _overwrite(real, before)
+        raise
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Cuts the file only after the write, so that a full disk cannot take the room that it had."""
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+        os.fsync(file.fileno())

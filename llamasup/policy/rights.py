@@ -1,0 +1,70 @@
+"""Decides what the holder of a key may do.
+
+A key with no name may use every model and see everything, and is an admin unless there is an `admin_keys_file`. A named
+key is an admin only if `clients` says so or it stands in that file. Otherwise it sees only what is its own.
+"""
+
+from dataclasses import dataclass
+
+from llamasup.config.loader import Settings
+from llamasup.config.schema import Client, Priority
+
+
+@dataclass(frozen=True)
+class Rights:
+    name: str | None = None
+    is_admin: bool = True
+    models: tuple[str, ...] | None = None  # the pools and models that it is held to
+    priority: Priority | None = None  # its usual one, and its highest
+    may_swap: bool = True
+
+    @property
+    def held_to_own(self) -> str | None:
+        """Returns its name, if it may see only its own files, batches and requests."""
+        return None if self.is_admin else self.name
+
+    @property
+    def may_forward(self) -> bool:
+        """Tells whether it may act as another host does, which chooses any target and speaks for any client."""
+        return not self.held_to_own and self.models is None and self.priority is None and self.may_swap
+
+    def may_see(self, owner: str | None) -> bool:
+        return self.held_to_own in (None, owner)
+
+
+ANYTHING = Rights()
+
+
+def rights_of_keys(settings: Settings) -> dict[str, Rights]:
+    """Returns the rights of each key, in the order of the files."""
+    rights = {}
+    for key in (*settings.api_keys, *settings.admin_keys):
+        name = settings.key_names.get(key)
+        is_listed_as_admin = key in settings.admin_keys
+        if name:
+            rights[key] = _of_client(settings, name, is_listed_as_admin=is_listed_as_admin)
+        else:
+            rights[key] = Rights(is_admin=is_listed_as_admin or not settings.admin_keys)
+    return rights
+
+
+def rights_of_name(settings: Settings, name: str | None) -> Rights:
+    """Returns the rights with which a batch of this owner runs now. One whose keys are gone may use nothing."""
+    if name is None:
+        return ANYTHING
+    if name not in settings.key_names.values():
+        return Rights(name, is_admin=False, models=())
+    return _of_client(settings, name, is_listed_as_admin=False)
+
+
+def key_for_peers(settings: Settings) -> str | None:
+    """Returns the key that this host sends to the others: the first that may forward."""
+    if not settings.api_keys:
+        return None
+    return next((key for key, rights in rights_of_keys(settings).items() if rights.may_forward), None)
+
+
+def _of_client(settings: Settings, name: str, *, is_listed_as_admin: bool) -> Rights:
+    client = settings.config.clients.get(name) or Client()
+    is_admin = is_listed_as_admin if client.admin is None else client.admin
+    return Rights(name, is_admin, client.models, client.priority, client.may_swap)

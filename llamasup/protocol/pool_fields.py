@@ -1,0 +1,66 @@
+"""Puts a pool's `set` and `defaults` into a request. They are written as for chat, and renamed for other routes."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from llamasup.config.endpoints import DialectName, Endpoint
+from llamasup.config.schema import Pool
+from llamasup.protocol.body import JSON, Body
+from llamasup.protocol.json import Json
+
+_EXTRA = "extra_params"  # in which llama.cpp 1.0 takes its own fields on Messages and Responses, over all others
+_SYNONYMS = (("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"), ("stop", "stop_sequences"))
+_OWN_NAMES = {
+    DialectName.MESSAGES: ("max_tokens", "stop_sequences"),
+    DialectName.RESPONSES: ("max_output_tokens", "stop"),
+    DialectName.NATIVE: ("n_predict", "stop"),
+}
+# Of a Messages request, llama.cpp drops any other field.
+_KNOWN_TO_MESSAGES = frozenset(
+    {"max_tokens", "stop_sequences", "temperature", "top_p", "top_k", "chat_template_kwargs", "thinking", "system"}
+    | {"output_config", "metadata", "tools", "tool_choice"}
+)
+
+
+def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bool:
+    return any(pool.set or pool.defaults for pool in pools) and endpoint.takes_pool_fields and body.content_type == JSON
+
+
+def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bytes:
+    """Returns the body with each pool's fields applied in turn. Objects are merged, and all else stays as it came."""
+    fields: Json = dict(body.fields)
+    extra = body.setting(_EXTRA, Json) or {}
+    for pool in pools:
+        for name, value in pool.defaults.items():
+            _put(fields, extra, endpoint, name, value, is_forced=False)
+        for name, value in pool.set.items():
+            _put(fields, extra, endpoint, name, value, is_forced=True)
+    fields.pop(_EXTRA, None)
+    return msgspec.json.encode(fields | {_EXTRA: extra} if extra else fields)
+
+
+def _put(fields: Json, extra: Json, endpoint: Endpoint, name: str, value: object, *, is_forced: bool) -> None:
+    names = next((group for group in _SYNONYMS if name in group), (name,))
+    given = [_decoded(place[each]) for place in (extra, fields) for each in names if each in place]
+    theirs = next((each for each in given if each is not None), None)
+    if theirs is not None and not (is_forced or isinstance(value, dict)):
+        return
+    for each in names:
+        fields.pop(each, None)
+        extra.pop(each, None)
+    own_name = next((each for each in _OWN_NAMES.get(endpoint.dialect, ()) if each in names), name)
+    place = extra if endpoint.dialect is DialectName.MESSAGES and own_name not in _KNOWN_TO_MESSAGES else fields
+    merged = _merged(theirs, value) if is_forced or theirs is None else _merged(value, theirs)
+    if merged is not None:
+        place[own_name] = [merged] if own_name == "stop_sequences" and isinstance(merged, str) else merged
+
+
+def _decoded(value: object) -> object:
+    return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+
+
+def _merged(under: object, over: object) -> object:
+    if isinstance(under, Mapping) and isinstance(over, Mapping):
+        return {**under, **{name: _merged(under.get(name), value) for name, value in over.items()}}
+    return over

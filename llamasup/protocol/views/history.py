@@ -1,0 +1,42 @@
+"""The answers of `GET /admin/history` and `GET /admin/usage`."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from llamasup.protocol.views.explain import EventView
+from llamasup.protocol.views.requests import RequestView
+
+
+class HistoryView(Struct, kw_only=True):
+    """Holds the last of what matches, the oldest first."""
+
+    host: str
+    requests: list[RequestView]
+    events: list[EventView]
+    has_more: bool
+
+
+class By(StrEnum):
+    CLIENT = "client"
+    MODEL = "model"
+    DAY = "day"
+
+
+class UsageRow(Struct, kw_only=True):
+    name: str  # of the client, the target or the day; empty for requests that reached no target
+    is_key: bool  # whether it is the name of a key, and not of a program
+    requests: int
+    failed: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    gpu_seconds: float
+    cost: float
+    last_at: float  # Unix time
+
+
+class UsageView(Struct, kw_only=True):
+    host: str
+    by: By
+    rows: list[UsageRow]

@@ -1,0 +1,70 @@
+"""What the commands on models and keys print with `--json`, and their routes answer."""
+
+from msgspec import Struct
+
+
+class QuantRow(Struct, kw_only=True):
+    quant: str
+    bytes: int
+    fits: bool  # on the server that was chosen, with the context that was chosen
+
+
+class Added(Struct, kw_only=True):
+    target: str
+    source: str  # as the preset names it
+    quant: str
+    bytes: int
+    context: int
+    quants: list[QuantRow]
+    preset: str  # its text
+    file: str
+    note: str | None  # what makes the fit less certain
+    is_added: bool = False
+    reloaded: bool = False
+
+
+class Removed(Struct, kw_only=True):
+    target: str
+    file: str
+    deleted: list[str] = []
+    freed_bytes: int = 0
+    kept: dict[str, str] = {}  # each of its files that stays, and why
+    reloaded: bool = False
+
+
+class ModelRow(Struct, kw_only=True):
+    target: str
+    bytes: int | None  # on disk
+    fit: str  # as `check` gives its verdict
+    context: int | None
+    last_used: float | None  # Unix time
+
+
+class UnusedRow(Struct, kw_only=True):
+    repository: str
+    file: str
+    path: str
+    bytes: int
+
+
+class Inventory(Struct, kw_only=True):
+    models: list[ModelRow]
+    unused: list[UnusedRow]
+
+
+class KeyRow(Struct, kw_only=True):
+    name: str | None
+    admin: bool
+    models: tuple[str, ...] | None
+    priority: str | None
+    may_swap: bool
+
+
+class Keys(Struct, kw_only=True):
+    keys: list[KeyRow]
+
+
+class KeyChange(Struct, kw_only=True):
+    name: str
+    key: str | None = None  # of one that was added
+    reloaded: bool = False

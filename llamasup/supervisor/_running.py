@@ -1,0 +1,58 @@
+"""Follows the requests that run on one server: how far each has got, and its share of the GPU's time."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import inf
+
+from llamasup.engine import Instance, Progress
+from llamasup.history.trace import Trace
+from llamasup.policy.time_share import TimeShare
+from llamasup.system.tasks import Tasks
+
+# Build 9222 notices that a plain request's client has left only in a second in which it answers nobody.
+SECONDS_BETWEEN_READINGS = 2.3
+_PATIENCE_SECONDS = 0.2  # after which status shows the last reading
+
+
+class Running:
+    def __init__(self) -> None:
+        self._on: dict[Trace, Instance] = {}  # in the order in which they were sent
+        self._progress: dict[Trace, Progress] = {}
+        self._time_share = TimeShare()
+        self._reading: asyncio.Task[None] | None = None
+        self._read_at = -inf
+        self._tasks = Tasks()
+
+    @contextmanager
+    def following(self, trace: Trace, instance: Instance, *, is_on_a_gpu: bool) -> Iterator[None]:
+        self._on[trace] = instance
+        mark = self._time_share.on_begin(time.monotonic())
+        try:
+            yield
+        finally:
+            seconds = self._time_share.on_end(mark, time.monotonic())
+            trace.gpu_seconds += seconds if is_on_a_gpu else 0
+            del self._on[trace]
+            self._progress.pop(trace, None)
+
+    async def progress(self) -> dict[Trace, Progress]:
+        """Returns what is known. Only a model that has work is asked, so this wakes nothing."""
+        is_due = time.monotonic() >= self._read_at + SECONDS_BETWEEN_READINGS
+        if self._on and is_due and (not self._reading or self._reading.done()):
+            self._read_at = time.monotonic()
+            self._reading = self._tasks.start(self._read())
+            await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
+        return dict(self._progress)
+
+    async def _read(self) -> None:
+        for instance in set(self._on.values()):
+            traces = self._traces_on(instance)
+            found = [] if instance.is_frozen or not traces else await instance.read_progress()
+            # The engine does not say whose each one is. With as many on both sides, their order does.
+            if len(found) == len(traces) and self._traces_on(instance) == traces:
+                self._progress |= dict(zip(traces, found, strict=True))
+
+    def _traces_on(self, instance: Instance) -> list[Trace]:
+        return [trace for trace, each in self._on.items() if each is instance]

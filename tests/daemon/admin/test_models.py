@@ -1,0 +1,152 @@
+"""`add`, `models`, `remove` and `pull --update`, with a hub on loopback."""
+
+import codecs
+import json
+import shutil
+
+import pytest
+
+from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
+from tests.rig.hub import Hub, client_env, put_in_cache
+from tests.rig.parts import CHAT, TINY
+from tests.rig.small_models import sliding_model
+
+REPOSITORY = "acme/Tiny-GGUF"
+ADMIN = {"Authorization": "Bearer admin-key"}
+
+
+@pytest.fixture
+def hub():
+    weights = TINY.read_bytes()
+    return Hub(REPOSITORY, {"tiny-Q4_0.gguf": weights, "tiny-Q8_0.gguf": weights + bytes(32), "README.md": b"Hello"})
+
+
+@pytest.fixture
+def hub_env(upstream, hub, tmp_path):
+    return client_env(upstream(hub), tmp_path / "hf-home")
+
+
+def weights_in(daemon):
+    return sorted(path.name for path in (daemon.folder / "hub").rglob("*.gguf"))
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+
+
+def test_a_model_goes_from_a_name_to_an_answer_and_is_removed_with_its_disk_freed(start, hub_env):
+    daemon = start(servers={"gpu": gpu(presets("old"))})
+    file = daemon.folder / "gpu.ini"
+    before = file.read_bytes()
+
+    added = daemon.cli("add", REPOSITORY, env=hub_env)
+    assert added.returncode == 0, added.stderr
+    assert ("Q4_0" in added.stdout, "gpu/tiny gets Q8_0" in added.stdout) == (True, True)
+    assert served_by(daemon.chat("tiny")) == "gpu/tiny"
+    assert file.read_bytes().startswith(before + b"\n[tiny]\n; From `llamasup add`")
+    assert weights_in(daemon) == ["tiny-Q8_0.gguf"]
+
+    rows = {row["target"]: row for row in daemon.cli_json("models")["models"]}
+    assert (rows["gpu/tiny"]["bytes"], rows["gpu/tiny"]["fit"]) == (TINY.stat().st_size + 32, "fits")
+    assert (bool(rows["gpu/tiny"]["last_used"]), rows["gpu/old"]["last_used"]) == (True, None)
+
+    unasked = daemon.cli("remove", "tiny", "--weights", input="")
+    assert (unasked.returncode, "--yes" in unasked.stderr) == (1, True)
+    assert served_by(daemon.chat("tiny")) == "gpu/tiny"
+
+    assert daemon.cli("remove", "tiny", "--weights", "--yes").returncode == 0
+    assert file.read_bytes() == before
+    assert error_of(daemon.chat("tiny")) == (404, "model_not_found")
+    assert bytes_in(daemon.folder / "hub") < 1000
+
+
+@pytest.mark.slow
+def test_the_fit_is_known_before_the_download(make_daemon, vulkan, hub, hub_env):
+    hub.files = {"m-Q4_0.gguf": TINY.read_bytes(), "m-Q8_0.gguf": CHAT.read_bytes()}
+    daemon = make_daemon(servers={"gpu": vulkan(presets(), vram_reserve="1948MiB")})
+    added = json.loads(daemon.cli("add", REPOSITORY, "--dry-run", "--json", env=hub_env).stdout)
+    assert [(row["quant"], row["fits"]) for row in added["quants"]] == [("Q4_0", True), ("Q8_0", False)]
+    assert (added["quant"], added["is_added"], weights_in(daemon)) == ("Q4_0", False, [])
+    assert hub.sent_bytes < CHAT.stat().st_size / 5
+
+    refused = daemon.cli("add", f"{REPOSITORY}:Q8_0", env=hub_env)
+    assert (refused.returncode, "it needs at least" in refused.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("mark", "codec", "line_end"), [(codecs.BOM_UTF8, "utf-8", "\r\n"), (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n")]
+)
+def test_the_rest_of_a_file_stays_byte_for_byte(make_daemon, mark, codec, line_end):
+    def saved(*lines):
+        return mark + line_end.join(lines).encode(codec)
+
+    above = ["; Grüße  ", "[first]", f"model = {TINY}", "", "; about the second"]
+    section = ["[second]", f"  model = {TINY}  ; mine", "; inside", "c = 512"]
+    below = ["", "; about the third", "[third]", f"model={TINY}"]
+    daemon = make_daemon(servers={"gpu": gpu(presets())})
+    file = daemon.folder / "gpu.ini"
+    file.write_bytes(saved(*above, *section, *below))
+    file.chmod(0o640)
+
+    assert daemon.cli("remove", "second").returncode == 0
+    assert file.read_bytes() == saved(*above, *below)
+    assert daemon.cli("add", TINY, "--name", "local").returncode == 0
+    assert file.read_bytes().startswith(saved(*above, *below, "", "[local]", ""))
+    assert file.stat().st_mode & 0o777 == 0o640
+
+
+def test_what_fails_changes_nothing(start, hub, hub_env):
+    daemon = start(servers={"gpu": gpu(presets("a", "b"))}, pools={"coder": {"use": ["gpu/a"]}})
+    file = daemon.folder / "gpu.ini"
+    before = file.read_bytes()
+    hub.corrupts = True
+    for words, complaint in [
+        (("add", REPOSITORY), "not a GGUF file"),
+        (("add", "acme/Nothing"), "cannot find acme/Nothing"),
+        (("add", TINY, "--name", "coder"), "already a model or a pool"),
+        (("remove", "a"), "pools.coder"),
+    ]:
+        result = daemon.cli(*words, env=hub_env)
+        assert (result.returncode, complaint in result.stderr) == (1, True), result.stderr
+    assert file.read_bytes() == before
+
+
+def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(make_daemon, tmp_path):
+    own = shutil.copy(TINY, tmp_path / "own.gguf")
+    shared = {"hf": "org/m:Q8_0"}
+    daemon = make_daemon(servers={"gpu": gpu(presets(a=shared, own={"model": own})), "cpu": cpu(presets(b=shared))})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": sliding_model()})
+    assert [row["file"] for row in daemon.cli_json("models")["unused"]] == ["m-Q4_0.gguf"]
+
+    assert list(daemon.cli_json("remove", "a", "--weights", "--yes")["kept"].values()) == ["cpu/b needs it"]
+    assert list(daemon.cli_json("remove", "own", "--weights", "--yes")["kept"]) == [str(own)]
+    assert (weights_in(daemon), own.exists()) == (["m-Q4_0.gguf", "m-Q8_0.gguf"], True)
+    assert daemon.cli("remove", "b", "--weights", "--yes").returncode == 0
+    assert (weights_in(daemon), TINY.exists()) == (["m-Q4_0.gguf"], True)
+
+
+def test_pull_update_fetches_a_newer_revision_and_the_daemon_serves_it(make_daemon, hub, hub_env):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": f"{REPOSITORY}:Q4_0"}))})
+    assert daemon.cli("pull", env=hub_env).returncode == 0
+    assert served_by(daemon.start().chat("a")) == "gpu/a"
+    assert daemon.cli("pull", "--update", env=hub_env).stdout == "All the weights are here.\n"
+
+    hub.commit = "b" * 40
+    hub.files["tiny-Q4_0.gguf"] = sliding_model().read_bytes()
+    assert daemon.cli("pull", "--update", env=hub_env).returncode == 0
+    assert served_by(daemon.chat("a")) == "gpu/a"
+    [child] = daemon.children()
+    assert any(hub.commit in word for word in child.cmdline())
+
+
+def test_the_routes_that_change_files_need_a_key_that_was_made_an_admin(make_daemon):
+    daemon = make_daemon(key="plain-key", servers={"gpu": gpu(presets("a"))}, clients={"boss": {"admin": True}})
+    (daemon.folder / "keys").write_text("plain-key\nadmin-key boss\n")
+    daemon.start()
+    fields = {"source": str(TINY), "name": "new"}
+    assert error_of(daemon.admin("add", **fields)) == (403, "forbidden")
+
+    assert daemon.http.post("/admin/add", json=fields, headers=ADMIN).json()["reloaded"]
+    assert served_by(daemon.chat("new")) == "gpu/new"
+    refused = daemon.http.post("/admin/remove", json={"name": "--help"}, headers=ADMIN)
+    assert (refused.status_code, "no preset '--help'" in refused.text) == (400, True)

@@ -1,0 +1,30 @@
+"""Made-up requests, for filling a history."""
+
+import random
+import time
+
+from llamasup.config.target import Target
+from llamasup.errors import Code
+from llamasup.history.database import Ended
+from llamasup.history.trace import Attempt, Outcome, Trace
+from llamasup.protocol.usage import Usage
+from tests.rig.daemon import CHAT_PATH
+
+CLIENTS = ("ada", "editor", "night", "search")
+TARGETS = (Target("gpu", "qwen3-coder-30b"), Target("gpu", "gpt-oss-20b"), Target("cpu", "gpt-oss-120b"))
+
+
+def ended_requests(count, seconds):
+    """Yields requests that ended evenly over the last so many seconds. One in a hundred has failed."""
+    chance = random.Random(0)
+    now = time.time()
+    for number in range(count):
+        target = chance.choice(TARGETS)
+        outcome = Outcome.OK if number % 100 else Code.NO_TARGET
+        trace = Trace(path=CHAT_PATH, asked="coder", pool="coder", client="127.0.0.1", agent="OpenAI/Python")
+        trace.owner = chance.choice(CLIENTS)
+        trace.outcome = outcome
+        trace.seconds = chance.uniform(1, 60)
+        trace.usage = Usage(input=chance.randrange(60_000), output=chance.randrange(2000))
+        trace.attempts.append(Attempt(target, target, started=trace.arrived, seconds=trace.seconds, outcome=outcome))
+        yield Ended(now - seconds * (1 - number / count), trace)

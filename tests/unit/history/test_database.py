@@ -1,0 +1,68 @@
+"""The limits of the stored history."""
+
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+from llamasup.config.units import MIB
+from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, Database, NewerHistory, Search
+from tests.rig.records import ended_requests
+
+DAY = 24 * 3600
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(Database(tmp_path / "history.sqlite")) as database:
+        yield database
+
+
+def trim(database, oldest, limit_bytes):
+    while database.trim(oldest, limit_bytes):
+        pass
+
+
+def count_in_sums(database, since=0):
+    return sum(sums.requests for _, sums in database.sums(since))
+
+
+def test_the_oldest_requests_make_room_and_their_sums_stay(database, tmp_path):
+    requests = list(ended_requests(8000, seconds=DAY))
+    for start in range(0, len(requests), 200):
+        database.add(requests[start : start + 200], [])
+        trim(database, 0, MIB)
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= MIB
+    assert database.find(requests[0].trace.id) is None
+    assert database.find(requests[-1].trace.id).usage == requests[-1].trace.usage
+    assert count_in_sums(database) == len(requests)
+
+
+def test_what_is_too_old_goes_and_a_sum_can_start_within_an_hour(database):
+    requests = list(ended_requests(1000, seconds=3 * DAY))
+    database.add(requests, [])
+    for since in (time.time() - DAY, time.time() - 5000):
+        assert count_in_sums(database, since) == sum(each.at >= since for each in requests)
+    oldest = time.time() - DAY
+    trim(database, oldest, 100 * MIB)
+    assert len(database.requests(Search(), 1000)) == sum(each.at > oldest for each in requests)
+
+
+def test_made_up_programs_cannot_fill_the_sums(database):
+    requests = [each._replace(at=3600) for each in ended_requests(500, seconds=1)]
+    for number, each in enumerate(requests):
+        each.trace.owner = None
+        each.trace.agent = f"program{number}"
+    database.add(requests, [])
+    clients = {group.client for group, _ in database.sums(0)}
+    assert (len(clients), OTHER_CLIENTS in clients) == (MAX_CLIENTS_AN_HOUR + 1, True)
+
+
+def test_the_file_of_a_newer_release_is_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "newer")) as newer:
+        newer.execute("PRAGMA user_version = 99")
+    before = (tmp_path / "newer").read_bytes()
+    with pytest.raises(NewerHistory):
+        Database(tmp_path / "newer")
+    assert (tmp_path / "newer").read_bytes() == before
