@@ -49,6 +49,7 @@ from llamasup.system.tools import TOOLS
 log = logging.getLogger(__name__)
 
 MAX_OPEN_FILES = 65536
+SHOWN_RELOAD_ERRORS = 3
 
 
 def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
@@ -185,6 +186,7 @@ class Daemon:
                 problems = [Problem(path, None, str(error))]
             self._ports.release_reserved()
         _log_problems(problems)
+        self._fleet.refused_reload = list(map(str, errors_in(problems)[:SHOWN_RELOAD_ERRORS]))
         if errors_in(problems):
             text = "not reloaded; nothing changed"
             self._fleet.history.record(Topic.RELOAD, path.name, Became.REFUSED, text, logging.ERROR)

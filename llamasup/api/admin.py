@@ -15,6 +15,7 @@ from llamasup.config.units import parse_duration
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Problem, Refusal, errors_in
 from llamasup.fleet import admin
+from llamasup.fleet.actions import Action
 from llamasup.fleet.fleet import Fleet
 
 Reload = Callable[[Collection[str]], Awaitable[list[Problem]]]
@@ -26,10 +27,12 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Load(_Fields):
     model: str
+    wait: bool = True
 
 
 class _Unload(_Fields):
     model: str | None = None
+    wait: bool = True
 
 
 class _Pause(_Fields):
@@ -75,7 +78,7 @@ class AdminRoutes:
         self._do_reload = reload
 
     def client_routes(self) -> list[web.RouteDef]:
-        return [web.post("/admin/cancel", self._cancel)]
+        return [web.post("/admin/cancel", self._cancel), web.get("/admin/rights", self._rights)]
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -100,13 +103,24 @@ class AdminRoutes:
 
     async def _load(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Load)
+        if not fields.wait:
+            return await self._start([admin.loading(self._fleet, fields.model)])
         target = await admin.load(self._fleet, fields.model)
         return json_reply({"loaded": str(target)})
 
     async def _unload(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Unload)
+        if not fields.wait:
+            return await self._start(admin.unloadings(self._fleet, fields.model))
         targets = await admin.unload(self._fleet, fields.model)
         return json_reply({"unloaded": list(map(str, targets))})
+
+    async def _start(self, actions: list[Action]) -> web.Response:
+        return json_reply({"actions": [await self._fleet.actions.start(action) for action in actions]}, 202)
+
+    async def _rights(self, request: web.Request) -> web.Response:
+        rights = rights_of(request)
+        return json_reply({"name": rights.name, "admin": rights.is_admin})
 
     async def _pause(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Pause)
@@ -135,7 +149,9 @@ class AdminRoutes:
 
     async def _cancel(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Cancel)
-        self._dispatcher.cancel(fields.id, rights_of(request))
+        rights = rights_of(request)
+        if not (rights.is_admin and self._fleet.actions.call_off(fields.id)):
+            self._dispatcher.cancel(fields.id, rights)
         return json_reply({"cancelled": fields.id})
 
     async def _wake(self, request: web.Request) -> web.Response:

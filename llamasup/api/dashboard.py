@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from pathlib import PurePath
 
@@ -22,17 +22,23 @@ from llamasup.api.reports import ReadStatus
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.history.database import Search
+from llamasup.history.trace import Origin, Trace
+from llamasup.policy.rights import ANYTHING
 from llamasup.protocol.views.explain import NameExplanation
+from llamasup.protocol.views.history import By
 from llamasup.protocol.views.requests import RequestView
 from llamasup.reports.explain import Explainer
+from llamasup.reports.past import usage_view
 from llamasup.reports.requests import request_view
 from llamasup.reports.timeline import TIMELINE_KINDS, Timeline
 from llamasup.system.logs import Tail
 
 MAX_VIEWERS = 16
 REFRESH_SECONDS = 1
-SHOWN_RUNNING = 4
 SHOWN_ENDED = 30
+USAGE_SECONDS = 24 * 3600
+USAGE_REFRESH_SECONDS = 5
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -66,6 +72,9 @@ class Dashboard:
         self._viewers: set[asyncio.Transport] = set()
         self._picture: Picture = {}
         self._stale_at = -inf
+        self._earlier_requests: list[Trace] = []  # of earlier daemons, the newest first
+        self._usage: dict[str, object] | None = None
+        self._usage_stale_at = -inf
         self._drawing = asyncio.Lock()
         self._is_closed = False
         self._fleet.history.event_listeners.append(self._timeline.on_event)
@@ -75,10 +84,13 @@ class Dashboard:
         return [*page, web.get("/admin/live", self._live, allow_head=False)]
 
     async def recall(self) -> None:
-        """Fills the timeline with what earlier daemons have recorded."""
+        """Fills the timeline and the list of requests with what earlier daemons have recorded."""
         for event in await self._fleet.records.recall(TIMELINE_KINDS):
             self._known_since = min(self._known_since, event.at)
             self._timeline.on_event(event)
+        with suppress(Refusal):
+            earlier = await self._fleet.records.ask(lambda database: database.requests(Search(), SHOWN_ENDED))
+            self._earlier_requests = [each.trace for each in earlier if each.trace.origin is not Origin.BATCH]
 
     def close(self) -> None:
         """Hangs up, so that no viewer delays a stop. The page reconnects by itself."""
@@ -121,6 +133,7 @@ class Dashboard:
                     "pools": await self._pools(),
                     "requests": self._requests(),
                     "timeline": self._timeline.lanes(),
+                    "usage": await self._latest_usage(),
                     "log": list(self._log_tail.lines),
                     "status": asdict(await self._read_status()) | self._times(),
                 }
@@ -131,6 +144,22 @@ class Dashboard:
     def _times(self) -> dict[str, float]:
         return {"now": time.time(), "started": self._started, "known_since": self._known_since}
 
+    async def _latest_usage(self) -> dict[str, object] | None:
+        """Returns the last day's usage, or nothing if no history is kept. A slow disk only makes it older."""
+        if time.monotonic() >= self._usage_stale_at:
+            self._usage_stale_at = time.monotonic() + USAGE_REFRESH_SECONDS
+            since = time.time() - USAGE_SECONDS
+            try:
+                async with asyncio.timeout(REFRESH_SECONDS):
+                    clients = await usage_view(self._fleet, By.CLIENT, since, ANYTHING)
+                    hours = await self._fleet.records.ask(lambda database: database.hours(since))
+                self._usage = {"clients": clients.rows, "hours": hours}
+            except Refusal:
+                self._usage = None
+            except TimeoutError:
+                pass
+        return self._usage
+
     async def _pools(self) -> list[NameExplanation]:
         pools = []
         for name in self._fleet.settings.config.pools:
@@ -140,11 +169,9 @@ class Dashboard:
         return pools
 
     def _requests(self) -> list[RequestView]:
-        """Returns those that have run longest, and the last that ended. Queues and batches are shown elsewhere."""
-        history = self._fleet.history
-        running = (trace for trace in history.running.values() if not (trace.is_waiting or trace.is_batch))
-        traces = [*islice(running, SHOWN_RUNNING), *islice(reversed(history.finished), SHOWN_ENDED)]
-        return [request_view(self._fleet, trace) for trace in traces]
+        """Returns the last that ended. Those that run, those that wait and batches are shown elsewhere."""
+        traces = chain(reversed(self._fleet.history.finished), self._earlier_requests)
+        return [request_view(self._fleet, trace) for trace in islice(traces, SHOWN_ENDED)]
 
 
 def _event(name: str, data: object) -> bytes:

@@ -11,6 +11,8 @@ from llamasup.errors import Code, Refusal
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import ERROR_HEADER
 
+_SIGN_IN = "This page needs a key. Reload it, and give any user name, with an API key as the password."
+
 
 def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(data), status=status, headers=headers, content_type="application/json")
@@ -28,5 +30,8 @@ def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, 
         ours["Retry-After"] = str(ceil(refusal.seconds_left))
     if refusal.code is Code.INVALID_API_KEY and "text/html" in request.headers.get("Accept", ""):
         ours["WWW-Authenticate"] = 'Basic realm="llamasup: any user name, and an API key as the password"'
+    if request.path == "/" and "text/html" in request.headers.get("Accept", ""):  # a person, in a browser
+        text = _SIGN_IN if refusal.code is Code.INVALID_API_KEY else printable(refusal.message)
+        return web.Response(text=text, status=refusal.status, headers=ours)
     body = dialect_of(ENDPOINT_AT.get(request.path)).error_body(Refusal(refusal.code, printable(refusal.message)))
     return json_reply(body, refusal.status, {**ours, **(headers or {})})

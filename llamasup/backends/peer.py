@@ -8,6 +8,7 @@ from math import inf
 from urllib.parse import quote
 
 import msgspec
+from msgspec import UNSET
 
 from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules, other_weights
 from llamasup.backends.peer_host import Peer
@@ -101,23 +102,22 @@ class PeerBackend(Backend):
     async def view(self) -> PeerServerView:
         summary = self.summary()
         why_not_up = self.peer.health.why_not_up(time.monotonic())
-        down = why_not_up.text if why_not_up else summary.down
-        is_lent = summary.is_lent and not why_not_up
-        state = ServerState.DOWN if down else ServerState.UP
+        state = self._state(summary)
         models = [
             ModelView(
                 name=name,
-                state=ModelState.DOWN if down and not is_lent else model.state,
+                state=ModelState.DOWN if state is ServerState.DOWN else model.state,
                 reason=model.down,
                 context_length=model.context_length,
                 slots=model.slots,
+                memory_bytes=UNSET if self.peer.is_down or model.memory_bytes is None else model.memory_bytes,
             )
             for name, model in summary.models.items()
         ]
         return PeerServerView(
             name=self.name,
-            state=ServerState.LENT if is_lent else state,
-            reason=down,
+            state=state,
+            reason=why_not_up.text if why_not_up else summary.down,
             models=models,
             host=self.peer.name,
             device=self._server.device,
@@ -125,6 +125,7 @@ class PeerBackend(Backend):
             standby_for=self._server.standby_for,
             engine=self._server.engine,
             build=summary.build,
+            memory=None if self.peer.is_down else summary.memory,
         )
 
     @property
@@ -164,6 +165,13 @@ class PeerBackend(Backend):
 
     async def props(self, target: Target) -> Json:
         return await self.peer.props(target)
+
+    def _state(self, summary: ServerSummary) -> ServerState:
+        if self.peer.is_down or (summary.down and not summary.is_lent):
+            return ServerState.DOWN
+        if self.peer.health.state is Health.RECOVERING:
+            return ServerState.RECOVERING
+        return ServerState.LENT if summary.is_lent else ServerState.UP
 
     def _model(self, target: Target) -> ModelSummary:
         """Returns what the peer last said of the model. One that is new to us is the peer's to refuse."""

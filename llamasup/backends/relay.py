@@ -243,13 +243,18 @@ class _Relay:
             events = self.upstream.follower.pass_on(events)
         if not events:
             return
-        if not exchange.has_emitted and exchange.call.body.is_streamed:
+        if exchange.trace.first_token is None and exchange.call.body.is_streamed and any(map(_is_output, events)):
             exchange.trace.first_token = time.monotonic() - exchange.trace.arrived
         exchange.has_emitted = True
         exchange.trace.events_sent += len(events)
         self.deadline.allow(None)  # a slow client is not the upstream's fault
         await exchange.sink.send_events(events)
         self.deadline.allow(self.upstream.silence_seconds)
+
+
+def _is_output(event: Event) -> bool:
+    """Tells a part of the answer from what may come before it, such as llama.cpp's progress with the prompt."""
+    return event.kind in (EventKind.DATA, EventKind.END) and b'"prompt_progress"' not in event.data
 
 
 def _last_events(content: aiohttp.StreamReader, stream: Stream) -> list[Event]:

@@ -18,6 +18,7 @@ from llamasup.backends.url_access import UrlAccess, with_certificates_read
 from llamasup.config.endpoints import DialectName, Endpoint, ModelKind
 from llamasup.config.schema import Priority, UrlServer
 from llamasup.config.target import Target
+from llamasup.config.units import show_duration
 from llamasup.errors import Code, LlamasupError
 from llamasup.history.history import Became, Topic
 from llamasup.history.trace import Attempt, Trace
@@ -64,6 +65,7 @@ class UrlBackend(Backend):
         self.rules = ServerRules.of_url(server)
         self._server = server
         self._access = access
+        self._unreachable: tuple[float, str] | None = None  # when and why, if its last call found no connection
         self._pacer = Pacer(server, list(self._secrets))
         if self._why_down:
             self._services.history.record(Topic.SERVER, self.name, Became.DOWN, self._why_down, logging.ERROR)
@@ -90,11 +92,13 @@ class UrlBackend(Backend):
         try:
             upstream = await self._upstream(target, exchange.call, secret)
             reply = await relay(upstream, exchange, self._services.timers)
+            self._unreachable = None
             _hide(secret, reply)
             was_limited = reply.diagnosis in (Diagnosis.RATE_LIMITED, Diagnosis.NO_CREDIT)
             self._raise_any_fault(reply, key, target)
             return reply
         except Unreachable as failure:
+            self._unreachable = time.monotonic(), failure.cause
             # Unlike after a crash of our own, a second try is worth it only if something has changed.
             fault = Fault.CRASHED if await self._take_up_new_certificates() else Fault.BAD_ANSWER
             raise AttemptFailed(fault, str(failure)) from None
@@ -133,10 +137,14 @@ class UrlBackend(Backend):
             )
             for key in self._pacer.keys
         ]
+        why_down = self._why_down
+        if self._unreachable and not why_down:
+            at, cause = self._unreachable
+            why_down = f"its last call, {show_duration(now - at)} ago, found no connection: {cause}"
         return UrlServerView(
             name=self.name,
-            state=ServerState.DOWN if self._why_down else ServerState.UP,
-            reason=self._why_down,
+            state=ServerState.DOWN if why_down else ServerState.UP,
+            reason=why_down,
             url=self._server.url,
             cloud=self.rules.is_cloud,
             in_flight=self._pacer.in_flight,

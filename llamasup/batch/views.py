@@ -81,6 +81,14 @@ def batch_view(batch: Batch, progress: Progress) -> BatchView:
         paused=bool(progress.paused),
         code=reason.code if reason else None,
         reason=reason.text if reason else None,
+        flaw=_first_flaw(batch),
         created_at=batch.created_at,
         ended_at=batch.ended_at,
     )
+
+
+def _first_flaw(batch: Batch) -> str | None:
+    if not batch.flaws:
+        return None
+    flaw = batch.flaws[0]
+    return f"line {flaw.line}: {flaw.message}" if flaw.line else flaw.message

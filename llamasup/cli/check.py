@@ -16,7 +16,7 @@ from llamasup.protocol.views.check import DOWN, UNAVAILABLE, CheckedBuild, Check
 if TYPE_CHECKING:
     from llamasup.llama.catalog import Catalog
 
-_HEADINGS = ("MODEL", "WEIGHTS", "CONTEXT", "COMPUTE", "USABLE", "VERDICT", "TOKENS", "COULD BE", "")
+_HEADINGS = ("MODEL", "WEIGHTS", "CACHE", "COMPUTE", "USABLE", "VERDICT", "CONTEXT", "COULD BE", "")
 _BAD_VERDICTS = (Fit.TOO_LARGE, UNAVAILABLE, DOWN)
 
 

@@ -138,6 +138,8 @@ def _request_lines(request: RequestExplanation) -> Lines:
 def _request_rows(request: RequestExplanation) -> list[tuple[str, str]]:
     route = dict.fromkeys([request.model, *request.via, request.pool, request.target])
     rows = [("Route", f"{_chain(route)}, {request.priority}"), (f"On {request.host}", _waits(request))]
+    if request.present_wait:
+        rows.append(("Present wait", short_time(request.present_wait)))
     if request.peer:
         rows.append((f"On {request.peer.host}", _waits_on_peer(request.peer)))
     if request.first_token is not None:

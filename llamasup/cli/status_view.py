@@ -1,6 +1,7 @@
 """Lays out the daemon's status for a terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from llamasup.config.units import show_duration, show_size
 from llamasup.policy.reason import Why
 from llamasup.protocol.views.requests import RunningView
 from llamasup.protocol.views.status import (
+    ActionView,
     BatchView,
     HostView,
     MemoryView,
@@ -28,14 +30,18 @@ from llamasup.protocol.views.status import (
     UrlServerView,
 )
 
-SHOWN_RUNNING = 8
+SHOWN_ACTIONS = 3
+SHOWN_RUNNING = 4
 SHOWN_QUEUES = 5
 SHOWN_BATCHES = 5
-SHOWN_IDLE_NAMES = 12
+SHOWN_TROUBLED_MODELS = 4
+IDLE_NAMES_CHARACTERS = 100  # for each server
 
 # The top of the screen gives these reasons in full, so the tables shorten them.
 _SESSION_CODES = (Why.INTERACTIVE_REQUEST, Why.INTERACTIVE_SESSION)
 _SHORT_SESSION_REASON = "an interactive session"
+
+_RESIDENT = (ModelState.LOADING, ModelState.LOADED, ModelState.UNLOADING)
 
 Row = tuple[object, ...]
 
@@ -51,6 +57,10 @@ def status_screen(status: StatusView) -> RenderableType:
 def _notices(status: StatusView) -> Iterator[RenderableType]:
     """Yields the warnings. They go above the tables, since --watch cuts off what does not fit."""
     yield plain(describe_pause(status.pause), "yellow" if status.pause.paused else "")
+    if status.refused_reload:
+        yield plain(f"The last reload was refused. {status.refused_reload[0]}", "red")
+    for action in status.actions[:SHOWN_ACTIONS]:
+        yield plain(_describe_action(action), "red" if action.error else "yellow")
     if status.loan and status.loan.lent:
         yield plain(describe_loan(status.loan), "yellow")
     warnings = [server.build_warning for server in status.servers if isinstance(server, OwnedServerView)]
@@ -62,6 +72,13 @@ def _notices(status: StatusView) -> Iterator[RenderableType]:
         yield plain(f"{pool} is diverted to {to}.", "yellow")
     if status.maintenance:
         yield plain(f"Out for maintenance: {', '.join(status.maintenance)}.", "yellow")
+
+
+def _describe_action(action: ActionView) -> str:
+    subject = f"The {action.action} of {action.target} ({action.id})"
+    if action.error:
+        return f"{subject} failed: {action.error}"
+    return _joined(f"{subject} has taken {show_duration(action.seconds)} so far", action.reason)
 
 
 def _sections(status: StatusView) -> Iterator[RenderableType]:
@@ -98,7 +115,12 @@ def _table(headings: Sequence[str], rows: Iterable[Row], note: str = "") -> Rend
 def _models(servers: list[ServerView]) -> Iterator[RenderableType]:
     idle = " ".join(filter(None, map(_not_loaded, servers)))
     note = f"Not loaded. {idle}" if idle else ""
-    rows = [row for server in servers for row in _model_rows(server)]
+    shown = [(server, model) for server in servers for model in _worth_a_row(server)]
+    troubled = [(server, model) for server, model in shown if model.state not in _RESIDENT]
+    if len(troubled) > SHOWN_TROUBLED_MODELS:
+        note = f"{len(troubled) - SHOWN_TROUBLED_MODELS} more have a problem; see `llamasup check`. {note}"
+    resident = [(server, model) for server, model in shown if model.state in _RESIDENT]
+    rows = [_model_row(server, model) for server, model in (*resident, *troubled[:SHOWN_TROUBLED_MODELS])]
     if rows:
         yield _table(("MODEL", "STATE", "BUSY", "CONTEXT", "MEMORY", ""), rows, note)
     elif note:
@@ -137,7 +159,9 @@ def _owned_server_notes(server: OwnedServerView) -> str:
 
 
 def _memory(memory: MemoryView) -> str:
-    text = f"{memory.device}: models {show_size(memory.models_bytes)} of {show_size(memory.total_bytes)}"
+    text = f"{memory.device}: models {show_size(memory.models_bytes)}"
+    if memory.total_bytes:
+        text += f" of {show_size(memory.total_bytes)}"
     if memory.others_bytes:
         text += f", other programs {show_size(memory.others_bytes)}"
     if memory.suspended:
@@ -145,24 +169,30 @@ def _memory(memory: MemoryView) -> str:
     return text
 
 
-def _model_rows(server: ServerView) -> list[Row]:
-    """Returns a row for each model that is in memory, or has a problem that is not just its server's."""
+def _worth_a_row(server: ServerView) -> list[ModelView]:
+    """Returns the models that are in memory, or have a problem that is not just their server's."""
     hidden_states = [ModelState.UNLOADED]
     if server.state == ServerState.DOWN:
         hidden_states.append(ModelState.DOWN)
-    return [_model_row(server, model) for model in server.models if model.state not in hidden_states]
+    return [model for model in server.models if model.state not in hidden_states or model.last_failure]
 
 
 def _not_loaded(server: ServerView) -> str:
-    names = [model.name for model in server.models if model.state == ModelState.UNLOADED]
-    more = f" and {len(names) - SHOWN_IDLE_NAMES} more" if len(names) > SHOWN_IDLE_NAMES else ""
-    return f"{server.name}: {', '.join(names[:SHOWN_IDLE_NAMES])}{more}." if names else ""
+    names = [model.name for model in server.models if model.state == ModelState.UNLOADED and not model.last_failure]
+    lengths = accumulate(len(name) + 2 for name in names)
+    shown = names[: max(1, sum(length <= IDLE_NAMES_CHARACTERS for length in lengths))]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return f"{server.name}: {', '.join(shown)}{more}." if names else ""
 
 
 def _model_row(server: ServerView, model: ModelView) -> Row:
     notes = [] if model.notes is UNSET else model.notes
     notes = ["stays loaded", *notes] if model.kept is True and model.state == ModelState.LOADED else notes
-    own_reason = None if server.reason else model.reason
+    if model.draining:
+        notes = [*notes, f"draining: {model.draining}"]
+    if model.successor:
+        notes = [*notes, f"{model.successor} is next"]
+    own_reason = None if server.reason else model.reason or model.last_failure
     return (
         Target(server.name, model.name),
         "frozen" if model.frozen is True else model.state,
@@ -181,7 +211,7 @@ def _running_row(request: RunningView) -> Row:
         request.caller,
         request.target or request.model[:40],
         show_duration(request.seconds),
-        _joined(read, written),
+        _joined("held" if request.held else None, read, written),
     )
 
 

@@ -8,10 +8,12 @@ from llamasup.config.conflicts import can_reach_cloud, find_cycle
 from llamasup.config.schema import Config
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.fleet.actions import Action
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import find_target
 from llamasup.fleet.overrides import Overrides
 from llamasup.history.history import Became, Topic
+from llamasup.supervisor.supervisor import Supervisor
 
 
 def own_target(fleet: Fleet, name: str) -> Target:
@@ -25,14 +27,14 @@ def own_target(fleet: Fleet, name: str) -> Target:
     raise Refusal(Code.BAD_REQUEST, f"{targets[0]} {where}.")
 
 
-async def load(fleet: Fleet, name: str) -> Target:
+def loading(fleet: Fleet, name: str) -> Action:
     target = own_target(fleet, name)
-    await fleet.supervisor(target.server).load(target.model)
-    return target
+    supervisor = fleet.supervisor(target.server)
+    return Action("load", target, lambda trace: supervisor.load(target.model, trace=trace))
 
 
-async def unload(fleet: Fleet, name: str | None) -> list[Target]:
-    """Unloads one model, all of one server's, or with no name all of this host's. It returns those that were loaded."""
+def unloadings(fleet: Fleet, name: str | None) -> list[Action]:
+    """Returns the unloads of one model, of all of one server's, or with no name of all of this host's."""
     residents = [Target(server, model) for server, each in fleet.supervisors.items() for model in each.residents()]
     if name is None:
         wanted = residents
@@ -40,8 +42,21 @@ async def unload(fleet: Fleet, name: str | None) -> list[Target]:
         wanted = [target for target in residents if target.server == name]
     else:
         wanted = [own_target(fleet, name)]
-    await asyncio.gather(*(fleet.supervisor(target.server).unload(target.model) for target in wanted))
-    return [target for target in wanted if target in residents]
+    return [_unloading(fleet.supervisor(target.server), target) for target in wanted]
+
+
+async def load(fleet: Fleet, name: str) -> Target:
+    action = loading(fleet, name)
+    await fleet.actions.run(action)
+    return action.target
+
+
+async def unload(fleet: Fleet, name: str | None) -> list[Target]:
+    """Returns the models that were loaded, once they are gone."""
+    actions = unloadings(fleet, name)
+    loaded = [each.target for each in actions if fleet.supervisor(each.target.server).phase_of(each.target.model)]
+    await asyncio.gather(*map(fleet.actions.run, actions))
+    return loaded
 
 
 async def pause(fleet: Fleet, until: float) -> None:
@@ -82,6 +97,11 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
         fleet.history.record(Topic.MAINTENANCE, name, Became.ON, "out for maintenance")
     else:
         fleet.history.record(Topic.MAINTENANCE, name, Became.OFF, "back in")
+
+
+def _unloading(supervisor: Supervisor, target: Target) -> Action:
+    name = target.model
+    return Action("unload", target, lambda _: supervisor.unload(name), undo=lambda: supervisor.call_off_unload(name))
 
 
 def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None) -> Overrides:

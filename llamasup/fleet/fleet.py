@@ -12,6 +12,7 @@ from llamasup.backends.url import UrlBackend
 from llamasup.config.loader import Settings
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
+from llamasup.fleet.actions import Actions
 from llamasup.fleet.batch_hours import BatchHours
 from llamasup.fleet.overrides import Overrides, read_overrides, write_overrides
 from llamasup.fleet.waking import Waker
@@ -51,6 +52,8 @@ class Fleet:
         self.records = Records(config.state_dir, config.history, self.history)
         self.batch_hours = BatchHours(self.host.schedule, self.history)
         self.tasks = Tasks()
+        self.actions = Actions(self.tasks)
+        self.refused_reload: list[str] = []  # the errors of the last reload
         self.waker = Waker(lambda: self.settings, self.history, self.tasks)
         self._changing_overrides = asyncio.Lock()
 

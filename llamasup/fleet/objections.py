@@ -13,7 +13,7 @@ from llamasup.supervisor.sizing import Sizing
 def objections_to_reload(
     running: Plan, new: Plan, *, is_lent: bool = False, emptied: Collection[str] = ()
 ) -> Iterator[Problem]:
-    """Yields errors, each of which stops the reload. It blocks.
+    """Yields errors, each of which stops the reload, and warnings. It blocks.
 
     Sizing opens the cards, so a loan leaves that out. `emptied` names servers whose last model was removed on purpose.
     """
@@ -35,7 +35,7 @@ def objections_to_reload(
         if program.unavailable and name in running.programs and not running.programs[name].unavailable:
             yield _would_stop(new, name, program.server.model, program.unavailable)
     if not is_lent:
-        yield from _no_longer_fitting(running, new)
+        yield from _not_fitting(running, new)
 
 
 def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem]:
@@ -47,13 +47,19 @@ def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem
             yield _would_stop(plan, new.server_name, name, model.unavailable)
 
 
-def _no_longer_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
+def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
+    """Yields an error for each model that fits no longer, and a warning for each new or changed one that does not."""
     measurements = Measurements(new.settings.config.state_dir)
     before = Sizing(running.model_sets.values(), measurements)
     after = Sizing(new.model_sets.values(), measurements)
     keeps_the_same = _kept_in(running) == _kept_in(new)
     for server, models in new.model_sets.items():
         old = running.model_sets.get(server)
+        known = old.available if old else {}
+        for name in () if server in new.programs else models.available:
+            refusal = name not in known and not after.why_down(server) and _why_too_large(after, server, name)
+            if refusal:
+                yield _cannot_fit(new, server, name, refusal)
         if not old:
             continue
         doubtful = [name for name in models.available if name in old.available]
@@ -66,6 +72,8 @@ def _no_longer_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
             refusal = _why_too_large(after, server, name)
             if refusal and not before.why_down(server) and not _why_too_large(before, server, name):
                 yield _would_stop(new, server, name, refusal)
+            elif refusal and server in new.catalogs:
+                yield _cannot_fit(new, server, name, refusal)
 
 
 def _kept_in(plan: Plan) -> list[str]:
@@ -75,6 +83,11 @@ def _kept_in(plan: Plan) -> list[str]:
 def _why_too_large(sizing: Sizing, server: str, name: str) -> Refusal | None:
     model = sizing.model_sets[server].available[name]
     return sizing.sizer(server).refusal_for(model, sizing.verdict(server, model))
+
+
+def _cannot_fit(plan: Plan, server: str, name: str, refusal: Refusal) -> Problem:
+    catalog = plan.catalogs[server]
+    return Problem(catalog.server.presets, catalog.models[name].preset.line, str(refusal), "warning")
 
 
 def _would_stop(plan: Plan, server: str, name: str, why: object) -> Problem:

@@ -74,6 +74,14 @@ class Group(NamedTuple):
 
 
 @dataclass
+class Hour:
+    at: int  # its start
+    client: str
+    requests: int
+    output_tokens: int
+
+
+@dataclass
 class Sums:
     requests: int = 0
     failed: int = 0
@@ -190,6 +198,13 @@ class Database:
             for ended in _readable(raw_id, at, data):
                 found.append((Group(_day_of(at), client, bool(is_named), target), Sums.of(ended)))
         return found
+
+    def hours(self, since: float) -> list[Hour]:
+        """Returns what each client did in each hour that began since then."""
+        query = """
+            SELECT hour * ?, client, sum(requests), sum(output) FROM sums WHERE hour >= ? GROUP BY hour, client
+        """
+        return [Hour(*row) for row in self._sql.execute(query, [HOUR, ceil(since / HOUR)])]
 
     def _prepare(self) -> None:
         found = self._pragma("user_version")

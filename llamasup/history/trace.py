@@ -101,6 +101,7 @@ class Trace:
     gpu_seconds: float = 0  # its share of the time for which its GPU server had any request running
     cost: float | None = None
     events_sent: int = 0  # of its stream, each about a token
+    _waiting_since: float = 0
     _ask_why: Callable[[], Reason] | None = None
 
     @property
@@ -134,6 +135,11 @@ class Trace:
     def is_waiting(self) -> bool:
         return self._ask_why is not None
 
+    @property
+    def present_wait(self) -> float:
+        """Returns how long it has been in the wait that it is in. That joins the other times when it ends."""
+        return time.monotonic() - self._waiting_since if self.is_waiting else 0
+
     def on_interrupted(self, cause: Cut, tokens: int) -> None:
         interruption = Interruption(cause, self.attempts[-1].known_as, time.monotonic(), tokens)
         self.interruptions = (*self.interruptions[-(KEPT_INTERRUPTIONS - 1) :], interruption)
@@ -144,6 +150,7 @@ class Trace:
     def begin_waiting(self, ask_why: Callable[[], Reason]) -> None:
         """Marks the request as waiting. The reason changes as it waits, so it is worked out whenever someone asks."""
         self._ask_why = ask_why
+        self._waiting_since = time.monotonic()
 
     def end_waiting(self) -> None:
         self._ask_why = None

@@ -57,6 +57,13 @@ class Board(Planner):
         heads = [head for head in self.waiting.heads() if self._share_places(head.model, resident.model)]
         return heads + [swap.rival for swap in self._swaps(now) if resident in (swap.victims or ())]
 
+    def turn_of(self, resident: Resident, now: float) -> tuple[str, float] | None:
+        """Returns the model that is to take this one's place, and the most seconds that are left of its turn."""
+        rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
+        if not rival:
+            return None
+        return self.name_of(rival.model, resident.model), max(0, self._turn_ends_at(resident, rival) - now)
+
     def count_waiting(self, server: Server) -> int:
         return self.waiting.count(lambda model: self.seat_of(model).server is server)
 

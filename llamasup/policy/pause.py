@@ -5,7 +5,8 @@ linger afterwards. Once background work has been held for `patience`, lingering 
 requests until the session really ends.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from math import inf
 
 from llamasup.config.schema import Priority
@@ -49,15 +50,21 @@ class Session:
     manual_until: float = -inf
     _has_work: bool = False
     _held_since: float = inf
+    _holders: Counter[str] = field(default_factory=Counter)
 
     def on_begin(self, holder: str, now: float) -> None:
         if not self._is_on(now):
             self._held_since = now if self._has_work else inf
         self.requests += 1
-        self.holder = holder
+        self._holders[holder] += 1
+        self.holder = next(iter(self._holders))
 
-    def on_end(self, linger: float, now: float) -> None:
+    def on_end(self, linger: float, now: float, holder: str | None = None) -> None:
+        """Ends a request. The holder becomes the oldest that remains, or else stays the last to have ended."""
+        ended = holder or self.holder
         self.requests -= 1
+        self._holders -= Counter([ended])
+        self.holder = next(iter(self._holders), ended)
         self.linger_until = max(self.linger_until, now + linger)
 
     def on_work(self, has_work: bool, now: float) -> None:

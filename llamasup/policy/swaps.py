@@ -296,8 +296,17 @@ class Scheduler(Board):
         if reason.code == Why.UNLOAD:  # an admin wants the memory, so nothing loads until someone asks
             self.seat_of(model).server.may_guess = False
             self._sent_away.add(model)
-        if model in self.residents:
-            self.residents[model].retiring = reason
+        resident = self.residents.get(model)
+        if resident and not (resident.retiring and reason.code == Why.UNLOAD):  # which could be called off
+            resident.retiring = reason
+        return self._decide(now)
+
+    def on_unload_called_off(self, model: str, now: float) -> list[Action]:
+        """Lets a model stay that an admin had sent away, unless it has begun to go, or must go anyway."""
+        resident = self.residents.get(model)
+        self._sent_away.discard(model)
+        if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
+            resident.retiring = None
         return self._decide(now)
 
     def on_hold(self, is_held: bool, now: float, server: Server | None = None) -> list[Action]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from llamasup.protocol.json import Json
-from llamasup.protocol.views.status import ModelState
+from llamasup.protocol.views.status import MemoryView, ModelState
 
 HEARTBEAT_PATH = "/admin/heartbeat"
 EXPLAIN_PATH = "/admin/explain"
@@ -40,6 +40,7 @@ class ModelSummary(msgspec.Struct):
     kind: str | None = None  # a ModelKind
     routes: tuple[str, ...] | None = None  # that it may serve
     priority: str | None = None  # of a request that sets none
+    memory_bytes: int | None = None  # what it is charged, while it is resident
     listed: Json = {}  # its engine's own fields for it in a model list
 
     @property
@@ -52,6 +53,7 @@ class ServerSummary(msgspec.Struct):
     models: dict[str, ModelSummary] = {}
     build: str | None = None
     is_lent: bool = False
+    memory: MemoryView | None = None
 
 
 class Heartbeat(msgspec.Struct):

@@ -67,6 +67,7 @@ async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]
     for trace in sorted(running, key=lambda each: each.is_batch)[:SHOWN_RUNNING]:
         known = progress.get(trace)
         tokens = max(known.tokens, trace.events_sent) if known else trace.events_sent or None
+        held = _reason_for(fleet, trace)
         view = RunningView(
             id=trace.id,
             caller=trace.caller,
@@ -76,6 +77,7 @@ async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]
             seconds=round(time.monotonic() - trace.arrived, 1),
             prompt_read=known.prompt_read if known else None,
             tokens=tokens,
+            held=held.text if held else None,
         )
         views.append(view)
     return views
@@ -106,6 +108,7 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
         owner=trace.owner,
         gpu_seconds=trace.gpu_seconds,
         cost=trace.cost,
+        present_wait=trace.present_wait,
     )
 
 

@@ -33,6 +33,8 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         breakers=breakers.open_ones(),
         batches=batches,
         requests=requests,
+        actions=fleet.actions.views(),
+        refused_reload=fleet.refused_reload,
         loan=fleet.host.lender.view(),
     )
 
@@ -45,7 +47,7 @@ def heartbeat(fleet: Fleet) -> Heartbeat:
         version=__version__,
         config=fleet.settings.digest,
         paused=paused.text if paused else None,
-        servers={name: fleet.backends[name].summary() for name in fleet.supervisors},
+        servers={name: each.summary_for_peers(fleet.is_in_maintenance) for name, each in fleet.supervisors.items()},
     )
 
 

@@ -43,7 +43,7 @@ class Tally:
         self._series: dict[tuple[object, ...], _Series] = {}
         self._requests = self._counter("requests", "Requests that ended.", "outcome")
         self._queue = self._histogram("queue", "Time queued or waiting for a swap.")
-        self._first_token = self._histogram("first_token", "From arrival to a stream's first event.")
+        self._first_token = self._histogram("first_token", "From arrival to a stream's first token.")
         self._duration = self._histogram("request", "From arrival to the end.")
         self._input_tokens = self._counter("input_tokens", "Prompt tokens, cached or not.")
         self._cached_tokens = self._counter("cached_tokens", "Prompt tokens that were reused.")

@@ -142,6 +142,9 @@ class Controller:
     def retire(self, name: str, reason: Reason) -> None:
         self._apply(self.scheduler.on_retire(self.key(name), reason, time.monotonic()))
 
+    def call_off_unload(self, name: str) -> None:
+        self._apply(self.scheduler.on_unload_called_off(self.key(name), time.monotonic()))
+
     def on_broken(self, instance: Instance, why: str) -> None:
         """Ends an instance that has died, or cannot work any more."""
         name = instance.spec.name

@@ -7,7 +7,7 @@ from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Code
 from llamasup.policy.ledger import used_bytes
 from llamasup.policy.reason import Reason
-from llamasup.policy.swap_state import Resident
+from llamasup.policy.swap_state import Phase, Resident
 from llamasup.policy.vram import Fit, Verdict, has_spilled
 from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
 from llamasup.supervisor._readings import MemoryUse
@@ -52,6 +52,15 @@ def add_process(
         view.notes.append("runs from system RAM")
     if verdict and verdict.fit is Fit.SPILLS:
         view.notes.append(verdict.text)
+
+
+def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None) -> None:
+    """Says what is to become of a loaded model. `turn` has its successor, and the seconds that it has left."""
+    if resident.retiring and resident.phase is Phase.LOADED:
+        view.draining = resident.retiring.text
+    if turn:
+        view.successor, seconds_left = turn
+        view.turn_seconds_left = round(seconds_left, 1)
 
 
 def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Resident]) -> MemoryView:

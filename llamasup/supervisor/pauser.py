@@ -42,8 +42,8 @@ class Pauser:
         self._session.on_begin(holder, time.monotonic())
         self._review()
 
-    def on_end(self, linger: float) -> None:
-        self._session.on_end(linger, time.monotonic())
+    def on_end(self, linger: float, holder: str) -> None:
+        self._session.on_end(linger, time.monotonic(), holder)
         self._review()
 
     def on_work_changed(self) -> None:

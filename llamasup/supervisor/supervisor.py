@@ -27,7 +27,7 @@ from llamasup.supervisor._controller import Controller
 from llamasup.supervisor._keeper import Keeper, Visit
 from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor._running import Running
-from llamasup.supervisor._views import add_process, memory_view, state_of
+from llamasup.supervisor._views import add_process, add_turn, memory_view, state_of
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lease import Lease, WasPutBack
 
@@ -128,8 +128,9 @@ class Supervisor:
         is_session = opens_session(ticket.priority, self.models.server.device)
         is_on_a_gpu = self.models.server.device == "gpu"
         comes_again = False
+        holder = f"{trace.target} for {trace.owner or trace.client}"
         if is_session:
-            pauser.on_begin(f"{trace.target} for {trace.client}")
+            pauser.on_begin(holder)
         try:
             if is_session:
                 await pauser.wait_until_frozen()
@@ -161,7 +162,7 @@ class Supervisor:
             if not comes_again:
                 controller.prompt_cache.on_request_left(trace)
             if is_session:
-                pauser.on_end(ticket.linger)
+                pauser.on_end(ticket.linger, holder)
 
     async def _before(self, keeper: Keeper, visit: Visit, model: str) -> None:
         controller = self._controller
@@ -184,12 +185,12 @@ class Supervisor:
 
     # An admin's actions
 
-    async def load(self, name: str, priority: Priority = Priority.INTERACTIVE) -> None:
+    async def load(self, name: str, priority: Priority = Priority.INTERACTIVE, trace: Trace | None = None) -> None:
         """Returns once the model has had its turn and is loaded."""
         model = await self.find_fitting(name)
         self._controller.available_model(model.name)
         ticket = Ticket(self._controller.key(model.name), priority, time.monotonic(), needs_slot=False)
-        trace = Trace()
+        trace = trace or Trace()
         with self._controller.claims.claiming(ticket, trace):
             await self._controller.claims.wait_for_lease(ticket, trace, inf)
 
@@ -201,6 +202,9 @@ class Supervisor:
         self._controller.retire(name, Reason(Why.UNLOAD, "asked for by an admin"))
         while resident and self._controller.resident(name) is resident:
             await self._host.changes.wait()
+
+    def call_off_unload(self, name: str) -> None:
+        self._controller.call_off_unload(name)
 
     async def why_too_large(self, model: ModelSpec) -> Refusal | None:
         """Judges a model ahead of its first request. It returns the error for one that can never fit."""
@@ -262,6 +266,16 @@ class Supervisor:
         models = {name: self._summary_of(model, is_in_maintenance) for name, model in self.models.by_name.items()}
         lent = self.why_lent()
         return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
+
+    def summary_for_peers(self, is_in_maintenance: IsInMaintenance) -> ServerSummary:
+        """Adds the memory that the models are charged, since a heartbeat must not wait for a reading."""
+        summary = self.summary(is_in_maintenance)
+        if self._guard.has_devices:
+            summary.memory = memory_view(self._guard.sizer, None, self._scheduler.residents.values())
+        for name, resident in self._controller.residents().items():
+            if name in summary.models:
+                summary.models[name].memory_bytes = resident.need_bytes
+        return summary
 
     async def view(self, is_in_maintenance: IsInMaintenance) -> LocalServerView:
         use = await self._guard.read_use()
@@ -353,6 +367,10 @@ class Supervisor:
         if instance and resident:
             usage = use.ours.get(resident.model) if use else None
             add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec), self._guard.sizer)
+        if resident:
+            add_turn(view, resident, self._scheduler.turn_of(resident, time.monotonic()))
+        failure = self._scheduler.failures.get(self._controller.key(name))
+        view.last_failure = failure.reason.text if failure else None
         model = self.models.available.get(name)
         if model and model.continues_answers:
             prompt_cache = self._controller.prompt_cache

@@ -1,24 +1,32 @@
 // The buttons: how each is drawn, and what it does.
 
-import { explain, post, useAdminKey } from "./api.js";
+import { explain, isAdmin, post, useAdminKey } from "./api.js";
 import { requestDetails } from "./details.js";
 import { byId, h, show } from "./dom.js";
 
-const TOAST_MS = 8000;
+const TOAST_MS = 12_000;
 const MAX_TOASTS = 3;
+const UNFINISHED = ["waiting", "running"];
 
+// None of these waits, and none reports success: the page shows what is true, which a toast would outlast.
 const CHANGES = {
-  load: { send: (model) => post("admin/load", { model }), done: (model) => `${model} is loaded.` },
-  unload: { send: (model) => post("admin/unload", { model }), done: (model) => `${model} is unloaded.` },
-  pause: { send: () => post("admin/pause"), done: () => "Background work is paused until you resume it." },
-  resume: { send: () => post("admin/resume"), done: () => "The pause by hand is over." },
-  reclaim: { send: () => post("admin/reclaim"), done: () => "The GPU is back." },
-  cancel: {
-    question: (id) => `Cancel ${id}? Its results so far are kept, but it cannot be started again.`,
+  load: { send: (model) => post("admin/load", { model, wait: false }) },
+  unload: { send: (model) => post("admin/unload", { model, wait: false }) },
+  pause: { send: () => post("admin/pause") },
+  resume: { send: () => post("admin/resume") },
+  lend: {
+    question: "Lend the GPU? Its models are unloaded until you reclaim it.",
+    send: () => post("admin/lend"),
+  },
+  reclaim: { send: () => post("admin/reclaim") },
+  "call-off": { send: (id) => post("admin/cancel", { id }) },
+  "cancel-request": { question: "Its client gets an error.", send: (id) => post("admin/cancel", { id }) },
+  "cancel-batch": {
+    question: "Its results so far are kept, but it cannot be started again.",
     send: (id) => post(`v1/batches/${encodeURIComponent(id)}/cancel`),
-    done: (id) => `${id} is cancelled.`,
   },
 };
+let followed = null; // the id of the unfinished request whose details are open
 const pending = new Set();
 
 /** It is never `disabled`, which would take the keyboard's focus away. */
@@ -31,38 +39,46 @@ export function requestLink(id, text) {
   return h("button.link", { "data-action": "explain", "data-subject": id, title: `Explain ${id}` }, text);
 }
 
-export async function perform(action, subject, redraw) {
+export async function perform(pressed, redraw) {
+  const { action, subject = "" } = pressed.dataset;
   const name = `${action} ${subject}`;
   const change = CHANGES[action];
-  if (pending.has(name) || (change?.question && !confirm(change.question(subject)))) return;
+  if (pending.has(name)) return;
+  if (change?.question && !confirm(subject ? `${pressed.ariaLabel}? ${change.question}` : change.question)) return;
   pending.add(name);
   redraw();
   try {
-    if (change) toast(await sendAsAdmin(change, subject), "good");
-    else await openDetails(subject);
+    if (!change) await openDetails(subject);
+    else if (await becomeAdmin()) await change.send(subject);
   } catch (error) {
-    toast(error.message, "bad");
+    toast(error.message);
   } finally {
     pending.delete(name);
     redraw();
   }
 }
 
-async function sendAsAdmin(change, subject) {
-  try {
-    await change.send(subject);
-  } catch (error) {
-    const wantsKey = error.status === 403 && error.message.includes("admin_keys_file");
-    if (!wantsKey || !(await askForAdminKey())) throw error;
-    await change.send(subject);
-  }
-  return change.done(subject);
+/** Keeps the open details of a request current, until it has ended. */
+export async function refreshDetails() {
+  const id = followed;
+  if (!id || !byId("details").open) return;
+  followed = null; // one question at a time
+  const request = await explain(id).catch(() => null);
+  if (request && byId("details-title").textContent === id) showDetails(request);
 }
 
-async function askForAdminKey() {
+async function becomeAdmin() {
+  for (let isRetry = false; !(await isAdmin()); isRetry = true) {
+    if (!(await askForAdminKey(isRetry))) return false;
+  }
+  return true;
+}
+
+async function askForAdminKey(isRetry) {
   const dialog = byId("admin");
   const form = dialog.querySelector("form");
   if (dialog.open) return false;
+  byId("wrong-key").hidden = !isRetry;
   dialog.returnValue = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
@@ -73,15 +89,20 @@ async function askForAdminKey() {
 }
 
 async function openDetails(id) {
-  show(byId("details-body"), requestDetails(await explain(id)));
-  byId("details-title").textContent = id;
+  showDetails(await explain(id));
   byId("details").showModal();
 }
 
-function toast(text, tone) {
+function showDetails(request) {
+  followed = UNFINISHED.includes(request.outcome) ? request.id : null;
+  show(byId("details-body"), requestDetails(request));
+  byId("details-title").textContent = request.id;
+}
+
+function toast(text) {
   const toasts = byId("toasts");
-  const note = h("p.notice", { class: tone }, text);
+  const note = h("p.notice.bad", text);
   toasts.append(note);
   if (toasts.children.length > MAX_TOASTS) toasts.firstChild.remove();
-  setTimeout(() => note.remove(), tone === "bad" ? 3 * TOAST_MS : TOAST_MS / 2);
+  setTimeout(() => note.remove(), TOAST_MS);
 }

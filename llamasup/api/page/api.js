@@ -1,6 +1,6 @@
 // Talks to the daemon: one stream of state, and the calls behind the buttons.
 
-const PARTS = ["pools", "requests", "timeline", "log", "status"];
+const PARTS = ["pools", "requests", "timeline", "usage", "log", "status"];
 const RETRY_MS = 1500;
 const SILENCE_MS = 10_000; // a status comes every second, so this much silence is a dead connection
 
@@ -22,10 +22,16 @@ export function useAdminKey(key) {
 
 export const explain = (name) => call(`admin/explain?${new URLSearchParams({ name })}`);
 
+export async function isAdmin() {
+  return (await call("admin/rights", { headers: keyHeader() })).admin;
+}
+
 export function post(path, fields = {}) {
-  const headers = { "Content-Type": "application/json", ...(adminKey && { "x-api-key": adminKey }) };
+  const headers = { "Content-Type": "application/json", ...keyHeader() };
   return call(path, { method: "POST", headers, body: JSON.stringify(fields) });
 }
+
+const keyHeader = () => (adminKey ? { "x-api-key": adminKey } : {});
 
 async function call(path, options) {
   return (await reach(path, options)).json();

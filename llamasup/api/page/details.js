@@ -9,8 +9,9 @@ export function requestDetails(request) {
   const facts = [
     ["Outcome", [chip(request.outcome), ` after ${duration(request.seconds)}`]],
     ["Why", request.reason],
-    ["Arrived", `${clock(request.at)} from ${request.client}, ${request.path}`],
+    ["Arrived", `${clock(request.at)} from ${request.caller} at ${request.client}, ${request.path}`],
     ["Route", `${[...route].join(" → ")}, ${request.priority}`],
+    ["Present wait", request.present_wait > 0 && duration(request.present_wait)],
     [`On ${request.host}`, waits(request)],
     [`On ${peer?.host}`, peer && (peer.outcome ? [waits(peer), peer.reason && `: ${peer.reason}`] : "unknown")],
     ["First token", request.first_token !== null && duration(request.first_token)],
@@ -29,5 +30,6 @@ export function requestDetails(request) {
 }
 
 function waits(times) {
-  return ["queued", "swapping", "paused"].map((name) => `${name} ${duration(times[name])}`).join(", ");
+  const text = ["queued", "swapping", "paused"].map((name) => `${name} ${duration(times[name])}`).join(", ");
+  return times.outcome === "waiting" ? `${text}, before the present wait` : text;
 }

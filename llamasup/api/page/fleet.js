@@ -2,10 +2,12 @@
 
 import { button } from "./actions.js";
 import { h } from "./dom.js";
-import { chip, duration, empty, hue, number, sentence, size, width } from "./parts.js";
+import { isTroubled } from "./notices.js";
+import { chip, duration, empty, hue, legend, number, sentence, size, width } from "./parts.js";
 
 const RESIDENT = ["loading", "loaded", "unloading"];
 const KINDS = ["local", "peer", "url"];
+const SHOWN_MODELS = 5; // of each server, unless more than that are loaded
 
 export function hosts(status) {
   const peers = status.hosts.map((host) =>
@@ -13,21 +15,6 @@ export function hosts(status) {
   );
   const uptime = `${status.version} · up ${duration(Math.max(status.now - status.started, 1))}`;
   return [h("strong", status.host), h("span.hint", uptime), peers];
-}
-
-export function notices(status) {
-  const differing = status.hosts.filter((host) => host.config_differs);
-  const lines = [
-    ...status.hosts.filter((host) => host.reason).map((host) => [host.state === "down" ? "bad" : "warn", host.reason]),
-    ...differing.map((host) => ["warn", `The config of ${host.name} differs from ours`]),
-    ...Object.entries(status.diverts).map(([pool, to]) => ["warn", `${pool} is diverted to ${to}`]),
-    ...status.maintenance.map((name) => ["warn", `${name} is out for maintenance`]),
-  ];
-  const loan = status.loan?.reason?.replace("`llamasup reclaim`", "you reclaim it");
-  return [
-    loan && h("p.notice.warn", sentence(loan), " ", button("Reclaim", "reclaim")),
-    lines.map(([tone, text]) => h("p.notice", { class: tone }, `${text}.`)),
-  ];
 }
 
 export function overview(status) {
@@ -53,34 +40,47 @@ export function overview(status) {
   ];
 }
 
-export function servers(status) {
+/** `unfolded` has the names of the servers whose models are all shown. */
+export function servers(status, unfolded) {
   const ordered = KINDS.flatMap((kind) => status.servers.filter((server) => server.kind === kind));
   if (!ordered.length) return empty("No servers are configured.");
   return ordered.map((server) =>
     h(
       "article.card.server",
       { "data-key": server.name, class: server.kind },
-      h("header", h("h2", server.name), chip(server.state)),
+      h("header", h("h2", server.name), lend(server), chip(server.state)),
       h("p.hint", { title: server.url }, place(server)),
       server.reason && h("p.reason", server.reason),
-      server.memory && memory(server),
-      server.kind === "url" ? keys(server) : h("ul.models", server.models.map((each) => model(server, each))),
+      server.memory && memory(server, status.servers),
+      server.kind === "url" ? keys(server) : models(server, unfolded.has(server.name)),
     ),
   );
+}
+
+function lend({ kind, device, state }) {
+  return kind === "local" && device === "gpu" && state === "up" && button("Lend", "lend", "", "Lend the GPU");
 }
 
 function place(server) {
   if (server.kind === "url") return server.cloud ? "Cloud endpoint" : "Private endpoint";
   const standby = server.standby_for && `standby for ${server.standby_for}`;
-  return [`${server.device.toUpperCase()} on ${server.host}`, standby].filter(Boolean).join(" · ");
+  const build = server.build && `llama.cpp ${server.build}`;
+  return [`${server.device.toUpperCase()} on ${server.host}`, standby, build].filter(Boolean).join(" · ");
 }
 
-function memory({ name, memory, models }) {
+function memory(server, all) {
+  const { memory } = server;
   const total = memory.total_bytes;
-  const held = models.filter((each) => each.memory_bytes);
-  const parts = held.map((each) => [hue(`${name}/${each.name}`), each.name, each.memory_bytes]);
-  const ofOtherServers = memory.models_bytes - held.reduce((sum, each) => sum + each.memory_bytes, 0);
-  if (ofOtherServers > 0) parts.push(["others", "Models of other servers", ofOtherServers]);
+  const neighbours = all.filter((each) => each.host === server.host && each.memory?.device === memory.device);
+  const parts = neighbours.flatMap((each) =>
+    each.models
+      .filter((held) => held.memory_bytes)
+      .map((held) => [`${each.name}/${held.name}`, held])
+      .map(([target, held]) => [hue(target), each === server ? held.name : target, held.memory_bytes]),
+  );
+  const ofThisServer = new Set(server.models.map((each) => each.name));
+  const unnamed = memory.models_bytes - parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
+  if (unnamed > 0) parts.push(["others", "Models of other servers", unnamed]);
   if (memory.others_bytes) parts.push(["others", "Other programs", memory.others_bytes]);
   const used = parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
   const labels = parts.map(([, label, bytes]) => `${label} ${size(bytes)}`);
@@ -97,12 +97,23 @@ function memory({ name, memory, models }) {
         parts.map(([tone, , bytes], at) => h("i", { class: tone, style: width(bytes / total), title: labels[at] })),
         memory.reserve_bytes > 0 && h("i.reserve", reserve),
       ),
-    h(
-      "p.legend",
-      memory.others_bytes > 0 && h("span", h("i.swatch.others"), `Other programs ${size(memory.others_bytes)}`),
-      memory.reserve_bytes > 0 && h("span", h("i.swatch.reserve"), reserve.title),
-    ),
+    legend([
+      ...parts.flatMap(([tone, label], at) => (ofThisServer.has(label) ? [] : [[tone, labels[at]]])),
+      ...(memory.reserve_bytes > 0 ? [["reserve", reserve.title]] : []),
+    ]),
   );
+}
+
+/** What is loaded comes first, and then what is wrong. */
+function models(server, isUnfolded) {
+  const rank = (each) => (RESIDENT.includes(each.state) ? 0 : isTroubled(each) ? 1 : 2);
+  const ordered = server.models.toSorted((one, other) => rank(one) - rank(other));
+  const least = Math.max(SHOWN_MODELS, ordered.filter((each) => rank(each) === 0).length);
+  const text = isUnfolded ? "Show fewer" : `Show all ${ordered.length}`;
+  return [
+    h("ul.models", (isUnfolded ? ordered : ordered.slice(0, least)).map((each) => model(server, each))),
+    ordered.length > least && button(text, "unfold", server.name, `${text} models of ${server.name}`),
+  ];
 }
 
 function model(server, entry) {
@@ -110,8 +121,8 @@ function model(server, entry) {
   const isResident = RESIDENT.includes(entry.state);
   const slots = entry.state === "loaded" && "running" in entry && `${entry.running}/${entry.slots} slots`;
   const figures = [entry.kept && "stays loaded", slots, entry.memory_bytes && size(entry.memory_bytes)];
-  const notes = [...(entry.notes ?? []), !server.reason && entry.reason].filter(Boolean);
-  const state = entry.frozen ? "frozen" : entry.state;
+  const trouble = !server.reason && (entry.reason ?? entry.last_failure);
+  const notes = [...(entry.notes ?? []), trouble, fate(entry)].filter(Boolean);
   const canLoad = entry.state === "unloaded" || entry.state === "failed";
   const action = isResident ? button("Unload", "unload", target) : canLoad && button("Load", "load", target);
   return h(
@@ -119,10 +130,24 @@ function model(server, entry) {
     { "data-key": entry.name, class: isResident && "resident" },
     h("i.swatch", { class: isResident && hue(target) }),
     h("span.name", entry.name, h("small", figures.filter(Boolean).join(" · "))),
-    h("span", state !== "unloaded" && chip(state)),
+    h("span", stateOf(entry)),
     server.kind === "local" && action,
     notes.length > 0 && h("p.reason", notes.join("; ")),
   );
+}
+
+function stateOf(entry) {
+  if (entry.frozen) return chip("frozen");
+  if (entry.draining || entry.turn_seconds_left === 0) return chip("waiting", "draining");
+  if (entry.state === "unloaded") return entry.last_failure && chip("failed");
+  return chip(entry.state);
+}
+
+function fate({ draining, successor, turn_seconds_left: left }) {
+  if (draining) return `It goes once its answers have ended: ${draining}`;
+  if (!successor) return null;
+  const turn = left > 0 ? `Its turn ends within ${duration(Math.ceil(left))}, and ` : "";
+  return `${turn}${successor} is next`;
 }
 
 function keys(server) {

@@ -1,30 +1,37 @@
 // Keeps the latest state, and draws it.
 
-import { perform } from "./actions.js";
+import { perform, refreshDetails } from "./actions.js";
 import { follow } from "./api.js";
 import { byId, show } from "./dom.js";
 import * as fleet from "./fleet.js";
+import { notices } from "./notices.js";
+import { colourModels } from "./parts.js";
 import { rangeFor, ranges, timeline } from "./timeline.js";
 import * as traffic from "./traffic.js";
+import { usage } from "./usage.js";
 
 const state = {};
+const unfolded = new Set();
 let chosenRange = null;
 let drawnLog = null;
 
 function draw() {
   const { status } = state;
+  colourModels(status.servers);
   const range = rangeFor(status, chosenRange);
   const panels = {
     hosts: fleet.hosts(status),
-    notices: fleet.notices(status),
+    notices: notices(status),
     overview: fleet.overview(status),
-    servers: fleet.servers(status),
+    servers: fleet.servers(status, unfolded),
     ranges: ranges(range),
     timeline: timeline(state.timeline, status.now, range),
     pools: traffic.pools(state.pools),
+    running: traffic.running(status),
     queue: traffic.queue(status),
     batches: traffic.batches(status),
-    requests: traffic.requests(state.requests),
+    requests: traffic.requests(state.requests, status.servers),
+    usage: usage(state.usage, status.now),
   };
   if (state.log !== drawnLog) panels.log = traffic.log((drawnLog = state.log));
   for (const [id, content] of Object.entries(panels)) show(byId(id), content);
@@ -48,6 +55,7 @@ function onPart(name, data) {
   if (name !== "status") return; // it ends every update
   showConnection(null);
   draw();
+  refreshDetails();
 }
 
 document.addEventListener("click", (event) => {
@@ -59,8 +67,11 @@ document.addEventListener("click", (event) => {
   } else if (action === "range") {
     chosenRange = Number(subject);
     draw();
+  } else if (action === "unfold") {
+    if (!unfolded.delete(subject)) unfolded.add(subject);
+    draw();
   } else {
-    perform(action, subject, draw);
+    perform(button, draw);
   }
 });
 

@@ -4,14 +4,16 @@ import { h } from "./dom.js";
 
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
-const HUES = 7;
+const HUES = 12;
 const TONES = {
   good: ["up", "loaded", "ready", "ok", "completed"],
   info: ["running", "in_progress", "validating", "busy", "loading", "unloading"],
-  warn: ["waiting", "frozen", "lent", "paused", "degraded", "recovering", "resting", "suspect", "client_error", "cancelling"],
-  idle: ["unloaded", "cancelled", "moved"],
+  warn: [
+    ...["waiting", "frozen", "lent", "paused", "degraded", "recovering", "resting", "suspect"],
+    ...["client_error", "cancelling"],
+  ],
+  idle: ["unloaded", "cancelled", "moved", "request_cancelled"],
 };
-const hues = new Map();
 
 export const NONE = "–";
 
@@ -23,7 +25,7 @@ export function duration(seconds) {
   if (seconds === null || seconds === undefined) return NONE;
   if (seconds < 0.0005) return "0 s";
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 9.95) return `${seconds.toFixed(1)} s`;
+  if (seconds < 9.95 && !Number.isInteger(seconds)) return `${seconds.toFixed(1)} s`;
   const whole = Math.round(seconds);
   if (whole < 120) return `${whole} s`;
   const minutes = Math.round(whole / 60);
@@ -46,10 +48,30 @@ export function chip(state, text = state.replaceAll("_", " ")) {
   return h("span.chip", { class: Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "bad" }, text);
 }
 
+/**
+ * Returns a function from each name to the class of its colour. A name's own letters choose that, so it is the same on
+ * every visit. One whose colour is taken gets the next that is free.
+ */
+export function palette(names) {
+  const given = new Map();
+  const hash = (name) => [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 1_000_003, 0);
+  for (const name of [...new Set(names)].sort().slice(0, HUES)) {
+    let at = hash(name) % HUES;
+    while ([...given.values()].includes(at)) at = (at + 1) % HUES;
+    given.set(name, at);
+  }
+  return (name) => `hue-${given.get(name) ?? hash(name) % HUES}`;
+}
+
 /** The class that gives a target one colour in every panel. */
-export function hue(target) {
-  if (!hues.has(target)) hues.set(target, `hue-${hues.size % HUES}`);
-  return hues.get(target);
+export let hue = palette([]);
+
+export function colourModels(servers) {
+  hue = palette(servers.flatMap((server) => server.models.map((model) => `${server.name}/${model.name}`)));
+}
+
+export function legend(entries) {
+  return h("p.legend", entries.map(([tone, text]) => h("span", h("i.swatch", { class: tone }), text)));
 }
 
 export function meter(share, label, tone) {

@@ -2,8 +2,9 @@
 
 import { button, requestLink } from "./actions.js";
 import { h } from "./dom.js";
-import { NONE, chip, clock, duration, empty, meter, number, percent, table } from "./parts.js";
+import { NONE, chip, clock, duration, empty, meter, number, percent, sentence, table } from "./parts.js";
 
+const SHOWN_RUNNING = 5;
 const SHOWN_QUEUES = 8;
 const SHOWN_BATCHES = 12;
 const SHOWN_ENDED_BATCHES = 3;
@@ -47,6 +48,33 @@ const tier = (target) => h("small", { title: `Tier ${target.tier}${target.chosen
 function standing({ state, breaker, reason }) {
   const open = { open: "breaker open", probing: "probing" }[breaker.state];
   return h("span", { title: reason }, open ? chip("down", open) : chip(state));
+}
+
+export function running(status) {
+  const shown = status.requests.slice(0, SHOWN_RUNNING);
+  if (!shown.length) return empty("Nothing is running.");
+  const row = (each) => {
+    const name = each.target ?? each.model;
+    const progress = [
+      each.caller,
+      each.held ? "held" : each.priority === "background" && each.priority,
+      each.prompt_read && `${number(each.prompt_read)} tokens read`,
+      each.tokens && `${number(each.tokens)} written`,
+    ];
+    return h(
+      "li",
+      { "data-key": each.id },
+      h(
+        "p",
+        requestLink(each.id, name),
+        h("span.figure", duration(each.seconds)),
+        button("Cancel", "cancel-request", each.id, `Cancel the request of ${each.caller} to ${name}`),
+      ),
+      h("p.reason", progress.filter(Boolean).join(" · ")),
+    );
+  };
+  const more = status.running - shown.length;
+  return [h("ul.rows", shown.map(row)), more > 0 && empty(`And ${number(more)} more.`)];
 }
 
 export function queue(status) {
@@ -98,33 +126,46 @@ function batch(each) {
     h(
       "p",
       h("span.name", { title: each.id }, name),
-      chip(each.paused ? "paused" : each.status),
-      canCancel && button("Cancel", "cancel", each.id, `Cancel ${name}`),
+      batchState(each),
+      canCancel && button("Cancel", "cancel-batch", each.id, `Cancel ${name}`),
     ),
     meter(done / (each.total || 1), name, each.paused ? "warn" : canCancel ? "info" : "idle"),
     h("p.reason", figures.filter(Boolean).join(" · ")),
     each.reason && h("p.reason", why(each)),
+    each.flaw && h("p.reason", sentence(each.flaw)),
   );
 }
 
-export function requests(all) {
+function batchState({ paused, status, completed, failed }) {
+  if (paused) return chip("paused");
+  if (status !== "completed" || !failed) return chip(status);
+  return completed ? chip("degraded", "some lines failed") : chip("failed", "all lines failed");
+}
+
+export function requests(all, servers) {
+  const hostOf = (target) => servers.find((each) => each.kind === "peer" && target?.startsWith(`${each.name}/`))?.host;
   if (!all.length) return empty("No requests yet.");
-  const figures = ["Waited", "First token", "Tokens in", "Cached", "Out"].map((name) => [name, "figure minor"]);
-  const headings = ["Time", "Model", ["Served by", "minor"], ...figures, ["Tokens/s", "figure"], ["Took", "figure"]];
+  // Only the host that served a request knows its wait, and the details ask that host.
+  const waited = ({ id, target, queued, swapping, paused }) =>
+    hostOf(target) ? requestLink(id, `on ${hostOf(target)}`) : duration(queued + swapping + paused);
+  const names = ["Time", ["Model", "model"], ["Client", "minor"], ["Served by", "minor"]];
+  const figures = ["Waited", "First token", "Tokens in", "Cached", "Out", "Tokens/s"];
+  const headings = [...names, ...figures.map((name) => [name, "figure minor"]), ["Took", "figure"]];
   const rows = all.map(({ tokens, ...each }) => ({
     key: each.id,
     cells: [
       requestLink(each.id, clock(each.at)),
       each.model,
+      each.caller,
       each.target ?? NONE,
-      duration(each.queued + each.swapping + each.paused),
+      waited(each),
       duration(each.first_token),
       tokens ? number(tokens.input) : NONE,
       tokens?.input ? percent(tokens.cached / tokens.input) : NONE,
       tokens ? number(tokens.output) : NONE,
       each.tokens_per_second ? number(each.tokens_per_second) : NONE,
       duration(each.seconds),
-      h("span", { title: each.reason }, chip(each.outcome === "running" && each.reason ? "paused" : each.outcome)),
+      h("span", { title: each.reason }, chip(each.outcome)),
     ],
   }));
   return table([...headings, ["Outcome", "state"]], rows);

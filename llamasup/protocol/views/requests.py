@@ -32,6 +32,7 @@ class RequestView(Struct, kw_only=True):
     owner: str | None = None  # the name of its key
     gpu_seconds: float = 0
     cost: float | None = None
+    present_wait: float = 0  # which is not yet part of `queued`, `swapping` or `paused`
 
 
 class RunningView(Struct, kw_only=True):
@@ -45,6 +46,7 @@ class RunningView(Struct, kw_only=True):
     seconds: float
     prompt_read: int | None  # in tokens, with those from the cache
     tokens: int | None  # written so far
+    held: str | None = None  # why it stands still
 
 
 class AttemptView(Struct, kw_only=True):

@@ -25,6 +25,7 @@ class ServerState(StrEnum):
     DEGRADED = "degraded"  # the driver has moved one of its models to system RAM
     DOWN = "down"
     LENT = "lent"
+    RECOVERING = "recovering"  # its host is back, and takes traffic soon
 
 
 class WarmView(Struct, kw_only=True):
@@ -61,7 +62,11 @@ class ModelView(Struct, kw_only=True):
     frozen: bool | UnsetType = UNSET
     memory_bytes: int | UnsetType = UNSET
     spilled: bool | UnsetType = UNSET
+    draining: str | None = None  # why it goes once its answers have ended
+    successor: str | None = None  # the model that waits for its place
+    turn_seconds_left: float | None = None  # at the most, until it takes no new requests for that one's sake
     # These are set for a model of this host.
+    last_failure: str | None = None  # until it has answered again
     kept: bool | UnsetType = UNSET
     notes: list[str] | UnsetType = UNSET
     warm: WarmView | UnsetType = UNSET
@@ -184,8 +189,20 @@ class BatchView(Struct, kw_only=True):
     paused: bool
     code: str | None  # a Why or a Code
     reason: str | None
+    flaw: str | None = None  # the first, if its file failed the check
     created_at: int
     ended_at: int | None
+
+
+class ActionView(Struct, kw_only=True):
+    """Describes an admin's load or unload that is under way, or has failed with no client waiting."""
+
+    id: str
+    action: str
+    target: str
+    seconds: float
+    reason: str | None  # why it waits
+    error: str | None
 
 
 class StatusView(Struct, kw_only=True):
@@ -205,3 +222,5 @@ class StatusView(Struct, kw_only=True):
     batches: list[BatchView]
     loan: LoanView | None = None
     requests: list[RunningView] = []  # that run
+    actions: list[ActionView] = []
+    refused_reload: list[str] = []  # the errors of the last reload

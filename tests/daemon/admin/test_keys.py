@@ -140,7 +140,7 @@ def test_a_named_key_is_no_admin_and_sees_only_what_is_its_own(guarded, tmp_path
     assert [row["name"] for row in kid.http.get("/admin/usage").json()["rows"]] == ["kid"]
     assert error_of(kid.http.get("/admin/history?client=other")) == FORBIDDEN
 
-    for_clients = ("/admin/history", "/admin/usage", "/admin/cancel")
+    for_clients = ("/admin/history", "/admin/usage", "/admin/cancel", "/admin/rights")
     tried = 0
     for route in {route for line in (tmp_path / "routes").read_text().splitlines() for route in json.loads(line)}:
         method, path = route.replace("{}", "add").split()

@@ -132,3 +132,10 @@ def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
     assert served_by(daemon.chat("tiny")) == "cpu/tiny"
     assert error_of(reply := daemon.chat("chat")) == (422, "model_too_large")
     assert "300 MiB is usable" in reply.text
+
+
+def test_a_reload_warns_of_a_new_preset_that_cannot_fit(start, vulkan):
+    daemon = start(servers={"gpu": vulkan(presets("a"), vram_reserve="1948MiB")})
+    daemon.configure(servers={"gpu": vulkan(presets("a", large={"model": CHAT}), vram_reserve="1948MiB")})
+    result = daemon.cli("reload")
+    assert (result.returncode, "gpu.ini:9: warning: large does not fit" in result.stdout) == (0, True), result.stdout

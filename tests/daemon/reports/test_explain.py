@@ -190,3 +190,16 @@ def test_status_of_a_busy_host_fits_one_screen(start, upstream):
         watching.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def test_the_first_token_is_not_an_event_of_progress(start, upstream):
+    async def slowly(request, seen):
+        response = await begin_stream(request)
+        await response.write(b'data: {"choices": [{"delta": {"role": "assistant"}}], "prompt_progress": {}}\n\n')
+        await asyncio.sleep(0.3)
+        await response.write(chunk("fine") + b"data: [DONE]\n\n")
+        return response
+
+    daemon = start(servers={"up": upstream(slowly).server()})
+    request_id = daemon.chat("up/m", stream=True).headers["X-Request-Id"]
+    assert daemon.http.get("/admin/explain", params={"name": request_id}).json()["first_token"] >= 0.29

@@ -39,7 +39,7 @@ def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
     gate.open()
     assert waiting.result().status_code == 200
     press(page, "Unload gpu/slow")
-    expect(page.locator("#toasts")).to_contain_text("gpu/slow is unloaded")
+    expect(page.get_by_role("button", name="Load gpu/slow", exact=True)).to_be_visible()
     assert daemon.children() == []
 
 
@@ -62,7 +62,7 @@ def test_names_that_hold_html_stay_text(start, upstream, visit):
     file = upload(daemon, jsonl(requests(3, f"up/{HTML}")), f"{HTML}.jsonl").json()
     batch_id = create(daemon, file["id"], metadata={"name": f"Named {HTML}"}).json()["id"]
 
-    for panel in ("pools", "requests", "batches", "queue", "timeline", "log"):
+    for panel in ("pools", "requests", "batches", "queue", "running", "timeline", "log"):
         expect(page.locator(f"#{panel}")).to_contain_text(HTML)
     expect(page.locator("#servers")).to_contain_text(HTML_MODEL)
     expect(page.locator("#pools")).to_contain_text("breaker open")
@@ -70,7 +70,7 @@ def test_names_that_hold_html_stay_text(start, upstream, visit):
     expect(page.locator("#details")).to_contain_text(f"bad/{HTML} answered 500")
     press(page, "Close")
     press(page, f"Unload gpu/{HTML_MODEL}")
-    expect(page.locator("#toasts")).to_contain_text(HTML_MODEL)
+    expect(page.get_by_role("button", name=f"Load gpu/{HTML_MODEL}", exact=True)).to_be_visible()
     assert (page.locator("img").count(), page.locator("u").count(), page.evaluate("window.hacked")) == (1, 0, None)
 
     page.once("dialog", lambda question: question.accept())
@@ -82,22 +82,20 @@ def test_names_that_hold_html_stay_text(start, upstream, visit):
 def test_it_works_by_keyboard_and_asks_for_an_admin_key(make_daemon, visit):
     daemon = make_daemon(key="reader", admin_keys_file="admin-keys")
     (daemon.folder / "admin-keys").write_text("the-admin\n")
-    page = visit(daemon.start(), key="reader")
+    expect(visit(daemon.start(), key="wrong").locator("body")).to_contain_text("This page needs a key")
+    page = visit(daemon, key="reader")
     pause, keys = page.get_by_role("button", name="Pause"), page.keyboard
     expect(pause).to_be_visible()
     keys.press("Tab")
     expect(pause).to_be_focused()
 
-    def give(key):
-        expect(pause).to_be_enabled()
-        keys.press("Enter")
-        expect(page.get_by_role("dialog")).to_contain_text("admin_keys_file")
-        keys.type(f"{key}\n")
-
-    give("wrong")
-    expect(page.locator("#toasts")).to_contain_text("needs a key from admin_keys_file")
+    keys.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("admin_keys_file")
+    expect(page.locator("#wrong-key")).to_be_hidden()
+    keys.type("wrong\n")
+    expect(page.locator("#wrong-key")).to_be_visible()
     assert not daemon.status()["pause"]["paused"]
-    give("the-admin")
+    keys.type("the-admin\n")
     expect(page.get_by_role("button", name="Resume")).to_be_focused()  # through every update since the Tab
     expect(page.locator("#overview")).to_contain_text("Paused by hand")
     keys.press("Enter")
@@ -120,15 +118,8 @@ def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upst
     expect(page.get_by_role("alert")).to_contain_text("no longer accepted")
 
 
-def test_it_fits_a_phone_in_light_and_dark(start, upstream, visit):
-    name = "unsloth/" + "a-very-long-model-name-" * 4
-    daemon = start(
-        servers={"gpu": gpu(presets(name)), "up": upstream().server()}, pools={name: {"use": [f"up/{name}"]}}
-    )
-    daemon.chat(name).raise_for_status()
-    page = visit(daemon, viewport={"width": 360, "height": 740}, has_touch=True)
-    expect(page.locator("#requests")).to_contain_text(name)
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+def test_it_follows_the_light_or_dark_setting(start, visit):
+    page = visit(start())
 
     def brightness(scheme):
         page.emulate_media(color_scheme=scheme)

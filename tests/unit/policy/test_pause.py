@@ -101,3 +101,11 @@ def test_a_short_linger_does_not_cut_a_longer_one():
         session.on_begin("someone", now)
         session.on_end(linger, now)
     assert (session.hold(59), session.hold(60)) == (LINGER, None)
+
+
+def test_the_session_is_held_by_a_request_that_still_runs():
+    session = Session(patience=600)
+    session.on_begin("the long one", 0)
+    session.on_begin("the short one", 1)
+    session.on_end(60, 2, "the short one")
+    assert "the long one" in session.why(3).text

@@ -1,0 +1,98 @@
+"""An admin's loads and unloads, which may wait long. Each shows in status, and can be called off."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from llamasup.config.target import Target
+from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.history.trace import Trace
+from llamasup.protocol.views.status import ActionView
+from llamasup.system.interrupt import Interruptible
+from llamasup.system.tasks import Tasks
+
+MAX_UNATTENDED = 64
+
+Verb = Literal["load", "unload"]
+
+
+@dataclass(eq=False)
+class Action:
+    verb: Verb
+    target: Target
+    work: Callable[[Trace], Coroutine[Any, Any, None]]
+    undo: Callable[[], None] = lambda: None
+    trace: Trace = field(default_factory=Trace)  # which gives it an id, and says why it waits
+    scope: Interruptible | None = None
+    error: str | None = None
+
+
+class Actions:
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._running: list[Action] = []
+        self._unattended: dict[tuple[Verb, Target], Action] = {}  # one that has failed stays, until it is dismissed
+
+    async def run(self, action: Action) -> None:
+        """Does it for a client that waits."""
+        self._running.append(action)
+        try:
+            with Interruptible() as action.scope:
+                await action.work(action.trace)
+        finally:
+            self._running.remove(action)
+
+    async def start(self, action: Action) -> str:
+        """Does it with no client waiting, unless the same is under way. It returns the id."""
+        key = action.verb, action.target
+        earlier = self._unattended.get(key)
+        if earlier and not earlier.error:
+            return earlier.trace.id
+        if not earlier and len(self._unattended) >= MAX_UNATTENDED:
+            raise Refusal(Code.QUEUE_FULL, f"{MAX_UNATTENDED} loads and unloads wait or have failed. Cancel some.")
+        self._unattended[key] = action
+        self._tasks.start(self._run_unattended(action))
+        await asyncio.sleep(0)  # so that it has begun
+        return action.trace.id
+
+    def call_off(self, action_id: str) -> bool:
+        """Ends an action, or dismisses one that has failed. It tells whether there was one."""
+        action = next((each for each in self._all() if each.trace.id == action_id), None)
+        if not action:
+            return False
+        if action.error:
+            del self._unattended[action.verb, action.target]
+        elif action.scope:
+            action.undo()
+            action.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"The {action.verb} was called off."))
+        return True
+
+    def views(self) -> list[ActionView]:
+        views = []
+        for action in self._all():
+            why = action.trace.why_waiting()
+            view = ActionView(
+                id=action.trace.id,
+                action=action.verb,
+                target=str(action.target),
+                seconds=round(time.monotonic() - action.trace.arrived, 1),
+                reason=why.text if why else None,
+                error=action.error,
+            )
+            views.append(view)
+        return views
+
+    def _all(self) -> list[Action]:
+        return [*self._running, *(action for action in self._unattended.values() if action.error)]
+
+    async def _run_unattended(self, action: Action) -> None:
+        try:
+            await self.run(action)
+        except LlamasupError as error:
+            if not (isinstance(error, Refusal) and error.code is Code.REQUEST_CANCELLED):
+                action.error = str(error)
+        finally:
+            if not action.error:
+                del self._unattended[action.verb, action.target]
