@@ -12,6 +12,7 @@ from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
 from llamasup.fleet.admin import own_target
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import default_model_of
 from llamasup.reports.models import ModelList
 
 
@@ -49,7 +50,7 @@ class ModelRoutes:
         return json_reply(self._models_for(request).find(request.match_info["name"]).as_json(self._created))
 
     async def _props(self, request: web.Request) -> web.Response:
-        name = request.query.get("model")
+        name = request.query.get("model") or default_model_of(self._fleet, self._server)
         models = self._models_for(request)
         return json_reply(await models.props_of(name) if name else models.router_props())
 

@@ -311,6 +311,7 @@ class OwnedServer(HostedServer):
     llama_server: Program | None = None
     args: Words = ()
     hf_cache: FilePath | None = None
+    default_model: str | None = None
     models_max: Count = 1
     max_spill: Share = 0.1
 

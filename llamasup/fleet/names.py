@@ -27,6 +27,12 @@ def find_target(fleet: Fleet, name: str) -> Target:
     return fleet.backends[target.server].resolve(target.model)
 
 
+def default_model_of(fleet: Fleet, server: str | None) -> str | None:
+    """Returns the model that answers to any name on this server's own port, if it has one."""
+    settings = fleet.settings.own_servers.get(server or "")
+    return settings.default_model if settings else None
+
+
 def known_as(fleet: Fleet, target: Target) -> Target:
     """Returns the name that a target's figures are kept under.
 

@@ -71,6 +71,10 @@ def _dangling_names(settings: Settings, model_sets: dict[str, ModelSet]) -> Iter
             if names and not unknown and models.server.standby_for:
                 text = "is ignored, since a standby loads only on demand. Take it out."
                 yield document.warning(["servers", server, key], text)
+    for server, router in settings.own_servers.items():
+        name = router.default_model
+        if name and server in model_sets and name not in model_sets[server].real_names:
+            yield document.problem(["servers", server, "default_model"], _lacks(model_sets[server], name))
     hosts = settings.config.hosts
     if hosts and settings.host not in hosts:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."

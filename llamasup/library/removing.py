@@ -109,3 +109,5 @@ def _places_that_name(plan: Plan, target: Target) -> Iterator[str]:
         yield f"servers.{target.server}.keep_loaded"
     if models.server.idle_load in names:
         yield f"servers.{target.server}.idle_load"
+    if plan.catalogs[target.server].server.default_model in names:
+        yield f"servers.{target.server}.default_model"

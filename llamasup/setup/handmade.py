@@ -83,7 +83,14 @@ def user_of(unit: Unit) -> Account:
     return _user(unit, _settings(unit))
 
 
+def command_of(unit: Unit) -> str:
+    """Returns the unit's command as it is written."""
+    return " ".join(setting.value for setting in _settings(unit).get("ExecStart", []))
+
+
 def read_launch(unit: Unit) -> Launch:
+    if unit.name.endswith("@.service"):
+        raise Setting("ExecStart", "", unit.file, 0).error("is a template's. Make a plain unit of each instance")
     settings = _settings(unit)
     user = _user(unit, settings)
     specifiers = _specifiers(unit, user)

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamasup.config.loader import read_config
+from llamasup.config.schema import HostedServer
 from llamasup.config.text import read_text
 from llamasup.errors import LlamasupError
 from llamasup.fleet.plan import Plan
 from llamasup.llama.vectors import vector_warning
-from llamasup.setup import binary, handmade, switching
+from llamasup.setup import binary, discovery, handmade, switching
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
 from llamasup.setup.changes import Changes
 from llamasup.setup.first_config import ConfigOptions, write_first_config
@@ -46,8 +48,8 @@ class Job:
         account, units = self._find_account_and_units()
         plan = self._checked_config(account, units)
         if units:
-            self.changes.note("The old units are untouched. The commands below need `llamasup init --service` first.")
-            self.changes.note(switching.how_to_switch(units, self.layout.manager))
+            self.changes.note("The old units are untouched.")
+            self.changes.note(switching.how_to_switch(units, self.layout))
             self.changes.note(switching.how_to_go_back(units, self.layout.manager))
         else:
             self.changes.note("Next: `llamasup check`, then `llamasup serve` or `llamasup init --service`.")
@@ -62,7 +64,7 @@ class Job:
         return plan
 
     def uninstall(self) -> None:
-        uninstall(self.layout, handmade.find_units((), self._scopes(None)), self.changes)
+        uninstall(self.layout, self._replaced_units(self._scopes(None)), self.changes)
 
     def _checked_config(self, account: Account, units: list[handmade.Unit]) -> Plan | None:
         layout = self.layout
@@ -92,7 +94,7 @@ class Job:
 
     def _find_account_and_units(self) -> tuple[Account, list[handmade.Unit]]:
         chosen = self._chosen_user()
-        units = handmade.find_units(self.unit_names, self._scopes(chosen))
+        units = self._old_units(self._scopes(chosen))
         if not self.layout.is_system:
             return own_account(), units
         if chosen:
@@ -105,6 +107,21 @@ class Job:
             self.changes.note("The service will run as root, without its privileges. --run-as chooses another user.")
         check_command(account)
         return account, units
+
+    def _old_units(self, scopes: list[handmade.Scope]) -> list[handmade.Unit]:
+        if self.unit_names:
+            return handmade.find_units(self.unit_names, scopes)
+        if self.may_take_over and not os.path.lexists(self.layout.config):
+            return discovery.units_to_take_over(scopes, self.changes.note)
+        return self._replaced_units(scopes)
+
+    def _replaced_units(self, scopes: list[handmade.Scope]) -> list[handmade.Unit]:
+        """Returns the units whose ports the config has. Any other is none of ours to switch off."""
+        ports = set()
+        with suppress(LlamasupError):
+            servers = read_config(self.layout.config)[0].servers.values()
+            ports = {server.port for server in servers if isinstance(server, HostedServer) and server.port}
+        return discovery.units_on_ports(scopes, ports)
 
     def _chosen_user(self) -> str | None:
         """Returns the user that --run-as names, or else that of an earlier install, even an uninstalled one."""

@@ -38,14 +38,13 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
     return "\n".join([f"; Copied from {one_line(str(file))}. llamasup reads this file, not that one.", "", *lines, ""])
 
 
-def for_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
-    """Returns presets for the models in a router's cache and --models-dir that have none yet.
+def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
+    """Adds the models in a router's cache and --models-dir, which a bare router serves with no preset.
 
-    A bare router serves those too, but llamasup serves only presets.
+    To that router, a section with such a model's name only adds options. Here it gets the weights too.
     """
     sections = parse_ini(Path(), presets).sections
-    named = {e.value for s in sections.values() for e in s.entries if table.canonical(e.key) == "hf-repo"} | {*sections}
-    references = [reference for text in named if (reference := hub.parse_reference(text))]
+    references = [reference for name in sections if (reference := hub.parse_reference(name))]
     added = {}
     for found in survey.in_cache(cache):
         assert found.reference
@@ -53,21 +52,35 @@ def for_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: P
         names = [file.name for file in found.files]
         if not any(other.repository == repository and other.choose(names) for other in references):
             added[f"{repository}:{found.reference.tag}"] = found.source
-    if models_dir:
-        for found in survey.in_folder(models_dir, depth=2):
-            folder = found.files[0].parent
-            projectors = [] if folder == models_dir else sorted(folder.glob("*mmproj*.gguf"))
-            name = found.stem if folder == models_dir else folder.name
-            added[name] = found.source | ({"mmproj": str(projectors[0])} if projectors else {})
+    added |= _in_models_dir(models_dir) if models_dir else {}
+    lines = presets.split("\n")
+    for name, section in sections.items():
+        own = {table.canonical(entry.key) for entry in section.entries}
+        lacking = {key: value for key, value in added.pop(name, {}).items() if key not in own}
+        if section.line and "hf-repo" not in own:
+            lines[section.line - 1] += "".join(f"\n{key} = {value}" for key, value in lacking.items())
     remark = "The router served this without a preset."
-    return "".join(
-        f"\n{survey.section(name, source, remark)}" for name, source in added.items() if name not in sections
-    )
+    return "\n".join(lines) + "".join(f"\n{survey.section(name, source, remark)}" for name, source in added.items())
+
+
+def _in_models_dir(models_dir: Path) -> dict[str, dict[str, str]]:
+    """Returns the options of each model, by the name that the router gives it."""
+    models = {}
+    for found in survey.in_folder(models_dir, depth=2):
+        folder = found.files[0].parent
+        projectors = [] if folder == models_dir else sorted(folder.glob("*mmproj*.gguf"))
+        name = found.stem if folder == models_dir else folder.name
+        models[name] = found.source | ({"mmproj": str(projectors[0])} if projectors else {})
+    return models
+
+
+def name_of_one_model(options: dict[str, str]) -> str:
+    return options.get("alias", "").partition(",")[0] or options.get("hf-repo") or Path(options["model"]).name
 
 
 def for_one_model(options: dict[str, str]) -> str:
     """Returns the preset for a server that was given its model on the command line."""
-    name, _, aliases = options.get("alias", "").partition(",")
+    name = name_of_one_model(options)
+    aliases = options.get("alias", "").partition(",")[2]
     source = {key: value for key, value in options.items() if key != "alias"}
-    name = name or options.get("hf-repo") or Path(options["model"]).name
     return survey.section(name, source | ({"alias": aliases} if aliases else {}) | {"load-on-startup": "true"})

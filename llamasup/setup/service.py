@@ -1,6 +1,7 @@
 """Installs or upgrades the service. A step that fails takes all earlier ones back."""
 
 import os
+import shlex
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -76,7 +77,8 @@ class Installation:
         if self.new_release:  # the one before stays, for going back by hand
             release.prune({self.new_release.resolve(), previous}, layout, changes)
         if not changes.is_dry_run:
-            self._say_what_next(has_systemd=has_systemd)
+            is_an_upgrade = self.new_release and not is_new and not self.must_switch and previous.exists()
+            self._say_what_next(previous if is_an_upgrade else None, has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:
         """Makes the folders that the daemon could not make in its sandbox, and notes key files it cannot read."""
@@ -144,7 +146,7 @@ class Installation:
         if was_running and self._has_restarted:
             self.layout.manager.run("restart", SERVICE)
 
-    def _say_what_next(self, *, has_systemd: bool) -> None:
+    def _say_what_next(self, previous_release: Path | None, *, has_systemd: bool) -> None:
         note = self.changes.note
         manager = self.layout.manager
         old_in_use = switching.in_use(self.old_units) if has_systemd else []
@@ -153,12 +155,16 @@ class Installation:
             note(f"No systemd answers here. Run `llamasup serve`, or later `{manager.command('enable', SERVICE)}`.")
         elif old_in_use:
             note("The old units are still in use, and want the same ports and GPU.")
-            note(switching.how_to_switch(old_in_use, manager))
+            note(switching.how_to_switch(old_in_use, self.layout))
         elif manager.is_running(SERVICE):
             note("It is running. `llamasup status` shows what it does.")
         else:
             note(f"To start it: {manager.command('start', 'llamasup')}")
-        if self.old_units:
+        if previous_release and not old_in_use:
+            link = shlex.join(["ln", "-sfn", str(previous_release), str(self.layout.current)])
+            sudo = "sudo " if self.layout.is_system else ""
+            note(f"To go back: {sudo}{link} && {manager.command('restart', 'llamasup')}")
+        elif self.old_units:
             note(switching.how_to_go_back(self.old_units, manager))
         if has_systemd and not self.layout.is_system:
             note("To keep it running while you are logged out: loginctl enable-linger")

@@ -1,9 +1,11 @@
 """Switches from hand-made units to ours, and says how to switch in either direction."""
 
+import shlex
 from collections.abc import Sequence
 
 from llamasup.setup.changes import Changes
 from llamasup.setup.handmade import Unit
+from llamasup.setup.layout import Layout, user_layout
 from llamasup.setup.systemctl import Manager
 
 
@@ -20,8 +22,15 @@ def retire(units: Sequence[Unit], changes: Changes) -> None:
             changes.systemctl(manager, "stop", unit.name, undo="start")
 
 
-def how_to_switch(units: Sequence[Unit], ours: Manager) -> str:
-    return f"To switch:  {for_all(units, 'disable')} && {ours.command('enable', '--now', 'llamasup')}"
+def how_to_switch(units: Sequence[Unit], layout: Layout) -> str:
+    """Returns the command that switches. A user's own install cannot stop the system's units, so sudo does that."""
+    if layout.is_system:
+        return "To switch:  sudo llamasup init --switch"
+    words = [str(layout.command) if layout.command.exists() else "llamasup", "init", "--user", "--switch"]
+    if layout.config != user_layout().config:
+        words += ["--config", str(layout.config)]
+    of_the_system = [unit for unit in units if not unit.scope.user]
+    return f"To switch:  {' && '.join(filter(None, (for_all(of_the_system, 'disable'), shlex.join(words))))}"
 
 
 def how_to_go_back(units: Sequence[Unit], ours: Manager) -> str:

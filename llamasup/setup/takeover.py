@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 from llamasup.config.keys import read_keys
@@ -32,6 +33,7 @@ _CACHE_VARIABLES = {
 }
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
+_NOT_TO_WAIT = "To have them go on, give that server `priority: interactive`."
 _OLD_PORT = 8080  # for a build whose help names no default
 _LLAMA_CPP_MODELS_MAX = 4
 _NO_LIMIT = 64
@@ -85,6 +87,10 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
     """Returns a config with a server for each launch. `launches` are by the name of their unit."""
     routers = [_read_router(unit, launch) for unit, launch in launches.items()]
     addresses = [router.address for router in routers]
+    for router, other in combinations(routers, 2):
+        if router.address.port == other.address.port:
+            clash = f"{router.unit} and {other.unit} both use port {router.address.port}"
+            raise LlamasupError(f"{clash}. Name the units to take over, each with --from-unit.")
     host = next((address.host for address in addresses if not address.is_loopback), addresses[0].host)
     port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
     keys = list(dict.fromkeys(key for router in routers for key in router.keys))
@@ -96,6 +102,8 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
         left_behind = [*router.launch.left_behind, *router.options.left_behind]
         if left_behind:
             note(f"Not taken over from {router.unit}: {', '.join(left_behind)}. See docs/install.md.")
+        if draft.servers[-1].settings["device"] == "cpu":
+            note(f"The clients of port {router.address.port} now wait while a GPU is in use. {_NOT_TO_WAIT}")
         if router.address.host != host:
             note(f"Port {router.address.port} was on {router.address.host}. All of llamasup's ports are on {host}.")
     return draft
@@ -161,19 +169,22 @@ def _read_router(unit: str, launch: Launch) -> _Router:
 def _server(router: _Router, draft: Draft) -> ServerDraft:
     ours = router.options.ours
     table = router.build.options
+    default_model = None
     if ours.keys() & {"model", "hf-repo"}:
+        default_model = old_presets.name_of_one_model(ours)
         presets = old_presets.for_one_model({k: v for k, v in ours.items() if k in _ONE_MODEL})
         models_max = 1
     else:
         file = Path(ours["models-preset"]) if "models-preset" in ours else None
         folder = Path(ours["models-dir"]) if "models-dir" in ours else None
         presets = old_presets.copy_of(file, read_text(file), table, router.launch.folder) if file else ""
-        presets += old_presets.for_the_unnamed(presets, table, router.cache, folder)
+        presets = old_presets.with_the_unnamed(presets, table, router.cache, folder)
         models_max = router.number("models-max", _LLAMA_CPP_MODELS_MAX) or _NO_LIMIT
     device = _device(router, presets)
     settings: Values = {
         "device": device,
         "port": router.address.port,
+        "default_model": default_model,
         "llama_server": str(router.build.binary) if router.build.binary != draft.llama_server else None,
         "hf_cache": str(router.cache) if _is_scoped(router.cache, draft) else None,
         "models_max": models_max if models_max != 1 else None,

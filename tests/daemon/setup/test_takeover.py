@@ -72,7 +72,7 @@ def test_presets_are_copied_with_their_paths_and_without_secrets(home, gpu_prese
     assert before.items() <= home.files().items()
     written = "".join(path.read_text() for path in home.config.parent.iterdir())
     assert "hf_x" not in written and "hf_y" not in written + output
-    assert "To switch:  systemctl --user disable --now llama.service && " in output and "To go back: " in output
+    assert "To switch:  llamasup init --user --switch" in output and "To go back: " in output
 
 
 def test_models_that_had_no_preset_keep_their_names(home):
@@ -84,8 +84,9 @@ def test_models_that_had_no_preset_keep_their_names(home):
     home.add_model("dir/Loose.gguf")
     home.write("cpu.ini", "[*]\nngl = 0\n[named]\nhf = acme/Named-GGUF:Q4_K_XL\n")
     home.add_unit("big.service", "Environment=LLAMA_CACHE=hf-cpu", f"{START} --models-preset cpu.ini --models-dir dir")
-    home.init("--from-unit", "big")
-    assert home.verdicts() == {f"cpu/{name}": "fits" for name in ("named", "acme/Unnamed-GGUF:Q4_K_XL", "Loose")}
+    assert "now wait while a GPU is in use" in home.init("--from-unit", "big")
+    names = "named", "acme/Named-GGUF:Q4_K_XL", "acme/Unnamed-GGUF:Q4_K_XL", "Loose"
+    assert home.verdicts() == {f"cpu/{name}": "fits" for name in names}
     assert home.settings()["hub_cache"] == str(home.hub)
     assert home.settings()["servers"]["cpu"]["hf_cache"] == str(home.folder / "hf-cpu")
 
@@ -157,3 +158,19 @@ def test_a_unit_of_the_unified_program_is_taken_over(home, gpu_presets, current)
     home.init()
     assert home.settings()["llama_server"] == str(program)
     assert home.verdicts() == {"gpu/a": "fits"}
+
+
+def test_units_of_any_name_are_found_and_those_that_cannot_be_read_are_named(home):
+    model = home.add_model("a.gguf")
+    home.add_unit("my-ai.service", f'{START} -m "{model.name}" --port 2001')
+    home.add_unit("boxed.service", "ExecStart=/usr/bin/docker run ghcr.io/ggml-org/llama.cpp:server -m /a.gguf")
+    home.add_unit("backup.service", "ExecStart=/usr/bin/true")
+    output = home.init()
+    assert ("Taking over my-ai.service" in output, "boxed.service is left alone" in output) == (True, True)
+    assert (home.verdicts(), "backup" in output) == ({"gpu/a.gguf": "fits"}, False)
+
+
+def test_two_units_of_one_port_need_a_choice(home):
+    for name in ("one", "two"):
+        home.add_unit(f"{name}.service", f"{START} -m {home.add_model('a.gguf').name} --port 2001")
+    assert "one.service and two.service both use port 2001" in home.refusal()
