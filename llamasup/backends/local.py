@@ -132,8 +132,10 @@ class LocalBackend(Backend):
         """Runs the request, and goes on with it whenever it is put back or the shared cache overflows."""
         call = exchange.call
         trace = exchange.trace
-        is_plain_background = trace.priority is Priority.BACKGROUND and not call.body.is_streamed
-        if is_plain_background and not exchange.transcript and can_be_assembled(call.endpoint, call.body):
+        # Build 9222 misses that a plain request's client has left while anything streams, as background work does.
+        is_beside_background = trace.priority is Priority.BACKGROUND or self._supervisor.has_background_work
+        must_assemble = is_beside_background and not call.body.is_streamed and not exchange.transcript
+        if must_assemble and can_be_assembled(call.endpoint, call.body):
             exchange.transcript = Transcript(call.endpoint, call.body)
         demand = model.demand_of(call)
         if demand and exchange.transcript:

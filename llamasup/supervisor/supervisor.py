@@ -56,6 +56,10 @@ class Supervisor:
     def models(self) -> ModelSet:
         return self._controller.models
 
+    @property
+    def has_background_work(self) -> bool:
+        return self._controller.claims.background_count > 0
+
     # Its life
 
     def start(self) -> None:

@@ -176,3 +176,15 @@ def test_a_very_long_answer_steps_aside_for_a_person_who_is_overdue(start):
         assert json.loads(next(lines).removeprefix("data: "))["choices"][0]["delta"]["content"]
     assert "gpu/a: restored" in daemon.log
     eventually(lambda: 'cause="overdue"' in daemon.http.get("/metrics").text)
+
+
+def test_a_plain_request_whose_client_has_left_frees_its_slot_beside_a_batch(start, each_build):
+    daemon = start(llama_server=each_build, servers={"cpu": cpu(presets(a={"parallel": 2}))})
+    submit(daemon, [request("endless", "a", tokens=ENDLESS)])
+    eventually(lambda: daemon.model("cpu/a").get("running"))
+    body = json.dumps(chat_body("a", ENDLESS)).encode()
+    with daemon.connect(
+        f"POST {CHAT_PATH} HTTP/1.1\r\nX-Llamasup-Priority: interactive\r\nContent-Length: {len(body)}", body
+    ):
+        eventually(lambda: [bool(each["tokens"]) for each in daemon.status()["requests"]] == [True, True])
+    assert daemon.http.post(CHAT_PATH, json=chat_body("a"), headers=NOW, timeout=20).is_success
