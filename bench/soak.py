@@ -1,7 +1,7 @@
 """Two real daemons under mixed load, while children, routers and daemons are killed or stopped at random.
 
 A provider answers with errors, bodies are large, disks fill up, descriptors run out, weights change, and GPUs are lent.
-In the first fifth only children and routers are hit, and no client may then get an error. Daemons are killed only in
+In the first fifth only children and routers are killed, and no client may then get an error. Daemons are killed only in
 the next three tenths, so that the rest shows whether memory and descriptors stay flat.
 The seed fixes the choices, though not how they interleave.
 """
@@ -64,7 +64,7 @@ class Soak:
         self._done.clear()
         self.allows_errors = allows_errors
         self.provider.is_faulty = allows_errors
-        steps = [*[self._ask] * 4, self._leave, self._submit, self._reload, self._count_residents]
+        steps = [*[self._ask] * 4, self._leave, self._submit, self._reload, self._count_residents, self._look]
         steps += [self._ask_with_a_large_body, self._trouble_a_host] if allows_errors else [self._ask_at_length]
         steps.append(lambda dice: self._break_something(dice, may_kill_daemons))
         workers = [in_background(self._repeat, step, f"{self.seed}/{phase}/{n}") for n, step in enumerate(steps)]
@@ -117,7 +117,7 @@ class Soak:
         if outcome != "whole" and not self.allows_errors:
             self.faults.append(f"a dead child or router gave a client {outcome}: {reply and reply.text[-400:]}")
         self.counts[f"request {outcome}"] += 1
-        self.counts["requests while only children and routers were hit"] += not self.allows_errors
+        self.counts["requests while only children and routers were killed"] += not self.allows_errors
         self._done.wait(dice.uniform(0, 0.6 if outcome == "whole" else 2))
 
     def _ask_at_length(self, dice):
@@ -177,6 +177,18 @@ class Soak:
             self.counts["reloads"] += daemon.admin("reload").status_code == 200
         self._done.wait(dice.uniform(3, 15))
 
+    def _look(self, dice):
+        """Reads what an admin would, and now and then has a model loaded with nobody waiting for it."""
+        daemon = dice.choice(self.daemons)
+        with suppress(httpx.TransportError):
+            for path in ("status", "history", "usage"):
+                self.counts[f"readings of {path}"] += daemon.http.get(f"/admin/{path}").is_success
+            if dice.random() < 0.2:
+                daemon.admin("load", model=dice.choice(NAMES), wait=False)
+                for action in daemon.http.get("/admin/status").json().get("actions", []):
+                    self.counts["loads called off"] += daemon.admin("cancel", id=action["id"]).is_success
+        self._done.wait(dice.uniform(1, 5))
+
     def _count_residents(self, dice):
         for daemon in self.daemons:
             by_server = {}
@@ -207,7 +219,9 @@ class Soak:
     def _break_something(self, dice, may_kill_daemons):
         daemon = dice.choice(self.daemons)
         kind = dice.choice(["children", "children", "routers", "daemon" if self.allows_errors else "children"])
-        number = dice.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+        # A load that someone else has stopped fails, and its waiters are told.
+        stop = signal.SIGSTOP if self.allows_errors else signal.SIGKILL
+        number = dice.choice([signal.SIGKILL, signal.SIGKILL, stop, signal.SIGTERM])
         if kind != "daemon":
             victims = getattr(daemon, kind)()
             with suppress(psutil.Error, IndexError):

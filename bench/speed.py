@@ -147,7 +147,8 @@ def next_turn(folder):
         return after_a_swap
 
     both = presets("other", chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
-    with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
+    patient = {"client_timeout": "1h"}  # the connection is idle while the bare router has its turn
+    with Daemon(folder, servers={"gpu": gpu(both)}, limits=patient) as daemon, rivals.bare_router(folder, both) as bare:
         ours = Endpoint(daemon.url)
         times = in_turns(3, conversation(ours), conversation(Endpoint(bare.url, Connection="close")))
     report("Next turn after a swap; against the bare router", *times, "s", at_most=0.05)

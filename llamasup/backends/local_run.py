@@ -8,7 +8,7 @@ import msgspec
 
 from llamasup.backends.base import AttemptFailed, Discard, Exchange, other_weights
 from llamasup.backends.followers import Recorder, SteppingAside
-from llamasup.backends.relay import Follower, Upstream, relay
+from llamasup.backends.relay import Follower, Unreachable, Upstream, relay
 from llamasup.backends.services import Services
 from llamasup.engine import Continuation, Instance
 from llamasup.errors import LlamasupError
@@ -141,6 +141,8 @@ class LocalRun:
     async def _with_its_cause(self, failure: AttemptFailed) -> AttemptFailed:
         """Adds why the instance has died, if it has, and then has it replaced."""
         why_dead = await self._instance.why_dead(_EXIT_SECONDS)
+        if not why_dead and isinstance(failure, Unreachable) and failure.was_refused:
+            why_dead = "it has closed its port"  # after a SIGTERM, that may be long before it exits
         if not why_dead:
             return failure
         self._supervisor.on_broken(self._instance, why_dead)

@@ -64,9 +64,10 @@ class Upstream:
 class Unreachable(AttemptFailed):
     """No connection was made."""
 
-    def __init__(self, target: object, cause: str) -> None:
+    def __init__(self, target: object, cause: str, *, was_refused: bool = False) -> None:
         super().__init__(Fault.CRASHED, f"cannot connect to {target}: {cause}")
         self.cause = cause
+        self.was_refused = was_refused  # so nothing listens there
 
 
 def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
@@ -105,7 +106,8 @@ async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply
             deadline.allow(upstream.first_event_seconds)
             return await _Relay(upstream, exchange, deadline).run()
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise Unreachable(target, connection_trouble(error)) from None
+        was_refused = isinstance(error.__cause__, ConnectionRefusedError)
+        raise Unreachable(target, connection_trouble(error), was_refused=was_refused) from None
     except aiohttp.ClientHttpProxyError as error:
         raise Unreachable(target, f"the proxy answers {error.status}") from None
     except aiohttp.ClientError as error:

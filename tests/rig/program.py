@@ -1,6 +1,6 @@
 """A small program for `command` servers, with the routes and the faults that no real one here can be made to have.
 
-Run it with a port. Each request's `input` or `prompt` may be the seconds to wait before the answer.
+Run it with a port. Each request's `input` or `prompt` may be the seconds to wait before the answer, or `close`.
 """
 
 import json
@@ -39,6 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         fields = json.loads(body)
         text = fields.get("input") or fields["prompt"]
         time.sleep(float(text) if text[0].isdigit() else 0)
+        if text == "close":
+            self.server.shutdown()
+            self.server.socket.close()
         if self.path == "/v1/audio/speech":
             return self._answer(200, "audio/wav", SOUND)
         if fields.get("stream"):
@@ -61,3 +64,4 @@ if __name__ == "__main__":
         subprocess.Popen(["sleep", "100"], start_new_session="apart" in sys.argv)
     held = b"x" * 200 * 2**20 if "greedy" in sys.argv else b""
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+    time.sleep(100)  # with its port closed

@@ -200,3 +200,10 @@ def test_a_reload_can_turn_a_router_into_a_program_and_back_under_a_running_answ
     daemon.reload(servers={"x": cpu(presets("forked"))})
     assert served_by(daemon.chat("forked")) == "x/forked"
     eventually(lambda: process_state(pid) == "gone")
+
+
+def test_a_process_that_has_closed_its_port_and_not_exited_is_replaced_with_no_error(start):
+    daemon = start(servers={"tts": program()})
+    speak(daemon, "close").raise_for_status()
+    assert speak(daemon).content == SOUND
+    assert "it has closed its port" in daemon.log
