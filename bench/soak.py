@@ -59,6 +59,8 @@ class Soak:
         self.batches = []
         self.allows_errors = True
         self._done = threading.Event()
+        self._asking = set()  # the moments at which the requests in flight began
+        self._hit = set()  # those of them that were there at the last kill
 
     def run(self, phase, seconds, *, may_kill_daemons=False, allows_errors=True):
         self._done.clear()
@@ -105,6 +107,7 @@ class Soak:
         options = {"stream": True, "stream_options": {"include_usage": True}} if is_stream else {}
         began, ask = time.monotonic(), {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
         reply = None
+        self._asking.add(began)
         try:
             reply = daemon.chat(**ask, **options, **fields)
             outcome = _judge(reply, tokens, is_stream)
@@ -112,6 +115,7 @@ class Soak:
             outcome = None
         except httpx.TransportError:
             outcome = "error: connection lost"
+        self._asking.discard(began)
         if not outcome or time.monotonic() - began > LONGEST_REQUEST:
             self.faults.append(f"a request for {ask['model']} on {daemon.host} hung, or ended short with no error")
         if outcome != "whole" and not self.allows_errors:
@@ -218,6 +222,10 @@ class Soak:
 
     def _break_something(self, dice, may_kill_daemons):
         daemon = dice.choice(self.daemons)
+        if not self.allows_errors:
+            self._outwait_the_last_kill()
+        if self._done.is_set():
+            return
         kind = dice.choice(["children", "children", "routers", "daemon" if self.allows_errors else "children"])
         # A load that someone else has stopped fails, and its waiters are told.
         stop = signal.SIGSTOP if self.allows_errors else signal.SIGKILL
@@ -238,7 +246,19 @@ class Soak:
             eventually(lambda: not daemon.processes(), 10)
             daemon.start()
             self.counts[f"{number.name} to daemons"] += 1
+        self._hit = set(self._asking)
         self._done.wait(dice.uniform(1, 7))
+
+    def _outwait_the_last_kill(self):
+        """Lets what may have been hit come to its end, since a request or a load is tried only once more."""
+        loading = self._loading()
+        while (loading or self._hit & self._asking) and not self._done.wait(0.1):
+            loading &= self._loading()
+
+    def _loading(self):
+        servers = (server for daemon in self.daemons for server in daemon.status()["servers"])
+        models = ((server, model) for server in servers if server["kind"] == "local" for model in server["models"])
+        return {(server["name"], model["name"]) for server, model in models if model["state"] == "loading"}
 
 
 def _judge(reply, tokens, is_stream):

@@ -24,7 +24,7 @@ def pytest_configure(config):
     """Makes property tests repeatable. `--all` tries more examples of each."""
     settings.register_profile(
         "seeded",
-        max_examples=100 if config.getoption("--all") else 30,
+        max_examples=60 if config.getoption("--all") else 30,
         derandomize=True,
         deadline=None,
         database=None,

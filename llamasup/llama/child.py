@@ -252,7 +252,11 @@ class Child(Freezable):
         last_words = await self._exit_message()
         if self.router.group.leader.exited.is_set():
             return LoadKilled("its router died")
-        return ChildError(last_words) if self.router.log.errors(self.model.name) else LoadKilled(last_words)
+        if self.router.log.errors(self.model.name):
+            return ChildError(last_words)
+        return LoadKilled(
+            f"it ended with no error, as when it is killed for lack of memory. It last said: {last_words}"
+        )
 
     async def _exit_message(self) -> str:
         """Returns the reason that the process logged for its exit."""

@@ -76,8 +76,8 @@ def test_a_batch_does_not_push_requests_out_of_the_history(start, upstream):
     batch = submit(daemon, requests(KEPT_BATCH_LINES + 50))
     batch.wait()
     first, last = (httpx.Headers(seen.headers)["X-Request-Id"] for seen in (up.seen[1], up.seen[-1]))
-    assert error_of(daemon.http.get("/admin/explain", params={"name": first})) == (404, "not_found")
-    assert (explain(daemon, last)["client"], explain(daemon, mine)["outcome"]) == (batch.id, "ok")
+    assert [explain(daemon, line)["client"] for line in (first, last)] == [batch.id] * 2  # the first is only on disk
+    assert explain(daemon, mine)["outcome"] == "ok"
     shown = picture(daemon)
     assert [request["id"] for request in shown["requests"]] == [mine]
     assert "secret" not in str(shown)
