@@ -79,7 +79,12 @@ class Reloader:
             if name not in fleet.supervisors or fleet.supervisors[name].engine is not its_engine:
                 prepared.new_supervisors[name] = Supervisor(its_engine, plan.settings, fleet.host)
                 prepared.new_supervisors[name].start()
-        await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in prepared.new_supervisors.values()))
+        starting = prepared.new_supervisors.values()
+        try:
+            await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in starting))
+        except asyncio.CancelledError:  # the daemon is stopping, and its fleet does not know of these yet
+            await asyncio.gather(*(supervisor.stop() for supervisor in starting))
+            raise
         return prepared
 
     def _commit(self, prepared: _Prepared) -> None:
