@@ -108,7 +108,7 @@ class Scrape(Collector):
         yield _gauge("info", "This daemon.", ["host", "version"], {(status.host, status.version): 1})
         builds = {(server.name, server.build): 1 for server in self._local if server.build}
         yield _gauge("build_info", "The llama.cpp that a server runs.", ["server", "build"], builds)
-        yield _gauge("reload_refused", "Whether the last reload was refused.", [], {(): self._tally.was_reload_refused})
+        yield _gauge("reload_refused", "Whether the last reload was refused.", [], {(): bool(status.refused_reload)})
         yield _gauge("gpu_lent", "Whether the GPU is lent.", [], {(): bool(status.loan and status.loan.lent)})
         peers = {host.name: host.state != Health.DOWN for host in status.hosts}
         yield _gauge("peer_up", "Whether another host answers.", ["peer"], peers)

@@ -39,7 +39,6 @@ class Tally:
         self.registry = CollectorRegistry()
         self.failed_attempts: collections.Counter[Target] = collections.Counter()
         self.events: collections.Counter[tuple[Topic, Became, str]] = collections.Counter()
-        self.was_reload_refused = False
         self._series: dict[tuple[object, ...], _Series] = {}
         self._requests = self._counter("requests", "Requests that ended.", "outcome")
         self._queue = self._histogram("queue", "Time queued or waiting for a swap.")
@@ -103,5 +102,3 @@ class Tally:
     def _on_event(self, event: Event) -> None:
         if event.kind in _COUNTED_TOPICS:
             self.events[event.kind, event.state, event.subject] += 1
-        elif event.kind is Topic.RELOAD:
-            self.was_reload_refused = event.state is Became.REFUSED
