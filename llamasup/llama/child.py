@@ -98,7 +98,7 @@ class Child(Freezable):
         name = self.model.name
         if name not in self.router.ids:
             raise ChildError("the router does not list this preset; rename its section")
-        await self.router.call("POST", "/models/load", {"model": self.router.ids[name]})
+        await self.router.load(name)
         deadline = time.monotonic() + CONTROL_SECONDS
         while not await self._find_process_patiently():
             if (await self.router.state_of(name)).get("value") == "unloaded" or time.monotonic() > deadline:
@@ -220,10 +220,8 @@ class Child(Freezable):
         assert self.process
         try:
             async with asyncio.timeout(STOP_SECONDS):
-                await self.router.call("POST", "/models/unload", {"model": self.router.ids[self.model.name]})
+                await self.router.unload(self.model.name)
                 await self.process.exited.wait()
-                while (await self.router.state_of(self.model.name)).get("value") != "unloaded":  # noqa: ASYNC110
-                    await asyncio.sleep(0.002)
         except (RouterError, TimeoutError):
             return False
         return True

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CONTROL_SECONDS = 10
 START_SECONDS = 60
+NOTICE_SECONDS = 5  # for a router to notice that a child has exited
 # llama.cpp's limit on silence, which a frozen or slow child must never reach. Zero would fail every request.
 _SILENCE_SECONDS = 7 * 24 * 3600
 _PRESETS = "presets.ini"
@@ -46,6 +47,7 @@ class Router:
         self.props: dict[str, Any] = {}
         self.tenants: set[str] = set()  # the models that it has a child for
         self.retired = asyncio.Event()
+        self._leaving: set[str] = set()  # the models that it has unloaded, and may still list as loaded
         key = secrets.token_urlsafe(24)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -98,6 +100,24 @@ class Router:
                 return await reply.json(content_type=None)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise RouterError(f"the router did not answer {path}: {str(error) or 'timed out'}") from None
+
+    async def load(self, model: str) -> None:
+        """Has a child started for this model, or raises a RouterError.
+
+        The router notices a child's exit up to 50 ms late, and until then refuses that model. No other has to wait.
+        """
+        deadline = asyncio.get_running_loop().time() + NOTICE_SECONDS
+        while model in self._leaving and (await self.state_of(model)).get("value") != "unloaded":
+            if asyncio.get_running_loop().time() > deadline:
+                raise RouterError(f"the router has not noticed that {model} was unloaded")
+            await asyncio.sleep(0.002)
+        self._leaving.discard(model)
+        await self.call("POST", "/models/load", {"model": self.ids[model]})
+
+    async def unload(self, model: str) -> None:
+        """Has this model's child told to exit, or raises a RouterError."""
+        self._leaving.add(model)
+        await self.call("POST", "/models/unload", {"model": self.ids[model]})
 
     async def state_of(self, model: str) -> dict[str, Any]:
         """Returns the `status` that the router lists for this model."""
