@@ -6,9 +6,12 @@ times.
 
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -52,6 +55,7 @@ _ADD_TO_SUMS = f"""
     {", ".join(f"{name} = {name} + excluded.{name}" for name in _FIGURES)}, last_at = max(last_at, excluded.last_at)
 """
 _LARGEST_JOURNAL_BYTES = 8 * MIB
+_CACHED_STATEMENTS = 16  # each number of rows makes an insert of its own, and a long one takes 200 KiB
 _ROWS_AT_ONCE = 200  # so that the journal stays small
 
 
@@ -100,8 +104,13 @@ class Sums:
         return cls(1, int(trace.has_failed), *figures, ended.at)
 
     def add(self, other: "Sums") -> None:
-        for name in _FIGURES:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.requests += other.requests
+        self.failed += other.failed
+        self.input += other.input
+        self.cached += other.cached
+        self.output += other.output
+        self.gpu_seconds += other.gpu_seconds
+        self.cost += other.cost
         self.last_at = max(self.last_at, other.last_at)
 
 
@@ -117,7 +126,7 @@ class Database:
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
         self._path = path
-        self._sql = sqlite3.connect(path, timeout=1)
+        self._sql = sqlite3.connect(path, timeout=1, cached_statements=_CACHED_STATEMENTS)
         self._clients_of_the_hour: tuple[int, set[str]] = 0, set()
         try:
             self._prepare()
@@ -131,16 +140,16 @@ class Database:
     def add(self, requests: Sequence[Ended], events: Sequence[Event]) -> None:
         """Stores all of these or none."""
         rows = []
-        sums: dict[tuple[int, Group], Sums] = {}
+        sums: defaultdict[tuple[int, Group], Sums] = defaultdict(Sums)
         for ended in requests:
             trace = ended.trace
             group = self._group_of(ended)
             with suppress(UnicodeError):  # a request whose name is not valid Unicode must not hold up the others
                 row = _as_bytes(trace.id), ended.at, group.client, group.is_named, trace.has_failed, group.target
                 rows.append((*row, encode_trace(trace)))
-                sums.setdefault((int(ended.at // HOUR), group), Sums()).add(Sums.of(ended))
+                sums[int(ended.at // HOUR), group].add(Sums.of(ended))
         with self._sql as sql:
-            sql.executemany("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            self._insert_requests(rows)
             sql.executemany(
                 _ADD_TO_SUMS, [(hour, *group, *vars(each).values()) for (hour, group), each in sums.items()]
             )
@@ -196,7 +205,7 @@ class Database:
         query = "SELECT * FROM requests WHERE ended_at >= ? AND ended_at < ?"
         for raw_id, at, client, is_named, _, target, data in self._sql.execute(query, [since, first_hour * HOUR]):
             for ended in _readable(raw_id, at, data):
-                found.append((Group(_day_of(at), client, bool(is_named), target), Sums.of(ended)))
+                found.append((Group(_day_of(int(at)), client, bool(is_named), target), Sums.of(ended)))
         return found
 
     def hours(self, since: float) -> list[Hour]:
@@ -217,6 +226,13 @@ class Database:
     def _pragma(self, name: str) -> int:
         return int(self._sql.execute(f"PRAGMA {name}").fetchone()[0])
 
+    def _insert_requests(self, rows: Sequence[tuple[object, ...]]) -> None:
+        """Inserts many rows with each statement. After each, this thread takes the interpreter from the requests."""
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            places = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(some))
+            self._sql.execute(f"INSERT INTO requests VALUES {places}", list(chain.from_iterable(some)))
+
     def _group_of(self, ended: Ended) -> Group:
         trace = ended.trace
         client = trace.caller
@@ -229,7 +245,7 @@ class Database:
         target = str(trace.attempts[-1].known_as) if trace.attempts else ""
         if not trace.owner and client not in seen:
             client = OTHER_CLIENTS
-        return Group(_day_of(ended.at), client, bool(trace.owner), target)
+        return Group(_day_of(int(ended.at)), client, bool(trace.owner), target)
 
     def _traces(self, clauses: str, values: Sequence[object]) -> list[Ended]:
         rows = self._sql.execute(f"SELECT id, ended_at, trace FROM requests {clauses}", values)
@@ -277,8 +293,9 @@ def _as_bytes(request_id: str) -> bytes:
     return bytes.fromhex(request_id.removeprefix("req_"))
 
 
-def _day_of(moment: float) -> str:
-    return time.strftime("%Y-%m-%d", time.localtime(moment))
+@lru_cache(maxsize=1)
+def _day_of(second: int) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(second))
 
 
 def _places(values: Collection[object]) -> str:

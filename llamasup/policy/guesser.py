@@ -25,6 +25,8 @@ class Guesser(Board):
         """Returns the model that an idle server should load next, and those that must go for it."""
         if not server.may_guess or server.is_held or server.closed:
             return None
+        if not (server.comes_back or server.rules.idle_load or self.turns.habits.on_tool_calls()):
+            return None
 
         def is_ours(model: str) -> bool:
             seat = self.seat_of(model)

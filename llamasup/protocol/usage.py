@@ -1,6 +1,7 @@
 """Token counts, read from an answer in any dialect without building the rest of it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict
 
 import msgspec
 
@@ -16,26 +17,26 @@ class Usage(NamedTuple):
     prompt_tokens_per_second: float | None = None
 
 
-class _Counts(msgspec.Struct):
+class _Counts(TypedDict, total=False):
     """Has the fields of every dialect's `usage`, of the details inside it, and of llama.cpp's `timings`."""
 
-    prompt_tokens: float | None = None
-    input_tokens: float | None = None
-    completion_tokens: float | None = None
-    output_tokens: float | None = None
-    cached_tokens: float | None = None
-    cache_read_input_tokens: float | None = None
-    cache_creation_input_tokens: float | None = None
-    reasoning_tokens: float | None = None
-    prompt_n: float | None = None
-    predicted_n: float | None = None
-    cache_n: float | None = None
-    predicted_per_second: float | None = None
-    prompt_per_second: float | None = None
-    prompt_tokens_details: "_Counts | None" = None
-    input_tokens_details: "_Counts | None" = None
-    completion_tokens_details: "_Counts | None" = None
-    output_tokens_details: "_Counts | None" = None
+    prompt_tokens: float | None
+    input_tokens: float | None
+    completion_tokens: float | None
+    output_tokens: float | None
+    cached_tokens: float | None
+    cache_read_input_tokens: float | None
+    cache_creation_input_tokens: float | None
+    reasoning_tokens: float | None
+    prompt_n: float | None
+    predicted_n: float | None
+    cache_n: float | None
+    predicted_per_second: float | None
+    prompt_per_second: float | None
+    prompt_tokens_details: "_Counts | None"
+    input_tokens_details: "_Counts | None"
+    completion_tokens_details: "_Counts | None"
+    output_tokens_details: "_Counts | None"
 
 
 class _Answer(msgspec.Struct):
@@ -64,47 +65,39 @@ class UsageReader:
             return
         for answer in decoded if isinstance(decoded, list) else [decoded]:
             for part in filter(None, (answer.response, answer.message, answer)):
-                self._take(part.usage)
-                self._take(part.timings)
+                for counts in filter(None, (part.usage, part.timings)):
+                    self._take(counts)
 
     @property
     def usage(self) -> Usage | None:
         if not self._counts:
             return None
-        output = self._first("completion_tokens", "output_tokens", "predicted_n")
+        count = self._counts.get
+        output = count("completion_tokens") or count("output_tokens") or count("predicted_n") or 0
+        cached = count("cache_n") or count("cached_tokens") or count("cache_read_input_tokens") or 0
         return Usage(
-            input=self._input_tokens(),
-            output=output,
-            cached=self._first("cache_n", "cached_tokens", "cache_read_input_tokens"),
-            reasoning=self._first("reasoning_tokens"),
-            tokens_per_second=self._counts.get("predicted_per_second") if output > 1 else None,
-            prompt_tokens_per_second=self._counts.get("prompt_per_second"),
+            input=int(count("prompt_tokens") or self._input_from_its_parts()),
+            output=int(output),
+            cached=int(cached),
+            reasoning=int(count("reasoning_tokens", 0)),
+            tokens_per_second=count("predicted_per_second") if output > 1 else None,
+            prompt_tokens_per_second=count("prompt_per_second"),
         )
 
-    def _take(self, counts: _Counts | None) -> None:
-        if counts is None:
-            return
-        for name, value in msgspec.structs.asdict(counts).items():
-            if value is None:
-                continue
-            if isinstance(value, _Counts):
+    def _take(self, counts: Mapping[str, object]) -> None:
+        for name, value in counts.items():
+            if isinstance(value, dict):
                 self._take(value)
-            elif 0 <= value < _LARGEST_COUNT:
+            elif isinstance(value, float) and 0 <= value < _LARGEST_COUNT:
                 self._counts[name] = value
 
-    def _input_tokens(self) -> int:
+    def _input_from_its_parts(self) -> float:
         """Returns the size of the whole prompt. Anthropic and llama.cpp's timings count its cached part apart."""
-        by_openai = self._first("prompt_tokens")
-        by_anthropic = sum(map(self._first, ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")))
-        by_timings = self._first("prompt_n") + self._first("cache_n", "cached_tokens")
-        return by_openai or by_anthropic or by_timings
-
-    def _first(self, *names: str) -> int:
-        """Returns the first of these counts that is not zero."""
-        for name in names:
-            if self._counts.get(name):
-                return int(self._counts[name])
-        return 0
+        count = self._counts.get
+        cached_by_anthropic = count("cache_read_input_tokens", 0) + count("cache_creation_input_tokens", 0)
+        by_anthropic = count("input_tokens", 0) + cached_by_anthropic
+        by_timings = count("prompt_n", 0) + (count("cache_n") or count("cached_tokens", 0))
+        return by_anthropic or by_timings
 
 
 def usage_in(body: bytes) -> Usage | None:

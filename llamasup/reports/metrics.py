@@ -28,7 +28,7 @@ from llamasup.protocol.views.status import (
     UrlServerView,
 )
 from llamasup.reports.figures import ceiling_of
-from llamasup.reports.tally import Tally
+from llamasup.reports.tally import REQUEST_LABELS, Tally
 
 # The key is a label's value, or a tuple of them. A value that is not known is left out.
 Values = Mapping[Any, float | None]
@@ -49,6 +49,7 @@ class Scrape(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
         yield from self._tally.registry.collect()
         yield from self._queue()
         yield from self._models()
@@ -58,6 +59,21 @@ class Scrape(Collector):
         yield from self._pools()
         yield from self._batches()
         yield from PROCESS_COLLECTOR.collect()
+
+    def _requests(self) -> Iterator[Metric]:
+        series = self._tally.series
+        ended = {(*each.labels, outcome): count for each in series for outcome, count in each.outcomes.items()}
+        yield _counter("requests", "Requests that ended.", [*REQUEST_LABELS, "outcome"], ended)
+        read = {each.labels: each.input_tokens for each in series}
+        yield _counter("input_tokens", "Prompt tokens, cached or not.", REQUEST_LABELS, read)
+        cached = {each.labels: each.cached_tokens for each in series}
+        yield _counter("cached_tokens", "Prompt tokens that were reused.", REQUEST_LABELS, cached)
+        written = {each.labels: each.output_tokens for each in series}
+        yield _counter("output_tokens", "Generated tokens.", REQUEST_LABELS, written)
+        costs = {each.labels: each.cost for each in series}
+        yield _counter("cost", "Tokens times their server's price.", REQUEST_LABELS, costs)
+        cuts = self._tally.continuations
+        yield _counter("continuations", "Answers that were cut, to go on.", ["target", "cause"], cuts)
 
     def _queue(self) -> Iterator[Metric]:
         running = dict.fromkeys(Priority, 0)

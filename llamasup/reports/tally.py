@@ -3,15 +3,16 @@
 Every label is a name from the config or the presets, or one of a fixed set of words.
 """
 
-import collections
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics
 
 from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Became, Event, Topic
 from llamasup.history.trace import Trace
+from llamasup.policy.cuts import Cut
 
 BUCKET_SECONDS = (0.01, 0.05, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 REQUEST_LABELS = ("pool", "target", "priority", "origin")
@@ -19,43 +20,38 @@ REQUEST_LABELS = ("pool", "target", "priority", "origin")
 _COUNTED_TOPICS = (Topic.MODEL, Topic.FAILOVER, Topic.BREAKER)
 
 
-@dataclass(frozen=True, slots=True)
-class _Series:
-    """Holds the metrics of one set of labels, since looking those up costs more than counting."""
+@dataclass(slots=True)
+class Series:
+    """Holds the figures of one set of labels. Counts are plain numbers, which cost a request far less than counters."""
 
     labels: tuple[str, ...]
-    outcomes: dict[str, Counter]
     queue: Histogram
     first_token: Histogram
     duration: Histogram
-    input_tokens: Counter
-    cached_tokens: Counter
-    output_tokens: Counter
+    outcomes: Counter[str] = field(default_factory=Counter)
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None  # once a request has had a price
 
 
 class Tally:
     def __init__(self, fleet: Fleet) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.failed_attempts: collections.Counter[Target] = collections.Counter()
-        self.events: collections.Counter[tuple[Topic, Became, str]] = collections.Counter()
-        self._series: dict[tuple[object, ...], _Series] = {}
-        self._requests = self._counter("requests", "Requests that ended.", "outcome")
+        self.failed_attempts: Counter[Target] = Counter()
+        self.continuations: Counter[tuple[str, Cut]] = Counter()  # by target and cause
+        self.events: Counter[tuple[Topic, Became, str]] = Counter()
+        self._series: dict[tuple[object, ...], Series] = {}
         self._queue = self._histogram("queue", "Time queued or waiting for a swap.")
         self._first_token = self._histogram("first_token", "From arrival to a stream's first token.")
         self._duration = self._histogram("request", "From arrival to the end.")
-        self._input_tokens = self._counter("input_tokens", "Prompt tokens, cached or not.")
-        self._cached_tokens = self._counter("cached_tokens", "Prompt tokens that were reused.")
-        self._output_tokens = self._counter("output_tokens", "Generated tokens.")
-        self._cost = self._counter("cost", "Tokens times their server's price.")
-        self._continuations = Counter(
-            "llamasup_continuations", "Answers that were cut, to go on.", ("target", "cause"), registry=self.registry
-        )
         fleet.history.request_listeners.append(self._on_request)
         fleet.history.event_listeners.append(self._on_event)
 
-    def _counter(self, name: str, meaning: str, *more_labels: str) -> Counter:
-        return Counter(f"llamasup_{name}", meaning, (*REQUEST_LABELS, *more_labels), registry=self.registry)
+    @property
+    def series(self) -> list[Series]:
+        return list(self._series.values())
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         name = f"llamasup_{name}_seconds"
@@ -66,36 +62,30 @@ class Tally:
             if attempt.has_failed:
                 self.failed_attempts[attempt.known_as] += 1
         for cut in trace.interruptions:
-            self._continuations.labels(str(cut.target), cut.cause).inc()
+            self.continuations[str(cut.target), cut.cause] += 1
         target = trace.attempts[-1].known_as if trace.attempts else None
         series = self._series_of(trace, target)
-        if trace.outcome not in series.outcomes:
-            series.outcomes[trace.outcome] = self._requests.labels(*series.labels, trace.outcome)
-        series.outcomes[trace.outcome].inc()
+        series.outcomes[trace.outcome] += 1
         series.queue.observe(trace.queued + trace.swapping)
         series.duration.observe(trace.seconds or 0)
         if trace.first_token is not None:
             series.first_token.observe(trace.first_token)
         if trace.usage and target:
-            series.input_tokens.inc(trace.usage.input)
-            series.cached_tokens.inc(trace.usage.cached)
-            series.output_tokens.inc(trace.usage.output)
+            series.input_tokens += trace.usage.input
+            series.cached_tokens += trace.usage.cached
+            series.output_tokens += trace.usage.output
         if trace.cost is not None:
-            self._cost.labels(*series.labels).inc(trace.cost)
+            series.cost = (series.cost or 0) + trace.cost
 
-    def _series_of(self, trace: Trace, target: Target | None) -> _Series:
+    def _series_of(self, trace: Trace, target: Target | None) -> Series:
         key = trace.pool, target, trace.priority, trace.origin
         if key not in self._series:
             labels = tuple(str(part or "") for part in key)
-            self._series[key] = _Series(
+            self._series[key] = Series(
                 labels,
-                outcomes={},
                 queue=self._queue.labels(*labels),
                 first_token=self._first_token.labels(*labels),
                 duration=self._duration.labels(*labels),
-                input_tokens=self._input_tokens.labels(*labels),
-                cached_tokens=self._cached_tokens.labels(*labels),
-                output_tokens=self._output_tokens.labels(*labels),
             )
         return self._series[key]
 
