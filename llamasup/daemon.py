@@ -12,7 +12,7 @@ import uvloop
 from aiohttp import web
 
 from llamasup import __version__
-from llamasup.api.access import Access
+from llamasup.api.access import Access, Audience
 from llamasup.api.admin import AdminRoutes
 from llamasup.api.batches import BatchRoutes
 from llamasup.api.body_reader import BodyReader
@@ -145,19 +145,20 @@ class Daemon:
         fleet = self._fleet
         models = ModelRoutes(fleet, self._dispatcher, self._bodies, server)
         for_clients = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes() + models.client_routes()
-        others = models.routes()
+        for_admins = models.routes()
         if server:
             own_port = RouterPortRoutes(fleet, server)
             for_clients += own_port.client_routes() + self._model_events.routes(server)
-            others += own_port.routes()
+            for_admins += own_port.routes()
         else:
             admin = AdminRoutes(fleet, self._dispatcher, self._bodies, self._reload)
             for_clients += admin.client_routes() + self._reports.client_routes()
             for_clients += FileRoutes(self._batches, self._client_timeout).routes()
             for_clients += BatchRoutes(self._batches, self._bodies).routes()
-            others += admin.routes() + self._reports.routes() + self._dashboard.routes()
-            others += FileChangeRoutes(fleet, self._access, self._bodies).routes()
-        return RequestGate(self._dispatcher, self._access, self._connections).app(for_clients, others)
+            for_admins += admin.routes() + self._reports.routes() + self._dashboard.routes()
+            for_admins += FileChangeRoutes(fleet, self._access, self._bodies).routes()
+        routes_for = {Audience.CLIENTS: for_clients, Audience.PAGES: models.page_routes(), Audience.ADMINS: for_admins}
+        return RequestGate(self._dispatcher, self._access, self._connections).app(routes_for)
 
     async def _status(self) -> StatusView:
         return await status_view(self._fleet, self._dispatcher.breakers, self._batches.views())

@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum, auto
 from functools import lru_cache
 from urllib.parse import urlsplit
 
@@ -18,10 +19,17 @@ from llamasup.policy.rights import ANYTHING, Rights, rights_of_keys
 
 OPEN_PATHS = frozenset({"/health", "/v1/health"})
 _ADMIN_PATHS = ("/admin/", "/models/")
-LOAD_PATH = "/models/load"
 _LONGEST_ORIGIN = 300
 _READING = ("GET", "HEAD")
 _RIGHTS = "llamasup.rights"
+
+
+class Audience(Enum):
+    """Says whom a route is for. A key that is an admin reaches every route."""
+
+    CLIENTS = auto()  # the route keeps a named key to what is its own
+    PAGES = auto()  # a client may use it only from a web page, which then acts with the rights of its key
+    ADMINS = auto()  # an unnamed key may still read it
 
 
 class Access:
@@ -44,11 +52,8 @@ class Access:
         names += [config.listen.host, *config.hosts, *map(_host_in, config.hosts.values()), *config.allow_hosts]
         self._hosts = {name.lower() for name in names}
 
-    def check(self, request: web.Request, *, is_for_clients: bool = False) -> None:
-        """Raises a Refusal unless this client may make this request, and notes its rights for `rights_of`.
-
-        A named key that is no admin reaches only the routes that are for clients, which keep it to what is its own.
-        """
+    def check(self, request: web.Request, audience: Audience = Audience.ADMINS) -> None:
+        """Raises a Refusal unless this client may make this request, and notes its rights for `rights_of`."""
         if request.path in OPEN_PATHS:
             return
         self._check_browser(request)
@@ -60,12 +65,7 @@ class Access:
             raise Refusal(Code.INVALID_API_KEY, text)
         rights = max(offered, key=lambda each: (each.is_admin, each.name is None), default=self._of_anyone)
         request[_RIGHTS] = rights
-        is_action = request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
-        is_for_admins = (not is_for_clients) if rights.name else is_action
-        if is_for_clients and request.path == LOAD_PATH:
-            # A page may ask for a load, which is then made with the rights of its key.
-            is_for_admins = "Origin" not in request.headers
-        if is_for_admins and not rights.is_admin:
+        if not rights.is_admin and _needs_an_admin(request, audience, rights):
             raise _not_an_admin(rights)
 
     def check_is_trusted(self, request: web.Request) -> None:
@@ -114,6 +114,14 @@ class Access:
             return bool(ipaddress.ip_address(name))
         except ValueError:
             return False
+
+
+def _needs_an_admin(request: web.Request, audience: Audience, rights: Rights) -> bool:
+    if audience is Audience.PAGES:
+        return "Origin" not in request.headers
+    if rights.name:
+        return audience is Audience.ADMINS
+    return request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
 
 
 def _not_an_admin(rights: Rights) -> Refusal:

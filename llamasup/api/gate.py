@@ -1,13 +1,13 @@
 """What every port has in common: the gate that each request passes, and /health."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from llamasup.api.access import OPEN_PATHS, Access
+from llamasup.api.access import OPEN_PATHS, Access, Audience
 from llamasup.api.connections import Connections, reset
 from llamasup.api.replies import json_reply, refusal_reply
 from llamasup.dispatch.dispatcher import Dispatcher
@@ -28,15 +28,15 @@ class RequestGate:
         self._access = access
         self._connections = connections
 
-    def app(self, for_clients: Iterable[web.RouteDef], others: Iterable[web.RouteDef]) -> web.Application:
-        """Returns an application with these routes. A named key that is no admin reaches only the first kind."""
+    def app(self, routes_for: Mapping[Audience, Iterable[web.RouteDef]]) -> web.Application:
+        """Returns an application with these routes, each of which only its audience reaches."""
         app = web.Application()
         health = [web.get(path, self._health) for path in OPEN_PATHS]
         fallback = web.route("*", _ANY_PATH, _no_route)
-        for routes, is_for_clients in (([*health, *for_clients], True), (others, False), ([fallback], True)):
+        for audience, routes in ((Audience.CLIENTS, health), *routes_for.items(), (Audience.CLIENTS, [fallback])):
             for route in routes:
                 # A middleware would cost every request three more layers of calls.
-                handler = partial(self._admit, route.handler, is_for_clients)
+                handler = partial(self._admit, route.handler, audience)
                 app.add_routes([web.route(route.method, route.path, handler, **route.kwargs)])
         app.on_response_prepare.append(self._add_headers)
         return app
@@ -46,10 +46,10 @@ class RequestGate:
             return json_reply({"status": "stopping"}, 503)
         return json_reply({"status": "ok"})
 
-    async def _admit(self, handler: Handler, is_for_clients: bool, request: web.Request) -> web.StreamResponse:
+    async def _admit(self, handler: Handler, audience: Audience, request: web.Request) -> web.StreamResponse:
         self._connections.on_busy(request.protocol)
         try:
-            self._access.check(request, is_for_clients=is_for_clients)
+            self._access.check(request, audience)
             return web.Response(status=204) if self._access.is_preflight(request) else await handler(request)
         except Exception as error:
             refusal = _as_refusal(request, error)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 from aiohttp import web
 
-from llamasup.api.access import Access, rights_of
+from llamasup.api.access import Access, Audience, rights_of
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
@@ -75,7 +75,7 @@ class ModelEvents:
             while True:
                 event = await _next_event(listener)
                 # A reload may have taken its key away, or changed its rights.
-                self._access.check(request, is_for_clients=True)
+                self._access.check(request, Audience.CLIENTS)
                 await response.write(event)
         finally:
             self._listeners.remove(listener)

@@ -5,7 +5,7 @@ import time
 import msgspec
 from aiohttp import web
 
-from llamasup.api.access import LOAD_PATH, rights_of
+from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import json_reply
 from llamasup.backends.base import Discard, Exchange
@@ -34,17 +34,20 @@ class ModelRoutes:
         self._created = int(time.time())
 
     def client_routes(self) -> list[web.RouteDef]:
-        readings = [
+        return [
             web.get("/v1/models", self._list),
             web.get("/models", self._list),
             web.get("/v1/models/{name:.+}", self._retrieve),
             web.get("/props", self._props),
         ]
-        return [*readings, web.post(LOAD_PATH, self._load)] if self._server else readings
+
+    def page_routes(self) -> list[web.RouteDef]:
+        """Returns what llama.cpp's chat page needs. Only a server's own port serves that page."""
+        return [web.post("/models/load", self._load)] if self._server else []
 
     def routes(self) -> list[web.RouteDef]:
         unload = web.post("/models/unload", self._unload)
-        return [unload] if self._server else [unload, web.post(LOAD_PATH, self._load)]
+        return [unload] if self._server else [unload, web.post("/models/load", self._load)]
 
     def _models_for(self, request: web.Request) -> ModelList:
         return ModelList(self._fleet, self._dispatcher.picker, self._server, rights_of(request))

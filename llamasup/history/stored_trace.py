@@ -4,7 +4,6 @@ The fields have no names on disk, so one can be added at the end, but none can b
 """
 
 import time
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,12 +17,12 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.usage import Usage
 
 
-class _Reason(NamedTuple):
+class _Reason(msgspec.Struct, array_like=True):
     code: str
     text: str
 
 
-class _Attempt(NamedTuple):
+class _Attempt(msgspec.Struct, array_like=True):
     target: str
     after_ms: int  # from the request's arrival
     took_ms: int
@@ -32,7 +31,7 @@ class _Attempt(NamedTuple):
     trouble: str | None
 
 
-class _Cut(NamedTuple):
+class _Cut(msgspec.Struct, array_like=True):
     cause: Cut
     target: str
     after_ms: int
