@@ -63,7 +63,7 @@ class Access:
         if self._needs_key and not offered:
             text = "The API key is missing or wrong. Send a key of api_keys_file as a Bearer token, or as x-api-key."
             raise Refusal(Code.INVALID_API_KEY, text)
-        rights = max(offered, key=lambda each: (each.is_admin, each.name is None), default=self._of_anyone)
+        rights = offered[0] if len(offered) == 1 else max(offered, key=_strength, default=self._of_anyone)
         request[_RIGHTS] = rights
         if not rights.is_admin and _needs_an_admin(request, audience, rights):
             raise _not_an_admin(rights)
@@ -103,8 +103,10 @@ class Access:
         ):
             raise Refusal(Code.FORBIDDEN, f"Pages from {origin[:200]} may not use this server. See allow_origins.")
         # A page can point its own name at us, and then shares our origin. It still has no key.
+        if self._needs_key or not host:
+            return
         name = _host_in(f"//{host}")
-        if host and not self._needs_key and not self._is_our_name(name):
+        if not self._is_our_name(name):
             raise Refusal(Code.FORBIDDEN, f"'{name[:200]}' is not a name of this machine. Add it to allow_hosts.")
 
     def _is_our_name(self, name: str) -> bool:
@@ -114,6 +116,10 @@ class Access:
             return bool(ipaddress.ip_address(name))
         except ValueError:
             return False
+
+
+def _strength(rights: Rights) -> tuple[bool, bool]:
+    return rights.is_admin, rights.name is None
 
 
 def _needs_an_admin(request: web.Request, audience: Audience, rights: Rights) -> bool:

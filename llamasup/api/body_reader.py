@@ -33,7 +33,7 @@ class BodyReader:
         announced = request.content_length or 0
         self._check(announced, announced, max_bytes)
         content = request.content
-        deadline = asyncio.get_running_loop().time() + self._limits().client_timeout
+        deadline = time.monotonic() + self._limits().client_timeout
         received = io.BytesIO()  # which, unlike a join of the chunks, never holds the body twice
         size = 0
         try:
@@ -71,7 +71,7 @@ class BodyReader:
 
     async def _next_chunk(self, request: web.Request, deadline: float, size: int) -> bytes:
         try:
-            async with asyncio.timeout_at(deadline + size / SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout(deadline + size / SLOWEST_BYTES_PER_SECOND - time.monotonic()):
                 return await request.content.readany()
         except TimeoutError:
             allowed = show_duration(self._limits().client_timeout)

@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from math import inf, isfinite
 from urllib.parse import urlsplit
 
@@ -36,6 +37,7 @@ from llamasup.protocol.provider_errors import diagnose_provider
 from llamasup.protocol.views.status import KeyView, ServerState, UrlServerView
 
 UNLIMITED_CAPACITY = 8  # how many batch lines to keep in flight on a server that sets no limit
+_USER_AGENT = f"llamasup/{__version__}"
 _CONNECT_SECONDS = 5
 _IDLE_CONNECTION_SECONDS = 4
 
@@ -179,7 +181,7 @@ class UrlBackend(Backend):
 
     async def _upstream(self, target: Target, call: Call, secret: str) -> Upstream:
         server = self._server
-        headers = {"User-Agent": f"llamasup/{__version__}"}
+        headers = {"User-Agent": _USER_AGENT}
         if secret:
             headers["Authorization"] = f"Bearer {secret}"
         if secret and call.endpoint.dialect is DialectName.MESSAGES:
@@ -262,6 +264,7 @@ def _hide(secret: str, reply: Reply) -> None:
         reply.error = read_error(reply.status, reply.body)
 
 
+@lru_cache(maxsize=256)
 def _url_of(base: str, path: str) -> str:
     """Returns the URL of a path on this server.
 

@@ -17,6 +17,9 @@ class MissingRoutes:
     def of(self, target: Target, now: float) -> list[Endpoint]:
         return [endpoint for endpoint, moment in self._forget_at.get(target, {}).items() if now < moment]
 
+    def is_missing(self, target: Target, endpoint: Endpoint, now: float) -> bool:
+        return target in self._forget_at and endpoint in self.of(target, now)
+
     def on_missing(self, target: Target, endpoint: Endpoint, now: float) -> None:
         if target in self._fleet.settings.pooled_targets:  # clients can make up any number of other names
             self._forget_at.setdefault(target, {})[endpoint] = now + REMEMBERED_SECONDS

@@ -65,21 +65,19 @@ class Picker:
 
     async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
         """Waits until the request has a target, or nothing can serve it. It counts the choice as made."""
-        has_equals = any(len(tier) > 1 for tier in route.tiers)
+        has_equals = max(map(len, route.tiers)) > 1
         conversation = conversation_of(call) if has_equals else None
         sticky_target = None
         if conversation and conversation.may_be_cached:
             sticky_target = self._sticky_targets.get((route.pool, conversation.group))
-        key = _LineKey(
-            route.pool or route.first_target, trace.priority, call.endpoint, frozenset(ruled_out), call.rights.may_swap
-        )
-        choice = None if key in self._lines else self.preview(route, call, trace, ruled_out, sticky_target)
+        are_others_ahead = self._lines and _line_key(route, call, trace, ruled_out) in self._lines
+        choice = None if are_others_ahead else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
 
             def look_again() -> Choice[Target]:  # it is routed afresh, since a reload or an admin may change its pool
                 return self.preview(find_route(self._fleet, call), call, trace, ruled_out, sticky_target)
 
-            choice = await self._wait_in_line(key, route, trace, look_again)
+            choice = await self._wait_in_line(_line_key(route, call, trace, ruled_out), route, trace, look_again)
         self._wake_the_wanted(route, choice)
         self._round_robins[route.pool].on_dealt(choice)
         if conversation and choice.target:
@@ -136,7 +134,7 @@ class Picker:
         if endpoint and routes is not None and endpoint.path not in routes:
             return never_serves(target, endpoint.path, routes)
         standing = backend.standing(target, priority, now)
-        if endpoint and endpoint in self._missing_routes.of(target, now):
+        if endpoint and self._missing_routes.is_missing(target, endpoint, now):
             standing = without_route(target, standing, endpoint.path)
         breaker = self._breakers.of(target)
         if breaker:
@@ -193,6 +191,11 @@ class Picker:
             line.length -= 1
             if not line.length:
                 del self._lines[key]
+
+
+def _line_key(route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> _LineKey:
+    pool_or_target = route.pool or route.first_target
+    return _LineKey(pool_or_target, trace.priority, call.endpoint, frozenset(ruled_out), call.rights.may_swap)
 
 
 def _why_waiting(look_again: Callable[[], Choice[Target]]) -> Reason:

@@ -48,7 +48,7 @@ class Standing(msgspec.Struct, frozen=True):
         return self.has_queue or self.ready_at <= now
 
 
-@dataclass
+@dataclass(slots=True)
 class Choice(Generic[T]):
     """Holds the chosen target. If there is none, `waits` tells whether the request waits or cannot be served."""
 

@@ -27,9 +27,15 @@ def priority_of_request(
 
 def priority_of_route(pools: Sequence[Pool], of_first_server: Priority) -> Priority:
     """Applies rules 4 and 5."""
-    return next((pool.priority for pool in pools if pool.priority), of_first_server)
+    for pool in pools:
+        if pool.priority:
+            return pool.priority
+    return of_first_server
 
 
 def linger_of_route(pools: Sequence[Pool], default: float) -> float:
     """Returns the linger of the first pool that sets one."""
-    return next((pool.linger for pool in pools if pool.linger is not None), default)
+    for pool in pools:
+        if pool.linger is not None:
+            return pool.linger
+    return default

@@ -119,9 +119,9 @@ def read_json(raw: bytes, max_depth: int) -> Body:
     except msgspec.DecodeError as error:
         raise Refusal(Code.BAD_REQUEST, f"The body is not valid UTF-8 JSON: {error}.") from None
     body = Body(raw, _model_in(fields), fields=fields)
-    body.is_streamed = body.setting("stream", bool) is True
-    body.is_flex = body.setting("service_tier", str) == "flex"
-    body.cache_key = body.setting("prompt_cache_key", str)
+    body.is_streamed = _setting(fields, "stream", bool) is True
+    body.is_flex = _setting(fields, "service_tier", str) == "flex"
+    body.cache_key = _setting(fields, "prompt_cache_key", str)
     if len(raw) > LARGE_BYTES:
         _ = body.opening, body.media, body.text_bytes
     return body
