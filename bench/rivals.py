@@ -46,12 +46,12 @@ def running(command, port, env, ready_path="/health"):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def bare_router(folder, presets):
+def bare_router(folder, presets, env=NO_GPU):
     (folder / "empty").mkdir(parents=True, exist_ok=True)
     (folder / "bare.ini").write_text(presets)
     port = free_port()
     command = [llama_server(), "--port", port, "--models-preset", folder / "bare.ini", "--models-max", 1, "--offline"]
-    return running(command, port, {**NO_GPU, "LLAMA_CACHE": str(folder / "empty")})
+    return running(command, port, {**env, "LLAMA_CACHE": str(folder / "empty")})
 
 
 def small_server(*arguments):

@@ -5,20 +5,19 @@ Rivals take turns within one run, and each figure is a median, so only the ratio
 
 import argparse
 import compileall
-import http.client
 import json
 import os
 import secrets
 import statistics
 import time
 from contextlib import ExitStack
-from urllib.parse import urlsplit
 
 import psutil
 import uvloop
 
 import llamasup
 from bench import rivals
+from bench.measuring import Endpoint, child_of, compare_next_turns, in_turns, report, there_and_back
 from bench.wire import answers_per_second
 from bench.workshop import print_row, scratch, tiny_model
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, Daemon, chat_body, cpu, gpu, is_whole, presets
@@ -27,43 +26,6 @@ from tests.rig.storm import swap_storm
 from tests.rig.waiting import eventually, in_background
 
 KEY = f"sk-{secrets.token_hex(32)}"
-
-
-class Endpoint:
-    """Keeps its connection, except to llama.cpp where that closes it unannounced."""
-
-    def __init__(self, url, **headers):
-        self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)
-        self._headers = {"Content-Type": "application/json", **headers}
-
-    def ask(self, body):
-        """Returns the seconds that it took, and keeps the answer."""
-        data, began = json.dumps(body).encode(), time.perf_counter()
-        self._connection.request("POST", CHAT_PATH, data, self._headers)
-        reply = self._connection.getresponse()
-        self.answer, seconds = reply.read(), time.perf_counter() - began
-        assert reply.status == 200, self.answer
-        if "Connection" in self._headers:
-            self._connection.close()
-        return seconds
-
-
-def child_of(daemon):
-    (child,) = daemon.children()
-    port = child.cmdline()[child.cmdline().index("--port") + 1]
-    key = child.environ()["LLAMA_API_KEY"]
-    return lambda: Endpoint(f"http://127.0.0.1:{port}", Authorization=f"Bearer {key}", Connection="close")
-
-
-def in_turns(rounds, *measures):
-    results = [[measure() for measure in measures] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*results, strict=True)]
-
-
-def report(work, ours, theirs, unit, *, at_most=None, at_least=None):
-    ratio = ours / theirs
-    goal, is_met = (f"at most {at_most}", ratio <= at_most) if at_most else (f"at least {at_least}", ratio >= at_least)
-    print_row(work, f"{ours:,.4g} {unit}", f"{theirs:,.4g} {unit}", f"{ratio:.2f}", goal, "yes" if is_met else "**no**")
 
 
 def one_token(folder):
@@ -122,9 +84,6 @@ def storm(folder):
 
 
 def swap(folder):
-    def there_and_back(endpoint):
-        return lambda: 500 * (endpoint.ask(chat_body("a", 1)) + endpoint.ask(chat_body("b", 1)))
-
     both = presets("a", "b")
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
         times = in_turns(
@@ -134,27 +93,10 @@ def swap(folder):
 
 
 def next_turn(folder):
-    def conversation(endpoint):
-        def after_a_swap():
-            messages.extend(
-                [json.loads(endpoint.answer)["choices"][0]["message"], {"role": "user", "content": "Go on."}]
-            )
-            endpoint.ask(chat_body("other", 1))
-            return endpoint.ask(chat_body("chat", 8, messages=messages))
-
-        messages = [{"role": "user", "content": " ".join(f"Fact {n} is that rivers flow." for n in range(745))}]
-        endpoint.ask(chat_body("chat", 8, messages=messages))
-        return after_a_swap
-
     both = presets("other", chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
     patient = {"client_timeout": "1h"}  # the connection is idle while the bare router has its turn
     with Daemon(folder, servers={"gpu": gpu(both)}, limits=patient) as daemon, rivals.bare_router(folder, both) as bare:
-        ours = Endpoint(daemon.url)
-        times = in_turns(3, conversation(ours), conversation(Endpoint(bare.url, Connection="close")))
-    report("Next turn after a swap; against the bare router", *times, "s", at_most=0.05)
-    timings = json.loads(ours.answer)["timings"]
-    total = timings["cache_n"] + timings["prompt_n"]
-    report("Of its prompt, reused; against all of it", timings["cache_n"], total, "tokens", at_least=0.95)
+        compare_next_turns(Endpoint(daemon.url), Endpoint(bare.url, Connection="close"), 8000, at_most=0.05)
 
 
 def _submit(daemon, bodies):

@@ -97,9 +97,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_chat_template(hub_json("tokenizer_config.json")["chat_template"])
 
 
-def write(out: Path, config: Json, tensors: Tensors) -> None:
-    heads = config["num_attention_heads"]
-    kv_heads = config["num_key_value_heads"]
+def new_writer(out: Path, config: Json) -> gguf.GGUFWriter:
+    """Returns a writer that has all but the tensors of a model of this shape."""
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_name(out.name.lstrip(".").partition(".")[0])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
@@ -107,17 +106,28 @@ def write(out: Path, config: Json, tensors: Tensors) -> None:
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     add_tokenizer(writer, config)
+    return writer
+
+
+def write(out: Path, config: Json, tensors: Tensors) -> None:
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
+    writer = new_writer(out, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, values in tensors:
         if "q_proj" in name or "k_proj" in name:
             values = interleave_rope_halves(values, heads if "q_proj" in name else kv_heads)
         kind = gguf.GGMLQuantizationType.F32 if values.ndim == 1 else gguf.GGMLQuantizationType.Q8_0
         writer.add_tensor(str(names.get_name(name, (".weight",))), gguf.quantize(values, kind), raw_dtype=kind)
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,11 +1,12 @@
 """llama.cpp and the models, fetched once.
 
 The tests run on llama.cpp 1.0 once scripts/build-llama-cpp has built it, and on conda-forge's build 9222 until then.
-LLAMASUP_TEST_BUILD chooses: 1.0, or a build of conda-forge's such as 8224.
+LLAMASUP_TEST_BUILD chooses: 1.0, a build of conda-forge's such as 8224, or the path of a llama-server.
 """
 
 import os
 from functools import cache
+from pathlib import Path
 
 from llamasup.config.locations import download_cache
 from llamasup.llama.install import BUILD, fetch_llama_cpp
@@ -34,6 +35,8 @@ def usual_build():
 @cache
 def llama_server(build=None):
     build = build or usual_build()
+    if "/" in build:
+        return Path(build).absolute()
     return _BUILT / "bin/llama-server" if build == CURRENT else fetch_llama_cpp(download_cache(), int(build))
 
 

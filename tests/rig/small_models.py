@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from llamasup.demo.models import add_tokenizer, build_once, hub_json
+from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json
 from tests.rig.parts import MODELS
 
 WIDTH, INNER, HEADS, HEAD_SIZE = 64, 128, 2, 32
@@ -97,7 +97,7 @@ def _write_projector(out):
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         writer.add_tensor(name, random.normal(0, 0.2, shape).astype(np.float32))
-    _finish(writer)
+    finish(writer)
 
 
 def _write(out, architecture, numbers, layers):
@@ -126,14 +126,7 @@ def _write(out, architecture, numbers, layers):
             values[_not_words()] = 0  # half a character in an answer would make llama.cpp fail the request
         kind = gguf.GGMLQuantizationType.Q8_0 if shape[0] == config["vocab_size"] else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
-    _finish(writer)
-
-
-def _finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 def _not_words():
