@@ -7,15 +7,12 @@ from tests.rig.small_models import hybrid_model, sliding_model
 from tests.rig.talk import server, share_reused_by_a_crowd
 
 SHARED = {"parallel": 4, "kv-unified": "true", "c": 16384}
-IDLE_SLOTS_STAY = {"cache-idle-slots": "false"}
 PRESETS = {
     "shared": SHARED,
     "shared, 1 MiB of RAM cache": SHARED | {"cache-ram": 1},
-    "shared, 1 MiB of RAM cache, idle slots stay": SHARED | {"cache-ram": 1} | IDLE_SLOTS_STAY,
     "divided": {"parallel": 4, "c": 16384},
     "shared, sliding": SHARED | {"model": sliding_model()},
     "shared, `swa-full`": SHARED | {"model": sliding_model(), "swa-full": "true"},
-    "shared, `swa-full`, idle slots stay": SHARED | {"model": sliding_model(), "swa-full": "true"} | IDLE_SLOTS_STAY,
     "shared, hybrid": SHARED | {"model": hybrid_model()},
 }
 CROWDS = {

@@ -27,7 +27,7 @@ def objections_to_reload(
         old = running.catalogs.get(name)
         if old and old.available and (catalog.models or name not in emptied):
             yield from _no_longer_there(old, catalog, new)
-        clean_copy = render_presets((model.name, model.options) for model in catalog.available.values())
+        clean_copy = render_presets((model.name, model.launch_options) for model in catalog.available.values())
         complaint = catalog.build.complaint_about_presets(clean_copy)
         if complaint:
             yield Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")

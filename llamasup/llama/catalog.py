@@ -17,6 +17,7 @@ from llamasup.llama.environment import server_environment
 from llamasup.llama.gguf_header import Header, read_header
 from llamasup.llama.options import Values
 from llamasup.llama.presets import Preset, PresetFile, read_presets
+from llamasup.llama.ram_cache import options_that_keep_idle_slots
 from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.llama.server_options import read_server_options
 from llamasup.llama.weights import Weights, find_weights
@@ -33,6 +34,7 @@ class Model:
     header: Header
     context: Context = field(default_factory=Context)
     size_bytes: int = 0  # of its files
+    added_options: Values = field(default_factory=dict)  # which change neither its memory nor its saved slots
 
     @property
     def name(self) -> str:
@@ -41,6 +43,10 @@ class Model:
     @property
     def options(self) -> Values:
         return self.weights.options
+
+    @property
+    def launch_options(self) -> Values:
+        return self.options | self.added_options
 
     @property
     def takes_media(self) -> bool:
@@ -152,7 +158,8 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         header = Header() if unavailable else read_header(Path(weights.source_options["model"]))
         context = context_of(weights.options, header.context_length, build)
         size = sum(path.stat().st_size for path in weights.files if path.is_file())
-        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context, size)
+        added = options_that_keep_idle_slots(weights.options, build) if context.is_shared else {}
+        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context, size, added)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 
 from llamasup.config.endpoints import CHAT
-from llamasup.config.units import MIB
 from llamasup.engine import Continuation, ModelSpec, Progress, SavedSlot, TokenCount
 from llamasup.llama.child import STOP_SECONDS, Child
 from llamasup.llama.continuation import aborts_on_a_held_prompt, check_can_be_put_aside, continuation_of
 from llamasup.llama.counting import count_prompt
 from llamasup.llama.faults import diagnose, sign_of_a_lost_gpu
 from llamasup.llama.prompts import PromptDemand
+from llamasup.llama.ram_cache import IDLE_SLOTS_OPTION, ram_cache_bytes
 from llamasup.llama.readings import READ_SECONDS, progress_in, read_metrics, read_slots
 from llamasup.llama.router import Router
 from llamasup.llama.saver import Saver, must_rewind, note_format
@@ -30,8 +30,6 @@ from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call
 from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
-
-_DEFAULT_CACHE_RAM_MIB = 8192
 
 
 class LlamaSlotFiles:
@@ -50,9 +48,9 @@ class LlamaSlotFiles:
     @property
     def layout(self) -> Layout:
         model = self._child.model
-        ram = model.options.get("cache-ram", str(_DEFAULT_CACHE_RAM_MIB))
-        ram_bytes = int(ram) * MIB if ram.isdigit() else inf  # -1 means no limit
-        clears_idle_slots = model.shares_context and ram_bytes > 0 and model.options.get("cache-idle-slots") != "false"
+        ram_bytes = ram_cache_bytes(model.options)
+        moves_idle_slots = ram_bytes > 0 and model.launch_options.get(IDLE_SLOTS_OPTION) != "false"
+        clears_idle_slots = model.shares_context and moves_idle_slots
         cache = self._child.shared_cache
         trusted_bytes = 0 if self._child.may_sleep else ram_bytes
         return Layout(model.shares_context, trusted_bytes, clears_idle_slots, cache.tokens if cache else inf)

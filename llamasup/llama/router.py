@@ -153,7 +153,7 @@ class Router:
 
 def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
     """Makes a private folder for a router. While the state folder's disk is full, it lies in memory or in /tmp."""
-    text = render_presets((name, model.options) for name, model in catalog.available.items())
+    text = render_presets((name, model.launch_options) for name, model in catalog.available.items())
     try:
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return _new_folder(run_folder, f"{catalog.server_name}-", text)

@@ -13,6 +13,7 @@ from llamasup.llama.fit import FIXES_PLACEMENT, estimate_memory, largest_cache, 
 from llamasup.llama.options import Values
 from llamasup.llama.other_builds import bypasses_page_cache
 from llamasup.llama.prompts import demand_of, demand_of_upload, size_if_short
+from llamasup.llama.ram_cache import IDLE_SLOTS_OPTION
 from llamasup.llama.slots import keeps_only_a_window, why_unsupported
 from llamasup.policy.demand import Demand
 from llamasup.policy.vram import Estimate
@@ -87,7 +88,7 @@ class LlamaSpec(ModelSpec):
         if keeps_only_a_window(self.model) and not ledger.files_hold_checkpoints:
             changed = replace(self, options=self.options | {"swa-full": "true"})
             return Advice("swa-full = true in its preset would fit, and bring more conversations back", changed)
-        if ledger.has_lost_a_swept_slot and "cache-idle-slots" in self.build.options:
+        if ledger.has_lost_a_swept_slot and IDLE_SLOTS_OPTION in self.build.options:
             return Advice("cache-idle-slots = false in its preset would keep conversations that run at once", self)
         return None
 

@@ -66,6 +66,7 @@ class Kept:
     saved_tokens: int = 0  # of it, that its file holds too
     is_in_a_slot: bool = True
     slot: Slot | None = None  # once it has been seen there
+    likely_slot: int | None = None  # which decides between slots of the same length
     is_lost: bool = False  # its slot was emptied, so it never reached RAM
     is_running: bool = False  # its next turn has started
     has_siblings: bool = False  # others share its start
@@ -122,11 +123,12 @@ class Shelf:
         self.launches += 1
         return self.launches
 
-    def on_turn(self, turn: Turn, start: Start, launch: int, saved_tokens: int) -> Kept:
+    def on_turn(self, turn: Turn, start: Start, launch: int, saved_tokens: int, likely_slot: int | None = None) -> Kept:
         """Takes note of a turn that has ended."""
         self._requests = with_turn(self._requests, turn, MAX_CONVERSATIONS)
         self.kept.pop(turn.conversation, None)
         kept = Kept(replace(turn, body=b""), start, launch, saved_tokens, strangers_before=self._strangers)
+        kept.likely_slot = likely_slot
         kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
         self.kept[turn.conversation] = kept
         if len(self.kept) > MAX_CONVERSATIONS:
@@ -142,10 +144,11 @@ class Shelf:
         idle = sorted((slot for slot in slots if not slot.is_busy and not slot.is_empty), reverse=True)
         # Those that were seen before go first. Of two new ones of equal length, the later request has the later task.
         for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
-            found = (slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn)))
+            found = [slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn))]
+            likeliest = [slot for slot in found if slot.number == kept.likely_slot]
             was_purged = kept.slot is not None and kept.slot._replace(tokens=0) in slots
             kept.is_lost |= was_purged and not self._layout.clears_idle_slots
-            kept.slot = next(found, None)
+            kept.slot = next(iter(likeliest or found), None)
             kept.is_in_a_slot = kept.slot is not None
             if kept.slot:
                 idle.remove(kept.slot)

@@ -79,7 +79,8 @@ class Keeper:
         saved_tokens = file.tokens if file else 0
         if earlier:  # whose file may still be on its way
             saved_tokens = earlier.saved_tokens
-        self._held.shelf.on_turn(turn, visit.start, visit.launch, min(saved_tokens, usage.cached if usage else 0))
+        saved_tokens = min(saved_tokens, usage.cached if usage else 0)
+        self._held.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
         if not self._saving_when_idle or self._saving_when_idle.done():
             self._saving_when_idle = self._tasks.start(self._save_when_idle())
 

@@ -65,6 +65,7 @@ class Placer:
         visit.offer.is_in_a_slot = own is not None and own.is_in_a_slot
         file = await self._file_for(visit, start, may_compute=may_compute)
         slot = await self._place(visit, start, file, may_compute=may_compute)
+        visit.likely_slot = own.slot.number if own and own.slot and visit.offer.is_in_a_slot else slot
         is_at_home = visit.offer.is_in_a_slot or (file and file.conversation == visit.name)
         if self._held.must_name_the_slot and visit.name and not is_at_home:
             visit.slot = slot
@@ -82,14 +83,14 @@ class Placer:
         if slot is None:
             raise NotRestored("no slot was idle")
         is_alone = not self._held.is_crowded
-        seen = self._held.shelf.in_slots
+        planned_for = [kept for kept in self._held.shelf.in_slots if kept.slot]  # a turn may have ended since the look
         self._held.shelf.on_emptied(slot)
         visit.restored = file
         await self._restorer.restore(file, slot, is_alone=is_alone)
         if is_alone or self._slot_files.must_rewind(self._archive.ledger):  # a rewind would displace the file
             return slot
         await self._held.look()
-        ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in seen]
+        ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
         if self._held.can_afford(ended_meanwhile):
             await self._held.save(ended_meanwhile, is_urgent=False, may_compute=False)
         return slot

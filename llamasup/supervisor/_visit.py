@@ -22,6 +22,7 @@ class Visit:
     launch: int = 0  # once it may start
     offer: Offer = field(default_factory=Offer)
     restored: Snapshot | None = None
+    likely_slot: int | None = None  # that holds most of its prompt
     slot: int | None = None  # that it must take, where the engine's own choice might harm another conversation
     swap_seconds: float = 0  # that its restore took, if that was the first since the load
 

@@ -8,6 +8,7 @@ from tests.rig.talk import Talk, files, reuse_of, server, share_reused_by_a_crow
 from tests.rig.waiting import eventually
 
 SHARED = {"parallel": 4, "kv-unified": "true"}
+SWEEPS_IDLE_SLOTS = {"cache-idle-slots": "true"}
 START = words(1200, seed="start")
 
 
@@ -23,10 +24,11 @@ def test_twenty_conversations_on_four_slots_reuse_nearly_all(start, each_build, 
 
 
 @pytest.mark.slow
-def test_siblings_that_run_at_once_do_not_take_over_each_others_slots(start, current):
-    daemon = start(llama_server=current, servers=server(**SHARED, **{"cache-ram": 1, "cache-idle-slots": "false"}))
-    # The share varies by a few points with the order in which the four happen to end.
-    assert share_reused_by_a_crowd(daemon, conversations=12, rounds=2, start_words=600, at_once=4) >= 0.95
+@pytest.mark.parametrize("kind", ["little RAM", "swa-full"])
+def test_siblings_that_run_at_once_do_not_take_over_each_others_slots(start, current, kind):
+    options = {"cache-ram": 1} if kind == "little RAM" else {"model": sliding_model(), "swa-full": "true"}
+    daemon = start(llama_server=current, servers=server(**SHARED, **options))
+    assert share_reused_by_a_crowd(daemon, conversations=12, rounds=2, start_words=600, at_once=4) > 0.98
 
 
 @pytest.mark.slow
@@ -39,7 +41,8 @@ def test_idle_slots_are_saved_before_a_full_shared_cache_empties_them(start, cur
 
 @pytest.mark.slow
 def test_status_names_the_cure_when_a_conversation_from_ram_had_to_be_computed_again(start, current):
-    daemon = start(llama_server=current, servers=server(**SHARED, model=sliding_model(), **{"swa-full": "true"}))
+    options = SHARED | SWEEPS_IDLE_SLOTS | {"model": sliding_model(), "swa-full": "true"}
+    daemon = start(llama_server=current, servers=server(**options))
     Talk(daemon).turn(2 * WINDOW)
     text_of(daemon.chat("a"))
     swap_away(daemon)
@@ -91,7 +94,7 @@ def test_a_new_conversation_reuses_the_start_of_another_after_a_swap_and_a_resta
 
 def test_a_conversation_that_is_swept_into_ram_unsaved_is_fetched_before_its_siblings_push_it_out(start, current):
     """A short request makes llama.cpp clear the idle slots without a save, as one does that starts as a turn ends."""
-    daemon = start(llama_server=current, servers=server(**SHARED, **{"cache-ram": 1}))
+    daemon = start(llama_server=current, servers=server(**SHARED, **SWEEPS_IDLE_SLOTS, **{"cache-ram": 1}))
     talks = [Talk(daemon, seed, 600, system=START).turn() for seed in range(2)]
     text_of(daemon.chat("a"))
     for seed in range(2, 4):

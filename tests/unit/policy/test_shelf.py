@@ -52,6 +52,14 @@ def test_growth_that_is_computed_sooner_than_the_whole_is_written_is_not_saved()
         assert bool(shelf.plan("second", AGENT, 1000, slots, restores=False).save) == is_saved
 
 
+@pytest.mark.parametrize("likely_slot", [0, 1])
+def test_of_two_slots_of_one_length_a_conversation_is_in_the_one_that_was_made_ready_for_it(likely_slot):
+    shelf = Shelf(Layout(True, 8 * GIB, False), Ledger(), sibling_bytes=1024)
+    kept = shelf.on_turn(Turn("first", 20_000, 1, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 0, likely_slot)
+    shelf.on_slots_seen([Slot(7, 0, is_busy=False, tokens=20_000), Slot(8, 1, is_busy=False, tokens=20_000)])
+    assert kept.slot.number == likely_slot
+
+
 def test_a_restore_empties_the_idle_slots_of_a_shared_cache_once_they_are_saved():
     shelf, slots = shelf_with(20_000, 19_000)
     plan = shelf.plan("second", STRANGER, 1000, [*slots, Slot(8, 2, is_busy=True, tokens=500)], restores=True)
