@@ -7,6 +7,7 @@ connection otherwise, since SDKs take a JSON error under 200 for an answer.
 import asyncio
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Self
 from urllib.parse import quote
@@ -30,6 +31,7 @@ from llamasup.system.timers import Timers
 EVENT_STREAM = "text/event-stream"
 _SAFE_IN_HEADERS = string.punctuation + " "
 _TIMER_SLACK_SECONDS = 0.01
+_LONGEST_QUESTION_SECONDS = 1  # by which a slow peer can delay a keep-alive
 _LARGEST_SENT_AHEAD_BYTES = 32 * KIB  # a transport holds up its writer once it has 64 KiB unsent
 
 
@@ -167,19 +169,29 @@ class ResponseWriter:
 
     async def _keep_alive(self, seconds: float) -> None:
         while True:
-            if self._loop.time() - self._last_write >= seconds - _TIMER_SLACK_SECONDS:
-                await self._write(self._sign_of_life())
+            last_write = self._last_write
+            if self._loop.time() - last_write >= seconds - _TIMER_SLACK_SECONDS:
+                expected_wait = await self._expected_wait(min(seconds / 2, _LONGEST_QUESTION_SECONDS))
+                if self._last_write == last_write:  # or the answer has come meanwhile, and may be whole
+                    await self._write(self._sign_of_life(expected_wait))
             await asyncio.sleep(self._last_write + seconds - self._loop.time())
 
-    def _sign_of_life(self) -> bytes:
+    async def _expected_wait(self, patience_seconds: float) -> float | None:
+        """Returns how long a stream should still wait, here or on the host that has it. Only a stream can be told."""
+        if self._content_type != EVENT_STREAM:
+            return None
+        if self._trace.ask_peer_for_wait:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_seconds):
+                    return await self._trace.ask_peer_for_wait()
+        reason = self._trace.why_waiting()
+        return reason.seconds_left if reason else None
+
+    def _sign_of_life(self, expected_wait: float | None) -> bytes:
         if self._content_type != EVENT_STREAM:
             return b" "  # which may stand before any JSON
-        reason = self._trace.why_waiting()
         return self._dialect.keep_alive(
-            self._answer_id,
-            self._call.body.model,
-            is_first=self._response is None,
-            seconds_left=reason.seconds_left if reason else None,
+            self._answer_id, self._call.body.model, is_first=self._response is None, seconds_left=expected_wait
         )
 
 

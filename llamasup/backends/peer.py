@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import inf
 from urllib.parse import quote
 
@@ -206,6 +207,7 @@ class PeerBackend(Backend):
         if transcript and transcript.has_begun:  # the peer splices its part on, so we only listen
             upstream.body = with_fields(call.body, {SENT_FIELD: transcript.sent})
         self._in_flight[target, exchange.trace.priority] += 1
+        trace.ask_peer_for_wait = partial(peer.expected_wait, trace.id)
         try:
             with Interruptible(peer.attempts):
                 reply = await relay(upstream, exchange, self._services.timers)
@@ -216,6 +218,7 @@ class PeerBackend(Backend):
             peer.on_unreachable(failure.cause)
             raise peer.failure() from None
         finally:
+            trace.ask_peer_for_wait = None
             # Subtracting a Counter also forgets a target whose count is zero.
             self._in_flight -= Counter([(target, exchange.trace.priority)])
 

@@ -24,6 +24,7 @@ from llamasup.policy.rights import key_for_peers
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import EXPLAIN_PATH, HEARTBEAT_PATH, Heartbeat
 from llamasup.protocol.views.explain import Explanation
+from llamasup.protocol.views.requests import RequestExplanation
 from llamasup.protocol.views.status import HostView
 from llamasup.system.interrupt import Interruptible
 
@@ -105,6 +106,11 @@ class Peer:
         """Returns the peer's own explanation of a name or a request, unless it is down, slow or does not know."""
         # With `alone` the question goes no further, whatever the configs say.
         return await self._get(EXPLAIN_PATH, {"name": name, "alone": "1"}, _read_explanation, EXPLAIN_SECONDS)
+
+    async def expected_wait(self, request_id: str) -> float | None:
+        """Returns the seconds that one of our requests should still wait there, if it waits and the peer can tell."""
+        theirs = await self.explain(request_id)
+        return theirs.expected_wait if isinstance(theirs, RequestExplanation) else None
 
     async def props(self, target: Target) -> Json:
         """Returns what the peer's /props gives for one of its models, or nothing if it does not answer soon."""

@@ -1,7 +1,7 @@
 """Defines what is remembered of one request and its attempts. It never holds a prompt or an answer."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from random import getrandbits
@@ -101,6 +101,7 @@ class Trace:
     gpu_seconds: float = 0  # its share of the time for which its GPU server had any request running
     cost: float | None = None
     events_sent: int = 0  # of its stream, each about a token
+    ask_peer_for_wait: Callable[[], Awaitable[float | None]] | None = None  # while another host has the request
     _waiting_since: float = 0
     _ask_why: Callable[[], Reason] | None = None
 

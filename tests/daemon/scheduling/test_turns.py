@@ -9,6 +9,7 @@ from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
 from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
 from tests.rig.daemon import CHAT_PATH, chat_body, gpu, presets, served_by
+from tests.rig.fleet import two_hosts
 from tests.rig.waiting import eventually, in_background
 
 AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
@@ -20,9 +21,9 @@ TOOLS_AT = {
 }
 
 
-def remember_slow_loads(daemon, seconds):
+def remember_slow_loads(daemon, seconds, targets=("gpu/a", "gpu/b")):
     daemon.state.mkdir()
-    models = {target: {"loads": [seconds] * 5} for target in ("gpu/a", "gpu/b")}
+    models = {target: {"loads": [seconds] * 5} for target in targets}
     (daemon.state / "swap_costs.json").write_text(json.dumps({"version": 1, "models": models}))
     return daemon
 
@@ -62,6 +63,17 @@ def test_a_model_is_held_for_a_tool_call_and_the_waiter_is_told_for_how_long(mak
         assert daemon.loads() == 1
         assert daemon.http.get("/admin/explain", params={"name": "b"}).json()["decision"]["expected_wait"] >= 120
         assert "; about 2m" in daemon.cli("explain", waiter["id"]).stdout
+
+
+def test_a_stream_that_waits_on_another_host_is_told_that_hosts_estimate(make_daemon):
+    beast, athena = two_hosts(make_daemon, coder=CALLS_TOOLS, keep_alive="500ms")
+    remember_slow_loads(beast, 120, ("mi25/coder", "mi25/other")).start()
+    athena.start()
+    beast.http.post(CHAT_PATH, json=tool_call_body("mi25/coder", "A task")).raise_for_status()
+
+    with athena.http.stream("POST", CHAT_PATH, json=chat_body("mi25/other", stream=True)) as waiting:
+        comment = next(line for line in waiting.iter_lines() if line not in ("", ": keep-alive"))
+    assert 120 <= int(comment.removeprefix(": expected wait ").removesuffix("s")) <= 160
 
 
 def test_what_a_load_took_is_known_after_a_restart(start):
