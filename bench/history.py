@@ -1,68 +1,133 @@
-"""Fills a history with a million requests, and times its queries and the requests beside it."""
+"""A night of mixed traffic on the installed service, whose history already holds a million requests.
+
+It boots a real systemd, which needs root and Debian's mmdebstrap. The commands are run by the ordinary user.
+"""
 
 import argparse
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from statistics import median
 
+from bench.measuring import in_turns
 from bench.workshop import print_row, scratch
 from llamasup.config.schema import History
 from llamasup.config.units import MIB
 from llamasup.history.database import Database
-from tests.rig.daemon import Daemon, gpu, presets
+from tests.rig import box, fleet, traffic
+from tests.rig.daemon import Daemon
+from tests.rig.parts import conda_llama_server
+from tests.rig.published import alone_with, copy_checkout, fetch_wheels
 from tests.rig.records import ended_requests
+from tests.rig.rights import with_keys
+from tests.rig.service import Service
+from tests.rig.upstream import Upstream
+from tests.rig.waiting import in_background
 
 DAYS = 29
 TURNS = 1000
-QUERIES = {
-    "`history`": "/admin/history",
-    "`history --since 30d --failed`": "/admin/history?since=30d&failed=1",
-    "`history --since 30d --client ada`": "/admin/history?since=30d&client=ada",
-    "`usage`": "/admin/usage",
-    "`usage --by day --since 7d`": "/admin/usage?by=day&since=7d",
-}
+REST_SECONDS_PER_HOUR = 1.5  # of the run, so that no client makes more requests than `history` lists at once
+QUERIES = (
+    "history",
+    "history --since 30d --failed",
+    "history --since 30d --client ada",
+    "usage",
+    "usage --by day --since 7d",
+)
 
 
-def fill(folder, count):
-    """Stores the requests as a daemon would. It returns one in the middle, and the most bytes that the files took."""
-    folder.mkdir()
-    requests = ended_requests(count, DAYS * 24 * 3600)
-    ids = []
-    most_bytes = 0
-    with closing(Database(folder / "history.sqlite")) as database:
+@contextmanager
+def installed_service(folder):
+    (folder / "checkout").mkdir()
+    with alone_with(box.FOLDER), closing(box.Box(copy_checkout(folder / "checkout"), fetch_wheels())) as machine:
+        machine.as_ada(f"mkdir models && ln -s {box.TINY} models/")
+        machine.as_ada("sudo /srv/checkout/install.sh")
+        with machine.network(), closing(Service(machine, key=fleet.KEY)) as service:
+            yield service
+
+
+def full_history(path, count):
+    """Stores requests as a daemon would, up to an hour ago, and returns the file."""
+    requests = ended_requests(count, DAYS * 24 * 3600, until=time.time() - 3600)
+    with closing(Database(path)) as database:
         while some := list(islice(requests, 1000)):
             database.add(some, [])
-            most_bytes = max(most_bytes, sum(path.stat().st_size for path in folder.iterdir()))
-            ids.append(some[0].trace.id)
             while database.trim(0, History().disk):
                 pass
-    return ids[len(ids) // 2], most_bytes
+    return path
 
 
-def milliseconds_of(send, *arguments):
+def most_bytes_until(work, state):
+    """Returns the largest size that the history's files are seen to have while the work runs."""
+    most_bytes = 0
+    while not work.done():
+        with suppress(FileNotFoundError):  # the journal goes at a stop
+            most_bytes = max(most_bytes, sum(path.stat().st_size for path in state.glob("history.*")))
+        time.sleep(0.1)
+    return most_bytes
+
+
+def seconds_of(action, *arguments):
     began = time.perf_counter()
-    send(*arguments).raise_for_status()
-    return 1000 * (time.perf_counter() - began)
+    action(*arguments)
+    return time.perf_counter() - began
 
 
-def main():
-    servers = {"gpu": gpu(presets("a"))}
-    with scratch() as folder:
-        full = Daemon(folder / "full", servers=servers)
-        middle_id, most_bytes = fill(full.state, arguments.requests)
-        with full, Daemon(folder / "none", servers=servers, history={"disk": "0"}) as none:
-            print_row("With the history full", "Figure", is_heading=True)
-            print_row("Most disk", f"{most_bytes / MIB:.0f} of {History().disk / MIB:.0f} MiB")
-            for name, path in (QUERIES | {"`explain ID`": f"/admin/explain?name={middle_id}"}).items():
-                print_row(name, f"{median(milliseconds_of(full.http.get, path) for _ in range(5)):.0f} ms")
-            turns = [[milliseconds_of(daemon.chat, "a", 1) for daemon in (full, none)] for _ in range(TURNS)]
-    with_it, without = map(median, zip(*turns, strict=True))
-    print_row("One token, against no history", f"{with_it:.2f} and {without:.2f} ms: {with_it / without:.2f}")
+def run_the_night(service, minutes):
+    rest_seconds = REST_SECONDS_PER_HOUR * minutes / 60
+    night = in_background(traffic.run_across_a_crash_and_a_restart, service, 60 * minutes, rest_seconds)
+    most_bytes = most_bytes_until(night, service.state)
+    counted, crashed_at = night.result()
+    lost = traffic.check_history_and_usage(service, counted, crashed_at)
+    answered = [each for each in counted if each.ended]
+    print_row("Requests that clients counted, and `history` and `usage` match", f"{len(answered) - len(lost):,}")
+    longest = max((crashed_at - each.ended for each in lost), default=0)
+    print_row("Lost in the crash", f"{len(lost)}, of the last {longest:.1f} s")
+    print_row("Most disk", f"{most_bytes / MIB:.0f} of {History().disk / MIB:.0f} MiB")
+
+
+def time_the_queries(service):
+    def run(command):
+        service.cli(*command.split()).check_returncode()
+
+    old_request = service.cli_json("history", "--since", "30d", "--client", "search")["requests"][0]["id"]
+    for command in ("--version", *QUERIES, f"explain {old_request}"):
+        print_row(f"`llamasup {command}`", f"{median(seconds_of(run, command) for _ in range(5)):.2f} s")
+
+
+def time_a_request(service, yardstick):
+    """The service cannot take turns with itself, so with and without its history it takes turns with a third."""
+
+    def one_token(daemon):
+        return lambda: seconds_of(lambda: daemon.chat("a", 1).raise_for_status())
+
+    def share_of_the_yardstick():
+        ours, theirs = in_turns(TURNS, one_token(service), one_token(yardstick))
+        return ours / theirs
+
+    with_it = share_of_the_yardstick()
+    service.reload(history={"disk": "0"})
+    print_row("One token, against `history.disk: 0`", f"{with_it / share_of_the_yardstick():.2f}")
+
+
+def main(arguments):
+    with ExitStack() as stack:
+        folder = stack.enter_context(scratch())
+        service = stack.enter_context(installed_service(folder))
+        servers = traffic.servers(stack.enter_context(closing(Upstream())))
+        service.configure(servers=servers)
+        with_keys(service, *traffic.CLIENTS).start()
+        service.restart_with(full_history(folder / "history.sqlite", arguments.requests))
+        print_row("With the history full", "Figure", is_heading=True)
+        run_the_night(service, arguments.minutes)
+        time_the_queries(service)
+        yardstick = Daemon(folder / "yardstick", servers=servers, llama_server=str(conda_llama_server()))
+        time_a_request(service, stack.enter_context(yardstick))
+        assert "Traceback" not in service.log
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1_000_000)
-    arguments = parser.parse_args()
-    main()
+    parser.add_argument("--minutes", type=float, default=5)
+    main(parser.parse_args())

@@ -14,10 +14,10 @@ CLIENTS = ("ada", "editor", "night", "search")
 TARGETS = (Target("gpu", "qwen3-coder-30b"), Target("gpu", "gpt-oss-20b"), Target("cpu", "gpt-oss-120b"))
 
 
-def ended_requests(count, seconds):
-    """Yields requests that ended evenly over the last so many seconds. One in a hundred has failed."""
+def ended_requests(count, seconds, until=None):
+    """Yields requests that ended evenly over so many seconds, by default the last. One in a hundred has failed."""
     chance = random.Random(0)
-    now = time.time()
+    until = until or time.time()
     for number in range(count):
         target = chance.choice(TARGETS)
         outcome = Outcome.OK if number % 100 else Code.NO_TARGET
@@ -27,4 +27,4 @@ def ended_requests(count, seconds):
         trace.seconds = chance.uniform(1, 60)
         trace.usage = Usage(input=chance.randrange(60_000), output=chance.randrange(2000))
         trace.attempts.append(Attempt(target, target, started=trace.arrived, seconds=trace.seconds, outcome=outcome))
-        yield Ended(now - seconds * (1 - number / count), trace)
+        yield Ended(until - seconds * (1 - number / count), trace)

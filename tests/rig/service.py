@@ -1,6 +1,7 @@
 """The installed service of a box, driven in the same way as a plain daemon, and by the ordinary user."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,13 @@ class Service(Daemon):
         self._journal_cursor = self.machine.run("journalctl --lines 0 --show-cursor --quiet").split()[-1]
         self.machine.as_ada("sudo llamasup init --service && sudo systemctl start llamasup")
         return self
+
+    def restart_with(self, file):
+        """Stops it, puts this file into its state folder, and starts it again."""
+        self.machine.as_ada("sudo systemctl stop llamasup llamasup.socket")
+        shutil.copy(file, self.state)
+        self.machine.run(f"chown --recursive --reference={_STATE} {_STATE}")
+        self.machine.as_ada("sudo systemctl start llamasup")
 
     def restart(self):
         self.machine.as_ada("sudo systemctl restart llamasup")

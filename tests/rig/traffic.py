@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import threading
 import time
 from collections import Counter, defaultdict
@@ -18,6 +19,7 @@ from tests.rig.waiting import eventually, in_background
 
 CLIENTS = ("ada", "bob", "cem", "night")
 LOST_SECONDS = 3  # the one second that the manual states, and two for a busy machine
+EARLIER_SECONDS = 600  # the checks look back this far before the traffic, since they take time themselves
 
 _LOADS_QUICKLY = {"fit": "off", "no-warmup": "true"}
 
@@ -51,10 +53,11 @@ class Counted:
 
 
 class Traffic:
-    """Sends requests for as long as its block runs."""
+    """Sends requests for as long as its block runs. Each client rests for up to `rest_seconds` more between two."""
 
-    def __init__(self, daemon):
+    def __init__(self, daemon, rest_seconds=0):
         self.counted = []
+        self._rest_seconds = rest_seconds
         self._daemon = daemon
         self._is_over = threading.Event()
         self._clients = []
@@ -73,8 +76,8 @@ class Traffic:
         for client in self._clients:
             client.result(90)
 
-    def wait_for_each_kind(self, at_least=1):
-        """Waits until so many requests have begun and ended from now on, with every kind among them."""
+    def wait_for_each_kind(self, at_least_seconds=0):
+        """Waits for so long, and until requests of every kind have begun and ended from now on."""
         since = time.monotonic()
         wanted = {"ada": 4, "bob": 1, "cem": 3, "night": 1}
 
@@ -83,24 +86,26 @@ class Traffic:
                 assert not client.done(), client.result()
             new = [each for each in self.counted if each.began > since and each.ended]
             kinds = Counter(client for client, _ in {(each.client, each.kind) for each in new})
-            return len(new) >= at_least and kinds == wanted
+            return kinds == wanted
 
-        eventually(is_enough, seconds=60 + at_least / 10)
+        self._is_over.wait(at_least_seconds)
+        eventually(is_enough, seconds=60)
 
     def _ask(self, name, rest_seconds, *mix):
         client = as_client(self._daemon, name)
+        chance = random.Random(name)
         for send, model in itertools.cycle(mix):
             counted = Counted(name, f"{send.__name__} {model}", time.monotonic())
             self.counted.append(counted)
             with suppress(httpx.TransportError):
                 send(client, model, counted)
                 counted.ended = time.monotonic()
-            if self._is_over.wait(rest_seconds + 0.01):
+            if self._is_over.wait(rest_seconds + 0.01 + chance.uniform(0, self._rest_seconds)):
                 return
 
     def _run_batches(self, name):
         client = as_client(self._daemon, name)
-        while not self._is_over.wait(0.2):
+        while not self._is_over.wait(0.2 + 2 * self._rest_seconds):
             began = time.monotonic()
             file = _patiently(batches.upload, client, batches.jsonl(batches.requests(5, "paid/m"))).json()["id"]
             with suppress(httpx.TransportError):  # the daemon may have made the batch all the same
@@ -114,27 +119,32 @@ class Traffic:
                     self.counted.append(counted)
 
 
-def run_across_a_crash_and_a_restart(service, at_least=1):
-    """Returns what the clients counted, and the moment of the crash. Each of the 3 parts has `at_least` requests."""
-    with Traffic(service) as traffic:
-        traffic.wait_for_each_kind(at_least)
+def run_across_a_crash_and_a_restart(service, seconds=0, rest_seconds=0):
+    """Returns what the clients counted, and the moment of the crash. Its three parts last at least `seconds` in all."""
+    with Traffic(service, rest_seconds) as traffic:
+        traffic.wait_for_each_kind(seconds / 3)
         safe_at = time.monotonic() + LOST_SECONDS
         eventually(lambda: time.monotonic() > safe_at)  # so that the crash may lose none of those
         service.kill()
         crashed_at = time.monotonic()
         service.wait_until_restarted()
-        traffic.wait_for_each_kind(at_least)
+        traffic.wait_for_each_kind(seconds / 3)
         service.restart()
-        traffic.wait_for_each_kind(at_least)
+        traffic.wait_for_each_kind(seconds / 3)
     return traffic.counted, crashed_at
 
 
 def check_history_and_usage(daemon, counted, crashed_at):
     """Compares both commands with what the clients counted. Returns the answered requests that the crash lost."""
-    history = daemon.cli_json("history", "--limit", 10_000)
-    kept = {each["id"]: each for each in history["requests"]}
-    assert (history["has_more"], len(kept)) == (False, len(history["requests"]))
-    assert sum("without a stop" in event["text"] for event in history["events"]) == 1
+    since = f"--since={time.monotonic() - counted[0].began + EARLIER_SECONDS:.0f}s"
+    kept = {}
+    for client in CLIENTS:
+        history = daemon.cli_json("history", since, "--client", client, "--limit", 10_000)
+        of_the_client = {each["id"]: each for each in history["requests"]}
+        assert (history["has_more"], len(of_the_client)) == (False, len(history["requests"]))
+        kept |= of_the_client
+    failures = daemon.cli_json("history", since, "--failed", "--limit", 10_000)
+    assert sum("without a stop" in event["text"] for event in failures["events"]) == 1
 
     answered = {each.id: each for each in counted if each.ended}
     lost = [each for each in answered.values() if each.id not in kept]
@@ -149,7 +159,7 @@ def check_history_and_usage(daemon, counted, crashed_at):
             assert figures == (seen.client, seen.outcome, seen.input_tokens, seen.output_tokens), seen
         totals[record["caller"]].update(requests=1, failed=int(record["outcome"] not in ("ok", "cancelled")))
         totals[record["caller"]].update(input_tokens=tokens["input"], output_tokens=tokens["output"])
-    rows = {row["name"]: row for row in daemon.cli_json("usage")["rows"]}
+    rows = {row["name"]: row for row in daemon.cli_json("usage", since)["rows"]}
     assert {name: {key: row[key] for key in totals[name]} for name, row in rows.items()} == totals
 
     # The lines that are in flight at a crash or a restart run again, and only their last run is in the results.
