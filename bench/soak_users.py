@@ -132,22 +132,26 @@ class Users:
         self._counts["requests explained"] += daemon.http.get("/admin/explain", params={"name": request_id}).is_success
 
     def _add_and_remove_a_key(self, daemon):
-        """A removal comes first, since a kill may have left the last round's key.
-
-        A daemon that is stopping cannot be reloaded. Its answer says so, and the change holds from its next start.
-        """
+        """A removal comes first, since a kill may have left the last round's key."""
         daemon.admin("keys/remove", name="visitor")
         added = daemon.admin("keys/add", name="visitor")
         if added.is_error:
             return
         headers = {"Authorization": f"Bearer {added.json()['key']}"}
-        if added.json()["reloaded"] and daemon.http.get("/v1/models", headers=headers).status_code == 401:
+        if self._holds_at_once(added) and daemon.http.get("/v1/models", headers=headers).status_code == 401:
             self._faults.append("a new key was refused")
         removed = daemon.admin("keys/remove", name="visitor")
-        is_removed = removed.is_success and removed.json()["reloaded"]
+        is_removed = removed.is_success and self._holds_at_once(removed)
         if is_removed and daemon.http.get("/v1/models", headers=headers).status_code != 401:
             self._faults.append("a removed key was let in")
         self._counts["keys added and removed"] += is_removed
+
+    def _holds_at_once(self, change):
+        """Only a daemon that is stopping, and so closes each connection, may leave a change for its next start."""
+        is_reloaded = change.json()["reloaded"]
+        if not is_reloaded and change.headers.get("Connection") != "close":
+            self._faults.append("a change of keys did not reload a daemon that was running")
+        return is_reloaded
 
     def _add_and_remove_a_model(self, daemon):
         server = "xeon" if daemon.host == "beast" else "rx"

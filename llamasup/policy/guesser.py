@@ -36,14 +36,17 @@ class Guesser(Board):
         if any(each.leases or each.phase is not Phase.LOADED for each in own) or self.waiting.count(is_ours):
             return None
 
-        def is_in_service(model: str) -> bool:
-            return is_ours(model) and not self.seat_of(model).is_in_maintenance
+        def may_be_guessed(model: str) -> bool:
+            return is_ours(model) and self._is_in_service(model)
 
-        server.comes_back = [each for each in server.comes_back if is_in_service(each) and self._needs_no_victim(each)]
+        server.comes_back = [each for each in server.comes_back if may_be_guessed(each) and self._needs_no_victim(each)]
+        idle_load = server.rules.idle_load
+        if idle_load and not self._is_in_service(idle_load):
+            idle_load = None
 
         def guess_against(victim: Resident | None) -> str | None:
             guess = Guess(server.comes_back[0], inf) if server.comes_back else None
-            guess = guess or guess_for(self.turns, is_in_service, self.residents, victim, server.rules.idle_load, now)
+            guess = guess or guess_for(self.turns, may_be_guessed, self.residents, victim, idle_load, now)
             self._reached(guess.review_at, now)
             return guess.model
 
@@ -64,7 +67,7 @@ class Guesser(Board):
 
     def _victims_of_a_guess(self, model: str, swaps: Sequence[Swap], now: float) -> Sequence[Resident] | None:
         """Returns the models that a guess would evict, or nothing if it would be in anybody's way."""
-        if model in self.failures or self.seat_of(model).is_in_maintenance:
+        if model in self.failures:
             return None
         if any(self._load_in_turn(swap.rival.model, model) for swap in swaps):
             return None

@@ -111,8 +111,11 @@ class Planner:
 
     def _may_come_back(self, model: str, now: float) -> bool:
         """Tells whether a kept model may be loaded now, though nobody has asked for it."""
-        is_kept_away = model in self._sent_away or self.seat_of(model).is_in_maintenance
-        return self._may_be_loaded(model, now) and not is_kept_away
+        return self._may_be_loaded(model, now) and self._is_in_service(model) and model not in self._sent_away
+
+    def _is_in_service(self, model: str) -> bool:
+        """Tells whether a model may be loaded unasked at all, by rule 13."""
+        return not self.seat_of(model).is_in_maintenance
 
     def _rivals(self, now: float) -> list[Ticket]:
         """Returns the waiters whose models load next (rule 5): kept models, and then one for each `models_max`."""
