@@ -6,8 +6,8 @@ It boots a real systemd, which needs root and Debian's mmdebstrap. The commands 
 import argparse
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from itertools import islice
-from statistics import median
 
 from bench.measuring import in_turns
 from bench.workshop import print_row, scratch
@@ -27,13 +27,14 @@ from tests.rig.waiting import in_background
 DAYS = 29
 TURNS = 1000
 REST_SECONDS_PER_HOUR = 1.5  # of the run, so that no client makes more requests than `history` lists at once
-QUERIES = (
-    "history",
-    "history --since 30d --failed",
-    "history --since 30d --client ada",
-    "usage",
-    "usage --by day --since 7d",
-)
+# Each command, and what it asks the daemon.
+QUERIES = {
+    "history": "history?since=12h&limit=200",
+    "history --since 30d --failed": "history?since=30d&failed=1&limit=200",
+    "history --since 30d --client ada": "history?since=30d&client=ada&limit=200",
+    "usage": "usage",
+    "usage --by day --since 7d": "usage?by=day&since=7d",
+}
 
 
 @contextmanager
@@ -90,9 +91,13 @@ def time_the_queries(service):
     def run(command):
         service.cli(*command.split()).check_returncode()
 
+    def ask(query):
+        service.http.get(f"/admin/{query}").raise_for_status()
+
     old_request = service.cli_json("history", "--since", "30d", "--client", "search")["requests"][0]["id"]
-    for command in ("--version", *QUERIES, f"explain {old_request}"):
-        print_row(f"`llamasup {command}`", f"{median(seconds_of(run, command) for _ in range(5)):.2f} s")
+    for command, query in (QUERIES | {f"explain {old_request}": f"explain?name={old_request}"}).items():
+        whole, answer = in_turns(5, partial(seconds_of, run, command), partial(seconds_of, ask, query))
+        print_row(f"`llamasup {command}`", f"{whole:.2f} s, of which the daemon {1000 * answer:.0f} ms")
 
 
 def time_a_request(service, yardstick):

@@ -80,7 +80,6 @@ class Box:
         self.run("rm -rf /etc/llamasup /var/lib/llamasup /etc/systemd/system/llamasup.service.d")
 
     def close(self):
-        print(self.attempt("journalctl --no-pager --lines 80").stdout)
         _box("down")
 
     def attempt(self, script, stdin=""):

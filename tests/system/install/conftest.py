@@ -35,4 +35,5 @@ def machine(boot):
             pytest.skip("the wheels are for this Python, so it must be of the same version as Debian's")
         yield machine
     finally:
+        print(machine.attempt("journalctl --no-pager --lines 80").stdout)
         machine.close()
