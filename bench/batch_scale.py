@@ -24,9 +24,13 @@ from tests.rig.upstream import Upstream, answer, begin_stream, chunk
 from tests.rig.waiting import in_background
 
 MIB = 2**20
-SMALL, LARGE, LINE_BYTES = 5_000, 50_000, 4_000
-LONG_LINES, LONG_LINE_BYTES = 25, 8_000_000
-MOST_MIB, MOST_RATIO = 50, 12
+SMALL = 5_000
+LARGE = 50_000
+LINE_BYTES = 4_000
+LONG_LINES = 25
+LONG_LINE_BYTES = 8_000_000
+MOST_MIB = 50
+MOST_RATIO = 12
 IDLE_SECONDS = 10
 
 
@@ -94,13 +98,18 @@ def measure(lines, line_bytes):
         upstream.seen = deque(maxlen=1)
         write_input(path := folder / "input.jsonl", lines, line_bytes)
         with Daemon(folder / "daemon", servers={"up": upstream.server()}) as daemon:
-            idle_mib, cpu_before, stop = memory_mib(daemon, "VmRSS"), cpu_seconds(daemon), threading.Event()
-            watching, started = in_background(watch_stream, daemon, stop), time.monotonic()
+            idle_mib = memory_mib(daemon, "VmRSS")
+            cpu_before = cpu_seconds(daemon)
+            stop = threading.Event()
+            watching = in_background(watch_stream, daemon, stop)
+            started = time.monotonic()
             custom_ids = run_batch(daemon, path)
-            seconds, cpu = time.monotonic() - started, cpu_seconds(daemon) - cpu_before
+            seconds = time.monotonic() - started
+            cpu = cpu_seconds(daemon) - cpu_before
             stop.set()
             assert custom_ids == list(map(str, range(lines)))
-            added_mib, gaps = memory_mib(daemon, "VmHWM") - idle_mib, watching.result()
+            added_mib = memory_mib(daemon, "VmHWM") - idle_mib
+            gaps = watching.result()
             figures = Figures(seconds, cpu, added_mib, idle_share(daemon) if lines == LARGE else 0)
     print(
         f"{lines:6} lines, {lines * line_bytes / 1e6:3.0f} MB: {seconds:5.1f} s, {lines / seconds:5.0f} lines/s; "
@@ -112,9 +121,11 @@ def measure(lines, line_bytes):
 
 
 def main():
-    small, large = measure(SMALL, LINE_BYTES), measure(LARGE, LINE_BYTES)
+    small = measure(SMALL, LINE_BYTES)
+    large = measure(LARGE, LINE_BYTES)
     long = measure(LONG_LINES, LONG_LINE_BYTES)
-    ratio, added_mib = large.seconds / small.seconds, max(large.added_mib, long.added_mib)
+    ratio = large.seconds / small.seconds
+    added_mib = max(large.added_mib, long.added_mib)
     print(f"{LARGE} lines take {ratio:.1f} times as long as {SMALL} (goal: at most {MOST_RATIO})")
     print(f"and {large.cpu_seconds / small.cpu_seconds:.1f} times the CPU time, which other programs disturb less")
     print(f"200 MB adds at most {added_mib:.1f} MiB (goal: under {MOST_MIB})")

@@ -21,10 +21,12 @@ class Endpoint:
 
     def ask(self, body):
         """Returns the seconds that it took, and keeps the answer."""
-        data, began = json.dumps(body).encode(), time.perf_counter()
+        data = json.dumps(body).encode()
+        began = time.perf_counter()
         self._connection.request("POST", CHAT_PATH, data, self._headers)
         reply = self._connection.getresponse()
-        self.answer, seconds = reply.read(), time.perf_counter() - began
+        self.answer = reply.read()
+        seconds = time.perf_counter() - began
         assert reply.status == 200, self.answer
         if "Connection" in self._headers:
             self._connection.close()

@@ -32,7 +32,8 @@ def running(command, port, env, ready_path="/health"):
         with suppress(httpx.TransportError):
             return http.get(url + ready_path).status_code == 200
 
-    url, quiet = f"http://127.0.0.1:{port}", {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    url = f"http://127.0.0.1:{port}"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with httpx.Client(trust_env=False) as http:
         began = time.monotonic()
         with subprocess.Popen(

@@ -41,10 +41,13 @@ class Result:
 
 async def traffic(daemon, clock, model, *, per_second, seconds, patience, work=lambda dice: 0):
     """Poisson arrivals. Each request tells the simulated server how much work it is."""
-    dice, moment, requests = random.Random(f"{per_second}"), clock.now(), []
+    dice = random.Random(f"{per_second}")
+    moment = clock.now()
+    requests = []
 
     async def ask(amount):
-        sent, target = clock.now(), None
+        sent = clock.now()
+        target = None
         body = chat_body(model, stream=True, work=amount)
         try:
             async with asyncio.timeout(patience / clock.speed), http.post(daemon.url + CHAT_PATH, json=body) as reply:
@@ -83,7 +86,8 @@ async def two_kinds_of_request(folder):
     print("\nSimulated: FAQ chats at 40/s and analyses at 0.4/s, for 10 minutes. Clients give up after 60 s.\n")
     print_row("Pools", "FAQ p99 (under 2.5 s)", "Analysis p99 (under 40 s)", "Errors (under 1%)", is_heading=True)
     clock = Clock(speed=10)
-    large, small = simulated_gpu(clock, lambda work: work), simulated_gpu(clock, lambda work: 1.5 * work)
+    large = simulated_gpu(clock, lambda work: work)
+    small = simulated_gpu(clock, lambda work: 1.5 * work)
     servers = {f"large{n}": large.server(parallel=8) for n in (1, 2)}
     servers |= {f"small{n}": small.server(parallel=16) for n in (1, 2)}
     pools = {size: {"use": [[f"{size}1/m", f"{size}2/m"]]} for size in ("large", "small")}
@@ -115,15 +119,20 @@ class SimulatedCloud:
     """Answers 429 to a key that has a call in flight, or began one in the last 6 s. A call takes 70 s."""
 
     def __init__(self, clock):
-        self.silent, self.refusals = set(), 0
-        self._clock, self._began, self._open = clock, {}, {}
+        self.silent = set()
+        self.refusals = 0
+        self._clock = clock
+        self._began = {}
+        self._open = {}
 
     async def __call__(self, request, seen):
-        now, other = self._clock.now(), self._open.get(seen.key)
+        now = self._clock.now()
+        other = self._open.get(seen.key)
         if (other and not other.is_closing()) or now - self._began.get(seen.key, -6) < 6:
             self.refusals += 1
             return await refuse(429)(request, seen)
-        self._began[seen.key], self._open[seen.key] = now, request.transport
+        self._began[seen.key] = now
+        self._open[seen.key] = request.transport
         if seen.body["model"] in self.silent:
             await stay_silent(request, seen)
         response = await generate(request, self._clock, 70 if "work" in seen.body else 1)
@@ -136,7 +145,8 @@ async def fourteen_keys(folder):
     """Behind the cloud are two LAN servers of 16 slots, at 4 s a call."""
     print("\nSimulated: 14 cloud keys in front of two LAN servers, at 300 requests a minute, for 3 x 14 minutes.\n")
     clock = Clock(speed=40)
-    cloud, lan = SimulatedCloud(clock), simulated_gpu(clock, lambda work: 4)
+    cloud = SimulatedCloud(clock)
+    lan = simulated_gpu(clock, lambda work: 4)
     limits = {"per_key": {"parallel": 1, "interval": clock.setting(6)}, "first_token": clock.setting(20)}
     limits |= {"timeout": clock.setting(120), "backoff": [clock.setting(15), clock.setting(120)]}
     servers = {"cloud": Upstream(cloud).server(private=False, keys_env="KEYS", **limits)}
@@ -144,7 +154,8 @@ async def fourteen_keys(folder):
     tiers = [{"cloud/big": 2, "cloud/nano": 1}, ["lan1/m", "lan2/m"]]
     pools = {"triples": {"use": tiers, "allow_cloud": True, "spill_after": "0s"}}
     print_row("Phase", "Cloud calls a minute", "Share", "Of them, on `big`", "429s", "Lost", is_heading=True)
-    is_fine, minutes = True, 14
+    is_fine = True
+    minutes = 14
     with Daemon(folder, servers=servers, pools=pools, env={"KEYS": ",".join(f"key{n}" for n in range(14))}) as daemon:
         for phase, silent in (("All well", set()), ("`big` is silent", {"big"}), ("`big` is back", set())):
             cloud.silent = silent

@@ -44,7 +44,8 @@ PROMPTS = ("Hello", "Tell me about rivers. " * 60)
 LONGEST_REQUEST = 180
 LARGEST_BODY_BYTES = 20 * 2**20
 MOST_BATCHES_AT_ONCE = 4
-MEMORY_GROWTH, DESCRIPTOR_GROWTH = 1.1, 4
+MEMORY_GROWTH = 1.1
+DESCRIPTOR_GROWTH = 4
 
 
 def servers(version, weights):
@@ -137,7 +138,8 @@ class Soak:
         tokens = dice.randrange(1, most_tokens)
         is_stream = dice.random() < 0.7
         options = {"stream": True, "stream_options": {"include_usage": True}} if is_stream else {}
-        began, ask = time.monotonic(), {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
+        began = time.monotonic()
+        ask = {"model": dice.choice(NAMES), "tokens": tokens, "prompt": dice.choice(PROMPTS)}
         reply = None
         self._asking.add(began)
         try:
@@ -174,7 +176,9 @@ class Soak:
         self._done.wait(dice.uniform(0, 3))
 
     def _submit(self, dice):
-        daemon, count, body = dice.choice(self.daemons), dice.randrange(1, 30), chat_body("overnight", 20)
+        daemon = dice.choice(self.daemons)
+        count = dice.randrange(1, 30)
+        body = chat_body("overnight", 20)
         lines = [
             json.dumps({"custom_id": str(n), "method": "POST", "url": CHAT_PATH, "body": body}) for n in range(count)
         ]
@@ -194,7 +198,8 @@ class Soak:
             batch = daemon.http.get(f"/v1/batches/{batch_id}").json()
             return batch["status"] == "completed" and batch
 
-        batch, ids = eventually(completed, 180), []
+        batch = eventually(completed, 180)
+        ids = []
         for kind in ("output", "error"):
             if file_id := batch[f"{kind}_file_id"]:
                 lines = daemon.http.get(f"/v1/files/{file_id}/content").content.splitlines()
@@ -204,7 +209,8 @@ class Soak:
             self.faults.append(f"{batch_id} does not have each of its {count} lines once: {sorted(ids)}")
 
     def _reload(self, dice):
-        daemon, version = dice.choice(self.daemons), dice.randrange(1000)
+        daemon = dice.choice(self.daemons)
+        version = dice.randrange(1000)
         good = daemon.folder / "mi25.ini"
         draft = good.with_suffix(".draft")
         draft.write_text(servers(version, self.weights)["mi25"]["presets"])

@@ -30,7 +30,8 @@ KEY = f"sk-{secrets.token_hex(32)}"
 
 def one_token(folder):
     with Daemon(folder, servers={"gpu": gpu(presets("a"))}) as daemon, rivals.bare_router(folder, presets("a")) as bare:
-        ours, theirs = Endpoint(daemon.url), Endpoint(bare.url, Connection="close")
+        ours = Endpoint(daemon.url)
+        theirs = Endpoint(bare.url, Connection="close")
         for name, padding, goal in (("small", "", 1.0), ("200 KB", "lorem ipsum\n" * 17_000, 0.85)):
             body = chat_body("a", 1, user=padding)
             times = in_turns(1000, lambda body=body: 1000 * ours.ask(body), lambda body=body: 1000 * theirs.ask(body))
@@ -40,7 +41,9 @@ def one_token(folder):
 def streaming(folder):
     with Daemon(folder, servers={"gpu": gpu(presets(chat={"model": CHAT}))}) as daemon:
         daemon.chat("chat")
-        ours, child, body = Endpoint(daemon.url), child_of(daemon)(), chat_body("chat", 50, stream=True)
+        ours = Endpoint(daemon.url)
+        child = child_of(daemon)()
+        body = chat_body("chat", 50, stream=True)
         rates = in_turns(21, lambda: 50 / ours.ask(body), lambda: 50 / child.ask(body))
         report("Streaming; against the child itself", *rates, "tokens/s", at_least=0.98)
 
@@ -128,7 +131,8 @@ def beside_a_batch(folder):
 
 def batch_throughput(folder):
     def as_a_batch():
-        began, batch = time.monotonic(), _submit(daemon, bodies)
+        began = time.monotonic()
+        batch = _submit(daemon, bodies)
         eventually(lambda: daemon.http.get(batch).json()["status"] == "completed", 300)
         return len(bodies) / (time.monotonic() - began)
 
@@ -136,7 +140,8 @@ def batch_throughput(folder):
         def client(endpoint):
             return [endpoint.ask(body) for body in left]
 
-        began, left = time.monotonic(), iter(bodies)
+        began = time.monotonic()
+        left = iter(bodies)
         for future in [in_background(client, child()) for _ in range(8)]:
             future.result()
         return len(bodies) / (time.monotonic() - began)

@@ -11,7 +11,8 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 class Messages(asyncio.Protocol):
     def connection_made(self, transport):
-        self.transport, self._received = transport, b""
+        self.transport = transport
+        self._received = b""
 
     def data_received(self, data):
         self._received += data
@@ -22,7 +23,9 @@ class Messages(asyncio.Protocol):
 
 
 async def answers_per_second(url, body, seconds, key, connections=32):
-    address, data, statuses = urlsplit(url), json.dumps(body), []
+    address = urlsplit(url)
+    data = json.dumps(body)
+    statuses = []
     head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
     request = f"{head}Authorization: Bearer {key}\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
 

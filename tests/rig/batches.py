@@ -41,7 +41,9 @@ def submit(daemon, lines, **fields):
 
 class Handle:
     def __init__(self, daemon, batch_id):
-        self.daemon, self.id, self.path = daemon, batch_id, f"/v1/batches/{batch_id}"
+        self.daemon = daemon
+        self.id = batch_id
+        self.path = f"/v1/batches/{batch_id}"
 
     def get(self):
         return self.daemon.http.get(self.path).raise_for_status().json()

@@ -14,7 +14,9 @@ class FakeCard:
     """At 2048 MiB, the daemon takes it for the card behind llvmpipe."""
 
     def __init__(self, root, number=0, total_mib=2048):
-        self.sys, self.proc, self.address = root / "sys", root / "proc", f"0000:0{number + 3}:00.0"
+        self.sys = root / "sys"
+        self.proc = root / "proc"
+        self.address = f"0000:0{number + 3}:00.0"
         self.env = {"LLAMASUP_SYSFS": str(self.sys), "LLAMASUP_PROCFS": str(self.proc)}
         self.folder = self.sys / "devices" / self.address
         put(self.folder / "mem_info_vram_total", total_mib * MIB)

@@ -76,7 +76,10 @@ class Reader:
     """Reads one stream, and calls `cut` once so many of its events have added something."""
 
     def __init__(self, daemon, kind="text", prompt="Tell me about rivers.", tokens=32, model=None, **options):
-        self.kind, self.prompt, self.tokens, self.options = kind, prompt, tokens, options
+        self.kind = kind
+        self.prompt = prompt
+        self.tokens = tokens
+        self.options = options
         self.model = model or MODEL_FOR[kind]
         key = daemon.http.headers.get("Authorization", "Bearer none").removeprefix("Bearer ")
         access = {"api_key": key, "max_retries": 0, "timeout": 90}
@@ -84,7 +87,9 @@ class Reader:
         self.anthropic = anthropic.Anthropic(base_url=daemon.url, **access)
 
     def read(self, route, cut=None, after=()):
-        self.heard, self.cut, self.after = Heard(), cut, after
+        self.heard = Heard()
+        self.cut = cut
+        self.after = after
         try:
             getattr(self, f"_{route}")()
         except (*SDK_ERRORS, httpx.HTTPError) as error:

@@ -59,11 +59,16 @@ class Daemon:
         self, folder, *, host=None, env=None, key=None, port=None, wrapper=(), python=sys.executable, **config
     ):
         """`config` is the YAML file. `wrapper` goes before the command, as `ip netns exec` does."""
-        self.folder, self.host, self.env, self.wrapper = folder, host, env or {}, wrapper
+        self.folder = folder
+        self.host = host
+        self.env = env or {}
+        self.wrapper = wrapper
         self.python = python
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.config_file, self.log_file, self.state = folder / "llamasup.yaml", folder / "log", folder / "state"
+        self.config_file = folder / "llamasup.yaml"
+        self.log_file = folder / "log"
+        self.state = folder / "state"
         self.process = None
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None)

@@ -14,7 +14,8 @@ POOLS = {
 
 def two_hosts(make_daemon, *, coder=None, addresses=("127.0.0.1", "127.0.0.1"), each=({}, {}), **changes):
     """beast and athena, not yet started. `coder` holds options for beast's model of that name."""
-    names, ports = ("beast", "athena"), (free_port(), free_port())
+    names = ("beast", "athena")
+    ports = (free_port(), free_port())
     config = {
         "hosts": {name: f"http://{at}:{port}" for name, at, port in zip(names, addresses, ports, strict=True)},
         "failover": {"recover_after": "2s"},

@@ -16,7 +16,8 @@ def put_in_cache(cache, repository, files, commit=COMMIT):
     """`files` maps each name in the repository to a real file. Returns the repository's folder."""
     root = cache / f"models--{repository.replace('/', '--')}"
     for name, source in files.items():
-        blob, link = root / "blobs" / hashlib.sha256(name.encode()).hexdigest(), root / "snapshots" / commit / name
+        blob = root / "blobs" / hashlib.sha256(name.encode()).hexdigest()
+        link = root / "snapshots" / commit / name
         for path, target in ((blob, source), (link, blob)):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(target)
@@ -41,7 +42,8 @@ class Hub:
     """A behaviour for `Upstream`: one repository, of `files` by name."""
 
     def __init__(self, repository, files):
-        self.repository, self.files = repository, files
+        self.repository = repository
+        self.files = files
         self.commit = COMMIT
         self.claimed_size = None
         self.stall_after = None

@@ -12,14 +12,16 @@ from llamasup.config.locations import download_cache
 from llamasup.llama.install import BUILD, fetch_llama_cpp
 
 MODELS = download_cache() / "models"
-CHAT, TINY = MODELS / "chat.gguf", MODELS / "tiny.gguf"
+CHAT = MODELS / "chat.gguf"
+TINY = MODELS / "tiny.gguf"
 # Makes llama.cpp take Mesa's software Vulkan device, llvmpipe, for a 2048 MiB GPU.
 VULKAN = {"GGML_VK_VISIBLE_DEVICES": "0"}
 NO_RELEASES = "http://127.0.0.1:1/releases"  # so that no test asks GitHub
 NO_GPU = {"GGML_VK_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "-1"}
 
 
-CURRENT, OLDER = "1.0", str(BUILD)
+CURRENT = "1.0"
+OLDER = str(BUILD)
 _BUILT = download_cache() / f"llama.cpp-{CURRENT}"
 
 

@@ -129,7 +129,8 @@ class Guarded:
         assert kept[-1]["id"] == forwarded.headers["X-Request-Id"]
 
     def check_llama_cpps_own_ports(self):
-        [router], [child] = self.host.routers(), self.host.children()
+        [router] = self.host.routers()
+        [child] = self.host.children()
         kid = as_client(self.host, "kid")
         for words in (router.cmdline(), child.cmdline()):
             url = f"http://127.0.0.1:{words[words.index('--port') + 1]}"

@@ -8,9 +8,15 @@ import numpy as np
 from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json
 from tests.rig.parts import MODELS
 
-WIDTH, INNER, HEADS, HEAD_SIZE = 64, 128, 2, 32
+WIDTH = 64
+INNER = 128
+HEADS = 2
+HEAD_SIZE = 32
 WINDOW = 128
-STATE_SIZE, KEY_HEADS, VALUE_HEADS, KERNEL = 32, 1, 2, 4
+STATE_SIZE = 32
+KEY_HEADS = 1
+VALUE_HEADS = 2
+KERNEL = 4
 
 _EVERY_LAYER = {
     "attn_norm.weight": (WIDTH,),
@@ -71,7 +77,8 @@ def projector():
 
 
 def _write_projector(out):
-    side, patch = 32, 4
+    side = 32
+    patch = 4
     writer = gguf.GGUFWriter(out, "clip")
     writer.add_string("clip.projector_type", "gemma3")
     writer.add_bool("clip.has_vision_encoder", True)
@@ -101,7 +108,8 @@ def _write_projector(out):
 
 
 def _write(out, architecture, numbers, layers):
-    config, writer = hub_json("config.json"), gguf.GGUFWriter(out, architecture)
+    config = hub_json("config.json")
+    writer = gguf.GGUFWriter(out, architecture)
     writer.add_context_length(8192)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(INNER)

@@ -17,7 +17,8 @@ def swap_storm(ask, models, clients=8, turns=12):
 @contextmanager
 def counting_children(daemon):
     """Samples the process table while the block runs. The list then holds the counts seen."""
-    counts, is_running = [], True
+    counts = []
+    is_running = True
 
     def sample():
         while is_running:

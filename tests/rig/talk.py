@@ -19,7 +19,8 @@ def words(count, seed):
 
 class Talk:
     def __init__(self, daemon, seed=0, length=1000, model="a", system=None):
-        self.daemon, self.model = daemon, model
+        self.daemon = daemon
+        self.model = model
         self.messages = [{"role": "system", "content": system}] if system else []
         self.messages.append({"role": "user", "content": words(length, seed)})
 
@@ -29,7 +30,8 @@ class Talk:
         response = self.daemon.http.post(
             CHAT_PATH, json=body | {"ignore_eos": True, "n_probs": int(tokens < 10)} | fields
         )
-        self.text, timings = text_of(response), response.json()["timings"]
+        self.text = text_of(response)
+        timings = response.json()["timings"]
         self.reused = timings["cache_n"] / (timings["cache_n"] + timings["prompt_n"])
         self.cached_tokens = timings["cache_n"]
         self.prompt_tokens = timings["cache_n"] + timings["prompt_n"]

@@ -79,7 +79,8 @@ class Upstream:
     """Runs in a thread. Set `behaviour` at any time."""
 
     def __init__(self, behaviour=answer, tls=None):
-        self.behaviour, self.seen = behaviour, []
+        self.behaviour = behaviour
+        self.seen = []
         self.in_flight = self.most_in_flight = 0
         self.port = free_port()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/v1"

@@ -30,12 +30,17 @@ class World:
         self.room = room
         self.now = 0.0
         self.work = {}  # seconds that each unfinished ticket needs
-        self.running, self.broken = set(), set()
-        self.started, self.ended, self.outcomes = {}, {}, {}
+        self.running = set()
+        self.broken = set()
+        self.started = {}
+        self.ended = {}
+        self.outcomes = {}
         self.processes = {}  # model: a token for the life of its process
-        self.loads, self.when_answered = [], {}
+        self.loads = []
+        self.when_answered = {}
         self.tool_calls = set()  # the tickets whose answers end in one
-        self._events, self._order = [], itertools.count()
+        self._events = []
+        self._order = itertools.count()
 
     def at(self, moment, step):
         heapq.heappush(self._events, (moment, next(self._order), step))
@@ -95,7 +100,8 @@ class World:
 
     def _end(self, ticket, outcome):
         assert ticket not in self.outcomes, "a request ended twice"
-        self.outcomes[ticket], self.ended[ticket] = outcome, self.now
+        self.outcomes[ticket] = outcome
+        self.ended[ticket] = self.now
         del self.work[ticket]
         if outcome == "answered" and ticket in self.when_answered:
             self.when_answered[ticket]()

@@ -151,7 +151,8 @@ def test_a_slow_client_that_keeps_reading_gets_all_of_a_large_answer(start, upst
     async def large(request, seen):
         return web.Response(body=bytes(size))
 
-    size, received = 30_000_000, 0
+    size = 30_000_000
+    received = 0
     daemon = start(servers={"up": upstream(large).server()}, limits={"client_timeout": "1s"})
     with daemon.http.stream("POST", CHAT_PATH, json={"model": "up/m"}) as reply:
         for piece in reply.iter_bytes(size // 100):

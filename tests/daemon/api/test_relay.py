@@ -35,7 +35,8 @@ def daemon(rig):
 
 @pytest.fixture
 def up(rig):
-    rig[1].behaviour, rig[1].seen = answer, []
+    rig[1].behaviour = answer
+    rig[1].seen = []
     return rig[1]
 
 

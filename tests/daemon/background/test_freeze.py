@@ -41,7 +41,8 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
     with daemon.stream("big", 60, **ask) as lines:
         with daemon.stream("a"):
             assert is_frozen(daemon)
-            since, cpu_before = time.monotonic(), sum(child.cpu_times()[:2])
+            since = time.monotonic()
+            cpu_before = sum(child.cpu_times()[:2])
         eventually(lambda: daemon.status()["pause"]["code"] == "interactive_session")
         assert "gpu/a for 127.0.0.1" in daemon.status()["pause"]["reason"]
         eventually(lambda: daemon.status()["pause"]["resumes_in"] < 1)
@@ -53,7 +54,8 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
 
 @pytest.mark.slow
 def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(start, load_gate):
-    cpu_gate, gpu_gate = load_gate(), load_gate()
+    cpu_gate = load_gate()
+    gpu_gate = load_gate()
     servers = {"gpu": gpu(presets(a=gpu_gate.options)), "cpu": cpu(presets(big=cpu_gate.options), load_timeout="3s")}
     daemon = start(servers=servers, pause={"linger": "0s"})
     job = in_background(daemon.chat, "big")
@@ -140,7 +142,8 @@ def test_after_patience_background_work_uses_the_gaps(beast):
 def test_a_frozen_child_is_thawed_to_finish_before_it_goes(beast, action):
     daemon = beast(linger="1h")
     daemon.admin("load", model="a")
-    job, pid = running_job(daemon, 1500, stream=True), daemon.pid("cpu/big")
+    job = running_job(daemon, 1500, stream=True)
+    pid = daemon.pid("cpu/big")
     daemon.chat("a")
     assert is_frozen(daemon)
     if action == "unload":

@@ -18,7 +18,9 @@ def _shared(tmp_path_factory):
 def up(_shared):
     """The upstream behind `daemon`. It answers each prompt with itself."""
     _, upstream = _shared
-    upstream.behaviour, upstream.seen, upstream.most_in_flight = echo, [], 0
+    upstream.behaviour = echo
+    upstream.seen = []
+    upstream.most_in_flight = 0
     return upstream
 
 

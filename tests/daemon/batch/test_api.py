@@ -50,7 +50,8 @@ def uploads_of(daemon):
 
 def test_the_sdk_runs_a_batch_from_upload_to_output(daemon, up, sdk):
     up.behaviour = by_prompt({"id-3": refuse(400, "too long")})
-    content, hour = jsonl(requests(20)), {"anchor": "created_at", "seconds": 3600}
+    content = jsonl(requests(20))
+    hour = {"anchor": "created_at", "seconds": 3600}
     file = sdk.files.create(file=("night.jsonl", content), purpose="batch", expires_after=hour)
     assert (file.filename, file.bytes, file.expires_at) == ("night.jsonl", len(content), file.created_at + 3600)
     assert sdk.files.content(file.id).content == content

@@ -11,7 +11,9 @@ from tests.rig.waiting import eventually, in_background
 
 def test_submit_waits_through_a_restart_and_writes_the_results_in_order(start, upstream, tmp_path):
     up = upstream(by_prompt({"one": hold_until(go := threading.Event(), echo), "bad": refuse(400, "no good")}))
-    daemon, prompts, out = start(servers={"up": up.server()}), tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    daemon = start(servers={"up": up.server()})
+    prompts = tmp_path / "prompts.txt"
+    out = tmp_path / "out.jsonl"
     prompts.write_text("one\ntwo\n\nbad\n")
     running = in_background(daemon.cli, "batch", "submit", prompts, "--model", "up/m", "-o", out)
     eventually(lambda: any(batch["completed"] and batch["failed"] for batch in daemon.status()["batches"]))
@@ -26,7 +28,8 @@ def test_submit_waits_through_a_restart_and_writes_the_results_in_order(start, u
 
 
 def test_submit_names_the_bad_lines_and_leaves_nothing_behind(daemon, tmp_path):
-    path, out = tmp_path / "bad.jsonl", tmp_path / "out.jsonl"
+    path = tmp_path / "bad.jsonl"
+    out = tmp_path / "out.jsonl"
     path.write_bytes(jsonl(requests(1)) + b"\n{oops\n" + jsonl(requests(1)))
     out.write_text("earlier results")
     result = daemon.cli("batch", "submit", path, "-o", out)

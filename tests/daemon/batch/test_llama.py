@@ -13,7 +13,8 @@ from tests.rig.waiting import eventually, process_state
 @pytest.mark.slow
 def test_200_lines_survive_kills_even_while_frozen(start):
     servers = {"card": gpu(presets("small")), "xeon": cpu(presets(big={"parallel": 2}))}
-    daemon, lines = start(servers=servers), requests(200, "big", tokens=8)
+    daemon = start(servers=servers)
+    lines = requests(200, "big", tokens=8)
     batch = submit(daemon, lines)
     for done, while_frozen in ((10, False), (40, True), (80, False), (120, False)):
         eventually(lambda done=done: batch.done >= done)
@@ -21,7 +22,8 @@ def test_200_lines_survive_kills_even_while_frozen(start):
             text_of(daemon.chat("small"))
             assert process_state(daemon.pid("xeon/big")) == "stopped"
             assert batch.wait_for_reason("interactive_session")["paused"]
-        stored, pids = batch.done, [process.pid for process in daemon.processes()]
+        stored = batch.done
+        pids = [process.pid for process in daemon.processes()]
         assert stored < 200
         daemon.kill()
         eventually(lambda pids=pids: {process_state(pid) for pid in pids} == {"gone"})

@@ -80,7 +80,8 @@ def test_a_small_batch_does_not_wait_for_a_huge_one(daemon, up):
 
 @pytest.mark.slow
 def test_large_lines_keep_to_the_budget_and_do_not_block_small_ones(start, upstream):
-    stuck, free = upstream(hold_until(go := threading.Event())), upstream()
+    stuck = upstream(hold_until(go := threading.Event()))
+    free = upstream()
     daemon = start(servers={"stuck": stuck.server(), "up": free.server()})
     large = submit(daemon, requests(6, "stuck/m", prompt="x" * (BUDGET_BYTES // 6 - 1000)))
     eventually(lambda: stuck.in_flight == 3)
@@ -143,7 +144,8 @@ def test_a_full_store_refuses_uploads_and_pauses_batches_until_there_is_room(sta
 def test_a_disk_that_takes_no_more_pauses_the_batch_and_loses_nothing(start, upstream):
     up = upstream(hold_until(go := threading.Event(), echo))
     daemon = start(servers={"up": up.server()})
-    batch, process = submit(daemon, requests(100)), psutil.Process(daemon.process.pid)
+    batch = submit(daemon, requests(100))
+    process = psutil.Process(daemon.process.pid)
     eventually(lambda: up.in_flight)
     before = process.rlimit(resource.RLIMIT_FSIZE)
     process.rlimit(resource.RLIMIT_FSIZE, (20_000, before[1]))

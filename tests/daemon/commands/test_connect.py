@@ -68,7 +68,8 @@ def without_comments(jsonc):
 @pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_an_sdk_gets_paris_by_running_what_was_printed(daemon, sdk):
-    program, env = daemon.cli("connect", sdk).stdout, os.environ | {"LLAMASUP_API_KEY": KEY}
+    program = daemon.cli("connect", sdk).stdout
+    env = os.environ | {"LLAMASUP_API_KEY": KEY}
     assert "Paris" in subprocess.check_output([sys.executable, "-"], input=program, env=env, text=True)
 
 
@@ -116,7 +117,8 @@ def test_claude_code_uses_one_model_for_everything(daemon, tmp_path):
 
 
 def test_claude_code_is_left_room_to_work_or_is_told_what_context_it_needs(daemon, tmp_path):
-    empty_session, kept_for_compacting = 12_400, 13_000
+    empty_session = 12_400
+    kept_for_compacting = 13_000
     env = exported(connect(daemon, "claude-code", "--model", "hardest", "--context", "32768"), tmp_path)
     assert 32768 - int(env["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) - kept_for_compacting > empty_session
     notes = json.loads(connect(daemon, "claude-code", "--json"))["notes"]
@@ -166,7 +168,8 @@ def test_open_webui_at_another_address(daemon, tmp_path, address):
 
 
 def test_no_key_is_ever_printed_and_nothing_is_loaded(daemon):
-    own_key, loads = json.loads((daemon.state / "contact.json").read_text())["key"], daemon.loads()
+    own_key = json.loads((daemon.state / "contact.json").read_text())["key"]
+    loads = daemon.loads()
     for client in RECIPES:
         printed = connect(daemon, client)
         assert "LLAMASUP_API_KEY" in printed

@@ -26,7 +26,8 @@ def outcomes(daemon, *words):
 def test_with_no_name_only_what_is_loaded_is_asked(daemon):
     daemon.admin("unload")
     daemon.admin("load", model="a")
-    loads, found = daemon.loads(), outcomes(daemon)
+    loads = daemon.loads()
+    found = outcomes(daemon)
     assert found.pop("gpu/a") == "alive"
     assert set(found.values()) == {"skipped"}
     assert daemon.loads() == loads
@@ -35,7 +36,8 @@ def test_with_no_name_only_what_is_loaded_is_asked(daemon):
 
 def test_an_eviction_is_named_first_and_needs_a_yes(daemon):
     daemon.admin("load", model="a")
-    pid, refused = daemon.pid("gpu/a"), daemon.cli("probe", "b", "--reps", "2")
+    pid = daemon.pid("gpu/a")
+    refused = daemon.cli("probe", "b", "--reps", "2")
     assert "gpu/b may load the model and evict gpu/a" in refused.stderr
     assert (refused.returncode, daemon.pid("gpu/a")) == (1, pid)
     assert outcomes(daemon, "embed", "a", "--yes") == {"gpu/a": "alive", "gpu/embed": "alive"}
@@ -44,7 +46,8 @@ def test_an_eviction_is_named_first_and_needs_a_yes(daemon):
 
 def test_a_model_that_was_loaded_since_the_survey_is_not_evicted(daemon):
     daemon.admin("load", model="a")
-    pid, sample = daemon.pid("gpu/a"), daemon.admin("probe", name="b", agreed={"gpu/b": ["load"]}).json()
+    pid = daemon.pid("gpu/a")
+    sample = daemon.admin("probe", name="b", agreed={"gpu/b": ["load"]}).json()
     assert (sample["outcome"], daemon.pid("gpu/a")) == ("skipped", pid)
 
 

@@ -52,7 +52,8 @@ async def by_model(request, seen):
 
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
-    lan, far = Upstream(by_model), Upstream()
+    lan = Upstream(by_model)
+    far = Upstream()
     servers = {
         "lan": lan.server(),
         "hasty": lan.server(first_token="200ms"),
@@ -74,7 +75,8 @@ def daemon(tmp_path_factory):
     }
     env = {"STALE": "stale", "MIXED": "stale,good"}
     with Daemon(tmp_path_factory.mktemp("probe"), servers=servers, pools=pools, env=env) as daemon:
-        daemon.lan, daemon.far = lan, far
+        daemon.lan = lan
+        daemon.far = far
         yield daemon
     lan.close()
     far.close()
@@ -84,7 +86,9 @@ def daemon(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _fresh_upstreams(daemon):
     for upstream, behaviour in ((daemon.lan, by_model), (daemon.far, answer)):
-        upstream.seen, upstream.behaviour, upstream.most_in_flight = [], behaviour, 0
+        upstream.seen = []
+        upstream.behaviour = behaviour
+        upstream.most_in_flight = 0
 
 
 def test_each_fault_has_its_own_name(daemon):

@@ -166,7 +166,8 @@ def test_a_peer_with_another_key_is_down_and_says_why(fleet):
 
 
 def test_a_forwarded_request_is_never_routed_again_and_a_servers_port_never_fails_over(start, upstream):
-    other, port = upstream(), free_port()
+    other = upstream()
+    port = free_port()
     servers = {"gpu": gpu(presets(a={"model": "gone.gguf"}), port=port), "up": other.server()}
     daemon = start(servers=servers, pools={"a": {"use": ["gpu/a", "up/m"]}})
     assert error_of(daemon.chat("a", url=f"http://127.0.0.1:{port}")) == (502, "load_failed")
@@ -179,7 +180,8 @@ def test_a_forwarded_request_is_never_routed_again_and_a_servers_port_never_fail
 @pytest.mark.slow
 def test_a_batch_for_another_host_outwaits_its_death(fleet, tmp_path):
     beast, athena = fleet()
-    prompts, results = tmp_path / "prompts.txt", tmp_path / "results.jsonl"
+    prompts = tmp_path / "prompts.txt"
+    results = tmp_path / "results.jsonl"
     prompts.write_text("".join(f"Question {number}\n" for number in range(40)))
     options = ("--model", "overnight", "--max-tokens", 100, "--wait", "-o", results)
     submitted = in_background(athena.cli, "batch", "submit", prompts, *options)

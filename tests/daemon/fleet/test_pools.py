@@ -53,7 +53,8 @@ def test_redirects_and_the_pool_header(with_pools):
 
 
 def test_a_busy_tier_is_waited_for_unless_the_pool_spills(start, upstream):
-    first, second = upstream(hold_until(released := threading.Event())), upstream()
+    first = upstream(hold_until(released := threading.Event()))
+    second = upstream()
     pools = {"waits": {"use": ["a/m", "b/m"]}, "spills": {"use": ["a/m", "b/m"], "spill_after": "100ms"}}
     daemon = start(servers={"a": first.server(parallel=2), "b": second.server()}, pools=pools)
     held = [in_background(daemon.chat, "waits") for _ in range(5)]
@@ -121,7 +122,8 @@ def test_a_retry_does_not_reach_a_cloud_that_a_reload_has_taken_away(with_pools)
 
 
 def test_a_retry_that_waits_for_the_next_tier_holds_up_nobody_else(start, upstream):
-    first, second = upstream(refuse(500)), upstream(hold_until(released := threading.Event()))
+    first = upstream(refuse(500))
+    second = upstream(hold_until(released := threading.Event()))
     daemon = start(servers={"a": first.server(), "b": second.server(parallel=1)}, pools={"p": {"use": ["a/m", "b/m"]}})
     retries = [in_background(daemon.chat, "p") for _ in range(2)]
     daemon.wait_for_queue(1)
@@ -166,7 +168,8 @@ def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
 
 
 def test_a_waiting_request_follows_a_divert(start, upstream):
-    first, second = upstream(hold_until(released := threading.Event())), upstream()
+    first = upstream(hold_until(released := threading.Event()))
+    second = upstream()
     pools = {"small": {"use": ["a/m"]}, "large": {"use": ["b/m"]}}
     daemon = start(servers={"a": first.server(parallel=1), "b": second.server()}, pools=pools)
     running = in_background(daemon.chat, "small")

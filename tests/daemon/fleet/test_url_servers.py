@@ -15,7 +15,8 @@ from tests.rig.waiting import eventually, in_background
 @pytest.fixture
 def two_tiers(start, upstream):
     def make(behaviour, keys="", **settings):
-        first, second = upstream(behaviour), upstream()
+        first = upstream(behaviour)
+        second = upstream()
         servers = {"a": first.server(**settings, **({"keys_env": "A_KEYS"} if keys else {})), "b": second.server()}
         pools = {"p": {"use": ["a/m", "b/m"]}}
         return start(servers=servers, pools=pools, env={"A_KEYS": keys}, key="ours"), first, second
@@ -146,7 +147,8 @@ def test_keys_that_resolve_to_nothing_are_an_error_of_that_server_alone(two_tier
 
 
 def test_tls_is_verified(start, upstream, tmp_path):
-    certificate, key = tmp_path / "ca.pem", tmp_path / "key.pem"
+    certificate = tmp_path / "ca.pem"
+    key = tmp_path / "key.pem"
     request = "req -x509 -nodes -newkey rsa:2048 -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

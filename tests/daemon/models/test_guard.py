@@ -16,7 +16,8 @@ CHAT_4K = {"model": CHAT, "c": 4096}
 def test_a_model_that_cannot_fit_is_refused_and_evicts_nothing(start, vulkan):
     daemon = start(servers={"gpu": vulkan(presets("tiny", chat=CHAT_4K), vram_reserve="1850MiB")})
     assert served_by(daemon.chat("tiny", 1)) == "gpu/tiny"
-    pid, reply = daemon.pid("gpu/tiny"), daemon.chat("chat")
+    pid = daemon.pid("gpu/tiny")
+    reply = daemon.chat("chat")
     assert error_of(reply) == (422, "model_too_large")
     assert re.search(r"needs 3\d\d MiB, and 198 MiB is usable", reply.text)
     assert (daemon.pid("gpu/tiny"), daemon.model("gpu/chat")["state"]) == (pid, "too_large")
@@ -55,7 +56,8 @@ def test_memory_held_by_another_program_is_named_and_nothing_is_evicted(start, v
     daemon.admin("load", model="tiny").raise_for_status()
     card.set(used_mib=1900)
     card.hold(4242, 1800, name="blender")
-    pid, reply = daemon.pid("gpu/tiny"), daemon.chat("chat")
+    pid = daemon.pid("gpu/tiny")
+    reply = daemon.chat("chat")
     assert error_of(reply) == (503, "vram_busy")
     assert "blender (pid 4242, 1800 MiB)" in reply.text
     assert daemon.pid("gpu/tiny") == pid
@@ -89,7 +91,8 @@ def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card):
 def test_a_suspended_card_only_looks_empty_and_a_spill_is_shown(start, vulkan, card):
     daemon = start(servers={"gpu": vulkan(presets("a"))}, env=card.env)
     daemon.admin("load", model="a").raise_for_status()
-    pid, expected = daemon.pid("gpu/a"), daemon.model("gpu/a")["memory_bytes"]
+    pid = daemon.pid("gpu/a")
+    expected = daemon.model("gpu/a")["memory_bytes"]
     card.hold(pid, 1, gtt_mib=100)
     card.set(used_mib=5, power="suspended")
     server = daemon.server("gpu")

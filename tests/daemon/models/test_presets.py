@@ -46,7 +46,8 @@ def read(tmp_path_factory, build):
 
 @st.composite
 def as_typed(draw):
-    space, remark = st.sampled_from(["", " ", "\t", "    "]), st.sampled_from(["", " ; why", "  # why = because"])
+    space = st.sampled_from(["", " ", "\t", "    "])
+    remark = st.sampled_from(["", " ; why", "  # why = because"])
     lines = draw(st.sampled_from([[], ["version = 1"], ["; mine", ""]]))[:]
     for name in draw(st.permutations(list(CLEAN))):
         lines.append(f"{draw(space)}[{draw(space)}{name}{draw(space)}]{draw(remark)}")

@@ -13,7 +13,8 @@ from tests.rig.waiting import eventually, in_background
 def test_twenty_reloads_good_and_bad_lose_no_request_and_keep_an_unchanged_model(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b")), "cpu": cpu(presets("big"))}, pause={"linger": "0s"})
     daemon.chat("big")
-    big, done = daemon.pid("cpu/big"), threading.Event()
+    big = daemon.pid("cpu/big")
+    done = threading.Event()
 
     def stream_until_done(model):
         replies = []
@@ -89,7 +90,8 @@ def test_a_removed_server_is_thawed_to_finish_and_its_waiters_are_told(start):
 
 
 def test_servers_and_ports_come_and_go(start):
-    first, second = free_port(), free_port()
+    first = free_port()
+    second = free_port()
     daemon = start(servers={"one": gpu(presets("a"), port=first)})
     daemon.configure(servers={"two": gpu(presets("b"), port=second)})
     with socket.create_server(("127.0.0.1", second)):

@@ -41,7 +41,8 @@ def test_fourteen_keys_with_a_silent_model(start, upstream):
         while targets_in(explain(daemon, "p"))["cloud/nano"]["calls"] < 14:
             assert all(clients.map(lambda _: served_by(daemon.chat("p", stream=True)), range(100)))
 
-    explained, shown = explain(daemon, "p"), daemon.cli("explain", "p")
+    explained = explain(daemon, "p")
+    shown = daemon.cli("explain", "p")
     big, nano, lan = explained["targets"]
     assert findings_in(explained).keys() == {("silent", "cloud/big"), ("capped", "cloud")}
     assert (big["breaker"]["state"], big["weight_in_tier"], big["share"]) == ("open", pytest.approx(2 / 3), 0)
@@ -73,7 +74,8 @@ def test_it_foretells_each_choice_without_moving_it(start, upstream):
     daemon.admin("divert", pool="p", to="q").raise_for_status()
     assert "diverted: p -> q" in daemon.cli("explain", "p").stdout
     daemon.admin("maintenance", target="up/d").raise_for_status()
-    refused, decision = daemon.chat("p"), explain(daemon, "p")["decision"]
+    refused = daemon.chat("p")
+    decision = explain(daemon, "p")["decision"]
     assert (decision["code"], decision["reason"]) == tuple(refused.json()["error"][k] for k in ("code", "message"))
     assert explain(daemon, refused.headers["X-Request-Id"])["reason"] == decision["reason"]
 
@@ -82,7 +84,8 @@ def test_a_request_shows_each_attempt_and_no_prompt(start, upstream):
     servers = {"bad": upstream(refuse(500, "my secret prompt")).server(), "good": upstream().server()}
     daemon = start(servers=servers, pools={"p": {"use": ["bad/m", "good/m"]}})
     request_id = daemon.chat("p", prompt="my secret prompt").headers["X-Request-Id"]
-    explained, shown = explain(daemon, request_id), daemon.cli("explain", request_id)
+    explained = explain(daemon, request_id)
+    shown = daemon.cli("explain", request_id)
     attempts = [(attempt["target"], attempt["outcome"]) for attempt in explained["attempts"]]
     assert attempts == [("bad/m", "bad/m answered 500"), ("good/m", "ok")]
     assert (shown.returncode, "bad/m answered 500" in shown.stdout) == (0, True)

@@ -71,7 +71,8 @@ def test_clients_cannot_multiply_labels(start, upstream):
 
 
 def test_the_manual_and_the_alerts_name_the_metrics_that_exist(start):
-    metric, manual = Scraped(start()), (DOCS / "monitoring.md").read_text()
+    metric = Scraped(start())
+    manual = (DOCS / "monitoring.md").read_text()
     names = {
         name for name in re.findall(r"^# TYPE (\S+)", metric.text, re.MULTILINE) if not name.startswith("process_")
     }

@@ -19,7 +19,8 @@ from tests.rig.waiting import eventually, process_state, throughout
 def picture(daemon):
     """The first that a viewer gets, by its parts."""
     with daemon.http.stream("GET", "/admin/live") as response:
-        lines, parts = filter(None, response.raise_for_status().iter_lines()), {}
+        lines = filter(None, response.raise_for_status().iter_lines())
+        parts = {}
         while "status" not in parts:
             name = next(lines).removeprefix("event: ")
             parts[name] = json.loads(next(lines).removeprefix("data: "))
@@ -27,14 +28,16 @@ def picture(daemon):
 
 
 def test_polling_every_read_only_route_loads_wakes_and_holds_nothing(start, upstream):
-    port, up = free_port(), upstream()
+    port = free_port()
+    up = upstream()
     servers = {
         "gpu": gpu(presets("cold", "warm"), port=port, idle_unload="2s"),
         "cpu": cpu(presets("big")),
         "up": up.server(),
     }
     daemon = start(servers=servers, pools={"p": {"use": ["gpu/cold", "up/m"]}})
-    names, own = ("p", "cold", "warm", "cpu/big"), f"http://127.0.0.1:{port}"
+    names = ("p", "cold", "warm", "cpu/big")
+    own = f"http://127.0.0.1:{port}"
     request_id = daemon.chat("up/m").headers["X-Request-Id"]
     batch = submit(daemon, requests(1))
     file_id = batch.wait()["output_file_id"]

@@ -182,7 +182,8 @@ def test_routers_get_a_session_of_their_own_and_a_clean_environment(start):
     leaks = {"LLAMA_ARG_MODEL": "x", "NOTIFY_SOCKET": "@nobody", "DEEPSEEK_API_KEY": "secret", "HF_TOKEN": "secret"}
     daemon = start(servers={"gpu": gpu(presets("a"), env={"GGML_VK_VISIBLE_DEVICES": "", "MINE": "1"})}, env=leaks)
     daemon.chat("a")
-    (router,), (child,) = daemon.routers(), daemon.children()
+    (router,) = daemon.routers()
+    (child,) = daemon.children()
     assert os.getsid(router.pid) == router.pid
     assert leaks.keys().isdisjoint(child.environ())
     assert child.environ()["MINE"] == "1"

@@ -88,7 +88,8 @@ def test_a_new_conversation_reuses_the_start_of_another_after_a_swap_and_a_resta
     assert newcomer.cached_tokens > 0.95 * 1200
     assert warm(daemon)["computed_tokens"] == 0
     assert "got the start that it shares" in reuse_of(newcomer)["reason"]
-    restored, computed = newcomer.certainty, newcomer.ask(cache_prompt=False).certainty
+    restored = newcomer.certainty
+    computed = newcomer.ask(cache_prompt=False).certainty
     assert restored == pytest.approx(computed, abs=0.06)
 
 

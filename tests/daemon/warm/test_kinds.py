@@ -58,7 +58,8 @@ def test_a_turn_that_drops_the_reasoning_of_the_last_still_returns_warm(start, e
     assert talk.turn().reused > 0.95
     swap_away(daemon)  # now the child has only the checkpoints that it made since the restore
     assert talk.ask().reused > 0.95
-    restored, computed = talk.certainty, talk.ask(cache_prompt=False).certainty
+    restored = talk.certainty
+    computed = talk.ask(cache_prompt=False).certainty
     assert restored == pytest.approx(computed, abs=0.06)
     swap_away(daemon)
     assert other.ask().reused > 0.95

@@ -45,7 +45,8 @@ def test_a_restore_that_llama_cpp_refuses_does_not_fail_the_request(start):
     talk = Talk(daemon)
     expected = talk.ask().text
     daemon.stop()
-    [file], index_file = files(daemon), daemon.state / "warm/index.json"
+    [file] = files(daemon)
+    index_file = daemon.state / "warm/index.json"
     file.write_bytes(file.read_bytes()[:-5000])
     index = json.loads(index_file.read_text())
     index["snapshots"][0]["checksum"] = zlib.crc32(file.read_bytes())

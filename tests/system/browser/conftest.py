@@ -20,7 +20,8 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a daemon's page. A script error, a breach of the policy, or a request to another site fails the test."""
-    contexts, faults = [], []
+    contexts = []
+    faults = []
 
     def open_page(daemon, key=None, **options):
         credentials = {"username": "anyone", "password": key} if key else None

@@ -84,7 +84,8 @@ def test_it_works_by_keyboard_and_asks_for_an_admin_key(make_daemon, visit):
     (daemon.folder / "admin-keys").write_text("the-admin\n")
     expect(visit(daemon.start(), key="wrong").locator("body")).to_contain_text("This page needs a key")
     page = visit(daemon, key="reader")
-    pause, keys = page.get_by_role("button", name="Pause"), page.keyboard
+    pause = page.get_by_role("button", name="Pause")
+    keys = page.keyboard
     expect(pause).to_be_visible()
     keys.press("Tab")
     expect(pause).to_be_focused()

@@ -365,7 +365,8 @@ def test_a_restart_under_load_refuses_no_connection(running):
 def test_the_watchdog_restarts_a_hung_daemon_while_a_client_waits(running):
     running.write(DROP_IN, "[Service]\nWatchdogSec=5s\n")
     running.run("systemctl daemon-reload && systemctl restart llamasup")
-    pid, routers = running.show("MainPID"), running.llama_processes()
+    pid = running.show("MainPID")
+    routers = running.llama_processes()
     running.write(DROP_IN, "[Service]\n")
     running.run(f"kill -STOP {pid}")
     running.answer("worker", key=KEY)
@@ -411,7 +412,8 @@ def test_an_upgrade_that_does_not_start_leaves_the_old_version_working(running):
 
 
 def test_an_upgrade_whose_packages_do_not_install_never_touches_the_daemon(running):
-    pid, releases = running.show("MainPID"), running.run("ls /opt/llamasup/releases")
+    pid = running.show("MainPID")
+    releases = running.run("ls /opt/llamasup/releases")
     result = running.attempt(edited_checkout(running, "../pyproject.toml", "not toml"))
     assert result.returncode == 1 and "nothing has changed" in result.stderr
     assert (running.show("MainPID"), running.run("ls /opt/llamasup/releases")) == (pid, releases)

@@ -26,10 +26,13 @@ from tests.rig.daemon import CHAT_PATH
     random=st.randoms(use_true_random=False),
 )
 def test_each_line_ends_once_and_only_poison_fails(poisons, window, weather, random):
-    backlog, results, now = Backlog(), [], 0
+    backlog = Backlog()
+    results = []
+    now = 0
     backlog.add([Line(number, 0, 1) for number in range(len(poisons))])
     for step in range(len(weather) + 6 * len(poisons)):
-        now, state = now + LONGEST_BACKOFF, weather[step] if step < len(weather) else "fine"
+        now = now + LONGEST_BACKOFF
+        state = weather[step] if step < len(weather) else "fine"
         while job := backlog.next(window, now):
             backlog.on_start(job)
         flying = sorted(backlog.in_flight, key=lambda job: job.line)
@@ -56,7 +59,9 @@ def test_lines_that_meet_trouble_together_are_one_setback():
 
 @given(st.lists(st.sampled_from([100, SMALL_BYTES, 2**20, MAX_LINE_BYTES]), min_size=1, max_size=12))
 def test_the_budget_holds_and_no_batch_starves(sizes):
-    budget, flying, started = Budget(), [], Counter()
+    budget = Budget()
+    flying = []
+    started = Counter()
     for _ in range(6):
         for batch, size in enumerate(sizes):
             while budget.take(batch, size, is_idle=batch not in flying):

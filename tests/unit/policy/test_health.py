@@ -17,7 +17,8 @@ LONGEST = 120
 
 @given(st.lists(st.tuples(st.sampled_from(["failure", "answer", "probe"]), st.floats(0, 50))), st.booleans())
 def test_no_history_keeps_a_healthy_target_locked_out(history, has_stragglers):
-    breaker, now = Breaker((15, LONGEST)), 0
+    breaker = Breaker((15, LONGEST))
+    now = 0
     for event, seconds in history:
         now += seconds
         if event == "failure":
@@ -37,7 +38,9 @@ def test_no_history_keeps_a_healthy_target_locked_out(history, has_stragglers):
 
 
 def test_a_breaker_backs_off_within_its_limits():
-    breaker, waits, now = Breaker((15, LONGEST)), [], 0
+    breaker = Breaker((15, LONGEST))
+    waits = []
+    now = 0
     for _ in range(3):
         breaker.on_failure("500", now)
     for _ in range(6):
@@ -70,7 +73,9 @@ def pacer(keys, **settings):
 
 def run_flat_out(pacer, latency, seconds):
     """The start times of each key's calls, when requests never run out."""
-    now, ends, starts = 0, [], {key: [] for key in pacer.keys}
+    now = 0
+    ends = []
+    starts = {key: [] for key in pacer.keys}
     while now < seconds:
         while ends and ends[0][0] <= now:
             pacer.on_done(ends.pop(0)[1], was_limited=False)

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from llamasup.policy.pools import Chooser, Dealer, Standing, State
 from llamasup.policy.reason import Reason
 
-READY, DOWN = Standing(ready_at=0), Standing(State.DOWN, Reason("down", "down"))
+READY = Standing(ready_at=0)
+DOWN = Standing(State.DOWN, Reason("down", "down"))
 BUSY = Standing(State.BUSY, Reason("busy", "busy"), has_queue=True)
 TWO_TIERS = [{"a": 1}, {"b": 1}]
 
@@ -17,11 +18,13 @@ def choosers(draw):
     tiers = [{f"{n}/{m}": weight for m, weight in enumerate(tier)} for n, tier in enumerate(weights)]
     standings = {}
     for target in (target for tier in tiers for target in tier):
-        state, has_queue = draw(st.sampled_from(State)), draw(st.booleans())
+        state = draw(st.sampled_from(State))
+        has_queue = draw(st.booleans())
         ready_at = 0 if state in (State.READY, State.SUSPECT) else 50
         reason = None if state is State.READY else Reason(state, state)
         standings[target] = Standing(state, reason, has_queue, ready_at, is_standby=draw(st.booleans()))
-    spill_after, home = draw(st.sampled_from([None, 0, 5, 20])), draw(st.sampled_from([None, *standings]))
+    spill_after = draw(st.sampled_from([None, 0, 5, 20]))
+    home = draw(st.sampled_from([None, *standings]))
     return Chooser(tiers, standings, Dealer(), draw(st.sampled_from([0, 10])), 10, spill_after, home)
 
 
@@ -49,7 +52,9 @@ def test_a_standby_is_chosen_only_when_nothing_ahead_of_it_is_up(chooser):
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
 def test_shares_follow_the_weights_exactly(weights):
-    tier, dealer, dealt = {f"t{n}": weight for n, weight in enumerate(weights)}, Dealer(), Counter()
+    tier = {f"t{n}": weight for n, weight in enumerate(weights)}
+    dealer = Dealer()
+    dealt = Counter()
     for _ in range(3 * sum(weights)):
         choice = choose([tier], dealer=dealer, **dict.fromkeys(tier, READY))
         dealer.on_dealt(choice)

@@ -121,7 +121,8 @@ def test_clients_that_rotate_over_the_models_merge_into_one_group_in_whatever_or
 
 def test_a_model_serves_the_request_that_loaded_it_even_with_no_patience_at_all():
     world = World(max_wait=0)
-    first, second = world.request(0, "a"), world.request(0.1, "b")
+    first = world.request(0, "a")
+    second = world.request(0.1, "b")
     world.run()
     assert world.ended[first] < world.started[second]
     assert world.loads == ["a", "b"]
@@ -138,7 +139,8 @@ def test_the_resident_is_kept_briefly_for_a_next_turn():
 
 def test_the_grace_is_small_against_the_cost_of_a_swap():
     world = World(load_seconds=0.3)
-    first, rival = world.request(0, "a"), world.request(0.5, "b")
+    first = world.request(0, "a")
+    rival = world.request(0.5, "b")
     world.run()
     assert world.started[rival] - world.ended[first] < 2 * world.load_seconds
 

@@ -62,7 +62,8 @@ def test_saving_rests_where_recomputing_is_cheaper(tokens_per_second, seconds):
 
 
 def test_a_save_that_works_forgives_those_that_failed():
-    ledger, failure = Ledger(), Reason(warm.SAVE_FAILED, "the disk is full")
+    ledger = Ledger()
+    failure = Reason(warm.SAVE_FAILED, "the disk is full")
     for _ in range(STRIKES):
         ledger.on_loss(failure, now=0)
     assert str(ledger.why_not(0)) == f"the disk is full ({STRIKES} losses in a row; next try in 1h)"
@@ -72,7 +73,8 @@ def test_a_save_that_works_forgives_those_that_failed():
 
 
 def test_a_model_is_next_up_from_the_start_of_the_drain_until_its_own_load():
-    scheduler, seen = Scheduler(SwapRules()), []
+    scheduler = Scheduler(SwapRules())
+    seen = []
     first, second = (Ticket(model, Priority.INTERACTIVE, 0) for model in "ab")
     for event in (
         lambda: scheduler.on_request(first, 0),

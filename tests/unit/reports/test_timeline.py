@@ -5,7 +5,8 @@ from llamasup.reports.timeline import JOIN_SECONDS, KEPT_LANES, KEPT_SPANS, Span
 
 
 def test_frequent_events_do_not_push_out_rare_ones():
-    history, timeline = History(), Timeline()
+    history = History()
+    timeline = Timeline()
     history.record("model", "gpu/a", "loaded", "loaded")
     timeline.on_event(Event(0, "model", "gpu/a", "loaded", ""))
     for number in range(5000):

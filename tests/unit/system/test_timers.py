@@ -11,7 +11,9 @@ from llamasup.system.timers import Deadline, Timers
 
 def test_each_timer_rings_once_never_early_and_not_after_it_was_cancelled():
     async def run():
-        loop, timers, rung = asyncio.get_running_loop(), Timers(), asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        timers = Timers()
+        rung = asyncio.Queue()
 
         def ring(number, due):
             rung.put_nowait((number, loop.time() >= due))
