@@ -284,7 +284,7 @@ class SlotFiles(Protocol):
         """Returns the size of the request's prompt."""
 
     async def tokens_of(self, call: Call) -> list[int]:
-        """Returns the request's prompt, or nothing unless the instance can show it and compute a part of it alone."""
+        """Returns how the request's prompt begins, if the instance can show that and compute a part of it alone."""
 
     async def tokens_in(self, saved: SavedSlot) -> list[int]:
         """Returns the tokens in a file, or nothing if they cannot be read."""

@@ -16,6 +16,7 @@ import msgspec
 
 from llamasup.config.endpoints import COMPLETIONS, MESSAGES, Endpoint
 from llamasup.engine import Continuation
+from llamasup.llama.as_chat import template_settings
 from llamasup.llama.child import Child, ChildRefusal
 from llamasup.llama.counting import count_prompt
 from llamasup.llama.prompts import answer_limit, limit_names
@@ -160,7 +161,7 @@ async def _prefill(child: Child, body: Body, sent: Sent) -> _Prefill:
     options = child.model.options
     if options.get("reasoning-format") in REASONING_IN_CONTENT or options.get("skip-chat-parsing") == "true":
         raise CannotContinue("its preset mixes reasoning into content")
-    settings = _template_settings(body)
+    settings = template_settings(body)
     reasoning = "".join(sent.reasoning)
     content = "".join(sent.content)
     if reasoning and content:
@@ -197,15 +198,6 @@ async def _spaces_after_reasoning(child: Child, settings: Json) -> str:
     if not found:
         raise CannotContinue(_NO_PREFILL)
     return found[1]
-
-
-def _template_settings(body: Body) -> Json:
-    """Returns the fields of a request, on any of the chat routes, that change how its template opens an answer."""
-    settings: Json = {"chat_template_kwargs": body.setting("chat_template_kwargs", dict) or {}}
-    holders = [body.setting(name, dict) or {} for name in ("reasoning", "output_config")]
-    efforts = [body.setting("reasoning_effort", str), *(holder.get("effort") for holder in holders)]
-    effort = next(filter(None, efforts), None)
-    return settings | {"reasoning_effort": effort} if effort else settings
 
 
 def _limit_of(child: Child, endpoint: Endpoint, body: Body) -> int | None:

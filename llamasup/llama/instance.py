@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from llamasup.config.endpoints import CHAT
 from llamasup.engine import Continuation, ModelSpec, Progress, SavedSlot, TokenCount
+from llamasup.llama.as_chat import as_chat
 from llamasup.llama.child import STOP_SECONDS, Child
 from llamasup.llama.continuation import aborts_on_a_held_prompt, check_can_be_put_aside, continuation_of
 from llamasup.llama.counting import count_prompt
@@ -72,10 +72,12 @@ class LlamaSlotFiles:
 
     async def tokens_of(self, call: Call) -> list[int]:
         child = self._child
-        is_cached = call.body.setting("cache_prompt", bool) is not False
-        if call.endpoint is not CHAT or not is_cached or aborts_on_a_held_prompt(child):
-            return []  # /apply-template takes only a chat
-        prompt = (await child.post("/apply-template", call.body.raw))["prompt"]
+        if call.body.setting("cache_prompt", bool) is False or aborts_on_a_held_prompt(child):
+            return []
+        chat = as_chat(call.endpoint, call.body)
+        if not chat:
+            return []
+        prompt = (await child.post("/apply-template", chat))["prompt"]
         request = msgspec.json.encode({"content": prompt, "add_special": True})
         return list((await child.post("/tokenize", request))["tokens"])
 

@@ -1,0 +1,108 @@
+"""Restates the first turn of a Messages or Responses conversation as a chat, the only prompt that llama.cpp shows.
+
+llama.cpp itself turns both into a chat before it applies the template, and this follows its rules. Where they differ,
+the prompts part early. That costs only reuse: the client's own request is what gets answered.
+"""
+
+from itertools import takewhile
+
+import msgspec
+
+from llamasup.config.endpoints import CHAT, MESSAGES, RESPONSES, Endpoint
+from llamasup.llama.prompts import MAX_TAKEN_APART_BYTES
+from llamasup.protocol.body import Body
+from llamasup.protocol.json import Json
+
+_OPENING_ROLES = ("system", "developer", "user")
+_TEXT_TYPES = ("text", "input_text")
+
+
+class _Part(msgspec.Struct):
+    type: str = ""
+    text: str = ""
+
+
+class _Item(msgspec.Struct):
+    role: str = ""
+    content: str | list[_Part] | None = None
+
+
+class _MessagesTool(msgspec.Struct):
+    name: str = ""
+    description: str = ""
+    input_schema: msgspec.Raw = msgspec.Raw(b"{}")
+    defer_loading: bool = False
+
+
+class _MessagesRequest(msgspec.Struct):
+    messages: list[_Item]
+    system: str | list[_Part] | None = None
+    tools: list[_MessagesTool] = []
+
+
+class _ResponsesRequest(msgspec.Struct):
+    input: str | list[_Item]
+    instructions: str | None = None
+    tools: list[Json] = []
+
+
+def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
+    """Returns a chat whose prompt begins as the request's does, if the request can be put as one."""
+    if endpoint is CHAT:
+        return body.raw
+    if endpoint not in (MESSAGES, RESPONSES) or body.text_bytes > MAX_TAKEN_APART_BYTES:
+        return None
+    try:
+        chat = _from_messages(body.raw) if endpoint is MESSAGES else _from_responses(body.raw)
+    except msgspec.DecodeError:
+        return None
+    if any(message["role"] not in _OPENING_ROLES for message in chat["messages"]):
+        return None  # a later turn, whose answers and tool calls are not restated
+    return msgspec.json.encode(template_settings(body) | chat)
+
+
+def template_settings(body: Body) -> Json:
+    """Returns the fields of a request, on any of the chat routes, that change how its template opens an answer."""
+    settings: Json = {"chat_template_kwargs": body.setting("chat_template_kwargs", dict) or {}}
+    holders = [body.setting(name, dict) or {} for name in ("reasoning", "output_config")]
+    efforts = [body.setting("reasoning_effort", str), *(holder.get("effort") for holder in holders)]
+    effort = next(filter(None, efforts), None)
+    return settings | {"reasoning_effort": effort} if effort else settings
+
+
+def _from_messages(raw: bytes) -> Json:
+    request = msgspec.json.decode(raw, type=_MessagesRequest)
+    system = request.system
+    if isinstance(system, list):
+        system = "".join(part.text for part in system)
+    tools = []
+    for tool in request.tools:
+        function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+        deferral = {"defer_loading": True} if tool.defer_loading else {}
+        tools.append({"type": "function", "function": function, **deferral})
+    return {"messages": _messages(system, request.messages), "tools": tools}
+
+
+def _from_responses(raw: bytes) -> Json:
+    request = msgspec.json.decode(raw, type=_ResponsesRequest)
+    items = [_Item("user", request.input)] if isinstance(request.input, str) else request.input
+    tools = []
+    for tool in request.tools:
+        if tool.pop("type", None) == "function":
+            tools.append({"type": "function", "function": tool})
+    return {"messages": _messages(request.instructions, items), "tools": tools}
+
+
+def _messages(system: str | None, items: list[_Item]) -> list[Json]:
+    messages: list[Json] = [] if system is None else [{"role": "system", "content": system}]
+    for item in items:
+        messages.append({"role": item.role, "content": _text_of(item)})
+    return messages
+
+
+def _text_of(item: _Item) -> str | list[Json]:
+    """Returns a message's content, up to its first picture."""
+    if not isinstance(item.content, list):
+        return item.content or ""
+    texts = takewhile(lambda part: part.type in _TEXT_TYPES, item.content)
+    return [{"type": "text", "text": part.text} for part in texts]
