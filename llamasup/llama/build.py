@@ -89,7 +89,8 @@ class Build:
 
     @property
     def launch_env(self) -> dict[str, str]:
-        return without_config_ini(self.env)
+        # A crash would otherwise run gdb, which takes seconds, and whose lines would pass for its cause.
+        return {"GGML_NO_BACKTRACE": "1"} | without_config_ini(self.env)
 
     @cached_property
     def fit_options(self) -> OptionTable:

@@ -56,7 +56,6 @@ class Router:
         self.folder = folder
         # An empty cache: the router would list, and load, every GGUF that it can see.
         env = {**catalog.build.launch_env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
-        env.setdefault("GGML_NO_BACKTRACE", "1")  # or a crash would run gdb, whose lines would pass for its cause
         command = [*catalog.build.server_command, "--host", "127.0.0.1", "--port", str(port)]
         command += ["--models-preset", str(folder / _PRESETS), "--models-max", "0", "--no-models-autoload"]
         command += ["--offline", "--slots", "--timeout", str(_SILENCE_SECONDS)]
