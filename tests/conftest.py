@@ -95,13 +95,15 @@ def each_build(request):
 
 
 @pytest.fixture
-def make_daemon(tmp_path):
-    """Writes a daemon's files, without starting it."""
+def make_daemon(tmp_path, request):
+    """Writes a daemon's files, without starting it. The system tests start a fresh Python, as a user does."""
     daemons = []
 
     def make(**config):
-        daemons.append(Daemon(tmp_path / f"daemon{len(daemons)}", **config))
-        return daemons[-1]
+        daemon = Daemon(tmp_path / f"daemon{len(daemons)}", **config)
+        daemon.may_fork = not request.path.resolve().is_relative_to(tiers.SYSTEM)
+        daemons.append(daemon)
+        return daemon
 
     yield make
     for daemon in daemons:

@@ -12,6 +12,7 @@ import httpx
 import psutil
 import yaml
 
+from tests.rig import forked
 from tests.rig.parts import NO_GPU, TINY, llama_server
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually
@@ -70,6 +71,7 @@ class Daemon:
         self.log_file = folder / "log"
         self.state = folder / "state"
         self.process = None
+        self.may_fork = False  # which is quicker, but would falsify a benchmark's memory
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(
@@ -94,15 +96,15 @@ class Daemon:
         self.config_file.write_text(yaml.safe_dump(self.config | {"servers": servers}, sort_keys=False))
 
     def launch(self):
-        command = [*self.wrapper, self.python, "-m", "llamasup", "serve", "--config", str(self.config_file)]
+        words = ["serve", "--config", str(self.config_file), *(["--host", self.host] if self.host else [])]
+        env = os.environ | NO_AUTHORITIES | {_STATE_MARK: str(self.state)} | self.env
+        is_ordinary = not self.wrapper and self.python == sys.executable and forked.can_have(self.env)
+        if self.may_fork and is_ordinary:
+            self.process = forked.Forked(words, env, self.log_file)
+            return self
+        command = [*self.wrapper, self.python, "-m", "llamasup", *words]
         with self.log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                command + (["--host", self.host] if self.host else []),
-                env=os.environ | NO_AUTHORITIES | {_STATE_MARK: str(self.state)} | self.env,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, start_new_session=True)
         return self
 
     def start(self):
