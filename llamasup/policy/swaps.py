@@ -118,6 +118,11 @@ class Scheduler(Guesser):
                 self._denials.pop(model, None)
                 self._sent_away.discard(model)
 
+    def on_files_changed(self, server: Server) -> None:
+        """Lets a server guess again, unless an admin has unloaded one of its models. `on_seats` must follow."""
+        if not any(self.seat_of(model).server is server for model in self._sent_away):
+            server.may_guess = True
+
     def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
         """Closes a server (rule 12), or with no reason opens it again."""
         server.closed = reason

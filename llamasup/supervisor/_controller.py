@@ -116,11 +116,16 @@ class Controller:
         self._host.schedule.leave(self._prefix.removesuffix("/"))
 
     def adopt(self, models: ModelSet, settings: Settings) -> None:
+        """Takes the models and the settings of a reload, which also forgets failures and unloads by hand."""
+        self._settings = settings
+        self._replace_models(models)
+        self.scheduler.on_reloaded(self.server)
+        self.take_seats()
+
+    def _replace_models(self, models: ModelSet) -> None:
         """Takes a new set of models. An unchanged one stays loaded; the others drain, and load afresh when wanted."""
         before = self.models
-        self._settings = settings
         self.models = models
-        self.scheduler.on_reloaded(self.server)
         self.guard.adopt(models)
         self.prompt_cache.adopt(models)
         self._follow_loans()
@@ -131,7 +136,6 @@ class Controller:
             if models.fingerprints.get(name) != fingerprint:
                 self.scheduler.expected.pop(self.key(name), None)
                 self.retire(name, Reason(Why.RELOAD, "its preset changed"))
-        self.take_seats()
 
     def available_model(self, name: str) -> ModelSpec:
         """Returns the present version of a model that was available a moment ago, or raises a Refusal."""
@@ -294,7 +298,9 @@ class Controller:
         await self._engine.look_at_files(names)
         is_winding_down = not self.models.by_name
         if self._engine.models is not self.models and not is_winding_down:
-            self.adopt(self._engine.models, self._settings)
+            self._replace_models(self._engine.models)
+            self.scheduler.on_files_changed(self.server)
+            self.take_seats()
 
     async def _vet(self, name: str) -> None:
         answer: Clearance | Reason = Reason(Code.NO_TARGET, f"{self._name} cannot load {name}: {_BUG}")

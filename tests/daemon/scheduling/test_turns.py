@@ -94,6 +94,12 @@ def test_idle_load_is_loaded_at_the_start_and_again_once_all_is_quiet(start):
     assert "unloaded: a is likelier to be wanted next" in daemon.log
 
 
+def test_a_reload_that_takes_a_model_out_still_loads_idle_load(start):
+    daemon = start(servers={"gpu": gpu(presets("old"))})
+    daemon.reload(servers={"gpu": gpu(presets("new"), idle_load="new")})
+    eventually(lambda: daemon.model("gpu/new")["state"] == "loaded")
+
+
 def test_a_real_request_calls_off_a_guess_that_is_still_loading(start):
     daemon = start(servers={"gpu": gpu(AGENTS)})
     with slowed_loads(daemon.process.pid, 600) as loads:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from llamasup.config.units import MIB
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.parts import CHAT
+from tests.rig.parts import CHAT, TINY
 from tests.rig.trained import embedding_model
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
@@ -80,6 +81,23 @@ def test_a_kept_model_answers_during_a_swap_and_comes_back_by_itself(start, load
     throughout(lambda: not daemon.pid("gpu/embed"), 0.3)
     embed(daemon)
     throughout(lambda: daemon.pid("gpu/embed"), 0.4)
+
+
+def test_weights_that_arrive_load_what_waited_for_them_and_nothing_that_an_admin_unloaded(start, tmp_path):
+    late = {"model": tmp_path / "late.gguf"}
+    servers = {
+        "gpu": gpu(presets("home", embed=EMBEDS, late=late), keep_loaded=["embed"], idle_load="home"),
+        "other": gpu(presets(awaited=late), idle_load="awaited"),
+    }
+    daemon = start(servers=servers)
+    eventually(lambda: len(loaded(daemon)) == 2)
+    daemon.admin("unload", model="embed")
+    daemon.admin("unload", model="home")
+
+    shutil.copy(TINY, tmp_path / "draft")
+    (tmp_path / "draft").rename(tmp_path / "late.gguf")
+    eventually(lambda: daemon.model("gpu/late")["state"] == "unloaded" and "other/awaited" in loaded(daemon))
+    throughout(lambda: loaded(daemon) == ["other/awaited"], 0.5)
 
 
 def test_a_server_that_is_out_for_maintenance_loads_nothing_by_itself(start):
