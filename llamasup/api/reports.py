@@ -72,7 +72,7 @@ class ReportRoutes:
         may_ask_peers = "alone" not in request.query
         if REQUEST_ID.fullmatch(name):
             return json_reply(await explain_request(self._fleet, name, rights_of(request), may_ask_peers=may_ask_peers))
-        if rights_of(request).held_to_own:
+        if rights_of(request).restricted_name:
             raise Refusal(Code.FORBIDDEN, "This key may have only its own requests explained. Give a request's id.")
         explainer = Explainer(self._fleet, self._dispatcher, name)
         if may_ask_peers:
@@ -80,7 +80,7 @@ class ReportRoutes:
         return json_reply(explainer.view())
 
     async def _history(self, request: web.Request) -> web.Response:
-        own = rights_of(request).held_to_own
+        own = rights_of(request).restricted_name
         client = printable(request.query.get("client", "")) or None
         if own and client not in (None, own):
             raise Refusal(Code.FORBIDDEN, f"The key of {own} may see only its own requests.")

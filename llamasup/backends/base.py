@@ -84,7 +84,7 @@ class AttemptFailed(Exception):
 
 
 def other_weights(target: Target) -> AttemptFailed:
-    """Returns what an attempt ends with when its target must not continue an answer."""
+    """Returns the failure for a target that is not known to have the weights that began the answer."""
     return AttemptFailed(Fault.UNSUITED, f"{target} is not known to have the weights that began it", Code.NO_TARGET)
 
 

@@ -105,7 +105,13 @@ class Files:
             AND (:purpose IS NULL OR :purpose = iif(batch_id IS NULL, 'batch', 'batch_output'))
             AND (:owner IS NULL OR owner = :owner) ORDER BY id {order} LIMIT :limit
         """
-        values = {"now": time.time(), "after": after, "purpose": purpose, "limit": limit, "owner": rights.held_to_own}
+        values = {
+            "now": time.time(),
+            "after": after,
+            "purpose": purpose,
+            "limit": limit,
+            "owner": rights.restricted_name,
+        }
         return [File(*row) for row in self.database.sql.execute(query, values)]
 
     @in_thread

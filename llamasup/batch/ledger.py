@@ -64,7 +64,7 @@ class Ledger:
     @in_thread
     def page(self, after: str | None, limit: int, rights: Rights) -> list[Batch]:
         """Returns up to `limit` batches, newest first, starting after the one with the id `after`."""
-        owner = rights.held_to_own
+        owner = rights.restricted_name
         visible = "(? IS NULL OR id < ?) AND (? IS NULL OR json_extract(state, '$.owner') = ?)"
         return self._select(f"WHERE {visible} ORDER BY id DESC LIMIT ?", after, after, owner, owner, limit)
 

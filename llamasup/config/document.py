@@ -86,7 +86,10 @@ def read_document(path: Path) -> Document:
 
 
 def _type_request_fields(root: yaml.Node | None, data: Any) -> None:
-    """Reads each pool's `set` and `defaults` again, with numbers and booleans. No schema says which those are."""
+    """Reads each pool's `set` and `defaults` again, so that numbers and booleans get their JSON types.
+
+    All other settings are read as text and converted by the schema, but these two have no schema.
+    """
     for name, pool in _children_of(_children_of(root).get("pools")).items():
         for key, node in _children_of(pool).items():
             if key in ("set", "defaults") and name in data["pools"]:

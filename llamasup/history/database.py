@@ -266,7 +266,7 @@ class Database:
             return sql.execute("DELETE FROM sums WHERE hour = (SELECT min(hour) FROM sums)").rowcount > 0
 
     def _end_of_the_oldest(self, table: str, at: str) -> float:
-        """Returns the time up to which the next rows to delete reach, or 0 if the table is empty."""
+        """Returns the latest time among the table's oldest `_ROWS_AT_ONCE` rows, or 0 if the table is empty."""
         query = f"SELECT max({at}) FROM (SELECT {at} FROM {table} ORDER BY {at} LIMIT ?)"
         return float(self._sql.execute(query, [_ROWS_AT_ONCE]).fetchone()[0] or 0)
 

@@ -49,7 +49,10 @@ class Records:
         history.event_listeners.append(self._events.append)
 
     async def recall(self, kinds: list[Topic]) -> list[Event]:
-        """Returns the last day's events of these kinds, the oldest first. If the last daemon crashed, one says so."""
+        """Returns the last day's events of these kinds, the oldest first.
+
+        If the previous daemon ended without a clean stop, an event that says so is stored first.
+        """
         now = time.time()
 
         def read(database: Database) -> list[Event]:

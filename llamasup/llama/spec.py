@@ -88,7 +88,7 @@ class LlamaSpec(ModelSpec):
         if keeps_only_a_window(self.model) and not ledger.files_hold_checkpoints:
             changed = replace(self, options=self.options | {"swa-full": "true"})
             return Advice("swa-full = true in its preset would fit, and bring more conversations back", changed)
-        if ledger.has_lost_a_swept_slot and IDLE_SLOTS_OPTION in self.build.options:
+        if ledger.has_recomputed_from_ram and IDLE_SLOTS_OPTION in self.build.options:
             return Advice("cache-idle-slots = false in its preset would keep conversations that run at once", self)
         return None
 

@@ -9,23 +9,26 @@ from math import inf
 
 from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
-from llamasup.policy.forecast import Way, seconds_to_wait
+from llamasup.policy.forecast import Obstacles, seconds_to_wait
 from llamasup.policy.planner import Planner, Swap, rival_of
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.slots import has_slot_for, must_be_put_back
 from llamasup.policy.swap_state import Phase, Resident, Server, SwapRules
 from llamasup.policy.waiting import Ticket
 
-LONGEST_HELD_BACKOFF = 5.0  # requests sit out a shorter one, and are refused during a longer one
+# Requests wait if at most this many seconds of a model's backoff are left. Otherwise they are refused.
+LONGEST_HELD_BACKOFF = 5.0
 
 
 class Board(Planner):
+    """Answers questions about the queue, without changing it."""
+
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
         self._vetting: set[str] = set()
 
     def is_busy(self, model: str, priority: Priority = Priority.INTERACTIVE, now: float = -inf) -> bool:
-        """Tells whether a new request of this priority would wait for others. Waiting only for its load is not that."""
+        """Tells whether a new request of this priority would wait for others, and not only for its model to load."""
         ticket = Ticket(model, priority, now)
         resident = self.residents.get(model)
         rules = self.rules_of(model)
@@ -48,7 +51,9 @@ class Board(Planner):
         if model in self.residents:
             return []
         if model not in self.expected:
-            near = (resident for resident in self.residents.values() if self._load_in_turn(resident.model, model))
+            near = (
+                resident for resident in self.residents.values() if self._cannot_load_together(resident.model, model)
+            )
             return [resident.model for resident in near if not self._stays(resident)]
         return [victim.model for victim in self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or ()]
 
@@ -94,17 +99,19 @@ class Board(Planner):
         swap = self._swap_before(ticket, self._swaps(now), now)
         if swap and swap.victims is None and not own:
             return None  # a model in its way is in interactive use, or goes for another
-        way = Way(
+        obstacles = Obstacles(
             own=own,
             rival=swap.rival if swap else None,
             victims=(swap.victims or ()) if swap else (),
-            near=[resident for resident in self.residents.values() if self._load_in_turn(resident.model, model)],
+            near=[
+                resident for resident in self.residents.values() if self._cannot_load_together(resident.model, model)
+            ],
             others=[head for head in self.waiting.heads() if self._share_places(head.model, model)],
             is_shut_out=bool(
                 swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, now)
             ),
         )
-        return seconds_to_wait(ticket, way, self.turns, self.rules_of(model), now)
+        return seconds_to_wait(ticket, obstacles, self.turns, self.rules_of(model), now)
 
     def _swap_before(self, ticket: Ticket, swaps: Sequence[Swap], now: float) -> Swap | None:
         """Returns the swap that decides when the ticket starts: one that evicts its model, or the next in its line."""
@@ -192,7 +199,7 @@ class Board(Planner):
         if ticket.arrived <= max(rival.arrived, resident.since):
             return False
         ends_at = self._turn_ends_at(resident, rival)
-        return self._reached(ends_at, now) and not self.turns.slips_in(ticket, resident, ends_at, now)
+        return self._reached(ends_at, now) and not self.turns.may_start_after_turn(ticket, resident, ends_at, now)
 
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
         """Returns the ticket whose turn it is, whether or not a shared cache has room for it."""

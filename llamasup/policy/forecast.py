@@ -13,7 +13,7 @@ _TURNS_OF_A_LOOP = 5  # since four of five tool calls return soon enough to be w
 
 
 @dataclass(frozen=True)
-class Way:
+class Obstacles:
     """Holds all that stands between a ticket and its start."""
 
     own: Resident | None  # its own model
@@ -24,23 +24,24 @@ class Way:
     is_shut_out: bool  # its model is loaded, and its turn is over
 
 
-def seconds_to_wait(ticket: Ticket, way: Way, turns: Turns, rules: SwapRules, now: float) -> float | None:
+def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: SwapRules, now: float) -> float | None:
     """Returns the estimate, or nothing before any load has been timed."""
     timings = turns.timings
     if not timings.load_seconds(ticket.model):
         return None
-    own = way.own
-    if own and own.phase is not Phase.UNLOADING and not own.retiring and not way.is_shut_out:
+    own = obstacles.own
+    if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
         return _until_settled(own, turns, now) + _until_a_slot_is_free(ticket, own, turns, now)
-    settled_at = now + max((_until_settled(each, turns, now) for each in (*way.near, *way.victims)), default=0)
-    leaving = [each for each in (*way.victims, own) if each and each.phase is not Phase.UNLOADING]
-    gone_at = (_until_it_leaves(each, way.rival or ticket, turns, rules, settled_at) for each in leaving)
+    in_the_way = (*obstacles.near, *obstacles.victims)
+    settled_at = now + max((_until_settled(each, turns, now) for each in in_the_way), default=0)
+    leaving = [each for each in (*obstacles.victims, own) if each and each.phase is not Phase.UNLOADING]
+    gone_at = (_until_it_leaves(each, obstacles.rival or ticket, turns, rules, settled_at) for each in leaving)
     seconds = max(gone_at, default=settled_at) - now
     is_question = rules.max_wait is None and turns.waiting.is_question(ticket)
-    ahead = {head.model for head in way.others if head.rank < ticket.rank and not is_question}
-    if way.rival:
-        ahead.add(way.rival.model)
-    for model in ahead - {ticket.model, *(resident.model for resident in way.near)}:
+    ahead = {head.model for head in obstacles.others if head.rank < ticket.rank and not is_question}
+    if obstacles.rival:
+        ahead.add(obstacles.rival.model)
+    for model in ahead - {ticket.model, *(resident.model for resident in obstacles.near)}:
         timing = timings.of[model]
         seconds += timings.load_seconds(model) + timing.answer_seconds + timing.unload_seconds
     return seconds + timings.load_seconds(ticket.model)

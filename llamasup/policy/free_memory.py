@@ -20,7 +20,10 @@ class Room(Enum):
 
 @dataclass
 class FreeMemory:
-    """Judges readings of the room that our models have on some devices: what is free, and what they hold themselves."""
+    """Decides from memory readings whether a load may start on a set of devices.
+
+    A reading is the free memory plus what our own models hold.
+    """
 
     last_room_bytes: int = 0  # when a load was last cleared
     unloaded_at: float = -inf
@@ -30,8 +33,9 @@ class FreeMemory:
         return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
 
     def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
-        """Says whether the model may load. It waits for a level, and never for a change."""
-        # A context would be trimmed to memory that is only late in coming back, so that gets a moment too.
+        """Says whether the model may load, by comparing the reading with the memory that it needs."""
+        # After an unload it also waits up to `vram_wait` for the rest of the memory to come back. Otherwise llama.cpp
+        # would shrink the model's context to what is free now.
         expected_bytes = min(verdict.ideal_free_bytes, self.last_room_bytes - SLACK_BYTES)
         is_coming_back = now < self.unloaded_at + vram_wait and room_bytes < expected_bytes
         if room_bytes >= verdict.least_free_bytes and not is_coming_back:

@@ -57,7 +57,8 @@ class Guesser(Board):
         victims = self._victims_of_a_guess(model, swaps, now)
         if victims is None:
             return None
-        # Memory may ask for other victims than `models_max` did, and the guess must beat the best of them too.
+        # Lack of memory may evict other models than `models_max` does. So the guess is checked again, against the
+        # victim that would be evicted last.
         if victims and guess_against(max(victims, key=eviction_order)) != model:
             return None
         return PlannedGuess(model, victims)
@@ -69,11 +70,11 @@ class Guesser(Board):
         """Returns the models that a guess would evict, or nothing if it would be in anybody's way."""
         if model in self.failures:
             return None
-        if any(self._load_in_turn(swap.rival.model, model) for swap in swaps):
+        if any(self._cannot_load_together(swap.rival.model, model) for swap in swaps):
             return None
         swap = self._swap_for(Ticket(model, Priority.INTERACTIVE, now), swaps, now)
         for victim in swap.victims or ():
-            if victim.leases or self.waiting.heads(victim.model) or not self._load_in_turn(victim.model, model):
+            if victim.leases or self.waiting.heads(victim.model) or not self._cannot_load_together(victim.model, model):
                 return None
             # Two servers of one card would otherwise take it from each other for ever.
             if victim.model == self.rules_of(victim.model).idle_load and not self._share_places(victim.model, model):

@@ -41,7 +41,10 @@ class _Habit:
 
 
 class Habits:
-    """A script may start a new conversation with each request. So first turns share the habit of their client."""
+    """Learns how soon each conversation sends its next request.
+
+    A script may start a new conversation each time, so a client's first turns on one model share one record.
+    """
 
     def __init__(self) -> None:
         self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
@@ -95,7 +98,7 @@ class Habits:
         self._away.pop(model, None)
 
     def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
-        """Returns the client's last first turn, which this new conversation follows as a script's next step would."""
+        """Removes and returns the client's last finished first turn. A new conversation counts as its successor."""
         shared = self._habits.get(_key_of_first_turns(ticket))
         if not shared:
             return None

@@ -1,4 +1,4 @@
-"""Decides when a very long answer is put aside for a person who is overdue. It goes on afterwards."""
+"""Decides when a very long answer is interrupted, to be continued later, because a person has waited too long."""
 
 from math import inf
 

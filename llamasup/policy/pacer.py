@@ -72,7 +72,7 @@ class Pacer:
         return Standing(State.RESTING if is_worth_waiting else State.DOWN, reason, ready_at=ready_at)
 
     def ready_at(self) -> float:
-        """Returns when a call may start, which is never as long as another must end first."""
+        """Returns the time at which a call may start, or infinity if a running call must end first."""
         if self.in_flight >= (self.server.parallel or inf):
             return inf
         return min(map(self._free_at, self.keys), default=inf)

@@ -71,7 +71,8 @@ class Session:
 
     def on_work(self, has_work: bool, now: float) -> None:
         """Takes note of whether any background CPU work is waiting or running."""
-        # Patience that is spent stays spent, or a client that sends one request at a time would wait it out for each.
+        # Once `patience` has run out, its timer does not restart in this session. Otherwise a client that sends one
+        # request at a time would wait that long for each.
         is_spent = self._is_on(now) and now >= self._held_since + self.patience
         if has_work != self._has_work and not is_spent:
             self._held_since = now if has_work else inf

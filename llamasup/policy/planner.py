@@ -47,7 +47,8 @@ class Planner:
         self.failures: dict[str, Failure] = {}
         self.expected: dict[str, Need] = {}  # of an otherwise empty host; it stands in until there is a clearance
         self._seats: dict[str, Seat] = {}
-        self._returns: dict[str, Ticket] = {}  # with which each kept model asks for its own load, once that is due
+        # Each kept model has a stand-in ticket, which triggers its load from the ticket's arrival time on.
+        self._returns: dict[str, Ticket] = {}
         self._sent_away: set[str] = set()  # an admin has unloaded these, and nobody has asked for them since
         self._clearances: dict[str, tuple[Clearance, float]] = {}
         self._next_moment = inf  # the earliest that was compared with the clock and is still to come
@@ -73,7 +74,7 @@ class Planner:
         theirs = self.seat_of(other)
         return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
 
-    def _load_in_turn(self, model: str, other: str) -> bool:
+    def _cannot_load_together(self, model: str, other: str) -> bool:
         """Tells whether one of two models must wait while the other loads or unloads."""
         return self._share_places(model, other) or not self.seat_of(model).cards.isdisjoint(self.seat_of(other).cards)
 
@@ -153,18 +154,18 @@ class Planner:
         planned = [swap for swap in earlier if swap.victims is not None]
         victims = self._victims_for(rival, planned, now)
         in_transition = (resident for resident in self.residents.values() if resident.phase is not Phase.LOADED)
-        changing = (r for r in in_transition if self._load_in_turn(r.model, model) or r in (victims or ()))
-        ahead = (swap.rival for swap in planned if self._holds_up(swap, model, has_a_way=victims is not None))
+        changing = (r for r in in_transition if self._cannot_load_together(r.model, model) or r in (victims or ()))
+        ahead = (swap.rival for swap in planned if self._must_go_first(swap, model, can_make_room=victims is not None))
         return Swap(rival, victims, next(changing, None), next(ahead, None))
 
-    def _holds_up(self, swap: Swap, model: str, *, has_a_way: bool) -> bool:
+    def _must_go_first(self, swap: Swap, model: str, *, can_make_room: bool) -> bool:
         other = swap.rival.model
-        if not has_a_way:
+        if not can_make_room:
             takes_a_victim = any(
                 self._may_be_in_the_way(each.model, each.charges, model) for each in swap.victims or ()
             )
             return takes_a_victim or self._may_be_in_the_way(other, self._need_of(other).charges, model)
-        return self._load_in_turn(other, model) and not any(victim.leases for victim in swap.victims or ())
+        return self._cannot_load_together(other, model) and not any(victim.leases for victim in swap.victims or ())
 
     def _victims_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> list[Resident] | None:
         """Returns all the models that must go for the rival, if rule 4 and the earlier plans let them."""
@@ -202,7 +203,7 @@ class Planner:
         return Holder(resident.model, resident.charges, self._share_places(resident.model, model), cost)
 
     def _room_saved_for(self, swap: Swap) -> Holder:
-        """Returns the free memory that a plan counts on, beside what its victims will leave."""
+        """Returns a holder that reserves the memory which an earlier plan needs beyond what its victims will free."""
         needed = used_bytes(self._need_of(swap.rival.model).charges)
         left = used_bytes(charge for victim in swap.victims or () for charge in victim.charges)
         return Holder(swap.rival.model, tuple(Charge(device, size) for device, size in (needed - left).items()))

@@ -168,7 +168,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     def _when_all_are_busy(self, busy_tiers: list[dict[T, float]], review_at: float) -> Choice[T]:
         """Returns the first busy target that the request can queue at, or else has it wait for one."""
         if len(busy_tiers) > 1:
-            # Another tier may be free first. The looks back off, as each loses the request's place in a peer's queue.
+            # Another tier may be free first. The choice is reviewed at growing intervals, since each review costs the
+            # request its place in a peer's queue.
             review_at = min(review_at, self.now + max(1, self.now - self.arrived))
         for tier in busy_tiers:
             takers = {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}

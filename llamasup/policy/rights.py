@@ -19,17 +19,20 @@ class Rights:
     may_swap: bool = True
 
     @property
-    def held_to_own(self) -> str | None:
+    def restricted_name(self) -> str | None:
         """Returns its name, if it may see only its own files, batches and requests."""
         return None if self.is_admin else self.name
 
     @property
     def may_forward(self) -> bool:
-        """Tells whether it may act as another host does, which chooses any target and speaks for any client."""
-        return not self.held_to_own and self.models is None and self.priority is None and self.may_swap
+        """Tells whether this key may forward requests, as a peer does.
+
+        A peer can name any target and any client, so the key must have no restrictions.
+        """
+        return not self.restricted_name and self.models is None and self.priority is None and self.may_swap
 
     def may_see(self, owner: str | None) -> bool:
-        return self.held_to_own in (None, owner)
+        return self.restricted_name in (None, owner)
 
 
 ANYTHING = Rights()

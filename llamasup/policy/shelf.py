@@ -8,8 +8,9 @@ agent's do. Each takes over the other's slot or entry, and the other's own part 
 2. One that may be lost is saved before it is displaced, unless its file lacks no more than a hundredth of it.
 3. One that is sure to stay is saved only when its file lacks a quarter of it, which keeps the writes few.
 4. Nothing is saved that would be computed again sooner.
-5. One whose turn ends just as another request starts is in RAM before it can be saved. Unless it is sure to stay, it
-   is fetched from there and saved: while nothing runs, since fetching is one more such start, or else once it must be.
+5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is sure to
+   stay there, it is fetched back and saved. Fetching also clears the idle slots, so that waits until nothing runs,
+   unless the conversation is needed now or is about to be dropped.
 """
 
 from dataclasses import dataclass, replace
@@ -57,7 +58,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Kept:
+class KeptConversation:
     """Describes one conversation, as its last turn left it."""
 
     turn: Turn
@@ -70,7 +71,8 @@ class Kept:
     is_lost: bool = False  # its slot was emptied, so it never reached RAM
     is_running: bool = False  # its next turn has started
     has_siblings: bool = False  # others share its start
-    strangers_before: int = 0  # tokens of requests that are no conversation, up to its end
+    # The instance's total of tokens of untracked requests, at the time when this turn ended.
+    untracked_tokens_before: int = 0
 
     @property
     def tokens(self) -> int:
@@ -85,29 +87,32 @@ class Kept:
 class Plan(NamedTuple):
     """Says what to do before a request starts, in this order."""
 
-    save: list[Kept]
+    save: list[KeptConversation]
     erase: list[int]
     restore_into: int | None
 
 
 class Shelf:
+    """Tracks whether each conversation of one instance is in a slot, in RAM or lost."""
+
     def __init__(self, layout: Layout, ledger: Ledger, sibling_bytes: int) -> None:
-        self.kept: dict[str, Kept] = {}  # by name, the oldest first
+        self.kept: dict[str, KeptConversation] = {}  # by name, the oldest first
         self.launches = 0
         self.trusts_ram = True  # until a conversation that should have been there was not
         self._layout = layout
         self._ledger = ledger
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the bodies that can fetch them from RAM
-        self._strangers = 0
+        self._untracked_tokens = 0
 
     @property
-    def in_slots(self) -> list[Kept]:
+    def in_slots(self) -> list[KeptConversation]:
         return [kept for kept in self.kept.values() if kept.is_in_a_slot]
 
-    def is_a_sibling(self, kept: Kept, start: Start) -> bool:
-        """Tells whether both share enough for the engine to confuse them, which takes a tenth of a prompt."""
-        # A shared start is measured to within a half, and its first bytes may be only JSON.
+    def is_a_sibling(self, kept: KeptConversation, start: Start) -> bool:
+        """Tells whether two prompts share so long a start that the engine may give one of them the other's slot."""
+        # The engine needs a tenth of the prompt for that. Our measure can be as low as half of the true length, so a
+        # twentieth counts. A very short match may be only JSON syntax.
         a_twentieth = max(kept.tokens * _BYTES_PER_TOKEN // 20, 2 * FIRST_MARK_BYTES)
         return start.shared_bytes(kept.start) >= min(self._sibling_bytes, a_twentieth)
 
@@ -123,11 +128,15 @@ class Shelf:
         self.launches += 1
         return self.launches
 
-    def on_turn(self, turn: Turn, start: Start, launch: int, saved_tokens: int, likely_slot: int | None = None) -> Kept:
+    def on_turn(
+        self, turn: Turn, start: Start, launch: int, saved_tokens: int, likely_slot: int | None = None
+    ) -> KeptConversation:
         """Takes note of a turn that has ended."""
         self._requests = with_turn(self._requests, turn, MAX_CONVERSATIONS)
         self.kept.pop(turn.conversation, None)
-        kept = Kept(replace(turn, body=b""), start, launch, saved_tokens, strangers_before=self._strangers)
+        kept = KeptConversation(
+            replace(turn, body=b""), start, launch, saved_tokens, untracked_tokens_before=self._untracked_tokens
+        )
         kept.likely_slot = likely_slot
         kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
         self.kept[turn.conversation] = kept
@@ -135,9 +144,9 @@ class Shelf:
             del self.kept[next(iter(self.kept))]
         return kept
 
-    def on_stranger(self, tokens: int) -> None:
-        """Takes note of a request that is not kept, but takes room in RAM all the same."""
-        self._strangers += tokens
+    def on_untracked_request(self, tokens: int) -> None:
+        """Takes note of a request whose conversation is not tracked. Its tokens still take room in RAM."""
+        self._untracked_tokens += tokens
 
     def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
         """Finds out which conversation each idle slot holds, and returns the used ones that hold none."""
@@ -160,7 +169,7 @@ class Shelf:
                 kept.is_in_a_slot = False
                 kept.is_lost = True
 
-    def is_sure_to_stay(self, kept: Kept, coming_tokens: int = 0) -> bool:
+    def is_sure_to_stay(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
         """Tells whether the engine will fetch this conversation back from RAM by itself."""
         return self.trusts_ram and not kept.has_siblings and self._fits_ram(kept, coming_tokens)
 
@@ -169,7 +178,7 @@ class Shelf:
         kept = self.kept.get(name or "")
         return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
 
-    def turn_to_save(self, kept: Kept) -> Turn | None:
+    def turn_to_save(self, kept: KeptConversation) -> Turn | None:
         """Returns the turn as a saver needs it: as it is for one in a slot, and with its body for one in RAM."""
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
         if kept.is_in_a_slot:
@@ -182,8 +191,11 @@ class Shelf:
         nearest = max(siblings, key=lambda kept: start.shared_bytes(kept.start), default=None)
         return nearest.slot.number if nearest and nearest.slot else None
 
-    def swept_away(self, name: str | None, running_tokens: int) -> Kept | None:
-        """Applies rule 5 for a request of this conversation, once the idle slots have been emptied."""
+    def must_fetch_from_ram(self, name: str | None, running_tokens: int) -> KeptConversation | None:
+        """Returns a conversation that llama.cpp moved to RAM unsaved, and that must be fetched and saved now (rule 5).
+
+        `name` is the conversation of the request that is about to start.
+        """
         if not self._layout.clears_idle_slots:
             return None
         for kept in reversed(self.kept.values()):
@@ -225,16 +237,16 @@ class Shelf:
                 save.append(kept)
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
 
-    def _has_room_to_stay(self, kept: Kept, own: Kept | None, tokens: int) -> bool:
+    def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether the conversation is sure to stay, if the recent ones all have a turn before it does."""
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 
-    def _fits_ram(self, kept: Kept, coming_tokens: int = 0) -> bool:
+    def _fits_ram(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
         """Tells whether RAM has room for the conversation and all that came after it. It drops the oldest first."""
         later = (other for other in self.kept.values() if other.launch >= kept.launch)
         later_tokens = sum(other.tokens for other in later if not other.is_lost)
-        tokens = later_tokens + coming_tokens + self._strangers - kept.strangers_before
+        tokens = later_tokens + coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
         room_bytes = TRUSTED_SHARE_OF_RAM * self._layout.ram_bytes
         return not kept.is_lost and tokens * self._ledger.bytes_per_token < room_bytes
 

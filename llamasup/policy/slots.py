@@ -1,4 +1,7 @@
-"""Decides who gets a loaded model's slots. On a CPU server (`makes_way`), none waits behind background work."""
+"""Decides who gets a loaded model's slots.
+
+On a CPU server (`makes_way`), background work leaves a slot free for interactive requests, or gives one up.
+"""
 
 from llamasup.policy.swap_state import Resident, SwapRules
 from llamasup.policy.waiting import Ticket

@@ -20,7 +20,8 @@ def in_maintenance(target: Target) -> Standing:
 def as_standby(target: Target, standing: Standing, host: str, *, is_host_up: bool, is_first: bool) -> Standing:
     """Returns the standing of a target that stands by for `host`.
 
-    Later in a pool, the targets ahead of it decide whether it serves. Where it is first, only its host can.
+    If other targets come before it in a pool, it serves only when they are down. If it comes first, it serves only
+    while `host` is down.
     """
     if is_first and is_host_up:
         text = f"{target} serves only while {host} is down, and {host} is up. Ask for a pool."

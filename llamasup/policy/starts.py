@@ -56,7 +56,8 @@ def plan_start(
     nearest = max(range(len(files)), key=common.__getitem__, default=None)
     if nearest is None:
         return StartPlan()
-    # Two tasks may open with the same word, and a third with another. A checkpoint makes up for that.
+    # The last shared tokens may match only by chance. Without checkpoints the cache cannot go back over them, so they
+    # are left out.
     tokens = common[nearest] if has_checkpoints else common[nearest] - REWIND_TOKENS
     covered_tokens = 0 if longest is None else common[longest]
     if tokens - covered_tokens >= least_tokens:

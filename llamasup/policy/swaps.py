@@ -96,7 +96,7 @@ class Scheduler(Guesser):
         return self.servers[0].next_up
 
     def on_seats(self, server: Server, seats: Mapping[str, Seat], now: float) -> list[Action]:
-        """Takes a server's models, in place of those that it had. One that it has lost keeps its seat to drain in."""
+        """Replaces a server's models. A removed model keeps its seat while it is resident or has waiting requests."""
         if server not in self.servers:
             self.servers.append(server)
         for model in [model for model, seat in self._seats.items() if seat.server is server]:
@@ -302,7 +302,8 @@ class Scheduler(Guesser):
             self.seat_of(model).server.may_guess = False
             self._sent_away.add(model)
         resident = self.residents.get(model)
-        if resident and not (resident.retiring and reason.code == Why.UNLOAD):  # which could be called off
+        # An admin's unload can be called off, so it must not replace an earlier reason for retiring.
+        if resident and not (resident.retiring and reason.code == Why.UNLOAD):
             resident.retiring = reason
         return self._decide(now)
 
@@ -363,19 +364,19 @@ class Scheduler(Guesser):
     def _refuse_forbidden_swaps(self, now: float) -> list[Action]:
         """Refuses those who may cause no swap, if their model could load only by one, or ahead of another's."""
         actions: list[Action] = []
-        while ticket := next((head for head in self._heads() if self._would_swap_unasked(head, now)), None):
+        while ticket := next((head for head in self._heads() if self._needs_a_forbidden_swap(head, now)), None):
             self.waiting.remove(ticket)
             actions.append(Refuse(ticket, why_not_swapped(ticket.model)))
         return actions
 
-    def _would_swap_unasked(self, ticket: Ticket, now: float) -> bool:
+    def _needs_a_forbidden_swap(self, ticket: Ticket, now: float) -> bool:
         if ticket.may_swap or ticket.model in self.residents:
             return False
         wanted = {head.model for head in self._heads() if head.may_swap and head.model not in self.residents}
         if ticket.model in wanted:
             return False
         return self._victims_for(ticket, [], now) != [] or any(
-            self._load_in_turn(each, ticket.model) for each in wanted
+            self._cannot_load_together(each, ticket.model) for each in wanted
         )
 
     def _admit(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
@@ -451,7 +452,7 @@ class Scheduler(Guesser):
 
     def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap]) -> Reason | None:
         for swap in swaps:
-            holds_it_up = resident.is_guess and self._load_in_turn(resident.model, swap.rival.model)
+            holds_it_up = resident.is_guess and self._cannot_load_together(resident.model, swap.rival.model)
             if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
                 rival_name = self.name_of(swap.rival.model, resident.model)
                 return Reason(Why.ABANDONED, f"its load was called off to make room for {rival_name}")
@@ -467,7 +468,8 @@ class Scheduler(Guesser):
         rival = swap.rival
         if swap.changing or swap.behind:
             return []
-        if swap.victims is None:  # if that is for good, the guard's answer will have it refused
+        # No eviction makes room now. If none ever could, the guard is asked, so that the waiters are refused.
+        if swap.victims is None:
             return [] if self._can_ever_fit(rival.model) else self._vet(rival.model)
         if any(victim.leases or self._is_held_for_a_turn(victim, rival, now) for victim in swap.victims):
             return []

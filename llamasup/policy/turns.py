@@ -96,7 +96,7 @@ class Turns:
         holds = (away.since + max(away.gaps.best_hold(worth_seconds), at_least) for away in others)
         return min(max(holds, default=-inf), ends_at)
 
-    def slips_in(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
+    def may_start_after_turn(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
         """Tells whether a request may use a model whose turn is over, by rule 7."""
         if not ticket.size:
             return False

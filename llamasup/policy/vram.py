@@ -95,7 +95,10 @@ def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int
 
 
 def counted_free(total_bytes: int, reported_free_bytes: int, ours_bytes: int) -> int:
-    """Returns the free bytes, but no more than our models leave, since a suspended card reports itself empty."""
+    """Returns the reported free bytes, capped at the total less what our models hold.
+
+    The cap is needed because a suspended card reports all of its memory as free.
+    """
     return max(0, min(reported_free_bytes, total_bytes - ours_bytes))
 
 

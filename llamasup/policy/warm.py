@@ -17,7 +17,8 @@ RESTORE_FAILED = Why.RESTORE_FAILED
 STRIKES = 3
 REST_SECONDS = 3600
 REMEMBERED_BYTES = 8 * MIB  # of requests, for one child
-# Templates write the opening of an answer differently once it is history, so a next turn parts ways just before it.
+# Templates write the start of an answer differently in later prompts. So the next prompt differs from this one in its
+# last few tokens.
 REWIND_TOKENS = 16
 LAST_CHECKPOINT_TOKENS = 4  # how far before the end of a prompt llama.cpp takes one
 CHECKPOINT_SPACING = 512  # the one before that: the most that a rewind computes again
@@ -112,7 +113,7 @@ class Ledger:
     _rests_until: float = -inf
     _saving_seconds_per_token: float = 0
     computed_tokens: int = 0  # for saves, which no request's usage shows
-    has_lost_a_swept_slot: bool = False  # a conversation that the engine had moved to RAM was computed again
+    has_recomputed_from_ram: bool = False  # a conversation that the engine had moved to RAM was computed again
 
     def why_not(self, now: float) -> Reason | None:
         """Says why saving has stopped for now, if it has."""

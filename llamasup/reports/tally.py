@@ -22,7 +22,7 @@ _COUNTED_TOPICS = (Topic.MODEL, Topic.FAILOVER, Topic.BREAKER)
 
 @dataclass(slots=True)
 class Series:
-    """Holds the figures of one set of labels. Counts are plain numbers, which cost a request far less than counters."""
+    """Holds the metrics of one set of labels. Plain numbers are much faster to update than Prometheus counters."""
 
     labels: tuple[str, ...]
     queue: Histogram

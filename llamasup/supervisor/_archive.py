@@ -1,4 +1,4 @@
-"""One model's share of the saved conversations: its files, its ledger, and the changes that are on their way."""
+"""Manages one model's saved conversations: their files, what saving has gained, and pending changes to the store."""
 
 import asyncio
 import logging
@@ -131,7 +131,7 @@ class Archive:
         await self._store.add(str(self._target), snapshots, MAX_CONVERSATIONS)
 
     def _change(self, change: Coroutine[Any, Any, None]) -> None:
-        """Changes the store beside the requests, after the earlier changes. Only a restore waits for them."""
+        """Runs a change to the store in the background, after the earlier changes. Only a restore waits for it."""
         earlier = self.last_change
 
         async def change_in_order() -> None:

@@ -41,7 +41,7 @@ from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
 from llamasup.supervisor._vacating import Vacating
 from llamasup.supervisor.host import Host, Occupant
-from llamasup.supervisor.sizer import Kept
+from llamasup.supervisor.sizer import KeptModel
 from llamasup.system.tasks import Tasks, keep_running, log_bugs
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,10 @@ _BUG = "llamasup met a bug; see its log"
 
 
 class Controller:
-    """Its methods take a model's own name. The scheduler has that behind the server's, and `key` puts them together."""
+    """Carries out the scheduler's actions for one server.
+
+    Its methods take a bare model name. The scheduler uses `server/model`, which `key` builds.
+    """
 
     def __init__(self, engine: Engine, settings: Settings, host: Host) -> None:
         self.models = engine.models
@@ -169,7 +172,7 @@ class Controller:
         in_ram = (spec for spec in specs if spec.keeps_weights_in_ram or not self.guard.sizer.uses_a_gpu(spec))
         return [path for spec in in_ram for path in spec.files]
 
-    async def kept_models(self) -> list[Kept]:
+    async def kept_models(self) -> list[KeptModel]:
         return [] if self.server.closed else await self.guard.kept_models()
 
     @property
@@ -294,7 +297,7 @@ class Controller:
             await self._look_at_files(self.models.by_name.keys() - self.residents().keys())
 
     async def _look_at_files(self, names: Collection[str]) -> None:
-        """Has the engine look at models that are not resident. One that is keeps serving, whatever its files do."""
+        """Has the engine check the files of these models. A resident model keeps serving even if its files change."""
         await self._engine.look_at_files(names)
         is_winding_down = not self.models.by_name
         if self._engine.models is not self.models and not is_winding_down:

@@ -21,7 +21,7 @@ from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Source, Verdict
 from llamasup.supervisor._readings import MemoryUse, name_holders, read_rooms, read_usage_while_awake, read_use
 from llamasup.supervisor.host import Host
-from llamasup.supervisor.sizer import Kept, Sizer, kept_beside
+from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
 _POLL_SECONDS = 0.05
 
@@ -87,10 +87,10 @@ class Guard:
         """Says whether the model fits beside the kept ones. The first time, that takes a run of the engine."""
         return self.known_verdict(model) or (await self._judge(model)).verdict
 
-    async def kept_models(self) -> list[Kept]:
+    async def kept_models(self) -> list[KeptModel]:
         if not self._sizer:
             return []
-        return [Kept(self.sizer, model, await self._estimate(model)) for model in self._models.kept.values()]
+        return [KeptModel(self.sizer, model, await self._estimate(model)) for model in self._models.kept.values()]
 
     async def would_fit(self, model: ModelSpec) -> bool:
         """Tells whether the engine says that a changed model fits, with nothing trimmed or spilled."""
@@ -142,7 +142,10 @@ class Guard:
         return 0
 
     async def wait_until_released(self, level_bytes: int) -> bool:
-        """Waits for the driver to give so much back, and tells whether it has. No tool of ours runs afterwards."""
+        """Waits until `level_bytes` are free, and tells whether that happened in time.
+
+        It first waits for any running estimate, since that uses the card too.
+        """
         deadline = time.monotonic() + RELEASE_SECONDS
         async with self._estimating:
             with suppress(OSError):
@@ -194,7 +197,7 @@ class Guard:
         return model.memory_is_declared or bool(verdict.fit is Fit.FITS and memory.gpu_sizes and had_room)
 
     def _forget_if_only_a_guess(self, model: ModelSpec) -> None:
-        """Has the engine asked again if it could not answer the last time, which may have been a passing fault."""
+        """Drops an estimate that came only from file sizes, so that the engine is asked again."""
         estimate = self._estimates.get(model.fingerprint)
         if estimate and estimate.source is Source.FILE_SIZES:
             del self._estimates[model.fingerprint]

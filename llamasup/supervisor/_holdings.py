@@ -7,7 +7,7 @@ from functools import cached_property
 
 from llamasup.engine import Instance, SavedSlot, SlotFiles, SlotSaver
 from llamasup.errors import LlamasupError
-from llamasup.policy.shelf import Kept, Shelf, Slot
+from llamasup.policy.shelf import KeptConversation, Shelf, Slot
 from llamasup.policy.warm import CHECKPOINT_SPACING, REWIND_TOKENS
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._restorer import Restorer, in_time
@@ -18,10 +18,13 @@ SETTLING_SECONDS = 0.5  # for the slots to show the requests that have just star
 CUT_SECONDS = 2
 POLL_SECONDS = 0.01
 TROUBLE = (LlamasupError, OSError, TimeoutError)  # any of these costs at most a prompt that is computed again
-_SIBLING_BYTES_PER_TOKEN = 2  # a shared start is measured to within a half
+# A token has about 4 bytes, but a shared start may be measured at only half of its true length.
+_SIBLING_BYTES_PER_TOKEN = 2
 
 
 class Holdings:
+    """Knows which conversations are in the slots of one instance, and saves or erases them."""
+
     def __init__(
         self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks, on_loss: Callable[[], None]
     ) -> None:
@@ -55,9 +58,11 @@ class Holdings:
 
     @property
     def must_name_the_slot(self) -> bool:
-        """Tells whether a sibling that ends just now could draw a request into its slot, and the idle ones are free.
+        """Tells whether a new request should be sent to a specific slot.
 
-        A request that names a slot waits for it, so none is named while another request is still on its way to one.
+        While a slot is busy, its conversation may end at any moment, and llama.cpp might then give that slot to a
+        request with a similar prompt. But a request that names a slot waits for it, so none is named while another
+        request has not reached its slot yet.
         """
         return self.is_crowded and len([slot for slot in self.slots if slot.is_busy]) >= len(self.running)
 
@@ -93,8 +98,8 @@ class Holdings:
             self.shelf.on_emptied(slot)
             await in_time(self.instance, self.archive.settings.timeout, self.slot_files.erase(slot))
 
-    def can_afford(self, conversations: list[Kept]) -> bool:
-        """Tells whether there is anything to save, and it may be saved as a matter of routine."""
+    def can_afford(self, conversations: list[KeptConversation]) -> bool:
+        """Tells whether the list has any conversations, and they fit the write budget for saves that are not urgent."""
         return bool(conversations) and self.can_write(sum(kept.tokens for kept in conversations))
 
     def can_write(self, tokens: int) -> bool:
@@ -112,9 +117,12 @@ class Holdings:
         return saver
 
     async def save(
-        self, conversations: list[Kept], *, is_urgent: bool, may_compute: bool, is_last: bool = False
+        self, conversations: list[KeptConversation], *, is_urgent: bool, may_compute: bool, is_last: bool = False
     ) -> dict[str, SavedSlot]:
-        """Saves these conversations, and returns their files by name. It raises TimeoutError, but keeps those."""
+        """Saves these conversations, and returns their files by conversation name.
+
+        If time runs out it raises TimeoutError, and the files that were finished by then are still kept.
+        """
         archive = self.archive
         saver = self.new_saver(is_urgent=is_urgent)
         self.is_view_fresh = False
@@ -138,6 +146,6 @@ class Holdings:
         # A rewind or a fetch from RAM goes back to a checkpoint at most.
         is_computed_again = saver.computed_tokens > len(conversations) * (CHECKPOINT_SPACING + REWIND_TOKENS)
         if is_computed_again and self.slot_files.layout.clears_idle_slots:
-            archive.ledger.has_lost_a_swept_slot = True
+            archive.ledger.has_recomputed_from_ram = True
             self.on_loss()
         return saver.saved

@@ -12,7 +12,7 @@ from llamasup.config.units import show_duration
 from llamasup.engine import Instance, SavedSlot, SlotFiles, TokenCount
 from llamasup.history.trace import Trace
 from llamasup.policy.reuse import TOO_SHORT, why_not_more
-from llamasup.policy.shelf import Kept, nearest_slot
+from llamasup.policy.shelf import KeptConversation, nearest_slot
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import Turn
 from llamasup.protocol.answers.shape import Written
@@ -29,12 +29,14 @@ IDLE_SECONDS = 5  # most tool calls return sooner, and a save would hold their n
 
 
 class Keeper:
+    """Saves the conversations of one instance when it is idle or about to stop, and when a request is interrupted."""
+
     def __init__(
         self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks, on_loss: Callable[[], None]
     ) -> None:
-        self._held = Holdings(instance, slot_files, archive, tasks, on_loss)
-        self.restorer = self._held.restorer
-        self._placer = Placer(self._held)
+        self._holdings = Holdings(instance, slot_files, archive, tasks, on_loss)
+        self.restorer = self._holdings.restorer
+        self._placer = Placer(self._holdings)
         self._instance = instance
         self._slot_files = slot_files
         self._archive = archive
@@ -53,14 +55,14 @@ class Keeper:
             visit.start = start_of(call.body.fields, call.body.opening)
             with suppress(*TROUBLE):
                 await self._placer.prepare(visit, visit.start, may_compute=may_compute)
-        visit.launch = self._held.shelf.on_launch(visit.name, visit.start)
-        self._held.running.add(visit)
-        self._held.is_view_fresh = False
+        visit.launch = self._holdings.shelf.on_launch(visit.name, visit.start)
+        self._holdings.running.add(visit)
+        self._holdings.is_view_fresh = False
 
     def after(self, visit: Visit) -> None:
         """Remembers the request as its conversation's latest turn, and counts what it gained by a restore."""
-        self._held.running.discard(visit)
-        self._held.is_view_fresh = False
+        self._holdings.running.discard(visit)
+        self._holdings.is_view_fresh = False
         self._idle_since = time.monotonic()
         archive = self._archive
         trace = visit.trace
@@ -72,25 +74,26 @@ class Keeper:
             self._count_reuse(visit, usage.input, usage.cached)
         turn = _turn_of(visit.call, trace, archive.settings.min_tokens) if visit.start else None
         if not (turn and visit.start):
-            self._held.shelf.on_stranger(usage.input + usage.output if usage else 0)
+            self._holdings.shelf.on_untracked_request(usage.input + usage.output if usage else 0)
             return
         file = self.restorer.own_file(turn.conversation)
-        earlier = self._held.shelf.kept.get(turn.conversation)
+        earlier = self._holdings.shelf.kept.get(turn.conversation)
         saved_tokens = file.tokens if file else 0
         if earlier:  # whose file may still be on its way
             saved_tokens = earlier.saved_tokens
         saved_tokens = min(saved_tokens, usage.cached if usage else 0)
-        self._held.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
+        self._holdings.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
         if not self._saving_when_idle or self._saving_when_idle.done():
             self._saving_when_idle = self._tasks.start(self._save_when_idle())
 
     async def put_aside(self, visit: Visit, earlier_tokens: int, written_tokens: int, *, may_compute: bool) -> Written:
-        """Saves the slot of a request that has just been cut, and has written so much before and on this lease.
+        """Saves the slot of a request that has just been interrupted.
 
-        It returns the answer as the model wrote it, if the file shows that.
+        The request wrote `earlier_tokens` on earlier leases, and `written_tokens` on this one. The result is the answer
+        as the model wrote it, if that can be read from the saved file.
         """
-        self._held.running.discard(visit)
-        if not (self._held.may_save and visit.call.endpoint.has_turns and (visit.start or written_tokens)):
+        self._holdings.running.discard(visit)
+        if not (self._holdings.may_save and visit.call.endpoint.has_turns and (visit.start or written_tokens)):
             return Written()
         with suppress(*TROUBLE):
             async with asyncio.timeout(self._archive.settings.timeout):
@@ -103,19 +106,19 @@ class Keeper:
         return Written()
 
     def forget(self, name: str) -> None:
-        self._held.shelf.kept.pop(name, None)
+        self._holdings.shelf.kept.pop(name, None)
 
     async def save_all(self, *, may_compute: bool) -> None:
         """Saves what the instance holds, since it is about to be stopped."""
         self._is_closed = True
-        if not (self._instance.is_well and self._held.may_save and self._unsaved(may_be_lost=True)):
+        if not (self._instance.is_well and self._holdings.may_save and self._unsaved(may_be_lost=True)):
             return
         self._instance.thaw()
         started = time.monotonic()
         try:
-            async with asyncio.timeout(self._archive.settings.timeout), self._held.lock:
-                self._held.shelf.on_slots_seen(await self._slot_files.read())
-                await self._held.save(
+            async with asyncio.timeout(self._archive.settings.timeout), self._holdings.lock:
+                self._holdings.shelf.on_slots_seen(await self._slot_files.read())
+                await self._holdings.save(
                     self._unsaved(may_be_lost=True), is_urgent=True, may_compute=may_compute, is_last=True
                 )
         except TimeoutError:
@@ -123,24 +126,25 @@ class Keeper:
         except TROUBLE as error:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
 
-    def _unsaved(self, *, may_be_lost: bool) -> list[Kept]:
+    def _unsaved(self, *, may_be_lost: bool) -> list[KeptConversation]:
         """Returns the conversations that are worth saving and within reach, the newest first."""
-        newest_first = reversed(self._held.shelf.kept.values())
+        newest_first = reversed(self._holdings.shelf.kept.values())
         worth_it = (
             kept for kept in newest_first if kept.is_worth_saving(self._archive.ledger, may_be_lost=may_be_lost)
         )
-        return [kept for kept in worth_it if self._held.shelf.turn_to_save(kept)]
+        return [kept for kept in worth_it if self._holdings.shelf.turn_to_save(kept)]
 
     async def _save_cut(self, visit: Visit, turn: Turn, written_tokens: int, *, may_compute: bool) -> SavedSlot | None:
-        async with self._held.lock:
-            unclaimed = self._held.shelf.on_slots_seen(await self._held.settled_slots(has_just_cut=True))
+        async with self._holdings.lock:
+            unclaimed = self._holdings.shelf.on_slots_seen(await self._holdings.settled_slots(has_just_cut=True))
             slot = nearest_slot(unclaimed, turn.prompt_tokens, written_tokens)
             if not slot:
                 return None
-            kept = self._held.shelf.on_turn(turn, Start(), visit.launch, 0)
+            kept = self._holdings.shelf.on_turn(turn, Start(), visit.launch, 0)
             kept.slot = slot
-            kept.has_siblings = True  # it may be too short to tell, and its file is fresh anyway
-            return (await self._held.save([kept], is_urgent=True, may_compute=may_compute)).get(turn.conversation)
+            # Its start may be too short to compare. Assuming siblings has it restored from the file written next.
+            kept.has_siblings = True
+            return (await self._holdings.save([kept], is_urgent=True, may_compute=may_compute)).get(turn.conversation)
 
     def _on_too_slow(self, started: float) -> None:
         took = show_duration(time.monotonic() - started)
@@ -159,12 +163,12 @@ class Keeper:
             if time.monotonic() < self._idle_since + IDLE_SECONDS - POLL_SECONDS:
                 continue
             try:
-                async with self._held.lock:
-                    await self._held.look()
+                async with self._holdings.lock:
+                    await self._holdings.look()
                     unsaved = self._unsaved(may_be_lost=False)[:1]
-                    if not self._held.can_afford(unsaved):
+                    if not self._holdings.can_afford(unsaved):
                         return
-                    await self._held.save(unsaved, is_urgent=False, may_compute=True)
+                    await self._holdings.save(unsaved, is_urgent=False, may_compute=True)
             except TROUBLE:
                 return
 
@@ -178,12 +182,12 @@ class Keeper:
         visit.trace.reuse = why_not_more(offer, prompt_tokens, cached_tokens, kind, archive.why_not_saved())
         was_left_to_ram = offer.known_tokens and not (offer.is_in_a_slot or offer.restored_tokens or offer.trouble)
         if was_left_to_ram and 2 * cached_tokens < min(offer.known_tokens, prompt_tokens):
-            self._held.shelf.trusts_ram = False
+            self._holdings.shelf.trusts_ram = False
         if not (visit.restored and offer.restored_tokens) or visit.name == name_of_aside(visit.trace):
             return
         if not archive.ledger.on_return(offer.restored_tokens, prompt_tokens, cached_tokens, time.monotonic()):
             archive.discard([visit.restored])
-            self._held.on_loss()
+            self._holdings.on_loss()
 
 
 def _turn_of(call: Call, trace: Trace, min_tokens: int) -> Turn | None:

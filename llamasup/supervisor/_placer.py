@@ -10,7 +10,7 @@ from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.reuse import Offer
-from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, Kept, Plan
+from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, KeptConversation, Plan
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.opening import digest_of
@@ -24,8 +24,10 @@ _WAITS = Reason(Why.SWAPPING, "conversations are being saved or restored for it"
 
 
 class Placer:
+    """Saves and restores the conversations of one instance just before a request starts."""
+
     def __init__(self, holdings: Holdings) -> None:
-        self._held = holdings
+        self._holdings = holdings
         self._instance = holdings.instance
         self._slot_files = holdings.slot_files
         self._archive = holdings.archive
@@ -34,10 +36,10 @@ class Placer:
 
     async def prepare(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
         """Returns once the request may start. It may raise any of TROUBLE."""
-        shelf = self._held.shelf
+        shelf = self._holdings.shelf
         own = shelf.kept.get(visit.name or "")
         visit.offer = Offer(own.turn.prompt_tokens if own else 0)
-        if own and shelf.in_slots == [own] and own.launch == shelf.launches and not self._held.lock.locked():
+        if own and shelf.in_slots == [own] and own.launch == shelf.launches and not self._holdings.lock.locked():
             visit.offer.is_in_a_slot = True  # nothing has happened since its last turn
             return
         if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):
@@ -45,14 +47,15 @@ class Placer:
         started = time.monotonic()
         visit.trace.begin_waiting(lambda: _WAITS)
         try:
-            async with self._held.lock:
+            async with self._holdings.lock:
                 await self._make_room_and_restore(visit, start, may_compute=may_compute)
         except NotRestored as why:
             visit.offer.trouble = str(why)
         finally:
             visit.trace.end_waiting()
         seconds = time.monotonic() - started
-        if visit.restored and not (self._has_restored or visit.offer.computed_tokens):  # a prompt is no part of a swap
+        # Only the first restore after a load counts as swap time, and only if no prompt was computed for it.
+        if visit.restored and not (self._has_restored or visit.offer.computed_tokens):
             self._has_restored = True
             visit.swap_seconds = seconds
             visit.trace.swapping += seconds
@@ -60,18 +63,18 @@ class Placer:
             visit.trace.queued += seconds
 
     async def _make_room_and_restore(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
-        await self._held.look()
-        own = self._held.shelf.kept.get(visit.name or "")
+        await self._holdings.look()
+        own = self._holdings.shelf.kept.get(visit.name or "")
         visit.offer.is_in_a_slot = own is not None and own.is_in_a_slot
         file = await self._file_for(visit, start, may_compute=may_compute)
         slot = await self._place(visit, start, file, may_compute=may_compute)
         visit.likely_slot = own.slot.number if own and own.slot and visit.offer.is_in_a_slot else slot
         is_at_home = visit.offer.is_in_a_slot or (file and file.conversation == visit.name)
-        if self._held.must_name_the_slot and visit.name and not is_at_home:
+        if self._holdings.must_name_the_slot and visit.name and not is_at_home:
             visit.slot = slot
         if file and file.conversation == visit.name:
             visit.offer.restored_tokens = file.tokens
-            self._held.restored_tokens[file.conversation] = file.tokens
+            self._holdings.restored_tokens[file.conversation] = file.tokens
         elif file:
             visit.offer.has_anothers_start = True
 
@@ -79,64 +82,70 @@ class Placer:
         """Saves what the request would displace, and loads the file, if any. Returns the slot that has its start."""
         slot = await self._make_room(visit, start, restores=file is not None, may_compute=may_compute)
         if not file:
-            return self._held.shelf.slot_of_a_sibling(start)
+            return self._holdings.shelf.slot_of_a_sibling(start)
         if slot is None:
             raise NotRestored("no slot was idle")
-        is_alone = not self._held.is_crowded
-        planned_for = [kept for kept in self._held.shelf.in_slots if kept.slot]  # a turn may have ended since the look
-        self._held.shelf.on_emptied(slot)
+        is_alone = not self._holdings.is_crowded
+        planned_for = [
+            kept for kept in self._holdings.shelf.in_slots if kept.slot
+        ]  # a turn may have ended since the look
+        self._holdings.shelf.on_emptied(slot)
         visit.restored = file
         await self._restorer.restore(file, slot, is_alone=is_alone)
         if is_alone or self._slot_files.must_rewind(self._archive.ledger):  # a rewind would displace the file
             return slot
-        await self._held.look()
+        await self._holdings.look()
         ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
-        if self._held.can_afford(ended_meanwhile):
-            await self._held.save(ended_meanwhile, is_urgent=False, may_compute=False)
+        if self._holdings.can_afford(ended_meanwhile):
+            await self._holdings.save(ended_meanwhile, is_urgent=False, may_compute=False)
         return slot
 
     async def _make_room(self, visit: Visit, start: Start, *, restores: bool, may_compute: bool) -> int | None:
         """Saves and empties slots as the shelf plans, and returns the one to restore into."""
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
-            if not self._held.is_view_fresh:
-                await self._held.look()
+            if not self._holdings.is_view_fresh:
+                await self._holdings.look()
             plan = self._plan(visit, start, restores=restores)
-            if rounds_left and self._held.can_afford(plan.save):
-                await self._held.save(plan.save, is_urgent=False, may_compute=may_compute)
+            if rounds_left and self._holdings.can_afford(plan.save):
+                await self._holdings.save(plan.save, is_urgent=False, may_compute=may_compute)
                 continue
             if plan.restore_into is None:
                 return None
-            await self._held.erase(plan.erase)
-            self._held.shelf.on_emptied(plan.restore_into)
-            swept = self._held.shelf.swept_away(visit.name, self._held.running_tokens)
+            await self._holdings.erase(plan.erase)
+            self._holdings.shelf.on_emptied(plan.restore_into)
+            swept = self._holdings.shelf.must_fetch_from_ram(visit.name, self._holdings.running_tokens)
             if not (rounds_left and may_compute and swept and self._can_fetch(swept)):
                 break
-            await self._held.erase([plan.restore_into])
+            await self._holdings.erase([plan.restore_into])
             with suppress(TimeoutError):  # it was not in RAM after all
-                await self._held.save([swept], is_urgent=False, may_compute=True)
+                await self._holdings.save([swept], is_urgent=False, may_compute=True)
         return plan.restore_into
 
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> Plan:
-        return self._held.shelf.plan(visit.name, start, visit.guessed_tokens, self._held.slots, restores=restores)
+        return self._holdings.shelf.plan(
+            visit.name, start, visit.guessed_tokens, self._holdings.slots, restores=restores
+        )
 
-    def _can_fetch(self, kept: Kept) -> bool:
+    def _can_fetch(self, kept: KeptConversation) -> bool:
         """Tells whether a conversation can come from RAM without being computed, and fits beside the running ones."""
         cache = self._instance.shared_cache
-        if not cache or self._slot_files.must_rewind(self._archive.ledger) or not self._held.can_afford([kept]):
+        if not cache or self._slot_files.must_rewind(self._archive.ledger) or not self._holdings.can_afford([kept]):
             return False
-        return self._held.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
+        return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
 
     async def _file_for(self, visit: Visit, start: Start, *, may_compute: bool) -> Snapshot | None:
         """Returns the checked file to restore for the request, if one would help it."""
-        if not visit.call.endpoint.has_turns or not self._held.shelf.needs_a_restore(visit.name):
+        if not visit.call.endpoint.has_turns or not self._holdings.shelf.needs_a_restore(visit.name):
             return None
         await self._archive.wait_for_changes()
         file = self._restorer.own_file(visit.name)
         if file:
             visit.offer.known_tokens = visit.offer.known_tokens or file.tokens
             return await self._checked(visit, file)
-        has_a_sibling_at_hand = any(self._held.shelf.is_a_sibling(kept, start) for kept in self._held.shelf.in_slots)
-        is_known = has_a_sibling_at_hand or self._restorer.file_with_the_start(start, self._held.sibling_bytes)
+        has_a_sibling_at_hand = any(
+            self._holdings.shelf.is_a_sibling(kept, start) for kept in self._holdings.shelf.in_slots
+        )
+        is_known = has_a_sibling_at_hand or self._restorer.file_with_the_start(start, self._holdings.sibling_bytes)
         if is_known and visit.name and may_compute and self._archive.model.cache_kind is not CacheKind.FULL:
             with suppress(LlamasupError, OSError):
                 prompt = await in_time(
@@ -146,7 +155,7 @@ class Placer:
                     return await self._file_of_the_start(visit, start, prompt)
         if has_a_sibling_at_hand:
             return None
-        file = await self._checked(visit, self._restorer.file_with_the_start(start, self._held.sibling_bytes))
+        file = await self._checked(visit, self._restorer.file_with_the_start(start, self._holdings.sibling_bytes))
         return None if self._slot_files.must_rewind(self._archive.ledger) else file
 
     async def _file_of_the_start(self, visit: Visit, start: Start, prompt: list[int]) -> Snapshot | None:
@@ -155,20 +164,22 @@ class Placer:
         await self._make_room(visit, start, restores=False, may_compute=True)  # which gives its siblings their files
         await archive.wait_for_changes()
         file, tokens = await self._restorer.plan_start(
-            prompt, self._restorer.files_to_start_from(start, self._held.sibling_bytes)
+            prompt, self._restorer.files_to_start_from(start, self._holdings.sibling_bytes)
         )
         file = await self._checked(visit, file)
-        if not (tokens and self._held.can_write(tokens)):
+        if not (tokens and self._holdings.can_write(tokens)):
             return file
         slot = await self._place(visit, start, file, may_compute=True)
-        return await self._save_start(visit, start, prompt[:tokens], slot if self._held.must_name_the_slot else None)
+        return await self._save_start(
+            visit, start, prompt[:tokens], slot if self._holdings.must_name_the_slot else None
+        )
 
     async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> Snapshot | None:
         """Computes a start and returns its checked file. Without one, the request still finds the start in a slot."""
         archive = self._archive
         name = START_PREFIX + digest_of(repr(tokens).encode())
-        saver = self._held.new_saver(is_urgent=False)
-        self._held.is_view_fresh = False
+        saver = self._holdings.new_saver(is_urgent=False)
+        self._holdings.is_view_fresh = False
         try:
             await saver.save_start(name, tokens, archive.settings.timeout, slot)
         except TROUBLE as error:
@@ -190,7 +201,7 @@ class Placer:
         except NotRestored as why:
             visit.offer.trouble = str(why)
             return None
-        if self._slot_files.restores_only_when_idle(self._archive.ledger) and self._held.is_crowded:
-            self._held.on_loss()
+        if self._slot_files.restores_only_when_idle(self._archive.ledger) and self._holdings.is_crowded:
+            self._holdings.on_loss()
             return None
         return file

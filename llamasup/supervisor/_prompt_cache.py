@@ -91,7 +91,8 @@ class PromptCache:
             yield
             return
         archive = self._archive(model)
-        archive.model = model  # whose build is the one that learns what it can save
+        # The check of support, below, records its result on the build of this instance's model.
+        archive.model = model
         keeper = Keeper(instance, slot_files, archive, self._tasks, partial(self._look_for_advice, archive))
         preparing = self._tasks.start(keeper.restorer.prepare(self._asked_for[model.name]))
         try:

@@ -102,7 +102,7 @@ class Restorer:
         return list(dict.fromkeys([*starts[:_MOST_STARTS], nearest])) if nearest else []
 
     async def check(self, snapshot: Snapshot) -> None:
-        """Raises NotRestored for a damaged file. An engine would take that, and answer differently."""
+        """Raises NotRestored for a damaged file, which the engine would load without complaint and then answer from."""
         ahead = self._checks.pop(snapshot, None)
         if ahead:
             await asyncio.wait([ahead])
@@ -112,7 +112,10 @@ class Restorer:
             raise self._reject([snapshot], "its file is damaged or gone")
 
     async def restore(self, snapshot: Snapshot, slot: int, *, is_alone: bool) -> None:
-        """Raises NotRestored. Beside other requests, a failure says nothing against the file."""
+        """Loads the file into the slot, or raises NotRestored.
+
+        A failure deletes the file only if no other request was running, since that may have been the cause.
+        """
         archive = self._archive
         started = time.monotonic()
         try:

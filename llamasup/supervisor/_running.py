@@ -50,7 +50,7 @@ class Running:
         for instance in set(self._on.values()):
             traces = self._traces_on(instance)
             found = [] if instance.is_frozen or not traces else await instance.read_progress()
-            # The engine does not say whose each one is. With as many on both sides, their order does.
+            # The engine does not say which request a reading belongs to. Equal counts are matched in order.
             if len(found) == len(traces) and self._traces_on(instance) == traces:
                 self._progress |= dict(zip(traces, found, strict=True))
 

@@ -16,7 +16,7 @@ from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.schedule import Schedule
-from llamasup.supervisor.sizer import Kept
+from llamasup.supervisor.sizer import KeptModel
 from llamasup.supervisor.swap_costs import SwapCosts
 from llamasup.system.tasks import Changes
 
@@ -29,13 +29,13 @@ class Occupant(NamedTuple):
     is_on_an_apu: bool
 
 
-class Member(Protocol):
+class MemoryUser(Protocol):
     def occupants(self) -> dict[str, Occupant]: ...
 
     def files_in_ram(self) -> list[Path]:
         """Returns the weights that its models compute from in system RAM, which the kernel counts as free."""
 
-    async def kept_models(self) -> list[Kept]: ...
+    async def kept_models(self) -> list[KeptModel]: ...
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Host:
     saved_slots: Store
     swap_costs: SwapCosts
     is_in_maintenance: Callable[[Target], bool]
-    supervisors: list[Member] = field(default_factory=list)
+    supervisors: list[MemoryUser] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.schedule = Schedule(self.changes.notify)
@@ -61,7 +61,7 @@ class Host:
     def files_in_ram(self) -> list[Path]:
         return [path for supervisor in self.supervisors for path in supervisor.files_in_ram()]
 
-    async def kept_models(self) -> list[Kept]:
+    async def kept_models(self) -> list[KeptModel]:
         return [kept for supervisor in list(self.supervisors) for kept in await supervisor.kept_models()]
 
     def free_memory_of(self, memory: Memory) -> FreeMemory:

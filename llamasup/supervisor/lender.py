@@ -26,7 +26,7 @@ VERSION = 1
 _LOOK_SECONDS = 5  # the monotonic clock stands still while the machine sleeps
 
 
-class Tenant(Protocol):
+class LendableServer(Protocol):
     """Stands for one GPU server."""
 
     async def prepare(self) -> None:
@@ -54,23 +54,23 @@ class Lender:
         loan = Loan(inf if stored.until == "reclaim" else stored.until, stored.borrowers, stored.was_loaded)
         self._loan = loan if loan.is_on(time.time()) else None
         self._lapses_at: dict[str, float] = {}  # by borrower, on the monotonic clock
-        self._tenants: list[Tenant] = []
+        self._servers: list[LendableServer] = []
         self._history = history
         self._changes = changes
         self._changing = asyncio.Lock()
         self._terms_changed = Changes()
 
-    def join(self, tenant: Tenant) -> None:
-        if tenant not in self._tenants:
-            self._tenants.append(tenant)
+    def join(self, server: LendableServer) -> None:
+        if server not in self._servers:
+            self._servers.append(server)
             if self._loan:
-                tenant.on_loan(self.why(), [])
+                server.on_loan(self.why(), [])
 
-    def leave(self, tenant: Tenant) -> bool:
+    def leave(self, server: LendableServer) -> bool:
         """Stops telling a server of loans, and tells whether it had joined."""
-        had_joined = tenant in self._tenants
+        had_joined = server in self._servers
         if had_joined:
-            self._tenants.remove(tenant)
+            self._servers.remove(server)
         return had_joined
 
     def why(self) -> Reason | None:
@@ -86,7 +86,7 @@ class Lender:
 
     async def lend(self, until: float, program: str | None = None) -> LoanView:
         """Lends until a Unix time, or else to a command. It returns once nothing of ours is on the cards."""
-        if not self._tenants:
+        if not self._servers:
             raise Refusal(Code.BAD_REQUEST, "This host has no GPU server, so it has nothing to lend.")
         borrower = secrets.token_hex(8)
 
@@ -101,7 +101,7 @@ class Lender:
         lapses_in = 0  # if its client leaves meanwhile
         try:
             await self._change(with_terms)
-            released = await asyncio.gather(*(tenant.wait_until_vacated() for tenant in self._tenants))
+            released = await asyncio.gather(*(server.wait_until_vacated() for server in self._servers))
             lapses_in = GRACE_SECONDS if program else 0
         finally:
             self._lapses_at[borrower] = time.monotonic() + lapses_in
@@ -144,24 +144,24 @@ class Lender:
 
     async def _apply(self, change: Callable[[Loan], Loan]) -> None:
         async with self._changing:
-            before = self._loan or Loan(was_loaded=tuple(name for each in self._tenants for name in each.loaded()))
+            before = self._loan or Loan(was_loaded=tuple(name for each in self._servers for name in each.loaded()))
             loan = change(before)
             is_on = loan.is_on(time.time())
             if (self._loan and is_on and loan == before) or not (self._loan or is_on):
                 return
             await self._store(loan if is_on else Loan(), is_new=not self._loan)
             if not self._loan:
-                await asyncio.gather(*(tenant.prepare() for tenant in self._tenants))
+                await asyncio.gather(*(server.prepare() for server in self._servers))
             self._loan = loan if is_on else None
             reason = self.why()
             self._history.record(Topic.LOAN, "gpu", Became.ON if is_on else Became.OFF, str(reason or "it is back"))
-            for tenant in self._tenants:
-                tenant.on_loan(reason, list(loan.was_loaded))
+            for server in self._servers:
+                server.on_loan(reason, list(loan.was_loaded))
             self._terms_changed.notify()
             self._changes.notify()
 
     async def _store(self, loan: Loan, *, is_new: bool) -> None:
-        """Writes the loan down. A full disk keeps one from beginning, but never from ending."""
+        """Stores the loan. If that fails, a new loan is refused, but a change to an existing one still takes effect."""
         stored = _Stored("reclaim" if loan.until == inf else loan.until, dict(loan.borrowers), loan.was_loaded)
         try:
             await asyncio.to_thread(write_versioned, self._path, VERSION, msgspec.to_builtins(stored))

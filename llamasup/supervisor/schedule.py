@@ -9,7 +9,7 @@ from llamasup.policy.swaps import Scheduler
 from llamasup.system.tasks import Alarm, exit_for_restart
 
 
-class Performer(Protocol):
+class ActionRunner(Protocol):
     def carry_out(self, action: Action) -> None: ...
 
     def follow_scheduler(self) -> None:
@@ -22,27 +22,27 @@ class Schedule:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.scheduler = Scheduler(SwapRules())
         self.scheduler.servers.clear()  # each supervisor brings its own
-        self._performers: dict[str, Performer] = {}
+        self._runners: dict[str, ActionRunner] = {}
         self._on_change = on_change
         self._alarm = Alarm(lambda: self.apply(self.scheduler.on_tick(time.monotonic())))
 
-    def join(self, name: str, performer: Performer) -> str:
+    def join(self, name: str, runner: ActionRunner) -> str:
         """Returns the server's name in the schedule. That differs only while an earlier one of this name drains."""
-        while name in self._performers:
+        while name in self._runners:
             name += "'"
-        self._performers[name] = performer
+        self._runners[name] = runner
         return name
 
     def leave(self, name: str) -> None:
-        del self._performers[name]
+        del self._runners[name]
 
     def apply(self, actions: list[Action]) -> None:
         try:
             for action in actions:
                 model = action.ticket.model if isinstance(action, Grant | Refuse | PutBack | Count) else action.model
-                self._performers[model.partition("/")[0]].carry_out(action)
-            for performer in self._performers.values():
-                performer.follow_scheduler()
+                self._runners[model.partition("/")[0]].carry_out(action)
+            for runner in self._runners.values():
+                runner.follow_scheduler()
             self._alarm.set(self.scheduler.wake_at)
             self._on_change()
         except Exception:  # an action that is lost would never be answered

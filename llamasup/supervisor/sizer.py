@@ -109,13 +109,13 @@ class Sizer:
         return " ".join(map(str, model.files)) if is_mapped else ""
 
 
-class Kept(NamedTuple):
+class KeptModel(NamedTuple):
     sizer: Sizer
     model: ModelSpec
     estimate: Estimate
 
 
-def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[Kept]) -> list[Charge]:
+def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[KeptModel]) -> list[Charge]:
     """Returns the charges that a model is judged beside. A kept model is judged beside those that come before it.
 
     They come in the order of their servers' names, and then of `keep_loaded`. One that does not fit takes nothing.

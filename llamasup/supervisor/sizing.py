@@ -8,7 +8,7 @@ from llamasup.errors import LlamasupError
 from llamasup.policy.ledger import Charge, Need
 from llamasup.policy.vram import Estimate, Verdict
 from llamasup.supervisor.measurements import Measurements
-from llamasup.supervisor.sizer import Kept, Sizer, kept_beside
+from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
 
 class Sizing:
@@ -50,9 +50,9 @@ class Sizing:
         return kept_beside(server, model, self._all_kept)
 
     @cached_property
-    def _all_kept(self) -> list[Kept]:
+    def _all_kept(self) -> list[KeptModel]:
         return [
-            Kept(self.sizer(server), model, self.estimate(server, model))
+            KeptModel(self.sizer(server), model, self.estimate(server, model))
             for server, models in self.model_sets.items()
             for model in models.kept.values()
             if not self.why_down(server)

@@ -63,7 +63,7 @@ class Model:
 
     @property
     def answer_tokens(self) -> int | None:
-        """Returns the longest answer to allow. Clients take it off the context, so most is left to the prompt."""
+        """Returns the longest answer to allow. Clients subtract it from the context, so it is at most a quarter."""
         return None if self.context is None else min(self.context // 4, LONGEST_ANSWER)
 
     @property

@@ -35,7 +35,7 @@ _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens")
 
 
 def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
-    """Says why an answer to this request cannot rightly go on from its own text, if it cannot."""
+    """Says why an interrupted answer to this request could not be continued. It returns None if it could."""
     why = _why_not_one_fresh_answer(endpoint, body)
     if why:
         return why

@@ -84,7 +84,7 @@ def test_a_sibling_whose_turn_ended_as_another_began_is_fetched_from_ram(tokens,
     shelf.on_launch("third", AGENT)
     swept = shelf.on_turn(Turn("second", tokens, 1, "", b"{}"), AGENT, launch, 0)
     shelf.on_slots_seen([Slot(9, 0, is_busy=True), EMPTY])
-    assert (shelf.swept_away(coming, running_tokens) is swept) == is_fetched
+    assert (shelf.must_fetch_from_ram(coming, running_tokens) is swept) == is_fetched
 
 
 SHARED = list(range(2000))
