@@ -7,11 +7,14 @@ that it then sees count for more and more, and old ones fade.
 from bisect import bisect_left
 from collections import deque
 from itertools import pairwise
+from math import inf
 
 # Gaps are counted in buckets that end at these seconds. What is longer counts as never.
 EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
+_MIDDLES = tuple((start + end) / 2 for start, end in pairwise((0, *EDGES, inf)))
 
-# What is assumed at first counts as this many gaps. Tools differ from call to call, and a script repeats itself.
+# The starting distribution weighs as much as this many observed gaps. After a tool call it weighs more, since tools
+# differ from call to call, whereas a script repeats its gaps.
 WEIGHT_AFTER_A_TOOL_CALL = 12
 WEIGHT_AFTER_A_FINISHED_ANSWER = 2
 FADING = 0.97
@@ -56,8 +59,14 @@ class Gaps:
         weights = self._weights()
         return 1 - _weight_beyond(weights, elapsed + seconds) / _weight_beyond(weights, elapsed)
 
+    def mean_capped_at(self, seconds: float) -> float:
+        """Returns the mean gap, with every gap that is longer than `seconds` counted as that long."""
+        weights = self._weights()
+        total = sum(weight * min(middle, seconds) for weight, middle in zip(weights, _MIDDLES, strict=True))
+        return total / sum(weights)
+
     def best_hold(self, worth_seconds: float) -> float:
-        """Returns how long to wait for the next request, if catching it saves so many seconds.
+        """Returns how long to wait for the next request, if its coming in time saves `worth_seconds`.
 
         That is the wait with the largest expected gain: the saving times its chance, less the time spent waiting.
         """
@@ -75,7 +84,7 @@ class Gaps:
         return best
 
     def _weights(self) -> list[float]:
-        """Returns the weight of each bucket, and last that of never. They are worked out only when asked for."""
+        """Returns the weight of each bucket, followed by the weight of gaps beyond the last edge."""
         if self._known_weights is None:
             weights = list(self._prior)
             seen: dict[int, float] = {}

@@ -49,6 +49,11 @@ class Habits:
     def __init__(self) -> None:
         self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
         self._away: defaultdict[str, dict[str, Away]] = defaultdict(dict)  # by model and conversation
+        self._tool_gaps: dict[str, Gaps] = {}  # by model
+
+    def tool_gaps_of(self, model: str) -> Gaps | None:
+        """Returns the gaps of the conversation whose tool call this model wrote last, if it has written any."""
+        return self._tool_gaps.get(model)
 
     def away_from(self, model: str) -> list[Away]:
         return list(self._away[model].values()) if model in self._away else []
@@ -87,6 +92,8 @@ class Habits:
         habit.away = Away(ticket.model, conversation, ticket.client, ticket.interactive, now, calls_a_tool, gaps)
         if shared:
             shared.away = habit.away
+        if calls_a_tool:
+            self._tool_gaps[ticket.model] = gaps
         of_the_model = self._away[ticket.model]
         of_the_model.pop(conversation, None)
         of_the_model[conversation] = habit.away

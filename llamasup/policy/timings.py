@@ -1,4 +1,4 @@
-"""What one host has measured of its models: how long they take to load, to unload and to answer."""
+"""Keeps what one host has measured of its models: how long they take to load, to unload and to answer."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,13 +11,13 @@ KEPT_SWAPS = 5
 # What a model is taken to manage until it has shown better, in tokens a second.
 SLOW_WRITING = 10
 SLOW_READING = 200
-_SHARE_OF_THE_LATEST = 0.2
+_SHARE_OF_THE_LATEST = 0.1  # in the running mean of answer times
 
 
 @dataclass
 class Timing:
-    loads: list[float] = field(default_factory=list)  # each with the restore of its first conversation
-    unloads: list[float] = field(default_factory=list)  # each with their save
+    loads: list[float] = field(default_factory=list)  # each includes the first restore of a conversation
+    unloads: list[float] = field(default_factory=list)  # each includes the saving of conversations
     answer_seconds: float = 0
     writing_speed: float = SLOW_WRITING
     reading_speed: float = SLOW_READING
@@ -61,7 +61,7 @@ class Timings:
         self._server_of = server_of
 
     def load_seconds(self, model: str) -> float:
-        """Returns how long the model takes to load. One that never has is taken to be like its server's others."""
+        """Returns how long the model takes to load. Until it has loaded, its server's other models stand in."""
         if self.of[model].loads:
             return self.of[model].load_seconds
         others = (timing for other, timing in self.of.items() if self._server_of(other) is self._server_of(model))

@@ -7,14 +7,14 @@
 4. Among equals, the model that most requests want is next. After 30 s, or `max_wait`, it is the oldest request's.
 5. Nobody starves: an agent that questions have kept out for long goes before them.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
-   A client that has only changed models pays no hold.
-7. Once its turn is over, a model admits only requests so short that a longer answer is sure to outlast them.
-8. A model whose answers are quicker than its rival's ends more waits in the same time, so its turns and holds are
-   somewhat longer. A slower one's are shorter.
+   It is not held for a client that is itself waiting for another model.
+7. Once its turn is over, a model admits only requests so short that a running answer is sure to outlast them.
+8. A model that needs less of the card's time for each request than its rival does gets longer turns and holds, since
+   it serves more requests in the same time. That time is its usual answer, and the tool call that follows.
 """
 
 from dataclasses import dataclass, field
-from math import inf, pow
+from math import inf, sqrt
 
 from llamasup.policy.habits import Away, Habits
 from llamasup.policy.swap_state import Resident, SwapRules
@@ -22,23 +22,26 @@ from llamasup.policy.timings import Timings
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
 QUESTION_SECONDS = 30
-# These are in swap costs.
-TURN = 2
-AGENTS_WAIT = 10  # for which a turn may also go on, so that one waiter is treated as each of several would be
-STARVATION = 30
-WORTH_OF_A_HOLD = 1
-GLANCE = 0.025  # the shortest hold, which catches a script before its habit is known
-LAST_STRETCH = 3
-BATCH_TURN = 10  # batches of different models then spend at most a tenth of their time on swaps
 
-LONGEST_GLANCE_SECONDS = 0.3
-SHORTEST_AGENTS_WAIT_SECONDS = 20
-SHORTEST_LAST_STRETCH_SECONDS = 15
+# These are in swap costs.
+TURN = 2  # the shortest turn against agents, from the end of the model's load
+AGENTS_WAIT = 10  # how long an agent waits before the loaded model's turn ends
+STARVATION = 30
+HOLD_GAIN = 0.8  # what a hold saves if the next request comes in time
+SHORTEST_HOLD = 0.025  # which catches a script before its habit is known
+HOLD_TAPER = 3  # over this last part of a turn, the gain of a hold falls to zero
+LONGEST_COUNTED_GAP = 2  # a longer tool call loses the card, and so takes no more of its time
+BATCH_TURN = 10  # in load times, so batches of different models spend at most a tenth of their time on swaps
+
+# These are added to the above or limit them, so that the rules also suit very quick and very slow loads.
+EXTRA_AGENTS_WAIT_SECONDS = 12
+EXTRA_HOLD_TAPER_SECONDS = 15
+SHORTEST_HOLD_CAP_SECONDS = 0.3
 SHORTEST_STARVATION_SECONDS = 300
+
 # An answer that has run for some time is unlikely to end within this share of that time.
 SHARE_SURELY_LEFT = 0.25
-# The favour grows slowly with the ratio of two models' answer times, and only so far, since the slower one pays for it.
-FAVOUR_EXPONENT = 0.3
+# Rule 8 stretches a turn by at most this factor, since the slower model's clients wait longer for it.
 GREATEST_FAVOUR = 1.5
 
 
@@ -67,7 +70,8 @@ class Turns:
         oldest_goes_at = equals[0].arrived + plain_wait(rules)
         if now >= oldest_goes_at:
             return equals[0], starves_at
-        # Oldest first would let two groups of clients chase each other round the models for ever. This merges them.
+        # With oldest first, two groups of clients that rotate over the models could stay one model apart, and cause
+        # swaps for ever. Serving the most wanted model first joins them into one group.
         largest_group = max(equals, key=lambda ticket: self.waiting.interactive_for(ticket.model))
         return largest_group, min(starves_at, oldest_goes_at)
 
@@ -80,19 +84,19 @@ class Turns:
         if rules.max_wait is not None or self.waiting.is_question(waiter):
             return plain_end
         cost = self.timings.swap_cost(resident.model, waiter.model)
-        agents_wait = (SHORTEST_AGENTS_WAIT_SECONDS + AGENTS_WAIT * cost) * self._favour(resident, waiter)
+        agents_wait = (EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * cost) * self._favour(resident, waiter)
         return max(waiter.arrived + agents_wait, resident.since + TURN * cost)
 
     def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
         """Returns until when an idle model is worth keeping for a next request, at most to its turn's end (rule 6)."""
         cost = self.timings.swap_cost(resident.model, rival.model)
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
-        share_left = max(ends_at - resident.last_used, 0) / (LAST_STRETCH * cost + SHORTEST_LAST_STRETCH_SECONDS)
-        worth_seconds = WORTH_OF_A_HOLD * cost * min(share_left, 1) * self._favour(resident, rival)
+        share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
+        worth_seconds = HOLD_GAIN * cost * min(share_left, 1) * self._favour(resident, rival)
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))
-        at_least = min(GLANCE * cost, LONGEST_GLANCE_SECONDS)
+        at_least = min(SHORTEST_HOLD * cost, SHORTEST_HOLD_CAP_SECONDS)
         holds = (away.since + max(away.gaps.best_hold(worth_seconds), at_least) for away in others)
         return min(max(holds, default=-inf), ends_at)
 
@@ -103,7 +107,8 @@ class Turns:
         timing = self.timings.of[resident.model]
         seconds = timing.seconds_for(ticket.size)
         for lease, granted_at in resident.leases.items():
-            if granted_at > turn_ended_at and lease.size:  # one that slipped in itself must not prolong the turn
+            # A request that was itself admitted by this rule must not prolong the turn.
+            if granted_at > turn_ended_at and lease.size:
                 continue
             surely_left = SHARE_SURELY_LEFT * (now - granted_at)
             if lease.size:
@@ -114,15 +119,24 @@ class Turns:
 
     def _favour(self, resident: Resident, waiter: Ticket) -> float:
         """Returns the factor by which the resident's turn and holds are stretched against this waiter, by rule 8."""
-        ours = self.timings.of[resident.model].answer_seconds
-        theirs = self.timings.of[waiter.model].answer_seconds
+        cost = self.timings.swap_cost(resident.model, waiter.model)
+        ours = self._seconds_per_request(resident.model, cost)
+        theirs = self._seconds_per_request(waiter.model, cost)
         if not (ours and theirs):
             return 1
-        favour = pow(theirs / ours, FAVOUR_EXPONENT)
+        favour = sqrt(theirs / ours)
         return min(max(favour, 1 / GREATEST_FAVOUR), GREATEST_FAVOUR)
 
+    def _seconds_per_request(self, model: str, swap_cost: float) -> float:
+        """Returns how long a model usually has the card for one request, or 0 before it has answered any."""
+        answer_seconds = self.timings.of[model].answer_seconds
+        gaps = self.habits.tool_gaps_of(model)
+        if not (answer_seconds and gaps):
+            return answer_seconds
+        return answer_seconds + gaps.mean_capped_at(LONGEST_COUNTED_GAP * swap_cost)
+
     def _has_changed_models(self, away: Away, rival: Ticket) -> bool:
-        """Tells whether the rival is likely to be this conversation's own client, which then will not be back soon."""
+        """Tells whether the conversation's client seems to have moved to the rival's model, and won't be back soon."""
         if rival.arrived < away.since or rival.client != away.client:
             return False
         return self.waiting.is_question(rival) or not away.is_on_a_tool_call

@@ -41,18 +41,18 @@ def test_a_turn_grows_with_the_cost_of_a_swap():
     assert usual_turn(30) > 3 * usual_turn(5)
 
 
-@pytest.mark.parametrize("slow_seconds", [4, 40])
-def test_a_model_with_quick_answers_gets_longer_turns_but_only_so_much(slow_seconds):
+@pytest.mark.parametrize(("slow_seconds", "slow_gap"), [(4, 0.2), (40, 0.2), (1, 8)])
+def test_a_model_with_quick_answers_and_tools_gets_longer_turns_but_only_so_much(slow_seconds, slow_gap):
     world = World(load_seconds=30)
     quick = world.agent(0, "quick", 1500, seconds=1, gap=0.2)
-    slow = world.agent(0.5, "slow", 1500, seconds=slow_seconds, gap=0.2)
+    slow = world.agent(0.5, "slow", 1500, seconds=slow_seconds, gap=slow_gap)
     world.run(until=3000)
 
     def usual_wait(turns):
         waits = [world.waited(turn) for turn in turns if turn in world.started]
         return median(wait for wait in waits if wait > world.load_seconds)
 
-    assert 1.5 < usual_wait(slow) / usual_wait(quick) < GREATEST_FAVOUR**2
+    assert 1.3 < usual_wait(slow) / usual_wait(quick) < GREATEST_FAVOUR**2
 
 
 @pytest.mark.parametrize(("calls_a_tool", "is_held"), [(True, True), (False, False)])
