@@ -1,4 +1,7 @@
-"""The `llamasup` command. Each subcommand imports what it needs when it runs, so that none pays for another."""
+"""Defines the `llamasup` command.
+
+Each subcommand imports what it needs only when it runs, so that its imports do not slow the start of the others.
+"""
 
 import io
 import sys
@@ -89,7 +92,7 @@ app.add_typer(key.app, name="key")
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names and answers can hold what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may not encode every name or answer
     try:
         app(prog_name="llamasup")
     except LlamasupError as error:

@@ -1,4 +1,4 @@
-"""`llamasup batch` and its subcommands."""
+"""Defines the `llamasup batch` command and its subcommands."""
 
 import sys
 from contextlib import nullcontext
@@ -47,7 +47,8 @@ def submit(
         raise typer.BadParameter("--text is the form of the file that -o names")
     if output and output.resolve() == file.resolve():
         raise typer.BadParameter("-o would overwrite the input")
-    with replacing(output) if output else nullcontext() as out:  # first, so that a wrong path costs no night's work
+    # The output is opened first, so that a wrong path fails at once and not after hours of work.
+    with replacing(output) if output else nullcontext() as out:
         batch = send(Client(url, config), Converter(file, model, system, max_tokens, prompts or None))
         if not as_json:
             say(f"{batch.id}: {show_count(batch.summary.total, 'line')} for {batch.summary.model}")

@@ -1,4 +1,7 @@
-"""Makes a batch's input from a file as people save it. Each line keeps its number, so errors can name it."""
+"""Converts a user's file of prompts or requests into a batch's input.
+
+Every line keeps its line number, so that the daemon's errors point to the right line of the user's file.
+"""
 
 import codecs
 import io
@@ -14,7 +17,7 @@ from llamasup.config.units import MIB, show_size
 from llamasup.errors import ConfigError, Problem
 
 CHAT = "/v1/chat/completions"
-# The daemon's own limits, so that a wrong file is not copied whole before it is refused.
+# These repeat the daemon's limits, so that an oversized file is refused before all of it has been copied.
 MAX_LINE_CHARACTERS = 8 * MIB
 MAX_BYTES = 200 * MIB
 
@@ -31,7 +34,7 @@ class Converter:
     model: str | None = None
     system: str | None = None
     max_tokens: int | None = None
-    is_prompts: bool | None = None  # None: the name or the first line tells
+    is_prompts: bool | None = None  # None to decide from the file's suffix and its first line
     endpoint: str | None = None
     warnings: list[Problem] = field(default_factory=list)
 
@@ -58,7 +61,10 @@ class Converter:
             raise self._error(number + 1, "this is not valid UTF-16; save the file as UTF-8") from None
 
     def _clean(self, number: int, line: str) -> str:
-        """Returns a line without its ending, decoded again if it is not UTF-8. Raises if it cannot be a request."""
+        """Returns a line without its ending. A line that is not UTF-8 is decoded again as Windows-1252.
+
+        Raises ConfigError if the line is too long, or is not text.
+        """
         if "\0" in line:
             raise self._error(number, "this is not text; save the file as UTF-8")
         if len(line) > MAX_LINE_CHARACTERS:
@@ -87,7 +93,7 @@ class Converter:
         return _as_line({"custom_id": f"line-{number}", "method": "POST", "url": CHAT, "body": body})
 
     def _from_request(self, number: int, text: str) -> str:
-        """Returns a request with --model applied. One that cannot be read is left for the daemon to report."""
+        """Returns a request line with --model applied. An invalid line is left as it is, for the daemon to report."""
         if self.system or self.max_tokens:
             raise self._error(number, "this is a request; --system and --max-tokens are for plain prompts (--prompts)")
         if self.endpoint and not self.model:

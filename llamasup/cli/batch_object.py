@@ -1,4 +1,4 @@
-"""The parts of OpenAI's batch object that the batch commands read."""
+"""Defines the parts of OpenAI's batch object that the batch commands read."""
 
 from msgspec import Struct, field
 from msgspec.structs import replace

@@ -1,4 +1,4 @@
-"""Takes a batch to the daemon, follows it, and brings its results back."""
+"""Uploads a batch to the daemon, polls its progress, and downloads its results."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ from llamasup.system.logs import one_line
 
 FIRST_POLL_SECONDS = 0.05
 POLL_SECONDS = 1.0
-OUTAGE_SECONDS = 600  # a wait outlasts a restart of the daemon, or of its machine
+OUTAGE_SECONDS = 600  # long enough for polling to survive a restart of the daemon, or of its machine
 LARGEST_PAGE = 100
 
 
@@ -60,7 +60,10 @@ def cancel_batch(client: Client, batch_id: str) -> BatchObject:
 
 
 def send(client: Client, converter: Converter) -> BatchObject:
-    """Uploads the input, and returns its batch once that has passed validation. A failure removes the upload."""
+    """Uploads the input file, creates a batch from it, and returns the batch once it has passed validation.
+
+    If creating or validating the batch fails, the uploaded file is deleted.
+    """
     with tempfile.TemporaryFile() as draft:
         try:
             converter.write(draft)
@@ -123,7 +126,7 @@ def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool
         if as_text:
             line = answer_line(json.loads(line)).encode()
         elif out.isatty():
-            line = json.dumps(json.loads(line)).encode()  # escapes all that a terminal could take for a command
+            line = json.dumps(json.loads(line)).encode()  # so no terminal control code is left unescaped
         if as_array:
             out.write(b"[" if count == 1 else b",")
         out.write(line + b"\n")

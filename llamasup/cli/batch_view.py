@@ -16,7 +16,8 @@ from llamasup.system.logs import one_line
 if TYPE_CHECKING:
     from rich.table import Table
 
-# Fewer than `one_line` escapes: an answer keeps its no-break spaces, and the joiners of scripts and emoji.
+# This escapes fewer characters than `one_line` does, so that an answer keeps its no-break spaces, and the zero-width
+# joiners that some scripts and emoji need.
 _ESCAPES = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), ord("\\"), *range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
@@ -73,7 +74,8 @@ def _lines_done(summary: BatchView) -> int:
 def progress_display() -> Iterator[Callable[[BatchView], None]]:
     """Yields a function that shows a batch's progress on stderr.
 
-    On a terminal it draws a bar. Elsewhere it prints a line for each tenth, and for each new reason to wait.
+    On a terminal it draws a bar. Otherwise it prints a line after each 10% of the batch, and whenever the reason for
+    waiting changes.
     """
     if not sys.stderr.isatty():
         yield _ProgressLog().show

@@ -1,6 +1,7 @@
-"""Runs a command that has borrowed the GPU, and keeps its loan going for exactly as long as it runs.
+"""Runs a command that has borrowed the GPU, and renews the loan for exactly as long as the command runs.
 
-A detached process does the renewing, so the loan lasts even if this one is killed, and lapses if everything is.
+A detached process does the renewing, so the loan continues even if this process is killed. If the detached process is
+killed too, the loan expires.
 """
 
 import os
@@ -16,13 +17,13 @@ from llamasup.errors import LlamasupError
 from llamasup.policy.loans import RENEW_SECONDS
 from llamasup.system.pidfd import pidfd_open
 
-_CANNOT_RUN = 126  # as a shell has it
-_KILLED = 128  # plus the signal's number
+_CANNOT_RUN = 126  # a shell's exit status for a command that cannot be executed
+_KILLED = 128  # the exit status of a killed command is this plus the signal's number
 _ASK_SECONDS = 5
 
 
 def run_as_borrower(command: list[str], borrower: str, connect: Callable[[], Client]) -> int:
-    """Returns the command's exit status, once the loan has been ended."""
+    """Runs `command`, ends the loan of `borrower`, and returns the command's exit status."""
     try:
         with subprocess.Popen(command, close_fds=False) as process:
             for number in (signal.SIGINT, signal.SIGQUIT):  # the terminal sends these to the command as well
@@ -45,7 +46,8 @@ def _start_renewing(pidfd: int, borrower: str, connect: Callable[[], Client]) ->
     try:
         os.setsid()
         nowhere = os.open(os.devnull, os.O_RDWR)
-        for stream in range(3):  # or a pipe that the command writes to would stay open
+        # The standard streams are redirected, or else this process would hold open a pipe that the command writes to.
+        for stream in range(3):
             os.dup2(nowhere, stream)
         while not select.select([pidfd], [], [], RENEW_SECONDS)[0]:
             _tell("/admin/renew", borrower, connect)
@@ -55,7 +57,11 @@ def _start_renewing(pidfd: int, borrower: str, connect: Callable[[], Client]) ->
 
 
 def _tell(path: str, borrower: str, connect: Callable[[], Client]) -> None:
-    """Connects afresh, since a daemon that has restarted has a new key. One that is down lets the loan lapse later."""
+    """Posts `borrower` to the daemon at `path`, and ignores any failure.
+
+    Each call makes a new client, since a daemon that has restarted has a new key. If the daemon is down, the loan
+    expires later by itself.
+    """
     with suppress(LlamasupError):
         client = connect()
         with client.http, client.reaching():

@@ -1,4 +1,4 @@
-"""What the commands that change the host's files share: the user's consent, and the reload that follows."""
+"""Provides two steps for the commands that edit the host's files: asking for consent, and reloading the daemon."""
 
 import sys
 from contextlib import suppress

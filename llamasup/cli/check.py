@@ -1,4 +1,4 @@
-"""`llamasup check`."""
+"""Defines the `llamasup check` command."""
 
 from typing import TYPE_CHECKING
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_URL = "http://127.0.0.1:2000"
 CONNECT_SECONDS = 5
-READ_SECONDS = 30  # for what is only read; an action such as a load takes as long as it takes
+READ_SECONDS = 30  # the timeout of a GET; an action, such as a load, has no timeout
 
 View = TypeVar("View")
 
@@ -30,15 +30,15 @@ class Client:
 
         local = _local_daemon(config)
         self.url = _base_url(url or "") or local.url
-        # This machine's key goes to this machine's daemon only.
+        # The key that was found on this machine is never sent to another daemon.
         key = os.environ.get("LLAMASUP_API_KEY", "").strip() or (local.key if self.url == local.url else None)
         try:
             self.http = httpx.Client(
                 base_url=self.url,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
                 timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-                trust_env=False,  # a proxy for the internet knows nothing of the LAN
-                verify=self.url.startswith("https"),  # loading certificates is most of a command's time
+                trust_env=False,  # ignores proxy variables, since an internet proxy cannot reach the LAN
+                verify=self.url.startswith("https"),  # loading certificates would take most of a command's time
             )
         except (httpx.InvalidURL, UnicodeError):
             raise LlamasupError(f"'{self.url}' or the key is not valid. Give --url as http://HOST:PORT.") from None
@@ -94,7 +94,7 @@ class Client:
 
 
 def _sendable(fields: Mapping[str, object]) -> dict[str, Any]:
-    """Returns the fields with each stray byte of an argument replaced, since a request must be UTF-8."""
+    """Returns `fields` with `?` in place of any bytes that are not UTF-8, which a command-line argument can hold."""
     return {
         name: value.encode(errors="replace").decode() if isinstance(value, str) else value
         for name, value in fields.items()
@@ -109,7 +109,10 @@ def _base_url(url: str) -> str:
 
 
 def _local_daemon(named: Path | None) -> Contact:
-    """Returns the address and key that the daemon published, or those of the config if they cannot be read."""
+    """Returns the address and key of this machine's daemon.
+
+    They come from the file that the daemon writes in its state folder, or from the config if that file cannot be read.
+    """
     path = named or default_config()
     if named or os.access(path, os.R_OK):
         from llamasup.config.loader import read_config

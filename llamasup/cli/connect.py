@@ -1,4 +1,4 @@
-"""`llamasup connect`."""
+"""Defines the `llamasup connect` command."""
 
 import re
 from dataclasses import asdict
@@ -73,7 +73,10 @@ def connect(
 
 
 def _base_url(address: str) -> str:
-    """Returns the address without /v1, which only some clients want, and without a password, which may be a key."""
+    """Returns `address` without a trailing /v1 and without a user name or password.
+
+    Only some clients want the /v1, and the password may be an API key, which must not be printed.
+    """
     found = _ADDRESS.fullmatch(address.strip())
     if not found:
         raise typer.BadParameter("write it as http://HOST:PORT", param_hint="--address")
@@ -82,7 +85,10 @@ def _base_url(address: str) -> str:
 
 
 def _needs_key(daemon: Client) -> bool:
-    """Tells whether clients need a key. It asks without one, since a command on the daemon's machine has one."""
+    """Tells whether clients need a key, by sending the daemon a request without one.
+
+    The key is removed on purpose, since on the daemon's own machine this command always finds one.
+    """
     request = daemon.http.build_request("GET", "/v1/models", timeout=READ_SECONDS)
     request.headers.pop("Authorization", None)
     with daemon.reaching():

@@ -1,4 +1,4 @@
-"""`llamasup divert`."""
+"""Defines the `llamasup divert` command."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`llamasup explain`."""
+"""Defines the `llamasup explain` command."""
 
 from typing import Annotated
 
@@ -15,7 +15,7 @@ def explain(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say where a request would go now and why, or what became of one. Exits 1 if something is wrong."""
+    """Say where a request would go now and why, or what happened to a past request. Exits 1 if something is wrong."""
     from llamasup.cli.explain_view import explanation_screen, shows_a_problem
     from llamasup.protocol.views.explain import Explanation
 

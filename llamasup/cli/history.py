@@ -1,4 +1,4 @@
-"""`llamasup history`, `llamasup usage` and `llamasup cancel`."""
+"""Defines the commands `llamasup history`, `llamasup usage` and `llamasup cancel`."""
 
 from typing import Annotated
 

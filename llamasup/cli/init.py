@@ -1,4 +1,4 @@
-"""`llamasup init`."""
+"""Defines the `llamasup init` command."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ def init(
     release: Annotated[Path | None, Option(hidden=True, help="The environment that install.sh has made.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a starting config and presets, from this machine or its hand-made units. Never overwrites them."""
+    """Write a first config and presets, from this machine or its hand-made units. An existing config is kept."""
     from llamasup.setup.changes import Changes
     from llamasup.setup.first_config import ConfigOptions
     from llamasup.setup.job import Job, choose_layout
@@ -71,7 +71,7 @@ def init(
 
 
 def _interrupt_once(*_: object) -> None:
-    """Treats a signal as Ctrl-C, which undoes the work, and ignores later ones so that the undoing can finish."""
+    """Raises KeyboardInterrupt, which undoes the install, and ignores later signals so that the undo can finish."""
     for number in _INTERRUPTIONS:
         signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""`llamasup key add`, `list` and `remove`. With --url each asks that daemon."""
+"""Defines the commands `llamasup key add`, `list` and `remove`. With --url, they are sent to that daemon."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`llamasup lend` and `llamasup reclaim`."""
+"""Defines the commands `llamasup lend` and `llamasup reclaim`."""
 
 import shutil
 import sys
@@ -16,7 +16,7 @@ from llamasup.errors import LlamasupError
 if TYPE_CHECKING:
     from llamasup.protocol.views.status import LoanView
 
-_NOT_FOUND = 127  # as a shell has it
+_NOT_FOUND = 127  # a shell's exit status for a command that is not found
 _LONGEST_NAME = 200
 
 
@@ -48,7 +48,7 @@ def lend(
 
 
 def reclaim(url: Url = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """Take the GPUs back, from every borrower. What was loaded comes back."""
+    """Take the GPUs back from every borrower. The models that were loaded before the loan are loaded again."""
     client = Client(url, config)
     answer = client.post("/admin/reclaim")
     report(answer, describe_loan(_loan_in(client, answer)), as_json=as_json)
@@ -63,7 +63,7 @@ def describe_loan(loan: "LoanView") -> str:
 def _lend_to(command: list[str], url: str | None, config: Path | None) -> int:
     from llamasup.cli.borrowing import run_as_borrower
 
-    if not shutil.which(command[0]):  # before anything is unloaded for it
+    if not shutil.which(command[0]):  # checked first, so that no model is unloaded in vain
         fail(LlamasupError(f"{command[0]} is not a program that can be run."))
         return _NOT_FOUND
     client = Client(url, config)

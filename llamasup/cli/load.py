@@ -1,4 +1,4 @@
-"""`llamasup load` and `llamasup unload`."""
+"""Defines the commands `llamasup load` and `llamasup unload`."""
 
 from typing import Annotated
 
@@ -24,7 +24,7 @@ def load(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Load a model, in its turn, and wait until it is ready."""
+    """Load a model, and wait until it is ready. The load is queued like a request."""
     client = Client(url, config)
     answer = client.post("/admin/load", model=model)
     target = client.convert(answer, _Loaded).loaded

@@ -1,4 +1,4 @@
-"""`llamasup maintenance`."""
+"""Defines the `llamasup maintenance` command."""
 
 from typing import Annotated
 
@@ -16,6 +16,6 @@ def maintenance(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send a target no new requests, until undone. It finishes those that it has."""
+    """Stop sending new requests to a target, until --undo. Its current requests are finished."""
     result = Client(url, config).post("/admin/maintenance", target=target, on=not undo)
     report(result, f"{target} is {'back in' if undo else 'out for maintenance'}.", as_json=as_json)

@@ -1,6 +1,6 @@
-"""`llamasup add`, `llamasup remove` and `llamasup models`.
+"""Defines the commands `llamasup add`, `llamasup remove` and `llamasup models`.
 
-With --url each asks that daemon, which runs the same command on its own host.
+With --url, a command is sent to that daemon, which runs it on its own host.
 """
 
 from contextlib import AbstractContextManager, suppress
@@ -133,7 +133,8 @@ def _add_here(
     from llamasup.library.user_file import UserFile
 
     hub_cache = here.plan.settings.config.hub_cache
-    with here.as_the_service():  # before the hub's library is imported, which reads the home folder once
+    # The user is switched before these imports, because huggingface_hub reads the home folder only once, on import.
+    with here.as_the_service():
         from llamasup.library.adding import propose
         from llamasup.llama.download import check_cache, download, look_up
 
@@ -149,7 +150,7 @@ def _add_here(
         check_cache(files, hub_cache)
         for file in files:
             download(file, hub_cache)
-    presets = UserFile(Path(added.file))  # afresh, since a download leaves time for an edit
+    presets = UserFile(Path(added.file))  # read again, since it may have been edited during the download
     with presets.changed_to(presets.with_text(f"\n{added.preset}")):
         added.reloaded = reload_if_running(here.config)
     added.is_added = True

@@ -1,4 +1,4 @@
-"""Fits sections of rows into a screen. What finds no room is counted in a last line."""
+"""Fits sections of rows into one screen. A last line counts the items that did not fit."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _CUT_MARK = " ..."
 class Row(NamedTuple):
     cells: Sequence[object]  # the last is free text, and the others are aligned
     style: str = ""
-    things: int = 1  # how many it stands for
+    things: int = 1  # how many items, such as requests or models, this row represents
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +29,10 @@ class Section:
     noun: str
     plural: str | None = None
     headings: Sequence[str] = ()  # without them, each row is a sentence
-    total: int | None = None  # of its things, if the rows may not stand for them all
+    total: int | None = None  # the number of items, given if the rows may not represent all of them
 
     def describe_rest(self, shown: int) -> str | None:
-        """Says how many things the first `shown` rows leave out, if they leave out any."""
+        """Counts the items beyond the first `shown` rows, as in `3 requests`. Returns None if there are none."""
         total = sum(row.things for row in self.rows) if self.total is None else self.total
         rest = total - sum(row.things for row in self.rows[:shown])
         return show_count(rest, self.noun, self.plural) if rest > 0 else None
@@ -55,7 +55,8 @@ class Screen:
     def within(self, height: int, claims: Iterable[tuple[Section, int | None]]) -> list[Text]:
         """Returns at most `height` lines.
 
-        Each claim in turn gives a section rows while there is room: up to that number, or with None all that it has.
+        If not everything fits, `claims` decides which rows are shown. Each claim is a section and a number of rows, or
+        None for all its rows. The claims are granted in order, as far as there is room.
         """
         whole = self.whole()
         if len(whole) <= height:
@@ -90,7 +91,10 @@ class Screen:
         return lines
 
     def _texts(self, section: Section, count: int) -> Iterator[Text]:
-        """Yields the headings and the first rows. A name too long for its column stands above the rest of its row."""
+        """Yields the section's headings and its first `count` rows.
+
+        A name that is too long for its column is put on a line of its own, above the rest of its row.
+        """
         rows = section.rows[:count]
         if not (rows and section.headings):
             yield from (plain(row.cells[0], row.style) for row in rows)
@@ -119,7 +123,10 @@ class Screen:
         return lines
 
     def _cut(self, lines: list[Text]) -> list[Text]:
-        """Returns the first lines of a row. They end with a whole word, since a part of a name could be another's."""
+        """Shortens a wrapped row to `LINES_OF_A_ROW` lines, and marks the cut.
+
+        The cut is made between words, since part of one name could be mistaken for another name.
+        """
         *kept, last = lines[:LINES_OF_A_ROW]
         while last and last.cell_len + len(_CUT_MARK) > self._console.width:
             last = last[: max(last.plain.rfind(" "), 0)]

@@ -86,6 +86,6 @@ def tokens_in_and_out(input_tokens: int, output_tokens: int) -> str:
 
 
 def clock_time(unix_time: float) -> str:
-    """Returns the local time of day, with the date if that is half a day away or more."""
+    """Returns the local time of day, with the date too if `unix_time` is 12 hours or more from now."""
     is_near = abs(time.time() - unix_time) < _HALF_A_DAY
     return time.strftime("%H:%M:%S" if is_near else "%b %d %H:%M", time.localtime(unix_time))

@@ -1,4 +1,4 @@
-"""`llamasup pause` and `llamasup resume`."""
+"""Defines the commands `llamasup pause` and `llamasup resume`."""
 
 from typing import TYPE_CHECKING, Annotated
 

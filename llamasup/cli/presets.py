@@ -1,4 +1,4 @@
-"""`llamasup presets`."""
+"""Defines the `llamasup presets` command."""
 
 import os
 from pathlib import Path

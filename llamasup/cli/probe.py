@@ -1,4 +1,4 @@
-"""`llamasup probe`."""
+"""Defines the `llamasup probe` command."""
 
 import sys
 from collections.abc import Mapping
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 MAX_NAMES = 4
 LONGEST_TIMEOUT = 3600
 CHECK_TIMEOUT = "30s"
-WORK_TIMEOUT = "10m"  # a long prompt on a CPU is minutes of silence
+WORK_TIMEOUT = "10m"  # a CPU can take minutes to read a long prompt, and sends nothing meanwhile
 SIZE = 256
 REPS = 10
 MEASURED_TOKENS = 128
 COMPARED_TOKENS = 1024
 
-_WHOLE_FLEET = ""  # stands for the name of a survey when the user gave none
+_WHOLE_FLEET = ""  # the key in `Surveys` when the user named no pool or target
 
 Surveys = Mapping[str, "SurveyView"]  # by the name that was asked about
 
@@ -103,9 +103,10 @@ def _fetch_surveys(client: Client, names: list[str]) -> Surveys:
 
 
 def _agree(surveys: Surveys, *, is_given: bool, may_ask: bool) -> "Agreement":
-    """Prints what the probe would set off, and returns the agreement.
+    """Prints the probe's side effects, and returns the agreement.
 
-    If that is costly and `--yes` was not given, it asks first, provided `may_ask` is set and there is a terminal.
+    If an effect needs consent and `is_given` (--yes) is false, the user is asked, provided that `may_ask` is set and
+    there is a terminal.
     """
     from llamasup.cli.probes.agreement import Outlook, propose
 
@@ -132,7 +133,7 @@ def _show_dry_run(agreement: "Agreement", *, as_json: bool) -> None:
 
 
 def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
-    """Names the targets that are left out, and raises if a name has none left to ask."""
+    """Prints the targets that are left out. Raises LlamasupError if a named pool or target has none left to probe."""
     left_out = agreement.left_out
     for name, survey in surveys.items():
         if all(each.target in left_out for each in survey.targets):

@@ -1,4 +1,4 @@
-"""`llamasup pull`."""
+"""Defines the `llamasup pull` command."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +22,7 @@ def pull(
     host: Host = None,
     as_json: AsJson = False,
 ) -> None:
-    """Download what the presets lack from Hugging Face. A running daemon finds it by itself."""
+    """Download the presets' missing weights from Hugging Face. A running daemon notices them without a reload."""
     from llamasup.config.loader import load_settings
     from llamasup.fleet.plan import read_plan
     from llamasup.llama.download import check_cache, download, look_up

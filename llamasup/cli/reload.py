@@ -1,4 +1,4 @@
-"""`llamasup reload`."""
+"""Defines the `llamasup reload` command."""
 
 from pathlib import Path
 from typing import Literal

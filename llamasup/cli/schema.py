@@ -1,4 +1,4 @@
-"""`llamasup schema`."""
+"""Defines the `llamasup schema` command."""
 
 from llamasup.cli.options import AsJson
 from llamasup.cli.output import print_json

@@ -1,4 +1,4 @@
-"""`llamasup serve`."""
+"""Defines the `llamasup serve` command."""
 
 import gc
 import os
@@ -21,7 +21,7 @@ def serve(
     verbose: Annotated[bool, typer.Option("--verbose", help="Also log llama.cpp's lines about each request.")] = False,
 ) -> None:
     """Run the daemon, in the foreground."""
-    gc.disable()  # imports leave no garbage; the daemon turns it on again
+    gc.disable()  # speeds up the imports, which leave no garbage; the daemon enables it again
     from llamasup import daemon
     from llamasup.api.ports import PortError
     from llamasup.cli.output import fail
@@ -34,6 +34,6 @@ def serve(
         daemon.run(lambda: load_settings(path, host, address))
     except ConfigError as error:
         fail(error)
-        # The unit does not restart on this status: a typo does not go away by itself.
+        # The systemd unit does not restart after EX_CONFIG, since a restart cannot fix a mistake in the config.
         is_for_systemd = "NOTIFY_SOCKET" in os.environ and not isinstance(error, PortError)
         raise typer.Exit(EX_CONFIG if is_for_systemd else 1) from None

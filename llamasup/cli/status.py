@@ -1,4 +1,4 @@
-"""`llamasup status`."""
+"""Defines the `llamasup status` command."""
 
 import sys
 import time

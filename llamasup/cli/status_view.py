@@ -41,7 +41,7 @@ _RESIDENT = (ModelState.LOADING, ModelState.LOADED, ModelState.UNLOADING)
 
 
 def status_screen(status: StatusView, console: Console, height: int | None) -> Group:
-    """Returns the status in at most `height` lines of the console's width, or with no height all of it."""
+    """Lays out the status in at most `height` lines of the console's width, or in full if `height` is None."""
     problems = Section([Row([text], "red") for text in _problems(status)], "problem")
     notices = Section([Row([text], "yellow") for text in _notices(status)], "notice")
     residents = Section(
@@ -77,7 +77,8 @@ def status_screen(status: StatusView, console: Console, height: int | None) -> G
     screen = Screen(console, title, sections, _POINTER)
     if height is None:
         return Group(*screen.whole())
-    # The first claims are small, so that many problems cannot hide what is loaded, nor the other way round.
+    # The first claims are for a few rows each, so that a long list of problems cannot crowd out the loaded models, or
+    # the other way round.
     claims = [
         *((problems, 2), (residents, 3), (notices, 2), (problems, 4), (residents, None), (queues, 2), (problems, 6)),
         *((notices, None), (running, 1), (batches, 1), (servers, None), (hosts, None)),
@@ -88,7 +89,10 @@ def status_screen(status: StatusView, console: Console, height: int | None) -> G
 
 
 def _problems(status: StatusView) -> Iterator[str]:
-    """Yields what is wrong, the widest in effect first. What follows from an earlier problem is left out."""
+    """Yields a message for each problem, those that affect the most first.
+
+    A problem that only follows from an earlier one, such as a server on a host that is down, is left out.
+    """
     for error in status.refused_reload:
         yield f"The last reload was refused. {error}"
     down_hosts = {host.name: host for host in status.hosts if host.state == Health.DOWN}

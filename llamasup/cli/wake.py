@@ -1,4 +1,4 @@
-"""`llamasup wake`."""
+"""Defines the `llamasup wake` command."""
 
 from typing import Annotated
 
@@ -15,6 +15,6 @@ def wake(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Have the daemon send another host a Wake-on-LAN packet."""
+    """Wake another host. The daemon sends it a Wake-on-LAN packet."""
     answer = Client(url, config).post("/admin/wake", host=host)
     report(answer, f"A wake packet has gone to {host}. `llamasup status` shows when it is up.", as_json=as_json)

@@ -1,1 +1,1 @@
-"""The parts of `llamasup probe`."""
+"""Implements the parts of `llamasup probe`."""

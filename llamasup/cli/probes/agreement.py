@@ -1,4 +1,4 @@
-"""Decides from the daemon's survey which targets a probe may ask, and what must be said first."""
+"""Decides from the daemon's survey which targets a probe may ask, and which effects the user must be told of."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -14,7 +14,7 @@ from llamasup.protocol.views.probe import Effect, OutlookView
 
 @dataclass(frozen=True)
 class Outlook:
-    """Says what asking one target would set off."""
+    """Describes the side effects of probing one target, such as a load or an eviction."""
 
     target: str
     kind: str = ModelKind.CHAT
@@ -50,13 +50,13 @@ class Agreement:
     """Holds the targets of a probe, sorted by whether the user must agree before they are asked."""
 
     free: tuple[Outlook, ...]
-    costly: tuple[Outlook, ...]  # these need a yes
+    costly: tuple[Outlook, ...]  # these are asked only if the user agrees
     standbys: tuple[Outlook, ...]  # the user did not name these, so even --yes leaves them out
     is_given: bool = False
 
     @property
     def asked(self) -> list[Outlook]:
-        """Returns the targets to ask. Loaded models come first, before asking another can evict them."""
+        """Returns the targets to ask. Loaded models come first, since asking an unloaded model could evict them."""
         outlooks = self.free + self.costly if self.is_given else self.free
         return sorted(outlooks, key=lambda outlook: Effect.LOAD in outlook.effects)
 
@@ -73,9 +73,10 @@ class Agreement:
 
     @property
     def terms(self) -> dict[str, list[str]]:
-        """Returns what each target that is asked may set off. The daemon holds every request to that."""
+        """Returns the side effects that are allowed for each target to be asked. The daemon enforces this list."""
         evicted = {target for outlook in self.asked for target in outlook.in_the_way}
-        reloading = frozenset({Effect.LOAD, Effect.EVICT})  # for a model that the probe itself evicts
+        # A model that the probe itself evicts may have to be loaded again, which may evict another.
+        reloading = frozenset({Effect.LOAD, Effect.EVICT})
         return {
             each.target: sorted(each.effects | reloading if each.target in evicted else each.effects)
             for each in self.asked
@@ -83,9 +84,10 @@ class Agreement:
 
 
 def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bool) -> Agreement:
-    """Returns the agreement that these targets need, before the user has given it.
+    """Sorts the targets into an Agreement, which the user has not yet confirmed.
 
-    `named` holds the targets that were asked for by themselves, and not as part of a pool or the fleet.
+    `named` holds the targets that the user named directly, and not as part of a pool or the fleet. If `may_load` is
+    false, even loading a model needs the user's consent.
     """
     costs = {Effect.EVICT, Effect.CLOUD, Effect.STANDBY}
     if not may_load:
@@ -98,7 +100,11 @@ def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bo
 
 
 def _with_own_evictions(outlooks: list[Outlook]) -> list[Outlook]:
-    """Adds the evictions of models that this probe loads. The survey misses them, as it sees each target alone."""
+    """Returns `outlooks` with the evictions added that the probe's own loads may cause.
+
+    If the probe loads two models on one server, the second may evict the first. The daemon's survey misses this,
+    because it looks at each target alone.
+    """
     loaded: defaultdict[str, list[str]] = defaultdict(list)
     foreseen = []
     for outlook in outlooks:

@@ -1,4 +1,4 @@
-"""Puts questions to the daemon, many at a time. Ctrl-C closes their connections, which ends their work."""
+"""Sends probe requests to the daemon, many at a time. Ctrl-C closes their connections, which cancels them."""
 
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager

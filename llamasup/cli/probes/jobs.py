@@ -17,7 +17,7 @@ from llamasup.cli.probes.prompts import filler
 from llamasup.cli.probes.results import CheckedTarget, Comparison, NamedSample, RunFigures, SkippedTarget
 from llamasup.protocol.views.probe import Effect, ProbeOutcome, SampleView
 
-GIVE_UP_AFTER = 10  # failures, with no answer yet
+GIVE_UP_AFTER = 10  # a measurement stops after this many failures, if no request has succeeded
 
 Result = TypeVar("Result")
 
@@ -43,7 +43,7 @@ class Check:
     key: ClassVar[str] = "targets"
 
     async def run(self, ask: Ask, agreement: Agreement) -> list[CheckedTarget]:
-        """Asks all servers at once, but the models of each in turn, since they share its card or its keys."""
+        """Asks all servers in parallel, but a server's models one at a time, since they share its GPU or its keys."""
         by_server: defaultdict[str, list[Outlook]] = defaultdict(list)
         for outlook in agreement.asked:
             by_server[outlook.server].append(outlook)
@@ -72,7 +72,7 @@ class Check:
 class Measure:
     """Times many requests to each pool or target."""
 
-    kinds: Mapping[str, str]  # by the name to ask
+    kinds: Mapping[str, str]  # the ModelKind of each pool or target to ask, by its name
     size: int
     max_tokens: int
     reps: int
@@ -91,7 +91,8 @@ class Measure:
         views.show_runs(results)
 
     async def _measure(self, ask: Ask, name: str, *, warm_up: bool) -> RunFigures:
-        if warm_up:  # with a prompt of the same size, so that a redirect sends it the same way
+        # The warm-up prompt has the same size as the measured ones, so that a redirect sends it to the same target.
+        if warm_up:
             await ask(name, kind=self.kinds[name], prompt=filler(self.size))
         samples: list[SampleView] = []
         turns = iter(range(self.reps))
@@ -110,7 +111,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Compare:
-    """Puts the same prompts to several pools or targets."""
+    """Sends the same prompts to several pools or targets, so that their answers can be compared."""
 
     names: Sequence[str]
     prompts: Sequence[str]
@@ -119,7 +120,7 @@ class Compare:
     key: ClassVar[str] = "prompts"
 
     async def run(self, ask: Ask, agreement: Agreement) -> list[Comparison]:
-        """Puts every prompt to one name before it begins the next, so two models on one card swap only once."""
+        """Sends all prompts to one pool or target before the next, so that two models on one card swap only once."""
         comparisons = [Comparison(prompt=prompt, answers=[]) for prompt in self.prompts]
         for name in self.names:
             for comparison in comparisons:

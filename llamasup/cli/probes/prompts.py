@@ -25,9 +25,9 @@ def filler(tokens: int) -> str:
 
 
 def read_prompts(path: Path) -> list[str]:
-    """Returns the prompts of a file, which has one a line.
+    """Returns the prompts in a file that has one prompt on each line.
 
-    A line is plain text or, in a file of JSON lines, {"prompt": "…"}, which can hold line breaks.
+    A line is plain text. In a JSON Lines file it is {"prompt": "…"} instead, which allows line breaks in a prompt.
     """
     text = read_text(path)
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

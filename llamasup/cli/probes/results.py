@@ -1,4 +1,4 @@
-"""The results of a probe, as `llamasup probe --json` prints them."""
+"""Defines the results of a probe, as `llamasup probe --json` prints them."""
 
 from msgspec import Struct
 

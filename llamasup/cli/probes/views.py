@@ -16,7 +16,8 @@ SHOWN_CAUSES = 10
 WIDEST_COMPARISON = 160
 
 _COLOURS: dict[str, str] = {ProbeOutcome.ALIVE: "green", ProbeOutcome.BUSY: "yellow", ProbeOutcome.SKIPPED: "dim"}
-# Models write these often, and as escapes they would only be noise.
+# Replaces special spaces with plain ones, and drops invisible characters. Models write these often, and showing them as
+# escapes would only add noise.
 _TYPOGRAPHY = str.maketrans("\u00a0\u2002\u2003\u2009\u202f\u3000", " " * 6, "\u00ad\u200b\u200d")
 
 

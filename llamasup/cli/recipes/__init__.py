@@ -1,1 +1,1 @@
-"""The parts of `llamasup connect`: what the daemon offers, and how each client is told of it."""
+"""Implements `llamasup connect`: finds what the daemon offers, and writes the settings for each client."""

@@ -1,11 +1,14 @@
-"""Writes settings for coding agents. Their side jobs use the main model too, since another would cost a swap."""
+"""Writes settings for coding agents.
+
+An agent's secondary tasks are given the main model too, since using a second model would cause swaps.
+"""
 
 from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_json, as_toml, as_yaml, known
 
 BACKGROUND_TIMEOUT = 12 * 3600  # background work can stay frozen for a whole working day
-# Claude Code's empty session takes 12,400 tokens, and it keeps 13,000 more free for compacting, beside its answer.
-# Below this context, an answer of a quarter would leave it little or nothing to work in.
+# Claude Code's empty session takes 12,400 tokens, and it reserves 13,000 more for compacting, plus room for its answer.
+# In a context smaller than this, reserving the usual quarter for the answer would leave little or no room to work.
 CLAUDE_ROOMY_CONTEXT = 65_536
 
 
@@ -19,7 +22,8 @@ def dsh(offer: Offer) -> list[Snippet]:
             apiKeyEnv=KEY_VARIABLE if offer.needs_key else None,
             headers={"X-Llamasup-Priority": priority} | known(Authorization=placeholder),
             compat={"supportsDeveloperRole": False, "maxTokensField": "max_tokens"},
-            cacheRetention="long",  # names the conversation in each request, which keeps it near its prompt cache
+            # This makes DSH name the conversation in each request, so that the request is routed to its prompt cache.
+            cacheRetention="long",
             timeoutMs=seconds * 1000,
             streamIdleTimeoutMs=seconds * 1000,  # keep-alives do not reset this timer
             models=[known(id=m.name, contextWindow=m.context, maxTokens=m.answer_tokens) for m in offer.chat_models],
@@ -66,7 +70,8 @@ def claude_code(offer: Offer) -> list[Snippet]:
         CLAUDE_CODE_SUBAGENT_MODEL=main.name,
         CLAUDE_CODE_MAX_CONTEXT_TOKENS=main.context,
         CLAUDE_CODE_MAX_OUTPUT_TOKENS=answer_tokens,
-        CLAUDE_CODE_ATTRIBUTION_HEADER=0,  # it starts the prompt and keeps changing, which defeats the prompt cache
+        # This header comes first in the prompt and keeps changing, which would defeat the prompt cache.
+        CLAUDE_CODE_ATTRIBUTION_HEADER=0,
         API_TIMEOUT_MS=milliseconds,
         CLAUDE_STREAM_IDLE_TIMEOUT_MS=milliseconds,
     )

@@ -15,7 +15,7 @@ AGENT_CONTEXT = 32_768
 class Recipe:
     write: Callable[[Offer], list[Snippet]]
     lists_models: bool = False
-    needs_context: bool = False  # it guesses a large one otherwise, and overflows
+    needs_context: bool = False  # unless told the context size, the client assumes a large one and overflows it
     is_agent: bool = False  # its own instructions and tools fill much of a small context
     completes: bool = False
     misreads: str | None = None  # a pattern for names that the client would interpret, however they are quoted

@@ -1,4 +1,4 @@
-"""Decides which of the daemon's names a client should know, and which of them it should start with."""
+"""Decides which pools and models go into a client's settings, and which of them is the client's default."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
 from llamasup.protocol.views.status import ModelState, OwnedServerView, ServerView
 
 KEY_VARIABLE = "LLAMASUP_API_KEY"
-NO_KEY = "none"  # for clients that refuse to start without one
+NO_KEY = "none"  # a placeholder for clients that refuse to start without a key
 LONGEST_ANSWER = 32_768
 
 _CANNOT_SERVE = (ModelState.UNAVAILABLE, ModelState.TOO_LARGE)
@@ -93,7 +93,7 @@ class Offer:
 def usable_models(
     listing: ModelListing, survey: SurveyView, servers: Iterable[ServerView], context: int | None
 ) -> list[Model]:
-    """Returns the pools and models that can serve a client. `context` is for those whose own size is unknown."""
+    """Returns the pools and models that can serve a client. `context` is assumed where the context size is unknown."""
     outlooks = {outlook.target: outlook for outlook in survey.targets}
     on_cpu = {server.name for server in servers if isinstance(server, OwnedServerView) and server.device == "cpu"}
     completers = {survey.default_for.get(path) for path in _COMPLETION_PATHS}
@@ -118,7 +118,7 @@ def usable_models(
 def choose_main(
     models: Iterable[Model], wanted: str | None, *, completes: bool = False, least_context: int = 0
 ) -> Model:
-    """Returns the model that the client starts with. One that can reach a cloud is chosen only if it is wanted."""
+    """Returns the client's default model. A model that can reach a cloud is chosen only if `wanted` names it."""
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
     if wanted in chat:
         return chat[wanted]

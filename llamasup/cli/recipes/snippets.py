@@ -19,7 +19,7 @@ _COMMENT_MARKS = {"jsonc": "//", "vim": '"'}
 class Snippet:
     syntax: Syntax
     text: str
-    path: str | None = None  # none for what is run
+    path: str | None = None  # the file to merge it into, or None for a snippet that is to be run
     notes: tuple[str, ...] = ()
 
     @property
@@ -62,7 +62,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """Quotes text that starts with no letter, since a YAML 1.2 reader takes `1e3` and `0o7` for numbers."""
+        """Quotes a string unless it starts with a letter, since YAML 1.2 reads `1e3` and `0o7` as numbers."""
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if data[:1].isalpha() else "'")
 
 

@@ -10,8 +10,8 @@ _CHUNK_LINES = 64
 _CHUNKS = 16
 _TOKENS_A_LINE = 12  # our estimate for a line of code
 
-# For each use of a model beside chat, Open WebUI's variables for the engine and the model, and the start of those for
-# the address and the key.
+# For each kind of model other than chat, three names in Open WebUI: the variable for the engine, the variable for the
+# model, and the prefix of the variables for the address and the key.
 _OPEN_WEBUI_USES = {
     ModelKind.TRANSCRIPTION: ("AUDIO_STT_ENGINE", "AUDIO_STT_MODEL", "AUDIO_STT_OPENAI_API"),
     ModelKind.SPEECH: ("AUDIO_TTS_ENGINE", "AUDIO_TTS_MODEL", "AUDIO_TTS_OPENAI_API"),
@@ -20,7 +20,10 @@ _OPEN_WEBUI_USES = {
 
 
 def continue_(offer: Offer) -> list[Snippet]:
-    """Returns Continue's settings. They have no time-out, which Continue 1.5 reads as both seconds and milliseconds."""
+    """Returns the settings for Continue.
+
+    They set no timeout, because Continue 1.5 reads that value as seconds in one place and as milliseconds in another.
+    """
 
     def entry(model: Model, *roles: str) -> dict[str, object]:
         sizes = known(contextLength=model.context, maxTokens=model.answer_tokens) if "chat" in roles else None
@@ -35,7 +38,8 @@ def continue_(offer: Offer) -> list[Snippet]:
             defaultCompletionOptions=sizes or None,
         )
 
-    # Continue sends code to these two roles by itself, so they never get a name that can reach a cloud.
+    # Continue sends code to the autocomplete and embed models without asking, so no model that can reach a cloud gets
+    # those roles.
     local = [model for model in offer.models if not model.is_cloud]
     models = [entry(model, "chat", "edit", "apply") for model in offer.chat_models]
     models += [entry(model, "autocomplete") for model in local if model.completes]
