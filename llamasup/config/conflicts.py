@@ -11,7 +11,7 @@ Conflicts = Iterator[tuple[KeyPath, str]]
 
 
 def find_conflicts(config: Config) -> Conflicts:
-    """Yields the place and the message of each conflict."""
+    """Yields the key path and the error message of each conflict."""
     if not (config.listen.is_loopback or config.api_keys_file or config.allow_anonymous):
         yield ["listen"], f"{config.listen} is open to the network; set api_keys_file, or allow_anonymous: true"
     if config.limits.queued_bytes < config.limits.body:
@@ -34,7 +34,7 @@ def find_conflicts(config: Config) -> Conflicts:
 
 
 def find_cycle(successors: Mapping[str, list[str]]) -> list[str] | None:
-    """Returns the names along one cycle of the graph, with the first repeated at the end, if it has a cycle."""
+    """Returns the names along one cycle of the graph, with the first repeated at the end, or None if there is none."""
     try:
         TopologicalSorter(successors).prepare()
     except CycleError as error:

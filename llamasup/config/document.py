@@ -46,7 +46,7 @@ class Document:
         return replace(self.problem(keys, message), severity="warning")
 
     def line_of(self, keys: KeyPath) -> int:
-        """Returns the line of the deepest of these keys that the file has."""
+        """Returns the line of the setting at the path `keys`, or of its nearest parent that is in the file."""
         node = self.root
         line = 0
         for key in keys:

@@ -1,6 +1,6 @@
-"""The one table of the endpoints that take a model. Only these ever reach a model's process or a `url` server.
+"""Lists the endpoints that take a model. No other endpoint is forwarded to a model's process or a `url` server.
 
-It lies beside the settings because `default_for` and `redirect` name endpoints.
+The table is in the config package because the settings `default_for` and `redirect` name endpoints.
 """
 
 from dataclasses import dataclass
@@ -39,17 +39,20 @@ class Endpoint:
     dialect: DialectName = DialectName.OPENAI
     kind: ModelKind = ModelKind.CHAT
     needs_slot: bool = True  # counting tokens needs the model's vocabulary, but none of its slots
-    generates: bool = True  # an answer takes room in the cache, beside the prompt
+    generates: bool = True  # it generates tokens, which need room in the KV cache beside the prompt
     has_turns: bool = False  # a later request may continue this one's prompt
     steers_an_answer: bool = False  # it acts on a request that is running, and so must not queue behind it
     takes_forms: bool = False  # it takes a multipart form as well as JSON
-    answers_with_sound: bool = False  # audio has no place for a keep-alive
+    answers_with_sound: bool = False  # it answers with audio, into which no keep-alive can be inserted
     prompt_lists: tuple[str, ...] = ()  # the fields that may hold several prompts, each of which takes a slot
-    counted_at: str | None = None  # the path that counts its prompt's tokens
+    counted_at: str | None = None  # the path of the endpoint that counts this one's prompt tokens
 
     @property
     def takes_pool_fields(self) -> bool:
-        """Tells whether it writes text, or shows what the prompt of such a request would be."""
+        """Tells whether a pool's `set` and `defaults` apply to requests for this endpoint.
+
+        They apply if it generates text, or if it counts or renders the prompt of a request that would.
+        """
         return self.has_turns or self.path.endswith(("input_tokens", "count_tokens", "apply-template"))
 
 
@@ -115,7 +118,7 @@ ENDPOINTS = (
     Endpoint("/apply-template", needs_slot=False),
 )
 
-# Each endpoint under every one of its paths.
+# Maps every path, including each endpoint's `other_paths`, to its endpoint.
 ENDPOINT_AT = {path: endpoint for endpoint in ENDPOINTS for path in (endpoint.path, *endpoint.other_paths)}
 # The endpoint on which a model of each kind is probed.
 ENDPOINT_FOR = {endpoint.kind: endpoint for endpoint in (CHAT, EMBEDDINGS, RERANK, TRANSCRIPTIONS, SPEECH, IMAGES)}

@@ -1,4 +1,7 @@
-"""Reads API keys: ours from files, providers' from the environment, and either from systemd's credentials."""
+"""Reads API keys: llamasup's own from files, and those of providers from environment variables.
+
+Both kinds can also come from systemd credentials.
+"""
 
 import os
 import re
@@ -57,7 +60,10 @@ def read_key_lines(path: Path | None) -> list[KeyLine]:
 
 
 def _is_key_and_name(key: str, name: str) -> bool:
-    """Tells whether a line is `KEY NAME`. In `Bearer sk-…` or `ada: sk-…`, the first word must not become a key."""
+    """Tells whether the two parts of a line really are a key and its name.
+
+    A pasted line such as `Bearer sk-…` or `ada: sk-…` is rejected, so that its first word does not become a key.
+    """
     is_a_label = key.lower() == "bearer" or key.endswith(":")
     return not is_a_label and bool(KEY_NAME.fullmatch(name))
 

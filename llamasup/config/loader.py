@@ -45,7 +45,7 @@ class Settings:
     host: str
     api_keys: tuple[str, ...] = ()
     admin_keys: tuple[str, ...] = ()
-    key_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # by key, for those that have one
+    key_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # the name of each named key, by the key
 
     @cached_property
     def own_servers(self) -> dict[str, OwnedServer]:
@@ -76,13 +76,13 @@ class Settings:
 
     @cached_property
     def digest(self) -> str:
-        """Holds a hash of `hosts`, `servers` and `pools`, by which two hosts can tell that their files differ."""
+        """Holds a hash of `hosts`, `servers` and `pools`. Hosts compare it to notice that their configs differ."""
         shared = {key: self.document.data.get(key) for key in ("hosts", "servers", "pools")}
         return hashlib.sha256(json.dumps(shared, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
 def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Document]:
-    """Reads and checks the file alone, without the other files that it names. It raises a ConfigError."""
+    """Reads and validates the config file, but not the files that it names. Raises ConfigError if it is invalid."""
     document = read_document(path.absolute())
     try:
         config = Config.model_validate(document.data, context={"folder": document.path.parent})
@@ -97,7 +97,7 @@ def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Docu
 
 
 def load_settings(path: Path, host: str | None = None, listen: Address | None = None) -> Settings:
-    """Reads the config and the key files that it names. It raises a ConfigError."""
+    """Reads the config and the key files that it names. Raises ConfigError if any of them is invalid."""
     config, document = read_config(path, listen)
     api_lines = read_key_lines(config.api_keys_file)
     admin_lines = read_key_lines(config.admin_keys_file)
@@ -122,7 +122,10 @@ def _with_targets(tier: dict[str, float]) -> dict[Target, float]:
 
 
 def _is_a_consequence(error: ErrorDetails, failure: ValidationError) -> bool:
-    """Tells whether an error only follows from another: a list whose only entry is wrong is also called empty."""
+    """Tells whether `error` is only a side effect of another error in `failure`.
+
+    When the only entry of a list is invalid, pydantic also reports that the list is too short.
+    """
     depth = len(error["loc"])
     inside = (other for other in failure.errors() if len(other["loc"]) > depth)
     return error["type"] == "too_short" and any(other["loc"][:depth] == error["loc"] for other in inside)
@@ -142,7 +145,7 @@ def _explain(document: Document, error: ErrorDetails) -> Problem:
 
 
 def _settings_at(keys: KeyPath) -> list[str]:
-    """Returns the names of the settings that the section at this place takes."""
+    """Returns the names of the settings that are allowed in the section at the path `keys`."""
     section: type[Section] = Config
     is_name = False  # whether the next key is a name that the user chose, such as a server's
     for key in keys:

@@ -1,4 +1,4 @@
-"""Says where files and folders are when the config does not."""
+"""Gives the default locations of files and folders, and resolves the paths that are written in a config."""
 
 import os
 import pwd
@@ -50,6 +50,8 @@ def beside(folder: Path, text: str) -> Path:
     Symbolic links are not followed, because llama.cpp finds a model's shards by the link's name.
     """
     if text.partition("/")[0] == "~" and folder.is_relative_to(SYSTEM_CONFIG.parent):
-        with suppress(OSError, KeyError):  # the service's home, so that `sudo llamasup check` sees the same files
+        # In the system's config, `~` means the home of the service's user, so that `sudo llamasup check` sees the same
+        # files as the service.
+        with suppress(OSError, KeyError):
             return Path(pwd.getpwuid(SYSTEM_STATE.stat().st_uid).pw_dir + text[1:])
     return folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown user

@@ -1,4 +1,4 @@
-"""Lists the paths of the endpoints, for code that needs only those."""
+"""Lists the paths of the endpoints, for code that needs no other fact about an endpoint."""
 
 from llamasup.config.endpoints import ENDPOINT_AT, ENDPOINTS
 

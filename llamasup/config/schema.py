@@ -60,7 +60,7 @@ def _program(value: str, info: ValidationInfo) -> str:
 
 
 def _command(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-    """Resolves the program's path, and a `~/` at the start of any other word, since no shell does."""
+    """Resolves the program's path, and expands a leading `~/` in its arguments, since no shell runs the command."""
     if not words[0] or any("\0" in word for word in words):
         raise ValueError("expected a program, and then its arguments")
     arguments = (str(_path(word, info)) if word.startswith("~/") else word for word in words[1:])
@@ -204,7 +204,7 @@ class Section(BaseModel):
 
     @classmethod
     def setting_names(cls) -> dict[str, str]:
-        """Returns each field's name, by its name in the file."""
+        """Maps each setting's name in the YAML file to the name of its field in this class."""
         return {field.alias or name: name for name, field in cls.model_fields.items()}
 
 
@@ -283,7 +283,7 @@ class HostedServer(Section):
 
     @property
     def reserve_bytes(self) -> int:
-        """Returns what stays free on each of its devices."""
+        """Returns how many bytes of memory must stay free on each of this server's devices."""
         if self.vram_reserve is not None:
             return self.vram_reserve
         return DEFAULT_VRAM_RESERVE if self.device == "gpu" else 0

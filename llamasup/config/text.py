@@ -11,8 +11,8 @@ from llamasup.errors import ConfigError, Problem
 
 MAX_FILE_BYTES = MIB
 
-# Windows-1252 is sometimes valid UTF-8 by chance, as in `Gruß“`. It hardly ever spells one of these: a Latin letter,
-# a typographic sign, or two characters in a row from outside ASCII.
+# Matches characters that show a text to be really UTF-8. Windows-1252 bytes are sometimes valid UTF-8 by chance, as in
+# `Gruß“`. But they hardly ever decode to a Latin letter, a typographic sign, or two non-ASCII characters in a row.
 _SURELY_UTF8 = re.compile(r"[\xa0-\u017f\u2000-\u2122]|[^\x00-\x7f\ufffd]{2}")
 
 
@@ -52,13 +52,14 @@ def read_text(path: Path) -> str:
 
 
 def _detect_and_decode(raw: bytes) -> str | None:
-    # The library takes some short UTF-8 texts, such as `# €5`, for Windows-1252, so it sees only what is not UTF-8.
+    # UTF-8 is tried first, because charset_normalizer mistakes some short UTF-8 texts, such as `# €5`, for
+    # Windows-1252.
     with suppress(UnicodeDecodeError):
         return raw.decode()
-    import charset_normalizer  # here, since few files need it and importing it would slow every start
+    import charset_normalizer  # imported late, since few files need it and it would slow every start
 
     raw = raw.removeprefix(codecs.BOM_UTF8)
-    # There is no threshold, since even one of 1 refuses short texts that are rich in signs, such as `€5`.
+    # The threshold is turned off, because even a threshold of 1 rejects short texts with many symbols, such as `€5`.
     best = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=inf).best()
     return None if best is None else str(best)
 
@@ -68,7 +69,10 @@ def _is_utf16(raw: bytes) -> bool:
 
 
 def _mixes_encodings(raw: bytes) -> bool:
-    """Tells whether UTF-8 stands beside other bytes. The library would read it all as Windows-1252, and garble it."""
+    """Tells whether `raw` has both UTF-8 text and bytes that are not valid UTF-8.
+
+    charset_normalizer would read such a file as Windows-1252, and garble the UTF-8 parts.
+    """
     if _is_utf16(raw) or _first_line_outside_utf8(raw) is None:
         return False
     return bool(_SURELY_UTF8.search(raw.decode("utf-8-sig", errors="replace")))

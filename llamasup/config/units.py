@@ -53,7 +53,7 @@ def show_size(size_bytes: float) -> str:
 
 
 def show_number(value: float) -> str:
-    """Returns a count or a measurement as a text such as `12,345`. One below 10 keeps two significant digits."""
+    """Formats a count or a measurement, as in `12,345`. A value below 10 keeps two significant digits."""
     if value >= 10:
         return f"{value:,.0f}"
     two_digits = float(f"{value:.2g}")
@@ -71,7 +71,7 @@ def show_rate(per_minute: float) -> str:
 
 
 def show_share(share: float) -> str:
-    """Returns a fraction of 1 as a percentage. Only none of a whole is `0%`, and only all of it `100%`."""
+    """Formats a fraction of 1 as a percentage. It never rounds to `0%` or `100%`, but gives `<1%` or `>99%`."""
     if 0 < share < 0.01:
         return "<1%"
     if 0.99 < share < 1:
@@ -92,7 +92,7 @@ def show_duration(seconds: float) -> str:
 
 
 class Hours(NamedTuple):
-    """Holds a part of every day, in minutes since local midnight. It may go across midnight."""
+    """Holds a daily time window, in minutes since local midnight. The window may cross midnight."""
 
     start: int
     end: int
