@@ -1,1 +1,1 @@
-"""Gives a first run that needs no GPU, no root and no models. It needs the `demo` extra."""
+"""Provides a demo that needs no GPU, no root and no models of the user's. It needs the `demo` extra."""

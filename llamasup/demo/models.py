@@ -32,7 +32,7 @@ def hub_json(name: str) -> Any:
 
 
 def trained_tensors() -> Tensors:
-    """Yields the tensors of the bfloat16 checkpoint as float32, of which a bfloat16 is the upper half."""
+    """Yields the tensors of the bfloat16 checkpoint as float32. A bfloat16 is the upper 16 bits of a float32."""
     raw = np.memmap(hf_hub_download(REPO, "model.safetensors"), mode="r")
     (size,) = struct.unpack("<Q", raw[:8].tobytes())
     index = json.loads(raw[8 : 8 + size].tobytes())
@@ -64,19 +64,24 @@ def random_tensors(config: Json, seed: int) -> Tensors:
         shapes |= {f"model.layers.{n}.{part}": shape for part, shape in layer.items()}
     for name, shape in shapes.items():
         values = np.ones(shape) if len(shape) == 1 else rng.normal(0, 0.1, shape)
-        if name == "model.embed_tokens":  # also the output layer: llama.cpp fails an answer that holds half a character
+        # The embeddings are also the output layer. Zeroing the non-ASCII tokens keeps the model from generating half of
+        # a UTF-8 character, for which llama.cpp would fail the answer.
+        if name == "model.embed_tokens":
             values[tokens_beyond_ascii()] = 0
         yield f"{name}.weight", values.astype(np.float32)
 
 
 def tokens_beyond_ascii() -> list[int]:
-    """Returns the tokens that hold a byte outside ASCII. The vocabulary spells bytes 0 to 32 as U+0100 to U+0120."""
+    """Returns the ids of the tokens that hold a byte outside ASCII.
+
+    The vocabulary writes the ASCII bytes 0 to 32 as U+0100 to U+0120, so those characters count as ASCII here.
+    """
     vocab = hub_json("tokenizer.json")["model"]["vocab"]
     return [number for text, number in vocab.items() if re.search("[^!-~\u0100-\u0120]", text)]
 
 
 def interleave_rope_halves(weights: Array, heads: int) -> Array:
-    """Returns the weights with each head's rotary pairs side by side, as GGUF wants, and not in two halves."""
+    """Reorders each head's rotary weights from two separate halves into the interleaved pairs that GGUF expects."""
     halves = weights.reshape(heads, 2, -1, weights.shape[1])
     return halves.transpose(0, 2, 1, 3).reshape(weights.shape)
 
@@ -98,7 +103,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, config: Json) -> None:
 
 
 def new_writer(out: Path, config: Json) -> gguf.GGUFWriter:
-    """Returns a writer that has all but the tensors of a model of this shape."""
+    """Returns a GGUF writer with the metadata and the tokenizer for `config`. The caller adds the tensors."""
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_name(out.name.lstrip(".").partition(".")[0])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
