@@ -1,1 +1,1 @@
-"""Changes a host's models and keys, in the files that its admin also edits. It needs no daemon."""
+"""Adds and removes a host's models and keys, by editing the same files as its admin. No daemon is needed."""

@@ -23,10 +23,10 @@ from llamasup.setup.starter import plain_name
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
 
-LARGEST_SEARCH_CONTEXT = 8192  # an embedding's input is computed in one piece, which takes memory
+LARGEST_SEARCH_CONTEXT = 8192  # limited because an embedding's input is computed in one batch, which takes memory
 
 _NAME = re.compile(r"\w[\w.:+-]{0,99}")
-_RANKING = 4  # a GGUF's pooling type
+_RANKING = 4  # the `pooling_type` in the GGUF header of a reranking model
 _NOT_IN_A_PRESET = re.compile(r"[;#\x00-\x1f]")
 
 
@@ -38,7 +38,7 @@ class Proposal:
 
 
 def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Proposal:
-    """Returns the model for the first server that it fits, or raises LlamasupError."""
+    """Proposes a preset for `source` on the first server where the model fits, or raises LlamasupError."""
     if errors_in(plan.problems):
         raise ConfigError(errors_in(plan.problems))
     servers = _servers_to_try(plan, server)
@@ -58,7 +58,7 @@ def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Pr
 
 
 class _Trial:
-    """Asks llama.cpp about the quants, as presets of one server."""
+    """Finds the quant and the context that fit on one server, by asking llama.cpp to size trial presets."""
 
     def __init__(self, plan: Plan, sizing: Sizing, server: str, name: str, quants: list[Quant], folder: Path) -> None:
         self._settings = plan.settings
@@ -149,7 +149,7 @@ def _header_of(quant: Quant, folder: Path) -> Header:
 
 
 def _servers_to_try(plan: Plan, named: str | None) -> list[str]:
-    """Returns the one that is named, or else the GPU servers before the CPU's, and standbys not at all."""
+    """Returns the server `named` if one is given. Otherwise returns all but the standbys, with GPU servers first."""
     routers = plan.settings.own_servers
     if named and named not in routers:
         raise LlamasupError(f"this host has no llama.cpp server '{named[:200]}'.{did_you_mean(named, routers)}")

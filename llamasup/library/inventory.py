@@ -18,8 +18,8 @@ from llamasup.supervisor.sizing import Sizing
 class CachedFile(NamedTuple):
     repository: str
     name: str
-    link: Path  # in a snapshot
-    blob: Path  # which holds the bytes; it is the link itself, unless that leads to the repository's blobs
+    link: Path  # the file's path in a snapshot folder
+    blob: Path  # the file with the bytes: the link's target if that is in the repository's blobs, or else `link`
     size_bytes: int
 
 

@@ -16,7 +16,11 @@ from llamasup.setup.layout import system_layout
 
 @contextmanager
 def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[str]:
-    """Yields a new key. If the config has no key file it gets one, once `ask` has returned."""
+    """Adds a key called `name`, and yields the key.
+
+    If the config has no key file, `ask` is first called with a question for the user, and raises to refuse. A key file
+    is then created and named in the config.
+    """
     if not KEY_NAME.fullmatch(name):
         raise LlamasupError(f"'{name[:200]}' cannot be a key's name. Use up to 64 letters, digits, '-', '_' and '.'.")
     key = new_key()
@@ -57,7 +61,10 @@ def removing_key(config_path: Path, name: str) -> Iterator[None]:
 
 
 def is_a_credential(config_path: Path) -> bool:
-    """Tells whether the service gets a key file from systemd, which hands it over only at the start."""
+    """Tells whether one of the config's key files is a systemd credential.
+
+    systemd copies credentials only when the service starts, so a reload does not see a change to such a file.
+    """
     config, _ = read_config(config_path)
     layout = system_layout()
     files = filter(None, (config.api_keys_file, config.admin_keys_file))

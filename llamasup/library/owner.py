@@ -1,4 +1,4 @@
-"""Finds the user who owns the models, so that a command run with sudo leaves no files of root's among them."""
+"""Finds the user who owns the models, so that a command run with sudo creates no root-owned files among them."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _FOR_THE_HUB = re.compile(r"HF_(?!HOME|HUB_CACHE)|(HTTPS?|ALL|NO)_PROXY|SSL_CERT
 
 
 def account_for(config: Path) -> Account:
-    """Returns the system service's user if this is its config, and else the caller's own account."""
+    """Returns the system service's account if `config` is the system's config, and otherwise the caller's account."""
     is_the_services = config.resolve().is_relative_to(locations.SYSTEM_CONFIG.parent)
     name = owner_of(locations.SYSTEM_STATE) if is_the_services else None
     account = find_account(name) if name else None
@@ -25,5 +25,5 @@ def account_for(config: Path) -> Account:
 
 
 def with_the_hub_as(account: Account) -> AbstractContextManager[None]:
-    """Acts as this user, with the caller's token, endpoint and proxy."""
+    """Returns a context that runs as `account`, but keeps the caller's Hugging Face token, endpoint and proxy."""
     return acting_as(account, [name for name in os.environ if _FOR_THE_HUB.match(name)])

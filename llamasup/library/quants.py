@@ -1,4 +1,7 @@
-"""Lists the quants of a model, and makes stand-ins of them for llama.cpp to size before anything is downloaded."""
+"""Lists the quants of a model, and makes placeholder files from which llama.cpp can estimate their memory use.
+
+The placeholders hold only the headers, so a quant can be chosen before its weights are downloaded.
+"""
 
 import re
 from collections.abc import Mapping
@@ -15,10 +18,10 @@ _BITS = re.compile(r"(?:Q|FP?)(\d{1,2})")
 @dataclass(frozen=True)
 class Quant:
     name: str
-    size_bytes: int  # with its projector
-    options: Values  # that name it in a preset
-    reference: hub.Reference | None = None  # unless it is a local file
-    files: Mapping[str, int] = field(default_factory=dict, compare=False)  # on the hub, with their sizes
+    size_bytes: int  # including its multimodal projector
+    options: Values  # the preset options that select this quant
+    reference: hub.Reference | None = None  # None for a local file
+    files: Mapping[str, int] = field(default_factory=dict, compare=False)  # the size of each file on the hub, by name
 
     @property
     def bits(self) -> int:
@@ -27,7 +30,11 @@ class Quant:
         return int(found[1]) if found else 16
 
     def stand_in(self, folder: Path) -> Values:
-        """Makes sparse files of its size that hold only its headers, and returns the options that name them."""
+        """Creates placeholders for this quant's files in `folder`, and returns the preset options that point to them.
+
+        Each is a sparse file of the real size, with at most the real header in it. A local quant needs no placeholders,
+        so its own options are returned.
+        """
         if not self.reference:
             return self.options
         shards = self.reference.choose(self.files)

@@ -1,4 +1,4 @@
-"""Works out what removing a model takes: the lines of its section, and the cached files that only it needs."""
+"""Works out what to delete for a model: the lines of its preset section, and the cached files that only it needs."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from llamasup.llama.ini import parse_ini
 @dataclass(frozen=True)
 class Weights:
     doomed: list[CachedFile]
-    kept: dict[str, str]  # by path, with the reason
+    kept: dict[str, str]  # the reason why each file must stay, by its path
 
     @property
     def size_bytes(self) -> int:
@@ -24,7 +24,10 @@ class Weights:
 
 
 def find_model(plan: Plan, name: str) -> Target:
-    """Returns the one preset of this host with this name, if nothing in the config needs it."""
+    """Returns the target of this host's preset `name`.
+
+    Raises LlamasupError if no preset or several have that name, or if the config still refers to the preset.
+    """
     targets = [Target(server, model) for server, catalog in plan.catalogs.items() for model in catalog.models]
     found = [each for each in targets if name == str(each)] or [each for each in targets if name == each.model]
     if not found:
@@ -40,9 +43,10 @@ def find_model(plan: Plan, name: str) -> Target:
 
 
 def lines_of_section(path: Path, text: str, name: str) -> set[int]:
-    """Returns the numbers of a section's lines, from its header to its last option, each time that it stands there.
+    """Returns the line numbers of every section called `name`, each from its header to its last option.
 
-    The comments around it stay. A blank line above it goes too, unless that would join two other lines.
+    Comments around a section are not included. A blank line above it is included, unless text follows the section
+    directly, which would then be joined to the text above.
     """
     lines = text.split("\n")
     numbers: set[int] = set()
@@ -59,7 +63,10 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
 
 
 def weights_of(plan: Plan, target: Target) -> Weights:
-    """Sorts a model's files into those that can go, with their older revisions, and those that must stay."""
+    """Divides a model's files into those that can be deleted and those that must stay.
+
+    Older cached revisions of the same files are included.
+    """
     users = users_of_files(plan)
     cached = cached_files(plan.settings.config.hub_cache)
     own = plan.catalogs[target.server].models[target.model].weights.files

@@ -1,4 +1,4 @@
-"""Adds lines to a file that a person edits, and takes lines out. Every other byte stays, as do its owner and mode."""
+"""Adds and removes lines in a file that a person edits. All other bytes, the owner and the mode are preserved."""
 
 import codecs
 import os
@@ -19,7 +19,7 @@ _MARK = "\ufeff"
 
 
 class UserFile:
-    """Holds a file as it was read. Its lines are numbered from 1, as in messages."""
+    """Holds a file's content as it was read. Its lines are numbered from 1, as they are in error messages."""
 
     def __init__(self, path: Path) -> None:
         self.text = read_text(path)
@@ -37,7 +37,7 @@ class UserFile:
             raise cannot_write(self.path)
 
     def with_text(self, text: str) -> bytes:
-        """Returns the file with these lines at its end, in its own encoding and with its own line ends."""
+        """Returns the file's bytes with `text` appended, in the file's own encoding and with its own line endings."""
         is_open = bool(self._lines) and not _LINE_END.search(self._lines[-1])
         added = ("\n" + text if is_open else text).replace("\n", self._line_end)
         try:
@@ -51,7 +51,7 @@ class UserFile:
 
     @contextmanager
     def changed_to(self, content: bytes) -> Iterator[None]:
-        """Writes the file, and puts it back as it was if the block raises."""
+        """Writes `content` to the file, and restores the old content if the `with` block raises."""
         try:
             if self.path.read_bytes() != self._raw:
                 raise LlamasupError(f"{self.path} has just been changed by someone else. Run this again.")
@@ -66,14 +66,14 @@ class UserFile:
 
 
 def cannot_write(path: Path) -> LlamasupError:
-    """Returns an error that says what to run instead."""
+    """Returns the error for a file that this process may not write. Its message says what command to run instead."""
     if "STATE_DIRECTORY" in os.environ:
         return LlamasupError(f"the service may not write {path}. Run this command on the host, without --url.")
     return LlamasupError(f"this user may not write {path}. Run: sudo {shlex.join(['llamasup', *sys.argv[1:]])}")
 
 
 def _codec_of(raw: bytes) -> str:
-    """Names a codec that gives the same bytes back, for a file that `read_text` has accepted."""
+    """Returns a codec that decodes `raw` and encodes it again unchanged. `read_text` must have accepted the file."""
     for mark, codec in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
         if raw.startswith(mark):
             return codec
@@ -84,7 +84,11 @@ def _codec_of(raw: bytes) -> str:
 
 
 def _write(path: Path, content: bytes, before: bytes) -> None:
-    """Replaces the file in one step where its folder and its owner allow that, and else writes over it."""
+    """Replaces the file atomically, or overwrites it in place if permissions do not allow that.
+
+    An atomic replacement needs the rights to create a file in the folder and to give it the same owner. If an overwrite
+    fails, the old content, `before`, is written back.
+    """
     real = path.resolve()
     stat = real.stat()
     with suppress(PermissionError), draft_of(real) as draft:
@@ -101,7 +105,10 @@ def _write(path: Path, content: bytes, before: bytes) -> None:
 
 
 def _overwrite(path: Path, content: bytes) -> None:
-    """Cuts the file only after the write, so that a full disk cannot take the room that it had."""
+    """Overwrites the file in place.
+
+    It is truncated only after the write. Truncating first would free its blocks, which a full disk might not give back.
+    """
     with path.open("r+b") as file:
         file.write(content)
         file.truncate()
