@@ -1,1 +1,1 @@
-"""Status, explain, probes, metrics and the timeline. Apart from a probe, none of them loads or wakes anything."""
+"""Builds the reports: status, explain, probes, metrics and the timeline. Only a probe loads or wakes anything."""

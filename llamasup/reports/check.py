@@ -15,7 +15,7 @@ from llamasup.supervisor.sizing import Sizing
 
 
 def check_models(sizing: Sizing, *, with_advice: bool = True) -> Iterator[CheckedModel]:
-    """Yields the verdict on each of the host's models. It blocks, and for much longer with advice."""
+    """Yields the verdict on each of the host's models. It blocks, and takes much longer if `with_advice` is set."""
     for server, models in sizing.model_sets.items():
         down = sizing.why_down(server)
         for model in models.by_name.values():
@@ -31,7 +31,11 @@ def check_models(sizing: Sizing, *, with_advice: bool = True) -> Iterator[Checke
 
 
 def hindered_searchers(sizing: Sizing, settings: Settings) -> Iterator[Problem]:
-    """Warns of a CPU server's embedding or reranking model that would wait for a session, or evict a large model."""
+    """Yields warnings about the embedding and reranking models of CPU servers.
+
+    A model gets a warning if its requests would wait for an interactive session to end, or if loading it would evict a
+    large model.
+    """
     for server, models in sizing.model_sets.items():
         if models.server.device != "cpu" or sizing.why_down(server):
             continue
@@ -61,7 +65,8 @@ def _held_by_its_priority(models: ModelSet, model: ModelSpec, settings: Settings
 
 def _evicts_another(sizing: Sizing, models: ModelSet, model: ModelSpec, settings: Settings) -> Iterator[Problem]:
     server = models.server_name
-    if model.name in models.kept:  # every other model is judged beside it
+    # A kept model evicts nothing, since the verdict on every other model already leaves room for it.
+    if model.name in models.kept:
         return
     need = sizing.need(server, model)
     kept = [
@@ -90,7 +95,7 @@ def _check(sizing: Sizing, server: str, model: ModelSpec) -> CheckedModel:
     sizer = sizing.sizer(server)
     estimate = sizing.estimate(server, model)
     verdict = sizing.verdict(server, model)
-    # What the model was measured to take beyond the estimate, it would also take with other settings.
+    # If the model was measured to use more than its estimate, it would use that extra memory with other settings too.
     room_bytes = verdict.usable_bytes - (verdict.estimate.asked.total - estimate.asked.total)
     on_gpu = sizer.uses_a_gpu(model)
     trimmed = None if verdict.fit is Fit.FITS else verdict.estimate.trimmed

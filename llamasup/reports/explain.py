@@ -1,4 +1,4 @@
-"""Where a request for a name would go now, and how each target has been doing. It changes nothing.
+"""Reports where a request for a name would go now, and how each target has been doing. It changes nothing.
 
 The choice and the reasons come from the picker that real requests use.
 """
@@ -66,7 +66,10 @@ class Explainer:
         self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
     async def ask_peers_for_ceilings(self) -> None:
-        """Adds the ceilings of peers' models. From here, their latency would include the peer's queue."""
+        """Asks each peer for the rate ceilings of its models.
+
+        This host cannot compute them, because the latency that it measures includes the time in the peer's queue.
+        """
         await asyncio.gather(*map(self._ask_for_ceiling, self._targets))
 
     def view(self, *, with_events: bool = True) -> NameExplanation:
@@ -125,7 +128,7 @@ class Explainer:
         return None if seconds is None else round(seconds, 1)
 
     def _what_comes_first(self, target: Target) -> Reason | None:
-        """Says what would have to happen on the target before it served the request."""
+        """Returns what a request would have to wait for on `target`, such as a pause or a load, or None for no wait."""
         held = self._fleet.why_held(target) if self._route.priority is Priority.BACKGROUND else None
         reason = held or self._standings[target].reason
         if reason:
@@ -195,7 +198,10 @@ class Explainer:
         return [endpoint.path for endpoint in self._missing_routes.of(target, self._now)]
 
     def _owner_of_ceiling(self, target: Target) -> str:
-        """Returns the target's name, or that of its server if all the server's models share its keys."""
+        """Returns the name that a target's ceiling is reported under.
+
+        That is the server's name if all its models share the same keys and limits, and otherwise the target's name.
+        """
         return target.server if self._shares_limits[target] else str(target)
 
     def _attempts(self, target: Target) -> list[Attempt]:

@@ -1,4 +1,7 @@
-"""What the history says of a target or a pool, in figures. Windows are counted in requests, to suit any pace."""
+"""Computes statistics of a target or a pool from the history.
+
+Windows are a number of requests, not a length of time, so that they suit both light and heavy traffic.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Reversible, Sequence
@@ -14,7 +17,8 @@ from llamasup.policy.percentile import percentile
 from llamasup.policy.reason import Why
 from llamasup.protocol.views.explain import Spread
 
-LATEST = 100  # requests, from which present figures are taken, since the whole history would hide a change
+# Current figures use only this many of the latest requests, since the whole history would hide a recent change.
+LATEST = 100
 
 _FULL = (Why.BUSY, Why.KEYS_BUSY, Why.SLOTS_BUSY, Why.CACHE_FULL)
 
@@ -41,7 +45,10 @@ def ceiling_of(fleet: Fleet, target: Target) -> Ceiling | None:
 
 
 def _mean_latency(histories: Iterable[Reversible[Attempt]]) -> float | None:
-    """Returns the mean of the latest answers, since that and not the median sets how many calls a slot can take."""
+    """Returns the mean working time of the latest answers, or None if there are none.
+
+    The mean is used because it, and not the median, determines how many calls a slot can serve in a minute.
+    """
     newest_first = merge(*map(reversed, histories), key=lambda each: each.started + (each.seconds or 0), reverse=True)
     answers = list(islice((attempt for attempt in newest_first if not attempt.has_failed), LATEST))
     return fmean(working_seconds(answers)) if answers else None
@@ -60,12 +67,15 @@ class Traffic:
         self.per_minute = 60 * (len(self._latest) - 1) / latest_seconds if latest_seconds and self.count > 1 else None
 
     def share_of(self, targets: Iterable[Target], among: Iterable[Target] | None = None) -> float | None:
-        """Returns the part of the requests that these targets served: of all, or of those that `among` served."""
+        """Returns the fraction of the requests that `targets` served, or None if there were no requests.
+
+        If `among` is given, only the requests that those targets served are counted.
+        """
         whole = self.count if among is None else sum(self._by_target[target] for target in among)
         return sum(self._by_target[target] for target in targets) / whole if whole else None
 
     def found_full(self, targets: Collection[Target]) -> float:
-        """Returns the part of the latest requests that queued for these targets, or were sent past them as full."""
+        """Returns the fraction of the latest requests that queued for `targets`, or skipped one because it was full."""
         held_up = [trace for trace in self._latest if _found_full(trace, targets)]
         return len(held_up) / len(self._latest) if self._latest else 0
 

@@ -1,4 +1,4 @@
-"""Reads the figures of an explanation as an operator would, and says in sentences what is wrong."""
+"""Turns the figures of `llamasup explain` into findings: sentences that say what is wrong."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def trouble_with(
             return Finding(FindingCode.SILENT, name, f"{name} is silent: {reason}")
         return Finding(reason.code, name, reason.text if reason.text.startswith(name) else f"{name}: {reason}")
     if breaker and breaker.openings:
-        return None  # a probe has found it well since its last failure
+        return None  # the breaker had opened, but a probe has succeeded since the last failure
     if attempts and attempts[-1].fault is Fault.DEAD_AIR:
         return Finding(FindingCode.SILENT, name, f"{name} was silent on its last call: {attempts[-1].summary}")
     latest = attempts[-JUDGED_ATTEMPTS:]
@@ -49,9 +49,10 @@ def lacks_routes(target: Target, paths: Sequence[str]) -> Finding | None:
 def capped(
     name: str, targets: Sequence[Target], ceiling: CeilingView, traffic: Traffic, *, swaps: bool
 ) -> Finding | None:
-    """Says that the ceiling which these targets share holds the pool back, if it does.
+    """Returns a finding if the rate ceiling that `targets` share limits the pool's throughput, and otherwise None.
 
-    A target that swaps may be busy with another model, which no ceiling explains, so it must also run near its ceiling.
+    `swaps` says that the targets' server swaps models. Such a target can be full only because another model is loaded,
+    so it is reported only if its traffic is also near the ceiling.
     """
     full = traffic.found_full(targets)
     share = traffic.share_of(targets) or 0

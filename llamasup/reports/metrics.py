@@ -30,7 +30,7 @@ from llamasup.protocol.views.status import (
 from llamasup.reports.figures import ceiling_of
 from llamasup.reports.tally import REQUEST_LABELS, Tally
 
-# The key is a label's value, or a tuple of them. A value that is not known is left out.
+# Maps a label's value, or a tuple of label values, to a sample. A sample of None is unknown, and is not exported.
 Values = Mapping[Any, float | None]
 
 
@@ -175,7 +175,11 @@ class Scrape(Collector):
         yield _gauge("batch_lines_left", "Lines that have no result yet.", [], {(): left})
 
     def _events(self, topic: Topic, state: Became, subjects: Iterable[str]) -> Values:
-        """Counts events for each subject. All start at zero, since `increase` cannot see the birth of a series."""
+        """Returns how often each of `subjects` has had this event.
+
+        Subjects with no events are included as zero, because Prometheus's `increase` misses the first event of a series
+        that did not exist before.
+        """
         return {subject: self._tally.events[topic, state, subject] for subject in subjects}
 
 

@@ -1,4 +1,4 @@
-"""The model list and /props, in the shape that a llama.cpp router gives them. Reading them loads and wakes nothing."""
+"""Builds the model list and /props in the format of a llama.cpp router. Doing so loads and wakes nothing."""
 
 import time
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ModelSummary
 from llamasup.protocol.views.status import ModelState
 
-_AVAILABLE = "available"  # the state of a pool whose first target that is up is on a `url` server
-_ROUTER_STATES = (ModelState.LOADING, ModelState.LOADED)  # llama.cpp's page takes all others as "unloaded"
+_AVAILABLE = "available"  # a pool's state when its first usable target is on a `url` server
+_ROUTER_STATES = (ModelState.LOADING, ModelState.LOADED)  # llama.cpp's web UI shows all others as "unloaded"
 _FAILED_STATES = (ModelState.FAILED, ModelState.UNAVAILABLE, ModelState.TOO_LARGE)
 
 
@@ -33,7 +33,7 @@ class Entry:
     is_pool: bool = False
     aliases: list[str] = field(default_factory=list)
     reason: str | None = None
-    listed: Json = field(default_factory=dict)  # its engine's own fields
+    listed: Json = field(default_factory=dict)  # the fields that the model's engine lists for it
     use: str | None = None  # a ModelKind
     routes: Sequence[str] | None = None
 
@@ -72,7 +72,7 @@ class ModelList:
         self._rights = rights
 
     def entries(self) -> list[Entry]:
-        """Returns those that the client may use."""
+        """Returns the entries that the client's key may use."""
         return [entry for entry in self._all_entries() if self._is_allowed(entry)]
 
     def _is_allowed(self, entry: Entry) -> bool:
@@ -93,7 +93,7 @@ class ModelList:
         return [*(self._pool(name, by_target) for name in self._fleet.settings.config.pools), *models]
 
     def find(self, name: str) -> Entry:
-        """Returns the entry with this id, or else the model with this alias or target. It may raise a Refusal."""
+        """Returns the entry whose id is `name`, or else the model with that alias or target, or raises a Refusal."""
         entries = self.entries()
         for entry in entries:
             if entry.id == name:
@@ -115,7 +115,7 @@ class ModelList:
         return props | {"model_alias": entry.id}
 
     def router_props(self) -> Json:
-        """Returns the /props of the server as a whole. The main port answers as this host's first server does."""
+        """Returns the /props of the router itself, not of a model. The main port uses those of the first server."""
         supervisors = [each for name, each in self._fleet.supervisors.items() if self._server in (None, name)]
         props = next(filter(None, (supervisor.engine.props(None) for supervisor in supervisors)), {})
         instances = sum(supervisor.models.server.models_max for supervisor in supervisors)
@@ -144,7 +144,10 @@ class ModelList:
         )
 
     def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
-        """Describes a pool by its first target that is up. Its context is the smallest, since any target may serve."""
+        """Builds a pool's entry from the first of its targets that is up.
+
+        The context length is the smallest among all its targets, since any of them may serve a request.
+        """
         targets = self._fleet.settings.targets_of(name)
         up = self._that_are_up(targets)
         known = [models[real] for real in map(self._fleet.real_target, targets) if real in models]

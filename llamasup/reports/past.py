@@ -1,4 +1,4 @@
-"""What the stored history says: the requests and events of a time, and their sums."""
+"""Reports from the stored history: the requests and events of a period, and usage totals."""
 
 from collections import defaultdict
 from dataclasses import asdict
@@ -20,7 +20,10 @@ _BAD_STATES = [
 
 
 async def history_view(fleet: Fleet, search: Search, limit: int) -> HistoryView:
-    """Returns the last requests and events that match, `limit` in all. Events belong to no client."""
+    """Returns the latest requests and events that match `search`, at most `limit` in all.
+
+    A search for one client returns no events, since events belong to no client.
+    """
     states = _BAD_STATES if search.only_failed else [state for state in Became if state not in _ROUTINE_STATES]
 
     def read(database: Database) -> list[Ended | Event]:

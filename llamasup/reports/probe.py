@@ -1,4 +1,4 @@
-"""Sends one measured request the way that a client's would go, and says how it went."""
+"""Sends one probe request along the same path as a client's request, and reports its outcome and timings."""
 
 import asyncio
 import time
@@ -80,7 +80,11 @@ class Probe:
         self._answer = _Answer()
 
     async def run(self, limit_name: str = LIMIT) -> SampleView:
-        """Sends the request, and sends it again if the server wants another name for the limit on tokens."""
+        """Sends the request, and returns its outcome and timings.
+
+        `limit_name` is the request field that limits the answer's tokens. If the server rejects the usual field, the
+        request is sent again with `OTHER_LIMIT`.
+        """
         fleet = self._fleet
         question = self._question
         is_pool = question.name in fleet.settings.config.pools
@@ -101,7 +105,7 @@ class Probe:
         return self._sample(silence or self._judge(serving))
 
     async def _watch(self, serving: asyncio.Task[Reply]) -> _Result | None:
-        """Returns nothing once the request has ended, or a result once it has been silent for too long."""
+        """Waits for `serving` to end and returns None, or returns a failed result if it is silent for too long."""
         answer = self._answer
         patience = self._question.timeout
         last_stage = None
@@ -112,7 +116,8 @@ class Probe:
             now = time.monotonic()
             why_waiting = self._why_waiting()
             stage = bool(why_waiting), len(self._trace.attempts)
-            if stage != last_stage or self._is_loading():  # a load has a deadline of its own
+            # The silence timer restarts at each new stage. It does not run during a load, which has its own timeout.
+            if stage != last_stage or self._is_loading():
                 answer.heard_at = now
                 last_stage = stage
             if now - answer.heard_at <= patience:
@@ -174,7 +179,10 @@ class Probe:
         return _Result(ProbeOutcome.RATE_LIMITED if Why.RATE_LIMITED in codes else ProbeOutcome.DOWN, text)
 
     def _has_no_good_key(self) -> bool:
-        """Tells whether the target that was tried last, or the one that was named, has no key left."""
+        """Tells whether the probe's target has no working API key left.
+
+        That target is the last one tried or, if none was tried, the one that the probe named directly.
+        """
         named = None if self._trace.pool else next(iter(self._picker.skipped), None)
         target = self._trace.target or named
         if not target or self._fleet.is_in_maintenance(target):

@@ -1,4 +1,7 @@
-"""What probing a target would set off: a load, an eviction, a cloud call or a standby's waking. It changes nothing."""
+"""Predicts the side effects of probing a target, without causing any.
+
+The possible effects are a load, an eviction, a call to a cloud server, and the waking of a standby.
+"""
 
 import time
 
@@ -12,7 +15,7 @@ from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
 
 
 def survey(fleet: Fleet, picker: Picker, name: str | None) -> SurveyView:
-    """Describes the targets that a name can lead to, or with no name all of them."""
+    """Describes the targets that a request for `name` can reach, or all targets if `name` is None."""
     pools = fleet.settings.config.pools
     if name is None:
         listed = [Target(server, model) for server, each in fleet.backends.items() for model in each.summary().models]
@@ -29,7 +32,10 @@ def survey(fleet: Fleet, picker: Picker, name: str | None) -> SurveyView:
 
 
 def probed_target(fleet: Fleet, name: str) -> Target:
-    """Returns the target for a name. A cloud target that a pool lists may be probed, though no client may name it."""
+    """Returns the target to probe for `name`.
+
+    A cloud target that a pool lists may be probed directly, although clients may not request it directly.
+    """
     target = Target.parse(name)
     return fleet.real_target(target if target in fleet.settings.pooled_targets else find_target(fleet, name))
 
@@ -61,7 +67,8 @@ def _reached_from(fleet: Fleet, name: str) -> list[Target]:
 
 def _outlook(fleet: Fleet, picker: Picker, target: Target) -> OutlookView:
     effects = effects_of(fleet, target)
-    if picker.standing(target, time.monotonic()).state is State.DOWN:  # so it would be refused before any load
+    # A probe of a target that is down is refused before anything is loaded or evicted.
+    if picker.standing(target, time.monotonic()).state is State.DOWN:
         effects -= {Effect.LOAD, Effect.EVICT}
     backend = fleet.backends[target.server]
     return OutlookView(

@@ -1,4 +1,4 @@
-"""Picks a probe's target, and holds the probe to what its user has agreed to."""
+"""Picks a probe's target, and allows only the targets and side effects that the user has agreed to."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -16,17 +16,18 @@ from llamasup.reports.probe_effects import effects_of
 
 
 class ProbePicker:
-    """Rules out each target that was not agreed to, or that would by now set off more than was agreed."""
+    """Picks a probe's targets, skipping any that is not in `agreed` or that now has effects beyond the agreed ones."""
 
     def __init__(self, fleet: Fleet, picker: Picker, agreed: Mapping[str, frozenset[Effect]]) -> None:
-        self.skipped: Mapping[Target, Reason] = {}  # at the last pick
+        self.skipped: Mapping[Target, Reason] = {}  # the targets that the last pick skipped, and why
         self._fleet = fleet
         self._picker = picker
         self._agreed = {Target.parse(name): effects for name, effects in agreed.items()}
 
     async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
         if route.pool:
-            # This covers the targets of every pool, since a request that waits is routed afresh.
+            # The targets of all pools are checked, because a request that waits is routed again, perhaps to another
+            # pool.
             not_agreed = self._not_agreed(self._fleet.settings.pooled_targets)
             choice = await self._picker.pick(route, call, trace, {**not_agreed, **ruled_out})
         else:
@@ -35,7 +36,11 @@ class ProbePicker:
         return choice
 
     async def _pick_alone(self, route: Route, ruled_out: RuledOut) -> Choice[Target]:
-        """Waits for the one target. Unlike a client, a probe does not sit out a rate limit: that is its finding."""
+        """Waits until the route's only target can take the probe, or returns the reason for skipping it.
+
+        Unlike a client's request, a probe does not wait for a rate limit to end. It reports the rate limit as its
+        result.
+        """
         target = route.first_target
         while True:
             now = time.monotonic()

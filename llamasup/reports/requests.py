@@ -1,4 +1,4 @@
-"""What became of a request, or what it waits for."""
+"""Reports what happened to a request, or what it is waiting for."""
 
 import asyncio
 import time
@@ -36,7 +36,10 @@ SHOWN_RUNNING = 100
 
 
 def queue_views(fleet: Fleet, waiting: Iterable[Trace]) -> list[QueueView]:
-    """Groups the waiting requests by what they wait for. Interactive ones come first, so no batch can hide them."""
+    """Groups the waiting requests by priority, requested name and target.
+
+    Interactive groups come first, so that a large batch cannot push them past the limit of `SHOWN_QUEUES`.
+    """
     groups: defaultdict[tuple[Priority, str, Target | None], list[Trace]] = defaultdict(list)
     for trace in waiting:
         groups[trace.priority, trace.asked, trace.target].append(trace)
@@ -59,7 +62,7 @@ def waiter_view(trace: Trace, now: float) -> WaiterView:
 
 
 async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]:
-    """Returns the requests that have run longest, with the lines of batches last."""
+    """Returns views of the running requests, the longest running first. Requests from batches come last."""
     progress: dict[Trace, Progress] = {}
     for each in await asyncio.gather(*(supervisor.progress() for supervisor in fleet.supervisors.values())):
         progress |= each
@@ -176,7 +179,7 @@ def _expected_wait(reason: Reason | None) -> float | None:
 
 
 def _reason_for(fleet: Fleet, trace: Trace) -> Reason | None:
-    """Says why a request waits, stands still or has failed."""
+    """Returns why a request is waiting, is paused or has failed, or None if none of these applies."""
     if trace.is_waiting:
         return trace.why_waiting()
     if trace.seconds is None and trace.target and trace.priority is Priority.BACKGROUND:

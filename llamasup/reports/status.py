@@ -1,4 +1,4 @@
-"""The state of the whole daemon: for an admin, for a peer and for systemd. Reading it loads and wakes nothing."""
+"""Reports the state of the whole daemon to an admin, a peer or systemd. Doing so loads and wakes nothing."""
 
 import time
 

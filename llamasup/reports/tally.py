@@ -32,7 +32,7 @@ class Series:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
-    cost: float | None = None  # once a request has had a price
+    cost: float | None = None  # None until a request with a price has been counted
 
 
 class Tally:

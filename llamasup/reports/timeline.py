@@ -8,9 +8,10 @@ from llamasup.history.history import Became, Event, Topic
 
 KEPT_LANES = 64
 KEPT_SPANS = 200  # in each lane
-JOIN_SECONDS = 2  # a burst of completions is one span, and so cannot push out older spans
+# Spans of one state are merged across gaps shorter than this, so that a burst of requests cannot push out older spans.
+JOIN_SECONDS = 2
 
-# For each topic that has lanes, in their order, the states that last. Any other state ends the span.
+# The topics that have lanes, in display order, each with the states that start a span. Any other state only ends one.
 _LASTING = {
     Topic.MODEL: (Became.LOADING, Became.LOADED, Became.FAILED),
     Topic.PAUSE: (Became.SESSION, Became.MANUAL),
@@ -52,10 +53,11 @@ class _Lane:
 
 class Timeline:
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Topic, str], _Lane] = {}  # the one that changed longest ago is first
+        self._lanes: dict[tuple[Topic, str], _Lane] = {}  # the least recently changed lane comes first
 
     def on_event(self, event: Event) -> None:
-        if event.kind is Topic.DAEMON and event.state is not Became.UP:  # so nothing is known to have lasted longer
+        # When the daemon stops, all open spans end, since nothing is known about the time after that.
+        if event.kind is Topic.DAEMON and event.state is not Became.UP:
             for each in self._lanes.values():
                 each.end(event.at)
         if event.kind not in _LASTING:
@@ -68,7 +70,8 @@ class Timeline:
         lane.end(event.at)
         if event.state in _LASTING[event.kind]:
             lane.begin(event.state, event.at)
-        elif event.kind == Topic.FAILOVER:  # which is a moment, and not a state
+        # A failover happens at one moment, so its span ends as soon as it begins.
+        elif event.kind == Topic.FAILOVER:
             lane.begin(event.state, event.at)
             lane.end(event.at)
 
