@@ -1,1 +1,1 @@
-"""All that `llamasup init` and install.sh do: a first config, taking over hand-made units, and the service."""
+"""Implements `llamasup init` and install.sh: a first config, the takeover of hand-made units, and the service."""

@@ -23,7 +23,7 @@ class Account:
 
 
 def find_account(name: str) -> Account:
-    """Returns the account with this name or number. `User=` takes either."""
+    """Returns the account with this user name or user id. A unit's `User=` may hold either."""
     try:
         entry = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except KeyError:
@@ -51,10 +51,10 @@ def gpu_groups() -> dict[str, int]:
 
 @contextmanager
 def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
-    """Runs the block with the service's rights and environment, and with the variables that are `passed`.
+    """Runs the block as `account`, with the service's groups and environment plus the variables named in `passed`.
 
-    That way root neither runs a user's programs nor owns their files. Only the saved id stays root's, and a program
-    that is started loses it.
+    This keeps root from running a user's programs, and from creating root-owned files among that user's. Only the saved
+    user and group ids remain root's, for switching back, and a program started in the block does not inherit them.
     """
     if account.uid == os.getuid() and account.home == Path.home():
         yield

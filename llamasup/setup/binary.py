@@ -55,7 +55,7 @@ def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Ch
         program = Path(shutil.which(named) or named).absolute()
         with acting_as(account):
             return find_build(str(program), clean_environment()).binary
-    # Under sudo, PATH is not the user's.
+    # The user's usual folders are searched too, because under sudo PATH is not the user's own.
     folders = [*os.get_exec_path(), *(str(account.home / folder) for folder in _FOLDERS_AT_HOME), *_OTHER_FOLDERS]
     with acting_as(account):
         programs = (shutil.which(name, path=folder) for name in _PROGRAMS for folder in folders)
@@ -68,9 +68,10 @@ def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Ch
 
 
 def fetch_again(program: str, account: Account, prefix: Path, changes: Changes) -> bool:
-    """Fetches the build that a config names if it is missing and one of ours, and tells whether it was.
+    """Fetches the llama-server at `program` if it is missing and its path is that of a build that llamasup fetches.
 
-    That happens to a config that outlived an uninstall, or came from another host.
+    Returns whether a fetch was needed. A build is missing when the config was kept after an uninstall, or was copied
+    from another host.
     """
     if Path(program).exists():
         return False
@@ -104,7 +105,7 @@ def _fetch(account: Account, prefix: Path, changes: Changes) -> Path:
 
 
 def _fetch_release(variant: str, tag: str | None, why: str, account: Account, prefix: Path, changes: Changes) -> Path:
-    binary = Download(tag or "NEWEST", variant, ()).binary_in(prefix)  # a dry run asks GitHub nothing
+    binary = Download(tag or "NEWEST", variant, ()).binary_in(prefix)  # a placeholder, so a dry run needs no lookup
 
     def fetch() -> None:
         nonlocal binary
@@ -121,9 +122,9 @@ def _fetch_release(variant: str, tag: str | None, why: str, account: Account, pr
 
 
 def _check_release_works(binary: Path, *, needs_cuda: bool) -> None:
-    """Raises if a release cannot load a model, or lacks the CUDA device that it was fetched for.
+    """Raises if a release cannot load a model, or if `needs_cuda` is set and it finds no CUDA device.
 
-    A release is built on Ubuntu, and its back ends drop out silently where a library or a driver is too old.
+    Releases are built on Ubuntu. Where a library or a driver is too old, their back ends fail to load without an error.
     """
     build = find_build(str(binary), clean_environment())
     if not build.can_load_a_model():

@@ -1,4 +1,4 @@
-"""Makes every change to the machine, so that each is announced, left out of a dry run, and can be undone."""
+"""Carries out all changes to the machine, so that each is announced, is skipped in a dry run, and can be undone."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ class Changes:
         self.show(text)
 
     def do(self, step: str, action: Callable[[], object], undo: Callable[[], object] | None = None) -> None:
-        """Announces a step and, unless this is a dry run, takes it. `undo` must cope with a half-done action."""
+        """Announces `step`, and runs `action` unless this is a dry run. `undo` must work even if `action` failed."""
         self.steps.append(step)
         self.show(f"{'Would' if self.is_dry_run else '==>'} {step}")
         if self.is_dry_run:
@@ -58,12 +58,12 @@ class Changes:
             self._undos.clear()
 
     def systemctl(self, manager: Manager, verb: str, *words: str, undo: str = "") -> None:
-        """Runs a systemctl command as a step. `undo` is the verb that takes it back."""
+        """Runs a systemctl command as a step. `undo` is the systemctl verb that reverses it."""
         back = partial(manager.run, undo, *words) if undo else None
         self.do(f"run {manager.shown(verb, *words)}", partial(manager.run, verb, *words), back)
 
     def create(self, path: Path, text: str, owner: Account | None = None, *, is_private: bool = False) -> None:
-        """Writes a file that the admin will own. One that is already there is kept, whatever it holds."""
+        """Creates a file that the admin will maintain. An existing file is left unchanged, whatever it holds."""
         if os.path.lexists(path):
             self.note(f"Keeping {path}, which was already there.")
             return
@@ -80,7 +80,7 @@ class Changes:
         self.do(f"write {path}", create)
 
     def write(self, path: Path, text: str) -> bool:
-        """Writes a file that llamasup owns, and tells whether that changes it."""
+        """Writes a file that llamasup maintains, and returns whether the content differs from what was there."""
         before = path.read_bytes() if path.exists() else None
         if before != text.encode():
             self.do(f"write {path}", lambda: _set_file(path, text.encode()), lambda: _set_file(path, before))
@@ -114,7 +114,10 @@ def _set_link(path: Path, target: Path | None) -> None:
 
 
 def _replace(path: Path, make: Callable[[Path], object] | None) -> None:
-    """Replaces the path in one step, so that a power cut leaves the old or the new. Without `make`, removes it."""
+    """Replaces `path` atomically with the file or link that `make` creates. If `make` is None, removes `path`.
+
+    A power cut therefore leaves either the old version or the new one.
+    """
     if make is None:
         path.unlink(missing_ok=True)
         return

@@ -1,4 +1,4 @@
-"""Finds the units that run llama.cpp under any name."""
+"""Finds the systemd units that run llama.cpp, whatever they are called."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -10,13 +10,15 @@ from llamasup.setup import switching
 from llamasup.setup.handmade import Launch, Scope, Unit, command_of, find_units, read_launch
 
 _RUNS_LLAMA_CPP = re.compile(r"llama-server|\bllama serve|llama\.cpp")
-_DEFAULT_PORTS = (8080, 9931)  # of build 9222, and of 1.0
+_DEFAULT_PORTS = (8080, 9931)  # llama-server's default port in build 9222, and in version 1.0
 
 
 def units_to_take_over(scopes: Sequence[Scope], note: Callable[[str], None]) -> list[Unit]:
-    """Returns the units of the usual names, and the others that can be read. It says which it leaves alone, and why.
+    """Returns the units that have the usual names, and the other llama.cpp units whose command can be read.
 
-    If any of them is in use, the others that are not are taken for leftovers. A package's own unit must be in use.
+    A unit of another name that is neither enabled nor running is skipped if a package installed it, or if some other
+    llama.cpp unit is in use, which suggests that it is a leftover. `note` is called with the reason for each skipped
+    unit.
     """
     usual = find_units((), scopes)
     others = _of_other_names(scopes, usual)
@@ -37,7 +39,7 @@ def units_to_take_over(scopes: Sequence[Scope], note: Callable[[str], None]) -> 
 
 
 def units_on_ports(scopes: Sequence[Scope], ports: Collection[int]) -> list[Unit]:
-    """Returns the units that a config with these ports stands in for."""
+    """Returns the units that llamasup replaces: those with the usual names, and other llama.cpp units on `ports`."""
     found = find_units((), scopes)
     for unit in _of_other_names(scopes, found):
         with suppress(LlamasupError):
@@ -50,7 +52,7 @@ def _of_other_names(scopes: Sequence[Scope], known: Sequence[Unit]) -> list[Unit
     names = {file.name for scope in scopes for folder in scope.folders for file in folder.glob("*.service")}
     units = []
     for name in sorted(names - {unit.name for unit in known}):
-        with suppress(LlamasupError):  # it is masked, or not ours to read
+        with suppress(LlamasupError):  # the unit is masked, or this user may not read it
             [unit] = find_units([name], scopes)
             is_an_alias = unit.file.resolve().name != name
             if not (is_an_alias or name.startswith("llamasup")) and _RUNS_LLAMA_CPP.search(command_of(unit)):

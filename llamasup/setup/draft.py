@@ -55,7 +55,7 @@ class Draft:
     hub_cache: Path
     servers: list[ServerDraft]
     listen: Address = Address("127.0.0.1", MAIN_PORT)  # noqa: RUF009 - a tuple
-    keys: list[str] = field(default_factory=list)  # those that clients already have
+    keys: list[str] = field(default_factory=list)  # the API keys that clients already use
     allow_anonymous: bool = False
     state_dir: Path | None = None
 

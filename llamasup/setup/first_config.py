@@ -40,7 +40,8 @@ def write_first_config(
     elif options.fleet:
         draft.listen = Address("0.0.0.0", MAIN_PORT)
     draft.allow_anonymous = options.allow_anonymous
-    # Spelt out, so that root, the service and its user all find the daemon by the same file.
+    # The path is written explicitly, so that root, the service and its user all look for the daemon's address in the
+    # same state folder.
     draft.state_dir = layout.state if layout.is_system else None
     if options.fleet:
         text, presets, notes = fleet_files(draft, account.home, socket.gethostname())
@@ -49,10 +50,11 @@ def write_first_config(
         notes = []
     with changes.all_or_nothing():
         for name, content in presets.items():
-            changes.create(layout.config.with_name(name), content, account)  # so that `add` needs no root
+            # The service's user owns the presets, so that `llamasup add` does not need root.
+            changes.create(layout.config.with_name(name), content, account)
         if draft.needs_keys:
             changes.create(layout.config.with_name(KEYS_FILE), draft.keys_text(), account, is_private=True)
-        changes.create(layout.config, text)  # last, since it marks all of this as done
+        changes.create(layout.config, text)  # written last, since its existence means that the setup is complete
     if changes.is_dry_run:
         for line in text.splitlines():
             changes.show(f"    {line}".rstrip())
@@ -65,7 +67,8 @@ def write_first_config(
 
 
 def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: Account, changes: Changes) -> Draft:
-    launches = {unit.name: read_launch(unit) for unit in units}  # as root: their environment files are often private
+    # This reads the units before dropping root's rights, because their environment files are often private.
+    launches = {unit.name: read_launch(unit) for unit in units}
     if launches:
         with acting_as(account):
             draft = take_over(launches, default_hub_cache(), changes.note)
@@ -82,7 +85,7 @@ def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: A
 
 
 def _add_servers(draft: Draft, home: Path, changes: Changes) -> None:
-    is_fetched = draft.llama_server.exists()  # not in a dry run
+    is_fetched = draft.llama_server.exists()  # a dry run has not downloaded it
     gpus = find_build(str(draft.llama_server), clean_environment()).list_gpus() if is_fetched else []
     vendors = set() if gpus else binary.gpu_vendors()
     if vendors:

@@ -1,4 +1,4 @@
-"""Adapts the shipped files for two hosts to this machine."""
+"""Adapts the shipped two-host example config and its presets to this machine."""
 
 from pathlib import Path
 
@@ -22,7 +22,8 @@ def fleet_files(draft: Draft, home: Path, hostname: str) -> tuple[str, dict[str,
     presets = {server.presets.name: server.presets.read_text(encoding="utf-8") for server in owned.values()}
     settings = {"api_keys_file": None} | draft.settings()
     if draft.hub_cache == home / ".cache/huggingface/hub":
-        del settings["hub_cache"]  # the file says so with a ~, which suits the other hosts too
+        # The shipped file already gives this path, written with a `~` that also works on the other hosts.
+        del settings["hub_cache"]
     for key, value in settings.items():
         text = with_setting(text, [key], value)
 

@@ -17,7 +17,7 @@ from llamasup.setup.unit_syntax import Setting, parse_environment_file, service_
 USUAL_NAMES = ("llama.service", "llama-cpu.service")
 _SYSTEM_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 _SHELLS = ("sh", "bash", "dash", "zsh")
-# They change how llama-server runs, and have no place in the YAML.
+# Matches the unit settings that affect how llama-server runs, but have no equivalent in the YAML.
 _TUNING = re.compile(r"Exec(StartP|Stop|Condition)|Nice|CPU|Allowed|NUMA|IO|Memory(Max|High|Swap)|LoadCredential")
 
 
@@ -27,7 +27,7 @@ class Scope:
 
     manager: systemctl.Manager
     folders: tuple[Path, ...]
-    user: Account | None = None  # the system has none
+    user: Account | None = None  # None for the system's manager
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Launch:
-    """Describes what a unit starts, with all of systemd's syntax worked out."""
+    """Describes what a unit starts, with systemd's quoting, specifiers and variables all resolved."""
 
     start: Setting
     user: Account
@@ -136,7 +136,8 @@ def _user(unit: Unit, settings: dict[str, list[Setting]]) -> Account:
 def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
     """Returns what each % specifier stands for in this unit, by its letter.
 
-    %h is the home of the unit's user. To systemd it is /root in any system unit, but no other user could mean that.
+    %h becomes the home of the unit's user. systemd expands it to /root in every system unit, but the author of a unit
+    that runs as another user cannot have meant /root.
     """
     folders = ["/etc", "/var/cache", "/var/lib", "/var/log", "/run"]
     if unit.scope.user:
@@ -149,7 +150,7 @@ def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
 
 
 def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
-    """Returns the variables that a unit sets. Those in files win over `Environment=`, whatever their order."""
+    """Returns the variables that a unit sets. `EnvironmentFile=` overrides `Environment=`, whichever comes first."""
     environment: dict[str, str] = {}
     for setting in settings.get("Environment", []):
         environment |= dict(word.split("=", 1) for word in setting.words(specifiers) if "=" in word)
@@ -167,7 +168,8 @@ def _words_of(start: Setting, specifiers: dict[str, str], variables: dict[str, s
     first, *rest = start.words(specifiers)
     program = first.lstrip("@-:+!")
     marks = first.removesuffix(program)
-    rest = rest[1:] if "@" in marks else rest  # the name that the process goes by
+    # With the `@` prefix, the second word is the process's argv[0], and not an argument.
+    rest = rest[1:] if "@" in marks else rest
     words = [program, *(rest if ":" in marks else with_variables(rest, variables))]
     if Path(program).name in _SHELLS and len(words) > 2 and re.fullmatch(r"-\w*c", words[1]):
         return _words_of_script(words[2], variables)
@@ -192,5 +194,5 @@ def _split_at_llama_server(words: list[str]) -> tuple[list[str], list[str]]:
             arguments = words[index + 2 :] if is_unified else words[index + 1 :]
             return words[:index], [word, *arguments]
     if any(word.startswith("--models-") for word in words) and words[1].startswith("-"):
-        return [], words  # a build under another name
+        return [], words  # a llama-server binary with another name, recognised by its router options
     raise ValueError("found no llama-server in this command, and no `llama serve`")

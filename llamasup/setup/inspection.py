@@ -1,4 +1,4 @@
-"""Reads the config as the service will, and gathers what its units must say."""
+"""Reads the config as the service will, and gathers the facts that go into the service's unit files."""
 
 import re
 import shutil
@@ -16,18 +16,18 @@ from llamasup.setup.layout import Layout
 from llamasup.setup.unit_files import Machine
 from llamasup.system.memory import procfs, sysfs
 
-# For a driver that is loaded now, the modules whose devices llama.cpp opens.
+# Maps each GPU driver to the kernel modules whose devices llama.cpp opens when that driver is loaded.
 _GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": ["nvidia", "nvidia_uvm"]}
 
 
 def check_config(path: Path, account: Account, host: str | None = None) -> Plan:
-    """Returns the plan that the service would run, or raises what would stop it from starting.
+    """Returns the plan that the service would run, or raises the error that would stop it from starting.
 
-    The settings are first loaded with the caller's rights, since keys may reach the service as credentials.
+    The key files are read with the caller's rights, since the service's user may get them only as systemd credentials.
     """
     settings = load_settings(path, host)
     with acting_as(account):
-        config, _ = read_config(path)  # again, since the defaults follow the user
+        config, _ = read_config(path)  # read again, since default paths depend on the user
         return read_plan(replace(settings, config=config))
 
 
@@ -66,7 +66,7 @@ def _written_by_models(plan: Plan) -> Iterator[Path]:
 
 
 def _addresses(settings: Settings) -> Iterator[Address]:
-    """Returns the addresses to listen on. The host is looked up, since a socket unit takes no names."""
+    """Returns the addresses to listen on. A host name is resolved here, since a socket unit accepts only addresses."""
     listen = settings.config.listen
     try:
         host = listen.host if ":" in listen.host else socket.gethostbyname(listen.host)

@@ -26,7 +26,10 @@ from llamasup.setup.unit_syntax import service_settings
 
 
 def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
-    """Returns where the files go. Root sets up the system, unless it asks for a user's install or another file."""
+    """Returns the layout of a system install or of a per-user install.
+
+    Root gets the system install, unless `per_user` is set or `config` is not the system's config file.
+    """
     system = system_layout()
     if os.geteuid() == 0 and not per_user and (config is None or config.absolute() == system.config):
         return system
@@ -100,7 +103,7 @@ class Job:
         if chosen:
             account = find_account(chosen)
         elif units and self.may_take_over:
-            account = handmade.user_of(units[0])  # who can read the old units' models
+            account = handmade.user_of(units[0])  # this user can read the old units' models
         else:
             account = _caller()
         if account.uid == 0 and not chosen:
@@ -116,7 +119,7 @@ class Job:
         return self._replaced_units(scopes)
 
     def _replaced_units(self, scopes: list[handmade.Scope]) -> list[handmade.Unit]:
-        """Returns the units that the config replaces, by their names or ports. No other may be switched off."""
+        """Returns the old units that the config replaces, found by name or port. Only these may be switched off."""
         ports = set()
         with suppress(LlamasupError):
             servers = read_config(self.layout.config)[0].servers.values()
@@ -124,7 +127,10 @@ class Job:
         return discovery.units_on_ports(scopes, ports)
 
     def _chosen_user(self) -> str | None:
-        """Returns the user that --run-as names, or else that of an earlier install, even an uninstalled one."""
+        """Returns the user that --run-as names, or else the user of an earlier system install, or else None.
+
+        After an uninstall, the earlier user is still known as the owner of the state folder.
+        """
         if self.run_as or not self.layout.is_system:
             return self.run_as
         file = self.layout.units / MACHINE_SETTINGS

@@ -1,4 +1,4 @@
-"""Makes the JSON Schema of the YAML file. It describes what people write, not what that is parsed into."""
+"""Makes the JSON Schema of the YAML file. It describes the values as people write them, not as they are parsed."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from llamasup.config.schema import Config
 
 class _AsWritten(GenerateJsonSchema):
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """Lets a setting be blank, and leaves out a default such as 60 where the file must say 60s."""
+        """Allows a setting to be null, and omits a default that could not be written in the file as it is.
+
+        For example, a duration's default is stored as 60, but the file must say `60s`.
+        """
         described = super().default_schema(schema)
         default = described.pop("default", None)
         is_as_written = isinstance(default, str) or described.get("type") in ("boolean", "integer", "number")
@@ -19,7 +22,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [*choices, *blank], **({"default": default} if is_as_written else {})}
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
-        """Allows numbers and booleans for text, since llamasup reads `OMP_NUM_THREADS: 8` as text."""
+        """Allows numbers and booleans in a mapping of strings, since llamasup reads `OMP_NUM_THREADS: 8` as text."""
         described = super().dict_schema(schema)
         if described.get("additionalProperties") == {"type": "string"}:
             described["additionalProperties"] = {"type": ["string", "number", "boolean"]}

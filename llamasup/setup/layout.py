@@ -6,7 +6,7 @@ from pathlib import Path
 from llamasup.config import locations
 from llamasup.setup import systemctl
 
-# Links to the folders at the top of the repository. A wheel holds copies.
+# In a checkout, these two are links to folders at the top of the repository. A wheel holds copies.
 SHIPPED_UNITS = Path(__file__).with_name("units")
 SHIPPED_PRESETS = Path(__file__).with_name("presets")
 SYSTEM_CACHE = Path("/var/cache/llamasup")
@@ -15,7 +15,7 @@ SYSTEM_CACHE = Path("/var/cache/llamasup")
 @dataclass(frozen=True)
 class Layout:
     is_system: bool
-    prefix: Path  # install.sh names these two as well
+    prefix: Path  # must match `prefix` in install.sh
     command: Path
     config: Path
     state: Path
@@ -24,9 +24,9 @@ class Layout:
 
     @property
     def releases(self) -> Path:
-        """Returns the folder with a virtual environment for each run of install.sh.
+        """Returns the folder that holds one virtual environment for each run of install.sh.
 
-        A virtual environment cannot be moved, so the link `current` chooses among them.
+        A virtual environment cannot be moved, so the symbolic link `current` points to the active one.
         """
         return self.prefix / "releases"
 

@@ -1,4 +1,4 @@
-"""Writes presets that offer, under the same names, all that a hand-made llama-server offered."""
+"""Writes presets for all the models that a hand-made llama-server offered, under the same names."""
 
 from pathlib import Path
 
@@ -12,9 +12,10 @@ from llamasup.system.logs import one_line
 
 
 def absolute(option: Option, value: str, folder: Path) -> str:
-    """Returns an option's value with its relative paths made absolute.
+    """Returns an option's value with its relative paths made absolute, starting from `folder`.
 
-    llama.cpp finds a relative path from its working folder, and llamasup from the file that holds it.
+    This is needed because llama.cpp resolves a relative path from its working folder, while llamasup resolves it from
+    the folder of the file that holds it.
     """
     if not is_path(option) or not value or value.startswith(("/", "~", '"', "'")):
         return value
@@ -29,7 +30,7 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
     lines = text.rstrip("\n").split("\n")
     for section in parse_ini(file, text).sections.values():
         for entry in (entry for entry in section.entries if entry.key in table):
-            if table[entry.key].name in RESERVED:  # and the value may be a key
+            if table[entry.key].name in RESERVED:  # the value is dropped too, since it may be an API key
                 lines[entry.line - 1] = f"; {entry.key}: left out, because llamasup runs the server"
                 continue
             value = absolute(table[entry.key], entry.value, folder)
@@ -39,9 +40,10 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
 
 
 def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
-    """Adds the models in a router's cache and --models-dir, which a bare router serves with no preset.
+    """Returns `presets` with sections added for the models in a router's `cache` and `models_dir`.
 
-    To that router, a section with such a model's name only adds options. Here it gets the weights too.
+    A plain llama.cpp router serves those models without a preset, and a section with the name of one only adds options
+    to it. llamasup needs every section to name its weights, so they are added to such a section too.
     """
     sections = parse_ini(Path(), presets).sections
     references = [reference for name in sections if (reference := hub.parse_reference(name))]

@@ -13,7 +13,7 @@ from llamasup.setup.layout import Layout
 
 
 def running_command() -> Path:
-    """Returns the `llamasup` command of the environment that this runs from, be it pip's or pipx's."""
+    """Returns the path of the `llamasup` command in the running environment, whether pip or pipx installed it."""
     beside_python = Path(sys.executable).with_name("llamasup")
     return beside_python if beside_python.exists() else Path(sys.argv[0]).absolute()
 
@@ -27,7 +27,7 @@ def has_our_command(layout: Layout) -> bool:
 
 
 def check_command(account: Account) -> None:
-    """Raises if this user cannot run the command, as happens when its Python is under root's home folder."""
+    """Raises LlamasupError if `account` cannot run `llamasup`, as happens when its Python is in root's home folder."""
     command = running_command()
     with acting_as(account):
         trouble = _why_it_fails(command)

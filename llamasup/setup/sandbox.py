@@ -31,7 +31,10 @@ _IN_TMP = re.compile(r"(?:^|=)((?:/var)?/tmp/.+)")
 
 
 def sandbox_problems(plan: Plan) -> Iterator[Problem]:
-    """Yields an error for each thing that cannot work, if the installed service runs this config."""
+    """Yields an error for each part of a `command` server that the sandbox would block.
+
+    It yields nothing unless the installed system service uses this config.
+    """
     document = plan.settings.document
     unit = systemctl.SYSTEM.settings_of(SERVICE, *_ASKED) if plan.programs else {}
     if f"--config {document.path} " not in unit.get("ExecStart", ""):
@@ -44,7 +47,10 @@ def sandbox_problems(plan: Plan) -> Iterator[Problem]:
 
 
 def what_is_denied(command: Sequence[str], env: Mapping[str, str], unit: Mapping[str, str]) -> Iterator[str]:
-    """Yields what stands in a command's way, each with its fix. `unit` has the service's settings."""
+    """Yields a message, with a fix, for each reason why `command` would fail inside the service.
+
+    `unit` holds the service's systemd settings.
+    """
     program = command[0]
     name = Path(program).name
     units_env = dict(entry.partition("=")[::2] for entry in shlex.split(unit.get("Environment", "")))
@@ -57,7 +63,8 @@ def what_is_denied(command: Sequence[str], env: Mapping[str, str], unit: Mapping
         yield f"{name} makes namespaces, which the service may not. Use docker, `podman --remote`, or a user's service."
     if name == "docker" and "DOCKER_HOST" not in env and not _is_in_group("docker", unit):
         yield "the service's user may not reach Docker. Add SupplementaryGroups=docker with `systemctl edit llamasup`."
-    if unit.get("PrivateTmp") == "yes" and name != "docker":  # whose mounts are made outside of the service
+    # Docker is exempt, because its daemon makes the mounts outside of the service and sees the real /tmp.
+    if unit.get("PrivateTmp") == "yes" and name != "docker":
         for in_tmp in filter(None, map(_IN_TMP.search, command)):
             if os.path.lexists(in_tmp[1]):
                 yield f"the service has a /tmp of its own, and cannot see {in_tmp[1]}. Move that elsewhere."

@@ -1,4 +1,4 @@
-"""Installs or upgrades the service. A step that fails takes all earlier ones back."""
+"""Installs or upgrades the service. If a step fails, all earlier steps are undone."""
 
 import os
 import shlex
@@ -28,7 +28,10 @@ from llamasup.setup.unit_files import (
 
 
 def is_installed(layout: Layout) -> bool:
-    """Tells whether the service is installed. Raises if its unit is not ours, since we must not touch that."""
+    """Tells whether the service is installed.
+
+    Raises LlamasupError if the unit is masked or was not written by llamasup, since such a file must not be changed.
+    """
     unit = layout.units / SERVICE
     if os.path.lexists(unit) and not (unit.is_file() and unit.read_bytes().startswith(MARK.encode())):
         raise LlamasupError(f"{unit} is masked, or was not written by llamasup. Move it away first.")
@@ -46,7 +49,7 @@ class Installation:
     _has_restarted: bool = False
 
     def check(self) -> None:
-        """Raises for the obstacles that can be seen before anything is fetched or written."""
+        """Raises LlamasupError for any problem that can be detected before anything is fetched or written."""
         layout = self.layout
         is_installed(layout)
         if self.new_release and os.path.lexists(layout.command) and not release.has_our_command(layout):
@@ -55,7 +58,10 @@ class Installation:
             raise LlamasupError(f"--switch needs systemd, and `{layout.manager.shown('status')}` gets no answer")
 
     def carry_out(self, plan: Plan | None) -> None:
-        """Installs the service, and restarts it if it ran or must switch. Only a dry run may lack a plan."""
+        """Installs the service, and restarts it if it was running or `must_switch` is set.
+
+        `plan` may be None only in a dry run.
+        """
         layout = self.layout
         changes = self.changes
         is_new = not is_installed(layout)
@@ -74,14 +80,14 @@ class Installation:
                 self._enable(is_new=is_new)
             if was_running or self.must_switch:
                 self._restart(afresh=ADDRESSES in changed or not was_running)
-        if self.new_release:  # the one before stays, for going back by hand
+        if self.new_release:  # the previous release is kept, so that the admin can roll back
             release.prune({self.new_release.resolve(), previous}, layout, changes)
         if not changes.is_dry_run:
             is_an_upgrade = self.new_release and not is_new and not self.must_switch and previous.exists()
             self._say_what_next(previous if is_an_upgrade else None, has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:
-        """Makes the folders that the daemon could not make in its sandbox, and notes key files it cannot read."""
+        """Creates the folders that the sandboxed daemon could not, and warns of key files that it cannot read."""
         layout = self.layout
         account = self.account
         config = plan.settings.config
@@ -115,8 +121,8 @@ class Installation:
     def _enable(self, *, is_new: bool) -> None:
         """Reloads systemd, and enables the service on a switch or a first install.
 
-        An upgrade leaves it as the admin had it. It stays disabled beside old units that are in use, since both would
-        start at the next boot.
+        An upgrade does not change whether the service is enabled. A first install leaves it disabled if old units are
+        in use, since both would start at the next boot.
         """
         manager = self.layout.manager
         old_in_use = switching.in_use(self.old_units)
@@ -127,7 +133,11 @@ class Installation:
             self.changes.systemctl(manager, "enable", SERVICE, undo="disable")
 
     def _restart(self, *, afresh: bool) -> None:
-        """Restarts the service. Clients wait in the socket meanwhile, unless `afresh` stops that too."""
+        """Restarts the service.
+
+        The socket unit stays up, so new connections wait and are not refused. If `afresh` is set, the socket unit is
+        stopped too.
+        """
         manager = self.layout.manager
         began = time.time()
         self._has_restarted = True
@@ -141,7 +151,10 @@ class Installation:
             raise LlamasupError("the service did not start, so what ran before is back in place.") from None
 
     def _restore_service(self, *, was_running: bool) -> None:
-        """Ends an undo, once the old files are back. The daemon is restarted only if the install restarted it."""
+        """Reloads systemd as the last step of an undo, once the old files are back.
+
+        The daemon is restarted only if it was running before and the failed install had restarted it.
+        """
         self.layout.manager.run("daemon-reload")
         if was_running and self._has_restarted:
             self.layout.manager.run("restart", SERVICE)

@@ -1,4 +1,4 @@
-"""Makes servers and presets for a machine that has none yet. Each model goes where its weights fit."""
+"""Makes servers and presets for a machine that has none yet. A model goes on the GPU if it fits, or else the CPU."""
 
 import re
 from collections import Counter
@@ -13,7 +13,9 @@ from llamasup.setup.draft import ServerDraft
 from llamasup.setup.survey import Found, section
 
 CONTEXT = 16384
-WEIGHTS_SHARE = 0.85  # of the memory; the context needs the rest, and `llamasup check` does the exact sum
+# The share of a device's memory that weights may take, leaving the rest for the context. This is only a rough rule:
+# `llamasup check` computes the exact need.
+WEIGHTS_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ def starting_servers(
 ) -> list[ServerDraft]:
     """Returns the first servers for this hardware, with a preset for each candidate.
 
-    `example` is the shipped preset file. Every file starts with its shared part, and the main server gets all of it
-    if it has no model that can serve.
+    `example` is the text of the shipped preset file. Each server's presets start with its shared `[*]` section. If the
+    main server has no usable model, it gets the whole example.
     """
     gpus = [gpu for gpu in gpus if gpu.is_default]
     usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE

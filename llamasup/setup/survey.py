@@ -10,8 +10,8 @@ from llamasup.llama import hub
 
 @dataclass(frozen=True)
 class Found:
-    files: tuple[Path, ...]  # its shards
-    reference: hub.Reference | None = None  # if it is in a Hugging Face cache
+    files: tuple[Path, ...]  # the model's shards
+    reference: hub.Reference | None = None  # None unless the model is in a Hugging Face cache
 
     @property
     def size_bytes(self) -> int:
@@ -65,7 +65,10 @@ def on_this_machine(home: Path, hub_cache: Path) -> list[Found]:
 
 
 def section(name: str, options: dict[str, str], remark: str = "", *, is_off: bool = False) -> str:
-    """Returns the text of a preset. One that the format cannot hold becomes a comment that says why."""
+    """Returns the text of a preset section, commented out if `is_off` is set.
+
+    If the name or a value has a character that the format cannot hold, the result is only a comment that says so.
+    """
     if not all(text.isprintable() and not re.search(r"[;#]", text) for text in (name, *options.values())):
         return f"; Left out, since a preset cannot hold a name with ';', '#' or a control character: {options!a}\n"
     lines = [f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
@@ -77,7 +80,7 @@ def section(name: str, options: dict[str, str], remark: str = "", *, is_off: boo
 
 
 def _whole_models(names: Iterable[str]) -> Iterator[list[str]]:
-    """Yields the shards of each model that has them all. A download that was cut off lacks some."""
+    """Yields the list of shards of each complete model. An interrupted download leaves a model with shards missing."""
     known = set(names)
     for name in hub.weights_among(known):
         shards = hub.shards_of(name)

@@ -1,4 +1,4 @@
-"""Switches from hand-made units to ours, and says how to switch in either direction."""
+"""Switches from hand-made units to llamasup's service, and gives the commands for switching in either direction."""
 
 import shlex
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ def retire(units: Sequence[Unit], changes: Changes) -> None:
 
 
 def how_to_switch(units: Sequence[Unit], layout: Layout) -> str:
-    """Returns the command that switches. A user's own install cannot stop the system's units, so sudo does that."""
+    """Returns a line with the command that switches from `units` to llamasup.
+
+    A per-user install cannot stop system units, so its command first disables those with sudo.
+    """
     if layout.is_system:
         return "To switch:  sudo llamasup init --switch"
     words = [str(layout.command) if layout.command.exists() else "llamasup", "init", "--user", "--switch"]
@@ -34,7 +37,10 @@ def how_to_switch(units: Sequence[Unit], layout: Layout) -> str:
 
 
 def how_to_go_back(units: Sequence[Unit], ours: Manager) -> str:
-    """Returns the commands for going back. They name the socket too, so that its ports are free in time."""
+    """Returns a line with the commands that switch from llamasup back to `units`.
+
+    They stop llamasup's socket unit too, so that its ports are free before the old units start.
+    """
     stop = ours.command("disable", "--now", "llamasup", "llamasup.socket")
     return f"To go back: {stop} && {for_all(units, 'enable')}"
 

@@ -39,7 +39,7 @@ class Manager:
         return self._ask("is-enabled", unit) == "enabled"
 
     def settings_of(self, unit: str, *names: str) -> dict[str, str]:
-        """Returns these settings as they hold for a unit, with all its drop-ins."""
+        """Returns the effective values of the settings `names` for `unit`, with all its drop-ins applied."""
         lines = _run("systemctl", *self.options, "show", f"--property={','.join(names)}", unit).stdout.splitlines()
         return {name: value for name, _, value in (line.partition("=") for line in lines)}
 

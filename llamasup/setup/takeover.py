@@ -1,4 +1,4 @@
-"""Turns what hand-made units run into servers of ours. Their own files are only read."""
+"""Converts the commands of hand-made units into llamasup servers. The units' own files are never changed."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from llamasup.setup.account import SERVICE_PATH
 from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
 from llamasup.setup.handmade import Launch
 
-# llama.cpp takes the first that is set, and adds this to it.
+# llama.cpp finds its cache from the first of these variables that is set, by appending the subfolder given here.
 _CACHE_VARIABLES = {
     "LLAMA_CACHE": "",
     "HF_HUB_CACHE": "",
@@ -34,14 +34,14 @@ _CACHE_VARIABLES = {
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
 _NOT_TO_WAIT = "To have them go on, give that server `priority: interactive`."
-_OLD_PORT = 8080  # for a build whose help names no default
+_OLD_PORT = 8080  # used if a build's --help gives no default port
 _LLAMA_CPP_MODELS_MAX = 4
 _NO_LIMIT = 64
 
 
 @dataclass
 class SortedOptions:
-    """Holds a command line and an environment, sorted into what llamasup decides and what it passes on."""
+    """Holds a unit's options and variables, divided into those that llamasup handles and those that it passes on."""
 
     ours: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class _Router:
 
 
 def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
-    """Returns a config with a server for each launch. `launches` are by the name of their unit."""
+    """Returns a draft config with one server for each launch. The keys of `launches` are unit names."""
     routers = [_read_router(unit, launch) for unit, launch in launches.items()]
     addresses = [router.address for router in routers]
     for router, other in combinations(routers, 2):
@@ -117,7 +117,7 @@ def sort_options(launch: Launch, table: OptionTable) -> SortedOptions:
         elif name in table and name.startswith("LLAMA_ARG_"):
             result.env[name] = result.values[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
         elif name not in _CACHE_VARIABLES and (name.startswith("LLAMA_") or SECRET_NAME.search(name)):
-            result.left_behind.append(f"${name}")  # anyone may read the YAML
+            result.left_behind.append(f"${name}")  # it may be a secret, and anyone can read the YAML
         elif name not in _CACHE_VARIABLES:
             result.env[name] = value
     _sort_arguments(launch, table, result)
@@ -221,7 +221,11 @@ def _is_scoped(cache: Path, draft: Draft) -> bool:
 
 
 def _find_hub_cache(caches: Sequence[Path]) -> Path | None:
-    """Returns the cache that holds the weights: one that the units share, or else the one their links lead to."""
+    """Returns the Hugging Face cache that holds the units' weights, or None if none is found.
+
+    If several units all use the same cache, that is the result. Otherwise it is the cache that the symbolic links in
+    `caches` point into.
+    """
     if len(caches) > 1 and len(set(caches)) == 1:
         return caches[0]
     files = (found.files[0].resolve() for cache in caches for found in survey.in_cache(cache))

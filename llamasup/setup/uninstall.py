@@ -22,7 +22,8 @@ def uninstall(layout: Layout, old_units: list[Unit], changes: Changes) -> None:
     ours = [layout.command, *layout.completions.values()] if has_our_command(layout) else []
     ours += [SYSTEM_CACHE] if layout.is_system else []
     fetched = [*layout.prefix.glob("llama.cpp-*"), layout.prefix / "packages"]
-    for path in (*ours, *fetched, layout.current, layout.releases):  # that one last, since we may be running from it
+    # The releases folder is removed last, since this process may be running from it.
+    for path in (*ours, *fetched, layout.current, layout.releases):
         changes.remove(path)
     if not changes.is_dry_run:
         for folder in (layout.units / f"{SERVICE}.d", layout.units / f"{SOCKET}.d", layout.prefix):

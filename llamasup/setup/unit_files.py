@@ -44,7 +44,8 @@ class Machine:
 def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     """Returns the text of each unit and drop-in, by its path in the unit folder."""
     service = _shipped(SERVICE)
-    if str(machine.command) != _SHIPPED_COMMAND:  # through env, since systemd refuses a program with quotes in its path
+    # The command runs through env, because systemd refuses a program whose path contains quotes.
+    if str(machine.command) != _SHIPPED_COMMAND:
         service = service.replace(_SHIPPED_COMMAND, command_line("/usr/bin/env", machine.command))
     stop = f"TimeoutStopSec={machine.drain_seconds + _STOP_MARGIN_SECONDS:.0f}s"
     listen = ["[Socket]", "ListenStream=", *(f"ListenStream={address}" for address in machine.addresses)]
@@ -59,7 +60,7 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
 
 
 def warning_about_credentials(layout: Layout, machine: Machine) -> str | None:
-    """Says that the credentials will not reach the service, if its systemd is known to be too old for them."""
+    """Returns a warning if the service has credentials but systemd is too old to pass them, and otherwise None."""
     if not (layout.is_system and machine.credentials and 0 < machine.systemd_version < _CREDENTIALS_SINCE):
         return None
     return (
@@ -72,7 +73,7 @@ def warning_about_credentials(layout: Layout, machine: Machine) -> str | None:
 def _dependencies(machine: Machine) -> list[str]:
     """Returns the lines that make the service wait for its mounts and GPU drivers.
 
-    DeviceAllow= covers only the drivers that are loaded when the service starts.
+    The drivers must load first, because DeviceAllow= covers only those that are loaded when the service starts.
     """
     units = [f"modprobe@{module}.service" for module in machine.gpu_modules]
     drivers = " ".join([*units, NVIDIA_NODES] if machine.nvidia_modprobe else units)
@@ -93,12 +94,13 @@ def _rights(layout: Layout, machine: Machine) -> list[str]:
 
 
 def _nvidia_nodes(modprobe: str, minors: Sequence[int]) -> str:
-    """Returns a unit that makes NVIDIA's device nodes before the service starts.
+    """Returns a unit that creates NVIDIA's device nodes before the service starts.
 
-    CUDA would have nvidia-modprobe make them, but no step of a sandboxed service may make any.
+    CUDA normally runs nvidia-modprobe to create them, but no process in the sandboxed service may create device nodes.
     """
     cards = [f"--create-nvidia-device-file={minor}" for minor in (_NVIDIA_CONTROL_MINOR, *minors)]
-    unified_memory = ["--unified-memory", "--create-nvidia-device-file=0"]  # with which it makes only those nodes
+    # With --unified-memory, nvidia-modprobe creates only the unified-memory nodes, so that needs a separate call.
+    unified_memory = ["--unified-memory", "--create-nvidia-device-file=0"]
     unit = ["[Unit]", "Description=NVIDIA's device nodes, for llamasup", f"Before={SERVICE}"]
     steps = [f"ExecStart={command_line(modprobe, *words)}" for words in (cards, unified_memory)]
     return _drop_in([*unit, "", "[Service]", "Type=oneshot", *steps])

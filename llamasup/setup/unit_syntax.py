@@ -54,7 +54,7 @@ def service_settings(file: Path, text: str) -> Iterator[Setting]:
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yields each line, joined with those that continue it, and its number. Comments between them are skipped."""
+    """Yields the number and text of each line, with its continuation lines joined to it. Comments are skipped."""
     parts: list[str] = []
     first = 0
     for number, line in enumerate([*map(str.strip, text.split("\n")), ""], 1):
@@ -83,7 +83,10 @@ def _unescaped(match: re.Match[str]) -> str:
 
 
 def with_variables(words: list[str], environment: Mapping[str, str]) -> list[str]:
-    """Returns the words with variables expanded. A lone `$NAME` may become several; `${NAME}` stays in its word."""
+    """Returns `words` with variables expanded as systemd does.
+
+    A word that is exactly `$NAME` may expand to several words. `${NAME}` is replaced within its word.
+    """
     expanded = []
     for word in words:
         if re.fullmatch(r"\$\w+", word):
