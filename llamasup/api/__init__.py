@@ -1,1 +1,1 @@
-"""HTTP: what clients and admins talk to."""
+"""Serves the HTTP API that clients and admins use."""

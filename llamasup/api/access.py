@@ -1,4 +1,8 @@
-"""Who may ask: keys for programs, and Origin and Host checks so that a web page cannot use the user's browser."""
+"""Decides which HTTP requests are allowed.
+
+Programs are checked by their API key. The Origin and Host headers are checked too, so that a foreign web page cannot
+reach the daemon through the user's browser.
+"""
 
 import hmac
 import ipaddress
@@ -25,18 +29,19 @@ _RIGHTS = "llamasup.rights"
 
 
 class Audience(Enum):
-    """Says whom a route is for. A key that is an admin reaches every route."""
+    """Says who may use a route. An admin key may use every route."""
 
-    CLIENTS = auto()  # the route keeps a named key to what is its own
-    PAGES = auto()  # a client may use it only from a web page, which then acts with the rights of its key
-    ADMINS = auto()  # an unnamed key may still read it
+    CLIENTS = auto()  # any client; the handler itself limits a named key to its own data
+    PAGES = auto()  # non-admins may use it only from a web page, with the rights of the key that the page sends
+    ADMINS = auto()  # admins, though a key without a name may still use the routes that only read
 
 
 class Access:
     """Decides whether a request may pass, by its key, its Origin and its Host."""
 
     def __init__(self, settings: Settings) -> None:
-        self.own_key = secrets.token_urlsafe(32)  # for commands on this machine, so a reload can replace every other
+        # Commands on this machine use this key. They keep working even if a reload replaces every configured key.
+        self.own_key = secrets.token_urlsafe(32)
         self.adopt(settings)
 
     def adopt(self, settings: Settings) -> None:
@@ -53,7 +58,7 @@ class Access:
         self._hosts = {name.lower() for name in names}
 
     def check(self, request: web.Request, audience: Audience = Audience.ADMINS) -> None:
-        """Raises a Refusal unless this client may make this request, and notes its rights for `rights_of`."""
+        """Raises a Refusal if the request is not allowed. Otherwise it stores the client's rights for `rights_of`."""
         if request.path in OPEN_PATHS:
             return
         self._check_browser(request)
@@ -69,7 +74,10 @@ class Access:
             raise _not_an_admin(rights)
 
     def check_is_trusted(self, request: web.Request) -> None:
-        """Raises a Refusal unless the key was made an admin on purpose, and is not one for lack of any other."""
+        """Raises a Refusal unless the request's key was explicitly made an admin key.
+
+        Without an `admin_keys_file`, every unnamed client is an admin by default. That is not enough here.
+        """
         rights = rights_of(request)
         if not (rights.is_admin and (rights.name or _matching(request, self._trusted))):
             text = "This changes the host's files, and needs a key from admin_keys_file or a client with admin: true."
@@ -96,13 +104,14 @@ class Access:
     def _check_browser(self, request: web.Request) -> None:
         origin = request.headers.get("Origin")
         host = request.headers.get("Host", "")
-        # A proxy may have changed Host. The browser's own word still holds, since no page can set that header.
+        # A proxy may have rewritten Host. Sec-Fetch-Site can still be trusted, since only the browser can set it.
         is_our_page = request.headers.get("Sec-Fetch-Site") == "same-origin"
         if origin and not (
             is_our_page or origin.partition("://")[2].lower() == host.lower() or self._is_allowed_origin(origin)
         ):
             raise Refusal(Code.FORBIDDEN, f"Pages from {origin[:200]} may not use this server. See allow_origins.")
-        # A page can point its own name at us, and then shares our origin. It still has no key.
+        # Host is checked against DNS rebinding, where a page points its own domain name at this machine and so becomes
+        # same-origin. The check is unnecessary if keys are required, since such a page has no key.
         if self._needs_key or not host:
             return
         name = _host_in(f"//{host}")
@@ -155,7 +164,10 @@ def rights_of(request: web.Request) -> Rights:
 
 
 def _matching(request: web.Request, keys: Iterable[bytes]) -> list[bytes]:
-    """Returns those of these keys that the request offers. All are compared, so the time taken gives none away."""
+    """Returns the members of `keys` that the request offers.
+
+    Every key is compared, in constant time, so that the timing reveals nothing about any key.
+    """
     offered = [key.encode(errors="replace") for key in _offered_keys(request) if key]
     return [key for candidate in offered for key in keys if hmac.compare_digest(candidate, key)]
 
@@ -166,7 +178,7 @@ def _offered_keys(request: web.Request) -> list[str]:
     scheme, _, token = authorization.partition(" ")
     if scheme.lower() == "bearer":
         offered.append(token.strip())
-    elif scheme.lower() == "basic":  # which is what a browser sends
+    elif scheme.lower() == "basic":  # browsers send the key as the password of Basic authentication
         with suppress(ValueError):
             offered.append(BasicAuth.decode(authorization).password)
     return offered

@@ -1,4 +1,4 @@
-"""The routes of an admin's actions, which the commands and the dashboard use."""
+"""Serves the routes for admin actions, which the command line and the dashboard use."""
 
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -41,7 +41,8 @@ class _Pause(_Fields):
 
 class _Lend(_Fields):
     duration: str | None = None
-    command: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None  # its name, for people to read
+    # The name of the command that borrows the GPU. It is only for display.
+    command: Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None = None
 
 
 class _Renew(_Fields):
@@ -170,7 +171,7 @@ class AdminRoutes:
 
 
 def _end_of(duration: str | None) -> float:
-    """Returns the Unix time at which a duration ends. Without one, that is never."""
+    """Returns the Unix time that is `duration` from now, or infinity if `duration` is None."""
     try:
         return inf if duration is None else time.time() + parse_duration(duration)
     except ValueError as error:

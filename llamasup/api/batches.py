@@ -1,4 +1,4 @@
-"""Serves OpenAI's Batch API, and one route of our own for the results so far."""
+"""Serves OpenAI's Batch API, and an extra route that returns the results that a batch has so far."""
 
 from typing import Annotated, Literal
 
@@ -75,7 +75,7 @@ class BatchRoutes:
 
     async def _results(self, request: web.Request) -> web.StreamResponse:
         batch = await self._ledger.get(id_in(request), rights_of(request))
-        # This refuses if one of the two files was deleted, since the other alone would look like all the results.
+        # Refuse if the output file or the error file was deleted. The remaining one would look like all the results.
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):
             await self._runner.files.get(file_id, rights_of(request))
         size = batch.output_bytes + batch.error_bytes if batch.status.has_ended else None

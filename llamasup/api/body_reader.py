@@ -1,4 +1,4 @@
-"""Reads request bodies within the limits on their size, their speed, and the bytes that all of them hold together."""
+"""Reads request bodies, and enforces the limits on their size, their upload speed and their combined memory."""
 
 import asyncio
 import io
@@ -29,12 +29,12 @@ class BodyReader:
         self._heap = Heap()
 
     async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
-        """Returns the body, which counts against limits.queued_bytes until it is given back."""
+        """Reads and returns the body. It counts against `limits.queued_bytes` until it is passed to `give_back`."""
         announced = request.content_length or 0
         self._check(announced, announced, max_bytes)
         content = request.content
         deadline = time.monotonic() + self._limits().client_timeout
-        received = io.BytesIO()  # which, unlike a join of the chunks, never holds the body twice
+        received = io.BytesIO()  # joining a list of chunks would hold the body in memory twice
         size = 0
         try:
             while not content.at_eof():
@@ -54,7 +54,7 @@ class BodyReader:
         self._release(len(body))
 
     async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
-        """Returns the small JSON body of one of our own routes. No body at all reads as {}."""
+        """Reads a small JSON body for one of llamasup's own routes, and decodes it as `kind`. No body counts as {}."""
         raw = await self.take(request, MAX_FIELDS_BYTES)
         self.give_back(raw)
         try:
@@ -78,11 +78,15 @@ class BodyReader:
             raise Refusal(Code.REQUEST_TIMEOUT, f"The body came too slowly (client_timeout is {allowed}).") from None
 
     def _check(self, size: int, more: int, max_bytes: int | None) -> None:
-        """Raises a Refusal if a body of this size, of which `more` bytes are not counted yet, breaks a limit."""
+        """Raises a Refusal if a body of `size` bytes breaks a limit.
+
+        `more` is the part of `size` that is not yet included in `held_bytes`.
+        """
         limits = self._limits()
         if size > (max_bytes or limits.body):
             limit = show_size(max_bytes) if max_bytes else f"limits.body, {show_size(limits.body)}"
             raise Refusal(Code.BODY_TOO_LARGE, f"The body is larger than {limit}.")
-        if not max_bytes and self.held_bytes + more > limits.queued_bytes:  # an admin still gets through
+        # Callers with their own `max_bytes` are exempt, so that admin routes still work when the queue is full.
+        if not max_bytes and self.held_bytes + more > limits.queued_bytes:
             text = f"Other requests hold {show_size(self.held_bytes)}. Try again later, or raise limits.queued_bytes."
             raise Refusal(Code.QUEUE_FULL, text)

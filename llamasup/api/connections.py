@@ -1,4 +1,4 @@
-"""Ends client connections that hold a socket and do nothing with it, so that they cannot starve the others."""
+"""Closes client connections that are idle or no longer read, so that they cannot use up the available sockets."""
 
 import asyncio
 import fcntl
@@ -29,7 +29,11 @@ class _Backlog(NamedTuple):
 
 
 class Connections:
-    """A connection is *idle* while no handler runs for it, and *blocked* while its client is behind with our bytes."""
+    """Tracks idle and blocked client connections, and closes those that stay so for too long.
+
+    A connection is *idle* while no handler runs for it. It is *blocked* while we have buffered output that its client
+    has not read yet.
+    """
 
     def __init__(self, timeout: Callable[[], float]) -> None:
         self._idle: OrderedDict[web.RequestHandler, float] = OrderedDict()
@@ -70,7 +74,7 @@ class Connections:
                 _end(longest_idle)
 
     def _look_at_blocked(self, connection: web.RequestHandler, now: float) -> None:
-        """Ends the connection if its client has taken nothing for too long. However slowly it reads, it may stay."""
+        """Closes the connection if its client has read nothing within the timeout. A slow reader is never closed."""
         if not _unsent_bytes(connection):
             del self._blocked[connection]
             return
@@ -80,7 +84,8 @@ class Connections:
             self._blocked[connection] = _Backlog(now, unread_bytes)
         elif now - before.changed_at > self._timeout():
             _end(connection)
-        if connection in self._idle:  # a plain answer is written after its handler has returned
+        # A non-streamed answer is written after its handler returns, so restart the idle timer while it is sent.
+        if connection in self._idle:
             self.on_idle(connection)
 
 
@@ -104,7 +109,7 @@ class Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        """Answers a request that aiohttp cannot read with an error in JSON, as all our errors are."""
+        """Replaces aiohttp's plain-text answer to a malformed request with a JSON error, like all our other errors."""
         plain = super().handle_error(request, status, exc, message)
         if status != 400:
             return plain
@@ -117,11 +122,17 @@ class Connection(web.RequestHandler):
         return response
 
     def log_exception(self, *args: Any, **kwargs: Any) -> None:
-        """Logs nothing. The gate logs our own errors, and the rest is malformed HTTP, which may quote a key."""
+        """Logs nothing, because aiohttp's message about malformed HTTP may quote an API key.
+
+        Errors in our own handlers are logged by `RequestGate`.
+        """
 
 
 def reset(request: web.BaseRequest) -> None:
-    """Breaks the connection off with a reset. Under HTTP/1.0, which nginx speaks, a mere close means a whole answer."""
+    """Aborts the connection with a TCP reset, so that the client can tell that the answer is incomplete.
+
+    In HTTP/1.0, which nginx uses, an ordinary close marks the end of a complete answer.
+    """
     transport = request.transport
     if not transport:
         return
@@ -136,7 +147,11 @@ def _unsent_bytes(connection: web.RequestHandler) -> int:
 
 
 def _bytes_in_kernel(connection: web.RequestHandler) -> int:
-    """Returns what the kernel still holds for the client. That is megabytes, so our own buffer moves only rarely."""
+    """Returns the number of bytes in the kernel's send queue for this connection.
+
+    That queue can hold megabytes. So our own write buffer shrinks only rarely, and is not enough to show that a slow
+    client is still reading.
+    """
     assert connection.transport
     try:
         answer = fcntl.ioctl(connection.transport.get_extra_info("socket").fileno(), termios.TIOCOUTQ, bytes(4))

@@ -1,7 +1,8 @@
-"""The page at `/`, and the stream of events that keeps it current.
+"""Serves the dashboard at `/`, and the event stream that keeps it up to date.
 
-Nothing is pushed or queued. Each viewer's handler fetches the latest picture once it has written the last, so a slow
-viewer only skips pictures, and with no viewer no work is done.
+A *picture* is a snapshot of all the data on the page. Pictures are not queued: each viewer's handler fetches the latest
+picture after it has written the previous one. So a slow viewer only skips pictures, and no work is done while there is
+no viewer.
 """
 
 import asyncio
@@ -72,7 +73,7 @@ class Dashboard:
         self._viewers: set[asyncio.Transport] = set()
         self._picture: Picture = {}
         self._stale_at = -inf
-        self._earlier_requests: list[Trace] = []  # of earlier daemons, the newest first
+        self._earlier_requests: list[Trace] = []  # requests from before this daemon started, the newest first
         self._usage: dict[str, object] | None = None
         self._usage_stale_at = -inf
         self._drawing = asyncio.Lock()
@@ -93,7 +94,7 @@ class Dashboard:
             self._earlier_requests = [each.trace for each in earlier if each.trace.origin is not Origin.BATCH]
 
     def close(self) -> None:
-        """Hangs up, so that no viewer delays a stop. The page reconnects by itself."""
+        """Disconnects all viewers, so that they do not delay the daemon's stop. The page reconnects by itself."""
         self._is_closed = True
         for viewer in self._viewers:
             viewer.abort()
@@ -118,7 +119,7 @@ class Dashboard:
             await response.prepare(request)
             while True:
                 picture = await self._latest()
-                self._access.check(request)  # again, since a reload may have taken its key away
+                self._access.check(request)  # checked each time, since a reload may have revoked the viewer's key
                 await response.write(b"".join(event for part, event in picture.items() if sent.get(part) != event))
                 sent = picture
                 await asyncio.sleep(self._stale_at - time.monotonic() + 0.01)
@@ -126,7 +127,7 @@ class Dashboard:
             self._viewers.remove(viewer)
 
     async def _latest(self) -> Picture:
-        """Returns the picture that all viewers share, so that it is drawn once however many they are."""
+        """Returns the current picture, and rebuilds it first if it is stale. All viewers share the same picture."""
         async with self._drawing:
             if time.monotonic() >= self._stale_at:
                 parts = {
@@ -145,7 +146,10 @@ class Dashboard:
         return {"now": time.time(), "started": self._started, "known_since": self._known_since}
 
     async def _latest_usage(self) -> dict[str, object] | None:
-        """Returns the last day's usage, or nothing if no history is kept. A slow disk only makes it older."""
+        """Returns the last day's usage, or None if no history is available.
+
+        If the database is too slow to answer, this returns the previous result.
+        """
         if time.monotonic() >= self._usage_stale_at:
             self._usage_stale_at = time.monotonic() + USAGE_REFRESH_SECONDS
             since = time.time() - USAGE_SECONDS
@@ -163,13 +167,16 @@ class Dashboard:
     async def _pools(self) -> list[NameExplanation]:
         pools = []
         for name in self._fleet.settings.config.pools:
-            with suppress(Refusal):  # a reload took it away just now
+            with suppress(Refusal):  # a reload may have just removed the pool
                 pools.append(Explainer(self._fleet, self._dispatcher, name).view(with_events=False))
-            await asyncio.sleep(0)  # requests go first, however many pools there are
+            await asyncio.sleep(0)  # yield to the event loop, so that many pools do not delay requests
         return pools
 
     def _requests(self) -> list[RequestView]:
-        """Returns the requests that ended last. Status has those that run or wait, and the batches."""
+        """Returns the most recently ended requests.
+
+        Running requests, waiting requests and batches are in the picture's `status` part instead.
+        """
         traces = chain(reversed(self._fleet.history.finished), self._earlier_requests)
         return [request_view(self._fleet, trace) for trace in islice(traces, SHOWN_ENDED)]
 

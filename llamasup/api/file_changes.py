@@ -1,6 +1,7 @@
-"""Serves the routes that manage models and keys. Each runs the command of the same name, in a process of its own.
+"""Serves the routes that manage models and keys, by running the matching `llamasup` command as a subprocess.
 
-That keeps downloads out of the daemon. The system service cannot write its config, so there they say what to run.
+A subprocess keeps model downloads out of the daemon. A daemon that runs as a system service cannot write its config, so
+there the routes answer with the command that the admin should run instead.
 """
 
 import asyncio
@@ -93,7 +94,10 @@ class FileChangeRoutes:
 
 
 async def _output_of(command: list[str]) -> tuple[int, bytes]:
-    """Runs a command, which is interrupted if the client leaves, and so undoes what it has begun."""
+    """Runs a command, and returns its exit status and its output.
+
+    If the client disconnects, the command gets SIGINT, which makes it undo its partial changes.
+    """
     process = await asyncio.create_subprocess_exec(
         *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
@@ -103,4 +107,4 @@ async def _output_of(command: list[str]) -> tuple[int, bytes]:
     finally:
         with suppress(ProcessLookupError):
             process.send_signal(signal.SIGINT)
-        await process.wait()  # or else its undo could overwrite the next command's change
+        await process.wait()  # otherwise its rollback could overwrite the next command's change

@@ -1,4 +1,4 @@
-"""Serves OpenAI's Files API. Uploads and downloads pass through in pieces."""
+"""Serves OpenAI's Files API. Uploads and downloads are streamed in pieces, and never held whole in memory."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -21,7 +21,7 @@ SHORTEST_KEEP_SECONDS = 3600
 PIECE_BYTES = 256 * KIB
 MAX_FIELD_BYTES = 255
 MAX_PARTS = 16
-FORM_BYTES = 4 * KIB  # about the most that a form adds to its file
+FORM_BYTES = 4 * KIB  # roughly the most bytes that multipart encoding adds to the uploaded file
 
 _HOW = "Send a multipart form with `purpose=batch` and one `file`"
 _JSONL = {"Content-Type": "application/jsonl", "X-Content-Type-Options": "nosniff", "Content-Disposition": "attachment"}
@@ -86,7 +86,7 @@ class FileRoutes:
 
 
 class _Form:
-    """Reads one upload. Its client may neither fall silent nor trickle."""
+    """Reads the multipart form of one upload. It times out if the client stops sending or sends too slowly."""
 
     def __init__(self, files: Files, upload: Upload, timeout: float) -> None:
         self._files = files
@@ -139,7 +139,8 @@ async def send_jsonl(request: web.Request, pieces: AsyncIterator[bytes], size: i
     response.content_length = size
     sent = 0
     async for piece in pieces:
-        await response.prepare(request)  # not before the first piece, so that its failure still gets a status
+        # The headers are sent only after the first piece is read, so that a failed read can still get an error status.
+        await response.prepare(request)
         await response.write(piece)
         sent += len(piece)
     if size is not None and sent != size:

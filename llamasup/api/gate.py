@@ -1,4 +1,4 @@
-"""What every port has in common: the gate that each request passes, and /health."""
+"""Provides what all ports share: the checks that every request passes, and the /health route."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -29,13 +29,13 @@ class RequestGate:
         self._connections = connections
 
     def app(self, routes_for: Mapping[Audience, Iterable[web.RouteDef]]) -> web.Application:
-        """Returns an application with these routes, each of which only its audience reaches."""
+        """Returns an application that serves the routes in `routes_for`, each restricted to its audience."""
         app = web.Application()
         health = [web.get(path, self._health) for path in OPEN_PATHS]
         fallback = web.route("*", _ANY_PATH, _no_route)
         for audience, routes in ((Audience.CLIENTS, health), *routes_for.items(), (Audience.CLIENTS, [fallback])):
             for route in routes:
-                # A middleware would cost every request three more layers of calls.
+                # Each handler is wrapped directly, since a middleware would add three layers of calls to every request.
                 handler = partial(self._admit, route.handler, audience)
                 app.add_routes([web.route(route.method, route.path, handler, **route.kwargs)])
         app.on_response_prepare.append(self._add_headers)
@@ -53,7 +53,8 @@ class RequestGate:
             return web.Response(status=204) if self._access.is_preflight(request) else await handler(request)
         except Exception as error:
             refusal = _as_refusal(request, error)
-            if request.writer.output_size and request.transport:  # too late for a status, and it must not look whole
+            # Part of the answer is already sent, so the status cannot change. A reset shows that it is incomplete.
+            if request.writer.output_size and request.transport:
                 reset(request)
             return refusal_reply(request, refusal)
         finally:

@@ -1,4 +1,4 @@
-"""The routes that take a model: from an HTTP request to a call, and back."""
+"""Serves the inference routes: turns an HTTP request into a `Call`, dispatches it, and writes the answer."""
 
 import asyncio
 import re
@@ -45,7 +45,7 @@ class InferenceRoutes:
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._bodies = bodies
-        self._server = server  # whose own port this is
+        self._server = server  # the server whose own port these routes are on, or None for the main port
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(path, self._serve) for path in ENDPOINT_AT]
@@ -59,7 +59,8 @@ class InferenceRoutes:
             trace = Trace(client=request.remote or "", agent=_program_in(call.user_agent))
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
-            # A peer watches our heartbeat instead, and can still fail over as long as we have sent nothing.
+            # A request from a peer gets no keep-alives. The peer watches our heartbeat instead, and it can fail over
+            # only as long as we have sent nothing.
             is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
             keep_alive = None if is_quiet else self._fleet.settings.config.keep_alive
             with ResponseWriter(request, call, trace, keep_alive, self._fleet.services.timers) as writer:
@@ -115,7 +116,7 @@ def _may_continue(text: str | None) -> bool:
 
 
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
-    """Takes over what the peer that sent this request has decided, and the id that it gave it."""
+    """Copies the target, options and request id that the forwarding peer has sent into `call` and `trace`."""
     headers = request.headers
     if not call.rights.may_forward:
         raise Refusal(
@@ -132,7 +133,8 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
             raise Refusal(Code.BAD_REQUEST, f"{SENT_FIELD}: {error}.") from None
     call.may_continue &= options.may_continue
     call.forwarded_to = Target.parse(unquote(_ascii(headers[FORWARD_HEADER])))
-    call.rights = Rights(options.owner, may_swap=options.may_swap)  # its host has checked the rest
+    # The forwarding host has already enforced the key's other restrictions.
+    call.rights = Rights(options.owner, may_swap=options.may_swap)
     trace.agent = options.agent or trace.agent
     call.linger = options.linger
     call.is_batch = options.is_batch

@@ -1,4 +1,7 @@
-"""A server's /models/sse: loads and unloads as a bare router announces them. llama.cpp's chat page waits for these."""
+"""Serves /models/sse on a server's own port, which announces loads and unloads as a llama.cpp router does.
+
+llama.cpp's chat page waits for these events.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -56,7 +59,7 @@ class ModelEvents:
         return [web.get("/models/sse", stream, allow_head=False)]
 
     def close(self) -> None:
-        """Hangs up, so that no listener delays a stop. The page reconnects by itself."""
+        """Disconnects all listeners, so that they do not delay the daemon's stop. The chat page reconnects itself."""
         self._is_closed = True
         for listener in self._listeners:
             listener.transport.abort()
@@ -74,14 +77,17 @@ class ModelEvents:
             await response.prepare(request)
             while True:
                 event = await _next_event(listener)
-                # A reload may have taken its key away, or changed its rights.
+                # Access is checked for each event, since a reload may have revoked the key or changed its rights.
                 self._access.check(request, Audience.CLIENTS)
                 await response.write(event)
         finally:
             self._listeners.remove(listener)
 
     def _send_residents(self, listener: _Listener) -> None:
-        """Announces what is loading or loaded. The page asks for a load while it connects, and may miss the event."""
+        """Tells a new listener which models are already loading or loaded.
+
+        The chat page requests a load while it is still connecting, so it could miss that load's event.
+        """
         supervisor = self._fleet.supervisors.get(listener.server)
         residents = supervisor.residents() if supervisor else {}
         for model, phase in residents.items():

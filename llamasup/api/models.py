@@ -1,4 +1,4 @@
-"""A router's routes about models, on the main port and on a server's own: the list, /props, load and unload."""
+"""Serves llama.cpp's router routes for models (list, /props, load, unload) on the main port and on servers' ports."""
 
 import time
 
@@ -29,7 +29,7 @@ class ModelRoutes:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, bodies: BodyReader, server: str | None = None) -> None:
         self._fleet = fleet
         self._bodies = bodies
-        self._server = server  # whose own port this is
+        self._server = server  # the server whose own port these routes are on, or None for the main port
         self._dispatcher = dispatcher
         self._created = int(time.time())
 
@@ -42,7 +42,7 @@ class ModelRoutes:
         ]
 
     def page_routes(self) -> list[web.RouteDef]:
-        """Returns what llama.cpp's chat page needs. Only a server's own port serves that page."""
+        """Returns the load route that llama.cpp's chat page needs. Only a server's own port serves that page."""
         return [web.post("/models/load", self._load)] if self._server else []
 
     def routes(self) -> list[web.RouteDef]:
@@ -65,7 +65,7 @@ class ModelRoutes:
         return json_reply(await models.props_of(name) if name else models.router_props())
 
     async def _load(self, request: web.Request) -> web.Response:
-        """Answers once the model has had its turn and is loaded, which a bare router does not wait for."""
+        """Loads a model, and answers only when it is loaded. llama.cpp's own router answers without waiting."""
         target = await self._target_in(request)
         if not rights_of(request).is_admin:
             return await self._load_by_a_request(request, target)
@@ -73,7 +73,7 @@ class ModelRoutes:
         return json_reply({"success": True})
 
     async def _load_by_a_request(self, request: web.Request, target: Target) -> web.Response:
-        """Loads what the chat page asks for with an empty request, so that all of its key's limits apply."""
+        """Loads a model for a non-admin by dispatching an empty /tokenize request, so that the key's limits apply."""
         raw = msgspec.json.encode({"model": target.model, "content": ""})
         body = read_json(raw, self._fleet.settings.config.limits.json_depth)
         call = Call(ENDPOINT_AT["/tokenize"], body, server=self._server, rights=rights_of(request))

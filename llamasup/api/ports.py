@@ -1,4 +1,4 @@
-"""The listening sockets: the main port, and one for each server that has a `port`."""
+"""Manages the listening sockets: the main port, and one for each server that has a `port`."""
 
 import asyncio
 import errno
@@ -35,7 +35,7 @@ class Ports:
     def __init__(
         self, app_for: Callable[[str | None], web.Application], connections: Connections, given: list[socket.socket]
     ) -> None:
-        """Takes `given`, the sockets that systemd holds for us, in place of binding their ports."""
+        """`given` holds the sockets that systemd has passed to us. They are used instead of binding those ports."""
         self._app_for = app_for
         self._connections = connections
         self._given = {sock.getsockname()[1]: sock for sock in given}
@@ -43,7 +43,10 @@ class Ports:
         self._runners: dict[str | None, web.AppRunner] = {}
 
     def reserve(self, settings: Settings) -> None:
-        """Binds what these settings need, or nothing. Clients wait in the backlog until `serve`."""
+        """Binds the new ports that `settings` needs. If any of them fails, it releases them all and raises.
+
+        Clients that connect wait in the listen backlog until `serve` is called.
+        """
         try:
             for number, server in _wanted(settings).items():
                 if number not in self._ports:
@@ -72,7 +75,7 @@ class Ports:
             port.listener = port.listener or await self._listen(port)
 
     def stop_accepting(self) -> None:
-        """Closes every port. Under a socket unit, new clients then wait for the next daemon."""
+        """Closes every port. With systemd socket activation, new clients then wait for the next daemon."""
         while self._ports:
             self._ports.popitem()[1].close()
 
@@ -113,10 +116,10 @@ class Ports:
 
 
 class PortError(ConfigError):
-    """A port cannot be bound. Unlike other errors in the config, this one may pass by itself."""
+    """Reports that a port cannot be bound. Unlike other config errors, this may go away without any edit."""
 
 
 def _wanted(settings: Settings) -> dict[int, str | None]:
-    """Returns the server for each port to listen on. The main port has none."""
+    """Maps each port number to listen on to its server's name. The main port maps to None."""
     own: dict[int, str | None] = {server.port: name for name, server in settings.hosted_servers.items() if server.port}
     return {settings.config.listen.port: None} | own

@@ -1,4 +1,4 @@
-"""Builds the answers that are llamasup's own, and not a model's."""
+"""Builds the HTTP responses that come from llamasup itself rather than from a model."""
 
 from collections.abc import Mapping
 from math import ceil
@@ -19,7 +19,10 @@ def json_reply(data: object, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def printable(text: str) -> str:
-    """Returns text that can be written as UTF-8. aiohttp keeps the stray bytes of a header as surrogates."""
+    """Replaces any surrogates in `text`, so that it can be encoded as UTF-8.
+
+    aiohttp represents the bytes of a header that are not valid UTF-8 as surrogates.
+    """
     return text.encode(errors="replace").decode()
 
 

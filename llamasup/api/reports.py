@@ -1,4 +1,4 @@
-"""The routes that report: status, the heartbeat, explain, the history, probe and the metrics."""
+"""Serves the reporting routes: status, heartbeat, explain, history, usage, probe and metrics."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -109,7 +109,7 @@ class ReportRoutes:
 
 
 def _since(request: web.Request) -> float:
-    """Returns the Unix time that the query's `since`, a duration, reaches back to."""
+    """Returns the Unix time that lies the query's `since` duration in the past, or 0 if the query has no `since`."""
     try:
         return max(time.time() - parse_duration(request.query["since"]), 0) if "since" in request.query else 0
     except ValueError as error:

@@ -1,7 +1,8 @@
-"""Carries one answer to its client, and keeps the connection alive while there is nothing to send.
+"""Writes one answer to its client, and sends keep-alives while there is nothing else to send.
 
-The first keep-alive fixes the status at 200. From then on a failure is an error event in a stream, and a dropped
-connection otherwise, since SDKs take a JSON error under 200 for an answer.
+The first keep-alive sends the headers, so the status is 200 from then on. A later failure is reported as an error event
+if the answer is a stream. Otherwise the connection is dropped, because SDKs would treat a JSON error with status 200 as
+a successful answer.
 """
 
 import asyncio
@@ -31,8 +32,8 @@ from llamasup.system.timers import Timers
 EVENT_STREAM = "text/event-stream"
 _SAFE_IN_HEADERS = string.punctuation + " "
 _TIMER_SLACK_SECONDS = 0.01
-_LONGEST_QUESTION_SECONDS = 1  # by which a slow peer can delay a keep-alive
-_LARGEST_SENT_AHEAD_BYTES = 32 * KIB  # a transport holds up its writer once it has 64 KiB unsent
+_LONGEST_QUESTION_SECONDS = 1  # the longest that a keep-alive waits for a peer's estimate of the wait
+_LARGEST_SENT_AHEAD_BYTES = 32 * KIB  # a write blocks once the transport has 64 KiB unsent
 
 
 class ResponseWriter:
@@ -49,16 +50,17 @@ class ResponseWriter:
         self._loop = asyncio.get_running_loop()
         self._dialect = dialect_of(call.endpoint)
         self._content_type = EVENT_STREAM if call.body.is_streamed else JSON_ANSWER
-        self._response: web.StreamResponse | None = None  # once something has been written
+        self._response: web.StreamResponse | None = None  # set by the first write
         self._sent_ahead: web.Response | None = None
         self._has_events = False
         self._answer_id = trace.id
-        self._upstreams_answer_id: str | None = None  # if it is to be replaced by ours
+        self._upstreams_answer_id: str | None = None  # set if the upstream's id must be replaced with ours
         self._last_write = self._loop.time()
         self._keeping_alive: asyncio.Task[None] | None = None
 
     def __enter__(self) -> Self:
-        if self._keep_alive_seconds:  # a timer costs less than a task, and most answers come before it
+        # The task starts from a timer, because a timer is cheaper and most answers end before it fires.
+        if self._keep_alive_seconds:
             self._timers.start(self._keep_alive_seconds, self._start_keeping_alive)
         return self
 
@@ -81,7 +83,11 @@ class ResponseWriter:
         await self._write(chunk)
 
     async def send_ahead(self, reply: Reply) -> None:
-        """Sends only what the connection takes without waiting, since the request still holds its slot."""
+        """Sends a complete reply early, but only if that can be done without waiting for the client.
+
+        The request still holds its slot at this point, so a slow client must not delay it. If nothing is sent here,
+        `finish` sends the reply.
+        """
         transport = self._request.transport
         if self._response is not None or reply.body is None or len(reply.body) > _LARGEST_SENT_AHEAD_BYTES:
             return
@@ -101,11 +107,12 @@ class ResponseWriter:
         if reply.error:
             return await self.fail(_as_refusal(reply.error), reply.error)
         if self._content_type != EVENT_STREAM:
-            if not reply.body.lstrip().startswith((b"{", b"[")):  # a keep-alive has gone before it, and would spoil it
+            # A keep-alive space has already been sent. It is harmless before JSON, but would corrupt any other body.
+            if not reply.body.lstrip().startswith((b"{", b"[")):
                 return await self.fail(Refusal(Code.UPSTREAM_FAILED, "The answer is no JSON, and came too late."))
             await self._write(reply.body)
             return self._response
-        try:  # the upstream has not streamed, although it was asked to
+        try:  # the request asked for a stream, but the upstream sent a whole answer
             events = self._dialect.as_events(msgspec.json.decode(reply.body, type=Json) | {"id": self._answer_id})
         except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError, AttributeError):
             return await self.fail(Refusal(Code.UPSTREAM_FAILED, "The model's answer is neither a stream nor JSON."))
@@ -113,13 +120,17 @@ class ResponseWriter:
         return self._response
 
     async def fail(self, refusal: Refusal, theirs: ModelError | None = None) -> web.StreamResponse:
-        """Ends the answer with our refusal, or with the model's own error that it stands for."""
+        """Ends the answer with an error.
+
+        `theirs` is the model's own error, if `refusal` was made from one. It is sent instead of `refusal` if the
+        response has already begun.
+        """
         if self._response is None:
             return refusal_reply(self._request, refusal, self._own_headers())
         if self._content_type == EVENT_STREAM:
             await self._write(self._dialect.error_event(refusal, self._answer_id, theirs))
         elif self._content_type == JSON_ANSWER and self._request.version >= HttpVersion11:
-            # The missing last chunk makes it a failure for every program, and a person can still read why.
+            # Closing without the final HTTP chunk makes every program see a failure. The body tells a person why.
             body = self._dialect.wrap_error(theirs.as_json()) if theirs else self._dialect.error_body(refusal)
             await self._write(msgspec.json.encode(body))
             if self._request.transport:
@@ -132,7 +143,11 @@ class ResponseWriter:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
 
     def _on_first_event(self, event: Event) -> None:
-        """Settles the answer's id. SDKs refuse a Responses stream whose id changes, so whoever spoke first names it."""
+        """Chooses the answer's id when the upstream's first event arrives.
+
+        SDKs reject a Responses stream whose id changes. So if a keep-alive has already sent our id, that id replaces
+        the upstream's in all events. Otherwise the upstream's id is kept.
+        """
         self._has_events = True
         self._content_type = EVENT_STREAM
         theirs = self._dialect.answer_id_in(event.data)
@@ -151,7 +166,8 @@ class ResponseWriter:
                 self._response = web.StreamResponse(headers=headers)
                 await self._response.prepare(self._request)
             await self._response.write(data)
-        except ConnectionError:  # the client left, a moment before the server cancels us for that
+        except ConnectionError:
+            # The client has disconnected, and aiohttp is about to cancel this handler anyway.
             raise asyncio.CancelledError from None
 
     def _own_headers(self) -> dict[str, str]:
@@ -172,12 +188,17 @@ class ResponseWriter:
             last_write = self._last_write
             if self._loop.time() - last_write >= seconds - _TIMER_SLACK_SECONDS:
                 expected_wait = await self._expected_wait(min(seconds / 2, _LONGEST_QUESTION_SECONDS))
-                if self._last_write == last_write:  # or the answer has come meanwhile, and may be whole
+                # Skip the keep-alive if the answer was written during the wait above, since it may be complete.
+                if self._last_write == last_write:
                     await self._write(self._sign_of_life(expected_wait))
             await asyncio.sleep(self._last_write + seconds - self._loop.time())
 
     async def _expected_wait(self, patience_seconds: float) -> float | None:
-        """Returns how long a stream should still wait, here or on the host that has it. Only a stream can be told."""
+        """Returns how many more seconds the request is expected to wait, here or on the peer that has it.
+
+        It returns None if that is unknown, or if the answer is not a stream, since only a stream's keep-alives can
+        carry the estimate. A peer gets `patience_seconds` to answer.
+        """
         if self._content_type != EVENT_STREAM:
             return None
         if self._trace.ask_peer_for_wait:
@@ -189,7 +210,7 @@ class ResponseWriter:
 
     def _sign_of_life(self, expected_wait: float | None) -> bytes:
         if self._content_type != EVENT_STREAM:
-            return b" "  # which may stand before any JSON
+            return b" "  # leading whitespace is valid in JSON
         return self._dialect.keep_alive(
             self._answer_id, self._call.body.model, is_first=self._response is None, seconds_left=expected_wait
         )
@@ -200,7 +221,10 @@ def _as_header(text: str) -> str:
 
 
 def _as_refusal(error: ModelError) -> Refusal:
-    """Returns a model's error as one of ours. It keeps the words, by which clients recognise a full context."""
+    """Converts a model's error to a Refusal.
+
+    The message is kept, since clients detect a full context by its wording.
+    """
     is_retryable = error.status >= 500 or error.status == 429
     message = error.message or f"The model answered {error.status}."
     return Refusal(Code.UPSTREAM_FAILED if is_retryable else Code.BAD_REQUEST, message)

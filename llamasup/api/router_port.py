@@ -1,4 +1,4 @@
-"""What a server's own port offers beside inference, so that it can stand in for a bare llama.cpp router."""
+"""Serves /slots, /metrics and the chat page on a server's own port, so that the port can replace a llama.cpp router."""
 
 from aiohttp import web
 
@@ -7,7 +7,7 @@ from llamasup.engine import EngineError, Instance
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.fleet.fleet import Fleet
 
-# The files of llama.cpp's chat page. No API route has a dot in its name.
+# These patterns match the files of llama.cpp's chat page. They match no API route, since none has a dot in its name.
 _PAGE_FOLDERS = r"(?:(?:_app|recommended-mcp)/(?:[\w-]+/){0,4})?"
 _PAGE_TYPES = "html|m?js|css|json|svg|ico|png|jpg|webp|woff2?|ttf|wasm|webmanifest"
 _PAGE_FILES = ("/", rf"/{{file:{_PAGE_FOLDERS}[\w-][\w.-]*\.(?:{_PAGE_TYPES})}}")
@@ -53,7 +53,7 @@ class RouterPortRoutes:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
 
     def _loaded_instance(self, request: web.Request) -> Instance:
-        """Returns the instance of the model that the query names, or of the only one that is resident."""
+        """Returns the instance of the model that the query names or, if it names none, of the only resident model."""
         supervisor = self._fleet.supervisor(self._server)
         residents = list(supervisor.residents())
         name = request.query.get("model")
