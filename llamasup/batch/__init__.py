@@ -1,1 +1,4 @@
-"""Files of requests that run in the background and survive restarts. To dispatch, a line is an ordinary call."""
+"""Runs batches: files of requests that run in the background and survive restarts.
+
+Each line of a file is dispatched as an ordinary request.
+"""

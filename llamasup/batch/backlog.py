@@ -26,7 +26,7 @@ class Job:
     """Stands for a line that has no result yet."""
 
     line: Line
-    broke: Target | None = None  # the target, if this is a suspect
+    broke: Target | None = None  # if this line is a suspect, the target that broke while running it
     strikes: int = 0
 
 
@@ -49,7 +49,7 @@ class Backlog:
         self._ready.extend(map(Job, lines))
 
     def next(self, window: int, now: float) -> Job | None:
-        """Returns the line that may start now, by rules 1 to 3."""
+        """Returns the job that may start now under the module's rules 1 to 3, or None if none may."""
         queue = self._suspects or self._ready
         is_alone = self._suspects or self.trouble or any(job.broke for job in self.in_flight)
         if not queue or now < self._retry_at or len(self.in_flight) >= (1 if is_alone else window):
@@ -57,7 +57,7 @@ class Backlog:
         return queue[0]
 
     def wants_to_itself(self, now: float) -> Target | None:
-        """Returns the target on which other batches must start nothing, so that a suspect can run alone."""
+        """Returns the target that other batches must leave free so that a suspect can run alone, or None."""
         waiting = self._suspects if now >= self._retry_at else ()
         return next((job.broke for job in (*self.in_flight, *waiting) if job.broke), None)
 
@@ -66,9 +66,10 @@ class Backlog:
         self.in_flight.add(job)
 
     def on_end(self, job: Job, outcome: Outcome, target: Target | None, now: float, *, was_well: bool) -> Result | None:
-        """Returns what to record, unless the line will be tried again.
+        """Takes note that a try of `job` has ended.
 
-        `was_well` says that a suspect ran on the target that it had broken, and that this was well just before.
+        It returns the result to store, or None if the line will be retried. `was_well` says that the job is a suspect,
+        that it ran on the target that it had broken before, and that this target was healthy just before the try.
         """
         self.in_flight.remove(job)
         if outcome.verdict is Verdict.SUSPECT and job.broke and was_well:
@@ -82,7 +83,7 @@ class Backlog:
             return outcome.result
         if outcome.verdict is Verdict.SUSPECT:
             job.broke = target
-        self._queue_of(job).append(job)  # at the back, so that a line with trouble of its own cannot hold up the rest
+        self._queue_of(job).append(job)  # at the back, so that a line that keeps failing cannot block the others
         return None
 
     def _queue_of(self, job: Job) -> deque[Job]:
@@ -90,6 +91,6 @@ class Backlog:
 
     def _back_off(self, reason: Reason | None, now: float) -> None:
         self.trouble = reason
-        if now >= self._retry_at:  # lines that fail together are one setback
+        if now >= self._retry_at:  # lines that fail at the same time increase the backoff only once
             self._setbacks += 1
             self._retry_at = now + backoff_seconds(self._setbacks, FIRST_BACKOFF, LONGEST_BACKOFF)

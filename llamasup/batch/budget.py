@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 from llamasup.config.units import KIB, MIB
 
 BUDGET_BYTES = 16 * MIB
-LEAST_COST = 32 * KIB  # which makes the budget a limit of 512 lines too
+LEAST_COST = 32 * KIB  # the minimum cost of a line, so at most 512 lines fit in the budget
 SMALL_BYTES = 64 * KIB
 
 _Batch = TypeVar("_Batch")
@@ -21,10 +21,11 @@ class Budget(Generic[_Batch]):
         return next(iter(self._waiting), None)
 
     def take(self, batch: _Batch, size: int, *, is_idle: bool) -> bool:
-        """Reserves memory for a line of this size, and tells whether it could.
+        """Reserves memory for a line of `size` bytes, and tells whether it could.
 
-        A batch that is refused keeps its place in the queue until it succeeds or leaves. An idle batch always gets one
-        small line, or frozen batches could hold up those of other models.
+        A batch that is refused keeps its place in the queue until it succeeds or calls `leave`. A batch with no line in
+        flight (`is_idle`) may always start one small line. Otherwise batches whose model is frozen could hold the whole
+        budget, and block the batches of other models.
         """
         cost = _cost(size)
         self._waiting.setdefault(batch)
@@ -44,8 +45,9 @@ class Budget(Generic[_Batch]):
 
 
 def _cost(size: int) -> int:
-    """Returns the bytes that a line counts for.
+    """Returns how many bytes of the budget a line of `size` bytes uses.
 
-    A body is held twice on its way to a `url` server: as it is, and with that server's name for the model.
+    The size is doubled because a body for a `url` server is in memory twice: the original, and a copy with that
+    server's name for the model.
     """
     return max(2 * size, LEAST_COST)

@@ -1,4 +1,4 @@
-"""Asks dispatch for what a batch needs: where its model is, whether that is paused, and the answer to a line."""
+"""Connects batches to dispatch: finds a model's targets, checks whether they are paused, and sends lines to them."""
 
 import asyncio
 import time
@@ -29,9 +29,9 @@ _NEVER_PASSES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.STANDBY_ONLY, 
 class Capacity(NamedTuple):
     """Says where a batch's lines can go, and how many to keep in flight."""
 
-    targets: tuple[Target, ...] = ()  # all that may serve the model
-    serving: tuple[Target, ...] = ()  # those that would, as things are
-    window: int = 1  # enough lines to fill them, and one that waits, so that the model is never seen idle
+    targets: tuple[Target, ...] = ()  # all the targets in the model's route
+    serving: tuple[Target, ...] = ()  # the targets that would get lines now
+    window: int = 1  # the slots of `serving` plus one waiting line, so that the model never appears idle
 
 
 class Caller:
@@ -44,7 +44,7 @@ class Caller:
         return self._fleet.settings.config.limits.json_depth
 
     async def check_model(self, endpoint: Endpoint, model: str, owner: str | None) -> None:
-        """Refuses a model that no amount of waiting would bring."""
+        """Raises a Refusal if the model can never serve this batch, however long the batch waits."""
         await self._fleet.wait_for_first_heartbeats()
         call = _example(endpoint, model)
         call.rights = rights_of_name(self._fleet.settings, owner)
@@ -58,7 +58,7 @@ class Caller:
         try:
             route = find_route(self._fleet, _example(endpoint, model))
         except Refusal:
-            return Capacity()  # a line will find out why
+            return Capacity()  # the error is reported when a line is tried
         now = time.monotonic()
         picker = self._dispatcher.picker
         serving: list[Target] = []
@@ -72,7 +72,7 @@ class Caller:
         return self._fleet.pauser.why() if self._fleet.pauser.hold == MANUAL else self._fleet.batch_hours.why_closed
 
     def why_held(self, targets: Iterable[Target]) -> Reason | None:
-        """Says why background work stands still, if it does on all of these targets."""
+        """Says why background work is paused, if it is paused on all of `targets`. Otherwise it returns None."""
         reasons = [self._fleet.why_held(target) for target in targets]
         return reasons[0] if reasons and all(reasons) else None
 
@@ -87,10 +87,11 @@ class Caller:
             read = await asyncio.to_thread(read_json, body, depth) if is_large else read_json(body, depth)
             call = Call(endpoint, read, priority=Priority.BACKGROUND, is_batch=True)
             call.rights = rights_of_name(self._fleet.settings, trace.owner)
-            # If an upstream streams unasked, its line has no answer.
+            # If an upstream streams although no stream was requested, the events are dropped and the line has no
+            # answer.
             return await self._dispatcher.serve(Exchange(call, trace, Discard()))
         except Refusal as refusal:
-            return refusal.with_traceback(None)  # which would keep the body alive
+            return refusal.with_traceback(None)  # the traceback would keep the body in memory
 
 
 def _example(endpoint: Endpoint, model: str) -> Call:

@@ -44,7 +44,7 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
-# An earlier release overlooks this table, so it needs no new version, and an admin can still go back to that release.
+# Earlier releases ignore this table, so it is created without raising the version. That keeps a downgrade possible.
 _OWNERS = "CREATE TABLE IF NOT EXISTS file_owners (id TEXT PRIMARY KEY, owner TEXT NOT NULL);"
 
 _SETTINGS = """
@@ -60,7 +60,7 @@ _T = TypeVar("_T")
 
 
 class Database:
-    sql: sqlite3.Connection  # for its thread only
+    sql: sqlite3.Connection  # used only on the database's thread
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -148,5 +148,5 @@ def in_thread(
 
 
 def new_id(prefix: str) -> str:
-    """Returns a new id. Ids sort by age, so a list can go on after an item that has since been deleted."""
+    """Returns a new id. Ids sort by creation time, so pagination works even if the `after` item has been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(4)}"

@@ -1,4 +1,7 @@
-"""Keeps the stored files, expires them, and limits their total size. An upload lies on disk, under its id."""
+"""Stores the files of the Files API, expires them, and limits their total size.
+
+Each upload is a file named by its id.
+"""
 
 import asyncio
 import os
@@ -17,7 +20,7 @@ from llamasup.policy.rights import Rights
 MAX_FILE_BYTES = 200 * MIB
 MAX_FILES = 10_000
 MAX_UPLOADS = 16
-RESULTS_PER_DELETE = 500  # so that other work gets its turn, and the journal stays small
+RESULTS_PER_DELETE = 500  # small steps let other database work run in between, and keep the journal small
 
 _INPUTS_IN_USE = "SELECT input_file_id FROM batches WHERE ended_at IS NULL"
 _ALL_FILES = "SELECT files.*, owner FROM files LEFT JOIN file_owners USING (id)"
@@ -37,7 +40,8 @@ class Upload:
 class Files:
     def __init__(self, database: Database, limit_bytes: Callable[[], int]) -> None:
         self.database = database
-        self.used_bytes = 0  # with the results of unfinished batches; only the database's thread changes it
+        # This includes the results of unfinished batches. Only the database's thread changes it.
+        self.used_bytes = 0
         self._limit_bytes = limit_bytes
         self._folder = database.folder / "uploads"
         self._uploads: set[Upload] = set()
@@ -46,7 +50,7 @@ class Files:
         return self._folder / file_id
 
     def why_full(self, more_bytes: int = 0) -> str | None:
-        """Says why the store has no room for this many more bytes, or returns None if it has."""
+        """Says why the store has no room for `more_bytes` more bytes. It returns None if there is room."""
         limit = self._limit_bytes()
         if self.used_bytes + more_bytes <= limit:
             return None
@@ -124,7 +128,7 @@ class Files:
             raise Refusal(Code.NOT_FOUND, f"The content of {file.id} is gone from {self._folder}.") from None
 
     async def delete(self, file_id: str, rights: Rights) -> None:
-        """Deletes a file. A batch that reads it goes on, and the bytes stay on disk until that batch ends."""
+        """Deletes a file. If a batch is reading it, the batch continues, and the data stays on disk until it ends."""
         await self._expire(file_id, rights)
         await self.sweep()
 
@@ -135,7 +139,7 @@ class Files:
 
     @in_thread
     def recover(self) -> None:
-        """Removes the uploads that a kill left unfinished, and counts the bytes in use."""
+        """Deletes partial uploads that were left when the daemon was killed, and recomputes `used_bytes`."""
         self._folder.mkdir(exist_ok=True)
         known = {file_id for (file_id,) in self.database.sql.execute("SELECT id FROM files")}
         for path in self._folder.glob("file-*"):
@@ -193,12 +197,16 @@ class Files:
         file = self.find(file_id, rights)
         with self.database.sql as sql:
             if (file.id,) not in sql.execute(_INPUTS_IN_USE).fetchall():
-                self.path(file.id).unlink(missing_ok=True)  # first, since on a full disk the update needs the room
+                # Delete the file first, since on a full disk the update needs the freed space.
+                self.path(file.id).unlink(missing_ok=True)
             sql.execute("UPDATE files SET expires_at = 0 WHERE id = ?", (file.id,))
 
     @in_thread
     def _sweep_a_little(self) -> bool:
-        """Removes one expired file, or some of its results, and tells whether there may be more to do."""
+        """Takes one small step in deleting expired files, and tells whether there may be more to do.
+
+        A step deletes either some result rows of an expired output file, or an expired file that has no rows left.
+        """
         with self.database.sql as sql:
             query = f"SELECT * FROM files WHERE expires_at <= ? AND id NOT IN ({_INPUTS_IN_USE}) LIMIT 1"
             row = sql.execute(query, (time.time(),)).fetchone()

@@ -1,4 +1,4 @@
-"""Runs the lines of one batch that are in flight, and takes turns with the other batches."""
+"""Starts and tracks the running lines of one batch, sharing the memory budget and the targets with other batches."""
 
 import logging
 import time
@@ -32,10 +32,10 @@ class AllInFlight:
     caller: Caller
     budget: "Budget[InFlightLines]" = field(default_factory=Budget)
     batches: "set[InFlightLines]" = field(default_factory=set)
-    isolating: "set[InFlightLines]" = field(default_factory=set)  # those that have a suspect to run alone
+    isolating: "set[InFlightLines]" = field(default_factory=set)  # the batches that need to run a suspect alone
 
     def wake_next(self) -> None:
-        """Wakes the batch whose turn it is at the budget."""
+        """Wakes the batch that is first in the queue for the memory budget."""
         if self.budget.first_waiting:
             self.budget.first_waiting.wake()
 
@@ -43,7 +43,7 @@ class AllInFlight:
 class InFlightLines:
     def __init__(self, batch: Batch, source: Source, shared: AllInFlight, wake: Callable[[], None]) -> None:
         self.wake = wake
-        self.unsaved_results: dict[int, Result] = {}  # by line; the owner removes those that it has stored
+        self.unsaved_results: dict[int, Result] = {}  # by line number; `Run` removes each result once it is stored
         self.has_lost_input = False
         self.is_aborted = False
         self._id = batch.id
@@ -73,12 +73,15 @@ class InFlightLines:
     def why_held(self) -> Reason | None:
         waiting = self.why_waiting()
         if waiting and waiting.code in (Why.INTERACTIVE_FIRST, Code.GPU_LENT):
-            return waiting  # a GPU batch steps aside by not loading its model
+            return waiting  # on a GPU, a batch is paused by not loading its model
         targets = {trace.target for trace in self._traces.values() if trace.target}
         return self._caller.why_held(targets or self._capacity.serving)
 
     def why_waiting(self) -> Reason | None:
-        """Says why no line runs, unless one does, or they only wait their turn for a slot."""
+        """Says why none of the batch's lines is running.
+
+        It returns None if a line is running, or if the lines are only in an ordinary queue, such as for a slot.
+        """
         if self.running:
             return None
         reasons = (trace.why_waiting() for trace in self._traces.values() if trace.is_waiting)
@@ -106,13 +109,16 @@ class InFlightLines:
         self._leave_the_queue()
 
     def stand_by(self) -> None:
-        """Lets the other batches go ahead, for as long as this one may start nothing."""
+        """Lets other batches go ahead while this batch may not start lines.
+
+        It gives up its place in the queue for memory and, if it has no line in flight, its isolated target.
+        """
         self._leave_the_queue()
         if not self._backlog.in_flight:
             self._isolate(None)
 
     async def abort(self) -> None:
-        """Ends the lines in flight with no result. Only the unsaved results are of any use afterwards."""
+        """Cancels the lines in flight, without results. Afterwards only `unsaved_results` may still be used."""
         self.is_aborted = True
         await self._tasks.cancel()
         while self._backlog.in_flight:
@@ -129,7 +135,7 @@ class InFlightLines:
             self._shared.wake_next()
 
     def _isolate(self, target: Target | None) -> None:
-        """Has the other batches start nothing on this target, or with no target lets them again."""
+        """Stops other batches from starting lines on `target`. Passing None lifts the restriction."""
         if target == self._isolated_target:
             return
         self._isolated_target = target
@@ -141,7 +147,11 @@ class InFlightLines:
             batch.wake()
 
     def _is_clear_for(self, job: Job) -> bool:
-        """Tells whether a line may start: a suspect once its target is empty, and any other unless one is isolated."""
+        """Tells whether the rule that suspects run alone lets `job` start.
+
+        A suspect may start once no batch that uses its target has a line in flight. Any other line may start unless one
+        of this batch's targets is isolated for a suspect.
+        """
         if job.broke:
             busy = (batch for batch in self._shared.batches if batch._backlog.in_flight)
             return not any(job.broke in batch._capacity.targets for batch in busy)

@@ -1,7 +1,8 @@
-"""Keeps the stored batches and their results.
+"""Stores batches and their results.
 
-A result is keyed by its line, and committed together with the counts. The output files are views of those rows, so
-there is no moment at which a kill could lose a line or write it twice.
+Each result is a row keyed by its line number, and is committed in the same transaction as the batch's counts. The
+output files are generated from those rows. So killing the daemon at any moment can neither lose a line nor write it
+twice.
 """
 
 import time
@@ -19,7 +20,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.policy.rights import ANYTHING, Rights
 
 MAX_UNFINISHED = 256
-MAX_KEPT = 10_000  # of ended batches whose output is gone
+MAX_KEPT = 10_000  # limits ended batches, though a batch is kept as long as it has an output file
 PAGE_BYTES = 256 * KIB
 
 _read_batch = msgspec.json.Decoder(Batch).decode
@@ -105,7 +106,7 @@ class Ledger:
 
     @in_thread
     def finished_lines(self, batch_id: str, first: int, last: int) -> set[int]:
-        """Returns the numbers from `first` to `last` of the lines that have a result."""
+        """Returns the line numbers from `first` to `last`, inclusive, that already have a result."""
         query = "SELECT line FROM results WHERE batch_id = ? AND line BETWEEN ? AND ?"
         return {line for (line,) in self.database.sql.execute(query, (batch_id, first, last))}
 
@@ -136,7 +137,7 @@ class Ledger:
 
     @in_thread
     def _records_after(self, batch_id: str, line: int, error_flags: Sequence[bool]) -> tuple[int, bytes]:
-        """Returns a page of the results after this line, with the number of the last line in it."""
+        """Returns one page of the results after `line`, as the page's last line number and its JSONL bytes."""
         placeholders = ", ".join("?" for _ in error_flags)
         query = f"""
             SELECT line, record FROM results WHERE batch_id = ? AND line > ? AND is_error IN ({placeholders})

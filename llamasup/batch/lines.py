@@ -1,4 +1,4 @@
-"""Finds the lines of an input file, and reads the request in one. Never more than a line is in memory."""
+"""Splits a batch's input file into lines, and parses the request in a line. Only one line is in memory at a time."""
 
 import codecs
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from llamasup.protocol.nesting import is_deeper_than
 
 MAX_LINE_BYTES = 8 * MIB
 MAX_CUSTOM_ID = 512
-MAX_DEPTH = 501  # the highest limits.json_depth, and the object around the body
+MAX_DEPTH = 501  # the largest allowed `limits.json_depth`, plus one for the object that wraps the body
 SHAPE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
 
 _STEP_LINES = 128
@@ -56,9 +56,9 @@ _read_request = msgspec.json.Decoder(Request).decode
 
 
 def lines_after(path: Path, last: Line) -> Iterator[tuple[Line, bytes]]:
-    """Yields the next few lines with their bytes, so that no step takes long.
+    """Yields the next few lines after `last`, each with its bytes. The number is limited so that a call is quick.
 
-    It yields none at the end of the file. A line that is too long is cut short.
+    It yields nothing at the end of the file. A line that is too long is truncated.
     """
     start = last.offset + last.size
     offset = start
@@ -87,10 +87,11 @@ def parse(raw: bytes) -> Request:
     if len(raw) > MAX_LINE_BYTES:
         text = f"The line is longer than {show_size(MAX_LINE_BYTES)}. Shorten it; each request has a line of its own."
         raise BadLine("line_too_long", text)
-    raw = raw.removeprefix(codecs.BOM_UTF8)  # files that were joined with `cat` have a mark in the middle too
+    # Any line may start with a byte order mark, if files were joined with `cat`.
+    raw = raw.removeprefix(codecs.BOM_UTF8)
     try:
         if not raw.isascii():
-            raw.decode()  # msgspec does not look inside the strings that it skips
+            raw.decode()  # checks the UTF-8, since msgspec does not validate strings that it skips
         if is_deeper_than(raw, MAX_DEPTH):
             raise msgspec.DecodeError("it is cut short, or nests too deeply")
         request = _read_request(raw)

@@ -20,7 +20,7 @@ class File(NamedTuple):
     bytes: int
     created_at: int
     expires_at: int  # deleting a file makes it expire at once
-    batch_id: str | None = None  # an output file is a view of this batch's results
+    batch_id: str | None = None  # set for an output file, whose content is generated from this batch's results
     holds_errors: bool = False
     owner: str | None = None  # the name of the key that made it
 
@@ -54,7 +54,7 @@ class Flaw(Struct, frozen=True):
 
 class Result(NamedTuple):
     line: int
-    record: bytes  # as it stands in the output file, with its newline
+    record: bytes  # the line for the output file, including its newline
     is_error: bool
     usage: Usage | None = None
 
@@ -68,7 +68,8 @@ class Batch(Struct, frozen=True, kw_only=True):
     filename: str
     created_at: int
     expires_at: float
-    saved_at: float  # the time from here to the daemon's next start does not count toward the window
+    # After a restart, `expires_at` is extended by the time since this moment, so that downtime does not count.
+    saved_at: float
     metadata: dict[str, str] | None = None
     keep_output_seconds: int = KEPT_SECONDS
     status: Status = Status.VALIDATING

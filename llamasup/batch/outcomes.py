@@ -1,4 +1,4 @@
-"""Decides what one try of a line amounts to, and writes its record for the output files."""
+"""Classifies the outcome of one try of a batch line, and builds the line's record for the output files."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -15,7 +15,7 @@ from llamasup.protocol.call import Reply
 _NOT_NOW = (408, 503)
 _FINAL_CODES = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE, Code.FORBIDDEN, Code.REQUEST_CANCELLED)
 _QUOTED_BYTES = 1000
-# Valid in a JSON string, but many readers of JSONL take them for the end of a line.
+# These characters are valid in a JSON string, but many JSONL readers treat them as line ends, so they are escaped.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 

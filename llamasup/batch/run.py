@@ -27,7 +27,8 @@ from llamasup.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
 
-REVIEW_SECONDS = 1  # for what sends no event: a disk with room again, a peer's pause, the end of a backoff
+# How often a run polls for changes that send no event: free disk space, a peer's pause, the end of a backoff.
+REVIEW_SECONDS = 1
 SAVE_SECONDS = 300
 _CLOCK_NOISE_SECONDS = 2
 
@@ -42,7 +43,8 @@ class Shared:
     files: Files
     ledger: Ledger
     in_flight: AllInFlight
-    validating: asyncio.Lock = field(default_factory=asyncio.Lock)  # one at a time, for the memory that it takes
+    # Only one batch is validated at a time, because validation uses much memory.
+    validating: asyncio.Lock = field(default_factory=asyncio.Lock)
     is_stopping: bool = False
 
 
@@ -63,7 +65,8 @@ class Run:
     def expires_at(self) -> float:
         """Returns the Unix time at which the batch expires.
 
-        Time spent paused puts it off. So does a suspend, since the window runs on the monotonic clock.
+        The expiry is postponed by the time that the batch has been paused. It is also postponed by a system suspend,
+        since the completion window is measured on the monotonic clock.
         """
         now = time.monotonic()
         step = time.time() - now - self._clock_offset
@@ -84,7 +87,7 @@ class Run:
         self._woken.set()
 
     def make_up_for_downtime(self) -> None:
-        """Puts off the expiry by the time since the batch was last saved, when the daemon was not running."""
+        """Postpones the expiry by the time since the batch was last saved, so that daemon downtime does not count."""
         self._unpaused_expiry += max(0, time.time() - self.batch.saved_at)
 
     async def cancel(self) -> None:
@@ -92,7 +95,7 @@ class Run:
         self.wake()
 
     async def run(self) -> None:
-        """Returns when the batch has ended, or the daemon stops."""
+        """Runs the batch until it ends or the daemon stops."""
         alarm = Alarm(self.wake)
         self.wake()
         try:
@@ -105,7 +108,7 @@ class Run:
         finally:
             alarm.set(inf)
             await self._abort()
-        with suppress(Refusal):  # what cannot be stored runs again
+        with suppress(Refusal):  # lines whose results cannot be stored run again after the next start
             await self._save()
 
     def _why_paused(self) -> Reason | None:
@@ -139,7 +142,7 @@ class Run:
             self._trouble = None
 
     def _pause_for(self, trouble: Reason) -> None:
-        """Starts no lines until a later step has succeeded."""
+        """Pauses the batch because of `trouble`. No line starts until a later step succeeds."""
         self._trouble = trouble
         if self._lines:
             self._lines.stand_by()
@@ -201,7 +204,7 @@ class Run:
 
     async def _expire(self) -> None:
         """Ends the batch as expired, with an error result for each line that has no result yet."""
-        self._has_expired = True  # even if a full disk now moves expires_at
+        self._has_expired = True  # the batch stays expired, even if a pause for a full disk now postpones `expires_at`
         await self._abort()
         await self._save()
         source = self._new_source()
@@ -225,9 +228,10 @@ class Run:
             await self._lines.abort()
 
     async def _save(self, change: Callable[[Batch], Batch] = lambda b: b, results: Sequence[Result] = ()) -> None:
-        """Stores a change with all unsaved results.
+        """Stores `change`, `results` and all unsaved results in one transaction.
 
-        They stay in memory until that succeeds, and the ledger ignores one that it is given twice.
+        Unsaved results stay in memory until the write succeeds. Storing a result twice is harmless, since the ledger
+        ignores duplicates.
         """
         unsaved = self._lines.unsaved_results if self._lines else {}
         saving = dict(unsaved)

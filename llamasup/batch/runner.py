@@ -42,7 +42,10 @@ class Runner:
         fleet.history.event_listeners.append(self._on_event)
 
     async def open(self) -> None:
-        """Opens the store, or raises LlamasupError. A full disk only puts that off."""
+        """Opens the store, or raises LlamasupError.
+
+        If the disk is full it only logs that, and `start` keeps retrying.
+        """
         try:
             await self._open()
         except Refusal as refusal:
@@ -73,7 +76,8 @@ class Runner:
         async def create_and_start() -> Batch:
             return self._start_run(await self.ledger.create(file_id, endpoint, metadata, keep_seconds, rights)).batch
 
-        return await asyncio.shield(create_and_start())  # a client that leaves must not strand a stored batch
+        # Shielded, so that a client's disconnect cannot leave a batch stored but never started.
+        return await asyncio.shield(create_and_start())
 
     async def cancel(self, batch_id: str, rights: Rights) -> Batch:
         run = self._runs.get(batch_id)
@@ -91,7 +95,10 @@ class Runner:
         return run.progress() if run and not batch.status.has_ended else Progress(batch.expires_at)
 
     def views(self) -> list[BatchView]:
-        """Returns the unfinished batches, oldest first, and then the last that ended. It reads nothing from disk."""
+        """Returns the unfinished batches, oldest first, then the most recently ended ones.
+
+        It does not read the disk.
+        """
         batches = (*(run.batch for run in self._runs.values()), *self._ended)
         return [batch_view(batch, self.progress(batch)) for batch in batches]
 
@@ -127,7 +134,7 @@ class Runner:
         await run.run()
         if run.batch.status.has_ended:
             self._ended.appendleft(self._runs.pop(run.batch.id).batch)
-            self._tasks.start(self._sweep())  # its input may have been deleted while it ran
+            self._tasks.start(self._sweep())  # the input file may have been deleted while the batch ran
 
     def _on_event(self, event: Event) -> None:
         if event.kind is Topic.PAUSE:

@@ -15,7 +15,7 @@ class InputLost(Exception):
 
 
 class Source:
-    """Makes one pass over the file. A step that fails can be taken again."""
+    """Reads a batch's input file once, from start to end. A read that fails can be retried."""
 
     def __init__(self, ledger: Ledger, batch_id: str, path: Path) -> None:
         self.database = ledger.database

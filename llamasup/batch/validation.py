@@ -13,7 +13,7 @@ from llamasup.errors import Refusal
 from llamasup.protocol.body import read_json
 
 MAX_REQUESTS = 50_000
-MAX_LINES = 4 * MAX_REQUESTS  # with the blank ones
+MAX_LINES = 4 * MAX_REQUESTS  # including blank lines
 MAX_FLAWS = 100
 MAX_MODEL = 500
 
@@ -40,7 +40,7 @@ class Validator:
         self.has_given_up = False
         self._endpoint = endpoint
         self._max_depth = max_depth
-        self._line_of_id: dict[bytes, int] = {}  # by digest, so that long ids cost no memory
+        self._line_of_id: dict[bytes, int] = {}  # keyed by a digest of the custom_id, so long ids use no more memory
 
     def on_line(self, line: Line, raw: bytes) -> None:
         if not line.is_blank:
@@ -67,7 +67,7 @@ class Validator:
         if len(self.flaws) >= MAX_FLAWS:
             text = f"This line is bad too. Checking stops after {MAX_FLAWS} errors; correct those first."
             self._give_up(Flaw("too_many_errors", text, line=flaw.line))
-        elif flaw.code == "line_too_long":  # where the next line starts is not known
+        elif flaw.code == "line_too_long":  # the line was truncated, so the start of the next is unknown
             self._give_up(flaw)
         else:
             self.flaws.append(flaw)

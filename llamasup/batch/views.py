@@ -11,12 +11,12 @@ from llamasup.protocol.views.status import BatchView
 
 
 class Progress(NamedTuple):
-    """Holds what only a running daemon knows of a batch."""
+    """Holds the live state of a batch, which only the running daemon knows."""
 
     expires_at: float
     running: int = 0
     lines_per_second: float | None = None
-    paused: Reason | None = None  # the window stands still meanwhile
+    paused: Reason | None = None  # paused time does not count toward the completion window
     waiting: Reason | None = None
 
 
@@ -49,7 +49,8 @@ def batch_object(batch: Batch, progress: Progress) -> Json:
         "created_at": batch.created_at,
         "expires_at": int(progress.expires_at),
         **{f"{status}_at": batch.entered_at.get(status) for status in Status if status is not Status.VALIDATING},
-        "finalizing_at": batch.entered_at.get(Status.COMPLETED),  # the output needs no writing
+        # There is no finalizing phase, since the output files need not be written.
+        "finalizing_at": batch.entered_at.get(Status.COMPLETED),
         "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
         "usage": {
             "input_tokens": batch.input_tokens,
