@@ -1,1 +1,1 @@
-"""A name goes in and an answer comes out: routing, picking a target, attempts and breakers."""
+"""Routes each request by its model or pool name, picks a target, makes the attempts, and keeps the circuit breakers."""

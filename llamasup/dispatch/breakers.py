@@ -1,4 +1,4 @@
-"""Keeps a breaker for each target of a pool, and runs the probes that close them."""
+"""Keeps a circuit breaker for each target that is in a pool, and probes the targets whose breakers are open."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ class Breakers:
         await self._tasks.cancel()
 
     def of(self, target: Target) -> Breaker | None:
-        """Returns the target's breaker, if it has ever failed."""
+        """Returns the target's breaker, or None if the target has never failed."""
         return self._breakers.get(target)
 
     def open_ones(self) -> dict[str, str]:
@@ -44,12 +44,13 @@ class Breakers:
             self._on_closed(target)
 
     def on_failure(self, target: Target, fault: Fault, cause: str, endpoint: Endpoint) -> None:
-        # Outside a pool there is nowhere else to send its requests, and clients can make up any number of names.
+        # Only targets in a pool get a breaker. Requests for other targets have no alternative, and clients could create
+        # any number of breakers by making up model names.
         if not RULES[fault].counts_on_breaker or target not in self._fleet.settings.pooled_targets:
             return
         backoff = self._fleet.backends[target.server].rules.backoff
         breaker = self._breakers.setdefault(target, Breaker(backoff))
-        breaker.backoff = backoff  # which a reload may have changed
+        breaker.backoff = backoff  # a reload may have changed the backoff
         was_open = breaker.is_open
         now = time.monotonic()
         breaker.on_failure(cause, now, is_silent=fault is Fault.DEAD_AIR)
@@ -60,7 +61,8 @@ class Breakers:
     async def _probe_until_closed(self, target: Target, breaker: Breaker, endpoint: Endpoint) -> None:
         while breaker.is_open:
             await asyncio.sleep(breaker.probe_at - time.monotonic())
-            trouble = None  # so that a probe that fails through a bug leaves it to real requests to judge
+            # If the probe raises because of a bug, it counts as passed. Real requests then test the target.
+            trouble = None
             with log_bugs(f"probing {target}"):
                 trouble = await self._probe(target, endpoint)
             if trouble:
@@ -71,7 +73,7 @@ class Breakers:
         self._on_closed(target)
 
     async def _probe(self, target: Target, endpoint: Endpoint) -> Trouble | None:
-        """Probes the target, unless it is out for maintenance or has left its pools."""
+        """Probes the target. It returns None without probing if the target is in maintenance or no longer in a pool."""
         fleet = self._fleet
         if target not in fleet.settings.pooled_targets or fleet.is_in_maintenance(target):
             return None

@@ -1,4 +1,4 @@
-"""Takes a request through its attempts. policy/attempts.py decides what follows each failure."""
+"""Runs a request's attempts until one succeeds or none is left. policy/attempts.py decides what follows a failure."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ _KEPT_NAME_CHARACTERS = 200
 _KEPT_ERROR_CHARACTERS = 1000
 _QUIET_SECONDS = 0.1
 _PRICED_TOKENS = 1_000_000
-# When one of these keeps a request from its only target, the client gets it as it is, and not as `no_target`.
+# If a request's only target is skipped with one of these codes, the client gets that code instead of `no_target`.
 _PASSED_THROUGH_CODES = (
     Code.MODEL_NOT_FOUND,
     Code.MODEL_TOO_LARGE,
@@ -64,7 +64,7 @@ class Dispatcher:
         self._running: dict[Trace, Interruptible] = {}
 
     async def serve(self, exchange: Exchange, route: Route | None = None, picker: Picking | None = None) -> Reply:
-        """Returns a target's answer, good or bad, or raises a Refusal of our own.
+        """Returns a target's reply, which may be an error, or raises a Refusal if llamasup ends the request.
 
         `route` and `picker` override normal routing. Only probes pass them.
         """
@@ -90,7 +90,7 @@ class Dispatcher:
             self._fleet.history.on_end(trace, outcome)
 
     def cancel(self, request_id: str, rights: Rights) -> None:
-        """Ends a request with an error that its client sees, or raises a Refusal if it is not running here."""
+        """Ends the request with an error for its client. It raises a Refusal if there is no such request here."""
         scopes = [
             scope for each, scope in self._running.items() if each.id == request_id and rights.may_see(each.owner)
         ]
@@ -100,7 +100,10 @@ class Dispatcher:
             scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"It was cancelled by {rights.name or 'an admin'}."))
 
     async def drain(self, seconds: float) -> None:
-        """Serves what still comes, until all is quiet. What cannot end in time gets an error that its client sees."""
+        """Waits until no request is running or arriving, and serves new ones meanwhile.
+
+        Requests that are still running after `seconds` are ended with an error for their clients.
+        """
         self.is_stopping = True
         self._fleet.pauser.lift_for_good()
         deadline = time.monotonic() + seconds
@@ -114,14 +117,14 @@ class Dispatcher:
         await self.breakers.stop()
 
     def interrupt_all(self) -> None:
-        """Ends every request with an error, and takes no more."""
+        """Ends every running request with an error, and refuses all new ones."""
         self._is_closed = True
         for scope in self._running.values():
             scope.interrupt(_shutting_down())
 
     def _cost_of(self, trace: Trace) -> float | None:
         backend = self._fleet.backends.get(trace.target.server) if trace.target else None
-        price = backend.rules.price if backend else None  # as it is now, which a reload may change
+        price = backend.rules.price if backend else None  # the price when the request ends; a reload may change it
         if not (price and trace.usage):
             return None
         return (trace.usage.input * price.input + trace.usage.output * price.output) / _PRICED_TOKENS
@@ -134,7 +137,10 @@ class Dispatcher:
             return find_route(self._fleet, call)
 
     async def _admit(self, exchange: Exchange, fixed_route: Route | None, picker: Picking) -> Reply:
-        """Settles the request's priority, and keeps background work within its share of limits.queued_bytes."""
+        """Routes the request, sets its priority and its pools' fields, and then tries the targets.
+
+        It refuses a background request if background work would exceed its share of `limits.queued_bytes`.
+        """
         call = exchange.call
         trace = exchange.trace
         route = fixed_route or await self._first_route(call)
@@ -194,9 +200,10 @@ class Dispatcher:
                 if time.monotonic() >= call.give_up_at:
                     raise Refusal(Code.QUEUE_FULL, f"{choice.target} is busy.") from None
             except AttemptFailed as failure:
-                # A target that merely lacks the route must not hide why a target that has it has failed.
+                # If an earlier target really failed, report that failure, not that a later one lacks the endpoint.
                 if failure.fault is not Fault.UNSUITED or not last_failure:
-                    last_failure = failure.with_traceback(None)  # which would keep this frame, and the body, alive
+                    # The traceback would keep this frame, and so the request body, in memory.
+                    last_failure = failure.with_traceback(None)
                 if _written(exchange) > written_before and failure.fault is not Fault.LENT:
                     _note_crash(exchange, attempts)
                 now = time.monotonic()
@@ -206,7 +213,7 @@ class Dispatcher:
                         return _give_up(last_failure, exchange)
                     case RuleOut(targets):
                         ruled_out |= dict.fromkeys(targets, failure.reason)
-            if not is_route_fixed:  # a reload may have changed the pool meanwhile, or taken its allow_cloud away
+            if not is_route_fixed:  # a reload may have changed the pool's targets or its `allow_cloud` meanwhile
                 route = find_route(self._fleet, call)
 
     def _unable_to_continue(self, route: Route, exchange: Exchange) -> dict[Target, Reason]:
@@ -239,7 +246,7 @@ class Dispatcher:
             raise
         else:
             attempt.outcome = _outcome_of(reply)
-            if fault:  # in a stream that cannot be continued, so nothing else can be tried
+            if fault:  # the error came in a stream that cannot be continued, so no other target can be tried
                 attempt.fault = None if reply.has_overflowed else fault
                 attempt.trouble = _trouble_in(reply, target, endpoint)
             return reply
@@ -249,7 +256,8 @@ class Dispatcher:
             self._fleet.history.on_attempt(attempt)
             if attempt.fault:
                 self.breakers.on_failure(target, attempt.fault, attempt.summary, endpoint)
-            elif attempt.outcome is Outcome.OK and not endpoint.steers_an_answer:  # whose answer may be our own
+            elif attempt.outcome is Outcome.OK and not endpoint.steers_an_answer:
+                # Steering requests do not count, since llamasup may answer them without reaching the target.
                 self.breakers.on_answer(target, attempt.started + attempt.waited)
                 self.missing_routes.on_served(target, endpoint)
 
@@ -275,7 +283,7 @@ def no_target(route: Route, choice: Choice[Target]) -> Refusal:
 
 
 def _describe(call: Call, trace: Trace) -> None:
-    """Copies into the trace what may be remembered of the call."""
+    """Copies the call's metadata into the trace. The prompt is never copied."""
     trace.path = call.endpoint.path
     trace.asked = str(call.forwarded_to or call.pool or call.body.model)[:_KEPT_NAME_CHARACTERS]
     trace.is_batch = call.is_batch
@@ -287,7 +295,7 @@ def _describe(call: Call, trace: Trace) -> None:
 
 
 def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
-    """Returns the last target's own error if the client can still get it, and otherwise raises ours."""
+    """Returns the failed target's own error reply if it has a body to pass on. Otherwise it raises a Refusal."""
     if failure.reply and failure.reply.body is not None:
         return failure.reply
     transcript = exchange.transcript
@@ -297,12 +305,15 @@ def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
 
 
 def _written(exchange: Exchange) -> int:
-    """Returns a count that grows with the answer, if that is being kept."""
+    """Returns the number of stream events recorded for the answer so far, or 0 if it has no transcript."""
     return exchange.transcript.events if exchange.transcript else 0
 
 
 def _note_crash(exchange: Exchange, attempts: Attempts) -> None:
-    """Records that an answer was cut and will go on, unless that cannot be done or has happened too often."""
+    """Records in the trace that a crash interrupted the answer, if the answer can be continued.
+
+    After more than `MAX_CRASHES` crashes, it marks the answer as one that cannot be continued instead.
+    """
     transcript = exchange.transcript
     if not transcript or not exchange.call.may_continue or transcript.why_not_continued:
         return
@@ -320,7 +331,7 @@ def _outcome_of(reply: Reply) -> Outcome | Code:
 
 
 def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
-    """Says what an error answer means. It never uses the error's own words, which may quote the prompt."""
+    """Describes an error reply in our own words, because the upstream's message may quote the prompt."""
     if reply.diagnosis is Diagnosis.OVERFLOW:
         return f"the cache that the slots of {target} share overflowed"
     if reply.diagnosis is Diagnosis.NO_ROUTE:

@@ -5,7 +5,7 @@ from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Became, Event, Topic
 
-REMEMBERED_SECONDS = 600  # after which one request finds out whether the target has been upgraded
+REMEMBERED_SECONDS = 600  # after this the endpoint is tried again, in case the target has been upgraded
 
 
 class MissingRoutes:
@@ -21,7 +21,8 @@ class MissingRoutes:
         return target in self._forget_at and endpoint in self.of(target, now)
 
     def on_missing(self, target: Target, endpoint: Endpoint, now: float) -> None:
-        if target in self._fleet.settings.pooled_targets:  # clients can make up any number of other names
+        # Only targets in a pool are remembered, since clients can make up any number of other names.
+        if target in self._fleet.settings.pooled_targets:
             self._forget_at.setdefault(target, {})[endpoint] = now + REMEMBERED_SECONDS
 
     def on_served(self, target: Target, endpoint: Endpoint) -> None:

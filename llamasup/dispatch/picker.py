@@ -1,4 +1,4 @@
-"""Gathers each target's standing for the pool policy, and holds a request until that names a target."""
+"""Collects the targets' standings for the pool policy, and makes a request wait until the policy picks a target."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ class Picking(Protocol):
 
 
 class _LineKey(NamedTuple):
-    """Identifies the requests that have the same choices."""
+    """Identifies a group of requests that can use the same targets, and so wait in the same line."""
 
     pool_or_target: str | Target
     priority: Priority
@@ -47,7 +47,10 @@ class _LineKey(NamedTuple):
 
 @dataclass
 class _Line:
-    """Holds requests that wait for a choice. Only the first looks at the targets, so a change costs one look."""
+    """Holds the requests that wait for the same targets.
+
+    Only the first request in the line checks the targets, so each change costs one check, however many requests wait.
+    """
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     length: int = 0
@@ -64,7 +67,10 @@ class Picker:
         self._waiting: Counter[str] = Counter()  # by pool, or else by server
 
     async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
-        """Waits until the request has a target, or nothing can serve it. It counts the choice as made."""
+        """Waits until the request has a target, or nothing can serve it.
+
+        Unlike `preview`, this records the choice, for round robin and for keeping a conversation on its target.
+        """
         has_equals = max(map(len, route.tiers)) > 1
         conversation = conversation_of(call) if has_equals else None
         sticky_target = None
@@ -73,8 +79,8 @@ class Picker:
         are_others_ahead = self._lines and _line_key(route, call, trace, ruled_out) in self._lines
         choice = None if are_others_ahead else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
-
-            def look_again() -> Choice[Target]:  # it is routed afresh, since a reload or an admin may change its pool
+            # The request is routed again each time, since a reload or a divert may change its pool.
+            def look_again() -> Choice[Target]:
                 return self.preview(find_route(self._fleet, call), call, trace, ruled_out, sticky_target)
 
             choice = await self._wait_in_line(_line_key(route, call, trace, ruled_out), route, trace, look_again)
@@ -87,7 +93,7 @@ class Picker:
     def preview(
         self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut, sticky_target: Target | None = None
     ) -> Choice[Target]:
-        """Returns the choice as it would be now. It changes nothing, so reports can ask too."""
+        """Returns the target that would be chosen now. It changes no state, so reports can call it too."""
         now = time.monotonic()
         standings = {}
         for index, tier in enumerate(route.tiers):
@@ -110,7 +116,8 @@ class Picker:
             sticky_target,
             route.prefers_loaded,
         ).choose()
-        if not (choice.target or call.forwarded_to):  # a peer that sent it may have another target
+        # A forwarded request does not wait for a host or a GPU to return, since its sender may have another target.
+        if not (choice.target or call.forwarded_to):
             choice.waits |= waits_for_a_host(trace.priority, choice.skipped.values(), ruled_out.values())
         return choice
 
@@ -123,7 +130,10 @@ class Picker:
         *,
         is_first: bool = False,
     ) -> Standing:
-        """Returns what a pool makes of the target. `is_first` says that no other target is ahead of it."""
+        """Returns the target's standing in a pool, after maintenance, missing routes, breaker and standby rules.
+
+        `is_first` says that the target is in the pool's first tier.
+        """
         fleet = self._fleet
         backend = fleet.backends.get(target.server)
         if not backend:
@@ -149,7 +159,10 @@ class Picker:
         return standing.state is not State.DOWN and self._fleet.backends[target.server].would_swap(target)
 
     def _wake_the_wanted(self, route: Route, choice: Choice[Target]) -> None:
-        """Wakes each host that is down, and would have had the request in place of a later tier."""
+        """Wakes the hosts that are down and have a target in the chosen tier or an earlier one.
+
+        If no target was chosen, all tiers count.
+        """
         for tier in route.tiers if choice.skipped else ():
             for target in tier:
                 reason = choice.skipped.get(target)
@@ -182,7 +195,7 @@ class Picker:
                     self._wake_the_wanted(route, choice)
                     await self._fleet.changes.wait(choice.review_at)
                     if trace.priority is Priority.BACKGROUND:
-                        await asyncio.sleep(0)  # an interactive line looks first
+                        await asyncio.sleep(0)  # lets waiting interactive requests choose first
                 return choice
         finally:
             trace.end_waiting()

@@ -1,4 +1,4 @@
-"""From the name that a request gives to the targets that may serve it."""
+"""Resolves the model or pool name in a request to the targets that may serve it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,14 +16,14 @@ from llamasup.protocol.call import Call
 
 
 class Route(msgspec.Struct, frozen=True):
-    """Holds the targets that may serve a request, and the terms on which it runs unless it sets its own."""
+    """Holds the targets that may serve a request, and the priority and linger that it gets unless it sets its own."""
 
     tiers: Sequence[Mapping[Target, float]]
     priority: Priority
     linger: float
     pool: str | None = None
     spill_after: float | None = None
-    via: tuple[str, ...] = ()  # the pools that sent it on
+    via: tuple[str, ...] = ()  # the pools that redirected or diverted the request to `pool`
     prefers_loaded: bool = False
 
     @property
@@ -36,7 +36,7 @@ class Route(msgspec.Struct, frozen=True):
 
     @property
     def pools(self) -> tuple[str, ...]:
-        """Returns every pool that it passes, in order."""
+        """Returns the names of all the pools that the request passes through, in order."""
         return (*self.via, self.pool) if self.pool else ()
 
     @property
@@ -50,7 +50,7 @@ def find_route(fleet: Fleet, call: Call) -> Route:
     if rights.models is None:
         return _route_of(fleet, call)
     sent_on = ""
-    with suppress(Refusal):  # which would name other models
+    with suppress(Refusal):  # the error is hidden, since it may name models that this key must not see
         route = _route_of(fleet, call)
         if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
             return route
@@ -63,7 +63,7 @@ def find_route(fleet: Fleet, call: Call) -> Route:
 
 
 def _route_of(fleet: Fleet, call: Call) -> Route:
-    """Returns the request's route, or raises a Refusal. The first of these that the request has decides:
+    """Returns the request's route, or raises a Refusal. The route comes from the first of these that applies:
 
     1. The target that a peer has chosen.
     2. The server whose own port it came through.
@@ -95,7 +95,10 @@ def route_to(fleet: Fleet, target: Target) -> Route:
 
 
 def _pools_from(fleet: Fleet, name: str, call: Call) -> list[str]:
-    """Returns this pool and those that the request is sent on to. An admin's divert goes before a pool's redirects."""
+    """Returns the chain of pools that the request passes through, starting with `name`.
+
+    At each pool, an admin's divert takes precedence over the pool's own redirects.
+    """
     names = [name]
     traits: Traits | None = None
     while True:
@@ -134,7 +137,11 @@ def _default_pool(config: Config, call: Call) -> str:
 
 
 def _target_on_own_port(fleet: Fleet, server: str, call: Call) -> Target:
-    """Returns the server's model that the request names, or else its default, or that of the endpoint's pool."""
+    """Returns the target for a request that came through the server's own port.
+
+    That is the model that the request names, if the server has it, and otherwise the server's `default_model`. If there
+    is still no name, it is the server's model in the default pool for the endpoint.
+    """
     supervisor = fleet.supervisor(server)
     name = call.body.model.strip()
     if name not in supervisor.models.real_names and name.removeprefix(f"{server}/") not in supervisor.models.real_names:
