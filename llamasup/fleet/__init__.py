@@ -1,1 +1,1 @@
-"""Which servers exist, and how that changes: reloads, overrides and admin actions."""
+"""Keeps track of the servers that exist, and changes them through reloads, overrides and admin actions."""

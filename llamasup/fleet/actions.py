@@ -1,4 +1,7 @@
-"""An admin's loads and unloads, which may wait long. Each shows in status, and can be called off."""
+"""Runs the loads and unloads that an admin requests.
+
+They may wait long, so each shows in status and can be cancelled.
+"""
 
 import asyncio
 import time
@@ -24,7 +27,7 @@ class Action:
     target: Target
     work: Callable[[Trace], Coroutine[Any, Any, None]]
     undo: Callable[[], None] = lambda: None
-    trace: Trace = field(default_factory=Trace)  # which gives it an id, and says why it waits
+    trace: Trace = field(default_factory=Trace)  # provides the action's id, and the reason why it waits
     scope: Interruptible | None = None
     error: str | None = None
 
@@ -33,10 +36,11 @@ class Actions:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._running: list[Action] = []
-        self._unattended: dict[tuple[Verb, Target], Action] = {}  # one that has failed stays, until it is dismissed
+        # Actions that no client waits for. A failed one stays here until it is dismissed.
+        self._unattended: dict[tuple[Verb, Target], Action] = {}
 
     async def run(self, action: Action) -> None:
-        """Does it for a client that waits."""
+        """Runs the action, and returns when it is done."""
         self._running.append(action)
         try:
             with Interruptible() as action.scope:
@@ -45,7 +49,10 @@ class Actions:
             self._running.remove(action)
 
     async def start(self, action: Action) -> str:
-        """Does it with no client waiting, unless the same is under way. It returns the id."""
+        """Starts the action in the background, and returns its id.
+
+        If the same action on the same target is already running in the background, it returns that action's id instead.
+        """
         key = action.verb, action.target
         earlier = self._unattended.get(key)
         if earlier and not earlier.error:
@@ -54,11 +61,11 @@ class Actions:
             raise Refusal(Code.QUEUE_FULL, f"{MAX_UNATTENDED} loads and unloads wait or have failed. Cancel some.")
         self._unattended[key] = action
         self._tasks.start(self._run_unattended(action))
-        await asyncio.sleep(0)  # so that it has begun
+        await asyncio.sleep(0)  # lets the task start before this returns
         return action.trace.id
 
     def call_off(self, action_id: str) -> bool:
-        """Ends an action, or dismisses one that has failed. It tells whether there was one."""
+        """Cancels a running action, or dismisses a failed one. It returns False if no action has this id."""
         action = next((each for each in self._all() if each.trace.id == action_id), None)
         if not action:
             return False

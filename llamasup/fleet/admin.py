@@ -1,4 +1,4 @@
-"""What an admin can do to a running fleet. Each action is checked before it changes anything."""
+"""Implements the admin actions on a running fleet. Each action is validated before it changes anything."""
 
 import asyncio
 from dataclasses import replace
@@ -17,7 +17,10 @@ from llamasup.supervisor.supervisor import Supervisor
 
 
 def own_target(fleet: Fleet, name: str) -> Target:
-    """Returns the target on this host that a name stands for, or raises a Refusal. For a pool that is its first."""
+    """Returns the target on this host that `name` refers to, or raises a Refusal.
+
+    For a pool, that is the first of the pool's targets that is on this host.
+    """
     targets = fleet.settings.targets_of(name) if name in fleet.settings.config.pools else [find_target(fleet, name)]
     for target in targets:
         if target.server in fleet.supervisors:
@@ -34,7 +37,10 @@ def loading(fleet: Fleet, name: str) -> Action:
 
 
 def unloadings(fleet: Fleet, name: str | None) -> list[Action]:
-    """Returns the unloads of one model, of all of one server's, or with no name of all of this host's."""
+    """Returns the unload actions for `name`.
+
+    `name` may be one model, a server (all its resident models), or None (all resident models on this host).
+    """
     residents = [Target(server, model) for server, each in fleet.supervisors.items() for model in each.residents()]
     if name is None:
         wanted = residents
@@ -52,7 +58,7 @@ async def load(fleet: Fleet, name: str) -> Target:
 
 
 async def unload(fleet: Fleet, name: str | None) -> list[Target]:
-    """Returns the models that were loaded, once they are gone."""
+    """Unloads the models that `name` selects, waits until they are gone, and returns those that had been resident."""
     actions = unloadings(fleet, name)
     loaded = [each.target for each in actions if fleet.supervisor(each.target.server).phase_of(each.target.model)]
     await asyncio.gather(*map(fleet.actions.run, actions))
@@ -60,9 +66,9 @@ async def unload(fleet: Fleet, name: str | None) -> list[Target]:
 
 
 async def pause(fleet: Fleet, until: float) -> None:
-    """Holds background work until this Unix time, and returns once all that must be frozen is.
+    """Pauses background work until the Unix time `until`, and returns once the affected processes are frozen.
 
-    A pause that lasts until `resume` stays so, or a script's timed one would end it.
+    An existing indefinite pause is kept. Otherwise a timed pause from a script would end it.
     """
 
     def change(overrides: Overrides) -> Overrides:
@@ -77,7 +83,7 @@ async def resume(fleet: Fleet) -> None:
 
 
 async def divert(fleet: Fleet, pool: str, to: str | None) -> None:
-    """Sends a pool's traffic to another pool, or with no `to` back to its own targets."""
+    """Sends the traffic of `pool` to the pool `to`. If `to` is None, it removes the divert."""
     await fleet.change_overrides(lambda overrides: _with_divert(fleet.settings.config, overrides, pool, to))
     text = f"traffic goes to {to or 'its own targets again'}"
     fleet.history.record(Topic.DIVERT, pool, Became.ON if to else Became.OFF, text)
@@ -85,7 +91,8 @@ async def divert(fleet: Fleet, pool: str, to: str | None) -> None:
 
 async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
     """Takes a server or a target out of service, or puts it back."""
-    if name not in fleet.overrides.maintenance:  # what is out can always be put back, even if it has left the config
+    # A name that is in maintenance is not validated, so that it can be put back even after it has left the config.
+    if name not in fleet.overrides.maintenance:
         name = _server_or_target(fleet, name)
 
     def change(overrides: Overrides) -> Overrides:
@@ -106,7 +113,8 @@ def _unloading(supervisor: Supervisor, target: Target) -> Action:
 
 def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None) -> Overrides:
     others = {name: onward for name, onward in overrides.diverts.items() if name != pool}
-    if to is None and pool in overrides.diverts:  # which works even for a pool that has left the config
+    # A divert can be removed even if its pool has left the config.
+    if to is None and pool in overrides.diverts:
         return replace(overrides, diverts=others)
     for name in (pool, to):
         if name is not None and name not in config.pools:
@@ -124,7 +132,10 @@ def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None
 
 
 def _server_or_target(fleet: Fleet, name: str) -> str:
-    """Returns a server's name as it is, and a target's with the model's own name. It refuses any other."""
+    """Returns the canonical form of a server's or a target's name, or raises a Refusal if `name` is neither.
+
+    A server's name is returned unchanged. In a target's name, an alias is replaced by the model's real name.
+    """
     if name in fleet.backends:
         return name
     listed = (Target(server, model) for server, backend in fleet.backends.items() for model in backend.real_names)

@@ -1,6 +1,7 @@
-"""Keeps this host's batch lines to `pause.batch_hours`.
+"""Lets this host start batch lines only within `pause.batch_hours`.
 
-It reads the local clock afresh each minute, so daylight saving, a new time zone and a suspend need no sums.
+It reads the local clock again every minute, so daylight saving time, a change of time zone and a system suspend need no
+special handling.
 """
 
 import time

@@ -1,4 +1,4 @@
-"""Every server and peer that this daemon can use. reload.py changes them, and admin.py the overrides."""
+"""Holds every server and peer that this daemon can use. reload.py changes those, and admin.py changes the overrides."""
 
 import asyncio
 import shutil
@@ -56,7 +56,8 @@ class Fleet:
         self.supervisors: dict[str, Supervisor] = {}  # of this host's servers
         self.peers: dict[str, Peer] = {}  # by host
         self.peer_of: dict[str, Peer] = {}  # by server
-        self.url_backends: dict[str, UrlBackend] = {}  # with those that have left the config, and may still have calls
+        # This includes servers that have left the config, since they may still have calls running.
+        self.url_backends: dict[str, UrlBackend] = {}
         self.known_models = KnownModels(config.state_dir)
         self.records = Records(config.state_dir, config.history, self.history)
         self.batch_hours = BatchHours(self.host.schedule, self.history)
@@ -67,7 +68,7 @@ class Fleet:
         self._changing_overrides = asyncio.Lock()
 
     async def open(self) -> None:
-        """Takes up what the last daemon left in the state folder. The fleet has no servers until its first reload."""
+        """Restores the state that the previous daemon left on disk. The fleet has no servers until its first reload."""
         shutil.rmtree(self.run_folder, ignore_errors=True)
         self.pauser.pause_until(self.overrides.paused_until)
         await self.host.saved_slots.open()
@@ -81,16 +82,24 @@ class Fleet:
         await self.records.close()
 
     async def change_overrides(self, change: Callable[[Overrides], Overrides]) -> None:
-        """Applies a change to the overrides as they are when its turn comes, and stores them. It may raise."""
-        await asyncio.shield(self._change_overrides(change))  # a client that leaves must not stop it half-way
+        """Applies `change` to the current overrides, and stores the result.
+
+        Concurrent changes run one after another. If `change` raises, or the file cannot be written, the error
+        propagates and nothing changes.
+        """
+        # Shielded, so that a client's disconnect cannot stop the change half-way.
+        await asyncio.shield(self._change_overrides(change))
 
     async def wait_for_first_heartbeats(self) -> None:
-        """Returns once each peer has been asked. Until then, a name may be that of a model that is not known yet."""
+        """Waits until the first heartbeat request to each peer has succeeded or failed.
+
+        Until then, an unknown name may still turn out to be a peer's model.
+        """
         for peer in list(self.peers.values()):
             await peer.has_been_asked.wait()
 
     def supervisor(self, name: str) -> Supervisor:
-        """Returns the supervisor of a server that was this host's a moment ago, or raises a Refusal."""
+        """Returns the supervisor of this host's server `name`, or raises a Refusal if a reload has removed it."""
         if name not in self.supervisors:
             raise Refusal(Code.NO_TARGET, f"{name} was taken out of the config.")
         return self.supervisors[name]
@@ -105,7 +114,7 @@ class Fleet:
         return bool(names) and not names.isdisjoint((str(target), str(self.real_target(target)), target.server))
 
     def why_held(self, target: Target) -> Reason | None:
-        """Says why background work stands still on the target, if it does."""
+        """Says why background work is paused on the target. It returns None if it is not paused."""
         backend = self.backends.get(target.server)
         return backend.why_held(target) if backend else None
 

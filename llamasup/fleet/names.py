@@ -28,15 +28,16 @@ def find_target(fleet: Fleet, name: str) -> Target:
 
 
 def default_model_of(fleet: Fleet, server: str | None) -> str | None:
-    """Returns the model that answers to any name on this server's own port, if it has one."""
+    """Returns the server's `default_model`, which serves requests for unknown names on its own port, or None."""
     settings = fleet.settings.own_servers.get(server or "")
     return settings.default_model if settings else None
 
 
 def known_as(fleet: Fleet, target: Target) -> Target:
-    """Returns the name that a target's figures are kept under.
+    """Returns the target under which the statistics of `target` are recorded.
 
-    A `url` server takes any model name, and clients can make up any number. So those in no pool share `server/*`.
+    Aliases are resolved. A `url` server accepts any model name, and clients could make up any number of them. So
+    unlisted models that are in no pool are all recorded as `server/*`.
     """
     backend = fleet.backends.get(target.server)
     real_name = backend.real_names.get(target.model) if backend else None
@@ -50,7 +51,7 @@ def may_use_pool(rights: Rights, pool: str) -> bool:
 
 
 def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
-    """Tells whether a client may ask for a target by name. The right to a pool does not give that."""
+    """Tells whether a client may ask for `target` by name. Being allowed a pool that contains it is not enough."""
     if rights.models is None:
         return True
     for name in rights.models:
@@ -61,7 +62,10 @@ def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
 
 
 def diverted_to(fleet: Fleet, pool: str) -> str | None:
-    """Returns the pool to which an admin has sent this one's traffic, if the config still allows that."""
+    """Returns the pool to which an admin has diverted `pool`.
+
+    It returns None if there is no divert, or if the config no longer allows it.
+    """
     config = fleet.settings.config
     onward = fleet.overrides.diverts.get(pool)
     if onward not in config.pools or (can_reach_cloud(config, onward) and not config.pools[pool].allow_cloud):

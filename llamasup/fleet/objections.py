@@ -1,4 +1,4 @@
-"""Finds what is wrong with a reload as a change: the new files may be valid, and still stop something that serves."""
+"""Compares a new config with the running one, to find changes that are valid but would stop something that serves."""
 
 from collections.abc import Collection, Iterator
 
@@ -13,9 +13,10 @@ from llamasup.supervisor.sizing import Sizing
 def objections_to_reload(
     running: Plan, new: Plan, *, is_lent: bool = False, emptied: Collection[str] = ()
 ) -> Iterator[Problem]:
-    """Yields errors, each of which stops the reload, and warnings. It blocks.
+    """Yields the problems with going from `running` to `new`. Any error among them stops the reload. It blocks.
 
-    Sizing opens the cards, so a loan leaves that out. `emptied` names servers whose last model was removed on purpose.
+    Checking that models fit opens the GPUs, so that check is skipped while they are lent (`is_lent`). `emptied` names
+    the servers whose last model was removed on purpose.
     """
     document = new.settings.document
     for key in ("listen", "state_dir"):
@@ -48,7 +49,10 @@ def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem
 
 
 def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
-    """Yields an error for each model that fits no longer, and a warning for each new or changed one that does not."""
+    """Yields the problems of models that do not fit in memory under the `new` plan.
+
+    A model that fits under `running` gives an error. Any other new or changed model gives a warning.
+    """
     measurements = Measurements(new.settings.config.state_dir)
     before = Sizing(running.model_sets.values(), measurements)
     after = Sizing(new.model_sets.values(), measurements)

@@ -1,4 +1,4 @@
-"""What an admin changed at run time. It is kept in the state folder, so that a restart does not undo it."""
+"""Stores what an admin has changed at run time in the state folder, so that a restart does not undo it."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -16,7 +16,7 @@ FILE_NAME = "overrides.json"
 @dataclass(frozen=True)
 class Overrides:
     paused_until: float = 0  # Unix time
-    diverts: dict[str, str] = field(default_factory=dict)  # pool to pool
+    diverts: dict[str, str] = field(default_factory=dict)  # maps a pool to the pool that gets its traffic
     maintenance: frozenset[str] = frozenset()  # servers and targets
 
 

@@ -1,4 +1,4 @@
-"""The YAML file and this host's presets, read together and checked against each other. It changes nothing."""
+"""Reads this host's presets and checks them against the YAML config, without changing anything."""
 
 import ssl
 from collections.abc import Iterator
@@ -19,7 +19,8 @@ from llamasup.programs.program import Program, read_program
 class Plan:
     settings: Settings
     catalogs: dict[str, Catalog]  # of this host's routers
-    problems: list[Problem] = field(default_factory=list)  # none stops a start; an error among them stops a reload
+    # These never stop the daemon's start, but an error among them stops a reload.
+    problems: list[Problem] = field(default_factory=list)
     programs: dict[str, Program] = field(default_factory=dict)  # of this host's command servers
 
     @cached_property
@@ -85,7 +86,8 @@ def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Ite
     document = settings.document
     config = settings.config
     key_names = set(settings.key_names.values())
-    # A name may be that of a peer's or a url server's model, which only a running daemon knows.
+    # A client's `models` may name a model of a peer or a `url` server, which only a running daemon knows. So the names
+    # are checked only if this host runs all the servers.
     known = {*config.pools, *(name for models in model_sets.values() for name in models.real_names)}
     knows_all = model_sets.keys() == config.servers.keys()
     for name, client in config.clients.items():

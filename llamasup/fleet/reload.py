@@ -1,7 +1,8 @@
-"""Brings a fleet to a new plan, at the start and at each reload.
+"""Applies a new plan to a fleet, at the daemon's start and at each reload.
 
-`prepare` does all that can fail, and changes nothing that a request can see. `commit` cannot fail and never waits, so
-a request sees all of the old settings or all of the new. `settle` then waits for the servers, and tidies up.
+`_prepare` does everything that can fail, and changes nothing that a request can see. `_commit` cannot fail and never
+waits, so a request sees either all the old settings or all the new ones. `_settle` then waits for the servers, and
+cleans up.
 """
 
 import asyncio
@@ -48,7 +49,7 @@ class Reloader:
         self._changing = asyncio.Lock()
 
     def running_plan(self) -> Plan:
-        """Returns what runs now, with any weights that have turned up since it was read."""
+        """Returns the plan that is running now, including any weights files that have appeared since it was read."""
         catalogs = {name: engine.catalog for name, engine in self._engines.items()}
         programs = {name: engine.program for name, engine in self._programs.items()}
         return Plan(self._fleet.settings, catalogs, [], programs)
@@ -82,7 +83,8 @@ class Reloader:
         starting = prepared.new_supervisors.values()
         try:
             await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in starting))
-        except asyncio.CancelledError:  # the daemon is stopping, and its fleet does not know of these yet
+        except asyncio.CancelledError:
+            # The daemon is stopping. These supervisors are not in the fleet yet, so nothing else would stop them.
             await asyncio.gather(*(supervisor.stop() for supervisor in starting))
             raise
         return prepared
@@ -171,7 +173,7 @@ def _read_all_access(settings: Settings) -> dict[str, UrlAccess]:
 
 
 async def _announce_builds(engines: list[LlamaEngine]) -> None:
-    """Logs each build that is new. Servers that share a slow one get one warning between them."""
+    """Logs each new llama.cpp build. If several servers use the same slow build, the warning is logged only once."""
     warned = set()
     for engine in engines:
         warning = await engine.announce_build()

@@ -1,4 +1,4 @@
-"""Wakes another host with a magic packet."""
+"""Wakes another host with a Wake-on-LAN magic packet."""
 
 import asyncio
 import logging
@@ -33,7 +33,10 @@ class Waker:
             self._tasks.start(self._wake_for_a_request(host, entry.wake))
 
     async def wake(self, host: str) -> bool:
-        """Sends a packet at an admin's wish, and tells whether it did. It does not if one has only just gone."""
+        """Sends a wake packet for an admin.
+
+        It returns False, without sending, if one was sent within the last second.
+        """
         hosts = self._settings().config.host_settings
         if host not in hosts:
             raise Refusal(Code.NOT_FOUND, f"There is no host '{host[:200]}'.{did_you_mean(host, hosts)}")
@@ -63,7 +66,7 @@ class Waker:
 
 
 def _is_due(last_times: dict[str, float], host: str, seconds: float) -> bool:
-    """Tells whether so long has passed since the host's last time, and if so makes this its last."""
+    """Tells whether `seconds` have passed since `last_times[host]`. If so, it sets that entry to the current time."""
     now = time.monotonic()
     if now - last_times.get(host, -inf) < seconds:
         return False
@@ -72,7 +75,7 @@ def _is_due(last_times: dict[str, float], host: str, seconds: float) -> bool:
 
 
 def _send_magic_packet(wake: Wake) -> None:
-    """Sends six bytes of ones, and the MAC address sixteen times. Looking up a name blocks."""
+    """Sends six 0xFF bytes followed by the MAC address sixteen times. It may block while resolving a host name."""
     family, kind, _, _, address = socket.getaddrinfo(*wake.to, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as sender:
         sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)

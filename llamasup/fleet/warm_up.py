@@ -1,4 +1,4 @@
-"""What a server does after a start or a reload, before any request asks for it."""
+"""Prepares a server after a start or a reload, ahead of its first request."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 async def warm_up(supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
-    """Loads the new or changed models that are wanted at start-up, and judges all ahead of their first request."""
+    """Loads the new or changed load-on-startup models, and logs a warning for each model that can never fit."""
     if not (supervisor.engine.down or supervisor.why_lent()):
         await asyncio.gather(_load_at_startup(supervisor, fingerprints_before), _judge_all(supervisor))
 
