@@ -1,1 +1,1 @@
-"""What happened lately: requests, their attempts, and events."""
+"""Records recent requests, their attempts, and events."""

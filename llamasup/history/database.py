@@ -1,7 +1,6 @@
-"""Keeps requests and events in a SQLite file. Everything here blocks, and may raise sqlite3's errors or OSError.
+"""Stores requests and events in a SQLite file. Everything here blocks, and may raise sqlite3's errors or OSError.
 
-Beside the requests it keeps their sums for each hour, so that `usage` need not read a million rows. Times are Unix
-times.
+It also keeps hourly totals of the requests, so that a usage report need not read a million rows. Times are Unix times.
 """
 
 import sqlite3
@@ -27,7 +26,8 @@ from llamasup.protocol.usage import Usage
 
 VERSION = 1
 HOUR = 3600
-MAX_CLIENTS_AN_HOUR = 100  # named keys do not count; anyone can make up a User-Agent
+# Limits the distinct client names in an hour, since anyone can make up a User-Agent. Named keys are exempt.
+MAX_CLIENTS_AN_HOUR = 100
 OTHER_CLIENTS = "others"
 
 _SCHEMA = """
@@ -55,7 +55,8 @@ _ADD_TO_SUMS = f"""
     {", ".join(f"{name} = {name} + excluded.{name}" for name in _FIGURES)}, last_at = max(last_at, excluded.last_at)
 """
 _LARGEST_JOURNAL_BYTES = 8 * MIB
-_CACHED_STATEMENTS = 16  # each number of rows makes an insert of its own, and a long one takes 200 KiB
+# The cache is small because each row count needs its own INSERT statement, and a long one takes 200 KiB.
+_CACHED_STATEMENTS = 16
 _ROWS_AT_ONCE = 200  # so that the journal stays small
 
 
@@ -69,9 +70,9 @@ class Ended(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Says whose requests are summed together."""
+    """Identifies a group of requests whose figures are summed together."""
 
-    day: str  # local, as 2026-12-24
+    day: str  # the local date, such as 2026-12-24
     client: str
     is_named: bool
     target: str
@@ -79,7 +80,7 @@ class Group(NamedTuple):
 
 @dataclass
 class Hour:
-    at: int  # its start
+    at: int  # the start of the hour
     client: str
     requests: int
     output_tokens: int
@@ -119,7 +120,7 @@ class Search:
     since: float = 0
     only_failed: bool = False
     client: str | None = None
-    only_named: bool = False  # a program may go by the same name as a key
+    only_named: bool = False  # match `client` only as a key's name, since a program may have the same name
 
 
 class Database:
@@ -138,13 +139,14 @@ class Database:
         self._sql.close()
 
     def add(self, requests: Sequence[Ended], events: Sequence[Event]) -> None:
-        """Stores all of these or none."""
+        """Stores the requests and the events in one transaction."""
         rows = []
         sums: defaultdict[tuple[int, Group], Sums] = defaultdict(Sums)
         for ended in requests:
             trace = ended.trace
             group = self._group_of(ended)
-            with suppress(UnicodeError):  # a request whose name is not valid Unicode must not hold up the others
+            # A request with invalid Unicode in a name is skipped, so that the others can still be stored.
+            with suppress(UnicodeError):
                 row = _as_bytes(trace.id), ended.at, group.client, group.is_named, trace.has_failed, group.target
                 rows.append((*row, encode_trace(trace)))
                 sums[int(ended.at // HOUR), group].add(Sums.of(ended))
@@ -156,7 +158,10 @@ class Database:
             sql.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(_row_of, events))
 
     def trim(self, oldest: float, limit_bytes: int) -> bool:
-        """Deletes a little of what is too old or too much, and tells whether there may be more to delete."""
+        """Deletes a few rows that are older than `oldest` or, if the file exceeds `limit_bytes`, a few of the oldest.
+
+        It returns True if there may be more to delete.
+        """
         journal_bytes = min(limit_bytes // 2, _LARGEST_JOURNAL_BYTES)
         deleted = self._delete_before(oldest)
         if not deleted and self._pragma("page_count") * self._pragma("page_size") > limit_bytes - journal_bytes:
@@ -170,7 +175,7 @@ class Database:
         return found[0].trace if found else None
 
     def requests(self, search: Search, limit: int) -> list[Ended]:
-        """Returns the last that match, the newest first."""
+        """Returns the newest `limit` requests that match `search`, the newest first."""
         clauses = "WHERE ended_at >= ?"
         values: list[object] = [search.since]
         if search.client is not None:
@@ -182,7 +187,7 @@ class Database:
         return self._traces(f"WHERE rowid IN ({newest}) ORDER BY ended_at DESC", [*values, limit])
 
     def events(self, since: float, kinds: Collection[Topic], states: Collection[Became], limit: int) -> list[Event]:
-        """Returns the last of these kinds and states, the newest first."""
+        """Returns the newest `limit` events since `since` that match `kinds` and `states`, the newest first."""
         matches = f"kind IN ({_places(kinds)}) AND state IN ({_places(states)})"
         query = f"SELECT * FROM events WHERE at >= ? AND {matches} ORDER BY at DESC LIMIT ?"
         rows = self._sql.execute(query, [since, *map(str, kinds), *map(str, states), limit])
@@ -195,7 +200,11 @@ class Database:
         return float(last or 0)
 
     def sums(self, since: float) -> list[tuple[Group, Sums]]:
-        """Returns the sums of whole hours, and what is stored of the part of an hour before those."""
+        """Returns the figures of the requests that ended since `since`. A group may appear more than once.
+
+        Whole hours come from the hourly totals. The partial hour at the start comes from the individual requests that
+        are still stored.
+        """
         first_hour = ceil(since / HOUR)
         figures = ", ".join(f"sum({name})" for name in _FIGURES)
         groups = "day, client, is_named, target"
@@ -209,7 +218,7 @@ class Database:
         return found
 
     def hours(self, since: float) -> list[Hour]:
-        """Returns what each client did in each hour that began since then."""
+        """Returns each client's requests and output tokens for each hour that began at or after `since`."""
         query = """
             SELECT hour * ?, client, sum(requests), sum(output) FROM sums WHERE hour >= ? GROUP BY hour, client
         """
@@ -227,7 +236,11 @@ class Database:
         return int(self._sql.execute(f"PRAGMA {name}").fetchone()[0])
 
     def _insert_requests(self, rows: Sequence[tuple[object, ...]]) -> None:
-        """Inserts many rows with each statement. After each, this thread takes the interpreter from the requests."""
+        """Inserts the rows, many per statement.
+
+        After each statement this thread must take the GIL back from the thread that serves requests, so fewer
+        statements delay requests less.
+        """
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             some = rows[start : start + _ROWS_AT_ONCE]
             places = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(some))
@@ -258,7 +271,10 @@ class Database:
         return deleted
 
     def _delete_the_oldest(self) -> bool:
-        """Deletes the oldest requests and events. The sums take little room, and go only when nothing else is left."""
+        """Deletes a few of the oldest requests and events, and tells whether it deleted anything.
+
+        The hourly totals take little space, so they are deleted only when nothing else is left.
+        """
         with self._sql as sql:
             until = self._end_of_the_oldest("requests", "ended_at") or self._end_of_the_oldest("events", "at")
             if until:
@@ -279,7 +295,7 @@ class Database:
 
 
 def _readable(raw_id: bytes, ended_at: float, data: bytes) -> Iterable[Ended]:
-    """Yields the request, unless its row is damaged."""
+    """Yields the request decoded from a stored row, or nothing if the row is damaged."""
     with suppress(msgspec.DecodeError, ValueError, TypeError, AttributeError):
         yield Ended(ended_at, decode_trace(f"req_{raw_id.hex()}", ended_at, data))
 

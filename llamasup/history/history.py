@@ -1,6 +1,6 @@
-"""Remembers the latest requests, attempts and events. All of it is bounded, in memory, and free of prompts.
+"""Keeps the latest requests, attempts and events in memory. Their number is bounded, and they contain no prompts.
 
-records.py keeps the same on disk, for longer.
+records.py stores requests and events on disk, for longer.
 """
 
 import logging
@@ -97,7 +97,7 @@ class Event:
 
 
 class History:
-    """Keeps each kind of record within a limit of its own, so that what is frequent cannot push out what is rare."""
+    """Holds the recent records. Each kind has its own limit, so that frequent records cannot push out rare ones."""
 
     def __init__(self) -> None:
         self.running: dict[str, Trace] = {}
@@ -113,7 +113,10 @@ class History:
         self.running[trace.id] = trace
 
     def on_attempt(self, attempt: Attempt) -> None:
-        """Keeps an attempt that has ended, if it says something about its target."""
+        """Records an ended attempt if it succeeded or its target failed.
+
+        Other outcomes say nothing about the target.
+        """
         if attempt.has_failed or attempt.outcome is Outcome.OK:
             self.attempts[attempt.known_as].append(attempt)
 
@@ -144,7 +147,10 @@ class History:
         return self.running.get(request_id) or next((trace for trace in ended if trace.id == request_id), None)
 
     def events_of(self, subjects: Collection[str], each: int) -> list[Event]:
-        """Returns the last `each` events of every kind about these subjects, the oldest first."""
+        """Returns the events about `subjects`, the oldest first.
+
+        Only the last `each` events of each kind are included.
+        """
         kinds = ([event for event in kind if event.subject in subjects][-each:] for kind in self.events.values())
         return sorted(chain.from_iterable(kinds), key=lambda event: event.at)
 

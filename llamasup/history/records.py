@@ -1,6 +1,7 @@
-"""Keeps requests and events on disk. A request only joins a queue, which a thread of its own writes out each second.
+"""Stores requests and events on disk. They are queued, and a separate thread writes the queue out every second.
 
-Nothing that goes wrong here stops the serving. A damaged file is set aside, and on a full disk the queue waits.
+No failure here stops the daemon from serving. A damaged file is renamed and replaced. While the disk is full, the
+records stay in the queue.
 """
 
 import asyncio
@@ -24,8 +25,8 @@ from llamasup.history.trace import Trace
 log = logging.getLogger(__name__)
 
 WRITE_SECONDS = 1
-TRIM_SECONDS = 600  # while nothing is written
-MAX_UNWRITTEN = 10_000  # of each kind; beyond that the oldest are lost
+TRIM_SECONDS = 600  # how often old rows are deleted while there is nothing to write
+MAX_UNWRITTEN = 10_000  # for requests and for events separately; beyond this the oldest are dropped
 RECALLED_EVENTS = 5000
 RECALLED_SECONDS = 24 * 3600
 
@@ -40,7 +41,7 @@ class Records:
         self.settings = settings
         self._path = state_dir / "history.sqlite"
         self._thread = ThreadPoolExecutor(1, "history")
-        self._database: Database | None = None  # for that thread only
+        self._database: Database | None = None  # used only on `_thread`
         self._requests: deque[Ended] = deque(maxlen=MAX_UNWRITTEN)
         self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
         self._writing = asyncio.Lock()
@@ -92,7 +93,8 @@ class Records:
         self._requests.append(Ended(time.time(), trace))
 
     async def _write(self) -> None:
-        await asyncio.shield(self._write_all())  # a caller that leaves must not have rows written twice
+        # Shielded, since cancelling between the write and the removal from the queue would write rows twice.
+        await asyncio.shield(self._write_all())
 
     async def _write_all(self) -> None:
         async with self._writing:
@@ -129,7 +131,7 @@ class Records:
         except (sqlite3.Error, OSError, NewerHistory) as error:
             raise Refusal(Code.INTERNAL_ERROR, f"The history in {self._path} cannot be used: {error}.") from None
 
-    # The rest runs in the thread.
+    # The methods below run on `_thread`.
 
     def _run_in_thread(self, work: Callable[[Database], _Answer]) -> _Answer:
         try:
@@ -142,7 +144,7 @@ class Records:
             self._delete()
             log.warning("%s is damaged, and is kept as %s: %s", self._path, kept, error)
             return work(self._opened())
-        except OSError:  # someone may have deleted it
+        except OSError:  # someone may have deleted the file
             self._close()
             raise
 
@@ -163,7 +165,7 @@ class Records:
 
 
 def _drop(unwritten: deque[_Answer], written: list[_Answer]) -> None:
-    """Takes these from the front of the queue, except those that newer ones have pushed out meanwhile."""
+    """Removes the `written` items from the front of `unwritten`. Some may be gone already, if the queue overflowed."""
     for item in written:
         if unwritten and unwritten[0] is item:
             unwritten.popleft()

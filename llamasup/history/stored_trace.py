@@ -1,6 +1,6 @@
-"""Turns a finished request into the bytes that are stored, and back.
+"""Encodes the trace of a finished request for storage, and decodes it again.
 
-The fields have no names on disk, so one can be added at the end, but none can be moved.
+Fields are stored by position, not by name. So a field can be added at the end, but none can be moved.
 """
 
 import time
@@ -27,7 +27,7 @@ class _Attempt(msgspec.Struct, array_like=True):
     after_ms: int  # from the request's arrival
     took_ms: int
     outcome: str
-    fault: str | None  # by name
+    fault: str | None  # the name of the `Fault` member
     trouble: str | None
 
 
@@ -109,7 +109,10 @@ def encode_trace(trace: Trace) -> bytes:
 
 
 def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
-    """Returns the trace, with its moments on this run's monotonic clock. It raises ValueError or msgspec's errors."""
+    """Decodes a stored trace, and converts its timestamps to this process's monotonic clock.
+
+    It raises ValueError or one of msgspec's errors if `data` is damaged.
+    """
     stored = _decode(data)
     arrived = time.monotonic() - (time.time() - ended_at) - stored.took_ms / 1000
     return Trace(

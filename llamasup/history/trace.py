@@ -25,13 +25,13 @@ class Origin(StrEnum):
 
 
 class Outcome(StrEnum):
-    """Says how a request or an attempt stands, unless it ended with an error code of ours."""
+    """Gives the state of a request or an attempt. If it ended with one of our errors, a `Code` is used instead."""
 
     RUNNING = "running"
     OK = "ok"
     CLIENT_ERROR = "client_error"
     CANCELLED = "cancelled"
-    MOVED = "moved"  # an attempt that had not started gave way to another target
+    MOVED = "moved"  # the attempt was given up before it started, so that a target could be chosen again
 
 
 def new_request_id() -> str:
@@ -41,12 +41,13 @@ def new_request_id() -> str:
 @dataclass(slots=True)
 class Attempt:
     target: Target
-    known_as: Target  # the name that its figures are kept under, which no client can make up
+    known_as: Target  # the target that statistics are recorded under; unlike `target`, clients cannot make it up
     started: float
     seconds: float | None = None
     waited: float = 0  # the part of `seconds` that it was queued, swapping or paused on this host
     outcome: Outcome | Code = Outcome.RUNNING
-    fault: Fault | None = None  # unless the request was to blame
+    # None if the attempt did not fail, or if the request itself was to blame
+    fault: Fault | None = None
     trouble: str | None = None  # a sentence that says what went wrong
 
     @property
@@ -60,48 +61,49 @@ class Attempt:
 
 
 class Interruption(NamedTuple):
-    """Records that an answer was cut, and was to go on from there."""
+    """Records that an answer was interrupted, to be continued from that point."""
 
     cause: Cut
     target: Target  # as `Attempt.known_as`
     at: float
-    tokens: int  # that it had written, about
+    tokens: int  # roughly how many tokens the answer had by then
 
 
 @dataclass(slots=True, eq=False)
 class Trace:
-    """Holds the record of one request. Times are in seconds, and moments are on the monotonic clock."""
+    """Holds the record of one request. Durations are in seconds, and timestamps are on the monotonic clock."""
 
     id: str = field(default_factory=new_request_id)
     arrived: float = field(default_factory=time.monotonic)
     path: str = ""
     asked: str = ""  # the model or pool, as the client named it
     pool: str | None = None
-    via: tuple[str, ...] = ()  # the pools that sent it on
+    via: tuple[str, ...] = ()  # the pools that redirected or diverted the request to `pool`
     priority: Priority = Priority.INTERACTIVE
-    client: str = ""  # its address, or its batch
+    client: str = ""  # the client's address, or the id of the batch
     owner: str | None = None  # the name of its key
     agent: str = ""  # the program that sent it
     origin: Origin = Origin.CLIENT
-    is_batch: bool = False  # here, or on the peer that sent it
-    skipped: Mapping[Target, Reason] = field(default_factory=dict)  # when its target was last chosen
+    is_batch: bool = False  # whether it is a batch line, of this host or of the peer that forwarded it
+    # The targets that were passed over when a target was last chosen, with the reason for each.
+    skipped: Mapping[Target, Reason] = field(default_factory=dict)
     attempts: list[Attempt] = field(default_factory=list)
     queued: float = 0
     swapping: float = 0
     paused: float = 0
     first_token: float | None = None
-    seconds: float | None = None  # once it has ended
+    seconds: float | None = None  # the total duration, set when the request ends
     outcome: Outcome | Code = Outcome.RUNNING
-    error: Reason | None = None  # in our words, since a model's may quote the prompt
+    error: Reason | None = None  # in our own words, since a model's error message may quote the prompt
     usage: Usage | None = None
     calls_a_tool: bool = False  # whether its answer ended in a tool call
     interruptions: tuple[Interruption, ...] = ()
-    reuse: Reason | None = None  # why no more of its prompt came from the cache
+    reuse: Reason | None = None  # explains why the prompt cache did not cover more of the prompt
     weights: str = ""  # identifies the weights that write its stream, if they are known
     gpu_seconds: float = 0  # its share of the time for which its GPU server had any request running
     cost: float | None = None
-    events_sent: int = 0  # of its stream, each about a token
-    ask_peer_for_wait: Callable[[], Awaitable[float | None]] | None = None  # while another host has the request
+    events_sent: int = 0  # the number of stream events sent, each roughly one token
+    ask_peer_for_wait: Callable[[], Awaitable[float | None]] | None = None  # set while it is forwarded to a peer
     _waiting_since: float = 0
     _ask_why: Callable[[], Reason] | None = None
 
@@ -111,7 +113,7 @@ class Trace:
 
     @property
     def caller(self) -> str:
-        """Names its client for people: by its key, or else by its program."""
+        """Returns a display name for the client: the name of its key, or else of its program."""
         return self.owner or self.agent or "unknown"
 
     @property
@@ -125,7 +127,7 @@ class Trace:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Returns the speed as the model timed it or, for a stream that has no timings, as we did."""
+        """Returns the generation speed that the model reported or, for a stream without timings, that we measured."""
         usage = self.usage
         if not usage:
             return None
@@ -140,7 +142,7 @@ class Trace:
 
     @property
     def present_wait(self) -> float:
-        """Returns how long its present wait has lasted, which is not yet part of `waited`."""
+        """Returns how long the request's current wait has lasted. `waited` does not include that time yet."""
         return time.monotonic() - self._waiting_since if self.is_waiting else 0
 
     def on_interrupted(self, cause: Cut, tokens: int) -> None:
@@ -151,7 +153,10 @@ class Trace:
         return self._ask_why() if self._ask_why else None
 
     def begin_waiting(self, ask_why: Callable[[], Reason]) -> None:
-        """Marks the request as waiting. The reason changes as it waits, so it is worked out whenever someone asks."""
+        """Marks the request as waiting.
+
+        The reason can change meanwhile, so `ask_why` is called each time it is needed.
+        """
         self._ask_why = ask_why
         self._waiting_since = time.monotonic()
 
