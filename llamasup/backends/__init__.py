@@ -1,1 +1,1 @@
-"""Where a request can be sent: a server of this host, one of a peer, or someone else's URL."""
+"""Implements the backends that a request can be sent to: a server on this host, on a peer, or at an external URL."""

@@ -1,4 +1,4 @@
-"""What dispatch needs of any server, whoever runs it, and the ways in which an attempt on one can end."""
+"""Defines the interface that dispatch uses for every kind of server, and the exceptions that can end an attempt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,14 +24,17 @@ from llamasup.protocol.views.status import ServerView
 
 
 class Sink(Protocol):
-    """Receives an answer that is passed on while it is being written."""
+    """Receives an answer piece by piece, while the model is still writing it."""
 
     async def send_events(self, events: Sequence[Event]) -> None: ...
 
     async def send_sound(self, chunk: bytes, content_type: str) -> None: ...
 
     async def send_ahead(self, reply: Reply) -> None:
-        """May pass on a good plain answer now, so that its client does not wait while the request is wound up."""
+        """Offers a successful, non-streamed reply early, so that the client need not wait for the request's cleanup.
+
+        The sink may ignore it.
+        """
 
 
 class Discard:
@@ -49,22 +52,26 @@ class Discard:
 
 @dataclass(slots=True, eq=False)
 class Exchange:
-    """Holds one request on its way: what was asked, what is recorded of it, and where its answer goes."""
+    """Holds one request in progress: the call, its trace, and the sink that receives its answer."""
 
     call: Call
     trace: Trace
     sink: Sink
     has_emitted: bool = False  # whether a part of an answer has gone to the sink
-    transcript: Transcript | None = None  # of an answer that may be continued, or is put together from a stream
+    # Records the answer, if it may have to be continued or is being assembled from a stream.
+    transcript: Transcript | None = None
 
     @property
     def is_committed(self) -> bool:
-        """Tells whether the client has a part of an answer that nothing can continue."""
+        """Tells whether the client has received part of an answer that cannot be continued after a failure."""
         return self.has_emitted and (not self.transcript or self.transcript.why_not_continued is not None)
 
     @property
     def continued_weights(self) -> str | None:
-        """Names the weights that alone may serve this request, once its client has a part of a stream."""
+        """Returns the id of the weights that began this streamed answer, or None if no stream has begun.
+
+        Only a target with the same weights may continue the answer.
+        """
         transcript = self.transcript
         return transcript.sent.weights if transcript and transcript.has_begun and self.call.body.is_streamed else None
 
@@ -74,7 +81,7 @@ class AttemptFailed(Exception):
         super().__init__(text)
         self.fault = fault
         self.reason = Reason(code, text)
-        self.reply = reply  # what the client gets, unchanged, if nothing else serves
+        self.reply = reply  # the target's error reply, which the client gets unchanged if no other target serves
 
     @classmethod
     def of(cls, refusal: Refusal, fault: Fault) -> "AttemptFailed":
@@ -89,7 +96,7 @@ def other_weights(target: Target) -> AttemptFailed:
 
 
 class Reconsider(Exception):
-    """The request has not started, and its target should be chosen again."""
+    """Signals that the request has not started yet, and that its target should be chosen again."""
 
 
 class Trouble(NamedTuple):
@@ -101,12 +108,12 @@ class Trouble(NamedTuple):
 
 @dataclass(frozen=True)
 class ServerRules:
-    """Holds the settings of a server that dispatch and reports act on, in one shape for every kind of server."""
+    """Holds the server settings that dispatch and reports use, in the same form for every kind of server."""
 
     default_priority: Priority
     standby_for: str | None = None
     is_cloud: bool = False
-    lists_its_models: bool = True  # if not, it takes any name, and all its models share its limits
+    lists_its_models: bool = True  # if False, it accepts any model name, and all its models share its limits
     backoff: tuple[float, float] = DEFAULT_BACKOFF
     price: Price | None = None
 
@@ -126,11 +133,14 @@ class ServerRules:
 
 
 class Backend(ABC):
-    """Stands for one server of the config. Only `attempt` and `probe` may load, wake or count as activity."""
+    """Represents one configured server.
+
+    Only `attempt` and `probe` may load a model, wake one, or count as activity. All other methods only read.
+    """
 
     name: str
     rules: ServerRules
-    continues_answers = False  # whether it can tell which weights it has
+    continues_answers = False  # only a backend that knows which weights it runs can continue an answer
 
     @abstractmethod
     def standing(self, target: Target, priority: Priority, now: float) -> Standing:
@@ -138,26 +148,31 @@ class Backend(ABC):
 
     @abstractmethod
     def capacity(self, target: Target) -> int:
-        """Returns about how many requests keep the target full."""
+        """Returns roughly how many concurrent requests it takes to keep the target fully busy."""
 
     @abstractmethod
     async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
-        """Has the target answer. It raises AttemptFailed, a Refusal, or Reconsider once `review_at` has come.
+        """Sends the request to the target, and returns the reply.
 
-        It takes its place before its first wait, so that a standing that was just read still holds.
+        It raises AttemptFailed or a Refusal on failure, and Reconsider if the request is still queued at `review_at`.
+        It must claim its queue place or key before it first suspends, so that the standing that the caller has just
+        read is still true.
         """
 
     @abstractmethod
     async def view(self) -> ServerView: ...
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
-        """Says what is still wrong with a target whose breaker is open, if anything is. It must not load a model."""
+        """Checks a target whose breaker is open. It returns what is still wrong, or None if the target is healthy.
+
+        It must not load a model.
+        """
         standing = self.standing(target, Priority.INTERACTIVE, now)
         return Trouble(str(standing.reason)) if standing.state is State.DOWN else None
 
     @property
     def real_names(self) -> Mapping[str, str]:
-        """Holds the model's own name for each name and alias that the server is known to have."""
+        """Maps every known model name and alias on this server to the model's real name."""
         return {}
 
     def resolve(self, model: str) -> Target:
@@ -182,16 +197,16 @@ class Backend(ABC):
         return self.rules.default_priority
 
     def in_the_way_of(self, target: Target) -> list[Target]:
-        """Returns the resident models that loading this one may evict."""
+        """Returns the resident models that may be evicted if `target` is loaded."""
         residents = [name for name, model in self.summary().models.items() if model.is_resident]
         return [] if target.model in residents else [Target(self.name, name) for name in residents]
 
     def would_swap(self, target: Target) -> bool:
-        """Tells whether a client that may cause no swap should not even ask the target."""
+        """Tells whether `target` must be skipped for clients that are not allowed to cause a model swap."""
         return bool(self.in_the_way_of(target))
 
     def why_held(self, target: Target) -> Reason | None:
-        """Says why background work stands still on the target, if it does."""
+        """Says why background work is paused on the target. It returns None if it is not paused."""
         return None
 
     def expected_wait(self, target: Target, priority: Priority) -> float | None:
@@ -199,7 +214,7 @@ class Backend(ABC):
         return None
 
     def why_slow(self, target: Target, priority: Priority) -> Reason | None:
-        """Says what may hold up a request that has been handed to this server, as far as this host can see."""
+        """Says what may be delaying a request that was sent to this server. It returns None if no cause is known."""
         return self.why_held(target) if priority is Priority.BACKGROUND else None
 
     def ceiling(self, target: Target, latency: float | None) -> Ceiling | None:
@@ -211,5 +226,5 @@ class Backend(ABC):
         return False
 
     async def props(self, target: Target) -> Json:
-        """Returns what the model's engine gives as /props, if that can be had without loading it."""
+        """Returns the model's /props from its engine, or {} if they are not available without loading the model."""
         return {}

@@ -1,4 +1,4 @@
-"""Follows the streams of this host's instances: records them, splices them on, and cuts them where that is safe."""
+"""Records the streams of this host's instances, splices continuations onto them, and interrupts them at safe points."""
 
 import asyncio
 from collections.abc import Mapping
@@ -14,11 +14,14 @@ from llamasup.protocol.stream import Event
 from llamasup.supervisor.lease import Lease, WasPutBack
 from llamasup.system.tasks import log_bugs
 
-CHECK_SECONDS = 5  # for an instance to tell whether an answer can be put aside
+CHECK_SECONDS = 5  # how long an instance may take to check that an answer can be continued later
 
 
 class Recorder:
-    """Follows a stream that no client sees."""
+    """Records a stream in a transcript, after passing it through `splice` if the stream is a continuation.
+
+    This base class is used directly only for a stream that no client sees.
+    """
 
     def __init__(self, transcript: Transcript, splice: Splice | None) -> None:
         self._transcript = transcript
@@ -41,14 +44,17 @@ class Recorder:
 
 
 class SteppingAside(Recorder):
-    """Follows a client's stream. Asked to step aside, it first makes sure that the answer can go on afterwards."""
+    """Records a stream that a client is reading, and interrupts it when the scheduler puts the request back.
+
+    Before it interrupts, it checks that the answer can be continued later. If not, the request keeps running.
+    """
 
     def __init__(self, transcript: Transcript, splice: Splice | None, lease: Lease, exchange: Exchange) -> None:
         super().__init__(transcript, splice)
         self._lease = lease
         self._call = exchange.call
         self._checking: asyncio.Task[None] | None = None
-        self._cause: Cut | None = None  # once it is cleared to step aside
+        self._cause: Cut | None = None  # set once the request is allowed to be interrupted
         self._waits_left = MAX_EVENTS_TO_A_CLEAN_POINT
 
     def on_put_back(self, cause: Cut) -> None:

@@ -1,4 +1,7 @@
-"""Remembers each peer's models across restarts, so that those of a host that sleeps are down, and not unknown."""
+"""Stores each peer's list of models across restarts.
+
+The models of a sleeping host are then reported as down, rather than as unknown.
+"""
 
 import asyncio
 import logging
@@ -30,7 +33,7 @@ class KnownModels:
         return {name: _lasting_part(server) for name, server in self._hosts.get(host, {}).items()}
 
     async def record(self, host: str, servers: Mapping[str, ServerSummary], all_hosts: Collection[str]) -> None:
-        """Keeps what a heartbeat says, if that is new. Hosts that have left the config are forgotten."""
+        """Stores the models of `host` from a heartbeat, if they have changed. Hosts not in `all_hosts` are dropped."""
         lasting = {name: _lasting_part(server) for name, server in servers.items()}
         if lasting == self._hosts.get(host):
             return

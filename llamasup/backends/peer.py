@@ -1,4 +1,7 @@
-"""A server of another host as a backend. That host applies its own swaps, guard and pause to what we send it."""
+"""Implements the backend for a server on another host.
+
+That host applies its own swap rules, memory guard and pause to the requests that we forward.
+"""
 
 import asyncio
 import time
@@ -84,13 +87,16 @@ class PeerBackend(Backend):
         if not refusal:
             return reply
         if refusal.code is Code.QUEUE_FULL and review_at < inf:
-            # If its queue was really full, and it did not just give the request back, that moment has not come yet.
+            # A peer answers `queue_full` both when `review_at` comes and when its queue is really full. In the second
+            # case `review_at` is still ahead, so wait for it.
             await asyncio.sleep(review_at - time.monotonic())
             raise Reconsider
         fault = fault_of_refusal(refusal.code)
-        if fault is Fault.BAD_ANSWER and exchange.has_emitted:  # it may be well, and only unable to continue this
+        # The target may be healthy, and only unable to continue this answer. So its breaker must not count this.
+        if fault is Fault.BAD_ANSWER and exchange.has_emitted:
             fault = Fault.UNAVAILABLE
-        if fault is Fault.LENT:  # or else background work would come straight back, until the next heartbeat
+        # Mark the model as down now. Otherwise background work would retry it nonstop until the next heartbeat.
+        if fault is Fault.LENT:
             self._model(target).down_code = refusal.code
             self._model(target).down = refusal.message
             if not self._model(target).down:  # no heartbeat has named this model yet
@@ -149,7 +155,11 @@ class PeerBackend(Backend):
         return next((each for each in Priority if each == self._model(target).priority), self.rules.default_priority)
 
     def would_swap(self, target: Target) -> bool:
-        """Leaves that to the peer, unless it is of a release that lists no routes and knows no such clients."""
+        """Returns False for a current peer, which itself refuses swaps for clients that may not cause them.
+
+        A peer of an older release does not know that restriction, so the check is made here. Such a peer is recognised
+        by listing no routes for its models.
+        """
         return self._model(target).routes is None and super().would_swap(target)
 
     def why_held(self, target: Target) -> Reason | None:
@@ -175,14 +185,21 @@ class PeerBackend(Backend):
         return ServerState.LENT if summary.is_lent else ServerState.UP
 
     def _model(self, target: Target) -> ModelSummary:
-        """Returns what the peer last said of the model. One that is new to us is the peer's to refuse."""
+        """Returns the model's summary from the peer's last heartbeat.
+
+        An unknown model gets a default summary, so that the request is forwarded and the peer decides whether to refuse
+        it.
+        """
         models = self.summary().models
         if target.model in models:
             return models[target.model]
         return next((model for model in models.values() if target.model in model.aliases), ModelSummary())
 
     def _ahead_of(self, target: Target, priority: Priority) -> int:
-        """Returns how many of our own requests would go first there. The last heartbeat may not know of them yet."""
+        """Returns how many of this host's requests to `target` would run before a new one of this priority.
+
+        They are counted here because the peer's last heartbeat may not include them yet.
+        """
         interactive = self._in_flight[target, Priority.INTERACTIVE]
         return interactive if priority is Priority.INTERACTIVE else interactive + self._in_flight[target, priority]
 
@@ -204,7 +221,8 @@ class PeerBackend(Backend):
         transcript = exchange.transcript if call.body.is_streamed else None
         if transcript:
             upstream.follower = _Listener(transcript, target)
-        if transcript and transcript.has_begun:  # the peer splices its part on, so we only listen
+        # The peer splices the continuation onto what was already sent, so this host only records the events.
+        if transcript and transcript.has_begun:
             upstream.body = with_fields(call.body, {SENT_FIELD: transcript.sent})
         self._in_flight[target, exchange.trace.priority] += 1
         trace.ask_peer_for_wait = partial(peer.expected_wait, trace.id)
@@ -234,7 +252,8 @@ class _Listener:
         weights = headers.get(WEIGHTS_HEADER, "")
         if not self._transcript.has_begun:
             self._transcript.sent.weights = weights
-        elif weights != self._transcript.sent.weights:  # an older release, which would start the answer again
+        elif weights != self._transcript.sent.weights:
+            # The peer may run an older release, which would start the answer again instead of continuing it.
             raise other_weights(self._target)
 
     def pass_on(self, events: list[Event]) -> list[Event]:
@@ -247,12 +266,19 @@ class _Listener:
 
 
 def _diagnose(error: ModelError) -> Diagnosis:
-    """Says what a peer's error means. A stream that an admin has ended there must not go on elsewhere."""
+    """Classifies a peer's error.
+
+    A request that an admin has cancelled on the peer counts as a bad request, so that it is not continued on another
+    target.
+    """
     return Diagnosis.BAD_REQUEST if error.fields.get("code") == Code.REQUEST_CANCELLED else diagnose(error)
 
 
 def _take_refusal(reply: Reply) -> Refusal | None:
-    """Returns the peer's own refusal, if that is what the reply is, and removes the header that marks it."""
+    """Returns the reply as a Refusal if the error comes from the peer's daemon and not a model, and None otherwise.
+
+    It also removes the header that marks such errors from `reply`.
+    """
     code = known_code(reply.headers.pop(ERROR_HEADER, None))
     message = text_at(reply.body or b"", "error", "message") if code else None
     return Refusal(code, message) if code and message is not None else None

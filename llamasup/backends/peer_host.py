@@ -1,4 +1,4 @@
-"""Another host's llamasup: whether it is up, what it last said of itself, and the questions that it answers."""
+"""Tracks the health and the last heartbeat of another host's llamasup daemon, and sends queries to it."""
 
 import asyncio
 import logging
@@ -41,10 +41,10 @@ class Peer:
         self.name = name
         self.adopt(settings)
         self.health = HostHealth(name, settings.config.failover.recover_after)
-        self.heartbeat: Heartbeat | None = None  # the last, which is kept while the host is down
-        self.servers = known_models.of(name)  # as in that heartbeat, or else as an earlier daemon knew them
+        self.heartbeat: Heartbeat | None = None  # the latest heartbeat, which is kept while the host is down
+        self.servers = known_models.of(name)  # from that heartbeat or, until one comes, as stored before a restart
         self.has_been_asked = asyncio.Event()
-        self.attempts: set[Interruptible] = set()  # which end at once when the host goes down
+        self.attempts: set[Interruptible] = set()  # running attempts, which are interrupted if the host goes down
         self._services = services
         self._known_models = known_models
         self._recorded_state = Health.UP
@@ -83,13 +83,16 @@ class Peer:
         )
 
     def on_unreachable(self, cause: str) -> None:
-        """Takes note that a request could make no connection. A daemon that is stopping is expected to take none."""
+        """Records that a request could not connect to the peer.
+
+        The peer's health does not change if it is known to be stopping, since it then accepts no connections.
+        """
         if not self.health.is_stopping:
             self.health.on_unreachable(cause)
         self._on_health_known()
 
     def on_turned_away(self, status: int) -> None:
-        """Takes note that the daemon has refused this host as a whole, with this status."""
+        """Records that the peer has refused this host altogether, not just one request, with the HTTP `status`."""
         if status == 503:
             self.health.on_stopping()
         elif status in (401, 403):
@@ -99,25 +102,28 @@ class Peer:
         self._on_health_known()
 
     def failure(self) -> AttemptFailed:
-        """Returns what an attempt ends with while the host is down."""
+        """Returns the exception for an attempt that fails because this peer is down."""
         return AttemptFailed(Fault.HOST_DOWN, f"{self.name} is down: {self.health.cause}", Code.NO_TARGET)
 
     async def explain(self, name: str) -> Explanation | None:
-        """Returns the peer's own explanation of a name or a request, unless it is down, slow or does not know."""
-        # With `alone` the question goes no further, whatever the configs say.
+        """Asks the peer to explain a pool, a model or a request id.
+
+        It returns None if the peer is down, answers too slowly or does not know `name`.
+        """
+        # `alone` stops the peer from asking other hosts in turn, even if its config differs from ours.
         return await self._get(EXPLAIN_PATH, {"name": name, "alone": "1"}, _read_explanation, EXPLAIN_SECONDS)
 
     async def expected_wait(self, request_id: str) -> float | None:
-        """Returns the seconds that one of our requests should still wait there, if it waits and the peer can tell."""
+        """Returns how many more seconds a forwarded request is expected to wait on the peer, or None if unknown."""
         theirs = await self.explain(request_id)
         return theirs.expected_wait if isinstance(theirs, RequestExplanation) else None
 
     async def props(self, target: Target) -> Json:
-        """Returns what the peer's /props gives for one of its models, or nothing if it does not answer soon."""
+        """Returns the peer's /props for one of its models, or {} if the peer does not answer in time."""
         return await self._get("/props", {"model": str(target)}, _read_json, PROPS_SECONDS) or {}
 
     async def keep_beating(self) -> None:
-        # This has a connection of its own, which a peer that is stopping still answers on.
+        # Heartbeats keep their own connection open, since a stopping peer accepts no new one but still answers on it.
         async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
             while True:
                 failover = self.settings.config.failover
@@ -159,14 +165,14 @@ class Peer:
             self._services.history.record(Topic.CONFIG, self.name, Became.DIFFERS, text, logging.WARNING)
 
     def _on_health_known(self) -> None:
-        """Records a change of health, ends the attempts on a host that is gone, and wakes whoever waits."""
+        """Records any change of health, interrupts the attempts if the peer is down, and wakes waiting requests."""
         state = self.health.state
         if state is not self._recorded_state:
             self._recorded_state = state
             level = logging.WARNING if self.is_down else logging.INFO
             text = self.health.describe(time.monotonic())
             self._services.history.record(Topic.HOST, self.name, Became(state), text, level)
-        if self.is_down and not self.health.is_stopping:  # one that is stopping finishes what it has
+        if self.is_down and not self.health.is_stopping:  # a stopping peer still finishes its running requests
             for attempt in self.attempts:
                 attempt.interrupt(self.failure())
         self._services.changes.notify()

@@ -1,4 +1,4 @@
-"""What all the backends of one daemon share."""
+"""Holds the services that all the backends of one daemon share."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""A `url` server as a backend: someone else's OpenAI-compatible endpoint, with our keys for it."""
+"""Implements the backend for a `url` server, which is an external OpenAI-compatible endpoint, and manages its keys."""
 
 import asyncio
 import logging
@@ -47,7 +47,8 @@ class UrlBackend(Backend):
         self.name = name
         self._services = services
         self._secrets: dict[Key, str] = {}
-        # By the certificates that they trust, since a reload must not close one that is in use.
+        # One session per set of trusted certificates. Old ones are kept, since a reload must not close a session in
+        # use.
         self._sessions: dict[bytes | None, aiohttp.ClientSession] = {}
         self._probes_waiting = 0
         self.adopt(server, access)
@@ -67,7 +68,8 @@ class UrlBackend(Backend):
         self.rules = ServerRules.of_url(server)
         self._server = server
         self._access = access
-        self._unreachable: tuple[float, str] | None = None  # when and why, if its last call found no connection
+        # The time and the cause, if the last call could not connect.
+        self._unreachable: tuple[float, str] | None = None
         self._pacer = Pacer(server, list(self._secrets))
         if self._why_down:
             self._services.history.record(Topic.SERVER, self.name, Became.DOWN, self._why_down, logging.ERROR)
@@ -86,7 +88,8 @@ class UrlBackend(Backend):
         return UNLIMITED_CAPACITY if capacity == inf else int(capacity)
 
     async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
-        if exchange.has_emitted:  # a reload has put this server into the pool of an answer that was waiting to go on
+        # This can happen if a reload added this server to a pool while an interrupted answer waited to be continued.
+        if exchange.has_emitted:
             raise other_weights(target)
         key = self._pacer.take(time.monotonic())
         secret = self._secrets[key]
@@ -101,7 +104,8 @@ class UrlBackend(Backend):
             return reply
         except Unreachable as failure:
             self._unreachable = time.monotonic(), failure.cause
-            # Unlike after a crash of our own, a second try is worth it only if something has changed.
+            # CRASHED gets a second try on this target, and BAD_ANSWER does not. An external server is not restarted as
+            # our own are, so a second try is worthwhile only if its certificates have changed.
             fault = Fault.CRASHED if await self._take_up_new_certificates() else Fault.BAD_ANSWER
             raise AttemptFailed(fault, str(failure)) from None
         finally:
@@ -110,7 +114,7 @@ class UrlBackend(Backend):
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
         """Asks for one token, with a fixed prompt, on the kind of endpoint that failed."""
-        if endpoint.kind is ModelKind.IMAGES:  # a picture costs too much, so the next request finds out
+        if endpoint.kind is ModelKind.IMAGES:  # an image costs too much, so the next real request is the test
             return None
         for limit_name in (LIMIT, OTHER_LIMIT):
             await self._wait_for_a_key()
@@ -209,7 +213,7 @@ class UrlBackend(Backend):
         return self._sessions[access.certificates]
 
     async def _take_up_new_certificates(self) -> bool:
-        """Reads the ca_file again, and tells whether it has changed. A renewed one needs no reload."""
+        """Reads `ca_file` again, and tells whether it has changed. So a renewed certificate works without a reload."""
         before = self._access
         with suppress(LlamasupError):
             access = await asyncio.to_thread(with_certificates_read, before, self._server)
@@ -218,7 +222,10 @@ class UrlBackend(Backend):
         return self._access.certificates != before.certificates
 
     def _raise_any_fault(self, reply: Reply, key: Key, target: Target) -> None:
-        """Does a key's books, and raises AttemptFailed for the answers that only a `url` server can give."""
+        """Raises AttemptFailed for replies that only a `url` server gives: a redirect, an HTML page or a refused key.
+
+        For a refused key it also updates the key's state.
+        """
         if 300 <= reply.status < 400:
             raise AttemptFailed(Fault.BAD_ANSWER, f"{self.name} redirects ({reply.status}); correct its url")
         if reply.status == 200 and reply.headers.get("Content-Type", "").startswith("text/html"):
@@ -227,12 +234,13 @@ class UrlBackend(Backend):
             return
         text = self._on_key_refused(key, reply.diagnosis, reply.error.status, reply.headers, target)
         fault = BLAME[reply.diagnosis].fault
-        if fault and reply.body is not None:  # a stream that has begun ends with its own error
-            # A client would take a 401 to be about its own key.
+        # A stream that has already begun is not failed here. It ends with the upstream's own error event.
+        if fault and reply.body is not None:
+            # A 401 is not passed on, because the client would think that its own key is wrong.
             raise AttemptFailed(fault, text, reply=None if reply.status == 401 else reply)
 
     def _on_key_refused(self, key: Key, why: Diagnosis, status: int, headers: dict[str, str], target: Target) -> str:
-        """Takes the key out, or has it rest, and says what happened."""
+        """Disables or rests the key, depending on `why`, and returns a description of the refusal."""
         history = self._services.history
         retry_after = _seconds_in(headers.get("Retry-After"))
         if why is Diagnosis.NOT_FOR_THIS_KEY:
@@ -254,7 +262,7 @@ class UrlBackend(Backend):
 
 
 def _diagnose(error: ModelError) -> Diagnosis:
-    return known_diagnosis(error) or diagnose_provider(error)  # it may well be a llama.cpp
+    return known_diagnosis(error) or diagnose_provider(error)  # the external server may itself be llama.cpp
 
 
 def _hide(secret: str, reply: Reply) -> None:
@@ -266,9 +274,10 @@ def _hide(secret: str, reply: Reply) -> None:
 
 @lru_cache(maxsize=256)
 def _url_of(base: str, path: str) -> str:
-    """Returns the URL of a path on this server.
+    """Joins the server's `base` URL and an endpoint's `path`.
 
-    A path in `base` takes the place of /v1. Other routes are joined to `base` without its /v1.
+    If `base` has a path of its own, that replaces the leading /v1 of `path`. A `path` that does not start with /v1 is
+    appended to `base`, after removing any trailing /v1 from `base`.
     """
     if not path.startswith("/v1/"):
         return base.removesuffix("/v1") + path

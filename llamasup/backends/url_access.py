@@ -1,4 +1,4 @@
-"""The secrets, certificates and proxy of a `url` server, read before a start or a reload changes anything."""
+"""Reads the keys, certificates and proxy of a `url` server, before a start or a reload changes anything."""
 
 import ssl
 from dataclasses import dataclass, field, replace
@@ -12,8 +12,8 @@ from llamasup.errors import LlamasupError
 
 @dataclass(frozen=True)
 class UrlAccess:
-    keys: tuple[str, ...] = field(repr=False)  # a server that needs none has one that is empty
-    proxy: str | None = field(default=None, repr=False)  # which may hold a password
+    keys: tuple[str, ...] = field(repr=False)  # a server that needs no key gets one empty string
+    proxy: str | None = field(default=None, repr=False)  # not in the repr, since it may hold a password
     certificates: bytes | None = None  # the contents of its ca_file
     trust: ssl.SSLContext | bool = True
 
@@ -25,7 +25,7 @@ def read_access(server: UrlServer) -> UrlAccess:
 
 
 def with_certificates_read(access: UrlAccess, server: UrlServer) -> UrlAccess:
-    """Reads the server's ca_file afresh. It blocks, and raises LlamasupError."""
+    """Returns `access` with the certificates that are now in `ca_file`. It blocks, and may raise LlamasupError."""
     if not server.ca_file:
         return access
     try:
@@ -33,13 +33,13 @@ def with_certificates_read(access: UrlAccess, server: UrlServer) -> UrlAccess:
         trust = ssl.create_default_context(cafile=server.ca_file)
     except OSError as error:
         raise LlamasupError(f"cannot read PEM certificates from {server.ca_file}: {error.strerror}") from None
-    # Since 3.13, Python by default refuses an authority that a plain `openssl req -x509` has made.
+    # Since Python 3.13, the strict default rejects a CA certificate made with a plain `openssl req -x509`.
     trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return replace(access, certificates=certificates, trust=trust)
 
 
 def _proxy_for(server: UrlServer) -> str | None:
-    """Returns the server's own proxy or, for a cloud server that speaks HTTPS, the one that the environment names."""
+    """Returns the server's `proxy` setting. Without one, a cloud server on HTTPS uses the environment's proxy."""
     address = urlsplit(server.url)
     if server.proxy or server.private or address.scheme != "https" or proxy_bypass(address.netloc):
         return server.proxy
