@@ -1,4 +1,4 @@
-"""Wires the parts together, and runs them from the start to a signal."""
+"""Connects the daemon's parts, and runs them until a signal stops the daemon."""
 
 import asyncio
 import gc
@@ -54,8 +54,9 @@ SHOWN_RELOAD_ERRORS = 3
 
 def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
     """Runs a daemon until a signal stops it. `read_settings` is called again at each reload."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until we can reload, and not die of it
-    signal.signal(signal.SIGTERM, _exit_before_start)  # until the event loop takes it over
+    # SIGHUP would kill the process before the reload handler is installed.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _exit_before_start)  # until the event loop installs its own handler
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     settings = read_settings()
@@ -141,7 +142,7 @@ class Daemon:
             await self._drain()
 
     def _app_for(self, server: str | None) -> web.Application:
-        """Returns the application for a server's own port, or with no server for the main port."""
+        """Returns the application for the own port of `server`, or for the main port if `server` is None."""
         fleet = self._fleet
         models = ModelRoutes(fleet, self._dispatcher, self._bodies, server)
         for_clients = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes() + models.client_routes()
@@ -173,8 +174,9 @@ class Daemon:
         await self._reload()
 
     async def _reload(self, emptied: Collection[str] = ()) -> list[Problem]:
-        """Applies all of the change or, if there is an error among the problems, none of it."""
-        return await asyncio.shield(self._reload_and_record(emptied))  # a client that leaves must not stop it
+        """Reloads the config, and returns the problems found. If any of them is an error, nothing is changed."""
+        # Shielded, so that a client's disconnect cannot stop the reload.
+        return await asyncio.shield(self._reload_and_record(emptied))
 
     async def _reload_and_record(self, emptied: Collection[str]) -> list[Problem]:
         path = self._fleet.settings.document.path
@@ -211,7 +213,7 @@ class Daemon:
         return plan, [*plan.problems, *objections_to_reload(running, plan, is_lent=is_lent, emptied=emptied)]
 
     def _on_stop_signal(self) -> None:
-        if self._must_stop.is_set():  # a second signal does not wait
+        if self._must_stop.is_set():  # a second signal ends the running requests without waiting
             self._dispatcher.interrupt_all()
         self._must_stop.set()
         for scope in self._starting:
@@ -220,7 +222,8 @@ class Daemon:
     async def _drain(self) -> None:
         self._dashboard.close()
         self._model_events.close()
-        await self._batches.stop()  # first, since its lines can run again and none is worth waiting for
+        # Batches stop first. Their lines can run again after a restart, so they are not worth waiting for.
+        await self._batches.stop()
         running = len(self._fleet.history.running)
         log.info("stopping, with %d requests to finish", running)
         self._systemd.send("STOPPING=1", f"Stopping; {running} requests to finish")

@@ -9,7 +9,7 @@ from typing import Literal
 
 
 class LlamasupError(Exception):
-    """Reports an expected failure. Its message names the thing and the fix, and needs no traceback."""
+    """Reports an expected failure. The message says what is wrong and how to fix it, so no traceback is needed."""
 
 
 @dataclass(frozen=True)
@@ -93,19 +93,22 @@ STATUS = {
 
 
 def known_code(text: str | None) -> Code | None:
-    """Returns the code with this spelling. Another host may run a later release, with codes that this one lacks."""
+    """Returns the Code whose value is `text`, or None.
+
+    A peer on a later release may send codes that are unknown here.
+    """
     return next((code for code in Code if code == text), None) if text else None
 
 
 class Refusal(LlamasupError):
-    """Ends a request with an error response of our own, and not an upstream's."""
+    """Ends a request with an error response from llamasup itself, rather than from an upstream server."""
 
     def __init__(self, code: Code, message: str, seconds_left: float | None = None) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.status = STATUS[code]
-        self.seconds_left = seconds_left  # until another try can succeed, if that is known
+        self.seconds_left = seconds_left  # seconds until a retry can succeed, if known
 
     @property
     def is_retryable(self) -> bool:

@@ -25,7 +25,7 @@ MOVED = {
 
 
 class MovedModules:
-    """Answers an import of an old name with a module that passes every lookup on to the new one."""
+    """Handles the import of an old name by creating a stub module, which forwards every lookup to the new module."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in MOVED:
@@ -33,7 +33,7 @@ class MovedModules:
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Leaves it to Python to make an empty module."""
+        """Returns None, so that Python creates its default empty module."""
 
     def exec_module(self, module: ModuleType) -> None:
         new = import_module(MOVED[module.__name__])
