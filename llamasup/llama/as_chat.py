@@ -1,7 +1,8 @@
-"""Restates the first turn of a Messages or Responses conversation as a chat, the only prompt that llama.cpp shows.
+"""Converts the first turn of a Messages or Responses conversation to a chat completions request.
 
-llama.cpp itself turns both into a chat before it applies the template, and this follows its rules. Where they differ,
-the prompts part early. That costs only reuse: the client's own request is what gets answered.
+llama.cpp shows the rendered prompt only for a chat request. It converts the other two formats to a chat before it
+applies the template, and this module follows the same rules. If the two conversions differ, their prompts share a
+shorter prefix. That only reduces cache reuse, since the client's own request is the one that gets answered.
 """
 
 from itertools import takewhile
@@ -47,7 +48,7 @@ class _ResponsesRequest(msgspec.Struct):
 
 
 def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
-    """Returns a chat whose prompt begins as the request's does, if the request can be put as one."""
+    """Returns a chat request whose prompt begins like this request's prompt, or None if it cannot be converted."""
     if endpoint is CHAT:
         return body.raw
     if endpoint not in (MESSAGES, RESPONSES) or body.text_bytes > MAX_TAKEN_APART_BYTES:
@@ -57,7 +58,7 @@ def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
     except msgspec.DecodeError:
         return None
     if any(message["role"] not in _OPENING_ROLES for message in chat["messages"]):
-        return None  # a later turn, whose answers and tool calls are not restated
+        return None  # this is a later turn, and its answers and tool calls are not converted
     return msgspec.json.encode(template_settings(body) | chat)
 
 

@@ -1,4 +1,4 @@
-"""Finds an installed llama.cpp, and what it can do. Everything is probed, since version numbers mislead."""
+"""Finds an installed llama.cpp, and what it can do. Every feature is probed, since version numbers are unreliable."""
 
 import os
 import re
@@ -63,7 +63,7 @@ def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subproces
 
 @dataclass(eq=False)
 class Build:
-    """Describes one installed llama.cpp. Whatever has to ask the build starts a process, and blocks."""
+    """Describes one installed llama.cpp. Any member that probes the build starts a process, and blocks."""
 
     binary: Path
     stamp: str  # changes when the file is replaced
@@ -72,9 +72,11 @@ class Build:
     _probed_keys: set[str] = field(default_factory=set)
     _accepted_arguments: set[tuple[str, ...]] = field(default_factory=set)
     name: str = "unknown"  # its version as it prints it, for people to read
-    is_unified: bool = False  # the `llama` program, which has the others as subcommands
-    saves_media: bool = True  # until a child of it has refused to save the slots of a model with a projector
-    _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)  # by the names that are listed
+    is_unified: bool = False  # whether this is the `llama` program, which has the other programs as subcommands
+    # This turns False once a child of this build refuses to save the slots of a model with a projector.
+    saves_media: bool = True
+    # This caches the names of the default devices, keyed by the names of all the listed devices.
+    _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
 
     @property
     def server_command(self) -> list[str]:
@@ -89,7 +91,7 @@ class Build:
 
     @property
     def launch_env(self) -> dict[str, str]:
-        # A crash would otherwise run gdb, which takes seconds, and whose lines would pass for its cause.
+        # A crash would otherwise run gdb, which takes seconds, and its output would be mistaken for the crash's cause.
         return {"GGML_NO_BACKTRACE": "1"} | without_config_ini(self.env)
 
     @cached_property
@@ -97,13 +99,13 @@ class Build:
         return parse_help(self.run_fit(["--help"]))
 
     def run_fit(self, arguments: Sequence[str]) -> str:
-        """Returns what llama-fit-params prints, which is nothing if the build lacks it."""
+        """Returns the output of llama-fit-params, or "" if the build lacks that tool."""
         command = self.fit_command
         return run_tool([*command, *arguments], self.launch_env).stdout if command else ""
 
     @cached_property
     def fit_gives_each_slot_a_context(self) -> bool:
-        """Tells whether --fit multiplies the trained context by the slots of a divided cache, as it does since 1.0."""
+        """Tells whether --fit sizes a divided cache as the trained context times the slots, as it does since 1.0."""
         with probe_model() as model:
             fitted = self.run_fit(["--model", str(model), "--parallel", "2", "--device", "none"])
         return f"-c {2 * CONTEXT_TOKENS} " in fitted
@@ -128,7 +130,7 @@ class Build:
     def list_gpus(self) -> list[Device]:
         """Returns all the GPUs that the build lists.
 
-        Unless its preset names others, a model uses those that are `is_default`.
+        A model uses the GPUs that have `is_default` set, unless its preset names others.
         """
         output = run_tool([*self.server_command, "--list-devices"], self.launch_env).stdout
         listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(output)]
@@ -139,9 +141,10 @@ class Build:
         return [replace(device, is_default=device.name in defaults) for device in devices]
 
     def _ask_for_default_devices(self, devices: list[Device]) -> set[str]:
-        """Returns the names of the devices that a model uses by default, or none if the build cannot be asked.
+        """Returns the names of the devices that a model uses by default, or an empty set if the build cannot be asked.
 
-        The loader skips a card that an earlier back end has, and an integrated GPU beside a discrete one.
+        llama.cpp skips a card that an earlier back end already offers, and an integrated GPU if there is a discrete
+        one.
         """
         names = tuple(device.name for device in devices)
         if not self._default_devices.get(names):
@@ -149,11 +152,11 @@ class Build:
         return self._default_devices[names]
 
     def can_load_a_model(self) -> bool:
-        """Tells whether it has a back end that works, as far as llama-fit-params can be asked."""
+        """Tells whether the build has a working back end. It returns True if llama-fit-params cannot test that."""
         return "fit-print" not in self.fit_options or bool(self._devices_of_probe_model())
 
     def _devices_of_probe_model(self) -> set[str]:
-        """Returns the devices, and `Host`, that it spreads a model over."""
+        """Returns the names of the devices over which llama-fit-params spreads a tiny model. `Host` is system RAM."""
         if "fit-print" not in self.fit_options:
             return set()
         with probe_model() as model:
@@ -165,9 +168,9 @@ class Build:
         return next((path for path in candidates if os.access(path, os.X_OK)), None)
 
     def knows_key(self, key: str) -> bool:
-        """Tells whether a preset may use this key.
+        """Tells whether a preset may use `key`.
 
-        `--help` omits the keys that only presets have, so a router is asked about the others.
+        `--help` omits the keys that exist only in presets, so an unlisted key is tested by starting a router with it.
         """
         if key not in self.options and key not in self._probed_keys and len(self._probed_keys) < MAX_KEY_PROBES:
             self._probed_keys.add(key)
@@ -180,7 +183,7 @@ class Build:
         return bool(self.complaint_about_presets("[probe]\nno-such-key = 1\n"))
 
     def complaint_about_presets(self, text: str) -> str | None:
-        """Returns why a router refuses this preset file, if it does."""
+        """Returns the router's reason for refusing a preset file with this text, or None if it accepts the file."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
             file = Path(folder, "presets.ini")
             file.write_text(text, encoding="utf-8")
@@ -199,9 +202,9 @@ class Build:
         return output
 
     def complaint_about_arguments(self, arguments: Sequence[str]) -> tuple[str, str] | None:
-        """Returns the first flag whose value the build refuses, and why.
+        """Returns the first flag whose value the build refuses, with the reason, or None if it accepts them all.
 
-        The build reads its arguments in order, and exits at the --version that is added after them.
+        No server starts: the build reads its arguments in order, and exits at a `--version` that is added after them.
         """
         if tuple(arguments) in self._accepted_arguments:
             return None
@@ -216,7 +219,7 @@ class Build:
 def find_build(program: str, env: Mapping[str, str]) -> Build:
     """Finds and probes a program, or raises a LlamasupError.
 
-    `program` is llama-server or the unified `llama`, which also stands in for a llama-server that PATH lacks.
+    `program` names llama-server or the unified `llama`. If `llama-server` is not on PATH, `llama` is tried instead.
     """
     found = shutil.which(program, path=env.get("PATH"))
     if not found and program == "llama-server":
@@ -229,7 +232,10 @@ def find_build(program: str, env: Mapping[str, str]) -> Build:
 
 
 def _each_card_once(devices: list[Device]) -> set[str]:
-    """Guesses, for a build that cannot be asked, that cards of one name under two back ends are the same cards."""
+    """Returns the names of `devices`, without the cards that an earlier back end already lists under the same name.
+
+    This is a guess at the default devices, for a build that cannot be asked.
+    """
     first_back_end: dict[str, str] = {}
     for device in devices:
         first_back_end.setdefault(_card_name(device), device.back_end)

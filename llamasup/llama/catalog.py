@@ -34,7 +34,8 @@ class Model:
     header: Header
     context: Context = field(default_factory=Context)
     size_bytes: int = 0  # of its files
-    added_options: Values = field(default_factory=dict)  # which change neither its memory nor its saved slots
+    # These are options that llamasup adds. They change neither the model's memory nor its saved slots.
+    added_options: Values = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -105,8 +106,8 @@ class Catalog:
 def read_catalog(settings: Settings, name: str, text: str | None = None) -> Catalog:
     """Reads the presets of the server with this name, and finds their weights.
 
-    It raises a ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable.
-    `text` stands in for what its preset file holds.
+    It raises a ConfigError only when the server cannot run at all. A bad preset just makes its model unavailable. If
+    `text` is given, it is used in place of the preset file's contents.
     """
     config = settings.config
     server = settings.own_servers[name]
@@ -126,13 +127,19 @@ def read_catalog(settings: Settings, name: str, text: str | None = None) -> Cata
 
 
 def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
-    """Looks again for what was missing, without reading a preset file that may be half edited."""
+    """Returns the catalog after searching again for the weights that were missing.
+
+    The preset file is not read again, since someone may be in the middle of editing it.
+    """
     lacking = [name for name, model in catalog.models.items() if model.weights.missing]
     return with_current_weights(replace(catalog, hub_cache=hub_cache), lacking)
 
 
 def with_current_weights(catalog: Catalog, names: Iterable[str]) -> Catalog:
-    """Looks again at the files of these models. It blocks, and returns the same catalog if nothing has changed."""
+    """Returns the catalog updated with the current files of the models in `names`. It blocks.
+
+    If nothing has changed, it returns the same object.
+    """
     assert catalog.hub_cache
     models = (catalog.models[name] for name in names if name in catalog.models)
     doubtful = [m for m in models if m.weights.missing or _fingerprint(m.weights, catalog.build) != m.fingerprint]
@@ -144,7 +151,7 @@ def with_current_weights(catalog: Catalog, names: Iterable[str]) -> Catalog:
 
 
 def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: ScopedCache) -> dict[str, Model]:
-    """Returns a model for each preset, and adds a warning to the file's problems for all that is missing."""
+    """Returns a model for each preset, and adds a warning to `file.problems` for each missing file."""
     models = {}
     for name, preset in file.presets.items():
         weights = find_weights(preset, build.options, hub_cache, cache)

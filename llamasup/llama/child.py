@@ -1,4 +1,4 @@
-"""Runs one model's llama-server process. The router starts it, and from then on it is known by its pid and port."""
+"""Runs one model's llama-server process. The router starts it, and from then on we use its pid and port directly."""
 
 import asyncio
 import signal
@@ -28,11 +28,14 @@ class ChildError(LlamasupError):
 
 
 class LoadKilled(ChildError, EngineError):
-    """Reports that a child or its router ended during the load without a complaint, so that another try may work."""
+    """Reports that a child or its router exited during the load without logging an error, so another try may work."""
 
 
 class ChildRefusal(LlamasupError):
-    """Reports that a call of our own failed. Its text never holds the answer, which may quote a prompt."""
+    """Reports that one of llamasup's own calls to a child failed.
+
+    The message never includes the child's response, which may quote a prompt.
+    """
 
     def __init__(self, text: str, status: int | None = None) -> None:
         super().__init__(text)
@@ -40,7 +43,7 @@ class ChildRefusal(LlamasupError):
 
 
 def context_in(props: dict[str, Any]) -> int | None:
-    """Returns the context of one request, as a child's /props gives it."""
+    """Returns the context length of one request from a child's /props, or None if they do not give it."""
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
 
 
@@ -53,12 +56,14 @@ class Child(Freezable):
         self.model = model
         self.url = ""
         self.props: dict[str, Any] = {}
-        self.listed: dict[str, Any] = {}  # its own entry in a model list
+        self.listed: dict[str, Any] = {}  # the entry that the child itself gives in /v1/models
         self.missing_routes: set[str] = set()
         self.in_flight = 0
-        self.requests = 0  # how many it has been given
+        self.requests = 0  # how many requests it has been given in all
         self.has_spoken = False  # whether it has sent output since `watch` last looked
-        self.may_hold_abandoned = False  # whether its slots were last seen busy, or have not been read yet
+        # This says whether the child may still work on a request whose client has left. It is True if its slots were
+        # busy at the last reading, or while a reading is under way.
+        self.may_hold_abandoned = False
         self.is_condemned = False  # whether it has been marked as failed, and must be killed
         self._spawning = asyncio.create_task(self._spawn())
         router.tenants.add(model.name)
@@ -92,7 +97,8 @@ class Child(Freezable):
         return bool(self.props and self.process and not self.process.exited.is_set() and not self.is_condemned)
 
     async def wait_until_spawned(self) -> None:
-        await asyncio.shield(self._spawning)  # a spawn that is given up half-way would leave a process unknown to us
+        # If the spawn were cancelled half-way, it would leave a process that we do not know of.
+        await asyncio.shield(self._spawning)
 
     async def _spawn(self) -> None:
         name = self.model.name
@@ -103,7 +109,7 @@ class Child(Freezable):
         while not await self._find_process_patiently():
             if (await self.router.state_of(name)).get("value") == "unloaded" or time.monotonic() > deadline:
                 raise await self._failure_of_load()
-            if self.router.log.errors(name):  # the router can call a zombie "loading" for ever
+            if self.router.log.errors(name):  # the router may list a dead child as "loading" for ever
                 deadline = min(deadline, time.monotonic() + 0.2)
             await asyncio.sleep(0.005)
 
@@ -134,8 +140,8 @@ class Child(Freezable):
     async def watch(self, stall_timeout: float) -> str:
         """Waits until the child is dead or stalled, and returns why.
 
-        A child that is idle or frozen is never stalled. One that may still work on an abandoned request is not idle,
-        since others wait for that request's tokens.
+        A child that is idle or frozen never counts as stalled. A child that may still be working on an abandoned
+        request does not count as idle, since other requests wait for the room that this request takes in the cache.
         """
         assert self.process
         meter = StallMeter(stall_timeout)
@@ -147,7 +153,8 @@ class Child(Freezable):
             if has_spoken or is_idle or self.frozen.is_running:
                 meter.on_sign(Sign.ALIVE, self._clock())
                 continue
-            # This route waits for the loop that decodes. /health never does, and since llama.cpp 1.0 nor does /slots.
+            # This route answers only when the decoding loop runs, so it shows a stall. /health does not wait for that
+            # loop, and since llama.cpp 1.0 neither does /slots.
             answered = await self.get("/lora-adapters", meter.period) is not None
             if answered:
                 self.may_hold_abandoned = False
@@ -198,12 +205,12 @@ class Child(Freezable):
     async def is_asleep(self) -> bool:
         """Tells whether the child has gone to sleep after `sleep-idle-seconds`.
 
-        It then has no slots, and asking for them would load its model again.
+        A sleeping child has no slots, and asking for its slots would load its model again.
         """
         return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
 
     async def stop(self) -> None:
-        """Ends the process at whatever stage it is. Anything but a clean unload retires the router."""
+        """Ends the process at whatever stage it is. Unless the child unloads cleanly, its router is retired."""
         await asyncio.gather(self._spawning, return_exceptions=True)
         self.thaw()
         process = self.process or await self._find_process_patiently()
@@ -227,13 +234,13 @@ class Child(Freezable):
         return True
 
     async def _find_process_patiently(self) -> Process | None:
-        """Looks for the child, and outwaits a shortage, such as one of file descriptors."""
+        """Looks for the child's process, and retries while the system lacks a resource such as file descriptors."""
         deadline = time.monotonic() + KILL_SECONDS
         while time.monotonic() < deadline:
             with suppress(OSError):
                 return self._find_process()
             await asyncio.sleep(0.1)
-        self.router.group.kill()  # which reaches it, at the price of the router's other children
+        self.router.group.kill()  # this is sure to kill the child, but kills the router's other children too
         return None
 
     def _find_process(self) -> Process | None:

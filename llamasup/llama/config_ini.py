@@ -1,7 +1,8 @@
-"""Reads llama.cpp's own config.ini, which each of its programs reads first since 1.0, with no switch to stop that.
+"""Reads llama.cpp's own config.ini. Since 1.0 every llama.cpp program reads it, and no switch turns that off.
 
-Its options go under every preset, where the guard and `llamasup presets` see them. The user's file is then hidden from
-llama.cpp. The system's cannot be, so what it must not set there is overridden, or else refused.
+The file's options become defaults for every preset, so that the memory guard and `llamasup presets` see them. The
+user's file is then hidden from llama.cpp. The system-wide file cannot be hidden, so an option that must not be set
+there is overridden if possible, and is an error otherwise.
 """
 
 import os
@@ -16,7 +17,7 @@ from llamasup.llama.ini import SHARED, UNNAMED, Entry, parse_ini
 from llamasup.llama.options import Values
 from llamasup.llama.settings import RESERVED, read_setting
 
-# A router's command line sets these, or they do no harm.
+# The system's config.ini may set these reserved options: a router's command line overrides them, or they do no harm.
 _HARMLESS = frozenset(
     {"host", "port", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
 )
@@ -29,9 +30,9 @@ class Defaults:
 
 
 def read_defaults(build: Build) -> Defaults:
-    """Returns the options of the system's config.ini and the user's, with a warning for each.
+    """Returns the options of the system's config.ini and the user's, with a warning for each option.
 
-    It raises a ConfigError if the system's file holds something that no router of ours can run with.
+    It raises a ConfigError if the system's file sets an option that llamasup's routers cannot run with.
     """
     defaults = Defaults()
     for path in (SYSTEM_CONFIG_INI, user_config_folder(build.env) / "llama.cpp" / "config.ini"):
@@ -45,7 +46,7 @@ def read_defaults(build: Build) -> Defaults:
 
 
 def _add_default(defaults: Defaults, path: Path, entry: Entry, build: Build) -> None:
-    """Adds one entry to the defaults, if it can be used, and a warning that says what became of it."""
+    """Adds `entry` to the defaults if it can be used. It always adds a warning that says whether the entry applies."""
     option = build.options[entry.key]
     if path == SYSTEM_CONFIG_INI and option.name in RESERVED - _HARMLESS:
         text = f"{entry.key}: llama.cpp would apply this to llamasup's routers. Move it to a user's own config.ini."

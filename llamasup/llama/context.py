@@ -19,7 +19,7 @@ class Context:
     trained_tokens: int = 0
     slot_limit: int = 0  # kv-unified-per-slot
     cache_tokens: int = 0  # of all slots together, before any trimming
-    least_cache_tokens: int = 0  # the least that --fit may trim it to, where it may
+    least_cache_tokens: int = 0  # the smallest size that --fit may trim the cache to, or zero if it may not trim it
 
     @property
     def is_left_to_fit(self) -> bool:
@@ -49,7 +49,8 @@ def is_fitted(options: Values, build: Build) -> bool:
 def context_of(options: Values, trained_tokens: int, build: Build) -> Context:
     """Returns the context that these options give.
 
-    It blocks the first time that a divided cache has no `c`, since builds differ on that and must be asked.
+    It blocks the first time that it meets a divided cache with no `ctx-size`. Builds size such a cache differently, so
+    the build must be probed.
     """
     parallel = _number(options, "parallel")
     slots = parallel or AUTOMATIC_SLOTS

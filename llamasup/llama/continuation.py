@@ -1,11 +1,11 @@
-"""Builds the request that makes a child go on with an answer, from the text that it has so far.
+"""Builds the request that makes a child continue an answer from the text written so far.
 
-On the chat routes that text becomes a last message of the assistant's, which llama.cpp continues. Whether a model's
-template really allows that is tried out each time, on a small chat with the request's own template settings.
+On the chat routes that text becomes a final assistant message, the prefill, which llama.cpp continues. Not every
+template allows a prefill, so it is tested each time on a small chat with the request's own template settings.
 
-llama.cpp tokenizes a prefill afresh, and those routes take no token ids. A model may have chosen other tokens for the
-same text, above all under a schema, and would then go on differently. So a greedy answer is prefilled only as far as
-its own tokens come out, and writes the rest again.
+llama.cpp tokenizes a prefill again, and the chat routes accept no token ids. The model may have chosen different tokens
+for the same text, above all under a JSON schema, and would then continue differently. So a greedy answer is prefilled
+only as far as its text tokenizes to the model's own tokens, and the model generates the rest again.
 """
 
 import re
@@ -30,9 +30,10 @@ from llamasup.protocol.body import Body
 from llamasup.protocol.json import Json, text_at
 
 DEFAULT_MESSAGES_LIMIT = 4096  # llama.cpp's own
-# An answer goes on while it is being decided whether to put it aside, and must still fit its context afterwards.
+# An answer keeps growing while we decide whether to put it aside. This margin lets it still fit its context afterwards.
 SPARE_TOKENS = 64
-MAX_REPEATED_EVENTS = 512  # about a minute of a large model on a CPU; beyond that, time counts for more than exactness
+# This many events take a large model about a minute on a CPU. Beyond that, saving time matters more than exactness.
+MAX_REPEATED_EVENTS = 512
 
 _QUESTION = {"role": "user", "content": "Hi"}
 _MARKER = "Zq7"
@@ -41,7 +42,10 @@ _NO_PREFILL = "the model's template takes no prefill"
 
 
 class _Prefill(NamedTuple):
-    """Holds the last message of a continuation, and a small chat without it and with it."""
+    """Holds the reasoning and the content of a continuation's last message, and two renderings of a small test chat.
+
+    `opening` is the test chat without that message, and `prompt` is the test chat with it.
+    """
 
     reasoning: str = ""
     content: str = ""
@@ -50,7 +54,10 @@ class _Prefill(NamedTuple):
 
 
 async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> Continuation:
-    """Returns what to change in the request. It raises CannotContinue, or ChildRefusal if the child is unwell."""
+    """Returns the changes that make the request continue the answer in `sent`.
+
+    It raises CannotContinue if the answer cannot be continued, or ChildRefusal if a call to the child fails.
+    """
     kept = sent
     if endpoint is COMPLETIONS:
         fields, prompt_tokens = await _longer_prompt(child, body, "".join(sent.content))
@@ -71,7 +78,7 @@ async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Se
 
 
 async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> None:
-    """Makes sure that a running answer could be continued. It raises as `continuation_of` does."""
+    """Checks that a running answer could be continued. It raises the same errors as `continuation_of`."""
     if aborts_on_a_held_prompt(child):
         raise CannotContinue("this build of llama.cpp may abort when it continues a recurrent model")
     continuation = await continuation_of(child, endpoint, body, msgspec.structs.replace(sent, tokens=[]))
@@ -81,18 +88,22 @@ async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, s
 
 
 def aborts_on_a_held_prompt(child: Child) -> bool:
-    """Tells whether the child aborts on a prompt that a slot holds exactly, as a recurrent model does before 1.0."""
+    """Tells whether the child aborts when it is sent exactly the tokens that a slot already holds.
+
+    Builds before llama.cpp 1.0 do that with a recurrent model.
+    """
     is_recurrent = child.model.header.cache_kind is CacheKind.RECURRENT
     return is_recurrent and "checkpoint-min-step" not in child.router.catalog.build.options
 
 
 async def _longer_prompt(child: Child, body: Body, text: str) -> tuple[Json, int]:
-    """Returns a plain prompt with the text added, and the tokens that this adds."""
+    """Returns the `prompt` field with `text` appended, and the number of tokens that this adds."""
     given = body.fields["prompt"]
     parts = read_list(given) if first_character(given) == b"[" else [given]
     tokens = await _tokenize(child, text)
     spelled = b"".join(_bytes_of(token["piece"]) for token in tokens)
-    # As ids, the text cannot merge with the prompt's last token. Some tokenizers put a space before any text, though.
+    # The text is sent as token ids, so that it cannot merge with the prompt's last token. That fails with a tokenizer
+    # that puts a space before any text, so the tokens must spell the text exactly.
     if spelled == text.encode() and not child.model.takes_media and first_character(parts[0]) not in (b"[", b"{"):
         return {"prompt": [*parts, *(token["id"] for token in tokens)]}, len(tokens)
     prompt = text_at(bytes(parts[0])) if len(parts) == 1 else None
@@ -102,7 +113,7 @@ async def _longer_prompt(child: Child, body: Body, text: str) -> tuple[Json, int
 
 
 async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> tuple[Json, int]:
-    """Returns the messages with the answer so far at their end, and the tokens that this adds."""
+    """Returns the request fields that append the answer so far as a last message, and the number of tokens added."""
     prefill = await _prefill(child, body, sent)
     if not prefill.prompt:
         return {}, 0
@@ -111,7 +122,10 @@ async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent)
 
 
 async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
-    """Returns the start of the answer that keeps its tokens in a prefill, or all if the rest cannot be repeated."""
+    """Returns the start of the answer whose text tokenizes to the same tokens that the model chose.
+
+    The model generates the rest again. If it could not repeat the rest exactly and quickly, all of `sent` is returned.
+    """
     if not sent.tokens or sent.calls or sent.is_closing or not _is_greedy(child, body):
         return sent
     pieces = [*sent.reasoning, *sent.content]
@@ -128,7 +142,7 @@ async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
 
 
 async def _bytes_in_other_tokens(child: Child, prefill: _Prefill, chosen: list[int]) -> int:
-    """Returns the length of the prefill's end, from its first token that is not the one that the model chose."""
+    """Returns the number of bytes in the prefill from the first token that differs from the model's `chosen` tokens."""
     written = [token["id"] for token in await _tokenize(child, prefill.opening)] + chosen
     tokens = await _tokenize(child, prefill.prompt)
     common = common_length([token["id"] for token in tokens], written)
@@ -138,13 +152,16 @@ async def _bytes_in_other_tokens(child: Child, prefill: _Prefill, chosen: list[i
 
 
 def _is_greedy(child: Child, body: Body) -> bool:
-    """Tells whether the model always takes its likeliest token. A seed is no help, since a sampler starts afresh."""
+    """Tells whether the model always takes its likeliest token, so that it would write the same text again.
+
+    A fixed seed is not enough for that, since a continuation restarts the sampler.
+    """
     temperature = _sampler_setting(child, body, "temperature", "temp")
     return (temperature is not None and temperature <= 0) or _sampler_setting(child, body, "top_k", "top-k") == 1
 
 
 def _sampler_setting(child: Child, body: Body, field: str, option: str) -> float | None:
-    """Returns the request's value, or else the preset's."""
+    """Returns the number in the request's `field`, or else in the preset's `option`, or else None."""
     value = sampling_number(body, field)
     if value is None:
         with suppress(ValueError):
@@ -157,7 +174,7 @@ def _preset_option(child: Child, name: str) -> str:
 
 
 async def _prefill(child: Child, body: Body, sent: Sent) -> _Prefill:
-    """Returns the answer so far as a last message, once the template has shown that it continues one."""
+    """Returns the answer so far as a last message. It raises CannotContinue if the template cannot continue one."""
     options = child.model.options
     if options.get("reasoning-format") in REASONING_IN_CONTENT or options.get("skip-chat-parsing") == "true":
         raise CannotContinue("its preset mixes reasoning into content")
@@ -178,10 +195,10 @@ async def _prefill(child: Child, body: Body, sent: Sent) -> _Prefill:
 
 
 async def _as_written(child: Child, settings: Json, before: str, reasoning: str, content: str) -> tuple[str, str]:
-    """Returns a reasoning and a content that the template renders just as the model wrote them, if any does.
+    """Returns a reasoning and a content that the template renders exactly as the model wrote them, markup included.
 
-    `before` is all that stood before the content. llama.cpp parses a prefill as it parses an answer, so markup may
-    stand in either part.
+    `before` is all the text that preceded the content. llama.cpp parses a prefill as it parses an answer, so the markup
+    may be put in either part. If neither way works, `reasoning` and `content` are returned unchanged.
     """
     head = (await _render(child, settings, assistant_message(reasoning, _MARKER))).removesuffix(_MARKER)
     if before.startswith(head):
@@ -193,7 +210,11 @@ async def _as_written(child: Child, settings: Json, before: str, reasoning: str,
 
 
 async def _spaces_after_reasoning(child: Child, settings: Json) -> str:
-    """Returns the spaces that end a reasoning. llama.cpp streams them as a part of it, and adds them to a prefill."""
+    """Returns the whitespace that the template puts after the reasoning.
+
+    llama.cpp streams this whitespace as part of the reasoning, and also adds it to a prefill, where it would be
+    doubled.
+    """
     found = _SPACES_AFTER_THE_MARKER.search(await _render(child, settings, assistant_message(_MARKER, "Hi")))
     if not found:
         raise CannotContinue(_NO_PREFILL)

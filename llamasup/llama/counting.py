@@ -1,4 +1,4 @@
-"""Has a child count the tokens of a request's prompt. It does that outside its decoding loop, and takes no slot."""
+"""Asks a child to count the tokens of a request's prompt. Counting needs neither a slot nor the decoding loop."""
 
 import asyncio
 from contextlib import suppress
@@ -12,7 +12,7 @@ from llamasup.llama.prompts import MAX_TAKEN_APART_BYTES, MEDIA_TOKENS, TEMPLATE
 from llamasup.protocol.body import Body
 
 _SMALLEST_CHAT = b'{"messages": [{"role": "user", "content": "Hi"}]}'
-_SPECIAL_TOKENS = 8  # round a plain prompt: its start, its end, and separators
+_SPECIAL_TOKENS = 8  # an allowance for a plain prompt's start, end and separator tokens
 
 
 async def count_prompt(child: Child, endpoint: Endpoint, body: Body) -> TokenCount | None:
@@ -63,7 +63,8 @@ async def _count_texts(child: Child, endpoint: Endpoint, body: Body, media: int)
     pieces = [piece for prompt in prompts for piece in prompt]
     added = TEMPLATE_TOKENS if endpoint is RESPONSES else _SPECIAL_TOKENS * len(prompts)
     tokens = await _count_tokens(child, pieces)
-    # One plain prompt is tokenized here as it will be there, so it is certain to be refused if it is too long.
+    # A single plain prompt gets the same tokens here as in the real request, so the count shows for certain that it is
+    # too long.
     if endpoint.prompt_lists and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
         return TokenCount(tokens, is_exact=True)
     return TokenCount(tokens + added + media * MEDIA_TOKENS, is_exact=False)

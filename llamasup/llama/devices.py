@@ -1,4 +1,4 @@
-"""Finds the memory that a server's models live in: llama.cpp's devices, each with the best way to read it."""
+"""Finds the devices whose memory a server's models use, and the best way to read the memory of each."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from llamasup.system.amdgpu import AmdCard, amd_cards
 from llamasup.system.memory import Ram, Reading, Sensor, Usage, sum_of
 from llamasup.system.nvidia import NvidiaCard, nvidia_cards
 
-# The variables with which a server's `env` hides cards from a back end, which then numbers the rest from 0.
+# A server's `env` can hide cards from a back end with these variables. The back end then numbers the rest from 0.
 _VISIBLE_DEVICES = {
     "CUDA": ("CUDA_VISIBLE_DEVICES",),
     "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -24,7 +24,7 @@ _VISIBLE_DEVICES = {
 
 @dataclass(frozen=True)
 class Listed:
-    """Reads a device through `llama-server --list-devices`, where there is no other way."""
+    """Reads a device's memory through `llama-server --list-devices`, if it cannot be read in another way."""
 
     build: Build
     name: str
@@ -39,11 +39,11 @@ class Listed:
 
 @dataclass(frozen=True)
 class Memory:
-    """Reads as one the devices that a model may be spread over. With no devices it is system RAM."""
+    """Reads the memory of the devices that a model may be spread over, as one total. With no devices it reads RAM."""
 
     devices: tuple[Device, ...] = ()
     sensors: tuple[Sensor, ...] = (Ram(),)
-    others: tuple[tuple[Device, Sensor], ...] = ()  # which llama.cpp uses only for a preset that names them
+    others: tuple[tuple[Device, Sensor], ...] = ()  # devices that llama.cpp uses only if a preset names them
 
     @property
     def description(self) -> str:
@@ -155,32 +155,34 @@ def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
 
 
 def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
-    """Returns the card that a device is, or else a sensor that reads the device through llama-server.
+    """Returns a sensor for the physical card behind `device`, or else one that reads the device through llama-server.
 
-    llama.cpp names no PCI address, so cards are matched by name or size, and only where that leaves no doubt. An APU
-    matches nothing, since llama.cpp counts its GTT too, and so its use of GTT is never taken for a spill.
+    llama.cpp gives no PCI address, so cards are matched by name or size, and only if the match is certain. An APU
+    matches no card, since llama.cpp adds its GTT (borrowed system RAM) to its size. So an APU's use of GTT is never
+    mistaken for a spill.
     """
     same_back_end = [other for other in devices if other.back_end == device.back_end]
     cards: Sequence[Sensor]
     if _is_nvidia(device):
-        # Not by size: CUDA's total leaves out what the driver reserves, which differs between equal cards.
+        # These are matched by name only: CUDA's total leaves out the driver's reserve, which differs between equal
+        # cards.
         twins = [other for other in same_back_end if other.description == device.description]
         cards = [card for card in nvidia_cards() if card.name == device.description]
     else:
         twins = [o for o in same_back_end if not _is_nvidia(o) and _is_about(o.total_bytes, device.total_bytes)]
         cards = [card for card in amd_cards() if _is_about(_total_bytes(card), device.total_bytes)]
     card = cards[twins.index(device)] if len(cards) == len(twins) else None
-    # NVML knows a DGX Spark's GPU by name, and cannot read its memory.
+    # NVML lists a DGX Spark's GPU by name, but cannot read its memory.
     if card and not _total_bytes(card):
         return Listed(build, device.name, ram_share=1)
     return card or Listed(build, device.name, _share_of_gtt(device))
 
 
 def _share_of_gtt(device: Device) -> float:
-    """Returns the part of an APU's memory that it borrows from system RAM. For any other device that is nothing."""
+    """Returns the fraction of an APU's memory that it borrows from system RAM (GTT), or zero for any other device."""
     for card in amd_cards():
         gtt_bytes = card.gtt_total_bytes()
-        if _is_about(gtt_bytes, device.total_bytes):  # ROCm counts only that
+        if _is_about(gtt_bytes, device.total_bytes):  # ROCm reports only the GTT as an APU's size
             return 1
         if gtt_bytes and _is_about(_total_bytes(card) + gtt_bytes, device.total_bytes):
             return gtt_bytes / device.total_bytes

@@ -1,8 +1,9 @@
 """Fetches GGUF files into a Hugging Face cache.
 
-huggingface_hub throws a partial file away when its process ends, and a model is tens of gigabytes. So the bytes are
-fetched here, through its session, into a file that a later run continues; it then finds the blob and makes the links.
-Only a file that is too large for plain HTTP is left to the library altogether.
+huggingface_hub discards a partial file when its process ends, and a model is tens of gigabytes. So this module
+downloads the bytes itself, through the library's HTTP session, into a file that a later run can resume. The library
+then finds the finished blob and makes the cache's links. Only a file that is too large for plain HTTP is downloaded by
+the library.
 """
 
 import fcntl
@@ -66,14 +67,14 @@ class RemoteFile:
         return self.blob(cache).with_name(f"{self.etag}.partial")
 
     def lacking_bytes(self, cache: Path) -> int:
-        """Returns how much of the file is still to be downloaded."""
+        """Returns how many bytes of the file are still to be downloaded."""
         paths = [self.blob(cache), self.partial(cache)] if self.is_resumable else [self.blob(cache)]
         here = next((path for path in paths if path.exists()), None)
         return max(0, self.size_bytes - (here.stat().st_size if here else 0))
 
 
 def look_up(reference: hub.Reference) -> list[RemoteFile]:
-    """Returns the shards that the reference means, with its projector and its draft."""
+    """Returns the remote files that `reference` names: the shards of the weights, the projector and the draft model."""
     try:
         names = _patiently(lambda: hf.list_repo_files(reference.repository))
         chosen = reference.choose_all(names)
@@ -105,7 +106,7 @@ def fetch_header(repository: str, name: str, path: Path) -> None:
 
 
 class _RemoteStart:
-    """Reads a remote file from its start, and fetches twice as much whenever it runs out."""
+    """Reads a remote file from its start. Whenever it needs more data, it fetches up to twice the current position."""
 
     def __init__(self, url: str) -> None:
         self.data = bytearray()
@@ -146,12 +147,12 @@ def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
 
 
 def download(file: RemoteFile, cache: Path) -> None:
-    """Downloads a file into the cache, and makes its links. It raises a LlamasupError."""
+    """Downloads a file into the cache, and makes its links. It raises a LlamasupError if that fails."""
     try:
         if file.is_resumable and not file.blob(cache).exists():
             file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
             with file.partial(cache).open("a+b") as partial:
-                fcntl.flock(partial, fcntl.LOCK_EX)  # another pull of the same file goes first
+                fcntl.flock(partial, fcntl.LOCK_EX)  # this waits for any other pull of the same file
                 if not file.blob(cache).exists():
                     _fill(partial, file)
                     _verify(partial, file)
@@ -163,7 +164,7 @@ def download(file: RemoteFile, cache: Path) -> None:
 
 
 def _patiently(ask: Callable[[], _Answer]) -> _Answer:
-    """Returns what the hub answers, and asks a few times more while that is a 429 or a 5xx."""
+    """Calls `ask` and returns its result. It retries a few times while the hub answers with a 429 or a 5xx."""
     for retries in range(TRIES_WHILE_BUSY - 1):
         try:
             return ask()
@@ -196,7 +197,8 @@ def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
                 _patiently(lambda: _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell())))
             except Exception as error:
                 failures = 0 if partial.tell() > before else failures + 1
-                if isinstance(error, OSError) or failures >= TRIES_WITHOUT_PROGRESS:  # the disk, or the hub's refusal
+                # An OSError comes from the disk or is a refusal by the hub, so trying again would not help.
+                if isinstance(error, OSError) or failures >= TRIES_WITHOUT_PROGRESS:
                     raise
                 time.sleep(failures)
 
@@ -216,7 +218,7 @@ def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable
 
 @contextmanager
 def _ranged(url: str, byte_range: str) -> Iterator[Any]:
-    """Yields the hub's answer, in the class of whichever HTTP client its library uses."""
+    """Yields the hub's response to a range request. Its class depends on which HTTP client huggingface_hub uses."""
     headers = _headers() | {"Range": f"bytes={byte_range}", "Accept-Encoding": "identity"}
     session = hf.get_session()
     with session.stream("GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True) as response:
@@ -225,7 +227,7 @@ def _ranged(url: str, byte_range: str) -> Iterator[Any]:
 
 
 def _headers() -> dict[str, str]:
-    """Returns our name for the hub, and the user's token if the library would send it."""
+    """Returns our User-Agent header, and the user's token if huggingface_hub would send it."""
     headers = {"User-Agent": f"llamasup/{__version__}"}
     token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else hf.get_token()
     if token:

@@ -50,7 +50,7 @@ class LlamaEngine:
         return self.catalog.build.name
 
     def adopt(self, catalog: Catalog) -> None:
-        """Takes a new reading of the presets. If anything has changed, a fresh router takes the next loads."""
+        """Switches to a newly read catalog. If anything has changed, a fresh router takes the next loads."""
         has_changed = self.catalog.fingerprints != catalog.fingerprints or self.catalog.server != catalog.server
         self._routers.catalog = catalog
         self.models = model_set_of(catalog)
@@ -60,7 +60,10 @@ class LlamaEngine:
             self.restart()
 
     async def add_links(self, catalog: Catalog) -> None:
-        """Makes a catalog's links in its scoped cache, beside the present ones. It raises LlamasupError."""
+        """Creates the links of `catalog` in its scoped cache, and keeps those that are in use now.
+
+        It raises LlamasupError if the links cannot be made.
+        """
         async with self._linking:
             kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
             await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
@@ -86,13 +89,14 @@ class LlamaEngine:
         except (LlamasupError, OSError) as error:
             log.warning("%s: cannot look at its weights: %s", before.server_name, error)
             return
-        if catalog is before or self.catalog is not before:  # a reload has read them meanwhile
+        # nothing has changed, or a reload has read the files meanwhile
+        if catalog is before or self.catalog is not before:
             return
         _log_changed_weights(before, catalog)
         self.adopt(catalog)
 
     async def announce_build(self) -> str | None:
-        """Logs the build if it is new. It then returns a warning, if the build is slower than it could be."""
+        """Logs the build if it is new, and returns a warning if that new build is slower than it could be."""
         build = self.catalog.build
         if build is self._announced:
             return None

@@ -40,8 +40,12 @@ def user_config_folder(env: Mapping[str, str]) -> Path:
 
 
 def without_config_ini(env: Mapping[str, str]) -> dict[str, str]:
-    """Returns the environment in which llama.cpp misses the user's config.ini, and takes no model from the system's."""
-    # Vulkan's loader looks in XDG_CONFIG_DIRS too, so it still finds a driver that the user has set up.
+    """Returns `env` changed so that llama.cpp does not find the user's config.ini.
+
+    The system's config.ini cannot be hidden, so any model that it names is overridden with empty variables.
+    """
+    # Vulkan's loader also reads XDG_CONFIG_HOME. The user's folder is added to XDG_CONFIG_DIRS, so that the loader
+    # still finds a driver that the user has set up.
     searched = f"{user_config_folder(env)}:{env.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
     no_model = dict.fromkeys(MODEL_VARIABLES, "") if os.path.lexists(SYSTEM_CONFIG_INI) else {}
     return {**env, **no_model, "XDG_CONFIG_HOME": "/nonexistent", "XDG_CONFIG_DIRS": searched}

@@ -21,13 +21,13 @@ FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tens
 _CONTEXT_STEP = 1024
 _UNKNOWN_TRAINED_TOKENS = 256 * 1024
 _MOST_LAYERS = 128
-# All else either leaves memory alone or is refused by llama-fit-params.
+# Only these options are passed to llama-fit-params. All others do not affect memory, or the tool refuses them.
 _AFFECT_MEMORY = (
     *("model", "shard", "ctx-size", "batch-size", "ubatch-size", "parallel", "flash-attn", "swa-full", "cache-type-k"),
     *("cache-type-v", "kv-offload", "ngl", "device", "split-mode", "main-gpu", "op-offload", "override-kv"),
     *("moe-cache-mib", "load-mode", "lazy-mode", *FIXES_PLACEMENT),
 )
-# A draft model runs with the main model's values of the first, and with options of its own for the second.
+# A draft model inherits these options from the main model. `_DRAFT_OWN` maps its own options to their usual names.
 _DRAFT_INHERITS = ("batch-size", "ubatch-size", "parallel", "kv-unified", "flash-attn", "kv-offload", "device")
 _DRAFT_OWN = {
     "model-draft": "model",
@@ -44,7 +44,7 @@ _DRAFT_OWN = {
 
 
 def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
-    """Returns what a preset needs, according to llama-fit-params or else to the sizes of its files."""
+    """Returns the memory that a preset needs, from llama-fit-params, or from file sizes if that tool fails."""
     context = _context(build, options)
     layers = options.get(build.options.canonical("ngl"), "auto")
     is_placed = bool(options.keys() & FIXES_PLACEMENT)
@@ -62,7 +62,10 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
 
 
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
-    """Returns the largest `c` that fits whole and gives a request no more than the trained context, or else zero."""
+    """Returns the largest `ctx-size` with which the whole model fits in `usable_bytes`, or zero if none does.
+
+    The result never gives a request more than the trained context.
+    """
     context = _context(build, options)
     most = (context.trained_tokens or _UNKNOWN_TRAINED_TOKENS) * context.parts
 
@@ -76,7 +79,7 @@ def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: b
 
 
 def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> Iterator[str]:
-    """Yields changes to the preset that llama.cpp says would each be enough."""
+    """Yields changes to the preset, each of which alone makes it fit in `usable_bytes` according to llama.cpp."""
     cache_tokens = _context(build, options).cache_tokens
 
     def fits(changes: Values) -> bool:
@@ -101,7 +104,10 @@ def _context(build: Build, options: Values) -> Context:
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:
-    """Returns the largest number up to `most` for which a test holds, or zero. It must hold for all smaller ones."""
+    """Returns the largest number from 1 to `most` for which `holds` is true, or zero if there is none.
+
+    This is a binary search, so if `holds` is true for a number, it must be true for all smaller numbers.
+    """
     if most < 1 or not holds(1):
         return 0
     return bisect_left(range(1, most + 1), True, lo=1, key=lambda number: not holds(number))
@@ -114,7 +120,7 @@ def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool
         return None
     draft = Footprint(0)
     if build.options.canonical("model-draft") in options:
-        # Some drafts are heads that load only beside their model, and those count by their size.
+        # Some drafts are only heads, which cannot be loaded without their main model. Their file size is used instead.
         by_size = Footprint(_draft_bytes(build, options, on_gpu=on_gpu))
         draft = _footprint_of_one(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
     weights = main.weights + draft.weights + _projector_bytes(options, on_gpu=on_gpu)
@@ -133,13 +139,16 @@ def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
 
 
 def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
-    """Returns what one model takes. The tool has no `kv-unified`, so a shared cache is asked for as one slot's."""
+    """Returns the memory that one model takes, without its draft model or projector.
+
+    llama-fit-params has no `kv-unified` option, so a shared cache is sized as the cache of a single slot.
+    """
     context = _context(build, options)
     if not context.is_shared:
         return _run_fit_params(build, options, on_gpu=on_gpu)
     footprint = _run_fit_params(build, options | {"parallel": "1"}, on_gpu=on_gpu)
     if footprint and read_header(Path(options["model"])).cache_kind is CacheKind.RECURRENT:
-        # Each slot has a recurrent state of its own all the same.
+        # Even with a shared cache, each slot has its own recurrent state.
         divided = _run_fit_params(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
         return replace(footprint, context=(divided or footprint).context)
     return footprint
@@ -176,7 +185,10 @@ def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
 
 
 def _projector_bytes(options: Values, *, on_gpu: bool) -> int:
-    """Returns the size of the projector's file, since llama-fit-params cannot be asked about one."""
+    """Returns the size of the projector's file, since llama-fit-params cannot size a projector.
+
+    It returns zero if there is no projector, or if `on_gpu` is set and the projector stays in RAM.
+    """
     stays_in_ram = options.get("mmproj-offload") == "false" or options.get("mmproj-device") == "none"
     return 0 if "mmproj" not in options or (on_gpu and stays_in_ram) else _file_bytes(options["mmproj"])
 

@@ -1,6 +1,6 @@
-"""Reads the few facts about a model that are wanted before it has ever been loaded.
+"""Reads from a GGUF header the few facts that are needed before a model has ever been loaded.
 
-The `gguf` package decodes the whole vocabulary to reach them, which takes seconds and brings numpy into the daemon.
+The `gguf` package is not used: it decodes the whole vocabulary, which takes seconds, and it imports numpy.
 """
 
 import struct
@@ -26,7 +26,7 @@ class Readable(Protocol):
 @dataclass(frozen=True)
 class Header:
     architecture: str = ""
-    values: dict[str, Any] = field(default_factory=dict)  # the architecture's own, without its name in front
+    values: dict[str, Any] = field(default_factory=dict)  # the architecture's keys, without its name as their prefix
 
     @property
     def context_length(self) -> int:
@@ -51,7 +51,7 @@ def read_header(path: Path) -> Header:
 
 
 def read_to_end_of_header(file: Readable) -> None:
-    """Reads past the keys and the list of tensors, or raises ValueError. It keeps nothing."""
+    """Reads past the metadata and the list of tensors, and keeps nothing. It raises ValueError for a bad header."""
     try:
         magic, _, tensors, keys = struct.unpack("<4sIQQ", file.read(24))
         if magic != b"GGUF":
@@ -84,7 +84,7 @@ def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
         return
     for _ in range(min(count, _LONGEST)):
         key = _value(file, _STRING)
-        if key.startswith("tokenizer."):  # which converters write last
+        if key.startswith("tokenizer."):  # converters write the tokenizer's keys last
             return
         yield key, _value(file, _number(file, "I"))
 

@@ -29,13 +29,16 @@ class Reference:
     file: str = ""  # `hf-file`, which wins over the tag
     wants_mmproj: bool = False
     draft_prefixes: tuple[str, ...] = ()  # the kinds of draft that are wanted, the best first
-    is_draft: bool = False  # the repository is named for its draft, which then stands in for the weights
+    is_draft: bool = False  # whether the preset names this repository for its draft, which is then chosen first
 
     def __str__(self) -> str:
         return ":".join(filter(None, (self.repository, self.file or self.tag)))
 
     def choose(self, names: Collection[str]) -> list[str]:
-        """Returns the shards of the weights in order, whether or not all of them are among `names`."""
+        """Returns the names of all shards of the chosen weights, in order, or an empty list if no file matches.
+
+        Some of those shards may be missing from `names`.
+        """
         if self.file:
             return shards_of(self.file) if self.file in names else []
         draft = self.choose_draft(names, "") if self.is_draft else None
@@ -50,7 +53,7 @@ class Reference:
         return []
 
     def choose_mmproj(self, names: Collection[str], weights: str) -> str | None:
-        """Returns the projector in the folder nearest to the weights, if one is wanted."""
+        """Returns the projector in the folder nearest to `weights`, or None if none is found or wanted."""
         if not self.wants_mmproj:
             return None
         projectors = [name for name in sorted(names) if name.endswith(".gguf") and "mmproj" in name.lower()]
@@ -61,7 +64,7 @@ class Reference:
         return None
 
     def choose_draft(self, names: Collection[str], weights: str) -> str | None:
-        """Returns the draft nearest to the weights: by its folder, then by its tag, then by its bits per weight."""
+        """Returns the draft that best matches `weights`: first by folder, then by tag, then by bits per weight."""
         tag = self.tag or tag_of(weights)
         for prefix in self.draft_prefixes:
             drafts = [n for n in sorted(names) if n.endswith(".gguf") and PurePosixPath(n).name.startswith(prefix)]
@@ -72,7 +75,7 @@ class Reference:
         return None
 
     def choose_all(self, names: Collection[str]) -> list[str]:
-        """Returns every file that the reference stands for, or none if the weights are not among `names`."""
+        """Returns every file that the reference stands for, or an empty list if the weights are not among `names`."""
         chosen = self.choose(names)
         if not chosen or self.is_draft:
             return chosen
@@ -104,9 +107,9 @@ def repository_folder(repository: str) -> str:
 
 
 def snapshots(cache: Path, repository: str) -> list[Snapshot]:
-    """Returns the cache's snapshots of a repository: the main branch first, and then the newest.
+    """Returns the cache's snapshots of a repository: the main branch first, and then the others from newest to oldest.
 
-    A quant that was fetched earlier stays in an older snapshot, and still counts.
+    Older snapshots are included because a quant that was fetched earlier stays in the snapshot of that time.
     """
     root = cache / repository_folder(repository)
     try:
@@ -155,7 +158,7 @@ def _stem(name: str) -> str:
 def _tagged(names: list[str], tag: str) -> list[str]:
     """Returns the files that have the tag as a whole word, shortest name first.
 
-    llama.cpp takes any substring, but F16 is not BF16, and Q4_K is not Q4_K_M.
+    llama.cpp accepts any substring, which would let F16 match BF16, and Q4_K match Q4_K_M.
     """
     if not tag:
         return names

@@ -1,4 +1,4 @@
-"""Parses llama.cpp's preset files. It keeps their meaning, and accepts some harmless things that llama.cpp refuses."""
+"""Parses llama.cpp's preset files as llama.cpp does, but also accepts some harmless things that llama.cpp refuses."""
 
 import re
 from dataclasses import dataclass, field
@@ -94,5 +94,8 @@ def _add_entry(file: IniFile, section: IniSection, line: str, number: int) -> No
 
 
 def _looks_cut(value: str) -> bool:
-    """Tells whether the comment mark touches the value, or stands inside its quotes or braces."""
+    """Tells whether a `;` or `#` seems to have cut `value` short, and was not meant to start a comment.
+
+    That is likely if no space comes before the mark, or if it stands inside quotes or braces.
+    """
     return not value[-1:].isspace() or value.count('"') % 2 == 1 or value.count("{") != value.count("}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from llamasup.errors import LlamasupError
 
 BUILD = 9222
-DEFAULT_VARIANT = "cpu"  # which has the Vulkan back end too
+DEFAULT_VARIANT = "cpu"  # this variant includes the Vulkan back end
 
 
 def binary_in(folder: Path, build: int, variant: str) -> Path:

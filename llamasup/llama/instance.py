@@ -63,7 +63,7 @@ class LlamaSlotFiles:
 
     async def read(self) -> list[Slot]:
         slots = Slots(self._child)
-        if await slots.are_asleep() and not self._child.in_flight:  # with a request on its way, it wakes anyway
+        if await slots.are_asleep() and not self._child.in_flight:  # a request on its way will wake the child anyway
             return []
         return await slots.read()
 
@@ -92,7 +92,8 @@ class LlamaSlotFiles:
 
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        if "prompt" in fields and first_character(fields["prompt"]) == b"[":  # several would run one after another
+        # in one slot, several prompts would run one after another
+        if "prompt" in fields and first_character(fields["prompt"]) == b"[":
             return body
         return msgspec.json.encode({"id_slot": slot, **fields})
 
@@ -107,7 +108,7 @@ class LlamaSlotFiles:
 
 
 class LlamaInstance(Child):
-    """Adds to a child what `Instance` asks for beyond its life as a process."""
+    """Extends `Child`, which manages the process, with the remaining methods of `Instance`."""
 
     def __init__(self, router: Router, spec: LlamaSpec, on_loaded: Callable[[Child], None]) -> None:
         super().__init__(router, spec.model)
@@ -169,7 +170,7 @@ class LlamaInstance(Child):
             return None
         if await self.is_asleep():
             return 0
-        self.may_hold_abandoned = True  # a child that hangs keeps this call waiting for long
+        self.may_hold_abandoned = True  # set first, since the next call takes long if the child hangs
         slots = await self.get("/slots", READ_SECONDS)
         busy = None if slots is None else len([slot for slot in slots if slot["is_processing"]])
         self.may_hold_abandoned = busy != 0

@@ -1,4 +1,4 @@
-"""Reads the options that a llama.cpp program takes from its own `--help`."""
+"""Finds out which options a llama.cpp program takes, by parsing its `--help`."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +19,7 @@ class Option:
     hint: str = ""  # the placeholder for the value, such as N or FNAME; a flag has none
     env: str | None = None
     preset_only: bool = False
-    default: str = ""  # where the help gives it as a number
+    default: str = ""  # set only if the help gives the default as a number
 
     @property
     def name(self) -> str:
@@ -90,7 +90,8 @@ def parse_help(text: str) -> OptionTable:
             continue
         flags = re.split(r",\s+", entry[1])
         hint = entry[2] or ""
-        # Negative flags follow the last long positive one: `--repack, -nr, --no-repack`. `--no-host` has no other side.
+        # Negative flags follow the last long positive flag, as in `--repack, -nr, --no-repack`. A flag with no positive
+        # form, such as `--no-host`, does not count as negative.
         positives = [n for n, flag in enumerate(flags) if flag.startswith("--") and not flag.startswith("--no-")]
         split = positives[-1] + 1 if positives and not hint and flags[-1].startswith("--no-") else len(flags)
         env = _ENV.search(block)

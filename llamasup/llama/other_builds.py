@@ -24,7 +24,7 @@ TRANSLATED = OptionTable(
         Option(("-lm", "--load-mode"), hint="MODE", env="LLAMA_ARG_LOAD_MODE"),
     ]
 )
-# A model gives the same answers without these, in the same memory.
+# These options can be ignored on a build that lacks them: a model gives the same answers and uses the same memory.
 DISPENSABLE = OptionTable(
     [
         Option(("-dt", "--defrag-thold"), hint="N", env="LLAMA_ARG_DEFRAG_THOLD"),
@@ -52,7 +52,7 @@ RENAMED = {
     "LLAMA_LOG_VERBOSITY": "log-verbosity",
     "LLAMA_OFFLINE": "offline",
 }
-# An older build has nothing that means the same.
+# Older builds have no equivalent of these options.
 ONLY_IN_NEWER = frozenset(
     {"kv-unified-per-slot", "n-cpu-ffn", "ncffn", "moe-cache-mib", "moe-cache-cpu-share", "shard", "ple", "lazy-mode"}
     | {"lzm", "mmproj-device", "mtmd-batch-max-tokens", "reasoning-effort", "reasoning-preserve", "log-prompts-dir"}
@@ -62,14 +62,17 @@ ONLY_IN_NEWER = frozenset(
 
 
 def why_dispensed(key: str, table: OptionTable) -> str:
-    """Returns the warning for an option that this build lacks, and serves the same without."""
+    """Returns the warning for an option that is ignored because this build lacks it and works the same without it."""
     nearest = _NEAREST.get(DISPENSABLE[key].name, "")
     hint = f" The nearest that it has is {nearest}." if nearest in table else ""
     return f"ignored, because this llama-server has no such option and serves the same without it.{hint}"
 
 
 def how_translated(name: str, value: str) -> str:
-    """Says what a translated option becomes. Raises ValueError for a mode that has no meaning."""
+    """Returns the warning that says how an option of another build is translated for this build.
+
+    It raises ValueError for an unknown value of `load-mode`.
+    """
     if name != LOAD_MODE:
         return f"this llama-server has no such option, so it is read as `{LOAD_MODE} = {_mode_of({name: value})}`"
     if value not in _MODES:
@@ -79,7 +82,11 @@ def how_translated(name: str, value: str) -> str:
 
 
 def merge_layers(layers: Sequence[Values], table: OptionTable) -> Values:
-    """Returns the options of all layers, of which the last wins, with the way of loading in this build's words."""
+    """Merges layers of options, where later layers override earlier ones.
+
+    `load-mode` and the flags that it replaces (`mmap`, `mlock`, `direct-io`) are translated to the form that this build
+    has.
+    """
     merged = {name: value for layer in layers for name, value in layer.items()}
     if all(name in table for name in merged.keys() & {LOAD_MODE, *_FLAGS}):
         return merged

@@ -41,7 +41,7 @@ class PresetFile:
         """Records an error at the line of this option, which makes the preset's model unavailable."""
         problem = Problem(self.path, preset.lines.get(option, preset.line), message)
         preset.errors.append(problem)
-        if problem not in self.problems:  # a mistake in [*] is one mistake
+        if problem not in self.problems:  # a mistake in [*] affects every preset, but is reported once
             self.problems.append(problem)
 
 
@@ -50,8 +50,8 @@ def read_presets(
 ) -> PresetFile:
     """Reads and checks a preset file.
 
-    `under` holds the server's defaults, which a preset overrides. `over` holds its command line, which overrides every
-    preset. `text` stands in for what the file holds.
+    `under` holds the server's defaults, which a preset overrides. `over` holds the server's command line, which
+    overrides every preset. If `text` is given, it is used in place of the file's contents.
     """
     ini = parse_ini(path, read_text(path) if text is None else text)
     shared = ini.sections.pop(SHARED, IniSection(SHARED, 0))
@@ -89,9 +89,9 @@ def render_presets(models: Iterable[tuple[str, Mapping[str, str]]]) -> str:
 
 
 def drifted_name(name: str) -> str:
-    """Returns the name that newer builds give a section.
+    """Returns the name under which newer builds list the section `name`.
 
-    They rewrite what follows its last colon, such as `:UD-q4` to `:Q4` (ggml-org/llama.cpp#25150).
+    Those builds rewrite the part after the last colon, such as `:UD-q4` to `:Q4` (ggml-org/llama.cpp#25150).
     """
     head, colon, tag = name.rpartition(":")
     last_word = re.search(r"[-.](\w+)$", tag, re.ASCII)
@@ -106,7 +106,7 @@ def _values(entries: dict[str, Entry]) -> Values:
 def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, Entry]:
     """Returns the section's entries by canonical name, with their values normalized, and reports the bad ones."""
     entries: dict[str, Entry] = {}
-    # In llama.cpp the last of two equal keys wins, but of two spellings the one that sorts later.
+    # In llama.cpp, the last of two equal keys wins. Of two spellings of one option, the one that sorts later wins.
     for entry in sorted(section.entries, key=lambda entry: entry.key):
         key = entry.key
         try:
@@ -141,7 +141,7 @@ def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Ent
 
 
 def _check_names(file: PresetFile) -> None:
-    """Fails each preset whose name or alias collides with another's."""
+    """Records an error for each preset whose name or alias collides with that of another preset."""
     owners = {name: name for name in file.presets}
     drifted: dict[str, str] = {}
     for name, preset in file.presets.items():
@@ -155,13 +155,17 @@ def _check_names(file: PresetFile) -> None:
 
 
 def _check_values(file: PresetFile, build: Build) -> None:
-    """Has llama.cpp parse each preset now, since the router would only notice after evicting a model for it."""
+    """Runs llama.cpp's argument parser on each preset, and records an error for each value that it refuses.
+
+    Otherwise the router would notice a bad value only at load time, after another model was evicted to make room.
+    """
     presets = list(file.presets.values())
     with ThreadPoolExecutor(max_workers=4) as pool:
         complaints = list(pool.map(lambda preset: _refused_values(preset.options, build), presets))
     for preset, refused in zip(presets, complaints, strict=True):
         for name, why in refused.items():
-            why = "expected a number" if why.startswith("sto") else why  # the name of the C++ function that threw
+            # For a bad number, llama.cpp gives only the name of the C++ function that threw, such as `stoi`.
+            why = "expected a number" if why.startswith("sto") else why
             file.fail(preset, name, f"{name}: llama-server refuses '{preset.options[name]}': {why}")
 
 

@@ -1,4 +1,4 @@
-"""Makes a model of a few kilobytes, for asking llama.cpp the things that it says only about a model."""
+"""Makes a model of a few kilobytes, for probing the behaviour that llama.cpp shows only when it is given a model."""
 
 import struct
 import tempfile

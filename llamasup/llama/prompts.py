@@ -1,4 +1,4 @@
-"""Works out from a request's body alone how much it asks llama.cpp to read and to write."""
+"""Estimates from a request's body alone how many tokens llama.cpp will read and write for it."""
 
 import re
 from collections.abc import Iterator
@@ -14,9 +14,11 @@ from llamasup.protocol.body import JSON, Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
 TEMPLATE_TOKENS = 128
-MEDIA_TOKENS = 4096  # for a picture or a sound that cannot be counted: the most that common projectors make of one
+# This is assumed for a picture or a sound that cannot be counted. No common projector makes more tokens of one.
+MEDIA_TOKENS = 4096
 UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
-# As Python's objects, JSON can take fifty times its size. A larger request is charged by its bytes, and so runs alone.
+# Decoded into Python objects, JSON can take fifty times its size, so a larger request is not decoded. Each of its bytes
+# counts as a token, which makes it run alone.
 MAX_TAKEN_APART_BYTES = 1024 * 1024
 SHORT_BODY_BYTES = 16 * 1024
 SHORT_ANSWER_TOKENS = 1024
@@ -36,14 +38,14 @@ _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 @dataclass(eq=False, slots=True)
 class PromptDemand(Demand):
-    """Keeps the request too, since its prompt may have to be counted later, even after its client has left."""
+    """Adds the request to a `Demand`, since its prompt may have to be counted later, even after its client has left."""
 
     endpoint: Endpoint = CHAT
     body: Body = field(default_factory=lambda: Body(b""))
 
 
 def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) -> PromptDemand:
-    """Returns a bound on the request's prompt, from the fact that a token is at least one byte long."""
+    """Returns the request's demand on a shared cache. The prompt's size is an upper bound of one token per byte."""
     prompts = _listed_prompts(endpoint, body, slots)
     size = sum(map(len, prompts)) if prompts else len(body.raw)
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
@@ -56,7 +58,10 @@ def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) 
 
 
 def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
-    """Returns a bound on a small request that limits its one answer to a few tokens."""
+    """Returns the most tokens that a short request can read and write, or None if the request is not short.
+
+    A short request has a small body without media, asks for one answer, and sets a low limit on that answer.
+    """
     if len(body.raw) > SHORT_BODY_BYTES or body.content_type != JSON or not endpoint.generates:
         return None
     limit = answer_limit(endpoint, body)
@@ -67,17 +72,17 @@ def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
 
 
 def answer_limit(endpoint: Endpoint, body: Body) -> int | None:
-    """Returns the most tokens that the request allows its answer, if it says."""
+    """Returns the request's limit on the tokens of its answer, or None if it sets no limit."""
     return _first_number(body, limit_names(endpoint))
 
 
 def limit_names(endpoint: Endpoint) -> tuple[str, ...]:
-    """Returns the fields that limit an answer on this route, the strongest first."""
+    """Returns the names of the fields that limit an answer on this route, in order of precedence."""
     return _LIMITS_AT.get(endpoint.path, _LIMITS)
 
 
 def demand_of_upload(body: bytes) -> Demand:
-    """Returns a guess for a form with a sound file, which llama.cpp has no route to count."""
+    """Returns a rough demand for a form with a sound file, from its size. llama.cpp cannot count its tokens."""
     return Demand(len(body) // UPLOAD_BYTES_PER_TOKEN + TEMPLATE_TOKENS, basis=Basis.ROUGH)
 
 
@@ -88,16 +93,19 @@ def media_in(body: Body) -> int:
 
 
 def prompts_in(endpoint: Endpoint, body: Body, slots: int) -> list[list[str | int]]:
-    """Returns the texts and token ids of each prompt that may run at one time. It blocks, for a large body."""
+    """Returns the texts and token ids of each prompt that may run at the same time. It is slow for a large body."""
     prompts = _listed_prompts(endpoint, body, slots)
     if prompts:
         return [list(_pieces(msgspec.json.decode(prompt))) for prompt in prompts]
-    # Keys are text too, where a template writes out tools or a state as JSON.
+    # JSON keys are counted as text too, since a template may write out tools or a state as JSON.
     return [list(_pieces(msgspec.json.decode(body.raw), has_tokens=False))]
 
 
 def _listed_prompts(endpoint: Endpoint, body: Body, slots: int) -> list[bytes]:
-    """Returns the longest prompts of a route that takes several, as JSON. Other routes and huge bodies have none."""
+    """Returns the request's longest prompts as JSON, at most `slots` of them, on a route that takes a list of prompts.
+
+    It returns an empty list for any other route, and for a very large body.
+    """
     fields = body.fields
     if len(body.raw) > MAX_TAKEN_APART_BYTES:
         return []
@@ -131,7 +139,10 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
 
 
 def _first_number(body: Body, names: tuple[str, ...]) -> int | None:
-    """Returns the first of these fields that is a whole number. A negative one means that there is no limit."""
+    """Returns the first of the fields in `names` that is an integer.
+
+    It returns None if there is no such field, or if the value is negative, which means no limit.
+    """
     for name in names:
         number = body.setting(name, int)
         if number is not None:

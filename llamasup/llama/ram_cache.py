@@ -1,4 +1,4 @@
-"""Knows when llama.cpp's cache of prompts in RAM can be counted on, and keeps slots out of it when it cannot."""
+"""Knows the size of llama.cpp's prompt cache in RAM, and stops idle slots from moving there if they would be lost."""
 
 from math import inf
 
@@ -16,10 +16,10 @@ def ram_cache_bytes(options: Values) -> float:
 
 
 def options_that_keep_idle_slots(options: Values, build: Build) -> Values:
-    """Returns what to add to the options of a model whose slots share a cache.
+    """Returns the options to add to a model whose slots share a cache, so that idle slots stay where they are.
 
-    Each request that starts moves the idle slots to RAM, even one whose turn ended too recently to be saved. That
-    loses the conversation if RAM has been made small, or with `swa-full`, of which RAM gets only the last window.
+    Whenever a request starts, llama.cpp moves the idle slots to RAM, even a slot whose turn ended too recently to be
+    saved. That loses the conversation if `cache-ram` is small, or with `swa-full`, where RAM gets only the last window.
     """
     would_lose_them = 0 < ram_cache_bytes(options) < _DEFAULT_MIB * MIB or options.get("swa-full") == "true"
     is_ours_to_set = IDLE_SLOTS_OPTION in build.options and IDLE_SLOTS_OPTION not in options

@@ -9,15 +9,16 @@ import msgspec
 from llamasup.engine import Progress
 from llamasup.llama.child import Child, ChildRefusal
 
-READ_SECONDS = 30  # build 9222 answers only between two steps of its decoding
+READ_SECONDS = 30  # build 9222 answers only between two decoding steps
 
 _SLOT_FIELDS = frozenset(
     {"id", "n_ctx", "speculative", "is_processing", "id_task", "next_token"}
     | {"n_prompt_tokens", "n_prompt_tokens_processed", "n_prompt_tokens_cache"}
 )
-_NAMED_PARAMETERS = frozenset({"samplers", "chat_format", "reasoning_format"})  # whose values are llama.cpp's words
+# The values of these parameters are llama.cpp's own terms, and never text from a request.
+_NAMED_PARAMETERS = frozenset({"samplers", "chat_format", "reasoning_format"})
 
-# For each child that may sleep and each path: how many answers it had given when it was read, and what it said.
+# This holds the last reading of each path for each child that may sleep: `child.requests` at that time, and the body.
 _copies: WeakKeyDictionary[Child, dict[str, tuple[int, bytes]]] = WeakKeyDictionary()
 
 
@@ -33,7 +34,7 @@ async def read_slots(child: Child) -> list[dict[str, Any]]:
 
 
 def progress_in(slot: dict[str, Any]) -> Progress:
-    """Reads a busy slot. Build 9222 does not say how much of the prompt it has read."""
+    """Returns the progress of a busy slot in /slots. Build 9222 does not report `prompt_read`, so it is None there."""
     counts = [slot[name] for name in ("n_prompt_tokens_processed", "n_prompt_tokens_cache") if name in slot]
     next_token = slot.get("next_token") or [{}]
     written = (next_token[0] if isinstance(next_token, list) else next_token).get("n_decoded", 0)
@@ -43,7 +44,8 @@ def progress_in(slot: dict[str, Any]) -> Progress:
 async def _read(child: Child, path: str) -> bytes | None:
     """Returns what the child serves at this path, or an earlier copy.
 
-    Reading puts off a child's sleep, so one that may sleep is read only once while it is idle.
+    Each reading resets the timer after which a child sleeps. So a child that may sleep is read only once while it is
+    idle.
     """
     if not child.may_sleep or child.in_flight:
         return await _fetch(child, path)

@@ -1,4 +1,4 @@
-"""Fetches one of llama.cpp's own releases from GitHub. Each has code for every CPU, and picks the best."""
+"""Fetches one of llama.cpp's own releases from GitHub. A release has code for every CPU, and picks it at run time."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ from llamasup.errors import LlamasupError
 RELEASES_URL = "https://api.github.com/repos/ggml-org/llama.cpp/releases"
 URL_VARIABLE = "LLAMASUP_RELEASES_URL"  # for a mirror
 SILENCE_SECONDS = 30
-LOOKED_AT = 10  # of the newest releases, since a release's files are uploaded one by one
+LOOKED_AT = 10  # the number of recent releases to search, since the newest may not have all its files yet
 
 # What each variant adds to an archive's name.
 VARIANTS = {"cpu": "", "vulkan": "vulkan-", "cuda": r"cuda-[\d.]+-"}
@@ -53,7 +53,10 @@ class Download:
 
 
 def release_at(binary: Path, folder: Path) -> tuple[str, str] | None:
-    """Returns the tag and the variant of the release that this binary belongs to, if it is one that we unpack."""
+    """Returns the tag and the variant of the release that `binary` belongs to.
+
+    It returns None unless `binary` is at the path where `unpack_release` puts a release in `folder`.
+    """
     found = _FOLDER.fullmatch(binary.parent.parent.name)
     if not found or Download(found[1], found[2], ()).binary_in(folder) != binary:
         return None
@@ -82,7 +85,7 @@ def find_release(variant: str, tag: str | None = None) -> Download:
 def unpack_release(download: Download, folder: Path) -> Path:
     """Downloads and unpacks a release unless it is already there, and returns the path of llama-server.
 
-    Nothing is unpacked that does not match its published digest.
+    An archive is unpacked only if it matches its published digest.
     """
     binary = download.binary_in(folder)
     if binary.exists():
@@ -107,9 +110,10 @@ def _get(url: str) -> bytes:
 
 
 def _archives_of(release: _Release, variant: str) -> tuple[Asset, ...]:
-    """Returns the archives that this machine needs for a variant, or none if any is missing.
+    """Returns the archives that this machine needs for a variant, or an empty tuple if any is missing.
 
-    Of several CUDA builds it takes the oldest, which the most drivers and cards can run, with its libraries.
+    If there are several CUDA builds, it takes the oldest, which runs on the most drivers and cards. The archive of that
+    build's CUDA libraries is included.
     """
     machine = _MACHINES.get(platform.machine(), re.escape(platform.machine()))
     pattern = rf"llama-{release.tag_name}-bin-ubuntu-{VARIANTS[variant]}{machine}\.tar\.gz"
@@ -139,7 +143,7 @@ def _download(asset: Asset, file: IO[bytes]) -> None:
 def _unpack(asset: Asset, file: IO[bytes], folder: Path) -> None:
     """Unpacks an archive into one flat folder.
 
-    Only the last part of each name is used, so nothing can land anywhere else.
+    Only the last part of each member's path is used, so no file can be written outside `folder`.
     """
     file.seek(0)
     try:

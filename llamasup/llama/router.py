@@ -1,7 +1,8 @@
 """Runs one llama.cpp router process, on a private port, for one version of a server's presets.
 
-A router is never asked to reload: that stops busy models, older builds cannot, and a router whose child crashed fails
-its next load. It is *retired* instead. It keeps its children until they go, and a fresh one takes the new loads.
+A router is never asked to reload its presets: a reload stops busy models, and older builds cannot reload. A router
+whose child has crashed also fails its next load. In both cases the router is *retired*: it keeps its children until
+they are unloaded, and a fresh router takes the new loads.
 """
 
 import asyncio
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 CONTROL_SECONDS = 10
 START_SECONDS = 60
 NOTICE_SECONDS = 5  # for a router to notice that a child has exited
-# llama.cpp's limit on silence, which a frozen or slow child must never reach. Zero would fail every request.
+# This is llama.cpp's `--timeout`, which a frozen or slow child must never reach. Zero would fail every request.
 _SILENCE_SECONDS = 7 * 24 * 3600
 _PRESETS = "presets.ini"
 _SHARED_MEMORY = Path("/dev/shm")
@@ -43,7 +44,7 @@ class Router:
         self.http = http
         self.log = RouterLog(catalog.server_name)
         self.ids: dict[str, str] = {}  # the router's name for each of our models
-        self.entries: dict[str, dict[str, Any]] = {}  # what it listed for each at start-up
+        self.entries: dict[str, dict[str, Any]] = {}  # the router's /models entry for each model, as of start-up
         self.props: dict[str, Any] = {}
         self.tenants: set[str] = set()  # the models that it has a child for
         self.retired = asyncio.Event()
@@ -54,7 +55,8 @@ class Router:
         self.auth = {"Authorization": f"Bearer {key}"}
         folder = _folder_with_presets(catalog, run_folder)
         self.folder = folder
-        # An empty cache: the router would list, and load, every GGUF that it can see.
+        # LLAMA_CACHE points to a folder without models, since the router would list, and load, every GGUF that it can
+        # see.
         env = {**catalog.build.launch_env, "LLAMA_API_KEY": key, "LLAMA_CACHE": str(folder)}
         command = [*catalog.build.server_command, "--host", "127.0.0.1", "--port", str(port)]
         command += ["--models-preset", str(folder / _PRESETS), "--models-max", "0", "--no-models-autoload"]
@@ -78,7 +80,8 @@ class Router:
         deadline = asyncio.get_running_loop().time() + START_SECONDS
         while True:
             try:
-                self.props = await self.call("GET", "/props")  # needs our key, so another program on this port fails
+                # This call needs our key, so it fails if another program has taken the port.
+                self.props = await self.call("GET", "/props")
                 self._match_names((await self.call("GET", "/models"))["data"])
                 return
             except RouterError:
@@ -101,9 +104,10 @@ class Router:
             raise RouterError(f"the router did not answer {path}: {str(error) or 'timed out'}") from None
 
     async def load(self, model: str) -> None:
-        """Has a child started for this model, or raises a RouterError.
+        """Asks the router to start a child for `model`, or raises a RouterError.
 
-        The router notices a child's exit up to 50 ms late, and until then refuses that model. No other has to wait.
+        The router notices a child's exit up to 50 ms late, and refuses to load that model until then. So a model that
+        was just unloaded waits for the router to notice. Other models do not wait.
         """
         deadline = asyncio.get_running_loop().time() + NOTICE_SECONDS
         while model in self._leaving and (await self.state_of(model)).get("value") != "unloaded":
@@ -114,7 +118,7 @@ class Router:
         await self.call("POST", "/models/load", {"model": self.ids[model]})
 
     async def unload(self, model: str) -> None:
-        """Has this model's child told to exit, or raises a RouterError."""
+        """Asks the router to stop the child of `model`, or raises a RouterError."""
         self._leaving.add(model)
         await self.call("POST", "/models/unload", {"model": self.ids[model]})
 
@@ -136,7 +140,7 @@ class Router:
             self.retire()
 
     def _match_names(self, listed: list[dict[str, Any]]) -> None:
-        """Finds the router's name for each preset, and logs the names that only one side has."""
+        """Finds the router's name for each preset. It logs presets that the router lacks, and models with no preset."""
         by_id = {entry["id"]: entry for entry in listed}
         server = self.catalog.server_name
         for name in self.catalog.available:
@@ -151,7 +155,7 @@ class Router:
 
 
 def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
-    """Makes a private folder for a router. While the state folder's disk is full, it lies in memory or in /tmp."""
+    """Makes a private folder with a router's preset file. If the state disk is full, it uses /dev/shm or else /tmp."""
     text = render_presets((name, model.launch_options) for name, model in catalog.available.items())
     try:
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)

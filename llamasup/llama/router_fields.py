@@ -1,4 +1,4 @@
-"""Works out what a bare router would say of a model, without loading or waking it."""
+"""Builds the fields that llama.cpp's router would report for a model, without loading or waking the model."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from llamasup.llama.child import context_in
 from llamasup.llama.router import Router
 from llamasup.protocol.json import Json
 
-# Not its `status`, which holds the child's command line and port.
+# The router's `status` field is left out, since it holds the child's command line and port.
 _FROM_THE_ROUTER = ("tags", "architecture", "sidecars")
 _FROM_THE_CHILD = ("architecture", "meta")
 
 
 @dataclass(frozen=True)
 class LastSeen:
-    """Holds what a model's child said of itself when it last ran. Both are empty until it has."""
+    """Holds a child's /props and its /v1/models entry from the model's last run. Both are empty if it has never run."""
 
     props: Json
     listed: Json
@@ -36,7 +36,7 @@ def listed_fields(model: Model, seen: LastSeen, router: Router | None) -> Json:
 
 
 def props_of(model: Model, seen: LastSeen, router: Router | None) -> Json:
-    """Returns the model's /props as they were when it last ran, or else as far as its preset tells."""
+    """Returns the model's /props from its last run. If it has never run, they are built from its preset."""
     if seen.props:
         return seen.props
     inputs = listed_fields(model, seen, router).get("architecture", {}).get("input_modalities", [])

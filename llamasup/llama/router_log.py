@@ -1,7 +1,8 @@
-"""Sorts a router's output into our log, each child's lines under its model's name.
+"""Copies a router's output into our log, with each child's lines under its model's name.
 
-Until a child serves it has seen no request, and all that it says is passed on. From then on any line may quote a prompt
-or an answer, and each build finds new ways to. So only known phrases pass, and never the rest of their line.
+Until a child serves it has seen no request, so all of its output is logged. From then on any line may quote a prompt or
+an answer, and which lines do so differs between builds. So only known phrases are logged, without the rest of their
+line.
 """
 
 import logging
@@ -22,7 +23,7 @@ _ROUTINE = re.compile(
 _SPAWN = re.compile(r"spawning server instance with name=(.*) on port (\d+)")
 _NOISE = re.compile(r"cmd_(child|router)_to_|api_keys:|log_server_r|all slots are idle|^srv\s+load:   |^\.*$")
 _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate called|what\(\)", re.IGNORECASE)
-# Said at every start whatever the settings, or whenever a client (or our look at /slots) stops waiting.
+# llama.cpp prints these at every start with any settings, or whenever a client (or our own /slots call) stops waiting.
 _BOILERPLATE = re.compile(
     r"router mode is experimental|not recommended to use this mode|security: router mode enabled - "
     r"|warming up the model|no implementations specified|verbosity = \d|environment variable is set, but"
@@ -35,7 +36,7 @@ _GPU_TROUBLE = (
     r"(?:CUDA|ROCm) error(?:: (?:out of memory|an illegal memory access|unspecified launch failure|unknown error))?"
     r"|Error(?:DeviceLost|OutOf(?:Device|Host)Memory)|Compute error|Invalid input batch|std::bad_alloc"
 )
-# None of these has room for more than a number.
+# These phrases are safe to log, since only numbers vary in them.
 _KNOWN = re.compile(
     rf"(?P<fatal>{_GPU_TROUBLE})"
     r"|Context size has been exceeded"
@@ -51,7 +52,7 @@ _KNOWN = re.compile(
     r"|(?:prompt eval|eval|total) time = +[\d.]+ ms / +\d+ tokens"
     r"|got exception|Failed to parse input|error parsing grammar"
 )
-# What a process writes as it aborts. A quoted text could look the same, so this is told only if the process then dies.
+# A process prints these as it aborts. A quoted prompt could look the same, so they are reported only if it then dies.
 _ABORT = re.compile(
     r"\S*(?:ggml|llama|server|common|mtmd)[\w./-]*\.(?:c|cpp|cu|h):\d+(?:: (?:GGML_ASSERT\(.*\) failed|fatal error))?"
     r"|terminate called after throwing an instance of '[\w:]+'"
@@ -68,12 +69,12 @@ class _Stream:
     """Holds what is known of the output of one process: the router, or one of its children."""
 
     name: str
-    errors: list[str] = field(default_factory=list)  # the first name the cause, the rest are its echoes
+    errors: list[str] = field(default_factory=list)  # the first errors name the cause, and later ones follow from it
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
     last_error_at: float = 0
     is_serving: bool = False
-    is_in_example: bool = False  # within the sample conversation that it prints for a chat template
-    is_in_quotation: bool = False  # a line without a level may continue a message that quotes a request
+    is_in_example: bool = False  # whether it is printing the sample conversation of a chat template
+    is_in_quotation: bool = False  # whether a line without a log level may continue a message that quotes a request
 
     def forget_survived_errors(self) -> None:
         """Forgets the errors that a serving child has outlived, which cannot be the cause of a later death."""
@@ -159,7 +160,7 @@ def _log_whole_line(stream: _Stream, letter: str | None, text: str, *, is_router
     stream.last_lines.append(text[:_KEPT_CHARACTERS])
     is_example = "example_format: '" in text or (stream.is_in_example and not letter)
     stream.is_in_example = is_example and not text.endswith("'")
-    # The router's own chatter repeats what we log.
+    # The router's routine messages repeat what we log ourselves.
     is_routine = not is_error and (is_router or text.startswith(("slot ", "srv ")))
     if is_example or _BOILERPLATE.search(text):
         level = logging.DEBUG

@@ -21,7 +21,7 @@ CheckDevices = Callable[[], Awaitable[str | None]]
 
 class Routers:
     def __init__(self, catalog: Catalog, folder: Path, http: aiohttp.ClientSession, history: History) -> None:
-        self.catalog = catalog  # which the next router gets
+        self.catalog = catalog  # the catalog that the next router starts with
         self.current: Router | None = None
         self.down: str | None = None
         self._folder = folder
@@ -49,14 +49,17 @@ class Routers:
         return self.current
 
     def replace(self) -> None:
-        """Retires the current router, and has a fresh one started at once."""
+        """Retires the current router, and makes `keep_running` start a fresh one at once."""
         if self.current:
             self.current.retire()
         self.down = None
         self._replacement_wanted.set()
 
     def rest(self, why: str | None) -> None:
-        """Has no router run for this reason, since even an idle one may hold a GPU. With none, one starts again."""
+        """Keeps the server without a router for the reason `why`, or starts a router again if `why` is None.
+
+        The router must stop because even an idle one may hold a GPU.
+        """
         if why != self._why_resting:
             self._why_resting = why
             self.replace()
@@ -67,7 +70,7 @@ class Routers:
         await asyncio.shield(asyncio.gather(*(router.group.ended for router in self._alive)))
 
     async def keep_running(self, check_devices: CheckDevices, on_change: Callable[[], None]) -> None:
-        """Starts a router, and another whenever that one ends. When it is cancelled, it kills them all."""
+        """Starts a router, and a new one whenever the current one ends. When it is cancelled, it kills all routers."""
         restarts = Restarts()
         try:
             while True:
@@ -101,7 +104,7 @@ class Routers:
         self._is_at_rest = False
 
     async def _start(self, check_devices: CheckDevices) -> str | None:
-        """Makes a fresh router the current one, or says why there is none."""
+        """Starts a fresh router and makes it the current one. It returns None, or the reason why that failed."""
         self.current = None
         try:
             trouble = await check_devices()
@@ -130,7 +133,7 @@ class Routers:
         return router
 
     async def _wait_for_end(self, router: Router) -> str | None:
-        """Returns once the router is no longer usable, with the reason if it died."""
+        """Waits until the router is no longer usable. It returns the reason if the router died, and otherwise None."""
         await _first_of(router.group.leader.exited, router.retired, self._replacement_wanted)
         if router.retired.is_set() or self._replacement_wanted.is_set():
             router.retire()

@@ -1,12 +1,13 @@
-"""Writes out conversations of one child.
+"""Saves conversations of one child to files, in three steps.
 
-1. The slots that hold them are saved, and each is checked against its conversation by its length.
-2. A cache that cannot be rewound after a restore is rewound now, to a point that the next turn extends exactly, and
-   saved again. Since llama.cpp 1.0 a file brings its checkpoints along, so only `swa-full`, which has none, needs this.
+1. The slots that may hold the conversations are saved. Each file is matched to its conversation by its token count.
+2. Some caches cannot be rewound after a restore. Such a cache is rewound now, to a point that the next turn's prompt
+   extends exactly, and is saved again. Since llama.cpp 1.0 a file includes its checkpoints, so there this step is only
+   needed with `swa-full`, which has no checkpoints.
 3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
-   bring it into a slot. With a shared cache, llama.cpp moves idle slots there whenever a request starts.
+   bring it into a slot. (With a shared cache, llama.cpp moves idle slots to RAM whenever a request starts.)
 
-Steps 2 and 3 compute, so they are left out on a CPU server that is paused (`policy.pause.freezing_hold`).
+Steps 2 and 3 compute tokens, so they are skipped on a CPU server that is paused (`policy.pause.freezing_hold`).
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, ca
 
 
 async def note_format(file: Path, ledger: Ledger) -> None:
-    """Notes whether a slot's file is of the kind that brings its checkpoints along."""
+    """Records in `ledger` whether a slot's file has the format that includes checkpoints."""
     ledger.files_hold_checkpoints = await asyncio.to_thread(is_wrapped, file)
 
 
@@ -59,10 +60,10 @@ class Saver:
         slots: Mapping[str, int] | None = None,
         is_last: bool = False,
     ) -> None:
-        """Saves the conversations of these turns in the time given. Without `may_compute` it does only step 1.
+        """Saves the conversations of `turns` within `seconds`. Without `may_compute` it does only step 1.
 
-        `slots` says where they are, by name. Without it every used slot is tried. After the last save of a child,
-        what its slots hold does not matter any more.
+        `slots` maps conversation names to their slots. Without it, every used slot is tried. `is_last` marks the
+        child's last save, so its slots may be erased.
         """
         self._deadline = time.monotonic() + seconds
         async with asyncio.timeout(seconds):
@@ -81,7 +82,10 @@ class Saver:
                         await self._recall(turn, is_last=is_last)
 
     async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Computes the start of a prompt, and saves it. Only the saving has a deadline, as a prompt has none."""
+        """Computes the start of a prompt, and saves it as `name`.
+
+        `seconds` limits only the saving, since computing a prompt has no deadline anywhere.
+        """
         slot = await self._slots.hold_exactly(tokens, slot)
         async with asyncio.timeout(seconds):
             saved = await self._save(slot, len(tokens))
@@ -96,7 +100,7 @@ class Saver:
     async def _save_held(
         self, turns: list[Turn], idle: list[int], slots: Mapping[str, int] | None
     ) -> dict[Turn, SavedSlot]:
-        """Does step 1, and returns the turns that were found in a slot."""
+        """Saves the idle slots that may hold these turns (step 1), and returns the file of each turn that was found."""
         expected_in = {slots[turn.conversation]: turn for turn in turns if slots and turn.conversation in slots}
         held: dict[Turn, SavedSlot] = {}
         for slot in idle:
@@ -104,7 +108,7 @@ class Saver:
             if not left or (slots is not None and slot not in expected_in):
                 continue
             saved = await self._save(slot, left[0].prompt_tokens)
-            # The length of an answer that was broken off is not known, so its slot is taken on trust.
+            # The length of an interrupted answer is not known, so its expected slot is accepted without a length check.
             is_trusted = left[0] is expected_in.get(slot) and left[0].answer_tokens is None and saved.tokens > 0
             turn = left[0] if is_trusted else next((turn for turn in left if turn.could_fill(saved.tokens)), None)
             if turn:
@@ -115,8 +119,10 @@ class Saver:
         return held
 
     async def _recall(self, turn: Turn, *, is_last: bool) -> None:
-        """Does step 3 for one turn."""
-        # llama.cpp does not look into RAM while a slot shares the prompt's start. A whole window is of more use there.
+        """Fetches one turn from the child's RAM cache into a slot, and saves it (step 3)."""
+        # llama.cpp does not search RAM while a slot shares the prompt's start, so the last save erases the idle slots.
+        # They are kept if the cache must be rewound, since a slot with its whole window is then of more use than the
+        # copy in RAM.
         if is_last and not must_rewind(self._child.model, self._ledger):
             for used in await self._slots.used():
                 if not used.is_busy:
@@ -126,18 +132,22 @@ class Saver:
         if slot is None:
             return
         saved = await self._save(slot, turn.prompt_tokens)
-        is_the_same = turn.answer_tokens is None or abs(saved.tokens - turn.prompt_tokens) <= 1  # others may have run
+        # Another request may have used the slot meanwhile, so the length is checked.
+        is_the_same = turn.answer_tokens is None or abs(saved.tokens - turn.prompt_tokens) <= 1
         if saved.tokens and is_the_same:
             self._keep_as_it_is(turn, saved, saved.tokens)
             await self._rewind(turn, saved, saved.tokens)
 
     def _keep_as_it_is(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
-        """Keeps the file, unless it is a recurrent state at the very end of a prompt, on which build 9222 can abort."""
+        """Adds the file to `self.saved`, unless it holds a recurrent state at the very end of a prompt.
+
+        Build 9222 can abort after restoring such a state.
+        """
         if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
             self.saved[turn.conversation] = saved
 
     async def _rewind(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
-        """Does step 2 for one turn, if its cache needs that and there is time."""
+        """Rewinds one turn's cache and saves it again (step 2), if the cache needs that and there is time."""
         if not must_rewind(self._child.model, self._ledger):
             return
         if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
@@ -153,7 +163,7 @@ class Saver:
         await self._clear_window(slot)
 
     async def _clear_window(self, slot: int) -> None:
-        """Empties a slot whose sliding window would keep the next conversation from coming back from the RAM cache."""
+        """Erases `slot` if its sliding window would keep the next conversation from loading from the RAM cache."""
         if holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints):
             await self._slots.erase(slot)
 
@@ -162,7 +172,8 @@ class Saver:
         self._files.append(path)
         tokens, size = await self._slots.save(slot, path)
         self.written_bytes += size
-        if size != (await asyncio.to_thread(path.stat)).st_size or not size:  # llama.cpp answers 200 all the same
+        # llama.cpp answers 200 even if it could not write the whole file.
+        if size != (await asyncio.to_thread(path.stat)).st_size or not size:
             raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
         await note_format(path, self._ledger)
         return SavedSlot(path, tokens, size)

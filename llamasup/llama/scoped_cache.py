@@ -1,6 +1,7 @@
 """Keeps a server's own Hugging Face cache, which has links to exactly the files that its presets name.
 
-The folder may hold links that its owner made by hand, so a manifest records what is ours, and nothing else is touched.
+The folder may also hold links that the user made by hand. So a manifest records what llamasup made, and nothing else is
+touched.
 """
 
 import json
@@ -31,7 +32,7 @@ class ScopedCache:
     def place_for(self, source: Path, hub_cache: Path) -> Path:
         """Returns the path at which llama.cpp should open `source`.
 
-        That is a link in this cache, or `source` itself if something of the owner's is in the way.
+        That is a link in this cache. It is `source` itself if a file or link that the user made is in the way.
         """
         place = self.folder / source.relative_to(hub_cache)
         if place.exists() and place.samefile(source):
@@ -40,7 +41,7 @@ class ScopedCache:
         return source if is_taken or self._is_behind_a_link(place) else place
 
     def update(self, links: Mapping[Path, Path], in_use: frozenset[Path] = frozenset()) -> None:
-        """Makes these links, and removes those of ours that are neither among them nor in use."""
+        """Creates `links`, and removes the links that we made earlier which are in neither `links` nor `in_use`."""
         try:
             self._update(links, in_use)
         except OSError as error:
@@ -66,7 +67,8 @@ class ScopedCache:
                 self._prune(place.parent)
         new = {p: text for p, text in wanted.items() if not os.path.lexists(p) and not self._is_behind_a_link(p)}
         manifest = {str(place.relative_to(self.folder)): text for place, text in (ours | new).items()}
-        if manifest != recorded:  # first, so that a crash leaves no link of ours that looks like the owner's
+        # The manifest is written first, so that after a crash no link of ours looks as if the user made it.
+        if manifest != recorded:
             write_atomically(self.folder / MANIFEST, json.dumps({"version": MANIFEST_VERSION, "made": manifest}))
         for place, text in new.items():
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ class ScopedCache:
     def _refs(self, links: Mapping[Path, Path]) -> Iterator[tuple[Path, str]]:
         """Yields the `refs/main` file of each link's repository, with its commit.
 
-        With those, the folder also works as HF_HUB_CACHE for a llama-server that is run by hand.
+        With these files, the folder also works as HF_HUB_CACHE for a llama-server that is run by hand.
         """
         for place in links:
             repository, _, commit, *_ = place.relative_to(self.folder).parts
@@ -92,9 +94,9 @@ class ScopedCache:
             return {}
 
     def _is_behind_a_link(self, place: Path) -> bool:
-        """Tells whether a folder above this place is a link.
+        """Tells whether any folder between the cache's root and `place` is a symbolic link.
 
-        Writing below a hand-linked repository would write into the real hub cache.
+        If the user has linked a whole repository, writing below that link would write into the real hub cache.
         """
         return any((self.folder / parent).is_symlink() for parent in place.relative_to(self.folder).parents[:-1])
 

@@ -1,4 +1,7 @@
-"""Reads the options that a server's `env` puts under every preset and its `args` put over, as llama.cpp ranks them."""
+"""Reads the llama.cpp options in a server's `env` and `args`.
+
+As in llama.cpp itself, a preset overrides `env`, and `args` override a preset.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

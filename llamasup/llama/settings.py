@@ -1,4 +1,4 @@
-"""Reads one option as a person gave it, whether in a preset, a server's `args` or `env`, or llama.cpp's config.ini."""
+"""Reads one option as the user wrote it: in a preset, a server's `args` or `env`, or llama.cpp's config.ini."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,8 @@ REACHING = frozenset(
     {"host", "port", "reuse-port", "api-prefix", "api-key", "api-key-file", "ssl-key-file", "ssl-cert-file"}
     | {"models-dir", "models-preset", "models-max", "models-autoload", "timeout", "offline", "slots", "hf-token"}
 )
-# These would give a child a shell, a proxy or a tunnel that no client can use through us, or a log that we cannot read.
+# These options would give a child a shell, a proxy or a tunnel that no client can use through llamasup, or would make
+# its log unreadable to us.
 NOT_OFFERED = frozenset(
     {"tools", "tools-runtime", "agent", "allow-unauthenticated-tools", "mcp-servers-config", "mcp-servers-json"}
     | {"ui-mcp-proxy", "webui-mcp-proxy", "ui-mcp-proxy-allow-private-urls", "connect", "connect-code", "log-jsonl"}
@@ -26,7 +27,7 @@ _ONLY_PRINT = frozenset({"usage", "version", "license", "cache-list", "completio
 
 @dataclass(frozen=True)
 class Setting:
-    """Holds an option under its canonical name. One that is ignored has no value."""
+    """Holds an option under its canonical name. `value` is None if the option is ignored."""
 
     name: str
     value: str | None
@@ -34,7 +35,7 @@ class Setting:
 
 
 def table_for(key: str, build: Build) -> OptionTable | None:
-    """Returns the table that knows this key: the build's own, or else one of options from other builds."""
+    """Returns the option table that has `key`: this build's, or else one for other builds' options, or else None."""
     tables = (build.options, other_builds.TRANSLATED, other_builds.DISPENSABLE)
     return next((table for table in tables if key in table), None)
 
@@ -42,7 +43,7 @@ def table_for(key: str, build: Build) -> OptionTable | None:
 def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
     """Returns what a key and its value mean to this build.
 
-    It raises a ValueError, with the fix, if either cannot be used.
+    If either cannot be used, it raises a ValueError whose message says how to fix it.
     """
     renamed = other_builds.RENAMED.get(key, "")
     if key not in build.options and renamed in build.options:

@@ -15,10 +15,11 @@ from llamasup.policy.shelf import Slot as Slot
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.usage import usage_in
 
-_FILE_HEAD = struct.Struct("<4sII")  # a mark, a version and the number of tokens, which follow
+_FILE_HEAD = struct.Struct("<4sII")  # a magic value, a version, and the number of tokens that follow
 _FILE_MARK = b"qsgg"
-_WRAPPER = struct.Struct("<iII")  # since 1.0 the tokens start with _NO_TOKEN, a version and their real number
-_NO_TOKEN = -1  # which also stands for each token of a picture
+# Since llama.cpp 1.0, the list of tokens starts with _NO_TOKEN, a version and the real number of tokens.
+_WRAPPER = struct.Struct("<iII")
+_NO_TOKEN = -1  # this value also stands for each token of a picture
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens", "n", "n_cmpl")
 _WANTED = ("id_slot", "timings")
 
@@ -50,15 +51,16 @@ def keeps_only_a_window(model: Model) -> bool:
 
 
 def holds_one_window(model: Model, *, has_wrapped_files: bool = False) -> bool:
-    """Tells whether the child can take back only one saved slot at a time.
+    """Tells whether the child can restore a saved slot only while its other slots are empty.
 
-    Before 1.0 a slot's state has all of a shared sliding window, so it loads only while no other slot has a part.
+    Before llama.cpp 1.0, a slot's state includes all of a shared sliding window. So it loads only while no other slot
+    uses a part of that window.
     """
     return keeps_only_a_window(model) and model.shares_context and not has_wrapped_files
 
 
 def is_wrapped(file: Path) -> bool:
-    """Tells whether a slot's file is of the kind that llama.cpp 1.0 writes, which has checkpoints too. It blocks."""
+    """Tells whether a slot's file has the format of llama.cpp 1.0, which includes checkpoints. It blocks."""
     with file.open("rb") as reader, suppress(struct.error):
         mark, _, _ = _FILE_HEAD.unpack(reader.read(_FILE_HEAD.size))
         first, _, _ = _WRAPPER.unpack(reader.read(_WRAPPER.size))
@@ -83,7 +85,10 @@ def tokens_in(file: Path, count: int) -> list[int]:
 
 
 def _slot_of(listed: dict[str, Any]) -> Slot:
-    """Reads one entry of /slots. After a request 1.0 keeps the slot's length, and build 9222 that of the answer."""
+    """Converts one entry of /slots.
+
+    After a request, llama.cpp 1.0 reports the slot's total tokens, while build 9222 reports only the answer's tokens.
+    """
     tokens = listed.get("n_prompt_tokens")
     answer_tokens = None
     if tokens is None and isinstance(listed.get("next_token"), list):
@@ -95,7 +100,7 @@ class Slots:
     """Acts on the slots of one child. The caller sets the deadlines."""
 
     def __init__(self, child: Child) -> None:
-        self.computed_tokens = 0  # by `ask_again` and `hold_exactly`
+        self.computed_tokens = 0  # the total that `ask_again` and `hold_exactly` have made the child compute
         self._child = child
 
     async def read(self) -> list[Slot]:
@@ -128,25 +133,32 @@ class Slots:
         try:
             await self._transfer(slot, "restore", file)
         except SlotError:
-            await self.erase(slot)  # a part of it may have gone in
+            await self.erase(slot)  # a part of the file may have been loaded
             raise
 
     async def erase(self, slot: int) -> None:
         await self._call("POST", f"/slots/{slot}?action=erase")
 
     async def ask_again(self, path: str, body: bytes) -> int | None:
-        """Repeats a request for one token, which fetches its prompt from the child's RAM cache. Returns the slot."""
+        """Repeats a request with a limit of one token, so that the child fetches its prompt from the RAM cache.
+
+        It returns the slot that then holds the prompt, or None if the request turns caching off or reached no slot.
+        """
         fields: dict[str, object] = dict(msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
         if fields.get("cache_prompt") == msgspec.Raw(b"false"):
             return None
         fields.pop("stream_options", None)
         before = {slot.last_task for slot in await self.used()}
-        with suppress(SlotError):  # the chat parser may refuse so short an answer, when the slot is already filled
+        # The chat parser may refuse such a short answer, but by then the slot is already filled.
+        with suppress(SlotError):
             await self._compute(path, fields | dict.fromkeys(_LIMITS, 1) | {"stream": False})
         return next((slot.number for slot in await self.used() if slot.last_task not in before), None)
 
     async def hold_exactly(self, tokens: list[int], slot: int | None = None) -> int:
-        """Takes a slot back to the start of what it holds, by way of the child's checkpoints. Returns the slot."""
+        """Makes a slot hold exactly `tokens`, and returns the slot's number.
+
+        If a slot holds a longer prompt that starts with `tokens`, the child rewinds it by using its checkpoints.
+        """
         # The one token that is sampled never enters the cache. The grammar keeps it from being half a character.
         request = {"prompt": tokens, "n_predict": 1, "grammar": 'root ::= "."', "response_fields": _WANTED}
         if slot is not None:
@@ -161,7 +173,7 @@ class Slots:
         return answer
 
     async def _transfer(self, slot: int, action: str, file: Path) -> Any:
-        """Saves or restores a slot. A child opens files only in its router's folder, so a link there leads to ours."""
+        """Saves or restores a slot. A child opens files only in its router's folder, so `file` is linked there."""
         link = self._child.router.folder / file.name
         link.symlink_to(file)
         try:

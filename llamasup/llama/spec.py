@@ -23,7 +23,7 @@ from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
 from llamasup.system.big_files import sampled_digest
 
-# What a build lacks of these, it says itself.
+# All routes but the image routes are offered. If a build lacks one, its own error tells the client.
 _ROUTES = tuple(endpoint.path for endpoint in ENDPOINTS if endpoint.kind is not ModelKind.IMAGES)
 _ALL_LAYERS = 99
 
@@ -34,7 +34,8 @@ class LlamaSpec(ModelSpec):
 
     model: Model
     build: Build
-    options: Values  # with the real paths of its files, so that they can be read before any link is made
+    # These have the files' real paths, so that the files can be read before the scoped cache's links exist.
+    options: Values
 
     def estimate(self, *, on_gpu: bool) -> Estimate:
         return estimate_memory(self.build, self.options, on_gpu=on_gpu)
@@ -84,7 +85,7 @@ class LlamaSpec(ModelSpec):
             return ""
 
     def advice_on_saving(self, ledger: Ledger) -> Advice | None:
-        # The files of llama.cpp 1.0 hold only the last window even with swa-full, so there it would gain nothing.
+        # llama.cpp 1.0 saves only the last window even with swa-full, so that option is advised only for older builds.
         if keeps_only_a_window(self.model) and not ledger.files_hold_checkpoints:
             changed = replace(self, options=self.options | {"swa-full": "true"})
             return Advice("swa-full = true in its preset would fit, and bring more conversations back", changed)
@@ -116,7 +117,8 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         maps_weights=options.get("mmap") != "false" and not bypasses_page_cache(options),
         placement=placement_of(options),
         keeps_weights_in_ram=bool(options.keys() & FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < _ALL_LAYERS),
-        # With `numa`, each thread must be the first to read its own pages, or they all lie on the reader's node.
+        # With `numa`, each thread must be the first to read its pages. A read-ahead would put them all on one NUMA
+        # node.
         gains_by_read_ahead=not bypasses_page_cache(options) and "numa" not in options,
         loads_on_startup=model.preset.load_on_startup,
         model=model,

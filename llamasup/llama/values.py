@@ -1,4 +1,4 @@
-"""Turns the value that a person typed for an option into the one they meant."""
+"""Normalizes the value that a user typed for an option into the form that llama.cpp expects."""
 
 import re
 from pathlib import Path
@@ -13,13 +13,13 @@ _QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|\u201c(.*)\u201d|\u2018(.*)\u201
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]")
 _LISTS_OF_FILES = {"lora", "lora-scaled", "control-vector", "control-vector-scaled", "shard"}
-_NOT_PATHS = {"hf-file", "hf-file-v", "tts-lang"}  # whatever their placeholders say
+_NOT_PATHS = {"hf-file", "hf-file-v", "tts-lang"}  # these take no local path, although their placeholders suggest one
 
 
 def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str:
     """Returns a value in the form that llama.cpp reads.
 
-    It raises a ValueError, with the fix, for one that llama.cpp would misread.
+    If llama.cpp would misread the value, it raises a ValueError whose message says how to fix it.
     """
     if option.takes_two_values:
         raise ValueError("takes two values, which a preset cannot hold")

@@ -14,7 +14,7 @@ _VECTOR_SETS = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimddp": "D
 def unused_vector_sets(system_info: str, flags: Collection[str]) -> list[str]:
     """Returns the sets of vector instructions that the processor has and the build lacks.
 
-    A line that names no feature at all tells nothing, so none is returned for it.
+    If `system_info` names no feature at all, nothing is known about the build, and the list is empty.
     """
     used = set(re.findall(r"(\w+) = 1\b", system_info.partition("|")[2]))
     return [name for flag, name in _VECTOR_SETS.items() if used and flag in flags and name not in used]

@@ -10,7 +10,7 @@ from llamasup.llama.presets import Preset
 from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.llama.values import is_path, paths_in
 
-# The option that names a repository, the one that names a file in it, and the one that takes a path instead.
+# Each row has three options: for a repository, for a file in that repository, and for a local path to use instead.
 _SOURCES = (
     ("hf-repo", "hf-file", "model"),
     ("hf-repo-draft", "", "model-draft"),
@@ -26,10 +26,11 @@ class Weights:
 
     options: Values  # with paths where the preset has references
     files: list[Path] = field(default_factory=list)
-    links: dict[Path, Path] = field(default_factory=dict)  # in the scoped cache, to the hub cache
+    # from each link in the scoped cache to its file in the hub cache
+    links: dict[Path, Path] = field(default_factory=dict)
     absent: list[hub.Reference] = field(default_factory=list)  # what `llamasup pull` can fetch
     missing: dict[str, str] = field(default_factory=dict)  # a sentence for each option at fault
-    references: list[hub.Reference] = field(default_factory=list)  # all of them, absent or not
+    references: list[hub.Reference] = field(default_factory=list)  # all the preset's references, absent or not
 
     @property
     def source_options(self) -> Values:
@@ -67,7 +68,8 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
                 weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
     for name in options.keys() & _DOWNLOADS:
         weights.missing[name] = f"{name}: routers run offline; download the file, and name it by its path"
-    for name, value in options.items():  # from a server's args, or from the name of a cache's folder
+    # Such a character can come from a server's `args`, or from the name of a cache's folder.
+    for name, value in options.items():
         if any(mark in value for mark in ";#\n"):
             weights.missing[name] = f"{name}: llama.cpp cannot read ';', '#' or a new line from a preset: {value}"
     if "model" not in options and not weights.missing:
@@ -78,11 +80,12 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
 def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, *, is_draft: bool) -> hub.Reference:
     """Returns the reference with the kinds of draft that `spec-type` asks for.
 
-    llama.cpp attaches such a draft from the repository, but only to an `hf` reference, which we replace by a path.
+    llama.cpp picks such a draft from the repository only when it is given an `hf` reference. We replace that reference
+    with a path, so we must pick the draft ourselves.
     """
     asked = [kind.strip() for kind in options.get("spec-type", "").split(",")]
     kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in asked]
-    if is_draft and "spec-type" in table and "spec-type" not in options:  # the draft's file then says its kind
+    if is_draft and "spec-type" in table and "spec-type" not in options:  # the draft's file name then gives its kind
         kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in table["spec-type"].hint]
     prefixes = tuple(dict.fromkeys(hub.DRAFT_PREFIXES[kind] for kind in kinds))
     return replace(reference, draft_prefixes=prefixes, is_draft=is_draft)
@@ -141,9 +144,9 @@ def _name_kind_of_draft(options: Values, file_name: str) -> None:
 
 
 def _link(weights: Weights, snapshot: hub.Snapshot, names: list[str], scoped: ScopedCache) -> Path:
-    """Adds these files and their links to `weights`, and returns the path at which to open the first.
+    """Adds these files and their links to `weights`, and returns the path at which to open the first file.
 
-    llama.cpp looks for the other shards beside it, so either all are linked or none is.
+    llama.cpp looks for the other shards beside the first, so either all are linked or none is.
     """
     sources = [snapshot.folder / name for name in names]
     weights.files += sources
