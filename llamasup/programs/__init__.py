@@ -1,1 +1,1 @@
-"""The engine of `command` servers: any program that serves one model over HTTP."""
+"""Implements the engine of `command` servers, which run any program that serves one model over HTTP."""

@@ -1,4 +1,4 @@
-"""Finds the memory that a program lives in, under the same keys as llama.cpp's servers know it."""
+"""Finds the devices whose memory a program uses. A device gets the same key as it has for llama.cpp servers."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,9 +13,10 @@ from llamasup.system.nvidia import NvidiaCard, nvidia_cards
 
 
 def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]) -> Memory:
-    """Returns the first card that the server's `env` shows, or all of them if its `memory` is more than that has.
+    """Returns the memory that a `command` server uses. It blocks, and raises LlamasupError if the server must not run.
 
-    It blocks, and raises LlamasupError if the server must not run.
+    A GPU server uses the first card that is visible with `env`. If its `memory` setting is more than that card has, it
+    uses all the visible cards.
     """
     if server.device != "gpu":
         return Memory()

@@ -1,4 +1,4 @@
-"""Implements `Engine` for a `command` server. It has no process of its own, beside that of its one model."""
+"""Implements `Engine` for a `command` server. The only process that it runs is that of the server's one model."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from llamasup.protocol.call import Reply
 from llamasup.protocol.json import Json
 from llamasup.system.tasks import Changes
 
-LOOK_FOR_DEVICES_SECONDS = 30  # while it has none
+LOOK_FOR_DEVICES_SECONDS = 30  # how often the devices are checked again while the server is down
 
 
 class ProgramEngine:
@@ -31,9 +31,10 @@ class ProgramEngine:
         self.down: str | None = None
         self._state_dir = state_dir
         self._http = http
-        self._instances: WeakSet[ProgramInstance] = WeakSet()  # a kept one may drain beside its successor
+        # There can be several, since an instance of a kept model may finish its requests while its successor runs.
+        self._instances: WeakSet[ProgramInstance] = WeakSet()
         self._why_resting: str | None = None
-        self._is_settled = False  # whether `down` says what the last look at the devices has found
+        self._is_settled = False  # whether `down` holds the result of the latest check of the devices
         self._must_look = True
         self._changes = Changes()
 

@@ -34,10 +34,10 @@ log = logging.getLogger("llamasup.programs")
 
 STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
-LOGGED_LINES = 200  # of one start
+LOGGED_LINES = 200  # the most lines of output that are logged for one start
 _ASK_SECONDS = 2
 _KEPT_CHARACTERS = 300
-_WHISPERS_PATH = "/inference"  # where whisper.cpp transcribes, unless it is told otherwise
+_WHISPERS_PATH = "/inference"  # whisper.cpp's default path for transcriptions
 
 
 class ProgramInstance(Freezable):
@@ -58,7 +58,7 @@ class ProgramInstance(Freezable):
         self._http = http
         self._state_dir = state_dir
         self._url = ""
-        self._paths: dict[str, str] = {}  # the endpoints that it serves elsewhere
+        self._paths: dict[str, str] = {}  # the program's own path for each endpoint that it serves at another path
         self._group: ProcessGroup | None = None
         self._stop_command: StopCommand | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -83,9 +83,9 @@ class ProgramInstance(Freezable):
         return self._url + self._paths.get(path, path)
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
-        return {"Connection": "close"}  # each program drops an idle one in its own time, unannounced
+        return {"Connection": "close"}  # programs close idle connections without notice, each after its own delay
 
-    # Its life
+    # Starting, watching and stopping
 
     async def wait_until_spawned(self) -> None:
         program = self._program
@@ -116,7 +116,10 @@ class ProgramInstance(Freezable):
         self._is_serving = True
 
     async def watch(self, stall_timeout: float) -> str:
-        """Returns why, once it is dead or fails its health check. One that is too busy to answer gets longer."""
+        """Waits until the program has died or keeps failing its health check, and returns the reason.
+
+        A program that does not answer, but is still computing or reading, gets more time than `stall_timeout`.
+        """
         assert self.process
         meter = StallMeter(stall_timeout)
         health = self._program.server.health
@@ -155,11 +158,12 @@ class ProgramInstance(Freezable):
         if self._group:
             self._group.kill()
 
-    # What it says of requests
+    # Errors, counts and readings
 
     def diagnose(self, error: ModelError) -> Diagnosis:
-        diagnosis = known_diagnosis(error) or diagnose_provider(error)  # it may well be a fork of llama.cpp
-        return Diagnosis.UNSUITED if BLAME[diagnosis].party is Party.KEY else diagnosis  # we have no other key for it
+        diagnosis = known_diagnosis(error) or diagnose_provider(error)  # the program may well be a fork of llama.cpp
+        # A program has no other API key to try, so an error that blames the key only marks the target as unsuited.
+        return Diagnosis.UNSUITED if BLAME[diagnosis].party is Party.KEY else diagnosis
 
     def why_broken(self, error: ModelError, request: Body) -> str | None:
         return None
@@ -194,7 +198,7 @@ class ProgramInstance(Freezable):
             raise LlamasupError("it gives no /metrics") from None
 
     async def _stop(self) -> None:
-        """Ends the program and all that it has started, first politely."""
+        """Ends the program and all that it started: first with `stop_command` and SIGTERM, and then with SIGKILL."""
         self.thaw()
         family = self._family()
         is_running = bool(family)
@@ -208,7 +212,7 @@ class ProgramInstance(Freezable):
             self._group.leader.send(signal.SIGTERM)
             await self._group.leader.exits_within(STOP_SECONDS)
         self._group.kill()
-        for process in family:  # one may have left the group
+        for process in family:  # a process may have left the process group
             process.send(signal.SIGKILL)
         await asyncio.gather(*(process.exits_within(KILL_SECONDS) for process in family))
 
@@ -220,7 +224,11 @@ class ProgramInstance(Freezable):
         return family
 
     def _send(self, number: signal.Signals) -> None:
-        """Signals each of its processes. Not its whole group, whose warden must stay awake."""
+        """Sends a signal to each of the program's processes.
+
+        It does not signal the process group, which includes the warden. The warden kills the program if the daemon
+        dies, so it must never be frozen.
+        """
         for pid in self.pids():
             with suppress(OSError):
                 os.kill(pid, number)
@@ -245,7 +253,7 @@ class ProgramInstance(Freezable):
         return None
 
     def _on_line(self, line: str) -> None:
-        """Logs what it says while it starts. Once it serves, any line may quote a prompt."""
+        """Logs a line of the program's output while it starts. Later lines may quote a prompt, and are dropped."""
         if self._is_serving:
             return
         self._last_lines.append(line[:_KEPT_CHARACTERS])

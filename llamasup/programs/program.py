@@ -1,4 +1,4 @@
-"""Reads a `command` server's settings into what is needed to start it. That changes nothing on disk."""
+"""Reads a `command` server's settings into what is needed to start it. Reading changes nothing on disk."""
 
 import hashlib
 import os
@@ -24,7 +24,7 @@ class ProgramSpec(ModelSpec):
         return Estimate(Footprint(self.size_bytes), source=Source.DECLARED)
 
     def body_for(self, call: Call) -> bytes:
-        """Puts the model's name in place of a pool's, since a program such as vLLM checks it."""
+        """Returns the body with `model` set to this model's name, not a pool's, since programs like vLLM check it."""
         return call.body.with_model(self.name)
 
 
@@ -32,9 +32,9 @@ class ProgramSpec(ModelSpec):
 class Program:
     server_name: str
     server: CommandServer
-    folder: Path  # the config's, so that a relative path means what it does elsewhere in that file
+    folder: Path  # the config file's folder, so that relative paths mean the same as elsewhere in that file
     env: dict[str, str]
-    llama_server: str  # which is asked for the host's GPUs, if it is installed
+    llama_server: str  # the llama-server that is asked to list the host's GPUs, if it is installed
     unavailable: str | None
 
     @cached_property
@@ -69,14 +69,14 @@ def with_port(words: Sequence[str], port: int) -> list[str]:
 
 
 def read_program(settings: Settings, name: str, server: CommandServer) -> Program:
-    """Looks for the server's program. It blocks."""
+    """Returns the `Program` for a `command` server, after checking that its executables exist. It blocks."""
     config = settings.config
     env = _cache_folders(name) | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
     return Program(name, server, settings.document.path.parent, env, config.llama_server, why_missing(server, env))
 
 
 def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:
-    """Says which of the server's programs cannot be run, if one cannot. It blocks."""
+    """Says which executable of `command` or `stop_command` cannot be found, or returns None if both can. It blocks."""
     for program, *_ in filter(None, (server.command, server.stop_command)):
         if not shutil.which(program, path=env.get("PATH")):
             where = "is not an executable file" if "/" in program else "is not on PATH"
@@ -85,7 +85,7 @@ def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:
 
 
 def _cache_folders(server_name: str) -> dict[str, str]:
-    """Returns the variables that lead a program's caches to where the system service may write."""
+    """Returns environment variables that put a program's caches in a folder where the systemd service may write."""
     services_cache = os.environ.get("CACHE_DIRECTORY")
     if not services_cache:
         return {}

@@ -1,7 +1,7 @@
-"""Runs a server's `stop_command`, which ends what its command has started elsewhere, such as a container.
+"""Runs a server's `stop_command`, which ends whatever its `command` has started elsewhere, such as a container.
 
-It runs at each unload, and when the daemon dies. systemd may kill it along with the daemon, so a note on disk has the
-next daemon run it again.
+The stop command runs at each unload, and when the daemon dies. systemd may kill it along with the daemon, so a note is
+kept on disk which tells the next daemon to run it again.
 """
 
 import asyncio
