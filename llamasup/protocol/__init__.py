@@ -1,1 +1,1 @@
-"""What is on the wire, with no I/O: requests, streams, messages between peers, and the views that reports fill."""
+"""Handles the wire formats, with no I/O: requests, streams, messages between peers, and the JSON views of reports."""

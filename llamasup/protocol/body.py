@@ -1,6 +1,6 @@
 """Reads what routing needs from a request body, and leaves the bytes as they are.
 
-A body is parsed once, and only at its top level. The rest is found when first asked for, and then kept.
+A body is parsed once, and only at its top level. Anything deeper is computed on first use, and then cached.
 """
 
 import codecs
@@ -51,7 +51,8 @@ class Body:
     cache_key: str | None = None
     content_type: str = JSON
     fields: Mapping[str, msgspec.Raw] = field(default_factory=dict, repr=False)  # these point into `raw`
-    wants_plain_text: bool = False  # such as subtitles, which have no place for a keep-alive
+    # whether the answer is plain text such as subtitles, which cannot carry a keep-alive
+    wants_plain_text: bool = False
 
     @cached_property
     def opening(self) -> Opening:
@@ -67,17 +68,17 @@ class Body:
 
     @cached_property
     def text_bytes(self) -> int:
-        """Returns its size without the files that are encoded in it."""
+        """Returns the body's size in bytes, without the base64 files in it."""
         starts = (found.end() for pattern in _ENCODED_FILE_STARTS for found in find_all(pattern, self.raw))
         lengths = (length_of_run(_BASE64, self.raw, start) for start in starts)
         return len(self.raw) - sum(length for length in lengths if length >= _SHORTEST_FILE_BYTES)
 
     def setting(self, name: str, kind: type[_Value]) -> _Value | None:
-        """Returns a short field, if it is there and of this type."""
+        """Returns the top-level field `name`, or None if it is missing, very long or not of the type `kind`."""
         return _setting(self.fields, name, kind)
 
     def traits(self, path: str) -> Traits:
-        """Returns what a pool's redirects can ask about the request."""
+        """Returns the properties of the request that a pool's redirects can match."""
         if self.content_type != JSON:
             return Traits(path)
         has = set()
@@ -95,7 +96,7 @@ class Body:
             return self.raw
         fields: dict[str, object] = dict(self.fields)
         if self.is_flex:
-            del fields["service_tier"]  # it spoke to us, and a provider may refuse it
+            del fields["service_tier"]  # the field was meant for llamasup, and a provider may refuse it
         return msgspec.json.encode(fields | {"model": model})
 
     def says(self, text: bytes) -> bool:
@@ -105,7 +106,10 @@ class Body:
 
 
 def read_json(raw: bytes, max_depth: int) -> Body:
-    """Returns a JSON body, or raises a Refusal. Of a large one it also finds all that would be slow to find later."""
+    """Parses a JSON body, or raises a Refusal.
+
+    For a large body it also computes the cached properties now, since they would be slow to compute later.
+    """
     raw = raw.removeprefix(codecs.BOM_UTF8)
     if is_deeper_than(raw, max_depth):
         raise Refusal(Code.BAD_REQUEST, f"The body is cut short, or nests deeper than limits.json_depth ({max_depth}).")
@@ -142,7 +146,10 @@ class _CountedName(str):
 
 
 def _read_counted_fields(raw: bytes) -> dict[str, msgspec.Raw]:
-    """Reads the fields, and gives up at too many, which would take many times the body's size in memory."""
+    """Reads the top-level fields, and fails if there are more than `MAX_FIELDS`.
+
+    That many fields would take many times the body's size in memory.
+    """
     numbers = count(1)
 
     def take_name(kind: type, name: str) -> _CountedName:

@@ -1,4 +1,4 @@
-"""A request for a model as it came in, and the answer that a target gave."""
+"""Defines a request for a model as it came in, and the answer that a target gave."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,26 +20,26 @@ class Call:
 
     endpoint: Endpoint
     body: Body
-    headers: Mapping[str, str] = field(default_factory=dict)  # those that an upstream may see
+    headers: Mapping[str, str] = field(default_factory=dict)  # only the headers that may be passed upstream
     pool: str | None = None  # named by the pool header
-    server: str | None = None  # it came through this server's own port
+    server: str | None = None  # set if the request came in through this server's own port
     forwarded_to: Target | None = None  # the one target that a peer chose
     priority: Priority | None = None
     linger: float | None = None
     session: str | None = None  # from one of the headers in which agents name their session
     user_agent: str = ""
-    give_up_at: float = inf  # a peer would rather have it back than have it wait longer
+    give_up_at: float = inf  # if the request has not started by this time, it goes back to the peer that forwarded it
     is_batch: bool = False
-    may_continue: bool = True  # whether its answer may go on from its own text after a cut
+    may_continue: bool = True  # whether its answer may be continued from its text after an interruption
     sent: Sent | None = None  # the answer so far, if a peer wants it continued
     rights: Rights = ANYTHING
 
 
 @dataclass(slots=True)
 class Reply:
-    """Holds a target's answer, good or bad. A stream has already been passed on, and so has no body."""
+    """Holds a target's answer or error. For a stream `body` is None, since its events have already been passed on."""
 
-    status: int  # never 200 for a plain error, whatever status the target gave it
+    status: int  # never 200 for an error in a non-streamed answer, even if the target sent 200
     headers: dict[str, str]
     body: bytes | None
     error: ModelError | None = None  # in its body, or in the event that ended its stream
@@ -47,7 +47,7 @@ class Reply:
 
     @property
     def party(self) -> Party | None:
-        """Says whose fault its error is, if it has one."""
+        """Says which party is to blame for the reply's error. It is None if there is no error."""
         return BLAME[self.diagnosis].party if self.diagnosis else None
 
     @property

@@ -9,9 +9,9 @@ from llamasup.protocol.opening import digest_of
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """A conversation is known by its session, if the client names one, and by how it opens.
+    """Identifies a conversation by its session, if the client names one, and by its first messages.
 
-    It takes both, since an agent's sub-agents share its session, and two sessions may open with the same words.
+    Both are needed: an agent's sub-agents share its session, and two sessions may open with the same words.
     """
 
     session: str | None
@@ -20,24 +20,33 @@ class Conversation:
 
     @property
     def name(self) -> str:
-        """Stays the same from turn to turn and across restarts, and holds nothing that the client wrote."""
+        """Returns a hash that names the conversation. It is the same for every turn and across restarts.
+
+        It contains no text that the client wrote.
+        """
         if not self.session:
             return self.opening
         return digest_of(f"{self.opening} {self.session}".encode(errors="replace"))
 
     @property
     def group(self) -> str:
-        """Names the conversations that should stay on one target. Those of a session begin with the same prompt."""
+        """Returns a key that is shared by the conversations that should stay on one target.
+
+        All conversations of a session form one group, since they begin with the same prompt.
+        """
         return digest_of(self.session.encode(errors="replace")) if self.session else self.opening
 
     @property
     def may_be_cached(self) -> bool:
-        """Tells whether some target may have served its group before. Equal first turns are not one conversation."""
+        """Tells whether some target may have served this conversation's group before.
+
+        It is False for a first turn without a session, since equal first turns are separate conversations.
+        """
         return bool(self.session) or self.has_an_answer
 
 
 def conversation_of(call: Call) -> Conversation | None:
-    """Returns the conversation that a request belongs to. It has none if it has neither turns nor a session."""
+    """Returns the conversation that a request belongs to, or None if the request has neither turns nor a session."""
     session = call.session or call.body.cache_key
     if not call.endpoint.has_turns or call.body.content_type != JSON:
         return Conversation(session, "", has_an_answer=False) if session else None

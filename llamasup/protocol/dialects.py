@@ -1,4 +1,4 @@
-"""How each family of endpoints ends a stream, reports an error and shows that it is alive."""
+"""Defines how each family of endpoints ends a stream, reports an error and sends a keep-alive."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def _wait_comment(seconds_left: float | None) -> bytes:
 
 
 class Dialect:
-    """Speaks as OpenAI's chat and text completions do. The other dialects say where they differ."""
+    """Implements the format of OpenAI's chat and text completions. Other dialects override what differs."""
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         """Tells whether an event with this name and data ends a whole answer."""
@@ -61,7 +61,7 @@ class Dialect:
         return False
 
     def as_events(self, answer: Json) -> bytes:
-        """Returns a whole stream that carries a plain answer."""
+        """Converts a non-streamed answer into a complete stream of events."""
         for choice in answer.get("choices", ()):
             if "message" in choice:
                 answer["object"] = "chat.completion.chunk"
@@ -71,22 +71,22 @@ class Dialect:
         return _event(answer) + b"data: [DONE]\n\n"
 
     def answer_id_in(self, first_data: bytes) -> str | None:
-        """Returns the id of a stream's answer, in a dialect where the events that we add must carry it."""
+        """Returns the answer's id from a stream's first event, or None if the events that we add need no id."""
         return None
 
     def wrap_error(self, error: dict[str, object]) -> dict[str, object]:
-        """Returns the body of a plain answer that is this error."""
+        """Returns the body of a non-streamed response that reports `error`."""
         return {"error": error}
 
     def error_body(self, refusal: Refusal) -> dict[str, object]:
         return self.wrap_error(self._error(refusal, refusal.message))
 
     def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
-        """Returns the event that ends a stream with our refusal, or with the model's error that it stands for."""
+        """Returns the event that ends a stream with `refusal`. `theirs` is the model's own error behind it, if any."""
         return _event({"error": self._stream_error(refusal, theirs)})
 
     def keep_alive(self, answer_id: str, model: str, *, is_first: bool, seconds_left: float | None = None) -> bytes:
-        # It never says ": ping", where Continue stops reading.
+        # The comment must not be ": ping", since the Continue client stops reading there.
         return b": keep-alive\n" + _wait_comment(seconds_left) + b"\n"
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
@@ -94,14 +94,17 @@ class Dialect:
         return {"message": message, "type": kind, "param": None, "code": refusal.code}
 
     def _stream_error(self, refusal: Refusal, theirs: ModelError | None) -> dict[str, object]:
-        """Returns an error for a stream whose status is already 200. DSH decides on a retry by its text."""
+        """Returns the error object for a stream whose status 200 has already been sent.
+
+        A retryable error says "503" in its message, since the DSH agent decides from that text whether to retry.
+        """
         advice = " (503: try again)" if refusal.is_retryable else ""
         their_fields = {name: value for name, value in theirs.fields.items() if name != "message"} if theirs else {}
         return self._error(refusal, refusal.message + advice) | their_fields
 
 
 class Native(Dialect):
-    """Speaks as llama.cpp's /completion and /infill do."""
+    """Implements the format of llama.cpp's /completion and /infill."""
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         return _NATIVE_END.search(data) is not None
@@ -162,7 +165,7 @@ class Responses(Dialect):
 
 
 class Messages(Dialect):
-    """Speaks as Anthropic's API does."""
+    """Implements the format of Anthropic's Messages API."""
 
     def is_end(self, name: bytes, data: bytes) -> bool:
         return name == b"message_stop"

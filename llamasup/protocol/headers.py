@@ -1,4 +1,4 @@
-"""The headers that llamasup adds to HTTP, and those of clients that it reads."""
+"""Names the HTTP headers that llamasup adds, and the clients' headers that it reads."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""JSON whose shape is someone else's to decide. What llamasup itself reports has types, in `views`."""
+"""Handles JSON whose structure other programs define. The JSON that llamasup itself reports has types, in `views`."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 
 def text_at(data: bytes, *keys: str | int) -> str | None:
-    """Returns the string that these keys lead to, or nothing if the data has any other shape."""
+    """Returns the string at the path `keys` in the JSON `data`, or None if there is no string at that path."""
     with suppress(msgspec.DecodeError, UnicodeError, LookupError, TypeError, RecursionError):
         found = msgspec.json.decode(data)
         for key in keys:

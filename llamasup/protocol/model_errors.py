@@ -8,7 +8,7 @@ import msgspec
 
 from llamasup.protocol.json import Json
 
-UNKNOWN_STATUS = 502  # for an error under status 200 that names none of its own
+UNKNOWN_STATUS = 502  # used for an error that arrives with status 200 and names no status itself
 
 _MAX_PARSED_BYTES = 1024 * 1024
 _QUOTED_BYTES = 1000
@@ -31,13 +31,13 @@ _EMPTY = (b"", b"null", b"{}", b'""', b"false")
 
 @dataclass(frozen=True)
 class ModelError:
-    status: int  # what the error amounts to, which is never 200
+    status: int  # the effective status of the error, which is never 200
     message: str
     fields: Json  # the error's own object, with its type and whatever else it has
 
     @property
     def names(self) -> list[str]:
-        """Holds its code and its type, where those are words."""
+        """Holds the error's `code` and `type` fields, where they are strings."""
         return [name for name in (self.fields.get("code"), self.fields.get("type")) if isinstance(name, str)]
 
     def as_json(self) -> Json:
@@ -60,7 +60,10 @@ _decode = msgspec.json.Decoder(_Answer).decode
 
 
 def reports_an_error(data: bytes) -> bool:
-    """Tells whether an event's data, or a plain answer under status 200, is an error. No generated text can be."""
+    """Tells whether an event's data, or a non-streamed answer with status 200, is an error.
+
+    Text that the model generated is never mistaken for an error.
+    """
     if b'"error"' not in data:  # inside a JSON string every quote is escaped
         return False
     try:
@@ -71,7 +74,10 @@ def reports_an_error(data: bytes) -> bool:
 
 
 def read_error(status: int, data: bytes) -> ModelError:
-    """Returns the error in a plain answer with this status, or with status 200 in an event's data."""
+    """Returns the error in `data`, which is the body of a response with this `status`.
+
+    For an event of a stream, `status` is 200. The error's status is then taken from its own fields.
+    """
     fields = _fields_of(data)
     message = fields.get("message") or fields.get("detail")
     if not isinstance(message, str):
@@ -86,7 +92,7 @@ def _nested_error(answer: _Answer) -> msgspec.Raw | None:
 
 
 def _fields_of(data: bytes) -> Json:
-    """Returns the object under `error` or, where a server sends none, the whole answer as that object."""
+    """Returns the fields of the answer's `error` object, or of the whole answer if it has no such object."""
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         error = _nested_error(_decode(data)) or data
         found = msgspec.json.decode(error) if len(error) <= _MAX_PARSED_BYTES else None

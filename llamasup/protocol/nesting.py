@@ -1,9 +1,10 @@
-"""Measures how deeply JSON nests without parsing it, since it is parsers that deep nesting crashes."""
+"""Measures how deeply JSON nests without parsing it, since deep nesting can crash a parser."""
 
 from itertools import accumulate
 
-_PIECE_BYTES = 128 * 1024  # each step holds Python's lock, and so must be short
-_SEARCHED_BYTES = 4 * 1024 * 1024  # a search for one byte is many times quicker than a step
+_PIECE_BYTES = 128 * 1024  # processing a piece holds the GIL, so each must be small
+# Up to this size the brackets are first counted, which is many times quicker than tracking the depth.
+_SEARCHED_BYTES = 4 * 1024 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DOWN = b"\x01"
 _UP = b"\xff"  # which is -1 as a signed byte
@@ -35,7 +36,7 @@ def is_deeper_than(raw: bytes, max_depth: int) -> bool:
 
 
 def _has_more_brackets_than(raw: bytes, most: int) -> bool:
-    """Counts opening brackets, also those inside strings, and stops as soon as there are too many."""
+    """Tells whether `raw` has more than `most` opening brackets, including those inside strings."""
     count = 0
     for bracket in b"[{":
         position = raw.find(bracket)

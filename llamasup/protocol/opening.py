@@ -1,4 +1,4 @@
-"""Finds how a request's prompt opens, without building its messages."""
+"""Finds the opening of a request's prompt, without decoding all of its messages."""
 
 import hashlib
 import zlib
@@ -16,9 +16,9 @@ _READ_MESSAGES = 64
 
 
 class Opening(NamedTuple):
-    digest: str  # of the messages up to the user's first, or of the start of a plain prompt
+    digest: str  # a hash of the messages up to the user's first, or of the start of a plain prompt
     has_an_answer: bool = False  # whether this is a later turn
-    texts: tuple[msgspec.Raw, ...] = ()  # of those messages, or the whole of that prompt
+    texts: tuple[msgspec.Raw, ...] = ()  # the content of each of those messages, or the whole plain prompt
 
 
 class _Message(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""The messages between two hosts. Each may run another release, so unknown fields and codes are no error."""
+"""Defines the messages between two hosts. They may run different releases, so unknown fields and codes are accepted."""
 
 from typing import Annotated
 
@@ -9,14 +9,14 @@ from llamasup.protocol.views.status import MemoryView, ModelState
 
 HEARTBEAT_PATH = "/admin/heartbeat"
 EXPLAIN_PATH = "/admin/explain"
-DEFAULT_SLOTS = 4  # what a model is taken to have until it has been loaded
+DEFAULT_SLOTS = 4  # the number of slots that is assumed for a model until it has been loaded
 
 
 class ForwardOptions(msgspec.Struct):
     """Holds what a forwarded request carries beside its target and its priority."""
 
     linger: float = 0
-    wait: float | None = None  # the seconds after which the sender wants it back, if it has not started
+    wait: float | None = None  # the seconds after which the request goes back to the sender, if it has not started
     is_batch: bool = False
     may_continue: bool = True
     owner: Annotated[str, msgspec.Meta(max_length=64)] | None = None  # the name of the client's key
@@ -36,10 +36,10 @@ class ModelSummary(msgspec.Struct):
     down_code: str | None = None
     down: str | None = None
     down_seconds_left: float | None = None
-    held: str | None = None  # why its background work stands still
+    held: str | None = None  # why its background work is on hold
     kind: str | None = None  # a ModelKind
-    routes: tuple[str, ...] | None = None  # that it may serve
-    priority: str | None = None  # of a request that sets none
+    routes: tuple[str, ...] | None = None  # the paths of the endpoints that it may serve
+    priority: str | None = None  # the priority of a request that sets none
     memory_bytes: int | None = None  # what it is charged, while it is resident
     listed: Json = {}  # its engine's own fields for it in a model list
 

@@ -1,4 +1,4 @@
-"""The small requests with which llamasup itself asks whether a model answers."""
+"""Builds the small requests with which llamasup itself tests whether a model answers."""
 
 import json
 import wave
@@ -11,7 +11,7 @@ from llamasup.protocol.forms import with_field
 from llamasup.protocol.json import Json
 
 LIMIT = "max_tokens"
-OTHER_LIMIT = "max_completion_tokens"  # which OpenAI's reasoning models insist on, and some other servers ignore
+OTHER_LIMIT = "max_completion_tokens"  # OpenAI's reasoning models require this name, and some other servers ignore it.
 
 _DEPTH = 4
 _BOUNDARY = "llamasup-ping"
@@ -27,7 +27,7 @@ def ping(
     limit_name: str = LIMIT,
     with_usage: bool = False,
 ) -> Call:
-    """Returns a request that a model of this kind can answer. One for a chat model is streamed."""
+    """Returns a request that a model of this kind can answer. The request for a chat model is streamed."""
     if kind is ModelKind.TRANSCRIPTION:
         content_type = f"multipart/form-data; boundary={_BOUNDARY}"
         form = with_field(_form_with_silence(), content_type, "model", model)
@@ -49,7 +49,7 @@ def ping(
 
 
 def wants_other_limit(reply: Reply) -> bool:
-    """Tells whether a ping was refused only for the name of its limit."""
+    """Tells whether a ping was refused because the server wants `max_completion_tokens` in place of `max_tokens`."""
     return reply.status == 400 and reply.error is not None and OTHER_LIMIT in reply.error.message
 
 

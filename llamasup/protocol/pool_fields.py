@@ -1,4 +1,4 @@
-"""Puts a pool's `set` and `defaults` into a request. They are written as for chat, and renamed for other routes."""
+"""Applies a pool's `set` and `defaults` to a request. They use chat's field names, which are translated per route."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,14 +9,15 @@ from llamasup.config.schema import Pool
 from llamasup.protocol.body import JSON, Body
 from llamasup.protocol.json import Json
 
-_EXTRA = "extra_params"  # in which llama.cpp 1.0 takes its own fields on Messages and Responses, over all others
+# On Messages and Responses, llama.cpp 1.0 takes its own fields inside this object, and they override all others.
+_EXTRA = "extra_params"
 _SYNONYMS = (("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"), ("stop", "stop_sequences"))
 _OWN_NAMES = {
     DialectName.MESSAGES: ("max_tokens", "stop_sequences"),
     DialectName.RESPONSES: ("max_output_tokens", "stop"),
     DialectName.NATIVE: ("n_predict", "stop"),
 }
-# Of a Messages request, llama.cpp drops any other field.
+# llama.cpp drops any other top-level field of a Messages request.
 _KNOWN_TO_MESSAGES = frozenset(
     {"max_tokens", "stop_sequences", "temperature", "top_p", "top_k", "chat_template_kwargs", "thinking", "system"}
     | {"output_config", "metadata", "tools", "tool_choice"}
@@ -28,7 +29,7 @@ def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> boo
 
 
 def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bytes:
-    """Returns the body with each pool's fields applied in turn. Objects are merged, and all else stays as it came."""
+    """Returns the body with each pool's fields applied in turn. Objects are merged, and other fields are unchanged."""
     fields: Json = dict(body.fields)
     extra = body.setting(_EXTRA, Json) or {}
     for pool in pools:

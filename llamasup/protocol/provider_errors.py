@@ -1,6 +1,6 @@
-"""What the errors of OpenAI, DeepSeek, NVIDIA NIM, OpenRouter and vLLM mean.
+"""Works out what the errors of OpenAI, DeepSeek, NVIDIA NIM, OpenRouter and vLLM mean.
 
-An error may quote the request. So a sign counts only as the error's code or type, or at the start of its message.
+An error may quote the request. So a pattern counts only in the error's code or type, or at the start of its message.
 """
 
 import re
@@ -20,7 +20,7 @@ class _Sign(NamedTuple):
     diagnosis: Diagnosis
 
 
-# The first that matches holds.
+# The first entry that matches decides.
 _SIGNS = (
     # Keys
     _Sign([401], None, Diagnosis.BAD_KEY),
@@ -28,7 +28,7 @@ _SIGNS = (
     _Sign([402], r"This request requires more credits|Prompt tokens limit exceeded", Diagnosis.UNSUITED),  # OpenRouter
     _Sign([402], None, Diagnosis.NO_CREDIT),  # DeepSeek, OpenRouter
     _Sign([429], r"insufficient_quota$|credit_balance_exhausted$", Diagnosis.NO_CREDIT),  # OpenAI
-    _Sign([429], r"Request too large", Diagnosis.UNSUITED),  # OpenAI: it alone is over the limit for a minute
+    _Sign([429], r"Request too large", Diagnosis.UNSUITED),  # OpenAI: this one request exceeds the per-minute limit
     _Sign([429], None, Diagnosis.RATE_LIMITED),
     _Sign([403], r".*(moderation|flagged|guardrail|content[ _](policy|filter))", Diagnosis.BAD_REQUEST),  # OpenRouter
     _Sign([403], None, Diagnosis.NOT_FOR_THIS_KEY),  # OpenAI: a region, or a project without the model

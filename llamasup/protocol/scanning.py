@@ -1,4 +1,4 @@
-"""Looks through a body of any size in small steps. A step holds Python's lock, and so stalls all other requests."""
+"""Searches a body of any size in small steps. Each step holds the GIL, so a long one would stall all other requests."""
 
 import codecs
 import re
@@ -9,7 +9,7 @@ _LONGEST_MATCH_BYTES = 4096
 
 
 def find_all(pattern: re.Pattern[bytes], data: bytes) -> Iterator[re.Match[bytes]]:
-    """Yields the matches of a pattern that matches only short texts."""
+    """Yields the matches of `pattern` in `data`. No match may be longer than `_LONGEST_MATCH_BYTES`."""
     for start in range(0, len(data), _STEP_BYTES):
         end = start + _STEP_BYTES
         for found in pattern.finditer(data, start, end + _LONGEST_MATCH_BYTES):

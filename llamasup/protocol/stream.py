@@ -35,13 +35,13 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 class StreamState(Enum):
     OPEN = auto()
     ENDED = auto()
-    FAILED = auto()  # which nothing undoes, not even a terminator
+    FAILED = auto()  # this is final, even if an end event follows
 
 
 class Stream:
     def __init__(self, dialect: Dialect) -> None:
         self.state = StreamState.OPEN
-        self.error: Event | None = None  # the first
+        self.error: Event | None = None  # the first error event
         self.calls_a_tool = False
         self._dialect = dialect
         self._unfinished = bytearray()
@@ -77,7 +77,7 @@ class Stream:
         return events
 
     def close(self) -> list[Event]:
-        """Ends the input. Returns a last terminator that lacks its blank line, as some servers send it."""
+        """Ends the input. It returns the end event if that came without a final blank line, as from some servers."""
         event = self._parse(bytes(self._unfinished).rstrip() + b"\n\n")
         self._unfinished.clear()
         return [self._follow(event)] if event.kind is EventKind.END else []

@@ -1,4 +1,4 @@
-"""Token counts, read from an answer in any dialect without building the rest of it."""
+"""Reads the token counts from an answer in any dialect, without decoding the rest of the answer."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict
@@ -9,7 +9,7 @@ _LARGEST_COUNT = 10**12
 
 
 class Usage(NamedTuple):
-    input: int = 0  # with those that were cached
+    input: int = 0  # including the cached tokens
     output: int = 0
     cached: int = 0
     reasoning: int = 0
@@ -50,13 +50,13 @@ _decode = msgspec.json.Decoder(_Answer | list[_Answer]).decode
 
 
 class UsageReader:
-    """Collects the counts of one answer. A stream may spread them over several events, and the latest of each holds."""
+    """Collects the token counts of one answer. If several events of a stream give a count, the latest wins."""
 
     def __init__(self) -> None:
         self._counts: dict[str, float] = {}
 
     def read(self, data: bytes) -> None:
-        """Takes the JSON of a plain answer or of one event. Anything that has another shape is passed over."""
+        """Reads the counts in the JSON of a plain answer or of one event. Data with another structure is ignored."""
         if b'"usage"' not in data and b'"timings"' not in data:
             return
         try:
@@ -92,7 +92,7 @@ class UsageReader:
                 self._counts[name] = value
 
     def _input_from_its_parts(self) -> float:
-        """Returns the size of the whole prompt. Anthropic and llama.cpp's timings count its cached part apart."""
+        """Returns the size of the whole prompt. Anthropic and llama.cpp's `timings` list its cached part separately."""
         count = self._counts.get
         cached_by_anthropic = count("cache_read_input_tokens", 0) + count("cache_creation_input_tokens", 0)
         by_anthropic = count("input_tokens", 0) + cached_by_anthropic

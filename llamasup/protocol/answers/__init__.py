@@ -1,1 +1,1 @@
-"""Follows what a stream has said, so that it can be continued after a cut, or turned into a plain answer."""
+"""Records a streamed answer, so that it can be continued after an interruption, or turned into a non-streamed one."""

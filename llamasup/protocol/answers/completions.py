@@ -1,4 +1,4 @@
-"""The streams of OpenAI's text and chat completions."""
+"""Implements `Shape` for the streams of OpenAI's text and chat completions."""
 
 from typing import ClassVar
 

@@ -1,4 +1,4 @@
-"""The streams of Anthropic's Messages."""
+"""Implements `Shape` for the streams of Anthropic's Messages API."""
 
 from contextlib import suppress
 
@@ -78,7 +78,7 @@ def _text_blocks(reasoning: str, content: str) -> list[Json]:
 
 
 def _tool_use(call: ToolCall) -> Json:
-    arguments = {}  # as llama.cpp gives those of a call that `max_tokens` has cut short
+    arguments = {}  # llama.cpp also gives empty arguments for a call that `max_tokens` has cut short
     with suppress(msgspec.DecodeError, RecursionError):
         arguments = msgspec.json.decode("".join(call.arguments))
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}

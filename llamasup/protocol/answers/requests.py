@@ -1,4 +1,4 @@
-"""Which requests have answers that can be continued, or put together from a stream."""
+"""Decides which requests have answers that can be continued, or assembled from a stream."""
 
 from collections.abc import Mapping
 
@@ -19,15 +19,16 @@ SHAPES: Mapping[Endpoint, Shape] = {
     MESSAGES: Message(),
     RESPONSES: Response(),
 }
-SENT_FIELD = "llamasup_sent"  # of a forwarded request, whose answer a peer is to continue
-MAX_TEXT_BYTES = 4 * MIB  # of a request without its media, and of an answer: about a million tokens
+SENT_FIELD = "llamasup_sent"  # carries the answer so far in a forwarded request that a peer is to continue
+# This limits the text of a request (without its media) and of an answer. It is about a million tokens.
+MAX_TEXT_BYTES = 4 * MIB
 REASONING_IN_CONTENT = ("none", "deepseek-legacy")  # values of reasoning_format
 
 _UNSET = (b"null", b"false", b"0", b'""')
 _OWN_PREFILL = "it has a prefill of its own"
 _SEVERAL = "it asks for several answers"
 _UNREADABLE = "it is not a request that llamasup can read"
-# llama.cpp would start each of these afresh, in the middle of the answer.
+# These fields keep state during an answer, and llama.cpp would reset that state in a continuation.
 _STATEFUL_FIELDS = ("grammar", "n_indent", "t_max_predict_ms")
 _STATEFUL_WITHOUT_A_TEMPLATE = ("json_schema", "response_format")
 _NOT_IN_A_STREAM = ("logprobs", "n_probs", "verbose")
@@ -52,7 +53,7 @@ def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
 
 
 def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
-    """Tells whether a stream would hold all that the plain answer to this request does."""
+    """Tells whether the non-streamed answer to this request can be rebuilt in full from a stream."""
     if endpoint not in SHAPES or _why_not_one_fresh_answer(endpoint, body):
         return False
     fields = _with_extra_params(body)
@@ -60,7 +61,7 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
 
 
 def sampling_number(body: Body, name: str) -> float | None:
-    """Returns a setting of the sampler, if the request has it as a number."""
+    """Returns the sampler setting `name` of the request, or None if it is missing or is not a number."""
     value = _with_extra_params(body).get(name)
     if value is None or len(value) > MAX_SETTING_BYTES:
         return None
@@ -71,7 +72,7 @@ def sampling_number(body: Body, name: str) -> float | None:
 
 
 def with_fields(body: Body, changes: Json) -> bytes:
-    """Returns the request with these fields set. It leaves out what a peer has added, unless that is set anew."""
+    """Returns the request's body with the fields in `changes` set. `SENT_FIELD` is removed, unless `changes` has it."""
     fields = {name: value for name, value in body.fields.items() if name != SENT_FIELD}
     return msgspec.json.encode(fields | changes)
 

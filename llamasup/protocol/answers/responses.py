@@ -1,4 +1,4 @@
-"""The streams of OpenAI's Responses."""
+"""Implements `Shape` for the streams of OpenAI's Responses API."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ from llamasup.protocol.answers.shape import (
 )
 from llamasup.protocol.json import Json
 
-_CLOSING_ENDS = (".done", ".completed", ".incomplete")  # of an event's type
+_CLOSING_ENDS = (".done", ".completed", ".incomplete")  # the suffixes of the types of closing events
 
 
 class Response(Shape):
@@ -116,7 +116,10 @@ def _ids_in(event: Json) -> Iterator[tuple[Json, str]]:
 
 
 def _repeat_what_was_sent(event: Json, sent: Sent) -> None:
-    """Makes a closing event's whole texts equal to the deltas, from which a prefill may differ in its spaces."""
+    """Replaces the full texts in a closing event with the text that the client was sent in deltas.
+
+    The two can differ in whitespace after a prefill.
+    """
     content = "".join(sent.content)
     for holder in (event, event.get("part", {})):
         if "text" in holder:

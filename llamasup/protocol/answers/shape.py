@@ -1,4 +1,4 @@
-"""The pieces that a streamed answer is made of, and what must be known of a route to work with them."""
+"""Defines the pieces of a streamed answer, and `Shape`, the interface that reads and rewrites them for one route."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Text(NamedTuple):
 
 
 class CallPiece(NamedTuple):
-    """Holds what one event adds to a tool call. The first has its name."""
+    """Holds what one event adds to a tool call. The first piece of a call has the tool's name."""
 
     key: object  # the same for all pieces of one call
     arguments: str
@@ -51,9 +51,12 @@ class ToolCall(msgspec.Struct):
 
 
 class Sent(msgspec.Struct):
-    """Holds all that an answer has said so far, with one string for each event. A peer gets it to go on from there."""
+    """Holds all that an answer has said so far, with one string for each event.
 
-    weights: str = ""  # names those that wrote it
+    It is also sent to a peer that is to continue the answer.
+    """
+
+    weights: str = ""  # identifies the weights that wrote the answer
     head: Json | None = None  # the first event
     reasoning: list[str] = []
     content: list[str] = []
@@ -62,7 +65,7 @@ class Sent(msgspec.Struct):
     ids: OwnIds = {}
     is_closing: bool = False
     before_content: str | None = None  # all that the model wrote before its content, with markup, if that is known
-    tokens: list[int] = []  # that the model chose, as far as a saved slot has shown them
+    tokens: list[int] = []  # the token ids that the model chose, as far as they were read from a saved slot
 
     @property
     def text_events(self) -> int:
@@ -70,11 +73,11 @@ class Sent(msgspec.Struct):
 
     @property
     def text_blocks(self) -> int:
-        """Returns how many blocks stand before the first tool call."""
+        """Returns how many text blocks (reasoning and content) come before the first tool call."""
         return len([pieces for pieces in (self.reasoning, self.content) if any(pieces)])
 
     def up_to(self, events: int) -> "Sent":
-        """Returns the text as it stood after so many events. Reasoning comes before content."""
+        """Returns a copy with only the text of the first `events` text events. Reasoning comes before content."""
         content_events = max(events - len(self.reasoning), 0)
         earlier = Sent(self.weights, reasoning=self.reasoning[:events], content=self.content[:content_events])
         earlier.before_content = self.before_content
@@ -92,10 +95,10 @@ class Written(NamedTuple):
 class Carried(NamedTuple):
     """Says what a continuation has taken over from the answer so far."""
 
-    answer_tokens: int = 0  # that had been generated
-    prompt_tokens: int = 0  # that these take in the new prompt, beyond the client's own
+    answer_tokens: int = 0  # the tokens that were generated before the continuation
+    prompt_tokens: int = 0  # the tokens that the answer so far adds to the client's own prompt
     is_spent: bool = False  # nothing more may be written, so the request only fetches the closing events
-    repeated_events: int = 0  # the last of the text, which the continuation writes again
+    repeated_events: int = 0  # how many of the last text events the continuation generates again
 
     def answer_total(self, new_tokens: int) -> int:
         return self.answer_tokens if self.is_spent else self.answer_tokens + new_tokens
@@ -107,12 +110,13 @@ class Carried(NamedTuple):
 
 
 class Shape(ABC):
-    """Knows the requests and the events of one route, as llama.cpp speaks it.
+    """Reads and rewrites the requests and the events of one route, in the format that llama.cpp uses.
 
-    A method that gets an event of another shape raises LookupError, TypeError or AttributeError.
+    A method that is given an event in another format raises LookupError, TypeError or AttributeError.
     """
 
-    stream_fields: ClassVar[Json] = {"stream": True}  # with which a stream holds all that a plain answer does
+    # the request fields that make a stream hold all that a plain answer does
+    stream_fields: ClassVar[Json] = {"stream": True}
 
     @abstractmethod
     def read(self, event: Json) -> Piece:
@@ -120,28 +124,28 @@ class Shape(ABC):
 
     @abstractmethod
     def align(self, event: Json, sent: Sent, carried: Carried, own_ids: OwnIds) -> None:
-        """Gives an event of a continuation the ids, the whole texts and the counts of the answer that it continues."""
+        """Rewrites a continuation's `event` so that its ids, full texts and token counts fit the whole answer."""
 
     @abstractmethod
     def as_plain(self, sent: Sent, closing: list[Json]) -> Json:
-        """Returns the answer as it would have been without `stream`, given the events that closed it."""
+        """Returns the answer as it would have been without `stream`. `closing` holds the stream's closing events."""
 
     def note_ids(self, event: Json, own_ids: OwnIds) -> None:  # noqa: B027
-        """Adds the event's ids, on a route whose later events refer to them."""
+        """Adds the event's ids to `own_ids`. Only a route whose later events refer to earlier ids needs this."""
 
     def move_call(self, event: Json, position: int) -> None:  # noqa: B027
-        """Puts a piece of a tool call at this place among the answer's blocks, on a route that numbers them."""
+        """Sets the index of a tool call's `event` among the answer's blocks, on a route that numbers its blocks."""
 
     def keep_arguments(self, event: Json, arguments: str) -> None:
-        """Makes a piece of a tool call carry these arguments, and nothing that the client already has."""
+        """Rewrites a tool call's `event` to carry only `arguments`, and nothing that the client already has."""
         raise TypeError("this route has no tool calls")
 
     def has_prefill(self, fields: Fields) -> bool:
-        """Tells whether the request itself ends in the beginning of an answer."""
+        """Tells whether the client's own request ends with the beginning of an answer (a prefill)."""
         return False
 
     def with_prefill(self, fields: Fields, reasoning: str, content: str) -> Json:
-        """Returns the fields that make the request end in this beginning of an answer."""
+        """Returns the request fields that append `reasoning` and `content` as the beginning of an answer."""
         raise TypeError("this route has no messages")
 
 
@@ -165,7 +169,7 @@ def last_speaker(items: msgspec.Raw) -> _Speaker:
 
 
 def align_timings(event: Json, carried: Carried) -> None:
-    """Makes llama.cpp's `timings` count the whole answer. Its speeds stay those of the continuation."""
+    """Makes llama.cpp's `timings` count the whole answer. The speeds in it remain those of the continuation."""
     timings = event.get("timings")
     if not timings:
         return
@@ -177,7 +181,7 @@ def align_timings(event: Json, carried: Carried) -> None:
 
 
 def align_usage(usage: Json, carried: Carried, prompt_name: str, answer_name: str) -> None:
-    """Makes OpenAI's `usage` count the whole answer, under the names that the route gives its two counts."""
+    """Makes OpenAI's `usage` count the whole answer. `prompt_name` and `answer_name` are the route's field names."""
     details = usage.get(f"{prompt_name}_details", {})
     usage[prompt_name], details["cached_tokens"] = carried.split_prompt(
         usage[prompt_name], details.get("cached_tokens", 0)

@@ -1,7 +1,8 @@
 """Joins a continuation to the answer that it continues, so that the client sees one answer.
 
-llama.cpp leaves a prefill out of its stream. What is not prefilled is generated again: a tool call, and text whose
-tokens a prefill would change. It goes on only if it repeats what the client already has, character for character.
+llama.cpp does not stream a prefill. Whatever is not prefilled is generated again: tool calls, and text whose tokens a
+prefill would change. The continuation is accepted only if that part repeats what the client already has, character for
+character.
 """
 
 import msgspec
@@ -21,17 +22,20 @@ _DIFFERS = "its tool call came out differently when it was generated again"
 
 
 class CannotContinue(Exception):
-    """The answer cannot rightly go on. The text says why, and never quotes the answer."""
+    """Reports that an answer cannot be continued correctly. The message says why, and never quotes the answer."""
 
 
 class NotRepeated(Exception):
-    """Text came out differently when it was generated again. The client has seen none of it, so a prefill can help."""
+    """Reports that text came out differently when it was generated again.
+
+    The client has not seen the differing text, so the answer can still be continued by prefilling all that was sent.
+    """
 
 
 class Splice:
     def __init__(self, transcript: Transcript, carried: Carried) -> None:
         self._shape = transcript.shape
-        self._sent = transcript.sent  # which grows as the events that this passes on are recorded
+        self._sent = transcript.sent  # this grows as the events from `pass_on` are recorded
         self._carried = carried
         self._own_ids: OwnIds = {}
         self._call_keys: list[object] = []
@@ -44,7 +48,11 @@ class Splice:
         }
 
     def pass_on(self, event: Event) -> Event | None:
-        """Returns the event as the client should get it, if it should. It raises CannotContinue or NotRepeated."""
+        """Returns the event as the client should get it, or None if the client should not get it.
+
+        It raises NotRepeated if regenerated text differs, and CannotContinue for a differing tool call or an unknown
+        event.
+        """
         if not is_part_of_the_answer(event):
             return event
         try:
@@ -100,7 +108,7 @@ class Splice:
         return bool(surplus)
 
     def _check_repeated(self, count: int) -> None:
-        """Makes sure that the first so many of the client's calls have been repeated in full."""
+        """Raises CannotContinue unless the first `count` tool calls that the client has were repeated in full."""
         calls = self._to_repeat[:count]
         if len(self._call_keys) < len(calls) or any(call.arguments != [""] for call in calls):
             raise CannotContinue(_DIFFERS)

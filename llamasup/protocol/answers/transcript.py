@@ -1,4 +1,4 @@
-"""Keeps what one answer has said, in memory and only until it ends."""
+"""Records what one answer has said. The record is only in memory, and only lasts until the answer ends."""
 
 from functools import cached_property
 
@@ -13,11 +13,11 @@ from llamasup.protocol.json import Json
 from llamasup.protocol.stream import Event, EventKind
 from llamasup.protocol.usage import Usage, UsageReader
 
-# What reading an event of another shape than llama.cpp's raises.
+# These are raised by reading an event that is not in llama.cpp's format.
 UNEXPECTED = (msgspec.DecodeError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
 UNEXPECTED_EVENT = "its stream holds an event that llamasup does not know"
 MAX_EVENTS_TO_A_CLEAN_POINT = 16
-MAX_MARKUP_CHARACTERS = 80  # before the reasoning, and between that and the content
+MAX_MARKUP_CHARACTERS = 80  # the most that is expected before the reasoning, or between the reasoning and the content
 
 read_event = msgspec.json.Decoder(Json).decode
 
@@ -49,7 +49,7 @@ class Transcript:
 
     @property
     def usage(self) -> Usage | None:
-        """Returns the counts of the whole answer, which no single upstream may have given."""
+        """Returns the token counts of the whole answer, which may have been written by several targets."""
         return self._usage.usage
 
     @property
@@ -60,12 +60,12 @@ class Transcript:
 
     @property
     def may_be_interrupted(self) -> bool:
-        """Tells whether a cut now would cost the client nothing. In a tool call it might cost the answer."""
+        """Tells whether the answer can safely be interrupted now. Interrupting a tool call might lose the answer."""
         return not (self.sent.calls or self.sent.is_closing or self.why_not_continued)
 
     @property
     def is_at_a_clean_point(self) -> bool:
-        """Tells whether the text ends in a word. Spaces at its end would be tokenized differently in a prefill."""
+        """Tells whether the text so far does not end in whitespace, which a prefill would tokenize differently."""
         pieces = self.sent.content or self.sent.reasoning
         return not pieces or ends_in_a_word(pieces[-1])
 
@@ -74,7 +74,7 @@ class Transcript:
         self._obstacle = self._obstacle or why
 
     def record(self, event: Event) -> None:
-        """Takes an event as the client gets it."""
+        """Records an event, in the form in which the client gets it."""
         if event.kind is EventKind.ERROR:
             self.give_up("its client has been sent an error")
         if not is_part_of_the_answer(event):
@@ -89,7 +89,7 @@ class Transcript:
         """Takes from a saved slot what the client never saw: the model's tokens, and markup such as a code fence."""
         sent = self.sent
         text = written.text
-        # The last token that a slot has written never enters its cache.
+        # The last token that was generated never enters the cache, so the last event is left out of the search.
         reasoning = "".join(sent.reasoning if sent.content else sent.reasoning[:-1]).strip()
         content = "".join(sent.content[:-1] or sent.content)
         reasoning_start = text.find(reasoning, 0, MAX_MARKUP_CHARACTERS + len(reasoning))
@@ -104,14 +104,18 @@ class Transcript:
             sent.before_content = text[:content_start]
 
     def as_plain(self) -> Json | None:
-        """Returns the whole answer as a plain one, or nothing if its stream was not understood."""
+        """Returns the whole answer in non-streamed form, or None if its stream was too long or not understood."""
         try:
             return self.shape.as_plain(self.sent, self._closing) if self._characters <= MAX_TEXT_BYTES else None
         except (*UNEXPECTED, StopIteration):
             return None
 
     def for_a_new_try(self) -> "Transcript":
-        """Returns what is worth keeping of an answer that no client has seen: its text, up to a clean point."""
+        """Returns a transcript from which to retry an answer that no client has seen.
+
+        It keeps only the text, without the last events that end in whitespace. It is empty if the answer cannot be
+        continued.
+        """
         sent = self.sent.up_to(self.sent.text_events)
         for _ in range(MAX_EVENTS_TO_A_CLEAN_POINT):
             pieces = sent.content or sent.reasoning
@@ -140,7 +144,7 @@ class Transcript:
                     self._closing.append(event)
 
     def _call_of(self, piece: CallPiece) -> ToolCall:
-        """Returns the call that the piece belongs to. llama.cpp writes one after another."""
+        """Returns the tool call that `piece` belongs to. llama.cpp finishes each call before it starts the next."""
         calls = self.sent.calls
         if piece.name and piece.key != self._call_key:
             calls.append(ToolCall(piece.id, piece.name))

@@ -1,8 +1,8 @@
-"""What `llamasup check --json` prints."""
+"""Defines the JSON that `llamasup check --json` prints."""
 
 from msgspec import UNSET, Struct, UnsetType
 
-# These are a `verdict` too, beside those of `Fit`.
+# A `verdict` is one of these two, or a value of `Fit`.
 UNAVAILABLE = "unavailable"
 DOWN = "down"
 

@@ -1,4 +1,4 @@
-"""The answer of `GET /admin/explain` for a pool or a model."""
+"""Defines the answer of `GET /admin/explain` for a pool or a model."""
 
 from enum import StrEnum
 
@@ -28,7 +28,7 @@ class Spread(Struct, frozen=True):
 
 class CeilingView(Struct, frozen=True):
     per_minute: float
-    limit: str  # the setting that binds
+    limit: str  # the setting that limits the rate
     cause: str
     remedy: str
 
@@ -56,8 +56,8 @@ class TargetView(Struct, kw_only=True):
     latency: Spread | None
     breaker: BreakerView
     ceiling: CeilingView | None
-    ceiling_of: str  # the target, or the server whose keys it shares
-    missing_routes: list[str] = []  # for which pools skip it
+    ceiling_of: str  # the name of the target, or of its server if all its models share the same keys and limits
+    missing_routes: list[str] = []  # the routes that it lacks, for which pools skip it
 
 
 class DecisionView(Struct, kw_only=True):
@@ -98,7 +98,7 @@ class NameExplanation(Struct, kw_only=True, tag_field="kind"):
     host: str
     name: str
     pool: str | None
-    via: list[str]  # the pools that send it on
+    via: list[str]  # the pools that pass the request on
     diverted_to: str | None
     redirects: list[RedirectView]
     spill_after: float | None

@@ -1,4 +1,4 @@
-"""The answers of `GET /admin/history` and `GET /admin/usage`."""
+"""Defines the answers of `GET /admin/history` and `GET /admin/usage`."""
 
 from enum import StrEnum
 
@@ -9,7 +9,7 @@ from llamasup.protocol.views.requests import RequestView
 
 
 class HistoryView(Struct, kw_only=True):
-    """Holds the last of what matches, the oldest first."""
+    """Holds the most recent requests and events that match the query, the oldest first."""
 
     host: str
     requests: list[RequestView]
@@ -25,7 +25,7 @@ class By(StrEnum):
 
 class UsageRow(Struct, kw_only=True):
     name: str  # of the client, the target or the day; empty for requests that reached no target
-    is_key: bool  # whether it is the name of a key, and not of a program
+    is_key: bool  # whether `name` is the name of an API key, and not of a client program
     requests: int
     failed: int
     input_tokens: int

@@ -1,4 +1,4 @@
-"""What the commands on models and keys print with `--json`, and their routes answer."""
+"""Defines the JSON that the commands for models and keys print with `--json`, and that their routes return."""
 
 from msgspec import Struct
 
@@ -16,9 +16,9 @@ class Added(Struct, kw_only=True):
     bytes: int
     context: int
     quants: list[QuantRow]
-    preset: str  # its text
+    preset: str  # the preset's text
     file: str
-    note: str | None  # what makes the fit less certain
+    note: str | None  # a warning, if it is less certain that the model fits
     is_added: bool = False
     reloaded: bool = False
 
@@ -28,14 +28,14 @@ class Removed(Struct, kw_only=True):
     file: str
     deleted: list[str] = []
     freed_bytes: int = 0
-    kept: dict[str, str] = {}  # each of its files that stays, and why
+    kept: dict[str, str] = {}  # each of the model's files that was not deleted, with the reason
     reloaded: bool = False
 
 
 class ModelRow(Struct, kw_only=True):
     target: str
     bytes: int | None  # on disk
-    fit: str  # as `check` gives its verdict
+    fit: str  # the verdict that `llamasup check` gives
     context: int | None
     last_used: float | None  # Unix time
 
@@ -66,5 +66,5 @@ class Keys(Struct, kw_only=True):
 
 class KeyChange(Struct, kw_only=True):
     name: str
-    key: str | None = None  # of one that was added
+    key: str | None = None  # the key itself, if it was just added
     reloaded: bool = False

@@ -1,4 +1,4 @@
-"""What `/admin/probe` takes and answers."""
+"""Defines the requests and the answers of `/admin/probe`."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -9,7 +9,7 @@ from llamasup.config.endpoints import ModelKind
 
 
 class Effect(StrEnum):
-    """Names what a probe may set off, and so needs agreement for."""
+    """Names the side effects that a probe may have. The user must agree to each of them."""
 
     LOAD = "load"
     EVICT = "evict"
@@ -29,7 +29,7 @@ class ProbeOutcome(StrEnum):
 
 
 class OutlookView(Struct, kw_only=True):
-    """Says what asking one target would set off."""
+    """Says which side effects probing one target would have."""
 
     target: str
     kind: str  # a ModelKind
@@ -45,7 +45,7 @@ class SurveyView(Struct, kw_only=True):
 
 class Question(Struct, forbid_unknown_fields=True):
     name: str
-    agreed: dict[str, frozenset[Effect]]  # the only targets that may be asked, and what each may set off
+    agreed: dict[str, frozenset[Effect]]  # the only targets that may be probed, with the effects allowed for each
     prompt: str = "ping"
     kind: ModelKind = ModelKind.CHAT
     max_tokens: Annotated[int, Meta(ge=1, le=32768)] = 1

@@ -1,4 +1,4 @@
-"""One request, as status, the dashboard and `explain REQUEST_ID` show it."""
+"""Describes one request, as status, the dashboard and `explain REQUEST_ID` show it."""
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -32,11 +32,11 @@ class RequestView(Struct, kw_only=True):
     owner: str | None = None  # the name of its key
     gpu_seconds: float = 0
     cost: float | None = None
-    present_wait: float = 0  # which is not yet part of `queued`, `swapping` or `paused`
+    present_wait: float = 0  # the seconds of the current wait, not yet counted in `queued`, `swapping` or `paused`
 
 
 class RunningView(Struct, kw_only=True):
-    """Describes how far a running request has got. What cannot be told is null."""
+    """Describes how far a running request has got. A figure that is not known is null."""
 
     id: str
     caller: str
@@ -44,9 +44,9 @@ class RunningView(Struct, kw_only=True):
     target: str | None
     priority: str
     seconds: float
-    prompt_read: int | None  # in tokens, with those from the cache
+    prompt_read: int | None  # tokens of the prompt processed so far, including cached ones
     tokens: int | None  # written so far
-    held: str | None = None  # why it stands still
+    held: str | None = None  # why the request is on hold
 
 
 class AttemptView(Struct, kw_only=True):
@@ -65,20 +65,20 @@ class SkippedView(Struct, kw_only=True):
 
 class ContinuationView(Struct, kw_only=True):
     cause: str  # a Cut
-    target: str  # on which it was cut
+    target: str  # the target on which the answer was interrupted
     after: float  # seconds from the request's arrival
-    tokens: int  # that it had written
+    tokens: int  # the tokens written before the interruption
 
 
 class ReuseView(Struct, kw_only=True):
-    """Says why no more of the prompt came from the cache than `tokens.cached`."""
+    """Says why only `tokens.cached` tokens of the prompt came from the cache."""
 
     code: str  # a Why
     reason: str
 
 
 class PeerWaitsView(Struct, kw_only=True):
-    """Holds what a forwarded request met on its peer. Only the host is set if the peer could not say."""
+    """Holds a forwarded request's outcome and waits on its peer. Only `host` is set if the peer did not report them."""
 
     host: str
     outcome: str | UnsetType = UNSET
@@ -96,7 +96,7 @@ class RequestExplanation(RequestView, kw_only=True, tag_field="kind", tag="reque
     client: str
     origin: str
     pool: str | None
-    via: list[str]  # the pools that sent it on
+    via: list[str]  # the pools that passed the request on
     attempts: list[AttemptView]
     skipped: list[SkippedView]
     peer: PeerWaitsView | None = None

@@ -1,4 +1,4 @@
-"""The answer of `GET /admin/status`."""
+"""Defines the answer of `GET /admin/status`."""
 
 from enum import StrEnum
 
@@ -25,7 +25,7 @@ class ServerState(StrEnum):
     DEGRADED = "degraded"  # the driver has moved one of its models to system RAM
     DOWN = "down"
     LENT = "lent"
-    RECOVERING = "recovering"  # its host is back, and takes traffic soon
+    RECOVERING = "recovering"  # its host is back, and will get requests again soon
 
 
 class WarmView(Struct, kw_only=True):
@@ -56,18 +56,19 @@ class ModelView(Struct, kw_only=True):
     reason: str | None
     context_length: int | None
     slots: int
-    # These are set while it has a process on this host.
+    # These are set while the model has a process on this host.
     pid: int | UnsetType | None = UNSET
     running: int | UnsetType = UNSET
     shared_cache: SharedCacheView | UnsetType | None = UNSET
     frozen: bool | UnsetType = UNSET
     memory_bytes: int | UnsetType = UNSET
     spilled: bool | UnsetType = UNSET
-    draining: str | None = None  # why it goes once its answers have ended
+    draining: str | None = None  # why it will be unloaded once its running answers have ended
     successor: str | None = None  # the model that waits for its place
-    turn_seconds_left: float | None = None  # at the most, until it takes no new requests for that one's sake
+    # the longest time until it stops taking new requests, to make way for `successor`
+    turn_seconds_left: float | None = None
     # These are set for a model of this host.
-    last_failure: str | None = None  # until it has answered again
+    last_failure: str | None = None  # kept until the model has answered again
     kept: bool | UnsetType = UNSET
     notes: list[str] | UnsetType = UNSET
     warm: WarmView | UnsetType = UNSET
@@ -153,7 +154,7 @@ class LoanView(Struct, kw_only=True):
     seconds_left: float | None = None
     commands: list[str] = []  # the programs that have borrowed the GPU
     # These are set in the answer to `lend`.
-    borrower: str | UnsetType | None = UNSET  # with which a command renews its loan, and ends it
+    borrower: str | UnsetType | None = UNSET  # the id with which a command renews its loan, or ends it
     memory_is_free: bool | UnsetType = UNSET
 
 
@@ -190,7 +191,7 @@ class BatchView(Struct, kw_only=True):
     paused: bool
     code: str | None  # a Why or a Code
     reason: str | None
-    flaw: str | None = None  # the first, if its file failed the check
+    flaw: str | None = None  # the first error in its input file, if that failed the check
     created_at: int
     ended_at: int | None
 
@@ -222,6 +223,6 @@ class StatusView(Struct, kw_only=True):
     breakers: dict[str, str]  # the open ones, each with its reason
     batches: list[BatchView]
     loan: LoanView | None = None
-    requests: list[RunningView] = []  # that run
+    requests: list[RunningView] = []  # the running requests
     actions: list[ActionView] = []
     refused_reload: list[str] = []  # the errors of the last reload
