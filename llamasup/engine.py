@@ -1,7 +1,7 @@
-"""What the supervisor needs of a program that serves models. There is one in llama/, and one in programs/.
+"""Defines what the supervisor needs from a program that serves models. llama/ and programs/ each implement it.
 
-An `Engine` offers a `ModelSet`, and starts an `Instance` of one of its models when asked. It decides nothing: when a
-model loads, who may use it and whether it fits are the supervisor's to say.
+An `Engine` offers a `ModelSet`, and starts an `Instance` of one of its models when asked. An engine makes no decisions:
+the supervisor decides when a model loads, who may use it and whether it fits.
 """
 
 from abc import ABC, abstractmethod
@@ -33,38 +33,38 @@ SMALL_BYTES = 2 * GIB  # an embedding or reranking model of up to this size runs
 
 
 class EngineError(LlamasupError):
-    """The engine as a whole is down, stuck or confused, which is no fault of any model."""
+    """Reports that the engine as a whole is down, stuck or misbehaving. No model is to blame for this error."""
 
 
 class Placement(NamedTuple):
     """Says which of its server's devices a model uses. By default it uses all of them."""
 
     devices: tuple[str, ...] | None = None  # by name
-    only: int | None = None  # of those, by position
-    shares: tuple[float, ...] = ()  # of the model on each, if they are fixed
+    only: int | None = None  # an index into the devices, if the model is confined to one
+    shares: tuple[float, ...] = ()  # the model's proportion on each device, if the split is fixed
 
 
 class Memory(Protocol):
-    """Reads one or more GPUs as one memory, or else system RAM."""
+    """Reads the memory of one or more GPUs as a single total, or reads system RAM."""
 
     @property
     def description(self) -> str: ...
 
     @property
     def gpu_sizes(self) -> Mapping[Hashable, int]:
-        """Holds the bytes of each GPU, and so is empty for system RAM."""
+        """Maps each GPU to its size in bytes. It is empty for system RAM."""
 
     @property
     def is_cheap_to_read(self) -> bool:
-        """Tells whether reading it neither starts a process nor wakes a card."""
+        """Tells whether the memory can be read without starting a process or waking a suspended card."""
 
     @property
     def parts(self) -> Mapping[str, "Memory"]:
-        """Holds each of its devices by itself, under a key that is the same for every server of the host."""
+        """Holds a separate `Memory` for each device. A device has the same key for every server of the host."""
 
     @property
     def ram_share(self) -> float:
-        """Returns the part of one GPU's memory that is really system RAM."""
+        """Returns the fraction of a GPU's memory that is really system RAM, as on an APU."""
 
     def part(self, placement: Placement) -> "Memory":
         """Returns the memory that a model with this placement lives in."""
@@ -72,14 +72,14 @@ class Memory(Protocol):
     def total_bytes(self) -> int: ...
 
     def readings(self) -> Mapping[str, Reading]:
-        """Returns what is free of each of its parts. It blocks, and raises OSError when a device is gone."""
+        """Returns the free memory of each of `parts`. It blocks, and raises OSError if a device is gone."""
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Returns what these processes hold, or what all do. It blocks."""
+        """Returns the memory used by each process in `pids`, or by every process if `pids` is None. It blocks."""
 
 
 class Advice(NamedTuple):
-    """Suggests a change to a model's settings, which is worth telling only if the changed model would fit."""
+    """Suggests a change to a model's settings. The user is shown `text` only if the `changed` model would fit."""
 
     text: str
     changed: "ModelSpec"
@@ -87,11 +87,11 @@ class Advice(NamedTuple):
 
 @dataclass(frozen=True)
 class ContextLimits:
-    """Holds figures in tokens, for `llamasup check`. What an engine cannot tell is left out."""
+    """Holds a model's context sizes in tokens, for `llamasup check`. A figure that the engine does not know is None."""
 
     request_tokens: int | None = None
     largest_request_tokens: int | None = None
-    largest_cache_tokens: int | None = None  # the setting that gives that
+    largest_cache_tokens: int | None = None  # the cache size to set in order to get `largest_request_tokens`
     trained_tokens: int | None = None
     slots: int | None = None
     is_shared: bool | None = None
@@ -100,23 +100,24 @@ class ContextLimits:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelSpec(ABC):
-    """Describes one version of one model. A reload that changes the model makes a new one."""
+    """Describes one version of one model. A reload that changes the model makes a new `ModelSpec`."""
 
     name: str
     aliases: tuple[str, ...] = ()
     fingerprint: str = ""  # changes with anything that would change a running instance
     unavailable: str | None = None  # why it cannot be loaded
     kind: ModelKind = ModelKind.CHAT
-    context_length: int | None = None  # what one request gets, unless the engine trims it to fit
+    context_length: int | None = None  # the tokens that one request gets, unless the engine trims the context to fit
     cache_kind: CacheKind = CacheKind.FULL
     routes: tuple[str, ...] = ()  # the main paths of the endpoints that it may serve
     files: tuple[Path, ...] = ()
-    size_bytes: int = 0  # roughly, and known at once
+    size_bytes: int = 0  # an approximate size, which is known without running an estimate
     maps_weights: bool = False
     continues_answers: bool = False
-    memory_is_declared: bool = False  # so it may take more at any time, and is measured for as long as it runs
+    # A model whose memory is only declared may take more at any time, so it is measured for as long as it runs.
+    memory_is_declared: bool = False
     placement: Placement = Placement()  # noqa: RUF009
-    keeps_weights_in_ram: bool = False  # some of them, even when it has a GPU
+    keeps_weights_in_ram: bool = False  # whether some of its weights stay in system RAM even when it has a GPU
     gains_by_read_ahead: bool = False
     loads_on_startup: bool = False
 
@@ -126,53 +127,56 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def estimate(self, *, on_gpu: bool) -> Estimate:
-        """Returns the memory that it needs on its device. It blocks."""
+        """Returns an estimate of the memory that the model needs on its device. It blocks."""
 
     def what_would_fit(self, room_bytes: int, *, on_gpu: bool) -> list[str]:
-        """Returns changes to its settings that would each make it fit this room. It blocks."""
+        """Returns changes to the model's settings, each of which alone would make it fit in `room_bytes`. It blocks."""
         return []
 
     def context_limits(self, room_bytes: int, *, on_gpu: bool, is_trimmed: bool) -> ContextLimits:
-        """Returns the context that a request gets, and the most that it could get in this room. It blocks."""
+        """Returns the context that a request gets, and the most that it could get within `room_bytes`. It blocks.
+
+        `is_trimmed` says that the engine will shrink the context to make the model fit.
+        """
         return ContextLimits()
 
     def body_for(self, call: Call) -> bytes:
-        """Returns the request's body as its process must get it."""
+        """Returns the request's body in the form that must be sent to the model's process."""
         return call.body.raw
 
     def demand_of(self, call: Call) -> Demand | None:
-        """Returns what a request takes of a cache that the model's slots share, if they share one."""
+        """Returns how much of the slots' shared cache the request needs, or None if it needs no room in one."""
         return None
 
     def size_if_short(self, call: Call) -> Size | None:
-        """Returns the most that a request can read and write, if that is sure to be little."""
+        """Returns the most tokens that the request can read and write, or None unless it is sure to be short."""
         return None
 
     def why_not_saved(self) -> str | None:
-        """Says why its conversations cannot be saved, if they cannot."""
+        """Says why the model's conversations cannot be saved. It returns None if they can."""
         return "its engine cannot save conversations"
 
     def identity_now(self) -> str:
-        """Returns a name for the weights and settings as they are on disk now, or nothing if unsure. It blocks."""
+        """Returns an identifier of the weights and settings as they are on disk now, or "" if unsure. It blocks."""
         return ""
 
     def weights_now(self) -> str:
-        """Returns a name for its weights that is the same on every host, or nothing if unsure. It blocks."""
+        """Returns an identifier of the weights that is the same on every host, or "" if unsure. It blocks."""
         return ""
 
     def advice_on_saving(self, ledger: Ledger) -> Advice | None:
-        """Returns a change with which more of its saved conversations would be reused."""
+        """Returns a change of settings that would let more saved conversations be reused, or None if there is none."""
         return None
 
 
 @dataclass(frozen=True, eq=False)
 class ModelSet:
-    """Holds all the models of one server, as of one reading of its settings."""
+    """Holds all the models of one server, as they were when its settings were read."""
 
     server_name: str
     server: RunServer
     by_name: Mapping[str, ModelSpec]
-    reserve_bytes: int  # on each of its devices
+    reserve_bytes: int  # the memory to leave free on each of the server's devices
     find_memory: Callable[[], Memory]  # blocks, and raises LlamasupError if the server must not run
 
     @cached_property
@@ -185,18 +189,21 @@ class ModelSet:
 
     @cached_property
     def real_names(self) -> dict[str, str]:
-        """Holds the model's own name for every name and alias."""
+        """Maps every name and alias to the model's real name."""
         aliases = {alias: name for name, model in self.by_name.items() for alias in model.aliases}
         return aliases | {name: name for name in self.by_name}
 
     @cached_property
     def kept(self) -> dict[str, ModelSpec]:
-        """Holds the available models of `keep_loaded`. A standby keeps none, since it loads only on demand."""
+        """Holds the available models of `keep_loaded`. It is empty for a standby, which loads only on demand."""
         names = () if self.server.standby_for else (self.real_names.get(name) for name in self.server.keep_loaded)
         return {name: self.available[name] for name in names if name in self.available}
 
     def is_companion(self, model: ModelSpec) -> bool:
-        """Tells whether this is a CPU server's model that searches for the others: it runs beside them, and at once."""
+        """Tells whether `model` is a CPU server's embedding or reranking model that is small or kept loaded.
+
+        Such a model runs beside the server's other models, and its requests are interactive by default.
+        """
         is_at_hand = model.size_bytes <= SMALL_BYTES or model.name in self.kept
         return self.server.device == "cpu" and model.is_for_search and is_at_hand
 
@@ -212,7 +219,7 @@ class TokenCount(NamedTuple):
 
 
 class Progress(NamedTuple):
-    prompt_read: int | None  # in tokens, with those from the cache
+    prompt_read: int | None  # tokens of the prompt processed so far, including cached ones
     tokens: int  # written so far
 
 
@@ -231,10 +238,10 @@ class SavedSlot:
 
 
 class SlotSaver(Protocol):
-    """Writes out conversations of an instance, once."""
+    """Saves conversations of an instance to files. Each saver is used for one round of saving."""
 
-    saved: dict[str, SavedSlot]  # by conversation; what is here when `run` ends or fails is whole
-    written_bytes: int  # with the files that came to nothing
+    saved: dict[str, SavedSlot]  # by conversation; every file here is complete, even if `run` fails
+    written_bytes: int  # including the files that were not kept
 
     @property
     def computed_tokens(self) -> int: ...
@@ -248,52 +255,62 @@ class SlotSaver(Protocol):
         slots: Mapping[str, int] | None = None,
         is_last: bool = False,
     ) -> None:
-        """Saves what it can of these turns, some of which `slots` places. It raises TimeoutError too."""
+        """Saves as many conversations of `turns` as it can, and raises TimeoutError after `seconds`.
+
+        `slots` gives the slot of each conversation whose slot is known. Without `may_compute`, no tokens are computed.
+        `is_last` marks the instance's last save, after which the contents of its slots no longer matter.
+        """
 
     async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Computes these tokens in this slot, or in any, and then saves them in the time given."""
+        """Computes `tokens` in `slot`, or in any slot if that is None, and saves them as `name` within `seconds`."""
 
     def delete_the_rest(self) -> None:
         """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
 
 
 class SlotFiles(Protocol):
-    """Carries an instance's prompt caches to files and back. The caller sets the deadlines.
+    """Saves an instance's prompt caches to files, and restores them. The caller sets the deadlines.
 
-    Whatever waits may raise LlamasupError or OSError.
+    Any async method may raise LlamasupError or OSError.
     """
 
     async def check_support(self) -> None:
-        """Finds out from the loaded instance what `ModelSpec.why_not_saved` cannot know before."""
+        """Asks the loaded instance whether it can save slots, which `ModelSpec.why_not_saved` may not know earlier."""
 
     async def inspect(self, file: Path, ledger: Ledger) -> None:
-        """Notes in the ledger what a saved file shows about its format."""
+        """Finds out the format of a saved file, and records it in `ledger`."""
 
     @property
     def layout(self) -> Layout: ...
 
     def restores_only_when_idle(self, ledger: Ledger) -> bool:
-        """Tells whether a file loads only while no other slot is in use."""
+        """Tells whether a file can be restored only while no other slot is in use."""
 
     def must_rewind(self, ledger: Ledger) -> bool:
-        """Tells whether a file helps only a prompt that extends it, so that saving must first go back a little."""
+        """Tells whether a slot must be rewound by a few tokens before it is saved.
+
+        That is needed where a restored file helps only a prompt that begins with all of the file's tokens.
+        """
 
     async def read(self) -> list[Slot]: ...
 
     async def count(self, call: Call) -> TokenCount | None:
-        """Returns the size of the request's prompt."""
+        """Returns the number of tokens in the request's prompt, or None if the instance cannot count them."""
 
     async def tokens_of(self, call: Call) -> list[int]:
-        """Returns how the request's prompt begins, if the instance can show that and compute a part of it alone."""
+        """Returns the first tokens of the request's prompt.
+
+        The list is empty if the instance cannot render the prompt, or cannot compute a prefix of it separately.
+        """
 
     async def tokens_in(self, saved: SavedSlot) -> list[int]:
-        """Returns the tokens in a file, or nothing if they cannot be read."""
+        """Returns the tokens in a saved file, or an empty list if they cannot be read."""
 
     async def answer_in(self, saved: SavedSlot, prompt_tokens: int) -> Written:
-        """Returns what follows the prompt in a file, as far as that can be read."""
+        """Returns the answer in a saved file, as far as it can be read. It starts after `prompt_tokens` tokens."""
 
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
-        """Returns a request that runs in this slot, unless it names one itself."""
+        """Returns `body` changed so that the request runs in `slot`, unless it already names a slot."""
 
     async def erase(self, slot: int) -> None: ...
 
@@ -301,16 +318,16 @@ class SlotFiles(Protocol):
         """Loads a file into a slot."""
 
     def saver(self, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]) -> SlotSaver:
-        """Returns a saver that asks `new_file` for a file of about so many bytes."""
+        """Returns a saver. For each file, the saver calls `new_file` with the expected size in bytes to get a path."""
 
 
 class Instance(Protocol):
     """Controls the process of one model. It is spawned, loads, serves, and is stopped, in that order."""
 
     spec: ModelSpec
-    in_flight: int  # the supervisor counts its leases here
-    requests: int  # and here all that it has had
-    weights: str  # `ModelSpec.weights_now` as it loaded, if it can continue answers
+    in_flight: int  # the number of its current leases, which the supervisor updates
+    requests: int  # the number of leases that it has ever had, which the supervisor updates
+    weights: str  # the value of `ModelSpec.weights_now` at load time, if the instance can continue answers
 
     @property
     def pid(self) -> int | None: ...
@@ -326,7 +343,7 @@ class Instance(Protocol):
 
     @property
     def listed(self) -> Json:
-        """Returns its own entry in a model list."""
+        """Returns the entry that the process itself gives for its model in a model list."""
 
     @property
     def slot_files(self) -> SlotFiles | None: ...
@@ -339,22 +356,25 @@ class Instance(Protocol):
     def is_frozen(self) -> bool: ...
 
     def pids(self) -> list[int]:
-        """Returns all the processes whose memory is the model's."""
+        """Returns the ids of all the processes whose memory counts as the model's."""
 
     def url_of(self, path: str) -> str:
         """Returns the URL at which it serves an endpoint."""
 
     async def wait_until_spawned(self) -> None:
-        """Returns once it has a process. It raises EngineError if a fresh start of the engine might help."""
+        """Waits until the process exists. It raises EngineError if restarting the engine might help."""
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        """Returns once it can serve, or raises LlamasupError. It too raises EngineError if another try might help."""
+        """Waits until the instance can serve, or raises LlamasupError.
+
+        The error is an EngineError if another try might help.
+        """
 
     async def watch(self, stall_timeout: float) -> str:
-        """Returns why, once it is dead or wedged."""
+        """Waits until the instance has died or hangs, and returns the reason."""
 
     def on_output(self) -> None:
-        """Takes note that it has written a part of an answer, and so is not wedged."""
+        """Notes that the instance has written a part of an answer, which shows that it does not hang."""
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
         """Returns the headers that a request to it needs."""
@@ -362,35 +382,41 @@ class Instance(Protocol):
     def diagnose(self, error: ModelError) -> Diagnosis: ...
 
     async def why_dead(self, seconds: float) -> str | None:
-        """Says why it has died, if it has or does within this time."""
+        """Waits up to `seconds` for the instance to die, and returns the cause. It returns None if it stays alive."""
 
     def why_broken(self, error: ModelError, request: Body) -> str | None:
-        """Says why it can serve no more, if one of its error answers shows that."""
+        """Says why the instance can no longer serve, if `error` shows that it is broken. Otherwise it returns None."""
 
     async def count_prompt(self, demand: Demand) -> TokenCount | None: ...
 
     async def continuation_of(self, call: Call, sent: Sent) -> Continuation:
-        """Returns how to ask for the rest of an answer. It raises CannotContinue, or LlamasupError if it is unwell."""
+        """Returns how to ask for the rest of an answer, given the part that was already `sent`.
+
+        It raises CannotContinue if the answer cannot be continued, or LlamasupError if the instance fails to respond.
+        """
 
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
-        """Makes sure that a running answer could be continued. It raises as `continuation_of` does."""
+        """Checks that a running answer could be continued. It raises the same errors as `continuation_of`."""
 
     async def read_progress(self) -> list[Progress]:
-        """Returns how far it has got with each request that it works on, in the order in which they came."""
+        """Returns the progress of each request that the instance is working on, in order of arrival."""
 
     async def busy_slots(self) -> int | None:
-        """Returns how many requests it really works on, or nothing while it cannot say."""
+        """Returns how many requests the process is really working on, or None if that cannot be found out now."""
 
     async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
-        """Runs the work, and tells whether it ended in time. Time spent frozen does not count."""
+        """Runs `work`, and tells whether it ended within `seconds`. Time when the instance is frozen does not count."""
 
     async def read_props(self) -> Json | None: ...
 
     async def read_slots(self) -> list[Json]:
-        """Returns its slots, without any text of a request. It raises LlamasupError."""
+        """Returns the instance's slots, without any text of a request. It raises LlamasupError if reading fails."""
 
     async def read_metrics(self) -> bytes | None:
-        """Returns its metrics as Prometheus text, or nothing if reading would wake it. It raises LlamasupError."""
+        """Returns the instance's metrics as Prometheus text, or None if reading them would wake it from sleep.
+
+        It raises LlamasupError if they cannot be read.
+        """
 
     def freeze(self) -> None: ...
 
@@ -399,27 +425,27 @@ class Instance(Protocol):
     async def wait_until_frozen(self) -> None: ...
 
     def mark_failed(self) -> None:
-        """Has it killed when it is stopped, with no gentle unload."""
+        """Marks the instance as failed, so that `stop` kills it and does not try a graceful unload."""
 
     async def stop(self) -> None:
         """Ends the process at whatever stage it is, and returns once it is gone."""
 
     async def wait_until_gone(self) -> None:
-        """Returns once its process has ended with the engine, or after a few seconds."""
+        """Waits for the process to exit when the engine is shut down. It gives up after a few seconds."""
 
     def kill(self) -> None:
         """Ends the process without waiting. This is the last resort, for when `stop` has failed."""
 
 
 class Engine(Protocol):
-    """Starts the instances of one server, and answers for its models while they are not loaded."""
+    """Starts the instances of one server, and describes the server's models while they are not loaded."""
 
     @property
     def models(self) -> ModelSet: ...
 
     @property
     def down(self) -> str | None:
-        """Says why it cannot start any model, if it cannot."""
+        """Says why the engine cannot start any model. It is None while the engine is up."""
 
     @property
     def build(self) -> str:
@@ -429,37 +455,43 @@ class Engine(Protocol):
     def build_warning(self) -> str | None: ...
 
     async def run(self, check_devices: Callable[[], Awaitable[str | None]], on_change: Callable[[], None]) -> None:
-        """Keeps itself ready until it is cancelled, and then ends all its processes.
+        """Keeps the engine ready until this call is cancelled, and then ends all of the engine's processes.
 
-        It awaits `check_devices` before each start, and stays down while that gives a reason.
+        It awaits `check_devices` before each start. The engine stays down as long as that call returns a reason.
         """
 
     async def wait_until_ready(self) -> None:
         """Returns once it can start a model, or raises EngineError if it is down."""
 
     def restart(self) -> None:
-        """Starts afresh, with another look at the devices. Running instances stay."""
+        """Restarts the engine, and checks the devices again. Running instances are not stopped."""
 
     def rest(self, why: str | None) -> None:
-        """Ends its own processes and stays down for this reason, or with none starts again. It has no instances."""
+        """Ends the engine's own processes, and keeps it down for the reason `why`. With None, the engine starts again.
+
+        The engine must have no instances when it is told to rest.
+        """
 
     async def wait_until_at_rest(self) -> None:
         """Returns once a resting engine has no process left."""
 
     async def look_at_files(self, names: Collection[str]) -> None:
-        """Replaces `models` if the files of any of these models have come, gone or changed."""
+        """Updates `models` if any file of the models in `names` has appeared, disappeared or changed."""
 
     async def start(self, model: str) -> Instance:
-        """Begins to spawn the present version of a model. It raises EngineError, or Refusal if there is none."""
+        """Begins to spawn the current version of `model`.
+
+        It raises EngineError if the engine is down, or Refusal if the model is no longer available.
+        """
 
     def context_length(self, model: ModelSpec) -> int | None:
-        """Returns the context that the model had when it last ran, or else the one that its settings imply."""
+        """Returns the context length of the model's last run. If it has not run, its settings give the length."""
 
     def listing(self, model: ModelSpec) -> Json:
         """Returns the engine's own fields for the model in a model list."""
 
     def props(self, model: ModelSpec | None) -> Json:
-        """Returns the /props of a model that is not running, or those of the server as a whole."""
+        """Returns the /props of a model that is not running, or of the whole server if `model` is None."""
 
     async def page(self, path: str) -> Reply:
-        """Returns a file of the engine's own web page. It raises EngineError."""
+        """Returns a file of the engine's own web UI. It raises EngineError if the file cannot be fetched."""
