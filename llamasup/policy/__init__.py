@@ -1,1 +1,4 @@
-"""Pure decisions. Events and `now` go in, actions with reasons come out: no I/O, no clock."""
+"""Makes the daemon's decisions, without doing I/O or reading a clock.
+
+The code here takes events and the current time (`now`), and returns actions with their reasons.
+"""

@@ -1,13 +1,16 @@
-"""The failover table: what happens to a request after an attempt at it has failed.
+"""Decides what happens to a request after an attempt at it has failed.
 
-1. A request has at most three attempts, and none once its client has a part of an answer that cannot be continued.
-2. A target that crashed gets one more try, and so does one that a key may not use. One that cannot serve, or answered
-   badly, gets none. One that does not suit the request gets none either, and costs no attempt.
-3. A refused key rules nothing out, since the next key may do. But the last attempt is not spent on a third key of one
-   server while another server could have it.
-4. Background work outwaits a host or a loan, however often they come, unless another target has failed on it: the
-   request may then be the cause itself.
-5. An answer that has grown since it last failed starts with three attempts again, five times at most.
+1. A request has at most three attempts. It is not retried once its client has received part of an answer that cannot be
+   continued.
+2. A target gets one more try if it crashed, or if the API key that was used has no access to its model. A target that
+   is unavailable or answered badly is not tried again. Nor is a target that is unsuited to the request, and that
+   failure does not count as an attempt.
+3. A refused API key rules out no target, since the next key may work. But if another server is available, the last
+   attempt goes there, and not to a third key of the same server.
+4. A background request waits for a host that is down or a GPU that is lent, however often that happens. It does not
+   wait if it has also failed on another target, since the request itself may then be causing the failures.
+5. If an answer has grown since its last failure, the request gets three fresh attempts. This happens at most five
+   times.
 """
 
 from collections.abc import Iterable, Mapping
@@ -31,7 +34,7 @@ class Fault(Enum):
     BAD_ANSWER = auto()  # an error that is the target's own, or an answer that is too large
     DEAD_AIR = auto()  # nothing came in time
     UNAVAILABLE = auto()  # the target cannot serve, and says why
-    UNSUITED = auto()  # the target is well, but not for this request
+    UNSUITED = auto()  # the target is healthy, but cannot serve this particular request
     KEY_REFUSED = auto()  # the key is wrong, rate-limited or out of credit
     KEY_LACKS_MODEL = auto()
     HOST_DOWN = auto()
@@ -41,7 +44,8 @@ class Fault(Enum):
 @dataclass(frozen=True)
 class Rule:
     counts_on_breaker: bool
-    # How often one request may meet this fault on one target. Without a limit, the target's own standing decides.
+    # How often one request may get this fault from one target before the target is ruled out. None means no limit, so
+    # the target's standing decides whether it is chosen again.
     tries: int | None
     costs_an_attempt: bool = True
 
@@ -61,12 +65,12 @@ RULES = {
 
 @dataclass(frozen=True)
 class TryAgain:
-    """Choose a target again, from the same ones."""
+    """Choose a target again, from the same candidates."""
 
 
 @dataclass(frozen=True)
 class RuleOut:
-    """Choose a target again, but none of these."""
+    """Choose a target again, leaving out `targets`."""
 
     targets: tuple[Target, ...]
 
@@ -88,7 +92,7 @@ class Attempts:
         self._crashes = 0
 
     def on_cut(self) -> bool:
-        """Takes note that the answer had grown before it failed, and tells whether it may go on, by rule 5."""
+        """Records that the answer had grown before it failed, and tells whether it may be continued (rule 5)."""
         self._crashes += 1
         if self._crashes > MAX_CRASHES:
             return False

@@ -1,7 +1,8 @@
-"""The one table of whose fault an error is: the request's, a key's, the target's or its host's.
+"""Decides who is to blame for an error: the request, an API key, the target or the target's host.
 
-An error answer is first given a `Diagnosis`, from its status and its words: by llama/faults.py for llama.cpp, and by
-protocol/provider_errors.py for any other server. `BLAME` then says whose fault that is, and attempts.py what follows.
+An error response is first given a `Diagnosis`, from its status and its message. llama/faults.py does that for
+llama.cpp, and protocol/provider_errors.py for any other server. `BLAME` then maps the diagnosis to a party and a fault,
+and attempts.py decides what happens to the request.
 """
 
 from enum import Enum, auto
@@ -23,25 +24,26 @@ class Diagnosis(Enum):
     """Says what an error answer means, which its status alone often does not."""
 
     BAD_REQUEST = auto()  # it is malformed, too long, or flagged by moderation
-    OVERFLOW = auto()  # a cache that the slots share ran out, which leaves the model well
+    OVERFLOW = auto()  # the cache that the slots share ran out; the model itself is healthy
     NO_ROUTE = auto()  # this target never serves this endpoint
     UNSUITED = auto()  # this target will not take this request, though it takes others
     BAD_KEY = auto()
     RATE_LIMITED = auto()
     NO_CREDIT = auto()
     NOT_FOR_THIS_KEY = auto()  # the key's account may not use this model
-    NO_MODEL = auto()  # it is unknown there, or retired
+    NO_MODEL = auto()  # the server does not know the model, or has retired it
     BROKEN = auto()
 
 
 class Blame(NamedTuple):
     party: Party
-    fault: Fault | None  # without one the client gets the error, and nothing else is tried
+    fault: Fault | None  # if None, the client gets the error and nothing else is tried
 
 
 BLAME = {
     Diagnosis.BAD_REQUEST: Blame(Party.REQUEST, None),
-    Diagnosis.OVERFLOW: Blame(Party.NOBODY, Fault.UNAVAILABLE),  # once running it again there has not helped
+    # An overflow gets here only after running the request again on the same target has not helped.
+    Diagnosis.OVERFLOW: Blame(Party.NOBODY, Fault.UNAVAILABLE),
     Diagnosis.NO_ROUTE: Blame(Party.NOBODY, Fault.UNSUITED),
     Diagnosis.UNSUITED: Blame(Party.NOBODY, Fault.UNSUITED),
     Diagnosis.BAD_KEY: Blame(Party.KEY, Fault.KEY_REFUSED),
@@ -52,11 +54,11 @@ BLAME = {
     Diagnosis.BROKEN: Blame(Party.TARGET, Fault.BAD_ANSWER),
 }
 
-# For a refusal by this host's supervisor or by a peer. With any other code, the target cannot serve and says why.
+# The blame for a refusal by this host's supervisor or by a peer. Any other code counts as `Fault.UNAVAILABLE`.
 _BLAME_OF_REFUSAL = {
     Code.BAD_REQUEST: Blame(Party.REQUEST, None),
     Code.BODY_TOO_LARGE: Blame(Party.REQUEST, None),
-    Code.QUEUE_FULL: Blame(Party.NOBODY, None),  # busy is not down
+    Code.QUEUE_FULL: Blame(Party.NOBODY, None),  # a busy target has not failed, so there is no failover
     Code.INVALID_API_KEY: Blame(Party.HOST, Fault.HOST_DOWN),
     Code.SHUTTING_DOWN: Blame(Party.HOST, Fault.HOST_DOWN),
     Code.REQUEST_CANCELLED: Blame(Party.NOBODY, None),
@@ -67,5 +69,5 @@ _BLAME_OF_REFUSAL = {
 
 
 def fault_of_refusal(code: Code) -> Fault | None:
-    """Returns the fault in a refusal by a supervisor or a peer. Without one, the client gets the refusal."""
+    """Returns the fault for a refusal by a supervisor or a peer, or None if the client should get the refusal."""
     return _BLAME_OF_REFUSAL.get(code, Blame(Party.TARGET, Fault.UNAVAILABLE)).fault

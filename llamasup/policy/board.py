@@ -1,6 +1,7 @@
-"""The questions that can be asked of a host's queues: who goes next, who would wait, why, and for how long.
+"""Answers questions about a host's queues: which request goes next, which would wait, why, and for how long.
 
-Asking changes no decision. swaps.py has the events that do, and the rules whose numbers are named here.
+Asking does not change what the scheduler does. swaps.py handles the events that do, and lists the numbered rules that
+are cited here.
 """
 
 from collections.abc import Sequence
@@ -47,7 +48,10 @@ class Board(Planner):
         return not (has_slot_for(ticket, resident, rules, now) or takes_a_slot_over)
 
     def in_the_way_of(self, model: str, now: float) -> list[str]:
-        """Returns the models that loading this one would evict. Until its size is known, that may be any near it."""
+        """Returns the models that loading `model` would evict.
+
+        While its size is unknown, this is every model that shares a card or a `models_max` with it and may be evicted.
+        """
         if model in self.residents:
             return []
         if model not in self.expected:
@@ -58,12 +62,15 @@ class Board(Planner):
         return [victim.model for victim in self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or ()]
 
     def waiters_on(self, resident: Resident, now: float) -> list[Ticket]:
-        """Returns the first tickets of those who wait for this model, or for it to be out of their way."""
+        """Returns the tickets at the head of the queue that wait to use `resident`, or wait for its eviction."""
         heads = [head for head in self.waiting.heads() if self._share_places(head.model, resident.model)]
         return heads + [swap.rival for swap in self._swaps(now) if resident in (swap.victims or ())]
 
     def turn_of(self, resident: Resident, now: float) -> tuple[str, float] | None:
-        """Returns the model that is to take this one's place, and the most seconds that are left of its turn."""
+        """Returns the name of the model that will replace `resident`, and the most seconds left of the current turn.
+
+        It returns None if no other model is waiting to replace `resident`.
+        """
         rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
         if not rival:
             return None
@@ -73,7 +80,7 @@ class Board(Planner):
         return self.waiting.count(lambda model: self.seat_of(model).server is server)
 
     def backing_off(self, model: str, now: float) -> Reason | None:
-        """Says why requests for a model that keeps failing are refused, if they are."""
+        """Says why requests for `model` are refused after repeated failures, or returns None if they are not."""
         failure = self.failures.get(model)
         if not failure or failure.retry_at - now <= LONGEST_HELD_BACKOFF:
             return None
@@ -81,24 +88,24 @@ class Board(Planner):
         return replace(failure.reason, text=f"{failure.reason} ({failure.count} failures in a row; next try in {wait})")
 
     def needs_a_load(self, model: str) -> bool:
-        """Tells whether a request for this model would cause a load that nobody has asked for yet."""
+        """Tells whether a request for `model` would cause a new load, which no waiting request already needs."""
         resident = self.residents.get(model)
         is_staying = resident and resident.phase is not Phase.UNLOADING and not resident.retiring
         return not (is_staying or self.waiting.heads(model))
 
     def why(self, ticket: Ticket, now: float) -> Reason:
-        """Says why this ticket waits, and for how much longer. Asking changes no decision."""
+        """Says why this ticket waits, and for how much longer. Calling this does not affect scheduling."""
         return replace(self._cause_of_wait(ticket, now), seconds_left=self.expected_wait(ticket, now))
 
     def expected_wait(self, ticket: Ticket, now: float) -> float | None:
-        """Returns the seconds until a ticket, queued or not, is likely to start, if that can be told."""
+        """Returns the estimated seconds until `ticket` starts, or None if that is unknown. It need not be queued."""
         if self._is_held(ticket):
             return None
         model = ticket.model
         own = self.residents.get(model)
         swap = self._swap_before(ticket, self._swaps(now), now)
         if swap and swap.victims is None and not own:
-            return None  # a model in its way is in interactive use, or goes for another
+            return None  # a model in its way is in interactive use, or is already another swap's victim
         obstacles = Obstacles(
             own=own,
             rival=swap.rival if swap else None,
@@ -114,7 +121,11 @@ class Board(Planner):
         return seconds_to_wait(ticket, obstacles, self.turns, self.rules_of(model), now)
 
     def _swap_before(self, ticket: Ticket, swaps: Sequence[Swap], now: float) -> Swap | None:
-        """Returns the swap that decides when the ticket starts: one that evicts its model, or the next in its line."""
+        """Returns the swap that decides when `ticket` starts.
+
+        If the ticket's model is resident, this is the swap that evicts it, or None. Otherwise it is the next swap
+        within the same `models_max`, or a new plan for the ticket itself.
+        """
         own = self.residents.get(ticket.model)
         if own:
             return next((swap for swap in swaps if own in (swap.victims or ())), None)
@@ -182,7 +193,11 @@ class Board(Planner):
         return Reason(Why.SLOTS_BUSY, f"{resident.slots_in_use} of {resident.slots} slots of {name} are busy")
 
     def _turn_ends_at(self, resident: Resident, rival: Ticket) -> float:
-        """Returns when the resident's turn is over: when the rival, or another in its line, has waited enough."""
+        """Returns the time at which the turn of `resident` ends.
+
+        The turn ends once `rival` has waited long enough, or any other ticket has that needs a load and has the same
+        priority and the same `models_max`.
+        """
         equals = (
             ticket
             for ticket in self._heads()
@@ -202,7 +217,7 @@ class Board(Planner):
         return self._reached(ends_at, now) and not self.turns.may_start_after_turn(ticket, resident, ends_at, now)
 
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
-        """Returns the ticket whose turn it is, whether or not a shared cache has room for it."""
+        """Returns the ticket that is next to use `resident`, even if the shared cache has no room for it yet."""
         kept_out: Ticket | None = None
         lacks_a_slot = False
         rules = self.rules_of(resident.model)
@@ -214,7 +229,9 @@ class Board(Planner):
             if (kept_out or lacks_a_slot) and ticket.needs_slot:
                 continue
             if not has_slot_for(ticket, resident, rules, now):
-                lacks_a_slot = True  # or batch lines, which may take the last slot, would pass it for ever
+                # Later tickets must wait too. Otherwise batch lines, which may take the last slot, would overtake this
+                # ticket for ever.
+                lacks_a_slot = True
                 continue
             if not resident.cache or resident.cache.has_room_for(ticket):
                 return ticket

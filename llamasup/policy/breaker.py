@@ -1,7 +1,7 @@
-"""Takes a target that keeps failing out of its pools, until a probe finds it well.
+"""Takes a target that keeps failing out of its pools, until a probe of it succeeds.
 
-An open breaker always has a probe due or running, and only probes and real answers move it. So no amount of traffic,
-or lack of it, can keep a healthy target out for longer than the longest backoff and one probe.
+An open breaker always has a probe due or running, and only probes and real answers change its state. So whatever the
+traffic, a healthy target stays out for at most the longest backoff plus the time of one probe.
 """
 
 from dataclasses import dataclass
@@ -22,21 +22,21 @@ class Breaker:
     probe_at: float = inf
     opened_at: float = -inf
     cause: str = ""
-    is_silent: bool = False  # whether that cause is dead air
+    is_silent: bool = False  # whether `cause` is that the target sent nothing in time
 
     @property
     def is_open(self) -> bool:
         return self.probe_at < inf
 
     def on_answer(self, asked_at: float = inf) -> None:
-        """Closes the breaker, unless the answer is to a call from before it opened, which proves nothing."""
+        """Closes the breaker, unless the answered request was sent before the breaker opened."""
         if asked_at >= self.opened_at:
             self.failures = 0
             self.openings = 0
             self.probe_at = inf
 
     def on_failure(self, cause: str, now: float, *, is_silent: bool = False) -> None:
-        if not self.is_open:  # stragglers must not push the probe back
+        if not self.is_open:  # late failures of earlier requests must not delay the probe
             self.failures += 1
             self.cause = cause
             self.is_silent = is_silent
@@ -45,7 +45,10 @@ class Breaker:
                 self._open(now)
 
     def on_probe(self, trouble: str | None, now: float, *, is_silent: bool = False) -> None:
-        """Takes the result of a probe. A good one closes the breaker, but the next failure opens it again."""
+        """Records the result of a probe, where `trouble` is None for a success.
+
+        A success closes the breaker, but a single further failure opens it again.
+        """
         if not self.is_open:
             return
         if trouble:

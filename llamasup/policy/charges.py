@@ -1,4 +1,4 @@
-"""Decides what a model is charged on each device, beside the models that are kept there."""
+"""Decides how much memory a model is charged on each device, given the `keep_loaded` models that are there."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,18 +9,20 @@ from llamasup.policy.vram import Fit, Verdict
 
 @dataclass(frozen=True)
 class Card:
-    key: str  # the same for every server that sees it
-    share: float | None = None  # of the model, if its settings fix that
-    ram_share: float = 0  # of what it holds, the part that is really system RAM, as on an APU
+    key: str  # identifies the card, and is the same for every server that uses it
+    share: float | None = None  # the part of the model that goes on this card, if the model's settings fix it
+    ram_share: float = 0  # the fraction of the card's memory that is really system RAM, as on an APU
 
 
 def need_of(
     verdict: Verdict, cards: Sequence[Card], rooms: Mapping[str, int], kept: Sequence[Charge], mapped_as: str = ""
 ) -> Need:
-    """Returns a model's need. With no cards it runs from RAM. `mapped_as` names its weights, if it maps them.
+    """Returns the memory that a model needs on each device.
 
-    Nothing is charged beyond what the kept models leave. The guard has judged that the model can do with that much,
-    and a GPU model's part in RAM can be paged.
+    If `cards` is empty, the model runs from RAM. `mapped_as` identifies its weight files if it memory-maps them.
+
+    A model is never charged more than the kept models leave free. That is safe because the guard has already judged
+    that it can run in that much, and the part of a GPU model that is in RAM can be paged out.
     """
     taken = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
     left = {device: max(room - taken[device], 0) for device, room in rooms.items()}

@@ -1,9 +1,10 @@
-"""Chooses a quant and a context for a new model.
+"""Chooses a quant and a context size for a new model.
 
-1. The quant is the largest that fits whole with 32,768 tokens, which an agent needs. It has at most 8 bits a weight,
-   since more gains nothing. On a CPU it has at most 5, since speed there goes by size.
-2. The context is halved, down to 4,096, before a quant of under 4 bits is taken.
-3. The context is then doubled while it fits, up to 65,536 or the trained one.
+1. The quant is the largest that fits entirely with a context of 32,768 tokens, which is what an agent needs. It has at
+   most 8 bits per weight, since more bits gain nothing. On a CPU it has at most 5, since a larger model is slower
+   there.
+2. If none fits, the context is halved, down to 4,096, before a quant of under 4 bits is considered.
+3. The context is then doubled for as long as it fits, up to 65,536 or the model's trained context.
 """
 
 from bisect import bisect_left
@@ -15,7 +16,7 @@ LARGEST_CONTEXT = 65536
 FEWEST_GOOD_BITS = 4
 MOST_BITS = {"gpu": 8, "cpu": 5}
 
-Fits = Callable[[int, int], bool]  # takes a quant's position and a context
+Fits = Callable[[int, int], bool]  # takes a quant's index and a context size
 
 
 class Chosen(NamedTuple):
@@ -24,7 +25,10 @@ class Chosen(NamedTuple):
 
 
 def choose_quant(bits: Sequence[int], device: str, most_tokens: int, fits: Fits) -> Chosen | None:
-    """Returns the choice among quants with these bits, which are in order of size, or nothing if none fits."""
+    """Returns the quant and the context to use, or None if no quant fits.
+
+    `bits` has the bits per weight of each quant, with the smallest quant first.
+    """
     most_bits = max(MOST_BITS[device], min(bits))
     good = [position for position, each in enumerate(bits) if FEWEST_GOOD_BITS <= each <= most_bits]
     poor = [position for position, each in enumerate(bits) if each < FEWEST_GOOD_BITS]
@@ -37,7 +41,7 @@ def choose_quant(bits: Sequence[int], device: str, most_tokens: int, fits: Fits)
 
 
 def count_that_fit(positions: Sequence[int], context: int, fits: Fits) -> int:
-    """Returns how many of these quants fit. It asks about few, since each costs a download of its header."""
+    """Returns how many of the quants at `positions` fit. It bisects, since each check downloads a quant's header."""
     return bisect_left(positions, True, key=lambda position: not fits(position, context))
 
 

@@ -1,14 +1,15 @@
-"""Why an answer is cut and continued, and how often that may happen to it."""
+"""Names the reasons for which an answer is interrupted and continued, and limits how often that may happen."""
 
 from enum import StrEnum
 
-MAX_CRASHES = 5  # that one answer is continued after
-MAX_STEPS_ASIDE = 16  # after which it keeps its slot, unless it is a plain background request
+MAX_CRASHES = 5  # the most crashes after which one answer is continued
+# After this many interruptions an answer keeps its slot, unless it is a background request that does not stream.
+MAX_STEPS_ASIDE = 16
 
 
 class Cut(StrEnum):
     CRASH = "crash"  # its process or its host broke
     OVERFLOW = "overflow"  # the shared cache ran out
-    CACHE_FULL = "cache_full"  # it stepped aside before that could happen
-    PUT_BACK = "put_back"  # it is background work, and made way
-    OVERDUE = "overdue"  # it had run for long, and a person had waited for long
+    CACHE_FULL = "cache_full"  # it was interrupted so that the shared cache would not run out
+    PUT_BACK = "put_back"  # it is background work, and was interrupted to make way
+    OVERDUE = "overdue"  # it had run for a long time, while a person had waited for too long

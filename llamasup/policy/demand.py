@@ -1,14 +1,17 @@
-"""What one request may take of a cache that a model's slots share."""
+"""Estimates how many tokens one request may take in a cache that a model's slots share."""
 
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 
-MAX_OVERFLOWS = 2  # after this many a request runs alone, so a further one is its own doing
+# After this many overflows a request runs alone, so any further overflow is caused by the request itself.
+MAX_OVERFLOWS = 2
 
-# Agents ask for tens of thousands of tokens and use a few hundred. Only a limit up to this one is taken at its word.
+# Agents set limits of tens of thousands of tokens and use a few hundred. So a request's limit is used as the expected
+# length of its answer only if it is at most this.
 BELIEVED_LIMIT = 1024
-FIRST_GUESS_SHARE = 8  # until answers show otherwise, one is expected to take this part of a request's context
+# Until longer answers have been seen, an answer is expected to take the request's context divided by this.
+FIRST_GUESS_SHARE = 8
 LONGEST_FIRST_GUESS = 2048
 REMEMBERED_ANSWERS = 20
 IGNORED_LONGEST_ANSWERS = 2
@@ -17,9 +20,9 @@ IGNORED_LONGEST_ANSWERS = 2
 class Basis(Enum):
     """Says how the size of a prompt is known."""
 
-    BOUND = auto()  # it cannot have more tokens than this
-    COUNTING = auto()  # still the bound, while the model counts it
-    ROUGH = auto()  # as near as can be had
+    BOUND = auto()  # an upper bound on the number of tokens
+    COUNTING = auto()  # still the upper bound, while the model counts the tokens
+    ROUGH = auto()  # the best estimate that is available
     EXACT = auto()
 
 
@@ -29,15 +32,15 @@ class Demand:
 
     prompt_tokens: int
     answer_limit: int | None = None  # None if the request sets no limit, and 0 if it generates nothing
-    sequences: int = 1  # several choices or inputs take a slot each
+    sequences: int = 1  # a request with several choices or inputs takes one slot for each
     basis: Basis = Basis.BOUND
-    written_tokens: int = 0  # of a stream, so far
+    written_tokens: int = 0  # generated so far, if the request streams
     overflows: int = 0  # how often the cache has overflowed while it ran
-    carried_tokens: int = 0  # that it had written when it was last put aside, and will go on from
+    carried_tokens: int = 0  # generated before it was last put aside; the answer continues from there
 
 
 class AnswerLengths:
-    """Learns how long one model's answers are when their requests set no believable limit."""
+    """Learns how long one model's answers are, for requests whose token limit is missing or too high to go by."""
 
     def __init__(self) -> None:
         self._recent: deque[int] = deque([0] * REMEMBERED_ANSWERS, maxlen=REMEMBERED_ANSWERS)
@@ -48,15 +51,18 @@ class AnswerLengths:
         self._seen = sorted(self._recent, reverse=True)[IGNORED_LONGEST_ANSWERS]
 
     def expected(self, context_tokens: int) -> int:
-        """Returns a length that nine in ten of the recent answers kept to, and at least the first guess."""
+        """Returns the expected length of an answer, in tokens.
+
+        This is the 90th percentile of the recent answers, but at least a first guess that depends on `context_tokens`.
+        """
         first_guess = min(context_tokens // FIRST_GUESS_SHARE, LONGEST_FIRST_GUESS)
         return max(first_guess, self._seen)
 
 
 def may_run_again(demand: Demand, *, has_emitted: bool) -> bool:
-    """Tells whether a request that the cache has overflowed on is run again, with more of the cache to itself.
+    """Tells whether a request that failed from a cache overflow is run again, with more of the cache reserved.
 
-    `has_emitted` says that its client has a part of an answer that cannot be continued.
+    `has_emitted` says that its client has received part of an answer that cannot be continued.
     """
     return not has_emitted and demand.overflows < MAX_OVERFLOWS
 
@@ -67,7 +73,7 @@ def has_believed_limit(demand: Demand, context_tokens: int) -> bool:
 
 
 def answer_room(demand: Demand, context_tokens: int, expected_tokens: int) -> int:
-    """Returns the tokens to keep free for one of the request's answers, with what it has written."""
+    """Returns the tokens to reserve for one of the request's answers, including those already generated."""
     longest = context_tokens if demand.answer_limit is None else demand.answer_limit
     if demand.overflows or has_believed_limit(demand, context_tokens):
         return longest

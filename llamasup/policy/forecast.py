@@ -1,4 +1,7 @@
-"""Estimates how much longer a request waits, from what loads and answers have taken. It decides nothing."""
+"""Estimates how much longer a request will wait, from the times of past loads and answers.
+
+The estimate is only reported, and does not affect scheduling.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,25 +10,27 @@ from llamasup.policy.swap_state import Phase, Resident, SwapRules
 from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket
 
-# What has already taken longer than usual is expected to take this share of its time again.
+# A load, unload or answer that has overrun its usual time is expected to need this share of the overrun in addition.
 _SHARE_OF_AN_OVERRUN = 0.5
-_TURNS_OF_A_LOOP = 5  # since four of five tool calls return soon enough to be waited for
+# An agent is expected to take this many more turns, since four in five tool calls return soon enough for the model to
+# be held.
+_TURNS_OF_A_LOOP = 5
 
 
 @dataclass(frozen=True)
 class Obstacles:
     """Holds all that stands between a ticket and its start."""
 
-    own: Resident | None  # its own model
+    own: Resident | None  # the ticket's own model, if that is resident
     rival: Ticket | None
-    victims: Sequence[Resident]  # of the rival
-    near: Sequence[Resident]  # the models whose loads and unloads its own would wait for
-    others: Sequence[Ticket]  # the first of each lane that waits for the same places
-    is_shut_out: bool  # its model is loaded, and its turn is over
+    victims: Sequence[Resident]  # the models that must be evicted for the rival
+    near: Sequence[Resident]  # the models that cannot load or unload at the same time as the ticket's
+    others: Sequence[Ticket]  # the head of each queue lane whose model counts in the same `models_max`
+    is_shut_out: bool  # the ticket's model is loaded, but that model's turn is over
 
 
 def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: SwapRules, now: float) -> float | None:
-    """Returns the estimate, or nothing before any load has been timed."""
+    """Returns the estimated seconds until `ticket` starts, or None if no load has been timed yet."""
     timings = turns.timings
     if not timings.load_seconds(ticket.model):
         return None
@@ -65,7 +70,10 @@ def _until_a_slot_is_free(ticket: Ticket, resident: Resident, turns: Turns, now:
 
 
 def _until_it_leaves(resident: Resident, rival: Ticket, turns: Turns, rules: SwapRules, now: float) -> float:
-    """Returns the moment at which the resident is gone. An agent in mid-loop is expected to go on for a while."""
+    """Returns the estimated time at which `resident` will have been unloaded.
+
+    If it is serving an agent's loop of tool calls, the loop is expected to go on for a few more requests.
+    """
     timing = turns.timings.of[resident.model]
     ends = [_left_of(timing.answer_seconds, now - granted_at) for granted_at in resident.leases.values()]
     idle_at = now + (timing.answer_seconds if resident.phase is Phase.LOADING else max(ends, default=0))

@@ -1,4 +1,4 @@
-"""Decides when enough of a device's memory is free for a load. A driver gives memory back late."""
+"""Decides when enough of a device's memory is free for a load, given that a driver frees memory with a delay."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -25,17 +25,17 @@ class FreeMemory:
     A reading is the free memory plus what our own models hold.
     """
 
-    last_room_bytes: int = 0  # when a load was last cleared
+    last_room_bytes: int = 0  # the reading with which a load was last allowed
     unloaded_at: float = -inf
 
     def deadline(self, vram_wait: float, now: float) -> float:
-        """Returns when a load that starts to wait for memory now is refused."""
+        """Returns the time at which a load is refused, if it starts to wait for memory now and never gets enough."""
         return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
 
     def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
         """Says whether the model may load, by comparing the reading with the memory that it needs."""
-        # After an unload it also waits up to `vram_wait` for the rest of the memory to come back. Otherwise llama.cpp
-        # would shrink the model's context to what is free now.
+        # After an unload, the load also waits up to `vram_wait` for the rest of the memory to come back. Otherwise
+        # llama.cpp would shrink the model's context to what is free now.
         expected_bytes = min(verdict.ideal_free_bytes, self.last_room_bytes - SLACK_BYTES)
         is_coming_back = now < self.unloaded_at + vram_wait and room_bytes < expected_bytes
         if room_bytes >= verdict.least_free_bytes and not is_coming_back:
@@ -45,6 +45,9 @@ class FreeMemory:
 
 
 def level_once_released(free_bytes: int, ours_bytes: int, total_bytes: int, *, is_measured: bool) -> int:
-    """Returns the free bytes at which the memory of our models counts as given back. An estimate may be too high."""
+    """Returns how many bytes must be free for the memory of our models to count as released by the driver.
+
+    Unless `is_measured`, `ours_bytes` is an estimate that may be too high, so only a part of it is expected back.
+    """
     sure_bytes = ours_bytes if is_measured else round(SURE_SHARE_OF_AN_ESTIMATE * ours_bytes)
     return min(free_bytes + sure_bytes, total_bytes) - SLACK_BYTES

@@ -1,6 +1,6 @@
 """Plans the load of a model that nobody has asked for yet, by rule 9 of swaps.py.
 
-guesses.py says which model is likeliest to be wanted. This finds out whether it can load in nobody's way.
+guesses.py says which model is likeliest to be wanted. This module checks that loading it would delay no request.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class PlannedGuess(NamedTuple):
 
 class Guesser(Board):
     def _plan_a_guess(self, server: Server, swaps: Sequence[Swap], now: float) -> PlannedGuess | None:
-        """Returns the model that an idle server should load next, and those that must go for it."""
+        """Returns the model that an idle server should load next and the models to evict for it, or None."""
         if not server.may_guess or server.is_held or server.closed:
             return None
         if not (server.comes_back or server.rules.idle_load or self.turns.habits.on_tool_calls()):
@@ -57,8 +57,8 @@ class Guesser(Board):
         victims = self._victims_of_a_guess(model, swaps, now)
         if victims is None:
             return None
-        # Lack of memory may evict other models than `models_max` does. So the guess is checked again, against the
-        # victim that would be evicted last.
+        # A lack of memory may call for different victims than `models_max` does. So the guess is checked again, against
+        # the victim that would be evicted last.
         if victims and guess_against(max(victims, key=eviction_order)) != model:
             return None
         return PlannedGuess(model, victims)
@@ -67,7 +67,7 @@ class Guesser(Board):
         return model not in self.residents and self._victims_for(Ticket(model, Priority.INTERACTIVE, 0), [], 0) == []
 
     def _victims_of_a_guess(self, model: str, swaps: Sequence[Swap], now: float) -> Sequence[Resident] | None:
-        """Returns the models that a guess would evict, or nothing if it would be in anybody's way."""
+        """Returns the models that loading `model` on a guess would evict, or None if the load could delay a request."""
         if model in self.failures:
             return None
         if any(self._cannot_load_together(swap.rival.model, model) for swap in swaps):
@@ -76,7 +76,8 @@ class Guesser(Board):
         for victim in swap.victims or ():
             if victim.leases or self.waiting.heads(victim.model) or not self._cannot_load_together(victim.model, model):
                 return None
-            # Two servers of one card would otherwise take it from each other for ever.
+            # Another server's `idle_load` model is not evicted, or two servers on one card would evict each other's
+            # models for ever.
             if victim.model == self.rules_of(victim.model).idle_load and not self._share_places(victim.model, model):
                 return None
         return None if swap.changing else swap.victims

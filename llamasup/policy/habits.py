@@ -1,4 +1,4 @@
-"""Follows the conversations of one host: which are away between two turns, and when they are likely to be back."""
+"""Tracks which conversations of one host are between two turns, and when their next requests are likely to come."""
 
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ from llamasup.policy.waiting import Ticket
 
 KEPT_CONVERSATIONS = 1000
 KEPT_AWAY = 16  # for each model
-# Whoever mostly comes back this soon after a finished answer is a script, since a person reads first.
+# A client that usually sends its next request this soon after a finished answer is a script, since a person would read
+# the answer first.
 LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
 
@@ -59,12 +60,16 @@ class Habits:
         return list(self._away[model].values()) if model in self._away else []
 
     def on_tool_calls(self) -> list[Away]:
-        """Returns the interactive conversations that are out on a tool call."""
+        """Returns the interactive conversations that are waiting for the result of a tool call."""
         everyone = (away for of_a_model in self._away.values() for away in of_a_model.values())
         return [away for away in everyone if away.is_on_a_tool_call and away.is_interactive]
 
     def on_request(self, ticket: Ticket) -> bool:
-        """Learns from the request's gap, and tells whether it is in mid-loop. If not, it is a person's new question."""
+        """Records the gap since the conversation's last answer, and tells whether the request continues a loop.
+
+        A loop is an agent's series of tool calls, or a script's series of requests. Any other request counts as a
+        person's new question.
+        """
         habit = self._habits.get(_own_key(ticket))
         if habit:
             away = habit.away
@@ -77,7 +82,7 @@ class Habits:
         is_in_a_loop = away.is_on_a_tool_call or (
             gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
         )
-        if gap >= 0:  # one that was put back arrived before its conversation's last answer
+        if gap >= 0:  # a request that was put back may be older than its conversation's last answer
             away.gaps.on_gap(gap)
         if self._away[away.model].get(away.conversation) is away:
             del self._away[away.model][away.conversation]
@@ -101,7 +106,7 @@ class Habits:
             del of_the_model[next(iter(of_the_model))]
 
     def forget(self, model: str) -> None:
-        """Stops expecting anyone back for this model."""
+        """Stops expecting a next request from any conversation of this model."""
         self._away.pop(model, None)
 
     def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
@@ -123,7 +128,7 @@ class Habits:
 
 
 def _own_key(ticket: Ticket) -> tuple[str, ...]:
-    """Returns the key of the ticket's conversation. Requests that have none count as one for each client and model."""
+    """Returns the key of the ticket's conversation. Requests without one share a key per client and model."""
     return (ticket.conversation,) if ticket.conversation else ("", ticket.client, ticket.model)
 
 

@@ -1,4 +1,7 @@
-"""Decides whether another host counts as up. It goes down quickly, and comes back only after it has stayed well."""
+"""Decides whether another host counts as up.
+
+A host is marked down quickly, but is marked up again only after it has stayed healthy for `recover_after` seconds.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,11 +22,12 @@ class Health(StrEnum):
 class HostHealth:
     name: str
     recover_after: float
-    state: Health = Health.UP  # until shown otherwise, so that a fresh daemon does not wake a standby
+    # A host is assumed to be up at first, so that a daemon that has just started does not use a standby needlessly.
+    state: Health = Health.UP
     cause: str = ""
     _missed: int = 0
     _well_since: float = 0
-    is_stopping: bool = False  # it is down for new requests, and finishes those that it has
+    is_stopping: bool = False  # the host takes no new requests, but finishes its running ones
 
     def on_beat(self, now: float) -> None:
         if self.state is Health.DOWN or self._missed:

@@ -1,4 +1,4 @@
-"""Keeps the account of each card and of system RAM, and chooses what to evict for a model."""
+"""Adds up the memory in use on each card and in system RAM, and chooses which models to evict for a load."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,8 +7,9 @@ from itertools import combinations
 from math import inf
 from typing import NamedTuple
 
-RAM = "RAM"  # the one device that is no card
-# With more candidates than this, the dearest that can stay are spared first, and only the rest are searched.
+RAM = "RAM"  # the only device that is not a GPU
+# The most candidates for eviction whose subsets are all tried. If there are more, the costliest ones that need not be
+# evicted are first taken off the list.
 MOST_SEARCHED = 8
 
 
@@ -17,12 +18,12 @@ class Charge(NamedTuple):
 
     device: str
     bytes: int
-    shared_as: str = ""  # names mapped weights, which lie in memory once however many models map them
+    shared_as: str = ""  # identifies memory-mapped weights, which count once however many models map them
 
 
 @dataclass(frozen=True)
 class Need:
-    """Says what a model takes, and how much of each of those devices all our models may have together."""
+    """Holds a model's charges, and in `rooms` the bytes that all our models together may use of each device."""
 
     charges: tuple[Charge, ...]
     rooms: Mapping[str, int]
@@ -32,12 +33,12 @@ NO_NEED = Need((), {})
 
 
 class Holder(NamedTuple):
-    """Describes a model that may be in the way of another."""
+    """Describes a model that holds memory, and may have to be evicted so that another model can load."""
 
     name: str
     charges: tuple[Charge, ...]
-    has_a_place: bool = False  # it counts in the other's `models_max`
-    cost: float | None = None  # of bringing it back; without one it must stay
+    has_a_place: bool = False  # it counts in the same `models_max` as the model that is to load
+    cost: float | None = None  # the cost of evicting it and loading it again; None if it must not be evicted
 
 
 def used_bytes(charges: Iterable[Charge]) -> Counter[str]:
@@ -56,7 +57,7 @@ def used_bytes(charges: Iterable[Charge]) -> Counter[str]:
 
 
 def fits_beside(need: Need, holders: Sequence[Holder], places: float = inf) -> bool:
-    """Tells whether a model could load with all of these staying. `places` is its server's `models_max`."""
+    """Tells whether a model with this `need` fits beside all `holders`. `places` is its server's `models_max`."""
     if len([holder for holder in holders if holder.has_a_place]) >= places:
         return False
     used = used_bytes([*need.charges, *(charge for holder in holders for charge in holder.charges)])
@@ -64,9 +65,10 @@ def fits_beside(need: Need, holders: Sequence[Holder], places: float = inf) -> b
 
 
 def evictions_for(need: Need, holders: Sequence[Holder], places: float = inf) -> list[Holder] | None:
-    """Returns the cheapest set of holders whose going lets a model load, or nothing if no set would.
+    """Returns the cheapest set of holders to evict so that a model can load, or None if no set is enough.
 
-    No member of the set could be spared. Of equally cheap sets, the one whose members come first is chosen.
+    The set is minimal: every member has to be evicted. Among equally cheap sets, the one whose members come first in
+    `holders` is chosen.
     """
 
     def is_enough(victims: Sequence[Holder]) -> bool:
@@ -82,7 +84,7 @@ def evictions_for(need: Need, holders: Sequence[Holder], places: float = inf) ->
         rest = [holder for holder in candidates if holder is not dearest]
         if len(candidates) > MOST_SEARCHED and is_enough(rest):
             candidates = rest
-    if len(candidates) > MOST_SEARCHED:  # so each of them is needed
+    if len(candidates) > MOST_SEARCHED:  # the loop above could spare none of these, so all must go
         return candidates
     sets = (victims for size in range(1, len(candidates) + 1) for victims in combinations(candidates, size))
     return next(list(victims) for victims in sorted(sets, key=_cost_of) if is_enough(victims))

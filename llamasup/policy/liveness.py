@@ -1,11 +1,13 @@
-"""Tells a wedged child from a slow one, while it has requests and gives no output."""
+"""Decides whether a child that has requests but gives no output is hung, or only slow."""
 
 from enum import Enum, auto
 
 STOPPED_SECONDS = 10
-# llama.cpp notices that a plain request's client has left only in a second without any answer, to /slots included.
+# llama.cpp notices that the client of a non-streaming request has left only after a second in which it sends no
+# response at all, not even to /slots. So checks must be further apart than that.
 SHORTEST_PERIOD = 1.5
-# A hung GPU driver can spin, so work alone does not prove life for ever.
+# A child that is computing gets this many times `stall_timeout`. There is a limit because a hung GPU driver can also
+# use the CPU.
 WORKING_ALLOWANCE = 15
 
 
@@ -13,7 +15,7 @@ class Sign(Enum):
     ALIVE = auto()  # it answered, or has nothing to answer
     WORKING = auto()  # no answer, but it computes or reads: a large model on a long prompt
     STILL = auto()
-    STOPPED = auto()  # by a signal that was not ours
+    STOPPED = auto()  # it was stopped by a signal that we did not send
 
 
 class StallMeter:
@@ -29,8 +31,8 @@ class StallMeter:
         self._last_look: float | None = None
 
     def on_sign(self, sign: Sign, now: float) -> bool:
-        """Takes note of one look at the child, and tells whether it now counts as wedged."""
-        # Capped, so that a suspend of the whole machine is not held against the child.
+        """Records the result of one check of the child, and tells whether the child now counts as hung."""
+        # The step is capped, so that a suspend of the whole machine does not count as the child's silence.
         step = self.period if self._last_look is None else min(now - self._last_look, 3 * self.period)
         self._last_look = now
         if sign is Sign.ALIVE:

@@ -1,6 +1,7 @@
-"""Decides for how long a host's GPUs are lent: until a time, and for as long as any borrowing command runs.
+"""Decides for how long a host's GPUs are lent: until a set time, and for as long as any borrowing command runs.
 
-A command shows that it still runs by renewing its part of the loan. The times are Unix times, since they are stored.
+A command shows that it is still running by renewing its part of the loan. The times are Unix times, because they are
+stored across restarts.
 """
 
 from collections.abc import Mapping
@@ -19,14 +20,14 @@ MAX_BORROWERS = 64
 @dataclass(frozen=True)
 class Loan:
     until: float = 0  # infinite for a loan that only `reclaim` ends
-    borrowers: Mapping[str, str] = field(default_factory=dict)  # the program of each command, by an id
-    was_loaded: tuple[str, ...] = ()  # the targets that come back afterwards
+    borrowers: Mapping[str, str] = field(default_factory=dict)  # the program name of each borrowing command, by its id
+    was_loaded: tuple[str, ...] = ()  # the targets to load again when the loan ends
 
     def is_on(self, now: float) -> bool:
         return bool(self.borrowers) or now < self.until
 
     def seconds_left(self, now: float) -> float | None:
-        """Returns the seconds until it ends, if that is known."""
+        """Returns the seconds until the loan ends, or None if it has no fixed end."""
         return None if self.borrowers or self.until == inf else max(self.until - now, 0)
 
     def why(self, now: float) -> Reason:

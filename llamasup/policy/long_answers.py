@@ -10,10 +10,10 @@ SHORTEST_LONG_ANSWER_SECONDS = 10
 
 
 def in_the_way_of(person: Ticket, resident: Resident, turns: Turns, rules: SwapRules) -> tuple[list[Ticket], float]:
-    """Returns the leases that must step aside for the person, and the moment from which they must.
+    """Returns the leases on `resident` to interrupt for the waiting ticket `person`, and the time to do so.
 
-    For a swap that is all of them, so none is cut while another would keep the model anyway. For a slot of the
-    person's own model it is the youngest that has run for long enough.
+    If `person` needs a swap, either all leases are returned or none, since interrupting only some would not free the
+    model. If `person` needs a slot of this same model, the result is the newest lease that has run for long enough.
     """
     is_swap = person.model != resident.model
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}

@@ -1,4 +1,4 @@
-"""Shares a `url` server's keys among all its models, within each key's limits."""
+"""Shares a `url` server's API keys among all its models, within each key's limits."""
 
 from dataclasses import dataclass
 from math import inf
@@ -9,25 +9,25 @@ from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why, backoff_seconds
 
 LONGEST_REST = 3600.0
-# Two calls that leave `interval` apart can arrive closer together than that.
+# Calls are spaced a little wider than `interval`, since two calls can arrive closer together than they were sent.
 _INTERVAL_MARGIN = 1.02
 
 
 @dataclass(eq=False)
 class Key:
-    number: int  # its place in the list, which is all that logs and status ever show
+    number: int  # its position in the list of keys; logs and status show this, and never the key
     in_flight: int = 0
     last_start: float = -inf
     rests_until: float = -inf
     limited_in_a_row: int = 0
     is_rejected: bool = False
-    has_no_credit: bool = False  # which is why it rests
+    has_no_credit: bool = False  # it is resting for lack of credit, and not for a rate limit
 
 
 @dataclass(frozen=True)
 class Ceiling:
     per_minute: float
-    limit: str  # the setting that binds
+    limit: str  # the name of the setting that causes this ceiling
     cause: str
     remedy: str
 
@@ -54,14 +54,14 @@ class Pacer:
         return min(self.server.parallel or inf, of_the_keys)
 
     def standing(self, now: float, *, is_probe_waiting: bool = False) -> Standing:
-        """Returns the standing of a server that has a good key.
+        """Returns the server's standing. It assumes that at least one key has not been rejected.
 
-        While every key rests after a 429 the server is resting, or down if that outlasts its longest backoff.
-        It is down too while no key has credit, since a wait is unlikely to bring any.
+        While every key is resting after a 429, the server is resting. It is down if that rest is longer than its
+        longest backoff. It is also down while no key has credit, since waiting is unlikely to bring more credit.
         """
         ready_at = self.ready_at()
         reason = self.why_busy(now) if ready_at > now else None
-        if is_probe_waiting and not self.is_resting(now):  # or steady traffic could starve a probe
+        if is_probe_waiting and not self.is_resting(now):  # the probe goes first, or steady traffic could starve it
             return Standing(State.BUSY, reason or Reason(Why.PROBING, "a probe goes first"))
         if not reason:
             return Standing(ready_at=ready_at)
@@ -109,7 +109,7 @@ class Pacer:
         return Reason(Why.SLOTS_BUSY, f"{self.in_flight} calls are in flight, as many as its limits allow")
 
     def ceiling(self, latency: float | None) -> Ceiling | None:
-        """Returns the most calls that can start in a minute, by the limit that binds."""
+        """Returns the most calls that can start in a minute under the tightest limit, or None if no limit applies."""
         count = len(self.good_keys)
         per_key = self.server.per_key
         keys = "1 key" if count == 1 else f"{count} keys"
@@ -138,5 +138,5 @@ def slots_ceiling(slots: int, latency: float) -> Ceiling:
 
 
 def _exactly(seconds: float) -> str:
-    """Returns three digits in one unit, so that a reader can check the division."""
+    """Formats a duration in seconds to three significant digits, so that a reader can check the arithmetic."""
     return f"{float(f'{seconds:.3g}'):g}s"

@@ -1,8 +1,8 @@
 """Decides when one host holds its background work, and when a CPU child is frozen.
 
 A host is in an *interactive session* while an interactive GPU request is queued or running, and for that request's
-linger afterwards. Once background work has been held for `patience`, lingering stops, and it gets the gaps between
-requests until the session really ends.
+`linger` seconds afterwards. Once background work has been held for `patience`, the linger no longer holds it. For the
+rest of the session, background work then runs in the gaps between interactive requests.
 """
 
 from collections import Counter
@@ -27,17 +27,20 @@ def opens_session(priority: Priority, device: str) -> bool:
 
 
 def hold_for(device: str, hold: Why | None) -> Why | None:
-    """Returns the host's hold if it applies to this device. Only a pause by hand holds a GPU server."""
+    """Returns `hold` if it applies to a server of this device, or else None. Only a manual pause holds a GPU server."""
     return hold if yields_to_sessions(device) or hold == MANUAL else None
 
 
 def freezing_hold(device: str, hold: Why | None) -> Why | None:
-    """Returns the hold if it freezes this device's models. Under it, a save computes nothing either."""
+    """Returns `hold` if it freezes the models of this device, or else None.
+
+    During such a hold, saving a conversation must not make the model compute either.
+    """
     return hold if yields_to_sessions(device) else None
 
 
 def yields_to_sessions(device: str) -> bool:
-    """Tells whether a server's background work is frozen and put back for interactive work. Only a CPU server's is."""
+    """Tells whether background work on `device` is frozen and put back for interactive work, as it is on a CPU."""
     return device == "cpu"
 
 
@@ -60,7 +63,11 @@ class Session:
         self.holder = next(iter(self._holders))
 
     def on_end(self, linger: float, now: float, holder: str | None = None) -> None:
-        """Ends a request. The holder becomes the oldest that remains, or else stays the last to have ended."""
+        """Records that an interactive request has ended.
+
+        `self.holder` names who is keeping the session open. It becomes the oldest remaining holder, or the one that has
+        just ended if none remains.
+        """
         ended = holder or self.holder
         self.requests -= 1
         self._holders[ended] -= 1
@@ -115,12 +122,16 @@ class Session:
 
 
 def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket], *, is_frozen: bool = False) -> bool:
-    """Tells whether a CPU server's model must be frozen. `waiting` has the first ticket of each lane."""
+    """Tells whether a CPU server's model must be frozen.
+
+    `waiting` has the tickets at the head of the queue that wait to use this model, or wait for its eviction.
+    """
     if not hold or resident.phase is Phase.UNLOADING:
         return False
     if any(ticket.interactive for ticket in (*resident.leases, *waiting)):
-        return False  # it is wanted, or must drain for a model that is
+        return False  # an interactive request needs this model, or needs it to finish and unload
     if resident.retiring and hold != REQUEST:
-        return False  # an unload or a reload waits for it, so it drains in the gaps
-    # One whose client has left stays frozen too, since it would compute on until it noticed.
+        return False  # an unload or a reload waits for it, so it may run between interactive requests
+    # A frozen model stays frozen after its client has left, since it would go on computing until it noticed the
+    # disconnect.
     return is_frozen or resident.phase is Phase.LOADING or bool(resident.leases)

@@ -1,10 +1,10 @@
-"""The one percentile that explain, probe and the benchmarks use."""
+"""Computes percentiles in the same way for `explain`, `probe` and the benchmarks."""
 
 from collections.abc import Sequence
 from math import ceil
 
 
 def percentile(ordered: Sequence[float], percent: float) -> float:
-    """Returns the value at the nearest rank, which is always one that was really seen. The values must be sorted."""
+    """Returns the nearest-rank percentile of the sorted values in `ordered`. It never interpolates."""
     rank = max(ceil(len(ordered) * percent / 100), 1)
     return ordered[rank - 1]

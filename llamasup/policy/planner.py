@@ -1,6 +1,6 @@
-"""What one host holds and who waits for it, and from that, which models load next and what must go for each.
+"""Plans which models one host loads next, and which to evict for each, from its residents and waiting requests.
 
-Planning changes nothing. swaps.py has the events that do, and the rules whose numbers are named here.
+Planning changes no state. swaps.py handles the events that do, and lists the numbered rules that are cited here.
 """
 
 from collections import defaultdict
@@ -14,11 +14,11 @@ from llamasup.policy.timings import Timings
 from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
-# An eviction costs the seconds of a swap, weighted by how surely the model is wanted again. The idle model that was
-# used last has the weight 1, the one before it 1/2, and so on.
+# The cost of an eviction is the seconds of a swap, weighted by how likely the model is to be needed again. The most
+# recently used idle model has the weight 1, the one before it 1/2, and so on.
 WEIGHT_IN_USE = 2
-WEIGHT_DRAINING = 1.5  # it goes anyway, but not yet
-LEAST_SWAP_SECONDS = 1  # added to each, so that the noise in quick loads decides nothing
+WEIGHT_DRAINING = 1.5  # for a model that will be unloaded anyway, but still has running requests
+LEAST_SWAP_SECONDS = 1  # added to each swap's time, so that noise in quick loads does not affect the choice
 
 
 @dataclass(frozen=True)
@@ -26,38 +26,42 @@ class Swap:
     """Holds the plan for one load."""
 
     rival: Ticket
-    victims: Sequence[Resident] | None  # nothing, while no eviction that is allowed would be enough
-    changing: Resident | None = None  # whose load or unload must end first
-    behind: Ticket | None = None  # the rival that must go first
+    victims: Sequence[Resident] | None  # None while no allowed eviction would make enough room
+    changing: Resident | None = None  # a model whose load or unload must end first
+    behind: Ticket | None = None  # another rival, whose model must load first
 
     @property
     def draining(self) -> Sequence[Resident]:
-        """Returns the victims whose turn the rival is waiting to end."""
+        """Returns the victims that are being drained for the rival. There are none while `changing` is set."""
         return () if self.changing else self.victims or ()
 
 
 class Planner:
     def __init__(self, rules: SwapRules) -> None:
-        self._usual_seat = Seat(Server(rules))  # of a model that has been given none
+        self._usual_seat = Seat(Server(rules))  # for any model that has no seat of its own
         self.servers = [self._usual_seat.server]
         self.residents: dict[str, Resident] = {}
         self.waiting = WaitingRoom()
         self.turns = Turns(self.waiting, timings=Timings(lambda model: self.seat_of(model).server))
-        self.are_batches_held = False  # since it is not their time of day
+        self.are_batches_held = False  # true outside `pause.batch_hours`
         self.failures: dict[str, Failure] = {}
-        self.expected: dict[str, Need] = {}  # of an otherwise empty host; it stands in until there is a clearance
+        # What each model would need on an otherwise empty host. It is used until the guard has given a clearance.
+        self.expected: dict[str, Need] = {}
         self._seats: dict[str, Seat] = {}
         # Each kept model has a stand-in ticket, which triggers its load from the ticket's arrival time on.
         self._returns: dict[str, Ticket] = {}
         self._sent_away: set[str] = set()  # an admin has unloaded these, and nobody has asked for them since
         self._clearances: dict[str, tuple[Clearance, float]] = {}
-        self._next_moment = inf  # the earliest that was compared with the clock and is still to come
+        self._next_moment = inf  # the earliest future time that `_reached` was asked about
 
     def seat_of(self, model: str) -> Seat:
         return self._seats.get(model, self._usual_seat)
 
     def name_of(self, model: str, beside: str | None = None) -> str:
-        """Returns a model's name for a sentence about the model `beside`. One of another server is named in full."""
+        """Returns the name to show for `model` in a message about the model `beside`.
+
+        That is the short name if both are on the same server, and otherwise the full name.
+        """
         seat = self.seat_of(model)
         is_at_home = seat.server is self.seat_of(beside or model).server
         return seat.short_name if is_at_home and seat.short_name else model
@@ -69,7 +73,7 @@ class Planner:
         return [resident for resident in self.residents.values() if self.seat_of(resident.model).server is server]
 
     def _share_places(self, model: str, other: str) -> bool:
-        """Tells whether two models count in the same `models_max`, or are one."""
+        """Tells whether two models count in the same `models_max`, or are the same model."""
         ours = self.seat_of(model)
         theirs = self.seat_of(other)
         return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
@@ -79,7 +83,11 @@ class Planner:
         return self._share_places(model, other) or not self.seat_of(model).cards.isdisjoint(self.seat_of(other).cards)
 
     def _reached(self, moment: float, now: float) -> bool:
-        """Tells whether a moment has come. Every comparison with the clock goes through here, to find `wake_at`."""
+        """Tells whether `moment` has come.
+
+        If it has not, it is remembered so that the scheduler can set `wake_at`. So every comparison with the clock must
+        use this method.
+        """
         if now < moment:
             self._next_moment = min(self._next_moment, moment)
         return now >= moment
@@ -93,16 +101,16 @@ class Planner:
         return not ticket.interactive and self.seat_of(ticket.model).server.is_held
 
     def _heads(self, model: str | None = None) -> list[Ticket]:
-        """Returns the first ticket of each lane that may start, by rule 7."""
+        """Returns the first ticket of each queue lane, leaving out the tickets that are held (rule 7)."""
         return [ticket for ticket in self.waiting.heads(model) if not self._is_held(ticket)]
 
     def _is_a_load_wanted(self) -> bool:
-        """Tells whether a model that is waited for, or kept, is not resident. For most requests none is."""
+        """Tells whether any requested or kept model is not resident. This is a fast check, and is usually false."""
         wanted = self.waiting.models().union(self._returns)
         return not wanted.issubset(self.residents)
 
     def _swaps(self, now: float) -> list[Swap]:
-        """Returns a plan for each rival, in their order. No plan takes what an earlier one counts on."""
+        """Returns a plan for each rival, in order. No plan uses victims or memory that an earlier plan relies on."""
         swaps: list[Swap] = []
         if not self._is_a_load_wanted():
             return swaps
@@ -115,11 +123,14 @@ class Planner:
         return self._may_be_loaded(model, now) and self._is_in_service(model) and model not in self._sent_away
 
     def _is_in_service(self, model: str) -> bool:
-        """Tells whether a model may be loaded unasked at all, by rule 13."""
+        """Tells whether a model may ever be loaded without a request for it (rule 13)."""
         return not self.seat_of(model).is_in_maintenance
 
     def _rivals(self, now: float) -> list[Ticket]:
-        """Returns the waiters whose models load next (rule 5): kept models, and then one for each `models_max`."""
+        """Returns the tickets whose models load next (rule 5).
+
+        The kept models come first. Then comes one ticket for each group of models that share a `models_max`.
+        """
         returning = {
             model: ticket
             for model, ticket in self._returns.items()
@@ -149,7 +160,10 @@ class Planner:
         return not failure or self._reached(failure.retry_at, now)
 
     def _swap_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> Swap:
-        """Plans a load. It may pass an earlier one that waits for a model to drain, if it does not delay that."""
+        """Plans the load of the rival's model, given the `earlier` plans.
+
+        The load may overtake an earlier plan that is waiting for a victim to drain, if it does not delay that plan.
+        """
         model = rival.model
         planned = [swap for swap in earlier if swap.victims is not None]
         victims = self._victims_for(rival, planned, now)
@@ -168,7 +182,7 @@ class Planner:
         return self._cannot_load_together(other, model) and not any(victim.leases for victim in swap.victims or ())
 
     def _victims_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> list[Resident] | None:
-        """Returns all the models that must go for the rival, if rule 4 and the earlier plans let them."""
+        """Returns the models to evict for `rival`, or None if rule 4 and the `earlier` plans protect too many."""
         taken = [victim for swap in earlier for victim in swap.victims or ()]
         near = self._residents_near(rival.model)
         holders = [self._room_saved_for(swap) for swap in earlier]
@@ -181,7 +195,7 @@ class Planner:
         return None if victims is None else [self.residents[victim.name] for victim in victims]
 
     def _can_ever_fit(self, model: str) -> bool:
-        """Tells whether the model would fit with everything gone that may ever be evicted."""
+        """Tells whether `model` would fit if every model that is not kept were evicted."""
         kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
         return evictions_for(self._need_of(model), kept) is not None
 
@@ -212,7 +226,10 @@ class Planner:
         return resident.model in self._returns and not resident.retiring and resident.phase is not Phase.UNLOADING
 
     def _cost_of(self, resident: Resident, near: Sequence[Resident], rival: Ticket) -> float:
-        """Returns what it costs to evict a model. That does not change while the model drains, so the choice holds."""
+        """Returns the cost of evicting `resident`.
+
+        The cost stays the same while the model drains, so that the choice of victim does not change half-way.
+        """
         is_loading = resident.phase is Phase.LOADING
         if resident.phase is Phase.UNLOADING or (is_loading and not self._is_load_wanted(resident, rival)):
             return 0
@@ -225,7 +242,11 @@ class Planner:
         return weight * (LEAST_SWAP_SECONDS + self.turns.timings.swap_cost(resident.model, resident.model))
 
     def _is_load_wanted(self, resident: Resident, rival: Ticket) -> bool:
-        """Tells whether a load goes on in spite of a rival. On a CPU server, one for batch lines alone does not."""
+        """Tells whether `resident` should go on loading although `rival` is waiting.
+
+        It should if any request waits for it. But on a CPU server, batch lines do not count against an interactive
+        rival.
+        """
         waiters = self.waiting.heads(resident.model)
         if rival.interactive and self.rules_of(resident.model).makes_way:
             return not all(ticket.is_batch for ticket in waiters)
@@ -241,14 +262,15 @@ class Planner:
 
 
 def rival_of(resident: Resident, swaps: Sequence[Swap]) -> Ticket | None:
-    """Returns the waiter that the resident drains for, if it does."""
+    """Returns the rival for which `resident` is being drained, or None if there is none."""
     return next((swap.rival for swap in swaps if resident in swap.draining), None)
 
 
 def eviction_order(resident: Resident) -> tuple[bool, bool, float]:
-    """Sorts idle models before busy ones, and retiring ones before the rest. Then the oldest goes first.
+    """Returns a sort key that puts idle models before busy ones, then retiring models first, then the oldest first.
 
-    An idle model's age counts from its last use. A busy one's counts from its load, so the choice holds as it drains.
+    An idle model's age counts from its last use. A busy model's age counts from its load, so that the order does not
+    change while it drains.
     """
     is_busy = bool(resident.leases)
     is_staying = not resident.retiring

@@ -1,10 +1,12 @@
-"""Chooses a pool's target for one request, and says why it passed over each of the others.
+"""Chooses a pool's target for one request, and says why each of the other targets was skipped.
 
-1. Tiers are tried in order. The next is reached when all of one is down, or has been busy for `spill_after`.
-2. A standby is reached only when all ahead of it is down. Busy is not down.
-3. Within a tier a conversation stays where its prompt cache is; other requests are dealt out by weight.
-4. With nothing else left, a target that is only *suspect* is better than none.
-5. With `prefer: loaded`, the targets of a tier that need no load go before rule 3, even if they are busy.
+1. Tiers are tried in order. The next tier is tried when every target of this one is down or resting, or when the
+   request has waited `spill_after` for a busy tier.
+2. A standby is used only when every target ahead of it is down. A busy target does not count as down.
+3. Within a tier, a conversation stays on the target that has its prompt cache. Other requests are spread by weight.
+4. A *suspect* target is used only if no other target is left.
+5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
+   are busy. This overrides rule 3.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +20,9 @@ import msgspec
 from llamasup.config.schema import When
 from llamasup.policy.reason import Reason, Why
 
-STICKY_SECONDS = 1.0  # how long a conversation waits for a busy `url` server, holding up its pool's line
+# How long a conversation waits for its last target if that is a busy `url` server. It is short because the wait holds
+# up the pool's queue.
+STICKY_SECONDS = 1.0
 
 
 T = TypeVar("T")  # a target, or its name
@@ -29,7 +33,7 @@ class State(StrEnum):
 
     READY = "ready"
     BUSY = "busy"
-    RESTING = "resting"  # told to slow down: others go first, but it is not down
+    RESTING = "resting"  # it was rate-limited, so other targets go first, but it is not down
     SUSPECT = "suspect"  # its breaker is open, or its host only just came back
     DOWN = "down"
 
@@ -39,8 +43,8 @@ class Standing(msgspec.Struct, frozen=True):
 
     state: State = State.READY
     reason: Reason | None = None
-    has_queue: bool = False  # whether a request can wait there, as it must to bring a swap about
-    ready_at: float = inf  # for one without a queue: when it can take a call, if time alone will do
+    has_queue: bool = False  # whether a request can queue at the target, which is how a swap is triggered
+    ready_at: float = inf  # for a target without a queue: when it can take a call, if only time must pass
     is_standby: bool = False
     needs_a_load: bool = False
 
@@ -54,14 +58,14 @@ class Choice(Generic[T]):
 
     target: T | None = None
     waits: bool = False
-    review_at: float = inf  # when time alone may change this choice, if the request has not started by then
+    review_at: float = inf  # when to choose again if the request has not started, even if nothing else happens
     rivals: dict[T, float] = field(default_factory=dict)  # the targets that it was chosen among, with their weights
     skipped: dict[T, Reason] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Traits:
-    """Holds what a redirect can ask about a request."""
+    """Holds the properties of a request that a redirect's `when` condition can test."""
 
     path: str
     prompt_tokens: int = 0
@@ -75,7 +79,7 @@ def matches(when: When, traits: Traits) -> bool:
 
 
 class WeightedRoundRobin(Generic[T]):
-    """Gives each target its exact share over any stretch, with no long runs and no randomness."""
+    """Picks targets in exact proportion to their weights, evenly interleaved and without randomness."""
 
     def __init__(self) -> None:
         self._credits: dict[T, float] = {}
@@ -94,7 +98,7 @@ Dealer = WeightedRoundRobin  # its name in earlier releases
 
 
 class Chooser(msgspec.Struct, Generic[T], frozen=True):
-    """Holds all that one choice depends on. Choosing changes nothing."""
+    """Holds the inputs for choosing one request's target. `choose` has no side effects."""
 
     tiers: Sequence[Mapping[T, float]]
     standings: Mapping[T, Standing]
@@ -106,7 +110,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     prefers_loaded: bool = False
 
     def choose(self) -> Choice[T]:
-        if len(self.standings) == 1:  # the usual case, which the rules would only take longer over
+        if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
             [(target, standing)] = self.standings.items()
             if standing.state is State.READY:
                 return Choice(target)
@@ -152,7 +156,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return {target: weight for target, weight in serving.items() if not self.standings[target].needs_a_load}
 
     def _stay_with_the_cache(self, usable: Mapping[T, float], spill_at: float) -> Choice[T] | None:
-        """Returns the choice that keeps a conversation on its last target, while that is worth a wait."""
+        """Returns a choice that keeps the conversation on its last target, or None if that is not worth waiting for."""
         if not self.home or self.home not in usable:
             return None
         standing = self.standings[self.home]
@@ -166,7 +170,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return Choice(waits=True, review_at=min(leave_at, standing.ready_at))
 
     def _when_all_are_busy(self, busy_tiers: list[dict[T, float]], review_at: float) -> Choice[T]:
-        """Returns the first busy target that the request can queue at, or else has it wait for one."""
+        """Chooses the first busy target at which the request can queue. If there is none, the choice is to wait."""
         if len(busy_tiers) > 1:
             # Another tier may be free first. The choice is reviewed at growing intervals, since each review costs the
             # request its place in a peer's queue.

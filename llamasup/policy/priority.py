@@ -1,11 +1,11 @@
 """Decides a request's priority, and for how long it keeps an interactive session going.
 
-The first of these that says anything sets the priority:
+The priority comes from the first of these sources that sets one:
 
 1. The request's priority header.
 2. `service_tier: flex` in its body, which means background.
 3. Its client's `priority`. If that is background, the header cannot raise it.
-4. The pool that it named, and then each pool that it was sent on to.
+4. The pool that the request named, and then each pool that it was redirected to.
 5. The server of its first target. A CPU server's small embedding and reranking models are interactive by default.
 """
 
@@ -17,7 +17,7 @@ from llamasup.config.schema import Pool, Priority
 def priority_of_request(
     asked: Priority | None, of_route: Priority, *, is_flex: bool, of_client: Priority | None = None
 ) -> Priority:
-    """Applies rules 1 to 3."""
+    """Returns a request's priority by rules 1 to 3, or `of_route` if none of them applies. `asked` is the header."""
     if of_client is Priority.BACKGROUND:
         return of_client
     if asked:
@@ -26,7 +26,7 @@ def priority_of_request(
 
 
 def priority_of_route(pools: Sequence[Pool], of_first_server: Priority) -> Priority:
-    """Applies rules 4 and 5."""
+    """Returns the priority of the first pool that sets one (rule 4), or else `of_first_server` (rule 5)."""
     for pool in pools:
         if pool.priority:
             return pool.priority

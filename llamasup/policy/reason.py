@@ -1,4 +1,8 @@
-"""Why policy decided what it did. Logs, status and errors all show the same sentence, and code reads only the code."""
+"""Defines the reasons that come with decisions.
+
+A reason has a text, which logs, status and errors all show unchanged, and a `code`. Program logic looks only at the
+`code`.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -7,7 +11,7 @@ from llamasup.errors import Code, Refusal
 
 
 class Why(StrEnum):
-    """The `code` of a reason that is not an error. docs/monitoring.md explains those that status shows."""
+    """Lists the codes of reasons that are not errors. docs/monitoring.md explains the codes that status shows."""
 
     # A request waits for a server of this host.
     BACKOFF = "backoff"
@@ -47,7 +51,7 @@ class Why(StrEnum):
     STICKY = "sticky"
     WEIGHT = "weight"
 
-    # A request has, or would have, no target at once.
+    # A request cannot start on any target at once, or could not if it were sent now.
     LOAD = "load"
     QUEUED = "queued"
     WAITS = "waits"
@@ -80,14 +84,14 @@ class Why(StrEnum):
 class Reason:
     code: Why | Code
     text: str
-    seconds_left: float | None = field(default=None, compare=False)  # of a wait, if that can be estimated
+    seconds_left: float | None = field(default=None, compare=False)  # the estimated rest of the wait, if known
 
     @classmethod
     def of(cls, refusal: Refusal) -> "Reason":
         return cls(refusal.code, refusal.message, refusal.seconds_left)
 
     def as_refusal(self) -> Refusal:
-        """Returns the error that a client gets. Only a reason whose code is an error code has one."""
+        """Returns this reason as an error for a client. `code` must be an error `Code`, and not a `Why`."""
         return Refusal(Code(self.code), self.text, self.seconds_left)
 
     def __str__(self) -> str:

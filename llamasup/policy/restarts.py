@@ -9,7 +9,11 @@ LONGEST_BACKOFF = 30
 
 
 class Restarts:
-    """Each method returns the seconds until the next start. The server is down if that is more than zero."""
+    """Counts a router's failures.
+
+    Each method returns the seconds to wait before the next start. If that is more than zero, the server counts as down
+    meanwhile.
+    """
 
     def __init__(self) -> None:
         self._failures = 0  # in a row

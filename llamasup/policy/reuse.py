@@ -1,4 +1,4 @@
-"""Says why no more of a prompt came from the cache, from what was on offer when its request started."""
+"""Explains why a part of a prompt did not come from the cache, given what was cached when its request started."""
 
 from dataclasses import dataclass
 
@@ -12,20 +12,23 @@ TOO_SHORT = Reason(Why.NOT_KEPT, "only llama.cpp keeps a prompt that is shorter 
 
 @dataclass(slots=True)
 class Offer:
-    """Holds what was known of a request's conversation, and what was done for it."""
+    """Records what was cached of a request's conversation when the request started, and what was restored for it."""
 
-    known_tokens: int = 0  # of its last prompt
+    known_tokens: int = 0  # the length of the conversation's previous prompt
     is_in_a_slot: bool = False
-    restored_tokens: int = 0  # from its own file
-    has_anothers_start: bool = False
-    computed_tokens: int = 0  # of that start, just before the request
-    trouble: str | None = None  # with restoring it
+    restored_tokens: int = 0  # restored from the conversation's own file
+    has_anothers_start: bool = False  # a file that shares its start was restored instead
+    computed_tokens: int = 0  # tokens of that shared start that were computed just before the request
+    trouble: str | None = None  # why the restore failed, if it did
 
 
 def why_not_more(
     offer: Offer, prompt_tokens: int, cached_tokens: int, kind: CacheKind, unsaved: Reason | None
 ) -> Reason:
-    """`unsaved` says why the model's conversations are not saved, if they are not."""
+    """Says why only `cached_tokens` of the prompt came from the cache.
+
+    `unsaved` is the reason that the model's conversations are not being saved, or None if they are.
+    """
     source = "its conversation was restored" if offer.restored_tokens else "the model still had its conversation"
     if offer.known_tokens and cached_tokens + _SLACK_TOKENS >= min(offer.known_tokens, prompt_tokens):
         return Reason(Why.NEW_TOKENS, f"{source}, and the rest is new since its last turn")

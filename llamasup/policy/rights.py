@@ -1,7 +1,8 @@
 """Decides what the holder of a key may do.
 
 A key with no name may use every model and see everything, and is an admin unless there is an `admin_keys_file`. A named
-key is an admin only if `clients` says so or it stands in that file. Otherwise it sees only what is its own.
+key is an admin only if `clients` says so or the key is listed in that file. Otherwise it sees only its own files,
+batches and requests.
 """
 
 from dataclasses import dataclass
@@ -14,13 +15,13 @@ from llamasup.config.schema import Client, Priority
 class Rights:
     name: str | None = None
     is_admin: bool = True
-    models: tuple[str, ...] | None = None  # the pools and models that it is held to
-    priority: Priority | None = None  # its usual one, and its highest
+    models: tuple[str, ...] | None = None  # the only pools and models that it may use; None for all
+    priority: Priority | None = None  # the default priority of its requests, and the highest that they may ask for
     may_swap: bool = True
 
     @property
     def restricted_name(self) -> str | None:
-        """Returns its name, if it may see only its own files, batches and requests."""
+        """Returns the key's name if it may see only its own files, batches and requests, or None if it sees all."""
         return None if self.is_admin else self.name
 
     @property
@@ -52,7 +53,10 @@ def rights_of_keys(settings: Settings) -> dict[str, Rights]:
 
 
 def rights_of_name(settings: Settings, name: str | None) -> Rights:
-    """Returns the rights with which a batch of this owner runs now. One whose keys are gone may use nothing."""
+    """Returns the current rights of the client `name`, for running its batches.
+
+    A client whose keys have all been removed may use no model.
+    """
     if name is None:
         return ANYTHING
     if name not in settings.key_names.values():

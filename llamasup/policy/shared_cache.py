@@ -1,8 +1,8 @@
-"""Keeps the books of a cache that all of a model's slots draw on.
+"""Tracks how many tokens are reserved in a cache that all of a model's slots share.
 
 llama.cpp starts a request whenever a slot is free. If the cache then runs out, it fails every request that is running.
-So a request is admitted only if its prompt and room for its answer fit beside the others. A prompt is charged at an
-upper bound, which costs nothing to know, and is counted only when that bound keeps a request waiting.
+So a request is admitted only if its prompt and room for its answer fit beside the others. A prompt is first charged at
+an upper bound, which is free to compute. Its tokens are counted only if that bound keeps a request waiting.
 """
 
 from collections.abc import Iterable
@@ -26,7 +26,8 @@ class SharedCache:
         self.size = size
         self._answers = answers
         self._running: dict[Ticket, None] = {}  # in the order of their grants
-        self._abandoned: list[Ticket] = []  # llama.cpp works on until it notices that nobody waits for these
+        # Requests that ended unanswered. llama.cpp goes on computing them until it notices the disconnect.
+        self._abandoned: list[Ticket] = []
 
     @property
     def reserved_tokens(self) -> int:
@@ -46,7 +47,7 @@ class SharedCache:
         """Returns what a request is charged, which is never more than the whole cache."""
         context = self.size.context_tokens
         if demand.basis is Basis.EXACT and demand.prompt_tokens > context:
-            return 0  # llama.cpp refuses it at once, and its client should hear that soon
+            return 0  # llama.cpp refuses such a prompt at once, so it should not wait for room first
         if demand.overflows >= MAX_OVERFLOWS:
             return self.size.tokens
         answer = answer_room(demand, context, self._answers.expected(context))
@@ -72,12 +73,18 @@ class SharedCache:
             self.keep_abandoned(slots)
 
     def keep_abandoned(self, count: int) -> None:
-        """Forgets all but `count` of the abandoned requests. Which still run is unknown, so the largest stay."""
+        """Stops charging for all but `count` of the abandoned requests.
+
+        It is unknown which of them still run, so the largest ones stay charged.
+        """
         self._abandoned.sort(key=lambda ticket: self._total([ticket]), reverse=True)
         del self._abandoned[max(count, 0) :]
 
     def start_counting(self, waiter: Ticket | None) -> list[Ticket]:
-        """Returns the tickets whose prompts must now be counted, of the waiter and of all that are charged."""
+        """Returns the tickets whose prompts are still charged at an upper bound, and marks them as being counted.
+
+        It considers `waiter` and all running and abandoned requests.
+        """
         uncounted = []
         for ticket in (waiter, *self._running, *self._abandoned):
             if ticket and ticket.demand and ticket.demand.basis is Basis.BOUND:
@@ -86,9 +93,11 @@ class SharedCache:
         return uncounted
 
     def must_yield(self, waiter: Ticket | None, yielding: list[Ticket], leaving: Iterable[Ticket]) -> list[Ticket]:
-        """Returns the first few of `yielding` that free enough, for the waiter or else for the answers that have grown.
+        """Returns the first tickets of `yielding`, as many as must be put back to free enough of the cache.
 
-        Nothing is put back on a guess, nor for a waiter that would still not fit.
+        The room is for `waiter`, or if that is None, for running answers that have outgrown the cache. The tickets in
+        `leaving` already count as gone. The result is empty while a prompt is still being counted, or if `waiter` would
+        not fit anyway.
         """
         gone = set(leaving)
         staying = [ticket for ticket in (waiter, *self._running) if ticket and ticket not in gone]
@@ -103,7 +112,7 @@ class SharedCache:
         return [] if waiter and lacking > 0 else chosen
 
     def why_full(self, ticket: Ticket, first: Ticket, model_name: str) -> Reason:
-        """Says why the ticket waits, where `first` is the one that the cache has no room for."""
+        """Says why `ticket` waits. `first` is the ticket that the cache has no room for: `ticket` or an earlier one."""
         assert first.demand
         needs = f"needs {self._describe(first.demand)}"
         subject = f"it {needs}" if ticket is first else f"a request ahead of it {needs}"

@@ -1,16 +1,16 @@
-"""Follows where one instance keeps its conversations, and decides which to save before a request displaces them.
+"""Tracks where one instance has its conversations, and decides which to save before a request displaces them.
 
-llama.cpp chooses slots itself. It moves a displaced conversation to a cache in RAM, and fetches it back from there,
-which costs no disk. But that cache is small, and it fails *siblings*: conversations that share a long start, as an
-agent's do. Each takes over the other's slot or entry, and the other's own part is gone. So:
+llama.cpp chooses slots itself. It moves a displaced conversation to a cache in RAM and later fetches it back, without
+using the disk. But that cache is small, and it does not work for *siblings*: conversations that share a long start, as
+an agent's do. One sibling takes over the other's slot or RAM entry, and the part that they do not share is lost. So:
 
 1. A conversation is restored from its file unless it is in a slot, or sure to be in RAM.
-2. One that may be lost is saved before it is displaced, unless its file lacks no more than a hundredth of it.
-3. One that is sure to stay is saved only when its file lacks a quarter of it, which keeps the writes few.
-4. Nothing is saved that would be computed again sooner.
+2. A conversation that may be lost is saved before it is displaced, unless at most 1% of its tokens are unsaved.
+3. A conversation that is sure to stay in RAM is saved only if over 25% of it is unsaved, to limit the writes.
+4. A conversation is not saved if computing its unsaved part again would be faster than saving it.
 5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is sure to
-   stay there, it is fetched back and saved. Fetching also clears the idle slots, so that waits until nothing runs,
-   unless the conversation is needed now or is about to be dropped.
+   stay there, it is fetched back and saved. Fetching also clears the idle slots, so it waits until nothing runs, unless
+   the conversation is needed now or is about to be dropped.
 """
 
 from dataclasses import dataclass, replace
@@ -21,22 +21,25 @@ from llamasup.policy.starts import FIRST_MARK_BYTES, Start
 from llamasup.policy.warm import Ledger, Turn, with_turn
 
 MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
-ACTIVE_CONVERSATIONS = 8  # older ones are not expected back soon
+ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
 UNSAVED_SHARE_IF_LOST = 0.01
 UNSAVED_SHARE_IF_SURE = 0.25
 TRUSTED_SHARE_OF_RAM = 0.8
-USABLE_SHARE_OF_CACHE = 0.8  # the sizes of prompts are guessed, and answers grow
+USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
 _BYTES_PER_TOKEN = 4
 
 
 class Slot(NamedTuple):
-    """Holds what an engine says of one slot. Builds differ in which of the two counts they keep after a request."""
+    """Holds what an engine reports about one slot.
 
-    last_task: int  # which grows from request to request; -1 before the first
+    Depending on the build, `tokens` or `answer_tokens` may be missing once a request has ended.
+    """
+
+    last_task: int  # the id of its last task; ids grow with each request, and are -1 before the first
     number: int
     is_busy: bool
-    tokens: int | None = None  # all that it holds
-    answer_tokens: int | None = None  # of its last request
+    tokens: int | None = None  # all the tokens that the slot holds
+    answer_tokens: int | None = None  # the tokens that its last request generated
 
     @property
     def is_empty(self) -> bool:
@@ -49,12 +52,13 @@ class Slot(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Says how an instance holds prompts."""
+    """Describes how an instance caches prompts in its slots and in RAM."""
 
-    is_shared: bool  # all slots draw on one cache
-    ram_bytes: float  # of its cache of displaced prompts, as far as that can be counted on
-    clears_idle_slots: bool  # every request that starts sends all idle slots there
-    shared_tokens: float = inf  # of a shared cache. When it is full, idle slots are emptied and RAM gets nothing
+    is_shared: bool  # all slots share one cache
+    ram_bytes: float  # the size of its RAM cache for displaced prompts, as far as that can be relied on
+    clears_idle_slots: bool  # the start of any request moves the contents of all idle slots to the RAM cache
+    # The size of the shared cache. When it is full, idle slots are emptied without being copied to RAM.
+    shared_tokens: float = inf
 
 
 @dataclass(eq=False)
@@ -63,15 +67,15 @@ class KeptConversation:
 
     turn: Turn
     start: Start
-    launch: int  # the number of that turn among the instance's requests
-    saved_tokens: int = 0  # of it, that its file holds too
+    launch: int  # the sequence number of `turn` among the instance's requests
+    saved_tokens: int = 0  # how many of its tokens are in its saved file
     is_in_a_slot: bool = True
-    slot: Slot | None = None  # once it has been seen there
-    likely_slot: int | None = None  # which decides between slots of the same length
+    slot: Slot | None = None  # None until it has been seen in a slot
+    likely_slot: int | None = None  # breaks the tie when several slots hold the same number of tokens
     is_lost: bool = False  # its slot was emptied, so it never reached RAM
     is_running: bool = False  # its next turn has started
     has_siblings: bool = False  # others share its start
-    # The instance's total of tokens of untracked requests, at the time when this turn ended.
+    # How many tokens of untracked requests the instance had seen when this turn ended.
     untracked_tokens_before: int = 0
 
     @property
@@ -85,7 +89,7 @@ class KeptConversation:
 
 
 class Plan(NamedTuple):
-    """Says what to do before a request starts, in this order."""
+    """Lists the steps before a request starts, in order: save conversations, erase slots, and restore a file."""
 
     save: list[KeptConversation]
     erase: list[int]
@@ -98,11 +102,11 @@ class Shelf:
     def __init__(self, layout: Layout, ledger: Ledger, sibling_bytes: int) -> None:
         self.kept: dict[str, KeptConversation] = {}  # by name, the oldest first
         self.launches = 0
-        self.trusts_ram = True  # until a conversation that should have been there was not
+        self.trusts_ram = True  # becomes false once a conversation that was expected in RAM was not there
         self._layout = layout
         self._ledger = ledger
         self._sibling_bytes = sibling_bytes
-        self._requests: list[Turn] = []  # the newest turns, with the bodies that can fetch them from RAM
+        self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
 
     @property
@@ -111,8 +115,9 @@ class Shelf:
 
     def is_a_sibling(self, kept: KeptConversation, start: Start) -> bool:
         """Tells whether two prompts share so long a start that the engine may give one of them the other's slot."""
-        # The engine needs a tenth of the prompt for that. Our measure can be as low as half of the true length, so a
-        # twentieth counts. A very short match may be only JSON syntax.
+        # The engine reuses a slot that matches a tenth of the prompt. `shared_bytes` can report as little as half of
+        # the true match, so the threshold here is a twentieth. It has a minimum, since a very short match may be only
+        # JSON syntax.
         a_twentieth = max(kept.tokens * _BYTES_PER_TOKEN // 20, 2 * FIRST_MARK_BYTES)
         return start.shared_bytes(kept.start) >= min(self._sibling_bytes, a_twentieth)
 
@@ -149,9 +154,10 @@ class Shelf:
         self._untracked_tokens += tokens
 
     def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
-        """Finds out which conversation each idle slot holds, and returns the used ones that hold none."""
+        """Works out which conversation each idle slot holds, and returns the idle slots with unknown contents."""
         idle = sorted((slot for slot in slots if not slot.is_busy and not slot.is_empty), reverse=True)
-        # Those that were seen before go first. Of two new ones of equal length, the later request has the later task.
+        # Conversations whose slot is known are matched first. If two new ones have the same length, the later request
+        # gets the slot with the later task id.
         for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
             found = [slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn))]
             likeliest = [slot for slot in found if slot.number == kept.likely_slot]
@@ -174,19 +180,23 @@ class Shelf:
         return self.trusts_ram and not kept.has_siblings and self._fits_ram(kept, coming_tokens)
 
     def needs_a_restore(self, name: str | None) -> bool:
-        """Applies rule 1."""
+        """Tells whether the conversation must be restored from its file, since it may be in no slot or RAM (rule 1)."""
         kept = self.kept.get(name or "")
         return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
 
     def turn_to_save(self, kept: KeptConversation) -> Turn | None:
-        """Returns the turn as a saver needs it: as it is for one in a slot, and with its body for one in RAM."""
+        """Returns the conversation's last turn for a saver, or None if the conversation can no longer be reached.
+
+        A conversation in RAM is fetched by repeating its request, so the turn must include the request's body. A
+        conversation in a slot can be saved without the body.
+        """
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
         if kept.is_in_a_slot:
             return with_body or kept.turn
         return with_body if self._fits_ram(kept) else None
 
     def slot_of_a_sibling(self, start: Start) -> int | None:
-        """Returns the idle slot that shares most with this start, if any shares much."""
+        """Returns the idle slot whose conversation shares most with `start`, or None if no slot holds a sibling."""
         siblings = [kept for kept in self.in_slots if self.is_a_sibling(kept, start)]
         nearest = max(siblings, key=lambda kept: start.shared_bytes(kept.start), default=None)
         return nearest.slot.number if nearest and nearest.slot else None
@@ -207,20 +217,24 @@ class Shelf:
         return None
 
     def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> Plan:
-        """Decides for a request of about so many tokens. `on_slots_seen` must just have had these slots."""
+        """Plans what to save and erase before a request of about `tokens` tokens starts, and where to restore it.
+
+        `restores` says that a file will be restored for the request. The caller must first pass the same `slots` to
+        `on_slots_seen`.
+        """
         holders = {kept.slot.number: kept for kept in self.in_slots if kept.slot}
         idle = [slot for slot in slots if not slot.is_busy]
         first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
         if not first_to_go:
             return Plan([], [], None)
         emptied: list[int] = []
-        if restores and self._layout.is_shared:  # the file needs their room
+        if restores and self._layout.is_shared:  # the restored file needs the cache space of the idle slots
             emptied = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
         if restores:
             emptied.append(first_to_go.number)
         own = self.kept.get(name or "")
         has_a_place = restores or (own is not None and own.is_in_a_slot)
-        # The engine's own choice, for a request that resembles no slot.
+        # This is the slot that the engine itself picks for a request that resembles no slot's contents.
         oldest = first_to_go if first_to_go.is_empty else min(idle)
         held_tokens = sum(slot.tokens or 0 for slot in slots if slot.is_busy)
         held_tokens += sum(kept.tokens for kept in holders.values() if kept is not own)
@@ -238,12 +252,15 @@ class Shelf:
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
-        """Tells whether the conversation is sure to stay, if the recent ones all have a turn before it does."""
+        """Tells whether `kept` is sure to stay in RAM, even if every recent conversation has a turn before its next."""
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 
     def _fits_ram(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
-        """Tells whether RAM has room for the conversation and all that came after it. It drops the oldest first."""
+        """Tells whether the RAM cache has room for `kept`, everything newer, and `coming_tokens` more.
+
+        Older conversations do not count, since llama.cpp drops the oldest first.
+        """
         later = (other for other in self.kept.values() if other.launch >= kept.launch)
         later_tokens = sum(other.tokens for other in later if not other.is_lost)
         tokens = later_tokens + coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
@@ -252,7 +269,10 @@ class Shelf:
 
 
 def nearest_slot(slots: list[Slot], tokens: int, answer_tokens: int) -> Slot | None:
-    """Returns the slot that most likely holds an answer that was cut at this length, and ran on a little."""
+    """Returns the slot whose length is closest to that of an interrupted request, or None if `slots` is empty.
+
+    The match is not exact, because the engine generates a few more tokens before it notices the interruption.
+    """
 
     def distance(slot: Slot) -> int:
         return abs(slot.tokens - tokens if slot.tokens is not None else (slot.answer_tokens or 0) - answer_tokens)

@@ -14,7 +14,8 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
         return True
     if ticket.interactive or not rules.makes_way or resident.slots == 1:
         return free > 0
-    # A batch line may take the last slot, as it can be put back; but not while that is likely to happen.
+    # A batch line may take the last slot, since it can be put back. It may not while an interactive request is likely
+    # to come and need that slot.
     is_expected = now < resident.interactive_until or any(lease.interactive for lease in resident.leases)
     if ticket.is_batch and not is_expected:
         return free > 0
@@ -23,24 +24,25 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
 
 
 def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
-    """Returns the background leases that must go back to the queue, the newest first, as they have the least to lose.
+    """Returns the background leases that must go back to the queue, starting with the newest, which lose least work.
 
-    Batch lines always may. A client's request goes back only if its model is evicted for an interactive
-    request, or has one slot. An unload or a reload waits for it. A stream goes back only if it can be continued.
+    `is_leaving` says that the model is to be unloaded. A batch line can always be put back. A client's request is put
+    back only if its model is being evicted for an interactive request, or has a single slot. An unload or a reload lets
+    such a request finish. A stream is put back only if it can be continued.
     """
     candidates = [t for t in resident.interruptible if not t.interactive]
     if is_leaving:
         return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
-    free_slots = max(0, resident.slots - resident.slots_in_use)  # a request may be waiting for tokens instead
+    free_slots = max(0, resident.slots - resident.slots_in_use)  # a waiter may lack cache room, not a slot
     return yielding[: max(0, interactive_waiters - free_slots - len(resident.put_back))]
 
 
 def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
-    """Returns the leases that give up their part of a shared cache.
+    """Returns the leases that must be put back to free room in a shared cache.
 
-    Background work does so for an interactive waiter. When answers outgrow the cache, it does so first, and then the
-    youngest interactive answer that can be continued.
+    Background work is put back to make room for an interactive `waiter`. When the running answers outgrow the cache,
+    background work is put back first, and then the newest interactive answer that can be continued.
     """
     if not resident.cache:
         return []

@@ -1,4 +1,4 @@
-"""Decides what a pool makes of a target: its server's own word, overruled by admins, standbys and breakers."""
+"""Adjusts the standing that a target's server reports, for maintenance, standbys, breakers and missing endpoints."""
 
 from collections.abc import Sequence
 
@@ -30,22 +30,25 @@ def as_standby(target: Target, standing: Standing, host: str, *, is_host_up: boo
 
 
 def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing:
-    """Returns the standing with the breaker applied. An open one makes a target suspect, and never down."""
+    """Returns `standing` with the breaker applied. An open breaker makes a target suspect, but never down."""
     if not breaker.is_open or standing.state is State.DOWN:
         return standing
     return replace(standing, state=State.SUSPECT, reason=breaker.why(now))
 
 
 def never_serves(target: Target, path: str, routes: Sequence[str]) -> Standing:
-    """Returns the standing of a target whose settings leave an endpoint out, so that nothing is loaded in vain."""
+    """Returns the standing of a target whose settings exclude the endpoint `path`.
+
+    The target counts as down, so that its model is not loaded for a request that it cannot serve.
+    """
     instead = f", only {', '.join(routes)}" if len(routes) <= _NAMED_ROUTES else ""
     return Standing(State.DOWN, Reason(Code.BAD_REQUEST, f"{target} does not serve {path}{instead}."))
 
 
 def without_route(target: Target, standing: Standing, path: str) -> Standing:
-    """Returns the standing of a target that is known to lack an endpoint.
+    """Returns the standing of a target that is known to lack the endpoint `path`.
 
-    It is only suspect, so that a request with no other target still gets the target's own answer.
+    The target is suspect and not down, so that a request with no other target still gets this target's own response.
     """
     if standing.state is State.DOWN:
         return standing

@@ -1,4 +1,4 @@
-"""Tells how much of their start two prompts have in common, and when that start should get a file of its own."""
+"""Measures the prefix (the *start*) that two prompts share, and decides when to save it in a file of its own."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,24 +8,27 @@ import msgspec
 from llamasup.policy.warm import REWIND_TOKENS
 
 FIRST_MARK_BYTES = 64
-MARKS = 13  # each at twice the length of the last, so up to 256 KiB
+MARKS = 13  # each mark is a checksum of a prefix twice as long as the one before, up to 256 KiB
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """Returns how many tokens both begin with."""
+    """Returns the length of the common prefix of two token sequences."""
     differences = (place for place, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
     return next(differences, min(len(one), len(other)))
 
 
 class Start(msgspec.Struct, frozen=True):
-    """Holds checksums of a request's tools, and of ever longer beginnings of its text."""
+    """Holds a checksum of a request's tools, and checksums of increasingly long prefixes of its text."""
 
     tools: int = 0
     tools_bytes: int = 0
     marks: tuple[int, ...] = ()
 
     def shared_bytes(self, other: "Start") -> int:
-        """Returns how many bytes both begin with, at least. Templates put the tools near the start."""
+        """Returns a lower bound on the bytes of the prefix that the two prompts share.
+
+        It is zero if their tools differ, since chat templates put the tools near the start.
+        """
         if self.tools != other.tools:
             return 0
         text_bytes = 0
@@ -36,19 +39,20 @@ class Start(msgspec.Struct, frozen=True):
 
 
 class StartPlan(NamedTuple):
-    """Says how a new conversation gets its start."""
+    """Says which file to restore for a new conversation, and how much of its prompt to save as a shared start."""
 
-    file: int | None = None  # the place of the one to restore
-    own_file_tokens: int = 0  # so much of the prompt is then computed and saved by itself
+    file: int | None = None  # the index of the file to restore
+    own_file_tokens: int = 0  # this many tokens of the prompt are then computed and saved in a new file
 
 
 def plan_start(
     prompt: Sequence[int], files: Sequence[Sequence[int]], least_tokens: int, *, has_checkpoints: bool
 ) -> StartPlan:
-    """Decides for a cache that cannot go back to any token, given the tokens of the files that may share its start.
+    """Plans how a new conversation reuses a saved start, for a cache that cannot rewind to an arbitrary token.
 
-    Such a cache gains for certain only by a file that the prompt extends. So a start that the prompt shares with a
-    longer file gets one of its own, which costs no computing: this prompt needs those tokens anyway.
+    `files` has the tokens of each file that may share a start with `prompt`. Such a cache is sure to gain only from a
+    file that is a prefix of the prompt. So if the prompt shares just a part of a longer file, that part is saved in a
+    file of its own. This costs no extra computing, since the prompt needs those tokens anyway.
     """
     common = [common_length(prompt[:-1], tokens) for tokens in files]
     extended = [place for place, tokens in enumerate(files) if common[place] == len(tokens) > 0]

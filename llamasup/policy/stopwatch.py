@@ -1,4 +1,4 @@
-"""Adds up the time that something was true."""
+"""Adds up the time during which a condition is true."""
 
 
 class Stopwatch:

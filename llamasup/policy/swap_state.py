@@ -1,4 +1,4 @@
-"""The nouns of the swap scheduler: its rules, what it knows of a model, and the actions that it returns."""
+"""Defines the swap scheduler's data types: its rules, what it knows of a model, and the actions that it returns."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,7 +14,7 @@ from llamasup.policy.waiting import Ticket
 @dataclass(frozen=True)
 class SwapRules:
     models_max: int = 1
-    max_wait: float | None = None  # which means `auto`
+    max_wait: float | None = None  # None means `auto`
     idle_unload: float | None = None
     patience: float = 30 * 60
     queue_limit: int = 2048
@@ -28,22 +28,22 @@ class Server:
 
     rules: SwapRules
     is_held: bool = False  # its background work may not start
-    may_guess: bool = True  # which a failed load or an unload by hand suspends until the next request
-    next_up: str | None = None  # the model that loads as soon as those in its way are gone
-    closed: Reason | None = None  # why it takes no request, and holds no model
-    comes_back: list[str] = field(default_factory=list)  # models to load again, if nothing must go for them
+    may_guess: bool = True  # false from a failed load or a manual unload until the next request
+    next_up: str | None = None  # the model that loads as soon as its victims have been unloaded
+    closed: Reason | None = None  # if set, the reason that it takes no requests and unloads its models
+    comes_back: list[str] = field(default_factory=list)  # models to reload after a loan, if that evicts nothing
 
 
 @dataclass(frozen=True)
 class Seat:
-    """Says where a model runs, and on what terms."""
+    """Says on which server and cards a model runs, and how the scheduler treats it."""
 
     server: Server
-    cards: frozenset[str] = frozenset()  # on each, only one model loads or unloads at a time
-    is_kept: bool = False  # it is loaded unasked, and never evicted
-    is_counted: bool = True  # in its server's `models_max`
+    cards: frozenset[str] = frozenset()  # on each card, only one model loads or unloads at a time
+    is_kept: bool = False  # it is loaded without a request, and never evicted
+    is_counted: bool = True  # it counts towards its server's `models_max`
     short_name: str = ""  # what it is called among the models of its server
-    is_in_maintenance: bool = False  # it is then never loaded unasked
+    is_in_maintenance: bool = False  # if so, it is never loaded without a request
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Clearance:
     """Holds the memory guard's confirmation that a model fits, once enough of our own models are gone."""
 
     need_bytes: int = 0
-    room_bytes: int = 0  # for all our models together
-    by_device: Need | None = None  # without it, both figures refer to one device that every model is on
+    room_bytes: int = 0  # the memory that all our models together may use
+    by_device: Need | None = None  # if None, the two figures above refer to one device that all models share
 
     @property
     def need(self) -> Need:
@@ -70,25 +70,25 @@ class Resident:
     """Describes a model that is loading, loaded or unloading."""
 
     model: str
-    since: float  # when the load began, then when it ended
+    since: float  # when the load began; once the model is loaded, when the load ended
     need_bytes: int
     phase: Phase = Phase.LOADING
     slots: int = 0
     load_seconds: float = 0
-    leases: dict[Ticket, float] = field(default_factory=dict)  # each with the time of its grant, in that order
-    put_back: set[Ticket] = field(default_factory=set)  # leases that were told to end, and have not yet
+    leases: dict[Ticket, float] = field(default_factory=dict)  # the time at which each was granted, the oldest first
+    put_back: set[Ticket] = field(default_factory=set)  # leases that were told to stop, and are still running
     has_served: bool = False
     last_used: float = 0
     last_interactive: float = -inf
     interactive_until: float = -inf
     retiring: Reason | None = None
-    cache: SharedCache | None = None  # unless each slot has a cache of its own
+    cache: SharedCache | None = None  # None if each slot has a cache of its own
     charges: tuple[Charge, ...] = ()
-    serves_a_loop: bool = False  # whether its latest request was in mid-loop
+    serves_a_loop: bool = False  # whether its latest request continued an agent's or a script's loop
     is_guess: bool = False  # nobody had asked for it when its load began
-    was_held_while_loading: bool = False  # so the load's time says nothing about the model
-    unloading_since: float | None = None  # if it had loaded, and has not failed
-    staying: set[Ticket] = field(default_factory=set)  # leases that were told to end, and cannot
+    was_held_while_loading: bool = False  # if so, the load may have been frozen, and its time is not recorded
+    unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed
+    staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
 
     @property
     def interruptible(self) -> list[Ticket]:
@@ -109,7 +109,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Grant:
-    """Let this request use its model. It is answered by `on_release`."""
+    """Let this request use its model. Call `on_release` when it has ended."""
 
     ticket: Ticket
 
@@ -124,7 +124,7 @@ class Refuse:
 
 @dataclass(frozen=True)
 class PutBack:
-    """Stop this request and queue it again. It is answered by `on_release`, or by `on_stays`."""
+    """Stop this request and queue it again. Call `on_release` once it has stopped, or `on_stays` if it cannot stop."""
 
     ticket: Ticket
     cause: Cut = field(default=Cut.PUT_BACK, compare=False)
@@ -132,35 +132,35 @@ class PutBack:
 
 @dataclass(frozen=True)
 class Count:
-    """Have the model count this request's prompt. It is answered by `on_counted`."""
+    """Ask the model to count the tokens of this request's prompt. Report the result with `on_counted`."""
 
     ticket: Ticket
 
 
 @dataclass(frozen=True)
 class WatchSlots:
-    """Find out when the model stops working on abandoned requests. Each look is answered by `on_slots_seen`."""
+    """Poll the model's slots until it stops working on abandoned requests. Report each poll with `on_slots_seen`."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Vet:
-    """Ask the memory guard whether the model fits. It is answered by `on_cleared` or `on_denied`."""
+    """Ask the memory guard whether the model fits. Report the result with `on_cleared` or `on_denied`."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Load:
-    """Start the model. It is answered by `on_loaded` or `on_failed`, unless an `Unload` calls it off."""
+    """Start the model. Report the result with `on_loaded` or `on_failed`, unless an `Unload` cancels the load."""
 
     model: str
 
 
 @dataclass(frozen=True)
 class Unload:
-    """Stop the model. It is answered by `on_unloaded`, once the process is gone."""
+    """Stop the model. Call `on_unloaded` once its process is gone."""
 
     model: str
     reason: Reason

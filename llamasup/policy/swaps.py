@@ -1,21 +1,25 @@
-"""Decides which models one host holds, and which request goes next.
+"""Decides which models one host has loaded, and which request goes next.
 
 The rules, strongest first:
 
-1. No device is charged beyond its room, no server exceeds `models_max`, and none goes while it has a lease.
-2. Nothing is evicted or loaded without a fresh clearance from the guard, and all who must go for a load go at once.
+1. No device is charged beyond its room, no server exceeds `models_max`, and no model is unloaded while it has a lease.
+2. Nothing is evicted or loaded without a fresh clearance from the guard. All the victims of one load are evicted
+   together.
 3. A model that is loaded for a request serves that request.
-4. Interactive goes before background, and background never evicts a model that is in interactive use.
-5. A *rival* is a waiter whose model loads next, and planner.py finds its *victims*, on any server. Once a victim's turn
-   is over, it admits only requests that came before the rival, or before its own load ended. turns.py times the turns.
-6. Until then the resident model keeps serving, and is held for a next request that is likely to come.
-7. While background work is held, it neither starts nor causes a swap. Out of their hours, batch lines go back too.
-8. Where slots share a cache, nothing that needs a slot passes a request that waits for room in it.
-9. An idle server may load a model on a guess, by guesser.py. That gives way at once to any request.
-10. A very long answer steps aside for a person who is overdue, by long_answers.py.
-11. A kept model is loaded unasked, before any other, and is never evicted.
-12. A closed server refuses every request, and lets its models go as they drain.
-13. A model that is out for maintenance is never loaded unasked, which overrides rules 9 and 11.
+4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
+5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
+   victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
+   ended. turns.py decides how long a turn is.
+6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
+7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
+   held, and running ones are put back.
+8. Where slots share a cache, no request that needs a slot overtakes one that is waiting for room in the cache.
+9. An idle server may load a model on a guess (see guesser.py). Such a load is called off as soon as it is in the way of
+   a request.
+10. A very long answer is put aside for a person who has waited too long (see long_answers.py).
+11. A kept model (`keep_loaded`) is loaded without a request, before any other model, and is never evicted.
+12. A closed server refuses every request, and unloads each of its models once it has drained.
+13. A model that is out for maintenance is never loaded without a request. This overrides rules 9 and 11.
 """
 
 from collections import defaultdict
@@ -66,15 +70,16 @@ LONGEST_HELD_BACKOFF = board.LONGEST_HELD_BACKOFF
 
 
 class Scheduler(Guesser):
-    """Each `on_…` method takes one event and returns what to do. Call `on_tick` at `wake_at`.
+    """Schedules a host's requests and loads. Each `on_…` method takes one event and returns the actions to take.
 
-    It starts with one server, which has the given rules and every model. `on_seats` adds others, and gives them models.
+    The caller must call `on_tick` at the time `wake_at`. A new scheduler has one server, which has `rules` and owns
+    every model. `on_seats` adds more servers and assigns models to them.
     """
 
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
         self.wake_at = inf
-        self._denials: dict[str, int] = {}  # of each kept model, in a row
+        self._denials: dict[str, int] = {}  # how often in a row each kept model was denied a load
         self._leases: dict[Ticket, Resident] = {}
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
 
@@ -110,7 +115,7 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_reloaded(self, server: Server) -> None:
-        """Forgets the failures and the unloads by hand of a server's models. `on_seats` must follow."""
+        """Forgets the failures and manual unloads of a server's models. The caller must then call `on_seats`."""
         server.may_guess = True
         for model, seat in self._seats.items():
             if seat.server is server:
@@ -119,12 +124,15 @@ class Scheduler(Guesser):
                 self._sent_away.discard(model)
 
     def on_files_changed(self, server: Server) -> None:
-        """Lets a server guess again, unless an admin has unloaded one of its models. `on_seats` must follow."""
+        """Lets a server load models on a guess again, unless an admin has unloaded one of its models.
+
+        The caller must then call `on_seats`.
+        """
         if not any(self.seat_of(model).server is server for model in self._sent_away):
             server.may_guess = True
 
     def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
-        """Closes a server (rule 12), or with no reason opens it again."""
+        """Closes a server (rule 12), or reopens it if `reason` is None."""
         server.closed = reason
         server.may_guess = True
         if not reason:
@@ -149,7 +157,7 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_request(self, ticket: Ticket, now: float) -> list[Action]:
-        """Queues a request. One that can start at once does so even if the queue is full."""
+        """Queues a request. If it can start at once, it is admitted even when the queue is full."""
         server = self.seat_of(ticket.model).server
         refusal = server.closed or self.backing_off(ticket.model, now)
         if refusal:
@@ -180,7 +188,7 @@ class Scheduler(Guesser):
         answer_tokens: int | None = None,
         calls_a_tool: bool = False,
     ) -> list[Action]:
-        """Ends a lease. The model may go on working on a request that was not answered."""
+        """Ends a lease. If the request was not `answered`, the model may still be working on it."""
         resident = self._leases.pop(ticket)
         granted_at = resident.leases.pop(ticket)
         if answered and ticket.needs_slot:
@@ -210,7 +218,7 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_counted(self, ticket: Ticket, tokens: int | None, now: float, *, is_exact: bool = False) -> list[Action]:
-        """Takes the size of a prompt. One that could not be counted has no `tokens`, and stays charged at its bound."""
+        """Records the size of a prompt. If `tokens` is None, counting failed and the upper bound stays in use."""
         assert ticket.demand
         ticket.demand.basis = Basis.EXACT if is_exact else Basis.ROUGH
         if tokens is not None:
@@ -218,14 +226,14 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_written(self, ticket: Ticket, tokens: int, now: float) -> list[Action]:
-        """Takes note of how far a stream has got, which may be further than was expected of it."""
+        """Records how many tokens a stream has generated, which may be more than were reserved for it."""
         assert ticket.demand
         ticket.demand.written_tokens = tokens
         cache = self._leases[ticket].cache
         return self._decide(now) if cache and cache.reserved_tokens > cache.size.tokens else []
 
     def on_slots_seen(self, model: str, abandoned: int, now: float) -> list[Action]:
-        """Takes note that the model still works on this many requests that nobody waits for."""
+        """Records that the model is still working on `abandoned` requests that nobody waits for."""
         cache = self.residents[model].cache
         if cache:
             cache.keep_abandoned(abandoned)
@@ -241,7 +249,7 @@ class Scheduler(Guesser):
         return self.on_denied(model, Reason(Code.VRAM_BUSY, text), now)
 
     def on_denied(self, model: str, reason: Reason, now: float) -> list[Action]:
-        """Refuses all who wait for a model that cannot be loaded."""
+        """Refuses all requests that wait for a model that cannot be loaded."""
         self._vetting.discard(model)
         self.seat_of(model).server.may_guess = False
         if model in self._returns:
@@ -270,7 +278,11 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_failed(self, model: str, reason: Reason, now: float) -> list[Action]:
-        """Unloads a failed model. If its load failed its waiters are refused; if it died they wait for a new load."""
+        """Unloads a model that has failed.
+
+        If its load failed, the waiting requests are refused. If it died after loading, they wait for a new load, unless
+        its backoff is too long.
+        """
         resident = self.residents[model]
         if resident.phase is Phase.UNLOADING:
             return []
@@ -287,13 +299,16 @@ class Scheduler(Guesser):
         resident = self.residents.pop(model)
         if resident.unloading_since is not None:
             self.turns.timings.of[model].on_unload(now - resident.unloading_since)
-        self._clearances.clear()  # memory comes back late, so the guard must look again
+        self._clearances.clear()  # the driver frees memory with a delay, so the guard must check again
         if model in self._returns:
             self._expect_back(model, now)
         return self._decide(now)
 
     def on_retire(self, model: str, reason: Reason, now: float) -> list[Action]:
-        """Unloads the model once it has drained, and forgets its past. Whoever waits for it gets a fresh load."""
+        """Unloads the model once it has drained, and forgets its failures, answer lengths and expected requests.
+
+        Requests that wait for the model are served by a fresh load.
+        """
         self.failures.pop(model, None)
         self._clearances.pop(model, None)
         self._answer_lengths.pop(model, None)
@@ -308,7 +323,7 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def on_unload_called_off(self, model: str, now: float) -> list[Action]:
-        """Lets a model stay that an admin had sent away, unless it has begun to go, or must go anyway."""
+        """Cancels an admin's unload, unless the unload has begun or the model is retiring for another reason."""
         resident = self.residents.get(model)
         self._sent_away.discard(model)
         if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
@@ -330,11 +345,13 @@ class Scheduler(Guesser):
         return self._decide(now)
 
     def _decide(self, now: float) -> list[Action]:
-        """Returns all that can be done now, and sets `wake_at` and each server's `next_up`. Every event ends here.
+        """Returns all actions that can be taken now, and sets `wake_at` and each server's `next_up`.
+
+        Every event handler ends by calling this. The steps are:
 
         1. Find the rivals, and the models that each would evict.
         2. Admit waiters to each loaded model, and put back the work that must make way for them.
-        3. Unload what is retired, idle or no longer wanted.
+        3. Unload the models that are retired, idle or no longer wanted.
         4. Take the next step towards each rival's load, and on an idle server towards a guess.
         """
         self._next_moment = inf
@@ -362,7 +379,7 @@ class Scheduler(Guesser):
         return actions
 
     def _refuse_forbidden_swaps(self, now: float) -> list[Action]:
-        """Refuses those who may cause no swap, if their model could load only by one, or ahead of another's."""
+        """Refuses each request without `may_swap` whose load would evict a model, or delay another request's load."""
         actions: list[Action] = []
         while ticket := next((head for head in self._heads() if self._needs_a_forbidden_swap(head, now)), None):
             self.waiting.remove(ticket)
@@ -399,7 +416,7 @@ class Scheduler(Guesser):
         return actions
 
     def _free_tokens(self, resident: Resident, cache: SharedCache, waiter: Ticket | None) -> list[Action]:
-        """Has the prompts counted that are charged at a bound, and puts back the work that must make room."""
+        """Asks for a count of each prompt that is charged at an upper bound, and puts back work to free cache room."""
         uncounted = cache.start_counting(waiter)
         rules = self.rules_of(resident.model)
         yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
@@ -422,7 +439,7 @@ class Scheduler(Guesser):
         return [PutBack(ticket) for ticket in tickets]
 
     def _put_aside(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
-        """Ends the long answers that keep a person from the card, or from a slot, by rule 10."""
+        """Interrupts the long answers that keep a person waiting for a swap or for a slot (rule 10)."""
         if not (self.waiting and resident.leases):
             return []
         waiter = rival or next((head for head in self._heads(resident.model) if self.waiting.is_question(head)), None)
@@ -468,7 +485,8 @@ class Scheduler(Guesser):
         rival = swap.rival
         if swap.changing or swap.behind:
             return []
-        # No eviction makes room now. If none ever could, the guard is asked, so that the waiters are refused.
+        # No allowed eviction makes room now. If the model could never fit, ask the guard anyway, since its answer leads
+        # to the waiting requests being refused.
         if swap.victims is None:
             return [] if self._can_ever_fit(rival.model) else self._vet(rival.model)
         if any(victim.leases or self._is_held_for_a_turn(victim, rival, now) for victim in swap.victims):
@@ -478,7 +496,7 @@ class Scheduler(Guesser):
     def _step_towards(
         self, model: str, victims: Sequence[Resident], now: float, *, is_guess: bool = False
     ) -> list[Action]:
-        """Asks for a clearance (rule 2), evicts the victims, or loads the model."""
+        """Takes the next of a load's three steps: get a clearance (rule 2), evict the victims, and load the model."""
         clearance, cleared_at = self._clearances.get(model, (None, 0))
         if not clearance or now - cleared_at > CLEARANCE_LIFETIME:
             return self._vet(model)
@@ -511,16 +529,19 @@ class Scheduler(Guesser):
         self._returns[model] = Ticket(model, Priority.INTERACTIVE, moment, needs_slot=False)
 
     def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
-        """Tells whether an idle model still stays for a next request, by rule 6."""
+        """Tells whether an idle victim stays loaded for now, because a next request for it is likely (rule 6)."""
         if not victim.has_served:
             return False
         return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
 
     def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
-        """Begins an unload. Without `now` it is not timed, since a failed model goes faster than a well one."""
+        """Begins an unload.
+
+        If `now` is None, the unload is not timed. That is for a failed model, which stops faster than a healthy one.
+        """
         resident.unloading_since = now if resident.phase is Phase.LOADED else None
         resident.phase = Phase.UNLOADING
-        if reason.code == Why.IDLE:  # a guess would otherwise bring it straight back
+        if reason.code == Why.IDLE:  # otherwise a guess would load the model again at once
             self.turns.habits.forget(resident.model)
         return Unload(resident.model, reason)
 
@@ -529,8 +550,9 @@ class Scheduler(Guesser):
 
 
 def _is_a_turn(ticket: Ticket) -> bool:
-    """Tells whether the request is a turn of a conversation. A batch line has no next, and tokenizing is none.
+    """Tells whether the request counts as a turn of a conversation, after which a next request is expected.
 
-    A client that may cause no swap is not expected back either, or a guess would cause one for it.
+    Batch lines and tokenizing requests do not count. Nor do the requests of a client that may not cause swaps, since a
+    guess could otherwise swap models on its behalf.
     """
     return ticket.needs_slot and not ticket.is_batch and ticket.may_swap

@@ -31,13 +31,16 @@ class Source(StrEnum):
 @dataclass(frozen=True)
 class Estimate:
     asked: Footprint
-    trimmed: Footprint | None = None  # at the smallest context that --fit would choose, where it may choose
+    trimmed: Footprint | None = None  # at the smallest context that --fit would choose, if --fit may shrink it
     may_spill: bool = False  # whether --fit may move layers to system RAM
     source: Source = Source.ENGINE
-    ram_bytes: int = 0  # what a GPU model keeps in system RAM besides
+    ram_bytes: int = 0  # what a GPU model uses of system RAM in addition
 
     def corrected(self, measured_bytes: int) -> "Estimate":
-        """Returns the estimate as measured. The difference goes to compute, as a driver's buffers have a fixed size."""
+        """Returns the estimate, adjusted so that its total is `measured_bytes`.
+
+        The difference is added to `compute`, since it comes from the driver's buffers, which have a fixed size.
+        """
         extra = measured_bytes - self.asked.total
 
         def shifted(footprint: Footprint) -> Footprint:
@@ -60,8 +63,8 @@ class Verdict:
     estimate: Estimate
     usable_bytes: int
     need_bytes: int  # what it takes of an otherwise empty device
-    least_free_bytes: int  # below this it must not be loaded
-    ideal_free_bytes: int  # above this, more would change nothing
+    least_free_bytes: int  # with less free memory than this, the model must not be loaded
+    ideal_free_bytes: int  # free memory beyond this makes no difference to the model
     text: str
 
 
@@ -70,9 +73,10 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
     usable = max(total_bytes - reserve_bytes, 0)
     asked = estimate.asked
     smallest = estimate.trimmed or asked
-    movable = smallest.weights + smallest.context  # a layer takes its cache along
+    movable = smallest.weights + smallest.context  # a layer that moves to RAM takes its part of the cache with it
     least = smallest.total - (round(max_spill * movable) if estimate.may_spill else 0)
-    # Where --fit has a say it leaves the reserve free, on top of what other programs hold.
+    # If --fit may trim or spill the model, it leaves the reserve free in addition to what other programs hold. So the
+    # reserve must be free too.
     margin = reserve_bytes if estimate.trimmed or estimate.may_spill else 0
     if asked.total <= usable:
         fit = Fit.FITS

@@ -1,4 +1,4 @@
-"""Requests that wait for one host's models, grouped by model. No operation walks through the queue."""
+"""Queues the requests that wait for one host's models, grouped by model. No operation scans the whole queue."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from llamasup.policy.reason import Reason
 
 
 class Size(NamedTuple):
-    """Holds the most that a short request can read and write."""
+    """Holds upper bounds on the tokens of a short request's prompt and answer."""
 
     prompt_tokens: int
     answer_tokens: int
@@ -30,13 +30,13 @@ class Ticket:
     linger: float = 0  # how long after an interactive answer the model still counts as in interactive use
     needs_slot: bool = True  # tokenizing needs the model, but none of its slots
     is_batch: bool = False
-    can_restart: bool = False  # it is plain, or can be continued, so it can be put back in the queue
-    demand: Demand | None = None  # on a cache that the slots share
+    can_restart: bool = False  # it can be put back in the queue, since it does not stream or can be continued
+    demand: Demand | None = None  # what it needs of a cache that the slots share
     conversation: str = ""
-    client: str = ""  # which tells callers apart, as far as they can be
-    size: Size | None = None  # only if it is sure to be short
+    client: str = ""  # identifies the caller, as far as that is possible
+    size: Size | None = None  # set only if the request is sure to be short
     can_continue: bool = False  # it can be put aside, and goes on where it stopped
-    is_resumed: bool = False  # it has been put aside, so it is no new question
+    is_resumed: bool = False  # it was put aside earlier, so it does not count as a person's new question
     may_swap: bool = True
 
     @property
@@ -50,7 +50,7 @@ class Ticket:
 
 
 def why_queue_is_full(waiting: int, limit: int, priority: Priority) -> Reason | None:
-    """Says why a request may not join this many others, if it may not.
+    """Says why a request may not join a queue that has `waiting` requests, or returns None if it may.
 
     Background work may fill only three quarters of a queue, so that it cannot lock interactive requests out.
     """
@@ -66,9 +66,10 @@ def why_not_swapped(model: object) -> Reason:
 
 
 def why_background_holds_too_much(held_bytes: int, size: int, limits: Limits) -> Reason | None:
-    """Says why a background request of this size may not join those that hold so many bytes, if it may not.
+    """Says why a background request of `size` bytes is refused, or returns None if it is accepted.
 
-    They may fill only three quarters of limits.queued_bytes, so that an interactive request can still be read.
+    `held_bytes` is what the other background requests already hold. Together they may fill only three quarters of
+    limits.queued_bytes, so that an interactive request can still be read.
     """
     if not size or not held_bytes or held_bytes + size <= limits.queued_bytes * 3 // 4:
         return None
@@ -90,7 +91,7 @@ _ARRIVAL = attrgetter("arrived")
 
 
 class WaitingRoom:
-    """Keeps a lane for each model and each kind of request that the scheduler treats differently.
+    """Keeps a separate queue, called a *lane*, for each model and each kind of request that is scheduled differently.
 
     Each lane is in order of arrival, so a request that leaves and comes back has not lost its place.
     """
@@ -130,7 +131,10 @@ class WaitingRoom:
             del self._lanes[lane]
 
     def is_question(self, ticket: Ticket) -> bool:
-        """Tells whether a ticket is a person's new question. One that is not queued is, if it is interactive."""
+        """Tells whether a ticket is a person's new question, and not a step in an agent's or a script's loop.
+
+        A ticket that is not queued counts as a question if it is interactive.
+        """
         lane = self._lane_of.get(ticket)
         return lane.is_question if lane else ticket.interactive
 
@@ -143,7 +147,7 @@ class WaitingRoom:
         return {lane.model for lane in self._lanes}
 
     def count(self, is_counted: Callable[[str], bool]) -> int:
-        """Returns how many requests wait for the models that pass this test."""
+        """Returns how many requests wait for the models for which `is_counted` is true."""
         return sum(len(tickets) for lane, tickets in self._lanes.items() if is_counted(lane.model))
 
     def interactive_for(self, model: str) -> int:

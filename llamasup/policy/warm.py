@@ -1,4 +1,4 @@
-"""Decides which conversations are worth saving, where to cut them, and when to stop paying for saves."""
+"""Decides which conversations are worth saving, how far to rewind them first, and when saving no longer pays."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ from math import inf
 from llamasup.config.units import MIB, show_duration
 from llamasup.policy.reason import Reason, Why
 
-# The four kinds of loss.
+# The four kinds of *loss*, which is a save or a restore that failed or did not pay off.
 NOT_REUSED = Why.NOT_REUSED
 TOO_SLOW = Why.RECOMPUTING_IS_CHEAPER
 SAVE_FAILED = Why.SAVE_FAILED
@@ -16,18 +16,19 @@ RESTORE_FAILED = Why.RESTORE_FAILED
 
 STRIKES = 3
 REST_SECONDS = 3600
-REMEMBERED_BYTES = 8 * MIB  # of requests, for one child
+REMEMBERED_BYTES = 8 * MIB  # the most bytes of request bodies that are kept for one child
 # Templates write the start of an answer differently in later prompts. So the next prompt differs from this one in its
 # last few tokens.
 REWIND_TOKENS = 16
-LAST_CHECKPOINT_TOKENS = 4  # how far before the end of a prompt llama.cpp takes one
-CHECKPOINT_SPACING = 512  # the one before that: the most that a rewind computes again
+LAST_CHECKPOINT_TOKENS = 4  # how far before the end of a prompt llama.cpp takes its last checkpoint
+# The distance back to the checkpoint before the last. A rewind computes at most this many tokens again.
+CHECKPOINT_SPACING = 512
 _NEGLIGIBLE_SECONDS = 1.0
 _TOKENS_FOR_A_RATE = 128
 
 
 class CacheKind(StrEnum):
-    """Only a full cache can go back to any earlier token. The others need checkpoints for that."""
+    """Names the kinds of KV cache. Only a full cache can rewind to any token; the others need a checkpoint."""
 
     FULL = "full"
     SLIDING = "sliding"
@@ -36,7 +37,10 @@ class CacheKind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """Holds a conversation's latest request. One that was broken off has no `answer_tokens`, and a guessed size."""
+    """Holds a conversation's latest request.
+
+    If the request was broken off, `answer_tokens` is None and `prompt_tokens` is an estimate.
+    """
 
     conversation: str
     prompt_tokens: int
@@ -45,13 +49,19 @@ class Turn:
     body: bytes = field(repr=False)
 
     def could_fill(self, slot_tokens: int) -> bool:
-        """Tells whether a slot of this length could hold the turn. An answer's last token never enters the cache."""
+        """Tells whether a slot that holds `slot_tokens` tokens could be the one with this turn.
+
+        The slot may be one token short, since an answer's last token never enters the cache.
+        """
         return self.answer_tokens is not None and 0 <= self.prompt_tokens + self.answer_tokens - slot_tokens <= 1
 
 
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
-    """Returns the turns with this one added: the newest first, and no more than `slots` or `REMEMBERED_BYTES`."""
-    if len(turn.body) > REMEMBERED_BYTES:  # it can still be saved from its slot
+    """Returns `turns` with `turn` added at the front, in place of any earlier turn of its conversation.
+
+    Older turns are dropped so that at most `slots` remain, and their bodies take at most `REMEMBERED_BYTES`.
+    """
+    if len(turn.body) > REMEMBERED_BYTES:  # without its body, the turn can still be saved from its slot
         turn = replace(turn, body=b"")
     kept = [turn]
     size = len(turn.body)
@@ -63,9 +73,10 @@ def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
 
 
 def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
-    """Tells whether the turn's request may be repeated.
+    """Tells whether the turn's request may be sent to the model again.
 
-    Build 9222 aborts when a recurrent model gets a prompt that it holds exactly, as it does after a one-token answer.
+    Build 9222 of llama.cpp aborts when a recurrent model gets a prompt that is exactly what its slot holds. That is the
+    case after a one-token answer.
     """
     if not turn.body:
         return False
@@ -73,10 +84,11 @@ def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
 
 
 def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
-    """Returns how many of a prompt's tokens to keep, so that the next turn extends them exactly.
+    """Returns how many of a prompt's tokens to keep, so that they are an exact prefix of the next turn's prompt.
 
-    A slot cannot go back before the point that it was restored to. And build 9222 aborts when a recurrent model is
-    sent exactly the tokens that it holds, so the point is then one token later.
+    A slot cannot rewind to before `restored_tokens`, the length at which it was restored. And build 9222 of llama.cpp
+    aborts when a recurrent model is sent exactly the tokens that it holds. So where the restore is the limit, the
+    result is one token more than `restored_tokens`.
     """
     point = prompt_tokens - REWIND_TOKENS
     is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1
@@ -94,13 +106,19 @@ def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
 
 
 def can_read_ahead(weights_bytes: int, available_bytes: int, in_use_bytes: Iterable[int], reserve_bytes: int) -> bool:
-    """Tells whether weights fit into RAM beside those in use, which the kernel counts as available."""
+    """Tells whether `weights_bytes` fit into RAM without pushing out the weights that are in use.
+
+    The weights in use are page cache, so the kernel includes them in `available_bytes`.
+    """
     return weights_bytes + sum(in_use_bytes) + reserve_bytes <= available_bytes
 
 
 @dataclass
 class Ledger:
-    """Counts what saving has cost and brought one model. After `STRIKES` losses in a row it stops for an hour."""
+    """Tracks the costs and gains of saving one model's conversations.
+
+    After `STRIKES` losses in a row, saving stops for an hour.
+    """
 
     hits: int = 0
     misses: int = 0
@@ -108,11 +126,11 @@ class Ledger:
     tokens_per_second: float = 0  # of prompt processing; zero until it has been seen
     bytes_per_token: float = 0
     last_loss: Reason | None = None
-    files_hold_checkpoints: bool = False  # by the look of the last one that was saved
+    files_hold_checkpoints: bool = False  # judged by the file that was saved last
     _strikes: int = 0
     _rests_until: float = -inf
     _saving_seconds_per_token: float = 0
-    computed_tokens: int = 0  # for saves, which no request's usage shows
+    computed_tokens: int = 0  # tokens computed in order to save, which appear in no request's usage
     has_recomputed_from_ram: bool = False  # a conversation that the engine had moved to RAM was computed again
 
     def why_not(self, now: float) -> Reason | None:
@@ -125,7 +143,8 @@ class Ledger:
     def must_rewind(self, kind: CacheKind, *, has_full_window: bool) -> bool:
         """Tells whether a cache must be rewound before it is saved.
 
-        After a miss it must, since some builds write the newer kind of file without checkpoints.
+        A file that holds checkpoints normally needs no rewind. That is no longer trusted once a restore has gone unused
+        (a miss), since some builds write the newer file format without checkpoints.
         """
         if kind is CacheKind.FULL:
             return False
@@ -166,16 +185,19 @@ class Ledger:
             self._rests_until = now + REST_SECONDS
 
     def is_saving_cheaper(self, tokens: int, unsaved_tokens: int) -> bool:
-        """Tells whether writing a whole conversation anew beats computing the part that its file lacks."""
+        """Tells whether saving all `tokens` again is faster than later recomputing the `unsaved_tokens` among them."""
         saving = tokens * self._saving_seconds_per_token
-        is_growth = unsaved_tokens < tokens  # a first save is always tried, and `on_saved` judges it
+        is_growth = unsaved_tokens < tokens  # a first save is always tried; `on_saved` checks that it paid
         return not (is_growth and saving > _NEGLIGIBLE_SECONDS and 0 < self.seconds_to_compute(unsaved_tokens) < saving)
 
     def seconds_to_compute(self, tokens: int) -> float:
         return tokens / self.tokens_per_second if self.tokens_per_second else 0
 
     def seconds_for_recall(self, turn: Turn) -> float:
-        """Returns how long to wait for a conversation from the RAM cache. One that takes longer is being computed."""
+        """Returns how long to wait for a conversation to be fetched from llama.cpp's RAM cache.
+
+        If the fetch takes longer, the conversation was not in RAM, and llama.cpp is computing it again.
+        """
         if not self.tokens_per_second:
             return inf
         return _NEGLIGIBLE_SECONDS + self.seconds_to_compute(CHECKPOINT_SPACING + turn.prompt_tokens // 4)

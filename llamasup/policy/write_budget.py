@@ -1,4 +1,4 @@
-"""Bounds what saved conversations write to the disk, since an SSD lasts only for so many bytes."""
+"""Limits how many bytes a day are written to save conversations, since writes wear out an SSD."""
 
 from collections import Counter
 
@@ -15,7 +15,10 @@ class WriteBudget:
         self._by_hour[int(now // _HOUR_SECONDS)] += size_bytes
 
     def left(self, daily_bytes: int, now: float, *, is_urgent: bool = True) -> int:
-        """Returns what may still be written. Half is kept for the saves at an unload, and of answers put aside."""
+        """Returns how many bytes may still be written, given the writes of the last day.
+
+        Half of `daily_bytes` is reserved for urgent saves, which are those before an unload and of answers put aside.
+        """
         allowed = daily_bytes if is_urgent else daily_bytes // 2
         return max(allowed - sum(self._of_the_last_day(now).values()), 0)
 
