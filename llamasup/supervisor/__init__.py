@@ -1,1 +1,1 @@
-"""This host's processes and memory: leases on models, the memory guard, the pause, and saved conversations."""
+"""Manages this host's processes and memory: leases on models, the memory guard, the pause and saved conversations."""

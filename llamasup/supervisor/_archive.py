@@ -24,7 +24,7 @@ from llamasup.system.tasks import Tasks
 
 
 class Archive:
-    """Lives as long as one version of a model, through all its loads."""
+    """Manages the saved conversations of one version of a model. It lasts across loads and unloads of that version."""
 
     def __init__(self, target: Target, model: ModelSpec, store: Store, history: History, tasks: Tasks) -> None:
         self.model = model
@@ -42,7 +42,7 @@ class Archive:
 
     @property
     def snapshots(self) -> list[Snapshot]:
-        """Returns its files, the newest first."""
+        """Returns the model's saved files, the newest first."""
         return self._store.of(str(self._target))
 
     def path(self, snapshot: Snapshot) -> Path:
@@ -73,7 +73,10 @@ class Archive:
             await asyncio.wait([self.last_change])
 
     def add(self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str) -> None:
-        """Takes over the files of a saver that has ended, in whatever way. `starts` has the newest first."""
+        """Adds the files that `saver` finished to the store, whether it succeeded, failed or was cancelled.
+
+        `starts` maps the name of each conversation to its start, with the newest conversation first.
+        """
         self._store.writes.on_written(saver.written_bytes, time.monotonic())
         self.ledger.computed_tokens += saver.computed_tokens
         self._change(self._add(saver, starts, identity))
@@ -83,7 +86,7 @@ class Archive:
             self._change(self._store.discard(snapshots))
 
     def forget(self, conversation: str) -> None:
-        """Deletes a conversation's file, also one that is still on its way."""
+        """Deletes a conversation's file, even if that file is still waiting to be added to the store."""
 
         async def discard_it() -> None:
             await self._store.discard([each for each in self.snapshots if each.conversation == conversation])
@@ -91,7 +94,7 @@ class Archive:
         self._change(discard_it())
 
     def count_save(self, saved: list[SavedSlot], seconds: float, trouble: str | None, *, is_routine: bool) -> None:
-        """Enters a save in the ledger and the history. A routine one may have waited for other requests."""
+        """Records a save in the ledger and the history. A routine save is logged only at debug level."""
         if trouble:
             self.record(Became.FAILED, trouble, logging.WARNING)
         if saved:

@@ -12,14 +12,18 @@ from llamasup.policy.waiting import Ticket
 from llamasup.system.tasks import Tasks, log_bugs
 
 COUNT_SECONDS = 30
-# A stream stops at once, and a plain request within a second. Build 9222 of llama.cpp notices only in a second in which
-# it answers nobody, so the later looks are further apart, and out of step with the watchdog's.
+# After its client has left, a stream stops at once, and a non-streaming request within a second. But build 9222 of
+# llama.cpp notices the disconnect only after a second in which it sends no response at all. So the later polls are
+# further apart, and out of step with the watchdog's polls.
 _FIRST_LOOKS_SECONDS = (0.05, 1.2)
 _LATER_LOOKS_SECONDS = 2.3
 
 
 class CacheProbes:
-    """Carries out the scheduler's `Count` and `WatchSlots`, and passes what it then decides to `apply`."""
+    """Carries out the `Count` and `WatchSlots` actions.
+
+    Each result goes to the scheduler, and the actions that the scheduler returns go to `apply`.
+    """
 
     def __init__(
         self,
@@ -61,13 +65,15 @@ class CacheProbes:
         for seconds in chain(_FIRST_LOOKS_SECONDS, repeat(_LATER_LOOKS_SECONDS)):
             await asyncio.sleep(seconds)
             ours_before = resident.slots_in_use
-            busy: int | None = 0  # if asking fails through a bug, their tokens must not stay booked for ever
+            # If the read fails through a bug, assume that no slot is busy. Otherwise the tokens of the abandoned
+            # requests would stay reserved for ever.
+            busy: int | None = 0
             with log_bugs("reading the slots"):
                 busy = await instance.busy_slots()
             if self._instance_of(name) is not instance:
                 return
-            # A lease holds no slot while it is being tokenized, nor while the engine defers it for want of one. An
-            # abandoned request would then be taken for that lease.
+            # A leased request occupies no slot while it is being tokenized, or while the engine defers it because no
+            # slot is free. A slot that is busy with an abandoned request would then be mistaken for that lease's slot.
             is_certain = instance.requests == requests_before and ours_before < instance.slots
             requests_before = instance.requests
             if busy is not None and (is_certain or not busy):

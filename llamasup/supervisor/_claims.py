@@ -25,8 +25,8 @@ from llamasup.system.tasks import Alarm
 @dataclass(slots=True)
 class _Claim:
     scope: Interruptible
-    instance: Instance | None = None  # once it is granted
-    lease: Lease | None = None  # once its holder has begun to use it
+    instance: Instance | None = None  # set once the ticket is granted
+    lease: Lease | None = None  # set once the request has begun to use the lease
     refusal: Refusal | None = None
     is_decided: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -60,7 +60,10 @@ class Claims:
                     trace.paused += self.paused.total(time.monotonic()) - paused_before
 
     async def wait_for_lease(self, ticket: Ticket, trace: Trace, until: float) -> Lease:
-        """Returns the lease of a claimed ticket. It raises a Refusal, or StillQueued once `until` has come."""
+        """Waits for the lease of a ticket that `claiming` has queued.
+
+        It raises a Refusal if the ticket is refused, or StillQueued if there is no lease by the time `until`.
+        """
         claim = self._claims[ticket]
         if not claim.is_decided.is_set():
             await self._wait(ticket, claim, trace, until)
@@ -70,7 +73,10 @@ class Claims:
 
     @contextmanager
     def using(self, ticket: Ticket, lease: Lease) -> Iterator[None]:
-        """Has a put-back end only this block, so that the request's slot can be saved before its lease ends."""
+        """Marks the block that uses the lease, so that a put-back interrupts only this block.
+
+        The lease then outlasts the interruption, so the request's slot can be saved before the lease ends.
+        """
         self._claims[ticket].lease = lease
         with lease.scope:
             yield
@@ -129,7 +135,7 @@ class Claims:
 
     def _release(self, ticket: Ticket, trace: Trace, now: float, *, was_answered: bool) -> None:
         usage = trace.usage
-        if usage and ticket.interactive:  # background work may have been frozen while the model timed it
+        if usage and ticket.interactive:  # a freeze may have distorted the speeds of background work
             timing = self._scheduler.turns.timings.of[ticket.model]
             timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
         actions = self._scheduler.on_release(
@@ -142,7 +148,7 @@ class Claims:
         self._apply(actions)
 
     async def _wait(self, ticket: Ticket, claim: _Claim, trace: Trace, until: float) -> None:
-        """Waits for the scheduler's decision, and divides that time between swaps and the queue."""
+        """Waits for the scheduler's decision, and adds the wait to `trace`, split into swap time and queue time."""
         started = time.monotonic()
         swapping_before = self.swapping.total(started)
         paused_before = self.paused.total(started)

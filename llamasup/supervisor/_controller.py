@@ -1,4 +1,4 @@
-"""Carries out the scheduler's actions for one server, and gives each its answering event, even if its task fails."""
+"""Carries out the scheduler's actions for one server, and always reports their outcome, even if a task fails."""
 
 import asyncio
 import logging
@@ -67,7 +67,7 @@ class Controller:
         self._apply = host.schedule.apply
         self.claims = Claims(self.scheduler, host.pauser, self._apply)
         self._name = self.models.server_name
-        self._prefix = ""  # of its models' keys, once it has joined the schedule
+        self._prefix = ""  # the `server/` part of its models' keys, set when it joins the schedule
         self._engine = engine
         self._settings = settings
         self._host = host
@@ -77,7 +77,8 @@ class Controller:
         self._cache_probes = CacheProbes(self.scheduler, self._instance_of, self._tasks, self._apply)
         self._vacating = Vacating(self.server, engine, self.guard, self.claims, host, self._tasks)
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
-        self._last_denials: dict[str, Why | Code] = {}  # of kept models, for which no client gets the error
+        # Why each kept model was last denied a load. No client gets that error, so it is logged whenever it changes.
+        self._last_denials: dict[str, Why | Code] = {}
         self._hold: Why | None = None
         self._is_stopped = False
 
@@ -119,14 +120,18 @@ class Controller:
         self._host.schedule.leave(self._prefix.removesuffix("/"))
 
     def adopt(self, models: ModelSet, settings: Settings) -> None:
-        """Takes the models and the settings of a reload, which also forgets failures and unloads by hand."""
+        """Applies the models and settings of a reload, and forgets the models' failures and manual unloads."""
         self._settings = settings
         self._replace_models(models)
         self.scheduler.on_reloaded(self.server)
         self.take_seats()
 
     def _replace_models(self, models: ModelSet) -> None:
-        """Takes a new set of models. An unchanged one stays loaded; the others drain, and load afresh when wanted."""
+        """Switches to a new set of models.
+
+        Unchanged models stay loaded. Changed or removed models drain and unload, and a changed model is loaded again
+        when it is next needed.
+        """
         before = self.models
         self.models = models
         self.guard.adopt(models)
@@ -141,7 +146,7 @@ class Controller:
                 self.retire(name, Reason(Why.RELOAD, "its preset changed"))
 
     def available_model(self, name: str) -> ModelSpec:
-        """Returns the present version of a model that was available a moment ago, or raises a Refusal."""
+        """Returns the current version of a model, or raises a Refusal if it was removed or became unavailable."""
         if name not in self.models.available:
             raise self._taken_out(name)
         return self.models.available[name]
@@ -236,7 +241,7 @@ class Controller:
         return self.instances.get(self._name_of(key))
 
     def take_seats(self) -> None:
-        """Tells the scheduler of the server's rules and models, as far as their cards are known."""
+        """Gives the scheduler this server's rules and models. The models have no cards until the devices are found."""
         models = self.models
         seats = {}
         for name, model in models.available.items():
@@ -291,13 +296,16 @@ class Controller:
         return trouble
 
     async def _keep_looking_at_files(self) -> None:
-        """Takes up a finished download, a disk that was mounted late, or replaced weights, with no reload."""
+        """Checks the model files periodically, so that changes to them take effect without a reload.
+
+        Examples are a finished download, a disk that was mounted late, and replaced weights.
+        """
         while True:
             await asyncio.sleep(LOOK_AT_FILES_SECONDS)
             await self._look_at_files(self.models.by_name.keys() - self.residents().keys())
 
     async def _look_at_files(self, names: Collection[str]) -> None:
-        """Has the engine check the files of these models. A resident model keeps serving even if its files change."""
+        """Asks the engine to check these models' files. A resident model keeps serving even if its files change."""
         await self._engine.look_at_files(names)
         is_winding_down = not self.models.by_name
         if self._engine.models is not self.models and not is_winding_down:
@@ -332,14 +340,14 @@ class Controller:
             return Reason(Code.NO_TARGET, f"{self._name} is down: {error}")
 
     async def _run_model(self, name: str) -> None:
-        """Loads a model and watches it, until it fails or this is cancelled for its unload."""
+        """Loads a model and watches it, until the model fails or an unload cancels this task."""
         failure = f"failed: {_BUG}"
         with log_bugs(f"running {name}"):
             failure = await self._load_and_watch(name)
         self._fail(name, failure)
 
     async def _load_and_watch(self, name: str) -> str:
-        """Returns what went wrong, once something has."""
+        """Loads the model and watches it until it fails, and then returns a description of the failure."""
         started = time.monotonic()
         self._record(name, Became.LOADING, "loading")
         try:
@@ -363,7 +371,7 @@ class Controller:
             self._apply(self.scheduler.on_measured(self.key(name), size, time.monotonic()))
 
     async def _keep_measuring(self, instance: Instance) -> None:
-        """Measures a program while it works, since many take their memory only then."""
+        """Measures an instance's memory repeatedly while it serves requests, since many programs allocate only then."""
         requests_measured = 0
         while instance.is_well:
             if instance.in_flight or instance.requests > requests_measured:

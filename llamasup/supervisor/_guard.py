@@ -1,6 +1,7 @@
-"""Guards the memory of one server's models, by gathering the figures that the policies decide on.
+"""Checks that one server's models fit in memory, by gathering the figures that the policy modules need.
 
-Reading a device blocks, so threads do that. They only return what they read, and the event loop keeps it.
+Reading a device blocks, so it is done in threads. The threads only return their readings, and all state is changed on
+the event loop.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ _POLL_SECONDS = 0.05
 class _Judged(NamedTuple):
     verdict: Verdict
     kept: list[Charge]
-    need: Need  # if no other program holds any memory
+    need: Need  # its need, assuming that no other program holds any memory
 
     def clearance(self, need: Need) -> Clearance:
         return Clearance(self.verdict.need_bytes, self.verdict.usable_bytes, need)
@@ -40,7 +41,7 @@ class Guard:
         self._models = models
         self._host = host
         self._on_judged = on_judged
-        self._sizer: Sizer | None = None  # until the devices have been found
+        self._sizer: Sizer | None = None  # None until the devices have been found
         self._estimates: dict[str, Estimate] = {}  # by fingerprint
         self._verdicts: dict[tuple[str, str], Verdict] = {}  # by name and fingerprint
         self._estimating = asyncio.Lock()
@@ -64,7 +65,7 @@ class Guard:
         self._verdicts = {}
 
     async def find_devices(self) -> str | None:
-        """Looks for the server's devices afresh. It says why the server must not run, if it must not."""
+        """Looks for the server's devices again. It returns why the server must not run, or None if it may."""
         try:
             memory = await asyncio.to_thread(self._models.find_memory)
         except (LlamasupError, OSError) as error:
@@ -84,7 +85,7 @@ class Guard:
         return self.sizer.refusal_for(model, verdict) if verdict else None
 
     async def verdict(self, model: ModelSpec) -> Verdict:
-        """Says whether the model fits beside the kept ones. The first time, that takes a run of the engine."""
+        """Says whether the model fits beside the kept models. The first call runs the engine to get an estimate."""
         return self.known_verdict(model) or (await self._judge(model)).verdict
 
     async def kept_models(self) -> list[KeptModel]:
@@ -93,14 +94,20 @@ class Guard:
         return [KeptModel(self.sizer, model, await self._estimate(model)) for model in self._models.kept.values()]
 
     async def would_fit(self, model: ModelSpec) -> bool:
-        """Tells whether the engine says that a changed model fits, with nothing trimmed or spilled."""
+        """Tells whether `model` would fit with nothing trimmed or spilled, by a fresh estimate from the engine.
+
+        This is for trying out a model with changed settings, so the estimate is not cached.
+        """
         kept = await self._kept_beside(model)
         async with self._estimating:
             estimate = await asyncio.to_thread(self.sizer.estimate, model)
         return bool(estimate.asked.context) and self.sizer.judge_as_it_is(model, estimate, kept).fit is Fit.FITS
 
     async def clear(self, model: ModelSpec) -> Clearance:
-        """Waits until enough would be free without the models that may be evicted, or raises a Refusal."""
+        """Waits until the model would fit once the evictable models are unloaded, and returns its clearance.
+
+        It raises a Refusal if the model can never fit, or if other programs hold the memory for too long.
+        """
         self._forget_if_only_a_guess(model)
         judged = await self._judge(model)
         verdict = judged.verdict
@@ -125,14 +132,20 @@ class Guard:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def read_use(self) -> MemoryUse | None:
-        """Says who holds the server's memory, if that can be read without starting a process or waking a card."""
+        """Reads who holds the server's memory.
+
+        It returns None if the reading fails, or if taking it would start a process or wake a card.
+        """
         if self._sizer and self._sizer.memory.is_cheap_to_read:
             with suppress(OSError):
                 return await asyncio.to_thread(read_use, self._sizer.memory, self._host.occupants())
         return None
 
     async def level_once_released(self) -> int:
-        """Returns how much of the server's cards will be free once our models are gone, or zero if that is moot."""
+        """Returns how many bytes of the server's cards will be free once our models are unloaded.
+
+        It returns zero if there is nothing to wait for: no model is running, or the server has no readable card.
+        """
         occupants = self._host.occupants()
         if occupants and self._sizer and self._sizer.memory.gpu_sizes:
             with suppress(OSError):
@@ -156,9 +169,9 @@ class Guard:
         return True
 
     async def why_not_on_its_card(self, model: ModelSpec, pids: list[int]) -> str | None:
-        """Says why a model that has just loaded must not serve, if its engine has lost the GPU.
+        """Says why a model that has just loaded must not serve because its engine has lost the GPU, or returns None.
 
-        The kernel may still show a card that the engine can no longer use, and the model then runs on the CPU.
+        The kernel may still show a card that the engine can no longer use. The model would then run on the CPU.
         """
         whole = self.sizer.memory
         if model.memory_is_declared or not (whole.gpu_sizes and whole.is_cheap_to_read):
@@ -167,11 +180,15 @@ class Guard:
         usage = await asyncio.to_thread(memory.usage, pids)
         if memory.gpu_sizes and usage:
             return None
-        # Listing the devices takes memory on each, so it could not be done while the engine sized the model.
+        # The devices are listed only now, after the load. Listing takes memory on each device, which would have
+        # affected how the engine sized the model.
         return await self.find_devices()
 
     async def measure(self, model: ModelSpec, pids: list[int]) -> Clearance | None:
-        """Remembers what a loaded model takes, and returns its new size if that has changed."""
+        """Measures and stores the memory that a loaded model uses, and returns its new size.
+
+        It returns None if the size is unchanged, or if no reliable measurement can be made.
+        """
         verdict = self.known_verdict(model) or (await self.verdict(model) if model.memory_is_declared else None)
         memory = self.sizer.memory_of(model)
         if not (verdict and memory.is_cheap_to_read and self._is_worth_measuring(model, verdict)):
@@ -179,7 +196,7 @@ class Guard:
         usage = await asyncio.to_thread(read_usage_while_awake, memory, pids)
         if not usage or vram.has_spilled(usage.bytes, usage.gtt_bytes, verdict.need_bytes):
             return None
-        if model.memory_is_declared:  # only upwards, since a look may miss its peak
+        if model.memory_is_declared:  # a declared size is only raised, since a reading may miss the peak
             has_changed = usage.bytes > verdict.estimate.asked.total + MIB
         else:
             has_changed = abs(usage.bytes - (self._host.measurements.bytes_of(model.fingerprint) or 0)) > MIB
@@ -191,7 +208,10 @@ class Guard:
         return judged.clearance(judged.need)
 
     def _is_worth_measuring(self, model: ModelSpec, verdict: Verdict) -> bool:
-        """Tells whether it has loaded as its settings ask. With less room, the engine may have shrunk it."""
+        """Tells whether the model loaded at the full size that its settings ask for, or has a declared size.
+
+        If memory was short, the engine may have shrunk the model, and a measurement would be too low.
+        """
         memory = self.sizer.memory_of(model)
         had_room = self._host.free_memory_of(memory).last_room_bytes >= verdict.ideal_free_bytes
         return model.memory_is_declared or bool(verdict.fit is Fit.FITS and memory.gpu_sizes and had_room)
@@ -203,7 +223,8 @@ class Guard:
             del self._estimates[model.fingerprint]
 
     async def _estimate(self, model: ModelSpec) -> Estimate:
-        # A reload or a change of devices replaces these, so a result that comes too late is dropped with them.
+        # A reload or a change of devices replaces the dict. An estimate that finishes after that goes into the old
+        # dict, and is discarded with it.
         estimates = self._estimates
         if model.fingerprint not in estimates:
             async with self._estimating:

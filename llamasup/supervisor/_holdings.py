@@ -14,10 +14,10 @@ from llamasup.supervisor._restorer import Restorer, in_time
 from llamasup.supervisor._visit import Visit
 from llamasup.system.tasks import Tasks
 
-SETTLING_SECONDS = 0.5  # for the slots to show the requests that have just started or ended
+SETTLING_SECONDS = 0.5  # how long the slots may take to show the requests that have just started or ended
 CUT_SECONDS = 2
 POLL_SECONDS = 0.01
-TROUBLE = (LlamasupError, OSError, TimeoutError)  # any of these costs at most a prompt that is computed again
+TROUBLE = (LlamasupError, OSError, TimeoutError)  # at worst, these make a prompt be computed again
 # A token has about 4 bytes, but a shared start may be measured at only half of its true length.
 _SIBLING_BYTES_PER_TOKEN = 2
 
@@ -33,10 +33,10 @@ class Holdings:
         self.archive = archive
         self.restorer = Restorer(instance, slot_files, archive, tasks)
         self.on_loss = on_loss
-        self.lock = asyncio.Lock()  # over the idle slots
+        self.lock = asyncio.Lock()  # held while the idle slots are saved, erased or restored into
         self.running: set[Visit] = set()
-        self.slots: list[Slot] = []  # at the last look
-        self.is_view_fresh = False  # no request has started or ended since then, and nothing was computed
+        self.slots: list[Slot] = []  # as `look` last read them
+        self.is_view_fresh = False  # since that reading, no request has started or ended and nothing was computed
         self.restored_tokens: dict[str, int] = {}  # by conversation
 
     @cached_property
@@ -72,7 +72,7 @@ class Holdings:
         return bool(self.restorer.identity) and archive.is_current and not archive.why_not_saved()
 
     async def look(self) -> None:
-        async def read_and_note() -> None:  # in one task, so that no turn ends between the two
+        async def read_and_note() -> None:  # in one task, so that no turn ends between these steps
             self.slots = await self.settled_slots()
             self.shelf.on_slots_seen(self.slots)
             self.is_view_fresh = True
@@ -80,13 +80,18 @@ class Holdings:
         await in_time(self.instance, self.archive.settings.timeout, read_and_note())
 
     async def settled_slots(self, *, has_just_cut: bool = False) -> list[Slot]:
-        """Returns the slots once they agree with our requests. Otherwise one that is about to be used looks idle."""
+        """Reads the slots until the busy ones account for all running requests, or a short timeout passes.
+
+        An earlier reading could show a slot as idle although a request is about to use it. With `has_just_cut`, it also
+        waits for the slot of the interrupted request to become idle.
+        """
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:
             running = set(self.running)
             slots = await self.slot_files.read()
             busy = len([slot for slot in slots if slot.is_busy])
-            if busy > len(self.running) and has_just_cut:  # the engine notices a cut only with its next token
+            # The engine notices an interruption only when it generates its next token.
+            if busy > len(self.running) and has_just_cut:
                 if time.monotonic() > deadline + CUT_SECONDS:
                     return slots
             elif (busy >= len(running) and running == self.running) or time.monotonic() > deadline:
@@ -137,13 +142,14 @@ class Holdings:
         except TROUBLE as error:
             trouble = f"saving failed: {error}"
         finally:
-            for kept in conversations:  # also one that could not be saved, since a second try would fare no better
+            for kept in conversations:  # even those that were not saved, since a second try would fail too
                 kept.saved_tokens = kept.tokens
             archive.add(saver, {kept.turn.conversation: kept.start for kept in conversations}, self.restorer.identity)
             archive.count_save(
                 list(saver.saved.values()), time.monotonic() - started, trouble, is_routine=not is_urgent
             )
-        # A rewind or a fetch from RAM goes back to a checkpoint at most.
+        # A rewind or a fetch from RAM computes at most the tokens since the last checkpoint. More than that means that
+        # a conversation was computed again.
         is_computed_again = saver.computed_tokens > len(conversations) * (CHECKPOINT_SPACING + REWIND_TOKENS)
         if is_computed_again and self.slot_files.layout.clears_idle_slots:
             archive.ledger.has_recomputed_from_ram = True

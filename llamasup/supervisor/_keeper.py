@@ -1,6 +1,6 @@
-"""Keeps the conversations of one instance, as its requests come and go. policy/shelf.py decides.
+"""Saves and restores the conversations of one instance as its requests start and end, as policy/shelf.py decides.
 
-Nothing here fails a load, an unload or a request: the worst that can happen is that a prompt is computed again.
+No error here fails a load, an unload or a request. At worst, a prompt is computed again.
 """
 
 import asyncio
@@ -25,7 +25,9 @@ from llamasup.supervisor._placer import Placer
 from llamasup.supervisor._visit import Visit, name_of_aside, name_of_conversation
 from llamasup.system.tasks import Tasks
 
-IDLE_SECONDS = 5  # most tool calls return sooner, and a save would hold their next turn up
+# How long an instance must be idle before it is saved. Most tool calls return sooner, and a save would delay their next
+# turn.
+IDLE_SECONDS = 5
 
 
 class Keeper:
@@ -68,7 +70,7 @@ class Keeper:
         trace = visit.trace
         usage = trace.usage
         if visit.restored and not usage and trace.first_token is None and not self._instance.is_well:
-            archive.discard([visit.restored])  # it may be what killed the instance
+            archive.discard([visit.restored])  # the restored file may be what crashed the instance
         if usage:
             archive.ledger.on_prompt(usage.input - usage.cached, usage.prompt_tokens_per_second)
             self._count_reuse(visit, usage.input, usage.cached)
@@ -79,7 +81,7 @@ class Keeper:
         file = self.restorer.own_file(turn.conversation)
         earlier = self._holdings.shelf.kept.get(turn.conversation)
         saved_tokens = file.tokens if file else 0
-        if earlier:  # whose file may still be on its way
+        if earlier:  # its latest file may not be in the store yet
             saved_tokens = earlier.saved_tokens
         saved_tokens = min(saved_tokens, usage.cached if usage else 0)
         self._holdings.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
@@ -127,7 +129,7 @@ class Keeper:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
 
     def _unsaved(self, *, may_be_lost: bool) -> list[KeptConversation]:
-        """Returns the conversations that are worth saving and within reach, the newest first."""
+        """Returns the conversations that are worth saving and are still in a slot or in RAM, the newest first."""
         newest_first = reversed(self._holdings.shelf.kept.values())
         worth_it = (
             kept for kept in newest_first if kept.is_worth_saving(self._archive.ledger, may_be_lost=may_be_lost)
@@ -142,7 +144,8 @@ class Keeper:
                 return None
             kept = self._holdings.shelf.on_turn(turn, Start(), visit.launch, 0)
             kept.slot = slot
-            # Its start may be too short to compare. Assuming siblings has it restored from the file written next.
+            # The conversation's start may be too short to compare with others. Marking it as having siblings ensures
+            # that it is restored from the file that is written next.
             kept.has_siblings = True
             return (await self._holdings.save([kept], is_urgent=True, may_compute=may_compute)).get(turn.conversation)
 
@@ -151,10 +154,10 @@ class Keeper:
         allowed = show_duration(self._archive.settings.timeout)
         text = f"saving was given up after {took}; warm_return.timeout is {allowed}"
         self._archive.count_save([], 0, text, is_routine=False)
-        self._instance.mark_failed()  # it is still at work, and a gentle unload would wait for that
+        self._instance.mark_failed()  # it is still busy saving, and a graceful unload would wait for that
 
     async def _save_when_idle(self) -> None:
-        """Saves one conversation after another while nobody wants the instance, so that no request waits for that."""
+        """Saves conversations one at a time while the instance is idle, so that the saves delay no request."""
         instance = self._instance
         while self._unsaved(may_be_lost=False) and not self._slot_files.must_rewind(self._archive.ledger):
             await asyncio.sleep(self._idle_since + IDLE_SECONDS - time.monotonic())

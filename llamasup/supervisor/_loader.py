@@ -18,16 +18,19 @@ class Loader:
         self._prompt_cache = prompt_cache
 
     async def load(self, name: str, on_spawned: Callable[[], None]) -> Instance:
-        """Returns an instance that can serve. Whether this returns, raises or is cancelled, `unload` must follow."""
+        """Loads a model and returns its instance, ready to serve.
+
+        The caller must later call `unload`, whether this returns, raises or is cancelled.
+        """
         try:
             return await self._load(name, on_spawned)
-        except EngineError:  # which is no fault of the model's, so a fresh start of the engine gets a try
+        except EngineError:  # the engine failed, and not the model, so try once more on a fresh engine
             if name in self.instances:
                 await self.instances[name].stop()
             return await self._load(name, on_spawned)
 
     async def unload(self, name: str, *, may_compute: bool) -> None:
-        """Saves what can be saved, and ends the process. Only cancellation can make it raise."""
+        """Saves the model's conversations if possible, and ends its process. It raises only if it is cancelled."""
         instance = self.instances.get(name)
         if not instance:
             return

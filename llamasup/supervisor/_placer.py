@@ -1,6 +1,6 @@
 """Makes an instance ready for one request: saves what it would displace, and restores what it can reuse.
 
-policy/shelf.py and policy/starts.py decide.
+The decisions are made in policy/shelf.py and policy/starts.py.
 """
 
 import time
@@ -19,7 +19,7 @@ from llamasup.supervisor._restorer import START_PREFIX, NotRestored, in_time
 from llamasup.supervisor._visit import Visit
 from llamasup.supervisor.saved_slots import Snapshot
 
-_ROUNDS_OF_SAVING = 6  # since other turns may end meanwhile
+_ROUNDS_OF_SAVING = 6  # saving is repeated, since other turns may end during a save
 _WAITS = Reason(Why.SWAPPING, "conversations are being saved or restored for it")
 
 
@@ -35,12 +35,12 @@ class Placer:
         self._has_restored = False
 
     async def prepare(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
-        """Returns once the request may start. It may raise any of TROUBLE."""
+        """Does the saves and the restore that must come before the request. It may raise any error in `TROUBLE`."""
         shelf = self._holdings.shelf
         own = shelf.kept.get(visit.name or "")
         visit.offer = Offer(own.turn.prompt_tokens if own else 0)
         if own and shelf.in_slots == [own] and own.launch == shelf.launches and not self._holdings.lock.locked():
-            visit.offer.is_in_a_slot = True  # nothing has happened since its last turn
+            visit.offer.is_in_a_slot = True  # no other request has started since its last turn
             return
         if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):
             return
@@ -79,20 +79,23 @@ class Placer:
             visit.offer.has_anothers_start = True
 
     async def _place(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
-        """Saves what the request would displace, and loads the file, if any. Returns the slot that has its start."""
+        """Saves what the request would displace, and restores `file` if one is given.
+
+        It returns the slot that holds the start of the request's prompt, or None if no slot does.
+        """
         slot = await self._make_room(visit, start, restores=file is not None, may_compute=may_compute)
         if not file:
             return self._holdings.shelf.slot_of_a_sibling(start)
         if slot is None:
             raise NotRestored("no slot was idle")
         is_alone = not self._holdings.is_crowded
-        planned_for = [
-            kept for kept in self._holdings.shelf.in_slots if kept.slot
-        ]  # a turn may have ended since the look
+        # A turn that has ended since the slots were read has no known slot, so the plan did not cover it.
+        planned_for = [kept for kept in self._holdings.shelf.in_slots if kept.slot]
         self._holdings.shelf.on_emptied(slot)
         visit.restored = file
         await self._restorer.restore(file, slot, is_alone=is_alone)
-        if is_alone or self._slot_files.must_rewind(self._archive.ledger):  # a rewind would displace the file
+        # Saving another conversation now would need a rewind, which would displace what was just restored.
+        if is_alone or self._slot_files.must_rewind(self._archive.ledger):
             return slot
         await self._holdings.look()
         ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
@@ -134,7 +137,7 @@ class Placer:
         return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
 
     async def _file_for(self, visit: Visit, start: Start, *, may_compute: bool) -> Snapshot | None:
-        """Returns the checked file to restore for the request, if one would help it."""
+        """Returns an intact file to restore for the request, or None if no file would help it."""
         if not visit.call.endpoint.has_turns or not self._holdings.shelf.needs_a_restore(visit.name):
             return None
         await self._archive.wait_for_changes()
@@ -159,9 +162,13 @@ class Placer:
         return None if self._slot_files.must_rewind(self._archive.ledger) else file
 
     async def _file_of_the_start(self, visit: Visit, start: Start, prompt: list[int]) -> Snapshot | None:
-        """Returns a checked file with the start of a new conversation, for a cache that cannot go back to any token."""
+        """Returns an intact file that holds the start of a new conversation, or None. It may first create that file.
+
+        This is for a cache that cannot rewind to an arbitrary token.
+        """
         archive = self._archive
-        await self._make_room(visit, start, restores=False, may_compute=True)  # which gives its siblings their files
+        # This saves the conversation's siblings, so that their files can be compared with the prompt.
+        await self._make_room(visit, start, restores=False, may_compute=True)
         await archive.wait_for_changes()
         file, tokens = await self._restorer.plan_start(
             prompt, self._restorer.files_to_start_from(start, self._holdings.sibling_bytes)
@@ -175,7 +182,10 @@ class Placer:
         )
 
     async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> Snapshot | None:
-        """Computes a start and returns its checked file. Without one, the request still finds the start in a slot."""
+        """Computes `tokens`, the start that several conversations share, saves it, and returns the checked file.
+
+        It returns None if there is no usable file. The request then still finds the computed start in a slot.
+        """
         archive = self._archive
         name = START_PREFIX + digest_of(repr(tokens).encode())
         saver = self._holdings.new_saver(is_urgent=False)
@@ -193,11 +203,11 @@ class Placer:
         return await self._checked(visit, self._restorer.own_file(name))
 
     async def _checked(self, visit: Visit, file: Snapshot | None) -> Snapshot | None:
-        """Returns the file, if it is intact and can be loaded now."""
+        """Returns `file` if it is intact and can be restored now, or else None."""
         if not file:
             return None
         try:
-            await self._restorer.check(file)  # which also shows the format of the model's files
+            await self._restorer.check(file)  # this also detects the format of the model's files
         except NotRestored as why:
             visit.offer.trouble = str(why)
             return None

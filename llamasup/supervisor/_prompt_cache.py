@@ -1,4 +1,4 @@
-"""Carries one server's conversations from each instance of a model to the next, and reports on that."""
+"""Preserves one server's conversations across unloads and loads of its models, and reports on that for status."""
 
 import asyncio
 from collections import defaultdict
@@ -45,7 +45,10 @@ class PromptCache:
             self._archives.pop(key).is_current = False
 
     async def close(self) -> None:
-        """Gives the store a moment to take the last saves. What its index lacks is deleted at the next start."""
+        """Waits a limited time for the last saves to be added to the store, and cancels all background tasks.
+
+        A file that is not in the store's index by then is deleted at the next start.
+        """
         changes = [archive.last_change for archive in self._archives.values() if archive.last_change]
         if changes:
             await asyncio.wait(changes, timeout=self._store.settings.timeout)
@@ -71,7 +74,10 @@ class PromptCache:
         )
 
     def notes(self, model: ModelSpec, *, is_running: bool) -> list[str]:
-        """Returns what status should point out. That a model cannot be saved matters only once it has run."""
+        """Returns the notes that status shows about saving this model's conversations.
+
+        That they cannot be saved is noted only if the model is running, or if saving has already had a loss.
+        """
         notes = []
         archive = self._archive(model)
         why_not = archive.why_not_saved()
@@ -84,14 +90,14 @@ class PromptCache:
 
     @asynccontextmanager
     async def loading(self, instance: Instance) -> AsyncIterator[None]:
-        """Checks the files that requests wait for, while the block loads the model."""
+        """Wraps a model's load, and meanwhile checks the saved files of the conversations that wait for it."""
         model = instance.spec
         slot_files = instance.slot_files
         if not slot_files:
             yield
             return
         archive = self._archive(model)
-        # The check of support, below, records its result on the build of this instance's model.
+        # `check_support`, below, records its result on the build of `model`, so the archive must use this same object.
         archive.model = model
         keeper = Keeper(instance, slot_files, archive, self._tasks, partial(self._look_for_advice, archive))
         preparing = self._tasks.start(keeper.restorer.prepare(self._asked_for[model.name]))
@@ -121,7 +127,7 @@ class PromptCache:
         self._asides[trace.id] = self._archive(model)
 
     def on_request_left(self, trace: Trace) -> None:
-        """Deletes the slot that was saved when the request was put aside, if it was."""
+        """Deletes the slot file that was saved when the request was put aside. It does nothing for other requests."""
         archive = self._asides.pop(trace.id, None)
         if archive:
             archive.forget(name_of_aside(trace))
@@ -129,7 +135,7 @@ class PromptCache:
                 keeper.forget(name_of_aside(trace))
 
     async def save(self, instance: Instance, *, may_compute: bool = True) -> None:
-        """Returns once the instance may be stopped. A second caller waits for the same save."""
+        """Saves the instance's conversations, so that it can be stopped. A second caller waits for the same save."""
         keeper = self.keepers.pop(instance, None)
         if keeper:
             self._savings[instance] = self._tasks.start(keeper.save_all(may_compute=may_compute))
@@ -147,7 +153,7 @@ class PromptCache:
         return archive
 
     def _look_for_advice(self, archive: Archive) -> None:
-        """Finds out, once, whether a change of settings would have kept a conversation that was just lost."""
+        """Checks, once per model, whether other settings would have kept a conversation that was just lost."""
         model = archive.model
         advice = model.advice_on_saving(archive.ledger)
         if advice and model.fingerprint not in self._advice:

@@ -16,7 +16,7 @@ from llamasup.system.memory import Ram
 from llamasup.system.tasks import Tasks
 
 RESERVE_BYTES = GIB
-_DELAY_SECONDS = 0.25  # a swap that has begun by then has nothing to gain
+_DELAY_SECONDS = 0.25  # if the load begins within this time, reading ahead would gain nothing
 
 
 class ReadAhead:
@@ -28,7 +28,10 @@ class ReadAhead:
         self._tasks = Tasks()
 
     def follow(self, model: ModelSpec | None) -> None:
-        """Takes note of which model loads next. Reading ends when it is no longer next, as when its load begins."""
+        """Starts reading the weights of `model`, which loads next, and cancels the reading of any other model.
+
+        `model` is None if no model is next, which is also the case once its load has begun.
+        """
         if model is self._model:
             return
         self._model = model

@@ -1,4 +1,4 @@
-"""Reads who holds a device's memory: our models, on whichever server, and other programs. All of it blocks."""
+"""Reads how much of a device's memory our models, on any server, and other programs hold. Every function blocks."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ class MemoryUse:
 
     reading: Reading
     ours: dict[str, Usage]  # by the scheduler's name for each model
-    is_measured: bool  # if not, each of our models counts with what it was expected to take
+    is_measured: bool  # if false, `ours` has what each model is charged, and not a measurement
 
     @property
     def ours_bytes(self) -> int:
@@ -75,7 +75,8 @@ def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str
     ours = {}
     for name, occupant in here.items():
         found = [measured[pid] for pid in occupant.pids if pid in measured]
-        is_hidden = key == RAM and occupant.is_on_an_apu  # what its driver borrows is in no process's figures
+        # On an APU, the RAM that the GPU driver takes for a model does not appear in any process's figures.
+        is_hidden = key == RAM and occupant.is_on_an_apu
         ours[name] = _together(found) if found and not is_hidden else Usage(occupant.charged_bytes[key])
     return MemoryUse(reading, ours, is_measured=bool(measured))
 

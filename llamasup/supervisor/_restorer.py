@@ -21,16 +21,19 @@ from llamasup.system.tasks import Tasks
 
 _Result = TypeVar("_Result")
 
-START_PREFIX = "start-"  # of the name of a file that holds only what several conversations begin with
+START_PREFIX = "start-"  # begins the name of a file that holds only the start that several conversations share
 _MOST_STARTS = 8
 
 
 class NotRestored(Exception):
-    """The text says why a file is of no use."""
+    """Reports that a saved file could not be used. The message says why."""
 
 
 async def in_time(instance: Instance, seconds: float, work: Awaitable[_Result]) -> _Result:
-    """Returns the work's result, or raises its error, or TimeoutError. Time spent frozen does not count."""
+    """Awaits `work` and returns its result, or raises TimeoutError after `seconds`.
+
+    Time during which `instance` is frozen does not count. An error that `work` raises is passed on.
+    """
     task = asyncio.ensure_future(work)
 
     async def wait() -> None:
@@ -46,16 +49,19 @@ async def in_time(instance: Instance, seconds: float, work: Awaitable[_Result]) 
 
 class Restorer:
     def __init__(self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks) -> None:
-        self.identity = ""  # of the instance's weights and settings, once that is known
+        self.identity = ""  # identifies the instance's weights and settings; empty until `prepare` sets it
         self._instance = instance
         self._slot_files = slot_files
         self._archive = archive
         self._tasks = tasks
-        self._checks: dict[Snapshot, asyncio.Task[None]] = {}  # that began while the model loaded
-        self._intact: set[Snapshot] = set()  # by those checks
+        self._checks: dict[Snapshot, asyncio.Task[None]] = {}  # file checks that began while the model loaded
+        self._intact: set[Snapshot] = set()  # the files that those checks found intact
 
     async def prepare(self, conversations: list[str]) -> None:
-        """Drops the files of other weights, and begins to check those that requests already wait for."""
+        """Deletes the files that were saved with other weights, options or another build.
+
+        It then starts to check the files of `conversations`, whose requests are already waiting.
+        """
         archive = self._archive
         self.identity = await asyncio.to_thread(archive.model.identity_now)
         await archive.wait_for_changes()
@@ -69,7 +75,10 @@ class Restorer:
         return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
     def file_with_the_start(self, start: Start, least_bytes: int) -> Snapshot | None:
-        """Returns the file of another conversation that shares most with this start, and of those the smallest."""
+        """Returns the saved file that shares most with `start`. If several share equally much, it is the smallest.
+
+        It returns None if that file shares less than `least_bytes`, or if computing the shared part would be faster.
+        """
         shared = {snapshot: start.shared_bytes(snapshot.start) for snapshot in self._usable() if snapshot.start}
         best = max(shared, key=lambda snapshot: (shared[snapshot], -snapshot.bytes), default=None)
         if not best or shared[best] < least_bytes:
@@ -78,7 +87,10 @@ class Restorer:
         return best if is_worth_it else None
 
     async def plan_start(self, prompt: list[int], files: list[Snapshot]) -> tuple[Snapshot | None, int]:
-        """Returns the file that a new conversation should get, and the tokens of a start to compute and save then."""
+        """Returns the file to restore for a new conversation, or None, and a number of tokens.
+
+        That many tokens of `prompt` are then to be computed and saved as a shared start. Zero means that none are.
+        """
         archive = self._archive
         tokens = []
         for snapshot in files:
@@ -90,7 +102,11 @@ class Restorer:
         return None if plan.file is None else files[plan.file], plan.own_file_tokens
 
     def files_to_start_from(self, start: Start, least_bytes: int) -> list[Snapshot]:
-        """Returns the newest files that hold only a start like this one, and the conversation that is most like it."""
+        """Returns the files that a new conversation with this `start` might be restored from.
+
+        These are the newest shared-start files that match at least `least_bytes` of it, and the closest match among all
+        files.
+        """
         starts = [
             snapshot
             for snapshot in self._usable()
@@ -102,7 +118,7 @@ class Restorer:
         return list(dict.fromkeys([*starts[:_MOST_STARTS], nearest])) if nearest else []
 
     async def check(self, snapshot: Snapshot) -> None:
-        """Raises NotRestored for a damaged file, which the engine would load without complaint and then answer from."""
+        """Raises NotRestored if the file is damaged. The engine would not notice, and would answer from bad data."""
         ahead = self._checks.pop(snapshot, None)
         if ahead:
             await asyncio.wait([ahead])

@@ -11,9 +11,10 @@ from llamasup.history.trace import Trace
 from llamasup.policy.time_share import TimeShare
 from llamasup.system.tasks import Tasks
 
-# Build 9222 notices that a plain request's client has left only in a second in which it answers nobody.
+# Build 9222 of llama.cpp notices that the client of a non-streaming request has left only after a second in which it
+# sends no response at all. So readings must be further apart than that.
 SECONDS_BETWEEN_READINGS = 2.3
-_PATIENCE_SECONDS = 0.2  # after which status shows the last reading
+_PATIENCE_SECONDS = 0.2  # how long status waits for a new reading before it shows the previous one
 
 
 class Running:
@@ -38,7 +39,10 @@ class Running:
             self._progress.pop(trace, None)
 
     async def progress(self) -> dict[Trace, Progress]:
-        """Returns what is known. Only a model that has work is asked, so this wakes nothing."""
+        """Returns the last known progress of each running request, after refreshing it if a reading is due.
+
+        Only models with running requests are queried, so no idle model or card is woken.
+        """
         is_due = time.monotonic() >= self._read_at + SECONDS_BETWEEN_READINGS
         if self._on and is_due and (not self._reading or self._reading.done()):
             self._read_at = time.monotonic()
@@ -50,7 +54,8 @@ class Running:
         for instance in set(self._on.values()):
             traces = self._traces_on(instance)
             found = [] if instance.is_frozen or not traces else await instance.read_progress()
-            # The engine does not say which request a reading belongs to. Equal counts are matched in order.
+            # The engine does not say which request a reading belongs to. So readings are matched to requests in order,
+            # and only if there are equally many.
             if len(found) == len(traces) and self._traces_on(instance) == traces:
                 self._progress |= dict(zip(traces, found, strict=True))
 

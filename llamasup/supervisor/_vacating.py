@@ -1,4 +1,4 @@
-"""Takes one GPU server off its cards for a loan, and brings it back."""
+"""Frees one GPU server's cards for a loan, and puts the server back into service when the loan ends."""
 
 import asyncio
 import time
@@ -38,7 +38,8 @@ class Vacating:
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
         scheduler = self._schedule.scheduler
         if reason and not self._vacating:
-            if not scheduler.residents_of(self._server):  # at once, so that a daemon that starts leaves the card alone
+            # Rest the engine at once, so that a daemon that starts during a loan never touches the card.
+            if not scheduler.residents_of(self._server):
                 self._engine.rest(_RESTING)
             self._vacating = self._tasks.start(self._vacate(reason))
         if not reason and self._vacating:

@@ -55,7 +55,10 @@ def add_process(
 
 
 def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None) -> None:
-    """Says what is to become of a loaded model. `turn` has its successor, and the seconds that it has left."""
+    """Fills in the fields that say why a loaded model is draining, and which model replaces it.
+
+    `turn` has the name of the successor, and the seconds that are left of this model's turn.
+    """
     if resident.retiring and resident.phase is Phase.LOADED:
         view.draining = resident.retiring.text
     if turn:
@@ -64,7 +67,7 @@ def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None
 
 
 def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Resident]) -> MemoryView:
-    """Describes a server's memory as it was read, or else by what the host's models are charged for it."""
+    """Describes a server's memory from the reading `use`, or from the charges of `residents` if `use` is None."""
     charged = used_bytes(charge for resident in residents for charge in resident.charges)
     expected_bytes = sum(charged[device] for device in sizer.memory.parts)
     total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())

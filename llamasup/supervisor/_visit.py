@@ -1,4 +1,4 @@
-"""What the saving and restoring of conversations knows of one request."""
+"""Holds the state of one request that is needed to save and restore its conversation."""
 
 from dataclasses import dataclass, field
 
@@ -13,18 +13,18 @@ from llamasup.supervisor.saved_slots import Snapshot
 
 @dataclass(slots=True, eq=False)
 class Visit:
-    """Follows one request on one instance."""
+    """Holds what is known about one request while it uses one instance."""
 
     call: Call
     trace: Trace
-    name: str | None = None  # of the file that would help it
-    start: Start | None = None  # unless it is too short to matter
-    launch: int = 0  # once it may start
+    name: str | None = None  # the name under which its conversation is saved
+    start: Start | None = None  # None if the prompt is too short to be worth saving
+    launch: int = 0  # its sequence number on the instance; zero until it may start
     offer: Offer = field(default_factory=Offer)
     restored: Snapshot | None = None
-    likely_slot: int | None = None  # that holds most of its prompt
-    slot: int | None = None  # that it must take, where the engine's own choice might harm another conversation
-    swap_seconds: float = 0  # that its restore took, if that was the first since the load
+    likely_slot: int | None = None  # the slot that holds most of its prompt
+    slot: int | None = None  # the slot that it must use, if the engine's own choice might harm another conversation
+    swap_seconds: float = 0  # how long its restore took, if that was the first restore since the load
 
     @property
     def guessed_tokens(self) -> int:
@@ -32,7 +32,7 @@ class Visit:
 
 
 def name_of_conversation(call: Call) -> str | None:
-    """Returns the name that a request's cache is saved under. A batch line has none, since it has no next turn."""
+    """Returns the name that a request's cache is saved under, or None if no next turn can follow, as in a batch."""
     if call.is_batch or not call.endpoint.has_turns:
         return None
     conversation = conversation_of(call)

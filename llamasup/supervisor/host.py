@@ -1,4 +1,4 @@
-"""What all the supervisors of one host share."""
+"""Holds the state that all the supervisors of one host share."""
 
 import time
 from collections import defaultdict
@@ -33,7 +33,7 @@ class MemoryUser(Protocol):
     def occupants(self) -> dict[str, Occupant]: ...
 
     def files_in_ram(self) -> list[Path]:
-        """Returns the weights that its models compute from in system RAM, which the kernel counts as free."""
+        """Returns the weight files that the server's models use from RAM. The kernel counts their pages as free."""
 
     async def kept_models(self) -> list[KeptModel]: ...
 
@@ -73,7 +73,7 @@ class Host:
         return self._free_memory[devices]
 
     def on_unloaded(self, devices: Collection[str]) -> None:
-        """Takes note that these devices are about to get memory back, whichever server wants it next."""
+        """Records that a model was unloaded from `devices`, so that any server's next load waits for that memory."""
         for others, free_memory in self._free_memory.items():
             if not others.isdisjoint(devices):
                 free_memory.unloaded_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A request's right to use a loaded model, and the two ways in which it can lose its place."""
+"""Defines a request's lease on a loaded model, and the exceptions for being put back and for waiting too long."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -13,16 +13,16 @@ REPORTED_EVERY_TOKENS = 32
 
 
 class WasPutBack(Exception):
-    """The request has had to make way, and should ask for a lease again."""
+    """The request was interrupted to make way for other work, and should ask for a lease again."""
 
     def __init__(self, cause: Cut) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.written = Written()  # its answer so far, if its saved slot shows that
+        self.written = Written()  # its answer so far, if that can be read from its saved slot
 
 
 class StillQueued(Exception):
-    """The request had no lease yet at the moment until which it wanted to wait."""
+    """The request's deadline for waiting passed before it got a lease."""
 
 
 class Lessor(Protocol):
@@ -34,18 +34,21 @@ class Lessor(Protocol):
 class Lease:
     def __init__(self, instance: Instance, ticket: Ticket, lessor: Lessor) -> None:
         self.instance = instance
-        self.scope = Interruptible()  # round the block that uses the lease
+        self.scope = Interruptible()  # wraps the block that uses the lease
         self.written_tokens = 0
-        self.slot: int | None = None  # that has been made ready for the request, if it must take no other
-        # A holder that must choose its moment puts its own function here, which then calls `interrupt` or `stay`.
+        self.slot: int | None = None  # the slot that was prepared for the request, if it must use that one
+        # By default a put-back interrupts the request at once. A lease holder that must choose when to stop sets this
+        # callback, which must then call `interrupt` or `stay`.
         self.on_put_back: Callable[[Cut], None] | None = None
         self._ticket = ticket
         self._lessor = lessor
         self._reported_tokens = 0
 
     def on_output(self, events: int) -> None:
-        """Tells the watchdog and the scheduler that the answer has got further. An event is about one token."""
-        if self._ticket.needs_slot:  # other routes are answered even while decoding is stuck
+        """Tells the watchdog and the scheduler that the answer has grown. Each of the `events` is about a token."""
+        # Only a request with a slot proves that the model is alive. The other routes respond even while decoding is
+        # stuck.
+        if self._ticket.needs_slot:
             self.instance.on_output()
         self.written_tokens += events
         demand = self._ticket.demand

@@ -23,22 +23,23 @@ from llamasup.system.versioned import read_typed, write_versioned
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_LOOK_SECONDS = 5  # the monotonic clock stands still while the machine sleeps
+# How often the wall clock is checked for the end of a loan, since the monotonic clock stops while the machine sleeps.
+_LOOK_SECONDS = 5
 
 
 class LendableServer(Protocol):
-    """Stands for one GPU server."""
+    """Defines what the lender needs from one GPU server."""
 
     async def prepare(self) -> None:
-        """Reads how much memory is to come free."""
+        """Reads how much memory will be free once the server's models are unloaded."""
 
     def loaded(self) -> list[str]: ...
 
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
-        """Begins to leave its cards, or with no reason comes back."""
+        """Starts to unload the server's models for a loan, or puts the server back into service if `reason` is None."""
 
     async def wait_until_vacated(self) -> bool:
-        """Returns once it has no process left, and tells whether the driver has given its memory back."""
+        """Waits until the server has no process left, and tells whether the driver has released its memory."""
 
 
 class _Stored(msgspec.Struct):
@@ -53,7 +54,7 @@ class Lender:
         stored = read_typed(self._path, VERSION, _Stored)
         loan = Loan(inf if stored.until == "reclaim" else stored.until, stored.borrowers, stored.was_loaded)
         self._loan = loan if loan.is_on(time.time()) else None
-        self._lapses_at: dict[str, float] = {}  # by borrower, on the monotonic clock
+        self._lapses_at: dict[str, float] = {}  # when each borrower's part ends unless renewed, on the monotonic clock
         self._servers: list[LendableServer] = []
         self._history = history
         self._changes = changes
@@ -85,7 +86,10 @@ class Lender:
         return LoanView(lent=True, reason=reason.text, seconds_left=seconds_left, commands=programs)
 
     async def lend(self, until: float, program: str | None = None) -> LoanView:
-        """Lends until a Unix time, or else to a command. It returns once nothing of ours is on the cards."""
+        """Lends the GPUs until the Unix time `until`, or if `program` is given, for as long as that command runs.
+
+        It returns once none of our processes is left on the cards.
+        """
         if not self._servers:
             raise Refusal(Code.BAD_REQUEST, "This host has no GPU server, so it has nothing to lend.")
         borrower = secrets.token_hex(8)
@@ -97,8 +101,8 @@ class Lender:
                 raise Refusal(Code.QUEUE_FULL, f"The GPU is lent to {MAX_BORROWERS} commands, which is the limit.")
             return replace(loan, borrowers={**loan.borrowers, borrower: program})
 
-        self._lapses_at[borrower] = inf  # it cannot renew before it has its answer
-        lapses_in = 0  # if its client leaves meanwhile
+        self._lapses_at[borrower] = inf  # the borrower cannot renew until this call has returned
+        lapses_in = 0  # if the client disconnects during the wait below, its part ends at once
         try:
             await self._change(with_terms)
             released = await asyncio.gather(*(server.wait_until_vacated() for server in self._servers))
@@ -117,7 +121,7 @@ class Lender:
         self._lapses_at[borrower] = time.monotonic() + GRACE_SECONDS
 
     async def reclaim(self, borrower: str | None = None) -> None:
-        """Ends one command's part of the loan, or with no borrower all of it."""
+        """Ends one borrower's part of the loan, or the whole loan if `borrower` is None."""
         await self._change(lambda loan: _without(loan, {borrower}) if borrower else Loan(was_loaded=loan.was_loaded))
 
     async def keep_watching(self) -> None:
@@ -140,7 +144,7 @@ class Lender:
             self._lapses_at.pop(borrower, None)
 
     async def _change(self, change: Callable[[Loan], Loan]) -> None:
-        await asyncio.shield(self._apply(change))  # a client that leaves must not stop it half-way
+        await asyncio.shield(self._apply(change))  # a client's disconnect must not stop the change half-way
 
     async def _apply(self, change: Callable[[Loan], Loan]) -> None:
         async with self._changing:

@@ -1,4 +1,4 @@
-"""What each version of a preset was measured to use on its GPU."""
+"""Stores how much GPU memory each version of a preset was measured to use."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ KEPT = 500
 
 
 class _Entry(TypedDict):
-    target: NotRequired[str]  # for whoever reads the file
+    target: NotRequired[str]  # stored only for people who read the file
     bytes: Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -29,7 +29,10 @@ class _Stored(msgspec.Struct):
 
 class Measurements:
     def __init__(self, state_dir: Path, *, may_be_private: bool = False) -> None:
-        """Reads the file. `may_be_private` is for a user other than the daemon's, who then does without it."""
+        """Reads the stored measurements.
+
+        With `may_be_private`, an unreadable file counts as empty. That is for a user other than the daemon's.
+        """
         self._path = state_dir / "measurements.json"
         self._writing = asyncio.Lock()
         self._entries: dict[str, _Entry] = {}  # by fingerprint, the oldest first
@@ -41,7 +44,7 @@ class Measurements:
         return entry["bytes"] if entry else None
 
     async def record(self, fingerprint: str, target: Target, used_bytes: int) -> None:
-        """Keeps a measurement. One that cannot be written still holds until the daemon stops."""
+        """Stores a measurement. If the file cannot be written, the value is still used until the daemon stops."""
         others = [(key, entry) for key, entry in self._entries.items() if key != fingerprint]
         self._entries = dict(others[-(KEPT - 1) :]) | {fingerprint: _Entry(target=str(target), bytes=used_bytes)}
         async with self._writing:

@@ -17,7 +17,7 @@ from llamasup.system.tasks import Alarm
 class Pausable(Protocol):
     @property
     def has_work_that_yields(self) -> bool:
-        """Tells whether it has background work that an interactive session would hold."""
+        """Tells whether the server has background work that an interactive session would hold."""
 
     def on_hold(self, hold: Why | None) -> None: ...
 
@@ -54,7 +54,7 @@ class Pauser:
         self._review()
 
     def lift_for_good(self) -> None:
-        """Ends every hold, because the daemon is stopping and what is frozen must finish."""
+        """Ends all holds permanently, because the daemon is stopping and frozen requests must be able to finish."""
         self._is_lifted = True
         self._review()
 

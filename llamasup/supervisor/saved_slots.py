@@ -1,4 +1,4 @@
-"""The saved slots of one host: private files within a disk budget, and an index that vouches for each."""
+"""Stores one host's saved slots as private files within a disk budget, with an index that has each file's checksum."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ from llamasup.system.versioned import read_typed, write_versioned
 log = logging.getLogger(__name__)
 
 VERSION = 1
-KEPT_FREE_BYTES = GIB  # of the disk, whatever the budget allows
+KEPT_FREE_BYTES = GIB  # this much of the disk stays free, whatever the budget allows
 SWEEP_SECONDS = 600
 _SUFFIX = ".slot"
 
@@ -32,13 +32,13 @@ class Snapshot(msgspec.Struct, frozen=True):
 
     file: str
     target: str
-    identity: str  # of the weights, options and build that computed it
+    identity: str  # identifies the weights, options and build that computed it
     conversation: str
     tokens: int
     bytes: int
     checksum: int
     saved_at: float
-    start: Start | None = None  # which the first release did not note
+    start: Start | None = None  # None in an index that was written by a release that did not store it
 
 
 class _Index(msgspec.Struct):
@@ -56,7 +56,7 @@ class Store:
         self._changing = asyncio.Lock()
 
     async def open(self) -> None:
-        """Reads the index. One that cannot be read turns saving off, and never stops the daemon's start."""
+        """Reads the index. If that fails, saving is turned off, but the daemon still starts."""
         try:
             self._snapshots = await asyncio.to_thread(self._read_index)
         except (LlamasupError, OSError) as error:
@@ -96,7 +96,7 @@ class Store:
         return path
 
     async def add(self, target: str, snapshots: list[Snapshot], most: int) -> None:
-        """Adds saves, each in place of the older one of its conversation. The target keeps its `most` newest."""
+        """Adds `snapshots`, each replacing its conversation's older file. Only the target's newest `most` are kept."""
         renewed = {snapshot.conversation for snapshot in snapshots}
 
         def change(before: list[Snapshot]) -> list[Snapshot]:

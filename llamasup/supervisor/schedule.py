@@ -1,4 +1,4 @@
-"""The one scheduler of a host. Each of its actions goes to the server whose model it is about."""
+"""Runs a host's only scheduler, and passes each of its actions to the server that owns the action's model."""
 
 import time
 from collections.abc import Callable
@@ -13,21 +13,24 @@ class ActionRunner(Protocol):
     def carry_out(self, action: Action) -> None: ...
 
     def follow_scheduler(self) -> None:
-        """Brings up to date all that follows from the scheduler's state."""
+        """Updates whatever depends on the scheduler's state, such as freezing and read-ahead, after each event."""
 
 
 class Schedule:
-    """The scheduler knows each model as `server/model`."""
+    """Connects the scheduler with the host's servers. The scheduler knows each model as `server/model`."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.scheduler = Scheduler(SwapRules())
-        self.scheduler.servers.clear()  # each supervisor brings its own
+        self.scheduler.servers.clear()  # each supervisor adds its own server
         self._runners: dict[str, ActionRunner] = {}
         self._on_change = on_change
         self._alarm = Alarm(lambda: self.apply(self.scheduler.on_tick(time.monotonic())))
 
     def join(self, name: str, runner: ActionRunner) -> str:
-        """Returns the server's name in the schedule. That differs only while an earlier one of this name drains."""
+        """Registers a server, and returns its name in the schedule.
+
+        That is `name`, with an apostrophe added if an earlier server of the same name is still draining.
+        """
         while name in self._runners:
             name += "'"
         self._runners[name] = runner
@@ -45,5 +48,5 @@ class Schedule:
                 runner.follow_scheduler()
             self._alarm.set(self.scheduler.wake_at)
             self._on_change()
-        except Exception:  # an action that is lost would never be answered
+        except Exception:  # the scheduler would wait for ever for the outcome of a lost action
             exit_for_restart("carrying out the schedule")

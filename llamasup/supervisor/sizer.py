@@ -1,4 +1,4 @@
-"""Judges whether a server's models fit its devices, beside those that are kept. It has no state of its own."""
+"""Judges whether a server's models fit its devices, beside the host's `keep_loaded` models. It keeps no state."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,10 @@ _OFF_EVERY_CARD = Placement(devices=())
 
 @dataclass(frozen=True)
 class Sizer:
-    """Its methods take as `kept` the charges of the host's kept models, which `kept_beside` gives."""
+    """Judges and sizes the models of one server.
+
+    The `kept` parameter of its methods is the charges of the host's kept models, as `kept_beside` returns them.
+    """
 
     models: ModelSet
     memory: Memory
@@ -74,7 +77,7 @@ class Sizer:
         return verdict
 
     def kept_bytes_beside(self, model: ModelSpec, kept: Sequence[Charge]) -> int:
-        """Returns what the kept models take of this one's devices, except weights that it would share with them."""
+        """Returns the bytes that the kept models use on the devices of `model`, except for weights shared with it."""
         mapped_as = self._mapped_as(model)
         used = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
         return sum(used[device] for device in self.memory_of(model).parts)
@@ -82,7 +85,10 @@ class Sizer:
     def need_of(
         self, model: ModelSpec, verdict: Verdict, kept: Sequence[Charge], readings: Mapping[str, int] | None = None
     ) -> Need:
-        """Returns the model's charges. `readings` has the room that other programs leave on its devices, if known."""
+        """Returns the model's charges, and the room on each of its devices.
+
+        `readings`, if given, has the bytes that other programs leave free on each device.
+        """
         reserve_bytes = self._reserve_for(model)
         rooms = {key: max(part.total_bytes() - reserve_bytes, 0) for key, part in self.memory_of(model).parts.items()}
         if RAM not in rooms:
@@ -91,7 +97,7 @@ class Sizer:
         return charges.need_of(verdict, self.cards_of(model), rooms, kept, self._mapped_as(model))
 
     def refusal_for(self, model: ModelSpec, verdict: Verdict) -> Refusal | None:
-        """Returns the error for a model that can never fit, or nothing for one that can."""
+        """Returns the error for a model that can never fit, or None if it can fit."""
         if verdict.fit is not Fit.TOO_LARGE:
             return None
         where = f"{self.models.server_name} ({self.memory_of(model).description})"
@@ -101,7 +107,7 @@ class Sizer:
         return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
 
     def _reserve_for(self, model: ModelSpec) -> int:
-        """Returns the reserve on each of a model's devices. One that stays off its server's cards owes none."""
+        """Returns the bytes to keep free on each of the model's devices. It is zero for a GPU server's model in RAM."""
         return 0 if self.is_off_device(model) else self.models.reserve_bytes
 
     def _mapped_as(self, model: ModelSpec) -> str:
@@ -116,9 +122,10 @@ class KeptModel(NamedTuple):
 
 
 def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[KeptModel]) -> list[Charge]:
-    """Returns the charges that a model is judged beside. A kept model is judged beside those that come before it.
+    """Returns the charges of the kept models that `model` must fit beside.
 
-    They come in the order of their servers' names, and then of `keep_loaded`. One that does not fit takes nothing.
+    If `model` is itself kept, only the kept models before it count. They are ordered by server name, and then as in
+    `keep_loaded`. A kept model that does not fit is charged nothing.
     """
     kept: list[Charge] = []
     for sizer, other, estimate in sorted(all_kept, key=lambda each: each.sizer.models.server_name):

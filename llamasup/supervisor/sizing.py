@@ -1,4 +1,4 @@
-"""Sizes all of a host's models without a daemon, each beside the models that the host keeps. All of it blocks."""
+"""Sizes all of a host's models without a daemon, each beside the host's `keep_loaded` models. Every method blocks."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,12 +12,12 @@ from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
 
 class Sizing:
-    """It looks for a server's devices, and asks for a model's estimate, only once and only when that is needed."""
+    """Sizes models on demand. Each server's devices and each model's estimate are looked up when first needed."""
 
     def __init__(self, model_sets: Iterable[ModelSet], measurements: Measurements) -> None:
         self.model_sets = {models.server_name: models for models in model_sets}
         self._measurements = measurements
-        self._sizers: dict[str, Sizer | str] = {}  # or else why the server is down
+        self._sizers: dict[str, Sizer | str] = {}  # a string says why the server is down
         self._estimates: dict[ModelSpec, Estimate] = {}
 
     def why_down(self, server: str) -> str | None:

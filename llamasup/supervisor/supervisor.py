@@ -1,4 +1,4 @@
-"""One server of this host, as the rest of the daemon sees it: leases on its models, and views of its state.
+"""Presents one server of this host to the rest of the daemon, which gets leases on its models and views of its state.
 
 The scheduler, the memory guard and the instances are private.
 """
@@ -35,7 +35,7 @@ from llamasup.supervisor.lease import Lease, WasPutBack
 
 
 class TimeSpent(NamedTuple):
-    """Holds seconds since the server started."""
+    """Holds the seconds that the server has spent swapping and paused since it started."""
 
     swapping: float
     paused: float
@@ -60,18 +60,18 @@ class Supervisor:
     def has_background_work(self) -> bool:
         return self._controller.claims.background_count > 0
 
-    # Its life
+    # Lifecycle
 
     def start(self) -> None:
         self._controller.start()
 
     async def wait_until_settled(self) -> None:
-        """Returns once the engine is ready, or is down and says why."""
+        """Returns once the engine is ready, or has failed and set the reason that it is down."""
         with suppress(EngineError):
             await self.engine.wait_until_ready()
 
     def adopt(self, settings: Settings) -> None:
-        """Takes new settings, and the models that the engine now offers."""
+        """Applies new settings, and switches to the models that the engine now offers."""
         self._settings = settings
         self._controller.adopt(self.engine.models, settings)
 
@@ -101,7 +101,7 @@ class Supervisor:
         return models.by_name[models.real_names[name]]
 
     def find_usable(self, name: str, now: float) -> ModelSpec:
-        """Returns the model, or raises a Refusal if it is known not to serve now."""
+        """Returns the model, or raises a Refusal if the model is known to be unable to serve now."""
         model = self.find(name)
         reason = self._why_down(model, now)
         if reason:
@@ -109,9 +109,10 @@ class Supervisor:
         return model
 
     async def find_fitting(self, name: str) -> ModelSpec:
-        """Returns a usable model, and first finds out whether it can fit, if that is not known yet.
+        """Returns the model, or raises a Refusal if it cannot serve. It first estimates the model's size if necessary.
 
-        One that can never fit must be refused before it joins the queue, where it would make another drain.
+        A model that can never fit must be refused before its request joins the queue, where the request would make
+        another model drain for nothing.
         """
         model = self.find_usable(name, time.monotonic())
         if self._guard.known_verdict(model) or model.name in self._controller.instances:
@@ -124,9 +125,10 @@ class Supervisor:
 
     @asynccontextmanager
     async def lease(self, ticket: Ticket, call: Call, trace: Trace, until: float = inf) -> AsyncIterator[Lease]:
-        """Waits for the ticket's turn, with its model loaded, and holds that for the block.
+        """Waits until the ticket's model is loaded and admits it, and holds the lease while the block runs.
 
-        It raises a Refusal, or StillQueued once `until` has come. The block may be ended by WasPutBack.
+        It raises a Refusal if the request is refused, or StillQueued if there is no lease by the time `until`. The
+        block may be interrupted with WasPutBack.
         """
         controller = self._controller
         pauser = self._host.pauser
@@ -194,7 +196,7 @@ class Supervisor:
     # An admin's actions
 
     async def load(self, name: str, priority: Priority = Priority.INTERACTIVE, trace: Trace | None = None) -> None:
-        """Returns once the model has had its turn and is loaded."""
+        """Queues a load of the model as a request would, and returns once the model is loaded."""
         model = await self.find_fitting(name)
         self._controller.available_model(model.name)
         ticket = Ticket(self._controller.key(model.name), priority, time.monotonic(), needs_slot=False)
@@ -203,7 +205,7 @@ class Supervisor:
             await self._controller.claims.wait_for_lease(ticket, trace, inf)
 
     async def unload(self, name: str) -> None:
-        """Returns once the model has finished what it is doing, and is gone."""
+        """Unloads the model after its running requests have finished, and returns once it is gone."""
         if not self.phase_of(name):
             name = self.find(name).name
         resident = self._controller.resident(name)
@@ -215,13 +217,13 @@ class Supervisor:
         self._controller.call_off_unload(name)
 
     async def why_too_large(self, model: ModelSpec) -> Refusal | None:
-        """Judges a model ahead of its first request. It returns the error for one that can never fit."""
+        """Checks a model's size before its first request. It returns the error if it can never fit, or else None."""
         if not self.why_lent():
             with suppress(OSError):
                 await self._guard.verdict(model)
         return self._guard.known_refusal(model)
 
-    # Reading, which never loads, wakes or counts as activity
+    # Read-only queries, which never load a model, wake a card or count as activity
 
     def residents(self) -> dict[str, Phase]:
         return {name: resident.phase for name, resident in self._controller.residents().items()}
@@ -235,7 +237,7 @@ class Supervisor:
         return self._controller.instances.get(name)
 
     def slots_of(self, name: str) -> int | None:
-        """Returns the slots of a model that is loaded."""
+        """Returns how many slots a model has, or None if it is not loaded."""
         resident = self._controller.resident(name)
         return resident.slots if resident and resident.slots else None
 
@@ -247,16 +249,16 @@ class Supervisor:
         return self._scheduler.needs_a_load(self._controller.key(name))
 
     def expected_wait(self, name: str, priority: Priority) -> float | None:
-        """Returns the seconds that a new request is likely to wait, if that can be told."""
+        """Returns the seconds that a new request is likely to wait, or None if that cannot be estimated."""
         now = time.monotonic()
         return self._scheduler.expected_wait(Ticket(self._controller.key(name), priority, now), now)
 
     def in_the_way_of(self, name: str) -> list[Target]:
-        """Returns the models that loading this one may evict, on any server of the host."""
+        """Returns the models that loading `name` may evict, on any server of the host."""
         return list(map(Target.parse, self._scheduler.in_the_way_of(self._controller.key(name), time.monotonic())))
 
     def why_held(self) -> Reason | None:
-        """Says why this server's background work stands still, if it does."""
+        """Says why this server's background work is held, or returns None if it is not."""
         return self.why_lent() or (self._host.pauser.why() if self._controller.claims.paused.is_running else None)
 
     def why_lent(self) -> Reason | None:
@@ -276,7 +278,10 @@ class Supervisor:
         return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
 
     def summary_for_peers(self) -> ServerSummary:
-        """Adds the memory that the models are charged, since a heartbeat must not wait for a reading."""
+        """Returns the summary with memory figures added, for a heartbeat.
+
+        The figures are the models' charges and not a reading, since a heartbeat must not wait for a device.
+        """
         summary = self.summary()
         if self._guard.has_devices:
             summary.memory = memory_view(self._guard.sizer, None, self._scheduler.residents.values())
@@ -330,7 +335,7 @@ class Supervisor:
         return Reason.of(too_large) if too_large else None
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
-        """Says that background work waits for this model because another is in interactive use, if it does."""
+        """Returns the reason if background work waits for this model because another is in interactive use, or None."""
         heads = self._scheduler.waiting.heads(self._controller.key(name))
         waiters = (ticket for ticket in heads if not ticket.interactive)
         reasons = (self._scheduler.why(ticket, now) for ticket in waiters)

@@ -1,4 +1,4 @@
-"""How long each model's last loads and unloads took, kept across restarts."""
+"""Stores how long each model's last loads and unloads took, so that the times survive a restart."""
 
 import asyncio
 import logging
@@ -35,13 +35,13 @@ class SwapCosts:
         self._stored = read_typed(self._path, VERSION, _Stored)
 
     def recall(self, timings: Timings) -> None:
-        """Fills in what is known of each target."""
+        """Copies the stored load and unload times of each target into `timings`."""
         for name, entry in self._stored.models.items():
             timings.of[name].loads = entry.loads
             timings.of[name].unloads = entry.unloads
 
     async def record(self, timings: Timings) -> None:
-        """Keeps the timings. Those that cannot be written still hold until the daemon stops."""
+        """Stores the load and unload times. If the write fails, they are still used until the daemon stops."""
         entries = {name: _Entry(timing.loads, timing.unloads) for name, timing in timings.of.items() if timing.loads}
         others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
         self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
