@@ -14,7 +14,7 @@ _UNITS = {"KiB": KIB, "MiB": MIB}
 
 @dataclass(frozen=True)
 class AmdCard:
-    folder: Path  # the PCI device, whose name is its address
+    folder: Path  # the card's PCI device folder in sysfs, which is named after its address
 
     def read(self) -> Reading:
         total = int((self.folder / "mem_info_vram_total").read_text())
@@ -39,7 +39,7 @@ class AmdCard:
             clients = {fields.get("drm-client-id"): fields for fields in self._drm_clients(pid)}.values()
             vram = sum(_bytes(fields, "drm-resident-vram", "drm-memory-vram") for fields in clients)
             gtt = sum(_bytes(fields, "drm-resident-gtt", "drm-memory-gtt") for fields in clients)
-            with suppress(OSError, ValueError):  # both may count the same ROCm buffers, so take the larger
+            with suppress(OSError, ValueError):  # fdinfo and KFD may both count ROCm buffers, so take the larger
                 vram = max(vram, int((sysfs() / f"class/kfd/kfd/proc/{pid}/vram_{kfd_id}").read_text()))
             if vram or gtt:
                 found[pid] = Usage(vram, gtt)
@@ -55,7 +55,7 @@ class AmdCard:
                         yield fields
 
     def _kfd_id(self) -> str | None:
-        """Returns KFD's own number for this card, which its topology links to the card's render node."""
+        """Returns KFD's id for this card, found by the card's render node in KFD's topology, or None."""
         minors = {node.name.removeprefix("renderD") for node in self.folder.glob("drm/renderD*")}
         for node in (sysfs() / "class/kfd/kfd/topology/nodes").glob("*"):
             with suppress(OSError):

@@ -31,7 +31,8 @@ async def read_into_page_cache(path: Path) -> None:
 def drop_from_page_cache(file: IO[bytes]) -> None:
     """Writes the file to disk and drops its pages from the page cache. It blocks.
 
-    Pages that one thread wrote lie on that thread's NUMA node, where `numa = distribute` cannot place them.
+    Cached pages stay on the NUMA node of the thread that wrote them. Dropping them lets `numa = distribute` spread the
+    weights over all nodes when they are next read.
     """
     file.flush()
     os.fsync(file.fileno())
@@ -60,7 +61,10 @@ def _read_and_discard(path: Path, offset: int) -> None:
 
 
 def sampled_digest(paths: Iterable[Path]) -> str:
-    """Returns a hash of the files' sizes and of samples from all over them, whatever their names. It blocks."""
+    """Returns a hash of the files' sizes and of evenly spaced samples of their contents. It blocks.
+
+    The names of the files are not hashed.
+    """
     digest = hashlib.sha256()
     for size, path in sorted((path.stat().st_size, path) for path in paths):
         digest.update(str(size).encode())

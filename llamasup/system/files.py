@@ -25,7 +25,7 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Writes a file that only our user can read. Even after a kill, it holds all of the old text or the new."""
+    """Writes a file that only our user can read. Even after a kill, the file has either the whole old or new text."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (
         draft_of(path) as draft,
@@ -38,7 +38,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def exclusive_state_dir(folder: Path) -> Iterator[None]:
-    """Holds the folder for this process. The kernel drops the lock however the process ends."""
+    """Locks the folder for this process while the block runs. The kernel drops the lock however the process ends."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("a+")
@@ -52,7 +52,7 @@ def exclusive_state_dir(folder: Path) -> Iterator[None]:
             raise LlamasupError(
                 f"another llamasup (pid {lock.read().strip()}) is using {folder}. Stop it, or set another state_dir."
             ) from None
-        with suppress(OSError):  # on a full disk; the pid is only for the message above
+        with suppress(OSError):  # the write may fail on a full disk, and the pid is only for the message above
             lock.truncate(0)
             os.write(lock.fileno(), f"{os.getpid()}\n".encode())
         yield

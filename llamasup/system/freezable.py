@@ -45,9 +45,9 @@ class Freezable:
                 return
 
     async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
-        """Runs the work, and tells whether it ended in time.
+        """Runs `work`, and tells whether it ended within `seconds`.
 
-        If not, it is cancelled. Time spent frozen does not count.
+        If it did not, it is cancelled. Time during which the process is frozen does not count.
         """
         task = asyncio.create_task(work)
         deadline = self._clock() + seconds

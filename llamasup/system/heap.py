@@ -1,4 +1,4 @@
-"""Gives back the memory of large bodies that nothing uses any more."""
+"""Returns the memory of large request bodies to the operating system once they are no longer used."""
 
 import ctypes
 import gc
@@ -17,10 +17,10 @@ _M_MMAP_THRESHOLD = -3
 
 
 class Heap:
-    """Collects garbage by its size.
+    """Runs the garbage collector and trims the heap once enough bytes of request bodies have been released.
 
-    An exception's traceback can tie a failed request's body into a cycle. Python collects those by their number, which
-    says nothing of their size, and glibc then keeps the freed memory for itself.
+    An exception's traceback can keep a failed request's body in a reference cycle. Python starts a collection by the
+    number of objects, whatever their size, and glibc does not return the freed memory to the system by itself.
     """
 
     def __init__(self) -> None:
@@ -29,8 +29,8 @@ class Heap:
         libc = ctypes.CDLL(None)
         self._trim = getattr(libc, "malloc_trim", None)  # only glibc has it
         if self._trim:
-            # Left alone, glibc raises both limits to fit the largest block that was freed. A growing body is then
-            # copied, and each thread keeps up to 64 MiB that no trim gives back.
+            # Unless they are set, glibc raises both thresholds to fit the largest block that was freed. A growing body
+            # is then copied, and each thread keeps up to 64 MiB that `malloc_trim` cannot release.
             libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
             libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 

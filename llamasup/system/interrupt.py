@@ -19,9 +19,12 @@ class Interruptible:
         self._has_ended = False
 
     def interrupt(self, error: Exception) -> None:
-        """Makes the block raise this error where it is waiting. Only the first call counts, and none after its end."""
+        """Makes the block raise `error` at its current `await`.
+
+        Only the first call has an effect, and a call after the block has ended has none.
+        """
         if not self._error and not self._has_ended:
-            # The loop does the cancelling, since the task is then sure to be waiting inside the block.
+            # The cancel runs from an event loop callback, when the task is sure to be suspended inside the block.
             self._error = error
             self._pending = asyncio.get_running_loop().call_soon(self._cancel)
 

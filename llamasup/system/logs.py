@@ -1,4 +1,7 @@
-"""Formats log lines for a terminal, for the dashboard, and for the journal, which adds the time and takes a level."""
+"""Formats log lines for a terminal, the dashboard and the systemd journal.
+
+A line for the journal has a level prefix and no time, since the journal adds the time itself.
+"""
 
 import logging
 import os
@@ -16,7 +19,7 @@ _SYSLOG_LEVELS = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging
 def one_line(text: str) -> str:
     """Escapes the characters that are not printable.
 
-    Names come from clients and files, and none may forge a log line or send the terminal a command.
+    Logged names come from clients and files, and must not be able to forge a log line or send a terminal command.
     """
     if text.isprintable():
         return text

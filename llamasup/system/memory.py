@@ -30,7 +30,10 @@ class Sensor(Protocol):
     def read(self) -> Reading: ...
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Returns the use of these processes, or of all, by pid. One that cannot be measured is left out."""
+        """Returns the memory use of `pids`, or of all processes if it is None, by pid.
+
+        A process that cannot be measured is left out.
+        """
 
 
 def sum_of(readings: Collection[Reading]) -> Reading:
@@ -67,7 +70,7 @@ class Ram:
         return Reading(total, max(0, min(free, total)))
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Returns the use of these processes, or of all, by pid.
+        """Returns the RAM use of `pids`, or of all processes if it is None, by pid.
 
         Mapped weights are left out unless they are locked, because they are page cache, which already counts as free.
         """
@@ -82,7 +85,10 @@ class Ram:
 
 
 def _numbers(path: Path, column: int = 1) -> dict[str, int]:
-    """Returns the numbers in one column of a kernel table, by each row's first word. It is empty if unreadable."""
+    """Returns the numbers in one column of a kernel table, by each row's first word.
+
+    The result is empty if the file cannot be read.
+    """
     try:
         rows = [line.split() for line in path.read_text(errors="replace").splitlines()]
     except OSError:
@@ -105,7 +111,8 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
     for _, controllers, path in entries:
         if controllers not in ("", "memory"):
             continue
-        # Above memory.high a group is throttled and its page cache dropped, which is as bad as a limit for a model.
+        # memory.high counts as a limit too. Above it, a group is throttled and its page cache is dropped, which is just
+        # as bad for a model.
         limit_files = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         held = "total_rss" if controllers else "anon"
         group = Path(path.lstrip("/"))

@@ -1,4 +1,4 @@
-"""Gives Linux's process descriptors to a Python that was built with old kernel headers, as conda-forge's is."""
+"""Provides Linux's pidfd calls even on a Python that was built with old kernel headers, such as conda-forge's."""
 
 import ctypes
 import os

@@ -18,8 +18,9 @@ from llamasup.system.pidfd import pidfd_open, pidfd_send_signal
 MAX_LINE_BYTES = 16 * 1024
 _READ_PAUSE_SECONDS = 0.02
 
-# Leaves a warden in the new process group, then becomes the program. The warden waits for the end of a pipe that only
-# we hold, and kills the group. PR_SET_PDEATHSIG would reach neither a grandchild nor a stopped one.
+# This script starts a warden process in the new process group, and then execs the program. The warden waits for EOF on
+# a pipe that only we hold open, and then kills the group. PR_SET_PDEATHSIG is not enough, since it would reach neither
+# a grandchild nor a stopped process.
 _LAUNCHER = """
 exec 3<&0 </dev/null
 (/bin/sh -c 'trap "" HUP INT TERM; read _; kill -KILL 0' llamasup-warden <&3 >/dev/null 2>&1 &)
@@ -146,13 +147,14 @@ class ProcessGroup:
         self.ended = asyncio.create_task(self._clean_up_after_leader())
 
     def kill(self) -> None:
-        if self._popen.returncode is not None:  # only until it is reaped can the leader's pid name no other group
+        # Once the leader has been reaped, its pid may be reused by another process group.
+        if self._popen.returncode is not None:
             return
         try:
             os.killpg(self._popen.pid, signal.SIGKILL)
         except OSError:
             assert self._popen.stdin
-            self._popen.stdin.close()  # which makes the warden do it
+            self._popen.stdin.close()  # this makes the warden kill the group
 
     async def _clean_up_after_leader(self) -> int:
         """Waits for the leader to exit, kills the rest of the group, and returns the leader's exit status."""
@@ -171,9 +173,9 @@ class ProcessGroup:
         return self._popen.wait()
 
     def _on_readable(self) -> None:
-        """Reads the output, and then pauses.
+        """Reads the program's output, and then stops watching the pipe for a moment.
 
-        Each request makes a dozen lines, and waking for each would take a core from the answer.
+        Each request logs a dozen lines, and waking up for each line would take CPU time from generating the answer.
         """
         self._loop.remove_reader(self._output)
         if self._read_output() is not _Pipe.CLOSED:
@@ -195,7 +197,7 @@ class ProcessGroup:
 
 
 class Errand:
-    """Holds a command that runs once: when it is asked to, or else when we die."""
+    """Holds a command that runs once: when `begin` or `run` is called, or else when the daemon dies."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path) -> None:
         self._popen = subprocess.Popen(
@@ -213,7 +215,7 @@ class Errand:
         self._popen.stdin.close()
 
     async def run(self, seconds: float) -> int:
-        """Returns the command's exit status. It is killed if it takes longer than this."""
+        """Runs the command and returns its exit status. The command is killed if it takes longer than `seconds`."""
         self.begin()
         with suppress(subprocess.TimeoutExpired):
             return await asyncio.to_thread(self._popen.wait, seconds)

@@ -29,7 +29,10 @@ class Notifier:
         self._socket.notify(f"{state}\nSTATUS={line}" if line else state)
 
     async def keep_informed(self, status: Callable[[], str]) -> None:
-        """Feeds the watchdog from the running loop. If that hangs, all stacks go to the log before the kill comes."""
+        """Sends systemd watchdog pings and the status periodically, from the event loop.
+
+        If the event loop hangs, the stacks of all threads are logged before systemd kills the process.
+        """
         try:
             while "NOTIFY_SOCKET" in os.environ:
                 if self._watchdog_seconds:

@@ -18,7 +18,10 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def shortage_in(error: BaseException) -> str | None:
-    """Says what the host has run out of, if that is the error's cause. It can meet any call, and is no bug of ours."""
+    """Returns the error's message if the host has run out of file descriptors or memory, or else None.
+
+    Such a shortage can make any call fail, so it is not reported as a bug.
+    """
     return error.strerror if isinstance(error, OSError) and error.errno in _SHORTAGES else None
 
 
@@ -32,7 +35,10 @@ def _log_failure(activity: str, error: BaseException) -> None:
 
 @contextmanager
 def log_bugs(activity: str) -> Iterator[None]:
-    """Logs whatever the block raises, and goes on after it. It is for work that someone is owed an answer for."""
+    """Logs and suppresses any exception that the block raises.
+
+    Use it where the code after the block must still run, because something is waiting for its result.
+    """
     try:
         yield
     except Exception as error:
@@ -51,8 +57,8 @@ async def keep_running(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
 def exit_for_restart(activity: str) -> NoReturn:
     """Logs the exception that is being handled, and ends the process at once, so that systemd starts a fresh one.
 
-    This is for state that can no longer be trusted. It loses what a kill would: every child process ends with ours,
-    and what is stored stays whole.
+    Use it when the daemon's state can no longer be trusted. The effect is that of a kill: every child process ends with
+    ours, and stored files stay intact.
     """
     log.critical("%s failed; this is a bug, and llamasup exits to be restarted", activity, exc_info=True)
     os._exit(os.EX_SOFTWARE)
@@ -119,7 +125,7 @@ class Changes:
         self._event.clear()
 
     async def wait(self, until: float = inf) -> None:
-        """Returns at the next change, or at this moment on the monotonic clock."""
+        """Returns at the next change, or at the latest at `until`, a time on the monotonic clock."""
         seconds = max(until - time.monotonic(), 0) + 0.001 if until < inf else None
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):

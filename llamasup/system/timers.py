@@ -1,4 +1,7 @@
-"""Provides cheap timers for requests, of which hardly any expire. A loop timer would cost a request 3% of its time."""
+"""Provides cheap timeouts for requests, which hardly ever expire.
+
+An event loop timer for each request would add 3% to the time that a request takes.
+"""
 
 import asyncio
 from collections import OrderedDict
@@ -11,7 +14,7 @@ Callback = Callable[[], object]
 
 
 class Timers:
-    """Runs many timers. Those with equal durations expire in order, so they share one loop timer."""
+    """Runs many timers. Timers of equal duration expire in the order of their starts, so they share one loop timer."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -42,7 +45,7 @@ class Timers:
 
 
 class Deadline(Interruptible):
-    """Ends its block with a TimeoutError."""
+    """Interrupts its `with` block with a TimeoutError once the time given to `allow` has passed."""
 
     def __init__(self, timers: Timers) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Runs short-lived programs to their end, from any thread, in a way that a stopping daemon need not wait for."""
+"""Runs short-lived programs from any thread, and can kill them all so that they do not delay the daemon's exit."""
 
 import errno
 import os
@@ -10,7 +10,10 @@ from pathlib import Path
 
 
 class Tools:
-    """Keeps track of the programs that threads wait for, since Python does not exit before its threads have."""
+    """Tracks the programs that threads are waiting for, so that `end_all` can kill them.
+
+    Python does not exit until all its threads have ended, so a running program would delay the exit.
+    """
 
     def __init__(self) -> None:
         self._running: set[subprocess.Popen[str]] = set()
@@ -33,12 +36,12 @@ class Tools:
         ) as process:
             self._running.add(process)
             try:
-                self._raise_if_ending()  # `end_all` may have come too early to see it
+                self._raise_if_ending()  # `end_all` may have run before this process was added
                 output, errors = process.communicate(timeout=seconds)
             finally:
                 self._running.discard(process)
                 _kill(process)
-        self._raise_if_ending()  # what a killed program wrote is no answer
+        self._raise_if_ending()  # the output of a killed program must not be used
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def end_all(self) -> None:
@@ -57,7 +60,7 @@ TOOLS = Tools()
 
 def _kill(process: subprocess.Popen[str]) -> None:
     """Kills a program's whole group, since a wrapper script's child would keep the pipes open."""
-    if process.returncode is None:  # only until it is reaped can its pid name no other group
+    if process.returncode is None:  # once it is reaped, its pid may be reused by another group
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
         with suppress(OSError):

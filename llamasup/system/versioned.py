@@ -35,7 +35,10 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 
 def read_typed(path: Path, version: int, shape: type[_Shape]) -> _Shape:
-    """Returns the file's data as a struct, all of whose fields have defaults. A field of a wrong type is damage too."""
+    """Returns the file's data as a `shape` struct, all of whose fields must have defaults.
+
+    If the file is absent or damaged, the result has only those defaults. A field of the wrong type counts as damage.
+    """
     try:
         return msgspec.convert(read_versioned(path, version), shape)
     except msgspec.ValidationError as error:
