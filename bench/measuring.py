@@ -33,11 +33,16 @@ class Endpoint:
         return seconds
 
 
+def url_of_child(process):
+    words = process.cmdline()
+    return f"http://127.0.0.1:{words[words.index('--port') + 1]}"
+
+
 def child_of(daemon):
     (child,) = daemon.children()
-    port = child.cmdline()[child.cmdline().index("--port") + 1]
+    url = url_of_child(child)
     key = child.environ()["LLAMA_API_KEY"]
-    return lambda: Endpoint(f"http://127.0.0.1:{port}", Authorization=f"Bearer {key}", Connection="close")
+    return lambda: Endpoint(url, Authorization=f"Bearer {key}", Connection="close")
 
 
 def in_turns(rounds, *measures):

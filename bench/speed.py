@@ -17,7 +17,7 @@ import uvloop
 
 import llamasup
 from bench import rivals
-from bench.measuring import Endpoint, child_of, compare_next_turns, in_turns, report, there_and_back
+from bench.measuring import Endpoint, child_of, compare_next_turns, in_turns, report, there_and_back, url_of_child
 from bench.wire import answers_per_second
 from bench.workshop import print_row, scratch, tiny_model
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, Daemon, chat_body, cpu, gpu, is_whole, presets
@@ -36,6 +36,20 @@ def one_token(folder):
             body = chat_body("a", 1, user=padding)
             times = in_turns(1000, lambda body=body: 1000 * ours.ask(body), lambda body=body: 1000 * theirs.ask(body))
             report(f"One token, {name} request; against the bare router", *times, "ms", at_most=goal)
+
+
+def least_relay(folder):
+    """Shows how much of `one_token` is aiohttp's, with a relay that only copies and goes straight to a child."""
+    body = chat_body("a", 1, user="")
+    with ExitStack() as stack:
+        bare = stack.enter_context(rivals.bare_router(folder / "bare", presets("a")))
+        parent = stack.enter_context(rivals.bare_router(folder / "parent", presets("a")))
+        Endpoint(parent.url).ask(body)
+        (child,) = psutil.Process(parent.pid).children()
+        copying = Endpoint(stack.enter_context(rivals.small_server(url_of_child(child))).url)
+        theirs = Endpoint(bare.url, Connection="close")
+        times = in_turns(1000, lambda: 1000 * copying.ask(body), lambda: 1000 * theirs.ask(body))
+        report("One token through a bare aiohttp relay, not llamasup; against the bare router", *times, "ms")
 
 
 def streaming(folder):
@@ -198,7 +212,19 @@ def _cpu_seconds(pid):
     return time.clock_gettime((~pid << 3) | 2)
 
 
-ALL = (one_token, streaming, relay, storm, swap, next_turn, beside_a_batch, batch_throughput, footprint, long_queue)
+ALL = (
+    one_token,
+    least_relay,
+    streaming,
+    relay,
+    storm,
+    swap,
+    next_turn,
+    beside_a_batch,
+    batch_throughput,
+    footprint,
+    long_queue,
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
