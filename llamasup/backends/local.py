@@ -145,8 +145,6 @@ class LocalBackend(Backend):
             try:
                 async with self._supervisor.lease(ticket, call, trace, review_at) as lease:
                     reply = await LocalRun(self._supervisor, self._services, lease.instance, exchange).on_lease(lease)
-                    if not reply.error:
-                        await exchange.sink.send_ahead(reply)
             except WasPutBack as put_back:
                 if exchange.transcript:
                     exchange.transcript.learn_from(put_back.written)

@@ -141,6 +141,7 @@ class LocalRun:
             instance.diagnose,
             on_output=on_output,
             follower=follower,
+            is_answer_final=True,
         )
         try:
             reply = await relay(upstream, exchange, self._services.timers)

@@ -58,6 +58,7 @@ class Upstream:
     on_output: Callable[[int], None] = _ignore  # gets the number of events that came
     proxy: str | None = None
     follower: Follower | None = None
+    is_answer_final: bool = False  # the caller passes a good plain answer on as it is, so the client may get it at once
 
 
 class Unreachable(AttemptFailed):
@@ -162,10 +163,13 @@ class _Relay:
         if status != 200 or reports_an_error(body):
             error = read_error(status, body)
             return Reply(error.status, headers, body, error, self.upstream.diagnose(error))
+        reply = Reply(200, headers, body)
+        if self.upstream.is_answer_final:
+            await self.exchange.sink.send_ahead(reply)
         self.upstream.on_output(0)
         self.exchange.trace.usage = usage_in(body)
         self.exchange.trace.calls_a_tool = dialect_of(self.exchange.call.endpoint).calls_a_tool(body)
-        return Reply(200, headers, body)
+        return reply
 
     async def _pass_sound(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
         """Passes sound on as it comes. It has no terminator, so it is whole if its transfer ends in order."""
