@@ -1,4 +1,4 @@
-"""One of this host's servers as a backend: it leases a model from the supervisor, and relays to its instance."""
+"""Makes one of this host's servers a backend, which leases a model from the supervisor and relays to it."""
 
 import asyncio
 import logging
@@ -131,7 +131,8 @@ class LocalBackend(Backend):
         """Runs the request, and goes on with it whenever it is put back or the shared cache overflows."""
         call = exchange.call
         trace = exchange.trace
-        # Build 9222 misses that a plain request's client has left while anything streams, as background work does.
+        # While any request streams, as background work does, build 9222 does not notice that the client of a plain
+        # request has left. So plain requests are then streamed too.
         is_beside_background = trace.priority is Priority.BACKGROUND or self._supervisor.has_background_work
         must_assemble = is_beside_background and not call.body.is_streamed and not exchange.transcript
         if must_assemble and can_be_assembled(call.endpoint, call.body):
@@ -149,9 +150,11 @@ class LocalBackend(Backend):
                 if exchange.transcript:
                     exchange.transcript.learn_from(put_back.written)
                 _note_cut(exchange, demand, put_back.cause)
-                if put_back.cause is Cut.OVERDUE:  # in its old place it would pass the person again
+                # With its old arrival time it would go before the waiting person again.
+                if put_back.cause is Cut.OVERDUE:
                     arrived = time.monotonic()
-                review_at = inf  # it has started here, and so stays
+                # It has started on this target, so the pool does not move it to another.
+                review_at = inf
                 continue
             if not (demand and reply.has_overflowed):
                 return reply
@@ -164,7 +167,7 @@ class LocalBackend(Backend):
             review_at = inf
 
     async def _check_weights(self, model: ModelSpec, exchange: Exchange) -> None:
-        """Refuses to continue an answer of other weights, before anything is loaded for it."""
+        """Raises AttemptFailed if other weights began the answer. It is called before anything is loaded."""
         instance = self._supervisor.peek(model.name)
         weights = instance.weights if instance and instance.is_well else await asyncio.to_thread(model.weights_now)
         if weights != exchange.continued_weights:
@@ -185,7 +188,7 @@ class LocalBackend(Backend):
 
 
 def _note_cut(exchange: Exchange, demand: Demand | None, cause: Cut) -> None:
-    """Records that an answer will go on from what it has written, if it will."""
+    """Records an interruption in the trace, if the answer will be continued from its text so far."""
     transcript = exchange.transcript
     if not (transcript and transcript.has_begun and exchange.call.may_continue) or transcript.why_not_continued:
         return

@@ -1,4 +1,4 @@
-"""Runs one request on one lease: afresh or from where it was cut, and until it ends or steps aside."""
+"""Runs one request on one lease, from its start or from where it was interrupted, until it ends or is put back."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -40,11 +40,11 @@ class LocalRun:
         self._slot: int | None = None
 
     async def as_it_is(self, on_output: Callable[[int], None]) -> Reply:
-        """Passes the request on, and keeps nothing of its answer."""
+        """Passes the request on unchanged, and records no transcript of its answer."""
         return await self._relay(self._exchange, self._instance.spec.body_for(self._call), on_output)
 
     async def on_lease(self, lease: Lease) -> Reply:
-        """Returns the answer, good or bad. It raises AttemptFailed, or WasPutBack."""
+        """Returns the model's answer or its error. It raises AttemptFailed, or WasPutBack."""
         self._slot = lease.slot
         transcript = self._exchange.transcript
         if not transcript or not (self._instance.weights or self._exchange.continued_weights):
@@ -85,7 +85,10 @@ class LocalRun:
         return reply
 
     async def _assemble(self, lease: Lease, earlier: Transcript) -> Reply:
-        """Streams a plain request, so that a put-back frees its slot at once and keeps what it has written."""
+        """Runs a plain request as a stream, and builds the plain answer from the events.
+
+        If the request is put back, its slot is then freed at once, and the text written so far is kept.
+        """
         call = self._call
         transcript = Transcript(call.endpoint, call.body)
         continuation = Continuation({}, Carried())
@@ -109,7 +112,7 @@ class LocalRun:
         return Reply(200, {"Content-Type": JSON_ANSWER}, msgspec.json.encode(answer))
 
     async def _wait_for_its_slot(self) -> None:
-        """Waits until the slot of a closed stream is idle. Sooner, the next request would get another."""
+        """Waits until the slot of the closed stream is idle, so that the next request gets that slot and its cache."""
         instance = self._instance
         with suppress(TimeoutError):
             async with asyncio.timeout(_RELEASE_SECONDS):
@@ -129,7 +132,7 @@ class LocalRun:
     async def _relay(
         self, exchange: Exchange, body: bytes, on_output: Callable[[int], None], follower: Follower | None = None
     ) -> Reply:
-        """Relays to the instance, and has it ended if the outcome shows that it is dead or broken."""
+        """Relays to the instance. If the outcome shows that the instance is dead or broken, the supervisor is told."""
         instance = self._instance
         if self._slot is not None and instance.slot_files:
             body = instance.slot_files.body_in_slot(body, self._slot)
@@ -160,7 +163,7 @@ class LocalRun:
         return reply
 
     async def _with_its_cause(self, failure: AttemptFailed) -> AttemptFailed:
-        """Adds why the instance has died, if it has, and then has it replaced."""
+        """Returns the failure, with the cause added if the instance has died. The supervisor then replaces it."""
         why_dead = await self._instance.why_dead(_EXIT_SECONDS)
         if not why_dead and isinstance(failure, Unreachable) and failure.was_refused:
             why_dead = "it has closed its port"  # after a SIGTERM, that may be long before it exits

@@ -41,12 +41,12 @@ class Follower(Protocol):
         """Returns the events that the client gets in place of these. It may raise, which ends the relay."""
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
-        """Tells whether an error in mid-stream should be returned like a plain one, since the answer may yet go on."""
+        """Tells whether to keep an error in mid-stream from the client, because the answer may still be continued."""
 
 
 @dataclass(slots=True)
 class Upstream:
-    """Says where one request goes, and how patient to be with it."""
+    """Holds the address, the body and the timeouts of one request to an upstream."""
 
     http: aiohttp.ClientSession
     url: str
@@ -72,7 +72,7 @@ class Unreachable(AttemptFailed):
 
 def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # llama.cpp drops an idle connection after 5 s, unannounced, so ours go first.
+        # llama.cpp drops an idle connection after 5 s without notice, so we close it before that.
         connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -182,7 +182,7 @@ class _Relay:
         return Reply(200, headers, None)
 
     async def _pass_events(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
-        """Passes whole events on, so that our own can go between them."""
+        """Passes a stream on in whole events, so that our keep-alives can be sent between them."""
         exchange = self.exchange
         stream = Stream(dialect_of(exchange.call.endpoint))
         has_ended = False
@@ -211,7 +211,8 @@ class _Relay:
     def _events_in(self, chunk: bytes, stream: Stream) -> list[Event]:
         events = stream.feed(chunk)
         _check_size(stream.unfinished_bytes)
-        if chunk.strip(_EMPTY_COMMENT_BYTES):  # llama.cpp 1.0 goes on sending those while its decoding is stuck
+        # llama.cpp 1.0 sends empty comments even while its decoding is stuck, so they do not count as output.
+        if chunk.strip(_EMPTY_COMMENT_BYTES):
             self.upstream.on_output(len(events))
         return events
 
@@ -258,7 +259,7 @@ class _Relay:
 
 
 def _is_output(event: Event) -> bool:
-    """Tells a part of the answer from what may come before it, such as llama.cpp's progress with the prompt."""
+    """Tells whether the event is part of the answer, and not a preliminary such as llama.cpp's prompt progress."""
     return event.kind in (EventKind.DATA, EventKind.END) and b'"prompt_progress"' not in event.data
 
 
@@ -277,7 +278,10 @@ async def _pieces_of(body: bytes) -> AsyncIterator[memoryview]:
 
 
 async def _next_chunk(content: aiohttp.StreamReader) -> bytes:
-    """Returns nothing however the connection ends, since the terminator alone says whether a stream is whole."""
+    """Returns the next chunk, or no bytes if the connection has ended or broken.
+
+    A broken connection is no error here, since only the stream's terminator says whether the answer is whole.
+    """
     try:
         return await content.readany()
     except aiohttp.ClientError:

@@ -35,7 +35,7 @@ def guess_for(
     idle_load: str | None,
     now: float,
 ) -> Guess:
-    """Returns the model to load, of those that are the server's. `victim` is the one that the load would evict."""
+    """Returns which of the server's models to load, if any. `victim` is the model that the load would evict."""
     out_on_tool_calls = [
         away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)
     ]
