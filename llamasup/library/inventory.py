@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from llamasup.fleet.plan import Plan
 from llamasup.llama import hub
+from llamasup.programs.program import Program
 from llamasup.protocol.views.library import Inventory, ModelRow, UnusedRow
 from llamasup.reports.check import check_models
 from llamasup.setup.survey import repositories_in
@@ -44,10 +45,25 @@ def users_of_files(plan: Plan) -> dict[Path, list[str]]:
         for name, model in catalog.models.items():
             for path in model.weights.files:
                 users[path.resolve()].append(f"{server}/{name}")
+    cached = cached_files(plan.settings.config.hub_cache) if plan.programs else []
     for server, program in plan.programs.items():
-        for word in program.server.command:
-            users[(program.folder / word.rpartition("=")[2]).resolve()].append(f"{server}/{program.server.model}")
+        for path in _files_named_by(program, cached):
+            users[path].append(f"{server}/{program.server.model}")
     return users
+
+
+def _files_named_by(program: Program, cached: list[CachedFile]) -> set[Path]:
+    """Returns the real paths of the files that a program's command or environment names.
+
+    One shard stands for all of its file's shards, and a repository's name for all of its cached files.
+    """
+    paths: set[Path] = set()
+    for word in (*program.server.command, *program.server.env.values()):
+        value = word.rpartition("=")[2]
+        repository = value.partition(":")[0].lower()
+        paths.update(program.folder / shard for shard in hub.shards_of(value))
+        paths.update(file.link for file in cached if file.repository.lower() == repository)
+    return {path.resolve() for path in paths}
 
 
 def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:

@@ -26,7 +26,8 @@ class Weights:
 def find_model(plan: Plan, name: str) -> Target:
     """Returns the target of this host's preset `name`.
 
-    Raises LlamasupError if no preset or several have that name, or if the config still refers to the preset.
+    Raises LlamasupError if no preset or several have that name, if the config still refers to the preset, or if another
+    server uses the same file.
     """
     targets = [Target(server, model) for server, catalog in plan.catalogs.items() for model in catalog.models]
     found = [each for each in targets if name == str(each)] or [each for each in targets if name == each.model]
@@ -34,6 +35,7 @@ def find_model(plan: Plan, name: str) -> Target:
         raise LlamasupError(f"this host has no preset '{name[:200]}'.{did_you_mean(name, (t.model for t in targets))}")
     if len(found) > 1:
         raise LlamasupError(f"several servers have {name}. Name one of {', '.join(map(str, found))}.")
+    _check_file_is_not_shared(plan, found[0])
     places = list(_places_that_name(plan, found[0]))
     if places:
         raise LlamasupError(
@@ -103,6 +105,14 @@ def delete(weights: Weights, hub_cache: Path) -> None:
                 (root / "refs/main").unlink()
                 (root / "refs").rmdir()
                 root.rmdir()
+
+
+def _check_file_is_not_shared(plan: Plan, target: Target) -> None:
+    path = plan.catalogs[target.server].server.presets
+    for server, catalog in plan.catalogs.items():
+        if server != target.server and catalog.server.presets.resolve() == path.resolve():
+            fix = "Give each server a file of its own, or take the section out by hand."
+            raise LlamasupError(f"{server} also uses {path}, so {server}/{target.model} would go too. {fix}")
 
 
 def _places_that_name(plan: Plan, target: Target) -> Iterator[str]:

@@ -126,6 +126,26 @@ def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(mak
     assert (weights_in(daemon), TINY.exists()) == (["m-Q4_0.gguf"], True)
 
 
+@pytest.mark.parametrize("word", ["{first_shard}", "--model={first_shard}", "org/m", "--hf-repo=org/m:Q8_0"])
+def test_all_weights_that_a_command_names_stay(make_daemon, word):
+    daemon = make_daemon()
+    shards = {"m-Q8_0-00001-of-00002.gguf": TINY, "m-Q8_0-00002-of-00002.gguf": sliding_model()}
+    first_shard = min(put_in_cache(daemon.folder / "hub", "org/m", shards).rglob("*.gguf"))
+    command = ["true", word.format(first_shard=first_shard), "{port}"]
+    program = {"device": "cpu", "command": command, "model": "m", "memory": "1MiB"}
+    daemon.configure(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"})), "own": program})
+    kept = quick.as_json(daemon, "remove", "a", "--weights", "--yes")["kept"]
+    assert (list(kept.values()), weights_in(daemon)) == (["own/m needs it"] * 2, list(shards))
+
+
+def test_a_model_is_not_removed_from_a_file_that_two_servers_share(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets("a", "b")), "cpu": cpu("gpu.ini")})
+    before = (daemon.folder / "gpu.ini").read_bytes()
+    refused = daemon.cli("remove", "gpu/a")
+    assert (refused.returncode, (daemon.folder / "gpu.ini").read_bytes()) == (1, before)
+    assert "cpu/a would go too" in " ".join(refused.stderr.split())
+
+
 def test_pull_update_fetches_a_newer_revision_and_the_daemon_serves_it(make_daemon, hub, hub_env):
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": f"{REPOSITORY}:Q4_0"}))})
     assert daemon.cli("pull", env=hub_env).returncode == 0
