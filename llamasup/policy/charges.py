@@ -21,8 +21,8 @@ def need_of(
 
     If `cards` is empty, the model runs from RAM. `mapped_as` identifies its weight files if it memory-maps them.
 
-    A model is never charged more than the kept models leave free. That is safe because the guard has already judged
-    that it can run in that much, and the part of a GPU model that is in RAM can be paged out.
+    In sum, a model is never charged more than the kept models leave free. That is safe because the guard has already
+    judged that it can run in that much, and the part of a GPU model that is in RAM can be paged out.
     """
     taken = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
     left = {device: max(room - taken[device], 0) for device, room in rooms.items()}

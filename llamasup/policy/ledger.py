@@ -68,7 +68,7 @@ def evictions_for(need: Need, holders: Sequence[Holder], places: float = inf) ->
     """Returns the cheapest set of holders to evict so that a model can load, or None if no set is enough.
 
     The set is minimal: every member has to be evicted. Among equally cheap sets, the one whose members come first in
-    `holders` is chosen.
+    `holders` is chosen. With too many candidates to try every set, the result may not be the cheapest.
     """
 
     def is_enough(victims: Sequence[Holder]) -> bool:

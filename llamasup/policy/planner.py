@@ -51,6 +51,8 @@ class Planner:
         # Each kept model has a stand-in ticket, which triggers its load from the ticket's arrival time on.
         self._returns: dict[str, Ticket] = {}
         self._sent_away: set[str] = set()  # an admin has unloaded these, and nobody has asked for them since
+        # An admin has unloaded these, and no request has come for their server or their cards since.
+        self._freed_by_hand: set[str] = set()
         self._clearances: dict[str, tuple[Clearance, float]] = {}
         self._next_moment = inf  # the earliest future time that `_reached` was asked about
 
@@ -82,6 +84,11 @@ class Planner:
         """Tells whether one of two models must wait while the other loads or unloads."""
         return self._share_places(model, other) or not self.seat_of(model).cards.isdisjoint(self.seat_of(other).cards)
 
+    def _share_a_server_or_card(self, model: str, other: str) -> bool:
+        ours = self.seat_of(model)
+        theirs = self.seat_of(other)
+        return ours.server is theirs.server or not ours.cards.isdisjoint(theirs.cards)
+
     def _reached(self, moment: float, now: float) -> bool:
         """Tells whether `moment` has come.
 
@@ -94,6 +101,10 @@ class Planner:
 
     def _is_out_of_hours(self, ticket: Ticket) -> bool:
         return ticket.is_batch and self.are_batches_held
+
+    def _heads_within_hours(self, model: str | None = None) -> list[Ticket]:
+        """Returns the first ticket of each lane, except for batch lines that wait for their hours."""
+        return [ticket for ticket in self.waiting.heads(model) if not self._is_out_of_hours(ticket)]
 
     def _is_held(self, ticket: Ticket) -> bool:
         if self._is_out_of_hours(ticket):
@@ -217,7 +228,10 @@ class Planner:
         return Holder(resident.model, resident.charges, self._share_places(resident.model, model), cost)
 
     def _room_saved_for(self, swap: Swap) -> Holder:
-        """Returns a holder that reserves the memory which an earlier plan needs beyond what its victims will free."""
+        """Reserves memory for an earlier swap, so that a later plan cannot use it.
+
+        The returned holder is charged what that swap's model needs, less what its victims will free.
+        """
         needed = used_bytes(self._need_of(swap.rival.model).charges)
         left = used_bytes(charge for victim in swap.victims or () for charge in victim.charges)
         return Holder(swap.rival.model, tuple(Charge(device, size) for device, size in (needed - left).items()))
@@ -247,7 +261,7 @@ class Planner:
         It should if any request waits for it. But on a CPU server, batch lines do not count against an interactive
         rival.
         """
-        waiters = self.waiting.heads(resident.model)
+        waiters = self._heads_within_hours(resident.model)
         if rival.interactive and self.rules_of(resident.model).makes_way:
             return not all(ticket.is_batch for ticket in waiters)
         return bool(waiters)

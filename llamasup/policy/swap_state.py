@@ -28,7 +28,7 @@ class Server:
 
     rules: SwapRules
     is_held: bool = False  # its background work may not start
-    may_guess: bool = True  # false from a failed load or a manual unload until the next request
+    may_guess: bool = True  # false from a crash, or a failed or refused load, until the next request
     next_up: str | None = None  # the model that loads as soon as its victims have been unloaded
     closed: Reason | None = None  # if set, the reason that it takes no requests and unloads its models
     comes_back: list[str] = field(default_factory=list)  # models to reload after a loan, if that evicts nothing
@@ -105,6 +105,7 @@ class Failure:
     count: int
     retry_at: float
     reason: Reason
+    had_loaded: bool = False  # it died after a load that worked
 
 
 @dataclass(frozen=True)

@@ -121,15 +121,11 @@ class Scheduler(Guesser):
             if seat.server is server:
                 self.failures.pop(model, None)
                 self._denials.pop(model, None)
-                self._sent_away.discard(model)
+                self._forget_unload(model)
 
     def on_files_changed(self, server: Server) -> None:
-        """Lets a server load models on a guess again, unless an admin has unloaded one of its models.
-
-        The caller must then call `on_seats`.
-        """
-        if not any(self.seat_of(model).server is server for model in self._sent_away):
-            server.may_guess = True
+        """Lets a server guess again, since weights that it lacked may have come. The caller then calls `on_seats`."""
+        server.may_guess = True
 
     def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
         """Closes a server (rule 12), or reopens it if `reason` is None."""
@@ -149,7 +145,7 @@ class Scheduler(Guesser):
             if not self.waiting.heads(model):
                 del self._seats[model]
             self._vetting.discard(model)
-            self._sent_away.discard(model)
+            self._forget_unload(model)
             for table in (self.residents, self.failures, self.expected, self._returns, self._denials):
                 table.pop(model, None)
         self.servers.remove(server)
@@ -163,9 +159,13 @@ class Scheduler(Guesser):
         if refusal:
             return [Refuse(ticket, refusal)]
         is_in_a_loop = ticket.is_resumed or (_is_a_turn(ticket) and self.turns.habits.on_request(ticket))
-        self.waiting.add(ticket, is_question=ticket.interactive and not is_in_a_loop)
+        # A question shortens the loaded model's turn, which a client that may not swap must not do.
+        may_hasten = ticket.may_swap or ticket.model in self.residents
+        self.waiting.add(ticket, is_question=ticket.interactive and may_hasten and not is_in_a_loop)
         server.may_guess = True
         self._sent_away.discard(ticket.model)
+        wanted_again = {model for model in self._freed_by_hand if self._share_a_server_or_card(model, ticket.model)}
+        self._freed_by_hand -= wanted_again
         actions = self._decide(now)
         if ticket not in self.waiting:
             return actions
@@ -251,7 +251,7 @@ class Scheduler(Guesser):
     def on_denied(self, model: str, reason: Reason, now: float) -> list[Action]:
         """Refuses all requests that wait for a model that cannot be loaded."""
         self._vetting.discard(model)
-        self.seat_of(model).server.may_guess = False
+        self._stop_guessing_after(model)
         if model in self._returns:
             self._denials[model] = self._denials.get(model, 0) + 1
             self._expect_back(model, now + backoff_seconds(self._denials[model], 1, LONGEST_BACKOFF))
@@ -287,8 +287,9 @@ class Scheduler(Guesser):
         if resident.phase is Phase.UNLOADING:
             return []
         count = self.failures[model].count + 1 if model in self.failures else 1
-        self.failures[model] = Failure(count, now + backoff_seconds(count - 1, 1, LONGEST_BACKOFF), reason)
-        self.seat_of(model).server.may_guess = False
+        retry_at = now + backoff_seconds(count - 1, 1, LONGEST_BACKOFF)
+        self.failures[model] = Failure(count, retry_at, reason, had_loaded=resident.phase is Phase.LOADED)
+        self._stop_guessing_after(model)
         refusal = self.backing_off(model, now)
         if not refusal and resident.phase is Phase.LOADING:
             refusal = reason
@@ -314,8 +315,8 @@ class Scheduler(Guesser):
         self._answer_lengths.pop(model, None)
         self.turns.habits.forget(model)
         if reason.code == Why.UNLOAD:  # an admin wants the memory, so nothing loads until someone asks
-            self.seat_of(model).server.may_guess = False
             self._sent_away.add(model)
+            self._freed_by_hand.add(model)
         resident = self.residents.get(model)
         # An admin's unload can be called off, so it must not replace an earlier reason for retiring.
         if resident and not (resident.retiring and reason.code == Why.UNLOAD):
@@ -325,7 +326,7 @@ class Scheduler(Guesser):
     def on_unload_called_off(self, model: str, now: float) -> list[Action]:
         """Cancels an admin's unload, unless the unload has begun or the model is retiring for another reason."""
         resident = self.residents.get(model)
-        self._sent_away.discard(model)
+        self._forget_unload(model)
         if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
             resident.retiring = None
         return self._decide(now)
@@ -389,12 +390,14 @@ class Scheduler(Guesser):
     def _needs_a_forbidden_swap(self, ticket: Ticket, now: float) -> bool:
         if ticket.may_swap or ticket.model in self.residents:
             return False
-        wanted = {head.model for head in self._heads() if head.may_swap and head.model not in self.residents}
-        if ticket.model in wanted:
+        others = [head for head in self._heads() if head.may_swap and head.model not in self.residents]
+        # It may share another's load. But it must not lend its interactive priority to a background request's load.
+        if any(other.model == ticket.model and (other.interactive or not ticket.interactive) for other in others):
             return False
-        return self._victims_for(ticket, [], now) != [] or any(
-            self._cannot_load_together(each, ticket.model) for each in wanted
-        )
+        if self._victims_for(ticket, [], now) != []:
+            return True
+        other_models = {other.model for other in others} - {ticket.model}
+        return any(self._cannot_load_together(model, ticket.model) for model in other_models)
 
     def _admit(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
         """Grants a lease to each waiter whose turn it is, until one does not fit the shared cache."""
@@ -462,7 +465,7 @@ class Scheduler(Guesser):
         rules = self.rules_of(resident.model)
         if not rules.idle_unload or resident.model == rules.idle_load or self._stays(resident):
             return None
-        is_wanted = not all(map(self._is_out_of_hours, self.waiting.heads(resident.model)))
+        is_wanted = bool(self._heads_within_hours(resident.model))
         if is_wanted or not self._reached(resident.last_used + rules.idle_unload, now):
             return None
         return Reason(Why.IDLE, f"idle for {show_duration(rules.idle_unload)}")
@@ -524,6 +527,17 @@ class Scheduler(Guesser):
         already_asked = model in self._vetting
         self._vetting.add(model)
         return [] if already_asked else [Vet(model)]
+
+    def _forget_unload(self, model: str) -> None:
+        self._sent_away.discard(model)
+        self._freed_by_hand.discard(model)
+
+    def _stop_guessing_after(self, failed_model: str) -> None:
+        """Keeps a server from trying a load over and over. A kept model is tried on its own backoff instead."""
+        server = self.seat_of(failed_model).server
+        server.comes_back = [model for model in server.comes_back if model != failed_model]
+        if failed_model not in self._returns:
+            server.may_guess = False
 
     def _expect_back(self, model: str, moment: float) -> None:
         self._returns[model] = Ticket(model, Priority.INTERACTIVE, moment, needs_slot=False)

@@ -76,7 +76,11 @@ class Turns:
         return largest_group, min(starves_at, oldest_goes_at)
 
     def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules) -> float:
-        """Returns when the resident's turn is over for this waiter, by rules 1 to 3."""
+        """Returns the time at which the loaded model's turn ends for this waiter.
+
+        That depends on `max_wait`, and on whether the waiter is a batch line, a question or an agent (rules 1, 2, 3 and
+        8).
+        """
         plain_end = waiter.arrived + plain_wait(rules)
         if waiter.is_batch:
             turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)

@@ -1,0 +1,141 @@
+"""Loads that nobody asked for, where they meet loans, failures, batch hours and unloads by hand."""
+
+import pytest
+
+from llamasup.config.schema import Priority
+from llamasup.errors import Code
+from llamasup.policy.reason import Reason, Why
+from llamasup.policy.swap_state import SwapRules
+from tests.rig.host import FLEET, LENT, Host
+from tests.rig.world import FAILED, World
+
+BY_HAND = Reason(Why.UNLOAD, "by hand")
+
+
+def unload(world, moment, model):
+    world.at(moment, lambda: world.scheduler.on_retire(model, BY_HAND, moment))
+
+
+def lend(host, start, end):
+    server = host.servers["gpu"]
+    was_loaded = []
+
+    def begin():
+        was_loaded.extend(resident.model for resident in host.scheduler.residents_of(server))
+        return host.scheduler.on_closed(server, LENT, start)
+
+    def reclaim():
+        server.comes_back = was_loaded
+        return host.scheduler.on_closed(server, None, end)
+
+    host.at(start, begin)
+    host.at(end, reclaim)
+
+
+@pytest.mark.parametrize("batch_model", ["night", "home"])
+def test_batch_lines_that_wait_for_their_hours_do_not_keep_idle_load_away(batch_model):
+    world = World(idle_load="home")
+    world.request(0, "night")
+    world.at(0, lambda: world.scheduler.on_batches_held(True, 0))
+    world.request(1, batch_model, priority=Priority.BACKGROUND, is_batch=True)
+    world.request(1, "night", priority=Priority.BACKGROUND, is_batch=True)
+    assert list(world.run().processes) == ["home"]
+
+
+def test_a_guess_gives_way_although_batch_lines_wait_for_its_model_and_their_hours():
+    world = World(load_seconds=30, idle_load="home")
+    world.at(0, lambda: world.scheduler.on_batches_held(True, 0))
+    world.request(1, "home", priority=Priority.BACKGROUND, is_batch=True)
+    person = world.request(10, "b")
+    assert world.run(until=45).waited(person) < world.load_seconds + 1
+
+
+@pytest.mark.parametrize("unloaded_at", [50, 150])
+def test_a_loan_does_not_undo_an_unload_by_hand(unloaded_at):
+    host = Host(FLEET)
+    host.servers["gpu"].rules = SwapRules(idle_load="gpu/chat")
+    unload(host, unloaded_at, "gpu/chat")
+    lend(host, 100, 200)
+    assert host.run().loads == ["gpu/chat"]
+
+
+def test_an_unload_by_hand_keeps_the_card_free_of_other_servers_guesses_until_it_is_used_again():
+    host = Host(FLEET)
+    host.servers["gpu"].rules = SwapRules(idle_load="gpu/chat")
+    host.servers["paint"].rules = SwapRules(idle_load="paint/m")
+    (first,) = host.run().loads
+    unload(host, 100, first)
+    host.request(200, "cpu/rerank")
+    assert list(host.run().processes) == ["cpu/rerank"]
+    host.request(1000, "whisper/m")
+    assert {"gpu/chat", "paint/m"} & host.run().processes.keys()
+
+
+@pytest.mark.parametrize("trouble", ["a pause", "a kept model that fails", "an earlier unload"])
+def test_what_was_loaded_before_a_loan_comes_back_in_spite_of(trouble):
+    host = Host(FLEET, kept=["gpu/embed"])
+    host.request(1, "gpu/chat")
+    if trouble == "a pause":
+        host.at(50, lambda: host.scheduler.on_hold(True, 50, host.servers["gpu"]))
+    elif trouble == "an earlier unload":
+        unload(host, 50, "gpu/embed")
+    else:
+        host.broken.add("gpu/embed")
+    lend(host, 100, 200)
+    host.run(until=199)
+    assert not host.processes
+    assert "gpu/chat" in host.run(until=400).processes
+
+
+def test_a_model_that_fails_to_come_back_from_a_loan_is_tried_once():
+    host = Host(FLEET)
+    host.request(1, "gpu/chat")
+    lend(host, 100, 200)
+    host.run(until=150).broken.add("gpu/chat")
+    assert host.run().loads == ["gpu/chat", "gpu/chat"]
+
+
+def test_a_kept_model_that_fails_does_not_keep_idle_load_away():
+    host = Host(FLEET, kept=["gpu/embed"])
+    host.servers["gpu"].rules = SwapRules(idle_load="gpu/chat")
+    host.broken.add("gpu/embed")
+    assert "gpu/chat" in host.run(until=400).processes
+
+
+def test_idle_load_comes_back_from_a_crash_after_the_next_request():
+    world = World(idle_load="home")
+    world.request(0, "home")
+    world.at(50, lambda: world.scheduler.on_failed("home", FAILED, 50))
+    assert not world.run().processes
+    world.request(100, "b")
+    assert world.run().loads == ["home", "b", "home"]
+
+
+def test_idle_load_evicts_nothing_once_its_load_has_failed():
+    world = World(idle_load="home")
+    world.broken.add("home")
+    world.request(0, "home")
+    world.request(100, "b")
+    assert list(world.run().processes) == ["b"]
+
+
+def test_a_key_that_may_not_swap_cannot_evict_by_joining_a_batch():
+    world = World()
+    world.request(0, "chat", linger=600)
+    world.request(5, "night", priority=Priority.BACKGROUND, is_batch=True)
+    editor = world.request(6, "night", may_swap=False)
+    world.run(until=500)
+    assert (world.outcomes[editor], world.loads) == (Code.WOULD_SWAP, ["chat"])
+
+
+def test_a_key_that_may_not_swap_does_not_hasten_the_swap_that_it_joins():
+    def swapped_at(is_joined):
+        world = World(load_seconds=10)
+        waiter = world.agent(0, "b", 2, gap=50)
+        world.agent(15, "a", 500)
+        joined = world.request(65, "b", may_swap=False, client="editor") if is_joined else None
+        world.run(until=400)
+        assert not joined or world.outcomes[joined] == "answered"
+        return world.started[waiter[1]]
+
+    assert swapped_at(is_joined=True) == swapped_at(is_joined=False)
