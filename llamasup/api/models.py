@@ -67,13 +67,14 @@ class ModelRoutes:
     async def _load(self, request: web.Request) -> web.Response:
         """Loads a model, and answers only when it is loaded. llama.cpp's own router answers without waiting."""
         target = await self._target_in(request)
-        if not rights_of(request).is_admin:
+        is_from_the_chat_page = self._server is not None and "Origin" in request.headers
+        if is_from_the_chat_page or not rights_of(request).is_admin:
             return await self._load_by_a_request(request, target)
         await admin.load(self._fleet, str(target))
         return json_reply({"success": True})
 
     async def _load_by_a_request(self, request: web.Request, target: Target) -> web.Response:
-        """Loads a model for a non-admin by dispatching an empty /tokenize request, so that the key's limits apply."""
+        """Loads a model by dispatching an empty /tokenize request, so that maintenance and the key's limits apply."""
         raw = msgspec.json.encode({"model": target.model, "content": ""})
         body = read_json(raw, self._fleet.settings.config.limits.json_depth)
         call = Call(ENDPOINT_AT["/tokenize"], body, server=self._server, rights=rights_of(request))

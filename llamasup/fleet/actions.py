@@ -71,9 +71,13 @@ class Actions:
             return False
         if action.error:
             del self._unattended[action.verb, action.target]
-        elif action.scope:
-            action.undo()
-            action.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"The {action.verb} was called off."))
+            return True
+        action.undo()
+        for each in self._running:
+            # The model now stays loaded, so any other unload of it would wait in vain.
+            is_the_same_unload = each.verb == action.verb == "unload" and each.target == action.target
+            if each.scope and (each is action or is_the_same_unload):
+                each.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"The {action.verb} was called off."))
         return True
 
     def views(self) -> list[ActionView]:

@@ -23,7 +23,7 @@ async def _load_at_startup(supervisor: Supervisor, fingerprints_before: Mapping[
         return
     wanted = [model for model in models.available.values() if model.loads_on_startup and model.name not in models.kept]
     for index, model in enumerate(wanted):
-        if fingerprints_before.get(model.name) == model.fingerprint:
+        if fingerprints_before.get(model.name) == model.fingerprint or supervisor.is_in_maintenance(model.name):
             continue
         if index >= models.server.models_max:
             log.warning("%s/%s: load-on-startup is ignored, since models_max is reached", supervisor.name, model.name)

@@ -241,6 +241,9 @@ class Supervisor:
         resident = self._controller.resident(name)
         return resident.slots if resident and resident.slots else None
 
+    def is_in_maintenance(self, name: str) -> bool:
+        return self._host.is_in_maintenance(Target(self.name, name))
+
     def is_busy(self, name: str, priority: Priority, now: float) -> bool:
         """Tells whether a new request of this priority would wait for others."""
         return self._scheduler.is_busy(self._controller.key(name), priority, now)
@@ -345,7 +348,7 @@ class Supervisor:
         now = time.monotonic()
         target = Target(self.name, model.name)
         down = self._why_down(model, now)
-        if self._host.is_in_maintenance(target):
+        if self.is_in_maintenance(model.name):
             down = Reason(Code.NO_TARGET, f"{target} is out for maintenance")
         held = self.why_held() or self._why_kept_out(model.name, now)
         state = state_of(model, self._controller.resident(model.name), down)

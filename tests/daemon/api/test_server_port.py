@@ -126,6 +126,23 @@ def test_a_load_that_waits_on_a_servers_port_shows_in_status_and_can_be_called_o
         assert error_of(loading.result()) == (409, "request_cancelled")
 
 
+def test_calling_off_one_of_two_unloads_of_a_model_ends_both(serve, current):
+    daemon = serve(presets("a"), current)
+    with daemon.stream("a"):
+        unloads = [in_background(daemon.admin, "unload", model="a") for _ in range(2)]
+        eventually(lambda: len(daemon.status()["actions"]) == 2)
+        daemon.admin("cancel", id=daemon.status()["actions"][0]["id"]).raise_for_status()
+        assert [error_of(each.result(30)) for each in unloads] == [(409, "request_cancelled")] * 2
+
+
+def test_the_chat_page_evicts_nothing_for_a_model_in_maintenance_even_with_an_admins_key(serve, current):
+    daemon = serve(presets("a", "b"), current)
+    daemon.chat("a")
+    daemon.admin("maintenance", target="gpu/b", on=True).raise_for_status()
+    picked = daemon.http.post(f"{daemon.own_url}/models/load", json={"model": "b"}, headers={"Origin": daemon.own_url})
+    assert (error_of(picked), daemon.model("gpu/a")["state"]) == ((503, "no_target"), "loaded")
+
+
 def test_tokens_are_counted_while_every_slot_is_busy(serve, current):
     daemon = serve(presets(a={"parallel": 1}), current)
     tokens = daemon.chat("a").json()["usage"]["prompt_tokens"]

@@ -101,7 +101,8 @@ def test_weights_that_arrive_load_what_waited_for_them_and_nothing_that_an_admin
 
 
 def test_a_server_that_is_out_for_maintenance_loads_nothing_by_itself(start):
-    daemon = start(servers={"gpu": gpu(presets("a", embed=EMBEDS), keep_loaded=["embed"], idle_load="a")})
+    models = presets(a={"load-on-startup": "true"}, embed=EMBEDS)
+    daemon = start(servers={"gpu": gpu(models, keep_loaded=["embed"], idle_load="a")})
     daemon.admin("maintenance", target="gpu", on=True).raise_for_status()
     daemon.stop()
     daemon.start()
