@@ -310,7 +310,7 @@ class SlotFiles(Protocol):
         """Returns the answer in a saved file, as far as it can be read. It starts after `prompt_tokens` tokens."""
 
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
-        """Returns `body` changed so that the request runs in `slot`, unless it already names a slot."""
+        """Returns `body` changed so that the request runs in `slot`, unless it names a slot or has several prompts."""
 
     async def erase(self, slot: int) -> None: ...
 

@@ -113,7 +113,10 @@ class UrlBackend(Backend):
             self._services.changes.notify()
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
-        """Asks for one token, with a fixed prompt, on the kind of endpoint that failed."""
+        """Sends the smallest fixed request to the kind of endpoint that failed, and returns None if the target is well.
+
+        An image server is not asked, and counts as well.
+        """
         if endpoint.kind is ModelKind.IMAGES:  # an image costs too much, so the next real request is the test
             return None
         for limit_name in (LIMIT, OTHER_LIMIT):

@@ -27,7 +27,11 @@ _ORDINARY_WAITS = (Why.SLOTS_BUSY, Why.CACHE_FULL, Why.QUEUED, Why.BUSY)
 
 @dataclass
 class AllInFlight:
-    """Holds what the lines of all batches share."""
+    """Holds the state that all running batches share.
+
+    That is the caller that sends lines, the memory budget, and which batches need a target to themselves for a suspect
+    line.
+    """
 
     caller: Caller
     budget: "Budget[InFlightLines]" = field(default_factory=Budget)

@@ -1,4 +1,4 @@
-"""Reads the YAML file into settings, or reports everything that is wrong with it."""
+"""Reads the YAML file into settings, or reports the problems that it finds in the file."""
 
 import hashlib
 import json

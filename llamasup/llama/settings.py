@@ -62,7 +62,11 @@ def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
 
 
 def _table_of_unlisted(key: str, build: Build) -> OptionTable:
-    """Returns the build's table if a preset may use a key that `--help` omits, or raises a ValueError."""
+    """Checks a preset key that `--help` does not list.
+
+    If the build accepts the key, this returns the build's option table, which then includes it. Otherwise it raises a
+    ValueError.
+    """
     if key in other_builds.ONLY_IN_NEWER:
         raise ValueError("this llama-server is older than the option. Use llama.cpp 1.0, or take it out.")
     if not build.knows_key(key):
