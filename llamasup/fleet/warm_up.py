@@ -21,11 +21,16 @@ async def _load_at_startup(supervisor: Supervisor, fingerprints_before: Mapping[
     models = supervisor.models
     if models.server.standby_for:
         return
-    wanted = [model for model in models.available.values() if model.loads_on_startup and model.name not in models.kept]
-    for index, model in enumerate(wanted):
-        if fingerprints_before.get(model.name) == model.fingerprint or supervisor.is_in_maintenance(model.name):
+    free_places = models.server.models_max
+    for model in models.available.values():
+        if not model.loads_on_startup or model.name in models.kept or supervisor.is_in_maintenance(model.name):
             continue
-        if index >= models.server.models_max:
+        is_counted = not models.is_companion(model)
+        if is_counted:
+            free_places -= 1
+        if fingerprints_before.get(model.name) == model.fingerprint:
+            continue
+        if is_counted and free_places < 0:
             log.warning("%s/%s: load-on-startup is ignored, since models_max is reached", supervisor.name, model.name)
             continue
         try:

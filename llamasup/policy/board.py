@@ -91,7 +91,7 @@ class Board(Planner):
         """Tells whether a request for `model` would cause a new load, which no waiting request already needs."""
         resident = self.residents.get(model)
         is_staying = resident and resident.phase is not Phase.UNLOADING and not resident.retiring
-        return not (is_staying or self.waiting.heads(model))
+        return not (is_staying or self._heads(model))
 
     def why(self, ticket: Ticket, now: float) -> Reason:
         """Says why this ticket waits, and for how much longer. Calling this does not affect scheduling."""

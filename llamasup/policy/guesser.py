@@ -39,12 +39,16 @@ class Guesser(Board):
         if not server.may_guess or server.is_held:
             return None
 
+        def is_allowed(model: str) -> bool:
+            seat = self.seat_of(model)
+            is_room_freed = any(map(seat.shares_a_server_or_card_with, self._freed_by_hand.values()))
+            return self._is_in_service(model) and not is_room_freed
+
         def may_be_guessed(model: str) -> bool:
-            is_room_freed = any(self._share_a_server_or_card(model, each) for each in self._freed_by_hand)
-            return is_ours(model) and self._is_in_service(model) and not is_room_freed
+            return is_ours(model) and is_allowed(model)
 
         idle_load = server.rules.idle_load
-        if idle_load and not may_be_guessed(idle_load):
+        if idle_load and not is_allowed(idle_load):
             idle_load = None
 
         def guess_against(victim: Resident | None) -> str | None:
@@ -65,22 +69,35 @@ class Guesser(Board):
         """Tells whether a model that was loaded before a loan is still to be loaded, and would evict nothing."""
         if model in self.residents or model in self._sent_away or not self._is_in_service(model):
             return False
-        return self._victims_for(Ticket(model, Priority.INTERACTIVE, 0), [], 0) == []
+        needs_no_victim = self._victims_for(Ticket(model, Priority.INTERACTIVE, 0), [], 0) == []
+        return needs_no_victim and not self._has_failed_to_load(model)
+
+    def _has_failed_to_load(self, model: str) -> bool:
+        return model in self.failures and not self.failures[model].had_loaded
 
     def _plan_for(self, model: str, swaps: Sequence[Swap], now: float) -> PlannedGuess | None:
         """Returns the plan for loading `model` on a guess, or None if the load could delay a request or fail again."""
-        failure = self.failures.get(model)
-        if failure and not (failure.had_loaded and self._reached(failure.retry_at, now)):
+        if self._has_failed_to_load(model) or not self._may_be_loaded(model, now):
             return None
         if any(self._cannot_load_together(swap.rival.model, model) for swap in swaps):
             return None
-        swap = self._swap_for(Ticket(model, Priority.INTERACTIVE, now), swaps, now)
-        for victim in swap.victims or ():
-            is_wanted = victim.leases or self._heads_within_hours(victim.model)
-            if is_wanted or not self._cannot_load_together(victim.model, model):
-                return None
-            # Another server's `idle_load` model is not evicted, or two servers on one card would evict each other's
-            # models for ever.
-            if victim.model == self.rules_of(victim.model).idle_load and not self._share_places(victim.model, model):
-                return None
+        spared = [resident for resident in self.residents.values() if not self._may_go_for_a_guess(resident, model)]
+        earlier = [*swaps, *self._retries_to_come(swaps)]
+        swap = self._swap_for(Ticket(model, Priority.INTERACTIVE, now), earlier, now, spared)
         return None if swap.changing or swap.victims is None else PlannedGuess(model, swap.victims)
+
+    def _may_go_for_a_guess(self, resident: Resident, model: str) -> bool:
+        if resident.leases or self._heads_within_hours(resident.model):
+            return False
+        if self._share_places(resident.model, model):
+            return True
+        # Two servers on one card would otherwise evict each other's `idle_load` models for ever.
+        is_an_idle_load = resident.model == self.rules_of(resident.model).idle_load
+        return self._cannot_load_together(resident.model, model) and not is_an_idle_load
+
+    def _retries_to_come(self, swaps: Sequence[Swap]) -> list[Swap]:
+        """Returns a plan that reserves room for each failed kept model, whose next try would evict a guess again."""
+        planned = {swap.rival.model for swap in swaps}
+        failed = self._returns.keys() & self.failures.keys()
+        absent = failed - planned - self.residents.keys() - self._denials.keys() - self._sent_away.keys()
+        return [Swap(self._returns[model], victims=[]) for model in sorted(absent) if self._is_in_service(model)]

@@ -50,9 +50,10 @@ class Planner:
         self._seats: dict[str, Seat] = {}
         # Each kept model has a stand-in ticket, which triggers its load from the ticket's arrival time on.
         self._returns: dict[str, Ticket] = {}
-        self._sent_away: set[str] = set()  # an admin has unloaded these, and nobody has asked for them since
-        # An admin has unloaded these, and no request has come for their server or their cards since.
-        self._freed_by_hand: set[str] = set()
+        self._denials: dict[str, int] = {}  # how often in a row the guard has refused each kept model
+        # An admin has unloaded the models in these two. Their seats are recorded, since their files may go meanwhile.
+        self._sent_away: dict[str, Seat] = {}  # until the model is loaded again
+        self._freed_by_hand: dict[str, Seat] = {}  # until a request comes for its server or its cards
         self._clearances: dict[str, tuple[Clearance, float]] = {}
         self._next_moment = inf  # the earliest future time that `_reached` was asked about
 
@@ -83,11 +84,6 @@ class Planner:
     def _cannot_load_together(self, model: str, other: str) -> bool:
         """Tells whether one of two models must wait while the other loads or unloads."""
         return self._share_places(model, other) or not self.seat_of(model).cards.isdisjoint(self.seat_of(other).cards)
-
-    def _share_a_server_or_card(self, model: str, other: str) -> bool:
-        ours = self.seat_of(model)
-        theirs = self.seat_of(other)
-        return ours.server is theirs.server or not ours.cards.isdisjoint(theirs.cards)
 
     def _reached(self, moment: float, now: float) -> bool:
         """Tells whether `moment` has come.
@@ -133,6 +129,11 @@ class Planner:
         """Tells whether a kept model may be loaded now, though nobody has asked for it."""
         return self._may_be_loaded(model, now) and self._is_in_service(model) and model not in self._sent_away
 
+    def _due_to_return(self, now: float) -> list[str]:
+        """Returns the kept models that are absent, and whose next try is due."""
+        absent = (model for model in self._returns if self._may_come_back(model, now))
+        return [model for model in absent if self._reached(self._returns[model].arrived, now)]
+
     def _is_in_service(self, model: str) -> bool:
         """Tells whether a model may ever be loaded without a request for it (rule 13)."""
         return not self.seat_of(model).is_in_maintenance
@@ -140,13 +141,10 @@ class Planner:
     def _rivals(self, now: float) -> list[Ticket]:
         """Returns the tickets whose models load next (rule 5).
 
-        The kept models come first. Then comes one ticket for each group of models that share a `models_max`.
+        The kept models come first, unless the guard refused them last time. Then comes one ticket for each group of
+        models that share a `models_max`.
         """
-        returning = {
-            model: ticket
-            for model, ticket in self._returns.items()
-            if self._may_come_back(model, now) and self._reached(ticket.arrived, now)
-        }
+        returning = {model: self._returns[model] for model in self._due_to_return(now) if model not in self._denials}
         groups: defaultdict[Server | str, list[Ticket]] = defaultdict(list)
         for ticket in self._heads():
             seat = self.seat_of(ticket.model)
@@ -170,14 +168,14 @@ class Planner:
         failure = self.failures.get(model)
         return not failure or self._reached(failure.retry_at, now)
 
-    def _swap_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> Swap:
-        """Plans the load of the rival's model, given the `earlier` plans.
+    def _swap_for(self, rival: Ticket, earlier: Sequence[Swap], now: float, spared: Sequence[Resident] = ()) -> Swap:
+        """Plans the load of the rival's model, given the `earlier` plans. It evicts none of `spared`.
 
         The load may overtake an earlier plan that is waiting for a victim to drain, if it does not delay that plan.
         """
         model = rival.model
         planned = [swap for swap in earlier if swap.victims is not None]
-        victims = self._victims_for(rival, planned, now)
+        victims = self._victims_for(rival, planned, now, spared)
         in_transition = (resident for resident in self.residents.values() if resident.phase is not Phase.LOADED)
         changing = (r for r in in_transition if self._cannot_load_together(r.model, model) or r in (victims or ()))
         ahead = (swap.rival for swap in planned if self._must_go_first(swap, model, can_make_room=victims is not None))
@@ -192,13 +190,15 @@ class Planner:
             return takes_a_victim or self._may_be_in_the_way(other, self._need_of(other).charges, model)
         return self._cannot_load_together(other, model) and not any(victim.leases for victim in swap.victims or ())
 
-    def _victims_for(self, rival: Ticket, earlier: Sequence[Swap], now: float) -> list[Resident] | None:
+    def _victims_for(
+        self, rival: Ticket, earlier: Sequence[Swap], now: float, spared: Sequence[Resident] = ()
+    ) -> list[Resident] | None:
         """Returns the models to evict for `rival`, or None if rule 4 and the `earlier` plans protect too many."""
         taken = [victim for swap in earlier for victim in swap.victims or ()]
         near = self._residents_near(rival.model)
         holders = [self._room_saved_for(swap) for swap in earlier]
         for resident in near:
-            is_spared = self._stays(resident) or resident in taken
+            is_spared = self._stays(resident) or resident in taken or resident in spared
             is_spared = is_spared or (not rival.interactive and self._in_interactive_use(resident, rival, now))
             cost = None if is_spared else self._cost_of(resident, near, rival)
             holders.append(self._as_holder(resident, rival.model, cost))

@@ -45,6 +45,9 @@ class Seat:
     short_name: str = ""  # what it is called among the models of its server
     is_in_maintenance: bool = False  # if so, it is never loaded without a request
 
+    def shares_a_server_or_card_with(self, other: "Seat") -> bool:
+        return self.server is other.server or not self.cards.isdisjoint(other.cards)
+
 
 @dataclass(frozen=True)
 class Clearance:
@@ -105,7 +108,7 @@ class Failure:
     count: int
     retry_at: float
     reason: Reason
-    had_loaded: bool = False  # it died after a load that worked
+    had_loaded: bool = False  # its last load worked
 
 
 @dataclass(frozen=True)

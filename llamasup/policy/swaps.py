@@ -24,6 +24,7 @@ The rules, strongest first:
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import inf
 
 from llamasup.config.schema import Priority
@@ -79,7 +80,6 @@ class Scheduler(Guesser):
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
         self.wake_at = inf
-        self._denials: dict[str, int] = {}  # how often in a row each kept model was denied a load
         self._leases: dict[Ticket, Resident] = {}
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
 
@@ -121,7 +121,7 @@ class Scheduler(Guesser):
             if seat.server is server:
                 self.failures.pop(model, None)
                 self._denials.pop(model, None)
-                self._forget_unload(model)
+        self._forget_unloads_on(server)
 
     def on_files_changed(self, server: Server) -> None:
         """Lets a server guess again, since weights that it lacked may have come. The caller then calls `on_seats`."""
@@ -145,9 +145,9 @@ class Scheduler(Guesser):
             if not self.waiting.heads(model):
                 del self._seats[model]
             self._vetting.discard(model)
-            self._forget_unload(model)
             for table in (self.residents, self.failures, self.expected, self._returns, self._denials):
                 table.pop(model, None)
+        self._forget_unloads_on(server)
         self.servers.remove(server)
         self._clearances.clear()
         return self._decide(now)
@@ -163,9 +163,8 @@ class Scheduler(Guesser):
         may_hasten = ticket.may_swap or ticket.model in self.residents
         self.waiting.add(ticket, is_question=ticket.interactive and may_hasten and not is_in_a_loop)
         server.may_guess = True
-        self._sent_away.discard(ticket.model)
-        wanted_again = {model for model in self._freed_by_hand if self._share_a_server_or_card(model, ticket.model)}
-        self._freed_by_hand -= wanted_again
+        if self._freed_by_hand and ticket.may_swap:
+            self._end_unloads_near(self.seat_of(ticket.model))
         actions = self._decide(now)
         if ticket not in self.waiting:
             return actions
@@ -243,6 +242,7 @@ class Scheduler(Guesser):
         self._vetting.discard(model)
         self._clearances[model] = clearance, now
         if self._can_ever_fit(model):
+            self._denials.pop(model, None)
             return self._decide(now)
         del self._clearances[model]
         text = f"{model} has no room on one of its devices, even with every model gone that may be evicted."
@@ -261,7 +261,8 @@ class Scheduler(Guesser):
         resident = self.residents[model]
         if shared_cache:
             resident.cache = SharedCache(shared_cache, self._answer_lengths[model])
-        self._denials.pop(model, None)
+        if model in self.failures:
+            self.failures[model] = replace(self.failures[model], had_loaded=True)
         resident.phase = Phase.LOADED
         resident.slots = slots
         resident.load_seconds = now - resident.since
@@ -315,8 +316,8 @@ class Scheduler(Guesser):
         self._answer_lengths.pop(model, None)
         self.turns.habits.forget(model)
         if reason.code == Why.UNLOAD:  # an admin wants the memory, so nothing loads until someone asks
-            self._sent_away.add(model)
-            self._freed_by_hand.add(model)
+            self._sent_away[model] = self.seat_of(model)
+            self._freed_by_hand[model] = self.seat_of(model)
         resident = self.residents.get(model)
         # An admin's unload can be called off, so it must not replace an earlier reason for retiring.
         if resident and not (resident.retiring and reason.code == Why.UNLOAD):
@@ -326,7 +327,8 @@ class Scheduler(Guesser):
     def on_unload_called_off(self, model: str, now: float) -> list[Action]:
         """Cancels an admin's unload, unless the unload has begun or the model is retiring for another reason."""
         resident = self.residents.get(model)
-        self._forget_unload(model)
+        self._sent_away.pop(model, None)
+        self._freed_by_hand.pop(model, None)
         if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
             resident.retiring = None
         return self._decide(now)
@@ -371,6 +373,8 @@ class Scheduler(Guesser):
             swaps = self._swaps(now)
         for swap in swaps:
             actions += self._make_way(swap, now)
+        if self._denials:
+            actions += self._vet_refused_kept_models(now)
         for server in self.servers:
             server.next_up = self._next_up_on(server, swaps) if swaps else None
             guess = self._plan_a_guess(server, swaps, now)
@@ -472,6 +476,9 @@ class Scheduler(Guesser):
 
     def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap]) -> Reason | None:
         for swap in swaps:
+            # A kept model that keeps failing would otherwise call off a slow load at each of its tries.
+            if swap.rival.model in self.failures and swap.rival is self._returns.get(swap.rival.model):
+                continue
             holds_it_up = resident.is_guess and self._cannot_load_together(resident.model, swap.rival.model)
             if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
                 rival_name = self.name_of(swap.rival.model, resident.model)
@@ -507,6 +514,7 @@ class Scheduler(Guesser):
             return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
         server = self.seat_of(model).server
         self._clearances.clear()
+        self._sent_away.pop(model, None)
         self.residents[model] = Resident(
             model,
             now,
@@ -528,9 +536,24 @@ class Scheduler(Guesser):
         self._vetting.add(model)
         return [] if already_asked else [Vet(model)]
 
-    def _forget_unload(self, model: str) -> None:
-        self._sent_away.discard(model)
-        self._freed_by_hand.discard(model)
+    def _vet_refused_kept_models(self, now: float) -> list[Action]:
+        """Asks the guard again about the kept models that it refused. Nothing drains for one until it is cleared."""
+        changing = [resident.model for resident in self.residents.values() if resident.phase is not Phase.LOADED]
+        actions: list[Action] = []
+        for model in self._due_to_return(now):
+            if model in self._denials and not any(self._cannot_load_together(model, other) for other in changing):
+                actions += self._vet(model)
+        return actions
+
+    def _forget_unloads_on(self, server: Server) -> None:
+        self._sent_away = {model: seat for model, seat in self._sent_away.items() if seat.server is not server}
+        self._freed_by_hand = {model: seat for model, seat in self._freed_by_hand.items() if seat.server is not server}
+
+    def _end_unloads_near(self, wanted: Seat) -> None:
+        """Allows guesses again on the server and the cards that a request wants."""
+        for model, seat in list(self._freed_by_hand.items()):
+            if seat.shares_a_server_or_card_with(wanted):
+                del self._freed_by_hand[model]
 
     def _stop_guessing_after(self, failed_model: str) -> None:
         """Keeps a server from trying a load over and over. A kept model is tried on its own backoff instead."""

@@ -66,6 +66,7 @@ class Turns:
             starves_at = first.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
             if now >= starves_at:
                 return first, inf
+        if rules.max_wait is None:
             equals = list(filter(self.waiting.is_question, equals)) or equals
         oldest_goes_at = equals[0].arrived + plain_wait(rules)
         if now >= oldest_goes_at:

@@ -135,6 +135,7 @@ class Controller:
         before = self.models
         self.models = models
         self.guard.adopt(models)
+        self._host.on_kept_models_changed()
         self.prompt_cache.adopt(models)
         self._follow_loans()
         for name, fingerprint in before.fingerprints.items():
@@ -179,6 +180,9 @@ class Controller:
 
     async def kept_models(self) -> list[KeptModel]:
         return [] if self.server.closed else await self.guard.kept_models()
+
+    def forget_refusals(self) -> None:
+        self.guard.forget_refusals()
 
     @property
     def may_compute(self) -> bool:
@@ -367,6 +371,8 @@ class Controller:
     async def _measure(self, instance: Instance) -> None:
         size = await self.guard.measure(instance.spec, instance.pids())
         name = instance.spec.name
+        if size and name in self.models.kept:
+            self._host.on_kept_models_changed()
         if size and self.instances.get(name) is instance:
             self._apply(self.scheduler.on_measured(self.key(name), size, time.monotonic()))
 

@@ -84,6 +84,9 @@ class Guard:
         verdict = self.known_verdict(model)
         return self.sizer.refusal_for(model, verdict) if verdict else None
 
+    def forget_refusals(self) -> None:
+        self._verdicts = {key: verdict for key, verdict in self._verdicts.items() if verdict.fit is not Fit.TOO_LARGE}
+
     async def verdict(self, model: ModelSpec) -> Verdict:
         """Says whether the model fits beside the kept models. The first call runs the engine to get an estimate."""
         return self.known_verdict(model) or (await self._judge(model)).verdict

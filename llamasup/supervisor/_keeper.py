@@ -85,8 +85,12 @@ class Keeper:
             saved_tokens = earlier.saved_tokens
         saved_tokens = min(saved_tokens, usage.cached if usage else 0)
         self._holdings.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
-        if not self._saving_when_idle or self._saving_when_idle.done():
-            self._saving_when_idle = self._tasks.start(self._save_when_idle())
+
+    def save_when_idle(self, may_compute: Callable[[], bool]) -> None:
+        """Starts to wait for the instance to be idle, and then saves its conversations. Any request ends the wait."""
+        is_waiting = self._saving_when_idle and not self._saving_when_idle.done()
+        if self._holdings.shelf.kept and not is_waiting:
+            self._saving_when_idle = self._tasks.start(self._save_when_idle(may_compute))
 
     async def put_aside(self, visit: Visit, earlier_tokens: int, written_tokens: int, *, may_compute: bool) -> Written:
         """Saves the slot of a request that has just been interrupted.
@@ -156,7 +160,7 @@ class Keeper:
         self._archive.count_save([], 0, text, is_routine=False)
         self._instance.mark_failed()  # it is still busy saving, and a graceful unload would wait for that
 
-    async def _save_when_idle(self) -> None:
+    async def _save_when_idle(self, may_compute: Callable[[], bool]) -> None:
         """Saves conversations one at a time while the instance is idle, so that the saves delay no request."""
         instance = self._instance
         while self._unsaved(may_be_lost=False) and not self._slot_files.must_rewind(self._archive.ledger):
@@ -168,10 +172,11 @@ class Keeper:
             try:
                 async with self._holdings.lock:
                     await self._holdings.look()
-                    unsaved = self._unsaved(may_be_lost=False)[:1]
-                    if not self._holdings.can_afford(unsaved):
+                    unsaved = self._unsaved(may_be_lost=False)
+                    newest = [kept for kept in unsaved if kept.is_in_a_slot or may_compute()][:1]
+                    if not self._holdings.can_afford(newest):
                         return
-                    await self._holdings.save(unsaved, is_urgent=False, may_compute=True)
+                    await self._holdings.save(newest, is_urgent=False, may_compute=may_compute())
             except TROUBLE:
                 return
 

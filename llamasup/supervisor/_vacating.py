@@ -32,8 +32,12 @@ class Vacating:
         self._level_bytes = await self._guard.level_once_released()
 
     def loaded(self) -> list[str]:
-        residents = self._schedule.scheduler.residents_of(self._server)
-        return [resident.model for resident in residents if resident.phase is not Phase.UNLOADING]
+        """Returns the server's models that are loaded, or have still to come back from the last loan."""
+        scheduler = self._schedule.scheduler
+        residents = scheduler.residents_of(self._server)
+        present = [resident.model for resident in residents if resident.phase is not Phase.UNLOADING]
+        expected = [model for model in self._server.comes_back if scheduler.seat_of(model).server is self._server]
+        return list(dict.fromkeys([*present, *expected]))
 
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
         scheduler = self._schedule.scheduler

@@ -37,6 +37,8 @@ class MemoryUser(Protocol):
 
     async def kept_models(self) -> list[KeptModel]: ...
 
+    def forget_refusals(self) -> None: ...
+
 
 @dataclass
 class Host:
@@ -63,6 +65,11 @@ class Host:
 
     async def kept_models(self) -> list[KeptModel]:
         return [kept for supervisor in list(self.supervisors) for kept in await supervisor.kept_models()]
+
+    def on_kept_models_changed(self) -> None:
+        """Makes every server judge again the models that were too large, since a kept model may have shrunk."""
+        for supervisor in self.supervisors:
+            supervisor.forget_refusals()
 
     def free_memory_of(self, memory: Memory) -> FreeMemory:
         devices = frozenset(memory.parts)

@@ -169,10 +169,18 @@ class Supervisor:
             comes_again = True
             raise
         finally:
+            self._save_when_idle(name)
             if not comes_again:
                 controller.prompt_cache.on_request_left(trace)
             if is_session:
                 pauser.on_end(ticket.linger, holder)
+
+    def _save_when_idle(self, name: str) -> None:
+        controller = self._controller
+        instance = controller.instances.get(name)
+        keeper = controller.prompt_cache.keepers.get(instance) if instance else None
+        if keeper:
+            keeper.save_when_idle(lambda: controller.may_compute)
 
     async def _before(self, keeper: Keeper, visit: Visit, model: str) -> None:
         controller = self._controller

@@ -33,6 +33,7 @@ class Host(World):
         self.needs = needs
         self.kept = kept
         self.evicted = []
+        self.denied = set()  # by the guard
         self.servers = {}
         self._victims_for = {}
         for name in dict.fromkeys(model.partition("/")[0] for model in needs):
@@ -48,7 +49,7 @@ class Host(World):
         return self.scheduler.on_seats(server, seats, self.now)
 
     def _vetted(self, model):
-        if self._meets_a_fault():
+        if model in self.denied or self._meets_a_fault():
             return self.scheduler.on_denied(model, Reason("vram_busy", "busy"), self.now)
         return self.scheduler.on_cleared(model, Clearance(by_device=self.needs[model]), self.now)
 

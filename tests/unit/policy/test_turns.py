@@ -108,6 +108,16 @@ def test_a_person_waits_at_most_30_seconds_for_a_turn_to_end(load_seconds, asked
     assert len({ticket.model for ticket in late}) <= 1
 
 
+@pytest.mark.parametrize("asked_at", [101, 104])
+def test_a_question_loads_before_agents_whether_it_came_before_them_or_after(asked_at):
+    world = World(load_seconds=10)
+    agents = [world.agent(0, "c", 2, gap=91, conversation=name, client=name) for name in ("one", "two")]
+    world.request(85, "a", 20, client="first")
+    question = world.request(asked_at, "b", client="person")
+    world.run()
+    assert world.started[question] < min(world.started[turns[1]] for turns in agents)
+
+
 def test_endless_questions_do_not_starve_an_agent():
     world = World(load_seconds=10)
     turns = world.agent(0, "a", 2, gap=100)

@@ -5,8 +5,8 @@ import pytest
 from llamasup.config.schema import Priority
 from llamasup.errors import Code
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.swap_state import SwapRules
-from tests.rig.host import FLEET, LENT, Host
+from llamasup.policy.swap_state import Seat, SwapRules
+from tests.rig.host import FLEET, LENT, Host, need
 from tests.rig.world import FAILED, World
 
 BY_HAND = Reason(Why.UNLOAD, "by hand")
@@ -139,3 +139,80 @@ def test_a_key_that_may_not_swap_does_not_hasten_the_swap_that_it_joins():
         return world.started[waiter[1]]
 
     assert swapped_at(is_joined=True) == swapped_at(is_joined=False)
+
+
+@pytest.mark.parametrize("trouble", ["broken", "denied"])
+def test_the_retries_of_a_kept_model_let_a_slow_idle_load_finish(trouble):
+    host = Host(FLEET, kept=["gpu/embed"], load_seconds=70)
+    host.servers["gpu"].rules = SwapRules(idle_load="gpu/chat")
+    getattr(host, trouble).add("gpu/embed")
+    host.run(until=3600)
+    assert (host.loads.count("gpu/chat"), "gpu/chat" in host.processes) == (1, True)
+
+
+def test_a_guess_leaves_room_for_a_kept_model_that_will_be_tried_again():
+    host = Host({"a/home": need(mi25=6), "b/home": need(mi25=6), "a/kept": need(mi25=4)}, kept=["a/kept"])
+    for name, server in host.servers.items():
+        server.rules = SwapRules(idle_load=f"{name}/home")
+    host.broken.add("a/kept")
+    assert not host.run(until=3600).evicted
+
+
+def test_a_kept_model_that_the_guard_refuses_drains_nothing_and_loads_once_it_is_cleared():
+    host = Host({"gpu/chat": need(mi25=9), "gpu/huge": need(mi25=15)}, kept=["gpu/huge"])
+    host.denied.add("gpu/huge")
+    _, *later = [host.request(200 + 20 * number, "gpu/chat", 50, client=str(number)) for number in range(50)]
+    assert max(map(host.run(until=1500).waited, later)) == 0
+    host.denied.clear()
+    assert list(host.run().processes) == ["gpu/huge"]
+
+
+def test_idle_load_may_be_a_model_that_does_not_count_in_models_max():
+    world = World(idle_load="embed")
+    (server,) = world.scheduler.servers
+    world.at(0, lambda: world.scheduler.on_seats(server, {"embed": Seat(server, is_counted=False)}, 0))
+    assert world.run().loads == ["embed"]
+
+
+def test_idle_load_takes_other_victims_than_another_servers_idle_load():
+    host = Host({"a/x": need(mi25=6), "a/w": need(mi25=4), "b/y": need(mi25=3), "c/z": need(mi25=7)})
+    host.servers["a"].rules = SwapRules(idle_load="a/x")
+    host.servers["b"].rules = SwapRules(idle_load="b/y")
+    host.request(100, "a/w")
+    host.request(104, "c/z")
+    assert set(host.run().processes) == {"a/x", "b/y"}
+
+
+def test_a_model_whose_load_failed_and_then_worked_comes_back_from_a_loan():
+    host = Host(FLEET, load_seconds=10)
+    host.broken.add("gpu/chat")
+    host.request(1, "gpu/chat")
+    host.run().broken.clear()
+    host.cancel(55, host.request(50, "gpu/chat"))
+    lend(host, 100, 200)
+    assert list(host.run().processes) == ["gpu/chat"]
+
+
+def test_an_unload_by_hand_holds_when_the_models_weights_go_and_ends_with_a_reload():
+    host = Host(FLEET)
+    server = host.servers["gpu"]
+    seats = {"gpu/chat": Seat(server, frozenset(["mi25"]))}
+    host.request(1, "gpu/coder")
+    unload(host, 50, "gpu/coder")
+    host.run()
+    server.rules = SwapRules(idle_load="gpu/chat")
+    host.at(100, lambda: host.scheduler.on_seats(server, seats, 100))
+    assert not host.run().processes
+    host.scheduler.on_reloaded(server)
+    host.at(200, lambda: host.scheduler.on_seats(server, seats, 200))
+    assert list(host.run().processes) == ["gpu/chat"]
+
+
+def test_a_refused_request_does_not_bring_back_a_kept_model_that_was_unloaded_by_hand():
+    needs = {"gpu/a": need(mi25=7), "gpu/b": need(mi25=7), "gpu/kept": need(mi25=4)}
+    host = Host(needs, kept=["gpu/kept"], places={"gpu": 2})
+    unload(host, 10, "gpu/kept")
+    host.request(20, "gpu/a")
+    host.request(30, "gpu/b")
+    refused = host.request(100, "gpu/kept", may_swap=False)
+    assert (host.run().outcomes[refused], host.evicted) == (Code.WOULD_SWAP, [])
