@@ -12,7 +12,7 @@ from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.missing_routes import MissingRoutes
-from llamasup.dispatch.picker import Picker, Picking
+from llamasup.dispatch.picker import Picker, Picking, Rerouted
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
@@ -147,12 +147,10 @@ class Dispatcher:
         trace.priority = priority_of_request(
             call.priority, route.priority, is_flex=call.body.is_flex, of_client=call.rights.priority
         )
-        await self._apply_pool_fields(route, call)
         if call.linger is None:
             call.linger = route.linger
         call.may_continue &= self._fleet.settings.config.continue_streams
-        if call.body.is_streamed and call.endpoint in SHAPES and (call.may_continue or call.sent):
-            exchange.transcript = Transcript(call.endpoint, call.body, call.sent)
+        await self._prepare_body(route, exchange)
         size = len(call.body.raw) if trace.priority is Priority.BACKGROUND and trace.origin is not Origin.BATCH else 0
         too_much = why_background_holds_too_much(self._background_bytes, size, self._fleet.settings.config.limits)
         if too_much:
@@ -162,6 +160,20 @@ class Dispatcher:
             return await self._try_targets(exchange, route, picker, is_route_fixed=fixed_route is not None)
         finally:
             self._background_bytes -= size
+
+    async def _prepare_body(self, route: Route, exchange: Exchange) -> None:
+        """Gives the request the fields of its route's pools, and a transcript if its answer may be continued."""
+        call = exchange.call
+        call.body = call.asked_body or call.body
+        await self._apply_pool_fields(route, call)
+        is_recorded = call.body.is_streamed and call.endpoint in SHAPES and (call.may_continue or call.sent)
+        exchange.transcript = Transcript(call.endpoint, call.body, call.sent) if is_recorded else None
+
+    async def _change_route(self, before: Route, route: Route, exchange: Exchange) -> Route:
+        """Returns `route`, with the request prepared for it. An answer that has begun keeps its fields."""
+        if route.pools != before.pools and not exchange.has_emitted:
+            await self._prepare_body(route, exchange)
+        return route
 
     async def _apply_pool_fields(self, route: Route, call: Call) -> None:
         config = self._fleet.settings.config
@@ -175,6 +187,7 @@ class Dispatcher:
             except msgspec.DecodeError as error:
                 raise Refusal(Code.BAD_REQUEST, f"The body has a field that cannot be read: {error}.") from None
 
+        call.asked_body = call.body
         call.body = await asyncio.to_thread(rewritten) if len(call.body.raw) > LARGE_BYTES else rewritten()
 
     async def _try_targets(self, exchange: Exchange, route: Route, picker: Picking, *, is_route_fixed: bool) -> Reply:
@@ -187,12 +200,14 @@ class Dispatcher:
             trace.pool = route.pool
             trace.via = route.via
             ruled_out |= self._unable_to_continue(route, exchange)
-            choice = await picker.pick(route, call, trace, ruled_out)
+            try:
+                choice = await picker.pick(route, call, trace, ruled_out)
+            except Rerouted as rerouted:
+                route = await self._change_route(route, rerouted.route, exchange)
+                continue
             trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not choice.target:
-                if last_failure and (exchange.has_emitted or last_failure.fault not in (Fault.HOST_DOWN, Fault.LENT)):
-                    return _give_up(last_failure, exchange)
-                raise no_target(route, choice)
+                return _without_a_target(route, choice, last_failure, exchange)
             written_before = _written(exchange)
             try:
                 return await self._attempt(choice.target, exchange, min(choice.review_at, call.give_up_at))
@@ -214,7 +229,7 @@ class Dispatcher:
                     case RuleOut(targets):
                         ruled_out |= dict.fromkeys(targets, failure.reason)
             if not is_route_fixed:  # a reload may have changed the pool's targets or its `allow_cloud` meanwhile
-                route = find_route(self._fleet, call)
+                route = await self._change_route(route, find_route(self._fleet, call), exchange)
 
     def _unable_to_continue(self, route: Route, exchange: Exchange) -> dict[Target, Reason]:
         if not exchange.has_emitted:
@@ -229,6 +244,9 @@ class Dispatcher:
         endpoint = exchange.call.endpoint
         attempt = self._begin_attempt(target, trace)
         waited_before = trace.waited
+        # If an earlier target failed before any output, its weights say nothing about this target's answer.
+        if exchange.transcript and not exchange.transcript.has_begun:
+            exchange.transcript.sent.weights = ""
         try:
             reply = await self._fleet.backends[target.server].attempt(target, exchange, review_at)
             if reply.diagnosis is Diagnosis.NO_ROUTE:
@@ -292,6 +310,13 @@ def _describe(call: Call, trace: Trace) -> None:
         trace.origin = Origin.PEER
     elif call.is_batch:
         trace.origin = Origin.BATCH
+
+
+def _without_a_target(route: Route, choice: Choice[Target], failure: AttemptFailed | None, exchange: Exchange) -> Reply:
+    """Ends a request that no target can take, with its last failure if that says more than the targets' standings."""
+    if failure and (exchange.has_emitted or failure.fault not in (Fault.HOST_DOWN, Fault.LENT)):
+        return _give_up(failure, exchange)
+    raise no_target(route, choice)
 
 
 def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:

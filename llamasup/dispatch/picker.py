@@ -28,6 +28,15 @@ from llamasup.protocol.conversation import conversation_of
 KEPT_CONVERSATIONS = 10_000
 
 RuledOut = Mapping[Target, Reason]  # the targets that one request must not try again
+_Look = Callable[[], tuple[Route, Choice[Target]]]
+
+
+class Rerouted(Exception):
+    """Reports that a reload or a divert has sent a waiting request to other pools, so it must be picked for again."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route.name)
+        self.route = route
 
 
 class Picking(Protocol):
@@ -43,6 +52,7 @@ class _LineKey(NamedTuple):
     endpoint: Endpoint
     ruled_out: frozenset[Target]
     may_swap: bool
+    is_forwarded: bool  # such a request does not wait for a loan, since its sender may have another target
 
 
 @dataclass
@@ -80,8 +90,9 @@ class Picker:
         choice = None if are_others_ahead else self.preview(route, call, trace, ruled_out, sticky_target)
         if not choice or choice.waits:
             # The request is routed again each time, since a reload or a divert may change its pool.
-            def look_again() -> Choice[Target]:
-                return self.preview(find_route(self._fleet, call), call, trace, ruled_out, sticky_target)
+            def look_again() -> tuple[Route, Choice[Target]]:
+                present = find_route(self._fleet, call)
+                return present, self.preview(present, call, trace, ruled_out, sticky_target)
 
             choice = await self._wait_in_line(_line_key(route, call, trace, ruled_out), route, trace, look_again)
         self._wake_the_wanted(route, choice)
@@ -177,9 +188,7 @@ class Picker:
         if len(self._sticky_targets) > KEPT_CONVERSATIONS:
             self._sticky_targets.popitem(last=False)
 
-    async def _wait_in_line(
-        self, key: _LineKey, route: Route, trace: Trace, look_again: Callable[[], Choice[Target]]
-    ) -> Choice[Target]:
+    async def _wait_in_line(self, key: _LineKey, route: Route, trace: Trace, look_again: _Look) -> Choice[Target]:
         queue = route.pool or route.first_target.server
         is_full = why_queue_is_full(self._waiting[queue], self._fleet.settings.config.limits.queue, trace.priority)
         if is_full:
@@ -191,12 +200,16 @@ class Picker:
         trace.begin_waiting(lambda: _why_waiting(look_again))
         try:
             async with line.turn:
-                while (choice := look_again()).waits:
-                    self._wake_the_wanted(route, choice)
+                while True:
+                    present, choice = look_again()
+                    if present.pools != route.pools:
+                        raise Rerouted(present)
+                    if not choice.waits:
+                        return choice
+                    self._wake_the_wanted(present, choice)
                     await self._fleet.changes.wait(choice.review_at)
                     if trace.priority is Priority.BACKGROUND:
                         await asyncio.sleep(0)  # lets waiting interactive requests choose first
-                return choice
         finally:
             trace.end_waiting()
             trace.queued += time.monotonic() - started
@@ -208,14 +221,18 @@ class Picker:
 
 def _line_key(route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> _LineKey:
     pool_or_target = route.pool or route.first_target
-    return _LineKey(pool_or_target, trace.priority, call.endpoint, frozenset(ruled_out), call.rights.may_swap)
+    is_forwarded = call.forwarded_to is not None
+    return _LineKey(
+        pool_or_target, trace.priority, call.endpoint, frozenset(ruled_out), call.rights.may_swap, is_forwarded
+    )
 
 
-def _why_waiting(look_again: Callable[[], Choice[Target]]) -> Reason:
+def _why_waiting(look_again: _Look) -> Reason:
     try:
-        skipped = look_again().skipped
+        _, choice = look_again()
     except Refusal as refusal:
         return Reason.of(refusal)
+    skipped = choice.skipped
     if not skipped:
         return Reason(Why.QUEUED, "others are ahead")
     first = next(iter(skipped.values()))

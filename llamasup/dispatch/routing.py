@@ -1,7 +1,6 @@
 """Resolves the model or pool name in a request to the targets that may serve it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import msgspec
 
@@ -12,6 +11,7 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import default_model_of, diverted_to, find_target, may_use_pool, may_use_target
 from llamasup.policy.pools import Traits, matches
 from llamasup.policy.priority import linger_of_route, priority_of_route
+from llamasup.policy.rights import Rights
 from llamasup.protocol.call import Call
 
 
@@ -49,17 +49,25 @@ def find_route(fleet: Fleet, call: Call) -> Route:
     rights = call.rights
     if rights.models is None:
         return _route_of(fleet, call)
-    sent_on = ""
-    with suppress(Refusal):  # the error is hidden, since it may name models that this key must not see
+    try:
         route = _route_of(fleet, call)
-        if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
-            return route
-        if not route.pool and may_use_target(fleet, rights, route.first_target):
-            return route
-        if route.via and may_use_pool(rights, route.via[0]):
-            sent_on = f" {route.via[0]} sends this request on to {route.pool}."
+    except Refusal as refusal:  # whose text could name models that this key may not see
+        name = call.pool or call.body.model.strip()
+        if refusal.code is Code.MODEL_NOT_FOUND and name in rights.models:
+            raise Refusal(Code.MODEL_NOT_FOUND, f"There is no model or pool '{name}'.") from None
+        raise _forbidden(rights) from None
+    if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
+        return route
+    if not route.pool and may_use_target(fleet, rights, route.first_target):
+        return route
+    if route.via and may_use_pool(rights, route.via[0]):
+        raise _forbidden(rights, f" {route.via[0]} sends this request on to {route.pool}.")
+    raise _forbidden(rights)
+
+
+def _forbidden(rights: Rights, detail: str = "") -> Refusal:
     allowed = f"only {', '.join(rights.models)}" if rights.models else "no model"
-    raise Refusal(Code.FORBIDDEN, f"The key of {rights.name} may use {allowed}.{sent_on}")
+    return Refusal(Code.FORBIDDEN, f"The key of {rights.name} may use {allowed}.{detail}")
 
 
 def _route_of(fleet: Fleet, call: Call) -> Route:
@@ -102,10 +110,10 @@ def _pools_from(fleet: Fleet, name: str, call: Call) -> list[str]:
     names = [name]
     traits: Traits | None = None
     while True:
-        onward = diverted_to(fleet, names[-1])
+        onward = diverted_to(fleet, names[-1], names[:-1])
         redirects = fleet.settings.config.pools[names[-1]].redirect
         if redirects and not onward:
-            traits = traits or call.body.traits(call.endpoint.path)
+            traits = traits or (call.asked_body or call.body).traits(call.endpoint.path)
             onward = next((redirect.pool for redirect in redirects if matches(redirect.when, traits)), None)
         if not onward or onward in names:
             return names

@@ -94,6 +94,9 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
     # A name that is in maintenance is not validated, so that it can be put back even after it has left the config.
     if name not in fleet.overrides.maintenance:
         name = _server_or_target(fleet, name)
+    server = Target.parse(name).server
+    if not is_on and name not in fleet.overrides.maintenance and server in fleet.overrides.maintenance:
+        raise Refusal(Code.BAD_REQUEST, f"{name} cannot come back alone, since all of {server} is out. Undo that.")
 
     def change(overrides: Overrides) -> Overrides:
         names = overrides.maintenance | {name} if is_on else overrides.maintenance - {name}

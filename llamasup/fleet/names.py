@@ -1,5 +1,6 @@
 """Finds the target or the pool that a name stands for."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from llamasup.config.conflicts import can_reach_cloud
@@ -61,16 +62,18 @@ def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
     return False
 
 
-def diverted_to(fleet: Fleet, pool: str) -> str | None:
-    """Returns the pool to which an admin has diverted `pool`.
+def diverted_to(fleet: Fleet, pool: str, earlier_pools: Sequence[str] = ()) -> str | None:
+    """Returns the pool to which an admin has diverted `pool`, for a request that came through `earlier_pools`.
 
-    It returns None if there is no divert, or if the config no longer allows it.
+    It returns None if there is no divert, or if the config no longer has its pools. A divert that can lead to a cloud
+    holds only if every pool on the way allows that.
     """
     config = fleet.settings.config
     onward = fleet.overrides.diverts.get(pool)
-    if onward not in config.pools or (can_reach_cloud(config, onward) and not config.pools[pool].allow_cloud):
+    if onward not in config.pools or pool not in config.pools:
         return None
-    return onward
+    allows_cloud = all(config.pools[name].allow_cloud for name in (*earlier_pools, pool))
+    return onward if allows_cloud or not can_reach_cloud(config, onward) else None
 
 
 def _not_found(fleet: Fleet, name: str) -> Refusal:

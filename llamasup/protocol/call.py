@@ -33,6 +33,7 @@ class Call:
     may_continue: bool = True  # whether its answer may be continued from its text after an interruption
     sent: Sent | None = None  # the answer so far, if a peer wants it continued
     rights: Rights = ANYTHING
+    asked_body: Body | None = None  # as the client sent it, if a pool's `set` or `defaults` have changed `body`
 
 
 @dataclass(slots=True)

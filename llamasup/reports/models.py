@@ -125,6 +125,10 @@ class ModelList:
         now = time.monotonic()
         return [target for target in targets if self._picker.standing(target, now).state is not State.DOWN]
 
+    def _why_down(self, target: Target) -> str | None:
+        reason = self._picker.standing(target, time.monotonic()).reason
+        return reason.text if reason else None
+
     def _model(self, target: Target, summary: ModelSummary) -> Entry:
         fleet = self._fleet
         name = target.model
@@ -137,7 +141,7 @@ class ModelList:
             targets=[target],
             context_length=summary.context_length,
             aliases=summary.aliases,
-            reason=summary.down,
+            reason=self._why_down(target) if peer and peer.is_down else summary.down,
             listed=summary.listed,
             use=summary.kind,
             routes=summary.routes,
@@ -160,6 +164,7 @@ class ModelList:
         if not up:
             state = ModelState.DOWN
         entry = Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
+        entry.reason = None if up else self._why_down(targets[0])
         entry.use = first.use if first else None
         if len(known) == len(targets) and all(model.routes for model in known):
             entry.routes = list(dict.fromkeys(path for model in known for path in model.routes or ()))

@@ -26,9 +26,7 @@ class ProbePicker:
 
     async def pick(self, route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> Choice[Target]:
         if route.pool:
-            # The targets of all pools are checked, because a request that waits is routed again, perhaps to another
-            # pool.
-            not_agreed = self._not_agreed(self._fleet.settings.pooled_targets)
+            not_agreed = self._not_agreed(self._fleet.settings.pooled_targets)  # a reload may add any of them
             choice = await self._picker.pick(route, call, trace, {**not_agreed, **ruled_out})
         else:
             choice = await self._pick_alone(route, ruled_out)

@@ -5,6 +5,7 @@ import time
 from llamasup import __version__
 from llamasup.dispatch.breakers import Breakers
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import diverted_to
 from llamasup.protocol.peers import Heartbeat
 from llamasup.protocol.views.status import BatchView, StatusView
 from llamasup.reports.requests import queue_views, running_views, waiter_view
@@ -28,7 +29,7 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         waiting=len(waiting),
         queue=[waiter_view(trace, now) for trace in waiting[:SHOWN_WAITERS]],
         queues=queue_views(fleet, waiting),
-        diverts=fleet.overrides.diverts,
+        diverts={pool: onward for pool, onward in fleet.overrides.diverts.items() if diverted_to(fleet, pool)},
         maintenance=sorted(fleet.overrides.maintenance),
         breakers=breakers.open_ones(),
         batches=batches,

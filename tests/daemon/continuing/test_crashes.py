@@ -17,11 +17,12 @@ from tests.rig.cuts import (
     kill_child,
     one_slot_server,
 )
-from tests.rig.daemon import chat_body, gpu, presets
+from tests.rig.daemon import chat_body, cpu, gpu, presets
 from tests.rig.fleet import two_hosts
 from tests.rig.parts import CHAT
 from tests.rig.small_models import sliding_model
-from tests.rig.waiting import eventually
+from tests.rig.upstream import begin_stream, chunk
+from tests.rig.waiting import eventually, in_background
 
 CHAT_ROUTES = [route for route in ROUTES if route != "completions"]
 
@@ -194,3 +195,20 @@ def test_a_peer_continues_what_this_host_began(make_daemon):
         query = {"name": heard.request_id}
         eventually(lambda query=query: beast.http.get("/admin/explain", params=query).json()["outcome"] != "running")
         assert beast.http.get("/admin/explain", params=query).json()["outcome"] == "ok"
+
+
+def test_a_cut_stream_of_a_url_server_is_not_started_again_after_an_earlier_target_has_failed(start, upstream):
+    async def break_off(request, seen):
+        response = await begin_stream(request)
+        await response.write(chunk("half"))
+        return response
+
+    servers = {"gpu": gpu(presets("a")), "up": upstream(break_off).server(), "cpu": cpu(presets("a"))}
+    daemon = start(servers=servers, pools={"p": {"use": ["gpu/a", "up/m", "cpu/a"]}}, drain_timeout="0s")
+    daemon.chat("gpu/a")
+    daemon.children()[0].suspend()
+    answer = in_background(daemon.chat, "p", stream=True)
+    eventually(lambda: daemon.model("gpu/a")["running"])
+    in_background(daemon.admin, "lend")
+    text = answer.result().text
+    assert ("half" in text, "upstream_failed" in text, "[DONE]" in text) == (True, True, False)

@@ -9,6 +9,8 @@ from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
 from tests.rig.upstream import answer, hold_until, refuse
 from tests.rig.waiting import eventually, in_background
 
+WITH_A_MODEL = {"gpu": gpu(presets("small"))}
+
 
 @pytest.fixture
 def with_pools(start, upstream):
@@ -111,6 +113,21 @@ def test_nothing_reaches_a_cloud_without_allow_cloud(with_pools):
     assert daemon.chat("hardest").headers["X-Llamasup-Target"] == "cloud/secret"
 
 
+@pytest.mark.parametrize("first_step", ["redirect", "divert"])
+def test_a_divert_takes_no_prompt_of_an_earlier_private_pool_to_a_cloud(with_pools, first_step):
+    redirects = [{"when": {"path": CHAT_PATH}, "pool": "long"}] if first_step == "redirect" else []
+    pools = {
+        "private": {"use": ["a/m"], "redirect": redirects},
+        "long": {"use": ["b/m"], "allow_cloud": True},
+        "hardest": {"use": ["cloud/m"], "allow_cloud": True},
+    }
+    daemon, _ = with_pools(pools)
+    if first_step == "divert":
+        daemon.admin("divert", pool="private", to="long").raise_for_status()
+    daemon.admin("divert", pool="long", to="hardest").raise_for_status()
+    assert [served_by(daemon.chat(pool)) for pool in ("private", "long")] == ["b/m", "cloud/m"]
+
+
 def test_a_retry_does_not_reach_a_cloud_that_a_reload_has_taken_away(with_pools):
     daemon, up = with_pools({"p": {"use": ["a/m", "cloud/secret"], "allow_cloud": True}})
     up.behaviour = hold_until(reloaded := threading.Event(), refuse(500))
@@ -149,7 +166,11 @@ def test_a_divert_lapses_when_a_reload_would_make_it_reach_a_cloud(with_pools):
     daemon, _ = with_pools({"small": {"use": ["a/m"]}, "large": {"use": ["b/m"]}})
     daemon.admin("divert", pool="small", to="large").raise_for_status()
     daemon.reload(pools={"small": {"use": ["a/m"]}, "large": {"use": ["cloud/m"], "allow_cloud": True}})
-    assert served_by(daemon.chat("small")) == "a/m"
+    assert (served_by(daemon.chat("small")), daemon.status()["diverts"]) == ("a/m", {})
+    daemon.reload(
+        pools={"large": {"use": ["cloud/m"], "allow_cloud": True}}, servers=WITH_A_MODEL | daemon.config["servers"]
+    )
+    assert daemon.cli_json("explain", "small")["diverted_to"] is None
 
 
 def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
@@ -159,6 +180,7 @@ def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
     assert served_by(daemon.chat("small")) == "b/large"
     assert "Did you mean 'b/large'" in daemon.cli("maintenance", "b/lrage").stderr
     assert daemon.cli("maintenance", "b").returncode == 0
+    assert "all of b is out" in daemon.admin("maintenance", target="b/large", on=False).text
     daemon.stop()
     assert served_by(daemon.start().chat("small")) == "a/large"
     assert daemon.cli_json("maintenance", "b", "--undo") == {"maintenance": []}
@@ -167,16 +189,24 @@ def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
     assert served_by(daemon.chat("small")) == "a/small"
 
 
-def test_a_waiting_request_follows_a_divert(start, upstream):
+def test_a_waiting_request_follows_a_divert_and_gets_the_new_pools_fields(start, upstream):
     first = upstream(hold_until(released := threading.Event()))
     second = upstream()
-    pools = {"small": {"use": ["a/m"]}, "large": {"use": ["b/m"]}}
+    pools = {"small": {"use": ["a/m"]}, "large": {"use": ["b/m"], "set": {"max_tokens": 200}}}
     daemon = start(servers={"a": first.server(parallel=1), "b": second.server()}, pools=pools)
     running = in_background(daemon.chat, "small")
     eventually(lambda: first.seen)
     waiting = in_background(daemon.chat, "small")
     daemon.wait_for_queue(1)
     daemon.admin("divert", pool="small", to="large")
-    assert served_by(waiting.result()) == "b/m"
+    assert (served_by(waiting.result()), second.seen[0].body["max_tokens"]) == ("b/m", 200)
+    assert daemon.cli_json("explain", waiting.result().headers["X-Request-Id"])["pool"] == "large"
     released.set()
     assert served_by(running.result()) == "a/m"
+
+
+def test_a_pool_that_is_down_says_why_in_the_model_list(with_pools):
+    daemon, _ = with_pools({"p": {"use": ["a/m"]}})
+    daemon.admin("maintenance", target="a", on=True).raise_for_status()
+    listed = daemon.http.get("/v1/models/p").json()
+    assert (listed["state"], "maintenance" in listed["reason"]) == ("down", True)
