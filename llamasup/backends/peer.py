@@ -280,5 +280,8 @@ def _take_refusal(reply: Reply) -> Refusal | None:
     It also removes the header that marks such errors from `reply`.
     """
     code = known_code(reply.headers.pop(ERROR_HEADER, None))
+    # An error in mid-stream has no header. No model uses these two codes.
+    if not code and reply.error and reply.error.fields.get("code") in (Code.GPU_LENT, Code.SHUTTING_DOWN):
+        code = Code(reply.error.fields["code"])
     message = text_at(reply.body or b"", "error", "message") if code else None
     return Refusal(code, message) if code and message is not None else None

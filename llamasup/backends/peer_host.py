@@ -86,10 +86,11 @@ class Peer:
         """Records that a request could not connect to the peer.
 
         The peer's health does not change if it is known to be stopping, since it then accepts no connections.
+        Running attempts are left to the next heartbeat, which can tell a stopping peer from a dead one.
         """
         if not self.health.is_stopping:
             self.health.on_unreachable(cause)
-        self._on_health_known()
+        self._announce_health()
 
     def on_turned_away(self, status: int) -> None:
         """Records that the peer has refused this host altogether, not just one request, with the HTTP `status`."""
@@ -165,16 +166,20 @@ class Peer:
             self._services.history.record(Topic.CONFIG, self.name, Became.DIFFERS, text, logging.WARNING)
 
     def _on_health_known(self) -> None:
-        """Records any change of health, interrupts the attempts if the peer is down, and wakes waiting requests."""
+        """Announces the peer's health, and interrupts the running attempts if the peer is down."""
+        self._announce_health()
+        if self.is_down and not self.health.is_stopping:  # a stopping peer still finishes its running requests
+            for attempt in self.attempts:
+                attempt.interrupt(self.failure())
+
+    def _announce_health(self) -> None:
+        """Records any change of health, and wakes waiting requests."""
         state = self.health.state
         if state is not self._recorded_state:
             self._recorded_state = state
             level = logging.WARNING if self.is_down else logging.INFO
             text = self.health.describe(time.monotonic())
             self._services.history.record(Topic.HOST, self.name, Became(state), text, level)
-        if self.is_down and not self.health.is_stopping:  # a stopping peer still finishes its running requests
-            for attempt in self.attempts:
-                attempt.interrupt(self.failure())
         self._services.changes.notify()
 
     async def _get(

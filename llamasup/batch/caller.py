@@ -11,7 +11,7 @@ from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.routing import find_route
-from llamasup.errors import Code, Refusal
+from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import MANUAL
@@ -53,6 +53,18 @@ class Caller:
         reasons = list(choice.skipped.values())
         if not choice.target and reasons and all(reason.code in _NEVER_PASSES for reason in reasons):
             raise reasons[0].as_refusal()
+        if all(map(self._is_unknown_to_its_peer, route.targets)):
+            server, model = route.first_target
+            hint = did_you_mean(model, self._fleet.backends[server].real_names)
+            raise Refusal(Code.MODEL_NOT_FOUND, f"{server} has no model '{model[:200]}'.{hint}")
+
+    def _is_unknown_to_its_peer(self, target: Target) -> bool:
+        """Tells whether the target is on another host that is up, and whose last heartbeat did not list it."""
+        peer = self._fleet.peer_of.get(target.server)
+        if not peer or peer.is_down:
+            return False
+        listed = self._fleet.backends[target.server].real_names
+        return bool(listed) and target.model not in listed
 
     def capacity(self, endpoint: Endpoint, model: str) -> Capacity:
         try:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_AGAIN_SECONDS = 0.25
 _ORDINARY_WAITS = (Why.SLOTS_BUSY, Why.CACHE_FULL, Why.QUEUED, Why.BUSY)
+_PAUSING_WAITS = (Why.INTERACTIVE_FIRST, Code.GPU_LENT)
 
 
 @dataclass
@@ -76,7 +77,7 @@ class InFlightLines:
 
     def why_held(self) -> Reason | None:
         waiting = self.why_waiting()
-        if waiting and waiting.code in (Why.INTERACTIVE_FIRST, Code.GPU_LENT):
+        if waiting and waiting.code in _PAUSING_WAITS:
             return waiting  # on a GPU, a batch is paused by not loading its model
         targets = {trace.target for trace in self._traces.values() if trace.target}
         return self._caller.why_held(targets or self._capacity.serving)
@@ -89,7 +90,10 @@ class InFlightLines:
         if self.running:
             return None
         reasons = (trace.why_waiting() for trace in self._traces.values() if trace.is_waiting)
-        reason = self._backlog.trouble or next(reasons, None)
+        present = next(reasons, None)
+        if present and present.code in _PAUSING_WAITS:  # which earlier trouble must not hide
+            return present
+        reason = self._backlog.trouble or present
         return reason if reason and reason.code not in _ORDINARY_WAITS else None
 
     async def read_ahead(self) -> None:

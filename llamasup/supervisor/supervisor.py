@@ -346,11 +346,11 @@ class Supervisor:
         return Reason.of(too_large) if too_large else None
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
-        """Returns the reason if background work waits for this model because another is in interactive use, or None."""
+        """Says why background work waits for this model, if another is in interactive use or it is not batch hours."""
         heads = self._scheduler.waiting.heads(self._controller.key(name))
         waiters = (ticket for ticket in heads if not ticket.interactive)
         reasons = (self._scheduler.why(ticket, now) for ticket in waiters)
-        return next((reason for reason in reasons if reason.code is Why.INTERACTIVE_FIRST), None)
+        return next((reason for reason in reasons if reason.code in (Why.INTERACTIVE_FIRST, Why.BATCH_HOURS)), None)
 
     def _summary_of(self, model: ModelSpec) -> ModelSummary:
         now = time.monotonic()

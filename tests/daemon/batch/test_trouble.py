@@ -12,6 +12,7 @@ from llamasup.batch.budget import BUDGET_BYTES
 from llamasup.batch.ledger import MAX_UNFINISHED
 from tests.rig.batches import by_prompt, create, echo, ids_of, jsonl, prompt_in, request, requests, submit, upload
 from tests.rig.daemon import error_of
+from tests.rig.rights import KEY, as_client, with_keys
 from tests.rig.upstream import answer, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, throughout
 
@@ -115,11 +116,12 @@ def test_the_most_batches_all_end_through_a_short_queue(start, upstream):
     assert len(up.seen) == 2 * MAX_UNFINISHED
 
 
-def test_a_model_that_leaves_the_config_holds_its_batch(start, upstream):
+@pytest.mark.parametrize("rights", [{}, {"models": ["work"]}])
+def test_a_model_that_leaves_the_config_holds_its_batch(make_daemon, upstream, rights):
     up = upstream(hold_until(go := threading.Event()))
     pools = {"work": {"use": ["up/m"]}}
-    daemon = start(servers={"up": up.server()}, pools=pools)
-    batch = submit(daemon, requests(30, "work"))
+    daemon = make_daemon(key=KEY, servers={"up": up.server()}, pools=pools, clients={"crawler": rights})
+    batch = submit(as_client(with_keys(daemon, "crawler").start(), "crawler"), requests(30, "work"))
     eventually(lambda: up.in_flight)
     daemon.reload(pools={})
     go.set()

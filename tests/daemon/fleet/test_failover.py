@@ -1,6 +1,7 @@
 """Two real daemons with real routers. The client uses athena's."""
 
 import json
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -10,6 +11,8 @@ from tests.rig.daemon import NEVER_CONTINUED, error_of, gpu, is_whole, presets, 
 from tests.rig.fleet import KEY, state_of, two_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, process_state, throughout
+
+BACKGROUND = {"X-Llamasup-Priority": "background"}
 
 
 @pytest.fixture
@@ -120,6 +123,54 @@ def test_a_pause_on_the_peer_does_not_use_up_a_batchs_window(fleet, model, by_ha
         assert batch.done == 0
     beast.admin("resume").raise_for_status()
     assert batch.wait()["request_counts"]["completed"] == 3
+
+
+def test_the_batch_hours_of_the_peer_do_not_use_up_a_batchs_window(fleet):
+    beast, athena = fleet()
+    closed_now = "-".join(f"{(time.localtime().tm_hour + hours) % 24:02}:00" for hours in (3, 4))
+    beast.reload(pause={"batch_hours": closed_now})
+    assert submit(athena, requests(3, "xeon/big")).wait_for_reason("peer_paused")["paused"]
+
+
+def test_a_batch_for_a_model_that_the_peer_lacks_fails_at_once(fleet):
+    _, athena = fleet()
+    eventually(lambda: athena.server("mi25")["models"])
+    (error,) = submit(athena, requests(3, "mi25/codr")).wait("failed", 20)["errors"]["data"]
+    assert "Did you mean 'coder'" in error["message"]
+
+
+def test_a_background_stream_outwaits_a_loan_of_its_peer_and_goes_on(fleet):
+    beast, athena = fleet(drain_timeout="0s")
+    with athena.stream("mi25/coder", 1500, headers=BACKGROUND) as lines:
+        beast.admin("lend").raise_for_status()
+        assert athena.wait_for_queue(1)[0]["code"] == "gpu_lent"
+        beast.admin("reclaim").raise_for_status()
+        assert list(lines)[-1] == "data: [DONE]"
+
+
+def test_a_forwarded_request_does_not_queue_behind_one_that_waits_for_a_loan(fleet):
+    beast, _ = fleet()
+    beast.admin("lend").raise_for_status()
+    waiting = in_background(beast.chat, "mi25/coder", headers=BACKGROUND)
+    beast.wait_for_queue(1)
+    forwarded = in_background(beast.chat, "coder", headers=BACKGROUND | {"X-Llamasup-Forward-To": "mi25/coder"})
+    assert error_of(forwarded.result(20)) == (503, "gpu_lent")
+    beast.admin("reclaim").raise_for_status()
+    assert served_by(waiting.result()) == "mi25/coder"
+
+
+@pytest.mark.slow
+def test_a_request_that_finds_a_stopping_hosts_port_closed_cuts_no_running_answer(fleet):
+    beast, athena = fleet(failover={"heartbeat": "8s"})
+    eventually(lambda: athena.server("mi25")["models"] and state_of("beast", athena) == "up")
+    with athena.stream("coder", 1500, headers=NEVER_CONTINUED) as lines:
+        (child,) = beast.children()
+        child.suspend()
+        beast.process.terminate()
+        eventually(lambda: "stopping, with 1 requests" in beast.log)
+        assert served_by(athena.chat("coder")) == "spare/coder32"
+        child.resume()
+        assert list(lines)[-1] == "data: [DONE]"
 
 
 @pytest.mark.slow

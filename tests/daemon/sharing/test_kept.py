@@ -188,3 +188,9 @@ def test_a_name_in_keep_loaded_that_is_no_preset_is_an_error_with_its_line(make_
     result = make_daemon(servers={"gpu": gpu(presets("embed"), keep_loaded=["embd"])}).cli("check")
     assert result.returncode == 1
     assert "servers.gpu.keep_loaded: gpu has no preset 'embd'. Did you mean 'embed'?" in result.stdout
+
+
+def test_a_cpu_embedder_takes_no_place_from_a_model_that_loads_on_startup(start):
+    at_once = {"load-on-startup": "true"}
+    daemon = start(servers={"cpu": cpu(presets(embed=EMBEDS | at_once, big=at_once))})
+    eventually(lambda: sorted(loaded(daemon)) == ["cpu/big", "cpu/embed"])

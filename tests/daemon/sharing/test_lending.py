@@ -182,3 +182,21 @@ def test_a_standby_serves_while_its_hosts_gpu_is_lent(make_daemon):
     eventually(lambda: athena.server("mi25")["state"] == "lent")
     beast.admin("reclaim")
     assert served_by(waiting.result()) == "mi25/coder"
+
+
+def test_a_loan_pauses_a_batch_that_had_trouble_just_before(start, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
+    daemon = start(servers={"gpu": gpu(presets(bad={"model": tmp_path / "bad.gguf"}))})
+    batch = submit(daemon, requests(3, "bad"))
+    batch.wait_for_reason("load_failed")
+    daemon.admin("lend").raise_for_status()
+    eventually(lambda: daemon.status()["waiting"])
+    throughout(lambda: (batch.summary["code"], batch.summary["paused"]) == ("gpu_lent", True), 2)
+
+
+def test_a_second_loan_right_after_the_first_still_brings_the_model_back(start):
+    daemon = start(servers={"gpu": gpu(presets("a", "kept"), keep_loaded=["kept"], vram_wait="0s")})
+    served_by(daemon.chat("a"))
+    for action in ("lend", "reclaim", "lend", "reclaim"):
+        daemon.admin(action).raise_for_status()
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")

@@ -2,10 +2,11 @@
 
 import pytest
 
+from llamasup.supervisor._keeper import IDLE_SECONDS
 from tests.rig.daemon import text_of
 from tests.rig.small_models import WINDOW, hybrid_model, sliding_model
 from tests.rig.talk import Talk, files, reuse_of, server, share_reused_by_a_crowd, swap_away, warm, words
-from tests.rig.waiting import eventually
+from tests.rig.waiting import eventually, throughout
 
 SHARED = {"parallel": 4, "kv-unified": "true"}
 SWEEPS_IDLE_SLOTS = {"cache-idle-slots": "true"}
@@ -125,6 +126,16 @@ def test_an_idle_model_saves_so_that_even_a_killed_daemon_returns_warm(start):
     eventually(lambda: not daemon.processes())
     daemon.start()
     assert talk.turn().reused > 0.95
+
+
+@pytest.mark.slow
+def test_the_idle_save_follows_a_short_request_that_was_in_its_way(start):
+    daemon = start(servers=server(parallel=2))
+    Talk(daemon).turn()
+    index = daemon.state / "warm/index.json"
+    with daemon.stream("a"):
+        throughout(lambda: not index.exists(), IDLE_SECONDS + 1)
+    eventually(index.exists)
 
 
 def test_no_more_is_written_than_a_day_allows(start):
