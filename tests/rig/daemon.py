@@ -100,7 +100,7 @@ class Daemon:
         env = os.environ | NO_AUTHORITIES | {_STATE_MARK: str(self.state)} | self.env
         is_ordinary = not self.wrapper and self.python == sys.executable and forked.can_have(self.env)
         if self.may_fork and is_ordinary:
-            self.process = forked.Forked(words, env, self.log_file)
+            self.process = forked.Forked(words, env, self.log_file, self.log_file)
             return self
         command = [*self.wrapper, self.python, "-m", "llamasup", *words]
         with self.log_file.open("ab") as log:
@@ -138,7 +138,10 @@ class Daemon:
         return self.log_file.read_text() if self.log_file.exists() else ""
 
     def cli(self, *words, **options):
-        return run_cli(*words, "--config", self.config_file, **options)
+        words = [*map(str, words), "--config", str(self.config_file)]
+        if self.may_fork and not options:
+            return forked.run(words, os.environ, timeout=120)
+        return run_cli(*words, **options)
 
     def cli_json(self, *words):
         return json.loads(self.cli(*words, "--json").stdout)

@@ -1,18 +1,20 @@
 """Runs `llamasup` in a process of its own, forked from one that has already imported the daemon.
 
-The imports take most of a short test's time, and the suite starts hundreds of daemons.
+The imports take most of a short test's time, and the suite starts hundreds of daemons and commands.
 """
 
 import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["llamasup.cli", "llamasup.daemon"])
+_FORKS.set_forkserver_preload(["llamasup.cli", "llamasup.daemon", "httpx", "httpcore", "rich.table"])
 _READING_STATUS = threading.Lock()  # each start reads the status of every process, and a status comes only once
 _POLL_SECONDS = 0.01
 
@@ -23,10 +25,10 @@ def can_have(env):
 
 
 class Forked:
-    """Has what the tests use of `subprocess.Popen`. Its session is its own, and its output goes to `log_file`."""
+    """Has what the tests use of `subprocess.Popen`. Its session is its own, and its output goes to the files."""
 
-    def __init__(self, words, env, log_file):
-        self._process = _FORKS.Process(target=_run, args=(words, dict(env), log_file))
+    def __init__(self, words, env, stdout_file, stderr_file):
+        self._process = _FORKS.Process(target=_main, args=(words, dict(env), stdout_file, stderr_file))
         with _READING_STATUS:
             self._process.start()
         self.pid = self._process.pid
@@ -55,14 +57,27 @@ class Forked:
         self._process.kill()
 
 
-def _run(words, env, log_file):
+def run(words, env, timeout):
+    """Runs a command to its end, like `subprocess.run` with its output captured."""
+    with tempfile.TemporaryDirectory() as folder:
+        stdout_file = Path(folder, "stdout")
+        stderr_file = Path(folder, "stderr")
+        process = Forked(words, env, stdout_file, stderr_file)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(words, status, stdout_file.read_text(), stderr_file.read_text())
+
+
+def _main(words, env, stdout_file, stderr_file):
     from llamasup.cli import main
 
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
-    with log_file.open("ab") as log:
-        os.dup2(log.fileno(), sys.stdout.fileno())
-        os.dup2(log.fileno(), sys.stderr.fileno())
+    for stream, path in ((sys.stdout, stdout_file), (sys.stderr, stderr_file)):
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), stream.fileno())
     sys.argv = ["llamasup", *words]
     main()
