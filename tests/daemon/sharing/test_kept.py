@@ -83,6 +83,7 @@ def test_a_kept_model_answers_during_a_swap_and_comes_back_by_itself(start, load
     throughout(lambda: daemon.pid("gpu/embed"), 0.4)
 
 
+@pytest.mark.slow
 def test_weights_that_arrive_load_what_waited_for_them_and_nothing_that_an_admin_unloaded(start, tmp_path):
     late = {"model": tmp_path / "late.gguf"}
     servers = {

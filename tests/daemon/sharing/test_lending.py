@@ -184,6 +184,7 @@ def test_a_standby_serves_while_its_hosts_gpu_is_lent(make_daemon):
     assert served_by(waiting.result()) == "mi25/coder"
 
 
+@pytest.mark.slow
 def test_a_loan_pauses_a_batch_that_had_trouble_just_before(start, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
     daemon = start(servers={"gpu": gpu(presets(bad={"model": tmp_path / "bad.gguf"}))})
