@@ -35,6 +35,7 @@ BATCH_TURN = 10  # in load times, so batches of different models spend at most a
 
 # These are added to the above or limit them, so that the rules also suit very quick and very slow loads.
 EXTRA_AGENTS_WAIT_SECONDS = 12
+EXTRA_HOLD_GAIN_SECONDS = 1
 EXTRA_HOLD_TAPER_SECONDS = 15
 SHORTEST_HOLD_CAP_SECONDS = 0.3
 SHORTEST_STARVATION_SECONDS = 300
@@ -97,7 +98,8 @@ class Turns:
         cost = self.timings.swap_cost(resident.model, rival.model)
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
-        worth_seconds = HOLD_GAIN * cost * min(share_left, 1) * self._favour(resident, rival)
+        gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
+        worth_seconds = gain_seconds * min(share_left, 1) * self._favour(resident, rival)
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))

@@ -31,6 +31,14 @@ def test_two_agents_make_many_turns_for_each_load(load_seconds, gap, seconds):
     assert len(world.run().outcomes) / len(world.loads) >= 5
 
 
+@pytest.mark.parametrize("load_seconds", [4.1, 4.3, 4.5])
+def test_tool_calls_of_half_a_load_are_learnt_within_the_first_turns(load_seconds):
+    world = World(load_seconds=load_seconds)
+    world.agent(0, "a", 100, seconds=0.3, gap=2.01)
+    world.agent(0.01, "b", 100, seconds=0.3, gap=2.01)
+    assert len(world.run(until=100).outcomes) / len(world.loads) >= 5
+
+
 def test_a_turn_grows_with_the_cost_of_a_swap():
     def usual_turn(load_seconds):
         world = World(load_seconds=load_seconds)
