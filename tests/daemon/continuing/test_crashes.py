@@ -48,8 +48,9 @@ def test_text_goes_on_as_one_answer_on_every_route(start, each_build):
 def test_an_answer_goes_on_from_inside_its_reasoning_and_from_after_it(start, each_build):
     daemon = start(llama_server=each_build, servers=one_slot_server())
     for route in CHAT_ROUTES:
-        heard = Reader(daemon, "after reasoning", tokens=36).read(route, killing(daemon, "reasoning"), after=[3, 16])
-        assert (heard.error, heard.answer_tokens, len(heard.ids)) == ("", 36, 1)
+        # The answer must outlast the second kill, which waits for a status first.
+        heard = Reader(daemon, "after reasoning", tokens=96).read(route, killing(daemon, "reasoning"), after=[3, 16])
+        assert (heard.error, heard.answer_tokens, len(heard.ids)) == ("", 96, 1)
         assert heard.reasoning
         assert heard.content
         assert continuations(daemon, heard) == ["crash", "crash"]
