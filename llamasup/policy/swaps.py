@@ -23,54 +23,41 @@ The rules, strongest first:
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from math import inf
 
 from llamasup.config.schema import Priority
-from llamasup.config.units import show_duration
 from llamasup.errors import Code
-from llamasup.policy import board, turns
-from llamasup.policy.cuts import Cut
+from llamasup.policy import board, decider, turns
+from llamasup.policy.decider import Decider
 from llamasup.policy.demand import AnswerLengths, Basis
-from llamasup.policy.guesser import Guesser
-from llamasup.policy.long_answers import in_the_way_of
-from llamasup.policy.planner import Swap, rival_of
 from llamasup.policy.reason import Reason, Why, backoff_seconds
 from llamasup.policy.shared_cache import CacheSize, SharedCache
-from llamasup.policy.slots import must_be_put_back, must_free_tokens
 from llamasup.policy.swap_state import (
     Action,
     Clearance,
-    Count,
     Failure,
-    Grant,
-    Load,
     Phase,
-    PutBack,
     Refuse,
-    Resident,
     Seat,
     Server,
     SwapRules,
-    Unload,
-    Vet,
     WatchSlots,
 )
-from llamasup.policy.waiting import Ticket, why_not_swapped, why_queue_is_full
+from llamasup.policy.waiting import Ticket, why_queue_is_full
 
-CLEARANCE_LIFETIME = 5.0
 LONGEST_BACKOFF = 60.0
 
 # These stay for programs that were written against earlier releases.
 LONGEST_GRACE = 3.0
 GRACE_SHARE = 0.25
 GRACE_SHARE_UNCONTESTED = 0.02
+CLEARANCE_LIFETIME = decider.CLEARANCE_LIFETIME
 BATCH_TURN = turns.BATCH_TURN
 LONGEST_HELD_BACKOFF = board.LONGEST_HELD_BACKOFF
 
 
-class Scheduler(Guesser):
+class Scheduler(Decider):
     """Schedules a host's requests and loads. Each `on_…` method takes one event and returns the actions to take.
 
     The caller must call `on_tick` at the time `wake_at`. A new scheduler has one server, which has `rules` and owns
@@ -79,8 +66,6 @@ class Scheduler(Guesser):
 
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
-        self.wake_at = inf
-        self._leases: dict[Ticket, Resident] = {}
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
 
     @property
@@ -347,204 +332,6 @@ class Scheduler(Guesser):
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 
-    def _decide(self, now: float) -> list[Action]:
-        """Returns all actions that can be taken now, and sets `wake_at` and each server's `next_up`.
-
-        Every event handler ends by calling this. The steps are:
-
-        1. Find the rivals, and the models that each would evict.
-        2. Admit waiters to each loaded model, and put back the work that must make way for them.
-        3. Unload the models that are retired, idle or no longer wanted.
-        4. Take the next step towards each rival's load, and on an idle server towards a guess.
-        """
-        self._next_moment = inf
-        actions = self._refuse_forbidden_swaps(now) if self._is_a_load_wanted() else []
-        swaps = self._swaps(now)
-        for resident in self.residents.values():
-            rival = rival_of(resident, swaps) if swaps else None
-            if resident.phase is Phase.LOADED:
-                actions += self._admit(resident, rival, now)
-                actions += self._put_back(resident, rival)
-                actions += self._put_aside(resident, rival, now)
-            reason = self._reason_to_let_go(resident, swaps, now)
-            if reason:
-                actions.append(self._unload(resident, reason, now))
-        if actions and swaps:
-            swaps = self._swaps(now)
-        for swap in swaps:
-            actions += self._make_way(swap, now)
-        if self._denials:
-            actions += self._vet_refused_kept_models(now)
-        for server in self.servers:
-            server.next_up = self._next_up_on(server, swaps) if swaps else None
-            guess = self._plan_a_guess(server, swaps, now)
-            if guess:
-                actions += self._step_towards(guess.model, guess.victims, now, is_guess=True)
-        self.wake_at = self._next_moment
-        return actions
-
-    def _refuse_forbidden_swaps(self, now: float) -> list[Action]:
-        """Refuses each request without `may_swap` whose load would evict a model, or delay another request's load."""
-        actions: list[Action] = []
-        while ticket := next((head for head in self._heads() if self._needs_a_forbidden_swap(head, now)), None):
-            self.waiting.remove(ticket)
-            actions.append(Refuse(ticket, why_not_swapped(ticket.model)))
-        return actions
-
-    def _needs_a_forbidden_swap(self, ticket: Ticket, now: float) -> bool:
-        if ticket.may_swap or ticket.model in self.residents:
-            return False
-        others = [head for head in self._heads() if head.may_swap and head.model not in self.residents]
-        # It may share another's load. But it must not lend its interactive priority to a background request's load.
-        if any(other.model == ticket.model and (other.interactive or not ticket.interactive) for other in others):
-            return False
-        if self._victims_for(ticket, [], now) != []:
-            return True
-        other_models = {other.model for other in others} - {ticket.model}
-        return any(self._cannot_load_together(model, ticket.model) for model in other_models)
-
-    def _admit(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
-        """Grants a lease to each waiter whose turn it is, until one does not fit the shared cache."""
-        actions: list[Action] = []
-        cache = resident.cache
-        while ticket := self._next_for(resident, rival, now):
-            if cache and not cache.has_room_for(ticket):
-                return actions + self._free_tokens(resident, cache, ticket)
-            resident.serves_a_loop = not self.waiting.is_question(ticket)
-            self.waiting.remove(ticket)
-            self._leases[ticket] = resident
-            resident.leases[ticket] = now
-            resident.has_served = True
-            if cache:
-                cache.on_granted(ticket)
-            actions.append(Grant(ticket))
-        if cache and len(resident.leases) > 1 and cache.reserved_tokens > cache.size.tokens:
-            actions += self._free_tokens(resident, cache, None)
-        return actions
-
-    def _free_tokens(self, resident: Resident, cache: SharedCache, waiter: Ticket | None) -> list[Action]:
-        """Asks for a count of each prompt that is charged at an upper bound, and puts back work to free cache room."""
-        uncounted = cache.start_counting(waiter)
-        rules = self.rules_of(resident.model)
-        yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
-        resident.put_back.update(yielding)
-        return [*map(Count, uncounted), *(PutBack(ticket, Cut.CACHE_FULL) for ticket in yielding)]
-
-    def _put_back(self, resident: Resident, rival: Ticket | None) -> list[Action]:
-        server = self.seat_of(resident.model).server
-        if server.closed:
-            tickets = [t for t in resident.interruptible if not t.interactive and (t.is_batch or t.can_restart)]
-        elif server.rules.makes_way:
-            is_leaving = bool(resident.retiring or (rival and rival.interactive))
-            tickets = must_be_put_back(resident, self.waiting.interactive_for(resident.model), is_leaving=is_leaving)
-        else:
-            tickets = []
-        if self.are_batches_held:
-            out_of_hours = filter(self._is_out_of_hours, resident.interruptible)
-            tickets += [ticket for ticket in out_of_hours if ticket not in tickets]
-        resident.put_back.update(tickets)
-        return [PutBack(ticket) for ticket in tickets]
-
-    def _put_aside(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
-        """Interrupts the long answers that keep a person waiting for a swap or for a slot (rule 10)."""
-        if not (self.waiting and resident.leases):
-            return []
-        waiter = rival or next((head for head in self._heads(resident.model) if self.waiting.is_question(head)), None)
-        if not waiter or not self.waiting.is_question(waiter) or (resident.retiring and not rival):
-            return []
-        tickets, due_at = in_the_way_of(waiter, resident, self.turns, self.rules_of(waiter.model))
-        if not self._reached(due_at, now):
-            return []
-        resident.put_back.update(tickets)
-        return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
-
-    def _reason_to_let_go(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
-        """Says why the model should be unloaded now, for any reason but a swap."""
-        if resident.phase is Phase.UNLOADING or resident.leases:  # rule 1
-            return None
-        if resident.phase is Phase.LOADING:
-            return self._reason_to_call_off(resident, swaps)
-        if resident.retiring:
-            return resident.retiring
-        rules = self.rules_of(resident.model)
-        if not rules.idle_unload or resident.model == rules.idle_load or self._stays(resident):
-            return None
-        is_wanted = bool(self._heads_within_hours(resident.model))
-        if is_wanted or not self._reached(resident.last_used + rules.idle_unload, now):
-            return None
-        return Reason(Why.IDLE, f"idle for {show_duration(rules.idle_unload)}")
-
-    def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap]) -> Reason | None:
-        for swap in swaps:
-            # A kept model that keeps failing would otherwise call off a slow load at each of its tries.
-            if swap.rival.model in self.failures and swap.rival is self._returns.get(swap.rival.model):
-                continue
-            holds_it_up = resident.is_guess and self._cannot_load_together(resident.model, swap.rival.model)
-            if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
-                rival_name = self.name_of(swap.rival.model, resident.model)
-                return Reason(Why.ABANDONED, f"its load was called off to make room for {rival_name}")
-        return None if self.waiting.heads(resident.model) else resident.retiring
-
-    def _next_up_on(self, server: Server, swaps: Sequence[Swap]) -> str | None:
-        own = (swap for swap in swaps if self.seat_of(swap.rival.model).server is server)
-        due = (swap for swap in own if any(victim.phase is not Phase.LOADING for victim in swap.victims or ()))
-        return next((swap.rival.model for swap in due), None)
-
-    def _make_way(self, swap: Swap, now: float) -> list[Action]:
-        """Takes the next step towards a rival's load, once all the models in its way are idle and no longer held."""
-        rival = swap.rival
-        if swap.changing or swap.behind:
-            return []
-        # No allowed eviction makes room now. If the model could never fit, ask the guard anyway, since its answer leads
-        # to the waiting requests being refused.
-        if swap.victims is None:
-            return [] if self._can_ever_fit(rival.model) else self._vet(rival.model)
-        if any(victim.leases or self._is_held_for_a_turn(victim, rival, now) for victim in swap.victims):
-            return []
-        return self._step_towards(rival.model, swap.victims, now)
-
-    def _step_towards(
-        self, model: str, victims: Sequence[Resident], now: float, *, is_guess: bool = False
-    ) -> list[Action]:
-        """Takes the next of a load's three steps: get a clearance (rule 2), evict the victims, and load the model."""
-        clearance, cleared_at = self._clearances.get(model, (None, 0))
-        if not clearance or now - cleared_at > CLEARANCE_LIFETIME:
-            return self._vet(model)
-        if victims:
-            return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
-        server = self.seat_of(model).server
-        self._clearances.clear()
-        self._sent_away.pop(model, None)
-        self.residents[model] = Resident(
-            model,
-            now,
-            clearance.need_bytes,
-            charges=clearance.need.charges,
-            is_guess=is_guess,
-            was_held_while_loading=server.is_held and server.rules.makes_way,
-        )
-        return [Load(model)]
-
-    def _why_evicted(self, victim: Resident, model: str, *, is_guess: bool) -> Reason:
-        name = self.name_of(model, victim.model)
-        if is_guess:
-            return Reason(Why.GUESS, f"{name} is likelier to be wanted next")
-        return Reason(Why.SWAP, f"making room for {name}")
-
-    def _vet(self, model: str) -> list[Action]:
-        already_asked = model in self._vetting
-        self._vetting.add(model)
-        return [] if already_asked else [Vet(model)]
-
-    def _vet_refused_kept_models(self, now: float) -> list[Action]:
-        """Asks the guard again about the kept models that it refused. Nothing drains for one until it is cleared."""
-        changing = [resident.model for resident in self.residents.values() if resident.phase is not Phase.LOADED]
-        actions: list[Action] = []
-        for model in self._due_to_return(now):
-            if model in self._denials and not any(self._cannot_load_together(model, other) for other in changing):
-                actions += self._vet(model)
-        return actions
-
     def _forget_unloads_on(self, server: Server) -> None:
         self._sent_away = {model: seat for model, seat in self._sent_away.items() if seat.server is not server}
         self._freed_by_hand = {model: seat for model, seat in self._freed_by_hand.items() if seat.server is not server}
@@ -564,23 +351,6 @@ class Scheduler(Guesser):
 
     def _expect_back(self, model: str, moment: float) -> None:
         self._returns[model] = Ticket(model, Priority.INTERACTIVE, moment, needs_slot=False)
-
-    def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
-        """Tells whether an idle victim stays loaded for now, because a next request for it is likely (rule 6)."""
-        if not victim.has_served:
-            return False
-        return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
-
-    def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
-        """Begins an unload.
-
-        If `now` is None, the unload is not timed. That is for a failed model, which stops faster than a healthy one.
-        """
-        resident.unloading_since = now if resident.phase is Phase.LOADED else None
-        resident.phase = Phase.UNLOADING
-        if reason.code == Why.IDLE:  # otherwise a guess would load the model again at once
-            self.turns.habits.forget(resident.model)
-        return Unload(resident.model, reason)
 
     def _refuse_all(self, model: str, reason: Reason) -> list[Action]:
         return [Refuse(ticket, reason) for ticket in self.waiting.take_all(model)]
