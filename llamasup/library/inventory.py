@@ -38,14 +38,13 @@ def cached_files(hub_cache: Path) -> list[CachedFile]:
     return files
 
 
-def users_of_files(plan: Plan) -> dict[Path, list[str]]:
+def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
     """Returns the targets of this host that need each file, by its real path."""
     users = defaultdict(list)
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
             for path in model.weights.files:
                 users[path.resolve()].append(f"{server}/{name}")
-    cached = cached_files(plan.settings.config.hub_cache) if plan.programs else []
     for server, program in plan.programs.items():
         for path in _files_named_by(program, cached):
             users[path].append(f"{server}/{program.server.model}")
@@ -82,12 +81,9 @@ def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:
                 last_used=last_used.get(target),
             )
         )
-    users = users_of_files(plan)
-    unused = {
-        file.blob: file
-        for file in reversed(cached_files(plan.settings.config.hub_cache))
-        if file.link.resolve() not in users
-    }
+    cached = cached_files(plan.settings.config.hub_cache)
+    users = users_of_files(plan, cached)
+    unused = {file.blob: file for file in reversed(cached) if file.link.resolve() not in users}
     rows = [
         UnusedRow(repository=f.repository, file=f.name, path=str(f.link), bytes=f.size_bytes) for f in unused.values()
     ]

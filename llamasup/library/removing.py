@@ -69,8 +69,8 @@ def weights_of(plan: Plan, target: Target) -> Weights:
 
     Older cached revisions of the same files are included.
     """
-    users = users_of_files(plan)
     cached = cached_files(plan.settings.config.hub_cache)
+    users = users_of_files(plan, cached)
     own = plan.catalogs[target.server].models[target.model].weights.files
     names = {(file.repository, file.name) for file in cached if file.link in own}
     blobs = {file.blob for file in cached if (file.repository, file.name) in names}
