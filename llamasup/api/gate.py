@@ -63,9 +63,18 @@ class RequestGate:
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if "Origin" in request.headers:
             response.headers.update(self._access.cors_headers(request))
-        if self._dispatcher.is_stopping and request.path != HEARTBEAT_PATH:
+        is_stopping = self._dispatcher.is_stopping and request.path != HEARTBEAT_PATH
+        if is_stopping or _has_unfinished_body(request):
             response.force_close()
             response.headers["Connection"] = "close"
+
+
+def _has_unfinished_body(request: web.Request) -> bool:
+    """Returns whether the request's body is broken, or has not all arrived.
+
+    aiohttp may then close the connection after the answer. A client that is not told would lose its next request.
+    """
+    return not request.content.is_eof() or request.content.exception() is not None
 
 
 async def _no_route(request: web.Request) -> web.StreamResponse:

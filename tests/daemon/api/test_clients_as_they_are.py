@@ -95,7 +95,22 @@ def test_a_compression_bomb_is_refused_at_the_limit(daemon, up, encoding):
 
 @pytest.mark.parametrize("encoding", COMPRESSORS)
 def test_a_body_that_is_not_what_its_encoding_says_is_refused_in_json(daemon, encoding):
-    assert error_of(post_encoded(daemon, encoding, b'{"model": "up/m"}')) == (400, "bad_request")
+    reply = post_encoded(daemon, encoding, b'{"model": "up/m"}')
+    assert error_of(reply) == (400, "bad_request")
+    assert reply.headers["Connection"] == "close"
+
+
+def test_a_refusal_that_comes_before_the_whole_body_says_that_the_connection_will_close(daemon):
+    with daemon.connect(f"POST {CHAT_PATH} HTTP/1.1\r\nContent-Length: {2 * MIB}", b"{") as connection:
+        reply = HTTPResponse(connection)
+        reply.begin()
+        assert (reply.status, reply.getheader("Connection")) == (413, "close")
+
+
+def test_a_refusal_of_a_body_that_was_read_leaves_the_connection_open(daemon):
+    reply = daemon.chat("no-such-model")
+    assert reply.is_client_error
+    assert "Connection" not in reply.headers
 
 
 def test_brotli_is_refused_in_json(daemon):
