@@ -12,7 +12,7 @@ from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.fleet import KEY
 from tests.rig.ports import free_port
 from tests.rig.rights import key_of, with_keys
-from tests.rig.waiting import eventually, throughout
+from tests.rig.waiting import eventually, process_state, throughout
 
 
 def test_keys_are_added_listed_and_removed(start, upstream):
@@ -69,6 +69,8 @@ def test_a_command_whose_client_has_left_ends_before_the_next_begins(make_daemon
     with daemon.connect(f"POST /admin/keys/add HTTP/1.1\r\nContent-Length: {len(body)}", body):
         [command] = eventually(lambda: [child for child in parent.children() if "first" in child.cmdline()])
         command.suspend()
+        # Until it has stopped, the SIGINT that follows the client's leaving could still end it.
+        eventually(lambda: process_state(command.pid) == "stopped")
     try:
         throughout(lambda: "queue_full" in daemon.admin("keys/add", name="second").text, 0.3)
     finally:
