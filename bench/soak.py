@@ -28,6 +28,7 @@ import yaml
 from bench.soak_faults import Provider, changed_weights, full_disk, loan, no_descriptors
 from bench.soak_users import CLIENTS, Users, write_keys
 from bench.workshop import scratch
+from llamasup.system import heap
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import POOLS, two_hosts
 from tests.rig.parts import TINY
@@ -125,6 +126,7 @@ class Soak:
             daemon.admin("unload").raise_for_status()
             eventually(lambda daemon=daemon: not daemon.children() and len(daemon.routers()) == 2)
             assert (daemon.status()["running"], daemon.status()["waiting"]) == (0, 0)
+        time.sleep(3 * heap.DELAY_SECONDS)  # a daemon gives freed memory back only a moment after its last request
         processes = [psutil.Process(daemon.process.pid) for daemon in self.daemons]
         return [(process.memory_info().rss / 2**20, _descriptors(process)) for process in processes]
 
@@ -390,9 +392,10 @@ def main(minutes, seed):
             raise
         counts["wake packets"] = _packets_in(alarm_clock)
         for daemon, (old_mib, old_fds), (new_mib, new_fds) in zip(daemons, before, after, strict=True):
-            print(f"{daemon.host}: {old_mib:.1f} to {new_mib:.1f} MiB, {old_fds} to {new_fds} descriptors")
+            change = f"{old_mib:.1f} to {new_mib:.1f} MiB, {old_fds} to {new_fds} descriptors"
+            print(f"{daemon.host}: {change}")
             if new_mib > old_mib * MEMORY_GROWTH or new_fds > old_fds + DESCRIPTOR_GROWTH:
-                soak.faults.append(f"{daemon.host} grew")
+                soak.faults.append(f"{daemon.host} grew: {change}")
             if daemon.stop() != 0 or daemon.processes():
                 soak.faults.append(f"{daemon.host} did not stop cleanly")
             soak.faults += [f"{daemon.host} logged a bug: {text}" for text in _tracebacks(daemon.log)]

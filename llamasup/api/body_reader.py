@@ -12,7 +12,6 @@ from aiohttp import web
 from llamasup.config.schema import Limits
 from llamasup.config.units import KIB, MIB, show_duration, show_size
 from llamasup.errors import Code, Refusal
-from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.nesting import is_deeper_than
 from llamasup.system.heap import Heap
 
@@ -66,8 +65,7 @@ class BodyReader:
 
     def _release(self, size: int) -> None:
         self.held_bytes -= size
-        if size > LARGE_BYTES:
-            self._heap.on_released(size, time.monotonic())
+        self._heap.on_released(size, time.monotonic())
 
     async def _next_chunk(self, request: web.Request, deadline: float, size: int) -> bytes:
         try:

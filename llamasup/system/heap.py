@@ -1,14 +1,15 @@
-"""Returns the memory of large request bodies to the operating system once they are no longer used."""
+"""Returns the memory that requests have used to the operating system once they have ended."""
 
 import ctypes
 import gc
+import time
 
-from llamasup.config.units import MIB
+from llamasup.config.units import KIB, MIB
 from llamasup.system.tasks import Alarm
 
+DELAY_SECONDS = 1
+LARGE_BODY_BYTES = 512 * KIB
 AT_ONCE_BYTES = 32 * MIB
-WHEN_QUIET_BYTES = 4 * MIB
-QUIET_SECONDS = 1
 OWN_MAPPING_BYTES = MIB
 KEPT_FREE_BYTES = 2 * MIB
 
@@ -17,15 +18,18 @@ _M_MMAP_THRESHOLD = -3
 
 
 class Heap:
-    """Runs the garbage collector and trims the heap once enough bytes of request bodies have been released.
+    """Trims the heap a moment after any request. After a large body, it first runs the garbage collector.
 
-    An exception's traceback can keep a failed request's body in a reference cycle. Python starts a collection by the
-    number of objects, whatever their size, and glibc does not return the freed memory to the system by itself.
+    glibc does not return freed memory from the middle of its heap by itself, and even a small request can leave
+    megabytes there, as by adding a model. An exception's traceback can keep a failed request's body in a reference
+    cycle, and Python starts a collection by the number of objects, whatever their size.
     """
 
     def __init__(self) -> None:
-        self._released_bytes = 0
-        self._alarm = Alarm(self._collect)
+        self._uncollected_bytes = 0
+        self._collects_again = False
+        self._is_due = False
+        self._alarm = Alarm(self._tidy)
         libc = ctypes.CDLL(None)
         self._trim = getattr(libc, "malloc_trim", None)  # only glibc has it
         if self._trim:
@@ -34,13 +38,27 @@ class Heap:
             libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
             libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
 
-    def on_released(self, size: int, now: float) -> None:
-        self._released_bytes += size
-        if self._released_bytes >= WHEN_QUIET_BYTES:
-            self._alarm.set(now if self._released_bytes >= AT_ONCE_BYTES else now + QUIET_SECONDS)
+    def on_released(self, body_bytes: int, now: float) -> None:
+        """Takes note that a request's body is no longer needed."""
+        self._tidy_soon(now)
+        if body_bytes > LARGE_BODY_BYTES:
+            self._uncollected_bytes += body_bytes
+            if self._uncollected_bytes >= AT_ONCE_BYTES:
+                self._alarm.set(now)
 
-    def _collect(self) -> None:
-        self._released_bytes = 0
-        gc.collect()
+    def _tidy_soon(self, now: float) -> None:
+        if not self._is_due:
+            self._is_due = True
+            self._alarm.set(now + DELAY_SECONDS)
+
+    def _tidy(self) -> None:
+        self._is_due = False
+        if self._uncollected_bytes or self._collects_again:
+            gc.collect()
         if self._trim:
             self._trim(0)
+        # A cancelled task or a thread may hold a body for a moment after its release, so one more collection follows.
+        self._collects_again = self._uncollected_bytes > 0
+        self._uncollected_bytes = 0
+        if self._collects_again:
+            self._tidy_soon(time.monotonic())
