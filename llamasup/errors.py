@@ -1,6 +1,6 @@
 """Defines the errors that admins and clients see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import StrEnum
@@ -128,3 +128,10 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_plain = {plain(candidate): candidate for candidate in known}
     nearest = get_close_matches(plain(name[:200]), by_plain, n=1)
     return f" Did you mean '{by_plain[nearest[0]]}'?" if nearest else ""
+
+
+def no_such_model(server: str, name: str, real_names: Mapping[str, str]) -> Refusal:
+    """Returns the error for a model that a server lacks. `real_names` maps each name and alias to a model's name."""
+    models = ", ".join(dict.fromkeys(real_names.values()))
+    hint = did_you_mean(name, real_names) or f" It has: {models or 'none'}."
+    return Refusal(Code.MODEL_NOT_FOUND, f"{server} has no model '{name[:200]}'.{hint}")

@@ -10,8 +10,8 @@ from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.routing import find_route
-from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.dispatch.routing import DivertedOutOfRights, find_route
+from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import MANUAL
@@ -48,15 +48,17 @@ class Caller:
         await self._fleet.wait_for_first_heartbeats()
         call = _example(endpoint, model)
         call.rights = rights_of_name(self._fleet.settings, owner)
-        route = find_route(self._fleet, call)
+        try:
+            route = find_route(self._fleet, call)
+        except DivertedOutOfRights:
+            return  # its lines wait until the divert is undone
         choice = self._dispatcher.picker.preview(route, call, Trace(priority=Priority.BACKGROUND), {})
         reasons = list(choice.skipped.values())
         if not choice.target and reasons and all(reason.code in _NEVER_PASSES for reason in reasons):
             raise reasons[0].as_refusal()
         if all(map(self._is_unknown_to_its_peer, route.targets)):
             server, model = route.first_target
-            hint = did_you_mean(model, self._fleet.backends[server].real_names)
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{server} has no model '{model[:200]}'.{hint}")
+            raise no_such_model(server, model, self._fleet.backends[server].real_names)
 
     def _is_unknown_to_its_peer(self, target: Target) -> bool:
         """Tells whether the target is on another host that is up, and whose last heartbeat did not list it."""

@@ -1,6 +1,8 @@
 """Resolves the model or pool name in a request to the targets that may serve it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import takewhile
 
 import msgspec
 
@@ -44,6 +46,10 @@ class Route(msgspec.Struct, frozen=True):
         return self.pool or str(self.first_target)
 
 
+class DivertedOutOfRights(Refusal):
+    """A divert sends the request to a pool that its key may not use. That ends when the admin undoes the divert."""
+
+
 def find_route(fleet: Fleet, call: Call) -> Route:
     """Returns the request's route if its client may use it, or else raises a Refusal."""
     rights = call.rights
@@ -55,19 +61,24 @@ def find_route(fleet: Fleet, call: Call) -> Route:
         name = call.pool or call.body.model.strip()
         if refusal.code is Code.MODEL_NOT_FOUND and name in rights.models:
             raise Refusal(Code.MODEL_NOT_FOUND, f"There is no model or pool '{name}'.") from None
-        raise _forbidden(rights) from None
+        raise Refusal(Code.FORBIDDEN, _models_of(rights)) from None
     if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
         return route
     if not route.pool and may_use_target(fleet, rights, route.first_target):
         return route
-    if route.via and may_use_pool(rights, route.via[0]):
-        raise _forbidden(rights, f" {route.via[0]} sends this request on to {route.pool}.")
-    raise _forbidden(rights)
+    allowed_pools = list(takewhile(partial(may_use_pool, rights), route.via))
+    if not allowed_pools:
+        raise Refusal(Code.FORBIDDEN, _models_of(rights))
+    text = f"{_models_of(rights)} {route.via[0]} sends this request on to {route.pool}."
+    if any(diverted_to(fleet, pool, allowed_pools[:index]) for index, pool in enumerate(allowed_pools)):
+        raise DivertedOutOfRights(Code.FORBIDDEN, text)
+    raise Refusal(Code.FORBIDDEN, text)
 
 
-def _forbidden(rights: Rights, detail: str = "") -> Refusal:
+def _models_of(rights: Rights) -> str:
+    """Returns a sentence that says what a restricted key may use."""
     allowed = f"only {', '.join(rights.models)}" if rights.models else "no model"
-    return Refusal(Code.FORBIDDEN, f"The key of {rights.name} may use {allowed}.{detail}")
+    return f"The key of {rights.name} may use {allowed}."
 
 
 def _route_of(fleet: Fleet, call: Call) -> Route:

@@ -14,7 +14,7 @@ from llamasup.config.loader import Settings
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.engine import Engine, EngineError, Instance, ModelSet, ModelSpec, Progress
-from llamasup.errors import Code, Refusal, did_you_mean
+from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import opens_session
 from llamasup.policy.reason import Reason, Why
@@ -96,8 +96,7 @@ class Supervisor:
         """Returns the model with this name or alias, or raises a Refusal."""
         models = self.models
         if name not in models.real_names:
-            hint = did_you_mean(name, models.real_names) or f" It has: {', '.join(models.by_name) or 'none'}."
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{self.name} has no model '{name[:200]}'.{hint}")
+            raise no_such_model(self.name, name, models.real_names)
         return models.by_name[models.real_names[name]]
 
     def find_usable(self, name: str, now: float) -> ModelSpec:

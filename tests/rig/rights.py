@@ -118,8 +118,11 @@ class Guarded:
 
         daemon.admin("divert", pool="open", to="closed").raise_for_status()
         diverted = kid.chat("open")
+        held_up = batches.submit(kid, batches.requests(1, "open"))
+        held_up.wait_for_reason("forbidden")
         daemon.admin("divert", pool="open", to=None).raise_for_status()
         assert error_of(diverted) == FORBIDDEN
+        assert held_up.wait()["request_counts"] == {"total": 1, "completed": 1, "failed": 0}
         self._check_nothing_was_reached()
 
     def check_the_name_travels(self):
