@@ -9,14 +9,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
+
+from tests.rig.waiting import eventually
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["llamasup.cli", "llamasup.daemon", "httpx", "httpcore", "rich.table"])
 _READING_STATUS = threading.Lock()  # each start reads the status of every process, and a status comes only once
-_POLL_SECONDS = 0.01
 
 
 def can_have(env):
@@ -38,11 +38,7 @@ class Forked:
             return self._process.exitcode
 
     def wait(self, timeout=60):
-        deadline = time.monotonic() + timeout
-        while self.poll() is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired("llamasup", timeout)
-            time.sleep(_POLL_SECONDS)
+        eventually(lambda: self.poll() is not None, timeout)
         return self.poll()
 
     def send_signal(self, number):

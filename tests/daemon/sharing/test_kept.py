@@ -154,6 +154,22 @@ def test_each_preset_is_judged_beside_the_kept_models(start, make_daemon, vulkan
     assert daemon.server("gpu")["memory"]["models_bytes"] <= 518 * MIB
 
 
+@pytest.mark.slow
+def test_a_model_that_was_too_large_is_judged_again_when_another_server_keeps_less(start, vulkan):
+    def servers(**settings):
+        common = f"[*]\nmodel = {CHAT}\nwarmup = false\n"
+        return {
+            "keeper": vulkan(f"{common}[kept]\nc = 512\nub = 64\n", vram_reserve="1530MiB", **settings),
+            "gpu": vulkan(f"{common}[fixed]\nc = 8192\nngl = 99\n", vram_reserve="1530MiB"),
+        }
+
+    daemon = start(servers=servers(keep_loaded=["kept"]))
+    assert error_of(daemon.chat("fixed")) == (422, "model_too_large")
+    daemon.reload(servers=servers())
+    daemon.admin("load", model="fixed").raise_for_status()
+    assert loaded(daemon) == ["gpu/fixed"]
+
+
 @pytest.mark.parametrize("is_beside", [True, False], ids=["on the large one's server", "on its own"])
 def test_a_cpu_embedder_answers_in_a_session_and_leaves_the_large_model_frozen(start, is_beside):
     servers = {"gpu": gpu(presets("talk")), "cpu": cpu(presets("big")), "search": cpu(presets(embed=EMBEDS))}

@@ -3,7 +3,7 @@
 import pytest
 
 from llamasup.supervisor._keeper import IDLE_SECONDS
-from tests.rig.daemon import text_of
+from tests.rig.daemon import cpu, presets, text_of
 from tests.rig.small_models import WINDOW, hybrid_model, sliding_model
 from tests.rig.talk import Talk, files, reuse_of, server, share_reused_by_a_crowd, swap_away, warm, words
 from tests.rig.waiting import eventually, throughout
@@ -136,6 +136,17 @@ def test_the_idle_save_follows_a_short_request_that_was_in_its_way(start):
     with daemon.stream("a"):
         throughout(lambda: not index.exists(), IDLE_SECONDS + 1)
     eventually(index.exists)
+
+
+@pytest.mark.slow
+def test_the_idle_save_of_a_cpu_model_computes_nothing_during_a_pause(start, current):
+    models = presets(a={"c": 8192, "parallel": 1, "cache-ram": 512})
+    daemon = start(llama_server=current, servers={"cpu": cpu(models)})
+    for seed in range(2):  # the first then is in RAM, from where only a request can bring it back into the slot
+        Talk(daemon, seed).turn()
+    daemon.admin("pause").raise_for_status()
+    eventually(lambda: files(daemon))
+    throughout(lambda: len(files(daemon)) == 1, 2)
 
 
 def test_no_more_is_written_than_a_day_allows(start):

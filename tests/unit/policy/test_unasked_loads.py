@@ -216,3 +216,12 @@ def test_a_refused_request_does_not_bring_back_a_kept_model_that_was_unloaded_by
     host.request(30, "gpu/b")
     refused = host.request(100, "gpu/kept", may_swap=False)
     assert (host.run().outcomes[refused], host.evicted) == (Code.WOULD_SWAP, [])
+
+
+def test_a_model_that_only_paused_work_waits_for_still_needs_a_load():
+    world = World()
+    world.at(0, lambda: world.scheduler.on_hold(True, 0))
+    paused = world.request(1, "big", priority=Priority.BACKGROUND)
+    world.run(until=100)
+    assert list(world.scheduler.waiting) == [paused]
+    assert world.scheduler.needs_a_load("big")
