@@ -67,7 +67,8 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
 def weights_of(plan: Plan, target: Target) -> Weights:
     """Divides a model's files into those that can be deleted and those that must stay.
 
-    Older cached revisions of the same files are included.
+    Older cached revisions of the same files are included. It raises LlamasupError if a mistake in another preset may
+    hide that the preset needs them.
     """
     cached = cached_files(plan.settings.config.hub_cache)
     users = users_of_files(plan, cached)
@@ -82,6 +83,8 @@ def weights_of(plan: Plan, target: Target) -> Weights:
             kept[str(file.link)] = f"{', '.join(others)} needs it"
         else:
             doomed.append(file)
+    if doomed:
+        _check_others_are_readable(plan, target)
     return Weights(doomed, kept)
 
 
@@ -105,6 +108,14 @@ def delete(weights: Weights, hub_cache: Path) -> None:
                 (root / "refs/main").unlink()
                 (root / "refs").rmdir()
                 root.rmdir()
+
+
+def _check_others_are_readable(plan: Plan, target: Target) -> None:
+    for server, catalog in plan.catalogs.items():
+        for name, model in catalog.models.items():
+            if model.preset.errors and Target(server, name) != target:
+                doubt = f"{server}/{name} has a mistake, so it is not known which weights it needs."
+                raise LlamasupError(f"{doubt} Correct it, or leave out --weights.\n{model.preset.errors[0]}")
 
 
 def _check_file_is_not_shared(plan: Plan, target: Target) -> None:

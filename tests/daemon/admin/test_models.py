@@ -126,6 +126,19 @@ def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(mak
     assert (weights_in(daemon), TINY.exists()) == (["m-Q4_0.gguf"], True)
 
 
+@pytest.mark.parametrize("typo", ["hf org/m:Q8_0", "hf-rep = org/m:Q8_0", "hf = org/m:Q8_0 \\"])
+def test_no_weights_are_deleted_while_a_mistake_hides_what_another_preset_needs(make_daemon, typo):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"})), "cpu": cpu(f"[b]\n{typo}\n")})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY})
+    refused = daemon.cli("remove", "a", "--weights", "--yes")
+    assert (refused.returncode, weights_in(daemon)) == (1, ["m-Q8_0.gguf"])
+    assert "cpu.ini:2" in refused.stderr
+
+    assert quick.run(daemon, "remove", "b", "--weights", "--yes").exit_code == 0
+    assert quick.run(daemon, "remove", "a", "--weights", "--yes").exit_code == 0
+    assert weights_in(daemon) == []
+
+
 @pytest.mark.parametrize("word", ["{first_shard}", "--model={first_shard}", "org/m", "--hf-repo=org/m:Q8_0"])
 def test_all_weights_that_a_command_names_stay(make_daemon, word):
     daemon = make_daemon()
