@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from bench.workshop import print_row, scratch
 from tests.rig.daemon import Daemon, served_by
-from tests.rig.fleet import started_on, two_hosts
+from tests.rig.fleet import started_hosts, started_on
 from tests.rig.network import Lan
 from tests.rig.waiting import eventually
 
@@ -25,7 +25,7 @@ def wait_for_fail_back(athena):
 
 
 def killed(make_daemon):
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon))
+    beast, athena = started_hosts(make_daemon)
     for _ in range(REPEATS):
         wait_for_fail_back(athena)
         beast.kill()

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import resource
@@ -50,6 +51,11 @@ def pytest_collection_modifyitems(config, items):
     left_out = {item for item in items if not tiers.is_quick(item) and not tiers.is_asked_for(item, named)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish(session):
+    """Keeps the collector away from all that was imported. It would stall a test that must act in mid-answer."""
+    gc.freeze()
 
 
 def named_paths(config):

@@ -243,7 +243,11 @@ def is_a_trip(text):
     return [place in PLACES for place in json.loads(text).values()] == [True, True]
 
 
+def cuts_of(daemon, heard):
+    """Returns what `explain` says of each time that the answer was cut and continued."""
+    return daemon.http.get("/admin/explain", params={"name": heard.request_id}).json()["continuations"]
+
+
 def continuations(daemon, heard):
-    """Returns the causes for which the answer was continued, by `explain`."""
-    explanation = daemon.http.get("/admin/explain", params={"name": heard.request_id}).json()
-    return [cut["cause"] for cut in explanation["continuations"]]
+    """Returns the causes for which the answer was continued."""
+    return [cut["cause"] for cut in cuts_of(daemon, heard)]

@@ -3,6 +3,7 @@
 from tests.rig.daemon import cpu, gpu, presets
 from tests.rig.network import ADDRESSES
 from tests.rig.ports import free_port
+from tests.rig.waiting import eventually
 
 KEY = "shared-key"
 POOLS = {
@@ -32,6 +33,13 @@ def two_hosts(make_daemon, *, coder=None, addresses=("127.0.0.1", "127.0.0.1"), 
         make_daemon(host=name, port=port, key=KEY, **config, **own)
         for name, port, own in zip(names, ports, each, strict=True)
     ]
+
+
+def started_hosts(make_daemon, **changes):
+    """beast and athena, running. beast starts first and finds athena down, so this waits for its next heartbeat."""
+    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, **changes))
+    eventually(lambda: state_of("athena", beast) != "down")
+    return beast, athena
 
 
 def started_on(lan, make_daemon):

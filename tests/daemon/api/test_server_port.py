@@ -9,7 +9,7 @@ from aiohttp import web
 
 from llamasup.api.model_events import MAX_LISTENERS
 from tests.rig.daemon import CHAT_PATH, chat_body, error_of, gpu, presets, served_by
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, throughout
 
@@ -101,7 +101,7 @@ def test_the_model_list_and_props_describe_the_model_that_was_asked_for(serve, e
 
 
 def test_a_peers_model_has_its_own_fields_too(make_daemon):
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, coder={"c": 1024, "parallel": 2}))
+    beast, athena = started_hosts(make_daemon, coder={"c": 1024, "parallel": 2})
     eventually(lambda: athena.http.get("/v1/models/mi25/coder").is_success)
     assert athena.http.get("/v1/models/mi25/coder").json()["meta"]["n_ctx"] == 512
     assert athena.http.get("/props?model=mi25/coder").json()["total_slots"] == 2

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rig.daemon import Daemon, cpu, gpu, presets, served_by
-from tests.rig.fleet import state_of, two_hosts
+from tests.rig.fleet import started_hosts, state_of
 from tests.rig.quick import probe, run
 from tests.rig.waiting import eventually, in_background, throughout
 
@@ -86,7 +86,7 @@ def test_a_slow_load_is_not_dead_air(start, load_gate):
 
 
 def test_a_standby_is_offered_to_no_client_and_wakes_only_when_it_is_named(make_daemon):
-    beast, athena = (host.start() for host in two_hosts(make_daemon, failover={"recover_after": "0s"}))
+    beast, athena = started_hosts(make_daemon, failover={"recover_after": "0s"})
     eventually(lambda: state_of("beast", athena) == "up")
     assert outcomes(athena, "coder", "--yes") == {"mi25/coder": "alive", "spare/coder32": "skipped"}
     eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")

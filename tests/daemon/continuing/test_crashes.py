@@ -12,13 +12,14 @@ from tests.rig.cuts import (
     ROUTES,
     Reader,
     continuations,
+    cuts_of,
     is_a_city,
     is_a_trip,
     kill_child,
     one_slot_server,
 )
 from tests.rig.daemon import chat_body, cpu, gpu, presets
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts
 from tests.rig.parts import CHAT
 from tests.rig.small_models import sliding_model
 from tests.rig.upstream import begin_stream, chunk
@@ -29,6 +30,20 @@ CHAT_ROUTES = [route for route in ROUTES if route != "completions"]
 
 def killing(daemon, kind):
     return partial(kill_child, daemon, f"cpu/{MODEL_FOR[kind]}")
+
+
+def killing_twice(daemon, reader):
+    """Returns a cut that kills the child at once, and the next child once the reader has heard something of its."""
+    kills = 0
+
+    def cut():
+        nonlocal kills
+        cuts = cuts_of(daemon, reader.heard) if kills == 1 else []
+        if not kills or (cuts and reader.heard.events > cuts[0]["tokens"]):
+            kill_child(daemon, "cpu/thinks")
+            kills += 1
+
+    return cut
 
 
 def test_text_goes_on_as_one_answer_on_every_route(start, each_build):
@@ -48,8 +63,9 @@ def test_text_goes_on_as_one_answer_on_every_route(start, each_build):
 def test_an_answer_goes_on_from_inside_its_reasoning_and_from_after_it(start, each_build):
     daemon = start(llama_server=each_build, servers=one_slot_server())
     for route in CHAT_ROUTES:
-        # The answer must outlast the second kill, which waits for a status first.
-        heard = Reader(daemon, "after reasoning", tokens=96).read(route, killing(daemon, "reasoning"), after=[3, 16])
+        Reader(daemon, "after reasoning", tokens=16).read(route)  # an SDK is slow over its first events of each kind
+        reader = Reader(daemon, "after reasoning", tokens=96)
+        heard = reader.read(route, killing_twice(daemon, reader), after=[3, *range(16, 96)])
         assert (heard.error, heard.answer_tokens, len(heard.ids)) == ("", 96, 1)
         assert heard.reasoning
         assert heard.content
@@ -60,7 +76,9 @@ def test_an_answer_goes_on_from_inside_its_reasoning_and_from_after_it(start, ea
 def test_a_schema_still_holds_after_a_cut(start, current):
     daemon = start(llama_server=current, servers=one_slot_server())
     for route in CHAT_ROUTES:
-        heard = Reader(daemon, "schema", tokens=120).read(route, killing(daemon, "schema"), after=[8])
+        reader = Reader(daemon, "schema", tokens=120)
+        assert is_a_city(reader.read(route).content)
+        heard = reader.read(route, killing(daemon, "schema"), after=[8])
         assert is_a_city(heard.content)
         assert continuations(daemon, heard) == ["crash"]
 
@@ -69,7 +87,9 @@ def test_a_schema_still_holds_after_a_cut(start, current):
 def test_a_cut_tool_call_goes_on_whole_or_ends_in_an_error(start, current):
     daemon = start(llama_server=current, servers=one_slot_server())
     for route in CHAT_ROUTES:
-        heard = Reader(daemon, "tool", tokens=120).read(route, killing(daemon, "tool"), after=[9])
+        reader = Reader(daemon, "tool", tokens=120)
+        assert is_a_trip(reader.read(route).arguments)
+        heard = reader.read(route, killing(daemon, "tool"), after=[9])
         assert (heard.error, heard.content) == ("", "Well")
         assert is_a_trip(heard.arguments)
         assert continuations(daemon, heard) == ["crash"]
@@ -152,7 +172,7 @@ def test_a_dead_peers_answer_goes_on_where_the_same_weights_are_and_nowhere_else
         "coder": {"use": ["mi25/coder", "cloud/m", "rx/other", "rx/same"]},
         "last": {"use": ["mi25/coder", "rx/other"]},
     }
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, servers=servers, pools=pools))
+    beast, athena = started_hosts(make_daemon, servers=servers, pools=pools)
 
     def once_beast_is_up(pool):
         eventually(lambda: athena.chat(pool).headers.get("X-Llamasup-Target") == "mi25/coder")
@@ -179,7 +199,7 @@ def test_a_peer_continues_what_this_host_began(make_daemon):
         "rx": gpu(presets(coder={"model": CHAT}), host="athena"),
     }
     pools = {"coder": {"use": ["rx/coder", "mi25/coder"]}}
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, servers=servers, pools=pools))
+    beast, athena = started_hosts(make_daemon, servers=servers, pools=pools)
     eventually(lambda: athena.http.post("/v1/chat/completions", json=chat_body("mi25/coder")).status_code == 200)
 
     def lose_this_hosts_model():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import NEVER_CONTINUED, error_of, gpu, is_whole, presets, served_by
-from tests.rig.fleet import KEY, state_of, two_hosts
+from tests.rig.fleet import KEY, started_hosts, state_of, two_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
@@ -18,7 +18,7 @@ BACKGROUND = {"X-Llamasup-Priority": "background"}
 @pytest.fixture
 def fleet(make_daemon):
     def start(**changes):
-        return [daemon.start() for daemon in two_hosts(make_daemon, **changes)]
+        return started_hosts(make_daemon, **changes)
 
     return start
 

@@ -1,7 +1,7 @@
 """A pool's `set` and `defaults`."""
 
 from tests.rig.daemon import CHAT_PATH, gpu, presets
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts
 from tests.rig.waiting import eventually
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -38,7 +38,7 @@ def test_the_fields_reach_another_host_with_their_types_and_objects_are_merged(m
     forced = {"max_tokens": 3, "top_p": 0.5, "user": "7", "chat_template_kwargs": {"enable_thinking": False}}
     pools = {"brief": {"use": "mi25/coder", "set": forced}, "seen": {"use": "up/m", "set": forced}}
     servers = {"mi25": gpu(presets("coder"), host="beast"), "up": theirs.server()}
-    _, athena = (each.start() for each in two_hosts(make_daemon, servers=servers, pools=pools))
+    _, athena = started_hosts(make_daemon, servers=servers, pools=pools)
     eventually(lambda: athena.chat("brief").is_success)
     assert tokens_in(athena.chat("brief", 9)) == 3
 

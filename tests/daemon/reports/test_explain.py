@@ -14,7 +14,7 @@ import pytest
 from llamasup.reports.findings import show_rate
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
-from tests.rig.fleet import state_of, two_hosts
+from tests.rig.fleet import started_hosts, state_of
 from tests.rig.reports import Scraped, explain, findings_in, targets_in
 from tests.rig.upstream import begin_stream, chunk, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
@@ -134,7 +134,7 @@ def test_time_is_put_down_to_a_swap_a_queue_or_a_pause(start, load_gate):
 
 
 def test_a_forwarded_request_is_explained_by_both_hosts(make_daemon):
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon))
+    beast, athena = started_hosts(make_daemon)
     forwarded, direct = (daemon.chat("coder").headers["X-Request-Id"] for daemon in (athena, beast))
     explained = explain(athena, forwarded)
     assert (explained["host"], explained["swapping"], explained["peer"]["host"]) == ("athena", 0, "beast")

@@ -10,7 +10,7 @@ import pytest
 
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import LLAMASUP, NEVER_CONTINUED, cpu, error_of, gpu, is_whole, presets, served_by
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts
 from tests.rig.program import program
 from tests.rig.talk import Talk, server
 from tests.rig.waiting import eventually, in_background, process_state, throughout
@@ -171,7 +171,7 @@ def test_lend_returns_only_once_the_driver_has_given_the_memory_back(start, vulk
 
 
 def test_a_standby_serves_while_its_hosts_gpu_is_lent(make_daemon):
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon))
+    beast, athena = started_hosts(make_daemon)
     for daemon in (beast, athena):
         eventually(lambda daemon=daemon: served_by(daemon.chat("coder")) == "mi25/coder")
     beast.admin("lend", duration="1h").raise_for_status()

@@ -12,7 +12,7 @@ from llamasup.config.units import MIB
 from tests.rig.batches import requests, submit
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, is_whole, presets, served_by
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts
 from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server, llama_server
 from tests.rig.program import SOUND, SUBTITLES, program
 from tests.rig.trained import SPOKEN, whisper_model, whisper_server
@@ -107,7 +107,7 @@ def test_sound_subtitles_forms_and_pictures_arrive_intact_however_long_they_take
 def test_all_that_lists_a_target_knows_what_it_can_do(make_daemon):
     servers = {"gpu": gpu(presets("a"), host="athena"), "tts": program(routes=[SPEECH], host="beast")}
     servers["stt"] = program(routes=["/v1/audio/transcriptions"], model="ears", host="beast")
-    beast, athena = (daemon.start() for daemon in two_hosts(make_daemon, servers=servers, pools={}))
+    beast, athena = started_hosts(make_daemon, servers=servers, pools={})
     eventually(lambda: athena.server("tts")["state"] == "up")
     listed = {entry["id"]: entry for entry in athena.http.get("/v1/models").json()["data"]}
     assert (listed["m"]["use"], listed["m"]["routes"], listed["a"]["use"]) == ("speech", [SPEECH], "chat")

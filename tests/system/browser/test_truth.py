@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.rig.batches import request, requests, submit
 from tests.rig.daemon import ENDLESS, error_of, gpu, presets, run_cli
-from tests.rig.fleet import KEY, two_hosts
+from tests.rig.fleet import KEY, started_hosts
 from tests.rig.parts import TINY
 from tests.rig.ports import free_port
 from tests.rig.upstream import refuse, stay_silent
@@ -143,7 +143,7 @@ def test_trouble_stays_at_the_top_until_it_is_over(make_daemon, upstream, visit)
 
 @pytest.mark.slow
 def test_another_hosts_card_its_waits_and_its_return_are_shown(make_daemon, visit):
-    beast, athena = (each.start() for each in two_hosts(make_daemon, failover={"recover_after": "1h"}))
+    beast, athena = started_hosts(make_daemon, failover={"recover_after": "1h"})
     eventually(lambda: athena.chat("mi25/coder").is_success)
     page = visit(athena, key=KEY)
     card = '#servers [data-key="mi25"]'
