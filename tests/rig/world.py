@@ -28,6 +28,7 @@ class World:
         self.faults = faults
         self.sizes = sizes or {}
         self.room = room
+        self.checks_reasons = True  # which takes most of a run's time
         self.now = 0.0
         self.work = {}  # seconds that each unfinished ticket needs
         self.running = set()
@@ -180,7 +181,7 @@ class World:
         assert sum(self.sizes.get(model, 1) for model in self.processes) <= self.room
         assert all(resident.slots_in_use <= self.slots for resident in self.scheduler.residents.values())
         assert set(self.scheduler.waiting) == self.work.keys() - self.running
-        for ticket in self.scheduler.waiting.heads():
+        for ticket in self.scheduler.waiting.heads() if self.checks_reasons else ():
             self._check_reason(ticket, self.scheduler.why(ticket, self.now))
 
     def _check_reason(self, ticket, reason):

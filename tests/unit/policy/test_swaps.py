@@ -76,6 +76,7 @@ def test_whatever_fails_or_is_cancelled_every_request_ends_once_and_no_lease_is_
 @given(SERVERS, REQUESTS, RELOADS, PAUSES)
 def test_without_faults_every_request_is_answered(server, requests, reloads, pauses):
     world = World(queue_limit=1000, **server)
+    world.checks_reasons = False  # the test above does, on the same kind of traffic
     fill(world, requests, reloads, pauses)
     world.run()
     assert not world.work

@@ -106,6 +106,9 @@ def test_a_person_waits_at_most_30_seconds_for_a_turn_to_end(load_seconds, asked
     for number, model in enumerate("abc"):
         world.agent(number, model, 150, seconds)
     question = world.request(asked_at + 10 * load_seconds + 300, "person", client="person")
+    world.checks_reasons = False
+    world.run(until=question.arrived - 1)
+    world.checks_reasons = True
     world.run(until=question.arrived + 10 * load_seconds + 200)
     started = world.started[question]
     late = [
