@@ -107,6 +107,8 @@ def models(url: Url = None, config: ConfigFile = None, host: Host = None, as_jso
     if inventory.unused:
         unused = [(each.repository, each.file, show_size(each.bytes)) for each in inventory.unused]
         console().print("", table(("NO PRESET USES", "FILE", "ON DISK"), unused))
+    if inventory.note:
+        say(inventory.note)
 
 
 class _Here:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from llamasup.config.target import Target
 from llamasup.fleet.plan import Plan
 from llamasup.llama import hub
 from llamasup.programs.program import Program
@@ -51,6 +52,18 @@ def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]
     return users
 
 
+def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
+    """Says why `users_of_files` may lack a user other than `leaving`, or returns None if it cannot.
+
+    A preset's bad line is not read, and it may be the one that names the weights.
+    """
+    for server, catalog in plan.catalogs.items():
+        for name, model in catalog.models.items():
+            if model.preset.errors and Target(server, name) != leaving:
+                return f"It is not known which weights {server}/{name} needs: {model.preset.errors[0]}"
+    return None
+
+
 def _files_named_by(program: Program, cached: list[CachedFile]) -> set[Path]:
     """Returns the real paths of the files that a program's command or environment names.
 
@@ -87,4 +100,5 @@ def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:
     rows = [
         UnusedRow(repository=f.repository, file=f.name, path=str(f.link), bytes=f.size_bytes) for f in unused.values()
     ]
-    return Inventory(models=models, unused=sorted(rows, key=lambda row: -row.bytes))
+    rows.sort(key=lambda row: -row.bytes)
+    return Inventory(models=models, unused=rows, note=doubt_about_users(plan) if rows else None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from llamasup.config.target import Target
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.fleet.plan import Plan
-from llamasup.library.inventory import CachedFile, cached_files, users_of_files
+from llamasup.library.inventory import CachedFile, cached_files, doubt_about_users, users_of_files
 from llamasup.llama.ini import parse_ini
 
 
@@ -83,8 +83,9 @@ def weights_of(plan: Plan, target: Target) -> Weights:
             kept[str(file.link)] = f"{', '.join(others)} needs it"
         else:
             doomed.append(file)
-    if doomed:
-        _check_others_are_readable(plan, target)
+    doubt = doubt_about_users(plan, leaving=target) if doomed else None
+    if doubt:
+        raise LlamasupError(f"nothing is changed. Correct the other preset, or leave out --weights. {doubt}")
     return Weights(doomed, kept)
 
 
@@ -108,14 +109,6 @@ def delete(weights: Weights, hub_cache: Path) -> None:
                 (root / "refs/main").unlink()
                 (root / "refs").rmdir()
                 root.rmdir()
-
-
-def _check_others_are_readable(plan: Plan, target: Target) -> None:
-    for server, catalog in plan.catalogs.items():
-        for name, model in catalog.models.items():
-            if model.preset.errors and Target(server, name) != target:
-                doubt = f"{server}/{name} has a mistake, so it is not known which weights it needs."
-                raise LlamasupError(f"{doubt} Correct it, or leave out --weights.\n{model.preset.errors[0]}")
 
 
 def _check_file_is_not_shared(plan: Plan, target: Target) -> None:

@@ -50,6 +50,7 @@ class UnusedRow(Struct, kw_only=True):
 class Inventory(Struct, kw_only=True):
     models: list[ModelRow]
     unused: list[UnusedRow]
+    note: str | None = None  # a warning, if some of those may be needed after all
 
 
 class KeyRow(Struct, kw_only=True):

@@ -139,6 +139,15 @@ def test_no_weights_are_deleted_while_a_mistake_hides_what_another_preset_needs(
     assert weights_in(daemon) == []
 
 
+def test_weights_are_not_called_unused_without_a_warning_while_a_preset_has_a_mistake(make_daemon):
+    daemon = make_daemon(servers={"cpu": cpu("[b]\nhf org/m:Q8_0\n")})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": sliding_model()})
+    assert "not known which weights cpu/b needs" in " ".join(daemon.cli("models").stdout.split())
+    daemon.configure(servers={"cpu": cpu(presets("b"))})
+    listed = quick.as_json(daemon, "models")
+    assert (len(listed["unused"]), listed["note"]) == (1, None)
+
+
 @pytest.mark.parametrize("word", ["{first_shard}", "--model={first_shard}", "org/m", "--hf-repo=org/m:Q8_0"])
 def test_all_weights_that_a_command_names_stay(make_daemon, word):
     daemon = make_daemon()
