@@ -12,6 +12,7 @@ from aiohttp import web
 from llamasup.config.schema import Limits
 from llamasup.config.units import KIB, MIB, show_duration, show_size
 from llamasup.errors import Code, Refusal
+from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.nesting import is_deeper_than
 from llamasup.system.heap import Heap
 
@@ -25,7 +26,7 @@ class BodyReader:
     def __init__(self, limits: Callable[[], Limits]) -> None:
         self.held_bytes = 0
         self._limits = limits
-        self._heap = Heap()
+        self._heap = Heap(LARGE_BYTES)
 
     async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
         """Reads and returns the body. It counts against `limits.queued_bytes` until it is passed to `give_back`."""

@@ -4,11 +4,10 @@ import ctypes
 import gc
 import time
 
-from llamasup.config.units import KIB, MIB
+from llamasup.config.units import MIB
 from llamasup.system.tasks import Alarm
 
 DELAY_SECONDS = 1
-LARGE_BODY_BYTES = 512 * KIB
 AT_ONCE_BYTES = 32 * MIB
 OWN_MAPPING_BYTES = MIB
 KEPT_FREE_BYTES = 2 * MIB
@@ -25,10 +24,10 @@ class Heap:
     cycle, and Python starts a collection by the number of objects, whatever their size.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, large_body_bytes: int) -> None:
+        self._large_body_bytes = large_body_bytes
         self._uncollected_bytes = 0
         self._collects_again = False
-        self._is_due = False
         self._alarm = Alarm(self._tidy)
         libc = ctypes.CDLL(None)
         self._trim = getattr(libc, "malloc_trim", None)  # only glibc has it
@@ -41,18 +40,16 @@ class Heap:
     def on_released(self, body_bytes: int, now: float) -> None:
         """Takes note that a request's body is no longer needed."""
         self._tidy_soon(now)
-        if body_bytes > LARGE_BODY_BYTES:
+        if body_bytes > self._large_body_bytes:
             self._uncollected_bytes += body_bytes
             if self._uncollected_bytes >= AT_ONCE_BYTES:
                 self._alarm.set(now)
 
     def _tidy_soon(self, now: float) -> None:
-        if not self._is_due:
-            self._is_due = True
+        if not self._alarm.is_set:
             self._alarm.set(now + DELAY_SECONDS)
 
     def _tidy(self) -> None:
-        self._is_due = False
         if self._uncollected_bytes or self._collects_again:
             gc.collect()
         if self._trim:

@@ -98,6 +98,10 @@ class Alarm:
         self._moment = inf
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def is_set(self) -> bool:
+        return self._timer is not None
+
     def set(self, moment: float) -> None:
         if moment == self._moment:
             return

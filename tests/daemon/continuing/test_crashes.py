@@ -34,13 +34,14 @@ def killing(daemon, kind):
 
 def killing_twice(daemon, reader):
     """Returns a cut that kills the child at once, and the next child once the reader has heard something of its."""
+    kill = killing(daemon, reader.kind)
     kills = 0
 
     def cut():
         nonlocal kills
         cuts = cuts_of(daemon, reader.heard) if kills == 1 else []
         if not kills or (cuts and reader.heard.events > cuts[0]["tokens"]):
-            kill_child(daemon, "cpu/thinks")
+            kill()
             kills += 1
 
     return cut

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -17,10 +18,7 @@ BACKGROUND = {"X-Llamasup-Priority": "background"}
 
 @pytest.fixture
 def fleet(make_daemon):
-    def start(**changes):
-        return started_hosts(make_daemon, **changes)
-
-    return start
+    return partial(started_hosts, make_daemon)
 
 
 def test_athena_takes_over_from_a_killed_beast_and_gives_back(fleet):

@@ -10,6 +10,7 @@ import pytest
 import uvloop
 
 from llamasup.config.units import MIB
+from llamasup.protocol.body import LARGE_BYTES
 from llamasup.system import heap
 
 
@@ -36,7 +37,7 @@ class Garbage:
 )
 def test_every_request_leads_to_a_trim_and_only_large_bodies_to_a_collection(trims, bodies, is_collected):
     async def run():
-        memory = heap.Heap()
+        memory = heap.Heap(LARGE_BYTES)
         garbage = weakref.ref(Garbage())
         for size in bodies:
             memory.on_released(size, time.monotonic())
@@ -50,7 +51,7 @@ def test_a_body_that_was_still_held_at_the_first_collection_goes_with_the_second
     async def run():
         held = Garbage()
         garbage = weakref.ref(held)
-        heap.Heap().on_released(40 * MIB, time.monotonic())
+        heap.Heap(LARGE_BYTES).on_released(40 * MIB, time.monotonic())
         await asyncio.wait_for(trims.get(), 30)
         del held
         await asyncio.wait_for(trims.get(), 30)
@@ -62,7 +63,7 @@ def test_a_body_that_was_still_held_at_the_first_collection_goes_with_the_second
 @pytest.mark.parametrize("first_body", [0, 40 * MIB])
 def test_steady_traffic_does_not_put_the_trims_off(trims, first_body):
     async def run():
-        memory = heap.Heap()
+        memory = heap.Heap(LARGE_BYTES)
         memory.on_released(first_body, time.monotonic())
         deadline = time.monotonic() + 30
         while trims.qsize() < 3:
