@@ -63,7 +63,8 @@ class Converter:
     def _clean(self, number: int, line: str) -> str:
         """Returns a line without its ending. A line that is not UTF-8 is decoded again as Windows-1252.
 
-        Raises ConfigError if the line is too long, or is not text.
+        The first line to be decoded again adds a warning to `warnings`. Raises ConfigError if the line is too long, is
+        not text, or mixes encodings.
         """
         if "\0" in line:
             raise self._error(number, "this is not text; save the file as UTF-8")
@@ -93,7 +94,10 @@ class Converter:
         return _as_line({"custom_id": f"line-{number}", "method": "POST", "url": CHAT, "body": body})
 
     def _from_request(self, number: int, text: str) -> str:
-        """Returns a request line with --model applied. An invalid line is left as it is, for the daemon to report."""
+        """Returns a request line with --model applied. An invalid line is left as it is, for the daemon to report.
+
+        The first `url` that is read is stored as `endpoint`. Raises ConfigError if --system or --max-tokens was given.
+        """
         if self.system or self.max_tokens:
             raise self._error(number, "this is a request; --system and --max-tokens are for plain prompts (--prompts)")
         if self.endpoint and not self.model:

@@ -91,7 +91,8 @@ def send(client: Client, converter: Converter) -> BatchObject:
 def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
     """Polls a batch until `is_enough` accepts it, and returns it.
 
-    `connect` is called again after a failure, since a daemon that has restarted has another key.
+    A failed poll raises its error only if none has succeeded for `OUTAGE_SECONDS`. Until then, `connect` is called
+    again after each failure, since a daemon that has restarted has another key.
     """
     client = connect()
     interval = FIRST_POLL_SECONDS
@@ -113,14 +114,17 @@ def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callabl
 
 
 def delete_file(client: Client, file_id: str) -> bool:
-    """Deletes a file from the daemon's store, and tells whether it was still there."""
+    """Deletes a file from the daemon's store. Returns False if the file was already gone."""
     with client.reaching():
         response = client.http.delete(f"/v1/files/{file_id}")
     return response.status_code != 404 and bool(client.read(response)["deleted"])
 
 
 def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool, as_array: bool) -> int:
-    """Writes a batch's results to `out`, and returns how many there were."""
+    """Writes a batch's results to `out`, one a line, and returns how many there were.
+
+    Each result is JSON, or with `as_text` its `custom_id` and its answer. `as_array` makes the results one JSON array.
+    """
     count = 0
     for count, line in enumerate(_records(client, batch_id), 1):
         if as_text:
@@ -139,7 +143,7 @@ def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Yields a file to write, which replaces `path` only if the block ends without an error.
 
-    A device, a pipe or a link's target is written in place.
+    If `path` is a device, a pipe or a symbolic link, it is written directly instead, so an error undoes nothing.
     """
     is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
     try:

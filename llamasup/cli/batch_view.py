@@ -112,7 +112,10 @@ class _ProgressLog:
 
 
 def answer_line(record: Json) -> str:
-    """Returns `custom_id`, a tab, and the answer or error. Backslashes, line breaks and controls are escaped."""
+    """Returns a result as one line: its `custom_id`, a tab, and the answer or the error.
+
+    Backslashes, line breaks and other control characters are escaped.
+    """
     response = record["response"] or {"status_code": None, "body": record}
     body = response["body"]
     is_answer = response["status_code"] == 200

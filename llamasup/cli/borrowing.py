@@ -57,7 +57,7 @@ def _start_renewing(pidfd: int, borrower: str, connect: Callable[[], Client]) ->
 
 
 def _tell(path: str, borrower: str, connect: Callable[[], Client]) -> None:
-    """Posts `borrower` to the daemon at `path`, and ignores any failure.
+    """Posts `borrower` to the daemon's route `path`, and ignores any failure.
 
     Each call makes a new client, since a daemon that has restarted has a new key. If the daemon is down, the loan
     expires later by itself.

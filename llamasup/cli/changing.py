@@ -14,7 +14,10 @@ NOT_RUNNING = "No daemon answers, so this holds from its next start or reload."
 
 
 def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
-    """Reloads this config's daemon, and tells whether one is running. A refused reload raises ConfigError."""
+    """Reloads this config's daemon, and tells whether one is running. A refused reload raises ConfigError.
+
+    `emptied` names a server that may be left with no model, because one was removed from it on purpose.
+    """
     import httpx
 
     client = Client(None, config)
@@ -28,7 +31,10 @@ def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
 
 
 def ask_first(question: str, *, is_given: bool) -> None:
-    """Returns once the user has agreed, or else raises LlamasupError."""
+    """Asks the user `question`, unless `is_given` says that they have already agreed.
+
+    Raises LlamasupError if the user declines, or if there is no terminal to ask on.
+    """
     if is_given:
         return
     if not sys.stdin.isatty():

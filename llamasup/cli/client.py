@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 DEFAULT_URL = "http://127.0.0.1:2000"
 CONNECT_SECONDS = 5
-READ_SECONDS = 30  # the timeout of a GET; an action, such as a load, has no timeout
+READ_SECONDS = 30  # the timeout of an ordinary GET; an action, such as a load, has no timeout
 
 View = TypeVar("View")
 
@@ -30,7 +30,7 @@ class Client:
 
         local = _local_daemon(config)
         self.url = _base_url(url or "") or local.url
-        # The key that was found on this machine is never sent to another daemon.
+        # A key that was read from this machine's files is never sent to another daemon.
         key = os.environ.get("LLAMASUP_API_KEY", "").strip() or (local.key if self.url == local.url else None)
         try:
             self.http = httpx.Client(
@@ -48,7 +48,7 @@ class Client:
             return self.read(self.http.get(path, params=_sendable(query), timeout=READ_SECONDS))
 
     def get_slowly(self, path: str) -> Any:
-        """Returns the answer to a GET that may take as long as an action, and so has no deadline."""
+        """Returns the JSON that a GET answers, like `get`, but waits for it with no timeout."""
         with self.reaching():
             return self.read(self.http.get(path))
 
@@ -57,7 +57,11 @@ class Client:
             return self.read(self.http.post(path, json=_sendable(fields)))
 
     def read(self, response: "httpx.Response") -> Any:
-        """Returns the JSON of an answer. If the daemon refused, raises an error with the daemon's message."""
+        """Returns the JSON of an answer.
+
+        Raises LlamasupError if the answer is not JSON, or if it has both a failing status and an `error` field. In the
+        second case the error has the daemon's message.
+        """
         try:
             data = response.json()
             if response.is_success or "error" not in data:
@@ -102,16 +106,18 @@ def _sendable(fields: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _base_url(url: str) -> str:
-    """Returns the URL with a scheme and without /v1. An empty one stays empty."""
+    """Returns the URL with a scheme and without a trailing /v1. An empty URL stays empty."""
     if url and "://" not in url:
         url = f"http://{url}"
     return url.rstrip("/").removesuffix("/v1")
 
 
 def _local_daemon(named: Path | None) -> Contact:
-    """Returns the address and key of this machine's daemon.
+    """Returns the address and key of this machine's daemon. `named` is the file of --config, if one was given.
 
-    They come from the file that the daemon writes in its state folder, or from the config if that file cannot be read.
+    The address and key come from the contact file that the daemon writes in its state folder, or from the config if the
+    contact file cannot be read. If the default config cannot be read, the default state folder and address are used. If
+    `named` cannot be read, ConfigError is raised.
     """
     path = named or default_config()
     if named or os.access(path, os.R_OK):

@@ -203,7 +203,7 @@ def _show_choice(added: Added) -> None:
 
 
 def _last_uses(config: Path) -> dict[str, float]:
-    """Returns when each target was last used, as far as a running daemon's history says."""
+    """Returns when each target was last used, from the daemon's history. It is empty if the daemon cannot be asked."""
     from llamasup.protocol.views.history import UsageView
 
     with suppress(LlamasupError):

@@ -29,10 +29,10 @@ class Section:
     noun: str
     plural: str | None = None
     headings: Sequence[str] = ()  # without them, each row is a sentence
-    total: int | None = None  # the number of items, given if the rows may not represent all of them
+    total: int | None = None  # the number of items, including any that have no row; None if the rows cover them all
 
     def describe_rest(self, shown: int) -> str | None:
-        """Counts the items beyond the first `shown` rows, as in `3 requests`. Returns None if there are none."""
+        """Returns a count of the items beyond the first `shown` rows, such as `3 requests`, or None for no items."""
         total = sum(row.things for row in self.rows) if self.total is None else self.total
         rest = total - sum(row.things for row in self.rows[:shown])
         return show_count(rest, self.noun, self.plural) if rest > 0 else None
@@ -91,9 +91,10 @@ class Screen:
         return lines
 
     def _texts(self, section: Section, count: int) -> Iterator[Text]:
-        """Yields the section's headings and its first `count` rows.
+        """Yields the section's headings and its first `count` rows, or nothing if there is no row to show.
 
-        A name that is too long for its column is put on a line of its own, above the rest of its row.
+        A first cell that is too wide to fit beside the other aligned columns is put on a line of its own, above the
+        rest of its row.
         """
         rows = section.rows[:count]
         if not (rows and section.headings):

@@ -77,7 +77,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
 
 
 def with_time_left(reason: str | None, seconds: float | None) -> str | None:
-    """Returns the reason for a wait, with how long that should still take if this is known."""
+    """Returns the reason for a wait, followed by the time that is left if `seconds` gives it."""
     return f"{reason}; about {show_duration(ceil(seconds))} to go" if reason and seconds else reason
 
 

@@ -42,7 +42,7 @@ def presets(
 def _read(file: Path, settings: "Settings | None") -> tuple[dict[str, "Model"], list[Problem]]:
     """Returns the models and problems of a preset file.
 
-    If a server names the file, it is read with that server's binary, `env` and `args`.
+    If one of this host's servers in `settings` names the file, it is read with that server's binary, `env` and `args`.
     """
     from llamasup.llama.build import find_build
     from llamasup.llama.catalog import read_catalog, resolve_models

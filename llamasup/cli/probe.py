@@ -103,7 +103,7 @@ def _fetch_surveys(client: Client, names: list[str]) -> Surveys:
 
 
 def _agree(surveys: Surveys, *, is_given: bool, may_ask: bool) -> "Agreement":
-    """Prints the probe's side effects, and returns the agreement.
+    """Prints the side effects that the probe may have, and returns which targets it may ask.
 
     If an effect needs consent and `is_given` (--yes) is false, the user is asked, provided that `may_ask` is set and
     there is a terminal.
@@ -133,7 +133,10 @@ def _show_dry_run(agreement: "Agreement", *, as_json: bool) -> None:
 
 
 def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
-    """Prints the targets that are left out. Raises LlamasupError if a named pool or target has none left to probe."""
+    """Prints the targets that are left out.
+
+    Raises LlamasupError instead if every target of a name that the user gave is left out.
+    """
     left_out = agreement.left_out
     for name, survey in surveys.items():
         if all(each.target in left_out for each in survey.targets):

@@ -89,9 +89,9 @@ def status_screen(status: StatusView, console: Console, height: int | None) -> G
 
 
 def _problems(status: StatusView) -> Iterator[str]:
-    """Yields a message for each problem, those that affect the most first.
+    """Yields a message for each problem, starting with those that affect the most of the fleet.
 
-    A problem that only follows from an earlier one, such as a server on a host that is down, is left out.
+    A server on a host that is down gets no message of its own, and neither does a model whose server has a problem.
     """
     for error in status.refused_reload:
         yield f"The last reload was refused. {error}"
@@ -112,7 +112,7 @@ def _problems(status: StatusView) -> Iterator[str]:
 
 
 def _has_own_problem(server: ServerView, model: ModelView) -> bool:
-    """Tells whether a model that is not in memory cannot serve or has failed, though its server is fine."""
+    """Tells whether a model is not resident, and has failed or cannot serve, although its server is fine."""
     if server.reason or model.state in _RESIDENT:
         return False
     return model.state != ModelState.UNLOADED or bool(model.last_failure)

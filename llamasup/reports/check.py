@@ -15,7 +15,10 @@ from llamasup.supervisor.sizing import Sizing
 
 
 def check_models(sizing: Sizing, *, with_advice: bool = True) -> Iterator[CheckedModel]:
-    """Yields the verdict on each of the host's models. It blocks, and takes much longer if `with_advice` is set."""
+    """Yields the verdict on each of the host's models. It blocks.
+
+    `with_advice` adds each model's sizes, its context limits and what would make it fit, which takes much longer.
+    """
     for server, models in sizing.model_sets.items():
         down = sizing.why_down(server)
         for model in models.by_name.values():
@@ -34,7 +37,7 @@ def hindered_searchers(sizing: Sizing, settings: Settings) -> Iterator[Problem]:
     """Yields warnings about the embedding and reranking models of CPU servers.
 
     A model gets a warning if its requests would wait for an interactive session to end, or if loading it would evict a
-    large model.
+    CPU model of another kind.
     """
     for server, models in sizing.model_sets.items():
         if models.server.device != "cpu" or sizing.why_down(server):

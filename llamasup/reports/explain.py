@@ -66,7 +66,7 @@ class Explainer:
         self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
     async def ask_peers_for_ceilings(self) -> None:
-        """Asks each peer for the rate ceilings of its models.
+        """Asks the peers for the rate ceilings of their targets on the route, and stores the ceilings for `view`.
 
         This host cannot compute them, because the latency that it measures includes the time in the peer's queue.
         """
@@ -211,7 +211,11 @@ class Explainer:
 
 
 def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
-    """Returns the route, and a refusal if the name is a pool's cloud target, which clients may not ask for directly."""
+    """Returns the route, and the refusal that a client would get, if any.
+
+    A refusal is returned only for a target that a pool lists, such as a cloud target, which clients may not ask for
+    directly. The route then has only that target. For any other name, the refusal is raised.
+    """
     try:
         return find_route(fleet, call), None
     except Refusal as refusal:

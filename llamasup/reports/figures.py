@@ -29,12 +29,16 @@ def spread(values: Iterable[float]) -> Spread | None:
 
 
 def working_seconds(attempts: Iterable[Attempt]) -> list[float]:
-    """Returns how long each answer held a slot or a key."""
+    """Returns how long each attempt held a slot or a key. Failed attempts are left out."""
     return [max((attempt.seconds or 0) - attempt.waited, 0) for attempt in attempts if not attempt.has_failed]
 
 
 def ceiling_of(fleet: Fleet, target: Target) -> Ceiling | None:
-    """Returns the most calls that a target can take in a minute, at the latency of its latest answers."""
+    """Returns the most calls that a target can take in a minute, or None if this host knows of no limit.
+
+    The latency is that of the target's latest answers. For a `url` server, whose models share its limits, the answers
+    of all its models count.
+    """
     backend = fleet.backends[target.server]
     attempts = fleet.history.attempts
     if backend.rules.lists_its_models:

@@ -51,8 +51,8 @@ def capped(
 ) -> Finding | None:
     """Returns a finding if the rate ceiling that `targets` share limits the pool's throughput, and otherwise None.
 
-    `swaps` says that the targets' server swaps models. Such a target can be full only because another model is loaded,
-    so it is reported only if its traffic is also near the ceiling.
+    `swaps` says that the targets' server swaps models. A target there may be full merely because another model is
+    loaded, so it is reported only if its traffic is also near the ceiling.
     """
     full = traffic.found_full(targets)
     share = traffic.share_of(targets) or 0

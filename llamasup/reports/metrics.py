@@ -175,7 +175,7 @@ class Scrape(Collector):
         yield _gauge("batch_lines_left", "Lines that have no result yet.", [], {(): left})
 
     def _events(self, topic: Topic, state: Became, subjects: Iterable[str]) -> Values:
-        """Returns how often each of `subjects` has had this event.
+        """Returns how many events of `topic` and `state` each of `subjects` has had.
 
         Subjects with no events are included as zero, because Prometheus's `increase` misses the first event of a series
         that did not exist before.

@@ -63,7 +63,7 @@ class Entry:
 
 
 class ModelList:
-    """Lists all pools and models, or on a server's own port only that server's models."""
+    """Lists the pools and models that `rights` allows. If `server` is given, it lists only that server's models."""
 
     def __init__(self, fleet: Fleet, picker: Picker, server: str | None = None, rights: Rights = ANYTHING) -> None:
         self._fleet = fleet
@@ -115,7 +115,11 @@ class ModelList:
         return props | {"model_alias": entry.id}
 
     def router_props(self) -> Json:
-        """Returns the /props of the router itself, not of a model. The main port uses those of the first server."""
+        """Returns the /props of the router itself, not of a model.
+
+        On the main port they come from the first of this host's servers that has any, but `max_instances` is the sum
+        over all of this host's servers.
+        """
         supervisors = [each for name, each in self._fleet.supervisors.items() if self._server in (None, name)]
         props = next(filter(None, (supervisor.engine.props(None) for supervisor in supervisors)), {})
         instances = sum(supervisor.models.server.models_max for supervisor in supervisors)
@@ -148,9 +152,9 @@ class ModelList:
         )
 
     def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
-        """Builds a pool's entry from the first of its targets that is up.
+        """Builds a pool's entry from the first of its targets that is up, or from its first target if none is.
 
-        The context length is the smallest among all its targets, since any of them may serve a request.
+        The context length is the smallest that is known among all its targets, since any of them may serve a request.
         """
         targets = self._fleet.settings.targets_of(name)
         up = self._that_are_up(targets)

@@ -105,7 +105,11 @@ class Probe:
         return self._sample(silence or self._judge(serving))
 
     async def _watch(self, serving: asyncio.Task[Reply]) -> _Result | None:
-        """Waits for `serving` to end and returns None, or returns a failed result if it is silent for too long."""
+        """Waits for `serving` to end, and returns None.
+
+        If the request waits or stays silent for longer than the question's timeout, a `BUSY` or `DEAD_AIR` result is
+        returned instead, and `serving` is left running.
+        """
         answer = self._answer
         patience = self._question.timeout
         last_stage = None
@@ -179,7 +183,7 @@ class Probe:
         return _Result(ProbeOutcome.RATE_LIMITED if Why.RATE_LIMITED in codes else ProbeOutcome.DOWN, text)
 
     def _has_no_good_key(self) -> bool:
-        """Tells whether the probe's target has no working API key left.
+        """Tells whether the probe's target has no working API key left. It is False for a target in maintenance.
 
         That target is the last one tried or, if none was tried, the one that the probe named directly.
         """

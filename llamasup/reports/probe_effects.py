@@ -80,7 +80,7 @@ def _outlook(fleet: Fleet, picker: Picker, target: Target) -> OutlookView:
 
 
 def _kind_by_its_pools(fleet: Fleet, target: Target) -> ModelKind:
-    """Guesses what a model is for from the endpoints that its pools are the default for."""
+    """Guesses a model's kind from the `default_for` of the pools that list it. The default guess is chat."""
     settings = fleet.settings
     paths: set[str] = set()
     for name, pool in settings.config.pools.items():

@@ -34,10 +34,10 @@ class ProbePicker:
         return choice
 
     async def _pick_alone(self, route: Route, ruled_out: RuledOut) -> Choice[Target]:
-        """Waits until the route's only target can take the probe, or returns the reason for skipping it.
+        """Waits until the route's only target can take the probe, and returns it as the choice.
 
-        Unlike a client's request, a probe does not wait for a rate limit to end. It reports the rate limit as its
-        result.
+        If the target is down, resting, ruled out or not agreed to, the choice has only the reason for skipping it. So,
+        unlike a client's request, a probe does not wait for a rate limit to end, but reports the limit as its result.
         """
         target = route.first_target
         while True:

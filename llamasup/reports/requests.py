@@ -62,7 +62,7 @@ def waiter_view(trace: Trace, now: float) -> WaiterView:
 
 
 async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]:
-    """Returns views of the running requests, the longest running first. Requests from batches come last."""
+    """Returns views of at most `SHOWN_RUNNING` of the requests, in the order given, but with batch lines last."""
     progress: dict[Trace, Progress] = {}
     for each in await asyncio.gather(*(supervisor.progress() for supervisor in fleet.supervisors.values())):
         progress |= each
@@ -116,7 +116,10 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
 
 
 async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_ask_peers: bool) -> RequestExplanation:
-    """Returns all that is known of a request, here or on a peer, or raises a Refusal."""
+    """Returns all that is known of a request, here or, if `may_ask_peers` is set, on a peer.
+
+    Raises a Refusal if the request is unknown, or if `rights` does not allow seeing it.
+    """
     trace = fleet.history.find(request_id)
     if not trace:
         with suppress(Refusal):
@@ -155,7 +158,10 @@ def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
 
 
 def _add_what_the_peer_knows(ours: RequestExplanation, peer: Peer, theirs: object) -> None:
-    """Adds how long a request waited on a peer, what it reused there, and how often it was continued there."""
+    """Adds to `ours` how long the request waited on the peer, what it reused there, and its cuts there.
+
+    If `theirs`, the peer's answer, is not an explanation of a request, only the peer's name is added.
+    """
     if not isinstance(theirs, RequestExplanation):
         ours.peer = PeerWaitsView(host=peer.name)
         return

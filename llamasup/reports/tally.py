@@ -1,4 +1,4 @@
-"""Counts requests and events for /metrics as they end.
+"""Counts events, and requests that have ended, for /metrics.
 
 Every label is a name from the config or the presets, or one of a fixed set of words.
 """

@@ -35,7 +35,7 @@ class Outlook:
 
     @property
     def deeds(self) -> str:
-        """Returns its effects in words, such as `load the model and evict gpu/chat`."""
+        """Returns the side effects in words, such as `load the model and evict gpu/chat`."""
         words = {
             Effect.STANDBY: "wake a standby",
             Effect.LOAD: "load the model",
@@ -47,7 +47,7 @@ class Outlook:
 
 @dataclass(frozen=True)
 class Agreement:
-    """Holds the targets of a probe, sorted by whether the user must agree before they are asked."""
+    """Holds the targets of a probe, grouped by whether the user must agree before they are asked."""
 
     free: tuple[Outlook, ...]
     costly: tuple[Outlook, ...]  # these are asked only if the user agrees
@@ -84,10 +84,10 @@ class Agreement:
 
 
 def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bool) -> Agreement:
-    """Sorts the targets into an Agreement, which the user has not yet confirmed.
+    """Groups the targets into an Agreement, which the user has not yet confirmed.
 
-    `named` holds the targets that the user named directly, and not as part of a pool or the fleet. If `may_load` is
-    false, even loading a model needs the user's consent.
+    `named` holds the targets that the user named directly, and not as part of a pool or the fleet. A standby that is
+    not among them is left out. If `may_load` is false, even loading a model needs the user's consent.
     """
     costs = {Effect.EVICT, Effect.CLOUD, Effect.STANDBY}
     if not may_load:

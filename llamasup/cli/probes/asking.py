@@ -17,7 +17,11 @@ class Ask(Protocol):
 
 @asynccontextmanager
 async def asking(client: Client, agreement: Agreement, timeout_seconds: float) -> AsyncIterator[Ask]:
-    """Yields a function that sends one probe's request. `timeout_seconds` is the longest silence allowed."""
+    """Yields a function that sends one probe request, and returns its sample.
+
+    The daemon allows the request only the side effects in `agreement`, and gives up on it after a silence of
+    `timeout_seconds`.
+    """
     terms = {"agreed": agreement.terms, "timeout": timeout_seconds}
     async with httpx.AsyncClient(
         base_url=client.url,

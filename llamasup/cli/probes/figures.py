@@ -11,7 +11,7 @@ _RANKS = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 def percentiles(values: Iterable[float | None]) -> Percentiles | None:
-    """Returns the percentiles of the values that are known, or None if none is."""
+    """Returns the percentiles of the values that are not None, or None if there are no such values."""
     known = sorted(value for value in values if value is not None)
     if not known:
         return None
@@ -19,7 +19,10 @@ def percentiles(values: Iterable[float | None]) -> Percentiles | None:
 
 
 def summarise(name: str, concurrency: int, samples: Sequence[SampleView], seconds: float) -> RunFigures:
-    """Returns the figures of a run. Only answers are timed, since quick refusals would make a dead target look fast."""
+    """Returns the figures of a run that took `seconds` in all.
+
+    The percentiles cover only the requests that were answered, since quick refusals would make a dead target look fast.
+    """
     answers = [sample for sample in samples if sample.outcome == ProbeOutcome.ALIVE]
     tokens = [answer.output_tokens for answer in answers if answer.output_tokens]
     has_all_token_counts = bool(answers) and len(tokens) == len(answers)
@@ -40,7 +43,7 @@ def summarise(name: str, concurrency: int, samples: Sequence[SampleView], second
 
 
 def _spreads(answers: Sequence[SampleView]) -> dict[str, Percentiles | None]:
-    """Returns the percentiles of each measure, by the name of its field."""
+    """Returns the percentiles of each measure, keyed by its field's name in `RunFigures` and `TargetFigures`."""
     return {
         "seconds": percentiles(answer.seconds for answer in answers),
         "first_token": percentiles(answer.first_token for answer in answers),

@@ -43,7 +43,10 @@ class Check:
     key: ClassVar[str] = "targets"
 
     async def run(self, ask: Ask, agreement: Agreement) -> list[CheckedTarget]:
-        """Asks all servers in parallel, but a server's models one at a time, since they share its GPU or its keys."""
+        """Asks all servers in parallel, and returns a result for each target, even one that was left out.
+
+        A server's models are asked one at a time, since they share its device or its keys.
+        """
         by_server: defaultdict[str, list[Outlook]] = defaultdict(list)
         for outlook in agreement.asked:
             by_server[outlook.server].append(outlook)

@@ -98,7 +98,7 @@ def _target_row(figures: TargetFigures) -> tuple[object, ...]:
 
 
 def _answer_heading(answer: NamedSample) -> Text:
-    """Returns who answered and how fast, or else the outcome."""
+    """Returns which target answered and how fast, or the outcome if there was no answer."""
     if answer.outcome != ProbeOutcome.ALIVE:
         return _outcome(answer.outcome)
     route = str(answer.target)

@@ -18,7 +18,7 @@ class Recipe:
     needs_context: bool = False  # unless told the context size, the client assumes a large one and overflows it
     is_agent: bool = False  # its own instructions and tools fill much of a small context
     completes: bool = False
-    misreads: str | None = None  # a pattern for names that the client would interpret, however they are quoted
+    misreads: str | None = None  # matches the names that the client would take for syntax, even when they are quoted
 
     @property
     def least_context(self) -> int:
@@ -61,7 +61,10 @@ _OTHER_NAMES = {"claude": "claude-code", "deepseekharness": "dsh", "openaisdk": 
 
 
 def client_named(text: str) -> str | None:
-    """Returns the recipe's name for a client, however that is spelt: `Claude Code`, `OpenWebUI`, `llama-vim`."""
+    """Returns the name of a client's recipe, or None if it has none.
+
+    Only the letters of `text` count, in either case, so `Claude Code`, `OpenWebUI` and `llama-vim` are all found.
+    """
     return ({_letters(name): name for name in RECIPES} | _OTHER_NAMES).get(_letters(text))
 
 

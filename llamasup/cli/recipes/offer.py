@@ -40,7 +40,7 @@ class ModelListing(Struct):
     data: list[ListedName]
 
     def id_of(self, name: str) -> str:
-        """Returns the id of the model that has this alias or target. Any other name is returned as it is."""
+        """Returns the id of the model whose alias or target is `name`. An id or unknown name is returned as it is."""
         if any(entry.id == name for entry in self.data):
             return name
         models = (entry for entry in self.data if not entry.is_pool)
@@ -63,7 +63,10 @@ class Model:
 
     @property
     def answer_tokens(self) -> int | None:
-        """Returns the longest answer to allow. Clients subtract it from the context, so it is at most a quarter."""
+        """Returns the most tokens to allow an answer, or None if the context size is unknown.
+
+        Clients subtract this number from the context, so it is at most a quarter of the context.
+        """
         return None if self.context is None else min(self.context // 4, LONGEST_ANSWER)
 
     @property
@@ -118,7 +121,12 @@ def usable_models(
 def choose_main(
     models: Iterable[Model], wanted: str | None, *, completes: bool = False, least_context: int = 0
 ) -> Model:
-    """Returns the client's default model. A model that can reach a cloud is chosen only if `wanted` names it."""
+    """Returns the client's default model, which `wanted` may name. Raises LlamasupError if no chat model will do.
+
+    A model that can reach a cloud is returned only if `wanted` names it. Among the others, the first preference is for
+    a model whose `completes` equals the argument, the second for one that is not on a CPU server, and the third for one
+    whose context is not known to be below `least_context`.
+    """
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
     if wanted in chat:
         return chat[wanted]
