@@ -1,9 +1,10 @@
 """Decides which line of one batch starts next. It does no I/O and reads no clock.
 
-1. As many lines are in flight as the window allows.
+1. Lines start until the number in flight reaches the *window*, a limit that the caller gives.
 2. After trouble, the batch backs off, and then tries one line at a time until one gets through.
 3. A line that was in flight when the model broke is a *suspect*. Suspects go first, and each runs alone.
-4. A suspect fails once it has twice, alone, broken a model that was well just before. No other trouble fails a line.
+4. A suspect fails once two of its runs alone have each broken a model that was well just before.
+5. An error that a line would get every time fails that line at once. No other trouble fails a line.
 """
 
 from collections import deque
@@ -66,7 +67,7 @@ class Backlog:
         self.in_flight.add(job)
 
     def on_end(self, job: Job, outcome: Outcome, target: Target | None, now: float, *, was_well: bool) -> Result | None:
-        """Takes note that a try of `job` has ended.
+        """Takes note that a try of `job` on `target` has ended.
 
         It returns the result to store, or None if the line will be retried. `was_well` says that the job is a suspect,
         that it ran on the target that it had broken before, and that this target was healthy just before the try.

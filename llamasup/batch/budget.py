@@ -23,9 +23,10 @@ class Budget(Generic[_Batch]):
     def take(self, batch: _Batch, size: int, *, is_idle: bool) -> bool:
         """Reserves memory for a line of `size` bytes, and tells whether it could.
 
-        A batch that is refused keeps its place in the queue until it succeeds or calls `leave`. A batch with no line in
-        flight (`is_idle`) may always start one small line. Otherwise batches whose model is frozen could hold the whole
-        budget, and block the batches of other models.
+        Batches get memory in the order in which they asked. A batch that is refused keeps its place in the queue until
+        it succeeds or calls `leave`. A batch with no line in flight (`is_idle`) may always start one small line.
+        Without that exception, batches whose model is frozen could hold the whole budget, and block the batches of
+        other models.
         """
         cost = _cost(size)
         self._waiting.setdefault(batch)

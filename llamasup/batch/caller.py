@@ -44,7 +44,7 @@ class Caller:
         return self._fleet.settings.config.limits.json_depth
 
     async def check_model(self, endpoint: Endpoint, model: str, owner: str | None) -> None:
-        """Raises a Refusal if the model can never serve this batch, however long the batch waits."""
+        """Raises a Refusal if `model` can never serve a batch of the client `owner`, however long the batch waits."""
         await self._fleet.wait_for_first_heartbeats()
         call = _example(endpoint, model)
         call.rights = rights_of_name(self._fleet.settings, owner)
@@ -61,7 +61,7 @@ class Caller:
             raise no_such_model(server, model, self._fleet.backends[server].real_names)
 
     def _is_unknown_to_its_peer(self, target: Target) -> bool:
-        """Tells whether the target is on another host that is up, and whose last heartbeat did not list it."""
+        """Tells whether the target's server is on a peer that is not down, and lists other models but not this one."""
         peer = self._fleet.peer_of.get(target.server)
         if not peer or peer.is_down:
             return False

@@ -61,7 +61,10 @@ class Files:
         )
 
     def check_room(self, file_bytes: int, more_bytes: int) -> None:
-        """Raises a Refusal if a file of `file_bytes` is too large, or the store has no room for `more_bytes`."""
+        """Raises a Refusal if a file of `file_bytes` is too large, or the store has no room for `more_bytes`.
+
+        The bytes of uploads that are still arriving count as used.
+        """
         if file_bytes > MAX_FILE_BYTES:
             raise Refusal(Code.BODY_TOO_LARGE, f"The file is larger than {show_size(MAX_FILE_BYTES)}. Split it.")
         arriving_bytes = sum(upload.bytes for upload in self._uploads if not upload.is_kept)
@@ -101,7 +104,10 @@ class Files:
     def page(
         self, purpose: str | None, after: str | None, limit: int, rights: Rights, *, newest_first: bool
     ) -> list[File]:
-        """Returns up to `limit` unexpired files, starting after the one with the id `after`."""
+        """Returns up to `limit` unexpired files that `rights` may see, starting after the one with the id `after`.
+
+        If `purpose` is given, only files with that purpose are returned.
+        """
         comparison = "<" if newest_first else ">"
         order = "DESC" if newest_first else "ASC"
         query = f"""
@@ -150,7 +156,7 @@ class Files:
     # The rest runs in the database's thread.
 
     def find(self, file_id: str, rights: Rights) -> File:
-        """Returns the unexpired file with this id, or raises a Refusal. Another client's file counts as missing."""
+        """Returns the unexpired file with this id, or raises a Refusal if there is none that `rights` may see."""
         query = f"{_ALL_FILES} WHERE id = ? AND expires_at > ?"
         row = self.database.sql.execute(query, (file_id, time.time())).fetchone()
         if not row or not rights.may_see(File(*row).owner):

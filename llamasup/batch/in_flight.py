@@ -91,7 +91,7 @@ class InFlightLines:
             return None
         reasons = (trace.why_waiting() for trace in self._traces.values() if trace.is_waiting)
         present = next(reasons, None)
-        if present and present.code in _PAUSING_WAITS:  # which earlier trouble must not hide
+        if present and present.code in _PAUSING_WAITS:  # earlier trouble must not hide a pause
             return present
         reason = self._backlog.trouble or present
         return reason if reason and reason.code not in _ORDINARY_WAITS else None
@@ -126,7 +126,7 @@ class InFlightLines:
             self._isolate(None)
 
     async def abort(self) -> None:
-        """Cancels the lines in flight, without results. Afterwards only `unsaved_results` may still be used."""
+        """Cancels the lines in flight, without results. No line may be started afterwards. `unsaved_results` stays."""
         self.is_aborted = True
         await self._tasks.cancel()
         while self._backlog.in_flight:

@@ -20,7 +20,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.policy.rights import ANYTHING, Rights
 
 MAX_UNFINISHED = 256
-MAX_KEPT = 10_000  # limits ended batches, though a batch is kept as long as it has an output file
+MAX_KEPT = 10_000  # the most ended batches to keep; older ones stay only while they have an output or error file
 PAGE_BYTES = 256 * KIB
 
 _read_batch = msgspec.json.Decoder(Batch).decode
@@ -64,7 +64,7 @@ class Ledger:
 
     @in_thread
     def page(self, after: str | None, limit: int, rights: Rights) -> list[Batch]:
-        """Returns up to `limit` batches, newest first, starting after the one with the id `after`."""
+        """Returns up to `limit` batches that `rights` may see, newest first, starting after the id `after`."""
         owner = rights.restricted_name
         visible = "(? IS NULL OR id < ?) AND (? IS NULL OR json_extract(state, '$.owner') = ?)"
         return self._select(f"WHERE {visible} ORDER BY id DESC LIMIT ?", after, after, owner, owner, limit)
@@ -81,7 +81,8 @@ class Ledger:
     def update(self, batch_id: str, change: Callable[[Batch], Batch], results: Sequence[Result] = ()) -> Batch:
         """Stores the results and applies the change in one transaction, and returns the batch.
 
-        A line that already has a result keeps that one, and an ended batch stays as it is.
+        A line that already has a result keeps that one, and a batch that had already ended stays as it is. If the
+        change ends the batch, its output and error files are added too.
         """
         before = self._find(batch_id)
         if before.status.has_ended:
@@ -125,7 +126,7 @@ class Ledger:
 
     @in_thread
     def forget_old(self) -> None:
-        """Deletes the ended batches that have no output file left, and are too old or too many."""
+        """Deletes the ended batches that have no output or error file left, and are too old or too many."""
         query = """
             DELETE FROM batches WHERE id NOT IN (SELECT batch_id FROM files WHERE batch_id IS NOT NULL) AND (
                 ended_at < ?
@@ -137,7 +138,10 @@ class Ledger:
 
     @in_thread
     def _records_after(self, batch_id: str, line: int, error_flags: Sequence[bool]) -> tuple[int, bytes]:
-        """Returns one page of the results after `line`, as the page's last line number and its JSONL bytes."""
+        """Returns one page of the results after `line`, as the page's last line number and its JSONL bytes.
+
+        Only results whose `is_error` is among `error_flags` are included.
+        """
         placeholders = ", ".join("?" for _ in error_flags)
         query = f"""
             SELECT line, record FROM results WHERE batch_id = ? AND line > ? AND is_error IN ({placeholders})

@@ -56,9 +56,10 @@ _read_request = msgspec.json.Decoder(Request).decode
 
 
 def lines_after(path: Path, last: Line) -> Iterator[tuple[Line, bytes]]:
-    """Yields the next few lines after `last`, each with its bytes. The number is limited so that a call is quick.
+    """Yields the next few lines after `last`, each with its bytes. It yields only a few so that a call is quick.
 
-    It yields nothing at the end of the file. A line that is too long is truncated.
+    It yields nothing at the end of the file. A line that is too long is cut one byte past `MAX_LINE_BYTES`, and its
+    rest counts as the next line.
     """
     start = last.offset + last.size
     offset = start

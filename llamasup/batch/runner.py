@@ -60,7 +60,7 @@ class Runner:
             self._tasks.start(keep_running(self._start_once_there_is_room))
 
     async def stop(self) -> None:
-        """Stores the answers that have arrived. The lines in flight run again after the next start."""
+        """Stops all batches, and stores the answers that have arrived. Lines in flight run again at the next start."""
         self._shared.is_stopping = True
         self._wake_all()
         if self._running:

@@ -15,7 +15,10 @@ class InputLost(Exception):
 
 
 class Source:
-    """Reads a batch's input file once, from start to end. A read that fails can be retried."""
+    """Goes through a batch's input file once, from start to end. `request` reads a single line again.
+
+    A read that fails can be retried.
+    """
 
     def __init__(self, ledger: Ledger, batch_id: str, path: Path) -> None:
         self.database = ledger.database

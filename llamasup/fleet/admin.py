@@ -68,7 +68,7 @@ async def unload(fleet: Fleet, name: str | None) -> list[Target]:
 async def pause(fleet: Fleet, until: float) -> None:
     """Pauses background work until the Unix time `until`, and returns once the affected processes are frozen.
 
-    An existing indefinite pause is kept. Otherwise a timed pause from a script would end it.
+    An existing indefinite pause is kept, so that a timed pause from a script cannot end it.
     """
 
     def change(overrides: Overrides) -> Overrides:

@@ -63,7 +63,7 @@ class Fleet:
         self.batch_hours = BatchHours(self.host.schedule, self.history)
         self.tasks = Tasks()
         self.actions = Actions(self.tasks)
-        self.refused_reload: list[str] = []  # the errors of the last reload
+        self.refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
         self.waker = Waker(lambda: self.settings, self.history, self.tasks)
         self._changing_overrides = asyncio.Lock()
 

@@ -65,8 +65,8 @@ def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
 def diverted_to(fleet: Fleet, pool: str, earlier_pools: Sequence[str] = ()) -> str | None:
     """Returns the pool to which an admin has diverted `pool`, for a request that came through `earlier_pools`.
 
-    It returns None if there is no divert, or if the config no longer has its pools. A divert that can lead to a cloud
-    holds only if every pool on the way allows that.
+    It returns None if there is no divert, or if either of the two pools has left the config. A divert that can lead to
+    a cloud server applies only if `pool` and all of `earlier_pools` have `allow_cloud`.
     """
     config = fleet.settings.config
     onward = fleet.overrides.diverts.get(pool)

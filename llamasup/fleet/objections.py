@@ -13,7 +13,7 @@ from llamasup.supervisor.sizing import Sizing
 def objections_to_reload(
     running: Plan, new: Plan, *, is_lent: bool = False, emptied: Collection[str] = ()
 ) -> Iterator[Problem]:
-    """Yields the problems with going from `running` to `new`. Any error among them stops the reload. It blocks.
+    """Yields the problems with going from `running` to `new`. It blocks. An error among them stops the reload.
 
     Checking that models fit opens the GPUs, so that check is skipped while they are lent (`is_lent`). `emptied` names
     the servers whose last model was removed on purpose.
@@ -51,7 +51,8 @@ def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem
 def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
     """Yields the problems of models that do not fit in memory under the `new` plan.
 
-    A model that fits under `running` gives an error. Any other new or changed model gives a warning.
+    A model that fits under `running` gives an error. Any other gives a warning, if it is a llama.cpp model that is new
+    or that the reload affects. A server whose models cannot be sized any more, since it would be down, gives an error.
     """
     measurements = Measurements(new.settings.config.state_dir)
     before = Sizing(running.model_sets.values(), measurements)

@@ -1,4 +1,4 @@
-"""Stores what an admin has changed at run time in the state folder, so that a restart does not undo it."""
+"""Keeps an admin's pause, diverts and maintenance in the state folder, so that a restart does not undo them."""
 
 from dataclasses import dataclass, field
 from math import inf

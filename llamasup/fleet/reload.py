@@ -55,7 +55,10 @@ class Reloader:
         return Plan(self._fleet.settings, catalogs, [], programs)
 
     async def apply(self, plan: Plan, on_commit: Callable[[Settings], None]) -> None:
-        """Applies all of the plan, or else raises LlamasupError and applies none of it."""
+        """Applies all of the plan, or else raises LlamasupError and applies none of it.
+
+        `on_commit` is called with the new settings as they take effect, before any request can see them.
+        """
         async with self._changing:
             prepared = await self._prepare(plan)
             self._commit(prepared)
@@ -139,7 +142,7 @@ class Reloader:
         self._programs = prepared.programs
 
     def _backend_for(self, name: str, prepared: _Prepared) -> Backend:
-        """Returns a server's backend. This is the one place that tells the kinds of server apart."""
+        """Returns the backend for the server `name`. This is the one place that chooses the kind of backend."""
         fleet = self._fleet
         server = prepared.plan.settings.config.servers[name]
         if isinstance(server, UrlServer):

@@ -27,15 +27,18 @@ class Waker:
         self._recorded_at: dict[str, float] = {}
 
     def on_wanted(self, host: str) -> None:
-        """Takes note that a request would have gone to this host, which is down."""
+        """Sends a wake packet in the background to `host`, which is down and which a request would have gone to.
+
+        It sends nothing if the host has no `wake` setting, or was sent a packet within `SECONDS_BETWEEN_PACKETS`.
+        """
         entry = self._settings().config.host_settings.get(host)
         if entry and entry.wake and _is_due(self._sent_at, host, SECONDS_BETWEEN_PACKETS):
             self._tasks.start(self._wake_for_a_request(host, entry.wake))
 
     async def wake(self, host: str) -> bool:
-        """Sends a wake packet for an admin.
+        """Sends `host` a wake packet that an admin has asked for, and returns True.
 
-        It returns False, without sending, if one was sent within the last second.
+        It returns False, without sending, if the host was sent one within the last second.
         """
         hosts = self._settings().config.host_settings
         if host not in hosts:

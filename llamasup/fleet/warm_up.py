@@ -12,7 +12,11 @@ log = logging.getLogger(__name__)
 
 
 async def warm_up(supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
-    """Loads the new or changed load-on-startup models, and logs a warning for each model that can never fit."""
+    """Loads the new or changed load-on-startup models, and logs a warning for each model that can never fit.
+
+    `fingerprints_before` has each model's fingerprint from before the reload. A standby loads nothing, and a server
+    that is down or lent is skipped altogether.
+    """
     if not (supervisor.engine.down or supervisor.why_lent()):
         await asyncio.gather(_load_at_startup(supervisor, fingerprints_before), _judge_all(supervisor))
 

@@ -60,7 +60,10 @@ class Body:
 
     @cached_property
     def media(self) -> Mapping[bytes, int]:
-        """Holds the number of pictures, sounds and videos in its messages, by the type that the request gives them."""
+        """Holds the number of pictures, sounds and videos in the request, by the `type` that the request gives them.
+
+        The whole body is searched for those `type` fields, so one outside the messages counts too.
+        """
         counts: dict[bytes, int] = {}
         for found in find_all(_MEDIA, self.raw):
             counts[found[1]] = counts.get(found[1], 0) + 1
@@ -89,7 +92,7 @@ class Body:
         return Traits(path, self.text_bytes // BYTES_PER_TOKEN, frozenset(has))
 
     def with_model(self, model: str) -> bytes:
-        """Returns the body as a `url` server should get it, under that server's name for the model."""
+        """Returns the body as a `url` server should get it: naming `model`, and without a `service_tier` of `flex`."""
         if self.content_type != JSON:
             return with_field(self.raw, self.content_type, "model", model)
         if model == self.model and not self.is_flex:
@@ -100,15 +103,15 @@ class Body:
         return msgspec.json.encode(fields | {"model": model})
 
     def says(self, text: bytes) -> bool:
-        """Tells whether the request holds this ASCII text, however it is escaped."""
+        """Tells whether the body holds the ASCII `text` anywhere, even with characters written as Unicode escapes."""
         letters = (rb"(?:%b|\\u00(?i:%02x))" % (re.escape(bytes([letter])), letter) for letter in text)
         return any(find_all(re.compile(b"".join(letters)), self.raw))
 
 
 def read_json(raw: bytes, max_depth: int) -> Body:
-    """Parses a JSON body, or raises a Refusal.
+    """Parses a JSON body. It raises a Refusal if the body is not valid, or nests deeper than `max_depth`.
 
-    For a large body it also computes the cached properties now, since they would be slow to compute later.
+    A large body should be parsed in a thread. Its cached properties are computed now, to keep them off the event loop.
     """
     raw = raw.removeprefix(codecs.BOM_UTF8)
     if is_deeper_than(raw, max_depth):
@@ -148,7 +151,7 @@ class _CountedName(str):
 def _read_counted_fields(raw: bytes) -> dict[str, msgspec.Raw]:
     """Reads the top-level fields, and fails if there are more than `MAX_FIELDS`.
 
-    That many fields would take many times the body's size in memory.
+    Without the limit, a body of tiny fields would take many times its own size in memory.
     """
     numbers = count(1)
 

@@ -15,7 +15,7 @@ class Conversation:
     """
 
     session: str | None
-    opening: str  # a hash of the messages up to the user's first, or of the start of a plain prompt
+    opening: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool  # whether this is a later turn
 
     @property
@@ -32,7 +32,8 @@ class Conversation:
     def group(self) -> str:
         """Returns a key that is shared by the conversations that should stay on one target.
 
-        All conversations of a session form one group, since they begin with the same prompt.
+        All conversations of a session form one group, since they tend to begin with the same prompt. Without a session,
+        the group is the conversations with the same opening.
         """
         return digest_of(self.session.encode(errors="replace")) if self.session else self.opening
 
@@ -46,7 +47,10 @@ class Conversation:
 
 
 def conversation_of(call: Call) -> Conversation | None:
-    """Returns the conversation that a request belongs to, or None if the request has neither turns nor a session."""
+    """Returns the conversation that a request belongs to.
+
+    It returns None if the request names no session, and is not a JSON request to an endpoint that has turns.
+    """
     session = call.session or call.body.cache_key
     if not call.endpoint.has_turns or call.body.content_type != JSON:
         return Conversation(session, "", has_an_answer=False) if session else None

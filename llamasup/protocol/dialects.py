@@ -45,7 +45,7 @@ class Dialect:
         return data.startswith(b"[DONE]")
 
     def calls_a_tool(self, data: bytes) -> bool:
-        """Tells whether a plain answer, or one event of a stream, says that the answer ends in a tool call."""
+        """Tells whether a non-streamed answer, or one event of a stream, says that the answer ends in a tool call."""
         return _CHAT_TOOL_CALL.search(data) is not None
 
     def is_error(self, name: bytes, data: bytes) -> bool:

@@ -92,7 +92,10 @@ def _nested_error(answer: _Answer) -> msgspec.Raw | None:
 
 
 def _fields_of(data: bytes) -> Json:
-    """Returns the fields of the answer's `error` object, or of the whole answer if it has no such object."""
+    """Returns the fields of the answer's `error` object, or of the whole answer if it has no `error`.
+
+    An error that is only a string becomes the field `message`. An unreadable or very large error gives no fields.
+    """
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         error = _nested_error(_decode(data)) or data
         found = msgspec.json.decode(error) if len(error) <= _MAX_PARSED_BYTES else None

@@ -12,7 +12,7 @@ _AS_STEPS = bytes.maketrans(b"[{]}", _DOWN + _DOWN + _UP + _UP)
 
 
 def is_deeper_than(raw: bytes, max_depth: int) -> bool:
-    """Tells whether the JSON nests deeper than this. It takes one pass, and copies only a small piece at a time."""
+    """Tells whether the JSON nests deeper than `max_depth`. It takes linear time, and copies only small pieces."""
     if len(raw) <= _SEARCHED_BYTES and not _has_more_brackets_than(raw, max_depth):
         return False
     depth = 0

@@ -16,7 +16,7 @@ _READ_MESSAGES = 64
 
 
 class Opening(NamedTuple):
-    digest: str  # a hash of the messages up to the user's first, or of the start of a plain prompt
+    digest: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool = False  # whether this is a later turn
     texts: tuple[msgspec.Raw, ...] = ()  # the content of each of those messages, or the whole plain prompt
 

@@ -31,7 +31,7 @@ class ModelSummary(msgspec.Struct):
     aliases: list[str] = []
     context_length: int | None = None
     slots: int = DEFAULT_SLOTS
-    is_busy: bool = False  # for an interactive request
+    is_busy: bool = False  # whether a new interactive request would wait for others
     is_busy_for_background: bool = False
     down_code: str | None = None
     down: str | None = None
@@ -41,7 +41,7 @@ class ModelSummary(msgspec.Struct):
     routes: tuple[str, ...] | None = None  # the paths of the endpoints that it may serve
     priority: str | None = None  # the priority of a request that sets none
     memory_bytes: int | None = None  # what it is charged, while it is resident
-    listed: Json = {}  # its engine's own fields for it in a model list
+    listed: Json = {}  # the fields that the engine adds to the model's entry in a model list
 
     @property
     def is_resident(self) -> bool:

@@ -29,7 +29,11 @@ def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> boo
 
 
 def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bytes:
-    """Returns the body with each pool's fields applied in turn. Objects are merged, and other fields are unchanged."""
+    """Returns the body with each pool's `defaults` and then its `set` applied, in the order of `pools`.
+
+    A default only fills a field that is missing or null, and `set` replaces the request's value. Where both values are
+    objects, they are merged by the same rules.
+    """
     fields: Json = dict(body.fields)
     extra = body.setting(_EXTRA, Json) or {}
     for pool in pools:

@@ -1,6 +1,7 @@
 """Works out what the errors of OpenAI, DeepSeek, NVIDIA NIM, OpenRouter and vLLM mean.
 
 An error may quote the request. So a pattern counts only in the error's code or type, or at the start of its message.
+Only the words for moderation, in a 403, may also come later in the message.
 """
 
 import re

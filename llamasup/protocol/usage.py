@@ -56,7 +56,7 @@ class UsageReader:
         self._counts: dict[str, float] = {}
 
     def read(self, data: bytes) -> None:
-        """Reads the counts in the JSON of a plain answer or of one event. Data with another structure is ignored."""
+        """Records the counts in the JSON of a non-streamed answer or of one event. Other data is ignored."""
         if b'"usage"' not in data and b'"timings"' not in data:
             return
         try:
@@ -101,7 +101,7 @@ class UsageReader:
 
 
 def usage_in(body: bytes) -> Usage | None:
-    """Returns the counts of a plain answer."""
+    """Returns the token counts of a non-streamed answer, or None if it has none."""
     reader = UsageReader()
     reader.read(body)
     return reader.usage

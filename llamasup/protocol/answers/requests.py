@@ -96,7 +96,7 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
 
 
 def _has_several_prompts(prompt: msgspec.Raw) -> bool:
-    """Tells whether this is a list of prompts. To llama.cpp, a list that holds a token id is one prompt."""
+    """Tells whether `prompt` holds several prompts. To llama.cpp, a list that holds a token id is one prompt."""
     if first_character(prompt) != b"[":
         return False
     items = read_list(prompt)
@@ -104,7 +104,7 @@ def _has_several_prompts(prompt: msgspec.Raw) -> bool:
 
 
 def _with_extra_params(body: Body) -> Fields:
-    """Returns the request's fields, with those that Messages and Responses take in `extra_params`."""
+    """Returns the request's top-level fields, overridden by any in `extra_params`, as on Messages and Responses."""
     return {**body.fields, **(body.setting("extra_params", dict[str, msgspec.Raw]) or {})}
 
 

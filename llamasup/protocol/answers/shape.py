@@ -10,7 +10,7 @@ import msgspec
 from llamasup.protocol.json import Json
 
 Fields = Mapping[str, msgspec.Raw]  # of a request
-OwnIds = dict[str, list[str]]  # by kind, in the order in which they appeared
+OwnIds = dict[str, list[str]]  # the ids in a stream's events, by kind, in the order in which they appeared
 
 read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -104,7 +104,10 @@ class Carried(NamedTuple):
         return self.answer_tokens if self.is_spent else self.answer_tokens + new_tokens
 
     def split_prompt(self, prompt_tokens: int, cached_tokens: int) -> tuple[int, int]:
-        """Returns the size of the client's own prompt, and how much of that came from the cache."""
+        """Returns the size of the client's own prompt, and how much of that came from the cache.
+
+        The arguments are the continuation's counts, whose prompt includes the answer so far.
+        """
         own_tokens = max(prompt_tokens - self.prompt_tokens, 0)
         return own_tokens, min(cached_tokens, own_tokens)
 
@@ -115,7 +118,7 @@ class Shape(ABC):
     A method that is given an event in another format raises LookupError, TypeError or AttributeError.
     """
 
-    # the request fields that make a stream hold all that a plain answer does
+    # the request fields that make a stream hold all that a non-streamed answer does
     stream_fields: ClassVar[Json] = {"stream": True}
 
     @abstractmethod

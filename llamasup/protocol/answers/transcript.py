@@ -86,7 +86,10 @@ class Transcript:
             self.give_up(UNEXPECTED_EVENT)
 
     def learn_from(self, written: Written) -> None:
-        """Takes from a saved slot what the client never saw: the model's tokens, and markup such as a code fence."""
+        """Records in `sent` what the client never saw: the model's tokens, and markup such as a code fence.
+
+        `written` is the answer as read from a saved slot. Nothing is recorded if its text does not match what was sent.
+        """
         sent = self.sent
         text = written.text
         # The last token that was generated never enters the cache, so the last event is left out of the search.
@@ -113,8 +116,8 @@ class Transcript:
     def for_a_new_try(self) -> "Transcript":
         """Returns a transcript from which to retry an answer that no client has seen.
 
-        It keeps only the text, without the last events that end in whitespace. It is empty if the answer cannot be
-        continued.
+        The new transcript has the text but no tool calls. Events that end in whitespace are dropped from its end, up to
+        `MAX_EVENTS_TO_A_CLEAN_POINT` of them. It is empty if the answer cannot be continued.
         """
         sent = self.sent.up_to(self.sent.text_events)
         for _ in range(MAX_EVENTS_TO_A_CLEAN_POINT):

@@ -57,7 +57,7 @@ class TargetView(Struct, kw_only=True):
     breaker: BreakerView
     ceiling: CeilingView | None
     ceiling_of: str  # the name of the target, or of its server if all its models share the same keys and limits
-    missing_routes: list[str] = []  # the routes that it lacks, for which pools skip it
+    missing_routes: list[str] = []  # the paths that the target lacks; pools skip it for requests to them
 
 
 class DecisionView(Struct, kw_only=True):

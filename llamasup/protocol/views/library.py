@@ -18,7 +18,7 @@ class Added(Struct, kw_only=True):
     quants: list[QuantRow]
     preset: str  # the preset's text
     file: str
-    note: str | None  # a warning, if it is less certain that the model fits
+    note: str | None  # a warning, if the model's context was not counted in judging whether it fits
     is_added: bool = False
     reloaded: bool = False
 
@@ -50,7 +50,7 @@ class UnusedRow(Struct, kw_only=True):
 class Inventory(Struct, kw_only=True):
     models: list[ModelRow]
     unused: list[UnusedRow]
-    note: str | None = None  # a warning, if some of those may be needed after all
+    note: str | None = None  # a warning, if some files in `unused` may be needed after all
 
 
 class KeyRow(Struct, kw_only=True):

@@ -170,7 +170,7 @@ class WaiterView(Struct, kw_only=True):
 
 
 class QueueView(Struct, kw_only=True):
-    """Describes the requests that wait for the same thing."""
+    """Describes the waiting requests that have the same priority, requested name and target."""
 
     count: int
     oldest: RequestView
@@ -191,7 +191,7 @@ class BatchView(Struct, kw_only=True):
     paused: bool
     code: str | None  # a Why or a Code
     reason: str | None
-    flaw: str | None = None  # the first error in its input file, if that failed the check
+    flaw: str | None = None  # the first error, if the batch failed because of its input file
     created_at: int
     ended_at: int | None
 
@@ -225,4 +225,4 @@ class StatusView(Struct, kw_only=True):
     loan: LoanView | None = None
     requests: list[RunningView] = []  # the running requests
     actions: list[ActionView] = []
-    refused_reload: list[str] = []  # the errors of the last reload
+    refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
