@@ -20,7 +20,7 @@ _INDENTATION = re.compile(r"^[ \xa0]+", re.MULTILINE)
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to read, so that `no`, `1.10` and `0755` stay what was typed."""
+    """Leaves all scalars but null as text for the schema, so that `no`, `1.10` and `0755` stay what was typed."""
 
 
 _TextLoader.yaml_implicit_resolvers = {
@@ -38,7 +38,7 @@ class Document:
     root: yaml.Node | None
 
     def problem(self, keys: KeyPath, message: str) -> Problem:
-        """Returns a problem that points at the line of this setting."""
+        """Returns a problem that points at the line of the setting at the path `keys`."""
         where = ".".join(map(str, keys))
         return Problem(self.path, self.line_of(keys), f"{where}: {message}" if where else message)
 
@@ -86,7 +86,7 @@ def read_document(path: Path) -> Document:
 
 
 def _type_request_fields(root: yaml.Node | None, data: Any) -> None:
-    """Reads each pool's `set` and `defaults` again, so that numbers and booleans get their JSON types.
+    """Replaces each pool's `set` and `defaults` in `data`, so that their numbers and booleans have JSON types.
 
     All other settings are read as text and converted by the schema, but these two have no schema.
     """

@@ -1,4 +1,4 @@
-"""Lists the endpoints that take a model. No other endpoint is forwarded to a model's process or a `url` server.
+"""Lists the endpoints that take a model. No other request body is forwarded to a model's process or a `url` server.
 
 The table is in the config package because the settings `default_for` and `redirect` name endpoints.
 """
@@ -38,8 +38,8 @@ class Endpoint:
     other_paths: tuple[str, ...] = ()
     dialect: DialectName = DialectName.OPENAI
     kind: ModelKind = ModelKind.CHAT
-    needs_slot: bool = True  # counting tokens needs the model's vocabulary, but none of its slots
-    generates: bool = True  # it generates tokens, which need room in the KV cache beside the prompt
+    needs_slot: bool = True  # False where, as in counting tokens, the model must be loaded but no slot is used
+    generates: bool = True  # if it takes a slot, its answer needs room in the KV cache beside the prompt
     has_turns: bool = False  # a later request may continue this one's prompt
     steers_an_answer: bool = False  # it acts on a request that is running, and so must not queue behind it
     takes_forms: bool = False  # it takes a multipart form as well as JSON
@@ -51,7 +51,7 @@ class Endpoint:
     def takes_pool_fields(self) -> bool:
         """Tells whether a pool's `set` and `defaults` apply to requests for this endpoint.
 
-        They apply if it generates text, or if it counts or renders the prompt of a request that would.
+        They apply to the chat and completion endpoints, and to those that count or render the prompt of their requests.
         """
         return self.has_turns or self.path.endswith(("input_tokens", "count_tokens", "apply-template"))
 

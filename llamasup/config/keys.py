@@ -28,14 +28,15 @@ def new_key() -> str:
 
 
 def read_keys(path: Path | None) -> tuple[str, ...]:
-    """Returns the keys in a file that has one on each line, or raises a ConfigError."""
+    """Returns the keys that `read_key_lines` finds in the file, without their names."""
     return tuple(line.key for line in read_key_lines(path))
 
 
 def read_key_lines(path: Path | None) -> list[KeyLine]:
-    """Returns the lines of a key file, each `KEY` or `KEY NAME`, or raises a ConfigError.
+    """Returns the lines of a key file that hold a key, each `KEY` or `KEY NAME`, or raises a ConfigError.
 
-    If the service may not read the file, the systemd credential of the same name is read instead.
+    The result is empty if `path` is None. If this process may not read the file, the systemd credential of the same
+    name is read instead.
     """
     if path is None:
         return []
@@ -69,7 +70,10 @@ def _is_key_and_name(key: str, name: str) -> bool:
 
 
 def provider_keys(name: str) -> tuple[str, ...]:
-    """Returns the keys in the credential or environment variable of this name. Commas or white space separate them."""
+    """Returns the keys in the systemd credential `name`, or if there is none, in the environment variable `name`.
+
+    Commas or white space separate the keys.
+    """
     credential = _credential(name)
     text = read_text(credential) if credential else os.environ.get(name, "")
     return tuple(dict.fromkeys(filter(_is_key, re.split(r"[,\s]+", text))))

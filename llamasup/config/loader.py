@@ -82,7 +82,10 @@ class Settings:
 
 
 def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Document]:
-    """Reads and validates the config file, but not the files that it names. Raises ConfigError if it is invalid."""
+    """Reads and validates the config file, but not the files that it names. Raises ConfigError if it is invalid.
+
+    `listen`, if given, replaces the file's setting of that name.
+    """
     document = read_document(path.absolute())
     try:
         config = Config.model_validate(document.data, context={"folder": document.path.parent})
@@ -97,7 +100,10 @@ def read_config(path: Path, listen: Address | None = None) -> tuple[Config, Docu
 
 
 def load_settings(path: Path, host: str | None = None, listen: Address | None = None) -> Settings:
-    """Reads the config and the key files that it names. Raises ConfigError if any of them is invalid."""
+    """Reads the config and the key files that it names. Raises ConfigError if any of them is invalid.
+
+    If given, `host` is used in place of the machine's host name, and `listen` in place of the file's setting.
+    """
     config, document = read_config(path, listen)
     api_lines = read_key_lines(config.api_keys_file)
     admin_lines = read_key_lines(config.admin_keys_file)
@@ -110,7 +116,8 @@ def load_settings(path: Path, host: str | None = None, listen: Address | None = 
 def this_host(config: Config, named: str | None) -> str:
     """Returns this machine's name as `hosts` spells it.
 
-    A machine that is not listed there, such as a laptop, keeps its own name.
+    `named`, if given, is used in place of the machine's host name. A name that `hosts` does not list, such as a
+    laptop's, is returned unchanged.
     """
     name = named or socket.gethostname()
     spellings = (name.lower(), name.lower().partition(".")[0])

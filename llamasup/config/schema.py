@@ -229,7 +229,7 @@ class History(Section):
 
 
 class Client(Section):
-    """Holds the rights of the keys that have one name."""
+    """Holds the rights of a named key. Keys with the same name share them."""
 
     models: Annotated[tuple[str, ...], Many] | None = None
     priority: Priority | None = None

@@ -59,7 +59,7 @@ def _detect_and_decode(raw: bytes) -> str | None:
     import charset_normalizer  # imported late, since few files need it and it would slow every start
 
     raw = raw.removeprefix(codecs.BOM_UTF8)
-    # The threshold is turned off, because even a threshold of 1 rejects short texts with many symbols, such as `€5`.
+    # The test for garbled text is off, because even a threshold of 1 rejects short texts full of symbols, such as `€5`.
     best = charset_normalizer.from_bytes(raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=inf).best()
     return None if best is None else str(best)
 

@@ -140,12 +140,12 @@ def finish(writer: gguf.GGUFWriter) -> None:
 
 
 def chat_model(folder: Path) -> Path:
-    """Returns the trained model at Q8_0, and builds it if needed. It takes 145 MB, and answers sensibly."""
+    """Returns the path of the trained Q8_0 model, and builds it if needed. It takes 145 MB, and answers sensibly."""
     return build_once(folder / "chat.gguf", lambda out: write(out, hub_json("config.json"), trained_tensors()))
 
 
 def tiny_model(folder: Path) -> Path:
-    """Returns a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once."""
+    """Returns the path of a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once."""
 
     def build(out: Path) -> None:
         config = hub_json("config.json") | TINY_SHAPE

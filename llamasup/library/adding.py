@@ -38,7 +38,10 @@ class Proposal:
 
 
 def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Proposal:
-    """Proposes a preset for `source` on the first server where the model fits, or raises LlamasupError."""
+    """Proposes a preset for `source` on the first server where the model fits, or raises LlamasupError.
+
+    If `server` is given, only that server is tried. Without `name`, the preset is named after its repository or file.
+    """
     if errors_in(plan.problems):
         raise ConfigError(errors_in(plan.problems))
     servers = _servers_to_try(plan, server)

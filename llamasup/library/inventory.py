@@ -40,7 +40,7 @@ def cached_files(hub_cache: Path) -> list[CachedFile]:
 
 
 def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
-    """Returns the targets of this host that need each file, by its real path."""
+    """Returns the targets of this host that need each file, by the file's real path."""
     users = defaultdict(list)
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
@@ -53,9 +53,10 @@ def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]
 
 
 def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
-    """Says why `users_of_files` may lack a user other than `leaving`, or returns None if it cannot.
+    """Returns a message if an error in a preset may make `users_of_files` incomplete, and otherwise None.
 
-    A preset's bad line is not read, and it may be the one that names the weights.
+    A preset's bad line is not read, and it may be the one that names the weights. Errors in the preset of `leaving`,
+    the model that is being removed, do not count.
     """
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
@@ -67,7 +68,7 @@ def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
 def _files_named_by(program: Program, cached: list[CachedFile]) -> set[Path]:
     """Returns the real paths of the files that a program's command or environment names.
 
-    One shard stands for all of its file's shards, and a repository's name for all of its cached files.
+    Naming one shard of a model counts as naming all its shards, and naming a repository as naming all its cached files.
     """
     paths: set[Path] = set()
     for word in (*program.server.command, *program.server.env.values()):

@@ -18,8 +18,8 @@ from llamasup.setup.layout import system_layout
 def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[str]:
     """Adds a key called `name`, and yields the key.
 
-    If the config has no key file, `ask` is first called with a question for the user, and raises to refuse. A key file
-    is then created and named in the config.
+    If the config has no `api_keys_file`, `ask` is first called with a question for the user, and must raise if the user
+    declines. A key file is then created, with a second key that has no name, and `api_keys_file` is set to that file.
     """
     if not KEY_NAME.fullmatch(name):
         raise LlamasupError(f"'{name[:200]}' cannot be a key's name. Use up to 64 letters, digits, '-', '_' and '.'.")

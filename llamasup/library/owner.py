@@ -13,7 +13,10 @@ _FOR_THE_HUB = re.compile(r"HF_(?!HOME|HUB_CACHE)|(HTTPS?|ALL|NO)_PROXY|SSL_CERT
 
 
 def account_for(config: Path) -> Account:
-    """Returns the system service's account if `config` is the system's config, and otherwise the caller's account."""
+    """Returns the system service's account if `config` is in the system's config folder, and otherwise the caller's.
+
+    Raises LlamasupError if the account is not the caller's own, and the caller is not root.
+    """
     is_the_services = config.resolve().is_relative_to(locations.SYSTEM_CONFIG.parent)
     name = owner_of(locations.SYSTEM_STATE) if is_the_services else None
     account = find_account(name) if name else None

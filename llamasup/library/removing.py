@@ -27,7 +27,7 @@ def find_model(plan: Plan, name: str) -> Target:
     """Returns the target of this host's preset `name`.
 
     Raises LlamasupError if no preset or several have that name, if the config still refers to the preset, or if another
-    server uses the same file.
+    server uses the same preset file.
     """
     targets = [Target(server, model) for server, catalog in plan.catalogs.items() for model in catalog.models]
     found = [each for each in targets if name == str(each)] or [each for each in targets if name == each.model]
@@ -47,8 +47,8 @@ def find_model(plan: Plan, name: str) -> Target:
 def lines_of_section(path: Path, text: str, name: str) -> set[int]:
     """Returns the line numbers of every section called `name`, each from its header to its last option.
 
-    Comments around a section are not included. A blank line above it is included, unless text follows the section
-    directly, which would then be joined to the text above.
+    Comments around a section are not included. One blank line above the section is included, unless text follows the
+    section directly: the blank line is then needed to keep that text apart from the text above.
     """
     lines = text.split("\n")
     numbers: set[int] = set()
@@ -67,8 +67,8 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
 def weights_of(plan: Plan, target: Target) -> Weights:
     """Divides a model's files into those that can be deleted and those that must stay.
 
-    Older cached revisions of the same files are included. It raises LlamasupError if a mistake in another preset may
-    hide that the preset needs them.
+    Older cached revisions of the same files are included. It raises LlamasupError if any file would be deleted while
+    another preset has an error, since the bad line may name that file.
     """
     cached = cached_files(plan.settings.config.hub_cache)
     users = users_of_files(plan, cached)

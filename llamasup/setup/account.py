@@ -33,7 +33,7 @@ def find_account(name: str) -> Account:
 
 
 def own_account() -> Account:
-    """Returns this process's account. It looks nothing up, since in a container the user id may have no name."""
+    """Returns this process's account. The name is not looked up, since in a container the user id may have none."""
     return Account(os.environ.get("USER", str(os.getuid())), os.getuid(), os.getgid(), Path.home())
 
 
@@ -55,6 +55,7 @@ def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
 
     This keeps root from running a user's programs, and from creating root-owned files among that user's. Only the saved
     user and group ids remain root's, for switching back, and a program started in the block does not inherit them.
+    If the process already has the user id and home folder of `account`, the block runs with nothing changed.
     """
     if account.uid == os.getuid() and account.home == Path.home():
         yield

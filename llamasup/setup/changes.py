@@ -1,4 +1,4 @@
-"""Carries out all changes to the machine, so that each is announced, is skipped in a dry run, and can be undone."""
+"""Carries out changes to the machine as steps. Each is announced, is skipped in a dry run, and may have an undo."""
 
 import os
 import shutil
@@ -44,7 +44,7 @@ class Changes:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """Undoes the steps taken so far, the last one first, if the block raises."""
+        """Runs the undos of the steps taken so far, the last one first, if the block raises."""
         try:
             yield
         except BaseException:
@@ -116,7 +116,7 @@ def _set_link(path: Path, target: Path | None) -> None:
 def _replace(path: Path, make: Callable[[Path], object] | None) -> None:
     """Replaces `path` atomically with the file or link that `make` creates. If `make` is None, removes `path`.
 
-    A power cut therefore leaves either the old version or the new one.
+    Even if the process is killed, `path` is either the old version or the new one.
     """
     if make is None:
         path.unlink(missing_ok=True)

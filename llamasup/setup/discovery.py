@@ -14,7 +14,7 @@ _DEFAULT_PORTS = (8080, 9931)  # llama-server's default port in build 9222, and 
 
 
 def units_to_take_over(scopes: Sequence[Scope], note: Callable[[str], None]) -> list[Unit]:
-    """Returns the units that have the usual names, and the other llama.cpp units whose command can be read.
+    """Returns the units that are named in `USUAL_NAMES`, and the other llama.cpp units whose command can be read.
 
     A unit of another name that is neither enabled nor running is skipped if a package installed it, or if some other
     llama.cpp unit is in use, which suggests that it is a leftover. `note` is called with the reason for each skipped
@@ -39,7 +39,7 @@ def units_to_take_over(scopes: Sequence[Scope], note: Callable[[str], None]) -> 
 
 
 def units_on_ports(scopes: Sequence[Scope], ports: Collection[int]) -> list[Unit]:
-    """Returns the units that llamasup replaces: those with the usual names, and other llama.cpp units on `ports`."""
+    """Returns the units that llamasup replaces: those in `USUAL_NAMES`, and other llama.cpp units on `ports`."""
     found = find_units((), scopes)
     for unit in _of_other_names(scopes, found):
         with suppress(LlamasupError):

@@ -86,7 +86,10 @@ def single_host_files(draft: Draft) -> tuple[str, dict[str, str]]:
 
 
 def with_setting(text: str, keys: list[str], value: object) -> str:
-    """Returns the text of a shipped file with one single-line setting changed. A value of None removes it."""
+    """Returns the text of a shipped YAML file with the setting at the path `keys` changed or added.
+
+    A `value` of None removes the setting. A setting that is already in the text must take only one line.
+    """
     lines = text.split("\n")
     mapping = yaml.compose(text)
     assert mapping

@@ -117,7 +117,7 @@ def read_launch(unit: Unit) -> Launch:
 def _settings(unit: Unit) -> dict[str, list[Setting]]:
     """Returns the [Service] settings of a unit and its drop-ins, by key.
 
-    Drop-ins apply in the order of their names, and an empty value clears what came before.
+    Drop-ins apply in the order of their names, and an empty value clears the earlier values of its key.
     """
     drop_ins = {
         file.name: file for folder in reversed(unit.scope.folders) for file in folder.glob(f"{unit.name}.d/*.conf")
@@ -150,7 +150,7 @@ def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
 
 
 def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
-    """Returns the variables that a unit sets. `EnvironmentFile=` overrides `Environment=`, whichever comes first."""
+    """Returns the variables that a unit sets. `EnvironmentFile=` overrides `Environment=`, in either order."""
     environment: dict[str, str] = {}
     for setting in settings.get("Environment", []):
         environment |= dict(word.split("=", 1) for word in setting.words(specifiers) if "=" in word)

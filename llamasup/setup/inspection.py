@@ -51,7 +51,7 @@ def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Mac
 
 
 def own_folders(plan: Plan, layout: Layout) -> list[Path]:
-    """Returns the folders that the daemon writes to, besides the one that systemd makes for it."""
+    """Returns the `hf_cache` and `state_dir` folders that the config sets, except those inside `layout.state`."""
     config = plan.settings.config
     folders = [server.hf_cache for server in plan.settings.own_servers.values() if server.hf_cache]
     folders += [config.state_dir] if "state_dir" in config.model_fields_set else []

@@ -28,7 +28,7 @@ from llamasup.setup.unit_syntax import service_settings
 def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
     """Returns the layout of a system install or of a per-user install.
 
-    Root gets the system install, unless `per_user` is set or `config` is not the system's config file.
+    Root gets the system install, unless `per_user` is set or `config` names a file other than the system's config.
     """
     system = system_layout()
     if os.geteuid() == 0 and not per_user and (config is None or config.absolute() == system.config):
@@ -119,7 +119,7 @@ class Job:
         return self._replaced_units(scopes)
 
     def _replaced_units(self, scopes: list[handmade.Scope]) -> list[handmade.Unit]:
-        """Returns the old units that the config replaces, found by name or port. Only these may be switched off."""
+        """Returns the old units that the config replaces: those with a usual name, or on one of its servers' ports."""
         ports = set()
         with suppress(LlamasupError):
             servers = read_config(self.layout.config)[0].servers.values()
@@ -129,7 +129,8 @@ class Job:
     def _chosen_user(self) -> str | None:
         """Returns the user that --run-as names, or else the user of an earlier system install, or else None.
 
-        After an uninstall, the earlier user is still known as the owner of the state folder.
+        A per-user install does not look for an earlier user. After an uninstall, the earlier user is still known as the
+        owner of the state folder.
         """
         if self.run_as or not self.layout.is_system:
             return self.run_as

@@ -25,7 +25,7 @@ def absolute(option: Option, value: str, folder: Path) -> str:
 def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
     """Returns the text of llamasup's copy of a preset file, with absolute paths and without reserved options.
 
-    The original is kept, so that its owner can return to it.
+    Relative paths are resolved from `folder`. The original file is not changed, so that its owner can return to it.
     """
     lines = text.rstrip("\n").split("\n")
     for section in parse_ini(file, text).sections.values():
@@ -42,8 +42,8 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
 def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
     """Returns `presets` with sections added for the models in a router's `cache` and `models_dir`.
 
-    A plain llama.cpp router serves those models without a preset, and a section with the name of one only adds options
-    to it. llamasup needs every section to name its weights, so they are added to such a section too.
+    A plain llama.cpp router serves those models without a preset, and a section named after one of them need not name
+    any weights. llamasup needs every section to name its weights, so the options that do so are added there too.
     """
     sections = parse_ini(Path(), presets).sections
     references = [reference for name in sections if (reference := hub.parse_reference(name))]

@@ -47,7 +47,7 @@ def sandbox_problems(plan: Plan) -> Iterator[Problem]:
 
 
 def what_is_denied(command: Sequence[str], env: Mapping[str, str], unit: Mapping[str, str]) -> Iterator[str]:
-    """Yields a message, with a fix, for each reason why `command` would fail inside the service.
+    """Yields a message, with a fix, for each known reason why `command` would fail inside the service.
 
     `unit` holds the service's systemd settings.
     """

@@ -1,4 +1,4 @@
-"""Installs or upgrades the service. If a step fails, all earlier steps are undone."""
+"""Installs or upgrades the service. If a step fails, the old links and units are put back."""
 
 import os
 import shlex
@@ -49,7 +49,10 @@ class Installation:
     _has_restarted: bool = False
 
     def check(self) -> None:
-        """Raises LlamasupError for any problem that can be detected before anything is fetched or written."""
+        """Raises LlamasupError if a unit or command that is not ours is in the way, or a switch cannot reach systemd.
+
+        It changes nothing, so it can run before anything is fetched or written.
+        """
         layout = self.layout
         is_installed(layout)
         if self.new_release and os.path.lexists(layout.command) and not release.has_our_command(layout):
@@ -87,7 +90,7 @@ class Installation:
             self._say_what_next(previous if is_an_upgrade else None, has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:
-        """Creates the folders that the sandboxed daemon could not, and warns of key files that it cannot read."""
+        """Creates the folders that the sandboxed daemon cannot create, and warns of key files that it cannot read."""
         layout = self.layout
         account = self.account
         config = plan.settings.config
@@ -121,8 +124,9 @@ class Installation:
     def _enable(self, *, is_new: bool) -> None:
         """Reloads systemd, and enables the service on a switch or a first install.
 
-        An upgrade does not change whether the service is enabled. A first install leaves it disabled if old units are
-        in use, since both would start at the next boot.
+        A switch first disables and stops the old units. Without a switch, an upgrade does not change whether the
+        service is enabled, and a first install leaves it disabled if old units are in use, since both would start at
+        the next boot.
         """
         manager = self.layout.manager
         old_in_use = switching.in_use(self.old_units)

@@ -30,8 +30,8 @@ def starting_servers(
 ) -> list[ServerDraft]:
     """Returns the first servers for this hardware, with a preset for each candidate.
 
-    `example` is the text of the shipped preset file. Each server's presets start with its shared `[*]` section. If the
-    main server has no usable model, it gets the whole example.
+    `example` is the text of the shipped preset file. Each server's presets start with the example's `[*]` section. The
+    main server, which is the GPU's if there is one, gets the whole example if it has no usable model.
     """
     gpus = [gpu for gpu in gpus if gpu.is_default]
     usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE
@@ -80,7 +80,11 @@ def plain_name(text: str) -> str:
 
 
 def _names(models: Sequence[Found]) -> list[str]:
-    """Returns a name for each model: its repository's short name, or its file's where two would be the same."""
+    """Returns a name for each model, made from the name of its repository.
+
+    The file's name is used if the model has no repository, or if two models would get the same name. Names that are
+    still the same get a number.
+    """
     short = [
         plain_name(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models
     ]

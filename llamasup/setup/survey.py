@@ -67,7 +67,8 @@ def on_this_machine(home: Path, hub_cache: Path) -> list[Found]:
 def section(name: str, options: dict[str, str], remark: str = "", *, is_off: bool = False) -> str:
     """Returns the text of a preset section, commented out if `is_off` is set.
 
-    If the name or a value has a character that the format cannot hold, the result is only a comment that says so.
+    `remark` becomes a comment above the section. If the name or a value has a character that the format cannot hold,
+    the result is only a comment that says so.
     """
     if not all(text.isprintable() and not re.search(r"[;#]", text) for text in (name, *options.values())):
         return f"; Left out, since a preset cannot hold a name with ';', '#' or a control character: {options!a}\n"

@@ -41,7 +41,7 @@ _NO_LIMIT = 64
 
 @dataclass
 class SortedOptions:
-    """Holds a unit's options and variables, divided into those that llamasup handles and those that it passes on."""
+    """Holds a unit's options and variables, divided into those that llamasup handles, passes on, or leaves behind."""
 
     ours: dict[str, str] = field(default_factory=dict)
     values: dict[str, str] = field(default_factory=dict)
@@ -84,7 +84,11 @@ class _Router:
 
 
 def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
-    """Returns a draft config with one server for each launch. The keys of `launches` are unit names."""
+    """Returns a draft config with one server for each launch. The keys of `launches` are unit names.
+
+    `default_hub` becomes the `hub_cache` if the units' caches do not lead to one. `note` is called with each message
+    for the admin.
+    """
     routers = [_read_router(unit, launch) for unit, launch in launches.items()]
     addresses = [router.address for router in routers]
     for router, other in combinations(routers, 2):

@@ -105,7 +105,10 @@ def parse_environment_file(text: str) -> dict[str, str]:
 
 
 def quoted(text: object) -> str:
-    """Returns the text as one word of a setting, with every character that means something to systemd escaped."""
+    """Returns the text as one word of a setting, quoted and escaped where systemd needs that.
+
+    A `$` is not escaped, since it is special only in a command line. An unprintable character raises LlamasupError.
+    """
     word = str(text)
     if not word.isprintable():
         raise LlamasupError(f"{word!r} has a control character, which a unit cannot hold. Rename it.")

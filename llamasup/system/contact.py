@@ -22,7 +22,7 @@ class Contact(NamedTuple):
 
 @contextmanager
 def published(contact: Contact, state_dir: Path) -> Iterator[None]:
-    """Writes the contact file, and removes it when the block ends."""
+    """Writes the contact file, and removes it when the block ends. If the disk is full, the block runs without it."""
     try:
         write_atomically(state_dir / _FILE_NAME, json.dumps(contact._asdict()))
     except OSError as error:

@@ -47,7 +47,8 @@ class Freezable:
     async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
         """Runs `work`, and tells whether it ended within `seconds`.
 
-        If it did not, it is cancelled. Time during which the process is frozen does not count.
+        If it did not, it is cancelled. Time during which the process is frozen does not count. An exception in `work`
+        counts as its end, and is not raised here.
         """
         task = asyncio.create_task(work)
         deadline = self._clock() + seconds

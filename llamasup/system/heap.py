@@ -1,4 +1,4 @@
-"""Returns the memory that requests have used to the operating system once they have ended."""
+"""Gives memory back to the operating system after the requests that used it have ended."""
 
 import ctypes
 import gc
@@ -20,8 +20,8 @@ class Heap:
     """Trims the heap a moment after any request. After a large body, it first runs the garbage collector.
 
     glibc does not return freed memory from the middle of its heap by itself, and even a small request can leave
-    megabytes there, as by adding a model. An exception's traceback can keep a failed request's body in a reference
-    cycle, and Python starts a collection by the number of objects, whatever their size.
+    megabytes there, as one that adds a model does. The collection is needed because a traceback can keep a failed
+    request's body in a reference cycle, and Python starts its own collections by the number of objects, not their size.
     """
 
     def __init__(self, large_body_bytes: int) -> None:
@@ -32,7 +32,7 @@ class Heap:
         libc = ctypes.CDLL(None)
         self._trim = getattr(libc, "malloc_trim", None)  # only glibc has it
         if self._trim:
-            # Unless they are set, glibc raises both thresholds to fit the largest block that was freed. A growing body
+            # Unless these thresholds are set, glibc raises both to fit the largest block that was freed. A growing body
             # is then copied, and each thread keeps up to 64 MiB that `malloc_trim` cannot release.
             libc.mallopt(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
             libc.mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)

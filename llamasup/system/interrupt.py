@@ -19,7 +19,7 @@ class Interruptible:
         self._has_ended = False
 
     def interrupt(self, error: Exception) -> None:
-        """Makes the block raise `error` at its current `await`.
+        """Cancels the block at its current `await`, and makes the `with` statement raise `error`.
 
         Only the first call has an effect, and a call after the block has ended has none.
         """

@@ -41,7 +41,7 @@ class Effort(NamedTuple):
     read_bytes: int = 0
 
     def is_beyond(self, earlier: "Effort") -> bool:
-        """Tells whether the process has computed or read from disk since the earlier reading."""
+        """Tells whether these counters exceed `earlier` by more than 0.1 s of CPU time, or by any bytes read."""
         return self.cpu_seconds > earlier.cpu_seconds + 0.1 or self.read_bytes > earlier.read_bytes
 
 

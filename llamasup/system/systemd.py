@@ -22,8 +22,8 @@ class Notifier:
     def send(self, state: str, status: str = "") -> None:
         """Sends systemd a state, and a status if there is one.
 
-        The status becomes one line of ASCII, because sdnotify silently drops what is not Latin-1, and a newline would
-        start another field.
+        The status becomes one line of ASCII, because sdnotify silently drops a message that is not Latin-1, and a
+        newline would start another field.
         """
         line = " ".join(status.encode("ascii", errors="replace").decode().split())[:300]
         self._socket.notify(f"{state}\nSTATUS={line}" if line else state)
@@ -31,7 +31,7 @@ class Notifier:
     async def keep_informed(self, status: Callable[[], str]) -> None:
         """Sends systemd watchdog pings and the status periodically, from the event loop.
 
-        If the event loop hangs, the stacks of all threads are logged before systemd kills the process.
+        If the event loop hangs, the stacks of all threads are logged before systemd's watchdog kills the process.
         """
         try:
             while "NOTIFY_SOCKET" in os.environ:

@@ -35,7 +35,7 @@ def _log_failure(activity: str, error: BaseException) -> None:
 
 @contextmanager
 def log_bugs(activity: str) -> Iterator[None]:
-    """Logs and suppresses any exception that the block raises.
+    """Logs and suppresses any `Exception` that the block raises. A cancellation passes through.
 
     Use it where the code after the block must still run, because something is waiting for its result.
     """

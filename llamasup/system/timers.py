@@ -1,4 +1,4 @@
-"""Provides cheap timeouts for requests, which hardly ever expire.
+"""Provides the timeouts of requests, which must be cheap to set and cancel because they hardly ever expire.
 
 An event loop timer for each request would add 3% to the time that a request takes.
 """
@@ -53,7 +53,7 @@ class Deadline(Interruptible):
         self._seconds: float | None = None
 
     def allow(self, seconds: float | None) -> None:
-        """Sets the deadline to this many seconds from now, in place of any earlier one. None removes it."""
+        """Sets the deadline to `seconds` from now, in place of any earlier one. None or 0 removes the deadline."""
         if self._seconds:
             self._timers.cancel(self._seconds, self._expire)
         self._seconds = seconds

@@ -22,7 +22,11 @@ class Tools:
     def run(
         self, command: Sequence[str | Path], env: Mapping[str, str], seconds: float
     ) -> subprocess.CompletedProcess[str]:
-        """Returns a program's output and status. It raises OSError or subprocess.TimeoutExpired."""
+        """Runs a program, waits for it to end, and returns its output and status.
+
+        After `seconds` it kills the program and raises subprocess.TimeoutExpired. It raises OSError if the program
+        cannot be started, or if `end_all` has been called.
+        """
         self._raise_if_ending()
         with subprocess.Popen(
             command,
@@ -45,7 +49,7 @@ class Tools:
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
 
     def end_all(self) -> None:
-        """Kills the programs that run, and starts no more. A signal handler may call it."""
+        """Kills the running programs, and makes `run` refuse new ones. A signal handler may call it."""
         self._is_ending = True
         for process in self._running.copy():
             _kill(process)
