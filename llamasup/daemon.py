@@ -53,7 +53,10 @@ SHOWN_RELOAD_ERRORS = 3
 
 
 def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | None = None) -> None:
-    """Runs a daemon until a signal stops it. `read_settings` is called again at each reload."""
+    """Runs a daemon until a signal stops it.
+
+    `read_settings` is called at the start and at each reload. `on_ready` is called once the daemon serves requests.
+    """
     # SIGHUP would kill the process before the reload handler is installed.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _exit_before_start)  # until the event loop installs its own handler
@@ -174,7 +177,10 @@ class Daemon:
         await self._reload()
 
     async def _reload(self, emptied: Collection[str] = ()) -> list[Problem]:
-        """Reloads the config, and returns the problems found. If any of them is an error, nothing is changed."""
+        """Reloads the config, and returns the problems found. If any of them is an error, nothing is changed.
+
+        `emptied` names the servers whose last model was removed on purpose, so that having none is not an error.
+        """
         # Shielded, so that a client's disconnect cannot stop the reload.
         return await asyncio.shield(self._reload_and_record(emptied))
 

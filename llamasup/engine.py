@@ -75,7 +75,10 @@ class Memory(Protocol):
         """Returns the free memory of each of `parts`. It blocks, and raises OSError if a device is gone."""
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Returns the memory used by each process in `pids`, or by every process if `pids` is None. It blocks."""
+        """Returns the memory used by each process in `pids`, or by every process if `pids` is None. It blocks.
+
+        A process that cannot be measured is left out.
+        """
 
 
 class Advice(NamedTuple):
@@ -127,7 +130,7 @@ class ModelSpec(ABC):
 
     @abstractmethod
     def estimate(self, *, on_gpu: bool) -> Estimate:
-        """Returns an estimate of the memory that the model needs on its device. It blocks."""
+        """Returns an estimate of the model's memory on its GPUs, or in system RAM if not `on_gpu`. It blocks."""
 
     def what_would_fit(self, room_bytes: int, *, on_gpu: bool) -> list[str]:
         """Returns changes to the model's settings, each of which alone would make it fit in `room_bytes`. It blocks."""
@@ -262,7 +265,10 @@ class SlotSaver(Protocol):
         """
 
     async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Computes `tokens` in `slot`, or in any slot if that is None, and saves them as `name` within `seconds`."""
+        """Computes `tokens` in `slot`, or in any slot if `slot` is None, and saves them as `name`.
+
+        `seconds` limits only the saving. The computing has no deadline.
+        """
 
     def delete_the_rest(self) -> None:
         """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
@@ -275,7 +281,7 @@ class SlotFiles(Protocol):
     """
 
     async def check_support(self) -> None:
-        """Asks the loaded instance whether it can save slots, which `ModelSpec.why_not_saved` may not know earlier."""
+        """Asks the loaded instance whether it can save slots, and stores the answer for `ModelSpec.why_not_saved`."""
 
     async def inspect(self, file: Path, ledger: Ledger) -> None:
         """Finds out the format of a saved file, and records it in `ledger`."""
@@ -289,7 +295,7 @@ class SlotFiles(Protocol):
     def must_rewind(self, ledger: Ledger) -> bool:
         """Tells whether a slot must be rewound by a few tokens before it is saved.
 
-        That is needed where a restored file helps only a prompt that begins with all of the file's tokens.
+        A rewind is needed if a restored file can help only a prompt that begins with all of the file's tokens.
         """
 
     async def read(self) -> list[Slot]: ...
@@ -298,7 +304,7 @@ class SlotFiles(Protocol):
         """Returns the number of tokens in the request's prompt, or None if the instance cannot count them."""
 
     async def tokens_of(self, call: Call) -> list[int]:
-        """Returns the first tokens of the request's prompt.
+        """Returns tokens that begin like the request's prompt, so that its start can be compared with saved files.
 
         The list is empty if the instance cannot render the prompt, or cannot compute a prefix of it separately.
         """
@@ -307,7 +313,7 @@ class SlotFiles(Protocol):
         """Returns the tokens in a saved file, or an empty list if they cannot be read."""
 
     async def answer_in(self, saved: SavedSlot, prompt_tokens: int) -> Written:
-        """Returns the answer in a saved file, as far as it can be read. It starts after `prompt_tokens` tokens."""
+        """Returns the answer that follows the first `prompt_tokens` tokens of a saved file, if it can be read."""
 
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
         """Returns `body` changed so that the request runs in `slot`, unless it names a slot or has several prompts."""
@@ -318,7 +324,11 @@ class SlotFiles(Protocol):
         """Loads a file into a slot."""
 
     def saver(self, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]) -> SlotSaver:
-        """Returns a saver. For each file, the saver calls `new_file` with the expected size in bytes to get a path."""
+        """Returns a saver. For each file, the saver calls `new_file` with the expected size in bytes to get a path.
+
+        `restored_tokens` says how many tokens were restored for each conversation, which affects how far a slot is
+        rewound.
+        """
 
 
 class Instance(Protocol):
@@ -371,7 +381,10 @@ class Instance(Protocol):
         """
 
     async def watch(self, stall_timeout: float) -> str:
-        """Waits until the instance has died or hangs, and returns the reason."""
+        """Waits until the instance has died, or is found to hang, and returns the reason.
+
+        `stall_timeout` is the seconds of silence after which an instance normally counts as hung.
+        """
 
     def on_output(self) -> None:
         """Notes that the instance has written a part of an answer, which shows that it does not hang."""
@@ -457,7 +470,8 @@ class Engine(Protocol):
     async def run(self, check_devices: Callable[[], Awaitable[str | None]], on_change: Callable[[], None]) -> None:
         """Keeps the engine ready until this call is cancelled, and then ends all of the engine's processes.
 
-        It awaits `check_devices` before each start. The engine stays down as long as that call returns a reason.
+        It awaits `check_devices` before each start of the engine, which stays down as long as `check_devices` returns a
+        reason. It calls `on_change` when the engine may have come up or gone down.
         """
 
     async def wait_until_ready(self) -> None:
@@ -467,9 +481,9 @@ class Engine(Protocol):
         """Restarts the engine, and checks the devices again. Running instances are not stopped."""
 
     def rest(self, why: str | None) -> None:
-        """Ends the engine's own processes, and keeps it down for the reason `why`. With None, the engine starts again.
+        """Ends the engine's own processes, and keeps the engine down for the reason `why`.
 
-        The engine must have no instances when it is told to rest.
+        If `why` is None, the engine starts again instead. The engine must have no instances when it is told to rest.
         """
 
     async def wait_until_at_rest(self) -> None:
@@ -479,7 +493,7 @@ class Engine(Protocol):
         """Updates `models` if any file of the models in `names` has appeared, disappeared or changed."""
 
     async def start(self, model: str) -> Instance:
-        """Begins to spawn the current version of `model`.
+        """Returns a new instance of the current version of `model`. Its process may not have been spawned yet.
 
         It raises EngineError if the engine is down, or Refusal if the model is no longer available.
         """

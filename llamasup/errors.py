@@ -114,7 +114,7 @@ class Refusal(LlamasupError):
     def is_retryable(self) -> bool:
         """Tells whether the client should try again.
 
-        It should not after a failed load, since each try would evict a working model only to fail again.
+        A failed load is not retryable, since each try would evict a working model only to fail again.
         """
         return self.status in (502, 503) and self.code is not Code.LOAD_FAILED
 

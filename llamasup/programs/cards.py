@@ -32,7 +32,10 @@ def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]
 
 
 def _cards_of_the_kernel(env: Mapping[str, str]) -> Memory:
-    """Returns the NVIDIA or else the AMD cards, for a host whose llama.cpp is missing or has no GPU back end."""
+    """Returns the NVIDIA cards, or the AMD cards if there are no NVIDIA ones, except those that `env` hides.
+
+    This is for a host whose llama.cpp is missing or has no GPU back end.
+    """
     nvidia = nvidia_cards()
     cards: list[AmdCard | NvidiaCard] = [*(nvidia or amd_cards())]
     variables = ("CUDA_VISIBLE_DEVICES",) if nvidia else ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")

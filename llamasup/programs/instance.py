@@ -118,7 +118,8 @@ class ProgramInstance(Freezable):
     async def watch(self, stall_timeout: float) -> str:
         """Waits until the program has died or keeps failing its health check, and returns the reason.
 
-        A program that does not answer, but is still computing or reading, gets more time than `stall_timeout`.
+        A program that fails the check gets more time than `stall_timeout` if it has had a request and is still
+        computing or reading.
         """
         assert self.process
         meter = StallMeter(stall_timeout)
@@ -198,7 +199,10 @@ class ProgramInstance(Freezable):
             raise LlamasupError("it gives no /metrics") from None
 
     async def _stop(self) -> None:
-        """Ends the program and all that it started: first with `stop_command` and SIGTERM, and then with SIGKILL."""
+        """Ends the program and all that it started: first with `stop_command` and SIGTERM, and then with SIGKILL.
+
+        A program that has been marked as failed gets no SIGTERM.
+        """
         self.thaw()
         family = self._family()
         is_running = bool(family)

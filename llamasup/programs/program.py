@@ -69,7 +69,7 @@ def with_port(words: Sequence[str], port: int) -> list[str]:
 
 
 def read_program(settings: Settings, name: str, server: CommandServer) -> Program:
-    """Returns the `Program` for a `command` server, after checking that its executables exist. It blocks."""
+    """Returns the `Program` for a `command` server, with `unavailable` set if an executable is missing. It blocks."""
     config = settings.config
     env = _cache_folders(name) | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
     return Program(name, server, settings.document.path.parent, env, config.llama_server, why_missing(server, env))
@@ -85,7 +85,10 @@ def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:
 
 
 def _cache_folders(server_name: str) -> dict[str, str]:
-    """Returns environment variables that put a program's caches in a folder where the systemd service may write."""
+    """Returns environment variables that put a program's caches in a folder where the systemd service may write.
+
+    It returns no variables unless systemd has given the daemon a cache folder.
+    """
     services_cache = os.environ.get("CACHE_DIRECTORY")
     if not services_cache:
         return {}

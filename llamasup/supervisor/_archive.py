@@ -63,7 +63,11 @@ class Archive:
         return self._store.writes.left(self.settings.daily_writes, time.monotonic(), is_urgent=is_urgent)
 
     def new_file(self, expected_bytes: int, allowed_bytes: int) -> Path:
-        """Creates a file for a saver, or raises LlamasupError or OSError. It blocks."""
+        """Creates an empty file for a saver. It blocks.
+
+        It raises LlamasupError if `expected_bytes` exceed `allowed_bytes` or the room in the store, or OSError if the
+        file cannot be created.
+        """
         if expected_bytes > allowed_bytes:
             raise LlamasupError(f"a slot of {show_size(expected_bytes)} would pass warm_return.daily_writes")
         return self._store.new_file(expected_bytes)
@@ -94,7 +98,10 @@ class Archive:
         self._change(discard_it())
 
     def count_save(self, saved: list[SavedSlot], seconds: float, trouble: str | None, *, is_routine: bool) -> None:
-        """Records a save in the ledger and the history. A routine save is logged only at debug level."""
+        """Records a save in the ledger and the history. `trouble` says what went wrong, if anything did.
+
+        The files of a save that `is_routine` are logged only at debug level. Trouble is always logged as a warning.
+        """
         if trouble:
             self.record(Became.FAILED, trouble, logging.WARNING)
         if saved:
@@ -134,7 +141,7 @@ class Archive:
         await self._store.add(str(self._target), snapshots, MAX_CONVERSATIONS)
 
     def _change(self, change: Coroutine[Any, Any, None]) -> None:
-        """Runs a change to the store in the background, after the earlier changes. Only a restore waits for it."""
+        """Runs a change to the store in the background, after the earlier changes. `wait_for_changes` waits for it."""
         earlier = self.last_change
 
         async def change_in_order() -> None:

@@ -13,8 +13,8 @@ from llamasup.system.tasks import Tasks, log_bugs
 
 COUNT_SECONDS = 30
 # After its client has left, a stream stops at once, and a non-streaming request within a second. But build 9222 of
-# llama.cpp notices the disconnect only after a second in which it sends no response at all. So the later polls are
-# further apart, and out of step with the watchdog's polls.
+# llama.cpp notices the disconnect only after a second without any response to anyone, and each poll causes a response.
+# So the later polls are more than a second apart, and out of step with the watchdog's polls.
 _FIRST_LOOKS_SECONDS = (0.05, 1.2)
 _LATER_LOOKS_SECONDS = 2.3
 

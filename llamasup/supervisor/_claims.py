@@ -148,7 +148,11 @@ class Claims:
         self._apply(actions)
 
     async def _wait(self, ticket: Ticket, claim: _Claim, trace: Trace, until: float) -> None:
-        """Waits for the scheduler's decision, and adds the wait to `trace`, split into swap time and queue time."""
+        """Waits for the scheduler's decision or the time `until`, and adds the wait to `trace`.
+
+        The wait is split into swap time and queue time. Time during which a background request was held counts as
+        neither.
+        """
         started = time.monotonic()
         swapping_before = self.swapping.total(started)
         paused_before = self.paused.total(started)

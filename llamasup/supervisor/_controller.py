@@ -77,7 +77,7 @@ class Controller:
         self._cache_probes = CacheProbes(self.scheduler, self._instance_of, self._tasks, self._apply)
         self._vacating = Vacating(self.server, engine, self.guard, self.claims, host, self._tasks)
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
-        # Why each kept model was last denied a load. No client gets that error, so it is logged whenever it changes.
+        # Why each kept model was last denied a load. No client gets that error, so each new cause is logged.
         self._last_denials: dict[str, Why | Code] = {}
         self._hold: Why | None = None
         self._is_stopped = False
@@ -300,16 +300,17 @@ class Controller:
         return trouble
 
     async def _keep_looking_at_files(self) -> None:
-        """Checks the model files periodically, so that changes to them take effect without a reload.
+        """Checks the files of models that are not resident, periodically, so that changes apply without a reload.
 
-        Examples are a finished download, a disk that was mounted late, and replaced weights.
+        Examples are a finished download, a disk that was mounted late, and replaced weights. A resident model keeps
+        serving even if its files change.
         """
         while True:
             await asyncio.sleep(LOOK_AT_FILES_SECONDS)
             await self._look_at_files(self.models.by_name.keys() - self.residents().keys())
 
     async def _look_at_files(self, names: Collection[str]) -> None:
-        """Asks the engine to check these models' files. A resident model keeps serving even if its files change."""
+        """Asks the engine to check these models' files, and switches to the engine's models if they have changed."""
         await self._engine.look_at_files(names)
         is_winding_down = not self.models.by_name
         if self._engine.models is not self.models and not is_winding_down:

@@ -30,7 +30,7 @@ _POLL_SECONDS = 0.05
 class _Judged(NamedTuple):
     verdict: Verdict
     kept: list[Charge]
-    need: Need  # its need, assuming that no other program holds any memory
+    need: Need  # the model's need, assuming that no other program holds any memory
 
     def clearance(self, need: Need) -> Clearance:
         return Clearance(self.verdict.need_bytes, self.verdict.usable_bytes, need)
@@ -99,7 +99,8 @@ class Guard:
     async def would_fit(self, model: ModelSpec) -> bool:
         """Tells whether `model` would fit with nothing trimmed or spilled, by a fresh estimate from the engine.
 
-        This is for trying out a model with changed settings, so the estimate is not cached.
+        This is for trying out a model with changed settings, so the estimate is not cached. The answer is false if the
+        estimate has no figure for the context.
         """
         kept = await self._kept_beside(model)
         async with self._estimating:
@@ -135,9 +136,10 @@ class Guard:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def read_use(self) -> MemoryUse | None:
-        """Reads who holds the server's memory.
+        """Returns a reading of who holds the server's memory.
 
-        It returns None if the reading fails, or if taking it would start a process or wake a card.
+        It returns None if the devices have not been found, if the reading fails, or if taking it would start a process
+        or wake a card.
         """
         if self._sizer and self._sizer.memory.is_cheap_to_read:
             with suppress(OSError):
@@ -145,9 +147,10 @@ class Guard:
         return None
 
     async def level_once_released(self) -> int:
-        """Returns how many bytes of the server's cards will be free once our models are unloaded.
+        """Returns how many bytes of the server's cards must be free for our models' memory to count as released.
 
-        It returns zero if there is nothing to wait for: no model is running, or the server has no readable card.
+        It returns zero if there is nothing to wait for: no model of the host is running, or the server has no readable
+        card.
         """
         occupants = self._host.occupants()
         if occupants and self._sizer and self._sizer.memory.gpu_sizes:
@@ -158,9 +161,10 @@ class Guard:
         return 0
 
     async def wait_until_released(self, level_bytes: int) -> bool:
-        """Waits until `level_bytes` are free, and tells whether that happened in time.
+        """Waits until `level_bytes` are free, and returns false only if they are still not after `RELEASE_SECONDS`.
 
-        It first waits for any running estimate, since that uses the card too.
+        It first waits for any running estimate, since an estimate uses the card too. If the card cannot be read, it
+        stops waiting and returns true.
         """
         deadline = time.monotonic() + RELEASE_SECONDS
         async with self._estimating:
@@ -172,9 +176,11 @@ class Guard:
         return True
 
     async def why_not_on_its_card(self, model: ModelSpec, pids: list[int]) -> str | None:
-        """Says why a model that has just loaded must not serve because its engine has lost the GPU, or returns None.
+        """Checks that the engine of a model that has just loaded still has its GPU, and says what is wrong if not.
 
-        The kernel may still show a card that the engine can no longer use. The model would then run on the CPU.
+        It returns None if all is well, or if the check is skipped, as it is for declared memory and for cards that are
+        costly to read. The kernel may still show a card that the engine can no longer use, and the model would then run
+        on the CPU.
         """
         whole = self.sizer.memory
         if model.memory_is_declared or not (whole.gpu_sizes and whole.is_cheap_to_read):
@@ -188,7 +194,7 @@ class Guard:
         return await self.find_devices()
 
     async def measure(self, model: ModelSpec, pids: list[int]) -> Clearance | None:
-        """Measures and stores the memory that a loaded model uses, and returns its new size.
+        """Measures and stores the memory that a loaded model uses, and returns a clearance with its new size.
 
         It returns None if the size is unchanged, or if no reliable measurement can be made.
         """
@@ -211,7 +217,7 @@ class Guard:
         return judged.clearance(judged.need)
 
     def _is_worth_measuring(self, model: ModelSpec, verdict: Verdict) -> bool:
-        """Tells whether the model loaded at the full size that its settings ask for, or has a declared size.
+        """Tells whether the model has a declared size, or loaded on a GPU at the full size that its settings ask for.
 
         If memory was short, the engine may have shrunk the model, and a measurement would be too low.
         """

@@ -60,9 +60,9 @@ class Holdings:
     def must_name_the_slot(self) -> bool:
         """Tells whether a new request should be sent to a specific slot.
 
-        While a slot is busy, its conversation may end at any moment, and llama.cpp might then give that slot to a
-        request with a similar prompt. But a request that names a slot waits for it, so none is named while another
-        request has not reached its slot yet.
+        That is needed while any slot is busy: the busy slot's turn may end at any moment, and llama.cpp might then give
+        that slot to a new request with a similar prompt. But a request that names a slot waits for that slot, so no
+        slot is named while a running request has yet to reach one.
         """
         return self.is_crowded and len([slot for slot in self.slots if slot.is_busy]) >= len(self.running)
 
@@ -80,10 +80,11 @@ class Holdings:
         await in_time(self.instance, self.archive.settings.timeout, read_and_note())
 
     async def settled_slots(self, *, has_just_cut: bool = False) -> list[Slot]:
-        """Reads the slots until the busy ones account for all running requests, or a short timeout passes.
+        """Returns the slots, once every running request shows as a busy slot or `SETTLING_SECONDS` have passed.
 
-        An earlier reading could show a slot as idle although a request is about to use it. With `has_just_cut`, it also
-        waits for the slot of the interrupted request to become idle.
+        A request takes a moment to reach its slot, and until then the slot wrongly looks free. `has_just_cut` says that
+        a request was just interrupted. The call then also waits for the slot of that request to become idle, for up to
+        `CUT_SECONDS` longer.
         """
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:
@@ -104,7 +105,7 @@ class Holdings:
             await in_time(self.instance, self.archive.settings.timeout, self.slot_files.erase(slot))
 
     def can_afford(self, conversations: list[KeptConversation]) -> bool:
-        """Tells whether the list has any conversations, and they fit the write budget for saves that are not urgent."""
+        """Tells whether there are `conversations` to save, saving is allowed, and they fit the non-urgent budget."""
         return bool(conversations) and self.can_write(sum(kept.tokens for kept in conversations))
 
     def can_write(self, tokens: int) -> bool:
@@ -126,7 +127,9 @@ class Holdings:
     ) -> dict[str, SavedSlot]:
         """Saves these conversations, and returns their files by conversation name.
 
-        If time runs out it raises TimeoutError, and the files that were finished by then are still kept.
+        A save that `is_urgent` may use more of the write budget. `may_compute` and `is_last` are as in `SlotSaver.run`.
+        If time runs out it raises TimeoutError, while other errors in `TROUBLE` are only recorded. Either way, the
+        files that were finished by then are kept.
         """
         archive = self.archive
         saver = self.new_saver(is_urgent=is_urgent)

@@ -48,7 +48,11 @@ class Keeper:
         self._is_closed = False
 
     async def before(self, visit: Visit, *, is_resumed: bool, may_compute: bool) -> None:
-        """Saves what the request would displace, and restores what it can reuse."""
+        """Saves what the request would displace, restores what it can reuse, and records that it starts.
+
+        `is_resumed` says that the request was put aside, so the slot that was saved then is the one to restore. Without
+        `may_compute`, no tokens are computed for a save.
+        """
         call = visit.call
         settings = self._archive.settings
         is_long = len(call.body.raw) > settings.min_tokens and call.body.content_type == JSON
@@ -87,7 +91,11 @@ class Keeper:
         self._holdings.shelf.on_turn(turn, visit.start, visit.launch, saved_tokens, visit.likely_slot)
 
     def save_when_idle(self, may_compute: Callable[[], bool]) -> None:
-        """Starts to wait for the instance to be idle, and then saves its conversations. Any request ends the wait."""
+        """Starts a task that saves the instance's conversations once the instance has been idle for `IDLE_SECONDS`.
+
+        The task gives up if it then finds a request running or the instance frozen. It saves nothing if slots must be
+        rewound first. A conversation that is only in RAM is saved only while `may_compute` returns true.
+        """
         is_waiting = self._saving_when_idle and not self._saving_when_idle.done()
         if self._holdings.shelf.kept and not is_waiting:
             self._saving_when_idle = self._tasks.start(self._save_when_idle(may_compute))
@@ -133,7 +141,10 @@ class Keeper:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
 
     def _unsaved(self, *, may_be_lost: bool) -> list[KeptConversation]:
-        """Returns the conversations that are worth saving and are still in a slot or in RAM, the newest first."""
+        """Returns the conversations that are worth saving and are still in a slot or in RAM, the newest first.
+
+        With `may_be_lost`, a much smaller unsaved part makes a conversation worth saving.
+        """
         newest_first = reversed(self._holdings.shelf.kept.values())
         worth_it = (
             kept for kept in newest_first if kept.is_worth_saving(self._archive.ledger, may_be_lost=may_be_lost)
@@ -199,7 +210,10 @@ class Keeper:
 
 
 def _turn_of(call: Call, trace: Trace, min_tokens: int) -> Turn | None:
-    """Returns the turn of a request that has ended, unless it left nothing worth saving."""
+    """Returns the turn of a request that has ended, or None if there is nothing worth saving.
+
+    There is nothing if the request got no answer, has fewer than `min_tokens` in its prompt, or can have no next turn.
+    """
     if trace.usage:
         prompt_tokens = trace.usage.input
         answer_tokens = trace.usage.output

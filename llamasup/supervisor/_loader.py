@@ -18,7 +18,7 @@ class Loader:
         self._prompt_cache = prompt_cache
 
     async def load(self, name: str, on_spawned: Callable[[], None]) -> Instance:
-        """Loads a model and returns its instance, ready to serve.
+        """Loads a model and returns its instance, ready to serve. `on_spawned` is called as soon as a process exists.
 
         The caller must later call `unload`, whether this returns, raises or is cancelled.
         """

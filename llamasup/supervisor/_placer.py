@@ -81,7 +81,8 @@ class Placer:
     async def _place(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
         """Saves what the request would displace, and restores `file` if one is given.
 
-        It returns the slot that holds the start of the request's prompt, or None if no slot does.
+        It returns the slot that holds the start of the request's prompt, or None if no slot does. It raises NotRestored
+        if no slot is idle for `file`, or if the restore fails.
         """
         slot = await self._make_room(visit, start, restores=file is not None, may_compute=may_compute)
         if not file:
@@ -104,7 +105,10 @@ class Placer:
         return slot
 
     async def _make_room(self, visit: Visit, start: Start, *, restores: bool, may_compute: bool) -> int | None:
-        """Saves and empties slots as the shelf plans, and returns the one to restore into."""
+        """Saves and empties slots as the shelf plans, and returns the slot to restore into.
+
+        `restores` says that a file will be restored. Without it, or if no slot is idle, the result is None.
+        """
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
             if not self._holdings.is_view_fresh:
                 await self._holdings.look()
@@ -184,7 +188,8 @@ class Placer:
     async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> Snapshot | None:
         """Computes `tokens`, the start that several conversations share, saves it, and returns the checked file.
 
-        It returns None if there is no usable file. The request then still finds the computed start in a slot.
+        It returns None if there is no usable file. If the start was computed, the request then still finds it in a
+        slot.
         """
         archive = self._archive
         name = START_PREFIX + digest_of(repr(tokens).encode())

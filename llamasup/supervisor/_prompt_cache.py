@@ -76,7 +76,8 @@ class PromptCache:
     def notes(self, model: ModelSpec, *, is_running: bool) -> list[str]:
         """Returns the notes that status shows about saving this model's conversations.
 
-        That they cannot be saved is noted only if the model is running, or if saving has already had a loss.
+        The reason why they cannot be saved is included only if the model is running or saving has already had a loss,
+        and never if the admin has turned saving off.
         """
         notes = []
         archive = self._archive(model)

@@ -1,4 +1,7 @@
-"""Reads how much of a device's memory our models, on any server, and other programs hold. Every function blocks."""
+"""Reads how much of a device's memory is held by our models, of any server, and how much by other programs.
+
+The functions that take a `Memory` block while they read it.
+"""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress

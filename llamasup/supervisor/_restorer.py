@@ -58,7 +58,7 @@ class Restorer:
         self._intact: set[Snapshot] = set()  # the files that those checks found intact
 
     async def prepare(self, conversations: list[str]) -> None:
-        """Deletes the files that were saved with other weights, options or another build.
+        """Sets `identity`, and deletes the files that were saved with other weights, other options or another build.
 
         It then starts to check the files of `conversations`, whose requests are already waiting.
         """
@@ -75,9 +75,10 @@ class Restorer:
         return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
     def file_with_the_start(self, start: Start, least_bytes: int) -> Snapshot | None:
-        """Returns the saved file that shares most with `start`. If several share equally much, it is the smallest.
+        """Returns the saved file that shares most with `start`. Of files that share equally much, the smallest wins.
 
-        It returns None if that file shares less than `least_bytes`, or if computing the shared part would be faster.
+        It returns None if that file shares less than `least_bytes`, or if computing the shared part is likely to be
+        faster than restoring the file.
         """
         shared = {snapshot: start.shared_bytes(snapshot.start) for snapshot in self._usable() if snapshot.start}
         best = max(shared, key=lambda snapshot: (shared[snapshot], -snapshot.bytes), default=None)
@@ -87,9 +88,10 @@ class Restorer:
         return best if is_worth_it else None
 
     async def plan_start(self, prompt: list[int], files: list[Snapshot]) -> tuple[Snapshot | None, int]:
-        """Returns the file to restore for a new conversation, or None, and a number of tokens.
+        """Returns which of `files` to restore for a new conversation, or None, and the length of a start to save.
 
-        That many tokens of `prompt` are then to be computed and saved as a shared start. Zero means that none are.
+        The caller then computes that many tokens of `prompt`, and saves them as a shared start. A length of zero means
+        that no start is to be saved.
         """
         archive = self._archive
         tokens = []
@@ -104,8 +106,8 @@ class Restorer:
     def files_to_start_from(self, start: Start, least_bytes: int) -> list[Snapshot]:
         """Returns the files that a new conversation with this `start` might be restored from.
 
-        These are the newest shared-start files that match at least `least_bytes` of it, and the closest match among all
-        files.
+        These are the file that `file_with_the_start` finds, and the newest shared-start files that match at least
+        `least_bytes` of `start`. The list is empty if `file_with_the_start` finds no file.
         """
         starts = [
             snapshot
@@ -118,7 +120,10 @@ class Restorer:
         return list(dict.fromkeys([*starts[:_MOST_STARTS], nearest])) if nearest else []
 
     async def check(self, snapshot: Snapshot) -> None:
-        """Raises NotRestored if the file is damaged. The engine would not notice, and would answer from bad data."""
+        """Raises NotRestored, and discards the file, if the file is damaged or gone.
+
+        The engine would not notice the damage, and would answer from bad data.
+        """
         ahead = self._checks.pop(snapshot, None)
         if ahead:
             await asyncio.wait([ahead])
@@ -130,7 +135,8 @@ class Restorer:
     async def restore(self, snapshot: Snapshot, slot: int, *, is_alone: bool) -> None:
         """Loads the file into the slot, or raises NotRestored.
 
-        A failure deletes the file only if no other request was running, since that may have been the cause.
+        `is_alone` says that no other request is running. Only then does a failure delete the file, since another
+        request could have caused the failure.
         """
         archive = self._archive
         started = time.monotonic()

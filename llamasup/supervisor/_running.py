@@ -11,8 +11,8 @@ from llamasup.history.trace import Trace
 from llamasup.policy.time_share import TimeShare
 from llamasup.system.tasks import Tasks
 
-# Build 9222 of llama.cpp notices that the client of a non-streaming request has left only after a second in which it
-# sends no response at all. So readings must be further apart than that.
+# Build 9222 of llama.cpp notices that the client of a non-streaming request has left only after a second without any
+# response to anyone. Each reading of progress causes a response, so readings must be more than a second apart.
 SECONDS_BETWEEN_READINGS = 2.3
 _PATIENCE_SECONDS = 0.2  # how long status waits for a new reading before it shows the previous one
 

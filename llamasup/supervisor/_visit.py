@@ -18,7 +18,7 @@ class Visit:
     call: Call
     trace: Trace
     name: str | None = None  # the name under which its conversation is saved
-    start: Start | None = None  # None if the prompt is too short to be worth saving
+    start: Start | None = None  # None if saving is off, or the body is not JSON or too short to be worth saving
     launch: int = 0  # its sequence number on the instance; zero until it may start
     offer: Offer = field(default_factory=Offer)
     restored: Snapshot | None = None

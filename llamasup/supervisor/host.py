@@ -33,7 +33,10 @@ class MemoryUser(Protocol):
     def occupants(self) -> dict[str, Occupant]: ...
 
     def files_in_ram(self) -> list[Path]:
-        """Returns the weight files that the server's models use from RAM. The kernel counts their pages as free."""
+        """Returns the weight files that the server's models use from RAM.
+
+        Their pages are page cache, which the kernel counts as available although the models need them.
+        """
 
     async def kept_models(self) -> list[KeptModel]: ...
 
@@ -67,7 +70,7 @@ class Host:
         return [kept for supervisor in list(self.supervisors) for kept in await supervisor.kept_models()]
 
     def on_kept_models_changed(self) -> None:
-        """Makes every server judge again the models that were too large, since a kept model may have shrunk."""
+        """Makes every server forget which models were too large, since a kept model may have shrunk or gone."""
         for supervisor in self.supervisors:
             supervisor.forget_refusals()
 

@@ -45,7 +45,11 @@ class Lease:
         self._reported_tokens = 0
 
     def on_output(self, events: int) -> None:
-        """Tells the watchdog and the scheduler that the answer has grown. Each of the `events` is about a token."""
+        """Records that the answer has grown by `events`, each of which is about a token.
+
+        The watchdog is told if the request uses a slot. The scheduler is told every `REPORTED_EVERY_TOKENS` tokens, if
+        the request takes room in a shared cache.
+        """
         # Only a request with a slot proves that the model is alive. The other routes respond even while decoding is
         # stuck.
         if self._ticket.needs_slot:

@@ -31,12 +31,18 @@ class LendableServer(Protocol):
     """Defines what the lender needs from one GPU server."""
 
     async def prepare(self) -> None:
-        """Reads how much memory will be free once the server's models are unloaded."""
+        """Measures and remembers how much memory should be free once the server's models are unloaded.
+
+        It is called just before a loan begins. `wait_until_vacated` later waits for that much to be free.
+        """
 
     def loaded(self) -> list[str]: ...
 
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
-        """Starts to unload the server's models for a loan, or puts the server back into service if `reason` is None."""
+        """Starts to unload the server's models for a loan, or puts the server back into service if `reason` is None.
+
+        `was_loaded` names the models that come back when the loan ends.
+        """
 
     async def wait_until_vacated(self) -> bool:
         """Waits until the server has no process left, and tells whether the driver has released its memory."""

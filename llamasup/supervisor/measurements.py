@@ -1,4 +1,4 @@
-"""Stores how much GPU memory each version of a preset was measured to use."""
+"""Stores how much memory each version of a model was measured to use: on its GPUs, or in RAM for a CPU program."""
 
 import asyncio
 import logging

@@ -84,7 +84,10 @@ class Store:
         return self.folder / snapshot.file
 
     def new_file(self, expected_bytes: int) -> Path:
-        """Creates an empty private file, which the caller must either add or delete. It blocks."""
+        """Creates an empty private file, which the caller must either add or delete. It blocks.
+
+        It raises LlamasupError if `expected_bytes` exceed the disk budget, or would leave too little of the disk free.
+        """
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if expected_bytes > self.settings.disk:
             raise LlamasupError(f"a slot takes {show_size(expected_bytes)}, which is more than warm_return.disk")
@@ -122,7 +125,10 @@ class Store:
                 await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
     def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot]) -> list[Snapshot]:
-        """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks."""
+        """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks.
+
+        The budget shrinks if the disk is nearly full. The space that the files `on_disk` take counts as free for this.
+        """
         oldest = time.time() - self.settings.keep_for
         room = self.settings.disk if self.settings.enabled else 0
         with suppress(OSError):
@@ -139,7 +145,10 @@ class Store:
             log.warning("warm return: %s", error)
 
     def _read_index(self) -> list[Snapshot]:
-        """Returns the saves that are on disk, and deletes files that the index lacks, such as a half-written one."""
+        """Returns the saves that are on disk, and deletes files that the index lacks, such as a half-written one.
+
+        If saving is turned off, it deletes every saved slot.
+        """
         listed: list[Snapshot] = []
         if self.settings.enabled:
             listed = read_typed(self._index, VERSION, _Index).snapshots

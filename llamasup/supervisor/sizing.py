@@ -1,4 +1,7 @@
-"""Sizes all of a host's models without a daemon, each beside the host's `keep_loaded` models. Every method blocks."""
+"""Judges whether each of a host's models would fit beside the host's `keep_loaded` models. It needs no daemon.
+
+Any method of `Sizing` may block, since a server's devices and a model's estimate are looked up on first use.
+"""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,7 +15,7 @@ from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
 
 class Sizing:
-    """Sizes models on demand. Each server's devices and each model's estimate are looked up when first needed."""
+    """Sizes models on demand, and remembers each server's devices and each model's estimate."""
 
     def __init__(self, model_sets: Iterable[ModelSet], measurements: Measurements) -> None:
         self.model_sets = {models.server_name: models for models in model_sets}

@@ -124,7 +124,7 @@ class Supervisor:
 
     @asynccontextmanager
     async def lease(self, ticket: Ticket, call: Call, trace: Trace, until: float = inf) -> AsyncIterator[Lease]:
-        """Waits until the ticket's model is loaded and admits it, and holds the lease while the block runs.
+        """Waits until the ticket's model is loaded and has room for the request, and holds a lease during the block.
 
         It raises a Refusal if the request is refused, or StillQueued if there is no lease by the time `until`. The
         block may be interrupted with WasPutBack.
@@ -224,7 +224,10 @@ class Supervisor:
         self._controller.call_off_unload(name)
 
     async def why_too_large(self, model: ModelSpec) -> Refusal | None:
-        """Checks a model's size before its first request. It returns the error if it can never fit, or else None."""
+        """Returns the error for a model that can never fit, or None if the model fits or cannot be judged now.
+
+        A model without a verdict is judged first, unless the GPU is lent.
+        """
         if not self.why_lent():
             with suppress(OSError):
                 await self._guard.verdict(model)
@@ -240,7 +243,7 @@ class Supervisor:
         return resident.phase if resident else None
 
     def peek(self, name: str) -> Instance | None:
-        """Returns a model's instance without a lease, for reading. It may be stopped at any moment."""
+        """Returns a model's instance, if it has one, for reading. No lease keeps the instance from being stopped."""
         return self._controller.instances.get(name)
 
     def slots_of(self, name: str) -> int | None:
@@ -282,7 +285,7 @@ class Supervisor:
         return TimeSpent(swapping=claims.swapping.total(now), paused=claims.paused.total(now))
 
     def summary(self) -> ServerSummary:
-        """Returns all that routing needs to know of this server, here or on a peer."""
+        """Returns all that this host's routing, or a peer's, needs to know of this server."""
         models = {name: self._summary_of(model) for name, model in self.models.by_name.items()}
         lent = self.why_lent()
         return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
@@ -345,7 +348,10 @@ class Supervisor:
         return Reason.of(too_large) if too_large else None
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
-        """Says why background work waits for this model, if another is in interactive use or it is not batch hours."""
+        """Says why the model's background requests wait, but only for two causes. Otherwise it returns None.
+
+        The causes are that another model is in interactive use, and that the time is outside the batch hours.
+        """
         heads = self._scheduler.waiting.heads(self._controller.key(name))
         waiters = (ticket for ticket in heads if not ticket.interactive)
         reasons = (self._scheduler.why(ticket, now) for ticket in waiters)
