@@ -102,7 +102,11 @@ class Attempts:
     def on_failure(
         self, target: Target, fault: Fault, candidates: Mapping[Target, Standing], *, has_emitted: bool = False
     ) -> Decision:
-        """Returns what to do next. `candidates` are the request's targets that are not ruled out yet."""
+        """Records a failed attempt, and returns what to do next.
+
+        `candidates` are the request's targets that are not ruled out yet. `has_emitted` says that the client has
+        received part of an answer that cannot be continued.
+        """
         if has_emitted:  # rule 1
             return GiveUp()
         if fault in (Fault.HOST_DOWN, Fault.LENT) and self._priority is Priority.BACKGROUND:  # rule 4
@@ -121,7 +125,10 @@ class Attempts:
 
 
 def waits_for_a_host(priority: Priority, skipped: Iterable[Reason], ruled_out: Iterable[Reason]) -> bool:
-    """Tells whether a request that no target can take should wait for a host or a GPU to come back, by rule 4."""
+    """Tells whether a request that no target can take should wait for a host or a GPU to come back, by rule 4.
+
+    `skipped` says why targets cannot be chosen now, and `ruled_out` why targets failed this request earlier.
+    """
     if priority is not Priority.BACKGROUND:
         return False
     if any(reason.code == Code.UPSTREAM_FAILED for reason in ruled_out):

@@ -48,9 +48,10 @@ class Board(Planner):
         return not (has_slot_for(ticket, resident, rules, now) or takes_a_slot_over)
 
     def in_the_way_of(self, model: str, now: float) -> list[str]:
-        """Returns the models that loading `model` would evict.
+        """Returns the models that loading `model` would evict. There are none if it is resident, or cannot get room.
 
-        While its size is unknown, this is every model that shares a card or a `models_max` with it and may be evicted.
+        While the size of `model` is unknown, the result is every model that shares a card or a `models_max` with it and
+        may be evicted.
         """
         if model in self.residents:
             return []
@@ -62,7 +63,11 @@ class Board(Planner):
         return [victim.model for victim in self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or ()]
 
     def waiters_on(self, resident: Resident, now: float) -> list[Ticket]:
-        """Returns the tickets at the head of the queue that wait to use `resident`, or wait for its eviction."""
+        """Returns the tickets that `resident` may be keeping waiting.
+
+        These are the first ticket of each lane for `resident` or for another model in the same `models_max`, and the
+        rivals that would evict `resident`.
+        """
         heads = [head for head in self.waiting.heads() if self._share_places(head.model, resident.model)]
         return heads + [swap.rival for swap in self._swaps(now) if resident in (swap.victims or ())]
 
@@ -98,7 +103,7 @@ class Board(Planner):
         return replace(self._cause_of_wait(ticket, now), seconds_left=self.expected_wait(ticket, now))
 
     def expected_wait(self, ticket: Ticket, now: float) -> float | None:
-        """Returns the estimated seconds until `ticket` starts, or None if that is unknown. It need not be queued."""
+        """Returns the estimated seconds until `ticket` starts, or None if unknown. The ticket need not be queued."""
         if self._is_held(ticket):
             return None
         model = ticket.model
@@ -133,7 +138,10 @@ class Board(Planner):
         return next(in_line, None) or self._swap_for(ticket, swaps, now)
 
     def _could_make_room(self, ticket: Ticket, now: float) -> bool:
-        """Tells whether the ticket's model could load without waiting for any request to end."""
+        """Tells whether the ticket's model could load without waiting for any request to end.
+
+        Background work that would be put back for the ticket does not count.
+        """
         earlier = [swap for swap in self._swaps(now) if swap.rival.interactive or not ticket.interactive]
         victims = self._victims_for(ticket, [swap for swap in earlier if swap.rival.model != ticket.model], now)
         for victim in victims or ():
@@ -195,8 +203,8 @@ class Board(Planner):
     def _turn_ends_at(self, resident: Resident, rival: Ticket) -> float:
         """Returns the time at which the turn of `resident` ends.
 
-        The turn ends once `rival` has waited long enough, or any other ticket has that needs a load and has the same
-        priority and the same `models_max`.
+        The turn ends as soon as `rival` or one of its equals has waited long enough. An equal is a ticket of the same
+        priority whose model needs a load and counts in the same `models_max`.
         """
         equals = (
             ticket

@@ -19,9 +19,10 @@ def need_of(
 ) -> Need:
     """Returns the memory that a model needs on each device.
 
-    If `cards` is empty, the model runs from RAM. `mapped_as` identifies its weight files if it memory-maps them.
+    `rooms` has the room of each device, and `kept` the charges of the kept models. If `cards` is empty, the model runs
+    from RAM. `mapped_as` identifies the model's weight files if it memory-maps them.
 
-    In sum, a model is never charged more than the kept models leave free. That is safe because the guard has already
+    In all, a model is never charged more than the kept models leave free. That is safe because the guard has already
     judged that it can run in that much, and the part of a GPU model that is in RAM can be paged out.
     """
     taken = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)

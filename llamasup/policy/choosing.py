@@ -2,8 +2,8 @@
 
 1. The quant is the largest that fits entirely with a context of 32,768 tokens, which is what an agent needs. It has at
    most 8 bits per weight, since more bits gain nothing. On a CPU it has at most 5, since a larger model is slower
-   there.
-2. If none fits, the context is halved, down to 4,096, before a quant of under 4 bits is considered.
+   there. If every quant has more bits than that, the fewest bits on offer are the limit.
+2. If no quant fits, the context is halved, down to 4,096, before a quant of under 4 bits is considered.
 3. The context is then doubled for as long as it fits, up to 65,536 or the model's trained context.
 """
 
@@ -27,7 +27,8 @@ class Chosen(NamedTuple):
 def choose_quant(bits: Sequence[int], device: str, most_tokens: int, fits: Fits) -> Chosen | None:
     """Returns the quant and the context to use, or None if no quant fits.
 
-    `bits` has the bits per weight of each quant, with the smallest quant first.
+    `bits` has the bits per weight of each quant, with the smallest quant first. The context is never larger than
+    `most_tokens`.
     """
     most_bits = max(MOST_BITS[device], min(bits))
     good = [position for position, each in enumerate(bits) if FEWEST_GOOD_BITS <= each <= most_bits]

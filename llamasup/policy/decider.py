@@ -42,7 +42,7 @@ class Decider(Guesser):
     def _decide(self, now: float) -> list[Action]:
         """Returns all actions that can be taken now, and sets `wake_at` and each server's `next_up`.
 
-        Every event handler ends by calling this. The steps are:
+        The event handlers of swaps.py call this after they have changed the state. The steps are:
 
         1. Find the rivals, and the models that each would evict.
         2. Admit waiters to each loaded model, and put back the work that must make way for them.
@@ -87,7 +87,8 @@ class Decider(Guesser):
         if ticket.may_swap or ticket.model in self.residents:
             return False
         others = [head for head in self._heads() if head.may_swap and head.model not in self.residents]
-        # It may share another's load. But it must not lend its interactive priority to a background request's load.
+        # The ticket may share a load that another request causes. But an interactive ticket must not give its priority
+        # to a background request's load.
         if any(other.model == ticket.model and (other.interactive or not ticket.interactive) for other in others):
             return False
         if self._victims_for(ticket, [], now) != []:
@@ -151,7 +152,10 @@ class Decider(Guesser):
         return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
 
     def _reason_to_let_go(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
-        """Says why the model should be unloaded now, for any reason but a swap."""
+        """Says why the model should be unloaded or have its load called off now, or returns None if it should not.
+
+        Evicting a loaded model for a rival is left to `_make_way`.
+        """
         if resident.phase is Phase.UNLOADING or resident.leases:  # rule 1
             return None
         if resident.phase is Phase.LOADING:
@@ -229,7 +233,10 @@ class Decider(Guesser):
         return [] if already_asked else [Vet(model)]
 
     def _vet_refused_kept_models(self, now: float) -> list[Action]:
-        """Asks the guard again about the kept models that it refused. Nothing drains for one until it is cleared."""
+        """Asks the guard again about each kept model that it refused, once the model's next try is due.
+
+        No resident is drained for a refused model until the guard has cleared that model.
+        """
         changing = [resident.model for resident in self.residents.values() if resident.phase is not Phase.LOADED]
         actions: list[Action] = []
         for model in self._due_to_return(now):

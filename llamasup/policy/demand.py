@@ -28,7 +28,10 @@ class Basis(Enum):
 
 @dataclass(eq=False, slots=True)
 class Demand:
-    """Describes what a request will put into the cache. Once its ticket is queued, only the scheduler changes it."""
+    """Describes what a request will put into the cache.
+
+    While its ticket is queued or holds a lease, only the scheduler changes it.
+    """
 
     prompt_tokens: int
     answer_limit: int | None = None  # None if the request sets no limit, and 0 if it generates nothing
@@ -53,7 +56,8 @@ class AnswerLengths:
     def expected(self, context_tokens: int) -> int:
         """Returns the expected length of an answer, in tokens.
 
-        This is the 90th percentile of the recent answers, but at least a first guess that depends on `context_tokens`.
+        This is the third longest of the last 20 answers, which is their 90th percentile. But it is at least a first
+        guess that depends on `context_tokens`.
         """
         first_guess = min(context_tokens // FIRST_GUESS_SHARE, LONGEST_FIRST_GUESS)
         return max(first_guess, self._seen)

@@ -30,7 +30,7 @@ class Obstacles:
 
 
 def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: SwapRules, now: float) -> float | None:
-    """Returns the estimated seconds until `ticket` starts, or None if no load has been timed yet."""
+    """Returns the estimated seconds until `ticket` starts, or None if its server has had no load timed yet."""
     timings = turns.timings
     if not timings.load_seconds(ticket.model):
         return None

@@ -1,7 +1,7 @@
 """Predicts the gap between an answer and its conversation's next request.
 
-It starts from what real coding agents do, which depends above all on whether the answer ended in a tool call. The gaps
-that it then sees count for more and more, and old ones fade.
+The prediction starts from the gaps of real coding agents, which depend above all on whether the answer ended in a tool
+call. A conversation's own gaps count for more as more of them are seen, and old ones count for less than new ones.
 """
 
 from bisect import bisect_left
@@ -9,7 +9,7 @@ from collections import deque
 from itertools import pairwise
 from math import inf
 
-# Gaps are counted in buckets that end at these seconds. What is longer counts as never.
+# Gaps are counted in buckets that end at these seconds. After a longer gap, no next request is expected.
 EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
 _MIDDLES = tuple((start + end) / 2 for start, end in pairwise((0, *EDGES, inf)))
 
@@ -24,7 +24,8 @@ _WEIGHTS_BY_AGE = tuple(FADING**age for age in range(_REMEMBERED))
 # The share of next turns that come within so many seconds, in 710 public sessions of Claude Code.
 _AFTER_A_TOOL_CALL = ((0, 0), (1, 0.47), (3, 0.65), (10, 0.79), (30, 0.86), (60, 0.90), (600, 0.99))
 _AFTER_A_FINISHED_ANSWER = ((0, 0), (1, 0.13), (3, 0.16), (10, 0.17), (30, 0.21), (60, 0.27), (200, 0.5), (600, 0.65))
-_SHARE_OF_A_NEIGHBOUR = 0.2  # the next gap will be about as long, and not exactly
+# Each of the two neighbouring buckets gets this share of a gap's weight, since the next gap will be only about as long.
+_SHARE_OF_A_NEIGHBOUR = 0.2
 
 
 def _weights_of(shares: tuple[tuple[float, float], ...], weight: float) -> list[float]:
@@ -55,7 +56,7 @@ class Gaps:
         self._known_weights = None
 
     def chance_within(self, seconds: float, *, elapsed: float = 0) -> float:
-        """Returns how likely the next request is to come within `seconds`, given that it has not come in `elapsed`."""
+        """Returns the chance that the next request comes within `seconds` more, after `elapsed` seconds without it."""
         weights = self._weights()
         return 1 - _weight_beyond(weights, elapsed + seconds) / _weight_beyond(weights, elapsed)
 
@@ -66,7 +67,7 @@ class Gaps:
         return total / sum(weights)
 
     def best_hold(self, worth_seconds: float) -> float:
-        """Returns how long to wait for the next request, if its coming in time saves `worth_seconds`.
+        """Returns how long to wait for the next request, given that `worth_seconds` are saved if it comes in time.
 
         That is the wait with the largest expected gain: the saving times its chance, less the time spent waiting.
         """

@@ -21,7 +21,10 @@ class PlannedGuess(NamedTuple):
 
 class Guesser(Board):
     def _plan_a_guess(self, server: Server, swaps: Sequence[Swap], now: float) -> PlannedGuess | None:
-        """Returns the model that an idle server should load next and the models to evict for it, or None."""
+        """Returns the model that an idle server should load next and the models to evict for it, or None.
+
+        The models that were loaded before a loan come before any guess.
+        """
         if server.closed or not (server.comes_back or server.rules.idle_load or self.turns.habits.on_tool_calls()):
             return None
 

@@ -2,7 +2,8 @@
 
 1. The model of a conversation that is out on a tool call, if that is clearly likelier to be wanted next than the one
    that it would evict.
-2. Or else `idle_load`, once the server has been quiet for a while and expects nobody back from a tool call.
+2. Or else `idle_load`. If that would evict a model, the load waits until that model has been unused for a while, and
+   none of its conversations is expected back from a tool call.
 """
 
 from collections.abc import Callable, Collection
@@ -35,7 +36,11 @@ def guess_for(
     idle_load: str | None,
     now: float,
 ) -> Guess:
-    """Returns which of the server's models to load, if any. `victim` is the model that the load would evict."""
+    """Returns which of the server's models to load, if any.
+
+    `is_ours` tells which models may be loaded for a conversation, and `loaded` has the resident models. `victim` is the
+    model that the load would evict, or None if there is room.
+    """
     out_on_tool_calls = [
         away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)
     ]

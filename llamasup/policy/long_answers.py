@@ -13,7 +13,8 @@ def in_the_way_of(person: Ticket, resident: Resident, turns: Turns, rules: SwapR
     """Returns the leases on `resident` to interrupt for the waiting ticket `person`, and the time to do so.
 
     If `person` needs a swap, either all leases are returned or none, since interrupting only some would not free the
-    model. If `person` needs a slot of this same model, the result is the newest lease that has run for long enough.
+    model. If `person` needs a slot of this same model, the result is the newest lease that will have run for
+    long enough by that time. If no lease can be interrupted, the time is infinite.
     """
     is_swap = person.model != resident.model
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}

@@ -57,7 +57,8 @@ class Pacer:
         """Returns the server's standing. It assumes that at least one key has not been rejected.
 
         While every key is resting after a 429, the server is resting. It is down if that rest is longer than its
-        longest backoff. It is also down while no key has credit, since waiting is unlikely to bring more credit.
+        longest backoff. It is also down while no key has credit, since waiting is unlikely to bring more credit. In any
+        other case, `is_probe_waiting` makes the server busy.
         """
         ready_at = self.ready_at()
         reason = self.why_busy(now) if ready_at > now else None
@@ -109,7 +110,10 @@ class Pacer:
         return Reason(Why.SLOTS_BUSY, f"{self.in_flight} calls are in flight, as many as its limits allow")
 
     def ceiling(self, latency: float | None) -> Ceiling | None:
-        """Returns the most calls that can start in a minute under the tightest limit, or None if no limit applies."""
+        """Returns the most calls that can start in a minute under the tightest limit, or None if no limit applies.
+
+        `latency` is the seconds that a call takes. Without it, the limits on parallel calls are left out.
+        """
         count = len(self.good_keys)
         per_key = self.server.per_key
         keys = "1 key" if count == 1 else f"{count} keys"

@@ -22,7 +22,7 @@ LINGER = Why.INTERACTIVE_SESSION
 
 
 def opens_session(priority: Priority, device: str) -> bool:
-    """Tells whether a request to a server of this device holds the host's background work."""
+    """Tells whether a request holds the host's background work, as an interactive request to a GPU server does."""
     return priority is Priority.INTERACTIVE and device == "gpu"
 
 
@@ -34,7 +34,7 @@ def hold_for(device: str, hold: Why | None) -> Why | None:
 def freezing_hold(device: str, hold: Why | None) -> Why | None:
     """Returns `hold` if it freezes the models of this device, or else None.
 
-    During such a hold, saving a conversation must not make the model compute either.
+    While a hold freezes a model, saving a conversation must not make that model compute either.
     """
     return hold if yields_to_sessions(device) else None
 
@@ -94,7 +94,7 @@ class Session:
         return LINGER if now < self._lingers_until() else None
 
     def resumes_at(self, now: float) -> float:
-        """Returns when the hold ends if nothing else happens."""
+        """Returns when the hold ends if nothing else happens, or infinity until all interactive requests have ended."""
         return inf if self.requests else max(now, self.manual_until, self._lingers_until())
 
     def wake_at(self, now: float) -> float:
@@ -124,7 +124,8 @@ class Session:
 def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket], *, is_frozen: bool = False) -> bool:
     """Tells whether a CPU server's model must be frozen.
 
-    `waiting` has the tickets at the head of the queue that wait to use this model, or wait for its eviction.
+    Without a `hold`, no model is frozen. `waiting` has the tickets that this model may be keeping waiting, and
+    `is_frozen` says that the model is frozen already.
     """
     if not hold or resident.phase is Phase.UNLOADING:
         return False

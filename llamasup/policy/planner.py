@@ -1,6 +1,7 @@
 """Plans which models one host loads next, and which to evict for each, from its residents and waiting requests.
 
-Planning changes no state. swaps.py handles the events that do, and lists the numbered rules that are cited here.
+Planning changes neither the residents nor the queue. swaps.py handles the events that do, and lists the numbered rules
+that are cited here.
 """
 
 from collections import defaultdict
@@ -51,7 +52,7 @@ class Planner:
         # Each kept model has a stand-in ticket, which triggers its load from the ticket's arrival time on.
         self._returns: dict[str, Ticket] = {}
         self._denials: dict[str, int] = {}  # how often in a row the guard has refused each kept model
-        # An admin has unloaded the models in these two. Their seats are recorded, since their files may go meanwhile.
+        # The next two tables have the models that an admin unloaded. Seats are recorded, since a model's files may go.
         self._sent_away: dict[str, Seat] = {}  # until the model is loaded again
         self._freed_by_hand: dict[str, Seat] = {}  # until a request comes for its server or its cards
         self._clearances: dict[str, tuple[Clearance, float]] = {}
@@ -193,7 +194,10 @@ class Planner:
     def _victims_for(
         self, rival: Ticket, earlier: Sequence[Swap], now: float, spared: Sequence[Resident] = ()
     ) -> list[Resident] | None:
-        """Returns the models to evict for `rival`, or None if rule 4 and the `earlier` plans protect too many."""
+        """Returns the models to evict for `rival`, or None if no allowed eviction makes enough room.
+
+        It never evicts a kept model, a victim of the `earlier` plans, one of `spared`, or a model that rule 4 protects.
+        """
         taken = [victim for swap in earlier for victim in swap.victims or ()]
         near = self._residents_near(rival.model)
         holders = [self._room_saved_for(swap) for swap in earlier]

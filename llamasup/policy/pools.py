@@ -1,8 +1,8 @@
 """Chooses a pool's target for one request, and says why each of the other targets was skipped.
 
-1. Tiers are tried in order. The next tier is tried when every target of this one is down or resting, or when the
-   request has waited `spill_after` for a busy tier.
-2. A standby is used only when every target ahead of it is down. A busy target does not count as down.
+1. Tiers are tried in order. The next tier is tried when every target of this one is down, suspect or resting, or when
+   the request has waited `spill_after` for a busy tier.
+2. A standby is used only when every target ahead of it is down or suspect. Being busy or resting is not enough.
 3. Within a tier, a conversation stays on the target that has its prompt cache. Other requests are spread by weight.
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
@@ -34,7 +34,7 @@ class State(StrEnum):
     READY = "ready"
     BUSY = "busy"
     RESTING = "resting"  # it was rate-limited, so other targets go first, but it is not down
-    SUSPECT = "suspect"  # its breaker is open, or its host only just came back
+    SUSPECT = "suspect"  # its breaker is open, its host only just came back, or it lacks the endpoint
     DOWN = "down"
 
 
@@ -170,7 +170,10 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return Choice(waits=True, review_at=min(leave_at, standing.ready_at))
 
     def _when_all_are_busy(self, busy_tiers: list[dict[T, float]], review_at: float) -> Choice[T]:
-        """Chooses the first busy target at which the request can queue. If there is none, the choice is to wait."""
+        """Chooses by weight in the first busy tier that has targets which can take or queue the request.
+
+        If no tier has any, the choice is to wait. If `busy_tiers` is empty, the request cannot be served.
+        """
         if len(busy_tiers) > 1:
             # Another tier may be free first. The choice is reviewed at growing intervals, since each review costs the
             # request its place in a peer's queue.

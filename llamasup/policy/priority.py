@@ -34,7 +34,7 @@ def priority_of_route(pools: Sequence[Pool], of_first_server: Priority) -> Prior
 
 
 def linger_of_route(pools: Sequence[Pool], default: float) -> float:
-    """Returns the linger of the first pool that sets one."""
+    """Returns the linger of the first pool that sets one, or else `default`."""
     for pool in pools:
         if pool.linger is not None:
             return pool.linger

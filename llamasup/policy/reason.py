@@ -44,7 +44,7 @@ class Why(StrEnum):
     PROBING = "probing"
     RATE_LIMITED = "rate_limited"
 
-    # A target could take it, and another was chosen.
+    # A target could take a request, and another was chosen.
     LATER_TIER = "later_tier"
     NOT_LOADED = "not_loaded"
     STANDBY = "standby"

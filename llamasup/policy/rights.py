@@ -1,8 +1,8 @@
 """Decides what the holder of a key may do.
 
-A key with no name may use every model and see everything, and is an admin unless there is an `admin_keys_file`. A named
-key is an admin only if `clients` says so or the key is listed in that file. Otherwise it sees only its own files,
-batches and requests.
+A key with no name may use every model and see everything. It is an admin too, unless there is an `admin_keys_file` that
+does not list it. A named key is an admin if `clients` says so, or if `clients` does not say and that file lists the
+key. A named key that is no admin sees only its own files, batches and requests.
 """
 
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ def rights_of_keys(settings: Settings) -> dict[str, Rights]:
 def rights_of_name(settings: Settings, name: str | None) -> Rights:
     """Returns the current rights of the client `name`, for running its batches.
 
-    A client whose keys have all been removed may use no model.
+    If `name` is None, there are no restrictions. A client whose keys have all been removed may use no model.
     """
     if name is None:
         return ANYTHING
@@ -65,7 +65,7 @@ def rights_of_name(settings: Settings, name: str | None) -> Rights:
 
 
 def key_for_peers(settings: Settings) -> str | None:
-    """Returns the key that this host sends to the others: the first that may forward."""
+    """Returns the key that this host sends to its peers: the first that may forward, or None if there is none."""
     if not settings.api_keys:
         return None
     return next((key for key, rights in rights_of_keys(settings).items() if rights.may_forward), None)

@@ -2,7 +2,8 @@
 
 llama.cpp starts a request whenever a slot is free. If the cache then runs out, it fails every request that is running.
 So a request is admitted only if its prompt and room for its answer fit beside the others. A prompt is first charged at
-an upper bound, which is free to compute. Its tokens are counted only if that bound keeps a request waiting.
+an upper bound, which is free to compute. Its tokens are counted only if a request waits for room, or if the running
+requests are charged more than the cache holds.
 """
 
 from collections.abc import Iterable
@@ -66,7 +67,10 @@ class SharedCache:
             self._answers.on_answer(answer_tokens // demand.sequences)
 
     def on_abandoned(self, ticket: Ticket, slots: int) -> None:
-        """Keeps charging for the request, until `keep_abandoned` says that it has ended."""
+        """Keeps charging for a request that ended unanswered, until `keep_abandoned` drops it.
+
+        At most `slots` abandoned requests stay charged.
+        """
         if ticket in self._running:
             del self._running[ticket]
             self._abandoned.append(ticket)

@@ -4,13 +4,13 @@ llama.cpp chooses slots itself. It moves a displaced conversation to a cache in 
 using the disk. But that cache is small, and it does not work for *siblings*: conversations that share a long start, as
 an agent's do. One sibling takes over the other's slot or RAM entry, and the part that they do not share is lost. So:
 
-1. A conversation is restored from its file unless it is in a slot, or sure to be in RAM.
+1. A conversation is restored from its file unless it is in a slot, or expected to be in RAM.
 2. A conversation that may be lost is saved before it is displaced, unless at most 1% of its tokens are unsaved.
-3. A conversation that is sure to stay in RAM is saved only if over 25% of it is unsaved, to limit the writes.
+3. A conversation that is expected to stay in RAM is saved only if over 25% of it is unsaved, to limit the writes.
 4. A conversation is not saved if computing its unsaved part again would be faster than saving it.
-5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is sure to
-   stay there, it is fetched back and saved. Fetching also clears the idle slots, so it waits until nothing runs, unless
-   the conversation is needed now or is about to be dropped.
+5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is
+   expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits until
+   nothing runs, unless the conversation is needed now or is about to be dropped.
 """
 
 from dataclasses import dataclass, replace
@@ -176,11 +176,15 @@ class Shelf:
                 kept.is_lost = True
 
     def is_sure_to_stay(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
-        """Tells whether the engine will fetch this conversation back from RAM by itself."""
+        """Tells whether the engine is expected to fetch this conversation back from RAM by itself.
+
+        The conversation must have no siblings, and must still fit in RAM after `coming_tokens` more have gone there.
+        The answer is always no once `trusts_ram` is false.
+        """
         return self.trusts_ram and not kept.has_siblings and self._fits_ram(kept, coming_tokens)
 
     def needs_a_restore(self, name: str | None) -> bool:
-        """Tells whether the conversation must be restored from its file, since it may be in no slot or RAM (rule 1)."""
+        """Tells whether the conversation is neither in a slot nor expected in RAM, and so needs its file (rule 1)."""
         kept = self.kept.get(name or "")
         return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
 
@@ -204,7 +208,8 @@ class Shelf:
     def must_fetch_from_ram(self, name: str | None, running_tokens: int) -> KeptConversation | None:
         """Returns a conversation that llama.cpp moved to RAM unsaved, and that must be fetched and saved now (rule 5).
 
-        `name` is the conversation of the request that is about to start.
+        `name` is the conversation of the request that is about to start. `running_tokens` is the size of the requests
+        that are running, and zero if none is.
         """
         if not self._layout.clears_idle_slots:
             return None
@@ -252,7 +257,7 @@ class Shelf:
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
-        """Tells whether `kept` is sure to stay in RAM, even if every recent conversation has a turn before its next."""
+        """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first."""
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 

@@ -20,8 +20,8 @@ def in_maintenance(target: Target) -> Standing:
 def as_standby(target: Target, standing: Standing, host: str, *, is_host_up: bool, is_first: bool) -> Standing:
     """Returns the standing of a target that stands by for `host`.
 
-    If other targets come before it in a pool, it serves only when they are down. If it comes first, it serves only
-    while `host` is down.
+    If other targets come before it in a pool, it serves only when they are down or suspect. If it comes first
+    (`is_first`), it serves only while `host` does not count as up.
     """
     if is_first and is_host_up:
         text = f"{target} serves only while {host} is down, and {host} is up. Ask for a pool."

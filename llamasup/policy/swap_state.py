@@ -28,7 +28,8 @@ class Server:
 
     rules: SwapRules
     is_held: bool = False  # its background work may not start
-    may_guess: bool = True  # false from a crash, or a failed or refused load, until the next request
+    # This is false after a crash or a failed or refused load, until the next request, reload, new weights or reopening.
+    may_guess: bool = True
     next_up: str | None = None  # the model that loads as soon as its victims have been unloaded
     closed: Reason | None = None  # if set, the reason that it takes no requests and unloads its models
     comes_back: list[str] = field(default_factory=list)  # models to reload after a loan, if that evicts nothing

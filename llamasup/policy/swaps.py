@@ -9,7 +9,7 @@ The rules, strongest first:
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
-   ended. turns.py decides how long a turn is.
+   ended. turns.py decides how long a turn is, and makes an exception for very short requests.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
 7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
    held, and running ones are put back.
@@ -58,7 +58,7 @@ LONGEST_HELD_BACKOFF = board.LONGEST_HELD_BACKOFF
 
 
 class Scheduler(Decider):
-    """Schedules a host's requests and loads. Each `on_…` method takes one event and returns the actions to take.
+    """Schedules a host's requests and loads. Each `on_…` method takes one event, and most return actions to take.
 
     The caller must call `on_tick` at the time `wake_at`. A new scheduler has one server, which has `rules` and owns
     every model. `on_seats` adds more servers and assigns models to them.
@@ -70,7 +70,7 @@ class Scheduler(Decider):
 
     @property
     def rules(self) -> SwapRules:
-        """Holds the first server's rules."""
+        """Returns the first server's rules."""
         return self.servers[0].rules
 
     @rules.setter
@@ -138,7 +138,10 @@ class Scheduler(Decider):
         return self._decide(now)
 
     def on_request(self, ticket: Ticket, now: float) -> list[Action]:
-        """Queues a request. If it can start at once, it is admitted even when the queue is full."""
+        """Queues a request, or refuses it if its server is closed, its model is in a long backoff or the queue is full.
+
+        A request that can start at once is admitted even when the queue is full.
+        """
         server = self.seat_of(ticket.model).server
         refusal = server.closed or self.backing_off(ticket.model, now)
         if refusal:

@@ -8,7 +8,7 @@ from statistics import median
 from llamasup.policy.waiting import Size
 
 KEPT_SWAPS = 5
-# What a model is taken to manage until it has shown better, in tokens a second.
+# The speeds that are assumed for a model until it has reported its own, in tokens a second.
 SLOW_WRITING = 10
 SLOW_READING = 200
 _SHARE_OF_THE_LATEST = 0.1  # in the running mean of answer times
@@ -24,7 +24,7 @@ class Timing:
 
     @property
     def load_seconds(self) -> float:
-        """Returns the median, since a first load from a cold disk says little about the next."""
+        """Returns the median of the recent loads, or 0 before any. A median ignores one slow load from a cold disk."""
         return median(self.loads) if self.loads else 0
 
     @property
@@ -47,7 +47,7 @@ class Timing:
         self.answer_seconds += share * (seconds - self.answer_seconds)
 
     def on_speeds(self, reading_speed: float | None, writing_speed: float | None) -> None:
-        """Takes the speeds that the model has reported of an answer, in tokens a second."""
+        """Records the speeds that the model has reported for an answer, in tokens a second."""
         self.reading_speed = reading_speed or self.reading_speed
         self.writing_speed = writing_speed or self.writing_speed
 
@@ -61,7 +61,10 @@ class Timings:
         self._server_of = server_of
 
     def load_seconds(self, model: str) -> float:
-        """Returns how long the model takes to load. Until it has loaded, its server's other models stand in."""
+        """Returns how long the model takes to load.
+
+        Until one of its loads has been timed, this is the median of its server's other models, or 0 if none is timed.
+        """
         if self.of[model].loads:
             return self.of[model].load_seconds
         others = (timing for other, timing in self.of.items() if self._server_of(other) is self._server_of(model))

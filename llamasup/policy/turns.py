@@ -1,16 +1,20 @@
 """Decides how long a loaded model keeps the card while others wait, and whose model comes next.
 
 1. A *question* is an interactive request that is not in mid-loop: its conversation's last answer called no tool, and it
-   is no script's. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
-2. Against agents, a model in use keeps its turn for several swap costs, counted from the end of its load.
-3. A `max_wait` that is a duration replaces rules 1 and 2, for everyone.
-4. Among equals, the model that most requests want is next. After 30 s, or `max_wait`, it is the oldest request's.
-5. Nobody starves: an agent that questions have kept out for long goes before them.
+   does not come from a script. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
+2. For an agent, the loaded model's turn ends once the agent has waited 12 s and ten swap costs, but no sooner than two
+   swap costs after that model's load ended.
+3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
+   turn to end.
+4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
+   or `max_wait`, its model is next.
+5. An agent that questions have kept waiting for long goes before them, so that it does not starve.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
-   It is not held for a client that is itself waiting for another model.
-7. Once its turn is over, a model admits only requests so short that a running answer is sure to outlast them.
+   It is not held for a client that seems to have moved to the rival's model.
+7. Once its turn is over, a model admits a new request only if the request is so short that a running answer is likely
+   to outlast it.
 8. A model that needs less of the card's time for each request than its rival does gets longer turns and holds, since
-   it serves more requests in the same time. That time is its usual answer, and the tool call that follows.
+   it serves more requests in the same time. A request's time is that of a usual answer plus the tool call after it.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +32,7 @@ TURN = 2  # the shortest turn against agents, from the end of the model's load
 AGENTS_WAIT = 10  # how long an agent waits before the loaded model's turn ends
 STARVATION = 30
 HOLD_GAIN = 0.8  # what a hold saves if the next request comes in time
-SHORTEST_HOLD = 0.025  # which catches a script before its habit is known
+SHORTEST_HOLD = 0.025  # this catches a script's next request before the script's gaps are known
 HOLD_TAPER = 3  # over this last part of a turn, the gain of a hold falls to zero
 LONGEST_COUNTED_GAP = 2  # a longer tool call loses the card, and so takes no more of its time
 BATCH_TURN = 10  # in load times, so batches of different models spend at most a tenth of their time on swaps
@@ -125,7 +129,7 @@ class Turns:
         return False
 
     def _favour(self, resident: Resident, waiter: Ticket) -> float:
-        """Returns the factor by which the resident's turn and holds are stretched against this waiter, by rule 8."""
+        """Returns the factor by which the resident's turn and holds grow or shrink for this waiter (rule 8)."""
         cost = self.timings.swap_cost(resident.model, waiter.model)
         ours = self._seconds_per_request(resident.model, cost)
         theirs = self._seconds_per_request(waiter.model, cost)
@@ -150,5 +154,5 @@ class Turns:
 
 
 def plain_wait(rules: SwapRules) -> float:
-    """Returns the seconds that a person waits for a turn to end."""
+    """Returns the most seconds that a person waits for a turn to end."""
     return QUESTION_SECONDS if rules.max_wait is None else rules.max_wait

@@ -69,7 +69,11 @@ class Verdict:
 
 
 def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: float) -> Verdict:
-    """Says whether a model fits an otherwise empty device: whole, with a trimmed context, or with a part in RAM."""
+    """Says whether a model fits an otherwise empty device: whole, with a trimmed context, or with a part in RAM.
+
+    `reserve_bytes` of the device are not usable. `max_spill` is the largest share of the model's weights and context
+    that may go to RAM.
+    """
     usable = max(total_bytes - reserve_bytes, 0)
     asked = estimate.asked
     smallest = estimate.trimmed or asked
@@ -107,5 +111,8 @@ def counted_free(total_bytes: int, reported_free_bytes: int, ours_bytes: int) ->
 
 
 def has_spilled(vram_bytes: int, gtt_bytes: int, need_bytes: int) -> bool:
-    """Tells whether the driver moved a model out to system RAM. Some GTT is normal, for staging buffers."""
+    """Tells whether the driver moved a model out to system RAM.
+
+    `gtt_bytes` is the system RAM that the driver has mapped for the model. A little is normal, for staging buffers.
+    """
     return vram_bytes < 0.9 * need_bytes and gtt_bytes > 0.1 * need_bytes

@@ -1,4 +1,4 @@
-"""Queues the requests that wait for one host's models, grouped by model. No operation scans the whole queue."""
+"""Queues the requests that wait for one host's models, grouped by model. Only iteration scans the whole queue."""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ class Ticket:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Sorts interactive tickets before background ones, and then older before newer."""
+        """Returns a sort key that puts interactive tickets before background ones, and then older before newer."""
         return not self.interactive, self.arrived
 
 
@@ -139,7 +139,7 @@ class WaitingRoom:
         return lane.is_question if lane else ticket.interactive
 
     def heads(self, model: str | None = None) -> list[Ticket]:
-        """Returns the first ticket of each lane, in order of rank."""
+        """Returns the first ticket of each lane, in order of rank. If `model` is given, only its lanes count."""
         firsts = [tickets[0] for lane, tickets in self._lanes.items() if model is None or lane.model == model]
         return sorted(firsts, key=lambda ticket: ticket.rank) if len(firsts) > 1 else firsts
 
@@ -155,7 +155,7 @@ class WaitingRoom:
         return sum(len(tickets) for tickets in self._wanting_slots(model) if tickets[0].interactive)
 
     def ahead_of(self, ticket: Ticket) -> int:
-        """Returns how many requests will get a slot of the ticket's model before it does."""
+        """Returns how many requests wait for a slot of the ticket's model, and rank before the ticket."""
         lanes = self._wanting_slots(ticket.model)
         return sum(bisect_left(tickets, ticket.rank, key=lambda each: each.rank) for tickets in lanes)
 

@@ -75,8 +75,8 @@ def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
 def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
     """Tells whether the turn's request may be sent to the model again.
 
-    Build 9222 of llama.cpp aborts when a recurrent model gets a prompt that is exactly what its slot holds. That is the
-    case after a one-token answer.
+    It may not if its body was not kept. Nor may it go to a recurrent model after an answer of at most one token. The
+    prompt is then exactly what the slot holds, which makes build 9222 of llama.cpp abort.
     """
     if not turn.body:
         return False
@@ -88,7 +88,8 @@ def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
 
     A slot cannot rewind to before `restored_tokens`, the length at which it was restored. And build 9222 of llama.cpp
     aborts when a recurrent model is sent exactly the tokens that it holds. So where the restore is the limit, the
-    result is one token more than `restored_tokens`.
+    result is one token more than `restored_tokens`. The limit is ignored if that result would reach the prompt's last
+    checkpoint.
     """
     point = prompt_tokens - REWIND_TOKENS
     is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1
@@ -108,7 +109,7 @@ def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
 def can_read_ahead(weights_bytes: int, available_bytes: int, in_use_bytes: Iterable[int], reserve_bytes: int) -> bool:
     """Tells whether `weights_bytes` fit into RAM without pushing out the weights that are in use.
 
-    The weights in use are page cache, so the kernel includes them in `available_bytes`.
+    The weights in use are page cache, so the kernel includes them in `available_bytes`. `reserve_bytes` must stay free.
     """
     return weights_bytes + sum(in_use_bytes) + reserve_bytes <= available_bytes
 
@@ -143,8 +144,9 @@ class Ledger:
     def must_rewind(self, kind: CacheKind, *, has_full_window: bool) -> bool:
         """Tells whether a cache must be rewound before it is saved.
 
-        A file that holds checkpoints normally needs no rewind. That is no longer trusted once a restore has gone unused
-        (a miss), since some builds write the newer file format without checkpoints.
+        A full cache never must, and a sliding cache with `has_full_window` (the option `swa-full`) always must. Any
+        other cache needs no rewind if its files hold checkpoints. The files are no longer trusted to hold them once a
+        restore has gone unused (a miss), since some builds write the newer file format without checkpoints.
         """
         if kind is CacheKind.FULL:
             return False
@@ -157,7 +159,10 @@ class Ledger:
             self.tokens_per_second = tokens_per_second
 
     def on_return(self, restored_tokens: int, prompt_tokens: int, cached_tokens: int, now: float) -> bool:
-        """Counts the first turn of a restored conversation, and tells whether it gained by the restore."""
+        """Counts the first turn of a restored conversation, and tells whether it gained by the restore.
+
+        The turn gained if it reused at least half of the restored tokens, or half of its prompt if that is shorter.
+        """
         if 2 * cached_tokens < min(restored_tokens, prompt_tokens):
             self.misses += 1
             text = f"the next turn reused {cached_tokens} of {restored_tokens} restored tokens"
@@ -185,7 +190,10 @@ class Ledger:
             self._rests_until = now + REST_SECONDS
 
     def is_saving_cheaper(self, tokens: int, unsaved_tokens: int) -> bool:
-        """Tells whether saving all `tokens` again is faster than later recomputing the `unsaved_tokens` among them."""
+        """Tells whether saving all `tokens` again is faster than later recomputing the `unsaved_tokens` among them.
+
+        The answer is also yes for a first save, for a save of at most a second, and while either speed is unknown.
+        """
         saving = tokens * self._saving_seconds_per_token
         is_growth = unsaved_tokens < tokens  # a first save is always tried; `on_saved` checks that it paid
         return not (is_growth and saving > _NEGLIGIBLE_SECONDS and 0 < self.seconds_to_compute(unsaved_tokens) < saving)
@@ -196,7 +204,8 @@ class Ledger:
     def seconds_for_recall(self, turn: Turn) -> float:
         """Returns how long to wait for a conversation to be fetched from llama.cpp's RAM cache.
 
-        If the fetch takes longer, the conversation was not in RAM, and llama.cpp is computing it again.
+        A longer fetch is taken to mean that the conversation was not in RAM, and that llama.cpp is computing it again.
+        The wait is infinite until the model's speed of prompt processing is known.
         """
         if not self.tokens_per_second:
             return inf
