@@ -102,7 +102,7 @@ def _messages(system: str | None, items: list[_Item]) -> list[Json]:
 
 
 def _text_of(item: _Item) -> str | list[Json]:
-    """Returns a message's content, up to its first picture."""
+    """Returns a message's content, up to its first part that is not text, such as a picture."""
     if not isinstance(item.content, list):
         return item.content or ""
     texts = takewhile(lambda part: part.type in _TEXT_TYPES, item.content)

@@ -49,7 +49,7 @@ class Device:
 
 
 def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
-    """Runs a llama.cpp program to its end and captures its output.
+    """Runs a llama.cpp program until it exits, and returns its exit status and its output.
 
     It raises a LlamasupError if the program cannot start or takes too long.
     """
@@ -63,7 +63,7 @@ def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subproces
 
 @dataclass(eq=False)
 class Build:
-    """Describes one installed llama.cpp. Any member that probes the build starts a process, and blocks."""
+    """Describes one installed llama.cpp. A member that probes the build may start a process, and then blocks."""
 
     binary: Path
     stamp: str  # changes when the file is replaced
@@ -105,7 +105,7 @@ class Build:
 
     @cached_property
     def fit_gives_each_slot_a_context(self) -> bool:
-        """Tells whether --fit sizes a divided cache as the trained context times the slots, as it does since 1.0."""
+        """Tells whether --fit gives each slot of a divided cache the whole trained context, as it does since 1.0."""
         with probe_model() as model:
             fitted = self.run_fit(["--model", str(model), "--parallel", "2", "--device", "none"])
         return f"-c {2 * CONTEXT_TOKENS} " in fitted
@@ -171,6 +171,8 @@ class Build:
         """Tells whether a preset may use `key`.
 
         `--help` omits the keys that exist only in presets, so an unlisted key is tested by starting a router with it.
+        An accepted key is added to `options`. After `MAX_KEY_PROBES` tests, or if the router accepts any key at all, an
+        unlisted key counts as unknown.
         """
         if key not in self.options and key not in self._probed_keys and len(self._probed_keys) < MAX_KEY_PROBES:
             self._probed_keys.add(key)
@@ -217,7 +219,7 @@ class Build:
 
 
 def find_build(program: str, env: Mapping[str, str]) -> Build:
-    """Finds and probes a program, or raises a LlamasupError.
+    """Returns the build that `program` belongs to, or raises a LlamasupError if it is missing or unusable.
 
     `program` names llama-server or the unified `llama`. If `llama-server` is not on PATH, `llama` is tried instead.
     """
@@ -232,7 +234,7 @@ def find_build(program: str, env: Mapping[str, str]) -> Build:
 
 
 def _each_card_once(devices: list[Device]) -> set[str]:
-    """Returns the names of `devices`, without the cards that an earlier back end already lists under the same name.
+    """Returns the names of `devices`, without each card whose description an earlier back end already lists.
 
     This is a guess at the default devices, for a build that cannot be asked.
     """

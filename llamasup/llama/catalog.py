@@ -90,7 +90,7 @@ class Catalog:
 
     @property
     def links(self) -> dict[Path, Path]:
-        """Returns the links that the available models need in the scoped cache, each with its source."""
+        """Returns the links that the available models need in the scoped cache, each with the file it points to."""
         return {place: source for model in self.available.values() for place, source in model.weights.links.items()}
 
     @property
@@ -172,9 +172,10 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
 
 
 def identity_now(model: Model, build: Build) -> str:
-    """Returns a hash of the model's fingerprint and its files as they are now, or "" if one cannot be found.
+    """Returns a hash of the model's fingerprint and of the present size and modification time of its files.
 
-    It blocks. A child that starts now reads those files, which may have changed since the fingerprint was taken.
+    The build's binary counts as one of the files. A child that starts now reads these files, which may have changed
+    since the fingerprint was taken. It returns "" if a file cannot be found. It blocks.
     """
     try:
         stats = [path.stat() for path in (build.binary, *model.weights.files)]

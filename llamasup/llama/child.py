@@ -43,7 +43,7 @@ class ChildRefusal(LlamasupError):
 
 
 def context_in(props: dict[str, Any]) -> int | None:
-    """Returns the context length of one request from a child's /props, or None if they do not give it."""
+    """Returns the context length of one request from a child's /props, or None if `props` does not give it."""
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
 
 
@@ -61,8 +61,8 @@ class Child(Freezable):
         self.in_flight = 0
         self.requests = 0  # how many requests it has been given in all
         self.has_spoken = False  # whether it has sent output since `watch` last looked
-        # This says whether the child may still work on a request whose client has left. It is True if its slots were
-        # busy at the last reading, or while a reading is under way.
+        # This says whether the child may still work on a request whose client has left. It is True from the start of a
+        # reading of /slots until a reading finds every slot idle, or until `watch` sees the decoding loop answer.
         self.may_hold_abandoned = False
         self.is_condemned = False  # whether it has been marked as failed, and must be killed
         self._spawning = asyncio.create_task(self._spawn())
@@ -114,7 +114,11 @@ class Child(Freezable):
             await asyncio.sleep(0.005)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        """Waits until the child serves. It raises a ChildError if it exits, stays stopped or takes too long."""
+        """Waits until the child serves.
+
+        It raises a ChildError if the child exits, is kept stopped by another program, or needs more than `load_timeout`
+        seconds. Time during which we have frozen the child does not count.
+        """
         assert self.process
         stall_timeout = self.router.catalog.server.stall_timeout
         started = self._clock()
@@ -210,7 +214,7 @@ class Child(Freezable):
         return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
 
     async def stop(self) -> None:
-        """Ends the process at whatever stage it is. Unless the child unloads cleanly, its router is retired."""
+        """Ends the process, even while it spawns or loads. Unless the child unloads cleanly, its router is retired."""
         await asyncio.gather(self._spawning, return_exceptions=True)
         self.thaw()
         process = self.process or await self._find_process_patiently()
@@ -234,17 +238,21 @@ class Child(Freezable):
         return True
 
     async def _find_process_patiently(self) -> Process | None:
-        """Looks for the child's process, and retries while the system lacks a resource such as file descriptors."""
+        """Returns the child's process, or None if it is not found.
+
+        It retries while the system lacks a resource such as file descriptors. After `KILL_SECONDS` of that, it kills
+        the router and all its children.
+        """
         deadline = time.monotonic() + KILL_SECONDS
         while time.monotonic() < deadline:
             with suppress(OSError):
                 return self._find_process()
             await asyncio.sleep(0.1)
-        self.router.group.kill()  # this is sure to kill the child, but kills the router's other children too
+        self.router.group.kill()  # the child cannot be found, so the router is killed with all its children
         return None
 
     def _find_process(self) -> Process | None:
-        """Looks for the child among the router's descendants, and notes its process and its URL."""
+        """Returns the child's process among the router's descendants, or None. It also sets `process` and `url`."""
         for pid, command in self.router.group.leader.children().items():
             flags = dict(pairwise(command))
             if "--port" in flags and flags.get("--alias", "") == self.router.ids.get(self.model.name):
@@ -264,6 +272,6 @@ class Child(Freezable):
         )
 
     async def _exit_message(self) -> str:
-        """Returns the reason that the process logged for its exit."""
+        """Returns the errors that the process logged before it exited, or else its last lines."""
         await asyncio.sleep(0.05)  # its last lines reach us through the router, a moment after the exit
         return self.router.log.last_words(self.model.name)

@@ -30,7 +30,7 @@ class Defaults:
 
 
 def read_defaults(build: Build) -> Defaults:
-    """Returns the options of the system's config.ini and the user's, with a warning for each option.
+    """Returns the options of the system's config.ini and the user's, each with a warning that says if it applies.
 
     It raises a ConfigError if the system's file sets an option that llamasup's routers cannot run with.
     """

@@ -15,7 +15,7 @@ class Context:
     """Holds the sizes of a preset's context. A size that is not known is zero."""
 
     slots: int = AUTOMATIC_SLOTS
-    is_shared: bool = True  # all slots draw on one cache, as they do unless `parallel` is set
+    is_shared: bool = True  # all slots draw on one cache, as they do unless `parallel` is set without `kv-unified`
     trained_tokens: int = 0
     slot_limit: int = 0  # kv-unified-per-slot
     cache_tokens: int = 0  # of all slots together, before any trimming
@@ -49,8 +49,8 @@ def is_fitted(options: Values, build: Build) -> bool:
 def context_of(options: Values, trained_tokens: int, build: Build) -> Context:
     """Returns the context that these options give.
 
-    It blocks the first time that it meets a divided cache with no `ctx-size`. Builds size such a cache differently, so
-    the build must be probed.
+    It blocks the first time that --fit is to size a divided cache. Builds size that cache differently, so `build` must
+    be probed.
     """
     parallel = _number(options, "parallel")
     slots = parallel or AUTOMATIC_SLOTS

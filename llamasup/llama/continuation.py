@@ -32,7 +32,8 @@ from llamasup.protocol.json import Json, text_at
 DEFAULT_MESSAGES_LIMIT = 4096  # llama.cpp's own
 # An answer keeps growing while we decide whether to put it aside. This margin lets it still fit its context afterwards.
 SPARE_TOKENS = 64
-# This many events take a large model about a minute on a CPU. Beyond that, saving time matters more than exactness.
+# The model generates at most this many events again to keep an answer exact. That takes a large model about a minute on
+# a CPU, and beyond that, saving time matters more than exactness.
 MAX_REPEATED_EVENTS = 512
 
 _QUESTION = {"role": "user", "content": "Hi"}
@@ -78,7 +79,7 @@ async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Se
 
 
 async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> None:
-    """Checks that a running answer could be continued. It raises the same errors as `continuation_of`."""
+    """Raises CannotContinue if a running answer could not be continued, or ChildRefusal if asking the child fails."""
     if aborts_on_a_held_prompt(child):
         raise CannotContinue("this build of llama.cpp may abort when it continues a recurrent model")
     continuation = await continuation_of(child, endpoint, body, msgspec.structs.replace(sent, tokens=[]))
@@ -88,7 +89,7 @@ async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, s
 
 
 def aborts_on_a_held_prompt(child: Child) -> bool:
-    """Tells whether the child aborts when it is sent exactly the tokens that a slot already holds.
+    """Tells whether the child may abort when it is sent exactly the tokens that a slot already holds.
 
     Builds before llama.cpp 1.0 do that with a recurrent model.
     """
@@ -102,8 +103,8 @@ async def _longer_prompt(child: Child, body: Body, text: str) -> tuple[Json, int
     parts = read_list(given) if first_character(given) == b"[" else [given]
     tokens = await _tokenize(child, text)
     spelled = b"".join(_bytes_of(token["piece"]) for token in tokens)
-    # The text is sent as token ids, so that it cannot merge with the prompt's last token. That fails with a tokenizer
-    # that puts a space before any text, so the tokens must spell the text exactly.
+    # The text is sent as token ids if possible, so that it cannot merge with the prompt's last token. Some tokenizers
+    # put a space before any text, so the ids are used only if they spell the text exactly.
     if spelled == text.encode() and not child.model.takes_media and first_character(parts[0]) not in (b"[", b"{"):
         return {"prompt": [*parts, *(token["id"] for token in tokens)]}, len(tokens)
     prompt = text_at(bytes(parts[0])) if len(parts) == 1 else None
@@ -124,7 +125,8 @@ async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent)
 async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
     """Returns the start of the answer whose text tokenizes to the same tokens that the model chose.
 
-    The model generates the rest again. If it could not repeat the rest exactly and quickly, all of `sent` is returned.
+    The model generates the rest again. All of `sent` is returned if the model's tokens are not known, if the answer has
+    tool calls or is closing, or if the model could not repeat the rest exactly and quickly.
     """
     if not sent.tokens or sent.calls or sent.is_closing or not _is_greedy(child, body):
         return sent
@@ -142,7 +144,10 @@ async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
 
 
 async def _bytes_in_other_tokens(child: Child, prefill: _Prefill, chosen: list[int]) -> int:
-    """Returns the number of bytes in the prefill from the first token that differs from the model's `chosen` tokens."""
+    """Returns the length in bytes of the prefill's end, from its first token that differs from the model's own.
+
+    `chosen` holds the tokens that the model wrote. The result is zero if no token differs.
+    """
     written = [token["id"] for token in await _tokenize(child, prefill.opening)] + chosen
     tokens = await _tokenize(child, prefill.prompt)
     common = common_length([token["id"] for token in tokens], written)

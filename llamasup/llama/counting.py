@@ -16,7 +16,10 @@ _SPECIAL_TOKENS = 8  # an allowance for a plain prompt's start, end and separato
 
 
 async def count_prompt(child: Child, endpoint: Endpoint, body: Body) -> TokenCount | None:
-    """Returns the size of the request's prompt, or None if the child cannot count it."""
+    """Returns the number of tokens in the request's prompt, or None if the child cannot count them.
+
+    If the child rejects the request with a 400 or a 500, the count is an inexact zero.
+    """
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
         try:
             tokens = await _count_with_template(child, endpoint, body.raw)
@@ -44,7 +47,7 @@ async def _count_with_template(child: Child, endpoint: Endpoint, body: bytes) ->
 
 
 async def _count_by_route(child: Child, endpoint: Endpoint, body: bytes) -> int | None:
-    """Asks the endpoint's own counting route, or returns None if the child has none."""
+    """Returns the prompt's token count from the endpoint's counting route, or None if the child has no such route."""
     route = endpoint.counted_at
     if not route or route in child.missing_routes:
         return None
@@ -58,13 +61,13 @@ async def _count_by_route(child: Child, endpoint: Endpoint, body: bytes) -> int 
 
 
 async def _count_texts(child: Child, endpoint: Endpoint, body: Body, media: int) -> TokenCount:
-    """Tokenizes the texts in the request, and adds an allowance for the template and the media."""
+    """Returns the token count of the texts in the request, plus an allowance for the template and the media."""
     prompts = await asyncio.to_thread(prompts_in, endpoint, body, child.slots)
     pieces = [piece for prompt in prompts for piece in prompt]
     added = TEMPLATE_TOKENS if endpoint is RESPONSES else _SPECIAL_TOKENS * len(prompts)
     tokens = await _count_tokens(child, pieces)
-    # A single plain prompt gets the same tokens here as in the real request, so the count shows for certain that it is
-    # too long.
+    # A single plain prompt gets the same tokens here as in the real request. So if the count exceeds the context, the
+    # prompt is certainly too long.
     if endpoint.prompt_lists and len(prompts) == 1 and not media and tokens > (child.context_length or tokens):
         return TokenCount(tokens, is_exact=True)
     return TokenCount(tokens + added + media * MEDIA_TOKENS, is_exact=False)

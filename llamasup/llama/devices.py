@@ -72,7 +72,7 @@ class Memory:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
 
     def used_by(self, options: Values) -> "Memory":
-        """Returns the part of this memory that a preset with these options uses."""
+        """Returns the devices that a preset with these options uses, or system RAM if it uses none."""
         return self.part(placement_of(options))
 
     def part(self, placement: Placement) -> "Memory":
@@ -118,7 +118,7 @@ def placement_of(options: Values) -> Placement:
 
 
 def find_gpus(build: Build) -> Memory:
-    """Returns the build's GPUs, or system RAM if it has none."""
+    """Returns the GPUs that the build uses by default, or system RAM if it has none. Other GPUs go in `others`."""
     devices = build.list_gpus()
     pairs = [(device, _sensor_for(device, devices, build)) for device in devices]
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
@@ -157,15 +157,15 @@ def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
 def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
     """Returns a sensor for the physical card behind `device`, or else one that reads the device through llama-server.
 
-    llama.cpp gives no PCI address, so cards are matched by name or size, and only if the match is certain. An APU
-    matches no card, since llama.cpp adds its GTT (borrowed system RAM) to its size. So an APU's use of GTT is never
-    mistaken for a spill.
+    llama.cpp gives no PCI address, so cards are matched by name or size. Equal cards are paired in order, and only if
+    llama.cpp lists as many as the host has. An APU matches no card, since llama.cpp adds its GTT (borrowed system RAM)
+    to its size. So an APU's use of GTT is never mistaken for a spill.
     """
     same_back_end = [other for other in devices if other.back_end == device.back_end]
     cards: Sequence[Sensor]
     if _is_nvidia(device):
-        # These are matched by name only: CUDA's total leaves out the driver's reserve, which differs between equal
-        # cards.
+        # NVIDIA cards are matched by name only: CUDA's total leaves out the driver's reserve, which differs between
+        # equal cards.
         twins = [other for other in same_back_end if other.description == device.description]
         cards = [card for card in nvidia_cards() if card.name == device.description]
     else:

@@ -106,7 +106,11 @@ def fetch_header(repository: str, name: str, path: Path) -> None:
 
 
 class _RemoteStart:
-    """Reads a remote file from its start. Whenever it needs more data, it fetches up to twice the current position."""
+    """Reads a remote file from its start, and keeps in `data` all that it has fetched.
+
+    When a read needs more data, it fetches up to twice the offset where that read ends, and at least the first
+    `FIRST_HEADER_BYTES`.
+    """
 
     def __init__(self, url: str) -> None:
         self.data = bytearray()
@@ -135,7 +139,7 @@ class _RemoteStart:
 
 
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
-    """Raises a LlamasupError if the files do not fit, or if root would download into another user's cache."""
+    """Raises a LlamasupError if the disk lacks room for the files, or root would write to another user's cache."""
     needed = sum(file.lacking_bytes(cache) for file in files)
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:
@@ -218,7 +222,7 @@ def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable
 
 @contextmanager
 def _ranged(url: str, byte_range: str) -> Iterator[Any]:
-    """Yields the hub's response to a range request. Its class depends on which HTTP client huggingface_hub uses."""
+    """Yields the hub's response to a range request. The response's class depends on huggingface_hub's HTTP client."""
     headers = _headers() | {"Range": f"bytes={byte_range}", "Accept-Encoding": "identity"}
     session = hf.get_session()
     with session.stream("GET", url, headers=headers, timeout=SILENCE_SECONDS, follow_redirects=True) as response:
@@ -236,7 +240,10 @@ def _headers() -> dict[str, str]:
 
 
 def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
-    """Checks the file's size and checksum, and empties it if either is wrong. A large file's etag is its SHA-256."""
+    """Empties the file and raises a LlamasupError if its size or its checksum is wrong.
+
+    The checksum is tested only if the etag is a SHA-256, as a large file's etag is.
+    """
     is_good = partial.seek(0, 2) == file.size_bytes
     if is_good and len(file.etag) == 64:
         partial.seek(0)

@@ -50,7 +50,11 @@ class LlamaEngine:
         return self.catalog.build.name
 
     def adopt(self, catalog: Catalog) -> None:
-        """Switches to a newly read catalog. If anything has changed, a fresh router takes the next loads."""
+        """Switches to a newly read catalog.
+
+        A fresh router takes the next loads if the available models or the server's settings have changed, or if the
+        server is down.
+        """
         has_changed = self.catalog.fingerprints != catalog.fingerprints or self.catalog.server != catalog.server
         self._routers.catalog = catalog
         self.models = model_set_of(catalog)
@@ -60,16 +64,17 @@ class LlamaEngine:
             self.restart()
 
     async def add_links(self, catalog: Catalog) -> None:
-        """Creates the links of `catalog` in its scoped cache, and keeps those that are in use now.
+        """Creates the links of `catalog` in its scoped cache, and removes our other links there that are not in use.
 
-        It raises LlamasupError if the links cannot be made.
+        A link is in use if the current catalog or a running child needs it. It raises LlamasupError if the links cannot
+        be made.
         """
         async with self._linking:
             kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
             await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
 
     async def tidy_links(self) -> None:
-        """Removes the links that neither a preset nor a child needs, and warns of files that are not ours."""
+        """Removes the links that no preset or child needs, and warns of stray GGUF files in the scoped cache."""
         catalog = self.catalog
         try:
             await self.add_links(catalog)

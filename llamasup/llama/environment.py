@@ -42,7 +42,8 @@ def user_config_folder(env: Mapping[str, str]) -> Path:
 def without_config_ini(env: Mapping[str, str]) -> dict[str, str]:
     """Returns `env` changed so that llama.cpp does not find the user's config.ini.
 
-    The system's config.ini cannot be hidden, so any model that it names is overridden with empty variables.
+    The system's config.ini cannot be hidden. If it exists, `MODEL_VARIABLES` are set to empty values, which override
+    any model that it names.
     """
     # Vulkan's loader also reads XDG_CONFIG_HOME. The user's folder is added to XDG_CONFIG_DIRS, so that the loader
     # still finds a driver that the user has set up.

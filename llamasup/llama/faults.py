@@ -1,7 +1,7 @@
 """Works out what llama.cpp's errors mean, where their HTTP status is misleading.
 
-llama.cpp answers 500 for any exception in its request parser. An error may quote the request, so a known phrase counts
-only at the start of the message.
+llama.cpp answers 500 for any exception in its request parser. An error may quote the request, so a diagnosis uses a
+known phrase only if it is at the start of the message.
 """
 
 import re
@@ -39,7 +39,7 @@ _NO_ROUTE = re.compile(r"File Not Found$|the current context does not support lo
 
 
 def diagnose(error: ModelError) -> Diagnosis:
-    """Says what an error of llama.cpp's means."""
+    """Returns the diagnosis of a llama.cpp error: from `known_diagnosis` if it gives one, or else from the status."""
     known = known_diagnosis(error)
     if known:
         return known
@@ -61,7 +61,8 @@ def known_diagnosis(error: ModelError) -> Diagnosis | None:
 def sign_of_a_lost_gpu(error: ModelError, request: Body) -> str | None:
     """Returns the phrase in `error` that shows that the GPU is lost, or None if there is none.
 
-    A phrase that also occurs in the request is ignored, since the error may only be quoting the request.
+    Only an error with a 5xx status counts. A phrase that also occurs in the request is ignored, since the error may
+    only be quoting the request.
     """
     if error.status < 500:
         return None

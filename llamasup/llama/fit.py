@@ -44,7 +44,10 @@ _DRAFT_OWN = {
 
 
 def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
-    """Returns the memory that a preset needs, from llama-fit-params, or from file sizes if that tool fails."""
+    """Returns the memory that a preset needs, from llama-fit-params, or from file sizes if that tool fails.
+
+    With `on_gpu` the figures are for the GPUs, and otherwise for system RAM.
+    """
     context = _context(build, options)
     layers = options.get(build.options.canonical("ngl"), "auto")
     is_placed = bool(options.keys() & FIXES_PLACEMENT)
@@ -64,7 +67,8 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
     """Returns the largest `ctx-size` with which the whole model fits in `usable_bytes`, or zero if none does.
 
-    The result never gives a request more than the trained context.
+    The result never gives a request more than the trained context. Below that size, it is a multiple of 1,024. It is
+    also zero if llama-fit-params is missing or fails.
     """
     context = _context(build, options)
     most = (context.trained_tokens or _UNKNOWN_TRAINED_TOKENS) * context.parts
@@ -114,7 +118,10 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
 
 
 def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint | None:
-    """Returns what the model, its draft model and its projector take with a cache of this size."""
+    """Returns the memory that the model, its draft model and its projector take with a cache of `cache_tokens`.
+
+    It returns None if llama-fit-params cannot size the main model.
+    """
     main = _footprint_of_one(build, options | {"ctx-size": str(cache_tokens)}, on_gpu=on_gpu)
     if main is None:
         return None
@@ -139,7 +146,7 @@ def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
 
 
 def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
-    """Returns the memory that one model takes, without its draft model or projector.
+    """Returns the memory that one model takes without its draft model or projector, or None if sizing it fails.
 
     llama-fit-params has no `kv-unified` option, so a shared cache is sized as the cache of a single slot.
     """
@@ -155,7 +162,7 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
 
 
 def _run_fit_params(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:
-    """Runs llama-fit-params once, and returns the footprint on the GPUs or in RAM. It returns None if that fails."""
+    """Runs llama-fit-params, and returns the footprint on the GPUs (with `on_gpu`) or in RAM, or None if it fails."""
     names = {build.options.canonical(key) for key in _AFFECT_MEMORY}
     values = {name: value for name, value in options.items() if name in names}
     try:

@@ -42,7 +42,10 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Returns as much of a GGUF file's header as can be read. Reporting a damaged file is left to llama.cpp."""
+    """Returns the architecture's values from a GGUF file's header, as far as they can be read.
+
+    A missing or damaged file raises no error here. Reporting a damaged file is left to llama.cpp.
+    """
     pairs: dict[str, Any] = {}
     with suppress(OSError, ValueError, KeyError, RecursionError, struct.error), path.open("rb") as file:
         pairs.update(_pairs(file))
@@ -78,7 +81,7 @@ def _skip(file: Readable, kind: int) -> None:
 
 
 def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
-    """Yields the header's keys and values, up to the tokenizer's."""
+    """Yields the header's keys and values, and stops at the first key of the tokenizer."""
     magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
     if magic != b"GGUF":
         return

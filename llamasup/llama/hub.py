@@ -37,7 +37,8 @@ class Reference:
     def choose(self, names: Collection[str]) -> list[str]:
         """Returns the names of all shards of the chosen weights, in order, or an empty list if no file matches.
 
-        Some of those shards may be missing from `names`.
+        Only one of those shards has to be in `names`. With no tag, or with `latest`, it takes the first of
+        `_DEFAULT_TAGS` that matches, or else the first weights by name.
         """
         if self.file:
             return shards_of(self.file) if self.file in names else []
@@ -64,7 +65,10 @@ class Reference:
         return None
 
     def choose_draft(self, names: Collection[str], weights: str) -> str | None:
-        """Returns the draft that best matches `weights`: first by folder, then by tag, then by bits per weight."""
+        """Returns the draft that best matches `weights`, or None if no draft of a wanted kind is found.
+
+        It chooses first by the order of `draft_prefixes`, then by folder, then by tag, and then by bits per weight.
+        """
         tag = self.tag or tag_of(weights)
         for prefix in self.draft_prefixes:
             drafts = [n for n in sorted(names) if n.endswith(".gguf") and PurePosixPath(n).name.startswith(prefix)]
@@ -128,7 +132,10 @@ def weights_among(names: Collection[str]) -> list[str]:
 
 
 def tag_of(name: str) -> str:
-    """Returns the last word of a file's name, which by custom is its quant, such as Q4_K_M."""
+    """Returns the last word of a file's name in upper case, which by custom is its quant, such as Q4_K_M.
+
+    The shard number and `.gguf` do not count as words.
+    """
     return re.split(r"[-.]", _stem(name))[-1].upper()
 
 
@@ -158,7 +165,8 @@ def _stem(name: str) -> str:
 def _tagged(names: list[str], tag: str) -> list[str]:
     """Returns the files that have the tag as a whole word, shortest name first.
 
-    llama.cpp accepts any substring, which would let F16 match BF16, and Q4_K match Q4_K_M.
+    llama.cpp accepts any substring, which would let F16 match BF16, and Q4_K match Q4_K_M. If `tag` is empty, all of
+    `names` are returned in their given order.
     """
     if not tag:
         return names

@@ -96,6 +96,6 @@ def _add_entry(file: IniFile, section: IniSection, line: str, number: int) -> No
 def _looks_cut(value: str) -> bool:
     """Tells whether a `;` or `#` seems to have cut `value` short, and was not meant to start a comment.
 
-    That is likely if no space comes before the mark, or if it stands inside quotes or braces.
+    That is likely if no space comes before the `;` or `#`, or if `value` leaves a double quote or a brace open.
     """
     return not value[-1:].isspace() or value.count('"') % 2 == 1 or value.count("{") != value.count("}")

@@ -133,7 +133,7 @@ class LlamaInstance(Child):
         self._on_loaded(self)
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
-        # A child closes the connection after a stream without saying so.
+        # A child closes the connection after a stream without saying so. That connection must not be reused.
         if is_streamed:
             return self.router.auth | {"Connection": "close"}
         return self.router.auth

@@ -43,7 +43,10 @@ class Option:
                 yield self.env.replace("LLAMA_ARG_", "LLAMA_ARG_NO_"), True
 
     def arguments(self, value: str) -> list[str]:
-        """Returns the command-line words that give the option this value."""
+        """Returns the command-line words that give the option this value.
+
+        There are none for an option that only presets take, or for a false flag that has no negative form.
+        """
         if self.preset_only:
             return []
         if not self.is_flag:
@@ -75,7 +78,10 @@ class OptionTable:
         return self._by_key[key][1]
 
     def canonical(self, key: str) -> str:
-        """Returns this build's name for an option. Builds rename options, and keep the old name as a spelling."""
+        """Returns this build's name for an option, or `key` itself if the build lacks the option.
+
+        Builds rename options, and keep the old name as a spelling.
+        """
         return self[key].name if key in self else key
 
     def arguments(self, values: Mapping[str, str]) -> list[str]:

@@ -84,8 +84,8 @@ def how_translated(name: str, value: str) -> str:
 def merge_layers(layers: Sequence[Values], table: OptionTable) -> Values:
     """Merges layers of options, where later layers override earlier ones.
 
-    `load-mode` and the flags that it replaces (`mmap`, `mlock`, `direct-io`) are translated to the form that this build
-    has.
+    `load-mode` and the flags that it replaces (`mmap`, `mlock`, `direct-io`) are translated to the form that `table`,
+    the build's option table, has.
     """
     merged = {name: value for layer in layers for name, value in layer.items()}
     if all(name in table for name in merged.keys() & {LOAD_MODE, *_FLAGS}):

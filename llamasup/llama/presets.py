@@ -127,7 +127,10 @@ def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, 
 
 
 def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Entry]) -> bool:
-    """Tells whether a section defines a model, and warns if it seems to be meant for shared options."""
+    """Tells whether a section is read as a model, and warns if it seems to be meant for shared options.
+
+    Every section is read as a model, except the keys above the first header when they name no weights.
+    """
     if "model" in entries or "hf-repo" in entries:
         return True
     if section.name == UNNAMED and not section.line:
@@ -170,7 +173,10 @@ def _check_values(file: PresetFile, build: Build) -> None:
 
 
 def _refused_values(options: Values, build: Build) -> dict[str, str]:
-    """Returns llama.cpp's complaint about each option whose value it refuses."""
+    """Returns llama.cpp's complaint about each option whose value it refuses.
+
+    Paths are not tested, nor are the options that llama.cpp acts on as soon as it parses them.
+    """
     table = build.options
     refused = {}
     left = {k: v for k, v in options.items() if k not in _ACT_WHEN_PARSED and not is_path(table[k])}

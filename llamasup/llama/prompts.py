@@ -14,11 +14,11 @@ from llamasup.protocol.body import JSON, Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
 TEMPLATE_TOKENS = 128
-# This is assumed for a picture or a sound that cannot be counted. No common projector makes more tokens of one.
+# This many tokens are assumed for each picture or sound that cannot be counted. No common projector produces more.
 MEDIA_TOKENS = 4096
 UPLOAD_BYTES_PER_TOKEN = 100  # of an audio file, at the lowest common bit rates
 # Decoded into Python objects, JSON can take fifty times its size, so a larger request is not decoded. Each of its bytes
-# counts as a token, which makes it run alone.
+# counts as a token, which usually makes it run alone.
 MAX_TAKEN_APART_BYTES = 1024 * 1024
 SHORT_BODY_BYTES = 16 * 1024
 SHORT_ANSWER_TOKENS = 1024
@@ -38,14 +38,18 @@ _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 @dataclass(eq=False, slots=True)
 class PromptDemand(Demand):
-    """Adds the request to a `Demand`, since its prompt may have to be counted later, even after its client has left."""
+    """Extends `Demand` with the request, whose prompt may need counting later, even after its client has left."""
 
     endpoint: Endpoint = CHAT
     body: Body = field(default_factory=lambda: Body(b""))
 
 
 def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) -> PromptDemand:
-    """Returns the request's demand on a shared cache. The prompt's size is an upper bound of one token per byte."""
+    """Returns the request's demand on a cache that `slots` slots share.
+
+    The prompt's size is an upper bound: a token for each byte, and an allowance for the template. With `takes_media`,
+    each picture, sound or video adds `MEDIA_TOKENS`.
+    """
     prompts = _listed_prompts(endpoint, body, slots)
     size = sum(map(len, prompts)) if prompts else len(body.raw)
     bound = size + TEMPLATE_TOKENS * max(len(prompts), 1)
@@ -104,7 +108,8 @@ def prompts_in(endpoint: Endpoint, body: Body, slots: int) -> list[list[str | in
 def _listed_prompts(endpoint: Endpoint, body: Body, slots: int) -> list[bytes]:
     """Returns the request's longest prompts as JSON, at most `slots` of them, on a route that takes a list of prompts.
 
-    It returns an empty list for any other route, and for a very large body.
+    It returns an empty list for any other route, for a request without a prompt field, and for a body over
+    `MAX_TAKEN_APART_BYTES`. For reranking, each prompt is the query together with one document.
     """
     fields = body.fields
     if len(body.raw) > MAX_TAKEN_APART_BYTES:
@@ -121,7 +126,10 @@ def _listed_prompts(endpoint: Endpoint, body: Body, slots: int) -> list[bytes]:
 
 
 def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
-    """Yields the texts in a JSON value, without its media. With `has_tokens`, a bare integer is a token id."""
+    """Yields the keys and values in a JSON value as texts, without its media.
+
+    With `has_tokens`, an integer that is not inside an object is yielded as a token id.
+    """
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -139,7 +147,7 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
 
 
 def _first_number(body: Body, names: tuple[str, ...]) -> int | None:
-    """Returns the first of the fields in `names` that is an integer.
+    """Returns the value of the first field in `names` that holds an integer.
 
     It returns None if there is no such field, or if the value is negative, which means no limit.
     """

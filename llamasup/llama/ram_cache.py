@@ -16,10 +16,11 @@ def ram_cache_bytes(options: Values) -> float:
 
 
 def options_that_keep_idle_slots(options: Values, build: Build) -> Values:
-    """Returns the options to add to a model whose slots share a cache, so that idle slots stay where they are.
+    """Returns the options to add to a model whose slots share a cache, so that its idle slots are not lost.
 
     Whenever a request starts, llama.cpp moves the idle slots to RAM, even a slot whose turn ended too recently to be
     saved. That loses the conversation if `cache-ram` is small, or with `swa-full`, where RAM gets only the last window.
+    In those cases the result turns `cache-idle-slots` off, unless the preset sets that option or the build lacks it.
     """
     would_lose_them = 0 < ram_cache_bytes(options) < _DEFAULT_MIB * MIB or options.get("swa-full") == "true"
     is_ours_to_set = IDLE_SLOTS_OPTION in build.options and IDLE_SLOTS_OPTION not in options

@@ -23,7 +23,11 @@ _copies: WeakKeyDictionary[Child, dict[str, tuple[int, bytes]]] = WeakKeyDiction
 
 
 async def read_metrics(child: Child) -> bytes | None:
-    """Returns the child's metrics. For a child that sleeps it returns the last reading, or None if there is none."""
+    """Returns the child's metrics.
+
+    For an idle child that may sleep, they can be a copy of the last ones fetched. The result is None if the child
+    sleeps and there is no copy.
+    """
     return await _read(child, "/metrics")
 
 
@@ -42,10 +46,10 @@ def progress_in(slot: dict[str, Any]) -> Progress:
 
 
 async def _read(child: Child, path: str) -> bytes | None:
-    """Returns what the child serves at this path, or an earlier copy.
+    """Returns what the child serves at this path, or a copy of the last response.
 
-    Each reading resets the timer after which a child sleeps. So a child that may sleep is read only once while it is
-    idle.
+    Each call to the child resets the timer after which it sleeps. So a child that may sleep is asked only once while it
+    is idle, and never while it sleeps. The result is None if the child sleeps and there is no copy.
     """
     if not child.may_sleep or child.in_flight:
         return await _fetch(child, path)

@@ -1,4 +1,4 @@
-"""Fetches one of llama.cpp's own releases from GitHub. A release has code for every CPU, and picks it at run time."""
+"""Fetches one of llama.cpp's own releases from GitHub. A release picks its code for the CPU at run time."""
 
 import hashlib
 import os
@@ -64,7 +64,11 @@ def release_at(binary: Path, folder: Path) -> tuple[str, str] | None:
 
 
 def find_release(variant: str, tag: str | None = None) -> Download:
-    """Returns the newest release that has this variant for this machine, or the one with this tag."""
+    """Returns the archives of `variant` for this machine, from the release `tag` or else the newest that has them.
+
+    Without `tag`, only the latest `LOOKED_AT` releases are searched. It raises a LlamasupError if no release has the
+    archives, or if the releases cannot be read.
+    """
     url = os.environ.get(URL_VARIABLE, RELEASES_URL).rstrip("/")
     try:
         if tag:

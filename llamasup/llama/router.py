@@ -140,7 +140,10 @@ class Router:
             self.retire()
 
     def _match_names(self, listed: list[dict[str, Any]]) -> None:
-        """Finds the router's name for each preset. It logs presets that the router lacks, and models with no preset."""
+        """Fills `ids` and `entries` from the router's model list.
+
+        It logs each preset that the router lacks, and each listed model that has no preset.
+        """
         by_id = {entry["id"]: entry for entry in listed}
         server = self.catalog.server_name
         for name in self.catalog.available:
@@ -155,7 +158,10 @@ class Router:
 
 
 def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
-    """Makes a private folder with a router's preset file. If the state disk is full, it uses /dev/shm or else /tmp."""
+    """Makes a private folder with a router's preset file, and returns its path.
+
+    The folder is in `run_folder`. If that disk is full, it is in /dev/shm, or else in the system's temporary folder.
+    """
     text = render_presets((name, model.launch_options) for name, model in catalog.available.items())
     try:
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)

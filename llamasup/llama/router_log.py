@@ -1,6 +1,6 @@
 """Copies a router's output into our log, with each child's lines under its model's name.
 
-Until a child serves it has seen no request, so all of its output is logged. From then on any line may quote a prompt or
+Until a child serves it has seen no request, so its lines are logged whole. From then on any line may quote a prompt or
 an answer, and which lines do so differs between builds. So only known phrases are logged, without the rest of their
 line.
 """
@@ -133,12 +133,18 @@ class RouterLog:
         stream.last_lines.clear()
 
     def last_words(self, model: str | None = None) -> str:
-        """Returns llama.cpp's own reason for a failure of this model, or of the router."""
+        """Returns the first errors that the model's child logged, or else its last lines.
+
+        Without `model`, it returns those of the router.
+        """
         stream = self._by_model[model] if model else self._router
         return " | ".join(stream.errors or stream.last_lines) or "it left no message"
 
     def errors(self, model: str) -> str:
-        """Returns the first few errors that a model's child has logged, joined into one line."""
+        """Returns the first few errors that a model's child has logged, joined into one line.
+
+        Errors that a serving child has outlived for `_FATAL_WITHIN_SECONDS` are left out.
+        """
         stream = self._by_model[model]
         stream.forget_survived_errors()
         return " | ".join(stream.errors)
@@ -170,7 +176,11 @@ def _log_whole_line(stream: _Stream, letter: str | None, text: str, *, is_router
 
 
 def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
-    """Logs only the known phrase in a line, if any, since the rest may quote a prompt or an answer."""
+    """Logs only the known phrase in a line, if any, since the rest may quote a prompt or an answer.
+
+    For a warning or an error with no known phrase, it logs only where the line comes from. It also remembers fatal
+    errors in `stream`.
+    """
     known = _KNOWN.search(text)
     is_routine = letter in ("I", "D") or bool(_BOILERPLATE.search(text))
     fatal_phrase = known["fatal"] if known else None

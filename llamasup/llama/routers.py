@@ -49,7 +49,7 @@ class Routers:
         return self.current
 
     def replace(self) -> None:
-        """Retires the current router, and makes `keep_running` start a fresh one at once."""
+        """Retires the current router, and makes `keep_running` start a fresh one at once, unless the server rests."""
         if self.current:
             self.current.retire()
         self.down = None
@@ -58,7 +58,7 @@ class Routers:
     def rest(self, why: str | None) -> None:
         """Keeps the server without a router for the reason `why`, or starts a router again if `why` is None.
 
-        The router must stop because even an idle one may hold a GPU.
+        A resting server has no router, because even an idle router may hold a GPU.
         """
         if why != self._why_resting:
             self._why_resting = why

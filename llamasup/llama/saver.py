@@ -1,11 +1,11 @@
 """Saves conversations of one child to files, in three steps.
 
 1. The slots that may hold the conversations are saved. Each file is matched to its conversation by its token count.
-2. Some caches cannot be rewound after a restore. Such a cache is rewound now, to a point that the next turn's prompt
-   extends exactly, and is saved again. Since llama.cpp 1.0 a file includes its checkpoints, so there this step is only
-   needed with `swa-full`, which has no checkpoints.
-3. A conversation that no slot held is in the child's RAM cache, which cannot be saved. Its last request is repeated to
-   bring it into a slot. (With a shared cache, llama.cpp moves idle slots to RAM whenever a request starts.)
+2. Some caches cannot be rewound after a restore. They are rewound now, to a point that the next turn's prompt
+   extends exactly, and are saved again. Since llama.cpp 1.0 a file includes its checkpoints, so there this step is
+   normally needed only with `swa-full`, which has no checkpoints. `Ledger.must_rewind` has the rule.
+3. A conversation that no slot held may be in the child's RAM cache, which cannot be saved. Its last request is repeated
+   to bring it into a slot. (With a shared cache, llama.cpp moves idle slots to RAM whenever a request starts.)
 
 Steps 2 and 3 compute tokens, so they are skipped on a CPU server that is paused (`policy.pause.freezing_hold`).
 """
@@ -60,10 +60,11 @@ class Saver:
         slots: Mapping[str, int] | None = None,
         is_last: bool = False,
     ) -> None:
-        """Saves the conversations of `turns` within `seconds`. Without `may_compute` it does only step 1.
+        """Saves the conversations of `turns`, and puts their files in `saved`.
 
-        `slots` maps conversation names to their slots. Without it, every used slot is tried. `is_last` marks the
-        child's last save, so its slots may be erased.
+        It raises TimeoutError after `seconds`. Without `may_compute` it does only step 1 of the module's three. `slots`
+        maps conversation names to their slots. Without `slots`, every used slot that is idle is tried. `is_last` marks
+        the child's last save, so its slots may be erased.
         """
         self._deadline = time.monotonic() + seconds
         async with asyncio.timeout(seconds):
@@ -82,9 +83,10 @@ class Saver:
                         await self._recall(turn, is_last=is_last)
 
     async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Computes the start of a prompt, and saves it as `name`.
+        """Makes the child compute `tokens`, the start of a prompt, and puts the slot's file in `saved` under `name`.
 
-        `seconds` limits only the saving, since computing a prompt has no deadline anywhere.
+        If `slot` is None, the child chooses the slot. `seconds` limits only the saving, since computing a prompt has no
+        deadline anywhere.
         """
         slot = await self._slots.hold_exactly(tokens, slot)
         async with asyncio.timeout(seconds):
@@ -121,8 +123,8 @@ class Saver:
     async def _recall(self, turn: Turn, *, is_last: bool) -> None:
         """Fetches one turn from the child's RAM cache into a slot, and saves it (step 3)."""
         # llama.cpp does not search RAM while a slot shares the prompt's start, so the last save erases the idle slots.
-        # They are kept if the cache must be rewound, since a slot with its whole window is then of more use than the
-        # copy in RAM.
+        # The slots are kept if the cache must be rewound, since a slot with its whole window is then of more use than
+        # the copy in RAM.
         if is_last and not must_rewind(self._child.model, self._ledger):
             for used in await self._slots.used():
                 if not used.is_busy:
@@ -141,7 +143,7 @@ class Saver:
     def _keep_as_it_is(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
         """Adds the file to `self.saved`, unless it holds a recurrent state at the very end of a prompt.
 
-        Build 9222 can abort after restoring such a state.
+        Build 9222 can abort after restoring that state. A file that includes checkpoints is always added.
         """
         if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
             self.saved[turn.conversation] = saved

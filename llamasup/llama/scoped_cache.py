@@ -41,14 +41,17 @@ class ScopedCache:
         return source if is_taken or self._is_behind_a_link(place) else place
 
     def update(self, links: Mapping[Path, Path], in_use: frozenset[Path] = frozenset()) -> None:
-        """Creates `links`, and removes the links that we made earlier which are in neither `links` nor `in_use`."""
+        """Creates `links`, and removes the links that we made earlier which are in neither `links` nor `in_use`.
+
+        `links` maps the path of each link to the file that it points to.
+        """
         try:
             self._update(links, in_use)
         except OSError as error:
             raise LlamasupError(f"cannot keep links in {self.folder}: {error.strerror}. Set hf_cache.") from None
 
     def strays(self, wanted: frozenset[Path]) -> list[Path]:
-        """Returns the GGUF files that someone else put here, and that no preset of this server names."""
+        """Returns the GGUF files that someone else put here, except those in `wanted`."""
         ours = {self.folder / name for name in self._manifest()}
         files = (path for root in self.folder.glob("*") for path in (root, *root.glob("snapshots/*/**/*.gguf")))
         return sorted(path for path in files if path.suffix == ".gguf" and path not in wanted and path not in ours)
@@ -101,7 +104,7 @@ class ScopedCache:
         return any((self.folder / parent).is_symlink() for parent in place.relative_to(self.folder).parents[:-1])
 
     def _prune(self, folder: Path) -> None:
-        """Removes this folder and those above it in the cache, as far as they are empty."""
+        """Removes `folder` and then each parent below the cache's root, until it meets one that is not empty."""
         with suppress(OSError):
             while folder != self.folder:
                 folder.rmdir()

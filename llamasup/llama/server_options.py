@@ -24,7 +24,10 @@ class ServerOptions:
 
 
 def read_server_options(settings: Settings, name: str, build: Build, reserve_bytes: int) -> ServerOptions:
-    """Returns the options that a server gives all its presets, or raises a ConfigError for a bad one."""
+    """Returns the options that a server gives all its presets, or raises a ConfigError for a bad one.
+
+    `reserve_bytes` becomes the value of `fit-target`, the memory that --fit leaves free.
+    """
     server = settings.own_servers[name]
     document = settings.document
     options = ServerOptions()

@@ -43,7 +43,8 @@ def table_for(key: str, build: Build) -> OptionTable | None:
 def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
     """Returns what a key and its value mean to this build.
 
-    If either cannot be used, it raises a ValueError whose message says how to fix it.
+    A relative path is resolved against `folder`. If the key or the value cannot be used, it raises a ValueError whose
+    message says how to fix it.
     """
     renamed = other_builds.RENAMED.get(key, "")
     if key not in build.options and renamed in build.options:
@@ -62,10 +63,9 @@ def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
 
 
 def _table_of_unlisted(key: str, build: Build) -> OptionTable:
-    """Checks a preset key that `--help` does not list.
+    """Returns the build's option table, after adding a preset key that `--help` does not list.
 
-    If the build accepts the key, this returns the build's option table, which then includes it. Otherwise it raises a
-    ValueError.
+    It raises a ValueError if the build does not accept the key.
     """
     if key in other_builds.ONLY_IN_NEWER:
         raise ValueError("this llama-server is older than the option. Use llama.cpp 1.0, or take it out.")

@@ -29,9 +29,10 @@ class SlotError(LlamasupError):
 
 
 def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) -> str | None:
-    """Says why the model's slots cannot be saved, or returns None if they can.
+    """Returns the reason why the model's slots cannot be saved, or None if they can.
 
-    `saves_media` is what a child of this build answered to `Slots.can_be_saved`.
+    `saves_media` says whether this build can save the slots of a model with a projector, as `Slots.can_be_saved` finds
+    out.
     """
     options = model.options
     if "slot-save-path" not in build.options:
@@ -51,10 +52,11 @@ def keeps_only_a_window(model: Model) -> bool:
 
 
 def holds_one_window(model: Model, *, has_wrapped_files: bool = False) -> bool:
-    """Tells whether the child can restore a saved slot only while its other slots are empty.
+    """Tells whether the model's child can restore a saved slot only while its other slots are empty.
 
     Before llama.cpp 1.0, a slot's state includes all of a shared sliding window. So it loads only while no other slot
-    uses a part of that window.
+    uses a part of that window. `has_wrapped_files` says that the child writes the format of 1.0, which has no such
+    limit.
     """
     return keeps_only_a_window(model) and model.shares_context and not has_wrapped_files
 
@@ -114,7 +116,7 @@ class Slots:
         return await self._child.is_asleep()
 
     async def can_be_saved(self) -> bool:
-        """Tells whether the child allows actions on its slots, which builds before 1.0 refuse for a vision model.
+        """Tells whether the child allows actions on its slots. Builds before 1.0 refuse them if there is a projector.
 
         It finds out by erasing a slot, so the child must hold nothing yet.
         """
@@ -157,7 +159,8 @@ class Slots:
     async def hold_exactly(self, tokens: list[int], slot: int | None = None) -> int:
         """Makes a slot hold exactly `tokens`, and returns the slot's number.
 
-        If a slot holds a longer prompt that starts with `tokens`, the child rewinds it by using its checkpoints.
+        If `slot` is None, the child chooses the slot. If a slot holds a longer prompt that starts with `tokens`, the
+        child rewinds it by using its checkpoints.
         """
         # The one token that is sampled never enters the cache. The grammar keeps it from being half a character.
         request = {"prompt": tokens, "n_predict": 1, "grammar": 'root ::= "."', "response_fields": _WANTED}

@@ -19,7 +19,8 @@ _NOT_PATHS = {"hf-file", "hf-file-v", "tts-lang"}  # these take no local path, a
 def read_value(option: Option, text: str, *, negated: bool, folder: Path) -> str:
     """Returns a value in the form that llama.cpp reads.
 
-    If llama.cpp would misread the value, it raises a ValueError whose message says how to fix it.
+    `negated` says that the key was a flag's negative spelling, so the value is inverted. A relative path is resolved
+    against `folder`. If llama.cpp would misread the value, it raises a ValueError whose message says how to fix it.
     """
     if option.takes_two_values:
         raise ValueError("takes two values, which a preset cannot hold")

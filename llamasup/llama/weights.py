@@ -68,7 +68,7 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
                 weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
     for name in options.keys() & _DOWNLOADS:
         weights.missing[name] = f"{name}: routers run offline; download the file, and name it by its path"
-    # Such a character can come from a server's `args`, or from the name of a cache's folder.
+    # A `;`, a `#` or a new line can come from a server's `args`, or from the name of a cache's folder.
     for name, value in options.items():
         if any(mark in value for mark in ";#\n"):
             weights.missing[name] = f"{name}: llama.cpp cannot read ';', '#' or a new line from a preset: {value}"
@@ -92,7 +92,7 @@ def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, 
 
 
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
-    """Adds the readable files to `weights`, with all their shards, and notes the first that is missing."""
+    """Adds the readable files to `weights` with their shards, and notes the first that is missing or unreadable."""
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
