@@ -31,7 +31,9 @@ _RIGHTS = "llamasup.rights"
 class Audience(Enum):
     """Says who may use a route. An admin key may use every route."""
 
-    CLIENTS = auto()  # any client; the handler itself limits a named key to its own data
+    # Any client, except that a key without a name must be an admin's to POST under /admin/ or /models/. The handler
+    # itself limits a named key to its own data.
+    CLIENTS = auto()
     PAGES = auto()  # non-admins may use it only from a web page, with the rights of the key that the page sends
     ADMINS = auto()  # admins, though a key without a name may still use the routes that only read
 
@@ -58,7 +60,11 @@ class Access:
         self._hosts = {name.lower() for name in names}
 
     def check(self, request: web.Request, audience: Audience = Audience.ADMINS) -> None:
-        """Raises a Refusal if the request is not allowed. Otherwise it stores the client's rights for `rights_of`."""
+        """Raises a Refusal unless the request may use a route that is meant for `audience`.
+
+        It also stores the client's rights for `rights_of`, except for a health check or a CORS preflight, which need no
+        key.
+        """
         if request.path in OPEN_PATHS:
             return
         self._check_browser(request)

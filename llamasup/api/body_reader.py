@@ -29,7 +29,11 @@ class BodyReader:
         self._heap = Heap(LARGE_BYTES)
 
     async def take(self, request: web.Request, max_bytes: int | None = None) -> bytes:
-        """Reads and returns the body. It counts against `limits.queued_bytes` until it is passed to `give_back`."""
+        """Reads and returns the body, or raises a Refusal if the body breaks a limit or cannot be decoded.
+
+        The body counts against `limits.queued_bytes` until it is passed to `give_back`. If `max_bytes` is given, it
+        replaces `limits.body`, and the body is accepted even if `limits.queued_bytes` is used up.
+        """
         announced = request.content_length or 0
         self._check(announced, announced, max_bytes)
         content = request.content

@@ -1,8 +1,8 @@
 """Serves the dashboard at `/`, and the event stream that keeps it up to date.
 
 A *picture* is a snapshot of all the data on the page. Pictures are not queued: each viewer's handler fetches the latest
-picture after it has written the previous one. So a slow viewer only skips pictures, and no work is done while there is
-no viewer.
+picture after it has written the previous one. So a slow viewer only skips pictures, and no picture is built while there
+is no viewer.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """Serves the routes that manage models and keys, by running the matching `llamasup` command as a subprocess.
 
 A subprocess keeps model downloads out of the daemon. A daemon that runs as a system service cannot write its config, so
-there the routes answer with the command that the admin should run instead.
+there a route that would change a file tells the admin to run the command on the host.
 """
 
 import asyncio
@@ -94,9 +94,9 @@ class FileChangeRoutes:
 
 
 async def _output_of(command: list[str]) -> tuple[int, bytes]:
-    """Runs a command, and returns its exit status and its output.
+    """Runs a command, and returns its exit status and its standard output.
 
-    If the client disconnects, the command gets SIGINT, which makes it undo its partial changes.
+    If this task is cancelled, as when the client disconnects, the command gets SIGINT and undoes its partial changes.
     """
     process = await asyncio.create_subprocess_exec(
         *command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL

@@ -153,7 +153,7 @@ def id_in(request: web.Request) -> str:
 
 
 def page_wanted(request: web.Request, default: int, most: int) -> tuple[str | None, int]:
-    """Returns the `after` and the `limit` of a request for a list."""
+    """Returns the query's `after` and `limit`. A missing limit is `default`, and one above `most` is refused."""
     limit = whole_number("limit", request.query.get("limit", str(default)), 1, most)
     return printable(request.query.get("after", "")) or None, limit
 

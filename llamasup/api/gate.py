@@ -72,7 +72,8 @@ class RequestGate:
 def _has_unfinished_body(request: web.Request) -> bool:
     """Returns whether the request's body is broken, or has not all arrived.
 
-    aiohttp may then close the connection after the answer. A client that is not told would lose its next request.
+    aiohttp may then close the connection after the answer. Without `Connection: close`, the client could send its next
+    request on that connection, and lose the request.
     """
     return not request.content.is_eof() or request.content.exception() is not None
 

@@ -116,7 +116,10 @@ def _may_continue(text: str | None) -> bool:
 
 
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
-    """Copies the target, options and request id that the forwarding peer has sent into `call` and `trace`."""
+    """Updates `call` and `trace` with what a forwarding peer has sent: target, options, answer so far and request id.
+
+    It raises a Refusal if the request's key may not forward, or if the options or the answer so far are malformed.
+    """
     headers = request.headers
     if not call.rights.may_forward:
         raise Refusal(

@@ -27,7 +27,7 @@ def printable(text: str) -> str:
 
 
 def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, str] | None = None) -> web.Response:
-    # Both official SDKs obey x-should-retry before they look at the status.
+    # OpenAI's and Anthropic's SDKs obey x-should-retry before they look at the status.
     ours = {ERROR_HEADER: str(refusal.code), "x-should-retry": str(refusal.is_retryable).lower()}
     if refusal.seconds_left:
         ours["Retry-After"] = str(ceil(refusal.seconds_left))

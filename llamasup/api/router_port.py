@@ -53,7 +53,10 @@ class RouterPortRoutes:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
 
     def _loaded_instance(self, request: web.Request) -> Instance:
-        """Returns the instance of the model that the query names or, if it names none, of the only resident model."""
+        """Returns the instance of the model that the query names or, if it names none, of the only resident model.
+
+        It raises a Refusal if there is no such instance, or if the instance is broken or frozen.
+        """
         supervisor = self._fleet.supervisor(self._server)
         residents = list(supervisor.residents())
         name = request.query.get("model")

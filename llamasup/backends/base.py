@@ -38,7 +38,7 @@ class Sink(Protocol):
 
 
 class Discard:
-    """Drops a streamed answer, for a caller that wants only whole ones."""
+    """Acts as a `Sink` that drops everything, for a request whose stream no client reads."""
 
     async def send_events(self, events: Sequence[Event]) -> None:
         pass
@@ -68,9 +68,10 @@ class Exchange:
 
     @property
     def continued_weights(self) -> str | None:
-        """Returns the id of the weights that began this streamed answer, or None if no stream has begun.
+        """Returns the id of the weights that began this streamed answer, or "" if those weights are not known.
 
-        Only a target with the same weights may continue the answer.
+        Only a target with the same weights may continue the answer. The result is None if the request is not streamed,
+        or if no transcript of its answer has begun.
         """
         transcript = self.transcript
         return transcript.sent.weights if transcript and transcript.has_begun and self.call.body.is_streamed else None
@@ -103,7 +104,7 @@ class Trouble(NamedTuple):
     """Says what a probe found wrong with a target."""
 
     text: str
-    is_silent: bool = False
+    is_silent: bool = False  # whether the trouble is that the target sent nothing in time
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class ServerRules:
     default_priority: Priority
     standby_for: str | None = None
     is_cloud: bool = False
-    lists_its_models: bool = True  # if False, it accepts any model name, and all its models share its limits
+    lists_its_models: bool = True  # if False, the server accepts any model name, and its models share its limits
     backoff: tuple[float, float] = DEFAULT_BACKOFF
     price: Price | None = None
 
@@ -135,7 +136,8 @@ class ServerRules:
 class Backend(ABC):
     """Represents one configured server.
 
-    Only `attempt` and `probe` may load a model, wake one, or count as activity. All other methods only read.
+    Only `attempt` may load a model. Only `attempt` and `probe` may wake a model, or count as activity. The other
+    methods of this interface only read.
     """
 
     name: str
@@ -152,20 +154,20 @@ class Backend(ABC):
 
     @abstractmethod
     async def attempt(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
-        """Sends the request to the target, and returns the reply.
+        """Sends the request to the target, and returns the reply, which may be the model's own error.
 
         It raises AttemptFailed or a Refusal on failure, and Reconsider if the request is still queued at `review_at`.
         It must claim its queue place or key before it first suspends, so that the standing that the caller has just
-        read is still true.
+        read is still true. The exception is a local server that must first check the model's size or weights.
         """
 
     @abstractmethod
     async def view(self) -> ServerView: ...
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
-        """Checks a target whose breaker is open. It returns what is still wrong, or None if the target is healthy.
+        """Checks a target that has failed on `endpoint`, and returns what is still wrong, or None if nothing is.
 
-        It must not load a model.
+        It must not load a model. By default it sends nothing, and only looks whether the target's standing is down.
         """
         standing = self.standing(target, Priority.INTERACTIVE, now)
         return Trouble(str(standing.reason)) if standing.state is State.DOWN else None
@@ -218,7 +220,10 @@ class Backend(ABC):
         return self.why_held(target) if priority is Priority.BACKGROUND else None
 
     def ceiling(self, target: Target, latency: float | None) -> Ceiling | None:
-        """Returns the most calls that the target can take in a minute, if this host can tell."""
+        """Returns the most calls that the target can take in a minute, if this host can tell.
+
+        `latency` is the number of seconds that one call takes, or None if that is not known.
+        """
         return None
 
     @property

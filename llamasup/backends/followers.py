@@ -46,7 +46,8 @@ class Recorder:
 class SteppingAside(Recorder):
     """Records a stream that a client is reading, and interrupts it when the scheduler puts the request back.
 
-    Before it interrupts, it checks that the answer can be continued later. If not, the request keeps running.
+    An answer that has begun is interrupted only after a check that it can be continued later. If the check fails, the
+    request keeps running.
     """
 
     def __init__(self, transcript: Transcript, splice: Splice | None, lease: Lease, exchange: Exchange) -> None:

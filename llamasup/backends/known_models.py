@@ -33,7 +33,7 @@ class KnownModels:
         return {name: _lasting_part(server) for name, server in self._hosts.get(host, {}).items()}
 
     async def record(self, host: str, servers: Mapping[str, ServerSummary], all_hosts: Collection[str]) -> None:
-        """Stores the models of `host` from a heartbeat, if they have changed. Hosts not in `all_hosts` are dropped."""
+        """Stores the models of `host` if they have changed, and in that case drops hosts not in `all_hosts`."""
         lasting = {name: _lasting_part(server) for name, server in servers.items()}
         if lasting == self._hosts.get(host):
             return

@@ -128,11 +128,14 @@ class LocalBackend(Backend):
         return self._supervisor.slots_of(self.real_names.get(target.model, ""))
 
     async def _serve(self, model: ModelSpec, exchange: Exchange, review_at: float) -> Reply:
-        """Runs the request, and goes on with it whenever it is put back or the shared cache overflows."""
+        """Runs the request on a lease, and queues it again each time that it is put back.
+
+        It is also queued again after an overflow of the shared cache, if `may_run_again` allows that.
+        """
         call = exchange.call
         trace = exchange.trace
-        # While any request streams, as background work does, build 9222 does not notice that the client of a plain
-        # request has left. So plain requests are then streamed too.
+        # While any request streams, llama.cpp build 9222 does not notice that the client of a non-streamed request has
+        # left. Background work runs as streams, so the requests beside it are streamed too.
         is_beside_background = trace.priority is Priority.BACKGROUND or self._supervisor.has_background_work
         must_assemble = is_beside_background and not call.body.is_streamed and not exchange.transcript
         if must_assemble and can_be_assembled(call.endpoint, call.body):
@@ -150,10 +153,10 @@ class LocalBackend(Backend):
                 if exchange.transcript:
                     exchange.transcript.learn_from(put_back.written)
                 _note_cut(exchange, demand, put_back.cause)
-                # With its old arrival time it would go before the waiting person again.
+                # With its old arrival time, the request would again go before the person that it made way for.
                 if put_back.cause is Cut.OVERDUE:
                     arrived = time.monotonic()
-                # It has started on this target, so the pool does not move it to another.
+                # The request has started on this target, so the pool does not move it to another.
                 review_at = inf
                 continue
             if not (demand and reply.has_overflowed):
@@ -167,7 +170,7 @@ class LocalBackend(Backend):
             review_at = inf
 
     async def _check_weights(self, model: ModelSpec, exchange: Exchange) -> None:
-        """Raises AttemptFailed if other weights began the answer. It is called before anything is loaded."""
+        """Raises AttemptFailed unless `model` has the weights that began the answer. It does not load the model."""
         instance = self._supervisor.peek(model.name)
         weights = instance.weights if instance and instance.is_well else await asyncio.to_thread(model.weights_now)
         if weights != exchange.continued_weights:
@@ -180,7 +183,10 @@ class LocalBackend(Backend):
         self._services.history.record(Topic.CACHE, str(trace.target), Became.OVERFLOWED, text, logging.WARNING)
 
     async def _steer(self, model: ModelSpec, exchange: Exchange) -> Reply:
-        """Acts on a running answer. It takes no lease, since a swap could hold that up until the answer has ended."""
+        """Relays a request that steers a running answer, or replies itself if the model is running none.
+
+        It takes no lease, since a swap could delay the lease until the answer has ended.
+        """
         instance = self._supervisor.peek(model.name)
         if not (instance and instance.is_well and instance.in_flight) or instance.is_frozen:
             return Reply(200, {"Content-Type": JSON}, _NOTHING_TO_STEER)
@@ -188,7 +194,7 @@ class LocalBackend(Backend):
 
 
 def _note_cut(exchange: Exchange, demand: Demand | None, cause: Cut) -> None:
-    """Records an interruption in the trace, if the answer will be continued from its text so far."""
+    """Records an interruption in the trace and in `demand`, if the answer will be continued from its text so far."""
     transcript = exchange.transcript
     if not (transcript and transcript.has_begun and exchange.call.may_continue) or transcript.why_not_continued:
         return

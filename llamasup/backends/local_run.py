@@ -26,7 +26,7 @@ from llamasup.supervisor.supervisor import Supervisor
 _Answer = TypeVar("_Answer")
 
 _EXIT_SECONDS = 1  # how long after a broken connection a process may take to be seen dead
-_RELEASE_SECONDS = 2  # for an instance to notice that a stream was closed
+_RELEASE_SECONDS = 2  # how long an instance may take to notice that a stream was closed
 _POLL_SECONDS = 0.01
 
 
@@ -40,11 +40,11 @@ class LocalRun:
         self._slot: int | None = None
 
     async def as_it_is(self, on_output: Callable[[int], None]) -> Reply:
-        """Passes the request on unchanged, and records no transcript of its answer."""
+        """Relays the request in the ordinary way, without continuing an answer or recording a transcript."""
         return await self._relay(self._exchange, self._instance.spec.body_for(self._call), on_output)
 
     async def on_lease(self, lease: Lease) -> Reply:
-        """Returns the model's answer or its error. It raises AttemptFailed, or WasPutBack."""
+        """Runs the request, and returns the model's answer or error. It may raise AttemptFailed or WasPutBack."""
         self._slot = lease.slot
         transcript = self._exchange.transcript
         if not transcript or not (self._instance.weights or self._exchange.continued_weights):
@@ -55,7 +55,7 @@ class LocalRun:
             return await self._assemble(lease, transcript)
         except NotRepeated:
             assert self._exchange.transcript
-            self._exchange.transcript.sent.tokens = []  # so that all of its text is prefilled
+            self._exchange.transcript.sent.tokens = []  # so that all of the answer's text is prefilled
             await self._wait_for_its_slot()
             return await self.on_lease(lease)
         except CannotContinue as why:
@@ -85,16 +85,17 @@ class LocalRun:
         return reply
 
     async def _assemble(self, lease: Lease, earlier: Transcript) -> Reply:
-        """Runs a plain request as a stream, and builds the plain answer from the events.
+        """Runs a non-streamed request as a stream, and builds the non-streamed answer from the events.
 
-        If the request is put back, its slot is then freed at once, and the text written so far is kept.
+        Streaming lets a request that is put back free its slot at once, and keep the text written so far. `earlier` is
+        the transcript of the request's previous run, if it had one. The answer goes on from that text if it can.
         """
         call = self._call
         transcript = Transcript(call.endpoint, call.body)
         continuation = Continuation({}, Carried())
         if call.may_continue and earlier.sent.text_events and earlier.sent.weights == self._instance.weights:
             kept = earlier.for_a_new_try()
-            with suppress(CannotContinue):  # its client has seen nothing, so it can always start again
+            with suppress(CannotContinue):  # the client has seen nothing, so the answer can always start again
                 await self._ask_the_instance(self._instance.check_can_be_put_aside(call, kept.sent))
                 continuation = await self._continuation_of(kept)
                 transcript = kept
@@ -112,7 +113,10 @@ class LocalRun:
         return Reply(200, {"Content-Type": JSON_ANSWER}, msgspec.json.encode(answer))
 
     async def _wait_for_its_slot(self) -> None:
-        """Waits until the slot of the closed stream is idle, so that the next request gets that slot and its cache."""
+        """Waits until the instance has freed the slot of the stream just closed, or `_RELEASE_SECONDS` have passed.
+
+        The request's next run can then get the same slot, and the prompt cache in it.
+        """
         instance = self._instance
         with suppress(TimeoutError):
             async with asyncio.timeout(_RELEASE_SECONDS):
@@ -163,7 +167,10 @@ class LocalRun:
         return reply
 
     async def _with_its_cause(self, failure: AttemptFailed) -> AttemptFailed:
-        """Returns the failure, with the cause added if the instance has died. The supervisor then replaces it."""
+        """Returns `failure`, with the cause of death added if the instance has died.
+
+        A dead instance is also reported to the supervisor, to be replaced.
+        """
         why_dead = await self._instance.why_dead(_EXIT_SECONDS)
         if not why_dead and isinstance(failure, Unreachable) and failure.was_refused:
             why_dead = "it has closed its port"  # after a SIGTERM, that may be long before it exits

@@ -142,7 +142,7 @@ class PeerBackend(Backend):
         return aliases | {name: name for name in models}
 
     def summary(self) -> ServerSummary:
-        """Returns the server as it was in its host's last heartbeat."""
+        """Returns the server's summary from its host's last heartbeat or, until one comes, the stored summary."""
         return self.peer.servers.get(self.name) or ServerSummary()
 
     def kind_of(self, target: Target) -> ModelKind | None:
@@ -155,10 +155,10 @@ class PeerBackend(Backend):
         return next((each for each in Priority if each == self._model(target).priority), self.rules.default_priority)
 
     def would_swap(self, target: Target) -> bool:
-        """Returns False for a current peer, which itself refuses swaps for clients that may not cause them.
+        """Returns False unless the peer runs an older release, since the peer itself enforces `may_swap`.
 
-        A peer of an older release does not know that restriction, so the check is made here. Such a peer is recognised
-        by listing no routes for its models.
+        An older release does not know that restriction, so the check is then made here. A peer is taken to run an older
+        release if it lists no routes for the model.
         """
         return self._model(target).routes is None and super().would_swap(target)
 

@@ -83,9 +83,9 @@ class Peer:
         )
 
     def on_unreachable(self, cause: str) -> None:
-        """Records that a request could not connect to the peer.
+        """Marks the peer as down, because a request could not connect to it.
 
-        The peer's health does not change if it is known to be stopping, since it then accepts no connections.
+        Nothing changes for a peer that is known to be stopping, since a stopping peer accepts no connections.
         Running attempts are left to the next heartbeat, which can tell a stopping peer from a dead one.
         """
         if not self.health.is_stopping:
@@ -120,7 +120,7 @@ class Peer:
         return theirs.expected_wait if isinstance(theirs, RequestExplanation) else None
 
     async def props(self, target: Target) -> Json:
-        """Returns the peer's /props for one of its models, or {} if the peer does not answer in time."""
+        """Returns the peer's /props for one of its models, or {} if the peer is down, refuses or is too slow."""
         return await self._get("/props", {"model": str(target)}, _read_json, PROPS_SECONDS) or {}
 
     async def keep_beating(self) -> None:

@@ -53,12 +53,13 @@ class Upstream:
     headers: dict[str, str]
     body: bytes
     diagnose: Callable[[ModelError], Diagnosis]
-    first_event_seconds: float | None = None  # a plain answer is its own first event
+    first_event_seconds: float | None = None  # the timeout for the first event, or for all of a plain answer
     silence_seconds: float | None = None
     on_output: Callable[[int], None] = _ignore  # gets the number of events that came
     proxy: str | None = None
     follower: Follower | None = None
-    is_answer_final: bool = False  # the caller passes a good plain answer on as it is, so the client may get it at once
+    # Whether the caller will pass a successful plain answer on unchanged. If so, the client may be sent it at once.
+    is_answer_final: bool = False
 
 
 class Unreachable(AttemptFailed):
@@ -67,7 +68,7 @@ class Unreachable(AttemptFailed):
     def __init__(self, target: object, cause: str, *, was_refused: bool = False) -> None:
         super().__init__(Fault.CRASHED, f"cannot connect to {target}: {cause}")
         self.cause = cause
-        self.was_refused = was_refused  # so nothing listens there
+        self.was_refused = was_refused  # whether the connection was refused, which means that nothing listens there
 
 
 def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
@@ -96,9 +97,10 @@ def connection_trouble(error: aiohttp.ClientConnectorError | aiohttp.ConnectionT
 
 
 async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply:
-    """Returns the upstream's answer, or raises AttemptFailed.
+    """Sends the request, and returns the upstream's answer or error reply, or raises AttemptFailed.
 
-    Leaving early closes the connection, which is what makes llama.cpp stop working on the request.
+    A stream goes to the exchange's sink as it arrives. If the relay is cancelled or raises, the connection is closed,
+    which is what makes llama.cpp stop working on the request.
     """
     target = exchange.trace.target
     try:
@@ -137,7 +139,7 @@ class _Relay:
             **upstream.headers,
         }
         data: bytes | AsyncIterator[memoryview] = upstream.body
-        if len(upstream.body) > LARGE_BYTES:  # which aiohttp would otherwise copy
+        if len(upstream.body) > LARGE_BYTES:  # sent in pieces, since aiohttp would copy it if it were whole
             data = _pieces_of(upstream.body)
             headers["Content-Length"] = str(len(upstream.body))
         post = upstream.http.post(upstream.url, data=data, headers=headers, allow_redirects=False, proxy=upstream.proxy)
@@ -172,7 +174,7 @@ class _Relay:
         return reply
 
     async def _pass_sound(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
-        """Passes sound on as it comes. It has no terminator, so it is whole if its transfer ends in order."""
+        """Passes audio on as it comes. Audio has no end marker, so it counts as whole if the transfer ends cleanly."""
         while chunk := await content.readany():
             self.upstream.on_output(0)
             self.exchange.has_emitted = True
@@ -217,9 +219,10 @@ class _Relay:
         return events
 
     def _release_with_first_output(self, events: list[Event]) -> list[Event]:
-        """Holds back the events that open a stream until output follows, so that an error can still fail over.
+        """Returns no events until the first output arrives, and then the held opening events and all that follow.
 
-        An upstream's own keep-alives are dropped meanwhile.
+        The events that open a stream are held back so that the request can still fail over if an error comes next. The
+        upstream's own keep-alives are dropped meanwhile.
         """
         for index, event in enumerate(events):
             if event.kind is EventKind.OPENING:

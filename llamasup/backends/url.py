@@ -56,7 +56,8 @@ class UrlBackend(Backend):
     def adopt(self, server: UrlServer, access: UrlAccess) -> None:
         """Takes new settings.
 
-        A key that is still listed keeps its calls in flight and its wait after a 429. Refused keys are tried again.
+        A key that is still listed keeps its calls in flight and its wait after a rate limit. Keys that were refused or
+        had no credit are tried again.
         """
         known = {secret: key for key, secret in self._secrets.items()}
         self._secrets = {known.get(secret, Key(0)): secret for secret in access.keys}
@@ -115,7 +116,7 @@ class UrlBackend(Backend):
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
         """Sends the smallest fixed request to the kind of endpoint that failed, and returns None if the target is well.
 
-        An image server is not asked, and counts as well.
+        An image endpoint is not asked, and is taken to be healthy.
         """
         if endpoint.kind is ModelKind.IMAGES:  # an image costs too much, so the next real request is the test
             return None
@@ -269,7 +270,7 @@ def _diagnose(error: ModelError) -> Diagnosis:
 
 
 def _hide(secret: str, reply: Reply) -> None:
-    """Removes our key from an error that quotes it."""
+    """Replaces our key with `[key]` wherever the body of an error reply quotes it."""
     if secret and reply.error and reply.body:
         reply.body = reply.body.replace(secret.encode(), b"[key]")
         reply.error = read_error(reply.status, reply.body)
@@ -288,7 +289,7 @@ def _url_of(base: str, path: str) -> str:
 
 
 def _seconds_in(retry_after: str | None) -> float | None:
-    """Reads a Retry-After header, which holds either seconds or a date."""
+    """Returns the seconds to wait, from a Retry-After header of seconds or a date, or None if it has neither."""
     if not retry_after:
         return None
     with suppress(ValueError):

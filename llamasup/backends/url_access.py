@@ -14,12 +14,12 @@ from llamasup.errors import LlamasupError
 class UrlAccess:
     keys: tuple[str, ...] = field(repr=False)  # a server that needs no key gets one empty string
     proxy: str | None = field(default=None, repr=False)  # not in the repr, since it may hold a password
-    certificates: bytes | None = None  # the contents of its ca_file
+    certificates: bytes | None = None  # the contents of the server's ca_file
     trust: ssl.SSLContext | bool = True
 
 
 def read_access(server: UrlServer) -> UrlAccess:
-    """Reads a server's keys and its ca_file. It blocks, and raises LlamasupError."""
+    """Returns a server's keys, proxy and certificates. It blocks, and may raise LlamasupError."""
     keys = provider_keys(server.keys_env) if server.keys_env else ("",)
     return with_certificates_read(UrlAccess(keys, _proxy_for(server)), server)
 
@@ -39,7 +39,10 @@ def with_certificates_read(access: UrlAccess, server: UrlServer) -> UrlAccess:
 
 
 def _proxy_for(server: UrlServer) -> str | None:
-    """Returns the server's `proxy` setting. Without one, a cloud server on HTTPS uses the environment's proxy."""
+    """Returns the URL of the proxy through which to reach the server, or None for a direct connection.
+
+    The server's `proxy` setting comes first. Without one, a cloud server on HTTPS follows HTTPS_PROXY and NO_PROXY.
+    """
     address = urlsplit(server.url)
     if server.proxy or server.private or address.scheme != "https" or proxy_bypass(address.netloc):
         return server.proxy

@@ -25,7 +25,7 @@ class Breakers:
         await self._tasks.cancel()
 
     def of(self, target: Target) -> Breaker | None:
-        """Returns the target's breaker, or None if the target has never failed."""
+        """Returns the target's breaker, or None if no failure of the target has counted on a breaker yet."""
         return self._breakers.get(target)
 
     def open_ones(self) -> dict[str, str]:

@@ -90,7 +90,10 @@ class Dispatcher:
             self._fleet.history.on_end(trace, outcome)
 
     def cancel(self, request_id: str, rights: Rights) -> None:
-        """Ends the request with an error for its client. It raises a Refusal if there is no such request here."""
+        """Ends the running or waiting request `request_id` with an error for its client.
+
+        It raises a Refusal if this host has no such request, or if `rights` do not allow seeing the request.
+        """
         scopes = [
             scope for each, scope in self._running.items() if each.id == request_id and rights.may_see(each.owner)
         ]
@@ -100,9 +103,10 @@ class Dispatcher:
             scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"It was cancelled by {rights.name or 'an admin'}."))
 
     async def drain(self, seconds: float) -> None:
-        """Waits until no request is running or arriving, and serves new ones meanwhile.
+        """Waits until no request is running or arriving, and refuses all requests from then on.
 
-        Requests that are still running after `seconds` are ended with an error for their clients.
+        New requests are served during the wait. Requests that are still running after `seconds` are ended with an error
+        for their clients.
         """
         self.is_stopping = True
         self._fleet.pauser.lift_for_good()
@@ -170,7 +174,10 @@ class Dispatcher:
         exchange.transcript = Transcript(call.endpoint, call.body, call.sent) if is_recorded else None
 
     async def _change_route(self, before: Route, route: Route, exchange: Exchange) -> Route:
-        """Returns `route`, with the request prepared for it. An answer that has begun keeps its fields."""
+        """Returns `route`, after preparing the request's body again if the pools differ from those of `before`.
+
+        The body stays as it is once part of the answer has been sent.
+        """
         if route.pools != before.pools and not exchange.has_emitted:
             await self._prepare_body(route, exchange)
         return route
@@ -313,7 +320,11 @@ def _describe(call: Call, trace: Trace) -> None:
 
 
 def _without_a_target(route: Route, choice: Choice[Target], failure: AttemptFailed | None, exchange: Exchange) -> Reply:
-    """Ends a request that no target can take, with its last failure if that says more than the targets' standings."""
+    """Returns an error reply or raises a Refusal, for a request that no target can take.
+
+    The error is the last `failure`, if there was one. But if that was only a host that is down or a GPU that is lent,
+    and none of the answer has been sent, the error gives the reasons for which the targets were skipped.
+    """
     if failure and (exchange.has_emitted or failure.fault not in (Fault.HOST_DOWN, Fault.LENT)):
         return _give_up(failure, exchange)
     raise no_target(route, choice)
@@ -330,7 +341,7 @@ def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
 
 
 def _written(exchange: Exchange) -> int:
-    """Returns the number of stream events recorded for the answer so far, or 0 if it has no transcript."""
+    """Returns how many stream events have added text or tool arguments to the answer, or 0 without a transcript."""
     return exchange.transcript.events if exchange.transcript else 0
 
 

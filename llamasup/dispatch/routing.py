@@ -47,7 +47,7 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class DivertedOutOfRights(Refusal):
-    """A divert sends the request to a pool that its key may not use. That ends when the admin undoes the divert."""
+    """Refuses a request that is diverted to a pool that its key may not use. Undoing the divert ends the refusals."""
 
 
 def find_route(fleet: Fleet, call: Call) -> Route:
@@ -57,7 +57,7 @@ def find_route(fleet: Fleet, call: Call) -> Route:
         return _route_of(fleet, call)
     try:
         route = _route_of(fleet, call)
-    except Refusal as refusal:  # whose text could name models that this key may not see
+    except Refusal as refusal:  # replaced, since its text could name models that this key may not see
         name = call.pool or call.body.model.strip()
         if refusal.code is Code.MODEL_NOT_FOUND and name in rights.models:
             raise Refusal(Code.MODEL_NOT_FOUND, f"There is no model or pool '{name}'.") from None
@@ -85,9 +85,9 @@ def _route_of(fleet: Fleet, call: Call) -> Route:
     """Returns the request's route, or raises a Refusal. The route comes from the first of these that applies:
 
     1. The target that a peer has chosen.
-    2. The server whose own port it came through.
+    2. The server whose own port the request came through.
     3. The pool header.
-    4. Its `model`, which names a pool if there is one of that name, and else a model.
+    4. The request's `model`, which names a pool if there is one of that name, and else a model.
     5. The pool that is the default for its endpoint.
     """
     config = fleet.settings.config
@@ -158,8 +158,9 @@ def _default_pool(config: Config, call: Call) -> str:
 def _target_on_own_port(fleet: Fleet, server: str, call: Call) -> Target:
     """Returns the target for a request that came through the server's own port.
 
-    That is the model that the request names, if the server has it, and otherwise the server's `default_model`. If there
-    is still no name, it is the server's model in the default pool for the endpoint.
+    The target is the model that the request names, if the server has it, and otherwise the server's `default_model`.
+    Without a `default_model`, an unknown name is refused, and a request that names no model gets the server's model in
+    the default pool for the endpoint.
     """
     supervisor = fleet.supervisor(server)
     name = call.body.model.strip()

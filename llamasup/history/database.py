@@ -1,6 +1,7 @@
-"""Stores requests and events in a SQLite file. Everything here blocks, and may raise sqlite3's errors or OSError.
+"""Stores requests and events in a SQLite file. Queries block, and may raise sqlite3's errors or OSError.
 
-It also keeps hourly totals of the requests, so that a usage report need not read a million rows. Times are Unix times.
+The file also has hourly totals of the requests, so that a usage report need not read a million rows. Times are Unix
+times.
 """
 
 import sqlite3
@@ -55,7 +56,7 @@ _ADD_TO_SUMS = f"""
     {", ".join(f"{name} = {name} + excluded.{name}" for name in _FIGURES)}, last_at = max(last_at, excluded.last_at)
 """
 _LARGEST_JOURNAL_BYTES = 8 * MIB
-# The cache is small because each row count needs its own INSERT statement, and a long one takes 200 KiB.
+# The statement cache is small because each number of rows needs its own INSERT, and a long one takes 200 KiB.
 _CACHED_STATEMENTS = 16
 _ROWS_AT_ONCE = 200  # so that the journal stays small
 
@@ -158,9 +159,10 @@ class Database:
             sql.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", map(_row_of, events))
 
     def trim(self, oldest: float, limit_bytes: int) -> bool:
-        """Deletes a few rows that are older than `oldest` or, if the file exceeds `limit_bytes`, a few of the oldest.
+        """Deletes a few rows from before the time `oldest`, and tells whether there may be more to delete.
 
-        It returns True if there may be more to delete.
+        If there are no such rows, but the file and the room kept for its journal together exceed `limit_bytes`, it
+        deletes a few of the oldest rows instead.
         """
         journal_bytes = min(limit_bytes // 2, _LARGEST_JOURNAL_BYTES)
         deleted = self._delete_before(oldest)

@@ -1,7 +1,7 @@
 """Stores requests and events on disk. They are queued, and a separate thread writes the queue out every second.
 
 No failure here stops the daemon from serving. A damaged file is renamed and replaced. While the disk is full, the
-records stay in the queue.
+records stay in the queue, up to `MAX_UNWRITTEN`.
 """
 
 import asyncio
@@ -50,9 +50,10 @@ class Records:
         history.event_listeners.append(self._events.append)
 
     async def recall(self, kinds: list[Topic]) -> list[Event]:
-        """Returns the last day's events of these kinds, the oldest first.
+        """Returns the last day's events of these kinds, the oldest first, but only the newest `RECALLED_EVENTS`.
 
-        If the previous daemon ended without a clean stop, an event that says so is stored first.
+        The list is empty if no history is kept, or if the file cannot be used. If the previous daemon ended without a
+        clean stop, an event that says so is stored before the events are read.
         """
         now = time.time()
 

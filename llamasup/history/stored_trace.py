@@ -1,6 +1,6 @@
 """Encodes the trace of a finished request for storage, and decodes it again.
 
-Fields are stored by position, not by name. So a field can be added at the end, but none can be moved.
+Fields are stored by position, not by name. So a field with a default can be added at the end, but none can be moved.
 """
 
 import time
@@ -111,7 +111,8 @@ def encode_trace(trace: Trace) -> bytes:
 def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
     """Decodes a stored trace, and converts its timestamps to this process's monotonic clock.
 
-    It raises ValueError or one of msgspec's errors if `data` is damaged.
+    `ended_at` is the Unix time at which the request ended. It raises ValueError or one of msgspec's errors if `data` is
+    damaged.
     """
     stored = _decode(data)
     arrived = time.monotonic() - (time.time() - ended_at) - stored.took_ms / 1000

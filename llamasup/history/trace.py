@@ -64,7 +64,7 @@ class Interruption(NamedTuple):
     """Records that an answer was interrupted, to be continued from that point."""
 
     cause: Cut
-    target: Target  # as `Attempt.known_as`
+    target: Target  # the `known_as` of the interrupted attempt
     at: float
     tokens: int  # roughly how many tokens the answer had by then
 
@@ -80,7 +80,7 @@ class Trace:
     pool: str | None = None
     via: tuple[str, ...] = ()  # the pools that redirected or diverted the request to `pool`
     priority: Priority = Priority.INTERACTIVE
-    client: str = ""  # the client's address, or the id of the batch
+    client: str = ""  # the client's address, the id of the batch, or "probe"
     owner: str | None = None  # the name of its key
     agent: str = ""  # the program that sent it
     origin: Origin = Origin.CLIENT
@@ -118,7 +118,7 @@ class Trace:
 
     @property
     def has_failed(self) -> bool:
-        """Tells whether it has ended in an error. A request whose client left has not failed."""
+        """Tells whether the request has ended in an error. A request whose client left has not failed."""
         return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED)
 
     @property
