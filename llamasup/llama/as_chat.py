@@ -64,10 +64,12 @@ def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
 
 def template_settings(body: Body) -> Json:
     """Returns the fields of a request, on any of the chat routes, that change how its template opens an answer."""
-    settings: Json = {"chat_template_kwargs": body.setting("chat_template_kwargs", dict) or {}}
-    holders = [body.setting(name, dict) or {} for name in ("reasoning", "output_config")]
-    efforts = [body.setting("reasoning_effort", str), *(holder.get("effort") for holder in holders)]
-    effort = next(filter(None, efforts), None)
+    settings: Json = {"chat_template_kwargs": body.fields_inside("chat_template_kwargs")}
+    effort = (
+        body.setting("reasoning_effort", str)
+        or body.setting("effort", str, inside="reasoning")
+        or body.setting("effort", str, inside="output_config")
+    )
     return settings | {"reasoning_effort": effort} if effort else settings
 
 

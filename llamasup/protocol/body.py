@@ -1,6 +1,7 @@
 """Reads what routing needs from a request body, and leaves the bytes as they are.
 
-A body is parsed once, and only at its top level. Anything deeper is computed on first use, and then cached.
+A body is parsed once, at its top level and in a few objects of settings. Anything deeper is computed on first use, and
+then cached.
 """
 
 import codecs
@@ -23,8 +24,13 @@ from llamasup.protocol.scanning import find_all, first_byte_not_utf8, length_of_
 BYTES_PER_TOKEN = 4
 JSON = "application/json"
 LARGE_BYTES = 512 * 1024  # reading a larger body takes long enough to be worth a thread
-MAX_FIELDS = 10_000  # at the top level of a large body
+MAX_FIELDS = 10_000  # at the top level of a large body, and in each large object of `_OBJECTS_OF_SETTINGS`
 MAX_SETTING_BYTES = 64 * 1024  # of a field such as `model`
+
+# On Messages and Responses, llama.cpp 1.0 takes its own fields inside this object, and they override all others.
+EXTRA_PARAMS = "extra_params"
+# These objects hold settings that llamasup reads, beside others of any size, such as a grammar or a schema.
+_OBJECTS_OF_SETTINGS = (EXTRA_PARAMS, "chat_template_kwargs", "reasoning", "output_config")
 
 _Value = TypeVar("_Value")
 
@@ -32,6 +38,7 @@ _MEDIA = re.compile(rb'"type"\s{0,16}:\s{0,16}"(image|image_url|input_image|inpu
 _ENCODED_FILE_STARTS = (re.compile(rb"base64,"), re.compile(rb'"data"\s{0,16}:\s{0,16}"'))
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]*")
 _SHORTEST_FILE_BYTES = 256
+_OBJECT = re.compile(rb"\{")
 _FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 
 _PLAIN_TEXT_FORMATS = (b"text", b"srt", b"vtt")
@@ -51,6 +58,8 @@ class Body:
     cache_key: str | None = None
     content_type: str = JSON
     fields: Mapping[str, msgspec.Raw] = field(default_factory=dict, repr=False)  # these point into `raw`
+    # the fields inside each of `_OBJECTS_OF_SETTINGS` that the request has
+    inner_fields: Mapping[str, Mapping[str, msgspec.Raw]] = field(default_factory=dict, repr=False)
     # whether the answer is plain text such as subtitles, which cannot carry a keep-alive
     wants_plain_text: bool = False
 
@@ -76,9 +85,17 @@ class Body:
         lengths = (length_of_run(_BASE64, self.raw, start) for start in starts)
         return len(self.raw) - sum(length for length in lengths if length >= _SHORTEST_FILE_BYTES)
 
-    def setting(self, name: str, kind: type[_Value]) -> _Value | None:
-        """Returns the top-level field `name`, or None if it is missing, very long or not of the type `kind`."""
-        return _setting(self.fields, name, kind)
+    def setting(self, name: str, kind: type[_Value], *, inside: str | None = None) -> _Value | None:
+        """Returns the field `name`, or None if it is missing, very long or not of the type `kind`.
+
+        The field is at the top level, or else in the object of settings that `inside` names.
+        """
+        return _setting(self.fields_inside(inside) if inside else self.fields, name, kind)
+
+    def fields_inside(self, name: str) -> Mapping[str, msgspec.Raw]:
+        """Returns the fields of an object of settings, such as `extra_params`, or none if that is not an object."""
+        assert name in _OBJECTS_OF_SETTINGS
+        return self.inner_fields.get(name, {})
 
     def traits(self, path: str) -> Traits:
         """Returns the properties of the request that a pool's redirects can match."""
@@ -120,12 +137,12 @@ def read_json(raw: bytes, max_depth: int) -> Body:
     if bad_byte is not None:
         raise Refusal(Code.BAD_REQUEST, f"The body is not valid UTF-8 JSON: see byte {bad_byte + 1}.")
     try:
-        fields = _read_fields(raw) if len(raw) <= LARGE_BYTES else _read_counted_fields(raw)
+        fields = _fields_of(raw)
     except msgspec.ValidationError as error:
         raise Refusal(Code.BAD_REQUEST, f"The body must be a JSON object whose `model` is a string: {error}.") from None
     except msgspec.DecodeError as error:
         raise Refusal(Code.BAD_REQUEST, f"The body is not valid UTF-8 JSON: {error}.") from None
-    body = Body(raw, _model_in(fields), fields=fields)
+    body = Body(raw, _model_in(fields), fields=fields, inner_fields=_inner_fields(fields))
     body.is_streamed = _setting(fields, "stream", bool) is True
     body.is_flex = _setting(fields, "service_tier", str) == "flex"
     body.cache_key = _setting(fields, "prompt_cache_key", str)
@@ -148,11 +165,13 @@ class _CountedName(str):
     __slots__ = ()
 
 
-def _read_counted_fields(raw: bytes) -> dict[str, msgspec.Raw]:
-    """Reads the top-level fields, and fails if there are more than `MAX_FIELDS`.
+def _fields_of(raw: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
+    """Returns the fields of a JSON object, with their values unread. It fails if a large one has over `MAX_FIELDS`.
 
-    Without the limit, a body of tiny fields would take many times its own size in memory.
+    That many fields would take many times the object's size in memory.
     """
+    if len(raw) <= LARGE_BYTES:
+        return _read_fields(raw)
     numbers = count(1)
 
     def take_name(kind: type, name: str) -> _CountedName:
@@ -162,6 +181,17 @@ def _read_counted_fields(raw: bytes) -> dict[str, msgspec.Raw]:
 
     fields = msgspec.json.decode(raw, type=dict[_CountedName, msgspec.Raw], dec_hook=take_name)
     return {str(name): value for name, value in fields.items()}
+
+
+def _inner_fields(fields: Mapping[str, msgspec.Raw]) -> dict[str, dict[str, msgspec.Raw]]:
+    inner = {}
+    for name in _OBJECTS_OF_SETTINGS:
+        if name in fields and _OBJECT.match(fields[name]):
+            try:
+                inner[name] = _fields_of(fields[name])
+            except msgspec.DecodeError as error:
+                raise Refusal(Code.BAD_REQUEST, f"`{name}` cannot be read: {error}.") from None
+    return inner
 
 
 def _setting(fields: Mapping[str, msgspec.Raw], name: str, kind: type[_Value]) -> _Value | None:

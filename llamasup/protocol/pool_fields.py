@@ -6,11 +6,9 @@ import msgspec
 
 from llamasup.config.endpoints import DialectName, Endpoint
 from llamasup.config.schema import Pool
-from llamasup.protocol.body import JSON, Body
+from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 from llamasup.protocol.json import Json
 
-# On Messages and Responses, llama.cpp 1.0 takes its own fields inside this object, and they override all others.
-_EXTRA = "extra_params"
 _SYNONYMS = (("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"), ("stop", "stop_sequences"))
 _OWN_NAMES = {
     DialectName.MESSAGES: ("max_tokens", "stop_sequences"),
@@ -35,14 +33,17 @@ def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> b
     objects, they are merged by the same rules.
     """
     fields: Json = dict(body.fields)
-    extra = body.setting(_EXTRA, Json) or {}
+    extra: Json = dict(body.fields_inside(EXTRA_PARAMS))
     for pool in pools:
         for name, value in pool.defaults.items():
             _put(fields, extra, endpoint, name, value, is_forced=False)
         for name, value in pool.set.items():
             _put(fields, extra, endpoint, name, value, is_forced=True)
-    fields.pop(_EXTRA, None)
-    return msgspec.json.encode(fields | {_EXTRA: extra} if extra else fields)
+    if extra:
+        fields[EXTRA_PARAMS] = extra
+    elif body.fields_inside(EXTRA_PARAMS):  # the pools have replaced all that it held
+        fields.pop(EXTRA_PARAMS, None)
+    return msgspec.json.encode(fields)
 
 
 def _put(fields: Json, extra: Json, endpoint: Endpoint, name: str, value: object, *, is_forced: bool) -> None:

@@ -10,7 +10,7 @@ from llamasup.protocol.answers.completions import ChatCompletion, TextCompletion
 from llamasup.protocol.answers.messages import Message
 from llamasup.protocol.answers.responses import Response
 from llamasup.protocol.answers.shape import Fields, Shape, first_character, read_list
-from llamasup.protocol.body import MAX_SETTING_BYTES, Body
+from llamasup.protocol.body import EXTRA_PARAMS, MAX_SETTING_BYTES, Body
 from llamasup.protocol.json import Json
 
 SHAPES: Mapping[Endpoint, Shape] = {
@@ -105,7 +105,7 @@ def _has_several_prompts(prompt: msgspec.Raw) -> bool:
 
 def _with_extra_params(body: Body) -> Fields:
     """Returns the request's top-level fields, overridden by any in `extra_params`, as on Messages and Responses."""
-    return {**body.fields, **(body.setting("extra_params", dict[str, msgspec.Raw]) or {})}
+    return {**body.fields, **body.fields_inside(EXTRA_PARAMS)}
 
 
 def _is_set(fields: Fields, name: str) -> bool:

@@ -36,6 +36,7 @@ def body_of(fields):
         (CHAT, {"messages": "Hi"}, False, False),
         (MESSAGES, {"messages": [USER], "extra_params": {"n_predict": 5}}, False, True),
         (MESSAGES, {"messages": [USER], "extra_params": {"n": 3}}, False, False),
+        (MESSAGES, {"messages": [USER], "extra_params": {"grammar": "a" * 70_000}}, False, True),
         (RESPONSES, {"input": [ASSISTANT, {"type": "function_call_output"}]}, True, True),
         (RESPONSES, {"input": [USER, {"type": "reasoning"}]}, False, False),
         (COMPLETIONS, {"prompt": [1, 2, "a"]}, True, True),

@@ -83,8 +83,10 @@ def test_a_picture_is_no_part_of_the_prompts_length():
     assert traits.prompt_tokens < 100
 
 
-def test_a_large_body_of_very_many_fields_is_refused():
-    raw = json.dumps({str(number): "a" * 100 for number in range(MAX_FIELDS + 1)}).encode()
+@pytest.mark.parametrize("inside", [None, "extra_params", "chat_template_kwargs"])
+def test_a_large_body_of_very_many_fields_is_refused(inside):
+    fields = {str(number): "a" * 100 for number in range(MAX_FIELDS + 1)}
+    raw = json.dumps({inside: fields} if inside else fields).encode()
     with pytest.raises(Refusal, match="more than 10,000 fields"):
         read_json(raw, 128)
 
