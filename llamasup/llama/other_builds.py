@@ -105,6 +105,12 @@ def bypasses_page_cache(options: Values) -> bool:
     return options.get("direct-io") == "true" or options.get(LOAD_MODE) == "dio"
 
 
+def maps_weights(options: Values) -> bool:
+    """Tells whether a child maps its weights from their file, so that children with the same file share that memory."""
+    flags = _MODES.get(options.get(LOAD_MODE, ""), {}) | options
+    return flags.get("mmap") != "false" and not bypasses_page_cache(options)
+
+
 def _mode_of(flags: Values) -> str:
     """Returns the value of load-mode that means the same as these flags."""
     if flags.get("direct-io") == "true":

@@ -11,7 +11,7 @@ from llamasup.llama.catalog import Catalog, Model, identity_now
 from llamasup.llama.devices import Memory, find_gpus, placement_of
 from llamasup.llama.fit import FIXES_PLACEMENT, estimate_memory, largest_cache, what_would_fit
 from llamasup.llama.options import Values
-from llamasup.llama.other_builds import bypasses_page_cache
+from llamasup.llama.other_builds import bypasses_page_cache, maps_weights
 from llamasup.llama.prompts import demand_of, demand_of_upload, size_if_short
 from llamasup.llama.ram_cache import IDLE_SLOTS_OPTION
 from llamasup.llama.slots import keeps_only_a_window, why_unsupported
@@ -114,7 +114,7 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         continues_answers=True,
         files=tuple(model.weights.files),
         size_bytes=model.size_bytes,
-        maps_weights=options.get("mmap") != "false" and not bypasses_page_cache(options),
+        maps_weights=maps_weights(options),
         placement=placement_of(options),
         keeps_weights_in_ram=bool(options.keys() & FIXES_PLACEMENT) or (layers.isdigit() and int(layers) < _ALL_LAYERS),
         # With `numa`, each thread must be the first to read its pages. A read-ahead would put them all on one NUMA

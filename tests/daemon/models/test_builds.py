@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from llamasup.config.loader import load_settings
 from llamasup.errors import ConfigError
+from llamasup.fleet.plan import read_plan
 from llamasup.llama import config_ini
 from llamasup.llama.build import find_build
 from llamasup.llama.presets import read_presets
@@ -60,6 +62,17 @@ def test_one_preset_file_serves_on_both_builds_with_a_quiet_start(start, each_bu
         assert served_by(daemon.chat(name)) == f"gpu/{name}"
         assert str(TINY.resolve()) not in [mapping.path for mapping in daemon.children()[0].memory_maps()]
     assert not [line for line in daemon.log.splitlines() if "[gpu]" in line]
+
+
+def test_weights_are_charged_as_shared_only_if_the_child_maps_them(start, each_build):
+    modes = {"usual": {}, "flag": {"no-mmap": "true"}}
+    modes |= {mode: {"load-mode": mode} for mode in ("none", "mmap", "mlock")}
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets(**modes))})
+    models = read_plan(load_settings(daemon.config_file)).model_sets["gpu"].by_name
+    for name in modes:
+        assert served_by(daemon.chat(name)) == f"gpu/{name}"
+        mapped = [mapping.path for mapping in daemon.children()[0].memory_maps()]
+        assert models[name].maps_weights == (str(TINY.resolve()) in mapped), name
 
 
 def test_the_unified_program_serves_and_weighs_models(start, current):
