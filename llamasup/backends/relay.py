@@ -20,7 +20,7 @@ from llamasup.protocol.headers import JSON_ANSWER, PASSED_BACK, REQUEST_ID_HEADE
 from llamasup.protocol.model_errors import ModelError, read_error, reports_an_error
 from llamasup.protocol.stream import Event, EventKind, Stream, StreamState
 from llamasup.protocol.usage import usage_in
-from llamasup.system.timers import Deadline, Timers
+from llamasup.system.timers import Deadline, Expired, Timers
 
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
 
@@ -112,12 +112,11 @@ async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply
         raise Unreachable(target, connection_trouble(error), was_refused=was_refused) from None
     except aiohttp.ClientHttpProxyError as error:
         raise Unreachable(target, f"the proxy answers {error.status}") from None
-    except aiohttp.ClientError as error:
-        raise AttemptFailed(Fault.CRASHED, f"{target} broke off its answer ({type(error).__name__})") from None
-    except TimeoutError:
-        seconds = upstream.silence_seconds if exchange.has_emitted else upstream.first_event_seconds
-        text = f"dead air: {target} sent nothing for {show_duration(seconds or 0)}"
+    except Expired as expired:
+        text = f"dead air: {target} sent nothing for {show_duration(expired.seconds)}"
         raise AttemptFailed(Fault.DEAD_AIR, text) from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise AttemptFailed(Fault.CRASHED, f"{target} broke off its answer ({type(error).__name__})") from None
 
 
 @dataclass(slots=True)

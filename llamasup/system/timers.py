@@ -44,8 +44,16 @@ class Timers:
         del self._by_duration[seconds]
 
 
+class Expired(TimeoutError):
+    """Reports that a `Deadline` has passed. `seconds` is the time that it last allowed."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.seconds = seconds
+
+
 class Deadline(Interruptible):
-    """Interrupts its `with` block with a TimeoutError once the time given to `allow` has passed."""
+    """Interrupts its `with` block with `Expired` once the time given to `allow` has passed."""
 
     def __init__(self, timers: Timers) -> None:
         super().__init__()
@@ -61,7 +69,8 @@ class Deadline(Interruptible):
             self._timers.start(seconds, self._expire)
 
     def _expire(self) -> None:
-        self.interrupt(TimeoutError())
+        assert self._seconds
+        self.interrupt(Expired(self._seconds))
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         self.allow(None)

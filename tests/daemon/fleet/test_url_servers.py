@@ -38,6 +38,19 @@ def test_a_5xx_or_dead_air_goes_to_the_next_target(two_tiers, behaviour):
     assert (served_by(reply), is_whole(reply), len(first.seen)) == ("b/m", True, 1)
 
 
+def test_dead_air_names_the_limit_that_ran_out(start, upstream):
+    async def open_and_stay_silent(request, seen):
+        response = await begin_stream(request)
+        await response.write(b'data: {"choices":[{"index":0,"delta":{"role":"assistant"}}]}\n\n')
+        return await stay_silent(request, seen)
+
+    limits = {"first_token": "1s", "timeout": "2s"}
+    servers = {"mute": upstream(stay_silent).server(**limits), "opens": upstream(open_and_stay_silent).server(**limits)}
+    daemon = start(servers=servers, pools={name: {"use": f"{name}/m"} for name in servers})
+    assert "sent nothing for 1s" in daemon.chat("mute", stream=True).text
+    assert "sent nothing for 2s" in daemon.chat("opens", stream=True).text
+
+
 def test_a_4xx_is_the_clients_and_a_begun_stream_is_not_tried_again(two_tiers):
     daemon, first, second = two_tiers(refuse(400, "yours"))
     assert [daemon.chat("p").json() for _ in range(5)] == [{"error": {"message": "yours"}}] * 5
