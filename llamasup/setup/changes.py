@@ -116,7 +116,7 @@ def _set_link(path: Path, target: Path | None) -> None:
 def _replace(path: Path, make: Callable[[Path], object] | None) -> None:
     """Replaces `path` atomically with the file or link that `make` creates. If `make` is None, removes `path`.
 
-    Even if the process is killed, `path` is either the old version or the new one.
+    Even after a kill or a power cut, `path` is either the old version or the new one.
     """
     if make is None:
         path.unlink(missing_ok=True)

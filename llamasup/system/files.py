@@ -14,10 +14,16 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to fill, which replaces `path` in one step unless the block raises."""
+    """Yields a temporary path to fill with a file or a link, which replaces `path` in one step unless the block raises.
+
+    A file is on the disk before it replaces `path`, so even a power cut leaves the whole of one version.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         yield draft
+        if not draft.is_symlink():
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         with suppress(OSError):
@@ -32,8 +38,6 @@ def write_atomically(path: Path, text: str) -> None:
         os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file,
     ):
         file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextmanager
