@@ -97,7 +97,7 @@ class Peer:
         if status == 503:
             self.health.on_stopping()
         elif status in (401, 403):
-            self.health.on_unreachable("it refuses our key; our first unnamed key must be among its keys")
+            self.health.on_unreachable("it refuses our key; our first unrestricted key must be among its keys")
         else:
             self.health.on_unreachable(f"its heartbeat answers {status}")
         self._on_health_known()

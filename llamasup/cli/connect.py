@@ -22,7 +22,7 @@ def connect(
     client: Annotated[str | None, typer.Argument(help="Leave it out to list the clients.", show_default=False)] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The one to start with. Default: the first that reaches no cloud."),
+        typer.Option(metavar="NAME", help="The one to start with. Default: the best local fit for this client."),
     ] = None,
     address: Annotated[
         str | None,

@@ -45,7 +45,9 @@ def probe(
         list[str] | None, typer.Argument(metavar="[POOL|TARGET]...", help="Default: every target.", show_default=False)
     ] = None,
     size: Annotated[int | None, _count(200_000, f"Measure, with prompts of about N tokens. Default: {SIZE}.")] = None,
-    reps: Annotated[int | None, _count(10_000, f"Measure N requests. Default: {REPS}, or two rounds.")] = None,
+    reps: Annotated[
+        int | None, _count(10_000, f"Measure N requests. Default: {REPS}, or twice --concurrency if that is more.")
+    ] = None,
     concurrency: Annotated[int | None, _count(256, "Measure, with N requests at a time. Default: 1.")] = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Show the answers to these prompts, one a line, side by side.")
