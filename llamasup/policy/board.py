@@ -92,11 +92,18 @@ class Board(Planner):
         wait = show_duration(failure.retry_at - now)
         return replace(failure.reason, text=f"{failure.reason} ({failure.count} failures in a row; next try in {wait})")
 
-    def needs_a_load(self, model: str) -> bool:
-        """Tells whether a request for `model` would cause a new load, which no waiting request already needs."""
+    def needs_a_load(self, model: str, now: float) -> bool:
+        """Tells whether a request for `model` would cause a load that no waiting request is about to cause anyway.
+
+        Background work that may not evict the models in its way is not about to cause one.
+        """
         resident = self.residents.get(model)
-        is_staying = resident and resident.phase is not Phase.UNLOADING and not resident.retiring
-        return not (is_staying or self._heads(model))
+        if resident and resident.phase is not Phase.UNLOADING and not resident.retiring:
+            return False
+        waiters = self._heads(model)
+        if not waiters:
+            return True
+        return not waiters[0].interactive and self._victims_for(waiters[0], [], now) is None
 
     def why(self, ticket: Ticket, now: float) -> Reason:
         """Says why this ticket waits, and for how much longer. Calling this does not affect scheduling."""
@@ -222,14 +229,19 @@ class Board(Planner):
         if ticket.arrived <= max(rival.arrived, resident.since):
             return False
         ends_at = self._turn_ends_at(resident, rival)
-        return self._reached(ends_at, now) and not self.turns.may_start_after_turn(ticket, resident, ends_at, now)
+        if not self._reached(ends_at, now) or self.turns.may_start_after_turn(ticket, resident, ends_at, now):
+            return False
+        return self._reached(self.turns.overtakes_until(ticket, rival, self.rules_of(rival.model)), now)
 
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
         """Returns the ticket that is next to use `resident`, even if the shared cache has no room for it yet."""
         kept_out: Ticket | None = None
         lacks_a_slot = False
         rules = self.rules_of(resident.model)
-        for ticket in self._heads(resident.model):
+        heads = self._heads(resident.model)
+        if resident.owes_a_question_a_slot:
+            heads.sort(key=self.waiting.is_question, reverse=True)
+        for ticket in heads:
             if not resident.has_served and ticket.arrived <= resident.since:  # rule 3
                 return ticket
             if resident.retiring or (rival and self._must_give_way(ticket, resident, rival, now)):

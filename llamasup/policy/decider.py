@@ -3,7 +3,7 @@
 swaps.py has the events that change that state, and the rules whose numbers are named here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 
 from llamasup.config.units import show_duration
@@ -104,6 +104,8 @@ class Decider(Guesser):
             if cache and not cache.has_room_for(ticket):
                 return actions + self._free_tokens(resident, cache, ticket)
             resident.serves_a_loop = not self.waiting.is_question(ticket)
+            if ticket.needs_slot:
+                resident.owes_a_question_a_slot = False
             self.waiting.remove(ticket)
             self._leases[ticket] = resident
             resident.leases[ticket] = now
@@ -142,14 +144,31 @@ class Decider(Guesser):
         """Interrupts the long answers that keep a person waiting for a swap or for a slot (rule 10)."""
         if not (self.waiting and resident.leases):
             return []
-        waiter = rival or next((head for head in self._heads(resident.model) if self.waiting.is_question(head)), None)
-        if not waiter or not self.waiting.is_question(waiter) or (resident.retiring and not rival):
-            return []
-        tickets, due_at = in_the_way_of(waiter, resident, self.turns, self.rules_of(waiter.model))
-        if not self._reached(due_at, now):
-            return []
-        resident.put_back.update(tickets)
-        return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
+        for person, needs_a_swap in self._people_behind(resident, rival, now):
+            rules = self.rules_of(person.model)
+            tickets, due_at = in_the_way_of(person, resident, self.turns, rules, needs_a_swap=needs_a_swap)
+            if self._reached(due_at, now):
+                resident.put_back.update(tickets)
+                resident.owes_a_question_a_slot = not needs_a_swap
+                return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
+        return []
+
+    def _people_behind(self, resident: Resident, rival: Ticket | None, now: float) -> Iterator[tuple[Ticket, bool]]:
+        """Yields the questions that wait for `resident`, each with whether it waits for a swap and not for a slot.
+
+        A question waits for the swap if it is the rival, or may start only after the rival.
+        """
+        if rival and self.waiting.is_question(rival):
+            yield rival, True
+        for head in filter(self.waiting.is_question, self._heads()):
+            if head.model != resident.model:
+                is_in_line = rival and head is not rival and self._share_places(head.model, rival.model)
+                if is_in_line and head.model not in self.residents:
+                    yield head, True
+            elif rival and (resident.retiring or self._must_give_way(head, resident, rival, now)):
+                yield head, True
+            elif not resident.retiring:
+                yield head, False
 
     def _reason_to_let_go(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
         """Says why the model should be unloaded or have its load called off now, or returns None if it should not.

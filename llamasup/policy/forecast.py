@@ -5,7 +5,10 @@ The estimate is only reported, and does not affect scheduling.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import ceil, inf
 
+from llamasup.policy.long_answers import in_the_way_of
+from llamasup.policy.slots import must_be_put_back
 from llamasup.policy.swap_state import Phase, Resident, SwapRules
 from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket
@@ -36,20 +39,22 @@ def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: S
         return None
     own = obstacles.own
     if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
-        return _until_settled(own, turns, now) + _until_a_slot_is_free(ticket, own, turns, now)
+        return _until_settled(own, turns, now) + _until_a_slot_is_free(ticket, own, turns, rules, now)
     in_the_way = (*obstacles.near, *obstacles.victims)
     settled_at = now + max((_until_settled(each, turns, now) for each in in_the_way), default=0)
     leaving = [each for each in (*obstacles.victims, own) if each and each.phase is not Phase.UNLOADING]
-    gone_at = (_until_it_leaves(each, obstacles.rival or ticket, turns, rules, settled_at) for each in leaving)
+    gone_at = (_until_it_leaves(each, ticket, obstacles.rival or ticket, turns, rules, settled_at) for each in leaving)
     seconds = max(gone_at, default=settled_at) - now
-    is_question = rules.max_wait is None and turns.waiting.is_question(ticket)
-    ahead = {head.model for head in obstacles.others if head.rank < ticket.rank and not is_question}
+    earlier = [head for head in obstacles.others if head.rank < ticket.rank]
+    if rules.max_wait is None and turns.waiting.is_question(ticket):  # which goes before agents
+        earlier = list(filter(turns.waiting.is_question, earlier))
+    ahead = {head.model for head in earlier}
     if obstacles.rival:
         ahead.add(obstacles.rival.model)
     for model in ahead - {ticket.model, *(resident.model for resident in obstacles.near)}:
         timing = timings.of[model]
         seconds += timings.load_seconds(model) + timing.answer_seconds + timing.unload_seconds
-    return seconds + timings.load_seconds(ticket.model)
+    return seconds + timings.load_seconds(ticket.model) + _seconds_of_those_ahead(ticket, turns)
 
 
 def _until_settled(resident: Resident, turns: Turns, now: float) -> float:
@@ -61,28 +66,62 @@ def _until_settled(resident: Resident, turns: Turns, now: float) -> float:
     return 0
 
 
-def _until_a_slot_is_free(ticket: Ticket, resident: Resident, turns: Turns, now: float) -> float:
-    usual_seconds = turns.timings.of[resident.model].answer_seconds
-    rounds = turns.waiting.ahead_of(ticket) // resident.slots if resident.slots else 0
+def _until_a_slot_is_free(ticket: Ticket, resident: Resident, turns: Turns, rules: SwapRules, now: float) -> float:
     has_a_slot = ticket not in turns.waiting and resident.slots_in_use < resident.slots
-    ends = [] if has_a_slot else [_left_of(usual_seconds, now - granted_at) for granted_at in resident.leases.values()]
-    return min(ends, default=0) + rounds * usual_seconds
+    ends = [] if has_a_slot else _seconds_left_of_leases(resident, ticket, turns, rules, now, needs_a_swap=False)
+    return min(ends, default=0) + _seconds_of_those_ahead(ticket, turns)
 
 
-def _until_it_leaves(resident: Resident, rival: Ticket, turns: Turns, rules: SwapRules, now: float) -> float:
-    """Returns the estimated time at which `resident` will have been unloaded.
+def _seconds_of_those_ahead(ticket: Ticket, turns: Turns) -> float:
+    """Returns the seconds that the earlier requests for the ticket's model take, in rounds that fill all its slots."""
+    timing = turns.timings.of[ticket.model]
+    rounds = turns.waiting.ahead_of(ticket) // timing.slots if timing.slots else 0
+    return rounds * timing.answer_seconds
 
-    If it is serving an agent's loop of tool calls, the loop is expected to go on for a few more requests.
+
+def _seconds_left_of_leases(
+    resident: Resident, waiter: Ticket, turns: Turns, rules: SwapRules, now: float, *, needs_a_swap: bool
+) -> list[float]:
+    """Returns the seconds until each lease on `resident` ends by itself, or is interrupted for `waiter`."""
+    usual_seconds = turns.timings.of[resident.model].answer_seconds
+    left = {lease: _left_of(usual_seconds, now - granted_at) for lease, granted_at in resident.leases.items()}
+    left |= dict.fromkeys(resident.put_back, 0)
+    if waiter.interactive and rules.makes_way:
+        left |= dict.fromkeys(must_be_put_back(resident, 1, is_leaving=needs_a_swap), 0)
+    if turns.waiting.is_question(waiter):
+        put_aside, due_at = in_the_way_of(waiter, resident, turns, rules, needs_a_swap=needs_a_swap)
+        for lease in put_aside:
+            left[lease] = min(left[lease], max(due_at - now, 0))
+    return list(left.values())
+
+
+def _until_it_leaves(
+    resident: Resident, ticket: Ticket, rival: Ticket, turns: Turns, rules: SwapRules, now: float
+) -> float:
+    """Returns the estimated time at which `resident` will have been unloaded for `rival`, while `ticket` waits too.
+
+    If `resident` is serving an agent's loop of tool calls, the loop is expected to go on for a few more requests.
     """
     timing = turns.timings.of[resident.model]
-    ends = [_left_of(timing.answer_seconds, now - granted_at) for granted_at in resident.leases.values()]
-    idle_at = now + (timing.answer_seconds if resident.phase is Phase.LOADING else max(ends, default=0))
+    most_urgent = rival if turns.waiting.is_question(rival) or not turns.waiting.is_question(ticket) else ticket
+    ends = _seconds_left_of_leases(resident, most_urgent, turns, rules, now, needs_a_swap=True)
+    idle_at = now + max(ends, default=0)
+    if not resident.retiring:
+        idle_at += _seconds_of_its_queue(resident, rival, turns)
     turn_ends_at = turns.ends_at(resident, rival, rules)
     if not resident.retiring:
         looping_seconds = _TURNS_OF_A_LOOP * timing.answer_seconds if resident.serves_a_loop else 0
         loop_ends_at = min(idle_at + looping_seconds, turn_ends_at)
         idle_at = max(idle_at, loop_ends_at, turns.held_until(resident, rival, turn_ends_at))
     return idle_at + timing.unload_seconds
+
+
+def _seconds_of_its_queue(resident: Resident, rival: Ticket, turns: Turns) -> float:
+    """Returns the seconds that `resident` needs for the waiting requests that it serves before `rival` in any case."""
+    timing = turns.timings.of[resident.model]
+    latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
+    waiting = turns.waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
+    return ceil(waiting / (timing.slots or max(waiting, 1))) * timing.answer_seconds
 
 
 def _left_of(usual_seconds: float, elapsed: float) -> float:

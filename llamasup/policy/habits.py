@@ -39,6 +39,7 @@ class _Habit:
     after_answers: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
     away: Away | None = None
     turns: int = 0
+    left_its_loop_at: float | None = None  # when a request in mid-loop left the queue, until the next request
 
 
 class Habits:
@@ -71,6 +72,11 @@ class Habits:
         person's new question.
         """
         habit = self._habits.get(_own_key(ticket))
+        if habit and habit.left_its_loop_at is not None:
+            is_the_same_request = ticket.arrived - habit.left_its_loop_at <= LOOP_SECONDS
+            habit.left_its_loop_at = None
+            if not habit.away:
+                return is_the_same_request
         if habit:
             away = habit.away
             habit.away = None
@@ -87,6 +93,13 @@ class Habits:
         if self._away[away.model].get(away.conversation) is away:
             del self._away[away.model][away.conversation]
         return is_in_a_loop
+
+    def on_left_in_a_loop(self, ticket: Ticket, now: float) -> None:
+        """Notes that a request in mid-loop has left the queue without an answer.
+
+        If its conversation asks again at once, that is a retry or a pool's new choice, and is in mid-loop too.
+        """
+        self._habit(_own_key(ticket)).left_its_loop_at = now
 
     def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
         habit = self._habit(_own_key(ticket))

@@ -9,22 +9,23 @@ from llamasup.policy.waiting import Ticket
 SHORTEST_LONG_ANSWER_SECONDS = 10
 
 
-def in_the_way_of(person: Ticket, resident: Resident, turns: Turns, rules: SwapRules) -> tuple[list[Ticket], float]:
+def in_the_way_of(
+    person: Ticket, resident: Resident, turns: Turns, rules: SwapRules, *, needs_a_swap: bool
+) -> tuple[list[Ticket], float]:
     """Returns the leases on `resident` to interrupt for the waiting ticket `person`, and the time to do so.
 
     If `person` needs a swap, either all leases are returned or none, since interrupting only some would not free the
     model. If `person` needs a slot of this same model, the result is the newest lease that will have run for
     long enough by that time. If no lease can be interrupted, the time is infinite.
     """
-    is_swap = person.model != resident.model
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}
     willing = {lease: since for lease, since in running.items() if lease.can_continue and lease not in resident.staying}
-    if not willing or (len(willing) < len(running) if is_swap else resident.put_back):
+    if not willing or (len(willing) < len(running) if needs_a_swap else resident.put_back):
         return [], inf
-    cost = turns.timings.swap_cost(resident.model, person.model) if is_swap else 0
+    cost = turns.timings.swap_cost(resident.model, person.model) if needs_a_swap else 0
     long_seconds = max(SHORTEST_LONG_ANSWER_SECONDS, plain_wait(rules), TURN * cost)
     overdue_at = person.arrived + plain_wait(rules)
-    if is_swap:
+    if needs_a_swap:
         return list(willing), max(overdue_at, max(willing.values()) + long_seconds)
     due_at = max(overdue_at, min(willing.values()) + long_seconds)
     return [lease for lease, since in willing.items() if since + long_seconds <= due_at][-1:], due_at

@@ -28,6 +28,7 @@ class Server:
 
     rules: SwapRules
     is_held: bool = False  # its background work may not start
+    hold_changed_at: float = -inf  # when `is_held` last changed
     # This is false after a crash or a failed or refused load, until the next request, reload, new weights or reopening.
     may_guess: bool = True
     next_up: str | None = None  # the model that loads as soon as its victims have been unloaded
@@ -89,6 +90,7 @@ class Resident:
     cache: SharedCache | None = None  # None if each slot has a cache of its own
     charges: tuple[Charge, ...] = ()
     serves_a_loop: bool = False  # whether its latest request continued an agent's or a script's loop
+    owes_a_question_a_slot: bool = False  # an answer was put aside for a question, so no agent may take its slot
     is_guess: bool = False  # nobody had asked for it when its load began
     was_held_while_loading: bool = False  # if so, the load may have been frozen, and its time is not recorded
     unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed

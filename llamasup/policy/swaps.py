@@ -9,7 +9,7 @@ The rules, strongest first:
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
-   ended. turns.py decides how long a turn is, and makes an exception for very short requests.
+   ended. turns.py decides how long a turn is, and makes exceptions for questions and very short requests.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
 7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
    held, and running ones are put back.
@@ -47,6 +47,7 @@ from llamasup.policy.swap_state import (
 from llamasup.policy.waiting import Ticket, why_queue_is_full
 
 LONGEST_BACKOFF = 60.0
+RECONSIDERING_SECONDS = 0.5  # enough for a request to come back from another host
 
 # These stay for programs that were written against earlier releases.
 LONGEST_GRACE = 3.0
@@ -163,8 +164,17 @@ class Scheduler(Decider):
         return [*actions, Refuse(ticket, refusal), *self._decide(now)]
 
     def on_cancel(self, ticket: Ticket, now: float) -> list[Action]:
-        self.waiting.remove(ticket)
+        self._take_out(ticket, now)
         return self._decide(now)
+
+    def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
+        """Takes a request out of the queue while its pool chooses a target again, which is often the same one.
+
+        Nothing is decided for a moment, so that its load is not called off and nobody overtakes it meanwhile.
+        """
+        self._take_out(ticket, now)
+        self.wake_at = min(self.wake_at, now + RECONSIDERING_SECONDS)
+        return []
 
     def on_release(
         self,
@@ -178,7 +188,7 @@ class Scheduler(Decider):
         """Ends a lease. If the request was not `answered`, the model may still be working on it."""
         resident = self._leases.pop(ticket)
         granted_at = resident.leases.pop(ticket)
-        if answered and ticket.needs_slot:
+        if answered and ticket.needs_slot and not self._may_have_been_frozen(ticket, granted_at):
             self.turns.timings.of[ticket.model].on_answer(now - granted_at)
         if answered and _is_a_turn(ticket):
             self.turns.habits.on_answer(ticket, now, calls_a_tool=calls_a_tool)
@@ -253,6 +263,7 @@ class Scheduler(Decider):
             self.failures[model] = replace(self.failures[model], had_loaded=True)
         resident.phase = Phase.LOADED
         resident.slots = slots
+        self.turns.timings.of[model].slots = slots
         resident.load_seconds = now - resident.since
         if not resident.was_held_while_loading:
             self.turns.timings.of[model].on_load(resident.load_seconds)
@@ -324,6 +335,7 @@ class Scheduler(Decider):
     def on_hold(self, is_held: bool, now: float, server: Server | None = None) -> list[Action]:
         server = server or self.servers[0]
         server.is_held = is_held
+        server.hold_changed_at = now
         for resident in self.residents_of(server):
             resident.was_held_while_loading |= is_held and server.rules.makes_way and resident.phase is Phase.LOADING
         return self._decide(now)
@@ -334,6 +346,15 @@ class Scheduler(Decider):
 
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
+
+    def _take_out(self, ticket: Ticket, now: float) -> None:
+        if ticket.interactive and _is_a_turn(ticket) and not self.waiting.is_question(ticket):
+            self.turns.habits.on_left_in_a_loop(ticket, now)
+        self.waiting.remove(ticket)
+
+    def _may_have_been_frozen(self, ticket: Ticket, granted_at: float) -> bool:
+        server = self.seat_of(ticket.model).server
+        return not ticket.interactive and server.rules.makes_way and server.hold_changed_at > granted_at
 
     def _forget_unloads_on(self, server: Server) -> None:
         self._sent_away = {model: seat for model, seat in self._sent_away.items() if seat.server is not server}

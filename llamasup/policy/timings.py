@@ -19,6 +19,7 @@ class Timing:
     loads: list[float] = field(default_factory=list)  # each includes the first restore of a conversation
     unloads: list[float] = field(default_factory=list)  # each includes the saving of conversations
     answer_seconds: float = 0
+    slots: int = 0  # how many it had when it was last loaded, or 0 if that is unknown
     writing_speed: float = SLOW_WRITING
     reading_speed: float = SLOW_READING
 

@@ -11,8 +11,8 @@
 5. An agent that questions have kept waiting for long goes before them, so that it does not starve.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
    It is not held for a client that seems to have moved to the rival's model.
-7. Once its turn is over, a model admits a new request only if the request is so short that a running answer is likely
-   to outlast it.
+7. Once its turn is over, a model admits a new request only if it is a question that goes before a waiting agent, or is
+   so short that a running answer is likely to outlast it.
 8. A model that needs less of the card's time for each request than its rival does gets longer turns and holds, since
    it serves more requests in the same time. A request's time is that of a usual answer plus the tool call after it.
 """
@@ -67,8 +67,7 @@ class Turns:
         equals = [ticket for ticket in candidates if ticket.interactive]
         starves_at = inf
         if rules.max_wait is None and not self.waiting.is_question(first):
-            cost = self.timings.swap_cost(first.model, first.model)
-            starves_at = first.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
+            starves_at = self.starves_at(first)
             if now >= starves_at:
                 return first, inf
         if rules.max_wait is None:
@@ -80,6 +79,21 @@ class Turns:
         # swaps for ever. Serving the most wanted model first joins them into one group.
         largest_group = max(equals, key=lambda ticket: self.waiting.interactive_for(ticket.model))
         return largest_group, min(starves_at, oldest_goes_at)
+
+    def starves_at(self, agent: Ticket) -> float:
+        """Returns the time from which a waiting agent goes before questions (rule 5)."""
+        cost = self.timings.swap_cost(agent.model, agent.model)
+        return agent.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
+
+    def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
+        """Returns until when `ticket` may use its loaded model although that model's turn is over, by rules 1 and 5.
+
+        Only a question may, and only against an agent. If it waited instead, its model would be unloaded, and then be
+        the first to load again.
+        """
+        if rules.max_wait is None and self.waiting.is_question(ticket) and not self.waiting.is_question(rival):
+            return self.starves_at(rival)
+        return -inf
 
     def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules) -> float:
         """Returns the time at which the loaded model's turn ends for this waiter.

@@ -28,6 +28,7 @@ class _Claim:
     instance: Instance | None = None  # set once the ticket is granted
     lease: Lease | None = None  # set once the request has begun to use the lease
     refusal: Refusal | None = None
+    has_timed_out: bool = False  # its pool will now choose a target again
     is_decided: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -67,8 +68,11 @@ class Claims:
         claim = self._claims[ticket]
         if not claim.is_decided.is_set():
             await self._wait(ticket, claim, trace, until)
+        if claim.refusal:
+            raise claim.refusal
         if not claim.instance:
-            raise claim.refusal or StillQueued()
+            claim.has_timed_out = True
+            raise StillQueued
         return Lease(claim.instance, ticket, self)
 
     @contextmanager
@@ -130,6 +134,8 @@ class Claims:
         if claim.instance:
             claim.instance.in_flight -= 1
             self._release(ticket, trace, now, was_answered=was_answered)
+        elif claim.has_timed_out:
+            self._apply(self._scheduler.on_reconsidered(ticket, now))
         elif not claim.refusal:
             self._apply(self._scheduler.on_cancel(ticket, now))
 

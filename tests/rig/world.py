@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import inf
 
 from llamasup.config.schema import Priority
+from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import Clearance, Grant, Load, Phase, PutBack, Refuse, SwapRules, Unload, Vet
 from llamasup.policy.swaps import Scheduler
@@ -70,6 +71,18 @@ class World:
     def cancel(self, moment, ticket):
         self.at(moment, lambda: self._leave(ticket, "cancelled") if ticket in self.work else [])
 
+    def reconsider(self, moment, ticket, away_seconds=0.01):
+        """Has the ticket's pool choose again, and choose the same model, if the ticket still waits by then."""
+
+        def leave():
+            if ticket not in self.scheduler.waiting:
+                return []
+            seconds = self.work.pop(ticket)
+            self.at(self.now + away_seconds, lambda: self._enqueue(ticket, seconds))
+            return self.scheduler.on_reconsidered(ticket, self.now)
+
+        self.at(moment, leave)
+
     def run(self, until=inf):
         for _ in range(100_000):
             next_event = self._events[0][0] if self._events else inf
@@ -121,6 +134,9 @@ class World:
             case Refuse(ticket, reason):
                 assert ticket not in self.running
                 self._end(ticket, reason.code)
+            case PutBack(ticket, Cut.OVERDUE):
+                assert ticket.can_continue
+                self.at(self.now, lambda: self._put_aside(ticket))
             case PutBack(ticket):
                 assert not ticket.interactive
                 assert ticket.is_batch or ticket.can_restart
@@ -144,6 +160,14 @@ class World:
         seconds = self.work[ticket]
         self.at(self.now, lambda: self._enqueue(again, seconds))
         return self._leave(ticket, "put back")
+
+    def _put_aside(self, ticket):
+        if ticket not in self.running:
+            return []
+        again = replace(ticket, arrived=self.now, is_resumed=True)
+        seconds_left = self.started[ticket] + self.work[ticket] - self.now
+        self.at(self.now, lambda: self._enqueue(again, seconds_left))
+        return self._leave(ticket, "put aside")
 
     def _meets_a_fault(self):
         """A draw shrinks towards 0, which must mean that nothing goes wrong."""

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
+from tests.rig.gate import LoadGate
 from tests.rig.upstream import answer, hold_until, refuse
 from tests.rig.waiting import eventually, in_background
 
@@ -99,6 +100,32 @@ def test_a_request_that_found_both_tiers_busy_still_spills_later(start, upstream
         daemon.wait_for_queue(1)
         released.set()
         assert [served_by(reply.result(30)) for reply in replies] == ["b/m"] * 2
+
+
+def test_a_request_that_looks_for_a_free_tier_keeps_its_own_load_going(start, upstream, tmp_path):
+    def attempts():
+        return len(daemon.http.get("/admin/explain", params={"name": waiting["id"]}).json()["attempts"])
+
+    gate = LoadGate(tmp_path / "gate")
+    up = upstream(hold_until(released := threading.Event()))
+    servers = {"gpu": gpu(presets("first", "last", slow=gate.options)), "b": up.server(parallel=1)}
+    pools = {"p": {"use": ["gpu/slow", "b/m"], "spill_after": "0s"}, "only_b": {"use": "b/m"}}
+    daemon = start(servers=servers, pools=pools)
+    replies = [in_background(daemon.chat, "only_b")]
+    eventually(lambda: up.seen)
+    with daemon.stream("first"):
+        replies.append(in_background(daemon.chat, "p"))
+        (waiting,) = daemon.wait_for_queue(1)
+        replies.append(in_background(daemon.chat, "last"))
+        daemon.wait_for_queue(2)
+    eventually(lambda: daemon.model("gpu/slow")["state"] == "loading")
+    before = attempts()
+    eventually(lambda: attempts() > before)
+    gate.open()
+    assert served_by(replies[1].result(30)) == "gpu/slow"
+    released.set()
+    assert all(reply.result(30).is_success for reply in replies)
+    assert "called off" not in daemon.log
 
 
 def test_nothing_reaches_a_cloud_without_allow_cloud(with_pools):

@@ -10,6 +10,7 @@ from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules, Unload
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
+from tests.rig.world import World
 
 
 def ticket(model, arrived, **fields):
@@ -69,6 +70,34 @@ def test_for_a_slot_only_the_youngest_steps_aside_and_another_if_that_one_cannot
     assert next_actions(scheduler) == (130, [PutBack(answers[1])])
     assert scheduler.on_stays(answers[1], 131) == [PutBack(answers[0])]
     assert scheduler.on_release(answers[0], 132) == [Grant(person)]
+
+
+@given(
+    slots=st.sampled_from([1, 4]),
+    agents_models=st.lists(st.sampled_from("ab"), max_size=4),
+    persons_model=st.sampled_from("abc"),
+    asked_at=st.floats(60, 1500),
+)
+def test_waiting_agents_do_not_hide_a_person_behind_a_long_answer(slots, agents_models, persons_model, asked_at):
+    load_seconds = 15
+    agents_seconds = 2
+    world = World(load_seconds=load_seconds, slots=slots)
+    world.request(0, "a", 3000, can_continue=True)
+    for number, model in enumerate(agents_models):
+        world.request(20 + number, model, agents_seconds, can_continue=True, is_resumed=True)
+    person = world.request(asked_at, persons_model)
+    # An agent that has waited for five minutes goes first, at the cost of one more swap.
+    assert world.run().waited(person) < 30 + 2 * (load_seconds + 1) + len(agents_models) * agents_seconds
+
+
+def test_the_slot_that_is_freed_for_a_person_goes_to_that_person():
+    world = World(slots=1)
+    world.request(0, "a", 1200, can_continue=True)
+    for number in range(4):
+        world.request(20 + number, "a", 20, can_continue=True, is_resumed=True)
+    person = world.request(50, "a")
+    assert world.run().waited(person) == 30
+    assert list(world.outcomes.values()).count("put aside") == 1
 
 
 @given(st.lists(st.integers(1000, 14_000), min_size=2, max_size=4))

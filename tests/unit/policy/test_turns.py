@@ -1,4 +1,4 @@
-"""Turns, holds, guesses and forecasts, on a fake clock and with loads as slow as real ones."""
+"""Turns, holds and guesses, on a fake clock and with loads as slow as real ones."""
 
 from itertools import groupby
 from statistics import median
@@ -198,25 +198,54 @@ def test_a_short_request_uses_a_draining_model_only_if_that_delays_no_swap(short
     assert world.waited(short) == 0 or short_tokens > 50
 
 
-@pytest.mark.parametrize("load_seconds", [5, 30])
-def test_the_expected_wait_for_a_swap_is_close_to_the_real_one(load_seconds):
-    world = World(load_seconds=load_seconds)
-    for step, model in enumerate("abab"):
-        world.request(100 * step, model, 10)
-    world.request(500, "b", 10)
-    waiter = world.request(502, "a")
-    for moment in (503, 511, 512):
-        world.run(until=moment)
-        world.at(moment, list)
-        expected_start = moment + world.run(until=moment).scheduler.why(waiter, moment).seconds_left
-        assert expected_start == pytest.approx(510 + load_seconds, abs=1)
-    assert world.run().started[waiter] == pytest.approx(510 + load_seconds, abs=1)
+def test_a_question_for_the_loaded_model_goes_before_an_agent_and_causes_no_load():
+    world = World(load_seconds=5)
+    world.request(0, "a", 200)
+    agent = world.request(6, "b", is_resumed=True)
+    question = world.request(150, "a", client="person")
+    assert world.run().waited(question) == 0
+    assert (world.loads, world.outcomes[agent]) == (["a", "b"], "answered")
 
 
-def test_no_wait_is_promised_before_any_load_has_been_timed():
-    world = World(load_seconds=30)
+def test_endless_questions_for_the_loaded_model_do_not_starve_an_agent():
+    world = World(load_seconds=10)
+    for number in range(400):
+        world.request(5 * number, "a", 8, conversation=str(number), client=str(number))
+    agent = world.request(20, "b", is_resumed=True)
+    assert world.run().waited(agent) < 400
+
+
+@given(st.lists(st.floats(0.5, 300), max_size=12), st.sampled_from([0, 0.1]))
+def test_a_pool_that_chooses_the_same_model_again_changes_no_load(moments, away_seconds):
+    world = World(load_seconds=120)
     first = world.request(0, "a")
-    assert world.run(until=1).scheduler.why(first, 1).seconds_left is None
+    second = world.request(0.1, "b")
+    for moment in moments:
+        world.reconsider(moment, first, away_seconds)
+    world.run()
+    assert world.loads == ["a", "b"]
+    assert world.started[first] < world.started[second]
+
+
+def test_a_load_is_called_off_soon_after_its_pool_has_chosen_another_target():
+    world = World(load_seconds=120)
+    first = world.request(0, "a")
+    second = world.request(1, "b")
+    world.reconsider(10, first, away_seconds=1000)
+    assert world.run(until=500).started[second] < 10 + world.load_seconds + 1
+
+
+@pytest.mark.parametrize(("away_seconds", "is_question"), [(0, False), (1, False), (20, True)])
+def test_an_agent_that_asks_again_at_once_is_still_in_mid_loop(away_seconds, is_question):
+    world = World(load_seconds=5)
+    turns = world.agent(0, "b", 2, gap=30)
+    world.request(10, "a", 500, client="someone else")
+    world.run(until=40)
+    world.cancel(50, turns[1])
+    again = world.request(50 + away_seconds, "b", conversation=turns[1].conversation, client=turns[1].client)
+    waiting = world.run(until=75).scheduler.waiting
+    assert again in waiting
+    assert waiting.is_question(again) == is_question
 
 
 def test_on_drawn_sessions_auto_waits_far_less_than_a_fixed_30_seconds_and_keeps_the_persons_bound():

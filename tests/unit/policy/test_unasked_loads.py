@@ -224,4 +224,12 @@ def test_a_model_that_only_paused_work_waits_for_still_needs_a_load():
     paused = world.request(1, "big", priority=Priority.BACKGROUND)
     world.run(until=100)
     assert list(world.scheduler.waiting) == [paused]
-    assert world.scheduler.needs_a_load("big")
+    assert world.scheduler.needs_a_load("big", world.now)
+
+
+def test_a_model_that_background_work_waits_for_needs_a_load_while_that_work_is_kept_out():
+    world = World()
+    world.request(0, "a", linger=60)
+    world.request(5, "b", priority=Priority.BACKGROUND, is_batch=True)
+    assert world.run(until=10).scheduler.needs_a_load("b", 10)
+    assert not world.scheduler.needs_a_load("b", 100)

@@ -1,0 +1,87 @@
+"""Expected waits, against the waits that follow on a fake clock."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamasup.config.schema import Priority
+from tests.rig.world import World
+
+USUAL_SECONDS = 20
+
+
+def practised(models="ab", **options):
+    """Returns a world that has timed each model's load and its usual answer. The last model stays loaded."""
+    world = World(load_seconds=15, **options)
+    for step, model in enumerate(models):
+        world.request(100 * step, model, USUAL_SECONDS)
+    return world.run()
+
+
+def expected_and_real_wait(world, ticket):
+    expected = world.run(until=ticket.arrived).scheduler.expected_wait(ticket, ticket.arrived)
+    return expected, world.run().waited(ticket)
+
+
+@pytest.mark.parametrize("load_seconds", [5, 30])
+def test_the_expected_wait_for_a_swap_is_close_to_the_real_one(load_seconds):
+    world = World(load_seconds=load_seconds)
+    for step, model in enumerate("abab"):
+        world.request(100 * step, model, 10)
+    world.request(500, "b", 10)
+    waiter = world.request(502, "a")
+    for moment in (503, 511, 512):
+        world.run(until=moment)
+        world.at(moment, list)
+        expected_start = moment + world.run(until=moment).scheduler.why(waiter, moment).seconds_left
+        assert expected_start == pytest.approx(510 + load_seconds, abs=1)
+    assert world.run().started[waiter] == pytest.approx(510 + load_seconds, abs=1)
+
+
+def test_no_wait_is_promised_before_any_load_has_been_timed():
+    world = World(load_seconds=30)
+    first = world.request(0, "a")
+    assert world.run(until=1).scheduler.why(first, 1).seconds_left is None
+
+
+@given(slots=st.sampled_from([1, 2, 4]), earlier=st.integers(0, 12), their_model=st.sampled_from("ab"))
+def test_earlier_requests_count_whichever_model_they_wait_for(slots, earlier, their_model):
+    world = practised(slots=slots)
+    for _ in range(earlier):
+        world.request(1000, their_model, USUAL_SECONDS)
+    expected, real = expected_and_real_wait(world, world.request(1000.001, "a"))
+    assert expected == pytest.approx(real, abs=1)
+
+
+def test_earlier_questions_for_other_models_count():
+    world = practised("acdeb")
+    questions = [world.request(1000 + number / 1000, model, USUAL_SECONDS) for number, model in enumerate("acde")]
+    expected, real = expected_and_real_wait(world, questions[-1])
+    assert real > 3 * (world.load_seconds + USUAL_SECONDS)
+    assert expected == pytest.approx(real, abs=1)
+
+
+@pytest.mark.parametrize("has_a_starving_agent", [False, True])
+@pytest.mark.parametrize("model", ["a", "b"])
+def test_a_long_answer_counts_only_until_it_is_put_aside(model, has_a_starving_agent):
+    world = practised(slots=1)
+    world.request(1000, "b", 3000, can_continue=True)
+    if has_a_starving_agent:
+        world.request(1001, "a", USUAL_SECONDS, is_resumed=True)
+    expected, real = expected_and_real_wait(world, world.request(1600, model))
+    assert expected == pytest.approx(real, abs=1)
+
+
+def test_a_batch_line_that_will_be_put_back_keeps_nobody_waiting():
+    world = practised(slots=1, makes_way=True)
+    world.request(1000, "b", 600, Priority.BACKGROUND, is_batch=True)
+    ticket = world.request(1002, "b")
+    assert world.run(until=1001).scheduler.expected_wait(ticket, 1001) == world.run().waited(ticket) == 0
+
+
+def test_a_frozen_answer_says_nothing_of_how_long_answers_take():
+    world = practised(makes_way=True)
+    world.request(1000, "b", USUAL_SECONDS + 1800, Priority.BACKGROUND)
+    world.at(1005, lambda: world.scheduler.on_hold(True, world.now))
+    world.at(2805, lambda: world.scheduler.on_hold(False, world.now))
+    assert world.run().scheduler.turns.timings.of["b"].answer_seconds == pytest.approx(USUAL_SECONDS)
