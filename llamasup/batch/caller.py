@@ -14,7 +14,6 @@ from llamasup.dispatch.routing import DivertedOutOfRights, find_route
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
-from llamasup.policy.pause import MANUAL
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
 from llamasup.policy.rights import rights_of_name
@@ -83,7 +82,7 @@ class Caller:
         return Capacity(tuple(route.targets), tuple(serving), min(slots + 1, MAX_WINDOW))
 
     def why_no_line_may_start(self) -> Reason | None:
-        return self._fleet.pauser.why() if self._fleet.pauser.hold == MANUAL else self._fleet.batch_hours.why_closed
+        return self._fleet.why_no_batch_line_may_start()
 
     def why_held(self, targets: Iterable[Target]) -> Reason | None:
         """Says why background work is paused, if it is paused on all of `targets`. Otherwise it returns None."""

@@ -19,12 +19,12 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import known_as
 from llamasup.history.history import Became, Topic
 from llamasup.history.trace import Attempt, Origin, Outcome, Trace
-from llamasup.policy.attempts import Attempts, Fault, GiveUp, RuleOut
+from llamasup.policy.attempts import Attempts, Fault, GiveUp, RuleOut, may_serve_later
 from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.cuts import MAX_CRASHES, Cut
 from llamasup.policy.pools import Choice
 from llamasup.policy.priority import priority_of_request
-from llamasup.policy.reason import Reason
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.rights import Rights
 from llamasup.policy.waiting import why_background_holds_too_much
 from llamasup.protocol.answers.requests import SHAPES
@@ -116,6 +116,7 @@ class Dispatcher:
             begun_at_last_look = self._requests_begun
             if time.monotonic() > deadline:
                 self.interrupt_all()
+            self._interrupt_lines_out_of_hours()
             await asyncio.sleep(_QUIET_SECONDS)
         self.interrupt_all()
         await self.breakers.stop()
@@ -125,6 +126,13 @@ class Dispatcher:
         self._is_closed = True
         for scope in self._running.values():
             scope.interrupt(_shutting_down())
+
+    def _interrupt_lines_out_of_hours(self) -> None:
+        """Ends the batch lines that wait for this host's batch hours. The peer that sent them runs them again."""
+        if self._fleet.batch_hours.why_closed:
+            for trace, scope in self._running.items():
+                if trace.is_batch and trace.is_waiting:
+                    scope.interrupt(_shutting_down())
 
     def _cost_of(self, trace: Trace) -> float | None:
         backend = self._fleet.backends.get(trace.target.server) if trace.target else None
@@ -234,7 +242,7 @@ class Dispatcher:
                     case GiveUp():
                         return _give_up(last_failure, exchange)
                     case RuleOut(targets):
-                        ruled_out |= dict.fromkeys(targets, failure.reason)
+                        ruled_out |= dict.fromkeys(targets, _why_ruled_out(failure))
             if not is_route_fixed:  # a reload may have changed the pool's targets or its `allow_cloud` meanwhile
                 route = await self._change_route(route, find_route(self._fleet, call), exchange)
 
@@ -325,9 +333,20 @@ def _without_a_target(route: Route, choice: Choice[Target], failure: AttemptFail
     The error is the last `failure`, if there was one. But if that was only a host that is down or a GPU that is lent,
     and none of the answer has been sent, the error gives the reasons for which the targets were skipped.
     """
+    # A fallback's 404 would fail a batch line for good, although the pool's usual target is only out for a while.
+    if failure and _lacks_the_route(failure) and exchange.call.is_batch and may_serve_later(choice.skipped.values()):
+        raise no_target(route, choice)
     if failure and (exchange.has_emitted or failure.fault not in (Fault.HOST_DOWN, Fault.LENT)):
         return _give_up(failure, exchange)
     raise no_target(route, choice)
+
+
+def _lacks_the_route(failure: AttemptFailed) -> bool:
+    return failure.reply is not None and failure.reply.diagnosis is Diagnosis.NO_ROUTE
+
+
+def _why_ruled_out(failure: AttemptFailed) -> Reason:
+    return Reason(Why.NO_ROUTE, failure.reason.text) if _lacks_the_route(failure) else failure.reason
 
 
 def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:

@@ -17,6 +17,7 @@ from llamasup.fleet.batch_hours import BatchHours
 from llamasup.fleet.overrides import Overrides, read_overrides, write_overrides
 from llamasup.fleet.waking import Waker
 from llamasup.history.records import Records
+from llamasup.policy.pause import MANUAL
 from llamasup.policy.reason import Reason
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lender import Lender
@@ -117,6 +118,9 @@ class Fleet:
         """Says why background work is paused on the target. It returns None if it is not paused."""
         backend = self.backends.get(target.server)
         return backend.why_held(target) if backend else None
+
+    def why_no_batch_line_may_start(self) -> Reason | None:
+        return self.pauser.why() if self.pauser.hold == MANUAL else self.batch_hours.why_closed
 
     async def _change_overrides(self, change: Callable[[Overrides], Overrides]) -> None:
         async with self._changing_overrides:

@@ -8,7 +8,9 @@
 3. A refused API key rules out no target, since the next key may work. But if another server is available, the last
    attempt goes there, and not to a third key of the same server.
 4. A background request waits for a host that is down or a GPU that is lent, however often that happens. It does not
-   wait if it has also failed on another target, since the request itself may then be causing the failures.
+   wait if it has also failed on another target, since the request itself may then be causing the failures. A batch
+   line does not wait if another target was unavailable either, since its batch will try that target again. A target
+   that only lacks the endpoint has not failed.
 5. If an answer has grown since its last failure, the request gets three fresh attempts. This happens at most five
    times.
 """
@@ -25,6 +27,8 @@ from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
 
 MAX_ATTEMPTS = 3
+
+_PASSING_TROUBLE = (Why.MAINTENANCE, Code.LOAD_FAILED, Code.NO_TARGET, Code.VRAM_BUSY, Code.WOULD_SWAP)
 
 
 class Fault(Enum):
@@ -124,16 +128,24 @@ class Attempts:
         return TryAgain()
 
 
-def waits_for_a_host(priority: Priority, skipped: Iterable[Reason], ruled_out: Iterable[Reason]) -> bool:
+def waits_for_a_host(
+    priority: Priority, skipped: Iterable[Reason], ruled_out: Iterable[Reason], *, is_batch: bool = False
+) -> bool:
     """Tells whether a request that no target can take should wait for a host or a GPU to come back, by rule 4.
 
     `skipped` says why targets cannot be chosen now, and `ruled_out` why targets failed this request earlier.
     """
     if priority is not Priority.BACKGROUND:
         return False
-    if any(reason.code == Code.UPSTREAM_FAILED for reason in ruled_out):
+    failures = {reason.code for reason in ruled_out} - {Why.NO_ROUTE}
+    if Code.UPSTREAM_FAILED in failures or (is_batch and failures):
         return False
     return any(reason.code in (Why.HOST_DOWN, Code.GPU_LENT) for reason in skipped)
+
+
+def may_serve_later(skipped: Iterable[Reason]) -> bool:
+    """Tells whether any target was skipped for a reason that can pass, such as maintenance or a failed load."""
+    return any(reason.code in _PASSING_TROUBLE for reason in skipped)
 
 
 def _has_another_server(target: Target, candidates: Mapping[Target, Standing]) -> bool:

@@ -13,6 +13,8 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.views.status import PauseView
 from llamasup.system.tasks import Alarm
 
+LOOK_SECONDS = 5  # how often a timed pause is compared with the wall clock
+
 
 class Pausable(Protocol):
     @property
@@ -33,6 +35,7 @@ class Pauser:
         self._on_change = on_change
         self._alarm = Alarm(self._review)
         self._is_lifted = False
+        self._paused_until = -inf  # in Unix time, which goes on while the machine sleeps
 
     def adopt(self, patience: float) -> None:
         self._session.patience = patience
@@ -50,7 +53,7 @@ class Pauser:
         asyncio.get_running_loop().call_soon(self._review)
 
     def pause_until(self, unix_time: float) -> None:
-        self._session.manual_until = time.monotonic() + unix_time - time.time()
+        self._paused_until = unix_time
         self._review()
 
     def lift_for_good(self) -> None:
@@ -78,7 +81,9 @@ class Pauser:
     def _review(self) -> None:
         now = time.monotonic()
         self._session.on_work(any(server.has_work_that_yields for server in self.servers), now)
-        self._alarm.set(self._session.wake_at(now))
+        self._session.manual_until = now + self._paused_until - time.time()
+        is_timed = now < self._session.manual_until < inf
+        self._alarm.set(min(self._session.wake_at(now), now + LOOK_SECONDS if is_timed else inf))
         before = self.hold
         self.hold = None if self._is_lifted else self._session.hold(now)
         if self.hold == before:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.rig import batches
-from tests.rig.daemon import cpu, error_of, presets, served_by
+from tests.rig.daemon import ENDLESS, cpu, error_of, presets, served_by
 from tests.rig.fleet import state_of, two_hosts
 from tests.rig.waiting import eventually
 
@@ -77,6 +77,29 @@ def test_a_sleeping_host_is_woken_while_the_standby_answers_and_its_models_stay_
     eventually(lambda: athena.cli_json("wake", "beast")["sent"])
     assert packets_on(lan) == [MAGIC_PACKET]
     assert "has no `wake`" in athena.cli("wake", "athena").stderr
+
+
+def test_lines_that_wait_for_the_night_neither_delay_a_hosts_stop_nor_wake_it(make_daemon, lan):
+    beast, athena = two_hosts(make_daemon, drain_timeout="10m")
+    wake = {"mac": MAC, "to": f"127.0.0.1:{lan.getsockname()[1]}"}
+    for daemon in (beast, athena):
+        daemon.configure(hosts={"beast": {"url": beast.url, "wake": wake}, "athena": athena.url})
+        daemon.env["TZ"] = zone_in_which_it_is(12, 0, 0)
+        daemon.start()
+    batch = batches.submit(athena, batches.requests(3, "overnight", tokens=ENDLESS))
+    eventually(lambda: beast.model("xeon/big").get("running") == 3)
+    for daemon in (athena, beast):
+        daemon.reload(pause={"batch_hours": "23:00-06:00"})
+    beast.wait_for_queue(3)
+    assert beast.stop() == 0
+    eventually(lambda: [each["code"] for each in athena.status()["queue"]] == ["host_down"] * 3)
+    lan.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        lan.recv(200)
+    assert batch.done == 0
+
+    athena.reload(pause={})
+    assert set(packets_on(lan)) == {MAGIC_PACKET}
 
 
 def packets_on(listener):

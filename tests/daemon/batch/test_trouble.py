@@ -67,6 +67,20 @@ def test_an_outage_fails_no_line(daemon, up, status):
     assert len(up.seen) < 40
 
 
+def test_a_fallback_that_lacks_the_route_fails_no_line_while_the_usual_target_is_out(start, upstream):
+    async def not_found(request, seen):
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+    servers = {"usual": upstream(echo).server(), "other": upstream(not_found).server()}
+    daemon = start(servers=servers, pools={"p": {"use": ["usual/m", "other/m"]}, "never": {"use": "other/m"}})
+    assert daemon.cli("maintenance", "usual").returncode == 0
+    batch = submit(daemon, requests(20, "p"))
+    assert submit(daemon, requests(2, "never")).wait()["request_counts"]["failed"] == 2
+    assert "maintenance" in batch.wait_for_reason("no_target")["reason"]
+    assert daemon.cli("maintenance", "usual", "--undo").returncode == 0
+    assert batch.wait()["request_counts"] == {"total": 20, "completed": 20, "failed": 0}
+
+
 def test_a_small_batch_does_not_wait_for_a_huge_one(daemon, up):
     async def slowly(request, seen):
         await asyncio.sleep(0.005)

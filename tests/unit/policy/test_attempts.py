@@ -84,3 +84,12 @@ def test_background_work_outwaits_a_host_unless_it_may_be_the_cause():
     assert waits_for_a_host(Priority.BACKGROUND, down, [])
     assert not waits_for_a_host(Priority.INTERACTIVE, down, [])
     assert not waits_for_a_host(Priority.BACKGROUND, down, [Reason(Code.UPSTREAM_FAILED, "it crashed")])
+    for is_batch in (False, True):
+        assert waits_for_a_host(Priority.BACKGROUND, down, [Reason(Why.NO_ROUTE, "404")], is_batch=is_batch)
+
+
+def test_a_batch_line_goes_back_to_its_batch_to_try_a_standby_that_failed_to_load():
+    down = [Reason(Why.HOST_DOWN, "beast is down")]
+    failed = [Reason(Code.LOAD_FAILED, "its file is damaged")]
+    assert waits_for_a_host(Priority.BACKGROUND, down, failed)
+    assert not waits_for_a_host(Priority.BACKGROUND, down, failed, is_batch=True)
