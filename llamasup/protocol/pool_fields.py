@@ -1,4 +1,8 @@
-"""Applies a pool's `set` and `defaults` to a request. They use chat's field names, which are translated per route."""
+"""Applies a pool's `set` and `defaults` to a request. They use chat's field names, which are translated per route.
+
+The target is not known yet, and may be a provider. So a field is written as the route's own API spells it, and chat's
+spelling is used only where llama.cpp needs it.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,18 +12,32 @@ from llamasup.config.endpoints import DialectName, Endpoint
 from llamasup.config.schema import Pool
 from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 from llamasup.protocol.json import Json
+from llamasup.protocol.spellings import (
+    BUDGET,
+    FORMAT,
+    KNOWN_TO_MESSAGES,
+    NESTED,
+    TOOL_CHOICE,
+    Nested,
+    own_format,
+    own_tool_choice,
+    request_dialect,
+)
 
-_SYNONYMS = (("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"), ("stop", "stop_sequences"))
+_SYNONYMS = (
+    ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"),
+    ("stop", "stop_sequences"),
+    (BUDGET, "reasoning_budget_tokens"),
+    (FORMAT, "json_schema"),
+)
 _OWN_NAMES = {
     DialectName.MESSAGES: ("max_tokens", "stop_sequences"),
     DialectName.RESPONSES: ("max_output_tokens", "stop"),
     DialectName.NATIVE: ("n_predict", "stop"),
 }
-# llama.cpp drops any other top-level field of a Messages request.
-_KNOWN_TO_MESSAGES = frozenset(
-    {"max_tokens", "stop_sequences", "temperature", "top_p", "top_k", "chat_template_kwargs", "thinking", "system"}
-    | {"output_config", "metadata", "tools", "tool_choice"}
-)
+# Each of these objects is one choice, and a blend of two would be what neither the pool nor the client asked for.
+_NEVER_MERGED = (FORMAT, TOOL_CHOICE)
+_ONE_CALL_AT_MOST = "disable_parallel_tool_use"  # a setting of its own, which Messages keeps inside `tool_choice`
 
 
 def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bool:
@@ -29,37 +47,108 @@ def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> boo
 def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bytes:
     """Returns the body with each pool's `defaults` and then its `set` applied, in the order of `pools`.
 
-    A default only fills a field that is missing or null, and `set` replaces the request's value. Where both values are
-    objects, they are merged by the same rules.
+    A default only fills a field that is missing or null in all its spellings, and `set` replaces them all. Where both
+    values are objects, they are merged by the same rules, unless they are formats or choices of a tool.
     """
-    fields: Json = dict(body.fields)
-    extra: Json = dict(body.fields_inside(EXTRA_PARAMS))
+    draft = _Draft(request_dialect(endpoint), body)
     for pool in pools:
         for name, value in pool.defaults.items():
-            _put(fields, extra, endpoint, name, value, is_forced=False)
+            draft.put(name, value, is_forced=False)
         for name, value in pool.set.items():
-            _put(fields, extra, endpoint, name, value, is_forced=True)
-    if extra:
-        fields[EXTRA_PARAMS] = extra
+            draft.put(name, value, is_forced=True)
+    if draft.extra:
+        draft.fields[EXTRA_PARAMS] = draft.extra
     elif body.fields_inside(EXTRA_PARAMS):  # the pools have replaced all that it held
-        fields.pop(EXTRA_PARAMS, None)
-    return msgspec.json.encode(fields)
+        draft.fields.pop(EXTRA_PARAMS, None)
+    return msgspec.json.encode(draft.fields)
 
 
-def _put(fields: Json, extra: Json, endpoint: Endpoint, name: str, value: object, *, is_forced: bool) -> None:
-    names = next((group for group in _SYNONYMS if name in group), (name,))
-    given = [_decoded(place[each]) for place in (extra, fields) for each in names if each in place]
-    theirs = next((each for each in given if each is not None), None)
-    if theirs is not None and not (is_forced or isinstance(value, dict)):
-        return
-    for each in names:
-        fields.pop(each, None)
-        extra.pop(each, None)
-    own_name = next((each for each in _OWN_NAMES.get(endpoint.dialect, ()) if each in names), name)
-    place = extra if endpoint.dialect is DialectName.MESSAGES and own_name not in _KNOWN_TO_MESSAGES else fields
-    merged = _merged(theirs, value) if is_forced or theirs is None else _merged(value, theirs)
-    if merged is not None:
-        place[own_name] = [merged] if own_name == "stop_sequences" and isinstance(merged, str) else merged
+class _Draft:
+    """Holds a request's top-level fields and its `extra_params` while pools change them."""
+
+    def __init__(self, dialect: DialectName, body: Body) -> None:
+        self.fields: Json = dict(body.fields)
+        self.extra: Json = dict(body.fields_inside(EXTRA_PARAMS))
+        self._dialect = dialect
+
+    def put(self, name: str, value: object, *, is_forced: bool) -> None:
+        names = next((group for group in _SYNONYMS if name in group), (name,))
+        nested = NESTED.get((self._dialect, names[0]))
+        theirs = self._given(names, nested)
+        if theirs is not None and isinstance(value, dict) and names[0] not in _NEVER_MERGED:
+            value = _merged(theirs, value) if is_forced else _merged(value, theirs)
+        elif theirs is not None and not is_forced:
+            return
+        self._remove(names, nested)
+        if value is None:
+            return
+        if name == TOOL_CHOICE:
+            self._write_tool_choice(value, theirs)
+        elif not nested:
+            own_name = next((each for each in _OWN_NAMES.get(self._dialect, ()) if each in names), name)
+            self._write(own_name, [value] if own_name == "stop_sequences" and isinstance(value, str) else value)
+        elif BUDGET in names:
+            self._write_budget(nested, value, is_forced=is_forced)
+        elif FORMAT in names:
+            self._write_format(nested, name, value)
+        else:
+            self._write_inside(nested, value)
+
+    def _given(self, names: tuple[str, ...], nested: Nested | None) -> object:
+        """Returns the request's value under any of these spellings, or None if it has none."""
+        values = [place.get(name) for place in (self.extra, self.fields) for name in names]
+        if nested:
+            values.append(self._object(nested.holder).get(nested.name))
+        return next((value for value in map(_decoded, values) if value is not None), None)
+
+    def _remove(self, names: tuple[str, ...], nested: Nested | None) -> None:
+        for name in names:
+            self.fields.pop(name, None)
+            self.extra.pop(name, None)
+        if not nested:
+            return
+        holder = self._object(nested.holder)
+        if holder.pop(nested.name, None) is None:
+            return
+        if holder and BUDGET not in names:
+            self.fields[nested.holder] = holder
+        else:  # `thinking` goes with its budget, since it is not valid without one
+            del self.fields[nested.holder]
+
+    def _write(self, name: str, value: object) -> None:
+        is_dropped_at_the_top = self._dialect is DialectName.MESSAGES and name not in KNOWN_TO_MESSAGES
+        place = self.extra if is_dropped_at_the_top else self.fields
+        place[name] = value
+
+    def _write_inside(self, nested: Nested, value: object) -> None:
+        self.fields[nested.holder] = self._object(nested.holder) | {nested.name: value}
+
+    def _write_budget(self, nested: Nested, tokens: object, *, is_forced: bool) -> None:
+        thinking = self._object(nested.holder)
+        if is_forced or thinking.get("type", "enabled") == "enabled":
+            self.fields[nested.holder] = thinking | {"type": "enabled", nested.name: tokens}
+        else:  # the client's kind of thinking takes no budget, and a default must not change that kind
+            self._write(BUDGET, tokens)
+
+    def _write_format(self, nested: Nested, name: str, value: object) -> None:
+        """Writes both spellings, since llama.cpp reads only chat's on Messages, and build 9222 also on Responses."""
+        self._write(name, value)
+        translated = own_format(self._dialect, value) if name == FORMAT else None
+        if translated:
+            self._write_inside(nested, translated)
+
+    def _write_tool_choice(self, value: object, theirs: object) -> None:
+        choice = own_tool_choice(self._dialect, value)
+        if self._dialect is DialectName.MESSAGES and choice == {"type": "none"}:
+            self.extra[TOOL_CHOICE] = "none"  # llama.cpp ignores Anthropic's spelling of this one choice
+        elif isinstance(choice, dict) and isinstance(theirs, dict) and _ONE_CALL_AT_MOST in theirs:
+            choice = {_ONE_CALL_AT_MOST: theirs[_ONE_CALL_AT_MOST], **choice}
+        self.fields[TOOL_CHOICE] = choice
+
+    def _object(self, name: str) -> Json:
+        """Returns a copy of the top-level object `name`, which is empty if the field is missing or is no object."""
+        value = _decoded(self.fields.get(name))
+        return dict(value) if isinstance(value, dict) else {}
 
 
 def _decoded(value: object) -> object:

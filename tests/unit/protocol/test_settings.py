@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from llamasup.config.endpoints import MESSAGES
+from llamasup.config.endpoints import CHAT, ENDPOINT_AT, MESSAGES, RESPONSES
 from llamasup.config.schema import Pool
 from llamasup.llama.as_chat import template_settings
 from llamasup.protocol.body import LARGE_BYTES, MAX_SETTING_BYTES, read_json
@@ -18,8 +18,8 @@ def body_of(**fields):
     return read_json(json.dumps(fields, indent=1).encode(), 128)
 
 
-def through_a_pool(body, **options):
-    return json.loads(with_pool_fields([Pool(use="gpu/a", **options)], MESSAGES, body))
+def through_a_pool(body, endpoint=MESSAGES, **options):
+    return json.loads(with_pool_fields([Pool(use="gpu/a", **options)], endpoint, body))
 
 
 @each_size
@@ -35,6 +35,95 @@ def test_a_pools_forced_field_is_not_overridden_from_extra_params():
 
 def test_extra_params_that_are_no_object_are_left_for_the_model_to_judge():
     assert through_a_pool(body_of(extra_params="x"), set={"max_tokens": 3}) == {"extra_params": "x", "max_tokens": 3}
+
+
+NAMED_TOOL = {"type": "function", "function": {"name": "visit"}}
+CHAT_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [1]}}}
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "theirs", "pools", "forced"),
+    [
+        (
+            RESPONSES,
+            {"reasoning": {"effort": "high", "summary": "auto"}},
+            {"reasoning_effort": "low"},
+            {"reasoning": {"effort": "low", "summary": "auto"}},
+        ),
+        (
+            ENDPOINT_AT["/v1/responses/input_tokens"],
+            {"reasoning": {"effort": "high"}},
+            {"reasoning_effort": None},
+            {},
+        ),
+        (
+            MESSAGES,
+            {"extra_params": {"reasoning_effort": "high"}},
+            {"reasoning_effort": "low"},
+            {"output_config": {"effort": "low"}},
+        ),
+        (
+            MESSAGES,
+            {"thinking": {"type": "enabled", "budget_tokens": 8000}},
+            {"reasoning_budget_tokens": 2000},
+            {"thinking": {"type": "enabled", "budget_tokens": 2000}},
+        ),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 8000}}, {"thinking_budget_tokens": None}, {}),
+        (CHAT, {"reasoning_budget_tokens": 8000}, {"thinking_budget_tokens": 9}, {"thinking_budget_tokens": 9}),
+        (
+            MESSAGES,
+            {"tool_choice": {"type": "tool", "name": "leave", "disable_parallel_tool_use": True}},
+            {"tool_choice": "required"},
+            {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
+        ),
+        (
+            MESSAGES,
+            {"tool_choice": {"type": "auto"}},
+            {"tool_choice": NAMED_TOOL},
+            {"tool_choice": {"type": "tool", "name": "visit"}},
+        ),
+        (
+            MESSAGES,
+            {"tool_choice": {"type": "any"}},
+            {"tool_choice": {"type": "auto"}},
+            {"tool_choice": {"type": "auto"}},
+        ),
+        (
+            RESPONSES,
+            {"tool_choice": "auto"},
+            {"tool_choice": NAMED_TOOL},
+            {"tool_choice": {"type": "function", "name": "visit"}},
+        ),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_object"}, "verbosity": "low"}},
+            {"response_format": CHAT_SCHEMA},
+            {
+                "text": {"format": {"type": "json_schema", "name": "a", "schema": {"enum": [1]}}, "verbosity": "low"},
+                "response_format": CHAT_SCHEMA,
+            },
+        ),
+        (
+            MESSAGES,
+            {"output_config": {"format": {"type": "json_schema", "schema": {}}}},
+            {"response_format": CHAT_SCHEMA},
+            {
+                "output_config": {"format": {"type": "json_schema", "schema": {"enum": [1]}}},
+                "extra_params": {"response_format": CHAT_SCHEMA},
+            },
+        ),
+        (CHAT, {"json_schema": {"type": "array"}}, {"response_format": CHAT_SCHEMA}, {"response_format": CHAT_SCHEMA}),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array"}}}},
+            {"response_format": CHAT_SCHEMA},
+            {"response_format": CHAT_SCHEMA},
+        ),
+    ],
+)
+def test_a_field_in_any_spelling_is_kept_by_defaults_and_replaced_by_set(endpoint, theirs, pools, forced):
+    assert through_a_pool(body_of(**theirs), endpoint, defaults=pools) == theirs
+    assert through_a_pool(body_of(**theirs), endpoint, set=pools) == forced
 
 
 @each_size
