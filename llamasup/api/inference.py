@@ -12,7 +12,7 @@ from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import printable
 from llamasup.api.response_writer import ResponseWriter
 from llamasup.backends.base import Exchange
-from llamasup.config.endpoints import ENDPOINT_AT
+from llamasup.config.endpoints import ENDPOINT_AT, SPEECH
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
@@ -74,9 +74,14 @@ class InferenceRoutes:
 
     def _read_body(self, request: web.Request, raw: bytes) -> Body:
         content_type = request.headers.get("Content-Type", "")
-        if ENDPOINT_AT[request.path].takes_forms and content_type.lower().startswith("multipart/"):
-            return read_form(raw, _ascii(content_type))
-        return read_json(raw, self._fleet.settings.config.limits.json_depth)
+        endpoint = ENDPOINT_AT[request.path]
+        if endpoint.takes_forms and content_type.lower().startswith("multipart/"):
+            body = read_form(raw, _ascii(content_type))
+        else:
+            body = read_json(raw, self._fleet.settings.config.limits.json_depth)
+        if endpoint is SPEECH and body.asks_for_streamed_speech():
+            body.is_streamed = True
+        return body
 
     def _read_call(self, request: web.Request, body: Body) -> Call:
         config = self._fleet.settings.config

@@ -42,6 +42,7 @@ _OBJECT = re.compile(rb"\{")
 _FILLED_LIST = re.compile(rb"\[\s*[^\s\]]")
 
 _PLAIN_TEXT_FORMATS = (b"text", b"srt", b"vtt")
+_SPEECH_STREAM_FORMATS = ("audio", "sse")
 
 _NULL = msgspec.Raw(b"null")
 _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -107,6 +108,13 @@ class Body:
         if any(b"image" in kind for kind in self.media):
             has.add("images")
         return Traits(path, self.text_bytes // BYTES_PER_TOKEN, frozenset(has))
+
+    def asks_for_streamed_speech(self) -> bool:
+        """Tells whether the body has a `stream_format`, with which OpenAI's speech API asks for a stream."""
+        if self.content_type == JSON:
+            return self.setting("stream_format", str) in _SPEECH_STREAM_FORMATS
+        given = field_of(self.raw, self.content_type, "stream_format") or b""
+        return given.decode(errors="replace") in _SPEECH_STREAM_FORMATS
 
     def with_model(self, model: str) -> bytes:
         """Returns the body as a `url` server should get it: naming `model`, and without a `service_tier` of `flex`."""

@@ -188,8 +188,15 @@ def test_streamed_sound_passes_as_it_comes_with_nothing_added(start, upstream):
         return response
 
     daemon = start(servers={"far": upstream(speak).server()}, keep_alive="10ms")
-    with daemon.http.stream("POST", "/v1/audio/speech", json={"model": "far/m", "stream": True}) as response:
-        chunks = response.iter_raw()
-        assert (response.headers["Content-Type"], next(chunks)) == ("audio/pcm", b"\x00\x01\n\n")
-        has_first.set()
-        assert b"".join(chunks) == b"\xff"
+    asks = [
+        {"json": {"model": "far/m", "stream": True}},
+        {"json": {"model": "far/m", "stream_format": "audio"}},
+        {"files": {"model": (None, "far/m"), "stream_format": (None, "audio")}},
+    ]
+    for ask in asks:
+        has_first.clear()
+        with daemon.http.stream("POST", "/v1/audio/speech", timeout=20, **ask) as response:
+            chunks = response.iter_raw()
+            assert (response.headers["Content-Type"], next(chunks)) == ("audio/pcm", b"\x00\x01\n\n")
+            has_first.set()
+            assert b"".join(chunks) == b"\xff"
