@@ -211,6 +211,8 @@ class ResponseWriter:
     def _sign_of_life(self, expected_wait: float | None) -> bytes:
         if self._content_type != EVENT_STREAM:
             return b" "  # leading whitespace is valid in JSON
+        if self._has_events:
+            return self._dialect.keep_alive_in_mid_answer(expected_wait)
         return self._dialect.keep_alive(
             self._answer_id, self._call.body.model, is_first=self._response is None, seconds_left=expected_wait
         )

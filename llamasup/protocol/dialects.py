@@ -89,6 +89,10 @@ class Dialect:
         # The comment must not be ": ping", since the Continue client stops reading there.
         return b": keep-alive\n" + _wait_comment(seconds_left) + b"\n"
 
+    def keep_alive_in_mid_answer(self, seconds_left: float | None = None) -> bytes:
+        """Returns the keep-alive for a stream whose client has already been sent a part of the answer."""
+        return self.keep_alive("", "", is_first=False, seconds_left=seconds_left)
+
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
         kind = "server_error" if refusal.status >= 500 else _ERROR_TYPES.get(refusal.status, "invalid_request_error")
         return {"message": message, "type": kind, "param": None, "code": refusal.code}
@@ -158,6 +162,10 @@ class Responses(Dialect):
         response = self._response(answer_id, model, "in_progress")
         events = [_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names]
         return _wait_comment(seconds_left) + b"".join(events)
+
+    def keep_alive_in_mid_answer(self, seconds_left: float | None = None) -> bytes:
+        """Returns an event that holds no response, since OpenAI's Node SDK would replace the answer so far with it."""
+        return _wait_comment(seconds_left) + _event({"type": "keepalive", "sequence_number": 0}, "keepalive")
 
     def _response(self, answer_id: str, model: str, status: str) -> dict[str, object]:
         head = {"id": answer_id, "object": "response", "created_at": int(time.time()), "model": model}

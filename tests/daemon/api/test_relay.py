@@ -179,7 +179,7 @@ def test_keep_alives_carry_every_sdk_through_a_wait_longer_than_its_timeout(star
     assert all(future.result() for future in answers)
 
 
-def test_events_that_we_add_to_a_responses_stream_carry_its_id(start):
+def test_events_that_we_add_to_a_responses_stream_keep_its_output_and_its_id(start):
     daemon = start(servers={"gpu": gpu(presets("a"))}, keep_alive="50ms")
     daemon.chat("a")
     client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0, default_headers=NEVER_CONTINUED)
@@ -190,7 +190,8 @@ def test_events_that_we_add_to_a_responses_stream_carry_its_id(start):
         next(event for event in stream if event.type == "response.output_text.delta")
         (child,) = daemon.children()
         child.suspend()
-        assert next(event for event in stream if event.type == "response.in_progress").response.id == answer_id
+        # The Node SDK would take the empty `output` of a response.in_progress for all that has been said.
+        assert next(event for event in stream if event.type != "response.output_text.delta").type == "keepalive"
         child.kill()
         assert next(event for event in stream if event.type == "response.failed").response.id == answer_id
         with pytest.raises(openai.APIError, match="broke off"):
