@@ -11,9 +11,11 @@ import msgspec
 
 from llamasup.config.endpoints import CHAT, MESSAGES, RESPONSES, Endpoint
 from llamasup.llama.prompts import MAX_TAKEN_APART_BYTES
-from llamasup.protocol.body import Body
+from llamasup.protocol.body import EXTRA_PARAMS, Body
 from llamasup.protocol.json import Json
+from llamasup.protocol.spellings import EFFORT, NESTED
 
+_ARGUMENTS = "chat_template_kwargs"
 _OPENING_ROLES = ("system", "developer", "user")
 _TEXT_TYPES = ("text", "input_text")
 
@@ -59,18 +61,23 @@ def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
         return None
     if any(message["role"] not in _OPENING_ROLES for message in chat["messages"]):
         return None  # this is a later turn, and its answers and tool calls are not converted
-    return msgspec.json.encode(template_settings(body) | chat)
+    return msgspec.json.encode(template_settings(body, endpoint) | chat)
 
 
-def template_settings(body: Body) -> Json:
-    """Returns the fields of a request, on any of the chat routes, that change how its template opens an answer."""
-    settings: Json = {"chat_template_kwargs": body.fields_inside("chat_template_kwargs")}
-    effort = (
-        body.setting("reasoning_effort", str)
-        or body.setting("effort", str, inside="reasoning")
-        or body.setting("effort", str, inside="output_config")
-    )
-    return settings | {"reasoning_effort": effort} if effort else settings
+def template_settings(body: Body, endpoint: Endpoint = CHAT) -> Json:
+    """Returns the fields of a request to one of the chat routes that change how its template opens an answer.
+
+    As in llama.cpp, `extra_params` comes first, then the route's own spelling, and then the top level.
+    """
+    extra = {} if endpoint is CHAT else body.fields_inside(EXTRA_PARAMS)
+    settings: Json = {_ARGUMENTS: extra.get(_ARGUMENTS, body.fields_inside(_ARGUMENTS))}
+    nested = NESTED.get((endpoint.dialect, EFFORT))
+    effort = body.setting(EFFORT, str, inside=EXTRA_PARAMS) if EFFORT in extra else None
+    if nested and not effort:
+        effort = body.setting(nested.name, str, inside=nested.holder)
+    if endpoint is not MESSAGES and not effort:  # llama.cpp drops it from the top level of a Messages request
+        effort = body.setting(EFFORT, str)
+    return settings | {EFFORT: effort} if effort else settings
 
 
 def _from_messages(raw: bytes) -> Json:

@@ -63,7 +63,7 @@ async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Se
     if endpoint is COMPLETIONS:
         fields, prompt_tokens = await _longer_prompt(child, body, "".join(sent.content))
     else:
-        kept = await _part_to_prefill(child, body, sent)
+        kept = await _part_to_prefill(child, endpoint, body, sent)
         fields, prompt_tokens = await _longer_chat(child, endpoint, body, kept)
     # Each event took at least one token, though the text may now be tokenized into fewer.
     answer_tokens = max(prompt_tokens, kept.text_events)
@@ -115,14 +115,14 @@ async def _longer_prompt(child: Child, body: Body, text: str) -> tuple[Json, int
 
 async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> tuple[Json, int]:
     """Returns the request fields that append the answer so far as a last message, and the number of tokens added."""
-    prefill = await _prefill(child, body, sent)
+    prefill = await _prefill(child, endpoint, body, sent)
     if not prefill.prompt:
         return {}, 0
     added_tokens = await _count(child, prefill.prompt) - await _count(child, prefill.opening)
     return SHAPES[endpoint].with_prefill(body.fields, prefill.reasoning, prefill.content), added_tokens
 
 
-async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
+async def _part_to_prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> Sent:
     """Returns the start of the answer whose text tokenizes to the same tokens that the model chose.
 
     The model generates the rest again. All of `sent` is returned if the model's tokens are not known, if the answer has
@@ -134,7 +134,8 @@ async def _part_to_prefill(child: Child, body: Body, sent: Sent) -> Sent:
     events = len(pieces)
     while len(pieces) - events <= MAX_REPEATED_EVENTS:
         kept = sent.up_to(events)
-        excess_bytes = await _bytes_in_other_tokens(child, await _prefill(child, body, kept), sent.tokens)
+        prefill = await _prefill(child, endpoint, body, kept)
+        excess_bytes = await _bytes_in_other_tokens(child, prefill, sent.tokens)
         if not excess_bytes:
             return kept
         while events and (excess_bytes > 0 or not ends_in_a_word(pieces[events - 1])):
@@ -178,12 +179,12 @@ def _preset_option(child: Child, name: str) -> str:
     return child.model.options.get(child.router.catalog.build.options.canonical(name), "")
 
 
-async def _prefill(child: Child, body: Body, sent: Sent) -> _Prefill:
+async def _prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> _Prefill:
     """Returns the answer so far as a last message. It raises CannotContinue if the template cannot continue one."""
     options = child.model.options
     if options.get("reasoning-format") in REASONING_IN_CONTENT or options.get("skip-chat-parsing") == "true":
         raise CannotContinue("its preset mixes reasoning into content")
-    settings = template_settings(body)
+    settings = template_settings(body, endpoint)
     reasoning = "".join(sent.reasoning)
     content = "".join(sent.content)
     if reasoning and content:

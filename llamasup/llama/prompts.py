@@ -10,7 +10,7 @@ import msgspec
 from llamasup.config.endpoints import CHAT, RERANK, Endpoint
 from llamasup.policy.demand import Basis, Demand
 from llamasup.policy.waiting import Size
-from llamasup.protocol.body import JSON, Body
+from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
 TEMPLATE_TOKENS = 128
@@ -56,7 +56,7 @@ def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) 
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
     limit = answer_limit(endpoint, body) if endpoint.generates else 0
-    choices = _first_number(body, _CHOICES) or 1
+    choices = max(_first_number(body, _CHOICES) or 1, _first_number(body, _CHOICES, EXTRA_PARAMS) or 1, 1)
     sequences = min(choices * max(len(prompts), 1), slots)
     return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
 
@@ -69,15 +69,22 @@ def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
     if len(body.raw) > SHORT_BODY_BYTES or body.content_type != JSON or not endpoint.generates:
         return None
     limit = answer_limit(endpoint, body)
-    if limit is None or limit > SHORT_ANSWER_TOKENS or any(name in body.fields for name in _CHOICES):
+    if limit is None or limit > SHORT_ANSWER_TOKENS or _names_choices(body):
         return None
     has_more_to_read = media_in(body) or len(_listed_prompts(endpoint, body, 2)) > 1
     return None if has_more_to_read else Size(len(body.raw) + TEMPLATE_TOKENS, limit)
 
 
 def answer_limit(endpoint: Endpoint, body: Body) -> int | None:
-    """Returns the request's limit on the tokens of its answer, or None if it sets no limit."""
-    return _first_number(body, limit_names(endpoint))
+    """Returns the request's limit on the tokens of its answer, or None if it sets no limit.
+
+    Only some builds and routes read `extra_params`, so a limit there can raise the result, but never lower it.
+    """
+    limit = _first_number(body, limit_names(endpoint))
+    extra_limit = _first_number(body, _LIMITS, EXTRA_PARAMS) or 0
+    if limit is None or limit < 0 or extra_limit < 0:  # a negative number means no limit
+        return None
+    return max(limit, extra_limit)
 
 
 def limit_names(endpoint: Endpoint) -> tuple[str, ...]:
@@ -146,13 +153,14 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
         yield f"{value}, "
 
 
-def _first_number(body: Body, names: tuple[str, ...]) -> int | None:
-    """Returns the value of the first field in `names` that holds an integer.
+def _names_choices(body: Body) -> bool:
+    return any(name in body.fields or name in body.fields_inside(EXTRA_PARAMS) for name in _CHOICES)
 
-    It returns None if there is no such field, or if the value is negative, which means no limit.
-    """
+
+def _first_number(body: Body, names: tuple[str, ...], inside: str | None = None) -> int | None:
+    """Returns the value of the first field in `names` that holds an integer, or None if there is no such field."""
     for name in names:
-        number = body.setting(name, int)
+        number = body.setting(name, int, inside=inside)
         if number is not None:
-            return number if number >= 0 else None
+            return number
     return None

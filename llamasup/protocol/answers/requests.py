@@ -1,6 +1,7 @@
 """Decides which requests have answers that can be continued, or assembled from a stream."""
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 import msgspec
 
@@ -23,6 +24,8 @@ SENT_FIELD = "llamasup_sent"  # carries the answer so far in a forwarded request
 # This limits the text of a request (without its media) and of an answer. It is about a million tokens.
 MAX_TEXT_BYTES = 4 * MIB
 REASONING_IN_CONTENT = ("none", "deepseek-legacy")  # values of reasoning_format
+
+_Value = TypeVar("_Value")
 
 _UNSET = (b"null", b"false", b"0", b'""')
 _OWN_PREFILL = "it has a prefill of its own"
@@ -47,7 +50,7 @@ def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
             return f"llama.cpp cannot take up `{name}` in the middle of an answer"
     if any(fields.get(name) is not body.fields.get(name) for name in _LIMITS):
         return "its limit is in `extra_params`"
-    if body.setting("reasoning_format", str) in REASONING_IN_CONTENT:
+    if _setting(body, "reasoning_format", str) in REASONING_IN_CONTENT:
         return "its reasoning is mixed into its content"
     return None
 
@@ -62,13 +65,7 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
 
 def sampling_number(body: Body, name: str) -> float | None:
     """Returns the sampler setting `name` of the request, or None if it is missing or is not a number."""
-    value = _with_extra_params(body).get(name)
-    if value is None or len(value) > MAX_SETTING_BYTES:
-        return None
-    try:
-        return msgspec.json.decode(value, type=float)
-    except msgspec.DecodeError:
-        return None
+    return _setting(body, name, float)
 
 
 def with_fields(body: Body, changes: Json) -> bytes:
@@ -85,7 +82,7 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
         return _SEVERAL
     if _is_set(fields, "echo") or _is_set(fields, "continue_final_message"):
         return _OWN_PREFILL
-    if body.setting("add_generation_prompt", bool) is False:
+    if _setting(body, "add_generation_prompt", bool) is False:
         return _OWN_PREFILL
     try:
         if endpoint is COMPLETIONS and _has_several_prompts(fields["prompt"]):
@@ -106,6 +103,11 @@ def _has_several_prompts(prompt: msgspec.Raw) -> bool:
 def _with_extra_params(body: Body) -> Fields:
     """Returns the request's top-level fields, overridden by any in `extra_params`, as on Messages and Responses."""
     return {**body.fields, **body.fields_inside(EXTRA_PARAMS)}
+
+
+def _setting(body: Body, name: str, kind: type[_Value]) -> _Value | None:
+    """Returns the field `name` as `Body.setting` does, but from `extra_params` if it is there."""
+    return body.setting(name, kind, inside=EXTRA_PARAMS if name in body.fields_inside(EXTRA_PARAMS) else None)
 
 
 def _is_set(fields: Fields, name: str) -> bool:

@@ -36,6 +36,8 @@ def body_of(fields):
         (CHAT, {"messages": "Hi"}, False, False),
         (MESSAGES, {"messages": [USER], "extra_params": {"n_predict": 5}}, False, True),
         (MESSAGES, {"messages": [USER], "extra_params": {"n": 3}}, False, False),
+        (MESSAGES, {"messages": [USER], "extra_params": {"reasoning_format": "none"}}, False, True),
+        (RESPONSES, {"input": "Hi", "extra_params": {"add_generation_prompt": False}}, False, False),
         (MESSAGES, {"messages": [USER], "extra_params": {"grammar": "a" * 70_000}}, False, True),
         (RESPONSES, {"input": [ASSISTANT, {"type": "function_call_output"}]}, True, True),
         (RESPONSES, {"input": [USER, {"type": "reasoning"}]}, False, False),

@@ -130,5 +130,5 @@ def test_a_field_in_any_spelling_is_kept_by_defaults_and_replaced_by_set(endpoin
 def test_a_template_gets_its_settings(size):
     arguments = {"enable_thinking": False, "documents": "a" * size}
     body = body_of(chat_template_kwargs=arguments, output_config={"format": "a" * size, "effort": "low"})
-    settings = json.loads(msgspec.json.encode(template_settings(body)))
+    settings = json.loads(msgspec.json.encode(template_settings(body, MESSAGES)))
     assert settings == {"chat_template_kwargs": arguments, "reasoning_effort": "low"}
