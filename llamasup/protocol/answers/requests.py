@@ -24,6 +24,7 @@ SENT_FIELD = "llamasup_sent"  # carries the answer so far in a forwarded request
 # This limits the text of a request (without its media) and of an answer. It is about a million tokens.
 MAX_TEXT_BYTES = 4 * MIB
 REASONING_IN_CONTENT = ("none", "deepseek-legacy")  # values of reasoning_format
+FEW_TOKENS = 32  # an answer of this length loses little if it must start again
 
 _Value = TypeVar("_Value")
 
@@ -36,6 +37,7 @@ _STATEFUL_FIELDS = ("grammar", "n_indent", "t_max_predict_ms")
 _STATEFUL_WITHOUT_A_TEMPLATE = ("json_schema", "response_format")
 _NOT_IN_A_STREAM = ("logprobs", "n_probs", "verbose")
 _LIMITS = ("n_predict", "max_tokens", "max_completion_tokens")
+_LIMITS_BY_PRECEDENCE = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
@@ -60,7 +62,11 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
     if endpoint not in SHAPES or _why_not_one_fresh_answer(endpoint, body):
         return False
     fields = _with_extra_params(body)
-    return not any(_is_set(fields, name) for name in _NOT_IN_A_STREAM)
+    if any(_is_set(fields, name) for name in _NOT_IN_A_STREAM):
+        return False
+    # A stream holds back text that could begin a stop string, and never sends it if the limit ends the answer. That
+    # may be all of a short answer. A long one is streamed all the same, since it could not be put back otherwise.
+    return not (_is_short(body) and _may_hold_text_back(body))
 
 
 def sampling_number(body: Body, name: str) -> float | None:
@@ -90,6 +96,20 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
         return _OWN_PREFILL if SHAPES[endpoint].has_prefill(fields) else None
     except (msgspec.DecodeError, LookupError):
         return _UNREADABLE
+
+
+def _is_short(body: Body) -> bool:
+    limits = (_setting(body, name, int) for name in _LIMITS_BY_PRECEDENCE)
+    limit = next((limit for limit in limits if limit is not None), -1)
+    return 0 <= limit <= FEW_TOKENS
+
+
+def _may_hold_text_back(body: Body) -> bool:
+    """Tells whether the request has a stop string of more than one character, which text can match in part."""
+    stops: list[str] = []
+    for name in ("stop", "stop_sequences"):
+        stops += _setting(body, name, list[str]) or [_setting(body, name, str) or ""]
+    return any(len(stop) > 1 for stop in stops)
 
 
 def _has_several_prompts(prompt: msgspec.Raw) -> bool:

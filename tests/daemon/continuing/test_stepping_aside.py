@@ -164,6 +164,12 @@ def test_a_plain_answer_that_was_put_together_from_a_stream_is_the_same(start, e
         assert without_what_varies(assembled) == without_what_varies(plain)
 
 
+def test_a_short_plain_answer_keeps_an_end_that_could_begin_a_stop_string(start, each_build):
+    daemon = start(llama_server=each_build, servers=one_slot_server(), pause=NO_LINGER)
+    ask = {"model": "plain", "tokens": 1, "logit_bias": [["A", 100]], "stop": ["Q:", "A:"]}
+    assert [text_of(daemon.chat(headers=headers, **ask)) for headers in (NOW, BACKGROUND)] == ["A", "A"]
+
+
 def test_the_youngest_steps_aside_before_a_shared_cache_overflows(start, each_build):
     shared = {
         "model": sliding_model(),
