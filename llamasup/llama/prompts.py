@@ -30,7 +30,9 @@ _LIMITS_AT = {
 }
 _CHOICES = ("n_cmpl", "n")
 _MEDIA_LIST = re.compile(rb'"multimodal_data"\s*:\s*\[([^\]]*)')
-_MEDIA_KEYS = frozenset({"image_url", "input_audio", "input_video", "multimodal_data", "images", "speaker_ref_b64"})
+_MEDIA_KEYS = frozenset(
+    {"image_url", "input_audio", "input_video", "video_url", "multimodal_data", "images", "speaker_ref_b64"}
+)
 _NUMBER_START = re.compile(rb"[-\d]")
 
 _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode

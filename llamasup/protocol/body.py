@@ -34,7 +34,7 @@ _OBJECTS_OF_SETTINGS = (EXTRA_PARAMS, "chat_template_kwargs", "reasoning", "outp
 
 _Value = TypeVar("_Value")
 
-_MEDIA = re.compile(rb'"type"\s{0,16}:\s{0,16}"(image|image_url|input_image|input_audio|input_video)"')
+_MEDIA = re.compile(rb'"type"\s{0,16}:\s{0,16}"(image|image_url|input_image|input_audio|input_video|video_url)"')
 _ENCODED_FILE_STARTS = (re.compile(rb"base64,"), re.compile(rb'"data"\s{0,16}:\s{0,16}"'))
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=\\]*")
 _SHORTEST_FILE_BYTES = 256

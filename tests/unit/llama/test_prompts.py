@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamasup.config.endpoints import ENDPOINT_AT
-from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of
+from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of, media_in, prompts_in
 from llamasup.protocol.body import read_json
 from tests.rig.daemon import CHAT_PATH
 
@@ -31,3 +31,11 @@ def test_limits_and_choices_are_read_from_each_routes_own_fields(path, fields, l
     demand = demand_of(ENDPOINT_AT[path], read_json(json.dumps(fields).encode(), 128), 4, takes_media=False)
     assert (demand.answer_limit, demand.sequences) == (limit, sequences)
     assert demand.prompt_tokens < 5 * TEMPLATE_TOKENS
+
+
+@pytest.mark.parametrize("kind", ["input_video", "video_url"])
+def test_a_video_counts_as_media_and_not_as_text(kind):
+    part = {"type": kind, kind: {"url": "file://clip.mp4"}}
+    body = read_json(json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode(), 128)
+    assert media_in(body) == 1
+    assert "file://clip.mp4" not in prompts_in(ENDPOINT_AT[CHAT_PATH], body, 1)[0]
