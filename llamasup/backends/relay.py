@@ -13,6 +13,7 @@ from llamasup.backends.base import AttemptFailed, Exchange
 from llamasup.config.units import MIB, show_duration, show_size
 from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import Diagnosis
+from llamasup.protocol.answers.requests import ends_in_the_stream
 from llamasup.protocol.body import LARGE_BYTES
 from llamasup.protocol.call import Reply
 from llamasup.protocol.dialects import dialect_of
@@ -185,7 +186,8 @@ class _Relay:
     async def _pass_events(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
         """Passes a stream on in whole events, so that our keep-alives can be sent between them."""
         exchange = self.exchange
-        stream = Stream(dialect_of(exchange.call.endpoint))
+        call = exchange.call
+        stream = Stream(dialect_of(call.endpoint), ends_in_the_stream(call.endpoint, call.body))
         has_ended = False
         while not has_ended:
             chunk = await _next_chunk(content)

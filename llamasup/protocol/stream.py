@@ -22,7 +22,7 @@ class EventKind(Enum):
     COMMENT = auto()  # it has no data, like a keep-alive
     OPENING = auto()  # it announces an answer, and comes before any of it
     DATA = auto()
-    END = auto()  # the answer is whole
+    END = auto()  # an answer is whole
     ERROR = auto()
 
 
@@ -39,11 +39,13 @@ class StreamState(Enum):
 
 
 class Stream:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, ends: int = 1) -> None:
+        """`ends` is the number of end events that make the stream whole: one for each answer in it."""
         self.state = StreamState.OPEN
         self.error: Event | None = None  # the first error event
         self.calls_a_tool = False
         self._dialect = dialect
+        self._ends_left = ends
         self._unfinished = bytearray()
         self._usage = UsageReader()
         self._openings_left = MAX_OPENING_EVENTS
@@ -103,7 +105,9 @@ class Stream:
             self.state = StreamState.FAILED
             self.error = event
         elif event.kind is EventKind.END and self.state is StreamState.OPEN:
-            self.state = StreamState.ENDED
+            self._ends_left -= 1
+            if not self._ends_left:
+                self.state = StreamState.ENDED
         return event
 
 

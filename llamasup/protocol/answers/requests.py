@@ -1,11 +1,11 @@
-"""Decides which requests have answers that can be continued, or assembled from a stream."""
+"""Decides which requests have answers that can be continued or assembled from a stream, and how a stream must end."""
 
 from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 
-from llamasup.config.endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Endpoint
+from llamasup.config.endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES, DialectName, Endpoint
 from llamasup.config.units import MIB, show_size
 from llamasup.protocol.answers.completions import ChatCompletion, TextCompletion
 from llamasup.protocol.answers.messages import Message
@@ -69,6 +69,19 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
     return not (_is_short(body) and _may_hold_text_back(body))
 
 
+def ends_in_the_stream(endpoint: Endpoint, body: Body) -> int:
+    """Returns how many end events a whole stream has. llama.cpp's own routes send one for each prompt and choice.
+
+    A list of prompts over `MAX_TEXT_BYTES` counts as one, since it would take too much memory to read.
+    """
+    if endpoint.dialect is not DialectName.NATIVE:
+        return 1
+    choices = body.setting("n_cmpl", int) or body.setting("n", int) or 1
+    prompt = body.fields.get("prompt")
+    prompts = _prompts_in(prompt) if prompt is not None and len(prompt) <= MAX_TEXT_BYTES else 1
+    return max(prompts * choices, 1)
+
+
 def sampling_number(body: Body, name: str) -> float | None:
     """Returns the sampler setting `name` of the request, or None if it is missing or is not a number."""
     return _setting(body, name, float)
@@ -91,7 +104,7 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
     if _setting(body, "add_generation_prompt", bool) is False:
         return _OWN_PREFILL
     try:
-        if endpoint is COMPLETIONS and _has_several_prompts(fields["prompt"]):
+        if endpoint is COMPLETIONS and _prompts_in(fields["prompt"]) > 1:
             return _SEVERAL
         return _OWN_PREFILL if SHAPES[endpoint].has_prefill(fields) else None
     except (msgspec.DecodeError, LookupError):
@@ -112,12 +125,12 @@ def _may_hold_text_back(body: Body) -> bool:
     return any(len(stop) > 1 for stop in stops)
 
 
-def _has_several_prompts(prompt: msgspec.Raw) -> bool:
-    """Tells whether `prompt` holds several prompts. To llama.cpp, a list that holds a token id is one prompt."""
+def _prompts_in(prompt: msgspec.Raw) -> int:
+    """Returns how many prompts `prompt` holds. To llama.cpp, a list that holds a token id is one prompt."""
     if first_character(prompt) != b"[":
-        return False
+        return 1
     items = read_list(prompt)
-    return len(items) > 1 and not any(first_character(item).isdigit() for item in items)
+    return 1 if any(first_character(item).isdigit() for item in items) else len(items)
 
 
 def _with_extra_params(body: Body) -> Fields:

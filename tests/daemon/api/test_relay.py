@@ -198,6 +198,23 @@ def test_events_that_we_add_to_a_responses_stream_keep_its_output_and_its_id(sta
             list(stream)
 
 
+def test_a_stream_of_several_completions_is_whole_only_after_the_last(start, each_build):
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets(a={"parallel": 2}))})
+    ask = {"model": "a", "stream": True, "temperature": 0, "ignore_eos": True}
+    shapes = [([5, "a", 6], 1, 1), (["a", [5, 6], "b"], 1, 3), ("a", 2, 2), (["a", "b"], 2, 4)]
+    for prompt, choices, answers in shapes:
+        text = daemon.http.post("/completion", json=ask | {"prompt": prompt, "n_cmpl": choices, "n_predict": 2}).text
+        assert (text.count('"stop":true'), '"error"' in text) == (answers, False)
+
+    # Two slots write the first two answers, so most of the others are still to come when one has ended.
+    with daemon.http.stream("POST", "/completion", json=ask | {"prompt": ["a"] * 500, "n_predict": 50}) as response:
+        lines = filter(None, response.iter_lines())
+        next(line for line in lines if '"stop":true' in line)
+        (child,) = daemon.children()
+        child.kill()
+        assert "broke off" in list(lines)[-1]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_after_a_keep_alive_does_not_look_like_an_answer(start, upstream, stream):
     up = upstream(hold_until(has_begun := threading.Event(), refuse(400, "exceeds the available context size")))
