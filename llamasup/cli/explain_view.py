@@ -6,6 +6,7 @@ from msgspec import UNSET
 from rich.console import Group, RenderableType
 
 from llamasup.cli.output import clock_time, plain, table, with_time_left
+from llamasup.config.endpoints import CHAT
 from llamasup.config.units import show_count, show_duration, show_number, show_share
 from llamasup.protocol.views.explain import (
     DecisionView,
@@ -84,13 +85,14 @@ def _routing(explanation: NameExplanation) -> Iterator[str]:
 
 
 def _decision(decision: DecisionView) -> str:
+    request = "A request" if decision.path == CHAT.path else f"A request to {decision.path}"
     if decision.is_refused:
-        return f"A request now is refused with {decision.code}: {decision.reason}"
+        return f"{request} now is refused with {decision.code}: {decision.reason}"
     where = f"goes to {decision.target}" if decision.target else "waits"
     reason = f": {decision.reason}" if decision.reason else ""
     queue = f" Waiting already: {show_number(decision.waiting)}." if decision.waiting else ""
     wait = f" It would wait about {show_duration(decision.expected_wait)}." if decision.expected_wait else ""
-    return f"A request now {where}{reason}.{wait}{queue}"
+    return f"{request} now {where}{reason}.{wait}{queue}"
 
 
 def _figures(targets: list[TargetView], *, is_pool: bool) -> RenderableType:

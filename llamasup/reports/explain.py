@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from llamasup.config.endpoints import CHAT
+from llamasup.config.endpoints import CHAT, ENDPOINT_AT, Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher, no_target
@@ -44,14 +44,20 @@ SHOWN_EVENTS_OF_A_KIND = 3
 
 
 class Explainer:
-    """Explains how a small chat request for `name` would be routed now. It raises a Refusal for an unknown name."""
+    """Explains how a small request for `name` would be routed now. It raises a Refusal for an unknown name.
+
+    The request is a chat, unless the name's targets are known to serve only other endpoints.
+    """
 
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, name: str) -> None:
         self._fleet = fleet
         self._breakers = dispatcher.breakers
         self._name = name
         self._now = time.monotonic()
-        call = Call(CHAT, Body(b"{}", name))
+        body = Body(b"{}", name)
+        chat_route, _ = _route_or_refusal(fleet, Call(CHAT, body))
+        self._endpoint = _endpoint_to_preview(fleet, chat_route)
+        call = Call(self._endpoint, body)
         self._route, self._refusal = _route_or_refusal(fleet, call)
         self._choice: Choice[Target] = Choice()
         if not self._refusal:
@@ -114,6 +120,7 @@ class Explainer:
         waiting = [trace for trace in self._fleet.history.running.values() if trace.is_waiting]
         names = [str(trace.pool or trace.target or trace.asked) for trace in waiting]
         return DecisionView(
+            path=self._endpoint.path,
             target=str(choice.target) if choice.target else None,
             waits=choice.waits,
             waiting=names.count(self._route.name),
@@ -223,6 +230,19 @@ def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
         if target not in fleet.settings.pooled_targets:
             raise
         return route_to(fleet, target), refusal
+
+
+def _endpoint_to_preview(fleet: Fleet, route: Route) -> Endpoint:
+    """Returns the chat endpoint if one of the route's targets lists it, and otherwise the first one that is listed.
+
+    A `url` server lists no endpoints, so it has no say. If no target lists any, the result is the chat endpoint.
+    """
+    listed: list[Endpoint] = []
+    for target in route.targets:
+        paths = fleet.backends[target.server].routes_of(target) or ()
+        # A peer of a later release may list a path that this one does not know.
+        listed += [ENDPOINT_AT[path] for path in paths if path in ENDPOINT_AT]
+    return listed[0] if listed and CHAT not in listed else CHAT
 
 
 def _own_ceiling(fleet: Fleet, target: Target) -> CeilingView | None:

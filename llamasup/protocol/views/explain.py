@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from llamasup.config.endpoints import CHAT
 from llamasup.protocol.views.requests import RequestExplanation
 
 
@@ -69,6 +70,7 @@ class DecisionView(Struct, kw_only=True):
     code: str | None  # a Why or a Code
     reason: str | None
     expected_wait: float | None = None  # in seconds
+    path: str = CHAT.path  # the endpoint that the request is for
 
     @property
     def is_refused(self) -> bool:

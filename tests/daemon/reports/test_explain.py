@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamasup.reports.findings import show_rate
+from tests.rig import quick
 from tests.rig.batches import requests, submit
-from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, LLAMASUP, cpu, error_of, gpu, presets, served_by
 from tests.rig.fleet import started_hosts, state_of
+from tests.rig.program import program
 from tests.rig.reports import Scraped, explain, findings_in, targets_in
 from tests.rig.upstream import begin_stream, chunk, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
@@ -78,6 +80,22 @@ def test_it_foretells_each_choice_without_moving_it(start, upstream):
     decision = explain(daemon, "p")["decision"]
     assert (decision["code"], decision["reason"]) == tuple(refused.json()["error"][k] for k in ("code", "message"))
     assert explain(daemon, refused.headers["X-Request-Id"])["reason"] == decision["reason"]
+
+
+def test_a_name_that_serves_no_chat_is_explained_for_a_route_that_it_serves(start, upstream):
+    speech = "/v1/audio/speech"
+    servers = {"tts": program(routes=[speech]), "gpu": gpu(presets("a")), "up": upstream().server()}
+    pools = {"voice": ["tts/m"], "backed": ["tts/m", "up/m"], "both": ["tts/m", "gpu/a"]}
+    daemon = start(servers=servers, pools={name: {"use": targets} for name, targets in pools.items()})
+    for name in ("voice", "backed", "tts/m"):
+        explained = quick.run(daemon, "explain", name)
+        assert explained.exit_code == 0
+        assert f"A request to {speech} now goes to tts/m" in explained.stdout
+    decision = explain(daemon, "both")["decision"]
+    assert (decision["path"], decision["target"]) == (CHAT_PATH, "gpu/a")
+
+    daemon.admin("maintenance", target="tts").raise_for_status()
+    assert quick.run(daemon, "explain", "voice").exit_code == 1
 
 
 def test_a_request_shows_each_attempt_and_no_prompt(start, upstream):
