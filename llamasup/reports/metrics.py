@@ -99,7 +99,7 @@ class Scrape(Collector):
         loaded = {target: model.state == ModelState.LOADED for target, model in models.items()}
         yield _gauge("model_loaded", "Whether a model is loaded.", ["target"], loaded)
         held = {target: model.memory_bytes or 0 for target, model in models.items()}
-        yield _gauge("model_memory_bytes", "What a model holds on its server's device.", ["target"], held)
+        yield _gauge("model_memory_bytes", "What a model holds where it runs: VRAM, or RAM.", ["target"], held)
         loads = self._events(Topic.MODEL, Became.LOADED, models)
         yield _counter("model_loads", "Loads, and so swaps.", ["target"], loads)
         failures = self._events(Topic.MODEL, Became.FAILED, models)

@@ -1,11 +1,13 @@
 """Describes a server's models and memory for status. It changes nothing."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Code
-from llamasup.policy.ledger import used_bytes
+from llamasup.policy.ledger import Charge, used_bytes
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase, Resident
 from llamasup.policy.vram import Fit, Verdict, has_spilled
@@ -68,15 +70,41 @@ def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None
 
 def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Resident]) -> MemoryView:
     """Describes a server's memory from the reading `use`, or from the charges of `residents` if `use` is None."""
-    charged = used_bytes(charge for resident in residents for charge in resident.charges)
-    expected_bytes = sum(charged[device] for device in sizer.memory.parts)
+    parts = _read_parts(use) if use else _charged_parts(residents, sizer.memory.parts)
+    by_target: Counter[str] = Counter()
+    for key, part_bytes in parts:
+        if part_bytes:
+            by_target[target_of(key)] += part_bytes
     total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())
     return MemoryView(
         device=sizer.memory.description,
         total_bytes=total_bytes,
         reserve_bytes=sizer.models.reserve_bytes,
-        models_bytes=use.ours_bytes if use else expected_bytes,
+        models_bytes=by_target.total(),
         others_bytes=max(0, total_bytes - use.free_bytes - use.ours_bytes) if use else None,
         measured=bool(use and use.is_measured),
         suspended=bool(use and use.reading.suspended),
+        by_target=dict(by_target),
     )
+
+
+def target_of(key: str) -> str:
+    """Returns the `server/model` that a key of the scheduler stands for.
+
+    They differ by the apostrophes that `Schedule.join` adds to a server that replaces one of the same name.
+    """
+    server, model = Target.parse(key)
+    return str(Target(server.rstrip("'"), model))
+
+
+def _read_parts(use: MemoryUse) -> Iterator[tuple[str, int]]:
+    return ((key, usage.bytes) for key, usage in use.ours.items())
+
+
+def _charged_parts(residents: Iterable[Resident], devices: Collection[str]) -> Iterator[tuple[str, int]]:
+    """Yields each resident's key, and what it is charged of `devices`. Shared weights count for the first of them."""
+    charges: list[Charge] = []
+    for resident in residents:
+        before_bytes = used_bytes(charges).total()
+        charges += [charge for charge in resident.charges if charge.device in devices]
+        yield resident.model, used_bytes(charges).total() - before_bytes

@@ -51,7 +51,7 @@ export function servers(status, unfolded) {
       h("header", h("h2", server.name), lend(server), chip(server.state)),
       h("p.hint", { title: server.url }, place(server)),
       server.reason && h("p.reason", server.reason),
-      server.memory && memory(server, status.servers),
+      server.memory && memory(server),
       server.kind === "url" ? keys(server) : models(server, unfolded.has(server.name)),
     ),
   );
@@ -68,19 +68,15 @@ function place(server) {
   return [`${server.device.toUpperCase()} on ${server.host}`, standby, build].filter(Boolean).join(" · ");
 }
 
-function memory(server, all) {
+function memory(server) {
   const { memory } = server;
   const total = memory.total_bytes;
-  const neighbours = all.filter((each) => each.host === server.host && each.memory?.device === memory.device);
-  const parts = neighbours.flatMap((each) =>
-    each.models
-      .filter((held) => held.memory_bytes)
-      .map((held) => [`${each.name}/${held.name}`, held])
-      .map(([target, held]) => [hue(target), each === server ? held.name : target, held.memory_bytes]),
-  );
-  const ofThisServer = new Set(server.models.map((each) => each.name));
-  const unnamed = memory.models_bytes - parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
-  if (unnamed > 0) parts.push(["others", "Models of other servers", unnamed]);
+  const ownNames = new Map(server.models.map((each) => [`${server.name}/${each.name}`, each.name]));
+  const held = Object.entries(memory.by_target);
+  const parts = held.map(([target, bytes]) => [hue(target), ownNames.get(target) ?? target, bytes]);
+  const ofThisServer = new Set(ownNames.values());
+  // A peer of an older release gives only the sum.
+  if (!held.length && memory.models_bytes) parts.push(["others", "Models", memory.models_bytes]);
   if (memory.others_bytes) parts.push(["others", "Other programs", memory.others_bytes]);
   const used = parts.reduce((sum, [, , bytes]) => sum + bytes, 0);
   const labels = parts.map(([, label, bytes]) => `${label} ${size(bytes)}`);

@@ -82,6 +82,7 @@ class MemoryView(Struct, kw_only=True):
     others_bytes: int | None
     measured: bool
     suspended: bool
+    by_target: dict[str, int] = {}  # the parts of `models_bytes`; a peer of an older release sends none
 
 
 class KeyView(Struct, kw_only=True):

@@ -11,6 +11,7 @@ from tests.rig.daemon import ENDLESS, error_of, gpu, presets, run_cli
 from tests.rig.fleet import KEY, started_hosts
 from tests.rig.parts import TINY
 from tests.rig.ports import free_port
+from tests.rig.program import program
 from tests.rig.upstream import refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
@@ -139,6 +140,20 @@ def test_trouble_stays_at_the_top_until_it_is_over(make_daemon, upstream, visit)
     press(page, "Cancel nightly")
     expect(page.get_by_role("dialog")).to_contain_text("This needs an admin key")
     assert (questions[0].startswith("Cancel nightly?"), waiting.get()["status"]) == (True, "in_progress")
+
+
+def test_a_cards_bar_has_only_what_is_on_that_card(start, visit, vulkan, card):
+    servers = {"gpu": vulkan(presets("a", in_ram={"device": "none"}), models_max=2)}
+    servers["tts"] = program(device="gpu", memory="300MiB", routes=["/v1/audio/speech"])
+    daemon = start(servers=servers, pools={"voice": {"use": "tts/m"}}, llama_server="/nonexistent", env=card.env)
+    for model in ("a", "in_ram", "tts/m"):
+        daemon.admin("load", model=model).raise_for_status()
+    card.hold(daemon.pid("gpu/a"), 500)
+    card.set(used_mib=800)
+    page = visit(daemon)
+    bar = page.locator('#servers [data-key="gpu"] .bar')
+    expect(bar).to_have_attribute("aria-label", "a 500 MiB, tts/m 300 MiB")
+    expect(page.locator("#pools header")).not_to_contain_text("down")
 
 
 @pytest.mark.slow
