@@ -58,7 +58,8 @@ export function servers(status, unfolded) {
 }
 
 function lend({ kind, device, state }) {
-  return kind === "local" && device === "gpu" && state === "up" && button("Lend", "lend", "", "Lend the GPU");
+  const isServing = state === "up" || state === "degraded";
+  return kind === "local" && device === "gpu" && isServing && button("Lend", "lend", "", "Lend the GPU");
 }
 
 function place(server) {

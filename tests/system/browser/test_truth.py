@@ -142,7 +142,7 @@ def test_trouble_stays_at_the_top_until_it_is_over(make_daemon, upstream, visit)
     assert (questions[0].startswith("Cancel nightly?"), waiting.get()["status"]) == (True, "in_progress")
 
 
-def test_a_cards_bar_has_only_what_is_on_that_card(start, visit, vulkan, card):
+def test_a_cards_bar_has_only_what_is_on_that_card_and_it_can_be_lent_after_a_spill(start, visit, vulkan, card):
     servers = {"gpu": vulkan(presets("a", in_ram={"device": "none"}), models_max=2)}
     servers["tts"] = program(device="gpu", memory="300MiB", routes=["/v1/audio/speech"])
     daemon = start(servers=servers, pools={"voice": {"use": "tts/m"}}, llama_server="/nonexistent", env=card.env)
@@ -154,6 +154,13 @@ def test_a_cards_bar_has_only_what_is_on_that_card(start, visit, vulkan, card):
     bar = page.locator('#servers [data-key="gpu"] .bar')
     expect(bar).to_have_attribute("aria-label", "a 500 MiB, tts/m 300 MiB")
     expect(page.locator("#pools header")).not_to_contain_text("down")
+
+    card.hold(daemon.pid("gpu/a"), 1, gtt_mib=500)
+    header = page.locator('#servers [data-key="gpu"] header')
+    expect(header).to_contain_text("degraded")
+    page.once("dialog", lambda question: question.accept())
+    header.get_by_role("button", name="Lend the GPU").click()
+    expect(header).to_contain_text("lent")
 
 
 @pytest.mark.slow
