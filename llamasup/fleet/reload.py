@@ -21,6 +21,7 @@ from llamasup.config.schema import HostedServer, UrlServer
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.plan import Plan
 from llamasup.fleet.warm_up import warm_up
+from llamasup.history.history import Became, Topic
 from llamasup.llama.engine import LlamaEngine
 from llamasup.programs.engine import ProgramEngine
 from llamasup.supervisor.supervisor import Supervisor
@@ -112,6 +113,7 @@ class Reloader:
         for name in fleet.peers.keys() - names:
             del fleet.peers[name]
             self._heartbeats.pop(name).cancel()
+            fleet.history.record(Topic.HOST, name, Became.REMOVED, "a reload took it out of the config")
         for name in names:
             if name not in fleet.peers:
                 fleet.peers[name] = Peer(name, settings, fleet.services, fleet.known_models)

@@ -70,6 +70,7 @@ class Became(StrEnum):
     DIFFERS = "differs"
     SENT = "sent"
     STOPPED = "stopped"
+    REMOVED = "removed"
     # Breakers and failovers
     OPEN = "open"
     CLOSED = "closed"

@@ -40,6 +40,7 @@ from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
 from llamasup.supervisor._vacating import Vacating
+from llamasup.supervisor._views import target_of
 from llamasup.supervisor.host import Host, Occupant
 from llamasup.supervisor.sizer import KeptModel
 from llamasup.system.tasks import Tasks, keep_running, log_bugs
@@ -114,6 +115,9 @@ class Controller:
         await self._loader.save_all()
         await asyncio.gather(self._tasks.cancel(), self.prompt_cache.close())
         await asyncio.gather(*(instance.wait_until_gone() for instance in self.instances.values()))
+        if self._is_winding_down:  # their unloads were cancelled above, and the daemon goes on without them
+            for name in self.residents():
+                self._record(name, Became.UNLOADED, "unloaded: a reload took its server out")
         self._host.supervisors.remove(self)
         self._host.on_unloaded([charge.device for each in self.residents().values() for charge in each.charges])
         self._apply(self.scheduler.on_left(self.server, time.monotonic()))
@@ -238,6 +242,10 @@ class Controller:
             case _:
                 assert_never(action)
 
+    @property
+    def _is_winding_down(self) -> bool:
+        return not self.models.by_name
+
     def _name_of(self, key: str) -> str:
         return key.removeprefix(self._prefix)
 
@@ -312,8 +320,7 @@ class Controller:
     async def _look_at_files(self, names: Collection[str]) -> None:
         """Asks the engine to check these models' files, and switches to the engine's models if they have changed."""
         await self._engine.look_at_files(names)
-        is_winding_down = not self.models.by_name
-        if self._engine.models is not self.models and not is_winding_down:
+        if self._engine.models is not self.models and not self._is_winding_down:
             self._replace_models(self._engine.models)
             self.scheduler.on_files_changed(self.server)
             self.take_seats()
@@ -410,7 +417,17 @@ class Controller:
         return Refusal(Code.MODEL_NOT_FOUND, f"{Target(self._name, name)} was taken out by a reload.")
 
     def _record(self, name: str, state: Became, text: str, level: int = logging.INFO) -> None:
-        self._host.history.record(Topic.MODEL, Target(self._name, name), state, text, level)
+        target = Target(self._name, name)
+        if self._is_winding_down and self._has_a_namesake(name):
+            # An event would say that the namesake has entered this state.
+            log.log(level, "%s: %s", target, text)
+        else:
+            self._host.history.record(Topic.MODEL, target, state, text, level)
+
+    def _has_a_namesake(self, name: str) -> bool:
+        """Tells whether another server of this name, such as its replacement, holds a model called `name`."""
+        own_key = self.key(name)
+        return any(key != own_key and target_of(key) == target_of(own_key) for key in self.scheduler.residents)
 
 
 def _rules(models: ModelSet, settings: Settings, prefix: str) -> SwapRules:

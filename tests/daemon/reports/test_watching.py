@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from contextlib import ExitStack
 
 import httpx
@@ -12,6 +13,7 @@ from llamasup.history.history import KEPT_BATCH_LINES
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
 from tests.rig.ports import free_port
+from tests.rig.program import program
 from tests.rig.reports import Scraped, explain
 from tests.rig.waiting import eventually, process_state, throughout
 
@@ -70,6 +72,40 @@ def test_polling_every_read_only_route_loads_wakes_and_holds_nothing(start, upst
     assert metric("paused_seconds_total", server="gpu") > 0
     holds = eventually(lambda: [lane["spans"] for lane in picture(daemon)["timeline"] if lane["kind"] == "pause"])
     assert [span["state"] for span in holds[0]] == ["manual"]
+
+
+def spans_of(daemon, subject):
+    """Each span of a lane of the timeline, as its state and whether it has ended."""
+    lanes = [lane for lane in picture(daemon)["timeline"] if lane["subject"] == subject]
+    return [(span["state"], span["end"] is not None) for lane in lanes for span in lane["spans"]]
+
+
+def events_of(daemon, subject):
+    return [each["state"] for each in daemon.http.get("/admin/history").json()["events"] if each["subject"] == subject]
+
+
+def test_the_spans_of_what_a_reload_takes_out_end(make_daemon):
+    daemon = make_daemon(host="here", key="the-key", servers={"old": gpu(presets("a"), host="here")})
+    here = {"here": daemon.url}
+    daemon.configure(hosts=here | {"gone": f"http://127.0.0.1:{free_port()}"})
+    daemon.start().admin("load", model="a").raise_for_status()
+    eventually(lambda: events_of(daemon, "gone") == ["down"])
+
+    daemon.reload(hosts=here, servers={"new": gpu(presets("a"), host="here")})
+    eventually(lambda: spans_of(daemon, "old/a") == [("loading", True), ("loaded", True)])
+    assert spans_of(daemon, "gone") == [("down", True)]
+    assert (events_of(daemon, "old/a"), events_of(daemon, "gone")) == (["loaded", "unloaded"], ["down", "removed"])
+
+
+def test_a_replaced_server_does_not_end_the_span_of_its_successor(start):
+    daemon = start(servers={"x": cpu(presets("m"))})
+    with daemon.stream("m"):
+        daemon.reload(servers={"x": program()})
+        daemon.admin("load", model="x/m").raise_for_status()
+    eventually(lambda: "x/m: unloaded" in daemon.log)
+    drawn_after = time.time()
+    eventually(lambda: picture(daemon)["status"]["now"] > drawn_after)
+    assert spans_of(daemon, "x/m")[-1] == ("loaded", False)
 
 
 def test_a_batch_does_not_push_requests_out_of_the_history(start, upstream):
