@@ -115,10 +115,12 @@ def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
     damaged.
     """
     stored = _decode(data)
-    arrived = time.monotonic() - (time.time() - ended_at) - stored.took_ms / 1000
+    arrived_unix_time = ended_at - stored.took_ms / 1000
+    arrived = time.monotonic() - (time.time() - arrived_unix_time)
     return Trace(
         id=request_id,
         arrived=arrived,
+        arrived_unix_time=arrived_unix_time,
         path=stored.path,
         asked=stored.asked,
         pool=stored.pool,

@@ -71,10 +71,15 @@ class Interruption(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Trace:
-    """Holds the record of one request. Durations are in seconds, and timestamps are on the monotonic clock."""
+    """Holds the record of one request. Durations are in seconds.
+
+    Timestamps are on the monotonic clock, except for `arrived_unix_time`.
+    """
 
     id: str = field(default_factory=new_request_id)
     arrived: float = field(default_factory=time.monotonic)
+    # This cannot be derived from `arrived`, since the monotonic clock stands still in a suspend.
+    arrived_unix_time: float = field(default_factory=time.time)
     path: str = ""
     asked: str = ""  # the model or pool, as the client named it
     pool: str | None = None

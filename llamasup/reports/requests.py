@@ -92,7 +92,7 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
     usage = trace.usage
     return RequestView(
         id=trace.id,
-        at=round(time.time() - age, 1),
+        at=round(trace.arrived_unix_time, 1),
         model=trace.asked,
         target=str(trace.target) if trace.target else None,
         priority=trace.priority,
