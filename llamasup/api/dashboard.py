@@ -23,8 +23,7 @@ from llamasup.api.reports import ReadStatus
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.database import Search
-from llamasup.history.trace import Origin, Trace
+from llamasup.history.trace import Trace
 from llamasup.policy.rights import ANYTHING
 from llamasup.protocol.views.explain import NameExplanation
 from llamasup.protocol.views.history import By
@@ -38,6 +37,7 @@ from llamasup.system.logs import Tail
 MAX_VIEWERS = 16
 REFRESH_SECONDS = 1
 SHOWN_ENDED = 30
+SEARCHED_REQUESTS = 60_000  # more than the largest batch; the daemon's start waits for this search
 USAGE_SECONDS = 24 * 3600
 USAGE_REFRESH_SECONDS = 5
 
@@ -90,8 +90,9 @@ class Dashboard:
             self._known_since = min(self._known_since, event.at)
             self._timeline.on_event(event)
         with suppress(Refusal):
-            earlier = await self._fleet.records.ask(lambda database: database.requests(Search(), SHOWN_ENDED))
-            self._earlier_requests = [each.trace for each in earlier if each.trace.origin is not Origin.BATCH]
+            self._earlier_requests = await self._fleet.records.ask(
+                lambda database: database.without_batch_lines(SHOWN_ENDED, SEARCHED_REQUESTS)
+            )
 
     def close(self) -> None:
         """Disconnects all viewers, so that they do not delay the daemon's stop. The page reconnects by itself."""

@@ -8,10 +8,10 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ import msgspec
 from llamasup.config.units import MIB
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became, Event, Topic
-from llamasup.history.stored_trace import decode_trace, encode_trace
+from llamasup.history.stored_trace import decode_trace, encode_trace, is_batch_line
 from llamasup.history.trace import Trace
 from llamasup.protocol.usage import Usage
 
@@ -187,6 +187,16 @@ class Database:
             clauses = f"INDEXED BY failed_requests {clauses} AND has_failed"
         newest = f"SELECT rowid FROM requests {clauses} ORDER BY ended_at DESC LIMIT ?"
         return self._traces(f"WHERE rowid IN ({newest}) ORDER BY ended_at DESC", [*values, limit])
+
+    def without_batch_lines(self, limit: int, searched: int) -> list[Trace]:
+        """Returns the newest `limit` requests that are not batch lines, the newest first.
+
+        No column tells a batch line, so each row must be decoded. Only the newest `searched` rows are looked at.
+        """
+        query = "SELECT id, ended_at, trace FROM requests ORDER BY ended_at DESC LIMIT ?"
+        with closing(self._sql.execute(query, [searched])) as rows:
+            others = (_readable(raw_id, at, data) for raw_id, at, data in rows if not is_batch_line(data))
+            return [ended.trace for ended in islice(chain.from_iterable(others), limit)]
 
     def events(self, since: float, kinds: Collection[Topic], states: Collection[Became], limit: int) -> list[Event]:
         """Returns the newest `limit` events since `since` that match `kinds` and `states`, the newest first."""

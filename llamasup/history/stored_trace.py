@@ -62,6 +62,11 @@ class _Stored(msgspec.Struct, array_like=True):
     attempts: list[_Attempt]
     skipped: dict[str, _Reason]
     cuts: list[_Cut]
+    is_batch: bool = False
+
+    @property
+    def is_batch_line(self) -> bool:
+        return self.is_batch or self.origin is Origin.BATCH  # a row of an older release has only the origin
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -104,6 +109,7 @@ def encode_trace(trace: Trace) -> bytes:
         attempts=attempts,
         skipped={str(target): _Reason(reason.code, reason.text) for target, reason in trace.skipped.items()},
         cuts=[_Cut(cut.cause, str(cut.target), _ms(cut.at - trace.arrived), cut.tokens) for cut in trace.interruptions],
+        is_batch=trace.is_batch,
     )
     return _encode(stored)
 
@@ -130,6 +136,7 @@ def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
         owner=stored.owner,
         agent=stored.agent,
         origin=stored.origin,
+        is_batch=stored.is_batch_line,
         outcome=_outcome(stored.outcome),
         error=_reason(stored.error) if stored.error else None,
         seconds=stored.took_ms / 1000,
@@ -148,6 +155,14 @@ def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
             for cut in stored.cuts
         ),
     )
+
+
+def is_batch_line(data: bytes) -> bool:
+    """Tells whether a stored trace is a batch line, much faster than `decode_trace` can. A damaged one is not."""
+    try:
+        return _decode(data).is_batch_line
+    except (msgspec.DecodeError, ValueError):
+        return False
 
 
 def _attempt(stored: _Attempt, arrived: float) -> Attempt:

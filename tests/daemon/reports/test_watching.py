@@ -120,6 +120,8 @@ def test_a_batch_does_not_push_requests_out_of_the_history(start, upstream):
     shown = picture(daemon)
     assert [request["id"] for request in shown["requests"]] == [mine]
     assert "secret" not in str(shown)
+    daemon.stop()
+    assert [request["id"] for request in picture(daemon.start())["requests"]] == [mine]
 
 
 def test_viewers_are_limited_and_those_that_never_read_hold_up_nothing(start, upstream):

@@ -4,10 +4,13 @@ import sqlite3
 import time
 from contextlib import closing
 
+import msgspec
 import pytest
 
 from llamasup.config.units import MIB
 from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, Database, NewerHistory, Search
+from llamasup.history.stored_trace import decode_trace, encode_trace
+from llamasup.history.trace import Origin, Trace
 from tests.rig.records import ended_requests
 
 DAY = 24 * 3600
@@ -47,6 +50,24 @@ def test_what_is_too_old_goes_and_a_sum_can_start_within_an_hour(database):
     oldest = time.time() - DAY
     trim(database, oldest, 100 * MIB)
     assert len(database.requests(Search(), 1000)) == sum(each.at > oldest for each in requests)
+
+
+def test_batch_lines_of_this_host_and_of_a_peer_are_passed_over_within_a_bound(database):
+    requests = list(ended_requests(10, seconds=60))
+    for each in requests[4:7]:
+        each.trace.origin = Origin.BATCH
+    for each in requests[7:]:
+        each.trace.origin = Origin.PEER
+        each.trace.is_batch = True
+    database.add(requests, [])
+    ids = [each.trace.id for each in requests]
+    assert [trace.id for trace in database.without_batch_lines(limit=2, searched=10)] == [ids[3], ids[2]]
+    assert [trace.id for trace in database.without_batch_lines(limit=2, searched=7)] == [ids[3]]
+
+
+def test_a_request_that_was_stored_with_fewer_fields_is_still_read():
+    fields = msgspec.msgpack.decode(encode_trace(Trace(origin=Origin.BATCH, is_batch=True)))
+    assert decode_trace("req_00", 0, msgspec.msgpack.encode(fields[:23])).is_batch
 
 
 def test_made_up_programs_cannot_fill_the_sums(database):
