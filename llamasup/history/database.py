@@ -202,8 +202,21 @@ class Database:
         """Returns the newest `limit` events since `since` that match `kinds` and `states`, the newest first."""
         matches = f"kind IN ({_places(kinds)}) AND state IN ({_places(states)})"
         query = f"SELECT * FROM events WHERE at >= ? AND {matches} ORDER BY at DESC LIMIT ?"
-        rows = self._sql.execute(query, [since, *map(str, kinds), *map(str, states), limit])
-        return [Event(at, Topic(kind), subject, Became(state), text) for at, kind, subject, state, text in rows]
+        return self._events(query, [since, *map(str, kinds), *map(str, states), limit])
+
+    def last_events_before(self, moment: float, kinds: Collection[Topic], searched: int) -> list[Event]:
+        """Returns the last event before `moment` of each subject of these kinds, the newest first.
+
+        Only the last `searched` events before `moment`, of any kind, are looked at.
+        """
+        newest = "SELECT * FROM events WHERE at < ? ORDER BY at DESC LIMIT ?"
+        matches = f"kind IN ({_places(kinds)}) AND state IN ({_places(list(Became))})"
+        # SQLite takes `state` and `text` from the row that has the maximum.
+        query = f"""
+            SELECT max(at) AS last_at, kind, subject, state, text FROM ({newest})
+            WHERE {matches} GROUP BY kind, subject ORDER BY last_at DESC
+        """
+        return self._events(query, [moment, searched, *map(str, kinds), *map(str, Became)])
 
     def last_record_before(self, moment: float) -> float:
         requests = "SELECT max(ended_at) AS at FROM requests WHERE ended_at < ?"
@@ -275,6 +288,10 @@ class Database:
     def _traces(self, clauses: str, values: Sequence[object]) -> list[Ended]:
         rows = self._sql.execute(f"SELECT id, ended_at, trace FROM requests {clauses}", values)
         return [ended for row in rows for ended in _readable(*row)]
+
+    def _events(self, query: str, values: Sequence[object]) -> list[Event]:
+        rows = self._sql.execute(query, values)
+        return [Event(at, Topic(kind), subject, Became(state), text) for at, kind, subject, state, text in rows]
 
     def _delete_before(self, moment: float) -> bool:
         with self._sql as sql:

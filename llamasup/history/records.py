@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ TRIM_SECONDS = 600  # how often old rows are deleted while there is nothing to w
 MAX_UNWRITTEN = 10_000  # for requests and for events separately; beyond this the oldest are dropped
 RECALLED_EVENTS = 5000
 RECALLED_SECONDS = 24 * 3600
+SEARCHED_EVENTS = 100_000  # before the recalled ones; the daemon's start waits for this search
 
 _WRITTEN_AT_ONCE = 200
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
@@ -52,6 +53,8 @@ class Records:
     async def recall(self, kinds: list[Topic]) -> list[Event]:
         """Returns the last day's events of these kinds, the oldest first, but only the newest `RECALLED_EVENTS`.
 
+        Before them comes the last earlier event of each subject, which gives the state that the subject was in.
+
         The list is empty if no history is kept, or if the file cannot be used. If the previous daemon ended without a
         clean stop, an event that says so is stored before the events are read.
         """
@@ -63,7 +66,12 @@ class Records:
                 text = "ended without a stop, at some time after this last record"
                 at = database.last_record_before(now) + 0.001
                 database.add([], [Event(at, Topic.DAEMON, "llamasup", Became.DOWN, text)])
-            return database.events(now - RECALLED_SECONDS, kinds, list(Became), RECALLED_EVENTS)[::-1]
+            recent = database.events(now - RECALLED_SECONDS, kinds, list(Became), RECALLED_EVENTS)
+            oldest_at = recent[-1].at if recent else now
+            earlier = database.last_events_before(oldest_at, {*kinds, Topic.DAEMON}, SEARCHED_EVENTS)
+            # No state outlasts a start or a stop of the daemon.
+            lasting = takewhile(lambda event: event.kind is not Topic.DAEMON, earlier)
+            return [*recent, *lasting][::-1]
 
         with suppress(Refusal):
             return await self._run(read) if self.settings.disk else []
