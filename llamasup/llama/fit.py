@@ -21,14 +21,18 @@ FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tens
 _CONTEXT_STEP = 1024
 _UNKNOWN_TRAINED_TOKENS = 256 * 1024
 _MOST_LAYERS = 128
+_LEAST_SHARED_BYTES = 32 * MIB  # sharing fewer weights is not worth the run of llama-fit-params that finds their size
 # Only these options are passed to llama-fit-params. All others do not affect memory, or the tool refuses them.
 _AFFECT_MEMORY = (
     *("model", "shard", "ctx-size", "batch-size", "ubatch-size", "parallel", "flash-attn", "swa-full", "cache-type-k"),
     *("cache-type-v", "kv-offload", "ngl", "device", "split-mode", "main-gpu", "op-offload", "override-kv"),
-    *("moe-cache-mib", "load-mode", "lazy-mode", *FIXES_PLACEMENT),
+    *("moe-cache-mib", "load-mode", "lazy-mode", "repack", "no-host", *FIXES_PLACEMENT),
 )
 # A draft model inherits these options from the main model. `_DRAFT_OWN` maps its own options to their usual names.
-_DRAFT_INHERITS = ("batch-size", "ubatch-size", "parallel", "kv-unified", "flash-attn", "kv-offload", "device")
+_DRAFT_INHERITS = (
+    *("batch-size", "ubatch-size", "parallel", "kv-unified", "flash-attn", "kv-offload", "device"),
+    *("repack", "no-host"),
+)
 _DRAFT_OWN = {
     "model-draft": "model",
     "ctx-size-draft": "ctx-size",
@@ -57,11 +61,14 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
         # Without the layer count, a partial offload's share is unknown, and a guess could refuse a model that fits.
         is_partial = on_gpu and (is_placed or (layers.isdigit() and int(layers) < 99))
         size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
-        return Estimate(Footprint(size), None, may_spill, Source.FILE_SIZES)
+        return Estimate(Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size)
     trimmed = None
     if context.is_left_to_fit:
         trimmed = _footprint(build, options, context.least_cache_tokens, on_gpu=on_gpu)
-    return Estimate(asked, trimmed if trimmed and trimmed.total < asked.total else None, may_spill)
+    if trimmed and trimmed.total >= asked.total:
+        trimmed = None
+    private_bytes = 0 if on_gpu else _private_weights_bytes(build, options, asked.weights)
+    return Estimate(asked, trimmed, may_spill, private_weights_bytes=private_bytes)
 
 
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
@@ -107,6 +114,18 @@ def _context(build: Build, options: Values) -> Context:
     return context_of(options, read_header(Path(options["model"])).context_length, build)
 
 
+def _private_weights_bytes(build: Build, options: Values, weights_bytes: int) -> int:
+    """Returns how much of its `weights_bytes` in RAM a child copies: the repacked weights, a draft and a projector.
+
+    A draft counts in full, although a child may map some of it.
+    """
+    if weights_bytes < _LEAST_SHARED_BYTES:
+        return weights_bytes
+    # With repacking left as the preset has it, llama-fit-params prints only the weights that are not repacked.
+    mapped = _run_fit_params(build, options, on_gpu=False)
+    return max(weights_bytes - mapped.weights, 0) if mapped else weights_bytes
+
+
 def _largest(holds: Callable[[int], bool], most: int) -> int:
     """Returns the largest number from 1 to `most` for which `holds` is true, or zero if there is none.
 
@@ -150,6 +169,9 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
 
     llama-fit-params has no `kv-unified` option, so a shared cache is sized as the cache of a single slot.
     """
+    if not on_gpu:
+        # llama-fit-params leaves out the weights that llama.cpp repacks for the CPU. They are as large unrepacked.
+        options = options | {"repack": "false"}
     context = _context(build, options)
     if not context.is_shared:
         return _run_fit_params(build, options, on_gpu=on_gpu)

@@ -29,7 +29,7 @@ def need_of(
     left = {device: max(room - taken[device], 0) for device, room in rooms.items()}
     if not cards:
         size = min(verdict.need_bytes, left[RAM])
-        mapped = min(verdict.estimate.asked.weights, size) if mapped_as else 0
+        mapped = min(verdict.estimate.mapped_bytes, size) if mapped_as else 0
         return Need((Charge(RAM, mapped, mapped_as), Charge(RAM, size - mapped)), rooms)
     size = min(verdict.need_bytes, sum(left[card.key] for card in cards))
     # Unless it is told otherwise, llama.cpp divides a model in proportion to what is free.

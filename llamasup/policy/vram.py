@@ -35,6 +35,12 @@ class Estimate:
     may_spill: bool = False  # whether --fit may move layers to system RAM
     source: Source = Source.ENGINE
     ram_bytes: int = 0  # what a GPU model uses of system RAM in addition
+    private_weights_bytes: int = 0  # the weights in RAM that a process copies, even if it maps their file
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Returns the weights that a process in RAM shares with the others that map the same files."""
+        return self.asked.weights - self.private_weights_bytes
 
     def corrected(self, measured_bytes: int) -> "Estimate":
         """Returns the estimate, adjusted so that its total is `measured_bytes`.

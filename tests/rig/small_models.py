@@ -1,12 +1,13 @@
-"""Tiny random models of the two kinds whose cache cannot be rewound, with the tokenizer of the other test models."""
+"""Small models of the kinds that the usual test models are not, with the same tokenizer."""
 
 import re
+import subprocess
 
 import gguf
 import numpy as np
 
 from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json
-from tests.rig.parts import MODELS
+from tests.rig.parts import CHAT, MODELS, conda_llama_server
 
 WIDTH = 64
 INNER = 128
@@ -69,6 +70,16 @@ def hybrid_model():
         "rope.dimension_sections": [6, 5, 5, 0],
     }
     return build_once(MODELS / "hybrid.gguf", lambda out: _write(out, "qwen35", numbers, [recurrent, gated]))
+
+
+def repacked_model():
+    """The chat model in Q4_0, a type that llama.cpp copies into another layout on a CPU with AVX2 or Arm's NEON."""
+
+    def quantize(out):
+        command = [conda_llama_server().with_name("llama-quantize"), "--allow-requantize", CHAT, out, "Q4_0"]
+        subprocess.run(command, check=True, capture_output=True)
+
+    return build_once(MODELS / "repacked.gguf", quantize)
 
 
 def projector():

@@ -1,0 +1,45 @@
+"""What llamasup expects of a preset is what the real llama-server then takes and gives."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from llamasup.config.loader import load_settings
+from llamasup.config.units import MIB
+from llamasup.fleet.plan import read_plan
+from llamasup.policy.ledger import RAM, used_bytes
+from llamasup.supervisor.measurements import Measurements
+from llamasup.supervisor.sizing import Sizing
+from tests.rig.daemon import cpu, presets
+from tests.rig.small_models import repacked_model
+
+
+def sizing_of(daemon):
+    """Returns the sizing of a daemon's only server, which is called `one`, and that server's models."""
+    models = read_plan(load_settings(daemon.config_file)).model_sets["one"]
+    sizing = Sizing([models], Measurements(daemon.state))
+    assert not sizing.why_down("one")
+    return sizing, models.by_name
+
+
+def private_bytes_of_child(daemon, name):
+    daemon.admin("load", model=name).raise_for_status()
+    status = Path(f"/proc/{daemon.pid(f'one/{name}')}/status").read_text()
+    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024
+
+
+def test_repacked_weights_are_counted_and_each_child_has_its_own(start, current):
+    options = {"model": repacked_model(), "c": 256, "warmup": "false"}
+    text = presets(usual=options, mapped=options | {"repack": "false"})
+    daemon = start(llama_server=current, servers={"one": cpu(text)})
+    sizing, models = sizing_of(daemon)
+    weights_bytes = sizing.estimate("one", models["usual"]).asked.weights
+    assert weights_bytes == pytest.approx(repacked_model().stat().st_size, rel=0.05)
+
+    def charge_for_a_second(name):
+        charges = sizing.need("one", models[name]).charges
+        return used_bytes(2 * charges)[RAM] - used_bytes(charges)[RAM]
+
+    copied_bytes = private_bytes_of_child(daemon, "usual") - private_bytes_of_child(daemon, "mapped")
+    assert charge_for_a_second("usual") - charge_for_a_second("mapped") == pytest.approx(copied_bytes, abs=10 * MIB)
