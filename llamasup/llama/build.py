@@ -111,6 +111,14 @@ class Build:
         return f"-c {2 * CONTEXT_TOKENS} " in fitted
 
     @cached_property
+    def yarn_stretches_the_context(self) -> bool:
+        """Tells whether a preset's YaRN options raise the trained context, as they do since 1.0."""
+        yarn = ["--rope-scaling", "yarn", "--rope-scale", "2"]
+        with probe_model() as model:
+            fitted = self.run_fit(["--model", str(model), *yarn, "--device", "none"])
+        return f"-c {2 * CONTEXT_TOKENS} " in fitted
+
+    @cached_property
     def system_info(self) -> str:
         """Holds the log line in which the build names the processor features that it uses."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:

@@ -12,9 +12,9 @@ from llamasup.config.schema import OwnedServer
 from llamasup.errors import ConfigError, LlamasupError, Problem
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.config_ini import read_defaults
-from llamasup.llama.context import Context, context_of
+from llamasup.llama.context import Context, context_of, header_of
 from llamasup.llama.environment import server_environment
-from llamasup.llama.gguf_header import Header, read_header
+from llamasup.llama.gguf_header import Header
 from llamasup.llama.options import Values
 from llamasup.llama.presets import Preset, PresetFile, read_presets
 from llamasup.llama.ram_cache import options_that_keep_idle_slots
@@ -162,8 +162,8 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         file.problems += missing
         reasons = [f"{file.path.name}:{problem.line}: {problem.message}" for problem in preset.errors]
         unavailable = "; ".join([*reasons, *weights.missing.values()]) or None
-        header = Header() if unavailable else read_header(Path(weights.source_options["model"]))
-        context = context_of(weights.options, header.context_length, build)
+        header = Header() if unavailable else header_of(weights.source_options)
+        context = context_of(weights.options, header, build)
         size = sum(path.stat().st_size for path in weights.files if path.is_file())
         added = options_that_keep_idle_slots(weights.options, build) if context.is_shared else {}
         models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context, size, added)

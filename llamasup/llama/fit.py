@@ -9,8 +9,7 @@ from llamasup.config.units import MIB
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import MEMORY_ROW, Build
 from llamasup.llama.context import DEFAULT_FIT_CONTEXT as DEFAULT_FIT_CONTEXT
-from llamasup.llama.context import Context, context_of, is_fitted
-from llamasup.llama.gguf_header import read_header
+from llamasup.llama.context import Context, context_of, header_of, is_fitted
 from llamasup.llama.hub import shards_of
 from llamasup.llama.options import Values
 from llamasup.policy.vram import Estimate, Footprint, Source
@@ -111,7 +110,7 @@ def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: 
 
 
 def _context(build: Build, options: Values) -> Context:
-    return context_of(options, read_header(Path(options["model"])).context_length, build)
+    return context_of(options, header_of(options), build)
 
 
 def _private_weights_bytes(build: Build, options: Values, weights_bytes: int) -> int:
@@ -176,7 +175,7 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
     if not context.is_shared:
         return _run_fit_params(build, options, on_gpu=on_gpu)
     footprint = _run_fit_params(build, options | {"parallel": "1"}, on_gpu=on_gpu)
-    if footprint and read_header(Path(options["model"])).cache_kind is CacheKind.RECURRENT:
+    if footprint and header_of(options).cache_kind is CacheKind.RECURRENT:
         # Even with a shared cache, each slot has its own recurrent state.
         divided = _run_fit_params(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
         return replace(footprint, context=(divided or footprint).context)

@@ -3,10 +3,12 @@
 The `gguf` package is not used: it decodes the whole vocabulary, which takes seconds, and it imports numpy.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import isfinite
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +19,8 @@ _STRING = 8
 _ARRAY = 9
 _LONGEST = 2**16  # of a string, an array or the list of keys
 _RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
+_OVERRIDE = re.compile(r"([^,=]+)=(int|float|str):([^,]*)")
+_OVERRIDE_TYPES: dict[str, type] = {"int": int, "float": float, "str": str}
 
 
 class Readable(Protocol):
@@ -39,6 +43,21 @@ class Header:
         if any(key.startswith(_RECURRENT_KEYS) for key in self.values):
             return CacheKind.RECURRENT
         return CacheKind.SLIDING if self.values.get("attention.sliding_window") else CacheKind.FULL
+
+    def number(self, key: str) -> float:
+        """Returns the value of a key, or zero if the header lacks it or it is not a finite number."""
+        value = self.values.get(key)
+        return value if isinstance(value, int | float) and isfinite(value) else 0
+
+    def overridden(self, overrides: str) -> "Header":
+        """Returns the header as llama.cpp sees it with this value of `override-kv`, in which a key's first use wins."""
+        prefix = f"{self.architecture}."
+        values = dict(self.values)
+        for key, kind, text in reversed(_OVERRIDE.findall(overrides)):
+            if key.startswith(prefix):
+                with suppress(ValueError):
+                    values[key.removeprefix(prefix)] = _OVERRIDE_TYPES[kind](text)
+        return replace(self, values=values)
 
 
 def read_header(path: Path) -> Header:

@@ -12,7 +12,7 @@ from llamasup.policy.ledger import RAM, used_bytes
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
 from tests.rig.daemon import cpu, presets
-from tests.rig.small_models import repacked_model
+from tests.rig.small_models import repacked_model, sliding_model
 
 
 def sizing_of(daemon):
@@ -43,3 +43,27 @@ def test_repacked_weights_are_counted_and_each_child_has_its_own(start, current)
 
     copied_bytes = private_bytes_of_child(daemon, "usual") - private_bytes_of_child(daemon, "mapped")
     assert charge_for_a_second("usual") - charge_for_a_second("mapped") == pytest.approx(copied_bytes, abs=10 * MIB)
+
+
+YARN = "rope-scaling = yarn\nrope-scale = 4"
+CONTEXTS = {
+    "zero": "c = 0\nparallel = 4",
+    "zero-unfitted": "c = 0\nparallel = 4\nfit = off",
+    "overridden": "override-kv = gemma3.context_length=int:1024,gemma3.context_length=int:512",
+    "yarn": f"{YARN}\nyarn-orig-ctx = 4096\nc = 32768",
+    "yarn-fitted": f"{YARN}\nparallel = 2",
+    "yarn-unfitted": f"{YARN}\nfit = off",
+}
+
+
+@pytest.mark.slow
+def test_a_request_gets_the_context_that_was_expected(start, each_build):
+    sections = "".join(f"[{name}]\n{lines}\n" for name, lines in CONTEXTS.items())
+    text = f"[*]\nmodel = {sliding_model()}\nwarmup = false\nthreads = 1\n{sections}"
+    daemon = start(llama_server=each_build, servers={"one": cpu(text)})
+    _, models = sizing_of(daemon)
+    given = {}
+    for name in CONTEXTS:
+        daemon.admin("load", model=name).raise_for_status()
+        given[name] = daemon.http.get(f"/props?model={name}").json()["default_generation_settings"]["n_ctx"]
+    assert {name: model.context_length for name, model in models.items()} == given
