@@ -10,6 +10,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.build import MEMORY_ROW, Build
 from llamasup.llama.context import DEFAULT_FIT_CONTEXT as DEFAULT_FIT_CONTEXT
 from llamasup.llama.context import Context, context_of, header_of, is_fitted
+from llamasup.llama.gguf_header import Header
 from llamasup.llama.hub import shards_of
 from llamasup.llama.options import Values
 from llamasup.policy.vram import Estimate, Footprint, Source
@@ -30,7 +31,7 @@ _AFFECT_MEMORY = (
 # A draft model inherits these options from the main model. `_DRAFT_OWN` maps its own options to their usual names.
 _DRAFT_INHERITS = (
     *("batch-size", "ubatch-size", "parallel", "kv-unified", "flash-attn", "kv-offload", "device"),
-    *("repack", "no-host"),
+    *("repack", "no-host", "swa-full"),
 )
 _DRAFT_OWN = {
     "model-draft": "model",
@@ -174,12 +175,26 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
     context = _context(build, options)
     if not context.is_shared:
         return _run_fit_params(build, options, on_gpu=on_gpu)
-    footprint = _run_fit_params(build, options | {"parallel": "1"}, on_gpu=on_gpu)
-    if footprint and header_of(options).cache_kind is CacheKind.RECURRENT:
+    header = header_of(options)
+    footprint = _run_fit_params(build, _as_one_slot(options, header, context.slots), on_gpu=on_gpu)
+    if footprint and header.cache_kind is CacheKind.RECURRENT:
         # Even with a shared cache, each slot has its own recurrent state.
         divided = _run_fit_params(build, options | {"parallel": str(context.slots)}, on_gpu=on_gpu)
         return replace(footprint, context=(divided or footprint).context)
     return footprint
+
+
+def _as_one_slot(options: Values, header: Header, slots: int) -> Values:
+    """Returns the options of a single slot whose cache is as large as the one that `slots` slots share.
+
+    A shared cache keeps a sliding window for each slot, so the single slot gets a window of all of them together.
+    """
+    window_tokens = int(header.number("attention.sliding_window"))
+    if not window_tokens:
+        return options | {"parallel": "1"}
+    window = f"{header.architecture}.attention.sliding_window=int:{slots * window_tokens}"
+    overrides = filter(None, (window, options.get("override-kv")))  # the first override of a key wins
+    return options | {"parallel": "1", "override-kv": ",".join(overrides)}
 
 
 def _run_fit_params(build: Build, options: Values, *, on_gpu: bool) -> Footprint | None:

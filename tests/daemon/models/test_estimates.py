@@ -1,6 +1,8 @@
 """What llamasup expects of a preset is what the real llama-server then takes and gives."""
 
 import re
+import subprocess
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -67,3 +69,22 @@ def test_a_request_gets_the_context_that_was_expected(start, each_build):
         daemon.admin("load", model=name).raise_for_status()
         given[name] = daemon.http.get(f"/props?model={name}").json()["default_generation_settings"]["n_ctx"]
     assert {name: model.context_length for name, model in models.items()} == given
+
+
+def logged_cache_bytes(spec, socket):
+    """Starts the preset's llama-server, and adds up the caches that it logs before it reserves its compute buffers."""
+    arguments = spec.build.options.arguments(spec.options | {"fit": "off", "host": str(socket), "log-verbosity": "4"})
+    with subprocess.Popen([spec.build.binary, *arguments], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            log = "".join(takewhile(lambda line: "compute buffer size" not in line, server.stderr))
+        finally:
+            server.kill()
+    return sum(float(size) * MIB for size in re.findall(r"KV buffer size = +([\d.]+) MiB", log))
+
+
+def test_each_slot_has_a_sliding_window_in_a_shared_cache(make_daemon, current, tmp_path):
+    options = {"model": sliding_model(), "c": 32768, "parallel": 16, "kv-unified": "true"}
+    options["override-kv"] = "gemma3.attention.sliding_window=int:1024"
+    sizing, models = sizing_of(make_daemon(llama_server=current, servers={"one": cpu(presets(a=options))}))
+    logged_bytes = logged_cache_bytes(models["a"], tmp_path / "a.sock")
+    assert sizing.estimate("one", models["a"]).asked.context == pytest.approx(logged_bytes, abs=MIB)
