@@ -63,7 +63,9 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
         size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
         return Estimate(Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size)
     trimmed = None
-    if context.is_left_to_fit:
+    # In RAM, --fit fills all the physical memory. It sees no cgroup, no other process and no repacked weights, so its
+    # trim cannot be counted on.
+    if on_gpu and context.is_left_to_fit:
         trimmed = _footprint(build, options, context.least_cache_tokens, on_gpu=on_gpu)
     if trimmed and trimmed.total >= asked.total:
         trimmed = None

@@ -7,7 +7,7 @@ from llamasup.config.units import MIB
 from llamasup.llama.build import find_build
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.parts import CHAT, VULKAN, conda_llama_server
+from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server
 from tests.rig.waiting import eventually, in_background, throughout
 
 CHAT_4K = {"model": CHAT, "c": 4096}
@@ -131,10 +131,11 @@ def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start
 def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
     put(card.proc / "self/cgroup", "0::/ours")
     put(card.sys / "fs/cgroup/ours/memory.max", 300 * MIB)
-    daemon = start(servers={"cpu": cpu(presets("tiny", chat=CHAT_4K))}, env=card.env)
+    models = f"[tiny]\nmodel = {TINY}\nc = 2048\n[chat]\nmodel = {CHAT}\nfit-ctx = 512\n"
+    daemon = start(servers={"cpu": cpu(models)}, env=card.env)
     assert served_by(daemon.chat("tiny")) == "cpu/tiny"
     assert error_of(reply := daemon.chat("chat")) == (422, "model_too_large")
-    assert "300 MiB is usable" in reply.text
+    assert "300 MiB is usable" in reply.text  # a short context would fit, but --fit does not see the limit
 
 
 def test_a_reload_warns_of_a_new_preset_that_cannot_fit(start, vulkan):
