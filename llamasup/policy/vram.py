@@ -38,6 +38,11 @@ class Estimate:
     private_weights_bytes: int = 0  # the weights in RAM that a process copies, even if it maps their file
 
     @property
+    def may_shrink(self) -> bool:
+        """Tells whether --fit trims or spills the model when it would leave less than the reserve free."""
+        return bool(self.trimmed) or self.may_spill
+
+    @property
     def mapped_bytes(self) -> int:
         """Returns the weights that a process in RAM shares with the others that map the same files."""
         return self.asked.weights - self.private_weights_bytes
@@ -87,7 +92,7 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
     least = smallest.total - (round(max_spill * movable) if estimate.may_spill else 0)
     # If --fit may trim or spill the model, it leaves the reserve free in addition to what other programs hold. So the
     # reserve must be free too.
-    margin = reserve_bytes if estimate.trimmed or estimate.may_spill else 0
+    margin = reserve_bytes if estimate.may_shrink else 0
     if asked.total <= usable:
         fit = Fit.FITS
         text = "fits"

@@ -205,6 +205,8 @@ class Guard:
         usage = await asyncio.to_thread(read_usage_while_awake, memory, pids)
         if not usage or vram.has_spilled(usage.bytes, usage.gtt_bytes, verdict.need_bytes):
             return None
+        if verdict.estimate.may_shrink and not await self._has_room_as_it_is(model, verdict, usage.bytes):
+            return None
         if model.memory_is_declared:  # a declared size is only raised, since a reading may miss the peak
             has_changed = usage.bytes > verdict.estimate.asked.total + MIB
         else:
@@ -224,6 +226,13 @@ class Guard:
         memory = self.sizer.memory_of(model)
         had_room = self._host.free_memory_of(memory).last_room_bytes >= verdict.ideal_free_bytes
         return model.memory_is_declared or bool(verdict.fit is Fit.FITS and memory.gpu_sizes and had_room)
+
+    async def _has_room_as_it_is(self, model: ModelSpec, verdict: Verdict, used_bytes: int) -> bool:
+        """Tells whether a loaded model has room for its full size beside everything else on its cards, ours too."""
+        with suppress(OSError):
+            readings = await asyncio.to_thread(read_rooms, [self.sizer.memory_of(model)], {})
+            return sum(readings.values()) + used_bytes >= verdict.ideal_free_bytes
+        return False
 
     def _forget_if_only_a_guess(self, model: ModelSpec) -> None:
         """Drops an estimate that came only from file sizes, so that the engine is asked again."""

@@ -93,7 +93,10 @@ class Sizer:
         rooms = {key: max(part.total_bytes() - reserve_bytes, 0) for key, part in self.memory_of(model).parts.items()}
         if RAM not in rooms:
             rooms[RAM] = self.ram.total_bytes()
-        rooms = {key: min(room, (readings or {}).get(key, room)) for key, room in rooms.items()}
+        for key, free_bytes in (readings or {}).items():
+            # --fit leaves the reserve free in addition to what other programs hold.
+            margin_bytes = reserve_bytes if verdict.estimate.may_shrink and key != RAM else 0
+            rooms[key] = min(rooms[key], max(free_bytes - margin_bytes, 0))
         return charges.need_of(verdict, self.cards_of(model), rooms, kept, self._mapped_as(model))
 
     def refusal_for(self, model: ModelSpec, verdict: Verdict) -> Refusal | None:

@@ -116,6 +116,23 @@ def test_measured_use_corrects_the_estimate_and_outlives_a_restart(start, vulkan
     assert "needs 1500 MiB" in reply.text
 
 
+def test_a_model_that_fit_would_shrink_gets_its_reserve_and_is_not_measured_without_it(start, vulkan, card, load_gate):
+    gate = load_gate()
+    server = vulkan(presets("a", b=gate.options), vram_reserve="500MiB", models_max=2)
+    daemon = start(servers={"gpu": server}, env=card.env)
+    daemon.admin("load", model="a").raise_for_status()
+    size_mib = daemon.model("gpu/a")["memory_bytes"] // MIB
+    card.set(used_mib=2048 - size_mib - 490)  # b would fit beside a, but --fit would find less than the reserve free
+    loading = in_background(daemon.admin, "load", model="b")
+    eventually(lambda: daemon.model("gpu/a")["state"] == "unloaded")
+    card.set(used_mib=0)
+    card.hold(eventually(lambda: daemon.pid("gpu/b")), size_mib // 2)
+    card.set(used_mib=2048 - 500)  # as --fit leaves a card on which it had to shrink the model
+    gate.open()
+    loading.result().raise_for_status()
+    throughout(lambda: not (daemon.state / "measurements.json").exists(), 0.3)
+
+
 def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start, vulkan):
     daemon = start(
         servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)},
@@ -131,7 +148,7 @@ def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start
 def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
     put(card.proc / "self/cgroup", "0::/ours")
     put(card.sys / "fs/cgroup/ours/memory.max", 300 * MIB)
-    models = f"[tiny]\nmodel = {TINY}\nc = 2048\n[chat]\nmodel = {CHAT}\nfit-ctx = 512\n"
+    models = f"[*]\nthreads = 1\n[tiny]\nmodel = {TINY}\nc = 2048\n[chat]\nmodel = {CHAT}\nfit-ctx = 512\n"
     daemon = start(servers={"cpu": cpu(models)}, env=card.env)
     assert served_by(daemon.chat("tiny")) == "cpu/tiny"
     assert error_of(reply := daemon.chat("chat")) == (422, "model_too_large")
