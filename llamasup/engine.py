@@ -42,6 +42,7 @@ class Placement(NamedTuple):
     devices: tuple[str, ...] | None = None  # by name
     only: int | None = None  # an index into the devices, if the model is confined to one
     shares: tuple[float, ...] = ()  # the model's proportion on each device, if the split is fixed
+    is_split_by_rows: bool = False  # if so, and it has several devices, the engine cannot move a part of it to RAM
 
 
 class Memory(Protocol):

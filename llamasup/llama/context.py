@@ -45,8 +45,9 @@ class Context:
 
 
 def is_fitted(options: Values, build: Build) -> bool:
-    """Tells whether llama.cpp's --fit is on for these options."""
-    return "fit" in build.options and options.get("fit", "on") not in ("off", "false", "0", "disabled")
+    """Tells whether llama.cpp's --fit is on for these options. It does nothing with `split-mode = tensor`."""
+    is_on = "fit" in build.options and options.get("fit", "on") not in ("off", "false", "0", "disabled")
+    return is_on and options.get("split-mode") != "tensor"
 
 
 def header_of(options: Values) -> Header:

@@ -114,7 +114,8 @@ def placement_of(options: Values) -> Placement:
     is_on_one = options.get("split-mode") == "none" and main.isdigit()
     if is_on_one:
         return Placement(devices, int(main))
-    return Placement(devices, shares=tuple(map(float, re.findall(r"\d+\.?\d*|\.\d+", options.get("tensor-split", "")))))
+    shares = tuple(map(float, re.findall(r"\d+\.?\d*|\.\d+", options.get("tensor-split", ""))))
+    return Placement(devices, shares=shares, is_split_by_rows=options.get("split-mode") == "row")
 
 
 def find_gpus(build: Build) -> Memory:

@@ -1,5 +1,6 @@
 """Asks llama.cpp how much memory a preset needs."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from llamasup.policy.warm import CacheKind
 
 FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tensor-split")
 
+_PLACES_NOTHING = re.compile(r"false|[0.,/ ]*")
 _CONTEXT_STEP = 1024
 _UNKNOWN_TRAINED_TOKENS = 256 * 1024
 _MOST_LAYERS = 128
@@ -54,7 +56,7 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
     """
     context = _context(build, options)
     layers = options.get(build.options.canonical("ngl"), "auto")
-    is_placed = bool(options.keys() & FIXES_PLACEMENT)
+    is_placed = fixes_placement(options)
     may_spill = on_gpu and is_fitted(options, build) and layers in ("auto", "-1") and not is_placed
     asked = _footprint(build, options, context.cache_tokens, on_gpu=on_gpu)
     if asked is None:
@@ -71,6 +73,11 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
         trimmed = None
     private_bytes = 0 if on_gpu else _private_weights_bytes(build, options, asked.weights)
     return Estimate(asked, trimmed, may_spill, private_weights_bytes=private_bytes)
+
+
+def fixes_placement(options: Values) -> bool:
+    """Tells whether the options say where some of the weights go, which keeps --fit from moving any."""
+    return not all(_PLACES_NOTHING.fullmatch(options.get(name, "")) for name in FIXES_PLACEMENT)
 
 
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:

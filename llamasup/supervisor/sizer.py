@@ -58,6 +58,8 @@ class Sizer:
         """Asks the engine what the model needs. It blocks."""
         on_gpu = self.uses_a_gpu(model)
         estimate = model.estimate(on_gpu=on_gpu)
+        if model.placement.is_split_by_rows and len(self.memory_of(model).gpu_sizes) > 1:
+            estimate = replace(estimate, may_spill=False)
         if on_gpu and model.keeps_weights_in_ram:
             return replace(estimate, ram_bytes=model.estimate(on_gpu=False).asked.total)
         return estimate

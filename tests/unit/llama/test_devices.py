@@ -1,14 +1,20 @@
 """Which of the listed devices count, with a stand-in for llama.cpp's programs that prints what real machines do."""
 
 import os
+from dataclasses import dataclass
 
 import pynvml
 import pytest
 
+from llamasup.config.schema import OwnedServer
 from llamasup.config.units import GIB, MIB
+from llamasup.engine import ModelSet, ModelSpec
 from llamasup.llama.build import Build
-from llamasup.llama.devices import Listed, find_gpus
-from llamasup.llama.options import OptionTable
+from llamasup.llama.devices import Listed, find_gpus, placement_of
+from llamasup.llama.fit import estimate_memory
+from llamasup.llama.options import Option, OptionTable
+from llamasup.supervisor.measurements import Measurements
+from llamasup.supervisor.sizer import Sizer
 
 RTX = "NVIDIA GeForce RTX 3090"
 CUDA_AND_VULKAN = {"CUDA0": (RTX, 24124), "Vulkan0": (RTX, 24576)}
@@ -77,3 +83,48 @@ def test_a_gpu_whose_memory_nvml_cannot_read_is_read_through_llama_cpp(tmp_path,
     memory = find_gpus(build_with(tmp_path, {"CUDA0": ("NVIDIA GB10", 122570)}))
     assert isinstance(memory.sensors[0], Listed)
     assert memory.read().free_bytes == 122070 * MIB
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Preset(ModelSpec):
+    build: Build
+    options: dict
+
+    def estimate(self, *, on_gpu):
+        return estimate_memory(self.build, self.options, on_gpu=on_gpu)
+
+
+@pytest.fixture
+def on_two_cards(tmp_path):
+    """Returns a sizer of two 8 GiB cards, and a preset for it. An option that is a number stands for a file of GiB."""
+    build = build_with(tmp_path, {"Vulkan0": ("A card", 8192), "Vulkan1": ("A card", 8192)})
+    build.options.add(Option(("--fit",), hint="[on|off]"))
+    models = ModelSet("gpu", OwnedServer.model_construct(device="gpu"), {}, GIB, lambda: find_gpus(build))
+
+    def file_of(name, size_gib):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, size_gib * GIB)
+        return str(tmp_path / name)
+
+    def make(given):
+        options = {key: file_of(key, value) if isinstance(value, int) else value for key, value in given.items()}
+        preset = Preset(name="a", build=build, options=options, placement=placement_of(options))
+        return Sizer.with_devices_found(models, Measurements(tmp_path)), preset
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("options", "may_spill"),
+    [
+        ({"n-cpu-moe": "0", "cpu-moe": "false", "n-cpu-ffn": "0", "tensor-split": "0,0"}, True),
+        ({"n-cpu-moe": "10"}, False),
+        ({"tensor-split": "0,1"}, False),
+        ({"split-mode": "tensor"}, False),
+        ({"split-mode": "row"}, False),
+        ({"split-mode": "row", "device": "Vulkan1"}, True),
+    ],
+)
+def test_a_spill_is_counted_on_only_where_llama_cpp_makes_one(on_two_cards, options, may_spill):
+    sizer, preset = on_two_cards({"model": 1} | options)
+    assert sizer.estimate(preset).may_spill == may_spill
