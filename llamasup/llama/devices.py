@@ -109,13 +109,25 @@ class Memory:
 
 def placement_of(options: Values) -> Placement:
     """Returns the devices that `device`, `split-mode` and `main-gpu` confine a model to, and its `tensor-split`."""
-    devices = tuple(name.strip() for name in options["device"].split(",")) if "device" in options else None
+    devices = _names_in(options["device"]) if "device" in options else None
     main = options.get("main-gpu", "0")
     is_on_one = options.get("split-mode") == "none" and main.isdigit()
     if is_on_one:
         return Placement(devices, int(main))
     shares = tuple(map(float, re.findall(r"\d+\.?\d*|\.\d+", options.get("tensor-split", ""))))
     return Placement(devices, shares=shares, is_split_by_rows=options.get("split-mode") == "row")
+
+
+def other_cards_in(options: Values, key: str) -> tuple[str, ...]:
+    """Returns the cards that the option `key` names, if `device` keeps the model itself off all of them."""
+    if "device" not in options or options.get(key, "none") == "none":
+        return ()
+    names = _names_in(options[key])
+    return names if set(names).isdisjoint(_names_in(options["device"])) else ()
+
+
+def _names_in(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
 
 
 def find_gpus(build: Build) -> Memory:

@@ -11,10 +11,11 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.build import MEMORY_ROW, Build
 from llamasup.llama.context import DEFAULT_FIT_CONTEXT as DEFAULT_FIT_CONTEXT
 from llamasup.llama.context import Context, context_of, header_of, is_fitted
+from llamasup.llama.devices import other_cards_in
 from llamasup.llama.gguf_header import Header
 from llamasup.llama.hub import shards_of
 from llamasup.llama.options import Values
-from llamasup.policy.vram import Estimate, Footprint, Source
+from llamasup.policy.vram import Estimate, Footprint, SidePart, Source
 from llamasup.policy.warm import CacheKind
 
 FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tensor-split")
@@ -58,12 +59,15 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
     layers = options.get(build.options.canonical("ngl"), "auto")
     is_placed = fixes_placement(options)
     may_spill = on_gpu and is_fitted(options, build) and layers in ("auto", "-1") and not is_placed
+    side_parts = tuple(_side_parts(build, options, context.cache_tokens))
     asked = _footprint(build, options, context.cache_tokens, on_gpu=on_gpu)
     if asked is None:
         # Without the layer count, a partial offload's share is unknown, and a guess could refuse a model that fits.
         is_partial = on_gpu and (is_placed or (layers.isdigit() and int(layers) < 99))
         size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
-        return Estimate(Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size)
+        return Estimate(
+            Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size, side_parts=side_parts
+        )
     trimmed = None
     # In RAM, --fit fills all the physical memory. It sees no cgroup, no other process and no repacked weights, so its
     # trim cannot be counted on.
@@ -72,7 +76,7 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
     if trimmed and trimmed.total >= asked.total:
         trimmed = None
     private_bytes = 0 if on_gpu else _private_weights_bytes(build, options, asked.weights)
-    return Estimate(asked, trimmed, may_spill, private_weights_bytes=private_bytes)
+    return Estimate(asked, trimmed, may_spill, private_weights_bytes=private_bytes, side_parts=side_parts)
 
 
 def fixes_placement(options: Values) -> bool:
@@ -106,6 +110,8 @@ def what_would_fit(build: Build, options: Values, usable_bytes: int, *, on_gpu: 
         footprint = _footprint(build, options | changes, cache_tokens, on_gpu=on_gpu)
         return footprint is not None and footprint.total <= usable_bytes
 
+    if fits({}):  # what is too large is on another card
+        return
     tokens = largest_cache(build, options, usable_bytes, on_gpu=on_gpu)
     if tokens:
         yield f"c = {tokens}"
@@ -148,18 +154,45 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
 def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint | None:
     """Returns the memory that the model, its draft model and its projector take with a cache of `cache_tokens`.
 
-    It returns None if llama-fit-params cannot size the main model.
+    Parts on other cards than the model's are left out. It returns None if llama-fit-params cannot size the main model.
     """
     main = _footprint_of_one(build, options | {"ctx-size": str(cache_tokens)}, on_gpu=on_gpu)
     if main is None:
         return None
-    draft = Footprint(0)
-    if build.options.canonical("model-draft") in options:
-        # Some drafts are only heads, which cannot be loaded without their main model. Their file size is used instead.
-        by_size = Footprint(_draft_bytes(build, options, on_gpu=on_gpu))
-        draft = _footprint_of_one(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
+    is_draft_apart = on_gpu and _cards_of_draft(build, options)
+    draft = Footprint(0) if is_draft_apart else _footprint_of_draft(build, options, cache_tokens, on_gpu=on_gpu)
     weights = main.weights + draft.weights + _projector_bytes(options, on_gpu=on_gpu)
     return Footprint(weights, main.context + draft.context, main.compute + draft.compute)
+
+
+def _side_parts(build: Build, options: Values, cache_tokens: int) -> Iterator[SidePart]:
+    """Yields the draft model and the projector, each if it is on other cards than the model."""
+    draft_cards = _cards_of_draft(build, options)
+    if draft_cards:
+        yield SidePart(draft_cards, _footprint_of_draft(build, options, cache_tokens, on_gpu=True).total)
+    projector_cards = _cards_of_projector(options)
+    if projector_cards:
+        yield SidePart(projector_cards, _file_bytes(options["mmproj"]))
+
+
+def _cards_of_draft(build: Build, options: Values) -> tuple[str, ...]:
+    """Returns the cards of the draft model, if there is one and it shares none with the main model."""
+    canonical = build.options.canonical
+    return other_cards_in(options, canonical("device-draft")) if canonical("model-draft") in options else ()
+
+
+def _cards_of_projector(options: Values) -> tuple[str, ...]:
+    """Returns the card of the projector, if there is one and that card is not one of the model's."""
+    is_offloaded = "mmproj" in options and options.get("mmproj-offload") != "false"
+    return other_cards_in(options, "mmproj-device") if is_offloaded else ()
+
+
+def _footprint_of_draft(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool) -> Footprint:
+    if build.options.canonical("model-draft") not in options:
+        return Footprint(0)
+    # Some drafts are only heads, which cannot be loaded without their main model. Their file size is used instead.
+    by_size = Footprint(_draft_bytes(build, options, on_gpu=on_gpu))
+    return _footprint_of_one(build, _draft_options(build, options, cache_tokens), on_gpu=on_gpu) or by_size
 
 
 def _draft_options(build: Build, options: Values, cache_tokens: int) -> Values:
@@ -232,15 +265,17 @@ def _run_fit_params(build: Build, options: Values, *, on_gpu: bool) -> Footprint
 
 def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
     weights = [options["model"], *filter(None, options.get("shard", "").split(","))]
-    side_files = _projector_bytes(options, on_gpu=on_gpu) + _draft_bytes(build, options, on_gpu=on_gpu)
-    return sum(map(_file_bytes, weights)) + side_files
+    draft_bytes = 0 if _cards_of_draft(build, options) else _draft_bytes(build, options, on_gpu=on_gpu)
+    return sum(map(_file_bytes, weights)) + _projector_bytes(options, on_gpu=on_gpu) + draft_bytes
 
 
 def _projector_bytes(options: Values, *, on_gpu: bool) -> int:
     """Returns the size of the projector's file, since llama-fit-params cannot size a projector.
 
-    It returns zero if there is no projector, or if `on_gpu` is set and the projector stays in RAM.
+    It returns zero if there is no projector, if it is on another card, or if `on_gpu` is set and it stays in RAM.
     """
+    if _cards_of_projector(options):
+        return 0
     stays_in_ram = options.get("mmproj-offload") == "false" or options.get("mmproj-device") == "none"
     return 0 if "mmproj" not in options or (on_gpu and stays_in_ram) else _file_bytes(options["mmproj"])
 

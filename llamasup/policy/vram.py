@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from llamasup.config.units import show_size
 
@@ -28,6 +29,13 @@ class Source(StrEnum):
     DECLARED = "declared"
 
 
+class SidePart(NamedTuple):
+    """Describes a part of a model, such as its draft, that is on other cards than the model itself."""
+
+    devices: tuple[str, ...]  # by name
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Estimate:
     asked: Footprint
@@ -36,6 +44,7 @@ class Estimate:
     source: Source = Source.ENGINE
     ram_bytes: int = 0  # what a GPU model uses of system RAM in addition
     private_weights_bytes: int = 0  # the weights in RAM that a process copies, even if it maps their file
+    side_parts: tuple[SidePart, ...] = ()  # these are not in the other figures
 
     @property
     def may_shrink(self) -> bool:

@@ -121,6 +121,7 @@ class Guard:
             raise refusal
         memory = sizer.memory_of(model)
         memories = [memory, sizer.ram] if RAM in judged.need.rooms.keys() - memory.parts.keys() else [memory]
+        memories += [card.memory for card in sizer.side_cards_of(verdict.estimate).values()]
         kept_bytes = sizer.kept_bytes_beside(model, judged.kept)
         free_memory = self._host.free_memory_of(memory)
         vram_wait = self._models.server.vram_wait

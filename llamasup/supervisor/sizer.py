@@ -16,6 +16,14 @@ from llamasup.supervisor.measurements import Measurements
 _OFF_EVERY_CARD = Placement(devices=())
 
 
+class SideCard(NamedTuple):
+    """Holds a card that a model uses only for its draft or its projector, and the bytes that these take there."""
+
+    name: str
+    memory: Memory
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Sizer:
     """Judges and sizes the models of one server.
@@ -54,6 +62,17 @@ class Sizer:
             charges.Card(key, share, part.ram_share) for (key, part), share in zip(parts.items(), shares, strict=False)
         ]
 
+    def side_cards_of(self, estimate: Estimate) -> dict[str, SideCard]:
+        """Returns the cards that hold only a model's side parts, by key. A part is divided evenly among its cards."""
+        found: dict[str, SideCard] = {}
+        for part in estimate.side_parts:
+            cards = {name: self.memory.part(Placement((name,))) for name in part.devices}
+            for name, card in cards.items():
+                for key in card.parts.keys() - {RAM}:
+                    so_far = found[key].bytes if key in found else 0
+                    found[key] = SideCard(name, card, so_far + part.bytes // len(cards))
+        return found
+
     def estimate(self, model: ModelSpec) -> Estimate:
         """Asks the engine what the model needs. It blocks."""
         on_gpu = self.uses_a_gpu(model)
@@ -74,6 +93,9 @@ class Sizer:
         kept_bytes = self.kept_bytes_beside(model, kept)
         reserve_bytes = len(memory.parts) * self._reserve_for(model)
         verdict = vram.judge(estimate, memory.total_bytes() - kept_bytes, reserve_bytes, self.models.server.max_spill)
+        overflow = self._why_a_side_part_is_too_large(estimate, kept)
+        if overflow and verdict.fit is not Fit.TOO_LARGE:
+            return replace(verdict, fit=Fit.TOO_LARGE, text=overflow)
         if kept_bytes and verdict.fit is not Fit.FITS:
             return replace(verdict, text=f"{verdict.text}, beside {show_size(kept_bytes)} of keep_loaded models")
         return verdict
@@ -95,11 +117,16 @@ class Sizer:
         rooms = {key: max(part.total_bytes() - reserve_bytes, 0) for key, part in self.memory_of(model).parts.items()}
         if RAM not in rooms:
             rooms[RAM] = self.ram.total_bytes()
+        side_cards = self.side_cards_of(verdict.estimate)
+        rooms |= {key: self._room_on(card) for key, card in side_cards.items()}
         for key, free_bytes in (readings or {}).items():
             # --fit leaves the reserve free in addition to what other programs hold.
-            margin_bytes = reserve_bytes if verdict.estimate.may_shrink and key != RAM else 0
+            is_fitted = verdict.estimate.may_shrink and key in self.memory_of(model).parts
+            margin_bytes = reserve_bytes if is_fitted else 0
             rooms[key] = min(rooms[key], max(free_bytes - margin_bytes, 0))
-        return charges.need_of(verdict, self.cards_of(model), rooms, kept, self._mapped_as(model))
+        need = charges.need_of(verdict, self.cards_of(model), rooms, kept, self._mapped_as(model))
+        side_charges = [Charge(key, card.bytes) for key, card in side_cards.items()]
+        return Need((*need.charges, *side_charges), {key: rooms[key] for key in (*need.rooms, *side_cards)})
 
     def refusal_for(self, model: ModelSpec, verdict: Verdict) -> Refusal | None:
         """Returns the error for a model that can never fit, or None if it can fit."""
@@ -110,6 +137,17 @@ class Sizer:
         if model.memory_is_declared:
             fix = "Use a smaller model, or correct its `memory`."
         return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
+
+    def _why_a_side_part_is_too_large(self, estimate: Estimate, kept: Sequence[Charge]) -> str | None:
+        """Says which card has no room for the model's side parts beside the kept models. It is None if all have."""
+        for key, card in self.side_cards_of(estimate).items():
+            usable_bytes = max(self._room_on(card) - used_bytes(kept)[key], 0)
+            if card.bytes > usable_bytes:
+                return f"needs {show_size(card.bytes)} on {card.name}, and {show_size(usable_bytes)} is usable there"
+        return None
+
+    def _room_on(self, card: SideCard) -> int:
+        return max(card.memory.total_bytes() - self.models.reserve_bytes, 0)
 
     def _reserve_for(self, model: ModelSpec) -> int:
         """Returns the bytes to keep free on each of the model's devices. It is zero for a GPU server's model in RAM."""

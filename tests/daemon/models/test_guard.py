@@ -133,6 +133,13 @@ def test_a_model_that_fit_would_shrink_gets_its_reserve_and_is_not_measured_with
     throughout(lambda: not (daemon.state / "measurements.json").exists(), 0.3)
 
 
+def test_the_draft_of_a_model_in_ram_needs_room_on_its_own_card(start, vulkan, card):
+    drafted = {"device": "none", "model-draft": CHAT, "device-draft": "Vulkan0"}
+    daemon = start(servers={"gpu": vulkan(presets(a=drafted), vram_wait="100ms")}, env=card.env)
+    card.set(used_mib=1950)
+    assert error_of(daemon.chat("a")) == (503, "vram_busy")
+
+
 def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start, vulkan):
     daemon = start(
         servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)},

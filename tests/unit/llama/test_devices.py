@@ -13,6 +13,8 @@ from llamasup.llama.build import Build
 from llamasup.llama.devices import Listed, find_gpus, placement_of
 from llamasup.llama.fit import estimate_memory
 from llamasup.llama.options import Option, OptionTable
+from llamasup.policy.ledger import used_bytes
+from llamasup.policy.vram import Fit
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizer import Sizer
 
@@ -128,3 +130,16 @@ def on_two_cards(tmp_path):
 def test_a_spill_is_counted_on_only_where_llama_cpp_makes_one(on_two_cards, options, may_spill):
     sizer, preset = on_two_cards({"model": 1} | options)
     assert sizer.estimate(preset).may_spill == may_spill
+
+
+@pytest.mark.parametrize(("file", "device"), [("model-draft", "device-draft"), ("mmproj", "mmproj-device")])
+def test_a_draft_or_a_projector_on_another_card_is_held_to_that_card(on_two_cards, file, device):
+    def judge(size_gib):
+        sizer, preset = on_two_cards({"model": 6, "device": "Vulkan0", file: size_gib, device: "Vulkan1"})
+        verdict = sizer.judge(preset, sizer.estimate(preset))
+        return verdict, used_bytes(sizer.need_of(preset, verdict, []).charges)
+
+    verdict, charged = judge(4)
+    assert (verdict.fit, charged) == (Fit.FITS, {"Vulkan0 A card": 6 * GIB, "Vulkan1 A card": 4 * GIB})
+    verdict, _ = judge(8)
+    assert (verdict.fit, "on Vulkan1" in verdict.text) == (Fit.TOO_LARGE, True)
