@@ -14,6 +14,11 @@ from llamasup.llama.options import Values
 from llamasup.llama.settings import REACHING, read_setting, table_for
 
 _NOT_A_SERVERS_TO_SET = REACHING | {"model", "hf-repo", "alias"}
+# llama-server adds up the values of these when they are repeated. A preset has each key once, with commas between them.
+_LISTS = (
+    *("override-tensor", "override-tensor-draft", "override-kv", "lora", "lora-scaled", "control-vector"),
+    *("control-vector-scaled", "shard", "spec-type"),
+)
 
 
 @dataclass
@@ -43,8 +48,12 @@ def read_server_options(settings: Settings, name: str, build: Build, reserve_byt
             raise ConfigError([document.problem(place, f"{key}: {error}")]) from None
         if setting.warning:
             options.problems.append(document.warning(place, f"{key}: {setting.warning}"))
-        if setting.value is not None:
-            layer = options.under if source == "env" else options.over
+        if setting.value is None:
+            continue
+        layer = options.under if source == "env" else options.over
+        if setting.name in layer and setting.name in map(build.options.canonical, _LISTS):
+            layer[setting.name] += f",{setting.value}"
+        else:
             layer[setting.name] = setting.value
     if "fit-target" in build.options:
         options.over["fit-target"] = str(reserve_bytes // MIB)

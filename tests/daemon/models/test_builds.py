@@ -75,6 +75,15 @@ def test_weights_are_charged_as_shared_only_if_the_child_maps_them(start, each_b
         assert models[name].maps_weights == (str(TINY.resolve()) in mapped), name
 
 
+def test_repeats_of_a_list_option_in_args_all_reach_the_child(start, each_build):
+    args = ["-ot", "blk.0.ffn_up=CPU", "--override-tensor", "blk.1.ffn_up=CPU", "--seed", "1", "--seed", "2"]
+    daemon = start(llama_server=each_build, servers={"gpu": gpu(presets("a"), args=args)})
+    assert served_by(daemon.chat("a")) == "gpu/a"
+    words = daemon.children()[0].cmdline()
+    assert words[words.index("--override-tensor") + 1] == "blk.0.ffn_up=CPU,blk.1.ffn_up=CPU"
+    assert words[words.index("--seed") + 1] == "2"
+
+
 def test_the_unified_program_serves_and_weighs_models(start, current):
     daemon = start(llama_server=str(Path(current).with_name("llama")), servers={"gpu": gpu(presets("a"))})
     assert served_by(daemon.chat("a")) == "gpu/a"
