@@ -69,9 +69,7 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
             Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size, side_parts=side_parts
         )
     trimmed = None
-    # In RAM, --fit fills all the physical memory. It sees no cgroup, no other process and no repacked weights, so its
-    # trim cannot be counted on.
-    if on_gpu and context.is_left_to_fit:
+    if context.is_left_to_fit:
         trimmed = _footprint(build, options, context.least_cache_tokens, on_gpu=on_gpu)
     if trimmed and trimmed.total >= asked.total:
         trimmed = None

@@ -88,6 +88,16 @@ class Verdict:
     text: str
 
 
+def as_fitted_in_ram(estimate: Estimate, withheld_bytes: int, reserve_bytes: int) -> Estimate:
+    """Returns the estimate of a model in RAM, without its trim if --fit would not trim it enough.
+
+    There, --fit fills all the physical memory but `reserve_bytes`. It does not count repacked weights, nor the
+    `withheld_bytes` that a cgroup or kept models take. So its trim is enough only if the reserve covers these.
+    """
+    overlooked_bytes = withheld_bytes + estimate.private_weights_bytes
+    return estimate if overlooked_bytes < reserve_bytes else replace(estimate, trimmed=None)
+
+
 def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: float) -> Verdict:
     """Says whether a model fits an otherwise empty device: whole, with a trimmed context, or with a part in RAM.
 

@@ -12,6 +12,7 @@ from llamasup.policy import charges, vram
 from llamasup.policy.ledger import RAM, Charge, Need, used_bytes
 from llamasup.policy.vram import Estimate, Fit, Verdict
 from llamasup.supervisor.measurements import Measurements
+from llamasup.system.memory import physical_bytes
 
 _OFF_EVERY_CARD = Placement(devices=())
 
@@ -92,7 +93,10 @@ class Sizer:
         memory = self.memory_of(model)
         kept_bytes = self.kept_bytes_beside(model, kept)
         reserve_bytes = len(memory.parts) * self._reserve_for(model)
-        verdict = vram.judge(estimate, memory.total_bytes() - kept_bytes, reserve_bytes, self.models.server.max_spill)
+        total_bytes = memory.total_bytes() - kept_bytes
+        if not self.uses_a_gpu(model):
+            estimate = vram.as_fitted_in_ram(estimate, physical_bytes() - total_bytes, self.models.reserve_bytes)
+        verdict = vram.judge(estimate, total_bytes, reserve_bytes, self.models.server.max_spill)
         overflow = self._why_a_side_part_is_too_large(estimate, kept)
         if overflow and verdict.fit is not Fit.TOO_LARGE:
             return replace(verdict, fit=Fit.TOO_LARGE, text=overflow)

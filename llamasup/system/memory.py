@@ -50,6 +50,11 @@ def procfs() -> Path:
     return Path(os.environ.get("LLAMASUP_PROCFS", "/proc"))
 
 
+def physical_bytes() -> int:
+    """Returns the machine's RAM, whatever the limits of our cgroup."""
+    return int(psutil.virtual_memory().total)
+
+
 def name_of(pid: int) -> str:
     try:
         return (procfs() / str(pid) / "comm").read_text(errors="replace").strip()

@@ -3,6 +3,8 @@
 import json
 import re
 
+import psutil
+
 from llamasup.config.units import MIB
 from llamasup.llama.build import find_build
 from tests.rig.cards import put
@@ -160,6 +162,14 @@ def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
     assert served_by(daemon.chat("tiny")) == "cpu/tiny"
     assert error_of(reply := daemon.chat("chat")) == (422, "model_too_large")
     assert "300 MiB is usable" in reply.text  # a short context would fit, but --fit does not see the limit
+
+
+def test_a_cpu_model_may_be_trimmed_to_the_reserve(make_daemon):
+    reserve = f"{psutil.virtual_memory().total // MIB - 300}MiB"
+    daemon = make_daemon(servers={"cpu": cpu(f"[chat]\nmodel = {CHAT}\nfit-ctx = 512\n", vram_reserve=reserve)})
+    (checked,) = daemon.cli_json("check")["models"]
+    assert checked["verdict"] == "trimmed"
+    assert checked["context_length"] < checked["trained_context"]
 
 
 def test_a_reload_warns_of_a_new_preset_that_cannot_fit(start, vulkan):
