@@ -25,26 +25,31 @@ def pull(
     """Download the presets' missing weights from Hugging Face. A running daemon notices them without a reload."""
     from llamasup.config.loader import load_settings
     from llamasup.fleet.plan import read_plan
-    from llamasup.llama.download import check_cache, download, look_up
+    from llamasup.llama.download import check_cache, download, in_download_order, look_up
 
     plan = read_plan(load_settings(config or default_config(), host))
     hub_cache = plan.settings.config.hub_cache
     wanted = _choose(list(plan.catalogs.values()), models or [])
     files = []
+    drafts = []
     errors = []
     absent = {reference for model in wanted for reference in model.weights.absent}
+    without_draft = {reference for model in wanted for reference in model.weights.without_draft}
     in_use = {path.resolve() for model in wanted for path in model.weights.files}
     for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.references):
         try:
-            found = look_up(reference) if update or reference in absent else []
+            found = look_up(reference) if update or reference in absent | without_draft else []
         except LlamasupError as error:
             errors.append(str(error))
             continue
-        if reference in absent or any(file.blob(hub_cache).resolve() not in in_use for file in found):
+        has_news = update and any(file.blob(hub_cache).resolve() not in in_use for file in found)
+        if reference in absent or has_news:
             files += found
+        elif reference in without_draft:
+            drafts += [file for file in found if reference.is_wanted_draft(file.name)]
     broken = [model for model in wanted if model.unavailable and not model.weights.absent]
     errors += [f"{model.name}: {model.unavailable}" for model in broken]
-    files = list(dict.fromkeys(files))
+    files = in_download_order([*files, *drafts])
     check_cache(files, hub_cache)
     for file in files:
         if not as_json:
@@ -52,6 +57,8 @@ def pull(
         download(file, hub_cache)
     if update and files:
         reload_if_running(config or default_config())
+    elif drafts and not as_json:
+        say("A running daemon uses a new draft after `llamasup reload`.")
     if as_json:
         fetched = [{"repository": file.repository, "file": file.name, "bytes": file.size_bytes} for file in files]
         print_json({"downloaded": fetched, "errors": errors})

@@ -86,6 +86,15 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
         raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
 
 
+def in_download_order(files: Iterable[RemoteFile]) -> list[RemoteFile]:
+    """Returns each file once, with the projectors and drafts before all the weights.
+
+    A preset counts as complete once its weights are in the cache. If they came first, a daemon could adopt the model
+    without its projector, and a pull that was interrupted would have nothing left to fetch.
+    """
+    return sorted(dict.fromkeys(files), key=lambda file: hub.is_weights(file.name))
+
+
 def list_files(repository: str) -> dict[str, int]:
     """Returns the size of each file of a repository."""
     try:

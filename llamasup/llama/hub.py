@@ -78,6 +78,10 @@ class Reference:
                     return min(_tagged(beside, tag) or beside, key=lambda name: abs(_bits(tag_of(name)) - _bits(tag)))
         return None
 
+    def is_wanted_draft(self, name: str) -> bool:
+        """Tells whether a file is a draft of one of the kinds that are wanted."""
+        return PurePosixPath(name).name.startswith(self.draft_prefixes)
+
     def choose_all(self, names: Collection[str]) -> list[str]:
         """Returns every file that the reference stands for, or an empty list if the weights are not among `names`."""
         chosen = self.choose(names)
@@ -99,6 +103,11 @@ class Snapshot:
     cache: Path
     folder: Path
     names: frozenset[str]
+
+    @property
+    def whole_names(self) -> frozenset[str]:
+        """Returns `names` without the shards of any split file that is not all here."""
+        return frozenset(name for name in self.names if self.names.issuperset(shards_of(name)))
 
 
 def parse_reference(text: str, file: str = "", *, wants_mmproj: bool = False) -> Reference | None:
@@ -126,9 +135,14 @@ def snapshots(cache: Path, repository: str) -> list[Snapshot]:
     return [Snapshot(cache, folder, _gguf_files(folder)) for folder in folders]
 
 
+def is_weights(name: str) -> bool:
+    """Tells whether a file is a GGUF model, and not a projector, an importance matrix or a draft."""
+    return name.endswith(".gguf") and not _NOT_WEIGHTS.search(PurePosixPath(name).name)
+
+
 def weights_among(names: Collection[str]) -> list[str]:
-    """Returns the GGUF files that are models, and not projectors, importance matrices or drafts."""
-    return sorted(n for n in names if n.endswith(".gguf") and not _NOT_WEIGHTS.search(PurePosixPath(n).name))
+    """Returns the files that are models, sorted by name."""
+    return sorted(filter(is_weights, names))
 
 
 def tag_of(name: str) -> str:

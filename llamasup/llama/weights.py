@@ -31,6 +31,9 @@ class Weights:
     absent: list[hub.Reference] = field(default_factory=list)  # what `llamasup pull` can fetch
     missing: dict[str, str] = field(default_factory=dict)  # a sentence for each option at fault
     references: list[hub.Reference] = field(default_factory=list)  # all the preset's references, absent or not
+    # These references have their weights in the cache, but no draft of a kind that `spec-type` asks for. That does not
+    # count as missing, since some models have the draft's layers in their own weights.
+    without_draft: list[hub.Reference] = field(default_factory=list)
 
     @property
     def source_options(self) -> Values:
@@ -123,12 +126,14 @@ def _resolve(
                 weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
                 break
         for other in () if reference.is_draft else (snapshot, *snapshots):
-            draft = reference.choose_draft(other.names, shards[0])
+            draft = reference.choose_draft(other.whole_names, shards[0])
             if draft:
                 weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
                 break
         if reference.is_draft and "spec-type" not in weights.options:
             _name_kind_of_draft(weights.options, Path(shards[0]).name)
+        elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):
+            weights.without_draft.append(reference)
         return
     tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
     has = f" (it has files of {', '.join(tags)})" if tags else ""

@@ -49,6 +49,7 @@ class Hub:
         self.stall_after = None
         self.corrupts = False
         self.sent_bytes = 0
+        self.sent_names = []
         self.statuses = []  # for the next requests, in turn; None lets one through
 
     async def __call__(self, request, seen):
@@ -67,6 +68,7 @@ class Hub:
         rest = (data[::-1] if self.corrupts else data)[request.http_range]
         response = web.StreamResponse(status=206, headers=headers | {"Content-Length": str(len(rest))})
         await response.prepare(request)
+        self.sent_names.append(found[1])
         self.sent_bytes += len(rest[: self.stall_after])
         await response.write(rest[: self.stall_after])
         if self.stall_after:

@@ -95,6 +95,24 @@ def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_
     assert daemon.cli("pull", env=env).stdout == "All the weights are here.\n"
 
 
+def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulling):
+    daemon, hub, env = pulling
+    draft = [f"mtp-m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    hub.files |= {name: f"the bytes of {name}".encode() for name in ("mmproj-F16.gguf", *draft)}
+    text = {"hf": "org/m:Q4_K_XL", "no-mmproj": "true"}
+    daemon.configure(servers={"gpu": gpu(presets(text=text, eyes={"hf": "org/m:Q4_K_XL"}))})
+    assert daemon.cli("pull", env=env).returncode == 0
+    assert hub.sent_names == ["mmproj-F16.gguf", *SHARDS]
+
+    put_in_cache(daemon.folder / "hub", "org/m", {draft[0]: TINY})
+    hub.commit = "b" * 40
+    hub.files[SHARDS[0]] = b"a newer revision, which only --update fetches"
+    hub.sent_names.clear()
+    daemon.configure(servers={"gpu": gpu(presets(text=text | {"spec-type": "draft-mtp"}))})
+    assert "llamasup reload" in daemon.cli("pull", env=env).stdout
+    assert hub.sent_names == draft
+
+
 def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     daemon, hub, env = pulling
     listing = [429, 500, None]
