@@ -1,42 +1,17 @@
 """Says what a host's models take on disk, and which cached weights none of them uses."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from llamasup.config.target import Target
 from llamasup.fleet.plan import Plan
-from llamasup.llama import hub
-from llamasup.programs.program import Program
+from llamasup.library.cached import CachedFile, cached_files
+from llamasup.library.command_files import files_named_by
 from llamasup.protocol.views.library import Inventory, ModelRow, UnusedRow
 from llamasup.reports.check import check_models
-from llamasup.setup.survey import repositories_in
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
-
-
-class CachedFile(NamedTuple):
-    repository: str
-    name: str
-    link: Path  # the file's path in a snapshot folder
-    blob: Path  # the file with the bytes: the link's target if that is in the repository's blobs, or else `link`
-    size_bytes: int
-
-
-def cached_files(hub_cache: Path) -> list[CachedFile]:
-    """Returns the GGUF files of every revision in a cache."""
-    files = []
-    for repository in repositories_in(hub_cache):
-        blobs = hub_cache / hub.repository_folder(repository) / "blobs"
-        for snapshot in hub.snapshots(hub_cache, repository):
-            for name in sorted(snapshot.names):
-                link = snapshot.folder / name
-                leads_to = Path(os.path.normpath(link.parent / link.readlink())) if link.is_symlink() else link
-                blob = leads_to if leads_to.parent == blobs else link
-                files.append(CachedFile(repository, name, link, blob, link.stat().st_size))
-    return files
 
 
 def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
@@ -47,7 +22,7 @@ def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]
             for path in model.weights.files:
                 users[path.resolve()].append(f"{server}/{name}")
     for server, program in plan.programs.items():
-        for path in _files_named_by(program, cached):
+        for path in files_named_by(program, cached):
             users[path].append(f"{server}/{program.server.model}")
     return users
 
@@ -63,20 +38,6 @@ def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
             if model.preset.errors and Target(server, name) != leaving:
                 return f"It is not known which weights {server}/{name} needs: {model.preset.errors[0]}"
     return None
-
-
-def _files_named_by(program: Program, cached: list[CachedFile]) -> set[Path]:
-    """Returns the real paths of the files that a program's command or environment names.
-
-    Naming one shard of a model counts as naming all its shards, and naming a repository as naming all its cached files.
-    """
-    paths: set[Path] = set()
-    for word in (*program.server.command, *program.server.env.values()):
-        value = word.rpartition("=")[2]
-        repository = value.partition(":")[0].lower()
-        paths.update(program.folder / shard for shard in hub.shards_of(value))
-        paths.update(file.link for file in cached if file.repository.lower() == repository)
-    return {path.resolve() for path in paths}
 
 
 def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:

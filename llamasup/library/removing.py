@@ -9,7 +9,8 @@ from pathlib import Path
 from llamasup.config.target import Target
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.fleet.plan import Plan
-from llamasup.library.inventory import CachedFile, cached_files, doubt_about_users, users_of_files
+from llamasup.library.cached import CachedFile, cached_files
+from llamasup.library.inventory import doubt_about_users, users_of_files
 from llamasup.llama.ini import parse_ini
 
 

@@ -148,16 +148,39 @@ def test_weights_are_not_called_unused_without_a_warning_while_a_preset_has_a_mi
     assert (len(listed["unused"]), listed["note"]) == (1, None)
 
 
-@pytest.mark.parametrize("word", ["{first_shard}", "--model={first_shard}", "org/m", "--hf-repo=org/m:Q8_0"])
+@pytest.mark.parametrize(
+    "word",
+    [
+        "{first_shard}",
+        "--model={first_shard}",
+        "org/m",
+        "--hf-repo=org/m:Q8_0",
+        "exec llama-server -hf org/m:Q8_0 --jinja",
+        "exec llama-server -m 'my models/{first_shard.name}'",
+        "{first_shard}:/m.gguf:ro",
+        "/mounted/models--org--m/snapshots/main/{first_shard.name}",
+        "{first_shard.parent}:/models",
+    ],
+)
 def test_all_weights_that_a_command_names_stay(make_daemon, word):
     daemon = make_daemon()
     shards = {"m-Q8_0-00001-of-00002.gguf": TINY, "m-Q8_0-00002-of-00002.gguf": sliding_model()}
     first_shard = min(put_in_cache(daemon.folder / "hub", "org/m", shards).rglob("*.gguf"))
+    (daemon.folder / "my models").symlink_to(first_shard.parent)
     command = ["true", word.format(first_shard=first_shard), "{port}"]
     program = {"device": "cpu", "command": command, "model": "m", "memory": "1MiB"}
     daemon.configure(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"})), "own": program})
     kept = quick.as_json(daemon, "remove", "a", "--weights", "--yes")["kept"]
     assert (list(kept.values()), weights_in(daemon)) == (["own/m needs it"] * 2, list(shards))
+
+
+def test_a_command_keeps_neither_another_quant_nor_a_repository_of_a_similar_name(make_daemon):
+    daemon = make_daemon()
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": sliding_model()})
+    put_in_cache(daemon.folder / "hub", "org/m2", {"n-Q8_0.gguf": CHAT})
+    command = ["sh", "-c", "it's -m /mounted/models--org--m/snapshots/main/m-Q4_0.gguf /models--org--m2-x {port}"]
+    daemon.configure(servers={"own": {"device": "cpu", "command": command, "model": "m", "memory": "1MiB"}})
+    assert {row["file"] for row in quick.as_json(daemon, "models")["unused"]} == {"m-Q8_0.gguf", "n-Q8_0.gguf"}
 
 
 def test_a_model_is_not_removed_from_a_file_that_two_servers_share(make_daemon):
