@@ -1,7 +1,7 @@
 """Works out which files `org/repo:TAG` means, and where a Hugging Face cache keeps them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -46,12 +46,24 @@ class Reference:
         if draft:
             return shards_of(draft)
         weights = weights_among(names)
-        tags = (self.tag,) if self.tag and self.tag != "latest" else (*_DEFAULT_TAGS, "")
-        for tag in tags:
+        for tag in self._tags:
             matches = _tagged(weights, tag)
             if matches:
                 return shards_of(matches[0])
         return []
+
+    def choose_cached(self, snapshots: Sequence["Snapshot"]) -> tuple["Snapshot", list[str]] | None:
+        """Returns the snapshot to use and the names of the shards in it, or None if none has all of a matching model.
+
+        The quant is chosen from all snapshots together, since each holds only what was downloaded in its time. Of the
+        snapshots that have this quant, the first is taken, even if the file has been renamed.
+        """
+        best = self.choose({name for snapshot in snapshots for name in snapshot.whole_names})
+        for snapshot in snapshots:
+            shards = self.choose(snapshot.whole_names)
+            if shards and self._is_same_choice(shards[0], best[0]):
+                return snapshot, shards
+        return None
 
     def choose_mmproj(self, names: Collection[str], weights: str) -> str | None:
         """Returns the projector in the folder nearest to `weights`, or None if none is found or wanted."""
@@ -94,6 +106,18 @@ class Reference:
         if draft:
             chosen += shards_of(draft)
         return chosen
+
+    @property
+    def _tags(self) -> tuple[str, ...]:
+        """Returns the tags to look for, the best first. The empty tag matches any file."""
+        return (self.tag,) if self.tag and self.tag != "latest" else (*_DEFAULT_TAGS, "")
+
+    def _is_same_choice(self, name: str, other: str) -> bool:
+        """Tells whether two files have the same quant, and are either both weights or both drafts."""
+        return is_weights(name) == is_weights(other) and self._quant_of(name) == self._quant_of(other)
+
+    def _quant_of(self, name: str) -> str:
+        return next((tag for tag in self._tags if tag and _tagged([name], tag)), tag_of(name))
 
 
 @dataclass(frozen=True)

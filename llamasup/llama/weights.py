@@ -107,7 +107,7 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
 def _resolve(
     weights: Weights, reference: hub.Reference, options: tuple[str, str, str], hub_cache: Path, scoped: ScopedCache
 ) -> None:
-    """Adds the files of a reference to `weights` from the first snapshot that has them, or notes that they are missing.
+    """Adds the files of a reference to `weights` from the caches, or notes that they are missing.
 
     `options` holds three option names: the one that gives the repository, the one to set to the model's path, and
     the one to set to a draft's path.
@@ -115,30 +115,29 @@ def _resolve(
     repository_option, path_option, draft_option = options
     weights.references.append(reference)
     snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
-    for snapshot in snapshots:
-        shards = reference.choose(snapshot.names)
-        if not shards or not snapshot.names.issuperset(shards):
-            continue
-        weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
-        for other in (snapshot, *snapshots):
-            mmproj = reference.choose_mmproj(other.names, shards[0])
-            if mmproj:
-                weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
-                break
-        for other in () if reference.is_draft else (snapshot, *snapshots):
-            draft = reference.choose_draft(other.whole_names, shards[0])
-            if draft:
-                weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
-                break
-        if reference.is_draft and "spec-type" not in weights.options:
-            _name_kind_of_draft(weights.options, Path(shards[0]).name)
-        elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):
-            weights.without_draft.append(reference)
+    chosen = reference.choose_cached(snapshots)
+    if not chosen:
+        tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
+        has = f" (it has files of {', '.join(tags)})" if tags else ""
+        weights.missing[repository_option] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
+        weights.absent.append(reference)
         return
-    tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
-    has = f" (it has files of {', '.join(tags)})" if tags else ""
-    weights.missing[repository_option] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
-    weights.absent.append(reference)
+    snapshot, shards = chosen
+    weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
+    for other in (snapshot, *snapshots):
+        mmproj = reference.choose_mmproj(other.names, shards[0])
+        if mmproj:
+            weights.options["mmproj"] = str(_link(weights, other, [mmproj], scoped))
+            break
+    for other in () if reference.is_draft else (snapshot, *snapshots):
+        draft = reference.choose_draft(other.whole_names, shards[0])
+        if draft:
+            weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
+            break
+    if reference.is_draft and "spec-type" not in weights.options:
+        _name_kind_of_draft(weights.options, Path(shards[0]).name)
+    elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):
+        weights.without_draft.append(reference)
 
 
 def _name_kind_of_draft(options: Values, file_name: str) -> None:

@@ -114,9 +114,10 @@ def test_what_fails_changes_nothing(start, hub, hub_env):
 
 def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(make_daemon, tmp_path):
     own = shutil.copy(TINY, tmp_path / "own.gguf")
-    shared = {"hf": "org/m:Q8_0"}
+    shared = {"hf": "org/m"}
     daemon = make_daemon(servers={"gpu": gpu(presets(a=shared, own={"model": own})), "cpu": cpu(presets(b=shared))})
-    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": sliding_model()})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q4_0.gguf": sliding_model()}, commit="b" * 40)
     assert [row["file"] for row in quick.as_json(daemon, "models")["unused"]] == ["m-Q4_0.gguf"]
 
     assert list(quick.as_json(daemon, "remove", "a", "--weights", "--yes")["kept"].values()) == ["cpu/b needs it"]
