@@ -77,12 +77,20 @@ def _in_models_dir(models_dir: Path) -> dict[str, dict[str, str]]:
 
 
 def name_of_one_model(options: dict[str, str]) -> str:
-    return options.get("alias", "").partition(",")[0] or options.get("hf-repo") or Path(options["model"]).name
+    aliases = _aliases_in(options)
+    if aliases:
+        return aliases[0]
+    return options.get("hf-repo") or Path(options["model"]).name
 
 
 def for_one_model(options: dict[str, str]) -> str:
     """Returns the preset for a server that was given its model on the command line."""
     name = name_of_one_model(options)
-    aliases = options.get("alias", "").partition(",")[2]
+    aliases = ",".join(_aliases_in(options)[1:])
     source = {key: value for key, value in options.items() if key != "alias"}
     return survey.section(name, source | ({"alias": aliases} if aliases else {}) | {"load-on-startup": "true"})
+
+
+def _aliases_in(options: dict[str, str]) -> list[str]:
+    names = (name.strip() for name in options.get("alias", "").split(","))
+    return list(dict.fromkeys(filter(None, names)))

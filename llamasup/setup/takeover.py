@@ -32,6 +32,7 @@ _CACHE_VARIABLES = {
     "HOME": ".cache/huggingface/hub",
 }
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
+_LISTS = frozenset({"alias", "api-key"})  # llama.cpp adds up the values of a repeated one, and of its variable
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
 _NOT_TO_WAIT = "To have them go on, give that server `priority: interactive`."
 _OLD_PORT = 8080  # used if a build's --help gives no default port
@@ -48,6 +49,16 @@ class SortedOptions:
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     left_behind: list[str] = field(default_factory=list)
+    key_files: list[Path] = field(default_factory=list)
+
+    def add_ours(self, name: str, value: str) -> None:
+        """Records an option that llamasup handles. A later value replaces an earlier one, except in names and keys."""
+        if name == "api-key-file":
+            self.key_files += [Path(value)] if value else []
+        elif name in _LISTS and name in self.ours:
+            self.ours[name] += f",{value}"
+        else:
+            self.ours[name] = value
 
 
 @dataclass
@@ -72,9 +83,9 @@ class _Router:
 
     @property
     def keys(self) -> list[str]:
-        file = self.options.ours.get("api-key-file")
         listed = self.options.ours.get("api-key", "").split(",")
-        return [*filter(None, map(str.strip, listed)), *read_keys(Path(file) if file else None)]
+        from_files = [key for file in self.options.key_files for key in read_keys(file)]
+        return [*filter(None, map(str.strip, listed)), *from_files]
 
     def number(self, option: str, default: int) -> int:
         text = self.options.ours.get(option, str(default))
@@ -117,7 +128,7 @@ def sort_options(launch: Launch, table: OptionTable) -> SortedOptions:
     result = SortedOptions()
     for name, value in launch.environment.items():
         if name in table and table[name].name in RESERVED | _ONE_MODEL:
-            result.ours[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
+            result.add_ours(table[name].name, old_presets.absolute(table[name], value, launch.folder))
         elif name in table and name.startswith("LLAMA_ARG_"):
             result.env[name] = result.values[table[name].name] = old_presets.absolute(table[name], value, launch.folder)
         elif name not in _CACHE_VARIABLES and (name.startswith("LLAMA_") or SECRET_NAME.search(name)):
@@ -144,8 +155,7 @@ def _sort_arguments(launch: Launch, table: OptionTable, result: SortedOptions) -
         values = [old_presets.absolute(option, word, launch.folder) for word in words[:count]]
         words = words[count:]
         if option.name in RESERVED | _ONE_MODEL:
-            earlier = [result.ours["api-key"]] if option.name == "api-key" and "api-key" in result.ours else []
-            result.ours[option.name] = ",".join([*earlier, *values])
+            result.add_ours(option.name, ",".join(values))
         elif option.takes_two_values:
             result.left_behind.append(flag)
         else:

@@ -93,18 +93,20 @@ def test_models_that_had_no_preset_keep_their_names(home):
 
 def test_a_server_of_one_model_becomes_a_preset(home):
     home.add_model("a b.gguf")
-    home.add_unit("llama.service", f'{START} -m "%h/a b.gguf" --alias coder --port 2000')
+    home.add_unit("llama.service", f'{START} -m "%h/a b.gguf" --alias coder -a "fast, coder" --port 2000')
     home.init()
     assert home.verdicts() == {"gpu/coder": "fits"}
+    assert "alias = fast\n" in home.config.with_name("gpu.ini").read_text()
     assert home.settings()["listen"] == "127.0.0.1:2001"
 
 
 def test_keys_of_both_units_are_kept(home):
     home.write("keys.txt", "third\r\n")
+    home.write("more.txt", "fourth\n")
     home.add_unit("llama.service", f"{START} --port 2001 --api-key first,second")
-    home.add_unit("llama-cpu.service", f"{START} --port 2002 --api-key-file keys.txt")
+    home.add_unit("llama-cpu.service", f"{START} --port 2002 --api-key-file keys.txt --api-key-file more.txt")
     home.init()
-    assert load_settings(home.config).api_keys == ("first", "second", "third")
+    assert load_settings(home.config).api_keys == ("first", "second", "third", "fourth")
 
 
 @pytest.mark.parametrize("words", [[], ["--allow-anonymous"]])
