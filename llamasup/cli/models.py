@@ -72,8 +72,12 @@ def remove(
         print_json(removed)
         return
     say(f"Removed {removed.target} from {removed.file}.{'' if removed.reloaded else f' {NOT_RUNNING}'}")
-    if removed.deleted:
+    if removed.freed_bytes:
         say(f"Deleted {show_size(removed.freed_bytes)} of weights.")
+    elif removed.deleted:
+        say("Only links were deleted, so no room was freed.")
+    if removed.note:
+        say(removed.note)
     for path, why in removed.kept.items():
         say(f"{path} stays: {why}.")
 
@@ -182,7 +186,8 @@ def _remove_here(here: _Here, name: str, *, with_weights: bool, is_agreed: bool)
     except OSError as error:
         raise LlamasupError(f"{target} is removed, but {error.filename} cannot be deleted: {error.strerror}") from None
     removed.deleted = [str(file.link) for file in weights.doomed]
-    removed.freed_bytes = weights.size_bytes
+    removed.freed_bytes = weights.freed_bytes
+    removed.note = weights.note
     return removed
 
 

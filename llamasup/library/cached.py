@@ -12,7 +12,7 @@ class CachedFile(NamedTuple):
     repository: str
     name: str
     link: Path  # the file's path in a snapshot folder
-    blob: Path  # the file with the bytes: the link's target if that is in the repository's blobs, or else `link`
+    blob: Path  # the link's target if that is in the repository's blobs, or else `link`; it may be a link itself
     size_bytes: int
 
 

@@ -1,16 +1,19 @@
 """Works out what to delete for a model: the lines of its preset section, and the cached files that only it needs."""
 
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.config.target import Target
+from llamasup.config.units import show_size
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.fleet.plan import Plan
 from llamasup.library.cached import CachedFile, cached_files
 from llamasup.library.inventory import doubt_about_users, users_of_files
+from llamasup.llama import hub
 from llamasup.llama.ini import parse_ini
 
 
@@ -18,10 +21,12 @@ from llamasup.llama.ini import parse_ini
 class Weights:
     doomed: list[CachedFile]
     kept: dict[str, str]  # the reason why each file must stay, by its path
+    freed_bytes: int = 0  # without the files of which only a link is deleted
+    note: str | None = None  # how to free the bytes that stay in the cache's shared store
 
     @property
     def size_bytes(self) -> int:
-        return sum({file.blob: file.size_bytes for file in self.doomed}.values())
+        return _size_of(self.doomed)
 
 
 def find_model(plan: Plan, name: str) -> Target:
@@ -87,7 +92,8 @@ def weights_of(plan: Plan, target: Target) -> Weights:
     doubt = doubt_about_users(plan, leaving=target) if doomed else None
     if doubt:
         raise LlamasupError(f"nothing is changed. Correct the other preset, or leave out --weights. {doubt}")
-    return Weights(doomed, kept)
+    freed_bytes = _size_of(file for file in doomed if not file.blob.is_symlink())
+    return Weights(doomed, kept, freed_bytes, _note_on_shared_store(doomed, plan.settings.config.hub_cache))
 
 
 def check_can_delete(weights: Weights) -> None:
@@ -110,6 +116,25 @@ def delete(weights: Weights, hub_cache: Path) -> None:
                 (root / "refs/main").unlink()
                 (root / "refs").rmdir()
                 root.rmdir()
+
+
+def _size_of(files: Iterable[CachedFile]) -> int:
+    return sum({file.blob: file.size_bytes for file in files}.values())
+
+
+def _note_on_shared_store(doomed: list[CachedFile], hub_cache: Path) -> str | None:
+    """Says how to free the files' bytes that are in the cache's shared store, or returns None if none are there.
+
+    Only Hugging Face's library can delete them safely, since a download may link to them at any time.
+    """
+    shared_bytes = _size_of(file for file in doomed if hub.is_in_shared_store(file.blob.resolve(), hub_cache))
+    if not shared_bytes:
+        return None
+    return (
+        f"{show_size(shared_bytes)} stays in the store that the cache's repositories share."
+        f" `hf cache prune --cache-dir {shlex.quote(str(hub_cache))}` frees what none of them uses."
+        " Try it with --dry-run first, since it also deletes older revisions that a preset may need."
+    )
 
 
 def _check_file_is_not_shared(plan: Plan, target: Target) -> None:

@@ -143,6 +143,14 @@ def repository_folder(repository: str) -> str:
     return "models--" + repository.replace("/", "--")
 
 
+def is_in_shared_store(real_path: Path, cache: Path) -> bool:
+    """Tells whether a file is in `blobs/XX/` of a cache.
+
+    Hugging Face's library keeps there what it downloads through Xet, and each repository with those bytes links to it.
+    """
+    return real_path.parent.parent == cache.resolve() / "blobs"
+
+
 def snapshots(cache: Path, repository: str) -> list[Snapshot]:
     """Returns the cache's snapshots of a repository: the main branch first, and then the others from newest to oldest.
 

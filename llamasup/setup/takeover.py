@@ -12,6 +12,7 @@ from llamasup.config.keys import read_keys
 from llamasup.config.text import read_text
 from llamasup.config.units import Address
 from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.llama import hub
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.environment import SECRET_NAME, clean_environment
 from llamasup.llama.ini import SHARED, parse_ini
@@ -243,6 +244,14 @@ def _find_hub_cache(caches: Sequence[Path]) -> Path | None:
     if len(caches) > 1 and len(set(caches)) == 1:
         return caches[0]
     files = (found.files[0].resolve() for cache in caches for found in survey.in_cache(cache))
-    return next(
-        (folder.parent for file in files for folder in file.parents if folder.name.startswith("models--")), None
-    )
+    return next(filter(None, map(_cache_that_holds, files)), None)
+
+
+def _cache_that_holds(real_path: Path) -> Path | None:
+    """Returns the cache that has this file in a repository's folder or in its shared store, or else None."""
+    for folder in real_path.parents:
+        if folder.name.startswith("models--"):
+            return folder.parent
+        if hub.is_in_shared_store(real_path, folder) and survey.repositories_in(folder):
+            return folder
+    return None

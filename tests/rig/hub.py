@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import re
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,19 @@ def put_in_cache(cache, repository, files, commit=COMMIT):
     (root / "refs").mkdir(exist_ok=True)
     (root / "refs" / "main").write_text(commit)
     return root
+
+
+def move_to_shared_store(root):
+    """Lays out a repository's blobs as Hugging Face's client does after a Xet download. Returns the store's folder."""
+    store = root.parent / "blobs"
+    for blob in list((root / "blobs").iterdir()):
+        digest = hashlib.sha256(blob.read_bytes()).hexdigest()
+        shared = store / digest[:2] / digest
+        shared.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(blob, shared)
+        blob.unlink()
+        blob.symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return store
 
 
 def client_env(upstream, home):

@@ -30,6 +30,7 @@ class Removed(Struct, kw_only=True):
     freed_bytes: int = 0
     kept: dict[str, str] = {}  # each of the model's files that was not deleted, with the reason
     reloaded: bool = False
+    note: str | None = None  # how to free the bytes of deleted files that stay in the cache's shared store
 
 
 class ModelRow(Struct, kw_only=True):

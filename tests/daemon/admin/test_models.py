@@ -8,7 +8,7 @@ import pytest
 
 from tests.rig import quick
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.hub import Hub, client_env, put_in_cache
+from tests.rig.hub import Hub, client_env, move_to_shared_store, put_in_cache
 from tests.rig.parts import CHAT, TINY
 from tests.rig.small_models import sliding_model
 
@@ -55,7 +55,7 @@ def test_a_model_goes_from_a_name_to_an_answer_and_is_removed_with_its_disk_free
     assert (unasked.returncode, "--yes" in unasked.stderr) == (1, True)
     assert served_by(daemon.chat("tiny")) == "gpu/tiny"
 
-    assert quick.run(daemon, "remove", "tiny", "--weights", "--yes").exit_code == 0
+    assert quick.as_json(daemon, "remove", "tiny", "--weights", "--yes")["freed_bytes"] == TINY.stat().st_size + 32
     assert file.read_bytes() == before
     assert error_of(daemon.chat("tiny")) == (404, "model_not_found")
     assert bytes_in(daemon.folder / "hub") < 1000
@@ -125,6 +125,15 @@ def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(mak
     assert (weights_in(daemon), own.exists()) == (["m-Q4_0.gguf", "m-Q8_0.gguf"], True)
     assert quick.run(daemon, "remove", "b", "--weights", "--yes").exit_code == 0
     assert (weights_in(daemon), TINY.exists()) == (["m-Q4_0.gguf"], True)
+
+
+def test_bytes_in_the_shared_store_stay_and_do_not_count_as_freed(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"}))})
+    move_to_shared_store(put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY}))
+    store = move_to_shared_store(put_in_cache(daemon.folder / "hub", "org/copy", {"copy-Q8_0.gguf": TINY}))
+    said = " ".join(quick.run(daemon, "remove", "a", "--weights", "--yes").stdout.split())
+    assert ("Deleted" in said, "hf cache prune" in said) == (False, True)
+    assert (weights_in(daemon), bytes_in(store)) == (["copy-Q8_0.gguf"], TINY.stat().st_size)
 
 
 @pytest.mark.parametrize("typo", ["hf org/m:Q8_0", "hf-rep = org/m:Q8_0", "hf = org/m:Q8_0 \\"])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from llamasup.config.loader import load_settings
+from tests.rig.hub import move_to_shared_store
 from tests.rig.parts import CURRENT, llama_server
 
 START = f"ExecStart={llama_server()}"
@@ -89,6 +90,14 @@ def test_models_that_had_no_preset_keep_their_names(home):
     assert home.verdicts() == {f"cpu/{name}": "fits" for name in names}
     assert home.settings()["hub_cache"] == str(home.hub)
     assert home.settings()["servers"]["cpu"]["hf_cache"] == str(home.folder / "hf-cpu")
+
+
+def test_a_cache_whose_bytes_are_in_the_shared_store_is_found(home):
+    home.hub = home.folder / "disk/hub"
+    move_to_shared_store(home.add_to_hub("acme/Big-GGUF", "m-Q8_0.gguf"))
+    home.add_unit("llama.service", "Environment=HF_HOME=disk", START)
+    home.init()
+    assert home.settings()["hub_cache"] == str(home.hub)
 
 
 def test_a_server_of_one_model_becomes_a_preset(home):
