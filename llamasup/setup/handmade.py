@@ -19,6 +19,12 @@ _SYSTEM_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 # Matches the unit settings that affect how llama-server runs, but have no equivalent in the YAML.
 _TUNING = re.compile(r"Exec(StartP|Stop|Condition)|Nice|CPU|Allowed|NUMA|IO|Memory(Max|High|Swap)|LoadCredential")
+# Matches the options with which llama-server fetches a model that a preset cannot name. Those such as
+# --fim-qwen-7b-default also set the port and other options, which `--help` does not show.
+_FETCHES_A_MODEL = re.compile(
+    r"--(?!spec-)[a-z][\w.-]*-default|--fim-[\w.-]+-spec"
+    r"|-mu|--model-url|LLAMA_ARG_MODEL_URL|-dr|--docker-repo|LLAMA_ARG_DOCKER_REPO"
+)
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,10 @@ def read_launch(unit: Unit) -> Launch:
     except ValueError as error:
         raise start.error(f"{error}. Write the command out there, or start without it: --no-takeover.") from None
     environment |= dict(word.split("=", 1) for word in wrapper if re.match(r"\w+=", word))
+    for word in (*arguments, *environment):
+        if _FETCHES_A_MODEL.fullmatch(word):
+            fix = "Name the model with -hf or -m instead, and give its --port, or start without it: --no-takeover."
+            raise start.error(f"{word} chooses a model in a way that a preset cannot. {fix}")
     wrapper = [word for word in wrapper if not re.match(r"\w+=", word) and Path(word).name not in ("env", "exec")]
     left_behind = [f"`{shlex.join(wrapper)}`"] if wrapper else []
     left_behind += [f"{key}=" for key, values in settings.items() if values and _TUNING.match(key)]

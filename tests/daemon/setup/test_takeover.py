@@ -141,6 +141,8 @@ def test_what_cannot_be_taken_over_is_named(home):
         (f"{START} --port eighty", "make it a number"),
         (f"{START} --alias 'open", "is left open"),
         (f"{START} --alias %z", "what %z stands for"),
+        (f"{START} --fim-qwen-7b-default", "Name the model with -hf or -m"),
+        (f"{START} -dr gemma3", "Name the model with -hf or -m"),
         ("EnvironmentFile=/none", "/none does not exist"),
     ],
 )
@@ -173,11 +175,13 @@ def test_a_unit_of_the_unified_program_is_taken_over(home, gpu_presets, current)
 
 def test_units_of_any_name_are_found_and_those_that_cannot_be_read_are_named(home):
     model = home.add_model("a.gguf")
-    home.add_unit("my-ai.service", f'{START} -m "{model.name}" --port 2001')
+    home.add_unit("my-ai.service", f'{START} -m "{model.name}" --port 2001 --spec-default')
+    home.add_unit("fim.service", f"{START} --fim-qwen-7b-spec")
     home.add_unit("boxed.service", "ExecStart=/usr/bin/docker run ghcr.io/ggml-org/llama.cpp:server -m /a.gguf")
     home.add_unit("backup.service", "ExecStart=/usr/bin/true")
     output = home.init()
     assert ("Taking over my-ai.service" in output, "boxed.service is left alone" in output) == (True, True)
+    assert "fim.service is left alone" in output
     assert (home.verdicts(), "backup" in output) == ({"gpu/a.gguf": "fits"}, False)
 
 
