@@ -12,7 +12,7 @@ from llamasup.config.units import show_size
 from llamasup.errors import ConfigError, LlamasupError, did_you_mean, errors_in
 from llamasup.fleet.plan import Plan
 from llamasup.library.quants import Quant, quants_of
-from llamasup.llama.catalog import read_catalog
+from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.gguf_header import Header, read_header
 from llamasup.llama.options import Values
 from llamasup.llama.spec import spec_of
@@ -93,17 +93,17 @@ class _Trial:
         remark = (
             f"; From `llamasup add`: {quant.name}, {show_size(quant.size_bytes)}. With this context it takes {figures}."
         )
-        is_a_guess = verdict.estimate.source is Source.FILE_SIZES
+        request_tokens = self._catalog_with(*chosen).models[self._name].context_length or chosen.context
         view = Added(
             target=f"{self._server}/{self._name}",
             source=":".join(quant.options.values()),
             quant=quant.name,
             bytes=quant.size_bytes,
-            context=chosen.context,
+            context=request_tokens,
             quants=[QuantRow(quant=q.name, bytes=q.size_bytes, fits=n < fitting) for n, q in enumerate(self._quants)],
             preset=self._section(quant.options, chosen.context, remark),
             file=str(self._own.presets),
-            note="llama-fit-params could not size it, so its context is not counted." if is_a_guess else None,
+            note=_note_on(verdict, chosen.context, request_tokens),
         )
         return Proposal(self._server, quant, view)
 
@@ -118,9 +118,13 @@ class _Trial:
     def _fits(self, position: int, context: int) -> bool:
         return self._verdict(position, context).fit is Fit.FITS
 
-    def _judge(self, position: int, context: int) -> Verdict:
+    def _catalog_with(self, position: int, context: int) -> Catalog:
+        """Returns the server's catalog as it would be with a preset for this quant and this context."""
         section = self._section(self._quants[position].stand_in(self._folder), context)
-        catalog = read_catalog(self._settings, self._server, f"{self._text}\n{section}")
+        return read_catalog(self._settings, self._server, f"{self._text}\n{section}")
+
+    def _judge(self, position: int, context: int) -> Verdict:
+        catalog = self._catalog_with(position, context)
         model = catalog.models[self._name]
         if model.unavailable:
             raise LlamasupError(f"{self._server} could not serve it: {model.unavailable}")
@@ -142,6 +146,18 @@ class _Trial:
             yield "rerank" if pooling == _RANKING else "embeddings", "true"
             yield "b", context
             yield "ub", context
+
+
+def _note_on(verdict: Verdict, preset_tokens: int, request_tokens: int) -> str | None:
+    """Returns the warnings about the chosen context, or None if there are none."""
+    notes = []
+    if verdict.estimate.source is Source.FILE_SIZES:
+        notes.append("llama-fit-params could not size it, so its context is not counted.")
+    if request_tokens != preset_tokens:
+        amount = "less" if request_tokens < preset_tokens else "more"
+        cause = "the server's `args`, or an option for all its presets such as `parallel`"
+        notes.append(f"The preset has c = {preset_tokens}, but a request gets {amount} because of {cause}.")
+    return " ".join(notes) or None
 
 
 def _header_of(quant: Quant, folder: Path) -> Header:

@@ -14,11 +14,11 @@ class Added(Struct, kw_only=True):
     source: str  # as the preset names it
     quant: str
     bytes: int
-    context: int
+    context: int  # the tokens that one request gets
     quants: list[QuantRow]
     preset: str  # the preset's text
     file: str
-    note: str | None  # a warning, if the model's context was not counted in judging whether it fits
+    note: str | None  # a warning, if the context was not counted in the fit, or is not the preset's `c`
     is_added: bool = False
     reloaded: bool = False
 

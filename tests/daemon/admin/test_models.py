@@ -96,6 +96,15 @@ def test_the_rest_of_a_file_stays_byte_for_byte(make_daemon, mark, codec, line_e
     assert file.stat().st_mode & 0o777 == 0o640
 
 
+@pytest.mark.parametrize(("shared", "args"), [("", ["-c", "256"]), ("[*]\nparallel = 4\n", [])])
+def test_add_reports_the_context_that_a_request_gets(make_daemon, shared, args):
+    daemon = make_daemon(servers={"cpu": cpu(f"{shared}\n", args=args)})
+    added = quick.as_json(daemon, "add", TINY)
+    [listed] = quick.as_json(daemon, "models")["models"]
+    assert added["context"] == listed["context"]
+    assert "a request gets less" in added["note"]
+
+
 def test_what_fails_changes_nothing(start, hub, hub_env):
     daemon = start(servers={"gpu": gpu(presets("a", "b"))}, pools={"coder": {"use": ["gpu/a"]}})
     file = daemon.folder / "gpu.ini"
