@@ -10,6 +10,8 @@ from llamasup.llama.values import is_path
 from llamasup.setup import survey
 from llamasup.system.logs import one_line
 
+_DRAFTS_IN_A_FOLDER = ("mtp-", "dspark-", "dflash-")  # the prefixes by which llama.cpp 1.0 finds a folder's draft
+
 
 def absolute(option: Option, value: str, folder: Path) -> str:
     """Returns an option's value with its relative paths made absolute, starting from `folder`.
@@ -54,7 +56,7 @@ def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: 
         names = [file.name for file in found.files]
         if not any(other.repository == repository and other.choose(names) for other in references):
             added[f"{repository}:{found.reference.tag}"] = found.source
-    added |= _in_models_dir(models_dir) if models_dir else {}
+    added |= _in_models_dir(models_dir, table) if models_dir else {}
     lines = presets.split("\n")
     for name, section in sections.items():
         own = {table.canonical(entry.key) for entry in section.entries}
@@ -65,15 +67,29 @@ def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: 
     return "\n".join(lines) + "".join(f"\n{survey.section(name, source, remark)}" for name, source in added.items())
 
 
-def _in_models_dir(models_dir: Path) -> dict[str, dict[str, str]]:
+def _in_models_dir(models_dir: Path, table: OptionTable) -> dict[str, dict[str, str]]:
     """Returns the options of each model, by the name that the router gives it."""
     models = {}
     for found in survey.in_folder(models_dir, depth=2):
         folder = found.files[0].parent
-        projectors = [] if folder == models_dir else sorted(folder.glob("*mmproj*.gguf"))
-        name = found.stem if folder == models_dir else folder.name
-        models[name] = found.source | ({"mmproj": str(projectors[0])} if projectors else {})
+        if folder == models_dir:
+            models[found.stem] = found.source
+        else:
+            models[folder.name] = found.source | _companions_in(folder, table)
     return models
+
+
+def _companions_in(folder: Path, table: OptionTable) -> dict[str, str]:
+    """Returns the options for the projector and the draft that the router takes from a model's own folder."""
+    options = {}
+    projectors = sorted(folder.glob("*mmproj*.gguf"))
+    if projectors:
+        options["mmproj"] = str(projectors[0])
+    drafts = sorted(file for file in folder.glob("*.gguf") if file.name.startswith(_DRAFTS_IN_A_FOLDER))
+    # Build 9222 takes no draft from a folder. It is told apart by a kind of draft that it does not know.
+    if drafts and "spec-type" in table and "draft-dspark" in table["spec-type"].hint:
+        options[table.canonical("model-draft")] = str(drafts[0])
+    return options
 
 
 def name_of_one_model(options: dict[str, str]) -> str:

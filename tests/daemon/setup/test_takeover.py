@@ -92,6 +92,15 @@ def test_models_that_had_no_preset_keep_their_names(home):
     assert home.settings()["servers"]["cpu"]["hf_cache"] == str(home.folder / "hf-cpu")
 
 
+def test_a_folders_draft_is_kept_where_the_router_used_it(home, each_build):
+    home.add_model("dir/g/g-Q4_K_M.gguf")
+    draft = home.add_model("dir/g/mtp-g-Q8_0.gguf")
+    home.add_unit("llama.service", f"ExecStart={each_build} --models-dir dir")
+    home.init()
+    is_current = each_build == str(llama_server(CURRENT))
+    assert (f"model-draft = {draft}\n" in home.config.with_name("gpu.ini").read_text()) == is_current
+
+
 def test_a_cache_whose_bytes_are_in_the_shared_store_is_found(home):
     home.hub = home.folder / "disk/hub"
     move_to_shared_store(home.add_to_hub("acme/Big-GGUF", "m-Q8_0.gguf"))
