@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llamasup.config.keys import read_keys
 from llamasup.config.text import read_text
-from llamasup.config.units import Address
+from llamasup.config.units import Address, parse_address
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.llama import hub
 from llamasup.llama.build import Build, find_build
@@ -70,11 +70,23 @@ class _Router:
     options: SortedOptions
 
     @property
+    def hosts(self) -> list[str]:
+        """Returns the addresses and socket paths of `--host`, which is a list on llama.cpp 1.0."""
+        listed = self.options.ours.get("host", "").split(",")
+        return list(filter(None, map(str.strip, listed))) or ["127.0.0.1"]
+
+    @property
     def address(self) -> Address:
-        host = self.options.ours.get("host", "127.0.0.1")
-        if host.endswith(".sock"):
+        """Returns the one address that llamasup takes from this unit, or raises LlamasupError if none can be used."""
+        port = self.number("port", int(self.build.options["port"].default or _OLD_PORT))
+        addresses = [Address(host, port) for host in self.hosts if not host.endswith(".sock")]
+        if not addresses:
             raise self.launch.start.error("llamasup listens on ports only; give --host an address")
-        return Address(host, self.number("port", int(self.build.options["port"].default or _OLD_PORT)))
+        address = _most_reachable(addresses)
+        try:
+            return parse_address(address)
+        except ValueError:
+            raise self.launch.start.error(f"llamasup cannot listen on {address}; change --host or --port") from None
 
     @property
     def cache(self) -> Path:
@@ -107,7 +119,7 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
         if router.address.port == other.address.port:
             clash = f"{router.unit} and {other.unit} both use port {router.address.port}"
             raise LlamasupError(f"{clash}. Name the units to take over, each with --from-unit.")
-    host = next((address.host for address in addresses if not address.is_loopback), addresses[0].host)
+    host = _most_reachable(addresses).host
     port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
     keys = list(dict.fromkeys(key for router in routers for key in router.keys))
     hub_cache = _find_hub_cache([router.cache for router in routers]) or default_hub
@@ -120,8 +132,8 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
             note(f"Not taken over from {router.unit}: {', '.join(left_behind)}. See docs/install.md.")
         if draft.servers[-1].settings["device"] == "cpu":
             note(f"The clients of port {router.address.port} now wait while a GPU is in use. {_NOT_TO_WAIT}")
-        if router.address.host != host:
-            note(f"Port {router.address.port} was on {router.address.host}. All of llamasup's ports are on {host}.")
+        if router.hosts != [host]:
+            note(f"Port {router.address.port} was on {', '.join(router.hosts)}. All of llamasup's ports are on {host}.")
     return draft
 
 
@@ -139,6 +151,11 @@ def sort_options(launch: Launch, table: OptionTable) -> SortedOptions:
     _sort_arguments(launch, table, result)
     result.left_behind += [f"--{name}" for name in _NO_COUNTERPART if name in result.ours]
     return result
+
+
+def _most_reachable(addresses: Sequence[Address]) -> Address:
+    """Returns the first address that other machines can reach, or else the first of all."""
+    return next((address for address in addresses if not address.is_loopback), addresses[0])
 
 
 def _sort_arguments(launch: Launch, table: OptionTable, result: SortedOptions) -> None:

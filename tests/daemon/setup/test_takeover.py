@@ -134,6 +134,12 @@ def test_an_open_unit_on_the_network_needs_a_key_unless_told_otherwise(home, wor
     assert bool(load_settings(home.config).api_keys) == (not words)
 
 
+def test_a_unit_with_several_addresses_keeps_the_one_on_the_network(home):
+    home.add_unit("llama.service", f'{START} --host "127.0.0.1, 192.0.2.5,/run/llama.sock" --port 2001')
+    assert "Port 2001 was on 127.0.0.1, 192.0.2.5, /run/llama.sock." in home.init()
+    assert load_settings(home.config).config.listen.host == "192.0.2.5"
+
+
 def test_what_cannot_be_taken_over_is_named(home):
     home.add_unit("llama.service", "Nice=5", f"ExecStart=numactl --interleave=all {llama_server()} --api-prefix /x")
     assert "`numactl --interleave=all`, Nice=, --api-prefix" in home.init()
@@ -148,6 +154,7 @@ def test_what_cannot_be_taken_over_is_named(home):
         (f"{START} --ctx-sise 9", "Did you mean 'ctx-size'?"),
         (f"{START} --port", "--port needs a value"),
         (f"{START} --port eighty", "make it a number"),
+        (f"{START} --port 70000", "cannot listen on"),
         (f"{START} --alias 'open", "is left open"),
         (f"{START} --alias %z", "what %z stands for"),
         (f"{START} --fim-qwen-7b-default", "Name the model with -hf or -m"),
