@@ -3,10 +3,11 @@
 The placeholders hold only the headers, so a quant can be chosen before its weights are downloaded.
 """
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from llamasup.errors import LlamasupError
 from llamasup.llama import download, hub
@@ -39,15 +40,16 @@ class Quant:
             return self.options
         shards = self.reference.choose(self.files)
         for name, size in self.files.items():
-            path = folder / Path(name).name
+            path = _place_in(folder, name)
             if not path.exists():
+                path.parent.mkdir(exist_ok=True)
                 if name in shards:
                     download.fetch_header(self.reference.repository, name, path)
                 with path.open("ab") as file:
                     file.truncate(size)
-        options = {"model": str(folder / Path(shards[0]).name)}
+        options = {"model": str(_place_in(folder, shards[0]))}
         for projector in self.files.keys() - shards:
-            options["mmproj"] = str(folder / Path(projector).name)
+            options["mmproj"] = str(_place_in(folder, projector))
         return options
 
 
@@ -67,10 +69,21 @@ def quants_of(source: str) -> list[Quant]:
         raise LlamasupError(f"{reference.repository} has no GGUF model. Look for a repository that ends in -GGUF.")
     if reference.tag:
         names = ", ".join(quant.name for quant in quants)
-        quants = [quant for quant in quants if next(iter(quant.files)) in reference.choose(sizes)]
+        by_tag = [quant for quant in quants if next(iter(quant.files)) in reference.choose(sizes)]
+        quants = by_tag or [quant for quant in quants if quant.name.upper() == reference.tag.upper()]
         if not quants:
             raise LlamasupError(f"{reference.repository} has no {reference.tag}. It has {names}.")
     return sorted(quants, key=lambda quant: quant.size_bytes)
+
+
+def _place_in(folder: Path, name: str) -> Path:
+    """Returns the path of the placeholder for a file on the hub.
+
+    Files in different folders of a repository may have the same name. Each of those folders becomes a hash, so that no
+    path from the hub leads out of `folder`.
+    """
+    remote = PurePosixPath(name)
+    return folder / hashlib.sha256(str(remote.parent).encode()).hexdigest()[:16] / remote.name
 
 
 def _local(path: Path) -> Quant:
@@ -87,9 +100,11 @@ def _remote(repository: str, first: str, sizes: Mapping[str, int]) -> Quant:
     tag = hub.tag_of(first)
     reference = hub.Reference(repository, tag, wants_mmproj=True)
     options = {"hf": str(reference)}
-    if reference.choose(sizes)[:1] != [first]:  # another file has the same tag
+    folder_tag = hub.tag_of(PurePosixPath(first).parent.name)
+    is_named_by_folder = _BITS.search(folder_tag) and not _BITS.search(tag)
+    if is_named_by_folder or reference.choose(sizes)[:1] != [first]:  # the tag may mean another file
         reference = hub.Reference(repository, file=first, wants_mmproj=True)
         options = {"hf": repository, "hf-file": first}
-        tag = Path(first).stem
+        tag = folder_tag if is_named_by_folder else first.removesuffix(".gguf")
     files = {name: sizes[name] for name in reference.choose_all(sizes)}
     return Quant(tag, sum(files.values()), options, reference, files)

@@ -61,6 +61,17 @@ def test_a_model_goes_from_a_name_to_an_answer_and_is_removed_with_its_disk_free
     assert bytes_in(daemon.folder / "hub") < 1000
 
 
+def test_quants_of_one_file_name_are_named_and_sized_by_their_folders(make_daemon, hub, hub_env):
+    hub.files = {"Q4_K_M/model.gguf": TINY.read_bytes(), "Q5_K_M/model.gguf": sliding_model().read_bytes()}
+    daemon = make_daemon(servers={"cpu": cpu(presets())})
+    added = json.loads(daemon.cli("add", REPOSITORY, "--dry-run", "--json", env=hub_env).stdout)
+    assert set(hub.sent_names) == set(hub.files)
+    assert {row["quant"] for row in added["quants"]} == {"Q4_K_M", "Q5_K_M"}
+
+    added = json.loads(daemon.cli("add", f"{REPOSITORY}:Q4_K_M", "--dry-run", "--json", env=hub_env).stdout)
+    assert "hf-file = Q4_K_M/model.gguf" in added["preset"]
+
+
 @pytest.mark.slow
 def test_the_fit_is_known_before_the_download(make_daemon, vulkan, hub, hub_env):
     hub.files = {"m-Q4_0.gguf": TINY.read_bytes(), "m-Q8_0.gguf": CHAT.read_bytes()}
