@@ -40,7 +40,10 @@ def pull(
         try:
             found = look_up(reference) if update or reference in absent | without_draft else []
         except LlamasupError as error:
-            errors.append(str(error))
+            if update or reference in absent:
+                errors.append(str(error))
+            elif not as_json:  # the model may well have its draft's layers in its own weights
+                say(f"Could not look for a draft of {reference}: {error}")
             continue
         has_news = update and any(file.blob(hub_cache).resolve() not in in_use for file in found)
         if reference in absent or has_news:

@@ -109,6 +109,9 @@ def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulli
     hub.files[SHARDS[0]] = b"a newer revision, which only --update fetches"
     hub.sent_names.clear()
     daemon.configure(servers={"gpu": gpu(presets(text=text | {"spec-type": "draft-mtp"}))})
+    hub.statuses = [404]
+    without_the_hub = daemon.cli("pull", env=env)
+    assert (without_the_hub.returncode, "Could not look for a draft" in without_the_hub.stdout) == (0, True)
     assert "llamasup reload" in daemon.cli("pull", env=env).stdout
     assert hub.sent_names == draft
 
