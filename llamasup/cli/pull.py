@@ -1,5 +1,7 @@
 """Defines the `llamasup pull` command."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +15,17 @@ from llamasup.errors import LlamasupError, did_you_mean
 
 if TYPE_CHECKING:
     from llamasup.llama.catalog import Catalog, Model
+    from llamasup.llama.download import RemoteFile
+
+
+@dataclass
+class _Found:
+    """Holds the files to download, and what to tell the user about those that could not be looked up."""
+
+    files: list["RemoteFile"] = field(default_factory=list)
+    drafts: list["RemoteFile"] = field(default_factory=list)  # for weights that are already here
+    errors: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def pull(
@@ -25,34 +38,15 @@ def pull(
     """Download the presets' missing weights from Hugging Face. A running daemon notices them without a reload."""
     from llamasup.config.loader import load_settings
     from llamasup.fleet.plan import read_plan
-    from llamasup.llama.download import check_cache, download, in_download_order, look_up
+    from llamasup.llama.download import check_cache, download, in_download_order
 
     plan = read_plan(load_settings(config or default_config(), host))
     hub_cache = plan.settings.config.hub_cache
     wanted = _choose(list(plan.catalogs.values()), models or [])
-    files = []
-    drafts = []
-    errors = []
-    absent = {reference for model in wanted for reference in model.weights.absent}
-    without_draft = {reference for model in wanted for reference in model.weights.without_draft}
-    in_use = {path.resolve() for model in wanted for path in model.weights.files}
-    for reference in dict.fromkeys(reference for model in wanted for reference in model.weights.references):
-        try:
-            found = look_up(reference) if update or reference in absent | without_draft else []
-        except LlamasupError as error:
-            if update or reference in absent:
-                errors.append(str(error))
-            elif not as_json:  # the model may well have its draft's layers in its own weights
-                say(f"Could not look for a draft of {reference}: {error}")
-            continue
-        has_news = update and any(file.blob(hub_cache).resolve() not in in_use for file in found)
-        if reference in absent or has_news:
-            files += found
-        elif reference in without_draft:
-            drafts += [file for file in found if reference.is_wanted_draft(file.name)]
+    found = _look_up_all(wanted, hub_cache, update=update)
     broken = [model for model in wanted if model.unavailable and not model.weights.absent]
-    errors += [f"{model.name}: {model.unavailable}" for model in broken]
-    files = in_download_order([*files, *drafts])
+    errors = found.errors + [f"{model.name}: {model.unavailable}" for model in broken]
+    files = in_download_order([*found.files, *found.drafts])
     check_cache(files, hub_cache)
     for file in files:
         if not as_json:
@@ -60,15 +54,41 @@ def pull(
         download(file, hub_cache)
     if update and files:
         reload_if_running(config or default_config())
-    elif drafts and not as_json:
-        say("A running daemon uses a new draft after `llamasup reload`.")
+    elif found.drafts:
+        found.notes.append("A running daemon uses a new draft after `llamasup reload`.")
     if as_json:
         fetched = [{"repository": file.repository, "file": file.name, "bytes": file.size_bytes} for file in files]
         print_json({"downloaded": fetched, "errors": errors})
     else:
-        for line in errors or ["All the weights are here."]:
+        for line in found.notes + (errors or ["All the weights are here."]):
             say(line)
     raise typer.Exit(1 if errors else 0)
+
+
+def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Found:
+    """Asks the hub for the files that `models` lack and, with `update`, for those that have a newer revision."""
+    from llamasup.llama.download import look_up
+
+    found = _Found()
+    absent = {reference for model in models for reference in model.weights.absent}
+    without_draft = {reference for model in models for reference in model.weights.without_draft}
+    in_use = {path.resolve() for model in models for path in model.weights.files}
+    for reference in dict.fromkeys(reference for model in models for reference in model.weights.references):
+        is_needed = update or reference in absent
+        try:
+            files = look_up(reference) if is_needed or reference in without_draft else []
+        except LlamasupError as error:
+            if is_needed:
+                found.errors.append(str(error))
+            else:  # the model may well have its draft's layers in its own weights
+                found.notes.append(f"Could not look for a draft of {reference}: {error}")
+            continue
+        has_news = update and any(file.blob(hub_cache).resolve() not in in_use for file in files)
+        if reference in absent or has_news:
+            found.files += files
+        elif reference in without_draft:
+            found.drafts += [file for file in files if reference.is_wanted_draft(file.name)]
+    return found
 
 
 def _choose(catalogs: list["Catalog"], names: list[str]) -> list["Model"]:
