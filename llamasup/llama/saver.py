@@ -72,11 +72,16 @@ class Saver:
                 return
             used = await self._slots.used()
             idle = [slot.number for slot in used if not slot.is_busy]
+            # Where the prompt of a cut turn ends is not known. To rewind it, its request is repeated as in step 3.
+            cut = [turn for turn in turns if slots and turn.conversation in slots and self._must_be_repeated(turn)]
+            turns = [turn for turn in turns if turn not in cut]
             held = await self._save_held(turns, idle, slots)
             if not may_compute:
                 return
             for turn, saved in held.items():
                 await self._rewind(turn, saved, min(turn.prompt_tokens, saved.tokens))
+            for turn in cut:
+                await self._recall(turn, is_last=False)
             if self._child.model.options.get("cache-ram") != "0" and len(used) - len(idle) < self._child.slots:
                 for turn in turns:
                     if turn not in held and can_ask_again(turn, self._kind):
@@ -98,6 +103,10 @@ class Saver:
         """Deletes the files that were written but are not among `saved`. It blocks."""
         for path in set(self._files) - {saved.path for saved in self.saved.values()}:
             path.unlink(missing_ok=True)
+
+    def _must_be_repeated(self, turn: Turn) -> bool:
+        is_cut = turn.answer_tokens is None
+        return is_cut and can_ask_again(turn, self._kind) and must_rewind(self._child.model, self._ledger)
 
     async def _save_held(
         self, turns: list[Turn], idle: list[int], slots: Mapping[str, int] | None

@@ -11,6 +11,8 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
 5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is
    expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits until
    nothing runs, unless the conversation is needed now or is about to be dropped.
+6. A turn that is *cut* (stopped, given up or refused) has no known length. Its slot is told by the order of the
+   requests at the next reading, and from then on it is treated like any other.
 """
 
 from dataclasses import dataclass, replace
@@ -27,6 +29,7 @@ UNSAVED_SHARE_IF_SURE = 0.25
 TRUSTED_SHARE_OF_RAM = 0.8
 USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
 _BYTES_PER_TOKEN = 4
+_LEAST_SHARE_OF_AN_ESTIMATE = 0.25  # a slot that holds less of a cut turn's estimated length is not that turn's
 
 
 class Slot(NamedTuple):
@@ -77,10 +80,17 @@ class KeptConversation:
     has_siblings: bool = False  # others share its start
     # How many tokens of untracked requests the instance had seen when this turn ended.
     untracked_tokens_before: int = 0
+    # How many requests had started when this turn was cut. None if it was not, or once its slot has been looked for.
+    launches_at_cut: int | None = None
 
     @property
     def tokens(self) -> int:
         return self.turn.prompt_tokens + (self.turn.answer_tokens or 0)
+
+    @property
+    def is_cut(self) -> bool:
+        """Tells whether its turn was cut, and its slot has yet to be looked for."""
+        return self.launches_at_cut is not None and not self.slot
 
     def is_worth_saving(self, ledger: Ledger, *, may_be_lost: bool) -> bool:
         unsaved_tokens = self.tokens - self.saved_tokens
@@ -108,10 +118,16 @@ class Shelf:
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
+        self._last_idle: dict[int, Slot] = {}  # the idle slots at the last reading, by number
 
     @property
     def in_slots(self) -> list[KeptConversation]:
         return [kept for kept in self.kept.values() if kept.is_in_a_slot]
+
+    @property
+    def has_a_cut_turn(self) -> bool:
+        """Tells whether a turn was cut since the last reading, so that its slot may still be busy."""
+        return any(kept.is_cut for kept in self.in_slots)
 
     def is_a_sibling(self, kept: KeptConversation, start: Start) -> bool:
         """Tells whether two prompts share so long a start that the engine may give one of them the other's slot."""
@@ -143,22 +159,54 @@ class Shelf:
             replace(turn, body=b""), start, launch, saved_tokens, untracked_tokens_before=self._untracked_tokens
         )
         kept.likely_slot = likely_slot
+        if turn.answer_tokens is None:
+            kept.launches_at_cut = self.launches
         kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
         self.kept[turn.conversation] = kept
         if len(self.kept) > MAX_CONVERSATIONS:
             del self.kept[next(iter(self.kept))]
         return kept
 
+    def on_unanswered(self, name: str, start: Start, launch: int, saved_tokens: int, likely_slot: int | None) -> None:
+        """Takes note of a request that ended before any answer was seen. `saved_tokens` is the length of its file.
+
+        Its slot may hold the conversation as it was, or any part of the new prompt. The earlier turn stands until a
+        reading shows which. The new request's body is not kept, since repeating it could compute a whole prompt.
+        """
+        kept = self.kept.get(name) or self.on_turn(Turn(name, saved_tokens, None, "", b""), start, launch, saved_tokens)
+        if kept.launch > launch:  # a later request of the conversation has already ended
+            return
+        # The answer's length is about to be forgotten, and `can_ask_again` needs it for such a turn. So its body goes.
+        if kept.turn.answer_tokens == 1:
+            self._requests = with_turn(self._requests, kept.turn, MAX_CONVERSATIONS)
+        if kept.slot and self._last_idle.get(kept.slot.number) == kept.slot:
+            del self._last_idle[kept.slot.number]  # its own slot counts even if the request has left it as it was
+        if likely_slot is None and kept.slot:
+            likely_slot = kept.slot.number
+        self.kept[name] = self.kept.pop(name)
+        kept.launch = launch
+        kept.launches_at_cut = self.launches
+        kept.likely_slot = likely_slot
+        kept.slot = None
+        kept.is_in_a_slot = True
+        kept.is_running = False
+
     def on_untracked_request(self, tokens: int) -> None:
         """Takes note of a request whose conversation is not tracked. Its tokens still take room in RAM."""
         self._untracked_tokens += tokens
 
     def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
-        """Works out which conversation each idle slot holds, and returns the idle slots with unknown contents."""
+        """Works out which conversation each idle slot holds, and returns the idle slots with unknown contents.
+
+        Those include the slots that this reading gives to cut turns, since that is only a guess.
+        """
         idle = sorted((slot for slot in slots if not slot.is_busy and not slot.is_empty), reverse=True)
+        cut = [kept for kept in self.in_slots if kept.is_cut]
         # Conversations whose slot is known are matched first. If two new ones have the same length, the later request
         # gets the slot with the later task id.
         for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
+            if kept in cut:
+                continue
             found = [slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn))]
             likeliest = [slot for slot in found if slot.number == kept.likely_slot]
             was_purged = kept.slot is not None and kept.slot._replace(tokens=0) in slots
@@ -167,6 +215,8 @@ class Shelf:
             kept.is_in_a_slot = kept.slot is not None
             if kept.slot:
                 idle.remove(kept.slot)
+        self._place_cut_turns(cut, [slot for slot in idle if self._has_changed(slot)], slots)
+        self._last_idle = {slot.number: slot for slot in slots if not slot.is_busy}
         return idle
 
     def on_emptied(self, slot: int) -> None:
@@ -195,9 +245,8 @@ class Shelf:
         conversation in a slot can be saved without the body.
         """
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
-        if kept.is_in_a_slot:
-            return with_body or kept.turn
-        return with_body if self._fits_ram(kept) else None
+        turn = replace(kept.turn, body=with_body.body) if with_body else kept.turn
+        return turn if kept.is_in_a_slot or (with_body and self._fits_ram(kept)) else None
 
     def slot_of_a_sibling(self, start: Start) -> int | None:
         """Returns the idle slot whose conversation shares most with `start`, or None if no slot holds a sibling."""
@@ -255,6 +304,45 @@ class Shelf:
             if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
                 save.append(kept)
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
+
+    def _has_changed(self, slot: Slot) -> bool:
+        """Tells whether an idle slot may hold other tokens than at the last reading."""
+        before = self._last_idle.get(slot.number)
+        if not before:
+            return True
+        return slot != before if slot.tokens is None else slot.tokens != before.tokens
+
+    def _place_cut_turns(self, cut: list[KeptConversation], unclaimed: list[Slot], slots: list[Slot]) -> None:
+        """Gives each cut turn its slot among `unclaimed`, if one can be told, and takes its length from that slot."""
+        for kept in sorted(cut, key=lambda kept: -kept.launch):
+            slot = self._slot_of_a_cut_turn(kept, unclaimed, slots)
+            kept.slot = slot
+            kept.is_in_a_slot = slot is not None
+            if not slot:
+                continue
+            unclaimed.remove(slot)
+            kept.is_lost = False
+            if slot.tokens is None or not slot.could_hold(kept.turn):
+                kept.turn = replace(kept.turn, prompt_tokens=slot.tokens or kept.tokens, answer_tokens=None)
+        for name, kept in list(self.kept.items()):
+            was_cut = kept.is_cut
+            kept.launches_at_cut = None
+            # A turn without a path was never answered, so nothing says that it has reached RAM.
+            if was_cut and not (kept.is_in_a_slot or kept.turn.path):
+                del self.kept[name]
+
+    def _slot_of_a_cut_turn(self, kept: KeptConversation, unclaimed: list[Slot], slots: list[Slot]) -> Slot | None:
+        """Returns the slot among `unclaimed` that holds a cut turn, or None if no slot is likely to."""
+        least_tokens = _LEAST_SHARE_OF_AN_ESTIMATE * kept.tokens
+        fitting = [slot for slot in unclaimed if slot.tokens is None or slot.tokens >= least_tokens]
+        # If each later request has gone to another slot, this turn has the next task id below theirs.
+        later_requests = self.launches - kept.launch
+        next_in_order = sorted(slots, reverse=True)[later_requests : later_requests + 1]
+        in_order = next((slot for slot in next_in_order if slot in fitting), None)
+        if kept.launches_at_cut != self.launches:  # a request that has started since may have taken its slot
+            return in_order
+        likely = next((slot for slot in fitting if slot.number == kept.likely_slot), None)
+        return likely or in_order or nearest_slot([slot for slot in fitting if slot.tokens], kept.tokens, 0)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first."""

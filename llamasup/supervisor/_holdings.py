@@ -84,7 +84,7 @@ class Holdings:
 
         A request takes a moment to reach its slot, and until then the slot wrongly looks free. `has_just_cut` says that
         a request was just interrupted. The call then also waits for the slot of that request to become idle, for up to
-        `CUT_SECONDS` longer.
+        `CUT_SECONDS` longer. It does the same for a turn that the shelf knows to be cut.
         """
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:
@@ -92,7 +92,7 @@ class Holdings:
             slots = await self.slot_files.read()
             busy = len([slot for slot in slots if slot.is_busy])
             # The engine notices an interruption only when it generates its next token.
-            if busy > len(self.running) and has_just_cut:
+            if busy > len(self.running) and (has_just_cut or self.shelf.has_a_cut_turn):
                 if time.monotonic() > deadline + CUT_SECONDS:
                     return slots
             elif (busy >= len(running) and running == self.running) or time.monotonic() > deadline:

@@ -79,6 +79,8 @@ class Keeper:
             archive.ledger.on_prompt(usage.input - usage.cached, usage.prompt_tokens_per_second)
             self._count_reuse(visit, usage.input, usage.cached)
         turn = _turn_of(visit.call, trace, archive.settings.min_tokens) if visit.start else None
+        if visit.name and visit.start and not usage and trace.first_token is None:
+            self._on_unanswered(visit, visit.name, visit.start)
         if not (turn and visit.start):
             self._holdings.shelf.on_untracked_request(usage.input + usage.output if usage else 0)
             return
@@ -131,7 +133,9 @@ class Keeper:
         started = time.monotonic()
         try:
             async with asyncio.timeout(self._archive.settings.timeout), self._holdings.lock:
-                self._holdings.shelf.on_slots_seen(await self._slot_files.read())
+                shelf = self._holdings.shelf
+                reading = self._holdings.settled_slots() if shelf.has_a_cut_turn else self._slot_files.read()
+                shelf.on_slots_seen(await reading)
                 await self._holdings.save(
                     self._unsaved(may_be_lost=True), is_urgent=True, may_compute=may_compute, is_last=True
                 )
@@ -139,6 +143,15 @@ class Keeper:
             self._on_too_slow(started)
         except TROUBLE as error:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
+
+    def _on_unanswered(self, visit: Visit, name: str, start: Start) -> None:
+        """Remembers a request that was refused or given up, so that no older file is restored over its slot."""
+        if visit.guessed_tokens < self._archive.settings.min_tokens:
+            return
+        if visit.restored:  # the slot started from that file, and not from the earlier turn
+            self.forget(name)
+        file = self.restorer.own_file(name)
+        self._holdings.shelf.on_unanswered(name, start, visit.launch, file.tokens if file else 0, visit.likely_slot)
 
     def _unsaved(self, *, may_be_lost: bool) -> list[KeptConversation]:
         """Returns the conversations that are worth saving and are still in a slot or in RAM, the newest first.
@@ -157,6 +170,7 @@ class Keeper:
             slot = nearest_slot(unclaimed, turn.prompt_tokens, written_tokens)
             if not slot:
                 return None
+            self._holdings.shelf.on_emptied(slot.number)  # another cut turn may have been guessed to be there
             kept = self._holdings.shelf.on_turn(turn, Start(), visit.launch, 0)
             kept.slot = slot
             # The conversation's start may be too short to compare with others. Marking it as having siblings ensures
@@ -218,7 +232,7 @@ def _turn_of(call: Call, trace: Trace, min_tokens: int) -> Turn | None:
         prompt_tokens = trace.usage.input
         answer_tokens = trace.usage.output
     elif trace.first_token is not None:  # it was broken off
-        prompt_tokens = len(call.body.raw) // BYTES_PER_TOKEN
+        prompt_tokens = call.body.text_bytes // BYTES_PER_TOKEN
         answer_tokens = None
     else:
         return None

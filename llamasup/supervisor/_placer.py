@@ -39,7 +39,8 @@ class Placer:
         shelf = self._holdings.shelf
         own = shelf.kept.get(visit.name or "")
         visit.offer = Offer(own.turn.prompt_tokens if own else 0)
-        if own and shelf.in_slots == [own] and own.launch == shelf.launches and not self._holdings.lock.locked():
+        is_the_latest = own is not None and shelf.in_slots == [own] and own.launch == shelf.launches
+        if is_the_latest and not (shelf.has_a_cut_turn or self._holdings.lock.locked()):
             visit.offer.is_in_a_slot = True  # no other request has started since its last turn
             return
         if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):

@@ -60,6 +60,34 @@ def test_of_two_slots_of_one_length_a_conversation_is_in_the_one_that_was_made_r
     assert kept.slot.number == likely_slot
 
 
+@pytest.mark.parametrize(
+    ("later_requests", "slots", "number"),
+    [
+        (0, [Slot(7, 0, False, 19_000), Slot(8, 1, False, 26_000)], 1),
+        (0, [Slot(7, 0, False), Slot(8, 1, False)], 1),  # a build that reports no lengths
+        (1, [Slot(7, 0, False, 26_000), Slot(8, 1, False, 20_000)], 0),
+        (1, [Slot(8, 0, False, 20_000)], None),  # the later request took its slot
+        (1, [Slot(6, 0, False, 30), Slot(8, 1, False, 20_000)], None),
+        (0, [Slot(7, 0, True, 20_000), EMPTY], None),
+    ],
+)
+def test_a_turn_that_was_broken_off_is_found_by_the_order_of_the_requests(later_requests, slots, number):
+    shelf = Shelf(Layout(False, 0, False), Ledger(), sibling_bytes=1024)
+    kept = shelf.on_turn(Turn("first", 20_000, None, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 0)
+    for _ in range(later_requests):
+        shelf.on_launch(None, None)
+    shelf.on_slots_seen(slots)
+    assert (kept.slot and kept.slot.number) == number
+    assert shelf.needs_a_restore("first") == (number is None)
+
+
+def test_a_refused_request_is_not_given_what_another_conversation_left_in_its_slot():
+    shelf, slots = shelf_with(20_000, 0)
+    shelf.on_unanswered("second", AGENT, shelf.on_launch("second", AGENT), 0, likely_slot=0)
+    shelf.on_slots_seen([slots[0]._replace(last_task=8), EMPTY])
+    assert "second" not in shelf.kept
+
+
 def test_a_restore_empties_the_idle_slots_of_a_shared_cache_once_they_are_saved():
     shelf, slots = shelf_with(20_000, 19_000)
     plan = shelf.plan("second", STRANGER, 1000, [*slots, Slot(8, 2, is_busy=True, tokens=500)], restores=True)
