@@ -179,13 +179,15 @@ class Saver:
             await self._slots.erase(slot)
 
     async def _save(self, slot: int, expected_tokens: int) -> SavedSlot:
-        path = await asyncio.to_thread(self._new_file, round(expected_tokens * self._ledger.bytes_per_token))
+        path = await asyncio.to_thread(self._new_file, self._ledger.expected_bytes(expected_tokens))
         self._files.append(path)
         tokens, size = await self._slots.save(slot, path)
         self.written_bytes += size
         # llama.cpp answers 200 even if it could not write the whole file.
         if size != (await asyncio.to_thread(path.stat)).st_size or not size:
             raise SlotError(f"llama.cpp could not write all of a slot to {path.parent}; is the disk full?")
+        if tokens and self._kind is not CacheKind.FULL:
+            self._ledger.file_sizes.on_file(tokens, size)
         await note_format(path, self._ledger)
         return SavedSlot(path, tokens, size)
 

@@ -246,7 +246,7 @@ class Shelf:
         """
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
         turn = replace(kept.turn, body=with_body.body) if with_body else kept.turn
-        return turn if kept.is_in_a_slot or (with_body and self._fits_ram(kept)) else None
+        return turn if kept.is_in_a_slot or (with_body and self._fits_ram(kept, errs_high=False)) else None
 
     def slot_of_a_sibling(self, start: Start) -> int | None:
         """Returns the idle slot whose conversation shares most with `start`, or None if no slot holds a sibling."""
@@ -349,16 +349,21 @@ class Shelf:
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 
-    def _fits_ram(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
+    def _fits_ram(self, kept: KeptConversation, coming_tokens: int = 0, *, errs_high: bool = True) -> bool:
         """Tells whether the RAM cache has room for `kept`, everything newer, and `coming_tokens` more.
 
-        Older conversations do not count, since llama.cpp drops the oldest first.
+        Older conversations do not count, since llama.cpp drops the oldest first. `errs_high` is as in
+        `Ledger.expected_bytes`.
         """
-        later = (other for other in self.kept.values() if other.launch >= kept.launch)
-        later_tokens = sum(other.tokens for other in later if not other.is_lost)
-        tokens = later_tokens + coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
+        if kept.is_lost:
+            return False
+        other_tokens = coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
         room_bytes = TRUSTED_SHARE_OF_RAM * self._layout.ram_bytes
-        return not kept.is_lost and tokens * self._ledger.bytes_per_token < room_bytes
+        room_bytes -= self._ledger.expected_bytes(other_tokens, errs_high=errs_high)
+        for other in self.kept.values():
+            if room_bytes > 0 and other.launch >= kept.launch and not other.is_lost:
+                room_bytes -= self._ledger.expected_bytes(other.tokens, errs_high=errs_high)
+        return room_bytes > 0
 
 
 def nearest_slot(slots: list[Slot], tokens: int, answer_tokens: int) -> Slot | None:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from math import inf
 
 from llamasup.config.units import MIB, show_duration
+from llamasup.policy.file_sizes import FileSizes
 from llamasup.policy.reason import Reason, Why
 
 # The four kinds of *loss*, which is a save or a restore that failed or did not pay off.
@@ -130,9 +131,10 @@ class Ledger:
     files_hold_checkpoints: bool = False  # judged by the file that was saved last
     _strikes: int = 0
     _rests_until: float = -inf
-    _saving_seconds_per_token: float = 0
+    _saving_seconds_per_byte: float = 0
     computed_tokens: int = 0  # tokens computed in order to save, which appear in no request's usage
     has_recomputed_from_ram: bool = False  # a conversation that the engine had moved to RAM was computed again
+    file_sizes: FileSizes = field(default_factory=FileSizes)  # stays empty for a full cache
 
     def why_not(self, now: float) -> Reason | None:
         """Says why saving has stopped for now, if it has."""
@@ -153,6 +155,16 @@ class Ledger:
         if kind is CacheKind.SLIDING and has_full_window:
             return True
         return not self.files_hold_checkpoints or self.misses > 0
+
+    def expected_bytes(self, tokens: int, *, errs_high: bool = False) -> int:
+        """Returns how large a conversation of `tokens` tokens is expected to be, or zero before the first save.
+
+        In doubt the result is too low, unless `errs_high`. A save that is refused for its size corrects no estimate,
+        while one that is tried does.
+        """
+        if self.file_sizes.are_known:
+            return round(self.file_sizes.predict(tokens, errs_high=errs_high))
+        return round(tokens * self.bytes_per_token)
 
     def on_prompt(self, processed_tokens: int, tokens_per_second: float | None) -> None:
         if tokens_per_second and processed_tokens >= _TOKENS_FOR_A_RATE:
@@ -175,7 +187,7 @@ class Ledger:
 
     def on_saved(self, tokens: int, size_bytes: int, seconds: float, now: float) -> None:
         self.bytes_per_token = size_bytes / tokens
-        self._saving_seconds_per_token = seconds / tokens
+        self._saving_seconds_per_byte = seconds / size_bytes
         recomputing = self.seconds_to_compute(tokens)
         if seconds > _NEGLIGIBLE_SECONDS and 0 < recomputing < 2 * seconds:  # the restore will take about as long
             figures = f"{tokens} tokens took {show_duration(seconds)} to save, {show_duration(recomputing)} to compute"
@@ -194,7 +206,7 @@ class Ledger:
 
         The answer is also yes for a first save, for a save of at most a second, and while either speed is unknown.
         """
-        saving = tokens * self._saving_seconds_per_token
+        saving = self.expected_bytes(tokens) * self._saving_seconds_per_byte
         is_growth = unsaved_tokens < tokens  # a first save is always tried; `on_saved` checks that it paid
         return not (is_growth and saving > _NEGLIGIBLE_SECONDS and 0 < self.seconds_to_compute(unsaved_tokens) < saving)
 

@@ -106,11 +106,12 @@ class Holdings:
 
     def can_afford(self, conversations: list[KeptConversation]) -> bool:
         """Tells whether there are `conversations` to save, saving is allowed, and they fit the non-urgent budget."""
-        return bool(conversations) and self.can_write(sum(kept.tokens for kept in conversations))
+        return bool(conversations) and self.can_write([kept.tokens for kept in conversations])
 
-    def can_write(self, tokens: int) -> bool:
-        archive = self.archive
-        return self.may_save and tokens * archive.ledger.bytes_per_token < archive.writable_bytes(is_urgent=False)
+    def can_write(self, lengths: list[int]) -> bool:
+        """Tells whether saving is allowed, and files with these numbers of tokens fit the non-urgent budget."""
+        expected_bytes = sum(map(self.archive.ledger.expected_bytes, lengths))
+        return self.may_save and expected_bytes < self.archive.writable_bytes(is_urgent=False)
 
     def new_saver(self, *, is_urgent: bool) -> SlotSaver:
         archive = self.archive

@@ -179,7 +179,7 @@ class Placer:
             prompt, self._restorer.files_to_start_from(start, self._holdings.sibling_bytes)
         )
         file = await self._checked(visit, file)
-        if not (tokens and self._holdings.can_write(tokens)):
+        if not (tokens and self._holdings.can_write([tokens])):
             return file
         slot = await self._place(visit, start, file, may_compute=True)
         return await self._save_start(

@@ -120,3 +120,15 @@ def test_on_1_0_a_shared_sliding_cache_brings_back_every_conversation_and_swa_fu
     swap_away(daemon)
     assert rewrite_the_middle(talks[0], seed=5).reused < 0.95
     assert warm(daemon)["advice"] is None
+
+
+@pytest.mark.slow
+def test_the_fixed_part_of_a_short_file_does_not_keep_a_long_conversation_from_being_saved(start, current):
+    daemon = start(llama_server=current, servers=server(model=sliding_model()))
+    Talk(daemon, seed=1, length=550).turn()
+    swap_away(daemon)
+    short_bytes = eventually(lambda: warm(daemon)["bytes"])
+    daemon.reload(warm_return={"disk": f"{4 * short_bytes}B"})
+    talk = Talk(daemon, length=3000).turn(remembered="Yes.")
+    swap_away(daemon)
+    assert talk.ask().reused > 0.95

@@ -52,6 +52,22 @@ def test_growth_that_is_computed_sooner_than_the_whole_is_written_is_not_saved()
         assert bool(shelf.plan("second", AGENT, 1000, slots, restores=False).save) == is_saved
 
 
+def test_a_long_conversation_is_not_judged_by_the_fixed_part_of_a_short_one():
+    ledger = Ledger(tokens_per_second=1000)
+    ledger.file_sizes.on_file(600, GIB // 2)
+    ledger.on_saved(600, GIB // 2, seconds=0.25, now=0)
+    shelf, _ = shelf_with(20_000, 19_000, ledger)
+    kept = shelf.kept["first"]
+    shelf.on_launch(None, None)  # which moves it to RAM
+    assert kept.is_worth_saving(ledger, may_be_lost=True)
+    assert shelf.turn_to_save(kept)
+    assert not shelf.is_sure_to_stay(kept)
+
+    ledger.file_sizes.on_file(30_600, 3 * GIB // 2)
+    assert ledger.expected_bytes(15_600) == GIB
+    assert shelf.is_sure_to_stay(kept)
+
+
 @pytest.mark.parametrize("likely_slot", [0, 1])
 def test_of_two_slots_of_one_length_a_conversation_is_in_the_one_that_was_made_ready_for_it(likely_slot):
     shelf = Shelf(Layout(True, 8 * GIB, False), Ledger(), sibling_bytes=1024)

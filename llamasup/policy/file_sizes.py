@@ -1,0 +1,38 @@
+"""Predicts how large a conversation's file is, for a cache whose size is not in proportion to its tokens.
+
+A sliding or recurrent cache has a large fixed part, and so has each of its checkpoints. A short conversation therefore
+says little about a long one.
+"""
+
+
+class FileSizes:
+    """Remembers the size of one model's latest file for each doubling of length, and interpolates between them."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[int, int]] = []  # the tokens and bytes of each file, the shortest first
+
+    @property
+    def are_known(self) -> bool:
+        return bool(self._known)
+
+    def on_file(self, tokens: int, size_bytes: int) -> None:
+        others = [(length, size) for length, size in self._known if length.bit_length() != tokens.bit_length()]
+        self._known = sorted([*others, (tokens, size_bytes)])
+
+    def predict(self, tokens: int, *, errs_high: bool) -> float:
+        """Returns the bytes of a file of `tokens` tokens, or zero if no file is known.
+
+        Beyond the longest known file, the result is that file's size, which is the least that is possible. With
+        `errs_high` it grows in proportion to the tokens instead.
+        """
+        shorter_tokens = 0
+        shorter_bytes = 0
+        for length, size in self._known:
+            if tokens <= length:
+                share = (tokens - shorter_tokens) / (length - shorter_tokens)
+                return shorter_bytes + share * (size - shorter_bytes)
+            shorter_tokens = length
+            shorter_bytes = size
+        if errs_high and shorter_tokens:
+            return shorter_bytes * tokens / shorter_tokens
+        return shorter_bytes
