@@ -32,6 +32,13 @@ def must_rewind(model: Model, ledger: Ledger) -> bool:
     return ledger.must_rewind(model.header.cache_kind, has_full_window=model.options.get("swa-full") == "true")
 
 
+def _size_of(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0
+
+
 class Saver:
     def __init__(
         self, child: Child, new_file: Callable[[int], Path], ledger: Ledger, restored_tokens: Mapping[str, int]
@@ -179,9 +186,14 @@ class Saver:
             await self._slots.erase(slot)
 
     async def _save(self, slot: int, expected_tokens: int) -> SavedSlot:
-        path = await asyncio.to_thread(self._new_file, self._ledger.expected_bytes(expected_tokens))
+        expected_bytes = self._ledger.expected_bytes(expected_tokens)
+        path = await asyncio.to_thread(self._new_file, expected_bytes)
         self._files.append(path)
-        tokens, size = await self._slots.save(slot, path)
+        try:
+            tokens, size = await self._slots.save(slot, path)
+        except asyncio.CancelledError:  # llama.cpp still writes the whole file
+            self.written_bytes += max(expected_bytes, _size_of(path))
+            raise
         self.written_bytes += size
         # llama.cpp answers 200 even if it could not write the whole file.
         if size != (await asyncio.to_thread(path.stat)).st_size or not size:

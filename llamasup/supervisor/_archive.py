@@ -114,6 +114,11 @@ class Archive:
         elif trouble:
             self.ledger.on_loss(Reason(SAVE_FAILED, trouble), time.monotonic())
 
+    def why_given_up(self, seconds: float) -> str:
+        """Says that a save which had taken `seconds` ran out of time."""
+        allowed = show_duration(self.settings.timeout)
+        return f"saving was given up after {show_duration(seconds)}; warm_return.timeout is {allowed}"
+
     def record(self, state: Became, text: str, level: int = logging.INFO) -> None:
         self._history.record(Topic.WARM, self._target, state, text, level)
 

@@ -130,7 +130,8 @@ class Holdings:
 
         A save that `is_urgent` may use more of the write budget. `may_compute` and `is_last` are as in `SlotSaver.run`.
         If time runs out it raises TimeoutError, while other errors in `TROUBLE` are only recorded. Either way, the
-        files that were finished by then are kept.
+        files that were finished by then are kept. A save that has failed is not tried again, unlike one that was
+        cancelled or frozen.
         """
         archive = self.archive
         saver = self.new_saver(is_urgent=is_urgent)
@@ -139,15 +140,28 @@ class Holdings:
         slots = {kept.turn.conversation: kept.slot.number for kept in conversations if kept.slot and kept.is_in_a_slot}
         started = time.monotonic()
         trouble = None
+        was_interrupted = False
+        # The saver also raises TimeoutError when it gives up a fetch from RAM. Only this timer means a slow save.
+        timer = asyncio.timeout(archive.settings.timeout)
         try:
-            await saver.run(turns, archive.settings.timeout, may_compute=may_compute, slots=slots, is_last=is_last)
+            async with timer:
+                await saver.run(turns, archive.settings.timeout, may_compute=may_compute, slots=slots, is_last=is_last)
+        except asyncio.CancelledError:
+            was_interrupted = True
+            raise
         except TimeoutError:
+            was_interrupted = self.instance.is_frozen
+            if timer.expired() and not (was_interrupted or is_last):  # the caller of a last save reports it
+                trouble = archive.why_given_up(time.monotonic() - started)
             raise
         except TROUBLE as error:
             trouble = f"saving failed: {error}"
         finally:
-            for kept in conversations:  # even those that were not saved, since a second try would fail too
-                kept.saved_tokens = kept.tokens
+            # A file that was finished before an interruption may still lack its rewind.
+            finished = () if self.slot_files.must_rewind(archive.ledger) else saver.saved
+            for kept in conversations:
+                if not was_interrupted or kept.turn.conversation in finished:
+                    kept.saved_tokens = kept.tokens
             archive.add(saver, {kept.turn.conversation: kept.start for kept in conversations}, self.restorer.identity)
             archive.count_save(
                 list(saver.saved.values()), time.monotonic() - started, trouble, is_routine=not is_urgent

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from llamasup.config.units import show_duration
 from llamasup.engine import Instance, SavedSlot, SlotFiles, TokenCount
 from llamasup.history.trace import Trace
 from llamasup.policy.reuse import TOO_SHORT, why_not_more
@@ -111,14 +110,18 @@ class Keeper:
         self._holdings.running.discard(visit)
         if not (self._holdings.may_save and visit.call.endpoint.has_turns and (visit.start or written_tokens)):
             return Written()
+        timer = asyncio.timeout(self._archive.settings.timeout)
         with suppress(*TROUBLE):
-            async with asyncio.timeout(self._archive.settings.timeout):
+            async with timer:
                 prompt = await self._slot_files.count(visit.call) or TokenCount(0, is_exact=False)
                 tokens = prompt.tokens + earlier_tokens + written_tokens
                 turn = Turn(name_of_aside(visit.trace), tokens, None, visit.call.endpoint.path, b"")
                 saved = await self._save_cut(visit, turn, written_tokens, may_compute=may_compute)
                 if saved and prompt.is_exact:
                     return await self._slot_files.answer_in(saved, prompt.tokens)
+        if timer.expired() and not self._instance.is_frozen:
+            text = self._archive.why_given_up(self._archive.settings.timeout)
+            self._archive.count_save([], 0, text, is_routine=False)
         return Written()
 
     def forget(self, name: str) -> None:
@@ -179,9 +182,7 @@ class Keeper:
             return (await self._holdings.save([kept], is_urgent=True, may_compute=may_compute)).get(turn.conversation)
 
     def _on_too_slow(self, started: float) -> None:
-        took = show_duration(time.monotonic() - started)
-        allowed = show_duration(self._archive.settings.timeout)
-        text = f"saving was given up after {took}; warm_return.timeout is {allowed}"
+        text = self._archive.why_given_up(time.monotonic() - started)
         self._archive.count_save([], 0, text, is_routine=False)
         self._instance.mark_failed()  # it is still busy saving, and a graceful unload would wait for that
 

@@ -102,7 +102,7 @@ class Placer:
         await self._holdings.look()
         ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
         if self._holdings.can_afford(ended_meanwhile):
-            await self._holdings.save(ended_meanwhile, is_urgent=False, may_compute=False)
+            await self._save(ended_meanwhile, may_compute=False)
         return slot
 
     async def _make_room(self, visit: Visit, start: Start, *, restores: bool, may_compute: bool) -> int | None:
@@ -115,7 +115,7 @@ class Placer:
                 await self._holdings.look()
             plan = self._plan(visit, start, restores=restores)
             if rounds_left and self._holdings.can_afford(plan.save):
-                await self._holdings.save(plan.save, is_urgent=False, may_compute=may_compute)
+                await self._save(plan.save, may_compute=may_compute)
                 continue
             if plan.restore_into is None:
                 return None
@@ -125,9 +125,13 @@ class Placer:
             if not (rounds_left and may_compute and swept and self._can_fetch(swept)):
                 break
             await self._holdings.erase([plan.restore_into])
-            with suppress(TimeoutError):  # it was not in RAM after all
-                await self._holdings.save([swept], is_urgent=False, may_compute=True)
+            await self._save([swept], may_compute=True)
         return plan.restore_into
+
+    async def _save(self, conversations: list[KeptConversation], *, may_compute: bool) -> None:
+        """Saves other conversations. If that is given up, the request can still have its own restore."""
+        with suppress(TimeoutError):
+            await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute)
 
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> Plan:
         return self._holdings.shelf.plan(

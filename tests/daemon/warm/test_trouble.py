@@ -8,9 +8,11 @@ import zlib
 
 import pytest
 
+from llamasup.policy.warm import STRIKES
+from tests.rig.bad_disk import BadDisk
 from tests.rig.daemon import text_of
 from tests.rig.parts import TINY
-from tests.rig.talk import Talk, files, server, swap_away, warm
+from tests.rig.talk import Talk, files, server, swap_away, warm, words
 from tests.rig.waiting import eventually
 
 
@@ -66,6 +68,32 @@ def test_a_save_that_hangs_is_given_up_and_the_swap_goes_on(start):
     assert "saving was given up after" in daemon.log
     assert len(daemon.children()) == 1
     assert not files(daemon)
+
+
+@pytest.mark.slow
+def test_a_save_that_is_interrupted_is_tried_again_and_one_that_is_too_slow_is_a_loss(start, tmp_path):
+    disk = BadDisk(tmp_path)
+    daemon = start(servers=server(parallel=1, **{"cache-ram": 0}), wrapper=disk.wrapper)
+    first = Talk(daemon).turn()
+    disk.stall.touch()
+    with daemon.unread_chat("a", prompt=words(700, seed=1)):
+        eventually(disk.has_stalled.exists)
+    eventually(lambda: daemon.model("gpu/a")["running"] == 0)
+    disk.stall.unlink()
+    Talk(daemon, seed=2).turn()
+
+    eventually(lambda: warm(daemon)["conversations"] == 1)
+    daemon.reload(warm_return={"timeout": "300ms"})
+    disk.stall.touch()
+    assert first.ask().reused > 0.95  # although the save that made room for it was given up
+    for seed in range(STRIKES):
+        Talk(daemon, seed=3 + seed).turn()
+    assert warm(daemon).items() >= {"saving": False, "code": "save_failed"}.items()
+    assert daemon.log.count("saving was given up after") == STRIKES
+
+    # A day's budget that has room for the finished file and the interrupted one, but not for those given up.
+    daemon.reload(warm_return={"daily_writes": f"{4 * warm(daemon)['bytes']}B"})
+    assert warm(daemon)["code"] == "write_limit"
 
 
 def test_a_model_whose_slots_cannot_be_saved_says_why(start):
