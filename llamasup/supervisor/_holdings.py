@@ -145,6 +145,10 @@ class Holdings:
         timer = asyncio.timeout(archive.settings.timeout)
         try:
             async with timer:
+                lengths = [kept.tokens for kept in conversations]
+                if self.slot_files.must_rewind(archive.ledger):  # each is then written twice
+                    lengths *= 2
+                await archive.make_room(lengths, is_urgent=is_urgent)
                 await saver.run(turns, archive.settings.timeout, may_compute=may_compute, slots=slots, is_last=is_last)
         except asyncio.CancelledError:
             was_interrupted = True

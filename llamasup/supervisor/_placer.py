@@ -200,6 +200,7 @@ class Placer:
         name = START_PREFIX + digest_of(repr(tokens).encode())
         saver = self._holdings.new_saver(is_urgent=False)
         self._holdings.is_view_fresh = False
+        await archive.make_room([len(tokens)], is_urgent=False)
         try:
             await saver.save_start(name, tokens, archive.settings.timeout, slot)
         except TROUBLE as error:

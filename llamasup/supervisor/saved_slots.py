@@ -83,6 +83,13 @@ class Store:
     def path(self, snapshot: Snapshot) -> Path:
         return self.folder / snapshot.file
 
+    async def make_room(self, sizes: list[int]) -> None:
+        """Deletes the oldest saves, if the disk is too full for new files of these sizes in bytes.
+
+        Nothing is deleted for a file that would be refused even then.
+        """
+        await self._change(lambda snapshots: snapshots, coming=sizes)
+
     def new_file(self, expected_bytes: int) -> Path:
         """Creates an empty private file, which the caller must either add or delete. It blocks.
 
@@ -113,26 +120,34 @@ class Store:
         await self._change(lambda before: [snapshot for snapshot in before if snapshot not in snapshots])
 
     async def _change(
-        self, change: Callable[[list[Snapshot]], list[Snapshot]], arriving: Iterable[Snapshot] = ()
+        self,
+        change: Callable[[list[Snapshot]], list[Snapshot]],
+        arriving: Iterable[Snapshot] = (),
+        coming: Iterable[int] = (),
     ) -> None:
         async with self._changing:
             before = self._snapshots
             if not (before or arriving):
                 return
             known = list(dict.fromkeys([*arriving, *before]))
-            self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known)
+            self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known, coming)
             if self._snapshots != known or arriving:
                 await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
-    def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot]) -> list[Snapshot]:
+    def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int]) -> list[Snapshot]:
         """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks.
 
         The budget shrinks if the disk is nearly full. The space that the files `on_disk` take counts as free for this.
+        `coming` has the sizes of files that are about to be written, for which the disk must have room too.
         """
         oldest = time.time() - self.settings.keep_for
         room = self.settings.disk if self.settings.enabled else 0
         with suppress(OSError):
-            room = min(room, sum(s.bytes for s in on_disk) + shutil.disk_usage(self.folder).free - KEPT_FREE_BYTES)
+            disk_room = sum(s.bytes for s in on_disk) + shutil.disk_usage(self.folder).free - KEPT_FREE_BYTES
+            for size in coming:
+                if size <= min(room, disk_room):
+                    disk_room -= size
+            room = min(room, disk_room)
         files = set(that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room))
         return [snapshot for snapshot in wanted if snapshot.file in files]
 

@@ -96,6 +96,18 @@ def test_a_save_that_is_interrupted_is_tried_again_and_one_that_is_too_slow_is_a
     assert warm(daemon)["code"] == "write_limit"
 
 
+@pytest.mark.slow
+def test_old_saves_make_way_on_a_disk_that_has_no_room_for_another(start, tmp_path):
+    disk = BadDisk(tmp_path)
+    daemon = start(servers=server(parallel=1, **{"cache-ram": 0}), wrapper=disk.wrapper)
+    talks = [Talk(daemon, seed).turn() for seed in range(3)]
+    eventually(lambda: warm(daemon)["conversations"] == 2)
+    disk.room.write_text(str(round(1.4 * warm(daemon)["bytes"])))  # not quite three files
+    Talk(daemon, seed=3, length=200).turn()
+    assert talks[2].ask().reused > 0.95
+    assert "saving failed" not in daemon.log
+
+
 def test_a_model_whose_slots_cannot_be_saved_says_why(start):
     daemon = start(servers=server(**{"cache-prompt": "false"}))
     Talk(daemon).ask()

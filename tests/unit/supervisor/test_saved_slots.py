@@ -1,9 +1,10 @@
 import asyncio
 import json
+import shutil
 import time
 
 from llamasup.config.schema import WarmReturn
-from llamasup.supervisor.saved_slots import Snapshot, Store
+from llamasup.supervisor.saved_slots import KEPT_FREE_BYTES, Snapshot, Store
 
 # As version 1 wrote it. Every later release must open this, so it is never edited.
 INDEX_1 = """{"version": 1, "snapshots": [{"file": "0a.slot", "target": "gpu/a", "identity": "i", "conversation": "c",
@@ -47,6 +48,18 @@ def test_the_oldest_saves_make_way_within_the_disk_budget(tmp_path):
     assert held(store) == ["third", "second"]
     asyncio.run(store.adopt(WarmReturn(disk="1500B")))
     assert held(store) == held(opened(tmp_path)) == ["third"]
+
+
+def test_only_as_many_saves_make_way_as_a_file_needs_that_can_be_written(tmp_path, monkeypatch):
+    store = opened(tmp_path)
+    for conversation in "xyz":
+        put(store, "a", conversation)
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=KEPT_FREE_BYTES + 500))
+    asyncio.run(store.make_room([3501]))
+    assert held(store) == ["z", "y", "x"]
+    asyncio.run(store.make_room([3501, 1500]))
+    assert held(store) == ["z", "y"]
 
 
 def test_a_model_keeps_one_save_of_each_of_its_newest_conversations(tmp_path):
