@@ -24,6 +24,7 @@ REWIND_TOKENS = 16
 LAST_CHECKPOINT_TOKENS = 4  # how far before the end of a prompt llama.cpp takes its last checkpoint
 # The distance back to the checkpoint before the last. A rewind computes at most this many tokens again.
 CHECKPOINT_SPACING = 512
+_BLANK_RETURNS_FOR_DOUBT = STRIKES - 1  # so that rewinding is tried before saving rests
 _NEGLIGIBLE_SECONDS = 1.0
 _TOKENS_FOR_A_RATE = 128
 
@@ -135,6 +136,8 @@ class Ledger:
     computed_tokens: int = 0  # tokens computed in order to save, which appear in no request's usage
     has_recomputed_from_ram: bool = False  # a conversation that the engine had moved to RAM was computed again
     file_sizes: FileSizes = field(default_factory=FileSizes)  # stays empty for a full cache
+    _blank_returns: int = 0  # misses that reused nothing at all
+    _furthest_back_tokens: int = 0  # the furthest that a restored cache has gone back and still been of use
 
     def why_not(self, now: float) -> Reason | None:
         """Says why saving has stopped for now, if it has."""
@@ -147,14 +150,20 @@ class Ledger:
         """Tells whether a cache must be rewound before it is saved.
 
         A full cache never must, and a sliding cache with `has_full_window` (the option `swa-full`) always must. Any
-        other cache needs no rewind if its files hold checkpoints. The files are no longer trusted to hold them once a
-        restore has gone unused (a miss), since some builds write the newer file format without checkpoints.
+        other cache needs no rewind if its files hold checkpoints.
+
+        Some builds write the newer file format without checkpoints, and their restores then reuse nothing. But so does
+        one whose client has edited the prompt. So the files are doubted only after several such restores, and not once
+        a restored cache has gone back further than it could without a checkpoint.
         """
         if kind is CacheKind.FULL:
             return False
         if kind is CacheKind.SLIDING and has_full_window:
             return True
-        return not self.files_hold_checkpoints or self.misses > 0
+        reach_tokens = CHECKPOINT_SPACING if kind is CacheKind.SLIDING else 0
+        has_used_a_checkpoint = self._furthest_back_tokens > reach_tokens
+        is_doubted = self._blank_returns >= _BLANK_RETURNS_FOR_DOUBT and not has_used_a_checkpoint
+        return not self.files_hold_checkpoints or is_doubted
 
     def expected_bytes(self, tokens: int, *, errs_high: bool = False) -> int:
         """Returns how large a conversation of `tokens` tokens is expected to be, or zero before the first save.
@@ -175,6 +184,10 @@ class Ledger:
 
         The turn gained if it reused at least half of the restored tokens, or half of its prompt if that is shorter.
         """
+        if cached_tokens:
+            self._furthest_back_tokens = max(self._furthest_back_tokens, restored_tokens - cached_tokens)
+        else:
+            self._blank_returns += 1
         if 2 * cached_tokens < min(restored_tokens, prompt_tokens):
             self.misses += 1
             text = f"the next turn reused {cached_tokens} of {restored_tokens} restored tokens"

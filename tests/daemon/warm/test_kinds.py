@@ -132,3 +132,14 @@ def test_the_fixed_part_of_a_short_file_does_not_keep_a_long_conversation_from_b
     talk = Talk(daemon, length=3000).turn(remembered="Yes.")
     swap_away(daemon)
     assert talk.ask().reused > 0.95
+
+
+@pytest.mark.slow
+def test_on_1_0_one_edited_prompt_does_not_make_a_hybrid_model_rewind(start, current):
+    daemon = start(llama_server=current, servers=server(model=hybrid_model()))
+    talk = rewrite_the_middle(Talk(daemon, length=300), seed=1)
+    swap_away(daemon)
+    rewrite_the_middle(talk, seed=2)
+    swap_away(daemon)
+    assert warm(daemon).items() >= {"misses": 1, "computed_tokens": 0}.items()
+    assert talk.ask().reused > 0.95

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,7 +9,7 @@ from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Clearance, SwapRules
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
-from llamasup.policy.warm import REST_SECONDS, STRIKES, Ledger, Turn
+from llamasup.policy.warm import REST_SECONDS, STRIKES, CacheKind, Ledger, Turn
 
 BODIES = [bytes(size) for size in (1, MIB, 3 * MIB)]
 TURNS = st.builds(lambda name, body: Turn(name, 600, 8, "/", body), st.sampled_from("abcdef"), st.sampled_from(BODIES))
@@ -59,6 +60,26 @@ def test_saving_rests_where_recomputing_is_cheaper(tokens_per_second, seconds):
         ledger.on_saved(8000, MIB, seconds, now=0)
     reason = ledger.why_not(0)
     assert (reason and reason.code) == ("recomputing_is_cheaper" if 8000 / tokens_per_second < 2 * seconds else None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cached_tokens", "must_rewind"),
+    [
+        (CacheKind.RECURRENT, [0], False),
+        (CacheKind.RECURRENT, [0, 3000, 0], True),  # a turn that only extends its file needs no checkpoint
+        (CacheKind.RECURRENT, [600, 600], False),
+        (CacheKind.RECURRENT, [2990, 0, 0], False),
+        (CacheKind.SLIDING, [2990, 0, 0], True),  # its window alone may reach that far
+        (CacheKind.SLIDING, [2000, 0, 0], False),
+    ],
+)
+def test_files_are_doubted_only_after_blank_returns_and_while_none_has_used_a_checkpoint(
+    kind, cached_tokens, must_rewind
+):
+    ledger = Ledger(files_hold_checkpoints=True)
+    for tokens in cached_tokens:
+        ledger.on_return(3000, 3100, tokens, now=0)
+    assert ledger.must_rewind(kind, has_full_window=False) == must_rewind
 
 
 def test_a_save_that_works_forgives_those_that_failed():
