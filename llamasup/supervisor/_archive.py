@@ -62,12 +62,15 @@ class Archive:
     def writable_bytes(self, *, is_urgent: bool) -> int:
         return self._store.writes.left(self.settings.daily_writes, time.monotonic(), is_urgent=is_urgent)
 
-    async def make_room(self, lengths: list[int], *, is_urgent: bool) -> None:
-        """Has old saves make way on a nearly full disk, for files with these numbers of tokens."""
+    async def make_room(self, lengths: list[int], spared: Snapshot | None, *, is_urgent: bool) -> None:
+        """Has old saves make way on a nearly full disk, for files with these numbers of tokens.
+
+        `spared` is a file that is about to be restored, and is the last to go.
+        """
         allowed_bytes = self.writable_bytes(is_urgent=is_urgent)
         sizes = [size for size in map(self.ledger.expected_bytes, lengths) if size <= allowed_bytes]
         # It has a task of its own, so that a request that leaves cannot interrupt a change to the store.
-        await asyncio.wait([self._tasks.start(self._store.make_room(sizes))])
+        await asyncio.wait([self._tasks.start(self._store.make_room(sizes, spared))])
 
     def new_file(self, expected_bytes: int, allowed_bytes: int) -> Path:
         """Creates an empty file for a saver. It blocks.

@@ -12,6 +12,7 @@ from llamasup.policy.warm import CHECKPOINT_SPACING, REWIND_TOKENS
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._restorer import Restorer, in_time
 from llamasup.supervisor._visit import Visit
+from llamasup.supervisor.saved_slots import Snapshot
 from llamasup.system.tasks import Tasks
 
 SETTLING_SECONDS = 0.5  # how long the slots may take to show the requests that have just started or ended
@@ -124,11 +125,19 @@ class Holdings:
         return saver
 
     async def save(
-        self, conversations: list[KeptConversation], *, is_urgent: bool, may_compute: bool, is_last: bool = False
+        self,
+        conversations: list[KeptConversation],
+        *,
+        is_urgent: bool,
+        may_compute: bool,
+        is_last: bool = False,
+        spared: Snapshot | None = None,
     ) -> dict[str, SavedSlot]:
         """Saves these conversations, and returns their files by conversation name.
 
-        A save that `is_urgent` may use more of the write budget. `may_compute` and `is_last` are as in `SlotSaver.run`.
+        A save that `is_urgent` may use more of the write budget. `may_compute` and `is_last` are as in `SlotSaver.run`,
+        and `spared` as in `Archive.make_room`.
+
         If time runs out it raises TimeoutError, while other errors in `TROUBLE` are only recorded. Either way, the
         files that were finished by then are kept. A save that has failed is not tried again, unlike one that was
         cancelled or frozen.
@@ -148,7 +157,7 @@ class Holdings:
                 lengths = [kept.tokens for kept in conversations]
                 if self.slot_files.must_rewind(archive.ledger):  # each is then written twice
                     lengths *= 2
-                await archive.make_room(lengths, is_urgent=is_urgent)
+                await archive.make_room(lengths, spared, is_urgent=is_urgent)
                 await saver.run(turns, archive.settings.timeout, may_compute=may_compute, slots=slots, is_last=is_last)
         except asyncio.CancelledError:
             was_interrupted = True

@@ -85,7 +85,7 @@ class Placer:
         It returns the slot that holds the start of the request's prompt, or None if no slot does. It raises NotRestored
         if no slot is idle for `file`, or if the restore fails.
         """
-        slot = await self._make_room(visit, start, restores=file is not None, may_compute=may_compute)
+        slot = await self._make_room(visit, start, file, may_compute=may_compute)
         if not file:
             return self._holdings.shelf.slot_of_a_sibling(start)
         if slot is None:
@@ -102,20 +102,20 @@ class Placer:
         await self._holdings.look()
         ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
         if self._holdings.can_afford(ended_meanwhile):
-            await self._save(ended_meanwhile, may_compute=False)
+            await self._save(ended_meanwhile, None, may_compute=False)
         return slot
 
-    async def _make_room(self, visit: Visit, start: Start, *, restores: bool, may_compute: bool) -> int | None:
+    async def _make_room(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
         """Saves and empties slots as the shelf plans, and returns the slot to restore into.
 
-        `restores` says that a file will be restored. Without it, or if no slot is idle, the result is None.
+        `file` is the one that will be restored. Without it, or if no slot is idle, the result is None.
         """
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
             if not self._holdings.is_view_fresh:
                 await self._holdings.look()
-            plan = self._plan(visit, start, restores=restores)
+            plan = self._plan(visit, start, restores=file is not None)
             if rounds_left and self._holdings.can_afford(plan.save):
-                await self._save(plan.save, may_compute=may_compute)
+                await self._save(plan.save, file, may_compute=may_compute)
                 continue
             if plan.restore_into is None:
                 return None
@@ -125,13 +125,13 @@ class Placer:
             if not (rounds_left and may_compute and swept and self._can_fetch(swept)):
                 break
             await self._holdings.erase([plan.restore_into])
-            await self._save([swept], may_compute=True)
+            await self._save([swept], file, may_compute=True)
         return plan.restore_into
 
-    async def _save(self, conversations: list[KeptConversation], *, may_compute: bool) -> None:
-        """Saves other conversations. If that is given up, the request can still have its own restore."""
+    async def _save(self, conversations: list[KeptConversation], file: Snapshot | None, *, may_compute: bool) -> None:
+        """Saves other conversations. If that is given up, the request can still have its own `file` restored."""
         with suppress(TimeoutError):
-            await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute)
+            await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute, spared=file)
 
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> Plan:
         return self._holdings.shelf.plan(
@@ -177,7 +177,7 @@ class Placer:
         """
         archive = self._archive
         # This saves the conversation's siblings, so that their files can be compared with the prompt.
-        await self._make_room(visit, start, restores=False, may_compute=True)
+        await self._make_room(visit, start, None, may_compute=True)
         await archive.wait_for_changes()
         file, tokens = await self._restorer.plan_start(
             prompt, self._restorer.files_to_start_from(start, self._holdings.sibling_bytes)
@@ -200,7 +200,7 @@ class Placer:
         name = START_PREFIX + digest_of(repr(tokens).encode())
         saver = self._holdings.new_saver(is_urgent=False)
         self._holdings.is_view_fresh = False
-        await archive.make_room([len(tokens)], is_urgent=False)
+        await archive.make_room([len(tokens)], None, is_urgent=False)
         try:
             await saver.save_start(name, tokens, archive.settings.timeout, slot)
         except TROUBLE as error:

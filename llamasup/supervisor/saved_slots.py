@@ -83,12 +83,12 @@ class Store:
     def path(self, snapshot: Snapshot) -> Path:
         return self.folder / snapshot.file
 
-    async def make_room(self, sizes: list[int]) -> None:
+    async def make_room(self, sizes: list[int], spared: Snapshot | None = None) -> None:
         """Deletes the oldest saves, if the disk is too full for new files of these sizes in bytes.
 
-        Nothing is deleted for a file that would be refused even then.
+        Nothing is deleted for a file that would be refused even then. `spared` is the last to go, whatever its age.
         """
-        await self._change(lambda snapshots: snapshots, coming=sizes)
+        await self._change(lambda snapshots: snapshots, coming=sizes, spared=spared)
 
     def new_file(self, expected_bytes: int) -> Path:
         """Creates an empty private file, which the caller must either add or delete. It blocks.
@@ -124,21 +124,25 @@ class Store:
         change: Callable[[list[Snapshot]], list[Snapshot]],
         arriving: Iterable[Snapshot] = (),
         coming: Iterable[int] = (),
+        spared: Snapshot | None = None,
     ) -> None:
         async with self._changing:
             before = self._snapshots
             if not (before or arriving):
                 return
             known = list(dict.fromkeys([*arriving, *before]))
-            self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known, coming)
+            self._snapshots = await asyncio.to_thread(self._within_limits, change(before), known, coming, spared)
             if self._snapshots != known or arriving:
                 await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
-    def _within_limits(self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int]) -> list[Snapshot]:
+    def _within_limits(
+        self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int], spared: Snapshot | None
+    ) -> list[Snapshot]:
         """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks.
 
         The budget shrinks if the disk is nearly full. The space that the files `on_disk` take counts as free for this.
         `coming` has the sizes of files that are about to be written, for which the disk must have room too.
+        `spared` is preferred to all others.
         """
         oldest = time.time() - self.settings.keep_for
         room = self.settings.disk if self.settings.enabled else 0
@@ -148,7 +152,8 @@ class Store:
                 if size <= min(room, disk_room):
                     disk_room -= size
             room = min(room, disk_room)
-        files = set(that_fit({s.file: s.bytes for s in wanted if s.saved_at > oldest}, room))
+        by_preference = sorted(wanted, key=lambda snapshot: snapshot != spared)
+        files = set(that_fit({s.file: s.bytes for s in by_preference if s.saved_at > oldest}, room))
         return [snapshot for snapshot in wanted if snapshot.file in files]
 
     def _write(self, dropped: list[Snapshot]) -> None:

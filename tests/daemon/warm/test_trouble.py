@@ -103,7 +103,7 @@ def test_old_saves_make_way_on_a_disk_that_has_no_room_for_another(start, tmp_pa
     talks = [Talk(daemon, seed).turn() for seed in range(3)]
     eventually(lambda: warm(daemon)["conversations"] == 2)
     disk.room.write_text(str(round(1.4 * warm(daemon)["bytes"])))  # not quite three files
-    Talk(daemon, seed=3, length=200).turn()
+    assert talks[0].ask().reused > 0.95  # its file is the oldest, but is needed now
     assert talks[2].ask().reused > 0.95
     assert "saving failed" not in daemon.log
 
