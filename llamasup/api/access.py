@@ -80,7 +80,7 @@ class Access:
             raise _not_an_admin(rights)
 
     def check_is_trusted(self, request: web.Request) -> None:
-        """Raises a Refusal unless the request's key was explicitly made an admin key.
+        """Raises a Refusal unless the request's key was explicitly made an admin key, or is `own_key`.
 
         Without an `admin_keys_file`, every unnamed client is an admin by default. That is not enough here.
         """

@@ -16,7 +16,7 @@ from llamasup.engine import ModelSpec
 from llamasup.errors import Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy.blame import fault_of_refusal
-from llamasup.policy.cuts import MAX_STEPS_ASIDE, Cut
+from llamasup.policy.cuts import Cut, may_step_aside
 from llamasup.policy.demand import Demand, may_run_again
 from llamasup.policy.pacer import Ceiling, slots_ceiling
 from llamasup.policy.pools import Standing, State
@@ -208,7 +208,7 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arr
     trace = exchange.trace
     conversation = conversation_of(call)
     is_recorded = bool(exchange.transcript) and model.continues_answers
-    can_continue = call.may_continue and is_recorded and len(trace.interruptions) < MAX_STEPS_ASIDE
+    can_continue = call.may_continue and is_recorded and may_step_aside(len(trace.interruptions))
     return Ticket(
         model.name,
         trace.priority,

@@ -124,7 +124,7 @@ class Run:
         return Reason(Code.STORE_FULL, full) if full else self._caller.why_no_line_may_start()
 
     async def _try_step(self) -> None:
-        """Takes the next step. Lost input fails the batch, and trouble with the disk pauses it."""
+        """Takes the next step. Lost input fails the batch, and any other error, such as a full disk, pauses it."""
         try:
             try:
                 await self._step()

@@ -103,7 +103,7 @@ def check_can_delete(weights: Weights) -> None:
 
 
 def delete(weights: Weights, hub_cache: Path) -> None:
-    """Deletes the files, and the folders that this leaves empty."""
+    """Deletes the files, the folders that this leaves empty, and a repository of which only `refs/main` is left."""
     for file in weights.doomed:
         for path in (file.link, file.blob):
             path.unlink(missing_ok=True)

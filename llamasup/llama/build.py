@@ -120,7 +120,7 @@ class Build:
 
     @cached_property
     def system_info(self) -> str:
-        """Holds the log line in which the build names the processor features that it uses."""
+        """Holds the processor features that the build says it uses, as its log gives them. It may be empty."""
         with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
             found = re.search(r"system_info: (.*)", self._router_startup_output(["--verbose"], folder))
         return found[1] if found else ""

@@ -118,7 +118,10 @@ class Saver:
     async def _save_held(
         self, turns: list[Turn], idle: list[int], slots: Mapping[str, int] | None
     ) -> dict[Turn, SavedSlot]:
-        """Saves the idle slots that may hold these turns (step 1), and returns the file of each turn that was found."""
+        """Saves the idle slots that may hold these turns, which is step 1 in the module's docstring.
+
+        It returns the saved file of each turn that it could match to a slot.
+        """
         expected_in = {slots[turn.conversation]: turn for turn in turns if slots and turn.conversation in slots}
         held: dict[Turn, SavedSlot] = {}
         for slot in idle:

@@ -13,3 +13,8 @@ class Cut(StrEnum):
     CACHE_FULL = "cache_full"  # it was interrupted so that the shared cache would not run out
     PUT_BACK = "put_back"  # it is background work, and was interrupted to make way
     OVERDUE = "overdue"  # it had run for a long time, while a person had waited for too long
+
+
+def may_step_aside(interruptions: int) -> bool:
+    """Tells whether an answer that has been interrupted so many times may be interrupted again on purpose."""
+    return interruptions < MAX_STEPS_ASIDE

@@ -271,10 +271,10 @@ class Shelf:
         return None
 
     def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> Plan:
-        """Plans what to save and erase before a request of about `tokens` tokens starts, and where to restore it.
+        """Plans which conversations to save and which slots to erase before a request of about `tokens` tokens starts.
 
-        `restores` says that a file will be restored for the request. The caller must first pass the same `slots` to
-        `on_slots_seen`.
+        If `restores` is true, the plan also names the slot into which the request's file is restored. The caller must
+        first pass the same `slots` to `on_slots_seen`.
         """
         holders = {kept.slot.number: kept for kept in self.in_slots if kept.slot}
         idle = [slot for slot in slots if not slot.is_busy]

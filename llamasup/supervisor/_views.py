@@ -102,7 +102,10 @@ def _read_parts(use: MemoryUse) -> Iterator[tuple[str, int]]:
 
 
 def _charged_parts(residents: Iterable[Resident], devices: Collection[str]) -> Iterator[tuple[str, int]]:
-    """Yields each resident's key, and what it is charged of `devices`. Shared weights count for the first of them."""
+    """Yields each resident's key, and the bytes that are charged to it on `devices`.
+
+    Weights that several residents share are charged to the first of those residents.
+    """
     charges: list[Charge] = []
     for resident in residents:
         before_bytes = used_bytes(charges).total()

@@ -19,8 +19,8 @@ _M_MMAP_THRESHOLD = -3
 class Heap:
     """Trims the heap a moment after any request. After a large body, it first runs the garbage collector.
 
-    glibc does not return freed memory from the middle of its heap by itself, and even a small request can leave
-    megabytes there, as one that adds a model does. The collection is needed because a traceback can keep a failed
+    glibc does not return freed memory from the middle of its heap by itself, and even a small request, such as one
+    that adds a model, can leave megabytes there. The collection is needed because a traceback can keep a failed
     request's body in a reference cycle, and Python starts its own collections by the number of objects, not their size.
     """
 

@@ -84,10 +84,10 @@ class Agreement:
 
 
 def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bool) -> Agreement:
-    """Groups the targets into an Agreement, which the user has not yet confirmed.
+    """Sorts the targets into those to probe without asking, those that need the user's consent, and standbys to skip.
 
-    `named` holds the targets that the user named directly, and not as part of a pool or the fleet. A standby that is
-    not among them is left out. If `may_load` is false, even loading a model needs the user's consent.
+    A standby is skipped unless it is in `named`, which holds the targets that the user named directly, and not as part
+    of a pool or the fleet. If `may_load` is false, even loading a model needs the user's consent.
     """
     costs = {Effect.EVICT, Effect.CLOUD, Effect.STANDBY}
     if not may_load:

@@ -113,7 +113,11 @@ def _answer_heading(answer: NamedSample) -> Text:
 
 
 def _paragraphs(text: str, style: str = "") -> Text:
-    """Returns a model's text with its line breaks kept, and its other control characters escaped."""
+    """Returns a model's text for the terminal, with its line breaks kept.
+
+    Tabs and special spaces become plain spaces, invisible typography is dropped, and other control characters are
+    escaped.
+    """
     lines = text.translate(_TYPOGRAPHY).strip().splitlines()
     return Text("\n".join(one_line(line.expandtabs(4)) for line in lines), style)
 

@@ -1,4 +1,4 @@
-"""Writes pieces of settings, each in its own syntax, with every name quoted as that syntax needs."""
+"""Formats snippets of a client's configuration as JSON, TOML, YAML or shell, and quotes values as each syntax needs."""
 
 import json
 import shlex
