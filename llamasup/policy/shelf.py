@@ -119,6 +119,8 @@ class Shelf:
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
         self._last_idle: dict[int, Slot] = {}  # the idle slots at the last reading, by number
+        # For each slot's last task that was ever seen running, how many requests had started by then.
+        self._launches_when_seen: dict[int, int] = {}
 
     @property
     def in_slots(self) -> list[KeptConversation]:
@@ -217,6 +219,8 @@ class Shelf:
                 idle.remove(kept.slot)
         self._place_cut_turns(cut, [slot for slot in idle if self._has_changed(slot)], slots)
         self._last_idle = {slot.number: slot for slot in slots if not slot.is_busy}
+        seen = {slot.last_task: self.launches for slot in slots if slot.is_busy} | self._launches_when_seen
+        self._launches_when_seen = {slot.last_task: seen[slot.last_task] for slot in slots if slot.last_task in seen}
         return idle
 
     def on_emptied(self, slot: int) -> None:
@@ -334,7 +338,8 @@ class Shelf:
     def _slot_of_a_cut_turn(self, kept: KeptConversation, unclaimed: list[Slot], slots: list[Slot]) -> Slot | None:
         """Returns the slot among `unclaimed` that holds a cut turn, or None if no slot is likely to."""
         least_tokens = _LEAST_SHARE_OF_AN_ESTIMATE * kept.tokens
-        fitting = [slot for slot in unclaimed if slot.tokens is None or slot.tokens >= least_tokens]
+        possible = (slot for slot in unclaimed if slot.number == kept.likely_slot or not self._ran_before(slot, kept))
+        fitting = [slot for slot in possible if slot.tokens is None or slot.tokens >= least_tokens]
         # If each later request has gone to another slot, this turn has the next task id below theirs.
         later_requests = self.launches - kept.launch
         next_in_order = sorted(slots, reverse=True)[later_requests : later_requests + 1]
@@ -343,6 +348,10 @@ class Shelf:
             return in_order
         likely = next((slot for slot in fitting if slot.number == kept.likely_slot), None)
         return likely or in_order or nearest_slot([slot for slot in fitting if slot.tokens], kept.tokens, 0)
+
+    def _ran_before(self, slot: Slot, kept: KeptConversation) -> bool:
+        """Tells whether the slot's last task was already running before the latest request of `kept` started."""
+        return self._launches_when_seen.get(slot.last_task, kept.launch) < kept.launch
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first."""

@@ -174,3 +174,16 @@ def test_no_day_sees_more_writes_than_the_budget(saves):
             written.append((now, size))
         assert sum(size for at, size in written if at >= now - 24 * 3600) <= 100
     assert budget.left(100, now + 25 * 3600) == 100
+
+
+@pytest.mark.parametrize("running", [None, "stopped"])
+def test_a_refused_request_is_not_given_the_slot_of_one_that_was_running_before_it(running):
+    shelf = Shelf(Layout(True, 8 * GIB, True), Ledger(), sibling_bytes=1024)
+    launch = shelf.on_launch(running, STRANGER)
+    shelf.on_slots_seen([Slot(5, 0, is_busy=True, tokens=4000), EMPTY])
+    shelf.on_unanswered("refused", AGENT, shelf.on_launch("refused", AGENT), 3000, likely_slot=1)
+    if running:
+        shelf.on_turn(Turn(running, 4000, None, "/v1/chat/completions", b"{}"), STRANGER, launch, 0)
+    shelf.on_slots_seen([Slot(5, 0, is_busy=False, tokens=4500), EMPTY])
+    assert [kept.turn.conversation for kept in shelf.in_slots] == ([running] if running else [])
+    assert shelf.needs_a_restore("refused")
