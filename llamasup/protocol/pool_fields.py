@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from llamasup.config.endpoints import DialectName, Endpoint
+from llamasup.config.endpoints import COMPLETIONS, DialectName, Endpoint
 from llamasup.config.schema import Pool
 from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 from llamasup.protocol.json import Json
@@ -50,7 +50,7 @@ def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> b
     A default only fills a field that is missing or null in all its spellings, and `set` replaces them all. Where both
     values are objects, they are merged by the same rules, unless they are formats or choices of a tool.
     """
-    draft = _Draft(request_dialect(endpoint), body)
+    draft = _Draft(endpoint, body)
     for pool in pools:
         for name, value in pool.defaults.items():
             draft.put(name, value, is_forced=False)
@@ -66,13 +66,14 @@ def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> b
 class _Draft:
     """Holds a request's top-level fields and its `extra_params` while pools change them."""
 
-    def __init__(self, dialect: DialectName, body: Body) -> None:
+    def __init__(self, endpoint: Endpoint, body: Body) -> None:
         self.fields: Json = dict(body.fields)
         self.extra: Json = dict(body.fields_inside(EXTRA_PARAMS))
-        self._dialect = dialect
+        self._dialect = request_dialect(endpoint)
+        self._is_a_plain_prompt = endpoint is COMPLETIONS or endpoint.dialect is DialectName.NATIVE
 
     def put(self, name: str, value: object, *, is_forced: bool) -> None:
-        names = next((group for group in _SYNONYMS if name in group), (name,))
+        names = self._spellings_of(name)
         nested = NESTED.get((self._dialect, names[0]))
         theirs = self._given(names, nested)
         if theirs is not None and isinstance(value, dict) and names[0] not in _NEVER_MERGED:
@@ -93,6 +94,11 @@ class _Draft:
             self._write_format(nested, name, value)
         else:
             self._write_inside(nested, value)
+
+    def _spellings_of(self, name: str) -> tuple[str, ...]:
+        names = next((group for group in _SYNONYMS if name in group), (name,))
+        # Without a chat template, llama.cpp reads only `json_schema`, which `response_format` then cannot replace.
+        return (name,) if FORMAT in names and self._is_a_plain_prompt else names
 
     def _given(self, names: tuple[str, ...], nested: Nested | None) -> object:
         """Returns the request's value under any of these spellings, or None if it has none."""
@@ -125,9 +131,10 @@ class _Draft:
 
     def _write_budget(self, nested: Nested, tokens: object, *, is_forced: bool) -> None:
         thinking = self._object(nested.holder)
-        if is_forced or thinking.get("type", "enabled") == "enabled":
+        kind = thinking.get("type", "enabled")
+        if kind == "enabled" or (is_forced and kind != "disabled"):
             self.fields[nested.holder] = thinking | {"type": "enabled", nested.name: tokens}
-        else:  # the client's kind of thinking takes no budget, and a default must not change that kind
+        else:  # a default must not change the client's kind of thinking, and no budget may turn thinking on
             self._write(BUDGET, tokens)
 
     def _write_format(self, nested: Nested, name: str, value: object) -> None:

@@ -5,7 +5,7 @@ import json
 import msgspec
 import pytest
 
-from llamasup.config.endpoints import CHAT, ENDPOINT_AT, MESSAGES, RESPONSES
+from llamasup.config.endpoints import CHAT, COMPLETIONS, ENDPOINT_AT, MESSAGES, RESPONSES
 from llamasup.config.schema import Pool
 from llamasup.llama.as_chat import template_settings
 from llamasup.protocol.body import LARGE_BYTES, MAX_SETTING_BYTES, read_json
@@ -132,3 +132,13 @@ def test_a_template_gets_its_settings(size):
     body = body_of(chat_template_kwargs=arguments, output_config={"format": "a" * size, "effort": "low"})
     settings = json.loads(msgspec.json.encode(template_settings(body, MESSAGES)))
     assert settings == {"chat_template_kwargs": arguments, "reasoning_effort": "low"}
+
+
+def test_a_forced_format_leaves_the_schema_of_a_plain_prompt_which_is_all_that_llama_cpp_reads_there():
+    sent = through_a_pool(body_of(json_schema={"type": "array"}), COMPLETIONS, set={"response_format": CHAT_SCHEMA})
+    assert sent["json_schema"] == {"type": "array"}
+
+
+def test_a_forced_budget_does_not_turn_thinking_on():
+    sent = through_a_pool(body_of(thinking={"type": "disabled"}), MESSAGES, set={"thinking_budget_tokens": 512})
+    assert sent["thinking"] == {"type": "disabled"}
