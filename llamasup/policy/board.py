@@ -226,7 +226,11 @@ class Board(Planner):
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
         if ticket.interactive != rival.interactive:
             return rival.interactive
-        if ticket.arrived <= max(rival.arrived, resident.since):
+        if ticket.arrived <= rival.arrived:
+            return False
+        # An answer that was put aside for a person would only be put aside again, after delaying that person.
+        is_behind_a_person = ticket.is_resumed and self.waiting.is_question(rival)
+        if ticket.arrived <= resident.since and not is_behind_a_person:
             return False
         ends_at = self._turn_ends_at(resident, rival)
         if not self._reached(ends_at, now) or self.turns.may_start_after_turn(ticket, resident, ends_at, now):

@@ -1,6 +1,6 @@
 """When the scheduler ends an answer that can go on afterwards."""
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
@@ -78,6 +78,7 @@ def test_for_a_slot_only_the_youngest_steps_aside_and_another_if_that_one_cannot
     persons_model=st.sampled_from("abc"),
     asked_at=st.floats(60, 1500),
 )
+@example(slots=1, agents_models=["b", "a"], persons_model="c", asked_at=440)
 def test_waiting_agents_do_not_hide_a_person_behind_a_long_answer(slots, agents_models, persons_model, asked_at):
     load_seconds = 15
     agents_seconds = 2
@@ -86,8 +87,9 @@ def test_waiting_agents_do_not_hide_a_person_behind_a_long_answer(slots, agents_
     for number, model in enumerate(agents_models):
         world.request(20 + number, model, agents_seconds, can_continue=True, is_resumed=True)
     person = world.request(asked_at, persons_model)
-    # An agent that has waited for five minutes goes first, at the cost of one more swap.
-    assert world.run().waited(person) < 30 + 2 * (load_seconds + 1) + len(agents_models) * agents_seconds
+    # Agents that have waited for five minutes go first, at the cost of one more swap for each of their models.
+    swaps = 1 + len(set(agents_models))
+    assert world.run().waited(person) < 30 + swaps * (load_seconds + 1) + len(agents_models) * agents_seconds
 
 
 def test_the_slot_that_is_freed_for_a_person_goes_to_that_person():
