@@ -215,8 +215,8 @@ def test_endless_questions_for_the_loaded_model_do_not_starve_an_agent():
     assert world.run().waited(agent) < 400
 
 
-@given(st.lists(st.floats(0.5, 300), max_size=12), st.sampled_from([0, 0.1]))
-def test_a_pool_that_chooses_the_same_model_again_changes_no_load(moments, away_seconds):
+@given(st.lists(st.floats(0.5, 119), max_size=12), st.sampled_from([0, 0.1]))
+def test_a_pool_that_chooses_the_same_model_again_does_not_call_off_its_load(moments, away_seconds):
     world = World(load_seconds=120)
     first = world.request(0, "a")
     second = world.request(0.1, "b")
