@@ -221,6 +221,7 @@ def test_a_model_is_not_removed_from_a_file_that_two_servers_share(make_daemon):
     assert "cpu/a would go too" in " ".join(refused.stderr.split())
 
 
+@pytest.mark.slow
 def test_pull_update_fetches_a_newer_revision_and_the_daemon_serves_it(make_daemon, hub, hub_env):
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": f"{REPOSITORY}:Q4_0"}))})
     assert daemon.cli("pull", env=hub_env).returncode == 0

@@ -79,6 +79,7 @@ def test_a_sleeping_host_is_woken_while_the_standby_answers_and_its_models_stay_
     assert "has no `wake`" in athena.cli("wake", "athena").stderr
 
 
+@pytest.mark.slow
 def test_lines_that_wait_for_the_night_neither_delay_a_hosts_stop_nor_wake_it(make_daemon, lan):
     beast, athena = two_hosts(make_daemon, drain_timeout="10m")
     wake = {"mac": MAC, "to": f"127.0.0.1:{lan.getsockname()[1]}"}

@@ -187,6 +187,7 @@ def test_a_cpu_embedder_answers_in_a_session_and_leaves_the_large_model_frozen(s
     assert not warnings_of(daemon)
 
 
+@pytest.mark.slow
 def test_check_says_what_keeps_a_cpu_embedder_from_answering(make_daemon, card):
     models = presets(big={"model": CHAT, "c": 4096}, embed=EMBEDS)
     servers = {"gpu": gpu(presets("talk")), "cpu": cpu(models, priority="background")}

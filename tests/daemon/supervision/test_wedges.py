@@ -151,6 +151,7 @@ def test_a_state_file_with_a_wrong_type_is_set_aside(make_daemon, upstream, name
     assert file.with_suffix(".damaged").read_text() == text
 
 
+@pytest.mark.slow
 def test_weights_are_looked_at_again_before_anything_is_evicted_for_them(make_daemon, tmp_path):
     weights = Path(shutil.copy(TINY, tmp_path / "b.gguf"))
     models = presets("a", b={"model": weights})

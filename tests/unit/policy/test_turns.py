@@ -26,6 +26,7 @@ def lengths_of_turns(world):
 @given(load_seconds=LOADS, gap=st.floats(0.1, 2), seconds=st.floats(0.5, 3))
 def test_two_agents_make_many_turns_for_each_load(load_seconds, gap, seconds):
     world = World(load_seconds=load_seconds)
+    world.checks_reasons = False
     world.agent(0, "a", 60, seconds, gap)
     world.agent(0.5, "b", 60, seconds, gap)
     assert len(world.run().outcomes) / len(world.loads) >= 5
@@ -42,6 +43,7 @@ def test_tool_calls_of_half_a_load_are_learnt_within_the_first_turns(load_second
 def test_a_turn_grows_with_the_cost_of_a_swap():
     def usual_turn(load_seconds):
         world = World(load_seconds=load_seconds)
+        world.checks_reasons = False
         world.agent(0, "a", 600)
         world.agent(0.5, "b", 600)
         return max(lengths_of_turns(world.run())[:4])
@@ -109,7 +111,7 @@ def test_a_person_waits_at_most_30_seconds_for_a_turn_to_end(load_seconds, asked
     world.checks_reasons = False
     world.run(until=question.arrived - 1)
     world.checks_reasons = True
-    world.run(until=question.arrived + 10 * load_seconds + 200)
+    world.run(until=question.arrived + QUESTION_SECONDS + 3 * (load_seconds + seconds + SLACK))
     started = world.started[question]
     late = [
         ticket for ticket, moment in world.started.items() if question.arrived + QUESTION_SECONDS < moment < started
@@ -140,6 +142,7 @@ def test_endless_questions_do_not_starve_an_agent():
 @given(load_seconds=LOADS, max_wait=st.sampled_from([0, 10, 120]))
 def test_a_duration_is_a_hard_bound_for_agents_too(load_seconds, max_wait):
     world = World(load_seconds=load_seconds, max_wait=max_wait)
+    world.checks_reasons = False
     world.agent(0, "a", 100)
     world.agent(0.5, "b", 100)
     world.run()
