@@ -53,6 +53,7 @@ class ResponseWriter:
         self._response: web.StreamResponse | None = None  # set by the first write
         self._sent_ahead: web.Response | None = None
         self._has_events = False
+        self._keep_alive_in_mid_answer: bytes | None = None  # set if the usual one would harm this stream
         self._answer_id = trace.id
         self._upstreams_answer_id: str | None = None  # set if the upstream's id must be replaced with ours
         self._last_write = self._loop.time()
@@ -143,13 +144,14 @@ class ResponseWriter:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
 
     def _on_first_event(self, event: Event) -> None:
-        """Chooses the answer's id when the upstream's first event arrives.
+        """Chooses the answer's id and its keep-alive when the upstream's first event arrives.
 
         SDKs reject a Responses stream whose id changes. So if a keep-alive has already sent our id, that id replaces
         the upstream's in all events. Otherwise the upstream's id is kept.
         """
         self._has_events = True
         self._content_type = EVENT_STREAM
+        self._keep_alive_in_mid_answer = self._dialect.keep_alive_after(event.data)
         theirs = self._dialect.answer_id_in(event.data)
         if self._response is None:
             self._answer_id = theirs or self._answer_id
@@ -211,8 +213,8 @@ class ResponseWriter:
     def _sign_of_life(self, expected_wait: float | None) -> bytes:
         if self._content_type != EVENT_STREAM:
             return b" "  # leading whitespace is valid in JSON
-        if self._has_events:
-            return self._dialect.keep_alive_in_mid_answer(expected_wait)
+        if self._keep_alive_in_mid_answer:
+            return self._keep_alive_in_mid_answer
         return self._dialect.keep_alive(
             self._answer_id, self._call.body.model, is_first=self._response is None, seconds_left=expected_wait
         )

@@ -89,9 +89,9 @@ class Dialect:
         # The comment must not be ": ping", since the Continue client stops reading there.
         return b": keep-alive\n" + _wait_comment(seconds_left) + b"\n"
 
-    def keep_alive_in_mid_answer(self, seconds_left: float | None = None) -> bytes:
-        """Returns the keep-alive for a stream whose client has already been sent a part of the answer."""
-        return self.keep_alive("", "", is_first=False, seconds_left=seconds_left)
+    def keep_alive_after(self, first_data: bytes) -> bytes | None:
+        """Returns the keep-alive for a stream that began with this event's data, or None if the usual one suits it."""
+        return None
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
         kind = "server_error" if refusal.status >= 500 else _ERROR_TYPES.get(refusal.status, "invalid_request_error")
@@ -163,9 +163,12 @@ class Responses(Dialect):
         events = [_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names]
         return _wait_comment(seconds_left) + b"".join(events)
 
-    def keep_alive_in_mid_answer(self, seconds_left: float | None = None) -> bytes:
-        """Returns an event that holds no response, since OpenAI's Node SDK would replace the answer so far with it."""
-        return _wait_comment(seconds_left) + _event({"type": "keepalive", "sequence_number": 0}, "keepalive")
+    def keep_alive_after(self, first_data: bytes) -> bytes | None:
+        """Returns an event that holds no response, if the stream lists its `output` as OpenAI's streams do.
+
+        OpenAI's Node SDK builds the answer up in that list, and would replace it with our usual event's empty one.
+        """
+        return _event({"type": "keepalive", "sequence_number": 0}, "keepalive") if b'"output"' in first_data else None
 
     def _response(self, answer_id: str, model: str, status: str) -> dict[str, object]:
         head = {"id": answer_id, "object": "response", "created_at": int(time.time()), "model": model}

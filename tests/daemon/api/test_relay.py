@@ -179,7 +179,24 @@ def test_keep_alives_carry_every_sdk_through_a_wait_longer_than_its_timeout(star
     assert all(future.result() for future in answers)
 
 
-def test_events_that_we_add_to_a_responses_stream_keep_its_output_and_its_id(start):
+def test_a_keep_alive_does_not_empty_the_output_of_a_providers_responses_stream(start, upstream):
+    async def begin_and_stay_silent(request, seen):
+        response = await begin_stream(request)
+        for event in (
+            {"type": "response.created", "response": {"id": "resp_1", "output": []}},
+            {"type": "response.output_text.delta", "delta": "Paris"},
+        ):
+            await response.write(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode())
+        return await stay_silent(request, seen)
+
+    daemon = start(servers={"up": upstream(begin_and_stay_silent).server()}, keep_alive="50ms")
+    with daemon.http.stream("POST", "/v1/responses", json={"model": "up/m", "input": "Hi", "stream": True}) as reply:
+        names = (line.removeprefix("event: ") for line in reply.iter_lines() if line.startswith("event: "))
+        assert "response.output_text.delta" in names
+        assert next(names) == "keepalive"
+
+
+def test_events_that_we_add_to_a_responses_stream_carry_its_id(start):
     daemon = start(servers={"gpu": gpu(presets("a"))}, keep_alive="50ms")
     daemon.chat("a")
     client = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0, default_headers=NEVER_CONTINUED)
@@ -190,8 +207,7 @@ def test_events_that_we_add_to_a_responses_stream_keep_its_output_and_its_id(sta
         next(event for event in stream if event.type == "response.output_text.delta")
         (child,) = daemon.children()
         child.suspend()
-        # The Node SDK would take the empty `output` of a response.in_progress for all that has been said.
-        assert next(event for event in stream if event.type != "response.output_text.delta").type == "keepalive"
+        assert next(event for event in stream if event.type == "response.in_progress").response.id == answer_id
         child.kill()
         assert next(event for event in stream if event.type == "response.failed").response.id == answer_id
         with pytest.raises(openai.APIError, match="broke off"):
