@@ -51,7 +51,7 @@ class LocalBackend(Backend):
             model = self._supervisor.find_usable(target.model, now)
         except Refusal as refusal:
             return Standing(State.DOWN, Reason.of(refusal))
-        needs_a_load = self._supervisor.needs_a_load(model.name)
+        needs_a_load = self._supervisor.needs_a_load(model.name, now)
         if self._supervisor.is_busy(model.name, priority, now):
             return Standing(State.BUSY, _BUSY, has_queue=True, needs_a_load=needs_a_load)
         return Standing(State.READY, has_queue=True, needs_a_load=needs_a_load)

@@ -212,10 +212,10 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
     if not on_gpu:
         # llama-fit-params leaves out the weights that llama.cpp repacks for the CPU. They are as large unrepacked.
         options = options | {"repack": "false"}
-    context = _context(build, options)
+    header = header_of(options)
+    context = context_of(options, header, build)
     if not context.is_shared:
         return _run_fit_params(build, options, on_gpu=on_gpu)
-    header = header_of(options)
     footprint = _run_fit_params(build, _as_one_slot(options, header, context.slots), on_gpu=on_gpu)
     if footprint and header.cache_kind is CacheKind.RECURRENT:
         # Even with a shared cache, each slot has its own recurrent state.

@@ -108,8 +108,7 @@ def _until_it_leaves(
     idle_at = now + max(ends, default=0)
     if not resident.retiring:
         idle_at += _seconds_of_its_queue(resident, rival, turns)
-    turn_ends_at = turns.ends_at(resident, rival, rules)
-    if not resident.retiring:
+        turn_ends_at = turns.ends_at(resident, rival, rules)
         looping_seconds = _TURNS_OF_A_LOOP * timing.answer_seconds if resident.serves_a_loop else 0
         loop_ends_at = min(idle_at + looping_seconds, turn_ends_at)
         idle_at = max(idle_at, loop_ends_at, turns.held_until(resident, rival, turn_ends_at))

@@ -207,7 +207,7 @@ class Shelf:
         # Conversations whose slot is known are matched first. If two new ones have the same length, the later request
         # gets the slot with the later task id.
         for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
-            if kept in cut:
+            if kept.is_cut:
                 continue
             found = [slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn))]
             likeliest = [slot for slot in found if slot.number == kept.likely_slot]

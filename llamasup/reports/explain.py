@@ -54,11 +54,12 @@ class Explainer:
         self._breakers = dispatcher.breakers
         self._name = name
         self._now = time.monotonic()
-        body = Body(b"{}", name)
-        chat_route, _ = _route_or_refusal(fleet, Call(CHAT, body))
-        self._endpoint = _endpoint_to_preview(fleet, chat_route)
-        call = Call(self._endpoint, body)
+        call = Call(CHAT, Body(b"{}", name))
         self._route, self._refusal = _route_or_refusal(fleet, call)
+        self._endpoint = _endpoint_to_preview(fleet, self._route)
+        if self._endpoint is not CHAT:  # a pool may redirect by the path
+            call = Call(self._endpoint, call.body)
+            self._route, self._refusal = _route_or_refusal(fleet, call)
         self._choice: Choice[Target] = Choice()
         if not self._refusal:
             self._choice = dispatcher.picker.preview(self._route, call, Trace(priority=self._route.priority), {})

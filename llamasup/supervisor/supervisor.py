@@ -258,8 +258,8 @@ class Supervisor:
         """Tells whether a new request of this priority would wait for others."""
         return self._scheduler.is_busy(self._controller.key(name), priority, now)
 
-    def needs_a_load(self, name: str) -> bool:
-        return self._scheduler.needs_a_load(self._controller.key(name), time.monotonic())
+    def needs_a_load(self, name: str, now: float) -> bool:
+        return self._scheduler.needs_a_load(self._controller.key(name), now)
 
     def expected_wait(self, name: str, priority: Priority) -> float | None:
         """Returns the seconds that a new request is likely to wait, or None if that cannot be estimated."""
