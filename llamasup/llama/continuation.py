@@ -19,9 +19,9 @@ from llamasup.engine import Continuation
 from llamasup.llama.as_chat import template_settings
 from llamasup.llama.child import Child, ChildRefusal
 from llamasup.llama.counting import count_prompt
-from llamasup.llama.prompts import answer_limit, limit_names
 from llamasup.policy.starts import common_length
 from llamasup.policy.warm import CacheKind
+from llamasup.protocol.answer_limits import answer_limit, limit_names
 from llamasup.protocol.answers.completions import assistant_message
 from llamasup.protocol.answers.requests import REASONING_IN_CONTENT, SHAPES, sampling_number
 from llamasup.protocol.answers.shape import Carried, Sent, ends_in_a_word, first_character, read_list

@@ -10,6 +10,7 @@ import msgspec
 from llamasup.config.endpoints import CHAT, RERANK, Endpoint
 from llamasup.policy.demand import Basis, Demand
 from llamasup.policy.waiting import Size
+from llamasup.protocol.answer_limits import answer_limit
 from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 
 # A chat template may add text that is not in the request, such as a default system prompt or a preamble for tools.
@@ -23,11 +24,6 @@ MAX_TAKEN_APART_BYTES = 1024 * 1024
 SHORT_BODY_BYTES = 16 * 1024
 SHORT_ANSWER_TOKENS = 1024
 
-_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # the first that is set wins
-_LIMITS_AT = {
-    "/v1/responses": ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"),
-    "/v1/messages": ("max_tokens",),
-}
 _CHOICES = ("n_cmpl", "n")
 _MEDIA_LIST = re.compile(rb'"multimodal_data"\s*:\s*\[([^\]]*)')
 _MEDIA_KEYS = frozenset(
@@ -58,7 +54,7 @@ def demand_of(endpoint: Endpoint, body: Body, slots: int, *, takes_media: bool) 
     if takes_media:
         bound += media_in(body) * MEDIA_TOKENS
     limit = answer_limit(endpoint, body) if endpoint.generates else 0
-    choices = max(_first_number(body, _CHOICES) or 1, _first_number(body, _CHOICES, EXTRA_PARAMS) or 1, 1)
+    choices = max(body.first_integer(_CHOICES) or 1, body.first_integer(_CHOICES, inside=EXTRA_PARAMS) or 1, 1)
     sequences = min(choices * max(len(prompts), 1), slots)
     return PromptDemand(bound, limit, sequences, endpoint=endpoint, body=body)
 
@@ -75,23 +71,6 @@ def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
         return None
     has_more_to_read = media_in(body) or len(_listed_prompts(endpoint, body, 2)) > 1
     return None if has_more_to_read else Size(len(body.raw) + TEMPLATE_TOKENS, limit)
-
-
-def answer_limit(endpoint: Endpoint, body: Body) -> int | None:
-    """Returns the request's limit on the tokens of its answer, or None if it sets no limit.
-
-    Only some builds and routes read `extra_params`, so a limit there can raise the result, but never lower it.
-    """
-    limit = _first_number(body, limit_names(endpoint))
-    extra_limit = _first_number(body, _LIMITS, EXTRA_PARAMS) or 0
-    if limit is None or limit < 0 or extra_limit < 0:  # a negative number means no limit
-        return None
-    return max(limit, extra_limit)
-
-
-def limit_names(endpoint: Endpoint) -> tuple[str, ...]:
-    """Returns the names of the fields that limit an answer on this route, in order of precedence."""
-    return _LIMITS_AT.get(endpoint.path, _LIMITS)
 
 
 def demand_of_upload(body: bytes) -> Demand:
@@ -157,12 +136,3 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
 
 def _names_choices(body: Body) -> bool:
     return any(name in body.fields or name in body.fields_inside(EXTRA_PARAMS) for name in _CHOICES)
-
-
-def _first_number(body: Body, names: tuple[str, ...], inside: str | None = None) -> int | None:
-    """Returns the value of the first field in `names` that holds an integer, or None if there is no such field."""
-    for name in names:
-        number = body.setting(name, int, inside=inside)
-        if number is not None:
-            return number
-    return None

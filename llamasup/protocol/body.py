@@ -93,6 +93,14 @@ class Body:
         """
         return _setting(self.fields_inside(inside) if inside else self.fields, name, kind)
 
+    def first_integer(self, names: tuple[str, ...], *, inside: str | None = None) -> int | None:
+        """Returns the value of the first field in `names` that holds an integer, or None if there is no such field."""
+        for name in names:
+            number = self.setting(name, int, inside=inside)
+            if number is not None:
+                return number
+        return None
+
     def fields_inside(self, name: str) -> Mapping[str, msgspec.Raw]:
         """Returns the fields of an object of settings, such as `extra_params`, or none if that is not an object."""
         assert name in _OBJECTS_OF_SETTINGS

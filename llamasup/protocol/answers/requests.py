@@ -7,6 +7,7 @@ import msgspec
 
 from llamasup.config.endpoints import CHAT, COMPLETIONS, MESSAGES, RESPONSES, DialectName, Endpoint
 from llamasup.config.units import MIB, show_size
+from llamasup.protocol.answer_limits import USUAL_LIMIT_NAMES, may_be_limited_to
 from llamasup.protocol.answers.completions import ChatCompletion, TextCompletion
 from llamasup.protocol.answers.messages import Message
 from llamasup.protocol.answers.responses import Response
@@ -36,8 +37,6 @@ _UNREADABLE = "it is not a request that llamasup can read"
 _STATEFUL_FIELDS = ("grammar", "n_indent", "t_max_predict_ms")
 _STATEFUL_WITHOUT_A_TEMPLATE = ("json_schema", "response_format")
 _NOT_IN_A_STREAM = ("logprobs", "n_probs", "verbose")
-_LIMITS = ("n_predict", "max_tokens", "max_completion_tokens")
-_LIMITS_BY_PRECEDENCE = ("n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
@@ -50,7 +49,7 @@ def why_not_continued(endpoint: Endpoint, body: Body) -> str | None:
     for name in stateful:
         if _is_set(fields, name):
             return f"llama.cpp cannot take up `{name}` in the middle of an answer"
-    if any(fields.get(name) is not body.fields.get(name) for name in _LIMITS):
+    if any(fields.get(name) is not body.fields.get(name) for name in USUAL_LIMIT_NAMES):
         return "its limit is in `extra_params`"
     if _setting(body, "reasoning_format", str) in REASONING_IN_CONTENT:
         return "its reasoning is mixed into its content"
@@ -66,7 +65,7 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
         return False
     # A stream holds back text that could begin a stop string, and never sends it if the limit ends the answer. That
     # may be all of a short answer. A long one is streamed all the same, since it could not be put back otherwise.
-    return not (_is_short(body) and _may_hold_text_back(body))
+    return not (may_be_limited_to(FEW_TOKENS, endpoint, body) and _may_hold_text_back(body))
 
 
 def ends_in_the_stream(endpoint: Endpoint, body: Body) -> int:
@@ -109,12 +108,6 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
         return _OWN_PREFILL if SHAPES[endpoint].has_prefill(fields) else None
     except (msgspec.DecodeError, LookupError):
         return _UNREADABLE
-
-
-def _is_short(body: Body) -> bool:
-    limits = (_setting(body, name, int) for name in _LIMITS_BY_PRECEDENCE)
-    limit = next((limit for limit in limits if limit is not None), -1)
-    return 0 <= limit <= FEW_TOKENS
 
 
 def _may_hold_text_back(body: Body) -> bool:
