@@ -17,8 +17,9 @@ from llamasup.config.units import GIB
 from llamasup.errors import LlamasupError
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
+from llamasup.policy.kept import Slot
 from llamasup.policy.shared_cache import CacheSize
-from llamasup.policy.shelf import Layout, Slot
+from llamasup.policy.shelf import Layout
 from llamasup.policy.vram import Estimate
 from llamasup.policy.waiting import Size
 from llamasup.policy.warm import CacheKind, Ledger, Turn

@@ -23,7 +23,8 @@ from llamasup.llama.slots import Slots, holds_one_window, tokens_in
 from llamasup.llama.spec import LlamaSpec
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
-from llamasup.policy.shelf import Layout, Slot
+from llamasup.policy.kept import Slot
+from llamasup.policy.shelf import Layout
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.answers.shape import Sent, Written, first_character
 from llamasup.protocol.body import Body

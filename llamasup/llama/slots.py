@@ -11,7 +11,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child, ChildRefusal
-from llamasup.policy.shelf import Slot as Slot
+from llamasup.policy.kept import Slot as Slot
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.usage import usage_in
 

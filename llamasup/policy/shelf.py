@@ -11,47 +11,24 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
 5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is
    expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits until
    nothing runs, unless the conversation is needed now or is about to be dropped.
-6. A turn that is *cut* (stopped, given up or refused) has no known length. Its slot is told by the order of the
-   requests at the next reading, and from then on it is treated like any other.
+
+slot_finder.py works out which slot holds which conversation.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+from llamasup.policy.kept import KeptConversation, Slot
+from llamasup.policy.slot_finder import SlotFinder
 from llamasup.policy.starts import FIRST_MARK_BYTES, Start
 from llamasup.policy.warm import Ledger, Turn, with_turn
 
 MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
 ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
-UNSAVED_SHARE_IF_LOST = 0.01
-UNSAVED_SHARE_IF_SURE = 0.25
 TRUSTED_SHARE_OF_RAM = 0.8
 USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
 _BYTES_PER_TOKEN = 4
-_LEAST_SHARE_OF_AN_ESTIMATE = 0.25  # a slot that holds less of a cut turn's estimated length is not that turn's
-
-
-class Slot(NamedTuple):
-    """Holds what an engine reports about one slot.
-
-    Depending on the build, `tokens` or `answer_tokens` may be missing once a request has ended.
-    """
-
-    last_task: int  # the id of its last task; ids grow with each request, and are -1 before the first
-    number: int
-    is_busy: bool
-    tokens: int | None = None  # all the tokens that the slot holds
-    answer_tokens: int | None = None  # the tokens that its last request generated
-
-    @property
-    def is_empty(self) -> bool:
-        return self.last_task < 0 or self.tokens == 0
-
-    def could_hold(self, turn: Turn) -> bool:
-        if self.tokens is not None:
-            return turn.could_fill(self.tokens)
-        return turn.answer_tokens is not None and self.answer_tokens == turn.answer_tokens
 
 
 class Layout(NamedTuple):
@@ -62,40 +39,6 @@ class Layout(NamedTuple):
     clears_idle_slots: bool  # the start of any request moves the contents of all idle slots to the RAM cache
     # The size of the shared cache. When it is full, idle slots are emptied without being copied to RAM.
     shared_tokens: float = inf
-
-
-@dataclass(eq=False)
-class KeptConversation:
-    """Describes one conversation, as its last turn left it."""
-
-    turn: Turn
-    start: Start
-    launch: int  # the sequence number of `turn` among the instance's requests
-    saved_tokens: int = 0  # how many of its tokens are in its saved file
-    is_in_a_slot: bool = True
-    slot: Slot | None = None  # None until it has been seen in a slot
-    likely_slot: int | None = None  # breaks the tie when several slots hold the same number of tokens
-    is_lost: bool = False  # its slot was emptied, so it never reached RAM
-    is_running: bool = False  # its next turn has started
-    has_siblings: bool = False  # others share its start
-    # How many tokens of untracked requests the instance had seen when this turn ended.
-    untracked_tokens_before: int = 0
-    # How many requests had started when this turn was cut. None if it was not, or once its slot has been looked for.
-    launches_at_cut: int | None = None
-
-    @property
-    def tokens(self) -> int:
-        return self.turn.prompt_tokens + (self.turn.answer_tokens or 0)
-
-    @property
-    def is_cut(self) -> bool:
-        """Tells whether its turn was cut, and its slot has yet to be looked for."""
-        return self.launches_at_cut is not None and not self.slot
-
-    def is_worth_saving(self, ledger: Ledger, *, may_be_lost: bool) -> bool:
-        unsaved_tokens = self.tokens - self.saved_tokens
-        share = UNSAVED_SHARE_IF_LOST if may_be_lost else UNSAVED_SHARE_IF_SURE
-        return unsaved_tokens > share * self.tokens and ledger.is_saving_cheaper(self.tokens, unsaved_tokens)
 
 
 class Plan(NamedTuple):
@@ -118,9 +61,7 @@ class Shelf:
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
-        self._last_idle: dict[int, Slot] = {}  # the idle slots at the last reading, by number
-        # For each slot's last task that was ever seen running, how many requests had started by then.
-        self._launches_when_seen: dict[int, int] = {}
+        self._finder = SlotFinder(clears_idle_slots=layout.clears_idle_slots)
 
     @property
     def in_slots(self) -> list[KeptConversation]:
@@ -181,8 +122,8 @@ class Shelf:
         # The answer's length is about to be forgotten, and `can_ask_again` needs it for such a turn. So its body goes.
         if kept.turn.answer_tokens == 1:
             self._requests = with_turn(self._requests, kept.turn, MAX_CONVERSATIONS)
-        if kept.slot and self._last_idle.get(kept.slot.number) == kept.slot:
-            del self._last_idle[kept.slot.number]  # its own slot counts even if the request has left it as it was
+        if kept.slot:
+            self._finder.count_as_changed(kept.slot)
         if likely_slot is None and kept.slot:
             likely_slot = kept.slot.number
         self.kept[name] = self.kept.pop(name)
@@ -202,26 +143,14 @@ class Shelf:
 
         Those include the slots that this reading gives to cut turns, since that is only a guess.
         """
-        idle = sorted((slot for slot in slots if not slot.is_busy and not slot.is_empty), reverse=True)
-        cut = [kept for kept in self.in_slots if kept.is_cut]
-        # Conversations whose slot is known are matched first. If two new ones have the same length, the later request
-        # gets the slot with the later task id.
-        for kept in sorted(self.in_slots, key=lambda kept: (kept.slot is None, -kept.launch)):
-            if kept.is_cut:
-                continue
-            found = [slot for slot in idle if (slot == kept.slot if kept.slot else slot.could_hold(kept.turn))]
-            likeliest = [slot for slot in found if slot.number == kept.likely_slot]
-            was_purged = kept.slot is not None and kept.slot._replace(tokens=0) in slots
-            kept.is_lost |= was_purged and not self._layout.clears_idle_slots
-            kept.slot = next(iter(likeliest or found), None)
-            kept.is_in_a_slot = kept.slot is not None
-            if kept.slot:
-                idle.remove(kept.slot)
-        self._place_cut_turns(cut, [slot for slot in idle if self._has_changed(slot)], slots)
-        self._last_idle = {slot.number: slot for slot in slots if not slot.is_busy}
-        seen = {slot.last_task: self.launches for slot in slots if slot.is_busy} | self._launches_when_seen
-        self._launches_when_seen = {slot.last_task: seen[slot.last_task] for slot in slots if slot.last_task in seen}
-        return idle
+        unknown = self._finder.on_reading(slots, self.in_slots, self.launches)
+        for name, kept in list(self.kept.items()):
+            was_cut = kept.is_cut
+            kept.launches_at_cut = None
+            # A turn without a path was never answered, so nothing says that it has reached RAM.
+            if was_cut and not (kept.is_in_a_slot or kept.turn.path):
+                del self.kept[name]
+        return unknown
 
     def on_emptied(self, slot: int) -> None:
         for kept in self.in_slots:
@@ -309,50 +238,6 @@ class Shelf:
                 save.append(kept)
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
 
-    def _has_changed(self, slot: Slot) -> bool:
-        """Tells whether an idle slot may hold other tokens than at the last reading."""
-        before = self._last_idle.get(slot.number)
-        if not before:
-            return True
-        return slot != before if slot.tokens is None else slot.tokens != before.tokens
-
-    def _place_cut_turns(self, cut: list[KeptConversation], unclaimed: list[Slot], slots: list[Slot]) -> None:
-        """Gives each cut turn its slot among `unclaimed`, if one can be told, and takes its length from that slot."""
-        for kept in sorted(cut, key=lambda kept: -kept.launch):
-            slot = self._slot_of_a_cut_turn(kept, unclaimed, slots)
-            kept.slot = slot
-            kept.is_in_a_slot = slot is not None
-            if not slot:
-                continue
-            unclaimed.remove(slot)
-            kept.is_lost = False
-            if slot.tokens is None or not slot.could_hold(kept.turn):
-                kept.turn = replace(kept.turn, prompt_tokens=slot.tokens or kept.tokens, answer_tokens=None)
-        for name, kept in list(self.kept.items()):
-            was_cut = kept.is_cut
-            kept.launches_at_cut = None
-            # A turn without a path was never answered, so nothing says that it has reached RAM.
-            if was_cut and not (kept.is_in_a_slot or kept.turn.path):
-                del self.kept[name]
-
-    def _slot_of_a_cut_turn(self, kept: KeptConversation, unclaimed: list[Slot], slots: list[Slot]) -> Slot | None:
-        """Returns the slot among `unclaimed` that holds a cut turn, or None if no slot is likely to."""
-        least_tokens = _LEAST_SHARE_OF_AN_ESTIMATE * kept.tokens
-        possible = (slot for slot in unclaimed if slot.number == kept.likely_slot or not self._ran_before(slot, kept))
-        fitting = [slot for slot in possible if slot.tokens is None or slot.tokens >= least_tokens]
-        # If each later request has gone to another slot, this turn has the next task id below theirs.
-        later_requests = self.launches - kept.launch
-        next_in_order = sorted(slots, reverse=True)[later_requests : later_requests + 1]
-        in_order = next((slot for slot in next_in_order if slot in fitting), None)
-        if kept.launches_at_cut != self.launches:  # a request that has started since may have taken its slot
-            return in_order
-        likely = next((slot for slot in fitting if slot.number == kept.likely_slot), None)
-        return likely or in_order or nearest_slot([slot for slot in fitting if slot.tokens], kept.tokens, 0)
-
-    def _ran_before(self, slot: Slot, kept: KeptConversation) -> bool:
-        """Tells whether the slot's last task was already running before the latest request of `kept` started."""
-        return self._launches_when_seen.get(slot.last_task, kept.launch) < kept.launch
-
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first."""
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
@@ -373,15 +258,3 @@ class Shelf:
             if room_bytes > 0 and other.launch >= kept.launch and not other.is_lost:
                 room_bytes -= self._ledger.expected_bytes(other.tokens, errs_high=errs_high)
         return room_bytes > 0
-
-
-def nearest_slot(slots: list[Slot], tokens: int, answer_tokens: int) -> Slot | None:
-    """Returns the slot whose length is closest to that of an interrupted request, or None if `slots` is empty.
-
-    The match is not exact, because the engine generates a few more tokens before it notices the interruption.
-    """
-
-    def distance(slot: Slot) -> int:
-        return abs(slot.tokens - tokens if slot.tokens is not None else (slot.answer_tokens or 0) - answer_tokens)
-
-    return min(slots, key=distance, default=None)

@@ -7,7 +7,8 @@ from functools import cached_property
 
 from llamasup.engine import Instance, SavedSlot, SlotFiles, SlotSaver
 from llamasup.errors import LlamasupError
-from llamasup.policy.shelf import KeptConversation, Shelf, Slot
+from llamasup.policy.kept import KeptConversation, Slot
+from llamasup.policy.shelf import Shelf
 from llamasup.policy.warm import CHECKPOINT_SPACING, REWIND_TOKENS
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._restorer import Restorer, in_time

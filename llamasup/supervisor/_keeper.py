@@ -10,8 +10,9 @@ from contextlib import suppress
 
 from llamasup.engine import Instance, SavedSlot, SlotFiles, TokenCount
 from llamasup.history.trace import Trace
+from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reuse import TOO_SHORT, why_not_more
-from llamasup.policy.shelf import KeptConversation, nearest_slot
+from llamasup.policy.slot_finder import nearest_slot
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import Turn
 from llamasup.protocol.answers.shape import Written

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
+from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.reuse import Offer
-from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, KeptConversation, Plan
+from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, Plan
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.opening import digest_of

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamasup.config.units import GIB
-from llamasup.policy.shelf import Layout, Shelf, Slot
+from llamasup.policy.kept import Slot
+from llamasup.policy.shelf import Layout, Shelf
 from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import Ledger, Turn
 from llamasup.policy.write_budget import WriteBudget
