@@ -245,8 +245,9 @@ class Board(Planner):
         heads = self._heads(resident.model)
         if resident.owes_a_question_a_slot:
             heads.sort(key=self.waiting.is_question, reverse=True)
+        loaded_for_arrivals_until = max(resident.since, resident.awaits_a_return_until)
         for ticket in heads:
-            if not resident.has_served and ticket.arrived <= resident.since:  # rule 3
+            if not resident.has_served and ticket.arrived <= loaded_for_arrivals_until:  # rule 3
                 return ticket
             if resident.retiring or (rival and self._must_give_way(ticket, resident, rival, now)):
                 continue

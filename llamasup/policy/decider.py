@@ -178,7 +178,7 @@ class Decider(Guesser):
         if resident.phase is Phase.UNLOADING or resident.leases:  # rule 1
             return None
         if resident.phase is Phase.LOADING:
-            return self._reason_to_call_off(resident, swaps)
+            return None if self._awaits_a_return(resident, now) else self._reason_to_call_off(resident, swaps)
         if resident.retiring:
             return resident.retiring
         rules = self.rules_of(resident.model)
@@ -266,8 +266,12 @@ class Decider(Guesser):
     def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether an idle victim stays loaded for now, because a next request for it is likely (rule 6)."""
         if not victim.has_served:
-            return False
+            return self._awaits_a_return(victim, now)
         return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
+
+    def _awaits_a_return(self, resident: Resident, now: float) -> bool:
+        """Tells whether a request for which the model was loaded may still come back from its pool (rule 3)."""
+        return not self._reached(resident.awaits_a_return_until, now)
 
     def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
         """Begins an unload.

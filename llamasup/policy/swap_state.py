@@ -83,6 +83,7 @@ class Resident:
     leases: dict[Ticket, float] = field(default_factory=dict)  # the time at which each was granted, the oldest first
     put_back: set[Ticket] = field(default_factory=set)  # leases that were told to stop, and are still running
     has_served: bool = False
+    awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back from its pool
     last_used: float = 0
     last_interactive: float = -inf
     interactive_until: float = -inf

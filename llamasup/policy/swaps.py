@@ -170,9 +170,12 @@ class Scheduler(Decider):
     def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
         """Takes a request out of the queue while its pool chooses a target again, which is often the same one.
 
-        Nothing is decided for a moment, so that its load is not called off and nobody overtakes it meanwhile.
+        Nothing is decided now, so that nobody overtakes it. If its model is loading, that model waits for it briefly.
         """
         self._take_out(ticket, now)
+        resident = self.residents.get(ticket.model)
+        if resident and resident.phase is Phase.LOADING:
+            resident.awaits_a_return_until = now + RECONSIDERING_SECONDS
         self.wake_at = min(self.wake_at, now + RECONSIDERING_SECONDS)
         return []
 

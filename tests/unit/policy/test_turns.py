@@ -4,7 +4,7 @@ from itertools import groupby
 from statistics import median
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from bench.replay import replay
@@ -218,13 +218,15 @@ def test_endless_questions_for_the_loaded_model_do_not_starve_an_agent():
     assert world.run().waited(agent) < 400
 
 
-@given(st.lists(st.floats(0.5, 119), max_size=12), st.sampled_from([0, 0.1]))
-def test_a_pool_that_chooses_the_same_model_again_does_not_call_off_its_load(moments, away_seconds):
+@given(st.lists(st.floats(0.5, 300), max_size=12), st.sampled_from([0, 0.1]))
+@example([120], 0.1)  # it is away when its load ends
+def test_a_pool_that_chooses_the_same_model_again_changes_no_load(moments, away_seconds):
     world = World(load_seconds=120)
     first = world.request(0, "a")
     second = world.request(0.1, "b")
     for moment in moments:
         world.reconsider(moment, first, away_seconds)
+        world.at(moment + away_seconds / 2, lambda: world.scheduler.on_tick(world.now))  # as any other event would
     world.run()
     assert world.loads == ["a", "b"]
     assert world.started[first] < world.started[second]
