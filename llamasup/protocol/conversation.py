@@ -17,6 +17,7 @@ class Conversation:
     session: str | None
     opening: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool  # whether this is a later turn
+    former_opening: str | None = None  # what earlier releases had as `opening`, if that differs
 
     @property
     def name(self) -> str:
@@ -24,9 +25,12 @@ class Conversation:
 
         It contains no text that the client wrote.
         """
-        if not self.session:
-            return self.opening
-        return digest_of(f"{self.opening} {self.session}".encode(errors="replace"))
+        return self._name_with(self.opening)
+
+    @property
+    def former_name(self) -> str | None:
+        """Returns the name under which an earlier release may have saved the conversation, if that is another."""
+        return self._name_with(self.former_opening) if self.former_opening else None
 
     @property
     def group(self) -> str:
@@ -45,6 +49,9 @@ class Conversation:
         """
         return bool(self.session) or self.has_an_answer
 
+    def _name_with(self, opening: str) -> str:
+        return digest_of(f"{opening} {self.session}".encode(errors="replace")) if self.session else opening
+
 
 def conversation_of(call: Call) -> Conversation | None:
     """Returns the conversation that a request belongs to.
@@ -55,4 +62,4 @@ def conversation_of(call: Call) -> Conversation | None:
     if not call.endpoint.has_turns or call.body.content_type != JSON:
         return Conversation(session, "", has_an_answer=False) if session else None
     opening = call.body.opening
-    return Conversation(session, opening.digest, opening.has_an_answer)
+    return Conversation(session, opening.digest, opening.has_an_answer, opening.former_digest)

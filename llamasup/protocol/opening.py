@@ -1,24 +1,30 @@
 """Finds the opening of a request's prompt, without decoding all of its messages."""
 
 import hashlib
+import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from llamasup.policy.starts import FIRST_MARK_BYTES, MARKS, Start
+from llamasup.protocol.scanning import find_all
 
 _SYSTEM_FIELDS = ("system", "instructions")
 _PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt")
 _OPENING_BYTES = 512  # of a prompt that has no messages
 _READ_MESSAGES = 64
+# Agents put this marker on their newest message, so the user's first message has it only in the first turns.
+_MARKER = rb'"cache_control"\s*:\s*\{[^{}]{0,200}\}'
+_MARKER_WITH_A_COMMA = re.compile(rb",\s*%s|%s\s*,\s*" % (_MARKER, _MARKER))
 
 
 class Opening(NamedTuple):
     digest: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool = False  # whether this is a later turn
     texts: tuple[msgspec.Raw, ...] = ()  # the content of each of those messages, or the whole plain prompt
+    former_digest: str | None = None  # what earlier releases gave instead of `digest`, if that differs
 
 
 class _Message(msgspec.Struct):
@@ -42,7 +48,10 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
         return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]), texts=(prompt,))
     has_an_answer = any(message.role == "assistant" for message in messages[end:])
     texts = tuple(message.content for message in messages[:end])
-    return Opening(digest_of(*(memoryview(part) for part in texts)), has_an_answer, texts)
+    *earlier, users = (memoryview(text) for text in texts)
+    unmarked = list(_without_markers(users))
+    former_digest = digest_of(*earlier, users) if len(unmarked) > 1 else None
+    return Opening(digest_of(*earlier, *unmarked), has_an_answer, texts, former_digest)
 
 
 def start_of(fields: Mapping[str, msgspec.Raw], opening: Opening) -> Start:
@@ -60,3 +69,13 @@ def digest_of(*parts: bytes | memoryview) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def _without_markers(content: memoryview) -> Iterator[memoryview]:
+    """Yields the pieces of a message's content that lie before, between and after its `cache_control` fields."""
+    position = 0
+    is_a_list_of_blocks = bytes(content[:1]) == b"["
+    for found in find_all(_MARKER_WITH_A_COMMA, content) if is_a_list_of_blocks else ():
+        yield content[position : found.start()]
+        position = found.end()
+    yield content[position:]

@@ -8,7 +8,7 @@ _STEP_BYTES = 1024 * 1024
 _LONGEST_MATCH_BYTES = 4096
 
 
-def find_all(pattern: re.Pattern[bytes], data: bytes) -> Iterator[re.Match[bytes]]:
+def find_all(pattern: re.Pattern[bytes], data: bytes | memoryview) -> Iterator[re.Match[bytes]]:
     """Yields the matches of `pattern` in `data`. No match may be longer than `_LONGEST_MATCH_BYTES`."""
     for start in range(0, len(data), _STEP_BYTES):
         end = start + _STEP_BYTES

@@ -151,7 +151,7 @@ class Placer:
         if not visit.call.endpoint.has_turns or not self._holdings.shelf.needs_a_restore(visit.name):
             return None
         await self._archive.wait_for_changes()
-        file = self._restorer.own_file(visit.name)
+        file = self._restorer.own_file(visit.name) or self._restorer.own_file(visit.former_name)
         if file:
             visit.offer.known_tokens = visit.offer.known_tokens or file.tokens
             return await self._checked(visit, file)

@@ -27,6 +27,12 @@ class Visit:
     swap_seconds: float = 0  # how long its restore took, if that was the first restore since the load
 
     @property
+    def former_name(self) -> str | None:
+        """Returns the name under which an earlier release may have saved its conversation, if that is another."""
+        conversation = conversation_of(self.call) if self.name else None
+        return conversation.former_name if conversation else None
+
+    @property
     def guessed_tokens(self) -> int:
         return self.call.body.text_bytes // BYTES_PER_TOKEN
 

@@ -1,10 +1,13 @@
 """Agents that speak Messages or Responses share a start too, also on a cache that cannot go back to any token."""
 
+import hashlib
+import json
+
 import pytest
 
 from tests.rig.agents import CALLS_TOOLS
 from tests.rig.small_models import hybrid_model, sliding_model
-from tests.rig.talk import server, swap_away, words
+from tests.rig.talk import Talk, server, swap_away, words
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "depth": {"type": "number", "default": 1.5}}}
 READ = {"name": "read", "description": words(400, seed="tool")}
@@ -80,3 +83,21 @@ def test_a_new_conversation_reuses_a_start_after_a_swap_and_a_restart(start, cur
     for reused, prompt in (after_a_swap, after_a_restart):
         assert prompt > SHARED_WORDS + 600
         assert reused > 0.95 * (prompt - 600)
+
+
+def test_a_marked_conversation_is_restored_from_the_file_that_version_1_saved_for_it(start):
+    daemon = start(servers=server())
+    talk = Talk(daemon)
+    content = [{"type": "text", "text": talk.messages[0]["content"], "cache_control": {"type": "ephemeral"}}]
+    talk.messages[0]["content"] = content
+    talk.turn()
+    swap_away(daemon)
+    daemon.stop()
+    index = daemon.state / "warm/index.json"
+    stored = json.loads(index.read_text())
+    (snapshot,) = stored["snapshots"]
+    del snapshot["start"]
+    snapshot["conversation"] = hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()[:16]
+    index.write_text(json.dumps(stored))
+    daemon.start()
+    assert talk.turn().reused > 0.95

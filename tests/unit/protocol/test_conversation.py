@@ -1,6 +1,9 @@
 """What counts as one conversation, for sticky targets and for saved prompt caches alike."""
 
+import hashlib
 import json
+
+import pytest
 
 from llamasup.config.endpoints import CHAT, EMBEDDINGS
 from llamasup.protocol.body import read_json
@@ -37,3 +40,22 @@ def test_the_sub_agents_of_a_session_are_saved_apart_and_stay_on_one_target():
 
 def test_a_request_with_neither_turns_nor_a_session_has_no_conversation():
     assert conversation(endpoint=EMBEDDINGS, input="hello") is None
+
+
+MARKER = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+BLOCK = {"type": "text", "text": 'Explain {"a": 1, "cache_control": {}}.'}
+
+
+@pytest.mark.parametrize("marked", [BLOCK | MARKER, MARKER | BLOCK, {"type": "text", **MARKER, **BLOCK}])
+def test_a_cache_marker_that_moves_to_the_newest_message_leaves_the_name_as_it_is(marked):
+    first = conversation([BLOCK, marked])
+    later = conversation([BLOCK, BLOCK], "hi", [marked])
+    assert first.name == later.name != conversation([BLOCK, BLOCK | {"text": 'Explain {"a": 1}.'}]).name
+
+
+def test_a_conversation_also_knows_the_name_that_version_1_saved_it_under():
+    def name_in_version_1(content):
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+    assert conversation([BLOCK]).name == name_in_version_1([BLOCK])
+    assert conversation([BLOCK | MARKER]).former_name == name_in_version_1([BLOCK | MARKER])
