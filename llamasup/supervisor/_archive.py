@@ -86,14 +86,17 @@ class Archive:
         if self.last_change and not self.last_change.done():
             await asyncio.wait([self.last_change])
 
-    def add(self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str) -> None:
+    def add(
+        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None = None
+    ) -> None:
         """Adds the files that `saver` finished to the store, whether it succeeded, failed or was cancelled.
 
-        `starts` maps the name of each conversation to its start, with the newest conversation first.
+        `starts` maps the name of each conversation to its start, with the newest conversation first. `spared` is as
+        in `make_room`.
         """
         self._store.writes.on_written(saver.written_bytes, time.monotonic())
         self.ledger.computed_tokens += saver.computed_tokens
-        self._change(self._add(saver, starts, identity))
+        self._change(self._add(saver, starts, identity, spared))
 
     def discard(self, snapshots: list[Snapshot]) -> None:
         if snapshots:
@@ -132,7 +135,9 @@ class Archive:
     def record(self, state: Became, text: str, level: int = logging.INFO) -> None:
         self._history.record(Topic.WARM, self._target, state, text, level)
 
-    async def _add(self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str) -> None:
+    async def _add(
+        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None
+    ) -> None:
         with suppress(OSError):
             await asyncio.to_thread(saver.delete_the_rest)
         snapshots = []
@@ -153,7 +158,7 @@ class Archive:
                     start=start,
                 )
                 snapshots.append(snapshot)
-        await self._store.add(str(self._target), snapshots, MAX_CONVERSATIONS)
+        await self._store.add(str(self._target), snapshots, MAX_CONVERSATIONS, spared)
 
     def _change(self, change: Coroutine[Any, Any, None]) -> None:
         """Runs a change to the store in the background, after the earlier changes. `wait_for_changes` waits for it."""

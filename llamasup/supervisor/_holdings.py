@@ -176,7 +176,8 @@ class Holdings:
             for kept in conversations:
                 if not was_interrupted or kept.turn.conversation in finished:
                     kept.saved_tokens = kept.tokens
-            archive.add(saver, {kept.turn.conversation: kept.start for kept in conversations}, self.restorer.identity)
+            starts = {kept.turn.conversation: kept.start for kept in conversations}
+            archive.add(saver, starts, self.restorer.identity, spared)
             archive.count_save(
                 list(saver.saved.values()), time.monotonic() - started, trouble, is_routine=not is_urgent
             )

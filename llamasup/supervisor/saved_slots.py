@@ -105,16 +105,20 @@ class Store:
         path.touch(mode=0o600)
         return path
 
-    async def add(self, target: str, snapshots: list[Snapshot], most: int) -> None:
-        """Adds `snapshots`, each replacing its conversation's older file. Only the target's newest `most` are kept."""
+    async def add(self, target: str, snapshots: list[Snapshot], most: int, spared: Snapshot | None = None) -> None:
+        """Adds `snapshots`, each replacing its conversation's older file. Only the target's newest `most` are kept.
+
+        `spared` is the last to go, whatever its age.
+        """
         renewed = {snapshot.conversation for snapshot in snapshots}
 
         def change(before: list[Snapshot]) -> list[Snapshot]:
             older = [s for s in before if s.target == target and s.conversation not in renewed]
-            kept = set([*snapshots, *older][:most])
+            by_preference = sorted([*snapshots, *older], key=lambda snapshot: snapshot != spared)
+            kept = set(by_preference[:most])
             return [s for s in (*snapshots, *before) if s.target != target or s in kept]
 
-        await self._change(change, arriving=snapshots)
+        await self._change(change, arriving=snapshots, spared=spared)
 
     async def discard(self, snapshots: list[Snapshot]) -> None:
         await self._change(lambda before: [snapshot for snapshot in before if snapshot not in snapshots])

@@ -3,6 +3,8 @@ import json
 import shutil
 import time
 
+import pytest
+
 from llamasup.config.schema import WarmReturn
 from llamasup.supervisor.saved_slots import KEPT_FREE_BYTES, Snapshot, Store
 
@@ -17,12 +19,12 @@ def opened(folder, **settings):
     return store
 
 
-def put(store, target, conversation, size=1000, age=0, most=4):
+def put(store, target, conversation, size=1000, age=0, most=4, spared=None):
     path = store.new_file(0)
     path.write_bytes(bytes(size))
-    asyncio.run(
-        store.add(target, [Snapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)], most)
-    )
+    snapshot = Snapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)
+    asyncio.run(store.add(target, [snapshot], most, spared))
+    return snapshot
 
 
 def held(store):
@@ -68,6 +70,15 @@ def test_a_model_keeps_one_save_of_each_of_its_newest_conversations(tmp_path):
     for conversation in "xyxz":
         put(store, "a", conversation, most=2)
     assert held(store) == ["z", "x", "x"]
+
+
+@pytest.mark.parametrize(("disk", "most"), [("2500B", 4), ("1MiB", 2)])
+def test_a_file_that_is_about_to_be_restored_does_not_make_way_for_a_new_one(tmp_path, disk, most):
+    store = opened(tmp_path, disk=disk)
+    oldest = put(store, "a", "x")
+    put(store, "a", "y")
+    put(store, "a", "z", most=most, spared=oldest)
+    assert held(store) == ["z", "x"]
 
 
 def test_old_saves_expire(tmp_path):
