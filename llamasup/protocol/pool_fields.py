@@ -14,6 +14,7 @@ from llamasup.protocol.body import EXTRA_PARAMS, JSON, Body
 from llamasup.protocol.json import Json
 from llamasup.protocol.spellings import (
     BUDGET,
+    EFFORT,
     FORMAT,
     KNOWN_TO_MESSAGES,
     NESTED,
@@ -37,6 +38,7 @@ _OWN_NAMES = {
 }
 # Each of these objects is one choice, and a blend of two would be what neither the pool nor the client asked for.
 _NEVER_MERGED = (FORMAT, TOOL_CHOICE)
+_TEMPLATE_SETTINGS = "chat_template_kwargs"  # llama.cpp reads an effort here too, unless the request has another
 _ONE_CALL_AT_MOST = "disable_parallel_tool_use"  # a setting of its own, which Messages keeps inside `tool_choice`
 
 
@@ -73,6 +75,8 @@ class _Draft:
         self._is_a_plain_prompt = endpoint is COMPLETIONS or endpoint.dialect is DialectName.NATIVE
 
     def put(self, name: str, value: object, *, is_forced: bool) -> None:
+        if is_forced and name == _TEMPLATE_SETTINGS and isinstance(value, dict) and EFFORT in value:
+            self.put(EFFORT, None, is_forced=True)
         names = self._spellings_of(name)
         nested = NESTED.get((self._dialect, names[0]))
         theirs = self._given(names, nested)
@@ -105,20 +109,26 @@ class _Draft:
         values = [place.get(name) for place in (self.extra, self.fields) for name in names]
         if nested:
             values.append(self._object(nested.holder).get(nested.name))
+        if EFFORT in names:
+            values.append(self._object(_TEMPLATE_SETTINGS).get(EFFORT))
         return next((value for value in map(_decoded, values) if value is not None), None)
 
     def _remove(self, names: tuple[str, ...], nested: Nested | None) -> None:
         for name in names:
             self.fields.pop(name, None)
             self.extra.pop(name, None)
-        if not nested:
-            return
+        if EFFORT in names:
+            self._remove_inside(Nested(_TEMPLATE_SETTINGS, EFFORT))
+        if nested:  # `thinking` goes with its budget, since it is not valid without one
+            self._remove_inside(nested, takes_its_holder=BUDGET in names)
+
+    def _remove_inside(self, nested: Nested, *, takes_its_holder: bool = False) -> None:
         holder = self._object(nested.holder)
         if holder.pop(nested.name, None) is None:
             return
-        if holder and BUDGET not in names:
+        if holder and not takes_its_holder:
             self.fields[nested.holder] = holder
-        else:  # `thinking` goes with its budget, since it is not valid without one
+        else:
             del self.fields[nested.holder]
 
     def _write(self, name: str, value: object) -> None:

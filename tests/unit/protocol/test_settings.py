@@ -69,6 +69,12 @@ CHAT_SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"e
             {"thinking": {"type": "enabled", "budget_tokens": 2000}},
         ),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 8000}}, {"thinking_budget_tokens": None}, {}),
+        (
+            CHAT,
+            {"chat_template_kwargs": {"reasoning_effort": "high", "a": 1}},
+            {"reasoning_effort": "low"},
+            {"chat_template_kwargs": {"a": 1}, "reasoning_effort": "low"},
+        ),
         (CHAT, {"reasoning_budget_tokens": 8000}, {"thinking_budget_tokens": 9}, {"thinking_budget_tokens": 9}),
         (
             MESSAGES,
@@ -142,3 +148,11 @@ def test_a_forced_format_leaves_the_schema_of_a_plain_prompt_which_is_all_that_l
 def test_a_forced_budget_does_not_turn_thinking_on():
     sent = through_a_pool(body_of(thinking={"type": "disabled"}), MESSAGES, set={"thinking_budget_tokens": 512})
     assert sent["thinking"] == {"type": "disabled"}
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "theirs"), [(CHAT, {"reasoning_effort": "high"}), (RESPONSES, {"reasoning": {"effort": "high"}})]
+)
+def test_an_effort_that_a_pool_sets_for_the_template_replaces_the_requests_own(endpoint, theirs):
+    forced = {"chat_template_kwargs": {"reasoning_effort": "low"}}
+    assert through_a_pool(body_of(**theirs), endpoint, set=forced) == forced
