@@ -16,8 +16,11 @@ from pydantic import (
     Field,
     JsonValue,
     PlainValidator,
+    StringConstraints,
     Tag,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -61,10 +64,22 @@ def _program(value: str, info: ValidationInfo) -> str:
 
 def _command(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
     """Resolves the program's path, and expands a leading `~/` in its arguments, since no shell runs the command."""
-    if not words[0] or any("\0" in word for word in words):
+    program = words[0].strip()
+    if not program or any("\0" in word for word in words):
         raise ValueError("expected a program, and then its arguments")
-    arguments = (str(_path(word, info)) if word.startswith("~/") else word for word in words[1:])
-    return _program(words[0], info), *arguments
+    return _program(program, info), *(_with_home(word, info) for word in words[1:])
+
+
+def _with_home(text: str, info: ValidationInfo) -> str:
+    """Expands a path that starts with `~/`, and returns any other text unchanged."""
+    path = text.strip()
+    return str(_path(path, info)) if path.startswith("~/") else text
+
+
+def _as_written(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Validates a value, but returns the original, since validation strips every string inside it."""
+    validate(value)
+    return value
 
 
 def _listed_words(value: object) -> object:
@@ -168,9 +183,12 @@ Share = Annotated[float, PlainValidator(parse_share, json_schema_input_type=str)
 FilePath = Annotated[Path, PlainValidator(_path, json_schema_input_type=str)]
 Listen = Annotated[Address, PlainValidator(parse_address, json_schema_input_type=str | int)]
 Program = Annotated[str, AfterValidator(_program)]
-Words = Annotated[tuple[str, ...], BeforeValidator(_words, json_schema_input_type=str | list[str | float])]
+# Sections strip the white space round every string. That suits names and paths, but would spoil text that is data.
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False)]
+VerbatimJson = Annotated[JsonValue, WrapValidator(_as_written)]
+Words = Annotated[tuple[Verbatim, ...], BeforeValidator(_words, json_schema_input_type=str | list[str | float])]
 Command = Annotated[
-    tuple[str, ...],
+    tuple[Verbatim, ...],
     Field(min_length=1),
     BeforeValidator(_listed_words, json_schema_input_type=list[str | float | bool]),
     AfterValidator(_command),
@@ -181,7 +199,7 @@ Url = Annotated[str, AfterValidator(_url)]
 Route = Annotated[str, AfterValidator(_route)]
 Many = BeforeValidator(_one_or_many, json_schema_input_type=Any)
 Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-RequestFields = Annotated[dict[str, JsonValue], AfterValidator(_request_fields)]
+RequestFields = Annotated[dict[str, VerbatimJson], AfterValidator(_request_fields)]
 Tier = Annotated[dict[str, Weight], Field(min_length=1), BeforeValidator(_tier, json_schema_input_type=Any)]
 
 
@@ -269,7 +287,7 @@ class HostedServer(Section):
     host: Name | None = None
     standby_for: Name | None = None
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    env: dict[str, str] = {}
+    env: dict[str, Verbatim] = {}
     priority: Priority | None = None
     require_gpu: bool = True
     vram_reserve: Bytes | None = None

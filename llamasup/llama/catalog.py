@@ -111,7 +111,8 @@ def read_catalog(settings: Settings, name: str, text: str | None = None) -> Cata
     """
     config = settings.config
     server = settings.own_servers[name]
-    env = {key: value for key, value in server_environment(server).items() if not key.startswith("LLAMA_")}
+    # These variables hold only paths, numbers and names, so white space round one is a slip.
+    env = {key: value.strip() for key, value in server_environment(server).items() if not key.startswith("LLAMA_")}
     try:
         build = find_build(server.llama_server or config.llama_server, env)
     except LlamasupError as error:

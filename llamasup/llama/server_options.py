@@ -19,6 +19,7 @@ _LISTS = (
     *("override-tensor", "override-tensor-draft", "override-kv", "lora", "lora-scaled", "control-vector"),
     *("control-vector-scaled", "shard", "spec-type"),
 )
+_STRIPPED = "the white space round its value is dropped, since llama.cpp cannot read that from a preset"
 
 
 @dataclass
@@ -41,7 +42,7 @@ def read_server_options(settings: Settings, name: str, build: Build, reserve_byt
     for source, key, text in given:
         place = ["servers", name, source]
         try:
-            setting = read_setting(key, text, build, document.path.parent)
+            setting = read_setting(key, text.strip(), build, document.path.parent)
             if setting.name in _NOT_A_SERVERS_TO_SET:
                 raise ValueError("llamasup or the presets set this; remove it")
         except ValueError as error:
@@ -50,6 +51,8 @@ def read_server_options(settings: Settings, name: str, build: Build, reserve_byt
             options.problems.append(document.warning(place, f"{key}: {setting.warning}"))
         if setting.value is None:
             continue
+        if text != text.strip():
+            options.problems.append(document.warning(place, f"{key}: {_STRIPPED}"))
         layer = options.under if source == "env" else options.over
         if setting.name in layer and setting.name in map(build.options.canonical, _LISTS):
             layer[setting.name] += f",{setting.value}"
@@ -66,7 +69,7 @@ def _pairs(arguments: Sequence[str], build: Build) -> Iterator[tuple[str, str]]:
     """Yields each option of a command line with its value, which is empty for a flag."""
     words = list(arguments)
     while words:
-        key = words.pop(0).lstrip("-").replace("_", "-")
+        key = words.pop(0).strip().lstrip("-").replace("_", "-")
         table = table_for(key, build)
         takes_value = table is not None and not table[key].is_flag
         yield key, words.pop(0) if takes_value and words else ""

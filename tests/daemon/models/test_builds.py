@@ -84,6 +84,20 @@ def test_repeats_of_a_list_option_in_args_all_reach_the_child(start, each_build)
     assert words[words.index("--seed") + 1] == "2"
 
 
+def test_white_space_that_a_preset_cannot_hold_is_dropped_with_a_warning(make_daemon):
+    args = [" --reasoning-budget-message ", "\n\nEnough.\n", "--seed", "1"]
+    env = {"LLAMA_ARG_FLASH_ATTN": "off ", "OMP_NUM_THREADS": " 1"}
+    daemon = make_daemon(servers={"gpu": gpu(presets("a"), args=args, env=NO_GPU | env)})
+    plan = read_plan(load_settings(daemon.config_file))
+    warned = [problem.message.split(": ")[1] for problem in plan.problems if "white space" in problem.message]
+    assert warned == ["LLAMA_ARG_FLASH_ATTN", "reasoning-budget-message"]
+
+    assert served_by(daemon.start().chat("a")) == "gpu/a"
+    (child,) = daemon.children()
+    assert {"Enough.", "off"} <= set(child.cmdline())
+    assert child.environ()["OMP_NUM_THREADS"] == "1"
+
+
 def test_the_unified_program_serves_and_weighs_models(start, current):
     daemon = start(llama_server=str(Path(current).with_name("llama")), servers={"gpu": gpu(presets("a"))})
     assert served_by(daemon.chat("a")) == "gpu/a"

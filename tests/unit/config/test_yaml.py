@@ -53,6 +53,31 @@ def test_values_keep_what_was_typed_and_paths_are_relative_to_the_file(load, tmp
     assert (server.env, list(config.pools)) == ({"GGML_VK_VISIBLE_DEVICES": "0"}, ["1.10"])
 
 
+def test_text_that_is_data_keeps_its_white_space_and_names_lose_theirs(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    config = load(r"""
+servers:
+  " c ":
+    device: cpu
+    model: " m "
+    command: [" serve ", "{port}", --separator, "\n", " ~/m.bin "]
+    env: {" PREFIX ": " a "}
+  u: {url: " http://a/v1 "}
+pools:
+  " p ":
+    use: " c/m "
+    set: {" stop ": ["\n\n", "\nUser:"], logit_bias: {" no": -5}}
+    defaults: {input_prefix: "    "}
+""").config
+    server = config.servers["c"]
+    pool = config.pools["p"]
+    assert pool.set == {"stop": ["\n\n", "\nUser:"], "logit_bias": {" no": -5}}
+    assert pool.defaults == {"input_prefix": "    "}
+    assert server.command == ("serve", "{port}", "--separator", "\n", "/home/ada/m.bin")
+    assert server.env == {"PREFIX": " a "}
+    assert (server.model, pool.targets, config.servers["u"].url) == ("m", ["c/m"], "http://a/v1")
+
+
 @pytest.mark.parametrize(
     ("text", "line", "words"),
     [
