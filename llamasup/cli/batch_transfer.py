@@ -109,7 +109,8 @@ def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callabl
             batch.summary.paused = False
             batch.summary.code = "no_answer"
             batch.summary.reason = str(error)
-            client = connect()
+            with suppress(ConfigError):  # someone may be in the middle of editing the config
+                client = connect()
     return batch
 
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import msgspec
 
+from llamasup.config import locations
 from llamasup.config.keys import read_key_lines
-from llamasup.config.locations import default_config, default_state_dir
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.system.contact import Contact, read_contact
 
@@ -28,7 +28,12 @@ class Client:
     def __init__(self, url: str | None, config: Path | None) -> None:
         import httpx
 
-        local = _local_daemon(config)
+        try:
+            local = _local_daemon(config)
+        except ConfigError:
+            if config or not url:
+                raise
+            local = Contact(DEFAULT_URL)  # --url names the daemon, so the default config is not needed
         self.url = _base_url(url or "") or local.url
         # A key that was read from this machine's files is never sent to another daemon.
         key = os.environ.get("LLAMASUP_API_KEY", "").strip() or (local.key if self.url == local.url else None)
@@ -116,22 +121,39 @@ def _local_daemon(named: Path | None) -> Contact:
     """Returns the address and key of this machine's daemon. `named` is the file of --config, if one was given.
 
     The address and key come from the contact file that the daemon writes in its state folder, or from the config if the
-    contact file cannot be read. If the default config cannot be read, the default state folder and address are used. If
-    `named` cannot be read, ConfigError is raised.
+    contact file cannot be read. If there is no default config, the default state folder and address are used. An
+    invalid config raises ConfigError, unless it is the default one and its daemon's contact file is found all the same.
     """
-    path = named or default_config()
-    if named or os.access(path, os.R_OK):
-        from llamasup.config.loader import read_config
+    path = named or locations.default_config()
+    if not named and not os.access(path, os.R_OK):
+        return read_contact(locations.default_state_dir()) or Contact(DEFAULT_URL)
 
-        try:
-            config, _ = read_config(path)
-        except ConfigError:
-            if named:
-                raise
-        else:
-            key_files = config.admin_keys_file, config.api_keys_file
-            return read_contact(config.state_dir) or Contact(config.listen.local_url, _first_key(*key_files))
-    return read_contact(default_state_dir()) or Contact(DEFAULT_URL)
+    from llamasup.config.loader import read_config
+
+    try:
+        config, _ = read_config(path)
+    except ConfigError:
+        contact = None if named else _contact_despite_errors(path)
+        if contact:
+            return contact
+        raise
+    key_files = config.admin_keys_file, config.api_keys_file
+    return read_contact(config.state_dir) or Contact(config.listen.local_url, _first_key(*key_files))
+
+
+def _contact_despite_errors(config: Path) -> Contact | None:
+    """Returns the contact of the daemon that an invalid config belongs to, or None if it cannot be found.
+
+    A daemon keeps running while its config has a typo, and must still be within reach of `status` or `pause`.
+    """
+    from llamasup.config.document import read_document
+
+    with suppress(ConfigError):
+        match read_document(config).data:
+            case {"state_dir": str(folder)}:
+                return read_contact(locations.beside(config.absolute().parent, folder.strip()))
+    of_the_system = read_contact(locations.SYSTEM_STATE) if config == locations.SYSTEM_CONFIG else None
+    return of_the_system or read_contact(locations.default_state_dir())
 
 
 def _first_key(*paths: Path | None) -> str | None:

@@ -1,6 +1,10 @@
 """Changes to a running daemon hold whole, or not at all."""
 
+import os
+
+from tests.rig import forked
 from tests.rig.daemon import error_of, served_by
+from tests.rig.fleet import KEY
 from tests.rig.waiting import in_background
 
 
@@ -32,3 +36,20 @@ def test_a_reload_whose_keys_cannot_be_read_changes_nothing(start, upstream, tmp
     assert error_of(daemon.chat("fresh")) == (404, "model_not_found")
     assert served_by(daemon.chat("old/m")) == "old/m"
     assert [server["name"] for server in daemon.status()["servers"]] == ["old"]
+
+
+def test_a_command_names_a_typo_in_the_default_config(start):
+    daemon = start(key=KEY)
+    daemon.configure(keep_alvie="3s")
+
+    def run(*words, **variables):
+        return forked.run(words, os.environ | {"LLAMASUP_CONFIG": str(daemon.config_file)} | variables, timeout=60)
+
+    refused = run("reload").stdout
+    assert "Did you mean 'keep_alive'?" in refused
+    assert "Not reloaded" in refused
+    assert run("status").returncode == 0
+
+    daemon.config_file.write_text("servers: [")
+    assert "not valid YAML" in run("status").stderr
+    assert run("status", "--url", daemon.url, LLAMASUP_API_KEY=KEY).returncode == 0
