@@ -94,6 +94,11 @@ class Connection(web.RequestHandler):
         super().__init__(server, loop=asyncio.get_running_loop(), access_log=None)  # type: ignore[arg-type]
         self._all = connections
 
+    def hand_to(self, server: web.Server) -> None:
+        """Has `server` answer this connection's next requests. A request that is running is not disturbed."""
+        self._request_factory = server.request_factory
+        self._request_handler = server.request_handler
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._all.on_idle(self)

@@ -33,6 +33,7 @@ _STATUSES: dict[Became, dict[str, object]] = {
 @dataclass(eq=False)
 class _Listener:
     server: str
+    port: int
     request: web.Request
     transport: asyncio.Transport
     unsent: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
@@ -69,7 +70,8 @@ class ModelEvents:
             raise Refusal(Code.SHUTTING_DOWN, "llamasup is stopping.")
         if len(self._listeners) >= MAX_LISTENERS:
             raise Refusal(Code.QUEUE_FULL, f"{MAX_LISTENERS} clients follow /models/sse, which is the limit.")
-        listener = _Listener(server, request, request.transport)
+        port = request.transport.get_extra_info("sockname")[1]
+        listener = _Listener(server, port, request, request.transport)
         self._listeners.add(listener)
         try:
             self._send_residents(listener)
@@ -97,11 +99,18 @@ class ModelEvents:
     def _on_event(self, event: Event) -> None:
         if event.kind is Topic.RELOAD and event.state is Became.APPLIED:
             for listener in self._listeners:
-                listener.send(_encoded({"model": "*", "event": "models_reload"}))
+                if self._is_on_its_servers_port(listener):
+                    listener.send(_encoded({"model": "*", "event": "models_reload"}))
+                else:
+                    listener.transport.abort()  # the chat page reconnects, and so hears of the port's new server
         elif event.kind is Topic.MODEL and event.state in _STATUSES:
             target = Target.parse(event.subject)
             for listener in self._listeners:
                 self._announce(listener, target, event.state)
+
+    def _is_on_its_servers_port(self, listener: _Listener) -> bool:
+        server = self._fleet.settings.hosted_servers.get(listener.server)
+        return server is not None and server.port == listener.port
 
     def _announce(self, listener: _Listener, target: Target, state: Became) -> None:
         if listener.server == target.server and may_use_target(self._fleet, rights_of(listener.request), target):

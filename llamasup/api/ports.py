@@ -4,8 +4,10 @@ import asyncio
 import errno
 import logging
 import socket
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from aiohttp import web
 
@@ -41,6 +43,8 @@ class Ports:
         self._given = {sock.getsockname()[1]: sock for sock in given}
         self._ports: dict[int, _Port] = {}
         self._runners: dict[str | None, web.AppRunner] = {}
+        # These are kept by port number, since a connection outlives its port, which a later reload may open again.
+        self._accepted: defaultdict[int, WeakSet[Connection]] = defaultdict(WeakSet)
 
     def reserve(self, settings: Settings) -> None:
         """Binds the new ports that `settings` needs. If any of them fails, it releases them all and raises.
@@ -72,7 +76,9 @@ class Ports:
                 await self._runners[server].setup()
             port = self._ports[number]
             port.server = server
-            port.listener = port.listener or await self._listen(port)
+            for connection in self._accepted[number]:
+                connection.hand_to(self._web_server_of(port))
+            port.listener = port.listener or await self._listen(number, port)
 
     def stop_accepting(self) -> None:
         """Closes every port. With systemd socket activation, new clients then wait for the next daemon."""
@@ -86,11 +92,16 @@ class Ports:
             await asyncio.sleep(0.02)
         await asyncio.gather(*(runner.cleanup() for runner in self._runners.values()))
 
-    async def _listen(self, port: _Port) -> asyncio.Server:
+    def _web_server_of(self, port: _Port) -> web.Server:
+        server = self._runners[port.server].server
+        assert server
+        return server
+
+    async def _listen(self, number: int, port: _Port) -> asyncio.Server:
         def connect() -> Connection:
-            server = self._runners[port.server].server
-            assert server
-            return Connection(server, self._connections)
+            connection = Connection(self._web_server_of(port), self._connections)
+            self._accepted[number].add(connection)
+            return connection
 
         return await asyncio.get_running_loop().create_server(connect, sock=port.socket, backlog=BACKLOG)
 

@@ -104,3 +104,17 @@ def test_servers_and_ports_come_and_go(start):
     with pytest.raises(httpx.ConnectError):
         daemon.http.get(f"http://127.0.0.1:{first}/health")
     eventually(lambda: len(daemon.routers()) == len(daemon.children()) == 1)
+
+
+def test_open_connections_follow_their_port_to_another_server(start):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    daemon = start(servers={"gpu": gpu(presets("a"), port=port)})
+    with daemon.http.stream("GET", f"{url}/models/sse", timeout=10) as events:
+        before = daemon.chat("a", url=url)
+        daemon.reload(servers={"mi25": gpu(presets("a"), port=port)})
+        after = daemon.chat("a", url=url)
+        assert (served_by(before), served_by(after)) == ("gpu/a", "mi25/a")
+        assert before.extensions["network_stream"] is after.extensions["network_stream"]
+        with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
+            events.read()
