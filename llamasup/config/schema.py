@@ -210,15 +210,21 @@ class Priority(StrEnum):
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, defer_build=True)
+    # The lists whose default allows everything, which must not be what commenting out their last entry gives.
+    _empty_if_blank: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
     def _blank_means_default(cls, data: Any) -> Any:
-        """Drops the settings that have no value, such as `servers:` with every entry commented out."""
+        """Drops the settings that have no value, such as `servers:` with every entry commented out.
+
+        Those in `_empty_if_blank` become empty lists instead.
+        """
         if not isinstance(data, dict):
             return data
         names = cls.setting_names()
-        return {key: value for key, value in data.items() if value is not None or key not in names}
+        given = {key: value for key, value in data.items() if value is not None or key not in names}
+        return {key: () for key in cls._empty_if_blank if key in data} | given
 
     @classmethod
     def setting_names(cls) -> dict[str, str]:
@@ -248,6 +254,8 @@ class History(Section):
 
 class Client(Section):
     """Holds the rights of a named key. Keys with the same name share them."""
+
+    _empty_if_blank: ClassVar[tuple[str, ...]] = ("models",)
 
     models: Annotated[tuple[str, ...], Many] | None = None
     priority: Priority | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from llamasup.config.blanks import blank_warnings
 from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
 from llamasup.engine import ModelSet
@@ -46,6 +47,7 @@ def read_plan(settings: Settings) -> Plan:
     if not settings.document.data:
         text = "is empty, so nothing is served. Add `servers`."
         problems.append(Problem(settings.document.path, None, text, "warning"))
+    problems += blank_warnings(settings.document)
     hosted = settings.hosted_servers.items()
     programs = {name: read_program(settings, name, each) for name, each in hosted if isinstance(each, CommandServer)}
     for name, program in programs.items():

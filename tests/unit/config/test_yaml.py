@@ -4,6 +4,8 @@ from llamasup.config.keys import read_keys
 from llamasup.config.loader import load_settings
 from llamasup.config.units import GIB, parse_duration, parse_size
 from llamasup.errors import ConfigError
+from llamasup.fleet.plan import read_plan
+from llamasup.policy.rights import rights_of_keys
 from tests.rig.daemon import run_cli
 
 GOOD = """\
@@ -130,6 +132,33 @@ def test_check_warns_of_a_file_with_no_settings(tmp_path, text):
     result = run_cli("check", "--config", tmp_path / "c.yaml")
     assert result.returncode == 0
     assert f"{tmp_path}/c.yaml: warning: is empty" in result.stdout
+
+
+def test_a_client_whose_models_are_all_commented_out_may_use_none(load, tmp_path):
+    (tmp_path / "keys").write_text("sk-a editor\nsk-b ada\n")
+    settings = load("api_keys_file: keys\nclients:\n  editor:\n    models:\n#     - complete\n  ada:\n")
+    assert [rights.models for rights in rights_of_keys(settings).values()] == [(), None]
+
+
+def test_a_blank_setting_that_would_have_restricted_something_is_pointed_out(load):
+    settings = load("""\
+admin_keys_file:
+allow_origins:
+clients:
+  editor: {models: , may_swap: , admin: false}
+servers:
+  u: {url: http://a, private: true}
+pools:
+  a: {use: u/m, redirect: {when: {has: tools, path: }, pool: b}}
+  b: {use: u/m, set: {admin_keys_file: }}
+""")
+    blanks = [problem for problem in read_plan(settings).problems if "has no value" in problem.message]
+    assert [(problem.line, problem.message.partition(":")[0]) for problem in blanks] == [
+        (1, "admin_keys_file"),
+        (4, "clients.editor.models"),
+        (4, "clients.editor.may_swap"),
+        (8, "pools.a.redirect.0.when.path"),
+    ]
 
 
 def test_each_host_runs_the_servers_that_name_it(load):
