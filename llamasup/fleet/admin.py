@@ -1,10 +1,12 @@
 """Implements the admin actions on a running fleet. Each action is validated before it changes anything."""
 
 import asyncio
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from llamasup.config.conflicts import can_reach_cloud, find_cycle
+from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.schema import Config
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
@@ -128,10 +130,26 @@ def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None
         raise Refusal(Code.FORBIDDEN, f"{to} can reach a cloud server. Set allow_cloud: true on {pool} first.")
     diverts = others | {pool: to}
     redirects = {name: [rule.pool for rule in each.redirect] for name, each in config.pools.items()}
-    cycle = find_cycle(redirects | {name: [onward] for name, onward in diverts.items()})
+    # A reload may have closed a circle elsewhere, which is no reason to refuse this divert.
+    cycle = _cycle_through(pool, redirects | {name: [onward] for name, onward in diverts.items()})
     if cycle:
         raise Refusal(Code.BAD_REQUEST, f"That would go round in a circle: {' -> '.join(cycle)}.")
     return replace(overrides, diverts=diverts)
+
+
+def _cycle_through(start: str, successors: Mapping[str, list[str]]) -> list[str] | None:
+    """Returns the names along the shortest way from `start` back to itself, or None if there is no such way."""
+    paths = deque([[start]])
+    reached = set()
+    while paths:
+        path = paths.popleft()
+        for name in successors.get(path[-1], []):
+            if name == start:
+                return [*path, name]
+            if name not in reached:
+                reached.add(name)
+                paths.append([*path, name])
+    return None
 
 
 def _server_or_target(fleet: Fleet, name: str) -> str:

@@ -200,6 +200,19 @@ def test_a_divert_lapses_when_a_reload_would_make_it_reach_a_cloud(with_pools):
     assert daemon.cli_json("explain", "small")["diverted_to"] is None
 
 
+def test_a_circle_that_a_reload_made_blocks_no_other_divert(with_pools):
+    pools = {name: {"use": [f"a/{name}"]} for name in "pqrs"}
+    daemon, _ = with_pools(pools)
+    daemon.admin("divert", pool="p", to="q").raise_for_status()
+    redirects = [{"when": {"has": "images"}, "pool": "p"}, {"when": {"has": "tools"}, "pool": "s"}]
+    daemon.reload(pools=pools | {"q": pools["q"] | {"redirect": redirects}})
+
+    daemon.admin("divert", pool="r", to="p").raise_for_status()
+    assert served_by(daemon.chat("r")) == "a/q"
+    assert "circle: s -> r -> p -> q -> s." in daemon.admin("divert", pool="s", to="r").text
+    assert "circle: s -> s." in daemon.admin("divert", pool="s", to="s").text
+
+
 def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
     daemon, _ = with_pools({"small": {"use": ["a/small"]}, "large": {"use": ["b/large", "a/large"]}})
     assert daemon.cli("divert", "small", "large").returncode == 0
