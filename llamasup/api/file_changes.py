@@ -71,7 +71,9 @@ class FileChangeRoutes:
 
     async def _change_key(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Key)
-        return await self._run(request, ["key", request.match_info["verb"]], [fields.name])
+        verb = request.match_info["verb"]
+        is_agreed = verb == "add" and request.query.get("yes") == "true"
+        return await self._run(request, ["key", verb, *(["--yes"] if is_agreed else [])], [fields.name])
 
     async def _run(self, request: web.Request, words: list[str], arguments: list[str]) -> web.Response:
         self._access.check_is_trusted(request)

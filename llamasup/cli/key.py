@@ -24,7 +24,9 @@ def add(name: Name, yes: Yes = False, url: Url = None, config: ConfigFile = None
     """Make a key, add it to api_keys_file under this name, reload, and print it."""
     if url:
         client = Client(url, config)
-        change = client.convert(client.post("/admin/keys/add", name=name), KeyChange)
+        # This goes in the query, since a daemon of an earlier release refuses a field that it does not know.
+        route = "/admin/keys/add?yes=true" if yes else "/admin/keys/add"
+        change = client.convert(client.post(route, name=name), KeyChange)
     else:
         from llamasup.library.keys import adding_key
 

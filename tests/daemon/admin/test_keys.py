@@ -8,7 +8,7 @@ import json
 import psutil
 
 from tests.rig import quick
-from tests.rig.daemon import error_of, gpu, presets, served_by
+from tests.rig.daemon import error_of, gpu, presets, run_cli, served_by
 from tests.rig.fleet import KEY
 from tests.rig.ports import free_port
 from tests.rig.rights import key_of, with_keys
@@ -45,6 +45,20 @@ def test_the_first_key_is_made_only_after_asking_and_leaves_the_admin_one(start,
     assert daemon.chat("up/m", headers={"x-api-key": key}).is_success
     assert daemon.cli("status").returncode == 0
     assert (daemon.folder / "keys").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_first_key_can_be_agreed_to_from_another_machine(make_daemon):
+    daemon = make_daemon(admin_keys_file="admins", servers={})
+    (daemon.folder / "admins").write_text(f"{KEY}\n")
+    daemon.start()
+    words = ["key", "add", "kid", "--url", daemon.url]
+    assert "Agree with --yes" in run_cli(*words, env={"LLAMASUP_API_KEY": KEY}).stderr
+    assert daemon.http.get("/v1/models").is_success
+
+    added = run_cli(*words, "--yes", env={"LLAMASUP_API_KEY": KEY})
+    assert added.returncode == 0, added.stderr
+    assert error_of(daemon.http.get("/v1/models")) == (401, "invalid_api_key")
+    assert daemon.http.get("/v1/models", headers={"x-api-key": added.stdout.strip()}).is_success
 
 
 def test_a_key_has_its_models_and_a_priority_and_may_be_forbidden_to_swap(make_daemon):
