@@ -351,6 +351,7 @@ class CommandServer(HostedServer):
     max_spill: ClassVar[float] = 0
 
     command: Command
+    env: dict[str, Annotated[Verbatim, AfterValidator(_with_home)]] = {}
     model: Annotated[str, AfterValidator(_model_name)]
     memory: Bytes | None = None
     routes: Annotated[tuple[Route, ...], Field(min_length=1), Many] = (CHAT.path, COMPLETIONS.path, RESPONSES.path)

@@ -15,7 +15,9 @@ def read(tmp_path, *lines):
 
 def test_paths_are_resolved_and_all_else_stays_as_typed(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/ada")
-    server = read(tmp_path, "device: cpu", 'command: [bin/serve, -m, ~/a b.bin, 010, $HOME;, "--port={port}"]')
+    command = 'command: [bin/serve, -m, ~/a b.bin, 010, $HOME;, "--port={port}"]'
+    server = read(tmp_path, "device: cpu", command, "env: {HF_HOME: ~/hf, ABOUT: ~5 GB, INSIDE: a~/b}")
+    assert server.env == {"HF_HOME": "/home/ada/hf", "ABOUT": "~5 GB", "INSIDE": "a~/b"}
     assert server.command == (str(tmp_path / "bin/serve"), "-m", "/home/ada/a b.bin", "010", "$HOME;", "--port={port}")
 
 
