@@ -10,6 +10,7 @@ Values = dict[str, str]
 _ENTRY = re.compile(r"((?:--?\w[\w.-]*,\s+)*--?\w[\w.-]*)(?: (\S.*?))?(?:\s{2,}.*)?")
 _DEFAULT = re.compile(r"\(default: (\d+)\)")
 _ENV = re.compile(r"\(env: (\w+)\)")
+_PICKS_A_MODEL = re.compile(r"can\s+download\s+weights")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Option:
     env: str | None = None
     preset_only: bool = False
     default: str = ""  # set only if the help gives the default as a number
+    picks_a_model: bool = False  # whether it is a shortcut for a model and its settings, such as --gpt-oss-20b-default
 
     @property
     def name(self) -> str:
@@ -108,6 +110,7 @@ def parse_help(text: str) -> OptionTable:
             hint=hint,
             env=env[1] if env else None,
             default=default[1] if default else "",
+            picks_a_model=not hint and bool(_PICKS_A_MODEL.search(block)),
         )
         options.append(option)
     return OptionTable(options)

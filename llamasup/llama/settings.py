@@ -23,6 +23,10 @@ NOT_OFFERED = frozenset(
 )
 RESERVED = REACHING | NOT_OFFERED
 _ONLY_PRINT = frozenset({"usage", "version", "license", "cache-list", "completion-bash", "list-devices"})
+_PICKS_A_MODEL = (
+    "picks a model and its sizes, which the memory guard cannot see. "
+    "Take it out, and give the model as hf-repo and its context as ctx-size."
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
         return Setting(name, None, "ignored, because llamasup runs the server")
     table = table or _table_of_unlisted(key, build)
     value = read_value(table[key], text, negated=table.negates(key), folder=folder)
+    if table[key].picks_a_model and value == "true":
+        return Setting(name, value, _PICKS_A_MODEL)
     is_translated = table is other_builds.TRANSLATED
     return Setting(name, value, other_builds.how_translated(name, value) if is_translated else None)
 

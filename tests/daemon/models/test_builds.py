@@ -98,6 +98,20 @@ def test_white_space_that_a_preset_cannot_hold_is_dropped_with_a_warning(make_da
     assert child.environ()["OMP_NUM_THREADS"] == "1"
 
 
+def test_an_option_that_picks_a_model_and_its_sizes_gives_a_warning(make_daemon, each_build, tmp_path):
+    for key in ("fim-qwen-1.5b-default", "fim-qwen-7b-spec", "gpt-oss-20b-default", "embd-gemma-default"):
+        options, (problem,) = read(tmp_path, each_build, f"{key} = true")
+        assert (options, problem.line, problem.severity) == ({key: "true"}, 2, "warning")
+        assert "memory guard" in problem.message
+    assert read(tmp_path, each_build, "spec-default = true", "gpt-oss-20b-default = false")[1] == []
+
+    daemon = make_daemon(
+        llama_server=each_build, servers={"gpu": gpu(presets("a"), args=["--vision-gemma-4b-default"])}
+    )
+    warnings = read_plan(load_settings(daemon.config_file)).problems
+    assert any("args: vision-gemma-4b-default: picks a model" in str(warning) for warning in warnings)
+
+
 def test_the_unified_program_serves_and_weighs_models(start, current):
     daemon = start(llama_server=str(Path(current).with_name("llama")), servers={"gpu": gpu(presets("a"))})
     assert served_by(daemon.chat("a")) == "gpu/a"
