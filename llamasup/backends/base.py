@@ -230,6 +230,10 @@ class Backend(ABC):
     def has_no_good_key(self) -> bool:
         return False
 
+    def may_have_key_for(self, target: Target) -> bool:
+        """Tells whether the server has an API key that is not known to fail for the target."""
+        return False
+
     async def props(self, target: Target) -> Json:
         """Returns the model's /props from its engine, or {} if they are not available without loading the model."""
         return {}

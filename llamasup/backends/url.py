@@ -64,7 +64,9 @@ class UrlBackend(Backend):
         for number, key in enumerate(self._secrets, 1):
             key.number = number
             key.is_rejected = False
+            key.lacking_models = []
             if key.has_no_credit:
+                key.has_no_credit = False
                 key.rests_until = -inf
         self.rules = ServerRules.of_url(server)
         self._server = server
@@ -92,7 +94,9 @@ class UrlBackend(Backend):
         # This can happen if a reload added this server to a pool while an interrupted answer waited to be continued.
         if exchange.has_emitted:
             raise other_weights(target)
-        key = self._pacer.take(time.monotonic())
+        started = time.monotonic()
+        is_retry = any(earlier.target.server == self.name for earlier in exchange.trace.attempts[:-1])
+        key = self._pacer.take(started, retried_model=target.model if is_retry else None)
         secret = self._secrets[key]
         was_limited = False
         try:
@@ -101,7 +105,9 @@ class UrlBackend(Backend):
             self._unreachable = None
             _hide(secret, reply)
             was_limited = reply.diagnosis in (Diagnosis.RATE_LIMITED, Diagnosis.NO_CREDIT)
-            self._raise_any_fault(reply, key, target)
+            self._raise_any_fault(reply, key, target, started)
+            if not reply.error:
+                self._pacer.on_served(key, target.model, started)
             return reply
         except Unreachable as failure:
             self._unreachable = time.monotonic(), failure.cause
@@ -110,7 +116,7 @@ class UrlBackend(Backend):
             fault = Fault.CRASHED if await self._take_up_new_certificates() else Fault.BAD_ANSWER
             raise AttemptFailed(fault, str(failure)) from None
         finally:
-            self._pacer.on_done(key, was_limited=was_limited)
+            self._pacer.on_done(key, was_limited=was_limited, started=started)
             self._services.changes.notify()
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
@@ -167,6 +173,9 @@ class UrlBackend(Backend):
     @property
     def has_no_good_key(self) -> bool:
         return not self._pacer.good_keys
+
+    def may_have_key_for(self, target: Target) -> bool:
+        return self._pacer.may_have_key_for(target.model)
 
     @property
     def _why_down(self) -> str | None:
@@ -225,7 +234,7 @@ class UrlBackend(Backend):
                 self._access = access
         return self._access.certificates != before.certificates
 
-    def _raise_any_fault(self, reply: Reply, key: Key, target: Target) -> None:
+    def _raise_any_fault(self, reply: Reply, key: Key, target: Target, started: float) -> None:
         """Raises AttemptFailed for replies that only a `url` server gives: a redirect, an HTML page or a refused key.
 
         For a refused key it also updates the key's state.
@@ -236,27 +245,30 @@ class UrlBackend(Backend):
             raise AttemptFailed(Fault.BAD_ANSWER, f"{target} answered 200, but not with JSON; check its url")
         if not reply.error or not reply.diagnosis or reply.party is not Party.KEY:
             return
-        text = self._on_key_refused(key, reply.diagnosis, reply.error.status, reply.headers, target)
+        text = self._on_key_refused(key, reply.diagnosis, reply.error.status, reply.headers, target, started)
         fault = BLAME[reply.diagnosis].fault
         # A stream that has already begun is not failed here. It ends with the upstream's own error event.
         if fault and reply.body is not None:
             # A 401 is not passed on, because the client would think that its own key is wrong.
             raise AttemptFailed(fault, text, reply=None if reply.status == 401 else reply)
 
-    def _on_key_refused(self, key: Key, why: Diagnosis, status: int, headers: dict[str, str], target: Target) -> str:
+    def _on_key_refused(
+        self, key: Key, why: Diagnosis, status: int, headers: dict[str, str], target: Target, started: float
+    ) -> str:
         """Disables or rests the key, depending on `why`, and returns a description of the refusal."""
         history = self._services.history
         retry_after = _seconds_in(headers.get("Retry-After"))
         if why is Diagnosis.NOT_FOR_THIS_KEY:
+            self._pacer.on_lacking(key, target.model)
             return f"key {key.number} may not use {target} ({status})"
         if why is Diagnosis.RATE_LIMITED:
-            self._pacer.on_limited(key, retry_after, time.monotonic())
+            self._pacer.on_limited(key, retry_after, time.monotonic(), started=started)
             return f"{self.name} rate-limited key {key.number}"
         if why is Diagnosis.NO_CREDIT:
             text = f"key {key.number} has no credit ({status})"
-            if not (key.has_no_credit and key.limited_in_a_row):
+            if not key.has_no_credit:
                 history.record(Topic.KEY, self.name, Became.NO_CREDIT, text, logging.ERROR)
-            self._pacer.on_limited(key, retry_after, time.monotonic(), has_no_credit=True)
+            self._pacer.on_limited(key, retry_after, time.monotonic(), has_no_credit=True, started=started)
             return f"{self.name}: {text}"
         text = f"key {key.number} was refused with a {status}, and is out until a reload"
         if not key.is_rejected:

@@ -48,7 +48,10 @@ class Breakers:
         # any number of breakers by making up model names.
         if not RULES[fault].counts_on_breaker or target not in self._fleet.settings.pooled_targets:
             return
-        backoff = self._fleet.backends[target.server].rules.backoff
+        backend = self._fleet.backends[target.server]
+        if fault is Fault.KEY_LACKS_MODEL and backend.may_have_key_for(target):  # the other keys may well serve it
+            return
+        backoff = backend.rules.backoff
         breaker = self._breakers.setdefault(target, Breaker(backoff))
         breaker.backoff = backoff  # a reload may have changed the backoff
         was_open = breaker.is_open

@@ -1,6 +1,6 @@
 """Shares a `url` server's API keys among all its models, within each key's limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 from llamasup.config.schema import UrlServer
@@ -11,6 +11,7 @@ from llamasup.policy.reason import Reason, Why, backoff_seconds
 LONGEST_REST = 3600.0
 # Calls are spaced a little wider than `interval`, since two calls can arrive closer together than they were sent.
 _INTERVAL_MARGIN = 1.02
+_KEPT_LACKING_MODELS = 100  # for each key, since clients can make up any number of model names
 
 
 @dataclass(eq=False)
@@ -21,7 +22,13 @@ class Key:
     rests_until: float = -inf
     limited_in_a_row: int = 0
     is_rejected: bool = False
-    has_no_credit: bool = False  # it is resting for lack of credit, and not for a rate limit
+    has_no_credit: bool = False  # its last rest was for lack of credit, and it has served no new call since
+    limited_at: float = -inf  # when `limited_in_a_row` last rose
+    lacking_models: list[str] = field(default_factory=list)  # the models that the server did not let it use
+
+    def is_in_doubt(self, model: str) -> bool:
+        """Tells whether an earlier refusal makes it likely that a call to `model` with this key fails."""
+        return self.has_no_credit or self.limited_in_a_row > 0 or model in self.lacking_models
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,11 @@ class Pacer:
     @property
     def good_keys(self) -> list[Key]:
         return [key for key in self.keys if not key.is_rejected]
+
+    @property
+    def has_no_credit(self) -> bool:
+        """Tells whether none of the good keys has credit."""
+        return all(key.has_no_credit for key in self.good_keys)
 
     @property
     def capacity(self) -> float:
@@ -78,20 +90,60 @@ class Pacer:
             return inf
         return min(map(self._free_at, self.keys), default=inf)
 
-    def take(self, now: float) -> Key:
-        key = min((key for key in self.keys if self._free_at(key) <= now), key=lambda key: key.last_start)
+    def take(self, now: float, *, retried_model: str | None = None) -> Key:
+        """Starts a call, and returns its key: the free key that has been unused for longest.
+
+        `retried_model` is given if the request has already failed on this server. Keys that are in doubt then come
+        last. They keep their turn for first tries, which is how their recovery is noticed.
+        """
+        free = [key for key in self.keys if self._free_at(key) <= now]
+        if retried_model is not None:
+            free = [key for key in free if not key.is_in_doubt(retried_model)] or free
+        key = min(free, key=lambda key: key.last_start)
         key.in_flight += 1
         key.last_start = now
         return key
 
-    def on_done(self, key: Key, *, was_limited: bool) -> None:
+    def on_done(self, key: Key, *, was_limited: bool, started: float = inf) -> None:
         key.in_flight -= 1
-        key.limited_in_a_row = key.limited_in_a_row + 1 if was_limited else 0
+        if not was_limited and started >= key.limited_at:
+            key.limited_in_a_row = 0
 
-    def on_limited(self, key: Key, retry_after: float | None, now: float, *, has_no_credit: bool = False) -> None:
+    def on_served(self, key: Key, model: str, started: float) -> None:
+        """Records that a call to `model`, which began at `started`, got a good answer."""
+        if started >= key.limited_at:
+            key.has_no_credit = False
+        if model in key.lacking_models:
+            key.lacking_models.remove(model)
+
+    def on_limited(
+        self, key: Key, retry_after: float | None, now: float, *, has_no_credit: bool = False, started: float = inf
+    ) -> None:
+        """Rests a key after a refusal of the call that began at `started`.
+
+        Calls that were in flight together count as one refusal, so a burst of them does not double the rest.
+        """
         key.has_no_credit = has_no_credit
-        rest = backoff_seconds(key.limited_in_a_row + 1, *self.server.backoff) if retry_after is None else retry_after
+        if started >= key.limited_at:
+            key.limited_in_a_row += 1
+            key.limited_at = now
+        rest = backoff_seconds(key.limited_in_a_row, *self.server.backoff) if retry_after is None else retry_after
         key.rests_until = max(key.rests_until, now + min(max(rest, 0.1), LONGEST_REST))
+        if has_no_credit and not self.has_no_credit:
+            # If the keys with credit are busy, the retry must wait for them, and not go to the next key without any.
+            first_backoff, _ = self.server.backoff
+            for other in self.keys:
+                if other.has_no_credit and other is not key:
+                    other.rests_until = max(other.rests_until, now + first_backoff)
+
+    def on_lacking(self, key: Key, model: str) -> None:
+        """Records that the server did not let the key use `model`."""
+        if model not in key.lacking_models:
+            key.lacking_models = [*key.lacking_models, model][-_KEPT_LACKING_MODELS:]
+
+    def may_have_key_for(self, model: str) -> bool:
+        """Tells whether some good key is not known to lack either credit or the right to `model`."""
+        return any(not key.has_no_credit and model not in key.lacking_models for key in self.good_keys)
 
     def is_resting(self, now: float) -> bool:
         return all(now < key.rests_until for key in self.good_keys)
@@ -102,7 +154,7 @@ class Pacer:
             return None
         if self.is_resting(now):
             until = min(key.rests_until for key in self.good_keys)
-            if all(key.has_no_credit for key in self.good_keys):
+            if self.has_no_credit:
                 return Reason(Why.NO_CREDIT, f"no key has credit; the next try is in {show_duration(until - now)}")
             return Reason(Why.RATE_LIMITED, f"every key rests after a 429, the first for {show_duration(until - now)}")
         if ready_at < inf:

@@ -3,12 +3,13 @@
 import asyncio
 import ssl
 import subprocess
+import threading
 import time
 
 import pytest
 
 from tests.rig.daemon import error_of, is_whole, served_by
-from tests.rig.upstream import answer, begin_stream, chunk, cut_stream, refuse, stay_silent
+from tests.rig.upstream import answer, begin_stream, chunk, cut_stream, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
 
@@ -121,6 +122,55 @@ def test_a_429_rests_one_key(two_tiers):
 def test_many_refused_keys_do_not_use_up_the_attempt_for_the_next_tier(two_tiers):
     daemon, first, _ = two_tiers(refuse(429), keys=",".join(f"k{n}" for n in range(14)))
     assert (served_by(daemon.chat("p")), len(first.seen)) == ("b/m", 2)
+
+
+def test_keys_without_credit_do_not_use_up_the_attempts_of_a_request(two_tiers):
+    async def only_one_has_credit(request, seen):
+        return await (answer if seen.key == "good" else refuse(402))(request, seen)
+
+    daemon, first, _ = two_tiers(only_one_has_credit, keys="k1,k2,k3,good", backoff=["200ms", "200ms"])
+    eventually(lambda: daemon.chat("a/m").is_success)
+    served = set()
+
+    def has_tried_every_key_again():
+        if not any(key["rests_for"] for key in daemon.server("a")["keys"]):
+            served.add(served_by(daemon.chat("p")))
+        return [seen.key for seen in first.seen].count("k3") > 1
+
+    eventually(has_tried_every_key_again)
+    assert served == {"a/m"}
+
+
+def test_overlapping_requests_leave_a_key_that_lacks_the_model_and_open_no_breaker(two_tiers):
+    may_refuse = threading.Event()
+    may_answer = threading.Event()
+
+    async def behaviour(request, seen):
+        held = hold_until(may_refuse, refuse(403)) if seen.key == "lacks" else hold_until(may_answer)
+        return await held(request, seen)
+
+    daemon, first, second = two_tiers(behaviour, keys="lacks,has")
+    replies = [in_background(daemon.chat, "p") for _ in range(8)]
+    eventually(lambda: len(first.seen) == 8)
+    may_refuse.set()
+    eventually(lambda: len(first.seen) + len(second.seen) >= 12)
+    may_answer.set()
+    assert [served_by(reply.result()) for reply in replies] == ["a/m"] * 8
+    assert "breaker" not in daemon.log
+    first.behaviour = refuse(403)
+    assert [served_by(daemon.chat("p")) for _ in range(3)] == ["b/m"] * 3
+    assert "a/m" in daemon.status()["breakers"]
+
+
+def test_a_burst_of_429s_counts_as_one(two_tiers):
+    release = threading.Event()
+    daemon, first, _ = two_tiers(hold_until(release, refuse(429)), keys="k", backoff=["15s", "120s"])
+    daemon.reload(pools={"p": {"use": ["a/m", "b/m"], "spill_after": "0s"}})
+    replies = [in_background(daemon.chat, "p") for _ in range(4)]
+    eventually(lambda: len(first.seen) == 4)
+    release.set()
+    assert [served_by(reply.result()) for reply in replies] == ["b/m"] * 4
+    assert 0 < daemon.server("a")["keys"][0]["rests_for"] <= 15
 
 
 def test_a_probe_that_waits_for_a_resting_key_does_not_stop_failover(two_tiers):

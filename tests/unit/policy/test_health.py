@@ -105,6 +105,30 @@ def test_a_429_rests_one_key_only():
     assert paced.take(30) is limited
 
 
+def test_only_a_call_that_began_after_the_last_429_doubles_the_rest():
+    paced = pacer(1, backoff=["15s", "120s"])
+    (key,) = paced.keys
+    rests = []
+    for started, retry_after, now in [(0, None, 1), (0, None, 1), (0, 40, 1), (41, None, 42)]:
+        paced.on_limited(key, retry_after, now, started=started)
+        rests.append(key.rests_until - now)
+    assert rests == [15, 15, 40, 30]
+
+
+def test_a_retry_waits_for_the_busy_key_that_has_credit():
+    paced = pacer(4, per_key={"parallel": 1}, backoff=["15s", "120s"])
+    good, *broke = paced.keys
+    for key in broke:
+        paced.on_limited(key, None, now=0, has_no_credit=True)
+    assert paced.take(1) is good
+    tried_again = paced.take(100)
+    paced.on_limited(tried_again, None, now=101, has_no_credit=True, started=100)
+    paced.on_done(tried_again, was_limited=True, started=100)
+    assert paced.ready_at() == 101 + 15
+    paced.on_done(good, was_limited=False, started=1)
+    assert paced.take(102, retried_model="m") is good
+
+
 def seconds_until_wedged(sign, limit=10_000):
     meter = StallMeter(stall_timeout=120)
     return next((now for now in range(0, limit, 5) if meter.on_sign(sign, now)), None)
