@@ -150,13 +150,11 @@ class UrlBackend(Backend):
                 in_flight=key.in_flight,
                 rejected=key.is_rejected,
                 rests_for=round(max(0, key.rests_until - now), 1),
+                no_credit=key.has_no_credit,
             )
             for key in self._pacer.keys
         ]
-        why_down = self._why_down
-        if self._unreachable and not why_down:
-            at, cause = self._unreachable
-            why_down = f"its last call, {show_duration(now - at)} ago, found no connection: {cause}"
+        why_down = self._why_down or self._why_calls_fail(now)
         return UrlServerView(
             name=self.name,
             state=ServerState.DOWN if why_down else ServerState.UP,
@@ -181,10 +179,22 @@ class UrlBackend(Backend):
     def _why_down(self) -> str | None:
         variable = self._server.keys_env
         if not self._pacer.keys:
-            return f"{variable} holds no key. Set it in the daemon's environment, or as a credential."
+            return f"{variable} holds no key. Set it in the daemon's environment, or as a credential, and restart."
         if self.has_no_good_key:
             fix = f"Correct {variable}" if variable else "Set keys_env"
-            return f"it refused every key. {fix}, and reload."
+            return f"it refused every key. {fix}, and restart the daemon."  # keys are fixed when it starts
+        return None
+
+    def _why_calls_fail(self, now: float) -> str | None:
+        """Says why a server that has a good key is shown as down, or returns None if it is up."""
+        standing = self._pacer.standing(now)
+        if standing.state is State.DOWN:
+            return str(standing.reason)
+        if self._unreachable:
+            at, cause = self._unreachable
+            return f"its last call, {show_duration(now - at)} ago, found no connection: {cause}"
+        if self._pacer.has_no_credit:
+            return "no key has credit; the next request tries again"
         return None
 
     async def _wait_for_a_key(self) -> None:

@@ -160,7 +160,7 @@ def _server_row(server: ServerView) -> Row:
 def _url_server_notes(server: UrlServerView) -> str:
     calls = show_count(server.in_flight, "call")
     if server.keys:
-        good_keys = [key for key in server.keys if not key.rejected]
+        good_keys = [key for key in server.keys if not (key.rejected or key.no_credit)]
         calls += f", {len(good_keys)} of {len(server.keys)} keys good"
     return f"{server.url}; {calls}"
 

@@ -186,7 +186,7 @@ class Scrape(Collector):
 def _state_of_key(key: KeyView) -> str:
     if key.rejected:
         return "rejected"
-    return "resting" if key.rests_for else "good"
+    return "resting" if key.rests_for or key.no_credit else "good"
 
 
 def _state_of_batch(batch: BatchView) -> str:

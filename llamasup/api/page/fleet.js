@@ -152,7 +152,7 @@ function keys(server) {
     const [tone, text] = keyState(each);
     return h("i", { class: tone, title: `Key ${each.number}: ${text}` });
   };
-  const good = server.keys.filter((each) => !each.rejected).length;
+  const good = server.keys.filter((each) => !each.rejected && !each.no_credit).length;
   const resting = server.keys.filter((each) => each.rests_for).length;
   const summary = `${good} of ${server.keys.length} keys good${resting ? `, ${resting} resting` : ""}`;
   return [
@@ -163,6 +163,7 @@ function keys(server) {
 
 function keyState(key) {
   if (key.rejected) return ["bad", "refused with a 401"];
+  if (key.no_credit) return ["bad", "has no credit"];
   if (key.rests_for) return ["warn", `rests for ${duration(key.rests_for)}`];
   return key.in_flight ? ["info", "in use"] : ["idle", "free"];
 }

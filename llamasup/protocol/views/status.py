@@ -90,6 +90,7 @@ class KeyView(Struct, kw_only=True):
     in_flight: int
     rejected: bool
     rests_for: float
+    no_credit: bool = False
 
 
 class _ServerView(Struct, kw_only=True, tag_field="kind"):

@@ -173,6 +173,21 @@ def test_a_burst_of_429s_counts_as_one(two_tiers):
     assert 0 < daemon.server("a")["keys"][0]["rests_for"] <= 15
 
 
+def test_a_server_without_credit_is_shown_as_down_until_it_answers(two_tiers):
+    daemon, first, _ = two_tiers(refuse(402), keys="k", backoff=["300ms", "300ms"])
+    assert served_by(daemon.chat("p")) == "b/m"
+    assert daemon.server("a")["state"] == "down"
+    eventually(lambda: not daemon.server("a")["keys"][0]["rests_for"])
+    assert "no key has credit" in daemon.server("a")["reason"]
+    assert "0 of 1 keys good" in daemon.cli("status").stdout
+    metrics = daemon.http.get("/metrics").text
+    assert 'llamasup_server_up{server="a"} 0.0' in metrics
+    assert 'llamasup_keys{server="a",state="good"} 0.0' in metrics
+    first.behaviour = answer
+    eventually(lambda: served_by(daemon.chat("p")) == "a/m")
+    assert daemon.server("a")["state"] == "up"
+
+
 def test_a_probe_that_waits_for_a_resting_key_does_not_stop_failover(two_tiers):
     async def limit_one_model(request, seen):
         behaviour = refuse(429, **{"Retry-After": "3000"}) if seen.body["model"] == "limited" else refuse(500)
@@ -199,6 +214,9 @@ def test_a_401_takes_a_key_out_and_says_so_without_showing_it(two_tiers):
     shown = daemon.chat("p").text + daemon.log + daemon.cli("status").stdout + str(daemon.status())
     assert "1 of 2 keys good" in shown
     assert "sk-" not in shown
+    first.behaviour = refuse(401)
+    daemon.chat("p")
+    assert "Correct A_KEYS, and restart" in daemon.server("a")["reason"]
 
 
 def test_keys_that_resolve_to_nothing_are_an_error_of_that_server_alone(two_tiers):

@@ -104,15 +104,17 @@ def test_it_works_by_keyboard_and_asks_for_an_admin_key(make_daemon, visit):
 
 
 def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upstream, visit):
-    daemon = start(key="the-key")
+    daemon = start(key="the-key", env={"KEYS": "k"})
     page = visit(daemon, key="the-key")
     expect(page.locator("#connection")).to_have_text("Live")
     assert daemon.stop() == 0
     expect(page.get_by_role("alert")).to_contain_text("out of date")
-    daemon.configure(servers={"added": upstream().server()})
+    daemon.configure(servers={"added": upstream(refuse(402)).server(keys_env="KEYS")})
     daemon.start()
     expect(page.locator("#servers")).to_contain_text("added")
     expect(page.get_by_role("alert")).to_be_hidden()
+    daemon.chat("added/m")
+    expect(page.locator("#servers")).to_contain_text("0 of 1 keys good")
 
     (daemon.folder / "keys").write_text("another\n")
     daemon.hang_up()
