@@ -13,6 +13,8 @@ from llamasup.protocol.json import Json
 LIMIT = "max_tokens"
 OTHER_LIMIT = "max_completion_tokens"  # OpenAI's reasoning models require this name, and some other servers ignore it.
 
+_LEAST_OTHER_LIMIT = 16  # OpenAI's reasoning models answer a very small limit with an error.
+_OUT_OF_TOKENS = "Could not finish the message because max_tokens"
 _DEPTH = 4
 _BOUNDARY = "llamasup-ping"
 _SAMPLES_A_SECOND = 16_000
@@ -42,6 +44,8 @@ def ping(
     elif kind is ModelKind.IMAGES:
         fields |= {"prompt": prompt, "n": 1, "size": "256x256"}
     else:
+        if limit_name == OTHER_LIMIT:
+            max_tokens = max(max_tokens, _LEAST_OTHER_LIMIT)
         fields |= {"messages": [{"role": "user", "content": prompt}], limit_name: max_tokens, "stream": True}
         if with_usage:
             fields["stream_options"] = {"include_usage": True}
@@ -51,6 +55,11 @@ def ping(
 def wants_other_limit(reply: Reply) -> bool:
     """Tells whether a ping was refused because the server wants `max_completion_tokens` in place of `max_tokens`."""
     return reply.status == 400 and reply.error is not None and OTHER_LIMIT in reply.error.message
+
+
+def ran_out_of_tokens(reply: Reply) -> bool:
+    """Tells whether an error only says that the model reached the ping's limit before it wrote any text."""
+    return reply.status == 400 and reply.error is not None and reply.error.message.startswith(_OUT_OF_TOKENS)
 
 
 def _form_with_silence() -> bytes:

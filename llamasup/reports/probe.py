@@ -17,7 +17,7 @@ from llamasup.policy.blame import Diagnosis
 from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import text_at
-from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, wants_other_limit
+from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, ran_out_of_tokens, wants_other_limit
 from llamasup.protocol.stream import Event
 from llamasup.protocol.usage import Usage
 from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
@@ -156,6 +156,9 @@ class Probe:
             reply = served.result()
         except Refusal as refusal:
             return self._judge_refusal(refusal)
+        if ran_out_of_tokens(reply):
+            self._answer.finish_reason = "length"
+            return _Result(ProbeOutcome.ALIVE)
         if reply.error:
             outcome = _OUTCOME_OF_DIAGNOSIS.get(reply.diagnosis, ProbeOutcome.FAILED)
             return _Result(outcome, f"answered {reply.status}: {reply.error.message[:KEPT_ERROR_CHARACTERS]}")

@@ -160,10 +160,15 @@ def test_a_probe_uses_the_limit_that_a_reasoning_model_takes(two_tiers):
     async def reasoner(request, seen):
         if "max_tokens" in seen.body:
             return await refuse(400, "Use 'max_completion_tokens' instead.")(request, seen)
+        if seen.body["max_completion_tokens"] < 16 or seen.body["model"] == "ponders":
+            text = "Could not finish the message because max_tokens or model output limit was reached."
+            return await refuse(400, text)(request, seen)
         return await answer(request, seen)
 
     daemon, _ = two_tiers(reasoner)
-    assert daemon.admin("probe", name="first/m", agreed={"first/m": []}).json()["outcome"] == "alive"
+    for name, text in (("first/m", "fine"), ("first/ponders", "")):
+        sample = daemon.admin("probe", name=name, agreed={name: []}).json()
+        assert (sample["outcome"], sample["text"]) == ("alive", text)
 
 
 def test_background_requests_leave_room_for_an_interactive_body(start, upstream):
