@@ -40,8 +40,6 @@ def connect(
     from llamasup.cli.recipes.book import RECIPES, client_named
     from llamasup.cli.recipes.offer import ModelListing, Offer, choose_main, usable_models
     from llamasup.cli.recipes.snippets import render
-    from llamasup.protocol.views.probe import SurveyView
-    from llamasup.protocol.views.status import StatusView
 
     choices = f"Name one of: {', '.join(RECIPES)}."
     if client is None:
@@ -58,9 +56,7 @@ def connect(
 
     daemon = Client(url, config)
     listing = daemon.convert(daemon.get("/v1/models"), ModelListing)
-    survey = daemon.convert(daemon.get("/admin/probe"), SurveyView)
-    status = daemon.convert(daemon.get("/admin/status"), StatusView)
-    models = recipe.usable(usable_models(listing, survey, status.servers, context))
+    models = recipe.usable(usable_models(listing, context))
     wanted = None if model is None else listing.id_of(model)
     main = choose_main(models, wanted, completes=recipe.completes, least_context=recipe.least_context)
     offer = Offer(address or _base_url(daemon.url), _needs_key(daemon), seconds, main, models)

@@ -7,7 +7,7 @@ from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
-from llamasup.policy.rights import Rights
+from llamasup.policy.rights import ANYTHING, Rights
 
 MAX_NAME_CHARACTERS = 500
 ANY_MODEL = "*"
@@ -74,6 +74,16 @@ def diverted_to(fleet: Fleet, pool: str, earlier_pools: Sequence[str] = ()) -> s
         return None
     allows_cloud = all(config.pools[name].allow_cloud for name in (*earlier_pools, pool))
     return onward if allows_cloud or not can_reach_cloud(config, onward) else None
+
+
+def targets_reached_from(fleet: Fleet, name: str, rights: Rights = ANYTHING) -> list[Target]:
+    """Returns the targets of a pool, and of every pool that it can send a request with these rights on to."""
+    pools = fleet.settings.config.pools
+    reached = [name]
+    for pool in reached:
+        onward = (diverted_to(fleet, pool), *(redirect.pool for redirect in pools[pool].redirect))
+        reached.extend(each for each in onward if each and each not in reached and may_use_pool(rights, each))
+    return [fleet.real_target(target) for pool in reached for target in fleet.settings.targets_of(pool)]
 
 
 def _not_found(fleet: Fleet, name: str) -> Refusal:

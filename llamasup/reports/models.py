@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from llamasup.config.schema import UrlServer
 from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import find_target, may_use_pool, may_use_target
+from llamasup.fleet.names import find_target, may_use_pool, may_use_target, targets_reached_from
 from llamasup.policy.pools import State
 from llamasup.policy.rights import ANYTHING, Rights
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ModelSummary
 from llamasup.protocol.views.status import ModelState
+from llamasup.reports.kinds import assumed_kind
 
 _AVAILABLE = "available"  # a pool's state when its first usable target is on a `url` server
 _ROUTER_STATES = (ModelState.LOADING, ModelState.LOADED)  # llama.cpp's web UI shows all others as "unloaded"
@@ -36,6 +38,11 @@ class Entry:
     listed: Json = field(default_factory=dict)  # the fields that the model's engine lists for it
     use: str | None = None  # a ModelKind
     routes: Sequence[str] | None = None
+    assumed_use: str | None = None  # a ModelKind, which is guessed if the server does not give one
+    device: str | None = None
+    default_for: Sequence[str] = ()
+    reaches_cloud: bool = False
+    is_standby: bool = False
 
     def as_json(self, created: int) -> Json:
         status: Json = {"value": self.state if self.state in _ROUTER_STATES else ModelState.UNLOADED, "args": []}
@@ -59,6 +66,11 @@ class Entry:
             "reason": self.reason,
             "use": self.use,
             "routes": self.routes,
+            "assumed_use": self.assumed_use,
+            "device": self.device,
+            "default_for": self.default_for,
+            "cloud": self.reaches_cloud,
+            "standby": self.is_standby,
         }
 
 
@@ -133,6 +145,10 @@ class ModelList:
         reason = self._picker.standing(target, time.monotonic()).reason
         return reason.text if reason else None
 
+    def _device_of(self, target: Target) -> str | None:
+        server = self._fleet.settings.config.servers[target.server]
+        return None if isinstance(server, UrlServer) else server.device
+
     def _model(self, target: Target, summary: ModelSummary) -> Entry:
         fleet = self._fleet
         name = target.model
@@ -149,6 +165,9 @@ class ModelList:
             listed=summary.listed,
             use=summary.kind,
             routes=summary.routes,
+            assumed_use=assumed_kind(fleet, target),
+            device=self._device_of(target),
+            is_standby=bool(fleet.backends[target.server].rules.standby_for),
         )
 
     def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
@@ -170,6 +189,11 @@ class ModelList:
         entry = Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
         entry.reason = None if up else self._why_down(targets[0])
         entry.use = first.use if first else None
+        entry.assumed_use = assumed_kind(self._fleet, self._fleet.real_target(targets[0]))
+        entry.device = self._device_of(targets[0])
+        entry.default_for = self._fleet.settings.config.pools[name].default_for
+        reached = targets_reached_from(self._fleet, name, self._rights)
+        entry.reaches_cloud = any(self._fleet.backends[target.server].rules.is_cloud for target in reached)
         if len(known) == len(targets) and all(model.routes for model in known):
             entry.routes = list(dict.fromkeys(path for model in known for path in model.routes or ()))
         return entry

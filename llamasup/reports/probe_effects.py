@@ -5,13 +5,13 @@ The possible effects are a load, an eviction, a call to a cloud server, and the 
 
 import time
 
-from llamasup.config.endpoints import ENDPOINT_FOR, ModelKind
 from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import diverted_to, find_target
+from llamasup.fleet.names import find_target, targets_reached_from
 from llamasup.policy.pools import State
 from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
+from llamasup.reports.kinds import assumed_kind
 
 
 def survey(fleet: Fleet, picker: Picker, name: str | None) -> SurveyView:
@@ -21,12 +21,12 @@ def survey(fleet: Fleet, picker: Picker, name: str | None) -> SurveyView:
         listed = [Target(server, model) for server, each in fleet.backends.items() for model in each.summary().models]
         targets = [*map(fleet.real_target, fleet.settings.pooled_targets), *listed]
     elif name in pools:
-        targets = _reached_from(fleet, name)
+        targets = targets_reached_from(fleet, name)
     else:
         targets = [probed_target(fleet, name)]
     return SurveyView(
         targets=[_outlook(fleet, picker, target) for target in dict.fromkeys(targets)],
-        pools={pool: list(map(str, _reached_from(fleet, pool))) for pool in pools},
+        pools={pool: list(map(str, targets_reached_from(fleet, pool))) for pool in pools},
         default_for={path: pool for pool, each in pools.items() for path in each.default_for},
     )
 
@@ -55,16 +55,6 @@ def effects_of(fleet: Fleet, target: Target) -> set[Effect]:
     return effects
 
 
-def _reached_from(fleet: Fleet, name: str) -> list[Target]:
-    """Returns the targets of a pool, and of every pool that it can send a request on to."""
-    pools = fleet.settings.config.pools
-    reached = [name]
-    for pool in reached:
-        onward = (diverted_to(fleet, pool), *(redirect.pool for redirect in pools[pool].redirect))
-        reached.extend(each for each in onward if each and each not in reached)
-    return [fleet.real_target(target) for pool in reached for target in fleet.settings.targets_of(pool)]
-
-
 def _outlook(fleet: Fleet, picker: Picker, target: Target) -> OutlookView:
     effects = effects_of(fleet, target)
     # A probe of a target that is down is refused before anything is loaded or evicted.
@@ -73,17 +63,7 @@ def _outlook(fleet: Fleet, picker: Picker, target: Target) -> OutlookView:
     backend = fleet.backends[target.server]
     return OutlookView(
         target=str(target),
-        kind=backend.kind_of(target) or _kind_by_its_pools(fleet, target),
+        kind=assumed_kind(fleet, target),
         effects=sorted(effects),
         in_the_way=list(map(str, backend.in_the_way_of(target))),
     )
-
-
-def _kind_by_its_pools(fleet: Fleet, target: Target) -> ModelKind:
-    """Guesses a model's kind from the `default_for` of the pools that list it. The default guess is chat."""
-    settings = fleet.settings
-    paths: set[str] = set()
-    for name, pool in settings.config.pools.items():
-        if target in map(fleet.real_target, settings.targets_of(name)):
-            paths.update(pool.default_for)
-    return next((kind for kind, endpoint in ENDPOINT_FOR.items() if endpoint.path in paths), ModelKind.CHAT)

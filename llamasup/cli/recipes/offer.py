@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from llamasup.config.endpoints import ModelKind
-from llamasup.config.target import Target
 from llamasup.errors import LlamasupError, did_you_mean
-from llamasup.protocol.views.probe import Effect, OutlookView, SurveyView
-from llamasup.protocol.views.status import ModelState, OwnedServerView, ServerView
+from llamasup.protocol.views.status import ModelState
 
 KEY_VARIABLE = "LLAMASUP_API_KEY"
 NO_KEY = "none"  # a placeholder for clients that refuse to start without a key
@@ -28,6 +26,11 @@ class ListedName(Struct):
     context_length: int | None
     targets: list[str]
     aliases: list[str]
+    assumed_use: str  # a ModelKind
+    device: str | None
+    default_for: list[str]
+    cloud: bool
+    standby: bool
 
     @property
     def is_pool(self) -> bool:
@@ -93,26 +96,19 @@ class Offer:
         return [self.main, *(model for model in self.models if model.kind == ModelKind.CHAT and model != self.main)]
 
 
-def usable_models(
-    listing: ModelListing, survey: SurveyView, servers: Iterable[ServerView], context: int | None
-) -> list[Model]:
+def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
     """Returns the pools and models that can serve a client. `context` is assumed where the context size is unknown."""
-    outlooks = {outlook.target: outlook for outlook in survey.targets}
-    on_cpu = {server.name for server in servers if isinstance(server, OwnedServerView) and server.device == "cpu"}
-    completers = {survey.default_for.get(path) for path in _COMPLETION_PATHS}
     models = []
     for entry in listing.data:
-        targets = survey.pools.get(entry.id, []) if entry.is_pool else entry.targets
-        reached = [outlooks[target] for target in targets if target in outlooks]
-        is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or _any_has(reached, Effect.STANDBY))
-        if reached and not is_refused and entry.id.isprintable():
+        is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or entry.standby)
+        if not is_refused and entry.id.isprintable():
             model = Model(
                 name=entry.id,
                 context=entry.context_length or context,
-                kind=reached[0].kind,
-                completes=entry.id in completers,
-                is_cloud=_any_has(reached, Effect.CLOUD),
-                is_on_cpu=Target.parse(reached[0].target).server in on_cpu,
+                kind=entry.assumed_use,
+                completes=any(path in entry.default_for for path in _COMPLETION_PATHS),
+                is_cloud=entry.cloud,
+                is_on_cpu=entry.device == "cpu",
             )
             models.append(model)
     return models
@@ -139,7 +135,3 @@ def choose_main(
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
     raise LlamasupError("this daemon has no chat model that can serve. `llamasup status` shows why.")
-
-
-def _any_has(outlooks: Iterable[OutlookView], effect: Effect) -> bool:
-    return any(effect in outlook.effects for outlook in outlooks)

@@ -13,8 +13,10 @@ import yaml
 from llamasup.cli.recipes.book import RECIPES
 from tests.rig import quick
 from tests.rig.daemon import Daemon, cpu, gpu, presets
+from tests.rig.manual import ROOT
 from tests.rig.parts import CHAT
 from tests.rig.ports import free_port
+from tests.rig.program import program
 
 pytestmark = pytest.mark.xdist_group("connect")
 KEY = "the-real-key"
@@ -68,15 +70,15 @@ def without_comments(jsonc):
 @pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["openai", "anthropic"])
 def test_an_sdk_gets_paris_by_running_what_was_printed(daemon, sdk):
-    program = daemon.cli("connect", sdk).stdout
+    source = daemon.cli("connect", sdk).stdout
     env = os.environ | {"LLAMASUP_API_KEY": KEY}
-    assert "Paris" in subprocess.check_output([sys.executable, "-"], input=program, env=env, text=True)
+    assert "Paris" in subprocess.check_output([sys.executable, "-"], input=source, env=env, text=True)
 
 
 def test_the_agents_program_names_the_model_and_sends_no_traces(daemon):
-    program = connect(daemon, "openai-agents")
-    assert AWKWARD in compile(program, "agent.py", "exec").co_consts
-    assert "set_tracing_disabled(True)" in program
+    source = connect(daemon, "openai-agents")
+    assert AWKWARD in compile(source, "agent.py", "exec").co_consts
+    assert "set_tracing_disabled(True)" in source
 
 
 def test_dsh_gets_two_providers_and_keeps_its_default(daemon):
@@ -208,3 +210,33 @@ def test_a_mistake_is_named(daemon, words, status, hint):
 def test_without_keys_no_variable_is_needed(start, upstream):
     daemon = start(servers={"lan": upstream().server()}, pools={"chat": {"use": ["lan/model"]}})
     assert not [client for client in RECIPES if "LLAMASUP_API_KEY" in connect(daemon, client)]
+
+
+def test_a_clients_own_key_gets_settings_for_what_it_may_use(make_daemon, upstream, monkeypatch):
+    far = upstream().server(private=False)
+    to_far = {"when": {"has": "tools"}, "pool": "hardest"}
+    pools = {
+        "hardest": {"use": ["far/m"], "allow_cloud": True},
+        "hidden": {"use": ["lan/m"]},
+        "burst": {"use": ["lan/m", "far/m"], "allow_cloud": True},
+        "mine": {"use": ["lan/m"], "allow_cloud": True, "redirect": to_far},
+        "complete": {"use": ["lan/small"], "default_for": ["/infill"]},
+    }
+    clients = {"editor": {"models": ["burst", "mine", "complete"]}}
+    daemon = make_daemon(key=KEY, servers={"far": far, "lan": upstream().server()}, pools=pools, clients=clients)
+    (daemon.folder / "keys").write_text(f"{KEY}\nthe-editors-key editor\n")
+    daemon.start()
+    monkeypatch.setenv("LLAMASUP_API_KEY", "the-editors-key")
+    printed = connect(daemon, "continue")
+    first = {role: model["model"] for model in reversed(yaml.safe_load(printed)["models"]) for role in model["roles"]}
+    assert (first["chat"], first["autocomplete"]) == ("mine", "complete")
+    assert "cloud server through: burst." in printed
+    listing = daemon.http.get("/v1/models", headers={"Authorization": "Bearer the-editors-key"}).text
+    assert not re.search("hidden|hardest", printed + listing)
+
+
+@pytest.mark.parametrize(("llamasup", "printed"), [("false", ""), ("echo A=set", "set\n")])
+def test_the_manuals_line_starts_claude_code_only_with_its_settings(llamasup, printed):
+    line = re.search("(?m)^.*llamasup connect claude-code.*", (ROOT / "docs/clients.md").read_text())[0]
+    script = f'llamasup() {{ {llamasup}; }}; claude() {{ echo "$A"; }}; {line}'
+    assert subprocess.run(["sh", "-c", script], capture_output=True, text=True, env={}).stdout == printed

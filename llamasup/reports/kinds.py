@@ -1,0 +1,21 @@
+"""Works out what a model is for, also where its server does not say."""
+
+from llamasup.config.endpoints import ENDPOINT_FOR, ModelKind
+from llamasup.config.target import Target
+from llamasup.fleet.fleet import Fleet
+
+
+def assumed_kind(fleet: Fleet, target: Target) -> ModelKind:
+    """Returns the kind that the target's server gives, or else guesses it from the `default_for` of its pools.
+
+    The default guess is chat.
+    """
+    known = fleet.backends[target.server].kind_of(target)
+    if known:
+        return known
+    settings = fleet.settings
+    paths: set[str] = set()
+    for name, pool in settings.config.pools.items():
+        if pool.default_for and target in map(fleet.real_target, settings.targets_of(name)):
+            paths.update(pool.default_for)
+    return next((kind for kind, endpoint in ENDPOINT_FOR.items() if endpoint.path in paths), ModelKind.CHAT)
