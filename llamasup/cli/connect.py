@@ -58,8 +58,8 @@ def connect(
     listing = daemon.convert(daemon.get("/v1/models"), ModelListing)
     models = recipe.usable(usable_models(listing, context))
     wanted = None if model is None else listing.id_of(model)
-    main = choose_main(models, wanted, completes=recipe.completes, least_context=recipe.least_context)
-    offer = Offer(address or _base_url(daemon.url), _needs_key(daemon), seconds, main, models)
+    main = choose_main(models, wanted, recipe.route, completes=recipe.completes, least_context=recipe.least_context)
+    offer = Offer(address or _base_url(daemon.url), _needs_key(daemon), seconds, main, models, recipe.route)
     snippets = recipe.write(offer)
     notes = recipe.notes(offer)
     if as_json:

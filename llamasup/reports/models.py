@@ -175,6 +175,7 @@ class ModelList:
 
         The context length is the smallest that is known among all its targets, since any of them may serve a request.
         """
+        pool = self._fleet.settings.config.pools[name]
         targets = self._fleet.settings.targets_of(name)
         up = self._that_are_up(targets)
         known = [models[real] for real in map(self._fleet.real_target, targets) if real in models]
@@ -191,9 +192,11 @@ class ModelList:
         entry.use = first.use if first else None
         entry.assumed_use = assumed_kind(self._fleet, self._fleet.real_target(targets[0]))
         entry.device = self._device_of(targets[0])
-        entry.default_for = self._fleet.settings.config.pools[name].default_for
+        entry.default_for = pool.default_for
         reached = targets_reached_from(self._fleet, name, self._rights)
         entry.reaches_cloud = any(self._fleet.backends[target.server].rules.is_cloud for target in reached)
         if len(known) == len(targets) and all(model.routes for model in known):
-            entry.routes = list(dict.fromkeys(path for model in known for path in model.routes or ()))
+            served = [path for model in known for path in model.routes or ()]
+            redirected = [path for redirect in pool.redirect for path in redirect.when.path]
+            entry.routes = list(dict.fromkeys([*served, *redirected]))
         return entry

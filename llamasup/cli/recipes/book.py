@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from llamasup.cli.recipes import agents, sdks, tools
 from llamasup.cli.recipes.offer import KEY_VARIABLE, Model, Offer
 from llamasup.cli.recipes.snippets import Snippet
+from llamasup.config.endpoints import CHAT, MESSAGES, RESPONSES
 
 AGENT_CONTEXT = 32_768
 
@@ -14,6 +15,7 @@ AGENT_CONTEXT = 32_768
 @dataclass(frozen=True)
 class Recipe:
     write: Callable[[Offer], list[Snippet]]
+    route: str = CHAT.path  # the path to which the client sends its prompts
     lists_models: bool = False
     needs_context: bool = False  # unless told the context size, the client assumes a large one and overflows it
     is_agent: bool = False  # its own instructions and tools fill much of a small context
@@ -45,16 +47,16 @@ class Recipe:
 
 RECIPES = {
     "dsh": Recipe(agents.dsh, lists_models=True, needs_context=True, is_agent=True),
-    "codex": Recipe(agents.codex, needs_context=True, is_agent=True),
-    "claude-code": Recipe(agents.claude_code, needs_context=True, is_agent=True),
+    "codex": Recipe(agents.codex, RESPONSES.path, needs_context=True, is_agent=True),
+    "claude-code": Recipe(agents.claude_code, MESSAGES.path, needs_context=True, is_agent=True),
     "opencode": Recipe(agents.opencode, lists_models=True, needs_context=True, is_agent=True, misreads="{(env|file):"),
     "aider": Recipe(agents.aider, lists_models=True, needs_context=True),
     "continue": Recipe(tools.continue_, lists_models=True, needs_context=True, misreads=r"\$\{\{"),
-    "llama.vim": Recipe(tools.llama_vim, completes=True),
+    "llama.vim": Recipe(tools.llama_vim, "/infill", completes=True),
     "open-webui": Recipe(tools.open_webui, misreads=","),
     "llm": Recipe(tools.llm, lists_models=True),
     "openai": Recipe(sdks.openai),
-    "anthropic": Recipe(sdks.anthropic),
+    "anthropic": Recipe(sdks.anthropic, MESSAGES.path),
     "openai-agents": Recipe(sdks.openai_agents),
 }
 _OTHER_NAMES = {"claude": "claude-code", "deepseekharness": "dsh", "openaisdk": "openai", "anthropicsdk": "anthropic"}

@@ -26,6 +26,7 @@ class ListedName(Struct):
     context_length: int | None
     targets: list[str]
     aliases: list[str]
+    routes: list[str] | None
     assumed_use: str  # a ModelKind
     device: str | None
     default_for: list[str]
@@ -60,6 +61,10 @@ class Model:
     completes: bool = False  # it is the default for an editor's completions
     is_cloud: bool = False
     is_on_cpu: bool = False
+    routes: tuple[str, ...] | None = None  # None if they are not known
+
+    def serves(self, route: str) -> bool:
+        return self.routes is None or route in self.routes
 
     def is_shorter_than(self, tokens: int) -> bool:
         return self.context is not None and self.context < tokens
@@ -85,6 +90,7 @@ class Offer:
     timeout: int  # seconds
     main: Model
     models: tuple[Model, ...]
+    route: str  # the path to which the client sends its prompts
 
     @property
     def api(self) -> str:
@@ -93,7 +99,8 @@ class Offer:
     @property
     def chat_models(self) -> list[Model]:
         """Returns the chat models with the main one first, as most clients start with the first."""
-        return [self.main, *(model for model in self.models if model.kind == ModelKind.CHAT and model != self.main)]
+        usable = (model for model in self.models if model.kind == ModelKind.CHAT and model.serves(self.route))
+        return [self.main, *(model for model in usable if model != self.main)]
 
 
 def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
@@ -109,21 +116,25 @@ def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
                 completes=any(path in entry.default_for for path in _COMPLETION_PATHS),
                 is_cloud=entry.cloud,
                 is_on_cpu=entry.device == "cpu",
+                routes=None if entry.routes is None else tuple(entry.routes),
             )
             models.append(model)
     return models
 
 
 def choose_main(
-    models: Iterable[Model], wanted: str | None, *, completes: bool = False, least_context: int = 0
+    models: Iterable[Model], wanted: str | None, route: str, *, completes: bool = False, least_context: int = 0
 ) -> Model:
     """Returns the client's default model, which `wanted` may name. Raises LlamasupError if no chat model will do.
 
-    A model that can reach a cloud is returned only if `wanted` names it. Among the others, the first preference is for
-    a model whose `completes` equals the argument, the second for one that is not on a CPU server, and the third for one
-    whose context is not known to be below `least_context`.
+    The model must serve `route`. One that can reach a cloud is returned only if `wanted` names it. Among the others,
+    the first preference is for a model whose `completes` equals the argument, the second for one that is not on a CPU
+    server, and the third for one whose context is not known to be below `least_context`.
     """
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
+    if wanted in chat and not chat[wanted].serves(route):
+        raise LlamasupError(f"'{wanted}' does not serve {route}, which this client needs.")
+    chat = {name: model for name, model in chat.items() if model.serves(route)}
     if wanted in chat:
         return chat[wanted]
     if wanted is not None:
@@ -134,4 +145,4 @@ def choose_main(
         return min(local, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
-    raise LlamasupError("this daemon has no chat model that can serve. `llamasup status` shows why.")
+    raise LlamasupError(f"no chat model that this key may use can serve {route}. `llamasup status` shows why.")

@@ -2,7 +2,7 @@
 
 from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Model, Offer
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_yaml, known, vim_string
-from llamasup.config.endpoints import ModelKind
+from llamasup.config.endpoints import COMPLETIONS, EMBEDDINGS, ENDPOINT_FOR, ModelKind
 
 # llama.vim counts its context in lines. These are its own defaults.
 _NEARBY_LINES = 256 + 64
@@ -42,8 +42,9 @@ def continue_(offer: Offer) -> list[Snippet]:
     # those roles.
     local = [model for model in offer.models if not model.is_cloud]
     models = [entry(model, "chat", "edit", "apply") for model in offer.chat_models]
-    models += [entry(model, "autocomplete") for model in local if model.completes]
-    models += [entry(model, "embed") for model in local if model.kind == ModelKind.EMBEDDINGS]
+    models += [entry(model, "autocomplete") for model in local if model.completes and model.serves(COMPLETIONS.path)]
+    embedders = [model for model in local if model.kind == ModelKind.EMBEDDINGS]
+    models += [entry(model, "embed") for model in embedders if model.serves(EMBEDDINGS.path)]
     settings = {"name": "llamasup", "version": "1.0.0", "schema": "v1", "models": models}
     notes = (f"The editor extensions read {KEY_VARIABLE} from ~/.continue/.env.",) if offer.needs_key else ()
     return [Snippet("yaml", as_yaml(settings), "~/.continue/config.yaml", notes)]
@@ -70,10 +71,13 @@ def open_webui(offer: Offer) -> list[Snippet]:
     variables = {"ENABLE_OPENAI_API": "true", "OPENAI_API_BASE_URL": offer.api, "DEFAULT_MODELS": offer.main.name}
     key_names = []
     for kind, (engine, name, api) in _OPEN_WEBUI_USES.items():
-        model = next((model for model in offer.models if model.kind == kind and not model.is_cloud), None)
+        local = (model for model in offer.models if model.kind == kind and not model.is_cloud)
+        model = next((model for model in local if model.serves(ENDPOINT_FOR[kind].path)), None)
         if model:
             variables |= {engine: "openai", name: model.name, f"{api}_BASE_URL": offer.api}
             key_names.append(f"{api}_KEY")
+    if "IMAGE_GENERATION_MODEL" in variables:
+        variables["ENABLE_IMAGE_GENERATION"] = "true"
     notes = (
         "Open WebUI takes these at its first start only. Later, enter them as a connection in its admin settings.",
         "In a container 127.0.0.1 is the container: give the daemon's address from there with --address.",

@@ -240,3 +240,28 @@ def test_the_manuals_line_starts_claude_code_only_with_its_settings(llamasup, pr
     line = re.search("(?m)^.*llamasup connect claude-code.*", (ROOT / "docs/clients.md").read_text())[0]
     script = f'llamasup() {{ {llamasup}; }}; claude() {{ echo "$A"; }}; {line}'
     assert subprocess.run(["sh", "-c", script], capture_output=True, text=True, env={}).stdout == printed
+
+
+def test_open_webui_is_told_to_make_images_only_if_a_model_can(daemon, start):
+    servers = {
+        "talk": program(model="talker", routes=["/v1/chat/completions"]),
+        "edit": program(model="editor", routes=["/v1/images/edits"]),
+        "draw": program(model="painter", routes=["/v1/images/generations"]),
+    }
+    printed = connect(start(servers=servers), "open-webui")
+    assert "export ENABLE_IMAGE_GENERATION=true\n" in printed
+    assert "export IMAGE_GENERATION_MODEL=painter\n" in printed
+    assert "IMAGE" not in connect(daemon, "open-webui")
+
+
+def test_a_client_gets_only_names_that_serve_its_route(start):
+    routes = {"talk": "/v1/chat/completions", "fill": "/infill", "respond": "/v1/responses", "message": "/v1/messages"}
+    daemon = start(servers={name: program(model=name, routes=[route]) for name, route in routes.items()})
+    chosen = {"llm": "talk", "llama.vim": "fill", "codex": "respond", "claude-code": "message", "anthropic": "message"}
+    assert {client: quick.as_json(daemon, "connect", client)["model"] for client in chosen} == chosen
+    assert [model["model_name"] for model in yaml.safe_load(connect(daemon, "llm"))] == ["talk"]
+    refused = daemon.cli("connect", "claude-code", "--model", "talk")
+    assert (refused.returncode, "does not serve /v1/messages" in refused.stderr) == (1, True)
+    redirect = {"when": {"path": "/v1/messages"}, "pool": "second"}
+    daemon.reload(pools={"first": {"use": "talk/talk", "redirect": redirect}, "second": {"use": "message/message"}})
+    assert quick.as_json(daemon, "connect", "claude-code")["model"] == "first"
