@@ -109,9 +109,11 @@ ENDPOINTS = (
     Endpoint("/v1/images/edits", (), DialectName.IMAGES, ModelKind.IMAGES, takes_forms=True),
     Endpoint("/v1/images/variations", (), DialectName.IMAGES, ModelKind.IMAGES, takes_forms=True),
     Endpoint("/v1/systemone", generates=False),
-    Endpoint("/tts", takes_forms=True, answers_with_sound=True),
+    Endpoint("/tts", kind=ModelKind.SPEECH, takes_forms=True, answers_with_sound=True),
     Endpoint("/completion", ("/completions",), DialectName.NATIVE, has_turns=True, prompt_lists=("prompt",)),
-    Endpoint("/embedding", ("/embeddings",), generates=False, prompt_lists=("input", "content")),
+    Endpoint(
+        "/embedding", ("/embeddings",), kind=ModelKind.EMBEDDINGS, generates=False, prompt_lists=("input", "content")
+    ),
     Endpoint("/infill", dialect=DialectName.NATIVE, has_turns=True),
     Endpoint("/tokenize", needs_slot=False),
     Endpoint("/detokenize", needs_slot=False),

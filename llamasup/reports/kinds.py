@@ -1,6 +1,6 @@
 """Works out what a model is for, also where its server does not say."""
 
-from llamasup.config.endpoints import ENDPOINT_FOR, ModelKind
+from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
 from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
 
@@ -18,4 +18,6 @@ def assumed_kind(fleet: Fleet, target: Target) -> ModelKind:
     for name, pool in settings.config.pools.items():
         if pool.default_for and target in map(fleet.real_target, settings.targets_of(name)):
             paths.update(pool.default_for)
-    return next((kind for kind, endpoint in ENDPOINT_FOR.items() if endpoint.path in paths), ModelKind.CHAT)
+    # A route that takes no slot, such as /tokenize, works with a model of any kind.
+    kinds = {ENDPOINT_AT[path].kind for path in paths if ENDPOINT_AT[path].needs_slot}
+    return next((kind for kind in ModelKind if kind in kinds), ModelKind.CHAT)

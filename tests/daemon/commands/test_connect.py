@@ -265,3 +265,19 @@ def test_a_client_gets_only_names_that_serve_its_route(start):
     redirect = {"when": {"path": "/v1/messages"}, "pool": "second"}
     daemon.reload(pools={"first": {"use": "talk/talk", "redirect": redirect}, "second": {"use": "message/message"}})
     assert quick.as_json(daemon, "connect", "claude-code")["model"] == "first"
+
+
+def test_a_pool_is_for_what_its_default_routes_are_for(start, upstream):
+    kinds = {
+        "/embeddings": "embeddings",
+        "/v1/audio/translations": "transcription",
+        "/v1/images/edits": "images",
+        "/v1/images/variations": "images",
+        "/tts": "speech",
+        "/tokenize": "chat",
+    }
+    pools = {f"p{number}": {"use": f"lan/m{number}", "default_for": path} for number, path in enumerate(kinds)}
+    daemon = start(servers={"lan": upstream().server()}, pools=pools)
+    assert [target["kind"] for target in daemon.http.get("/admin/probe").json()["targets"]] == list(kinds.values())
+    roles = {model["model"]: model["roles"][0] for model in yaml.safe_load(connect(daemon, "continue"))["models"]}
+    assert roles == {"p5": "chat", "p0": "embed"}
