@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamasup.config.keys import KEY_NAME, new_key, read_key_lines
 from llamasup.config.loader import load_settings, read_config
-from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.errors import ConfigError, LlamasupError, did_you_mean
 from llamasup.library.owner import account_for
 from llamasup.library.user_file import UserFile, cannot_write
 from llamasup.setup.draft import KEYS_FILE
@@ -24,7 +24,9 @@ def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iter
     if not KEY_NAME.fullmatch(name):
         raise LlamasupError(f"'{name[:200]}' cannot be a key's name. Use up to 64 letters, digits, '-', '_' and '.'.")
     key = new_key()
-    config, _ = read_config(config_path)
+    config, document = read_config(config_path)
+    if not config.api_keys_file and "api_keys_file" in document.data:
+        raise ConfigError([document.problem(["api_keys_file"], "has no value. Name a file, or take this line out.")])
     with ExitStack() as changes:
         if config.api_keys_file:
             file = _editable(config.api_keys_file)

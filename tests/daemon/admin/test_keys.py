@@ -6,7 +6,10 @@ tests/system/install tries a restricted key on every route and port, and through
 import json
 
 import psutil
+import pytest
 
+from llamasup.errors import ConfigError
+from llamasup.library.keys import adding_key
 from tests.rig import quick
 from tests.rig.daemon import error_of, gpu, presets, run_cli, served_by
 from tests.rig.fleet import KEY
@@ -45,6 +48,14 @@ def test_the_first_key_is_made_only_after_asking_and_leaves_the_admin_one(start,
     assert daemon.chat("up/m", headers={"x-api-key": key}).is_success
     assert daemon.cli("status").returncode == 0
     assert (daemon.folder / "keys").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_blank_api_keys_file_is_named_before_anything_is_changed(tmp_path):
+    config = tmp_path / "llamasup.yaml"
+    config.write_text("keep_alive: 5s\napi_keys_file:\n")
+    with pytest.raises(ConfigError, match=r"llamasup.yaml:2: .*take this line out"), adding_key(config, "kid", print):
+        pass
+    assert list(tmp_path.iterdir()) == [config]
 
 
 def test_the_first_key_can_be_agreed_to_from_another_machine(make_daemon):
