@@ -74,10 +74,13 @@ def _read_each(memory: Memory, occupants: Mapping[str, Occupant]) -> dict[str, M
 
 def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str, Occupant]) -> MemoryUse:
     here = {name: occupant for name, occupant in occupants.items() if key in occupant.charged_bytes}
-    measured = {} if reading.suspended else device.usage([pid for each in here.values() for pid in each.pids])
     ours = {}
+    measured = set()
     for name, occupant in here.items():
-        found = [measured[pid] for pid in occupant.pids if pid in measured]
+        # Each model is read by itself, since the RAM of several processes is much slower to read than that of one.
+        found = [] if reading.suspended else list(device.usage(occupant.pids).values())
+        if found:
+            measured.add(name)
         # On an APU, the RAM that the GPU driver takes for a model does not appear in any process's figures.
         is_hidden = key == RAM and occupant.is_on_an_apu
         ours[name] = _together(found) if found and not is_hidden else Usage(occupant.charged_bytes[key])

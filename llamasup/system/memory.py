@@ -78,14 +78,22 @@ class Ram:
         """Returns the RAM use of `pids`, or of all processes if it is None, by pid.
 
         Mapped weights are left out unless they are locked, because they are page cache, which already counts as free.
+
+        If several `pids` are given, a page that a fork has left shared is divided among its users, so that the figures
+        can be added up. That is slower, since the kernel walks through each process's pages.
         """
+        may_share = pids is not None and len(pids) > 1
         found = {}
         if pids is None:
             pids = psutil.pids()
         for pid in pids:
             fields = _numbers(Path(f"/proc/{pid}/status"))
-            if "RssAnon:" in fields:
-                found[pid] = Usage(min(fields["VmRSS:"], fields["RssAnon:"] + fields.get("VmLck:", 0)) * 1024)
+            if "RssAnon:" not in fields:
+                continue
+            anonymous_kib = fields["RssAnon:"]
+            if may_share:  # kernels before 5.3 lack this figure
+                anonymous_kib = _numbers(Path(f"/proc/{pid}/smaps_rollup")).get("Pss_Anon:", anonymous_kib)
+            found[pid] = Usage(min(fields["VmRSS:"], anonymous_kib + fields.get("VmLck:", 0)) * 1024)
         return found
 
 

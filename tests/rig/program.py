@@ -4,6 +4,7 @@ Run it with a port. Each request's `input` or `prompt` may be the seconds to wai
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,7 +17,11 @@ ROUTES = ["/v1/audio/speech", "/v1/audio/transcriptions", "/v1/images/generation
 
 
 def program(*words, **settings):
-    """The settings of a server that runs this file. `helper` adds a process, and `apart` gives that its own session."""
+    """The settings of a server that runs this file.
+
+    `helper` adds a process, and `apart` gives that its own session. `greedy` takes 200 MiB, and `forked` then adds two
+    processes that share them.
+    """
     command = [sys.executable, "-S", __file__, "{port}", *words]
     return {"device": "cpu", "priority": "interactive", "command": command, "model": "m", "routes": ROUTES} | settings
 
@@ -63,5 +68,9 @@ if __name__ == "__main__":
     if "helper" in sys.argv:
         subprocess.Popen(["sleep", "100"], start_new_session="apart" in sys.argv)
     held = b"x" * 200 * 2**20 if "greedy" in sys.argv else b""
+    for _ in range(2 if "forked" in sys.argv else 0):
+        if not os.fork():
+            time.sleep(100)
+            sys.exit()
     ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
     time.sleep(100)  # with its port closed

@@ -168,11 +168,12 @@ def test_a_program_that_fails_its_health_check_is_replaced(start):
 def test_a_program_that_takes_more_than_it_declared_is_charged_what_it_takes(start, card):
     put(card.proc / "self/cgroup", "0::/ours")
     put(card.sys / "fs/cgroup/ours/memory.max", 300 * MIB)
-    servers = {"tts": program("greedy", memory="50MiB"), "other": program(model="other", memory="150MiB")}
+    servers = {"tts": program("greedy", "forked", memory="50MiB"), "other": program(model="other", memory="150MiB")}
     daemon = start(servers=servers, env=card.env)
     speak(daemon).raise_for_status()
     eventually((daemon.state / "measurements.json").exists)
     assert daemon.cli_json("check")["models"][0]["source"] == "measured"
+    assert 200 * MIB < daemon.model("tts/m")["memory_bytes"] < 250 * MIB  # what its processes share counts once
     daemon.admin("load", model="other").raise_for_status()
     assert "tts/m: unloaded: making room for other/other" in daemon.log
 
