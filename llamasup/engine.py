@@ -121,6 +121,7 @@ class ModelSpec(ABC):
     continues_answers: bool = False
     # A model whose memory is only declared may take more at any time, so it is measured for as long as it runs.
     memory_is_declared: bool = False
+    may_run_elsewhere: bool = False  # its processes may be only a client of what holds the memory, such as a container
     placement: Placement = Placement()  # noqa: RUF009
     keeps_weights_in_ram: bool = False  # whether some of its weights stay in system RAM even when it has a GPU
     gains_by_read_ahead: bool = False

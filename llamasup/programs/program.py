@@ -51,6 +51,7 @@ class Program:
             routes=server.routes,
             size_bytes=server.memory or 0,
             memory_is_declared=True,
+            may_run_elsewhere=bool(server.stop_command),
         )
         return ModelSet(
             self.server_name,

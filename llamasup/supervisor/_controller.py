@@ -174,7 +174,12 @@ class Controller:
             charged_bytes = used_bytes(self.scheduler.residents[self.key(name)].charges)
             is_on_an_apu = any(card.ram_share for card in self.guard.sizer.cards_of(instance.spec))
             if instance.pid:
-                occupants[self.key(name)] = Occupant(instance.pids(), charged_bytes, is_on_an_apu)
+                occupants[self.key(name)] = Occupant(
+                    pids=instance.pids(),
+                    charged_bytes=charged_bytes,
+                    is_on_an_apu=is_on_an_apu,
+                    may_run_elsewhere=instance.spec.may_run_elsewhere,
+                )
         return occupants
 
     def files_in_ram(self) -> list[Path]:

@@ -78,13 +78,23 @@ def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str
     measured = set()
     for name, occupant in here.items():
         # Each model is read by itself, since the RAM of several processes is much slower to read than that of one.
-        found = [] if reading.suspended else list(device.usage(occupant.pids).values())
-        if found:
+        usage = None if reading.suspended else _measure(key, device, occupant)
+        ours[name] = usage or Usage(occupant.charged_bytes[key])
+        if usage:
             measured.add(name)
-        # On an APU, the RAM that the GPU driver takes for a model does not appear in any process's figures.
-        is_hidden = key == RAM and occupant.is_on_an_apu
-        ours[name] = _together(found) if found and not is_hidden else Usage(occupant.charged_bytes[key])
     return MemoryUse(reading, ours, is_measured=bool(measured))
+
+
+def _measure(key: str, device: Memory, occupant: Occupant) -> Usage | None:
+    """Returns what a model holds of one device, or None if the figures of its processes do not show that."""
+    # On an APU, the RAM that the GPU driver takes for a model does not appear in any process's figures.
+    if key == RAM and occupant.is_on_an_apu:
+        return None
+    found = device.usage(occupant.pids)
+    usage = _together(found.values())
+    # The client of a container takes a little RAM, but nothing of a card.
+    may_be_only_a_client = key == RAM and occupant.may_run_elsewhere and usage.bytes < occupant.charged_bytes[key]
+    return usage if found and not may_be_only_a_client else None
 
 
 def _together(usages: Iterable[Usage]) -> Usage:

@@ -27,6 +27,7 @@ class Occupant(NamedTuple):
     pids: list[int]
     charged_bytes: Mapping[str, int]  # by device
     is_on_an_apu: bool
+    may_run_elsewhere: bool  # `pids` may be only a client of what holds the memory, such as a container
 
 
 class MemoryUser(Protocol):

@@ -178,6 +178,18 @@ def test_a_program_that_takes_more_than_it_declared_is_charged_what_it_takes(sta
     assert "tts/m: unloaded: making room for other/other" in daemon.log
 
 
+def test_a_containers_ram_counts_as_ours_although_only_its_client_can_be_measured(start, card):
+    put(card.proc / "self/cgroup", "0::/ours")
+    put(card.sys / "fs/cgroup/ours/memory.max", 1024 * MIB)
+    box = program(memory="700MiB", stop_command=["sh", "-c", f"echo anon 0 > {card.sys}/fs/cgroup/ours/memory.stat"])
+    rival = program(model="rival", memory="700MiB", vram_wait="0s")
+    daemon = start(servers={"box": box, "rival": rival}, env=card.env)
+    speak(daemon).raise_for_status()
+    put(card.sys / "fs/cgroup/ours/memory.stat", f"anon {650 * MIB}")
+    daemon.admin("load", model="rival").raise_for_status()
+    assert "box/m: unloaded: making room for rival/rival" in daemon.log
+
+
 def test_a_card_is_found_without_llama_cpp(start, card):
     servers = {name: program(device="gpu", model=name, memory="600MiB") for name in ("one", "two")}
     daemon = start(servers=servers, llama_server="/nonexistent/llama-server", env=card.env)
