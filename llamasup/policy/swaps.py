@@ -39,6 +39,7 @@ from llamasup.policy.swap_state import (
     Failure,
     Phase,
     Refuse,
+    Resident,
     Seat,
     Server,
     SwapRules,
@@ -114,13 +115,17 @@ class Scheduler(Decider):
         server.may_guess = True
 
     def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
-        """Closes a server (rule 12), or reopens it if `reason` is None."""
+        """Closes a server (rule 12), or reopens it if `reason` is None.
+
+        On reopening, a model that is still draining goes back into service, unless it has another reason to retire.
+        """
+        for resident in self.residents_of(server):
+            if not self._has_its_own_reason_to_retire(resident):
+                resident.retiring = reason
         server.closed = reason
         server.may_guess = True
         if not reason:
             return self._decide(now)
-        for resident in self.residents_of(server):
-            resident.retiring = reason
         wanted = {head.model for head in self.waiting.heads() if self.seat_of(head.model).server is server}
         refused = [action for model in sorted(wanted) for action in self._refuse_all(model, reason)]
         return [*refused, *self._decide(now)]
@@ -321,8 +326,9 @@ class Scheduler(Decider):
             self._sent_away[model] = self.seat_of(model)
             self._freed_by_hand[model] = self.seat_of(model)
         resident = self.residents.get(model)
-        # An admin's unload can be called off, so it must not replace an earlier reason for retiring.
-        if resident and not (resident.retiring and reason.code == Why.UNLOAD):
+        # An admin's unload can be called off, so it must not replace an earlier reason for retiring. It does replace
+        # that of a closed server, which ends when the server reopens.
+        if resident and not (self._has_its_own_reason_to_retire(resident) and reason.code == Why.UNLOAD):
             resident.retiring = reason
         return self._decide(now)
 
@@ -332,7 +338,7 @@ class Scheduler(Decider):
         self._sent_away.pop(model, None)
         self._freed_by_hand.pop(model, None)
         if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
-            resident.retiring = None
+            resident.retiring = self.seat_of(model).server.closed
         return self._decide(now)
 
     def on_hold(self, is_held: bool, now: float, server: Server | None = None) -> list[Action]:
@@ -358,6 +364,10 @@ class Scheduler(Decider):
     def _may_have_been_frozen(self, ticket: Ticket, granted_at: float) -> bool:
         server = self.seat_of(ticket.model).server
         return not ticket.interactive and server.rules.makes_way and server.hold_changed_at > granted_at
+
+    def _has_its_own_reason_to_retire(self, resident: Resident) -> bool:
+        """Tells whether the model is retiring for any other reason than that its server is closed."""
+        return resident.retiring not in (None, self.seat_of(resident.model).server.closed)
 
     def _forget_unloads_on(self, server: Server) -> None:
         self._sent_away = {model: seat for model, seat in self._sent_away.items() if seat.server is not server}

@@ -59,6 +59,35 @@ def test_a_loan_does_not_undo_an_unload_by_hand(unloaded_at):
     assert host.run().loads == ["gpu/chat"]
 
 
+def test_a_loan_that_ends_while_a_model_drains_leaves_the_model_in_service():
+    host = Host(FLEET)
+    host.request(1, "gpu/chat", seconds=300)
+    lend(host, 100, 200)
+    later = host.request(210, "gpu/chat")
+    assert host.run(until=220).outcomes == {later: "answered"}
+    assert host.run().loads == ["gpu/chat"]
+
+
+@pytest.mark.parametrize("reason", [BY_HAND, Reason(Why.RELOAD, "changed")], ids=str)
+@pytest.mark.parametrize("moment", [50, 150])
+def test_a_loan_that_ends_while_a_model_drains_leaves_it_any_other_reason_to_go(reason, moment):
+    host = Host(FLEET)
+    host.request(1, "gpu/chat", seconds=300)
+    host.at(moment, lambda: host.scheduler.on_retire("gpu/chat", reason, moment))
+    lend(host, 100, 200)
+    assert host.run(until=250).scheduler.residents["gpu/chat"].retiring == reason
+
+
+@pytest.mark.parametrize("unloaded_at", [50, 150])
+def test_calling_off_an_unload_does_not_keep_a_model_on_a_lent_card(unloaded_at):
+    host = Host(FLEET)
+    host.request(1, "gpu/chat", seconds=300)
+    unload(host, unloaded_at, "gpu/chat")
+    lend(host, 100, 1000)
+    host.at(160, lambda: host.scheduler.on_unload_called_off("gpu/chat", 160))
+    assert not host.run(until=400).processes
+
+
 def test_an_unload_by_hand_keeps_the_card_free_of_other_servers_guesses_until_it_is_used_again():
     host = Host(FLEET)
     host.servers["gpu"].rules = SwapRules(idle_load="gpu/chat")
