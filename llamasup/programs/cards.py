@@ -1,6 +1,6 @@
 """Finds the devices whose memory a program uses. A device gets the same key as it has for llama.cpp servers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from llamasup.config.schema import CommandServer
@@ -10,6 +10,10 @@ from llamasup.llama.build import Device, find_build
 from llamasup.llama.devices import Memory, find_gpus
 from llamasup.system.amdgpu import AmdCard, amd_cards
 from llamasup.system.nvidia import NvidiaCard, nvidia_cards
+
+_CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_HIP_VARIABLE = "HIP_VISIBLE_DEVICES"
+_ROCR_VARIABLE = "ROCR_VISIBLE_DEVICES"
 
 
 def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]) -> Memory:
@@ -23,27 +27,54 @@ def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]
     memory = Memory()
     with suppress(LlamasupError):
         memory = find_gpus(find_build(llama_server, {key: env[key] for key in env if not key.startswith("LLAMA_")}))
-    if not memory.devices:
-        memory = _cards_of_the_kernel(env)
+    memory = _without_hidden_cards(memory, env) if memory.devices else _cards_of_the_kernel(env)
     if not memory.devices and server.require_gpu:
         raise LlamasupError("no GPU is found. Check the driver and the user's groups, or set require_gpu: false.")
     first = memory.part(Placement(only=0))
     return first if (server.memory or 0) <= first.total_bytes() else memory
 
 
-def _cards_of_the_kernel(env: Mapping[str, str]) -> Memory:
-    """Returns the NVIDIA cards, or the AMD cards if there are no NVIDIA ones, except those that `env` hides.
+def _without_hidden_cards(listed: Memory, env: Mapping[str, str]) -> Memory:
+    """Returns those of llama.cpp's devices that `env` shows to a CUDA or ROCm program, in that program's order.
 
-    This is for a host whose llama.cpp is missing or has no GPU back end.
+    Back ends such as Vulkan ignore the variables that hide cards from such a program. The list is returned as it is if
+    none of the cards that are shown can be found in it.
     """
+    hides_cards = env.keys() & {_CUDA_VARIABLE, _HIP_VARIABLE, _ROCR_VARIABLE}
+    if not hides_cards or listed.devices[0].back_end in ("CUDA", "ROCm"):
+        return listed
+    pairs = [*zip(listed.devices, listed.sensors, strict=True), *listed.others]
+    names = [next((device.name for device, sensor in pairs if sensor == card), "") for card in _visible_cards(env)]
+    shown = listed.part(Placement(tuple(names)))
+    return shown if shown.devices else listed
+
+
+def _visible_cards(env: Mapping[str, str]) -> Sequence[AmdCard | NvidiaCard]:
+    """Returns the NVIDIA cards that `env` shows, or the AMD ones if there is no NVIDIA card or `env` chooses AMD's."""
+    # ROCR's variable is applied first. HIP reads CUDA's variable if its own is not set.
+    amd_variables = (_ROCR_VARIABLE, _HIP_VARIABLE if _HIP_VARIABLE in env else _CUDA_VARIABLE)
+    amd = _shown_by(amd_variables, amd_cards(), env)
     nvidia = nvidia_cards()
-    cards: list[AmdCard | NvidiaCard] = [*(nvidia or amd_cards())]
-    variables = ("CUDA_VISIBLE_DEVICES",) if nvidia else ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+    if not nvidia or (amd and env.keys() & {_HIP_VARIABLE, _ROCR_VARIABLE}):
+        return amd
+    return _shown_by((_CUDA_VARIABLE,), nvidia, env)
+
+
+def _shown_by(
+    variables: Sequence[str], cards: Sequence[AmdCard | NvidiaCard], env: Mapping[str, str]
+) -> Sequence[AmdCard | NvidiaCard]:
+    """Returns the cards that are left once each of these variables, if set, has chosen some by number or by UUID."""
     for variable in filter(env.__contains__, variables):
-        by_name = {str(number): card for number, card in enumerate(cards)} | {card.uuid: card for card in nvidia}
+        by_name = {str(number): card for number, card in enumerate(cards)}
+        by_name |= {card.uuid: card for card in cards if isinstance(card, NvidiaCard)}
         cards = [by_name[name] for name in env[variable].replace(" ", "").split(",") if name in by_name]
+    return cards
+
+
+def _cards_of_the_kernel(env: Mapping[str, str]) -> Memory:
+    """Returns the cards that `env` shows, for a host whose llama.cpp is missing or has no GPU back end."""
     found = {}
-    for number, card in enumerate(cards):
+    for number, card in enumerate(_visible_cards(env)):
         with suppress(OSError):
             reading = card.read()
             name = card.name if isinstance(card, NvidiaCard) else f"AMD GPU at {card.folder.name}"
