@@ -19,8 +19,8 @@ _ROCR_VARIABLE = "ROCR_VISIBLE_DEVICES"
 def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]) -> Memory:
     """Returns the memory that a `command` server uses. It blocks, and raises LlamasupError if the server must not run.
 
-    A GPU server uses the first card that is visible with `env`. If its `memory` setting is more than that card has, it
-    uses all the visible cards.
+    A GPU server uses the first card that is visible with `env`. If its `memory` setting is more than that card has
+    beside the reserve, it uses all the visible cards.
     """
     if server.device != "gpu":
         return Memory()
@@ -31,7 +31,7 @@ def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]
     if not memory.devices and server.require_gpu:
         raise LlamasupError("no GPU is found. Check the driver and the user's groups, or set require_gpu: false.")
     first = memory.part(Placement(only=0))
-    return first if (server.memory or 0) <= first.total_bytes() else memory
+    return first if (server.memory or 0) <= first.total_bytes() - server.reserve_bytes else memory
 
 
 def _without_hidden_cards(listed: Memory, env: Mapping[str, str]) -> Memory:

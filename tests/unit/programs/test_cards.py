@@ -44,3 +44,8 @@ def test_a_back_end_that_has_hidden_the_other_cards_itself_is_believed(charged_o
 def test_a_device_that_matches_no_card_of_the_kernel_keeps_the_key_that_llama_cpp_servers_have(charged_on, tmp_path):
     apu = {"Vulkan0": ("Radeon 8060S", 98304)}
     assert charged_on(apu, {"HIP_VISIBLE_DEVICES": "0"}) == list(find_gpus(build_with(tmp_path, apu)).parts)
+
+
+def test_a_program_that_does_not_fit_beside_the_reserve_of_one_card_gets_them_all(charged_on):
+    assert charged_on(BOTH, {}, "15GiB") == [FIRST]
+    assert charged_on(BOTH, {}, "16GiB") == [FIRST, SECOND]
