@@ -213,8 +213,7 @@ class ProgramInstance(Freezable):
         if not self._group:
             return
         if not self._is_condemned:
-            self._group.leader.send(signal.SIGTERM)
-            await self._group.leader.exits_within(STOP_SECONDS)
+            await self._group.terminate(family, STOP_SECONDS)
         self._group.kill()
         for process in family:  # a process may have left the process group
             process.send(signal.SIGKILL)

@@ -113,13 +113,15 @@ class Process:
 class ProcessGroup:
     """Runs a program in a session of its own.
 
-    The whole group ends when its leader does, or when we do, however we die.
+    The whole group ends when its leader does, or when we do, however we die. Only `terminate` lets the others outlive
+    the leader for a while.
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, on_line: Callable[[str], None]):
         self._loop = asyncio.get_running_loop()
         self._on_line = on_line
         self._partial_line = b""
+        self._terminating = asyncio.Lock()
         self._output, child_output = os.pipe()
         try:
             self._popen = subprocess.Popen(
@@ -146,6 +148,16 @@ class ProcessGroup:
         self._next_read = self._loop.call_soon(self._loop.add_reader, self._output, self._on_readable)
         self.ended = asyncio.create_task(self._clean_up_after_leader())
 
+    async def terminate(self, processes: Sequence[Process], seconds: float) -> None:
+        """Sends SIGTERM to these processes, and waits for up to `seconds` until all have exited.
+
+        The group is not killed meanwhile, since its leader may be a wrapper script that exits at once.
+        """
+        async with self._terminating:
+            for process in processes:
+                process.send(signal.SIGTERM)
+            await asyncio.gather(*(process.exits_within(seconds) for process in processes))
+
     def kill(self) -> None:
         # Once the leader has been reaped, its pid may be reused by another process group.
         if self._popen.returncode is not None:
@@ -159,7 +171,8 @@ class ProcessGroup:
     async def _clean_up_after_leader(self) -> int:
         """Waits for the leader to exit, kills the rest of the group, and returns the leader's exit status."""
         await self.leader.exited.wait()
-        self.kill()
+        async with self._terminating:
+            self.kill()
         while self._read_output() is _Pipe.HAD_DATA:
             pass
         self._next_read.cancel()

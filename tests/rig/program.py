@@ -5,6 +5,7 @@ Run it with a port. Each request's `input` or `prompt` may be the seconds to wai
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -20,7 +21,7 @@ def program(*words, **settings):
     """The settings of a server that runs this file.
 
     `helper` adds a process, and `apart` gives that its own session. `greedy` takes 200 MiB, and `forked` then adds two
-    processes that share them.
+    processes that share them. `tidy` takes a moment to exit at SIGTERM, and then leaves the file `tidied`.
     """
     command = [sys.executable, "-S", __file__, "{port}", *words]
     return {"device": "cpu", "priority": "interactive", "command": command, "model": "m", "routes": ROUTES} | settings
@@ -64,7 +65,15 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
+def tidy_up(*_):
+    time.sleep(0.2)
+    Path("tidied").touch()
+    os._exit(0)
+
+
 if __name__ == "__main__":
+    if "tidy" in sys.argv:
+        signal.signal(signal.SIGTERM, tidy_up)
     if "helper" in sys.argv:
         subprocess.Popen(["sleep", "100"], start_new_session="apart" in sys.argv)
     held = b"x" * 200 * 2**20 if "greedy" in sys.argv else b""

@@ -153,6 +153,14 @@ def test_an_unload_and_a_stop_end_even_a_helper_that_has_set_itself_apart(start)
     assert (daemon.folder / "stops").read_text() == "\n\n"
 
 
+def test_a_program_behind_a_wrapper_script_gets_sigterm_and_time_to_exit(start):
+    wrapped = ["sh", "-c", '"$@"; echo ended', "wrapper", *program("tidy")["command"]]
+    daemon = start(servers={"tts": program(command=wrapped)})
+    speak(daemon).raise_for_status()
+    daemon.admin("unload").raise_for_status()
+    assert (daemon.folder / "tidied").exists()
+
+
 def test_a_program_that_fails_its_health_check_is_replaced(start):
     daemon = start(servers={"tts": program(stall_timeout="1s"), "lost": program(model="lost", health="/ready")})
     speak(daemon).raise_for_status()
