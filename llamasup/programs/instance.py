@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 from collections import deque
 from contextlib import suppress
@@ -28,7 +27,7 @@ from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.provider_errors import diagnose_provider
 from llamasup.system.freezable import Freezable
-from llamasup.system.processes import Effort, Process, ProcessGroup, effort_of, free_port
+from llamasup.system.processes import Effort, Family, Process, ProcessGroup, effort_of, free_port
 
 log = logging.getLogger("llamasup.programs")
 
@@ -36,6 +35,7 @@ STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
 LOGGED_LINES = 200  # the most lines of output that are logged for one start
 _ASK_SECONDS = 2
+_LOOK_FOR_HELPERS_SECONDS = 1  # during a load
 _KEPT_CHARACTERS = 300
 _WHISPERS_PATH = "/inference"  # whisper.cpp's default path for transcriptions
 
@@ -60,6 +60,7 @@ class ProgramInstance(Freezable):
         self._url = ""
         self._paths: dict[str, str] = {}  # the program's own path for each endpoint that it serves at another path
         self._group: ProcessGroup | None = None
+        self._family: Family | None = None
         self._stop_command: StopCommand | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._last_lines: deque[str] = deque(maxlen=2)
@@ -73,11 +74,7 @@ class ProgramInstance(Freezable):
         return bool(self._is_serving and self.process and not self.process.exited.is_set() and not self._is_condemned)
 
     def pids(self) -> list[int]:
-        if not self.process or self.process.exited.is_set():
-            return []
-        with suppress(OSError):
-            return [self.process.pid, *self.process.children()]
-        return [self.process.pid]
+        return [process.pid for process in self._find_processes()]
 
     def url_of(self, path: str) -> str:
         return self._url + self._paths.get(path, path)
@@ -97,15 +94,20 @@ class ProgramInstance(Freezable):
         command = with_port(program.server.command, port)
         self._group = ProcessGroup(command, program.env_for(port), program.folder, self._on_line)
         self.process = self._group.leader
+        self._family = Family(self.process)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
         assert self.process
         started = self._clock()
         health = self._program.server.health
+        looked_at = started
         while (status := None if self.is_frozen else await self._status_of("GET", health)) != 200:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.01), 0.25)):
                 raise LlamasupError(f"{await self._exit()}: {' | '.join(self._last_lines) or 'it left no message'}")
+            if self._clock() > looked_at + _LOOK_FOR_HELPERS_SECONDS:
+                looked_at = self._clock()
+                self._find_processes()
             if status in (404, 405):
                 raise LlamasupError(f"it answers {health} with {status}; set `health` to a path that it serves")
             if elapsed > load_timeout:
@@ -126,6 +128,7 @@ class ProgramInstance(Freezable):
         health = self._program.server.health
         effort = self._effort()
         while not await self.process.exits_within(meter.period):
+            self._find_processes()
             is_alive = self._has_spoken or self.is_frozen or await self._status_of("GET", health, meter.period) == 200
             self._has_spoken = False
             sign = Sign.ALIVE
@@ -158,6 +161,7 @@ class ProgramInstance(Freezable):
             self._stop_command.errand.begin()
         if self._group:
             self._group.kill()
+        self._send(signal.SIGKILL)
 
     # Errors, counts and readings
 
@@ -204,8 +208,7 @@ class ProgramInstance(Freezable):
         A program that has been marked as failed gets no SIGTERM.
         """
         self.thaw()
-        family = self._family()
-        is_running = bool(family)
+        is_running = self.process in self._find_processes()
         if self._stop_command:
             status = await self._stop_command.run()
             if status and is_running:
@@ -213,18 +216,16 @@ class ProgramInstance(Freezable):
         if not self._group:
             return
         if not self._is_condemned:
-            await self._group.terminate(family, STOP_SECONDS)
+            await self._group.terminate(self._find_processes(), STOP_SECONDS)
+        family = self._find_processes()
         self._group.kill()
         for process in family:  # a process may have left the process group
             process.send(signal.SIGKILL)
         await asyncio.gather(*(process.exits_within(KILL_SECONDS) for process in family))
 
-    def _family(self) -> list[Process]:
-        family = []
-        for pid in self.pids():
-            with suppress(OSError):
-                family.append(Process(pid))
-        return family
+    def _find_processes(self) -> list[Process]:
+        """Returns the program's living processes, and remembers them, so that they can be ended after it crashes."""
+        return self._family.find_members() if self._family else []
 
     def _send(self, number: signal.Signals) -> None:
         """Sends a signal to each of the program's processes.
@@ -232,9 +233,8 @@ class ProgramInstance(Freezable):
         It does not signal the process group, which includes the warden. The warden kills the program if the daemon
         dies, so it must never be frozen.
         """
-        for pid in self.pids():
-            with suppress(OSError):
-                os.kill(pid, number)
+        for process in self._find_processes():
+            process.send(number)
 
     def _effort(self) -> Effort:
         efforts = [effort_of(pid) for pid in self.pids()]

@@ -17,13 +17,14 @@ from llamasup.system.pidfd import pidfd_open, pidfd_send_signal
 
 MAX_LINE_BYTES = 16 * 1024
 _READ_PAUSE_SECONDS = 0.02
+_WARDEN = "llamasup-warden"
 
 # This script starts a warden process in the new process group, and then execs the program. The warden waits for EOF on
 # a pipe that only we hold open, and then kills the group. PR_SET_PDEATHSIG is not enough, since it would reach neither
 # a grandchild nor a stopped process.
-_LAUNCHER = """
+_LAUNCHER = f"""
 exec 3<&0 </dev/null
-(/bin/sh -c 'trap "" HUP INT TERM; read _; kill -KILL 0' llamasup-warden <&3 >/dev/null 2>&1 &)
+(/bin/sh -c 'trap "" HUP INT TERM; read _; kill -KILL 0' {_WARDEN} <&3 >/dev/null 2>&1 &)
 exec "$@" 3<&-
 """
 
@@ -207,6 +208,35 @@ class ProcessGroup:
         for line in filter(None, lines):
             self._on_line(line[:MAX_LINE_BYTES].decode(errors="replace"))
         return _Pipe.HAD_DATA if chunk else _Pipe.CLOSED
+
+
+class Family:
+    """Remembers a process and its descendants, since they can no longer be found once their parent has exited."""
+
+    def __init__(self, leader: Process) -> None:
+        self._members = {leader.pid: leader}
+
+    def find_members(self) -> list[Process]:
+        """Looks for new descendants of the known members, and returns all the living members, the oldest first."""
+        self._members = {pid: member for pid, member in self._members.items() if not member.exited.is_set()}
+        descendants: dict[int, list[str]] = {}
+        for member in self._members.values():
+            if member.pid not in descendants:
+                with suppress(OSError):
+                    descendants |= member.children()
+        for pid, command in descendants.items():
+            if pid not in self._members and not _may_be_a_warden(command):
+                with suppress(OSError):
+                    self._members[pid] = Process(pid)
+        return list(self._members.values())
+
+
+def _may_be_a_warden(command: list[str]) -> bool:
+    """Tells whether this may be the command line of a warden, which descends from its group's leader while it starts.
+
+    Until its exec a warden has the launcher's command line, and during its exec it has none.
+    """
+    return not command or _LAUNCHER in command or _WARDEN in command
 
 
 class Errand:

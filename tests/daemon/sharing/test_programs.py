@@ -143,14 +143,19 @@ def test_a_program_and_its_helpers_are_frozen_together_and_die_with_the_daemon(s
     assert not mark.exists()
 
 
-def test_an_unload_and_a_stop_end_even_a_helper_that_has_set_itself_apart(start):
+def test_an_unload_a_crash_and_a_stop_end_even_a_helper_that_has_set_itself_apart(start):
     daemon = start(servers={"tts": program("helper", "apart", stop_command=["sh", "-c", "echo >> stops"])})
-    for end in (lambda: daemon.admin("unload"), daemon.stop):
+
+    def crash():
+        os.kill(daemon.pid("tts/m"), signal.SIGKILL)
+        eventually(lambda: daemon.log.count("tts/m: unloaded") == 2)
+
+    for end in (lambda: daemon.admin("unload"), crash, daemon.stop):
         speak(daemon).raise_for_status()
         family = family_of(daemon)
         end()
         assert (len(family), are_gone(family)) == (2, True)
-    assert (daemon.folder / "stops").read_text() == "\n\n"
+    assert (daemon.folder / "stops").read_text() == "\n\n\n"
 
 
 def test_a_program_behind_a_wrapper_script_gets_sigterm_and_time_to_exit(start):
