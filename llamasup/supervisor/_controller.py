@@ -179,6 +179,7 @@ class Controller:
                     charged_bytes=charged_bytes,
                     is_on_an_apu=is_on_an_apu,
                     may_run_elsewhere=instance.spec.may_run_elsewhere,
+                    may_hold_much_less=instance.spec.memory_is_declared or not instance.is_well,
                 )
         return occupants
 

@@ -16,11 +16,18 @@ from llamasup.config.units import MIB, show_size
 from llamasup.engine import ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.policy import vram
-from llamasup.policy.free_memory import RELEASE_SECONDS, Room, level_once_released
+from llamasup.policy.free_memory import RELEASE_SECONDS, Room
 from llamasup.policy.ledger import RAM, Charge, Need
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, Fit, Source, Verdict
-from llamasup.supervisor._readings import MemoryUse, name_holders, read_rooms, read_usage_while_awake, read_use
+from llamasup.supervisor._readings import (
+    MemoryUse,
+    name_holders,
+    read_level_once_released,
+    read_rooms,
+    read_usage_while_awake,
+    read_use,
+)
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
@@ -156,9 +163,7 @@ class Guard:
         occupants = self._host.occupants()
         if occupants and self._sizer and self._sizer.memory.gpu_sizes:
             with suppress(OSError):
-                use = await asyncio.to_thread(read_use, self._sizer.memory, occupants)
-                total_bytes = use.reading.total_bytes
-                return level_once_released(use.free_bytes, use.ours_bytes, total_bytes, is_measured=use.is_measured)
+                return await asyncio.to_thread(read_level_once_released, self._sizer.memory, occupants)
         return 0
 
     async def wait_until_released(self, level_bytes: int) -> bool:

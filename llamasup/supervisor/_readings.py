@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from llamasup.config.units import MIB, show_size
 from llamasup.engine import Memory
 from llamasup.policy import vram
+from llamasup.policy.free_memory import level_once_released
 from llamasup.policy.ledger import RAM
 from llamasup.supervisor.host import Occupant
 from llamasup.system.memory import Reading, Usage, name_of, sum_of
@@ -23,7 +24,11 @@ class MemoryUse:
 
     reading: Reading
     ours: dict[str, Usage]  # by the scheduler's name for each model
-    is_measured: bool  # if false, `ours` has what each model is charged, and not a measurement
+    measured: set[str]  # for any other model, `ours` has what it is charged
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.measured)
 
     @property
     def ours_bytes(self) -> int:
@@ -47,7 +52,22 @@ def read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
     uses = _read_each(memory, occupants).values()
     names = dict.fromkeys(name for use in uses for name in use.ours)
     ours = {name: _together(use.ours[name] for use in uses if name in use.ours) for name in names}
-    return MemoryUse(sum_of([use.reading for use in uses]), ours, any(use.is_measured for use in uses))
+    measured = {name for use in uses for name in use.measured}
+    return MemoryUse(sum_of([use.reading for use in uses]), ours, measured)
+
+
+def read_level_once_released(memory: Memory, occupants: Mapping[str, Occupant]) -> int:
+    """Returns how many bytes must be free for the memory of our models to count as released by the driver.
+
+    Nothing is expected back from a model that cannot be measured and may hold much less than its charge.
+    """
+    level_bytes = 0
+    for use in _read_each(memory, occupants).values():
+        holders = {name for name in use.ours if name in use.measured or not occupants[name].may_hold_much_less}
+        held_bytes = sum(use.ours[name].bytes for name in holders)
+        is_measured = holders <= use.measured
+        level_bytes += level_once_released(use.free_bytes, held_bytes, use.reading.total_bytes, is_measured=is_measured)
+    return level_bytes
 
 
 def read_usage_while_awake(memory: Memory, pids: list[int]) -> Usage | None:
@@ -82,7 +102,7 @@ def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str
         ours[name] = usage or Usage(occupant.charged_bytes[key])
         if usage:
             measured.add(name)
-    return MemoryUse(reading, ours, is_measured=bool(measured))
+    return MemoryUse(reading, ours, measured)
 
 
 def _measure(key: str, device: Memory, occupant: Occupant) -> Usage | None:

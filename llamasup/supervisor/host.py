@@ -28,6 +28,7 @@ class Occupant(NamedTuple):
     charged_bytes: Mapping[str, int]  # by device
     is_on_an_apu: bool
     may_run_elsewhere: bool  # `pids` may be only a client of what holds the memory, such as a container
+    may_hold_much_less: bool  # than it is charged: its charge is a declared peak, or it is not loaded and well
 
 
 class MemoryUser(Protocol):

@@ -170,6 +170,14 @@ def test_lend_returns_only_once_the_driver_has_given_the_memory_back(start, vulk
     assert lending.result().json()["memory_is_free"]
 
 
+def test_lend_does_not_wait_for_memory_that_was_only_declared(start, card):
+    box = program(device="gpu", memory="900MiB", stop_command=["true"])
+    daemon = start(servers={"box": box}, llama_server="/nonexistent/llama-server", env=card.env)
+    daemon.admin("load", model="m").raise_for_status()
+    card.set(used_mib=500)  # all of it the desktop's, so none comes back
+    assert daemon.admin("lend").json()["memory_is_free"]
+
+
 def test_a_standby_serves_while_its_hosts_gpu_is_lent(make_daemon):
     beast, athena = started_hosts(make_daemon)
     for daemon in (beast, athena):
