@@ -23,6 +23,7 @@ class Vacating:
         self._claims = claims
         self._schedule = host.schedule
         self._changes = host.changes
+        self._lender = host.lender
         self._tasks = tasks
         self._level_bytes = 0
         self._vacating: asyncio.Task[None] | None = None
@@ -63,6 +64,7 @@ class Vacating:
         deadline = time.monotonic() + self.drain_seconds
         while len(self._claims) and time.monotonic() < deadline:
             await self._changes.wait(deadline)
+        reason = self._lender.why() or reason  # less time is left by now, and the terms may have changed
         self._claims.end_all(reason.as_refusal())
         while self._schedule.scheduler.residents_of(self._server):
             await self._changes.wait()

@@ -101,6 +101,15 @@ def test_running_answers_finish_or_wait_and_an_endless_one_is_cut_visibly(start)
     assert daemon.status()["breakers"] == {}
 
 
+def test_a_request_that_a_loan_cuts_off_is_told_the_time_that_is_left_by_then(start):
+    daemon = start(servers={"tts": program(device="gpu", require_gpu=False, memory="10MiB")}, drain_timeout="1s")
+    cut = in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": "60"})
+    eventually(lambda: daemon.model("tts/m").get("running"))
+    daemon.admin("lend", duration="60s").raise_for_status()
+    assert error_of(cut.result()) == (503, "gpu_lent")
+    assert 30 < int(cut.result().headers["Retry-After"]) < 60
+
+
 def test_a_loan_outlasts_a_restart_and_ends_on_time(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b", "small"), keep_loaded=["small"])})
     served_by(daemon.chat("b"))
