@@ -12,27 +12,16 @@ from llamasup.engine import ModelSet, ModelSpec
 from llamasup.llama.build import Build
 from llamasup.llama.devices import Listed, find_gpus, placement_of
 from llamasup.llama.fit import estimate_memory
-from llamasup.llama.options import Option, OptionTable
+from llamasup.llama.options import Option
 from llamasup.policy.ledger import used_bytes
 from llamasup.policy.vram import Fit
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizer import Sizer
+from tests.rig.listing import build_with
 
 RTX = "NVIDIA GeForce RTX 3090"
 CUDA_AND_VULKAN = {"CUDA0": (RTX, 24124), "Vulkan0": (RTX, 24576)}
 BESIDE_AN_IGPU = {"Vulkan0": ("Intel(R) UHD Graphics 770", 47968), "Vulkan1": ("Radeon RX 5500 XT (RADV NAVI14)", 8176)}
-
-
-def build_with(folder, devices, used=None):
-    """`used` are the devices that llama-fit-params spreads a model over. Without them, the build lacks that tool."""
-    listing = [f"  {name}: {text} ({mib} MiB, {mib - 500} MiB free)" for name, (text, mib) in devices.items()]
-    programs = {"llama-server": ["Available devices:", *listing]}
-    if used:
-        programs["llama-fit-params"] = ["--fit-print [on|off]", *(f"{name} 1 1 1" for name in [*used, "Host"])]
-    for name, lines in programs.items():
-        (folder / name).write_text("\n".join(["#!/bin/sh", "cat <<'END'", *lines, "END", ""]))
-        (folder / name).chmod(0o755)
-    return Build(folder / "llama-server", "", {"PATH": os.defpath}, OptionTable([]))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from llamasup.config.schema import CommandServer
 from llamasup.llama.devices import find_gpus
 from llamasup.programs import cards
 from tests.rig.cards import FakeCard
-from tests.unit.llama.test_devices import build_with
+from tests.rig.listing import build_with
 
 FIRST = "0000:03:00.0"
 SECOND = "0000:04:00.0"
