@@ -48,7 +48,8 @@ def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: S
     earlier = [head for head in obstacles.others if head.rank < ticket.rank]
     if rules.max_wait is None and turns.waiting.is_question(ticket):  # which goes before agents
         earlier = list(filter(turns.waiting.is_question, earlier))
-    ahead = {head.model for head in earlier}
+    is_next = obstacles.rival is not None and obstacles.rival.model == ticket.model
+    ahead = set() if is_next else {head.model for head in earlier}
     if obstacles.rival:
         ahead.add(obstacles.rival.model)
     for model in ahead - {ticket.model, *(resident.model for resident in obstacles.near)}:

@@ -17,8 +17,8 @@ _MIDDLES = tuple((start + end) / 2 for start, end in pairwise((0, *EDGES, inf)))
 # differ from call to call, whereas a script repeats its gaps.
 WEIGHT_AFTER_A_TOOL_CALL = 12
 WEIGHT_AFTER_A_FINISHED_ANSWER = 2
-FADING = 0.97
-_REMEMBERED = 20
+FADING = 0.99
+_REMEMBERED = 40
 _WEIGHTS_BY_AGE = tuple(FADING**age for age in range(_REMEMBERED))
 
 # The share of next turns that come within so many seconds, in 710 public sessions of Claude Code.

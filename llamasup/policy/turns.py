@@ -7,18 +7,19 @@
 3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
    turn to end.
 4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
-   or `max_wait`, its model is next.
+   or `max_wait`, its model is next. For an agent, that takes two thirds of the wait of rule 2 instead.
 5. An agent that questions have kept waiting for long goes before them, so that it does not starve.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
    It is not held for a client that seems to have moved to the rival's model.
 7. Once its turn is over, a model admits a new request only if it is a question that goes before a waiting agent, or is
    so short that a running answer is likely to outlast it.
-8. A model that needs less of the card's time for each request than its rival does gets longer turns and holds, since
-   it serves more requests in the same time. A request's time is that of a usual answer plus the tool call after it.
+8. Among agents, a model that needs less of the card's time for each request serves more requests in the same time. So
+   it gets longer turns and holds than its rival, and wins a tie under rule 4. A request's time is that of a usual
+   answer plus the tool call after it.
 """
 
 from dataclasses import dataclass, field
-from math import inf, sqrt
+from math import inf
 
 from llamasup.policy.habits import Away, Habits
 from llamasup.policy.swap_state import Resident, SwapRules
@@ -46,8 +47,12 @@ SHORTEST_STARVATION_SECONDS = 300
 
 # An answer that has run for some time is unlikely to end within this share of that time.
 SHARE_SURELY_LEFT = 0.25
-# Rule 8 stretches a turn by at most this factor, since the slower model's clients wait longer for it.
-GREATEST_FAVOUR = 1.5
+# Rule 8 multiplies or divides a hold's worth by at most this factor, and divides a turn by it.
+GREATEST_FAVOUR = 2
+# It stretches a turn by less, since the slower model's clients wait longer for that.
+GREATEST_STRETCH = 1.2
+CLEARLY_QUICKER = 1.2  # a smaller difference between two models is taken for chance
+SHARE_OVERTAKEN = 2 / 3  # other agents may go first until an agent has waited this share of the wait of rule 2
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Turns:
     timings: Timings = field(default_factory=Timings)
 
     def next_among(self, candidates: list[Ticket], rules: SwapRules, now: float) -> tuple[Ticket, float]:
-        """Returns the waiter whose model loads next, and when time alone may change that. It applies rules 1, 4 and 5.
+        """Returns the waiter whose model loads next, and when time alone may change that (rules 1, 4, 5 and 8).
 
         `candidates` are in order of rank.
         """
@@ -72,13 +77,19 @@ class Turns:
                 return first, inf
         if rules.max_wait is None:
             equals = list(filter(self.waiting.is_question, equals)) or equals
-        oldest_goes_at = equals[0].arrived + plain_wait(rules)
+        oldest = equals[0]
+        are_agents = rules.max_wait is None and not self.waiting.is_question(oldest)
+        oldest_goes_at = oldest.arrived + plain_wait(rules)
+        if are_agents:
+            oldest_goes_at = oldest.arrived + SHARE_OVERTAKEN * self._agents_wait(oldest.model, oldest.model)
         if now >= oldest_goes_at:
-            return equals[0], starves_at
+            return oldest, starves_at
         # With oldest first, two groups of clients that rotate over the models could stay one model apart, and cause
         # swaps for ever. Serving the most wanted model first joins them into one group.
-        largest_group = max(equals, key=lambda ticket: self.waiting.interactive_for(ticket.model))
-        return largest_group, min(starves_at, oldest_goes_at)
+        most_requests = max(self.waiting.interactive_for(ticket.model) for ticket in equals)
+        most_wanted = [ticket for ticket in equals if self.waiting.interactive_for(ticket.model) == most_requests]
+        chosen = self._quickest_of(most_wanted) if are_agents else most_wanted[0]
+        return chosen, min(starves_at, oldest_goes_at)
 
     def starves_at(self, agent: Ticket) -> float:
         """Returns the time from which a waiting agent goes before questions (rule 5)."""
@@ -108,7 +119,8 @@ class Turns:
         if rules.max_wait is not None or self.waiting.is_question(waiter):
             return plain_end
         cost = self.timings.swap_cost(resident.model, waiter.model)
-        agents_wait = (EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * cost) * self._favour(resident, waiter)
+        stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
+        agents_wait = stretch * self._agents_wait(resident.model, waiter.model)
         return max(waiter.arrived + agents_wait, resident.since + TURN * cost)
 
     def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
@@ -117,7 +129,7 @@ class Turns:
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
         gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
-        worth_seconds = gain_seconds * min(share_left, 1) * self._favour(resident, rival)
+        worth_seconds = gain_seconds * min(share_left, 1) * self._favour(resident.model, rival.model)
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))
@@ -142,15 +154,24 @@ class Turns:
                 return True
         return False
 
-    def _favour(self, resident: Resident, waiter: Ticket) -> float:
-        """Returns the factor by which the resident's turn and holds grow or shrink for this waiter (rule 8)."""
-        cost = self.timings.swap_cost(resident.model, waiter.model)
-        ours = self._seconds_per_request(resident.model, cost)
-        theirs = self._seconds_per_request(waiter.model, cost)
+    def _agents_wait(self, loaded: str, wanted: str) -> float:
+        """Returns the seconds that an agent waits for the loaded model's turn to end (rule 2), before rule 8."""
+        return EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * self.timings.swap_cost(loaded, wanted)
+
+    def _quickest_of(self, agents: list[Ticket]) -> Ticket:
+        """Returns the agent whose model is quickest, or the first agent if no model is clearly quicker than its own."""
+        first = agents[0]
+        quickest = max(agents, key=lambda agent: self._favour(agent.model, first.model))
+        return quickest if self._favour(quickest.model, first.model) > CLEARLY_QUICKER else first
+
+    def _favour(self, model: str, other: str) -> float:
+        """Returns how many times quicker `model` is than `other`, within limits, or 1 if that is unknown (rule 8)."""
+        cost = self.timings.swap_cost(model, other)
+        ours = self._seconds_per_request(model, cost)
+        theirs = self._seconds_per_request(other, cost)
         if not (ours and theirs):
             return 1
-        favour = sqrt(theirs / ours)
-        return min(max(favour, 1 / GREATEST_FAVOUR), GREATEST_FAVOUR)
+        return min(max(theirs / ours, 1 / GREATEST_FAVOUR), GREATEST_FAVOUR)
 
     def _seconds_per_request(self, model: str, swap_cost: float) -> float:
         """Returns how long a model usually has the card for one request, or 0 before it has answered any."""

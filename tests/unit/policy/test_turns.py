@@ -4,13 +4,13 @@ from itertools import groupby
 from statistics import median
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bench.replay import replay
 from bench.sessions import draw_sessions
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.turns import GREATEST_FAVOUR, QUESTION_SECONDS
+from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
 from llamasup.policy.waiting import Size
 from tests.rig.world import World
 
@@ -62,7 +62,42 @@ def test_a_model_with_quick_answers_and_tools_gets_longer_turns_but_only_so_much
         waits = [world.waited(turn) for turn in turns if turn in world.started]
         return median(wait for wait in waits if wait > world.load_seconds)
 
-    assert 1.3 < usual_wait(slow) / usual_wait(quick) < GREATEST_FAVOUR**2
+    swap_cost = world.load_seconds + SLACK
+    assert 1.3 * usual_wait(quick) < usual_wait(slow) < GREATEST_STRETCH * (12 + 10 * swap_cost) + swap_cost + 1
+    assert usual_wait(quick) > 4 * swap_cost, "the slow model still has a turn of several swap costs"
+
+
+@pytest.mark.parametrize(
+    ("later_seconds", "waited_seconds", "goes_first"),
+    [(2, 100, "later"), (19, 100, "earlier"), (2, 260, "earlier")],
+)
+def test_a_clearly_quicker_agent_loads_first_until_the_other_has_waited_long(later_seconds, waited_seconds, goes_first):
+    world = World(load_seconds=30)
+    turns = {
+        "earlier": world.agent(0, "earlier", 2, seconds=20, gap=950),
+        "later": world.agent(100, "later", 2, seconds=later_seconds, gap=900),
+    }
+    world.request(900, "c", 70 + waited_seconds, client="someone else")
+    world.run(until=1060)
+    expected = {name: world.scheduler.expected_wait(each[1], world.now) for name, each in turns.items()}
+    world.run()
+    assert turns["earlier"][1].arrived < turns["later"][1].arrived
+    assert min(turns, key=lambda name: world.started[turns[name][1]]) == goes_first
+    assert min(expected, key=expected.get) == ("later" if later_seconds == 2 else "earlier")
+
+
+@settings(max_examples=15)
+@given(load_seconds=LOADS, seconds=st.lists(st.floats(1, 40), min_size=3, max_size=3))
+def test_no_agent_is_overtaken_for_ever_by_quicker_ones(load_seconds, seconds):
+    world = World(load_seconds=load_seconds)
+    world.checks_reasons = False
+    for number, model in enumerate("abc"):
+        world.agent(number, model, 60, seconds[number], gap=0.2)
+    world.run()
+    swap_cost = load_seconds + SLACK
+    longest_turn = GREATEST_STRETCH * (12 + 10 * swap_cost)
+    shortest_turn_of_the_third = 3 * swap_cost + max(seconds)
+    assert max(map(world.waited, world.started)) < longest_turn + max(seconds) + shortest_turn_of_the_third + swap_cost
 
 
 @pytest.mark.parametrize(("calls_a_tool", "is_held"), [(True, True), (False, False)])
