@@ -71,6 +71,11 @@ class ResponseWriter:
         elif self._keep_alive_seconds:
             self._timers.cancel(self._keep_alive_seconds, self._start_keeping_alive)
 
+    @property
+    def has_left(self) -> bool:
+        transport = self._request.transport
+        return not transport or transport.is_closing()
+
     async def send_events(self, events: Sequence[Event]) -> None:
         if not self._has_events:
             self._on_first_event(events[0])

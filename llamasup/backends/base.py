@@ -20,11 +20,16 @@ from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ServerSummary
 from llamasup.protocol.stream import Event
+from llamasup.protocol.usage import Usage
 from llamasup.protocol.views.status import ServerView
 
 
 class Sink(Protocol):
     """Receives an answer piece by piece, while the model is still writing it."""
+
+    @property
+    def has_left(self) -> bool:
+        """Tells whether the answer was for a client that has since disconnected."""
 
     async def send_events(self, events: Sequence[Event]) -> None: ...
 
@@ -39,6 +44,8 @@ class Sink(Protocol):
 
 class Discard:
     """Acts as a `Sink` that drops everything, for a request whose stream no client reads."""
+
+    has_left = False
 
     async def send_events(self, events: Sequence[Event]) -> None:
         pass
@@ -60,6 +67,9 @@ class Exchange:
     has_emitted: bool = False  # whether a part of an answer has gone to the sink
     # Records the answer, if it may have to be continued or is being assembled from a stream.
     transcript: Transcript | None = None
+    # The token counts that the current attempt's stream had given when it was interrupted. They are kept out of the
+    # trace until the attempt is over, since the supervisor takes counts in the trace for those of a whole answer.
+    partial_usage: Usage | None = None
 
     @property
     def is_committed(self) -> bool:

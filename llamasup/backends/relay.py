@@ -1,5 +1,6 @@
 """Sends one request to one upstream, and passes its answer on."""
 
+import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -26,6 +27,7 @@ from llamasup.system.timers import Deadline, Expired, Timers
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
 
 _EMPTY_COMMENT_BYTES = b": \r\n"
+_TRANSFER_END_SECONDS = 1  # how long a connection is kept for the end of its transfer, once its stream has ended
 
 
 def _ignore(events: int) -> None:
@@ -101,13 +103,14 @@ async def relay(upstream: Upstream, exchange: Exchange, timers: Timers) -> Reply
     """Sends the request, and returns the upstream's answer or error reply, or raises AttemptFailed.
 
     A stream goes to the exchange's sink as it arrives. If the relay is cancelled or raises, the connection is closed,
-    which is what makes llama.cpp stop working on the request.
+    which is what makes llama.cpp stop working on the request. Once a stream's end or error event has been sent, the
+    reply is returned even if the client leaves or the upstream falls silent.
     """
     target = exchange.trace.target
     try:
         with Deadline(timers) as deadline:
             deadline.allow(upstream.first_event_seconds)
-            return await _Relay(upstream, exchange, deadline).run()
+            return await _Relay(upstream, exchange, deadline, timers).run()
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
         was_refused = isinstance(error.__cause__, ConnectionRefusedError)
         raise Unreachable(target, connection_trouble(error), was_refused=was_refused) from None
@@ -125,8 +128,10 @@ class _Relay:
     upstream: Upstream
     exchange: Exchange
     deadline: Deadline
+    timers: Timers
     held: list[Event] = field(default_factory=list)
     has_output: bool = False
+    has_sent_the_end: bool = False  # whether the event that ends or fails the stream has gone to the sink
 
     async def run(self) -> Reply:
         upstream = self.upstream
@@ -143,7 +148,8 @@ class _Relay:
             data = _pieces_of(upstream.body)
             headers["Content-Length"] = str(len(upstream.body))
         post = upstream.http.post(upstream.url, data=data, headers=headers, allow_redirects=False, proxy=upstream.proxy)
-        async with post as answer:
+        answer = await post
+        try:
             passed = {name: answer.headers[name] for name in PASSED_BACK if name in answer.headers}
             content_type = passed.get("Content-Type", "")
             if answer.status == 200 and content_type.startswith("text/event-stream"):
@@ -153,6 +159,12 @@ class _Relay:
             if answer.status == 200 and content_type.startswith("audio/") and call.body.is_streamed:
                 return await self._pass_sound(answer.content, passed)
             return await self._read_whole(answer.status, answer.content, passed)
+        finally:
+            if self.has_sent_the_end and not answer.closed:
+                # Releasing it now would close the connection. aiohttp keeps it for reuse when the transfer ends.
+                self.timers.start(_TRANSFER_END_SECONDS, answer.release)
+            else:
+                answer.release()
 
     async def _read_whole(self, status: int, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
         chunks = []
@@ -184,24 +196,20 @@ class _Relay:
         return Reply(200, headers, None)
 
     async def _pass_events(self, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
-        """Passes a stream on in whole events, so that our keep-alives can be sent between them."""
+        """Passes a stream on, and enters its token counts in the trace."""
         exchange = self.exchange
         call = exchange.call
         stream = Stream(dialect_of(call.endpoint), ends_in_the_stream(call.endpoint, call.body))
-        has_ended = False
-        while not has_ended:
-            chunk = await _next_chunk(content)
-            has_ended = not chunk
-            events = self._events_in(chunk, stream) if chunk else _last_events(content, stream)
-            if not self.has_output:
-                first_error = _error_before_any_output(events)
-                if first_error:
-                    return self._as_plain_error(first_error, headers)
-                events = self._release_with_first_output(events)
-            if stream.error and stream.error in events and self._keeps_back(stream.error):
-                await self._emit(events[: events.index(stream.error)])
-                return self._as_plain_error(stream.error, headers)
-            await self._emit(events)
+        try:
+            kept_error = await self._pass_until_closed(content, stream)
+            if kept_error:
+                return self._as_plain_error(kept_error, headers)
+        except asyncio.CancelledError:
+            # SDKs disconnect as soon as they have read the end event, which may be before the transfer ends.
+            is_over = self.has_sent_the_end and (exchange.sink.has_left or self.deadline.has_expired)
+            if not is_over:
+                exchange.partial_usage = stream.usage
+                raise
         exchange.trace.usage = stream.usage
         exchange.trace.calls_a_tool = stream.calls_a_tool
         if stream.state is StreamState.OPEN:
@@ -210,6 +218,28 @@ class _Relay:
             return Reply(200, headers, None)
         error = read_error(200, stream.error.data)
         return Reply(200, headers, None, error, self.upstream.diagnose(error))
+
+    async def _pass_until_closed(self, content: aiohttp.StreamReader, stream: Stream) -> Event | None:
+        """Passes on whole events, so that our keep-alives can be sent between them, until the transfer ends.
+
+        It stops early at an error event that is kept from the client, and returns that event.
+        """
+        has_ended = False
+        while not has_ended:
+            chunk = await _next_chunk(content)
+            has_ended = not chunk
+            events = self._events_in(chunk, stream) if chunk else _last_events(content, stream)
+            if not self.has_output:
+                first_error = _error_before_any_output(events)
+                if first_error:
+                    return first_error
+                events = self._release_with_first_output(events)
+            if stream.error and stream.error in events and self._keeps_back(stream.error):
+                await self._emit(events[: events.index(stream.error)])
+                return stream.error
+            await self._emit(events)
+            self.has_sent_the_end = stream.state is not StreamState.OPEN
+        return None
 
     def _events_in(self, chunk: bytes, stream: Stream) -> list[Event]:
         events = stream.feed(chunk)

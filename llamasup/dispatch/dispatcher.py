@@ -259,6 +259,7 @@ class Dispatcher:
         endpoint = exchange.call.endpoint
         attempt = self._begin_attempt(target, trace)
         waited_before = trace.waited
+        exchange.partial_usage = None
         # If an earlier target failed before any output, its weights say nothing about this target's answer.
         if exchange.transcript and not exchange.transcript.has_begun:
             exchange.transcript.sent.weights = ""
@@ -276,6 +277,7 @@ class Dispatcher:
             raise
         except BaseException as error:
             attempt.outcome = _outcome_of_leaving(error)
+            trace.usage = exchange.partial_usage or trace.usage  # a provider bills these tokens all the same
             raise
         else:
             attempt.outcome = _outcome_of(reply)

@@ -138,6 +138,8 @@ class Trace:
             return None
         if usage.tokens_per_second:
             return usage.tokens_per_second
+        if self.outcome is not Outcome.OK:  # its count of tokens may be from long before its end
+            return None
         writing = self.seconds - self.first_token if self.seconds and self.first_token else 0
         return (usage.output - 1) / writing if usage.output > 1 and writing > 0 else None
 

@@ -45,6 +45,8 @@ class _Result(NamedTuple):
 class _Answer:
     """Collects a probe's answer."""
 
+    has_left = False
+
     def __init__(self) -> None:
         self.heard_at = time.monotonic()
         self.parts: list[str] = []

@@ -60,6 +60,10 @@ class Deadline(Interruptible):
         self._timers = timers
         self._seconds: float | None = None
 
+    @property
+    def has_expired(self) -> bool:
+        return isinstance(self._error, Expired)
+
     def allow(self, seconds: float | None) -> None:
         """Sets the deadline to `seconds` from now, in place of any earlier one. None or 0 removes the deadline."""
         if self._seconds:

@@ -1,5 +1,6 @@
 """What passes between a client and an upstream: bytes, keep-alives, cut streams and limits."""
 
+import asyncio
 import gzip
 import json
 import threading
@@ -9,20 +10,24 @@ import httpx
 import openai
 import pytest
 
-from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, Daemon, chat_body, error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, Daemon, chat_body, error_of, gpu, is_whole, presets, served_by
 from tests.rig.parts import CHAT
+from tests.rig.reports import explain
 from tests.rig.upstream import Upstream, answer, begin_stream, chunk, cut_stream, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
 pytestmark = pytest.mark.xdist_group("relay")
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
+USAGE = b'data: {"choices": [], "usage": {"prompt_tokens": 1000, "completion_tokens": 100}}\n\n'
+DONE = b"data: [DONE]\n\n"
 
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     upstream = Upstream()
     limits = {"body": "1MiB", "queued_bytes": "2MiB", "json_depth": 20}
-    with Daemon(tmp_path_factory.mktemp("relay"), servers={"up": upstream.server()}, limits=limits) as daemon:
+    servers = {"up": upstream.server(price={"input": 3, "output": 15}), "hasty": upstream.server(timeout="300ms")}
+    with Daemon(tmp_path_factory.mktemp("relay"), servers=servers, limits=limits) as daemon:
         yield daemon, upstream
         assert "Traceback" not in daemon.log
     upstream.close()
@@ -87,6 +92,61 @@ def test_a_client_that_leaves_closes_the_upstream(daemon, up, stream):
     with daemon.unread_chat("up/m", stream=stream):
         eventually(lambda: up.seen)
     eventually(lambda: up.seen[0].was_abandoned)
+
+
+def ended(daemon, reply):
+    """The explanation of a request, once the daemon has recorded its end."""
+    request_id = reply.headers["X-Request-Id"]
+    return eventually(lambda: (found := explain(daemon, request_id))["outcome"] != "running" and found)
+
+
+def send_and_linger(events, released, ports=None):
+    """An upstream that ends its transfer only once `released` is set. `ports` collects where its calls came from."""
+
+    async def behaviour(request, seen):
+        if ports is not None:
+            ports.append(request.transport.get_extra_info("peername")[1])
+        response = await begin_stream(request)
+        await response.write(events)
+        return await hold_until(released, lambda *_: asyncio.sleep(0, response))(request, seen)
+
+    return behaviour
+
+
+def test_a_client_that_leaves_at_the_end_event_was_answered_and_the_connection_is_used_again(daemon, up):
+    ports = []
+    for _ in range(2):
+        up.behaviour = send_and_linger(chunk("a") + USAGE + DONE, released := threading.Event(), ports)
+        with daemon.http.stream("POST", CHAT_PATH, json=chat_body("up/m", stream=True)) as reply:
+            assert "data: [DONE]" in reply.iter_lines()
+        request = ended(daemon, reply)
+        assert (request["outcome"], request["attempts"][0]["outcome"]) == ("ok", "ok")
+        assert (request["tokens"]["output"], request["cost"]) == (100, pytest.approx(0.0045))
+        released.set()
+        eventually(lambda: not up.in_flight)
+        daemon.status()  # the daemon reads the end of the transfer before it answers this
+    assert ports[0] == ports[1]
+
+
+def test_an_upstream_that_never_ends_its_transfer_has_answered_all_the_same(daemon, up):
+    up.behaviour = send_and_linger(chunk("a") + DONE, threading.Event())
+    reply = daemon.chat("hasty/m", stream=True)
+    assert (is_whole(reply), ended(daemon, reply)["outcome"]) == (True, "ok")
+    eventually(lambda: up.seen[0].was_abandoned)
+
+
+@pytest.mark.parametrize(
+    ("last", "outcome"),
+    [(chunk("last"), "cancelled"), (b'data: {"error": {"message": "last"}}\n\n', "upstream_failed")],
+    ids=["midway", "at its error"],
+)
+def test_a_client_that_leaves_a_stream_that_is_not_whole_keeps_its_tokens_and_its_error(daemon, up, last, outcome):
+    up.behaviour = send_and_linger(chunk("a") + USAGE + last, threading.Event())
+    with daemon.http.stream("POST", CHAT_PATH, json=chat_body(f"up/{outcome}", stream=True)) as reply:
+        assert any("last" in line for line in reply.iter_lines())
+    request = ended(daemon, reply)
+    assert (request["outcome"], request["tokens"]["input"], request["tokens_per_second"]) == (outcome, 1000, None)
+    assert len(up.seen) == 1
 
 
 @pytest.mark.parametrize(
