@@ -36,7 +36,7 @@ def shows_a_problem(explanation: Explanation) -> bool:
 def _has_failed(request: RequestExplanation) -> bool:
     from llamasup.history.trace import Outcome  # this brings in pydantic, which is slow to import
 
-    return request.outcome not in (Outcome.OK, Outcome.RUNNING, WAITING)
+    return request.outcome not in (Outcome.OK, Outcome.RUNNING, Outcome.MOVED, WAITING)
 
 
 def _name_lines(explanation: NameExplanation) -> Lines:

@@ -51,6 +51,13 @@ _PASSED_THROUGH_CODES = (
 )
 
 
+class _HandedBack(Refusal):
+    """Returns a forwarded request to its sender, which had asked for that if it did not start in time."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(Code.QUEUE_FULL, f"{target} is busy.")
+
+
 class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self.breakers = Breakers(fleet)
@@ -80,6 +87,10 @@ class Dispatcher:
                 reply = await self._admit(exchange, route, picker or self.picker)
             outcome = _outcome_of(reply)
             return reply
+        except _HandedBack:
+            outcome = Outcome.MOVED
+            trace.error = Reason(Why.BUSY, "it did not start in time, and went back to the host that forwarded it")
+            raise
         except Refusal as refusal:
             outcome = refusal.code
             trace.error = Reason(refusal.code, refusal.message[:_KEPT_ERROR_CHARACTERS])
@@ -228,7 +239,7 @@ class Dispatcher:
                 return await self._attempt(choice.target, exchange, min(choice.review_at, call.give_up_at))
             except Reconsider:
                 if time.monotonic() >= call.give_up_at:
-                    raise Refusal(Code.QUEUE_FULL, f"{choice.target} is busy.") from None
+                    raise _HandedBack(choice.target) from None
             except AttemptFailed as failure:
                 # If an earlier target really failed, report that failure, not that a later one lacks the endpoint.
                 if failure.fault is not Fault.UNSUITED or not last_failure:

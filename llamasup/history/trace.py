@@ -31,7 +31,9 @@ class Outcome(StrEnum):
     OK = "ok"
     CLIENT_ERROR = "client_error"
     CANCELLED = "cancelled"
-    MOVED = "moved"  # the attempt was given up before it started, so that a target could be chosen again
+    # The attempt, or the request that a peer forwarded, was given up before it started, so that a target could be
+    # chosen again.
+    MOVED = "moved"
 
 
 def new_request_id() -> str:
@@ -123,8 +125,8 @@ class Trace:
 
     @property
     def has_failed(self) -> bool:
-        """Tells whether the request has ended in an error. A request whose client left has not failed."""
-        return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED)
+        """Tells whether the request has ended in an error. One whose client left, or that moved, has not failed."""
+        return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED, Outcome.MOVED)
 
     @property
     def waited(self) -> float:

@@ -8,13 +8,12 @@ from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
-from llamasup.backends.peer_host import Peer
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.engine import Progress
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.trace import Attempt, Trace
+from llamasup.history.trace import Attempt, Origin, Outcome, Trace
 from llamasup.policy.reason import Reason
 from llamasup.policy.rights import Rights
 from llamasup.protocol.views.requests import (
@@ -124,17 +123,44 @@ async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_
     if not trace:
         with suppress(Refusal):
             trace = await fleet.records.ask(lambda database: database.find(request_id))
+    accounts = []
     if trace and rights.may_see(trace.owner):
-        explanation = _explanation_of(fleet, trace)
+        ours = _explanation_of(fleet, trace)
         peer = fleet.peer_of.get(trace.target.server) if trace.target else None
         if peer and may_ask_peers:
-            _add_what_the_peer_knows(explanation, peer, await peer.explain(request_id))
-        return explanation
+            _add_what_the_peer_knows(ours, peer.name, await peer.explain(request_id))
+        if not _may_have_gone_elsewhere(trace):
+            return ours
+        accounts.append(ours)
     peers = list(fleet.peers.values()) if may_ask_peers else []
     for theirs in await asyncio.gather(*(peer.explain(request_id) for peer in peers)):
         if isinstance(theirs, RequestExplanation) and rights.may_see(theirs.owner):
-            return theirs
-    raise Refusal(Code.NOT_FOUND, f"{request_id} is not known. history.keep_for and history.disk limit what is kept.")
+            accounts.append(theirs)
+    if not accounts:
+        text = f"{request_id} is not known. history.keep_for and history.disk limit what is kept."
+        raise Refusal(Code.NOT_FOUND, text)
+    return _fullest_of(accounts)
+
+
+def _may_have_gone_elsewhere(trace: Trace) -> bool:
+    """Tells whether a peer forwarded the request, and it ended here without success."""
+    return trace.origin is Origin.PEER and trace.outcome not in (Outcome.RUNNING, Outcome.OK)
+
+
+def _fullest_of(accounts: list[RequestExplanation]) -> RequestExplanation:
+    """Returns the account that says most about a request, of those that several hosts have given.
+
+    That is the account of the host that the client asked, with what the host of its last target knows. Without it, an
+    account of success goes before the others.
+    """
+    forwarded = [each for each in accounts if each.origin == Origin.PEER]
+    original = next((each for each in accounts if each.origin != Origin.PEER), None)
+    if not original:
+        return next((each for each in forwarded if each.outcome == Outcome.OK), forwarded[0])
+    last = next((each for each in forwarded if each.model == original.target), None)
+    if last:
+        _add_what_the_peer_knows(original, last.host, last)
+    return original
 
 
 def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
@@ -157,13 +183,13 @@ def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
     )
 
 
-def _add_what_the_peer_knows(ours: RequestExplanation, peer: Peer, theirs: object) -> None:
+def _add_what_the_peer_knows(ours: RequestExplanation, peer_name: str, theirs: object) -> None:
     """Adds to `ours` how long the request waited on the peer, what it reused there, and its cuts there.
 
     If `theirs`, the peer's answer, is not an explanation of a request, only the peer's name is added.
     """
     if not isinstance(theirs, RequestExplanation):
-        ours.peer = PeerWaitsView(host=peer.name)
+        ours.peer = PeerWaitsView(host=peer_name)
         return
     forwarded_after = ours.attempts[-1].after
     ours.continuations += [replace(cut, after=forwarded_after + cut.after) for cut in theirs.continuations]

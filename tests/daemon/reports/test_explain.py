@@ -172,6 +172,29 @@ def test_a_forwarded_request_is_explained_by_both_hosts(make_daemon):
     assert Scraped(athena)("peer_up", peer="beast") == 0
 
 
+def test_a_spill_away_from_a_peer_is_no_failure_there(make_daemon):
+    pools = {"p": {"use": ["mi25/coder", "rx/small"], "spill_after": "200ms"}}
+    beast, athena = started_hosts(make_daemon, coder={"parallel": 1}, pools=pools)
+    with athena.stream("mi25/coder"):
+        eventually(lambda: athena.model("mi25/coder")["slots"] == 1)
+        reply = athena.chat("p")
+    request_id = reply.headers["X-Request-Id"]
+    assert served_by(reply) == "rx/small"
+    assert Scraped(beast)("requests_total", origin="peer", outcome="moved") == 1
+    assert f"{request_id} failed" not in beast.log
+    assert quick.as_json(beast, "history", "--failed")["requests"] == []
+    explained = explain(beast, request_id)
+    assert (explained["host"], explained["outcome"], explained["target"]) == ("athena", "ok", "rx/small")
+
+    refused_id = athena.chat("mi25/missing").headers["X-Request-Id"]
+    explained = explain(beast, refused_id)
+    assert (explained["host"], explained["peer"]["outcome"]) == ("athena", "model_not_found")
+
+    athena.kill()
+    alone = quick.run(beast, "explain", request_id)
+    assert (alone.exit_code, f"{request_id}: moved" in alone.stdout) == (0, True)
+
+
 def test_status_of_a_busy_host_fits_one_screen(start, upstream):
     gate = threading.Event()
     servers = {
