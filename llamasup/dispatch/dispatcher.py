@@ -270,6 +270,8 @@ class Dispatcher:
         endpoint = exchange.call.endpoint
         attempt = self._begin_attempt(target, trace)
         waited_before = trace.waited
+        queued_before = trace.queued
+        swapping_before = trace.swapping
         exchange.partial_usage = None
         # If an earlier target failed before any output, its weights say nothing about this target's answer.
         if exchange.transcript and not exchange.transcript.has_begun:
@@ -299,6 +301,8 @@ class Dispatcher:
         finally:
             attempt.seconds = time.monotonic() - attempt.started
             attempt.waited = trace.waited - waited_before
+            if trace.queued - queued_before > trace.swapping - swapping_before:
+                trace.queued_for |= {target}
             self._fleet.history.on_attempt(attempt)
             if attempt.fault:
                 self.breakers.on_failure(target, attempt.fault, attempt.summary, endpoint)

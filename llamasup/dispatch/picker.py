@@ -18,7 +18,7 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
 from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
-from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin
+from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin, was_skipped_as_full
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, never_serves, without_route
 from llamasup.policy.waiting import why_not_swapped, why_queue_is_full
@@ -65,6 +65,7 @@ class _Line:
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     length: int = 0
+    skipped: Mapping[Target, Reason] = field(default_factory=dict)  # why no target was taken, when it last had to wait
 
 
 class Picker:
@@ -215,7 +216,10 @@ class Picker:
                     if present.pools != route.pools:
                         raise Rerouted(present)
                     if not choice.waits:
+                        if choice.target and was_skipped_as_full(choice.target, line.skipped):
+                            trace.queued_for |= {choice.target}
                         return choice
+                    line.skipped = choice.skipped
                     self._wake_the_wanted(present, choice, trace)
                     await self._fleet.changes.wait(choice.review_at)
                     if trace.priority is Priority.BACKGROUND:

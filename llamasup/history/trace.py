@@ -94,6 +94,7 @@ class Trace:
     is_batch: bool = False  # whether it is a batch line, of this host or of the peer that forwarded it
     # The targets that were passed over when a target was last chosen, with the reason for each.
     skipped: Mapping[Target, Reason] = field(default_factory=dict)
+    queued_for: frozenset[Target] = frozenset()  # the targets that it waited for because they were full
     attempts: list[Attempt] = field(default_factory=list)
     queued: float = 0
     swapping: float = 0

@@ -24,6 +24,7 @@ from llamasup.policy.reason import Reason, Why
 # up the pool's queue.
 STICKY_SECONDS = 1.0
 
+_FULL = (Why.BUSY, Why.KEYS_BUSY, Why.SLOTS_BUSY, Why.CACHE_FULL)
 
 T = TypeVar("T")  # a target, or its name
 
@@ -61,6 +62,10 @@ class Choice(Generic[T]):
     review_at: float = inf  # when to choose again if the request has not started, even if nothing else happens
     rivals: dict[T, float] = field(default_factory=dict)  # the targets that it was chosen among, with their weights
     skipped: dict[T, Reason] = field(default_factory=dict)
+
+
+def was_skipped_as_full(target: T, skipped: Mapping[T, Reason]) -> bool:
+    return target in skipped and skipped[target].code in _FULL
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,11 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Attempt, Trace
 from llamasup.policy.pacer import Ceiling
 from llamasup.policy.percentile import percentile
-from llamasup.policy.reason import Why
+from llamasup.policy.pools import was_skipped_as_full
 from llamasup.protocol.views.explain import Spread
 
 # Current figures use only this many of the latest requests, since the whole history would hide a recent change.
 LATEST = 100
-
-_FULL = (Why.BUSY, Why.KEYS_BUSY, Why.SLOTS_BUSY, Why.CACHE_FULL)
 
 
 def spread(values: Iterable[float]) -> Spread | None:
@@ -90,5 +88,5 @@ def _end_of(trace: Trace) -> float:
 
 def _found_full(trace: Trace, targets: Collection[Target]) -> bool:
     if trace.target in targets:
-        return trace.queued > trace.swapping
-    return any(target in trace.skipped and trace.skipped[target].code in _FULL for target in targets)
+        return not trace.queued_for.isdisjoint(targets)
+    return any(was_skipped_as_full(target, trace.skipped) for target in targets)

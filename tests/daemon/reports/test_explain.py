@@ -18,7 +18,7 @@ from tests.rig.daemon import CHAT_PATH, LLAMASUP, cpu, error_of, gpu, presets, s
 from tests.rig.fleet import started_hosts, state_of
 from tests.rig.program import program
 from tests.rig.reports import Scraped, explain, findings_in, targets_in
-from tests.rig.upstream import begin_stream, chunk, hold_until, refuse, stay_silent
+from tests.rig.upstream import answer, begin_stream, chunk, hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
 
@@ -193,6 +193,29 @@ def test_a_spill_away_from_a_peer_is_no_failure_there(make_daemon):
     athena.kill()
     alone = quick.run(beast, "explain", request_id)
     assert (alone.exit_code, f"{request_id}: moved" in alone.stdout) == (0, True)
+
+
+def test_the_wait_before_a_spill_is_put_down_to_the_tier_that_was_full(start, upstream):
+    async def slowly(request, seen):
+        await asyncio.sleep(0.05)
+        return await answer(request, seen)
+
+    lan = upstream()
+    servers = {"gpu": gpu(presets(a={"parallel": 1})), "lan": lan.server(parallel=1)}
+    servers |= {"wide": upstream().server(parallel=50), "narrow": upstream(slowly).server(parallel=1)}
+    tiers = {"own": ["gpu/a", "wide/m"], "url": ["lan/m", "wide/m"], "both": ["lan/m", "narrow/m"]}
+    daemon = start(servers=servers, pools={name: {"use": use, "spill_after": "50ms"} for name, use in tiers.items()})
+    daemon.chat("lan/m").raise_for_status()
+    lan.behaviour = stay_silent
+
+    def capped_in(pool):
+        with ThreadPoolExecutor(12) as clients:
+            assert set(clients.map(lambda _: served_by(daemon.chat(pool)), range(12))) == {tiers[pool][1]}
+        return {subject for code, subject in findings_in(explain(daemon, pool)) if code == "capped"}
+
+    with daemon.stream("gpu/a"), daemon.unread_chat("lan/m"):
+        eventually(lambda: lan.in_flight)
+        assert [capped_in(pool) for pool in tiers] == [set(), {"lan"}, {"lan", "narrow"}]
 
 
 def test_status_of_a_busy_host_fits_one_screen(start, upstream):
