@@ -305,7 +305,9 @@ class Database:
         The hourly totals take little space, so they are deleted only when nothing else is left.
         """
         with self._sql as sql:
-            until = self._end_of_the_oldest("requests", "ended_at") or self._end_of_the_oldest("events", "at")
+            ends = self._end_of_the_oldest("requests", "ended_at"), self._end_of_the_oldest("events", "at")
+            # With the later end, the table that has more rows for that time would keep older ones than the other.
+            until = min(filter(None, ends), default=0)
             if until:
                 return self._delete_some_of_both(until)
             return sql.execute("DELETE FROM sums WHERE hour = (SELECT min(hour) FROM sums)").rowcount > 0

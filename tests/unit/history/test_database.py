@@ -9,6 +9,7 @@ import pytest
 
 from llamasup.config.units import MIB
 from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, Database, NewerHistory, Search
+from llamasup.history.history import Became, Event, Topic
 from llamasup.history.stored_trace import decode_trace, encode_trace
 from llamasup.history.trace import Origin, Trace
 from tests.rig.records import ended_requests
@@ -40,6 +41,18 @@ def test_the_oldest_requests_make_room_and_their_sums_stay(database, tmp_path):
     assert database.find(requests[0].trace.id) is None
     assert database.find(requests[-1].trace.id).usage == requests[-1].trace.usage
     assert count_in_sums(database) == len(requests)
+
+
+def test_requests_and_events_make_room_by_age_even_if_events_are_many(database):
+    requests = list(ended_requests(6000, seconds=DAY))
+    for start in range(0, len(requests), 50):
+        some = requests[start : start + 50]
+        database.add(some, [Event(each.at, Topic.MODEL, "gpu/a", Became.LOADED, "x" * 50) for each in some] * 3)
+        trim(database, 0, MIB)
+    kept_requests = database.requests(Search(), 6000)
+    kept_events = database.events(0, list(Topic), list(Became), 18_000)
+    assert 300 < len(kept_requests) < 6000
+    assert kept_events[-1].at == pytest.approx(kept_requests[-1].at, abs=60)
 
 
 def test_what_is_too_old_goes_and_a_sum_can_start_within_an_hour(database):
