@@ -45,6 +45,7 @@ class Peer:
         self.servers = known_models.of(name)  # from that heartbeat or, until one comes, as stored before a restart
         self.has_been_asked = asyncio.Event()
         self.attempts: set[Interruptible] = set()  # running attempts, which are interrupted if the host goes down
+        self.is_removed = False  # whether a reload has taken it out of the config; attempts may outlast that
         self._services = services
         self._known_models = known_models
         self._recorded_state = Health.UP
@@ -173,9 +174,9 @@ class Peer:
                 attempt.interrupt(self.failure())
 
     def _announce_health(self) -> None:
-        """Records any change of health, and wakes waiting requests."""
+        """Records any change of health, unless the peer has been removed, and wakes waiting requests."""
         state = self.health.state
-        if state is not self._recorded_state:
+        if state is not self._recorded_state and not self.is_removed:
             self._recorded_state = state
             level = logging.WARNING if self.is_down else logging.INFO
             text = self.health.describe(time.monotonic())

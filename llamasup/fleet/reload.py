@@ -111,7 +111,7 @@ class Reloader:
         fleet = self._fleet
         names = [name for name in settings.config.hosts if name != settings.host]
         for name in fleet.peers.keys() - names:
-            del fleet.peers[name]
+            fleet.peers.pop(name).is_removed = True
             self._heartbeats.pop(name).cancel()
             fleet.history.record(Topic.HOST, name, Became.REMOVED, "a reload took it out of the config")
         for name in names:

@@ -2,20 +2,24 @@
 
 import json
 import socket
+import threading
 import time
 from contextlib import ExitStack
 
 import httpx
 import psutil
+from aiohttp import web
 
 from llamasup.api.dashboard import MAX_VIEWERS
 from llamasup.history.history import KEPT_BATCH_LINES
+from llamasup.protocol.headers import ERROR_HEADER
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
 from tests.rig.ports import free_port
 from tests.rig.program import program
 from tests.rig.reports import Scraped, explain
-from tests.rig.waiting import eventually, process_state, throughout
+from tests.rig.upstream import hold_until
+from tests.rig.waiting import eventually, in_background, process_state, throughout
 
 
 def picture(daemon):
@@ -95,6 +99,29 @@ def test_the_spans_of_what_a_reload_takes_out_end(make_daemon):
     eventually(lambda: spans_of(daemon, "old/a") == [("loading", True), ("loaded", True)])
     assert spans_of(daemon, "gone") == [("down", True)]
     assert (events_of(daemon, "old/a"), events_of(daemon, "gone")) == (["loaded", "unloaded"], ["down", "removed"])
+
+
+def test_a_request_that_outlasts_its_hosts_removal_records_nothing_of_that_host(make_daemon, upstream):
+    async def say_it_is_stopping(request, seen):
+        return web.json_response({"error": {"message": "no"}}, status=503, headers={ERROR_HEADER: "shutting_down"})
+
+    async def peer(request, seen):
+        if request.method == "GET":
+            return web.json_response({"host": "gone", "version": "1", "config": "", "paused": None, "servers": {}})
+        return await hold_until(stops, say_it_is_stopping)(request, seen)
+
+    stops = threading.Event()
+    gone = upstream(peer)
+    daemon = make_daemon(host="here", key="the-key", servers={"far": gpu(presets("a"), host="gone")})
+    here = {"here": daemon.url}
+    daemon.configure(hosts=here | {"gone": gone.url.removesuffix("/v1")})
+    reply = in_background(daemon.start().chat, "far/a")
+    eventually(lambda: any(seen.raw for seen in gone.seen))
+
+    daemon.reload(hosts=here, servers={"up": upstream().server()})
+    stops.set()
+    assert reply.result().is_error
+    assert events_of(daemon, "gone")[-1] == "removed"
 
 
 def test_a_replaced_server_does_not_end_the_span_of_its_successor(start):
