@@ -24,6 +24,7 @@ from llamasup.protocol.views.status import (
     ModelState,
     ModelView,
     OwnedServerView,
+    PeerServerView,
     QueueView,
     ServerState,
     ServerView,
@@ -112,8 +113,11 @@ def _problems(status: StatusView) -> Iterator[str]:
 
 
 def _has_own_problem(server: ServerView, model: ModelView) -> bool:
-    """Tells whether a model is not resident, and has failed or cannot serve, although its server is fine."""
-    if server.reason or model.state in _RESIDENT:
+    """Tells whether a model is not resident, and has failed or cannot serve, although its server is fine.
+
+    A model that is out for maintenance has no problem, since an admin has asked for that.
+    """
+    if server.reason or model.in_maintenance or model.state in _RESIDENT:
         return False
     return model.state != ModelState.UNLOADED or bool(model.last_failure)
 
@@ -132,6 +136,10 @@ def _notices(status: StatusView) -> Iterator[str]:
         yield f"{pool} is diverted to {to}."
     if status.maintenance:
         yield f"Out for maintenance: {', '.join(status.maintenance)}."
+    for server in status.servers:
+        names = sorted(str(Target(server.name, model.name)) for model in server.models if model.in_maintenance)
+        if names and isinstance(server, PeerServerView):
+            yield f"Out for maintenance on {server.host}: {', '.join(names)}."
     for host in status.hosts:
         if host.config_differs:
             yield f"{host.name}: its config differs from ours."

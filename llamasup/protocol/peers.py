@@ -42,6 +42,7 @@ class ModelSummary(msgspec.Struct):
     priority: str | None = None  # the priority of a request that sets none
     memory_bytes: int | None = None  # what it is charged, while it is resident
     listed: Json = {}  # the fields that the engine adds to the model's entry in a model list
+    is_in_maintenance: bool = False  # whether its own host has taken it out
 
     @property
     def is_resident(self) -> bool:

@@ -361,7 +361,8 @@ class Supervisor:
         now = time.monotonic()
         target = Target(self.name, model.name)
         down = self._why_down(model, now)
-        if self.is_in_maintenance(model.name):
+        is_in_maintenance = self.is_in_maintenance(model.name)
+        if is_in_maintenance:
             down = Reason(Code.NO_TARGET, f"{target} is out for maintenance")
         held = self.why_held() or self._why_kept_out(model.name, now)
         state = state_of(model, self._controller.resident(model.name), down)
@@ -380,6 +381,7 @@ class Supervisor:
             routes=model.routes,
             priority=self.models.default_priority(model),
             listed=self.engine.listing(model),
+            is_in_maintenance=is_in_maintenance,
         )
 
     def _view_of(self, name: str, summary: ModelSummary, use: MemoryUse | None) -> ModelView:
@@ -389,6 +391,7 @@ class Supervisor:
             reason=summary.down,
             context_length=summary.context_length,
             slots=summary.slots,
+            in_maintenance=summary.is_in_maintenance,
             kept=name in self.models.kept,
         )
         instance = self.peek(name)

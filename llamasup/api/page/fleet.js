@@ -136,6 +136,7 @@ function model(server, entry) {
 function stateOf(entry) {
   if (entry.frozen) return chip("frozen");
   if (entry.draining || entry.turn_seconds_left === 0) return chip("waiting", "draining");
+  if (entry.in_maintenance && !RESIDENT.includes(entry.state)) return chip("maintenance");
   if (entry.state === "unloaded") return entry.last_failure && chip("failed");
   return chip(entry.state);
 }

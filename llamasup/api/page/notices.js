@@ -7,7 +7,8 @@ import { duration, sentence } from "./parts.js";
 const SHOWN_MODELS = 3;
 const BROKEN = ["failed", "too_large", "unavailable"];
 
-export const isTroubled = (model) => BROKEN.includes(model.state) || Boolean(model.last_failure);
+export const isTroubled = (model) =>
+  !model.in_maintenance && (BROKEN.includes(model.state) || Boolean(model.last_failure));
 
 export function notices(status) {
   return [...troubles(status).map((text) => notice("bad", text)), ...status.actions.map(action), ...warnings(status)];
@@ -39,9 +40,15 @@ function warnings(status) {
     ...new Set(status.servers.map((server) => server.build_warning).filter(Boolean)),
     ...Object.entries(status.diverts).map(([pool, to]) => `${pool} is diverted to ${to}`),
     ...status.maintenance.map((name) => `${name} is out for maintenance`),
+    ...status.servers.filter((server) => server.kind === "peer").flatMap(maintenanceOnItsHost),
   ];
   const lent = loan && notice("warn", sentence(loan), button("Reclaim", "reclaim"));
   return [lent, texts.map((text) => notice("warn", text))];
+}
+
+function maintenanceOnItsHost(server) {
+  const names = server.models.filter((model) => model.in_maintenance).map((model) => `${server.name}/${model.name}`);
+  return names.length > 0 ? [`Out for maintenance on ${server.host}: ${names.toSorted().join(", ")}`] : [];
 }
 
 function action({ id, action: verb, target, seconds, reason, error }) {

@@ -10,7 +10,7 @@ const TONES = {
   info: ["running", "in_progress", "validating", "busy", "loading", "unloading"],
   warn: [
     ...["waiting", "frozen", "lent", "paused", "degraded", "recovering", "resting", "suspect"],
-    ...["client_error", "cancelling"],
+    ...["client_error", "cancelling", "maintenance"],
   ],
   idle: ["unloaded", "cancelled", "moved", "request_cancelled"],
 };

@@ -56,6 +56,7 @@ class ModelView(Struct, kw_only=True):
     reason: str | None
     context_length: int | None
     slots: int
+    in_maintenance: bool = False  # whether its own host has taken it out
     # These are set while the model has a process on this host.
     pid: int | UnsetType | None = UNSET
     running: int | UnsetType = UNSET

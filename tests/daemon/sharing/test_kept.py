@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from llamasup.config.units import MIB
+from tests.rig import quick
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
 from tests.rig.parts import CHAT, TINY
@@ -108,6 +109,8 @@ def test_a_server_that_is_out_for_maintenance_loads_nothing_by_itself(start):
     daemon.stop()
     daemon.start()
     throughout(lambda: not daemon.children(), 1)
+    shown = quick.run(daemon, "status").stdout
+    assert (shown.count("maintenance"), "Not loaded on gpu (2)" in shown) == (1, True)
 
     daemon.admin("maintenance", target="gpu/a", on=True).raise_for_status()
     daemon.admin("maintenance", target="gpu", on=False).raise_for_status()

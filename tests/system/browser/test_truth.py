@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 from playwright.sync_api import expect
 
+from tests.rig import quick
 from tests.rig.batches import request, requests, submit
 from tests.rig.daemon import ENDLESS, error_of, gpu, presets, run_cli
 from tests.rig.fleet import KEY, started_hosts
@@ -140,6 +141,19 @@ def test_trouble_stays_at_the_top_until_it_is_over(make_daemon, upstream, visit)
     press(page, "Cancel nightly")
     expect(page.get_by_role("dialog")).to_contain_text("This needs an admin key")
     assert (questions[0].startswith("Cancel nightly?"), waiting.get()["status"]) == (True, "in_progress")
+
+
+def test_maintenance_is_a_notice_and_no_problem_on_every_host(make_daemon, visit):
+    beast, athena = started_hosts(make_daemon)
+    beast.admin("maintenance", target="mi25").raise_for_status()
+    notices = {beast: "Out for maintenance: mi25.", athena: "Out for maintenance on beast: mi25/coder, mi25/other."}
+    for daemon, notice in notices.items():
+        page = visit(daemon, key=KEY)
+        expect(page.locator("#servers .chip.warn", has_text="maintenance")).to_have_count(2)
+        expect(page.locator("#notices .warn", has_text="maintenance")).to_have_count(1)
+        expect(page.locator("#notices .bad, #servers .chip.bad")).to_have_count(0)
+        lines = quick.run(daemon, "status").stdout.splitlines()
+        assert [line.strip() for line in lines if "maintenance" in line] == [notice]
 
 
 def test_a_cards_bar_has_only_what_is_on_that_card_and_it_can_be_lent_after_a_spill(start, visit, vulkan, card):
