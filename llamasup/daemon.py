@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
 import uvloop
@@ -64,15 +65,24 @@ def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | No
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     settings = read_settings()
 
-    async def main() -> None:
-        plan = read_plan(settings)
+    async def main(plan: Plan) -> None:
         try:
             await Daemon(settings, read_settings).run(plan, on_ready)
         finally:
             TOOLS.end_all()
 
     with exclusive_state_dir(settings.config.state_dir):
-        uvloop.run(main())
+        uvloop.run(main(_first_plan(settings)))
+
+
+def _first_plan(settings: Settings) -> Plan:
+    """Reads the plan in a thread, where no signal can come between a tool's start and its tracking."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(read_plan, settings).result()
+        except KeyboardInterrupt:
+            TOOLS.end_all()
+            raise
 
 
 def _exit_before_start(*_: object) -> None:

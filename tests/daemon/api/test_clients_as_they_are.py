@@ -241,3 +241,15 @@ def test_sigterm_ends_a_daemon_whose_start_hangs(make_daemon, tmp_path, hanging_
     assert daemon.process.wait(20) == 0
     eventually(lambda: process_state(hanging.pid) == "gone", 10)
     assert " is ready on " not in daemon.log
+
+
+def test_sigterm_at_the_moment_that_a_tool_starts_ends_that_tool_too(make_daemon, tmp_path):
+    pid_file = tmp_path / "pid"
+    program = tmp_path / "llama-server"
+    program.write_text(f"#!/bin/sh\necho $$ > {shlex.quote(str(pid_file))}; kill -TERM $PPID; exec sleep 100\n")
+    program.chmod(0o755)
+    daemon = make_daemon(servers={"gpu": gpu(presets("a"))}, llama_server=str(program)).launch()
+    process = psutil.Process(daemon.process.pid)
+    process.cpu_affinity(process.cpu_affinity()[:1])  # so that the tool runs before the daemon has taken note of it
+    assert daemon.process.wait(20) == 0
+    eventually(lambda: process_state(int(pid_file.read_text())) == "gone", 10)
