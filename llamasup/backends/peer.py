@@ -76,7 +76,8 @@ class PeerBackend(Backend):
         if is_busy or ahead >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
             return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load)
-        return Standing(has_queue=True, needs_a_load=needs_a_load)
+        # A request that waits only for its model's load must not spill, since that would call the load off.
+        return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=model.state == ModelState.LOADED)
 
     def capacity(self, target: Target) -> int:
         return self._model(target).slots

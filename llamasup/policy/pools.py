@@ -48,6 +48,7 @@ class Standing(msgspec.Struct, frozen=True):
     ready_at: float = inf  # for a target without a queue: when it can take a call, if only time must pass
     is_standby: bool = False
     needs_a_load: bool = False
+    may_be_busy: bool = False  # it is ready by its host's last heartbeat, but others may have filled it since
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -122,10 +123,21 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         choice = self._among(State.READY, State.BUSY, State.RESTING)
         if not (choice.target or choice.waits):
             choice = self._among(State.SUSPECT)  # rule 4
+        if choice.target and self._may_have_to_spill_from(choice.target):
+            assert self.spill_after is not None
+            choice.review_at = max(self.arrived + self.spill_after, self._next_review)
         for target, standing in self.standings.items():
             if target != choice.target:
                 choice.skipped[target] = standing.reason or self._why_passed_over(target, choice)
         return choice
+
+    @property
+    def _next_review(self) -> float:
+        """Returns a time to choose again. The intervals grow, since a review costs the place in a peer's queue."""
+        return self.now + max(1, self.now - self.arrived)
+
+    def _may_have_to_spill_from(self, target: T) -> bool:
+        return self.spill_after is not None and self.standings[target].may_be_busy and target not in self.tiers[-1]
 
     def _among(self, *states: State) -> Choice[T]:
         """Chooses among the targets that are in one of these states, by all rules but 4."""
@@ -179,10 +191,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
         If no tier has any, the choice is to wait. If `busy_tiers` is empty, the request cannot be served.
         """
-        if len(busy_tiers) > 1:
-            # Another tier may be free first. The choice is reviewed at growing intervals, since each review costs the
-            # request its place in a peer's queue.
-            review_at = min(review_at, self.now + max(1, self.now - self.arrived))
+        if len(busy_tiers) > 1:  # another tier may be free first
+            review_at = min(review_at, self._next_review)
         for tier in busy_tiers:
             takers = {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}
             if takers:

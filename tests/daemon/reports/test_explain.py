@@ -175,12 +175,13 @@ def test_a_forwarded_request_is_explained_by_both_hosts(make_daemon):
 def test_a_spill_away_from_a_peer_is_no_failure_there(make_daemon):
     pools = {"p": {"use": ["mi25/coder", "rx/small"], "spill_after": "200ms"}}
     beast, athena = started_hosts(make_daemon, coder={"parallel": 1}, pools=pools)
-    with athena.stream("mi25/coder"):
-        eventually(lambda: athena.model("mi25/coder")["slots"] == 1)
+    served_by(beast.chat("mi25/coder"))
+    eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+    with beast.stream("mi25/coder"):  # which athena hears of only with the next heartbeat
         reply = athena.chat("p")
     request_id = reply.headers["X-Request-Id"]
     assert served_by(reply) == "rx/small"
-    assert Scraped(beast)("requests_total", origin="peer", outcome="moved") == 1
+    assert Scraped(beast)("requests_total", origin="peer", outcome="moved") >= 1
     assert f"{request_id} failed" not in beast.log
     assert quick.as_json(beast, "history", "--failed")["requests"] == []
     explained = explain(beast, request_id)

@@ -1,4 +1,5 @@
 from collections import Counter
+from math import inf
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,3 +77,12 @@ def test_a_busy_tier_spills_after_its_time():
 def test_a_conversation_stays_home_but_not_on_a_later_tier():
     assert choose([{"a": 9, "b": 1}], a=READY, b=BUSY, home="b").target == "b"
     assert choose(TWO_TIERS, a=READY, b=READY, home="b").target == "a"
+
+
+def test_a_target_that_only_seems_ready_gets_a_deadline_if_there_is_a_tier_to_spill_to():
+    seems_ready = Standing(has_queue=True, may_be_busy=True)
+    assert choose(TWO_TIERS, a=seems_ready, b=READY, spill_after=5).review_at == 5
+    assert choose(TWO_TIERS, a=seems_ready, b=READY, spill_after=5, home="a").review_at == 5
+    assert 8 < choose(TWO_TIERS, now=8, a=seems_ready, b=READY, spill_after=5).review_at < inf
+    assert choose(TWO_TIERS, a=seems_ready, b=READY).review_at == inf
+    assert choose(TWO_TIERS, a=DOWN, b=seems_ready, spill_after=5).review_at == inf
