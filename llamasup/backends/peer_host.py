@@ -125,16 +125,18 @@ class Peer:
         return await self._get("/props", {"model": str(target)}, _read_json, PROPS_SECONDS) or {}
 
     async def keep_beating(self) -> None:
+        """Asks the peer for heartbeats, until it has been removed and no attempt is running on it any more."""
         # Heartbeats keep their own connection open, since a stopping peer accepts no new one but still answers on it.
         async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
-            while True:
+            while self.attempts or not self.is_removed:
                 failover = self.settings.config.failover
                 next_beat = time.monotonic() + failover.heartbeat
                 self.health.recover_after = failover.recover_after
                 await self._beat(http, failover.heartbeat)
                 self._on_health_known()
                 self.has_been_asked.set()
-                await self._known_models.record(self.name, self.servers, self.settings.config.host_settings)
+                if not self.is_removed:
+                    await self._known_models.record(self.name, self.servers, self.settings.config.host_settings)
                 await asyncio.sleep(next_beat - time.monotonic())
 
     async def _beat(self, http: aiohttp.ClientSession, seconds: float) -> None:
@@ -162,7 +164,7 @@ class Peer:
         self.heartbeat = heartbeat
         self.servers = heartbeat.servers
         self.health.on_beat(time.monotonic())
-        if self.config_differs and not differed:
+        if self.config_differs and not (differed or self.is_removed):
             text = "its hosts, servers or pools differ from ours; give both the same file"
             self._services.history.record(Topic.CONFIG, self.name, Became.DIFFERS, text, logging.WARNING)
 

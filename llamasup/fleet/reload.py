@@ -46,7 +46,6 @@ class Reloader:
         self._engines: dict[str, LlamaEngine] = {}
         self._programs: dict[str, ProgramEngine] = {}
         self._peer_backends: dict[str, PeerBackend] = {}
-        self._heartbeats: dict[str, asyncio.Task[None]] = {}
         self._changing = asyncio.Lock()
 
     def running_plan(self) -> Plan:
@@ -112,12 +111,11 @@ class Reloader:
         names = [name for name in settings.config.hosts if name != settings.host]
         for name in fleet.peers.keys() - names:
             fleet.peers.pop(name).is_removed = True
-            self._heartbeats.pop(name).cancel()
             fleet.history.record(Topic.HOST, name, Became.REMOVED, "a reload took it out of the config")
         for name in names:
             if name not in fleet.peers:
                 fleet.peers[name] = Peer(name, settings, fleet.services, fleet.known_models)
-                self._heartbeats[name] = fleet.tasks.start(keep_running(fleet.peers[name].keep_beating))
+                fleet.tasks.start(keep_running(fleet.peers[name].keep_beating))
             fleet.peers[name].adopt(settings)
         fleet.peer_of = {
             name: fleet.peers[server.host]

@@ -124,6 +124,27 @@ def test_a_request_that_outlasts_its_hosts_removal_records_nothing_of_that_host(
     assert events_of(daemon, "gone")[-1] == "removed"
 
 
+def test_a_request_ends_if_its_removed_host_then_falls_silent(make_daemon, upstream):
+    async def peer(request, seen):
+        if request.method == "GET" and not is_silent.is_set():
+            return web.json_response({"host": "gone", "version": "1", "config": "", "paused": None, "servers": {}})
+        return await hold_until(threading.Event())(request, seen)
+
+    is_silent = threading.Event()
+    gone = upstream(peer)
+    servers = {"far": gpu(presets("a"), host="gone")}
+    daemon = make_daemon(host="here", key="the-key", servers=servers, failover={"heartbeat": "300ms"})
+    here = {"here": daemon.url}
+    daemon.configure(hosts=here | {"gone": gone.url.removesuffix("/v1")})
+    reply = in_background(daemon.start().chat, "far/a")
+    eventually(lambda: any(seen.raw for seen in gone.seen))
+
+    daemon.reload(hosts=here, servers={"up": upstream().server()})
+    is_silent.set()
+    assert reply.result(30).is_error
+    assert events_of(daemon, "gone")[-1] == "removed"
+
+
 def test_a_replaced_server_does_not_end_the_span_of_its_successor(start):
     daemon = start(servers={"x": cpu(presets("m"))})
     with daemon.stream("m"):
