@@ -10,7 +10,7 @@ from llamasup.policy.blame import BLAME, Diagnosis
 from llamasup.policy.cuts import Cut
 from llamasup.protocol.answers.splice import CannotContinue, Splice
 from llamasup.protocol.answers.transcript import MAX_EVENTS_TO_A_CLEAN_POINT, Transcript
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import Event, EventKind
 from llamasup.supervisor.lease import Lease, WasPutBack
 from llamasup.system.tasks import log_bugs
 
@@ -74,6 +74,10 @@ class SteppingAside(Recorder):
             return super().pass_on(events)
         if self._is_ready:
             raise WasPutBack(self._cause)
+        # The relay may return before an interruption takes effect, so the end of a stream must never be dropped.
+        if any(event.kind in (EventKind.END, EventKind.ERROR) for event in events):
+            self._cause = None
+            return super().pass_on(events)
         passed = []
         for event in events:
             if not self._cause or not self._is_ready:
