@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
+import psutil
 import uvloop
 from aiohttp import web
 
@@ -65,28 +66,22 @@ def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | No
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
     settings = read_settings()
 
-    async def main(plan: Plan) -> None:
+    async def main() -> None:
+        plan = read_plan(settings)
         try:
             await Daemon(settings, read_settings).run(plan, on_ready)
         finally:
             TOOLS.end_all()
 
     with exclusive_state_dir(settings.config.state_dir):
-        uvloop.run(main(_first_plan(settings)))
-
-
-def _first_plan(settings: Settings) -> Plan:
-    """Reads the plan in a thread, where no signal can come between a tool's start and its tracking."""
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(read_plan, settings).result()
-        except KeyboardInterrupt:
-            TOOLS.end_all()
-            raise
+        uvloop.run(main())
 
 
 def _exit_before_start(*_: object) -> None:
     TOOLS.end_all()
+    for tool in psutil.Process().children():  # the signal may have come between a tool's start and its tracking
+        with suppress(OSError):
+            os.killpg(tool.pid, signal.SIGKILL)
     raise SystemExit
 
 
