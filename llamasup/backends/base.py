@@ -146,8 +146,8 @@ class ServerRules:
 class Backend(ABC):
     """Represents one configured server.
 
-    Only `attempt` may load a model. Only `attempt` and `probe` may wake a model, or count as activity. The other
-    methods of this interface only read.
+    Only `attempt` may load a model. Only `attempt` and `probe` may send a model a request, which wakes it if it sleeps
+    and ends its idle time. The other methods only read.
     """
 
     name: str

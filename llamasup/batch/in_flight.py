@@ -102,7 +102,10 @@ class InFlightLines:
             self.wake()
 
     def start_lines(self) -> None:
-        """Starts as many lines as the window, the budget and the suspects of all batches allow."""
+        """Starts lines until this batch has enough in flight, or the memory that all batches share is used up.
+
+        It also stops at a line whose target is reserved for a line that must run alone, as a suspect in a crash.
+        """
         now = time.monotonic()
         if now - self._capacity_read_at >= _LOOK_AGAIN_SECONDS:
             self._capacity = self._caller.capacity(self._endpoint, self._model)

@@ -75,7 +75,10 @@ def cannot_write(path: Path) -> LlamasupError:
 
 
 def _codec_of(raw: bytes) -> str:
-    """Returns a codec that decodes `raw` and encodes it again unchanged. `read_text` must have accepted the file."""
+    """Returns a codec that decodes `raw`, and encodes the text back to the same bytes.
+
+    `raw` must be the content of a file that `config.text.read_text` has accepted.
+    """
     for mark, codec in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
         if raw.startswith(mark):
             return codec

@@ -128,9 +128,10 @@ def _context(build: Build, options: Values) -> Context:
 
 
 def _private_weights_bytes(build: Build, options: Values, weights_bytes: int) -> int:
-    """Returns how much of its `weights_bytes` in RAM a child copies: the repacked weights, a draft and a projector.
+    """Returns how many of `weights_bytes` a child keeps in private memory, instead of mapping them from their file.
 
-    A draft counts in full, although a child may map some of it.
+    Those are the repacked weights, a draft model and a projector. Weights that are small, or cannot be measured, all
+    count as private.
     """
     if weights_bytes < _LEAST_SHARED_BYTES:
         return weights_bytes

@@ -7,10 +7,10 @@
    failure does not count as an attempt.
 3. A refused API key rules out no target, since the next key may work. But if another server is available, the last
    attempt goes there, and not to a third key of the same server.
-4. A background request waits for a host that is down or a GPU that is lent, however often that happens. It does not
-   wait if it has also failed on another target, since the request itself may then be causing the failures. A batch
-   line does not wait if another target was unavailable either, since its batch will try that target again. A target
-   that only lacks the endpoint has not failed.
+4. A background request waits for a host that is down or a GPU that is lent, however often that happens, except:
+   - if it has also failed on another target, since the request itself may then be the cause;
+   - if it is a batch line and another target was unavailable, since its batch will try that target again.
+   A target that only lacks the endpoint counts for neither exception.
 5. If an answer has grown since its last failure, the request gets three fresh attempts. This happens at most five
    times.
 """

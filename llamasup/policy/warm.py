@@ -152,9 +152,9 @@ class Ledger:
         A full cache never must, and a sliding cache with `has_full_window` (the option `swa-full`) always must. Any
         other cache needs no rewind if its files hold checkpoints.
 
-        Some builds write the newer file format without checkpoints, and their restores then reuse nothing. But so does
-        one whose client has edited the prompt. So the files are doubted only after several such restores, and not once
-        a restored cache has gone back further than it could without a checkpoint.
+        Some builds write the newer file format, but leave the checkpoints out. Their restores reuse nothing. One such
+        miss proves little, since the client may have edited its prompt. After several misses, the files are taken to
+        lack checkpoints, unless an earlier restore has been seen to use one.
         """
         if kind is CacheKind.FULL:
             return False
