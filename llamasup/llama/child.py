@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
 from itertools import pairwise
 from typing import Any
 
@@ -45,6 +46,33 @@ class ChildRefusal(LlamasupError):
 def context_in(props: dict[str, Any]) -> int | None:
     """Returns the context length of one request from a child's /props, or None if `props` does not give it."""
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
+
+
+class _PatientCall:
+    """Keeps one call to a child open until it is answered, however often the caller gives up waiting for it.
+
+    While a child reads a long prompt, its decoding loop answers only between two batches. A call that was closed and
+    made again could miss that moment many times in a row.
+    """
+
+    def __init__(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        self._call = call
+        self._open: asyncio.Task[object] | None = None
+
+    async def answers_within(self, seconds: float) -> bool:
+        """Makes the call unless it is open already, and tells whether it has been answered within `seconds`."""
+        call = self._open or asyncio.create_task(self._call())
+        self._open = call
+        await asyncio.wait([call], timeout=seconds)
+        if not call.done():
+            return False
+        self._open = None
+        return call.result() is not None
+
+    def close(self) -> None:
+        if self._open:
+            self._open.cancel()
+        self._open = None
 
 
 class Child(Freezable):
@@ -150,28 +178,30 @@ class Child(Freezable):
         assert self.process
         meter = StallMeter(stall_timeout)
         effort = self.process.effort()
-        while not await self.process.exits_within(meter.period):
-            has_spoken = self.has_spoken
-            self.has_spoken = False
-            is_idle = not (self.in_flight or self.may_hold_abandoned)
-            if has_spoken or is_idle or self.frozen.is_running:
-                meter.on_sign(Sign.ALIVE, self._clock())
-                continue
-            # This route answers only when the decoding loop runs, so it shows a stall. /health does not wait for that
-            # loop, and since llama.cpp 1.0 neither does /slots.
-            answered = await self.get("/lora-adapters", meter.period) is not None
-            if answered:
-                self.may_hold_abandoned = False
-            before = effort
-            effort = self.process.effort()
-            if answered or self.has_spoken or self.frozen.is_running:
-                sign = Sign.ALIVE
-            elif self.process.is_stopped():
-                sign = Sign.STOPPED
-            else:
-                sign = Sign.WORKING if effort.is_beyond(before) else Sign.STILL
-            if meter.on_sign(sign, self._clock()):
-                return f"it was alive, but made no progress for {show_duration(meter.silent_for)}"
+        # This route answers only when the decoding loop runs, so it shows a stall. /health does not wait for that loop,
+        # and since llama.cpp 1.0 neither does /slots.
+        with closing(_PatientCall(lambda: self.get("/lora-adapters", None))) as decoding_loop:
+            while not await self.process.exits_within(meter.period):
+                has_spoken = self.has_spoken
+                self.has_spoken = False
+                is_idle = not (self.in_flight or self.may_hold_abandoned)
+                if has_spoken or is_idle or self.frozen.is_running:
+                    decoding_loop.close()
+                    meter.on_sign(Sign.ALIVE, self._clock())
+                    continue
+                answered = await decoding_loop.answers_within(meter.period)
+                if answered:
+                    self.may_hold_abandoned = False
+                before = effort
+                effort = self.process.effort()
+                if answered or self.has_spoken or self.frozen.is_running:
+                    sign = Sign.ALIVE
+                elif self.process.is_stopped():
+                    sign = Sign.STOPPED
+                else:
+                    sign = Sign.WORKING if effort.is_beyond(before) else Sign.STILL
+                if meter.on_sign(sign, self._clock()):
+                    return f"it was alive, but made no progress for {show_duration(meter.silent_for)}"
         return await self.cause_of_death()
 
     async def cause_of_death(self) -> str:
@@ -184,7 +214,7 @@ class Child(Freezable):
         """Notes that the child has sent part of an answer, which shows that it is alive."""
         self.has_spoken = True
 
-    async def get(self, path: str, seconds: float = 2) -> Any:
+    async def get(self, path: str, seconds: float | None = 2) -> Any:
         """Returns the JSON that the child serves at this path, or None if the call fails."""
         timeout = aiohttp.ClientTimeout(total=seconds)
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
