@@ -178,7 +178,7 @@ class Decider(Guesser):
         if resident.phase is Phase.UNLOADING or resident.leases:  # rule 1
             return None
         if resident.phase is Phase.LOADING:
-            return None if self._awaits_a_return(resident, now) else self._reason_to_call_off(resident, swaps)
+            return self._reason_to_call_off(resident, swaps, now)
         if resident.retiring:
             return resident.retiring
         rules = self.rules_of(resident.model)
@@ -189,7 +189,12 @@ class Decider(Guesser):
             return None
         return Reason(Why.IDLE, f"idle for {show_duration(rules.idle_unload)}")
 
-    def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap]) -> Reason | None:
+    def _reason_to_call_off(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
+        # Its waiters stay queued for a fresh load, rather than get the old preset, or that preset's failure.
+        if resident.retiring and resident.retiring.code == Why.RELOAD:
+            return resident.retiring
+        if self._awaits_a_return(resident, now):
+            return None
         for swap in swaps:
             # A kept model that keeps failing would otherwise call off a slow load at each of its tries.
             if swap.rival.model in self.failures and swap.rival is self._returns.get(swap.rival.model):

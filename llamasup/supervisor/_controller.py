@@ -126,6 +126,9 @@ class Controller:
     def adopt(self, models: ModelSet, settings: Settings) -> None:
         """Applies the models and settings of a reload, and forgets the models' failures and manual unloads."""
         self._settings = settings
+        old = self.models.server
+        if (old.load_timeout, old.stall_timeout) != (models.server.load_timeout, models.server.stall_timeout):
+            self._loader.on_timeouts_changed()
         self._replace_models(models)
         self.scheduler.on_reloaded(self.server)
         self.take_seats()
@@ -380,7 +383,7 @@ class Controller:
         await self._measure(instance)
         if instance.spec.memory_is_declared:
             self._tasks.start(self._keep_measuring(instance))
-        return f"stopped working: {await instance.watch(self.models.server.stall_timeout)}"
+        return f"stopped working: {await self._loader.watch(instance)}"
 
     async def _measure(self, instance: Instance) -> None:
         size = await self.guard.measure(instance.spec, instance.pids())

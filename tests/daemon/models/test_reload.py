@@ -1,9 +1,11 @@
+import re
 import socket
 import threading
 
 import httpx
 import pytest
 
+from llamasup.policy.liveness import STOPPED_SECONDS
 from tests.rig.daemon import cpu, error_of, gpu, is_whole, presets, served_by
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background
@@ -118,3 +120,27 @@ def test_open_connections_follow_their_port_to_another_server(start):
         assert before.extensions["network_stream"] is after.extensions["network_stream"]
         with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
             events.read()
+
+
+def test_a_load_starts_again_for_its_waiters_if_its_preset_changes(start, load_gate):
+    daemon = start(servers={"gpu": gpu(presets(a={"c": 256, **load_gate().options}))})
+    reply = in_background(daemon.chat, "a", 1, "word " * 300)
+    eventually(daemon.children)
+    daemon.reload(servers={"gpu": gpu(presets(a={"c": 2048}))})
+    assert served_by(reply.result(30)) == "gpu/a"
+
+
+def test_new_timeouts_apply_to_a_load_that_has_begun_and_to_a_loaded_model(start, load_gate):
+    models = presets("a", slow=load_gate().options)
+    daemon = start(servers={"gpu": gpu(models)})
+    daemon.chat("a")
+    [child] = daemon.children()
+    daemon.reload(servers={"gpu": gpu(models, stall_timeout="1s")})
+    child.suspend()
+    assert served_by(daemon.chat("a")) == "gpu/a"
+    assert float(re.search(r"made no progress for ([\d.]+)s", daemon.log)[1]) < STOPPED_SECONDS
+
+    reply = in_background(daemon.chat, "slow")
+    eventually(lambda: daemon.model("gpu/slow").get("pid"))
+    daemon.reload(servers={"gpu": gpu(models, load_timeout="200ms")})
+    assert error_of(reply.result(30)) == (502, "load_failed")
