@@ -14,7 +14,7 @@ from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.fleet import admin
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import default_model_of
+from llamasup.fleet.names import name_on_own_port
 from llamasup.history.trace import Trace
 from llamasup.protocol.body import read_json
 from llamasup.protocol.call import Call
@@ -60,7 +60,7 @@ class ModelRoutes:
         return json_reply(self._models_for(request).find(request.match_info["name"]).as_json(self._created))
 
     async def _props(self, request: web.Request) -> web.Response:
-        name = request.query.get("model") or default_model_of(self._fleet, self._server)
+        name = name_on_own_port(self._fleet, self._server, request.query.get("model", ""))
         models = self._models_for(request)
         return json_reply(await models.props_of(name) if name else models.router_props())
 

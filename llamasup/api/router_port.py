@@ -6,6 +6,7 @@ from llamasup.api.replies import json_reply
 from llamasup.engine import EngineError, Instance
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import name_on_own_port
 
 # These patterns match the files of llama.cpp's chat page. They match no API route, since none has a dot in its name.
 _PAGE_FOLDERS = r"(?:(?:_app|recommended-mcp)/(?:[\w-]+/){0,4})?"
@@ -62,7 +63,7 @@ class RouterPortRoutes:
         name = request.query.get("model")
         if not name and len(residents) != 1:
             raise Refusal(Code.BAD_REQUEST, f"Name a loaded model, as in {request.path}?model=NAME.")
-        name = name or residents[0]
+        name = name_on_own_port(self._fleet, self._server, name) if name else residents[0]
         instance = supervisor.peek(name) or supervisor.peek(supervisor.find(name).name)
         if not (instance and instance.is_well):
             raise Refusal(Code.BAD_REQUEST, f"The model is not loaded, and reading does not load '{name[:200]}'.")

@@ -10,7 +10,7 @@ from llamasup.config.schema import Config, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import default_model_of, diverted_to, find_target, may_use_pool, may_use_target
+from llamasup.fleet.names import diverted_to, find_target, may_use_pool, may_use_target, name_on_own_port
 from llamasup.policy.pools import Traits, matches
 from llamasup.policy.priority import linger_of_route, priority_of_route
 from llamasup.policy.rights import Rights
@@ -163,9 +163,7 @@ def _target_on_own_port(fleet: Fleet, server: str, call: Call) -> Target:
     the default pool for the endpoint.
     """
     supervisor = fleet.supervisor(server)
-    name = call.body.model.strip()
-    if name not in supervisor.models.real_names and name.removeprefix(f"{server}/") not in supervisor.models.real_names:
-        name = default_model_of(fleet, server) or name
+    name = name_on_own_port(fleet, server, call.body.model.strip())
     if not name:
         targets = fleet.settings.targets_of(_default_pool(fleet.settings.config, call))
         name = str(next((target for target in targets if target.server == server), targets[0]))

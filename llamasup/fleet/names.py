@@ -28,10 +28,13 @@ def find_target(fleet: Fleet, name: str) -> Target:
     return fleet.backends[target.server].resolve(target.model)
 
 
-def default_model_of(fleet: Fleet, server: str | None) -> str | None:
-    """Returns the server's `default_model`, which serves requests for unknown names on its own port, or None."""
+def name_on_own_port(fleet: Fleet, server: str | None, name: str) -> str:
+    """Returns the server's `default_model` if it has one and does not know `name`, and otherwise `name` as it is."""
     settings = fleet.settings.own_servers.get(server or "")
-    return settings.default_model if settings else None
+    if not (server and settings and settings.default_model):
+        return name
+    known = fleet.supervisor(server).models.real_names
+    return name if name in known or name.removeprefix(f"{server}/") in known else settings.default_model
 
 
 def known_as(fleet: Fleet, target: Target) -> Target:

@@ -124,7 +124,7 @@ def test_open_connections_follow_their_port_to_another_server(start):
 
 def test_a_load_starts_again_for_its_waiters_if_its_preset_changes(start, load_gate):
     daemon = start(servers={"gpu": gpu(presets(a={"c": 256, **load_gate().options}))})
-    reply = in_background(daemon.chat, "a", 1, "word " * 300)
+    reply = in_background(daemon.chat, "a", prompt="word " * 300)
     eventually(daemon.children)
     daemon.reload(servers={"gpu": gpu(presets(a={"c": 2048}))})
     assert served_by(reply.result(30)) == "gpu/a"
