@@ -54,8 +54,13 @@ def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> b
     """
     draft = _Draft(endpoint, body)
     for pool in pools:
+        # A pool may give the effort in both of its places, so the request's own is looked at before either is written.
+        has_an_effort = draft.has_an_effort_for_the_template()
         for name, value in pool.defaults.items():
-            draft.put(name, value, is_forced=False)
+            if not (name == EFFORT and has_an_effort):
+                draft.put(name, value, is_forced=False)
+        if _names_an_effort(pool.set):
+            draft.remove_the_effort()
         for name, value in pool.set.items():
             draft.put(name, value, is_forced=True)
     if draft.extra:
@@ -75,8 +80,6 @@ class _Draft:
         self._is_a_plain_prompt = endpoint is COMPLETIONS or endpoint.dialect is DialectName.NATIVE
 
     def put(self, name: str, value: object, *, is_forced: bool) -> None:
-        if is_forced and name == _TEMPLATE_SETTINGS and isinstance(value, dict) and EFFORT in value:
-            self.put(EFFORT, None, is_forced=True)
         names = self._spellings_of(name)
         nested = NESTED.get((self._dialect, names[0]))
         theirs = self._given(names, nested)
@@ -99,6 +102,13 @@ class _Draft:
         else:
             self._write_inside(nested, value)
 
+    def has_an_effort_for_the_template(self) -> bool:
+        return self._object(_TEMPLATE_SETTINGS).get(EFFORT) is not None
+
+    def remove_the_effort(self) -> None:
+        self._remove((EFFORT,), NESTED.get((self._dialect, EFFORT)))
+        self._remove_inside(Nested(_TEMPLATE_SETTINGS, EFFORT))
+
     def _spellings_of(self, name: str) -> tuple[str, ...]:
         names = next((group for group in _SYNONYMS if name in group), (name,))
         # Without a chat template, llama.cpp reads only `json_schema`, which `response_format` then cannot replace.
@@ -109,16 +119,12 @@ class _Draft:
         values = [place.get(name) for place in (self.extra, self.fields) for name in names]
         if nested:
             values.append(self._object(nested.holder).get(nested.name))
-        if EFFORT in names:
-            values.append(self._object(_TEMPLATE_SETTINGS).get(EFFORT))
         return next((value for value in map(_decoded, values) if value is not None), None)
 
     def _remove(self, names: tuple[str, ...], nested: Nested | None) -> None:
         for name in names:
             self.fields.pop(name, None)
             self.extra.pop(name, None)
-        if EFFORT in names:
-            self._remove_inside(Nested(_TEMPLATE_SETTINGS, EFFORT))
         if nested:  # `thinking` goes with its budget, since it is not valid without one
             self._remove_inside(nested, takes_its_holder=BUDGET in names)
 
@@ -166,6 +172,11 @@ class _Draft:
         """Returns a copy of the top-level object `name`, which is empty if the field is missing or is no object."""
         value = _decoded(self.fields.get(name))
         return dict(value) if isinstance(value, dict) else {}
+
+
+def _names_an_effort(fields: Mapping[str, object]) -> bool:
+    for_the_template = fields.get(_TEMPLATE_SETTINGS)
+    return EFFORT in fields or (isinstance(for_the_template, Mapping) and EFFORT in for_the_template)
 
 
 def _decoded(value: object) -> object:

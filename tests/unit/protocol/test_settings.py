@@ -156,3 +156,10 @@ def test_a_forced_budget_does_not_turn_thinking_on():
 def test_an_effort_that_a_pool_sets_for_the_template_replaces_the_requests_own(endpoint, theirs):
     forced = {"chat_template_kwargs": {"reasoning_effort": "low"}}
     assert through_a_pool(body_of(**theirs), endpoint, set=forced) == forced
+
+
+@pytest.mark.parametrize("option", ["set", "defaults"])
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_pool_may_give_the_effort_in_both_of_its_places(option, order):
+    both = dict(order([("reasoning_effort", "low"), ("chat_template_kwargs", {"reasoning_effort": "low"})]))
+    assert through_a_pool(body_of(), CHAT, **{option: both}) == both
