@@ -88,9 +88,12 @@ class PeerBackend(Backend):
         if not refusal:
             return reply
         if refusal.code is Code.QUEUE_FULL and review_at < inf:
-            # A peer answers `queue_full` both when `review_at` comes and when its queue is really full. In the second
-            # case `review_at` is still ahead, so wait for it.
-            await asyncio.sleep(review_at - time.monotonic())
+            # A peer answers `queue_full` both when `review_at` comes and when it is really full. In the second case,
+            # waiting for `review_at` helps only if the target counts as busy, since its pool would choose it again.
+            now = time.monotonic()
+            if now < review_at and self.standing(target, exchange.trace.priority, now).state is State.READY:
+                raise refusal
+            await asyncio.sleep(review_at - now)
             raise Reconsider
         fault = fault_of_refusal(refusal.code)
         # The target may be healthy, and only unable to continue this answer. So its breaker must not count this.

@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import partial
 
+import psutil
 import pytest
 
 from llamasup.policy.cuts import MAX_CRASHES
@@ -217,6 +218,22 @@ def test_a_peer_continues_what_this_host_began(make_daemon):
         query = {"name": heard.request_id}
         eventually(lambda query=query: beast.http.get("/admin/explain", params=query).json()["outcome"] != "running")
         assert beast.http.get("/admin/explain", params=query).json()["outcome"] == "ok"
+
+
+@pytest.mark.slow
+def test_a_peer_continues_its_own_stream_after_the_time_to_spill_has_passed(make_daemon):
+    pools = {"p": {"use": ["mi25/coder", "rx/small"], "spill_after": "1s"}}
+    beast, athena = started_hosts(make_daemon, coder={"model": CHAT}, pools=pools)
+    reader = Reader(athena, prompt="Count from 1 to 50: 1, 2, 3, 4,", model="p")
+    whole = reader.read("chat")
+    eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+
+    def hang_and_then_die():
+        psutil.Process(beast.pid("mi25/coder")).suspend()
+        eventually(lambda: beast.status()["requests"][0]["seconds"] > 1.2)
+        kill_child(beast, "mi25/coder")
+
+    assert reader.read("chat", hang_and_then_die, after=[5]) == whole
 
 
 def test_a_cut_stream_of_a_url_server_is_not_started_again_after_an_earlier_target_has_failed(start, upstream):

@@ -240,3 +240,13 @@ def test_a_batch_for_another_host_outwaits_its_death(fleet, tmp_path):
     beast.start()
     assert submitted.result().returncode == 0
     assert [json.loads(line)["response"]["status_code"] for line in results.read_bytes().splitlines()] == [200] * 40
+
+
+def test_a_peer_that_seems_ready_but_is_at_a_limit_refuses_at_once(make_daemon):
+    pools = {"p": {"use": ["mi25/coder", "rx/small"], "spill_after": "1h"}}
+    limits = {"body": "1MiB", "queued_bytes": "1MiB"}
+    beast, athena = started_hosts(make_daemon, coder={"parallel": 4}, limits=limits, pools=pools)
+    with beast.stream("mi25/coder", headers=BACKGROUND, padding="x" * 700_000):
+        eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+        reply = in_background(athena.chat, "p", headers=BACKGROUND, padding="x" * 150_000)
+        assert error_of(reply.result(20)) == (503, "queue_full")
