@@ -83,7 +83,6 @@ class Resident:
     leases: dict[Ticket, float] = field(default_factory=dict)  # the time at which each was granted, the oldest first
     put_back: set[Ticket] = field(default_factory=set)  # leases that were told to stop, and are still running
     has_served: bool = False
-    awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back from its pool
     last_used: float = 0
     last_interactive: float = -inf
     interactive_until: float = -inf
@@ -96,6 +95,7 @@ class Resident:
     was_held_while_loading: bool = False  # if so, the load may have been frozen, and its time is not recorded
     unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
+    awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back from its pool
 
     @property
     def interruptible(self) -> list[Ticket]:
