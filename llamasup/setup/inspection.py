@@ -47,6 +47,7 @@ def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Mac
         sorted(file.name for file in layout.credentials.glob("*") if re.fullmatch(r"[\w.-]+", file.name)),
         layout.manager.version(),
         _nvidia_minors() or [0],
+        config.warm_return.timeout,
     )
 
 

@@ -39,6 +39,7 @@ class Machine:
     credentials: Sequence[str] = ()
     systemd_version: int = _CREDENTIAL_FOLDERS_SINCE
     nvidia_minors: Sequence[int] = (0,)
+    saving_seconds: float = 0  # the limit on one save of conversations
 
 
 def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
@@ -47,7 +48,8 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     # The command runs through env, because systemd refuses a program whose path contains quotes.
     if str(machine.command) != _SHIPPED_COMMAND:
         service = service.replace(_SHIPPED_COMMAND, command_line("/usr/bin/env", machine.command))
-    stop = f"TimeoutStopSec={machine.drain_seconds + _STOP_MARGIN_SECONDS:.0f}s"
+    # After the drain, the conversations are saved and then indexed, and each of those steps has that limit.
+    stop = f"TimeoutStopSec={machine.drain_seconds + 2 * machine.saving_seconds + _STOP_MARGIN_SECONDS:.0f}s"
     listen = ["[Socket]", "ListenStream=", *(f"ListenStream={address}" for address in machine.addresses)]
     files = {SERVICE: service, SOCKET: _shipped(SOCKET), ADDRESSES: _drop_in(listen)}
     if layout.is_system:

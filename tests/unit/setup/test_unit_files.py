@@ -72,3 +72,8 @@ def test_a_systemd_that_cannot_load_a_folder_gets_each_credential():
 def test_a_systemd_without_credentials_gets_a_warning(version, credentials, warns):
     machine = Machine(Path("/usr/local/bin/llamasup"), "me", [], credentials=credentials, systemd_version=version)
     assert ("NIM_KEYS" in (warning_about_credentials(system_layout(), machine) or "")) == warns
+
+
+def test_systemd_waits_for_the_drain_and_for_the_last_save_and_its_index():
+    settings = files(drain_seconds=100, saving_seconds=60)[MACHINE_SETTINGS]
+    assert int(settings.partition("TimeoutStopSec=")[2].partition("s")[0]) > 100 + 60 + 60
