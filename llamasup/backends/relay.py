@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from llamasup.system.timers import Deadline, Expired, Timers
 MAX_ANSWER_BYTES = 512 * MIB  # of a plain answer, or of one event
 
 _EMPTY_COMMENT_BYTES = b": \r\n"
+_PROBE_AFTER_SECONDS = 30
 _TRANSFER_END_SECONDS = 1  # how long a connection is kept for the end of its transfer, once its stream has ended
 
 
@@ -77,10 +79,23 @@ class Unreachable(AttemptFailed):
 def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | None = None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         # llama.cpp drops an idle connection after 5 s without notice, so we close it before that.
-        connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        connector=connector or aiohttp.TCPConnector(limit=0, keepalive_timeout=2, socket_factory=_probing_socket),
         timeout=aiohttp.ClientTimeout(connect=connect_seconds),
         cookie_jar=aiohttp.DummyCookieJar(),
     )
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Returns a socket that the kernel probes while it is silent.
+
+    A peer drops its end of a connection while this host is suspended. Without a probe, a request that only waits for
+    the answer would never learn of that, since the peer's heartbeats go on.
+    """
+    family, kind, protocol, _, _ = address
+    probing = socket.socket(family, kind, protocol)
+    probing.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    probing.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_AFTER_SECONDS)
+    return probing
 
 
 def connection_trouble(error: aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError) -> str:
