@@ -12,6 +12,10 @@ class LlamasupError(Exception):
     """Reports an expected failure. The message says what is wrong and how to fix it, so no traceback is needed."""
 
 
+class DevicesUnknown(LlamasupError):
+    """Reports that an engine could not say which GPUs it has, as happens when a card is too full to be opened."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """Describes something that is wrong in a file that a person edits."""

@@ -12,10 +12,11 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from llamasup.config.units import MIB
-from llamasup.errors import LlamasupError
+from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.environment import without_config_ini
 from llamasup.llama.options import Option, OptionTable, parse_help
 from llamasup.llama.probe_model import CONTEXT_TOKENS, probe_model
+from llamasup.system.nvidia import nvidia_cards
 from llamasup.system.tools import TOOLS
 
 PROBE_SECONDS = 60
@@ -23,6 +24,8 @@ MAX_KEY_PROBES = 32
 _PROBE_TRIES = 8
 
 _ROUTER_OPTIONS = ("models-preset", "models-max", "no-models-autoload")
+# These back ends list a card with a size of zero if it is too full to be opened.
+_NO_SIZE_WHEN_FULL = ("CUDA", "ROCm", "MUSA")
 _PRESET_OPTIONS = (
     Option(("--load-on-startup",), preset_only=True),
     Option(("--stop-timeout",), hint="N", preset_only=True),
@@ -77,6 +80,8 @@ class Build:
     saves_media: bool = True
     # This caches the names of the default devices, keyed by the names of all the listed devices.
     _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
+    # This holds the size with which each device was last listed, keyed by its name and its description.
+    _last_sizes: dict[tuple[str, str], int] = field(default_factory=dict)
 
     @property
     def server_command(self) -> list[str]:
@@ -135,18 +140,34 @@ class Build:
             result = run_tool([*self.server_command, "--version"], {**self.env, "XDG_CONFIG_HOME": folder})
         return result.returncode != 0
 
-    def list_gpus(self) -> list[Device]:
+    def list_gpus(self, *, must_answer: bool = False) -> list[Device]:
         """Returns all the GPUs that the build lists.
 
-        A model uses the GPUs that have `is_default` set, unless its preset names others.
+        A model uses the GPUs that have `is_default` set, unless its preset names others. If the listing crashes, or
+        has only full cards of unknown size, the result is empty. With `must_answer`, that raises DevicesUnknown.
         """
-        output = run_tool([*self.server_command, "--list-devices"], self.launch_env).stdout
-        listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(output)]
-        devices = [device for device in listed if device.total_bytes and device.name not in ("BLAS", "CPU")]
+        result = run_tool([*self.server_command, "--list-devices"], self.launch_env)
+        listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(result.stdout)]
+        sized = [replace(device, total_bytes=self._size_of(device)) for device in listed]
+        devices = [device for device in sized if device.total_bytes and device.name not in ("BLAS", "CPU")]
+        has_failed = result.returncode != 0 or any(device.back_end in _NO_SIZE_WHEN_FULL for device in listed)
+        if must_answer and has_failed and not devices:
+            fix = "A card may be full, or its driver broken. Run it with --list-devices to see."
+            raise DevicesUnknown(f"{self.binary} cannot list its GPUs. {fix}")
         if len(devices) < 2:
             return devices
         defaults = self._ask_for_default_devices(devices) or _each_card_once(devices)
         return [replace(device, is_default=device.name in defaults) for device in devices]
+
+    def _size_of(self, device: Device) -> int:
+        """Returns a device's size as listed. For a full card it is the last known size, or NVML's, or else zero."""
+        key = (device.name, device.description)
+        if device.total_bytes or device.back_end not in _NO_SIZE_WHEN_FULL:
+            self._last_sizes[key] = device.total_bytes
+            return device.total_bytes
+        if key in self._last_sizes:
+            return self._last_sizes[key]
+        return min((card.total_bytes for card in nvidia_cards() if card.name == device.description), default=0)
 
     def _ask_for_default_devices(self, devices: list[Device]) -> set[str]:
         """Returns the names of the devices that a model uses by default, or an empty set if the build cannot be asked.

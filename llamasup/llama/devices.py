@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from llamasup.engine import Placement
-from llamasup.errors import LlamasupError
+from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
 from llamasup.llama.options import Values
 from llamasup.policy.ledger import RAM
@@ -29,6 +29,7 @@ class Listed:
     build: Build
     name: str
     ram_share: float = 0
+    total_bytes: int = 0  # the size to report while the card is too full to be listed
 
     def read(self) -> Reading:
         return _read_listed([self])[0]
@@ -131,8 +132,11 @@ def _names_in(text: str) -> tuple[str, ...]:
 
 
 def find_gpus(build: Build) -> Memory:
-    """Returns the GPUs that the build uses by default, or system RAM if it has none. Other GPUs go in `others`."""
-    devices = build.list_gpus()
+    """Returns the GPUs that the build uses by default, or system RAM if it has none. Other GPUs go in `others`.
+
+    It raises DevicesUnknown if the build fails to list them.
+    """
+    devices = build.list_gpus(must_answer=True)
     pairs = [(device, _sensor_for(device, devices, build)) for device in devices]
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
     others = tuple((device, sensor) for device, sensor in pairs if not device.is_default)
@@ -157,10 +161,20 @@ def _key_of(device: Device, sensor: Sensor) -> str:
 
 
 def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
-    """Reads all these devices from one listing, since each listing starts a process that opens every card."""
-    devices: dict[str, Device] = {}
-    with suppress(LlamasupError):
-        devices = {device.name: device for device in sensors[0].build.list_gpus()} if sensors else {}
+    """Reads all these devices from one listing, since each listing starts a process that opens every card.
+
+    A full card makes the listing of some builds crash, so after a crash all the devices count as full.
+    """
+    if not sensors:
+        return []
+    try:
+        devices = {device.name: device for device in sensors[0].build.list_gpus(must_answer=True)}
+    except DevicesUnknown as error:
+        if not all(sensor.total_bytes for sensor in sensors):
+            raise OSError(str(error)) from None
+        return [Reading(sensor.total_bytes, 0) for sensor in sensors]
+    except LlamasupError:
+        devices = {}
     for sensor in sensors:
         if sensor.name not in devices:
             raise OSError(f"llama-server no longer lists {sensor.name}")
@@ -187,8 +201,8 @@ def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
     card = cards[twins.index(device)] if len(cards) == len(twins) else None
     # NVML lists a DGX Spark's GPU by name, but cannot read its memory.
     if card and not _total_bytes(card):
-        return Listed(build, device.name, ram_share=1)
-    return card or Listed(build, device.name, _share_of_gtt(device))
+        return Listed(build, device.name, ram_share=1, total_bytes=device.total_bytes)
+    return card or Listed(build, device.name, _share_of_gtt(device), device.total_bytes)
 
 
 def _share_of_gtt(device: Device) -> float:

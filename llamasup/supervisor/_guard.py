@@ -14,7 +14,7 @@ from typing import NamedTuple
 from llamasup.config.target import Target
 from llamasup.config.units import MIB, show_size
 from llamasup.engine import ModelSet, ModelSpec
-from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.errors import Code, DevicesUnknown, LlamasupError, Refusal
 from llamasup.policy import vram
 from llamasup.policy.free_memory import RELEASE_SECONDS, Room
 from llamasup.policy.ledger import RAM, Charge, Need
@@ -72,9 +72,16 @@ class Guard:
         self._verdicts = {}
 
     async def find_devices(self) -> str | None:
-        """Looks for the server's devices again. It returns why the server must not run, or None if it may."""
+        """Looks for the server's devices again. It returns why the server must not run, or None if it may.
+
+        If the engine cannot list them while one of our models is on one, the known devices stay. That model may be what
+        fills the card, and a server that is down would never evict it.
+        """
+        was_in_use = self._has_a_model_on_a_card()
         try:
             memory = await asyncio.to_thread(self._models.find_memory)
+        except DevicesUnknown as error:
+            return None if was_in_use or self._has_a_model_on_a_card() else str(error)
         except (LlamasupError, OSError) as error:
             return str(error)
         if self._sizer and self._sizer.memory.gpu_sizes != memory.gpu_sizes:
@@ -117,7 +124,8 @@ class Guard:
     async def clear(self, model: ModelSpec) -> Clearance:
         """Waits until the model would fit once the evictable models are unloaded, and returns its clearance.
 
-        It raises a Refusal if the model can never fit, or if other programs hold the memory for too long.
+        It raises a Refusal if the model can never fit, or if other programs hold the memory for too long. It raises
+        OSError if a device is gone.
         """
         self._forget_if_only_a_guess(model)
         judged = await self._judge(model)
@@ -140,6 +148,10 @@ class Guard:
             if room is Room.ENOUGH:
                 return judged.clearance(sizer.need_of(model, verdict, judged.kept, rooms))
             if room is Room.TAKEN:
+                # A card that is read through the engine also looks full if its driver is broken.
+                trouble = None if memory.is_cheap_to_read else await self.find_devices()
+                if trouble:
+                    raise OSError(trouble)
                 raise await self._busy(model, verdict, room_bytes)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -223,6 +235,11 @@ class Guard:
         await self._host.measurements.record(model.fingerprint, target, usage.bytes)
         judged = await self._judge(model)
         return judged.clearance(judged.need)
+
+    def _has_a_model_on_a_card(self) -> bool:
+        """Tells whether a model of any of the host's servers is charged on a card that this server is known to have."""
+        cards = self._sizer.memory.parts.keys() - {RAM} if self._sizer else set()
+        return any(not cards.isdisjoint(occupant.charged_bytes) for occupant in self._host.occupants().values())
 
     def _is_worth_measuring(self, model: ModelSpec, verdict: Verdict) -> bool:
         """Tells whether the model has a declared size, or loaded on a GPU at the full size that its settings ask for.

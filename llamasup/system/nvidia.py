@@ -1,8 +1,8 @@
 """Reads NVIDIA cards through NVML. The library is loaded only on machines that have the driver."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from llamasup.system.memory import Reading, Usage
@@ -27,6 +27,7 @@ def _nvml() -> Iterator[Any]:
 class NvidiaCard:
     uuid: str
     name: str
+    total_bytes: int = field(default=0, compare=False)  # zero if NVML cannot read the card's memory
 
     def read(self) -> Reading:
         with _nvml() as nvml:
@@ -45,6 +46,13 @@ def nvidia_cards() -> list[NvidiaCard]:
     try:
         with _nvml() as nvml:
             handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in range(nvml.nvmlDeviceGetCount())]
-            return [NvidiaCard(nvml.nvmlDeviceGetUUID(card), nvml.nvmlDeviceGetName(card)) for card in handles]
+            return [_card_of(nvml, handle) for handle in handles]
     except OSError:
         return []
+
+
+def _card_of(nvml: Any, handle: Any) -> NvidiaCard:
+    total_bytes = 0
+    with suppress(nvml.NVMLError):
+        total_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
+    return NvidiaCard(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total_bytes)

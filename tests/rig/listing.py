@@ -8,7 +8,7 @@ from llamasup.llama.options import OptionTable
 
 def build_with(folder, devices, used=None):
     """`used` are the devices that llama-fit-params spreads a model over. Without them, the build lacks that tool."""
-    listing = [f"  {name}: {text} ({mib} MiB, {mib - 500} MiB free)" for name, (text, mib) in devices.items()]
+    listing = [f"  {name}: {text} ({mib} MiB, {max(mib - 500, 0)} MiB free)" for name, (text, mib) in devices.items()]
     programs = {"llama-server": ["Available devices:", *listing]}
     if used:
         programs["llama-fit-params"] = ["--fit-print [on|off]", *(f"{name} 1 1 1" for name in [*used, "Host"])]

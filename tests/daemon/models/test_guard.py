@@ -4,12 +4,13 @@ import json
 import re
 
 import psutil
+import pytest
 
 from llamasup.config.units import MIB
 from llamasup.llama.build import find_build
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server
+from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server, llama_server
 from tests.rig.waiting import eventually, in_background, throughout
 
 CHAT_4K = {"model": CHAT, "c": 4096}
@@ -152,6 +153,48 @@ def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start
     assert daemon.server("gpu")["state"] == "down"
     assert served_by(daemon.chat("big")) == "cpu/big"
     assert not find_build(str(conda_llama_server()), daemon.children()[0].environ()).list_gpus()
+
+
+@pytest.mark.parametrize("when_full", ["echo '  CUDA0: A card (0 MiB, 0 MiB free)'", "exit 134"], ids=["0/0", "crash"])
+def test_a_card_that_is_too_full_to_list_is_still_ours_to_swap_on(start, tmp_path, when_full):
+    """The real server runs behind a script, which lists a card that is full while the process in `holder` lives."""
+    holder = tmp_path / "holder"
+    script = tmp_path / "llama-server"
+    lines = [
+        "#!/bin/sh",
+        f'[ "$1" = --list-devices ] || exec {llama_server()} "$@"',
+        f'if kill -0 "$(cat {holder})"; then {when_full}; exit; fi',
+        "echo '  CUDA0: A card (8192 MiB, 8000 MiB free)'",
+    ]
+    put(script, "\n".join(lines))
+    script.chmod(0o755)
+
+    def servers(*names):
+        return {"gpu": gpu(presets(*names), llama_server=str(script), vram_reserve="0MiB", vram_wait="100ms")}
+
+    daemon = start(servers=servers("a", "b"))
+    assert served_by(daemon.chat("a")) == "gpu/a"
+    put(holder, daemon.pid("gpu/a"))
+    assert served_by(daemon.chat("b")) == "gpu/b"
+
+    put(holder, daemon.pid("gpu/b"))
+    daemon.reload(servers=servers("a", "b", "c"))
+    assert served_by(daemon.chat("c")) == "gpu/c"
+    memory = daemon.server("gpu")["memory"]
+    assert (memory["device"], memory["total_bytes"]) == ("A card", 8192 * MIB)
+
+
+def test_a_server_whose_listing_crashes_with_no_model_of_ours_loaded_is_down(start, tmp_path):
+    listing = tmp_path / "listing"
+    script = tmp_path / "llama-server"
+    put(listing, "  CUDA0: A card (8192 MiB, 8000 MiB free)")
+    put(script, f'#!/bin/sh\n[ "$1" = --list-devices ] && exec cat {listing}\nexec {llama_server()} "$@"')
+    script.chmod(0o755)
+    daemon = start(servers={"gpu": gpu(presets("a"), llama_server=str(script), vram_wait="100ms")})
+    eventually(lambda: daemon.server("gpu")["memory"])
+    listing.unlink()
+    assert error_of(daemon.chat("a")) == (503, "no_target")
+    eventually(lambda: "cannot list its GPUs" in (daemon.server("gpu")["reason"] or ""))
 
 
 def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):

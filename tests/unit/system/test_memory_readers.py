@@ -21,7 +21,7 @@ def card(tmp_path, monkeypatch):
 
 
 def listing(*devices):
-    return SimpleNamespace(list_gpus=lambda: [Device(name, text, mib * MIB, mib * MIB) for name, text, mib in devices])
+    return SimpleNamespace(list_gpus=lambda **_: [Device(n, text, mib * MIB, mib * MIB) for n, text, mib in devices])
 
 
 def test_each_drm_client_counts_once_and_only_on_its_own_card(card, tmp_path):
