@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -34,6 +35,7 @@ _SUBCOMMAND = re.compile(r"^\s+serve\s", re.MULTILINE)
 _VERSION = re.compile(r"^version: (.{1,80})", re.MULTILINE)
 MEMORY_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)  # a device, and MiB of weights, context, compute
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_DEVICE_IN_USE = re.compile(r"using device (\w+) \(.*\) \((.*)\) - \d+ MiB free")  # a name, and a PCI address
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Build:
     _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
     # This holds the size with which each device was last listed, keyed by its name and its description.
     _last_sizes: dict[tuple[str, str], int] = field(default_factory=dict)
+    # This caches the answers of `addresses_of`, keyed by the names and the descriptions of the devices.
+    _addresses: dict[tuple[tuple[str, str], ...], dict[str, str]] = field(default_factory=dict)
 
     @property
     def server_command(self) -> list[str]:
@@ -179,6 +183,29 @@ class Build:
         if not self._default_devices.get(names):
             self._default_devices[names] = self._devices_of_probe_model() & set(names)
         return self._default_devices[names]
+
+    def addresses_of(self, devices: Sequence[Device]) -> dict[str, str]:
+        """Returns the PCI address that llama.cpp logs for each device, by name. It may be a text such as `unknown id`.
+
+        A device is left out if the build cannot be asked, or does not log it.
+        """
+        key = tuple((device.name, device.description) for device in devices)
+        known = self._addresses.setdefault(key, {})
+        if len(known) < len(devices):
+            with suppress(LlamasupError):
+                known.update(self._ask_for_addresses(devices))
+        return dict(known)
+
+    def _ask_for_addresses(self, devices: Sequence[Device]) -> dict[str, str]:
+        """Has llama-fit-params size a tiny model on all these devices, and returns the addresses in its log."""
+        command = self.fit_command
+        if not command or "fit-print" not in self.fit_options:
+            return {}
+        names = ",".join(device.name for device in devices)
+        with probe_model() as model:
+            arguments = ["--model", str(model), "--device", names, "--fit-print", "on", "--verbose"]
+            result = run_tool([*command, *arguments], self.launch_env)
+        return dict(_DEVICE_IN_USE.findall(result.stdout + result.stderr))
 
     def can_load_a_model(self) -> bool:
         """Tells whether the build has a working back end. It returns True if llama-fit-params cannot test that."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llamasup.engine import Placement
 from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
+from llamasup.llama.matching import Card, match_cards
 from llamasup.llama.options import Values
 from llamasup.policy.ledger import RAM
 from llamasup.system.amdgpu import AmdCard, amd_cards
@@ -137,7 +138,7 @@ def find_gpus(build: Build) -> Memory:
     It raises DevicesUnknown if the build fails to list them.
     """
     devices = build.list_gpus(must_answer=True)
-    pairs = [(device, _sensor_for(device, devices, build)) for device in devices]
+    pairs = list(zip(devices, _sensors_for(devices, build), strict=True))
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
     others = tuple((device, sensor) for device, sensor in pairs if not device.is_default)
     if not used:
@@ -181,47 +182,23 @@ def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
     return [Reading(devices[sensor.name].total_bytes, devices[sensor.name].free_bytes) for sensor in sensors]
 
 
-def _sensor_for(device: Device, devices: list[Device], build: Build) -> Sensor:
-    """Returns a sensor for the physical card behind `device`, or else one that reads the device through llama-server.
-
-    llama.cpp gives no PCI address, so cards are matched by name or size. Equal cards are paired in order, and only if
-    llama.cpp lists as many as the host has. An APU matches no card, since llama.cpp adds its GTT (borrowed system RAM)
-    to its size. So an APU's use of GTT is never mistaken for a spill.
-    """
-    same_back_end = [other for other in devices if other.back_end == device.back_end]
-    cards: Sequence[Sensor]
-    if _is_nvidia(device):
-        # NVIDIA cards are matched by name only: CUDA's total leaves out the driver's reserve, which differs between
-        # equal cards.
-        twins = [other for other in same_back_end if other.description == device.description]
-        cards = [card for card in nvidia_cards() if card.name == device.description]
-    else:
-        twins = [o for o in same_back_end if not _is_nvidia(o) and _is_about(o.total_bytes, device.total_bytes)]
-        cards = [card for card in amd_cards() if _is_about(_total_bytes(card), device.total_bytes)]
-    card = cards[twins.index(device)] if len(cards) == len(twins) else None
-    # NVML lists a DGX Spark's GPU by name, but cannot read its memory.
-    if card and not _total_bytes(card):
-        return Listed(build, device.name, ram_share=1, total_bytes=device.total_bytes)
-    return card or Listed(build, device.name, _share_of_gtt(device), device.total_bytes)
-
-
-def _share_of_gtt(device: Device) -> float:
-    """Returns the fraction of an APU's memory that it borrows from system RAM (GTT), or zero for any other device."""
-    for card in amd_cards():
-        gtt_bytes = card.gtt_total_bytes()
-        if _is_about(gtt_bytes, device.total_bytes):  # ROCm reports only the GTT as an APU's size
-            return 1
-        if gtt_bytes and _is_about(_total_bytes(card) + gtt_bytes, device.total_bytes):
-            return gtt_bytes / device.total_bytes
-    return 0
-
-
-def _is_nvidia(device: Device) -> bool:
-    return device.back_end == "CUDA" or "NVIDIA" in device.description
-
-
-def _is_about(size_bytes: int, other_bytes: int) -> bool:
-    return abs(size_bytes - other_bytes) < 0.01 * other_bytes
+def _sensors_for(devices: list[Device], build: Build) -> list[Sensor]:
+    """Returns for each device a sensor of its physical card, or else one that reads it through llama-server."""
+    sensors: dict[Card, Sensor] = {}
+    for amd in amd_cards():
+        sensors[Card(amd.folder.name, _total_bytes(amd), amd.gtt_total_bytes())] = amd
+    if any(device.back_end == "CUDA" or "NVIDIA" in device.description for device in devices):
+        for nvidia in nvidia_cards():
+            sensors[Card(nvidia.address, nvidia.total_bytes, nvidia_name=nvidia.name)] = nvidia
+    # Asking for addresses starts a process, which one device on a host with one card does not need.
+    has_a_choice = len(devices) * len(sensors) > 1
+    matches = match_cards(devices, list(sensors), build.addresses_of(devices) if has_a_choice else {})
+    found = []
+    for device in devices:
+        match = matches[device.name]
+        listed = Listed(build, device.name, match.ram_share, device.total_bytes)
+        found.append(sensors[match.card] if match.card else listed)
+    return found
 
 
 def _total_bytes(card: Sensor) -> int:

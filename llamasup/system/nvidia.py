@@ -28,6 +28,7 @@ class NvidiaCard:
     uuid: str
     name: str
     total_bytes: int = field(default=0, compare=False)  # zero if NVML cannot read the card's memory
+    address: str = field(default="", compare=False)  # its PCI address as sysfs writes it, if NVML gives one
 
     def read(self) -> Reading:
         with _nvml() as nvml:
@@ -55,4 +56,8 @@ def _card_of(nvml: Any, handle: Any) -> NvidiaCard:
     total_bytes = 0
     with suppress(nvml.NVMLError):
         total_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
-    return NvidiaCard(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total_bytes)
+    address = ""
+    with suppress(nvml.NVMLError):
+        pci = nvml.nvmlDeviceGetPciInfo(handle)
+        address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    return NvidiaCard(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total_bytes, address)

@@ -197,6 +197,11 @@ def test_a_server_whose_listing_crashes_with_no_model_of_ours_loaded_is_down(sta
     eventually(lambda: "cannot list its GPUs" in (daemon.server("gpu")["reason"] or ""))
 
 
+def test_the_log_of_a_real_build_is_read_for_the_address_of_its_device(vulkan):
+    build = find_build(str(conda_llama_server()), VULKAN)
+    assert build.addresses_of(build.list_gpus()) == {"Vulkan0": "unknown id"}  # the software device is on no bus
+
+
 def test_a_cpu_model_is_held_to_the_cgroups_limit(start, card):
     put(card.proc / "self/cgroup", "0::/ours")
     put(card.sys / "fs/cgroup/ours/memory.max", 300 * MIB)

@@ -17,6 +17,7 @@ from llamasup.policy.ledger import used_bytes
 from llamasup.policy.vram import Fit
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizer import Sizer
+from tests.rig.cards import FakeCard, put
 from tests.rig.listing import build_with
 
 RTX = "NVIDIA GeForce RTX 3090"
@@ -43,6 +44,7 @@ def nvidia(monkeypatch):
             "nvmlDeviceGetUUID": str,
             "nvmlDeviceGetName": lambda index: name,
             "nvmlDeviceGetMemoryInfo": memory,
+            "nvmlDeviceGetPciInfo": lambda index: pynvml.nvmlPciInfo_t(domain=0, bus=0x0A + index, device=0),
         }
         for call, replacement in calls.items():
             monkeypatch.setattr(pynvml, call, replacement)
@@ -80,6 +82,58 @@ def test_a_card_that_is_full_at_first_sight_has_the_size_that_nvml_gives(tmp_pat
     nvidia(RTX, 0)
     memory = find_gpus(build_with(tmp_path, {"CUDA0": (RTX, 0), "BLAS": ("OpenBLAS", 0), "ZenDNN": ("ZenDNN", 0)}))
     assert (memory.gpu_sizes, memory.read().free_bytes) == ({"CUDA0": 24 * GIB}, 0)
+
+
+@pytest.fixture
+def amd(tmp_path, monkeypatch):
+    """Gives the host an AMD card for each pair of VRAM and GTT in MiB, and returns their addresses."""
+
+    def install(*sizes):
+        cards = [FakeCard(tmp_path, number, vram_mib) for number, (vram_mib, _) in enumerate(sizes)]
+        for card, (_, gtt_mib) in zip(cards, sizes, strict=True):
+            put(card.folder / "mem_info_gtt_total", gtt_mib * MIB)
+        monkeypatch.setenv("LLAMASUP_SYSFS", str(tmp_path / "sys"))
+        return [card.address for card in cards]
+
+    return install
+
+
+def found(folder, devices, addresses=None):
+    """Returns the key of each device, and the share of its memory that is taken to be system RAM."""
+    parts = find_gpus(build_with(folder, devices, list(devices), addresses)).parts
+    return [(key, round(part.ram_share, 2)) for key, part in parts.items()]
+
+
+@pytest.mark.parametrize("has_addresses", [True, False])
+@pytest.mark.parametrize("igpu_mib", [8202, 8156])
+def test_a_card_is_not_taken_for_the_apu_of_about_its_size(tmp_path, amd, igpu_mib, has_addresses):
+    card, igpu = amd((8176, 7690), (512, 7690))
+    devices = {"Vulkan0": ("Renoir", igpu_mib), "Vulkan1": ("RX 5500 XT", 8176)}
+    addresses = {"Vulkan0": igpu, "Vulkan1": card} if has_addresses else None
+    assert found(tmp_path, devices, addresses) == [("Vulkan0 Renoir", 0.94), (card, 0)]
+
+
+def test_an_apu_that_is_listed_alone_is_not_taken_for_a_hidden_card_of_about_its_size(tmp_path, amd):
+    amd((8176, 7690), (512, 7690))
+    assert found(tmp_path, {"Vulkan0": ("Renoir", 8202)}) == [("Vulkan0 Renoir", 0.94)]
+
+
+def test_cards_of_nearly_one_size_are_told_apart_in_any_order(tmp_path, amd):
+    first, second = amd((16368, 32000), (16304, 32000))
+    assert found(tmp_path, {"Vulkan0": ("RX 9060 XT", 16304), "Vulkan1": ("MI25", 16368)}) == [(second, 0), (first, 0)]
+
+
+def test_equal_cards_under_vulkan_are_matched_only_by_their_addresses(tmp_path, amd):
+    first, second = amd((16368, 16368), (16368, 16368))
+    twins = {"Vulkan0": ("MI25 (RADV VEGA10)", 16368), "Vulkan1": ("MI25 (RADV VEGA10)", 16368)}
+    assert found(tmp_path, twins, {"Vulkan0": second, "Vulkan1": first}) == [(second, 0), (first, 0)]
+    assert found(tmp_path, twins) == [("Vulkan0 MI25 (RADV VEGA10)", 0), ("Vulkan1 MI25 (RADV VEGA10)", 0)]
+    assert found(tmp_path, {"ROCm0": ("MI25", 16368), "ROCm1": ("MI25", 16368)}) == [(first, 0), (second, 0)]
+
+
+def test_the_one_of_two_equal_cards_that_a_server_sees_is_known_by_its_address(tmp_path, nvidia):
+    nvidia(RTX, 20, 3)
+    assert found(tmp_path, {"CUDA0": (RTX, 24124)}, {"CUDA0": "0000:0b:00.0"}) == [("1", 0)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,15 +1,13 @@
-from types import SimpleNamespace
-
 import pynvml
 import pytest
 
 from llamasup.config.units import GIB, MIB
-from llamasup.llama.build import Device
 from llamasup.llama.devices import Listed, find_gpus
 from llamasup.system.amdgpu import amd_cards
 from llamasup.system.memory import Ram, Reading, Usage
 from llamasup.system.nvidia import nvidia_cards
 from tests.rig.cards import FakeCard, put
+from tests.rig.listing import build_with
 
 
 @pytest.fixture
@@ -18,10 +16,6 @@ def card(tmp_path, monkeypatch):
     for name, value in card.env.items():
         monkeypatch.setenv(name, value)
     return card
-
-
-def listing(*devices):
-    return SimpleNamespace(list_gpus=lambda **_: [Device(n, text, mib * MIB, mib * MIB) for n, text, mib in devices])
 
 
 def test_each_drm_client_counts_once_and_only_on_its_own_card(card, tmp_path):
@@ -46,7 +40,8 @@ def test_rocm_memory_is_the_larger_of_kfd_and_fdinfo(card):
 
 def test_devices_are_matched_to_cards_by_size_and_an_apu_to_none(card, tmp_path):
     FakeCard(tmp_path, number=1, total_mib=512)
-    memory = find_gpus(listing(("Vulkan0", "AMD Radeon Graphics", 16896), ("Vulkan1", "MI25 (RADV VEGA10)", 16368)))
+    devices = {"Vulkan0": ("AMD Radeon Graphics", 16896), "Vulkan1": ("MI25 (RADV VEGA10)", 16368)}
+    memory = find_gpus(build_with(tmp_path, devices))
     assert isinstance(memory.sensors[0], Listed)
     assert memory.used_by({"device": "Vulkan1"}).sensors == (amd_cards()[0],)
     assert memory.used_by({"device": "none"}).description == "system RAM"
@@ -77,8 +72,8 @@ def nvml(monkeypatch):
         monkeypatch.setattr(pynvml, call, replacement)
 
 
-def test_nvidia_free_memory_and_its_users(nvml):
-    memory = find_gpus(listing(("CUDA0", "NVIDIA RTX", 24000)))
+def test_nvidia_free_memory_and_its_users(nvml, tmp_path):
+    memory = find_gpus(build_with(tmp_path, {"CUDA0": ("NVIDIA RTX", 24000)}))
     assert memory.read() == Reading(24 * GIB, 20 * GIB)
     assert memory.usage() == {1: Usage(2 * GIB), 3: Usage(GIB)}
 
