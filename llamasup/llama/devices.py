@@ -187,7 +187,8 @@ def _sensors_for(devices: list[Device], build: Build) -> list[Sensor]:
     sensors: dict[Card, Sensor] = {}
     for amd in amd_cards():
         sensors[Card(amd.folder.name, _total_bytes(amd), amd.gtt_total_bytes())] = amd
-    if any(device.back_end == "CUDA" or "NVIDIA" in device.description for device in devices):
+    # NVML wakes a suspended card, so it is not asked if every device is plainly AMD's.
+    if not all(device.back_end == "ROCm" or "RADV" in device.description for device in devices):
         for nvidia in nvidia_cards():
             sensors[Card(nvidia.address, nvidia.total_bytes, nvidia_name=nvidia.name)] = nvidia
     # Asking for addresses starts a process, which one device on a host with one card does not need.

@@ -48,7 +48,7 @@ def _match_one_back_end(devices: list[Device], cards: Sequence[Card], addresses:
                 matches[device.name] = _match_at_address(device, card)
                 cards_left = [other for other in cards_left if other is not card]
 
-    nvidia = [device for device in devices if _is_nvidia(device)]
+    nvidia = [device for device in devices if _is_nvidia(device, cards)]
     others = [device for device in devices if device not in nvidia]
     amd_cards = [card for card in cards_left if card.nvidia_name is None]
     # CUDA's total leaves out the driver's reserve, which differs between equal cards, so sizes say nothing here.
@@ -116,8 +116,10 @@ def _share_of_gtt(device: Device, cards: Sequence[Card]) -> float:
     return 0 if nearest is None or nearest in vram_sizes else shares[nearest]
 
 
-def _is_nvidia(device: Device) -> bool:
-    return device.back_end == "CUDA" or "NVIDIA" in device.description
+def _is_nvidia(device: Device, cards: Sequence[Card]) -> bool:
+    # The names of Tesla, Quadro and TITAN cards may lack the maker's.
+    is_named_by_nvml = any(_has_the_name_of(device, card) for card in cards)
+    return is_named_by_nvml or device.back_end == "CUDA" or "NVIDIA" in device.description
 
 
 def _has_the_name_of(device: Device, card: Card) -> bool:

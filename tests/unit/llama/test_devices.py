@@ -136,6 +136,13 @@ def test_the_one_of_two_equal_cards_that_a_server_sees_is_known_by_its_address(t
     assert found(tmp_path, {"CUDA0": (RTX, 24124)}, {"CUDA0": "0000:0b:00.0"}) == [("1", 0)]
 
 
+def test_an_nvidia_card_without_the_maker_in_its_name_is_no_twin_of_an_amd_card(tmp_path, amd, nvidia):
+    (radeon,) = amd((24560, 32000))
+    nvidia("Tesla P40", 20)
+    devices = {"Vulkan0": ("Tesla P40", 24576), "Vulkan1": ("Radeon RX 7900 XTX (RADV NAVI31)", 24560)}
+    assert found(tmp_path, devices) == [("0", 0), (radeon, 0)]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Preset(ModelSpec):
     build: Build
