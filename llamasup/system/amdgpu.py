@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.config.units import KIB, MIB
-from llamasup.system.memory import Reading, Usage, procfs, sysfs
+from llamasup.system.memory import Reading, Usage, is_suspended, procfs, sysfs
 
 _UNITS = {"KiB": KIB, "MiB": MIB}
 
@@ -19,9 +19,7 @@ class AmdCard:
     def read(self) -> Reading:
         total = int((self.folder / "mem_info_vram_total").read_text())
         used = int((self.folder / "mem_info_vram_used").read_text())
-        power = self.folder / "power/runtime_status"
-        is_suspended = power.is_file() and power.read_text().startswith("suspend")
-        return Reading(total, total - used, is_suspended)
+        return Reading(total, total - used, is_suspended(self.folder))
 
     def gtt_total_bytes(self) -> int:
         """Returns how much system RAM the card may borrow, or zero if that cannot be read."""

@@ -50,6 +50,14 @@ def procfs() -> Path:
     return Path(os.environ.get("LLAMASUP_PROCFS", "/proc"))
 
 
+def is_suspended(pci_folder: Path) -> bool:
+    """Tells whether the device with this folder in sysfs is suspended or about to be. Asking does not wake it."""
+    try:
+        return (pci_folder / "power/runtime_status").read_text().startswith("suspend")
+    except OSError:
+        return False
+
+
 def physical_bytes() -> int:
     """Returns the machine's RAM, whatever the limits of our cgroup."""
     return int(psutil.virtual_memory().total)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamasup.system.memory import Reading, Usage
+from llamasup.system.memory import Reading, Usage, is_suspended, sysfs
 
 
 @contextmanager
@@ -25,22 +25,31 @@ def _nvml() -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class NvidiaCard:
+    """Reads one card. NVML would wake a suspended card, so such a card is not asked, and looks empty."""
+
     uuid: str
     name: str
     total_bytes: int = field(default=0, compare=False)  # zero if NVML cannot read the card's memory
     address: str = field(default="", compare=False)  # its PCI address as sysfs writes it, if NVML gives one
 
     def read(self) -> Reading:
+        if self.total_bytes and self._is_suspended():
+            return Reading(self.total_bytes, self.total_bytes, suspended=True)
         with _nvml() as nvml:
             memory = nvml.nvmlDeviceGetMemoryInfo(nvml.nvmlDeviceGetHandleByUUID(self.uuid))
         return Reading(memory.total, memory.free)
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
+        if self._is_suspended():
+            return {}
         with _nvml() as nvml:
             card = nvml.nvmlDeviceGetHandleByUUID(self.uuid)
             users = nvml.nvmlDeviceGetComputeRunningProcesses(card) + nvml.nvmlDeviceGetGraphicsRunningProcesses(card)
         wanted = [user for user in users if pids is None or user.pid in pids]
         return {user.pid: Usage(user.usedGpuMemory) for user in wanted if user.usedGpuMemory}
+
+    def _is_suspended(self) -> bool:
+        return bool(self.address) and is_suspended(sysfs() / "bus/pci/devices" / self.address)
 
 
 def nvidia_cards() -> list[NvidiaCard]:

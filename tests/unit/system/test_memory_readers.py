@@ -65,6 +65,7 @@ def nvml(monkeypatch):
         "nvmlDeviceGetUUID": lambda handle: "GPU-1",
         "nvmlDeviceGetName": lambda handle: "NVIDIA RTX",
         "nvmlDeviceGetMemoryInfo": lambda handle: pynvml.c_nvmlMemory_t(total=24 * GIB, free=20 * GIB, used=3 * GIB),
+        "nvmlDeviceGetPciInfo": lambda handle: pynvml.nvmlPciInfo_t(domain=0, bus=0x0A, device=0),
         "nvmlDeviceGetComputeRunningProcesses": lambda handle: [user(1, 2 * GIB), user(2, None)],
         "nvmlDeviceGetGraphicsRunningProcesses": lambda handle: [user(1, 2 * GIB), user(3, GIB)],
     }
@@ -76,6 +77,17 @@ def test_nvidia_free_memory_and_its_users(nvml, tmp_path):
     memory = find_gpus(build_with(tmp_path, {"CUDA0": ("NVIDIA RTX", 24000)}))
     assert memory.read() == Reading(24 * GIB, 20 * GIB)
     assert memory.usage() == {1: Usage(2 * GIB), 3: Usage(GIB)}
+
+
+def test_a_suspended_nvidia_card_is_read_without_nvml(nvml, card, tmp_path, monkeypatch):
+    memory = find_gpus(build_with(tmp_path, {"CUDA0": ("NVIDIA RTX", 24000)}))
+    opened = []
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: opened.append(True))
+    power = card.sys / "bus/pci/devices/0000:0a:00.0/power/runtime_status"
+    put(power, "suspended")
+    assert (memory.read(), memory.usage(), opened) == (Reading(24 * GIB, 24 * GIB, suspended=True), {}, [])
+    put(power, "active")
+    assert memory.read() == Reading(24 * GIB, 20 * GIB)
 
 
 def test_an_nvml_error_is_a_lost_card(nvml, monkeypatch):
