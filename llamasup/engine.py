@@ -123,6 +123,7 @@ class ModelSpec(ABC):
     memory_is_declared: bool = False
     may_run_elsewhere: bool = False  # its processes may be only a client of what holds the memory, such as a container
     placement: Placement = Placement()  # noqa: RUF009
+    side_devices: tuple[str, ...] = ()  # the names of the other cards, which hold only its draft or its projector
     keeps_weights_in_ram: bool = False  # whether some of its weights stay in system RAM even when it has a GPU
     gains_by_read_ahead: bool = False
     loads_on_startup: bool = False

@@ -82,6 +82,11 @@ def fixes_placement(options: Values) -> bool:
     return not all(_PLACES_NOTHING.fullmatch(options.get(name, "")) for name in FIXES_PLACEMENT)
 
 
+def side_devices_of(build: Build, options: Values) -> tuple[str, ...]:
+    """Returns the names of the cards that hold a preset's draft model or projector, and none of the model itself."""
+    return (*_cards_of_draft(build, options), *_cards_of_projector(options))
+
+
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
     """Returns the largest `ctx-size` with which the whole model fits in `usable_bytes`, or zero if none does.
 

@@ -9,7 +9,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Catalog, Model, identity_now
 from llamasup.llama.devices import Memory, find_gpus, placement_of
-from llamasup.llama.fit import estimate_memory, fixes_placement, largest_cache, what_would_fit
+from llamasup.llama.fit import estimate_memory, fixes_placement, largest_cache, side_devices_of, what_would_fit
 from llamasup.llama.options import Values
 from llamasup.llama.other_builds import bypasses_page_cache, maps_weights
 from llamasup.llama.prompts import demand_of, demand_of_upload, size_if_short
@@ -116,6 +116,7 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         size_bytes=model.size_bytes,
         maps_weights=maps_weights(options),
         placement=placement_of(options),
+        side_devices=side_devices_of(build, model.weights.source_options),
         keeps_weights_in_ram=fixes_placement(options) or (layers.isdigit() and int(layers) < _ALL_LAYERS),
         # With `numa`, each thread must be the first to read its pages. A read-ahead would put them all on one NUMA
         # node.

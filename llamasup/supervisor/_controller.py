@@ -14,7 +14,7 @@ from llamasup.engine import Engine, Instance, ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy import pause
-from llamasup.policy.ledger import RAM, Need, used_bytes
+from llamasup.policy.ledger import Need, used_bytes
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import (
     Action,
@@ -266,11 +266,11 @@ class Controller:
         models = self.models
         seats = {}
         for name, model in models.available.items():
-            devices = self.guard.sizer.memory_of(model).parts if self.guard.has_devices else {}
+            cards = self.guard.sizer.cards_touched_by(model) if self.guard.has_devices else frozenset()
             is_kept = name in models.kept
             seats[self.key(name)] = Seat(
                 self.server,
-                cards=frozenset(devices) - {RAM},
+                cards=cards,
                 is_kept=is_kept,
                 is_counted=not (is_kept or models.is_companion(model)),
                 short_name=name,

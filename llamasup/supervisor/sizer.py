@@ -63,6 +63,11 @@ class Sizer:
             charges.Card(key, share, part.ram_share) for (key, part), share in zip(parts.items(), shares, strict=False)
         ]
 
+    def cards_touched_by(self, model: ModelSpec) -> frozenset[str]:
+        """Returns the keys of all the cards on which a model takes memory, with those of its draft and projector."""
+        side_memory = self.memory.part(Placement(model.side_devices))
+        return frozenset((*self.memory_of(model).parts, *side_memory.parts)) - {RAM}
+
     def side_cards_of(self, estimate: Estimate) -> dict[str, SideCard]:
         """Returns the cards that hold only a model's side parts, by key. A part is divided evenly among its cards."""
         found: dict[str, SideCard] = {}

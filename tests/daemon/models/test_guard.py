@@ -143,6 +143,19 @@ def test_the_draft_of_a_model_in_ram_needs_room_on_its_own_card(start, vulkan, c
     assert error_of(daemon.chat("a")) == (503, "vram_busy")
 
 
+def test_a_load_waits_while_a_draft_is_loaded_onto_its_card(start, vulkan, card, load_gate):
+    gate = load_gate()
+    drafted = {"device": "none", "model-draft": TINY, "device-draft": "Vulkan0"} | gate.options
+    daemon = start(servers={"one": vulkan(presets(a=drafted)), "two": vulkan(presets("b"))}, env=card.env)
+    first = in_background(daemon.admin, "load", model="a")
+    eventually(lambda: daemon.pid("one/a"))
+    second = in_background(daemon.admin, "load", model="b")
+    eventually(lambda: daemon.server("two")["waiting"] or second.done())
+    throughout(lambda: daemon.model("two/b")["state"] == "unloaded", 1)
+    gate.open()
+    assert (first.result().status_code, second.result().status_code) == (200, 200)
+
+
 def test_a_gpu_server_that_finds_no_gpu_is_down_and_a_cpu_server_sees_none(start, vulkan):
     daemon = start(
         servers={"gpu": gpu(presets("a"), require_gpu=True), "cpu": cpu(presets("big"), env=VULKAN)},
