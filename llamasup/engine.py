@@ -253,26 +253,31 @@ class SlotSaver(Protocol):
     @property
     def computed_tokens(self) -> int: ...
 
+    @property
+    def writing_seconds(self) -> float:
+        """Returns how long the engine says that it took to write the files, which leaves out every wait."""
+
     async def run(
         self,
         turns: list[Turn],
-        seconds: float,
+        seconds_left: Callable[[], float],
         *,
         may_compute: bool,
         slots: Mapping[str, int] | None = None,
         is_last: bool = False,
     ) -> None:
-        """Saves as many conversations of `turns` as it can, and raises TimeoutError after `seconds`.
+        """Saves as many conversations of `turns` as it can. The caller sets the deadline.
 
+        It computes nothing that would outlast `seconds_left`, and raises TimeoutError if it gives up a fetch from RAM.
         `slots` gives the slot of each conversation whose slot is known. Without `may_compute`, no tokens are computed.
         `is_last` marks the instance's last save, after which the contents of its slots no longer matter.
         """
 
-    async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Computes `tokens` in `slot`, or in any slot if `slot` is None, and saves them as `name`.
+    async def compute_start(self, tokens: list[int], slot: int | None) -> int:
+        """Computes `tokens` in `slot`, or in any slot if `slot` is None, and returns the slot that holds them."""
 
-        `seconds` limits only the saving. The computing has no deadline.
-        """
+    async def save_start(self, name: str, slot: int, tokens: int) -> None:
+        """Saves `slot` as `name`, if it still holds the number of `tokens` that `compute_start` put there."""
 
     def delete_the_rest(self) -> None:
         """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
@@ -292,6 +297,10 @@ class SlotFiles(Protocol):
 
     @property
     def layout(self) -> Layout: ...
+
+    @property
+    def batch_tokens(self) -> int:
+        """Returns the most tokens that the instance computes before it next acts on a slot."""
 
     def restores_only_when_idle(self, ledger: Ledger) -> bool:
         """Tells whether a file can be restored only while no other slot is in use."""

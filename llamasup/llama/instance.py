@@ -32,6 +32,8 @@ from llamasup.protocol.call import Call
 from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
 
+_DEFAULT_BATCH_TOKENS = 2048
+
 
 class LlamaSlotFiles:
     """Saves a child's slots to files, and restores them."""
@@ -55,6 +57,11 @@ class LlamaSlotFiles:
         cache = self._child.shared_cache
         trusted_bytes = 0 if self._child.may_sleep else ram_bytes
         return Layout(model.shares_context, trusted_bytes, clears_idle_slots, cache.tokens if cache else inf)
+
+    @property
+    def batch_tokens(self) -> int:
+        text = self._child.model.options.get("batch-size", "")
+        return int(text) if text.isdecimal() else _DEFAULT_BATCH_TOKENS
 
     def restores_only_when_idle(self, ledger: Ledger) -> bool:
         return holds_one_window(self._child.model, has_wrapped_files=ledger.files_hold_checkpoints)

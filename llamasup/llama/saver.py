@@ -11,7 +11,6 @@ Steps 2 and 3 compute tokens, so they are skipped on a CPU server that is paused
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import Path
@@ -52,16 +51,20 @@ class Saver:
         self._slots = Slots(child)
         self._kind = child.model.header.cache_kind
         self._files: list[Path] = []
-        self._deadline = inf
+        self._seconds_left: Callable[[], float] = lambda: inf
 
     @property
     def computed_tokens(self) -> int:
         return self._slots.computed_tokens
 
+    @property
+    def writing_seconds(self) -> float:
+        return self._slots.writing_seconds
+
     async def run(
         self,
         turns: list[Turn],
-        seconds: float,
+        seconds_left: Callable[[], float],
         *,
         may_compute: bool,
         slots: Mapping[str, int] | None = None,
@@ -69,41 +72,42 @@ class Saver:
     ) -> None:
         """Saves the conversations of `turns`, and puts their files in `saved`.
 
-        It raises TimeoutError after `seconds`. Without `may_compute` it does only step 1 of the module's three. `slots`
-        maps conversation names to their slots. Without `slots`, every used slot that is idle is tried. `is_last` marks
-        the child's last save, so its slots may be erased.
+        The caller sets the deadline, and `seconds_left` tells how near it is. It raises TimeoutError if it gives up
+        step 3. Without `may_compute` it does only step 1 of the module's three. `slots` maps conversation names to
+        their slots. Without `slots`, every used slot that is idle is tried. `is_last` marks the child's last save, so
+        its slots may be erased.
         """
-        self._deadline = time.monotonic() + seconds
-        async with asyncio.timeout(seconds):
-            if await self._slots.are_asleep():
-                return
-            used = await self._slots.used()
-            idle = [slot.number for slot in used if not slot.is_busy]
-            # Where the prompt of a cut turn ends is not known. To rewind it, its request is repeated as in step 3.
-            cut = [turn for turn in turns if slots and turn.conversation in slots and self._must_be_repeated(turn)]
-            turns = [turn for turn in turns if turn not in cut]
-            held = await self._save_held(turns, idle, slots)
-            if not may_compute:
-                return
-            for turn, saved in held.items():
-                await self._rewind(turn, saved, min(turn.prompt_tokens, saved.tokens))
-            for turn in cut:
-                await self._recall(turn, is_last=False)
-            if self._child.model.options.get("cache-ram") != "0" and len(used) - len(idle) < self._child.slots:
-                for turn in turns:
-                    if turn not in held and can_ask_again(turn, self._kind):
-                        await self._recall(turn, is_last=is_last)
+        self._seconds_left = seconds_left
+        if await self._slots.are_asleep():
+            return
+        used = await self._slots.used()
+        idle = [slot.number for slot in used if not slot.is_busy]
+        # Where the prompt of a cut turn ends is not known. To rewind it, its request is repeated as in step 3.
+        cut = [turn for turn in turns if slots and turn.conversation in slots and self._must_be_repeated(turn)]
+        turns = [turn for turn in turns if turn not in cut]
+        held = await self._save_held(turns, idle, slots)
+        if not may_compute:
+            return
+        for turn, saved in held.items():
+            await self._rewind(turn, saved, min(turn.prompt_tokens, saved.tokens))
+        for turn in cut:
+            await self._recall(turn, is_last=False)
+        if self._child.model.options.get("cache-ram") != "0" and len(used) - len(idle) < self._child.slots:
+            for turn in turns:
+                if turn not in held and can_ask_again(turn, self._kind):
+                    await self._recall(turn, is_last=is_last)
 
-    async def save_start(self, name: str, tokens: list[int], seconds: float, slot: int | None) -> None:
-        """Makes the child compute `tokens`, the start of a prompt, and puts the slot's file in `saved` under `name`.
+    async def compute_start(self, tokens: list[int], slot: int | None) -> int:
+        """Makes the child compute `tokens`, the start of a prompt, and returns the slot that then holds them.
 
-        If `slot` is None, the child chooses the slot. `seconds` limits only the saving, since computing a prompt has no
-        deadline anywhere.
+        If `slot` is None, the child chooses the slot.
         """
-        slot = await self._slots.hold_exactly(tokens, slot)
-        async with asyncio.timeout(seconds):
-            saved = await self._save(slot, len(tokens))
-        if saved.tokens == len(tokens):
+        return await self._slots.hold_exactly(tokens, slot)
+
+    async def save_start(self, name: str, slot: int, tokens: int) -> None:
+        """Saves `slot`, and puts its file in `saved` under `name` if it has the expected number of `tokens`."""
+        saved = await self._save(slot, tokens)
+        if saved.tokens == tokens:
             self.saved[name] = saved
 
     def delete_the_rest(self) -> None:
@@ -148,7 +152,7 @@ class Saver:
             for used in await self._slots.used():
                 if not used.is_busy:
                     await self._slots.erase(used.number)
-        async with asyncio.timeout(min(self._ledger.seconds_for_recall(turn), self._seconds_left)):
+        async with asyncio.timeout(min(self._ledger.seconds_for_recall(turn), self._seconds_left())):
             slot = await self._slots.ask_again(turn.path, turn.body)
         if slot is None:
             return
@@ -171,7 +175,7 @@ class Saver:
         """Rewinds one turn's cache and saves it again (step 2), if the cache needs that and there is time."""
         if not must_rewind(self._child.model, self._ledger):
             return
-        if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left:
+        if self._ledger.seconds_to_compute(CHECKPOINT_SPACING) > self._seconds_left():
             return
         point = rewind_point(prompt_tokens, self._restored_tokens.get(turn.conversation, 0))
         tokens = await asyncio.to_thread(tokens_in, saved.path, saved.tokens)
@@ -205,7 +209,3 @@ class Saver:
             self._ledger.file_sizes.on_file(tokens, size)
         await note_format(path, self._ledger)
         return SavedSlot(path, tokens, size)
-
-    @property
-    def _seconds_left(self) -> float:
-        return self._deadline - time.monotonic()

@@ -103,6 +103,7 @@ class Slots:
 
     def __init__(self, child: Child) -> None:
         self.computed_tokens = 0  # the total that `ask_again` and `hold_exactly` have made the child compute
+        self.writing_seconds = 0.0  # the total that the child has reported for `save`
         self._child = child
 
     async def read(self) -> list[Slot]:
@@ -129,6 +130,7 @@ class Slots:
     async def save(self, slot: int, file: Path) -> tuple[int, int]:
         """Writes a slot to a file, and returns how many tokens and how many bytes were written."""
         answer = await self._transfer(slot, "save", file)
+        self.writing_seconds += answer.get("timings", {}).get("save_ms", 0) / 1000
         return answer["n_saved"], answer["n_written"]
 
     async def restore(self, slot: int, file: Path) -> None:

@@ -27,6 +27,7 @@ CHECKPOINT_SPACING = 512
 _BLANK_RETURNS_FOR_DOUBT = STRIKES - 1  # so that rewinding is tried before saving rests
 _NEGLIGIBLE_SECONDS = 1.0
 _TOKENS_FOR_A_RATE = 128
+_SLOWDOWN_OF_A_LONG_PROMPT = 4  # the end of a long prompt is read several times slower than a short prompt
 
 
 class CacheKind(StrEnum):
@@ -225,6 +226,14 @@ class Ledger:
 
     def seconds_to_compute(self, tokens: int) -> float:
         return tokens / self.tokens_per_second if self.tokens_per_second else 0
+
+    def seconds_for_a_batch(self, batch_tokens: int, stall_timeout: float) -> float:
+        """Returns how long to wait for the engine to finish one batch of a prompt.
+
+        The speed may be unknown, or measured on a far shorter prompt, so the result is at least `stall_timeout`. To
+        give up early gains little, since a request must wait for that batch in any case.
+        """
+        return max(_SLOWDOWN_OF_A_LONG_PROMPT * self.seconds_to_compute(batch_tokens), stall_timeout)
 
     def seconds_for_recall(self, turn: Turn) -> float:
         """Returns how long to wait for a conversation to be fetched from llama.cpp's RAM cache.

@@ -18,6 +18,7 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.policy.shelf import MAX_CONVERSATIONS
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import SAVE_FAILED, Ledger
+from llamasup.supervisor._timer import Timer
 from llamasup.supervisor.saved_slots import Snapshot, Store
 from llamasup.system.big_files import checksum
 from llamasup.system.tasks import Tasks
@@ -127,10 +128,12 @@ class Archive:
         elif trouble:
             self.ledger.on_loss(Reason(SAVE_FAILED, trouble), time.monotonic())
 
-    def why_given_up(self, seconds: float) -> str:
-        """Says that a save which had taken `seconds` ran out of time."""
-        allowed = show_duration(self.settings.timeout)
-        return f"saving was given up after {show_duration(seconds)}; warm_return.timeout is {allowed}"
+    def count_given_up(self, timer: Timer, doing: str = "saving") -> None:
+        """Records a save that ran out of time with no file. It is no loss if another slot may have held it up."""
+        if timer.was_held_up:
+            self.record(Became.FAILED, timer.why_given_up(doing), logging.WARNING)
+        else:
+            self.count_save([], 0, timer.why_given_up(doing), is_routine=False)
 
     def record(self, state: Became, text: str, level: int = logging.INFO) -> None:
         self._history.record(Topic.WARM, self._target, state, text, level)

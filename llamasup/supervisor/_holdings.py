@@ -1,17 +1,22 @@
 """Follows which conversations one instance holds, in its slots and its RAM, and writes them to files."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import cached_property
 
+from llamasup.config.schema import RunServer
 from llamasup.engine import Instance, SavedSlot, SlotFiles, SlotSaver
 from llamasup.errors import LlamasupError
+from llamasup.history.history import Became
 from llamasup.policy.kept import KeptConversation, Slot
 from llamasup.policy.shelf import Shelf
 from llamasup.policy.warm import CHECKPOINT_SPACING, REWIND_TOKENS
 from llamasup.supervisor._archive import Archive
-from llamasup.supervisor._restorer import Restorer, in_time
+from llamasup.supervisor._restorer import Restorer
+from llamasup.supervisor._timer import Timer
 from llamasup.supervisor._visit import Visit
 from llamasup.supervisor.saved_slots import Snapshot
 from llamasup.system.tasks import Tasks
@@ -28,17 +33,26 @@ class Holdings:
     """Knows which conversations are in the slots of one instance, and saves or erases them."""
 
     def __init__(
-        self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks, on_loss: Callable[[], None]
+        self,
+        instance: Instance,
+        slot_files: SlotFiles,
+        archive: Archive,
+        tasks: Tasks,
+        on_loss: Callable[[], None],
+        server: Callable[[], RunServer],
     ) -> None:
         self.instance = instance
         self.slot_files = slot_files
         self.archive = archive
-        self.restorer = Restorer(instance, slot_files, archive, tasks)
+        self.restorer = Restorer(slot_files, archive, tasks)
         self.on_loss = on_loss
+        self.server = server  # returns the settings of the instance's server, which a reload may change
         self.lock = asyncio.Lock()  # held while the idle slots are saved, erased or restored into
         self.running: set[Visit] = set()
         self.slots: list[Slot] = []  # as `look` last read them
         self.is_view_fresh = False  # since that reading, no request has started or ended and nothing was computed
+        # A slot goes on with a request that was cut until its batch ends. Only a reading shows that it has stopped.
+        self.may_run_a_cut_request = False
         self.restored_tokens: dict[str, int] = {}  # by conversation
 
     @cached_property
@@ -73,13 +87,32 @@ class Holdings:
         archive = self.archive
         return bool(self.restorer.identity) and archive.is_current and not archive.why_not_saved()
 
+    def is_busy(self) -> bool:
+        """Tells whether the engine may be computing a batch, even for a request that has left."""
+        return bool(self.running) or self.may_run_a_cut_request
+
+    def timer(self, batches: int, *, stops_while_frozen: bool = True) -> Timer:
+        """Returns a timer of `warm_return.timeout`, for work that may also have to wait for this many `batches`."""
+        seconds = self.archive.settings.timeout
+        spare_seconds = self.seconds_for(batches)
+        return Timer(self.instance, seconds, spare_seconds, self.is_busy, stops_while_frozen=stops_while_frozen)
+
+    def seconds_for(self, batches: int) -> float:
+        """Returns how long to wait for the engine to finish this many `batches` of a prompt."""
+        ledger = self.archive.ledger
+        return batches * ledger.seconds_for_a_batch(self.slot_files.batch_tokens, self.server().stall_timeout)
+
     async def look(self) -> None:
-        async def read_and_note() -> None:  # in one task, so that no turn ends between these steps
+        """Reads the slots, and tells the shelf what they hold."""
+        async with self._in_time(self.timer(batches=1), "reading the slots"):  # build 9222 answers between batches
             self.slots = await self.settled_slots()
             self.shelf.on_slots_seen(self.slots)
             self.is_view_fresh = True
 
-        await in_time(self.instance, self.archive.settings.timeout, read_and_note())
+    async def read_slots(self) -> list[Slot]:
+        slots = await self.slot_files.read()
+        self.may_run_a_cut_request = len([slot for slot in slots if slot.is_busy]) > len(self.running)
+        return slots
 
     async def settled_slots(self, *, has_just_cut: bool = False) -> list[Slot]:
         """Returns the slots, once every running request shows as a busy slot or `SETTLING_SECONDS` have passed.
@@ -91,7 +124,7 @@ class Holdings:
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:
             running = set(self.running)
-            slots = await self.slot_files.read()
+            slots = await self.read_slots()
             busy = len([slot for slot in slots if slot.is_busy])
             # The engine notices an interruption only when it generates its next token.
             if busy > len(self.running) and (has_just_cut or self.shelf.has_a_cut_turn):
@@ -102,9 +135,13 @@ class Holdings:
             await asyncio.sleep(POLL_SECONDS)
 
     async def erase(self, slots: list[int]) -> None:
+        """Erases these slots. The calls are made together, so that they all wait for the same batch."""
+        if not slots:
+            return
         for slot in slots:
             self.shelf.on_emptied(slot)
-            await in_time(self.instance, self.archive.settings.timeout, self.slot_files.erase(slot))
+        async with self._in_time(self.timer(batches=1), "erasing slots"):
+            await asyncio.gather(*map(self.slot_files.erase, slots))
 
     def can_afford(self, conversations: list[KeptConversation]) -> bool:
         """Tells whether there are `conversations` to save, saving is allowed, and they fit the non-urgent budget."""
@@ -141,7 +178,7 @@ class Holdings:
 
         If time runs out it raises TimeoutError, while other errors in `TROUBLE` are only recorded. Either way, the
         files that were finished by then are kept. A save that has failed is not tried again, unlike one that was
-        cancelled or frozen.
+        cancelled or frozen, or that ran out of time beside a busy slot. The caller of a last save sets its deadline.
         """
         archive = self.archive
         saver = self.new_saver(is_urgent=is_urgent)
@@ -151,22 +188,26 @@ class Holdings:
         started = time.monotonic()
         trouble = None
         was_interrupted = False
-        # The saver also raises TimeoutError when it gives up a fetch from RAM. Only this timer means a slow save.
-        timer = asyncio.timeout(archive.settings.timeout)
+        lengths = [kept.tokens for kept in conversations]
+        if self.slot_files.must_rewind(archive.ledger):  # each is then written twice
+            lengths *= 2
+        # Each file waits for a batch, and on build 9222 so does the saver's own reading of the slots.
+        timer = self.timer(batches=0 if is_last else len(lengths) + 1, stops_while_frozen=False)
         try:
-            async with timer:
-                lengths = [kept.tokens for kept in conversations]
-                if self.slot_files.must_rewind(archive.ledger):  # each is then written twice
-                    lengths *= 2
+            async with timer.running():
                 await archive.make_room(lengths, spared, is_urgent=is_urgent)
-                await saver.run(turns, archive.settings.timeout, may_compute=may_compute, slots=slots, is_last=is_last)
+                await saver.run(turns, timer.seconds_left, may_compute=may_compute, slots=slots, is_last=is_last)
         except asyncio.CancelledError:
             was_interrupted = True
             raise
         except TimeoutError:
-            was_interrupted = self.instance.is_frozen
-            if timer.expired() and not (was_interrupted or is_last):  # the caller of a last save reports it
-                trouble = archive.why_given_up(time.monotonic() - started)
+            was_interrupted = self.instance.is_frozen or timer.was_held_up
+            # The saver also raises TimeoutError when it gives up a fetch from RAM. Only the timer means a slow save.
+            is_to_report = timer.has_expired and not (self.instance.is_frozen or is_last)
+            if is_to_report and saver.saved:
+                trouble = timer.why_given_up("saving")
+            elif is_to_report:
+                archive.count_given_up(timer)
             raise
         except TROUBLE as error:
             trouble = f"saving failed: {error}"
@@ -178,9 +219,9 @@ class Holdings:
                     kept.saved_tokens = kept.tokens
             starts = {kept.turn.conversation: kept.start for kept in conversations}
             archive.add(saver, starts, self.restorer.identity, spared)
-            archive.count_save(
-                list(saver.saved.values()), time.monotonic() - started, trouble, is_routine=not is_urgent
-            )
+            # The wait for a batch must not make saving look slower than computing.
+            seconds = saver.writing_seconds if timer.was_held_up else time.monotonic() - started
+            archive.count_save(list(saver.saved.values()), seconds, trouble, is_routine=not is_urgent)
         # A rewind or a fetch from RAM computes at most the tokens since the last checkpoint. More than that means that
         # a conversation was computed again.
         is_computed_again = saver.computed_tokens > len(conversations) * (CHECKPOINT_SPACING + REWIND_TOKENS)
@@ -188,3 +229,14 @@ class Holdings:
             archive.ledger.has_recomputed_from_ram = True
             self.on_loss()
         return saver.saved
+
+    @asynccontextmanager
+    async def _in_time(self, timer: Timer, doing: str) -> AsyncIterator[None]:
+        """Runs the block under `timer`. If time runs out, it logs what it was `doing` and raises TimeoutError."""
+        try:
+            async with timer.running():
+                yield
+        except TimeoutError:
+            why = timer.why_given_up(doing)
+            self.archive.record(Became.FAILED, why, logging.WARNING)
+            raise TimeoutError(why) from None

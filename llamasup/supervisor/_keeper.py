@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from llamasup.config.schema import RunServer
 from llamasup.engine import Instance, SavedSlot, SlotFiles, TokenCount
 from llamasup.history.trace import Trace
 from llamasup.policy.kept import KeptConversation
@@ -22,21 +23,29 @@ from llamasup.protocol.opening import start_of
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._holdings import POLL_SECONDS, TROUBLE, Holdings
 from llamasup.supervisor._placer import Placer
+from llamasup.supervisor._timer import Timer
 from llamasup.supervisor._visit import Visit, name_of_aside, name_of_conversation
 from llamasup.system.tasks import Tasks
 
 # How long an instance must be idle before it is saved. Most tool calls return sooner, and a save would delay their next
 # turn.
 IDLE_SECONDS = 5
+_BATCHES_TO_PUT_ASIDE = 3  # one for its slot to stop, one for a reading of the slots, and one for the file
 
 
 class Keeper:
     """Saves the conversations of one instance when it is idle or about to stop, and when a request is interrupted."""
 
     def __init__(
-        self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks, on_loss: Callable[[], None]
+        self,
+        instance: Instance,
+        slot_files: SlotFiles,
+        archive: Archive,
+        tasks: Tasks,
+        on_loss: Callable[[], None],
+        server: Callable[[], RunServer],
     ) -> None:
-        self._holdings = Holdings(instance, slot_files, archive, tasks, on_loss)
+        self._holdings = Holdings(instance, slot_files, archive, tasks, on_loss, server)
         self.restorer = self._holdings.restorer
         self._placer = Placer(self._holdings)
         self._instance = instance
@@ -73,6 +82,7 @@ class Keeper:
         archive = self._archive
         trace = visit.trace
         usage = trace.usage
+        self._holdings.may_run_a_cut_request |= not usage
         if visit.restored and not usage and trace.first_token is None and not self._instance.is_well:
             archive.discard([visit.restored])  # the restored file may be what crashed the instance
         if usage:
@@ -109,42 +119,54 @@ class Keeper:
         as the model wrote it, if that can be read from the saved file.
         """
         self._holdings.running.discard(visit)
+        self._holdings.may_run_a_cut_request = True
         if not (self._holdings.may_save and visit.call.endpoint.has_turns and (visit.start or written_tokens)):
             return Written()
-        timer = asyncio.timeout(self._archive.settings.timeout)
+        timer = Timer(
+            self._instance,
+            self._archive.settings.timeout,
+            self._holdings.seconds_for(_BATCHES_TO_PUT_ASIDE),
+            lambda: bool(self._holdings.running),  # once no request runs, a swap may be waiting for this save alone
+            stops_while_frozen=False,
+        )
         with suppress(*TROUBLE):
-            async with timer:
+            async with timer.running():
                 prompt = await self._slot_files.count(visit.call) or TokenCount(0, is_exact=False)
                 tokens = prompt.tokens + earlier_tokens + written_tokens
                 turn = Turn(name_of_aside(visit.trace), tokens, None, visit.call.endpoint.path, b"")
                 saved = await self._save_cut(visit, turn, written_tokens, may_compute=may_compute)
                 if saved and prompt.is_exact:
                     return await self._slot_files.answer_in(saved, prompt.tokens)
-        if timer.expired() and not self._instance.is_frozen:
-            text = self._archive.why_given_up(self._archive.settings.timeout)
-            self._archive.count_save([], 0, text, is_routine=False)
+        if timer.has_expired and not self._instance.is_frozen:
+            timer.was_held_up |= self._holdings.is_busy()  # its own slot may still be in a batch
+            self._archive.count_given_up(timer)
         return Written()
 
     def forget(self, name: str) -> None:
         self._holdings.shelf.kept.pop(name, None)
 
     async def save_all(self, *, may_compute: bool) -> None:
-        """Saves what the instance holds, since it is about to be stopped."""
+        """Saves what the instance holds, since it is about to be stopped.
+
+        A swap or a stop waits for this, so no time is added for the batch of a slot that is still busy.
+        """
         self._is_closed = True
         if not (self._instance.is_well and self._holdings.may_save and self._unsaved(may_be_lost=True)):
             return
         self._instance.thaw()
-        started = time.monotonic()
+        timer = self._holdings.timer(batches=0, stops_while_frozen=False)
         try:
-            async with asyncio.timeout(self._archive.settings.timeout), self._holdings.lock:
+            async with timer.running(), self._holdings.lock:
                 shelf = self._holdings.shelf
-                reading = self._holdings.settled_slots() if shelf.has_a_cut_turn else self._slot_files.read()
+                reading = self._holdings.settled_slots() if shelf.has_a_cut_turn else self._holdings.read_slots()
                 shelf.on_slots_seen(await reading)
                 await self._holdings.save(
                     self._unsaved(may_be_lost=True), is_urgent=True, may_compute=may_compute, is_last=True
                 )
         except TimeoutError:
-            self._on_too_slow(started)
+            timer.was_held_up = self._holdings.is_busy()  # the reading above knows better than the timer's start
+            self._archive.count_given_up(timer)
+            self._instance.mark_failed()  # it is still busy, and a graceful unload would wait for that
         except TROUBLE as error:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
 
@@ -181,11 +203,6 @@ class Keeper:
             # that it is restored from the file that is written next.
             kept.has_siblings = True
             return (await self._holdings.save([kept], is_urgent=True, may_compute=may_compute)).get(turn.conversation)
-
-    def _on_too_slow(self, started: float) -> None:
-        text = self._archive.why_given_up(time.monotonic() - started)
-        self._archive.count_save([], 0, text, is_routine=False)
-        self._instance.mark_failed()  # it is still busy saving, and a graceful unload would wait for that
 
     async def _save_when_idle(self, may_compute: Callable[[], bool]) -> None:
         """Saves conversations one at a time while the instance is idle, so that the saves delay no request."""

@@ -16,7 +16,7 @@ from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.opening import digest_of
 from llamasup.supervisor._holdings import TROUBLE, Holdings
-from llamasup.supervisor._restorer import START_PREFIX, NotRestored, in_time
+from llamasup.supervisor._restorer import START_PREFIX, NotRestored
 from llamasup.supervisor._visit import Visit
 from llamasup.supervisor.saved_slots import Snapshot
 
@@ -47,17 +47,21 @@ class Placer:
         if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):
             return
         started = time.monotonic()
+        was_busy = self._holdings.is_busy()
         visit.trace.begin_waiting(lambda: _WAITS)
         try:
             async with self._holdings.lock:
                 await self._make_room_and_restore(visit, start, may_compute=may_compute)
         except NotRestored as why:
             visit.offer.trouble = str(why)
+        except TimeoutError as why:
+            if visit.offer.known_tokens and not (visit.offer.is_in_a_slot or visit.restored):
+                visit.offer.trouble = str(why)
         finally:
             visit.trace.end_waiting()
         seconds = time.monotonic() - started
-        # Only the first restore after a load counts as swap time, and only if no prompt was computed for it.
-        if visit.restored and not (self._has_restored or visit.offer.computed_tokens):
+        # Only the first restore after a load counts as swap time, and only if no prompt was computed meanwhile.
+        if visit.restored and not (self._has_restored or visit.offer.computed_tokens or was_busy):
             self._has_restored = True
             visit.swap_seconds = seconds
             visit.trace.swapping += seconds
@@ -96,14 +100,14 @@ class Placer:
         planned_for = [kept for kept in self._holdings.shelf.in_slots if kept.slot]
         self._holdings.shelf.on_emptied(slot)
         visit.restored = file
-        await self._restorer.restore(file, slot, is_alone=is_alone)
+        await self._restorer.restore(file, slot, self._holdings.timer(batches=1), is_alone=is_alone)
         # Saving another conversation now would need a rewind, which would displace what was just restored.
         if is_alone or self._slot_files.must_rewind(self._archive.ledger):
             return slot
         await self._holdings.look()
         ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
         if self._holdings.can_afford(ended_meanwhile):
-            await self._save(ended_meanwhile, None, may_compute=False)
+            await self._save(visit, ended_meanwhile, None, may_compute=False)
         return slot
 
     async def _make_room(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
@@ -116,28 +120,33 @@ class Placer:
                 await self._holdings.look()
             plan = self._plan(visit, start, restores=file is not None)
             if rounds_left and self._holdings.can_afford(plan.save):
-                await self._save(plan.save, file, may_compute=may_compute)
+                await self._save(visit, plan.save, file, may_compute=may_compute)
                 continue
             if plan.restore_into is None:
                 return None
             await self._holdings.erase(plan.erase)
             self._holdings.shelf.on_emptied(plan.restore_into)
             swept = self._holdings.shelf.must_fetch_from_ram(visit.name, self._holdings.running_tokens)
-            if not (rounds_left and may_compute and swept and self._can_fetch(swept)):
+            if not (rounds_left and may_compute and swept and swept not in visit.given_up and self._can_fetch(swept)):
                 break
             await self._holdings.erase([plan.restore_into])
-            await self._save([swept], file, may_compute=True)
+            await self._save(visit, [swept], file, may_compute=True)
         return plan.restore_into
 
-    async def _save(self, conversations: list[KeptConversation], file: Snapshot | None, *, may_compute: bool) -> None:
+    async def _save(
+        self, visit: Visit, conversations: list[KeptConversation], file: Snapshot | None, *, may_compute: bool
+    ) -> None:
         """Saves other conversations. If that is given up, the request can still have its own `file` restored."""
-        with suppress(TimeoutError):
+        try:
             await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute, spared=file)
+        except TimeoutError:
+            visit.given_up.update(conversations)
 
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> Plan:
-        return self._holdings.shelf.plan(
-            visit.name, start, visit.guessed_tokens, self._holdings.slots, restores=restores
-        )
+        """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
+        holdings = self._holdings
+        plan = holdings.shelf.plan(visit.name, start, visit.guessed_tokens, holdings.slots, restores=restores)
+        return plan._replace(save=[kept for kept in plan.save if kept not in visit.given_up])
 
     def _can_fetch(self, kept: KeptConversation) -> bool:
         """Tells whether a conversation can come from RAM without being computed, and fits beside the running ones."""
@@ -161,9 +170,8 @@ class Placer:
         is_known = has_a_sibling_at_hand or self._restorer.file_with_the_start(start, self._holdings.sibling_bytes)
         if is_known and visit.name and may_compute and self._archive.model.cache_kind is not CacheKind.FULL:
             with suppress(LlamasupError, OSError):
-                prompt = await in_time(
-                    self._instance, self._archive.settings.timeout, self._slot_files.tokens_of(visit.call)
-                )
+                async with self._holdings.timer(batches=0).running():
+                    prompt = await self._slot_files.tokens_of(visit.call)
                 if prompt:
                     return await self._file_of_the_start(visit, start, prompt)
         if has_a_sibling_at_hand:
@@ -202,10 +210,15 @@ class Placer:
         saver = self._holdings.new_saver(is_urgent=False)
         self._holdings.is_view_fresh = False
         await archive.make_room([len(tokens)], None, is_urgent=False)
+        timer = self._holdings.timer(batches=1, stops_while_frozen=False)
         try:
-            await saver.save_start(name, tokens, archive.settings.timeout, slot)
+            slot = await saver.compute_start(tokens, slot)  # computing a prompt has no deadline anywhere
+            async with timer.running():
+                await saver.save_start(name, slot, len(tokens))
+        except TimeoutError:
+            archive.count_given_up(timer, "saving a shared start")
         except TROUBLE as error:
-            archive.count_save([], 0, f"saving a shared start failed: {str(error) or 'timed out'}", is_routine=True)
+            archive.count_save([], 0, f"saving a shared start failed: {error}", is_routine=True)
         finally:
             archive.add(saver, {name: start}, self._restorer.identity)
         visit.offer.computed_tokens = saver.computed_tokens

@@ -100,7 +100,8 @@ class PromptCache:
         archive = self._archive(model)
         # `check_support`, below, records its result on the build of `model`, so the archive must use this same object.
         archive.model = model
-        keeper = Keeper(instance, slot_files, archive, self._tasks, partial(self._look_for_advice, archive))
+        on_loss = partial(self._look_for_advice, archive)
+        keeper = Keeper(instance, slot_files, archive, self._tasks, on_loss, lambda: self._models.server)
         preparing = self._tasks.start(keeper.restorer.prepare(self._asked_for[model.name]))
         try:
             yield

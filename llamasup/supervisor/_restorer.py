@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
-from typing import TypeVar
 
 from llamasup.config.units import show_duration
-from llamasup.engine import Instance, SavedSlot, SlotFiles
+from llamasup.engine import SavedSlot, SlotFiles
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.reason import Reason
@@ -15,11 +13,10 @@ from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import RESTORE_FAILED
 from llamasup.protocol.body import BYTES_PER_TOKEN
 from llamasup.supervisor._archive import Archive
+from llamasup.supervisor._timer import Timer
 from llamasup.supervisor.saved_slots import Snapshot
 from llamasup.system.big_files import checksum
 from llamasup.system.tasks import Tasks
-
-_Result = TypeVar("_Result")
 
 START_PREFIX = "start-"  # begins the name of a file that holds only the start that several conversations share
 _MOST_STARTS = 8
@@ -29,28 +26,9 @@ class NotRestored(Exception):
     """Reports that a saved file could not be used. The message says why."""
 
 
-async def in_time(instance: Instance, seconds: float, work: Awaitable[_Result]) -> _Result:
-    """Awaits `work` and returns its result, or raises TimeoutError after `seconds`.
-
-    Time during which `instance` is frozen does not count. An error that `work` raises is passed on.
-    """
-    task = asyncio.ensure_future(work)
-
-    async def wait() -> None:
-        await asyncio.wait([task])
-
-    try:
-        if not await instance.within(seconds, wait()):
-            raise TimeoutError
-        return task.result()
-    finally:
-        task.cancel()
-
-
 class Restorer:
-    def __init__(self, instance: Instance, slot_files: SlotFiles, archive: Archive, tasks: Tasks) -> None:
+    def __init__(self, slot_files: SlotFiles, archive: Archive, tasks: Tasks) -> None:
         self.identity = ""  # identifies the instance's weights and settings; empty until `prepare` sets it
-        self._instance = instance
         self._slot_files = slot_files
         self._archive = archive
         self._tasks = tasks
@@ -132,7 +110,7 @@ class Restorer:
         if not is_intact:
             raise self._reject([snapshot], "its file is damaged or gone")
 
-    async def restore(self, snapshot: Snapshot, slot: int, *, is_alone: bool) -> None:
+    async def restore(self, snapshot: Snapshot, slot: int, timer: Timer, *, is_alone: bool) -> None:
         """Loads the file into the slot, or raises NotRestored.
 
         `is_alone` says that no other request is running. Only then does a failure delete the file, since another
@@ -141,13 +119,12 @@ class Restorer:
         archive = self._archive
         started = time.monotonic()
         try:
-            await in_time(
-                self._instance, archive.settings.timeout, self._slot_files.restore(slot, archive.path(snapshot))
-            )
+            async with timer.running():
+                await self._slot_files.restore(slot, archive.path(snapshot))
         except TimeoutError:
-            why = f"restoring was given up after {show_duration(archive.settings.timeout)} (warm_return.timeout)"
+            why = timer.why_given_up("restoring")
             archive.record(Became.FAILED, why, logging.WARNING)
-            if is_alone:
+            if is_alone and not timer.was_held_up:
                 archive.ledger.on_loss(Reason(RESTORE_FAILED, why), time.monotonic())
                 archive.discard([snapshot])
             raise NotRestored(why) from None

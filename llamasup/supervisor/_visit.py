@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from llamasup.history.trace import Trace
+from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reuse import Offer
 from llamasup.policy.starts import Start
 from llamasup.protocol.body import BYTES_PER_TOKEN
@@ -22,6 +23,7 @@ class Visit:
     launch: int = 0  # its sequence number on the instance; zero until it may start
     offer: Offer = field(default_factory=Offer)
     restored: Snapshot | None = None
+    given_up: set[KeptConversation] = field(default_factory=set)  # those whose save it has waited for in vain
     likely_slot: int | None = None  # the slot that holds most of its prompt
     slot: int | None = None  # the slot that it must use, if the engine's own choice might harm another conversation
     swap_seconds: float = 0  # how long its restore took, if that was the first restore since the load
