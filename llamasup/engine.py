@@ -299,6 +299,13 @@ class SlotFiles(Protocol):
     def layout(self) -> Layout: ...
 
     @property
+    def may_sleep(self) -> bool:
+        """Tells whether the instance may drop its model and empty its slots when it is idle.
+
+        While it has a request, `read` wakes it, which takes as long as a load.
+        """
+
+    @property
     def batch_tokens(self) -> int:
         """Returns the most tokens that the instance computes before it next acts on a slot."""
 

@@ -117,7 +117,7 @@ class Child(Freezable):
 
     @property
     def may_sleep(self) -> bool:
-        return "sleep-idle-seconds" in self.model.options
+        return self.model.options.get("sleep-idle-seconds", "-1") != "-1"  # -1 means never
 
     @property
     def is_well(self) -> bool:

@@ -59,6 +59,10 @@ class LlamaSlotFiles:
         return Layout(model.shares_context, trusted_bytes, clears_idle_slots, cache.tokens if cache else inf)
 
     @property
+    def may_sleep(self) -> bool:
+        return self._child.may_sleep
+
+    @property
     def batch_tokens(self) -> int:
         text = self._child.model.options.get("batch-size", "")
         return int(text) if text.isdecimal() else _DEFAULT_BATCH_TOKENS

@@ -102,9 +102,15 @@ class Holdings:
         ledger = self.archive.ledger
         return batches * ledger.seconds_for_a_batch(self.slot_files.batch_tokens, self.server().stall_timeout)
 
-    async def look(self) -> None:
-        """Reads the slots, and tells the shelf what they hold."""
-        async with self._in_time(self.timer(batches=1), "reading the slots"):  # build 9222 answers between batches
+    async def look(self, *, may_wake: bool = False) -> None:
+        """Reads the slots, and tells the shelf what they hold.
+
+        `may_wake` says that the instance may be asleep. It then gets the time for a load, and its slots are empty.
+        """
+        timer = self.timer(batches=1)  # build 9222 answers only between two batches
+        if may_wake:
+            timer.add(self.server().load_timeout)
+        async with self._in_time(timer, "reading the slots"):
             self.slots = await self.settled_slots()
             self.shelf.on_slots_seen(self.slots)
             self.is_view_fresh = True

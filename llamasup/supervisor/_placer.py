@@ -33,6 +33,7 @@ class Placer:
         self._slot_files = holdings.slot_files
         self._archive = holdings.archive
         self._restorer = holdings.restorer
+        self._may_sleep = holdings.slot_files.may_sleep
         self._has_restored = False
 
     async def prepare(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
@@ -41,7 +42,7 @@ class Placer:
         own = shelf.kept.get(visit.name or "")
         visit.offer = Offer(own.turn.prompt_tokens if own else 0)
         is_the_latest = own is not None and shelf.in_slots == [own] and own.launch == shelf.launches
-        if is_the_latest and not (shelf.has_a_cut_turn or self._holdings.lock.locked()):
+        if is_the_latest and not (self._may_sleep or shelf.has_a_cut_turn or self._holdings.lock.locked()):
             visit.offer.is_in_a_slot = True  # no other request has started since its last turn
             return
         if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):
@@ -51,6 +52,10 @@ class Placer:
         visit.trace.begin_waiting(lambda: _WAITS)
         try:
             async with self._holdings.lock:
+                await self._holdings.look(may_wake=self._may_sleep)
+                if self._may_sleep:  # waking is no part of a swap
+                    visit.trace.queued += time.monotonic() - started
+                    started = time.monotonic()
                 await self._make_room_and_restore(visit, start, may_compute=may_compute)
         except NotRestored as why:
             visit.offer.trouble = str(why)
@@ -69,7 +74,6 @@ class Placer:
             visit.trace.queued += seconds
 
     async def _make_room_and_restore(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
-        await self._holdings.look()
         own = self._holdings.shelf.kept.get(visit.name or "")
         visit.offer.is_in_a_slot = own is not None and own.is_in_a_slot
         file = await self._file_for(visit, start, may_compute=may_compute)

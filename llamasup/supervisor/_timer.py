@@ -34,7 +34,13 @@ class Timer:
         self._is_busy = is_busy
         self._stops_while_frozen = stops_while_frozen
         self._seconds_left = seconds
+        self._added_seconds = 0.0
         self._spare_seconds_used = 0.0
+
+    def add(self, seconds: float) -> None:
+        """Gives the work `seconds` more of its own."""
+        self._added_seconds += seconds
+        self._seconds_left += seconds
 
     def seconds_left(self) -> float:
         """Returns how much of the work's own time is left."""
@@ -42,7 +48,7 @@ class Timer:
 
     def why_given_up(self, doing: str) -> str:
         """Says that the work ran out of time. `doing` names the work, as in "saving"."""
-        took = show_duration(self._seconds - self._seconds_left + self._spare_seconds_used)
+        took = show_duration(self._seconds + self._added_seconds - self._seconds_left + self._spare_seconds_used)
         beside = " beside a busy slot" if self.was_held_up else ""
         return f"{doing} was given up after {took}{beside}; warm_return.timeout is {show_duration(self._seconds)}"
 

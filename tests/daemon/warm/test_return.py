@@ -1,13 +1,15 @@
 """A conversation outlives its child. Every promise is judged by the `cache_n` of the next answer."""
 
 import json
+import os
+import signal
 import stat
 
 import pytest
 
 from tests.rig.daemon import gpu, presets
-from tests.rig.talk import Talk, files, server, swap_away, warm, words
-from tests.rig.waiting import eventually
+from tests.rig.talk import Talk, files, reuse_of, server, swap_away, warm, words
+from tests.rig.waiting import eventually, in_background, throughout
 
 
 @pytest.mark.slow
@@ -95,3 +97,27 @@ def test_short_prompts_are_not_saved(start):
     swap_away(daemon)
     assert talk.turn().reused == 0
     assert not (daemon.state / "warm").exists()
+
+
+@pytest.mark.slow
+def test_a_child_that_has_slept_gets_its_conversation_back_however_long_it_takes_to_wake(start, each_build):
+    servers = server(parallel=2, **{"sleep-idle-seconds": 1})
+    daemon = start(llama_server=each_build, servers=servers, warm_return={"timeout": "300ms"})
+
+    def is_asleep():
+        return daemon.http.get("/props", params={"model": "gpu/a"}).json()["is_sleeping"]
+
+    talk = Talk(daemon).turn()
+    swap_away(daemon)
+    talk.turn()
+    eventually(is_asleep)
+    pid = daemon.pid("gpu/a")
+    os.kill(pid, signal.SIGSTOP)  # this stands in for a slow load
+    answer = in_background(talk.ask)
+    throughout(lambda: not answer.done(), 0.8)
+    os.kill(pid, signal.SIGCONT)
+    assert answer.result().reused > 0.9
+
+    unsaved = Talk(daemon, seed=1).turn()
+    eventually(is_asleep)
+    assert reuse_of(unsaved.ask())["code"] == "not_kept"
