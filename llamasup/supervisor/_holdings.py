@@ -207,10 +207,12 @@ class Holdings:
             was_interrupted = True
             raise
         except TimeoutError:
-            was_interrupted = self.instance.is_frozen or timer.was_held_up
             # The saver also raises TimeoutError when it gives up a fetch from RAM. Only the timer means a slow save.
-            is_to_report = timer.has_expired and not (self.instance.is_frozen or is_last)
-            if is_to_report and saver.saved:
+            was_interrupted = self.instance.is_frozen or (timer.has_expired and timer.was_held_up)
+            is_to_report = not (self.instance.is_frozen or is_last)
+            if is_to_report and not timer.has_expired:
+                archive.record(Became.FAILED, "fetching a conversation from RAM was given up", logging.WARNING)
+            elif is_to_report and saver.saved:
                 trouble = timer.why_given_up("saving")
             elif is_to_report:
                 archive.count_given_up(timer)
