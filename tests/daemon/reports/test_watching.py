@@ -101,6 +101,18 @@ def test_the_spans_of_what_a_reload_takes_out_end(make_daemon):
     assert (events_of(daemon, "old/a"), events_of(daemon, "gone")) == (["loaded", "unloaded"], ["down", "removed"])
 
 
+def request_on_a_removed_host(make_daemon, upstream, peer, **config):
+    """Returns a daemon, and the future of a request that it sent to the host `gone` before a reload took that out."""
+    gone = upstream(peer)
+    daemon = make_daemon(host="here", key="the-key", servers={"far": gpu(presets("a"), host="gone")}, **config)
+    here = {"here": daemon.url}
+    daemon.configure(hosts=here | {"gone": gone.url.removesuffix("/v1")})
+    reply = in_background(daemon.start().chat, "far/a")
+    eventually(lambda: any(seen.raw for seen in gone.seen))
+    daemon.reload(hosts=here, servers={"up": upstream().server()})
+    return daemon, reply
+
+
 def test_a_request_that_outlasts_its_hosts_removal_records_nothing_of_that_host(make_daemon, upstream):
     async def say_it_is_stopping(request, seen):
         return web.json_response({"error": {"message": "no"}}, status=503, headers={ERROR_HEADER: "shutting_down"})
@@ -111,14 +123,7 @@ def test_a_request_that_outlasts_its_hosts_removal_records_nothing_of_that_host(
         return await hold_until(stops, say_it_is_stopping)(request, seen)
 
     stops = threading.Event()
-    gone = upstream(peer)
-    daemon = make_daemon(host="here", key="the-key", servers={"far": gpu(presets("a"), host="gone")})
-    here = {"here": daemon.url}
-    daemon.configure(hosts=here | {"gone": gone.url.removesuffix("/v1")})
-    reply = in_background(daemon.start().chat, "far/a")
-    eventually(lambda: any(seen.raw for seen in gone.seen))
-
-    daemon.reload(hosts=here, servers={"up": upstream().server()})
+    daemon, reply = request_on_a_removed_host(make_daemon, upstream, peer)
     stops.set()
     assert reply.result().is_error
     assert events_of(daemon, "gone")[-1] == "removed"
@@ -131,15 +136,7 @@ def test_a_request_ends_if_its_removed_host_then_falls_silent(make_daemon, upstr
         return await hold_until(threading.Event())(request, seen)
 
     is_silent = threading.Event()
-    gone = upstream(peer)
-    servers = {"far": gpu(presets("a"), host="gone")}
-    daemon = make_daemon(host="here", key="the-key", servers=servers, failover={"heartbeat": "300ms"})
-    here = {"here": daemon.url}
-    daemon.configure(hosts=here | {"gone": gone.url.removesuffix("/v1")})
-    reply = in_background(daemon.start().chat, "far/a")
-    eventually(lambda: any(seen.raw for seen in gone.seen))
-
-    daemon.reload(hosts=here, servers={"up": upstream().server()})
+    daemon, reply = request_on_a_removed_host(make_daemon, upstream, peer, failover={"heartbeat": "300ms"})
     is_silent.set()
     assert reply.result(30).is_error
     assert events_of(daemon, "gone")[-1] == "removed"
