@@ -73,6 +73,8 @@ def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
         down = after.why_down(server) if doubtful else None
         if down and not before.why_down(server):
             yield new.settings.document.problem(["servers", server], f"serves now, and would be down: {down}")
+        elif down:
+            yield new.settings.document.warning(["servers", server], f"its models' fit could not be checked: {down}")
         for name in () if down else doubtful:
             refusal = _why_too_large(after, server, name)
             if refusal and not before.why_down(server) and not _why_too_large(before, server, name):

@@ -37,6 +37,10 @@ MEMORY_ROW = re.compile(r"^(\S+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)  # a devi
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _DEVICE_IN_USE = re.compile(r"using device (\w+) \(.*\) \((.*)\) - \d+ MiB free")  # a name, and a PCI address
 
+# This holds the size with which each device was last listed, keyed by its name and its description. All builds share
+# it, since a reload may bring a new build while our model fills the card.
+_last_sizes: dict[tuple[str, str], int] = {}
+
 
 @dataclass(frozen=True)
 class Device:
@@ -82,8 +86,6 @@ class Build:
     saves_media: bool = True
     # This caches the names of the default devices, keyed by the names of all the listed devices.
     _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
-    # This holds the size with which each device was last listed, keyed by its name and its description.
-    _last_sizes: dict[tuple[str, str], int] = field(default_factory=dict)
     # This caches the answers of `addresses_of`, keyed by the names and the descriptions of the devices.
     _addresses: dict[tuple[tuple[str, str], ...], dict[str, str]] = field(default_factory=dict)
 
@@ -167,10 +169,10 @@ class Build:
         """Returns a device's size as listed. For a full card it is the last known size, or NVML's, or else zero."""
         key = (device.name, device.description)
         if device.total_bytes or device.back_end not in _NO_SIZE_WHEN_FULL:
-            self._last_sizes[key] = device.total_bytes
+            _last_sizes[key] = device.total_bytes
             return device.total_bytes
-        if key in self._last_sizes:
-            return self._last_sizes[key]
+        if key in _last_sizes:
+            return _last_sizes[key]
         return min((card.total_bytes for card in nvidia_cards() if card.name == device.description), default=0)
 
     def _ask_for_default_devices(self, devices: list[Device]) -> set[str]:

@@ -182,8 +182,8 @@ def test_a_card_that_is_too_full_to_list_is_still_ours_to_swap_on(start, tmp_pat
     put(script, "\n".join(lines))
     script.chmod(0o755)
 
-    def servers(*names):
-        return {"gpu": gpu(presets(*names), llama_server=str(script), vram_reserve="0MiB", vram_wait="100ms")}
+    def servers(*names, **env):
+        return {"gpu": gpu(presets(*names), llama_server=str(script), vram_reserve="0MiB", vram_wait="100ms", env=env)}
 
     daemon = start(servers=servers("a", "b"))
     assert served_by(daemon.chat("a")) == "gpu/a"
@@ -195,6 +195,11 @@ def test_a_card_that_is_too_full_to_list_is_still_ours_to_swap_on(start, tmp_pat
     assert served_by(daemon.chat("c")) == "gpu/c"
     memory = daemon.server("gpu")["memory"]
     assert (memory["device"], memory["total_bytes"]) == ("A card", 8192 * MIB)
+
+    put(holder, daemon.pid("gpu/c"))
+    daemon.reload(servers=servers("a", "b", "c", OMP_NUM_THREADS="1"))  # which probes the build afresh
+    assert ("fit could not be checked" in daemon.log) == (when_full == "exit 134")
+    assert served_by(daemon.chat("a")) == "gpu/a"
 
 
 def test_a_server_whose_listing_crashes_with_no_model_of_ours_loaded_is_down(start, tmp_path):

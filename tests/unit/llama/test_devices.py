@@ -78,6 +78,11 @@ def test_a_gpu_whose_memory_nvml_cannot_read_is_read_through_llama_cpp(tmp_path,
     assert memory.read().free_bytes == 122070 * MIB
 
 
+@pytest.fixture(autouse=True)
+def _no_card_has_been_seen(monkeypatch):
+    monkeypatch.setattr("llamasup.llama.build._last_sizes", {})
+
+
 def test_a_card_that_is_full_at_first_sight_has_the_size_that_nvml_gives(tmp_path, nvidia):
     nvidia(RTX, 0)
     memory = find_gpus(build_with(tmp_path, {"CUDA0": (RTX, 0), "BLAS": ("OpenBLAS", 0), "ZenDNN": ("ZenDNN", 0)}))
