@@ -4,6 +4,7 @@ tests/system/install tries a restricted key on every route and port, and through
 """
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -91,8 +92,13 @@ def test_a_command_whose_client_has_left_ends_before_the_next_begins(make_daemon
     daemon = make_daemon(key=KEY, admin_keys_file="keys").start()
     parent = psutil.Process(daemon.process.pid)
     body = b'{"name": "first"}'
+
+    def running_command():
+        with suppress(psutil.NoSuchProcess):  # another child may have just ended
+            return [child for child in parent.children() if "first" in child.cmdline()]
+
     with daemon.connect(f"POST /admin/keys/add HTTP/1.1\r\nContent-Length: {len(body)}", body):
-        [command] = eventually(lambda: [child for child in parent.children() if "first" in child.cmdline()])
+        [command] = eventually(running_command)
         command.suspend()
         # Until it has stopped, the SIGINT that follows the client's leaving could still end it.
         eventually(lambda: process_state(command.pid) == "stopped")
