@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from llamasup.engine import Placement
 from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
-from llamasup.llama.matching import Card, match_cards
+from llamasup.llama.matching import Card, match_cards, needs_addresses
 from llamasup.llama.options import Values
 from llamasup.policy.ledger import RAM
 from llamasup.system.amdgpu import AmdCard, amd_cards
@@ -137,7 +137,7 @@ def find_gpus(build: Build) -> Memory:
 
     It raises DevicesUnknown if the build fails to list them.
     """
-    devices = build.list_gpus(must_answer=True)
+    devices = build.list_gpus() or build.list_gpus(must_answer=True)  # an empty list may be a passing failure
     pairs = list(zip(devices, _sensors_for(devices, build), strict=True))
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
     others = tuple((device, sensor) for device, sensor in pairs if not device.is_default)
@@ -191,9 +191,10 @@ def _sensors_for(devices: list[Device], build: Build) -> list[Sensor]:
     if not all(device.back_end == "ROCm" or "RADV" in device.description for device in devices):
         for nvidia in nvidia_cards():
             sensors[Card(nvidia.address, nvidia.total_bytes, nvidia_name=nvidia.name)] = nvidia
-    # Asking for addresses starts a process, which one device on a host with one card does not need.
-    has_a_choice = len(devices) * len(sensors) > 1
-    matches = match_cards(devices, list(sensors), build.addresses_of(devices) if has_a_choice else {})
+    cards = list(sensors)
+    # Asking for addresses starts a process that opens every card, so it is done only in case of doubt.
+    addresses = build.addresses_of(devices) if needs_addresses(devices, cards) else {}
+    matches = match_cards(devices, cards, addresses)
     found = []
     for device in devices:
         match = matches[device.name]

@@ -38,6 +38,19 @@ def match_cards(devices: Sequence[Device], cards: Sequence[Card], addresses: Map
     return matches
 
 
+def needs_addresses(devices: Sequence[Device], cards: Sequence[Card]) -> bool:
+    """Tells whether names and sizes leave a doubt: a device is like two cards, or two of a back end are like one."""
+    alike = [
+        (device, card)
+        for device in devices
+        for card in cards
+        if _has_the_name_of(device, card) or _has_about_the_size_of(device, card)
+    ]
+    devices_with_a_card = {device.name for device, _ in alike}
+    cards_with_a_device = {(device.back_end, card) for device, card in alike}
+    return len(devices_with_a_card) < len(alike) or len(cards_with_a_device) < len(alike)
+
+
 def _match_one_back_end(devices: list[Device], cards: Sequence[Card], addresses: Mapping[str, str]) -> dict[str, Match]:
     """Applies the rules in turn, the surest first. Each rule sees only the devices and the cards that are left."""
     matches: dict[str, Match] = {}

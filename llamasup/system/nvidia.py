@@ -66,7 +66,7 @@ def _card_of(nvml: Any, handle: Any) -> NvidiaCard:
     with suppress(nvml.NVMLError):
         total_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
     address = ""
-    with suppress(nvml.NVMLError):
+    with suppress(nvml.NVMLError, AttributeError):  # the address is optional, so bindings without this call will do
         pci = nvml.nvmlDeviceGetPciInfo(handle)
         address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
     return NvidiaCard(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), total_bytes, address)
