@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from llamasup.config.schema import RunServer
-from llamasup.engine import Instance, SavedSlot, SlotFiles, TokenCount
+from llamasup.engine import SavedSlot, TokenCount
 from llamasup.history.trace import Trace
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reuse import TOO_SHORT, why_not_more
@@ -20,7 +19,6 @@ from llamasup.protocol.answers.shape import Written
 from llamasup.protocol.body import BYTES_PER_TOKEN, JSON
 from llamasup.protocol.call import Call
 from llamasup.protocol.opening import start_of
-from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._holdings import POLL_SECONDS, TROUBLE, Holdings
 from llamasup.supervisor._placer import Placer
 from llamasup.supervisor._timer import Timer
@@ -36,21 +34,13 @@ _BATCHES_TO_PUT_ASIDE = 3  # one for its slot to stop, one for a reading of the 
 class Keeper:
     """Saves the conversations of one instance when it is idle or about to stop, and when a request is interrupted."""
 
-    def __init__(
-        self,
-        instance: Instance,
-        slot_files: SlotFiles,
-        archive: Archive,
-        tasks: Tasks,
-        on_loss: Callable[[], None],
-        server: Callable[[], RunServer],
-    ) -> None:
-        self._holdings = Holdings(instance, slot_files, archive, tasks, on_loss, server)
-        self.restorer = self._holdings.restorer
-        self._placer = Placer(self._holdings)
-        self._instance = instance
-        self._slot_files = slot_files
-        self._archive = archive
+    def __init__(self, holdings: Holdings, tasks: Tasks) -> None:
+        self._holdings = holdings
+        self.restorer = holdings.restorer
+        self._placer = Placer(holdings)
+        self._instance = holdings.instance
+        self._slot_files = holdings.slot_files
+        self._archive = holdings.archive
         self._tasks = tasks
         self._idle_since = 0.0
         self._saving_when_idle: asyncio.Task[None] | None = None

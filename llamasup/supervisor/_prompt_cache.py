@@ -14,6 +14,7 @@ from llamasup.policy.reason import Why
 from llamasup.protocol.call import Call
 from llamasup.protocol.views.status import WarmView
 from llamasup.supervisor._archive import Archive
+from llamasup.supervisor._holdings import Holdings
 from llamasup.supervisor._keeper import Keeper
 from llamasup.supervisor._visit import name_of_aside, name_of_conversation
 from llamasup.supervisor.saved_slots import Store
@@ -101,7 +102,8 @@ class PromptCache:
         # `check_support`, below, records its result on the build of `model`, so the archive must use this same object.
         archive.model = model
         on_loss = partial(self._look_for_advice, archive)
-        keeper = Keeper(instance, slot_files, archive, self._tasks, on_loss, lambda: self._models.server)
+        holdings = Holdings(instance, slot_files, archive, self._tasks, on_loss, lambda: self._models.server)
+        keeper = Keeper(holdings, self._tasks)
         preparing = self._tasks.start(keeper.restorer.prepare(self._asked_for[model.name]))
         try:
             yield
