@@ -86,8 +86,9 @@ class Turns:
             return oldest, starves_at
         # With oldest first, two groups of clients that rotate over the models could stay one model apart, and cause
         # swaps for ever. Serving the most wanted model first joins them into one group.
-        most_requests = max(self.waiting.interactive_for(ticket.model) for ticket in equals)
-        most_wanted = [ticket for ticket in equals if self.waiting.interactive_for(ticket.model) == most_requests]
+        requests = {ticket: self.waiting.interactive_for(ticket.model) for ticket in equals}
+        most_requests = max(requests.values())
+        most_wanted = [ticket for ticket in equals if requests[ticket] == most_requests]
         chosen = self._quickest_of(most_wanted) if are_agents else most_wanted[0]
         return chosen, min(starves_at, oldest_goes_at)
 
