@@ -202,10 +202,6 @@ class Board(Planner):
         rival = rival_of(resident, self._swaps(now))
         if rival and self._must_give_way(ticket, resident, rival, now):
             return Reason(Why.SWAP_QUEUED, f"{self.name_of(rival.model, resident.model)} has its turn first")
-        # An unload that has just begun hides the rival for which this idle model was keeping the ticket out.
-        leaving = next((other for other in self.residents.values() if other.phase is Phase.UNLOADING), None)
-        if leaving and not resident.leases:
-            return Reason(Why.SWAPPING, f"{self.name_of(leaving.model, resident.model)} is {leaving.phase}")
         first = self._next_for(resident, None, now)
         if first and resident.cache and not resident.cache.has_room_for(first):
             return resident.cache.why_full(ticket, first, name)

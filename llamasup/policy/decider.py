@@ -42,7 +42,15 @@ class Decider(Guesser):
     def _decide(self, now: float) -> list[Action]:
         """Returns all actions that can be taken now, and sets `wake_at` and each server's `next_up`.
 
-        The event handlers of swaps.py call this after they have changed the state. The steps are:
+        The event handlers of swaps.py call this after they have changed the state. An action can change which models
+        a rival would evict, and so let in a request that was kept out. So the rounds go on until one does nothing.
+        """
+        actions = self._decide_once(now)
+        may_change_a_plan = actions and len(self.residents) > 1 and self._is_a_load_wanted()
+        return actions + self._decide(now) if may_change_a_plan else actions
+
+    def _decide_once(self, now: float) -> list[Action]:
+        """Makes one round of decisions, in these steps:
 
         1. Find the rivals, and the models that each would evict.
         2. Admit waiters to each loaded model, and put back the work that must make way for them.

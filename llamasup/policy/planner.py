@@ -33,8 +33,12 @@ class Swap:
 
     @property
     def draining(self) -> Sequence[Resident]:
-        """Returns the victims that are being drained for the rival. There are none while `changing` is set."""
-        return () if self.changing else self.victims or ()
+        """Returns the victims that are being drained for the rival.
+
+        They go on serving while another model loads, since that may take minutes. An unload is too short for that.
+        """
+        waits_for_a_load = self.changing and self.changing.phase is Phase.LOADING
+        return () if waits_for_a_load else self.victims or ()
 
 
 class Planner:

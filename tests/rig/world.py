@@ -30,6 +30,7 @@ class World:
         self.sizes = sizes or {}
         self.room = room
         self.checks_reasons = True  # which takes most of a run's time
+        self.checks_rest = False  # that an event leaves nothing for a tick at the same moment to do
         self.now = 0.0
         self.work = {}  # seconds that each unfinished ticket needs
         self.running = set()
@@ -205,6 +206,7 @@ class World:
         assert sum(self.sizes.get(model, 1) for model in self.processes) <= self.room
         assert all(resident.slots_in_use <= self.slots for resident in self.scheduler.residents.values())
         assert set(self.scheduler.waiting) == self.work.keys() - self.running
+        assert not (self.checks_rest and self.scheduler.on_tick(self.now)), "an action was left for later"
         for ticket in self.scheduler.waiting.heads() if self.checks_reasons else ():
             self._check_reason(ticket, self.scheduler.why(ticket, self.now))
 

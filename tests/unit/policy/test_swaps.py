@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
 from llamasup.policy.reason import Reason
+from llamasup.policy.swap_state import Clearance
 from tests.rig.world import World
 
 BACKGROUND = Priority.BACKGROUND
@@ -77,6 +78,7 @@ def test_whatever_fails_or_is_cancelled_every_request_ends_once_and_no_lease_is_
 def test_without_faults_every_request_is_answered(server, requests, reloads, pauses):
     world = World(queue_limit=1000, **server)
     world.checks_reasons = False  # the test above does, on the same kind of traffic
+    world.checks_rest = True
     fill(world, requests, reloads, pauses)
     world.run()
     assert not world.work
@@ -169,6 +171,19 @@ def test_two_models_stay_when_both_the_count_and_the_memory_allow():
         for step, model in enumerate("abab"):
             world.request(step * 10, model)
         assert len(world.run().loads) == loads
+
+
+def test_a_model_whose_turn_is_over_takes_no_new_request_while_another_victim_unloads():
+    world = World(models_max=2, sizes={"a": 20, "b": 60, "c": 90}, max_wait=1)
+    world.scheduler.expected["c"] = Clearance(90, world.room).need
+    world.request(0, "a")
+    world.request(0, "b", seconds=10)
+    rival = world.request(5, "c")
+    late = world.request(8, "b", seconds=100)
+    world.at(9, lambda: world.scheduler.on_retire("a", Reason("reload", "its preset changed"), 9))
+    world.at(9.01, lambda: world.scheduler.on_tick(9.01))
+    world.run()
+    assert world.started[rival] < world.started[late]
 
 
 def test_an_idle_model_is_unloaded_on_time():
