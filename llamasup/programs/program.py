@@ -94,4 +94,8 @@ def _cache_folders(server_name: str) -> dict[str, str]:
     if not services_cache:
         return {}
     folder = Path(services_cache, "programs", server_name)
-    return {"XDG_CACHE_HOME": str(folder), "TRITON_CACHE_DIR": str(folder / "triton")}
+    return {
+        "XDG_CACHE_HOME": str(folder),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+        "FLASHINFER_WORKSPACE_BASE": str(folder),
+    }

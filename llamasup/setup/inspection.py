@@ -18,6 +18,8 @@ from llamasup.system.memory import procfs, sysfs
 
 # Maps each GPU driver to the kernel modules whose devices llama.cpp opens when that driver is loaded.
 _GPU_MODULES = {"amdgpu": ["amdgpu"], "i915": ["i915"], "xe": ["xe"], "nvidia": ["nvidia", "nvidia_uvm"]}
+# Under WSL 2, this is the GPU. It is allowed only where it exists, or systemd would warn at every start.
+_WSL_GPU = Path("/dev/dxg")
 
 
 def check_config(path: Path, account: Account, host: str | None = None) -> Plan:
@@ -48,6 +50,7 @@ def describe(plan: Plan, layout: Layout, account: Account, command: Path) -> Mac
         layout.manager.version(),
         _nvidia_minors() or [0],
         config.warm_return.timeout,
+        [_WSL_GPU] if _WSL_GPU.exists() else [],
     )
 
 

@@ -40,6 +40,7 @@ class Machine:
     systemd_version: int = _CREDENTIAL_FOLDERS_SINCE
     nvidia_minors: Sequence[int] = (0,)
     saving_seconds: float = 0  # the limit on one save of conversations
+    gpu_nodes: Sequence[Path] = ()  # the GPUs' devices that the shipped unit does not allow
 
 
 def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
@@ -87,6 +88,7 @@ def _rights(layout: Layout, machine: Machine) -> list[str]:
     lines = [f"User={machine.user}"]
     if machine.groups:
         lines.append(f"SupplementaryGroups={' '.join(machine.groups)}")
+    lines += [f"DeviceAllow={node} rw" for node in machine.gpu_nodes]
     lines += [f"ReadWritePaths={quoted(f'-{path}')}" for path in machine.writable]
     if machine.systemd_version >= _CREDENTIAL_FOLDERS_SINCE:
         lines.append(f"LoadCredential=llamasup:{layout.credentials}")

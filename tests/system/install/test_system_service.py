@@ -289,6 +289,15 @@ def test_the_sandbox_leaves_a_vulkan_device_and_the_caches_usable(running):
     assert "Read-only" in running.attempt(f"{inside} touch {HOME}/file").stderr
 
 
+def test_a_program_in_the_sandbox_can_list_the_network_interfaces_as_nccl_and_pytorch_do(running):
+    listing = "import socket; print('interfaces:', socket.if_nameindex())"
+    running.write(DROP_IN, f'[Service]\nExecReload=\nExecReload=/usr/bin/python3 -c "{listing}"\n')
+    reloaded = running.attempt("systemctl daemon-reload && systemctl reload llamasup")
+    running.run(f"rm {DROP_IN} && systemctl daemon-reload")
+    assert reloaded.returncode == 0, running.journal()
+    assert "interfaces: [(1, 'lo')" in running.journal()
+
+
 def test_llama_cpp_1_0_serves_in_the_sandbox_beside_a_config_ini_that_names_a_model(running, current):
     running.write(config_ini := "/etc/llama.cpp/config.ini", "[*]\nmodel = /nowhere.gguf\n")
     running.write(CONFIG, TWO_SERVERS.replace("{device: cpu,", "{device: cpu, llama_server: /srv/current/bin/llama,"))
@@ -306,6 +315,14 @@ def test_nvidias_device_nodes_are_made_outside_the_sandbox_before_the_daemon_sta
     assert "--unified-memory" in running.run("cat /etc/nodes-made")
     running.run(f"rm {script} /etc/nodes-made && llamasup init --service")
     assert running.show("LoadState", "llamasup-nvidia") == "not-found"
+
+
+def test_the_gpu_of_wsl_is_allowed_only_where_it_exists(running):
+    """A node for /dev/null's device stands in for it."""
+    running.run("mknod /dev/dxg c 1 3 && llamasup init --service")
+    assert "/dev/dxg rw" in running.show("DeviceAllow")
+    running.run("rm /dev/dxg && llamasup init --service")
+    assert "dxg" not in running.show("DeviceAllow")
 
 
 def test_root_reads_a_tilde_in_the_config_as_the_service_does(running):
