@@ -26,7 +26,7 @@ DONE = b"data: [DONE]\n\n"
 def rig(tmp_path_factory):
     upstream = Upstream()
     limits = {"body": "1MiB", "queued_bytes": "2MiB", "json_depth": 20}
-    servers = {"up": upstream.server(price={"input": 3, "output": 15}), "hasty": upstream.server(timeout="300ms")}
+    servers = {"up": upstream.server(price={"input": 3, "output": 15}), "hasty": upstream.server(timeout="2s")}
     with Daemon(tmp_path_factory.mktemp("relay"), servers=servers, limits=limits) as daemon:
         yield daemon, upstream
         assert "Traceback" not in daemon.log

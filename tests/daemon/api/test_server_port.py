@@ -35,7 +35,7 @@ def next_status(events):
 
 
 def test_model_events_follow_a_swap_and_start_with_what_is_loaded(serve, each_build):
-    daemon = serve(presets("a", "b"), each_build)
+    daemon = serve(presets("a", "b"), each_build, drain_timeout="10m")
     served_by(daemon.chat("a"))
     with daemon.http.stream("GET", f"{daemon.own_url}/models/sse") as response:
         events = events_in(response)
@@ -164,7 +164,7 @@ def test_control_reaches_a_running_answer_past_a_waiting_swap_and_loads_nothing(
     with daemon.stream("a") as lines, daemon.unread_chat("b"):
         daemon.wait_for_queue(1)
         answer = control(json.loads(next(lines).removeprefix("data: "))["id"])
-        assert "no active completion" not in answer.get("message", "")
+        assert "reasoning control not enabled" in answer["message"]
 
 
 @pytest.mark.parametrize("path", ["/v1/audio/speech", "/tts", "/v1/systemone"])

@@ -34,7 +34,7 @@ def running_job(daemon, tokens, **fields):
 
 @pytest.mark.slow
 def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
-    daemon = beast(big={"model": CHAT}, linger="2s")
+    daemon = beast(big={"model": CHAT}, linger="4s")
     ask = {"prompt": "Tell me about rivers.", "cache_prompt": False}
     undisturbed = text_of(daemon.chat("big", 60, **ask))
     child = psutil.Process(daemon.pid("cpu/big"))
@@ -45,7 +45,7 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
             cpu_before = sum(child.cpu_times()[:2])
         eventually(lambda: daemon.status()["pause"]["code"] == "interactive_session")
         assert "gpu/a for 127.0.0.1" in daemon.status()["pause"]["reason"]
-        eventually(lambda: daemon.status()["pause"]["resumes_in"] < 1)
+        eventually(lambda: daemon.status()["pause"]["resumes_in"] < 3)
         assert sum(child.cpu_times()[:2]) - cpu_before < 0.03 * (time.monotonic() - since)
         events = [json.loads(line.removeprefix("data: ")) for line in lines if "[DONE]" not in line]
     assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events) == undisturbed
@@ -171,6 +171,7 @@ def test_a_pause_by_hand_freezes_and_survives_a_restart(beast):
 
 def test_a_timed_pause_ends_by_itself(beast):
     daemon = beast()
-    assert 0 < daemon.admin("pause", duration="1s").json()["resumes_in"] <= 1
+    assert 3500 < daemon.admin("pause", duration="1h").json()["resumes_in"] <= 3600
+    daemon.admin("pause", duration="1s").raise_for_status()
     assert served_by(daemon.chat("big")) == "cpu/big"
     assert daemon.cli("pause", "soon").returncode == 2

@@ -198,10 +198,12 @@ def test_a_file_past_the_limit_is_refused_before_it_is_sent(daemon):
 
 
 def test_an_upload_that_stalls_or_is_abandoned_leaves_nothing(start):
-    daemon = start(limits={"client_timeout": "500ms"})
+    daemon = start(limits={"client_timeout": "10m"})
     with begin_upload(daemon, 10**6) as client:
         client.sendall(b"x" * 600_000)
         eventually(lambda: uploads_of(daemon))
+    eventually(lambda: not uploads_of(daemon))
+    daemon.reload(limits={"client_timeout": "500ms"})
     with begin_upload(daemon, 10**6) as client:
         client.sendall(b"x" * 600_000)
         assert b" 408 " in client.recv(4096)

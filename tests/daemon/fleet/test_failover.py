@@ -22,7 +22,7 @@ def fleet(make_daemon):
 
 
 def test_athena_takes_over_from_a_killed_beast_and_gives_back(fleet):
-    beast, athena = fleet()
+    beast, athena = fleet(failover={"recover_after": "1h"})
     assert served_by(athena.chat("coder")) == "mi25/coder"
     assert error_of(athena.chat("coder32")) == (422, "standby_only")
     beast.kill()
@@ -31,6 +31,7 @@ def test_athena_takes_over_from_a_killed_beast_and_gives_back(fleet):
     beast.start()
     eventually(lambda: state_of("beast", athena) == "recovering")
     assert served_by(athena.chat("coder")) == "spare/coder32"
+    athena.reload(failover={"recover_after": "1s"})
     eventually(lambda: state_of("beast", athena) == "up")
     assert served_by(athena.chat("coder")) == "mi25/coder"
     eventually(lambda: not athena.children())

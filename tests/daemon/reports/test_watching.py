@@ -172,7 +172,7 @@ def test_a_batch_does_not_push_requests_out_of_the_history(start, upstream):
 def test_viewers_are_limited_and_those_that_never_read_hold_up_nothing(start, upstream):
     """Long names make each picture larger than a socket holds, so the daemon's writes do block."""
     pool = {"use": [[f"up/{number}{'x' * 20_000}" for number in range(20)]]}
-    daemon = start(servers={"up": upstream().server()}, pools=dict.fromkeys("abcdefgh", pool))
+    daemon = start(servers={"up": upstream().server()}, pools=dict.fromkeys("abcdefgh", pool), drain_timeout="10m")
     assert len(str(picture(daemon))) > 6_000_000
     eventually(lambda: not any(each.raddr for each in psutil.Process(daemon.process.pid).net_connections()))
 

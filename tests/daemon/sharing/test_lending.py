@@ -117,7 +117,8 @@ def test_a_loan_outlasts_a_restart_and_ends_on_time(start):
     daemon.kill()
     assert "until `llamasup reclaim`" in daemon.start().chat("a").text
     assert not daemon.processes()
-    assert daemon.admin("lend", duration="300ms").json()["seconds_left"] <= 0.3
+    assert 3500 < daemon.admin("lend", duration="1h").json()["seconds_left"] <= 3600
+    daemon.admin("lend", duration="300ms").raise_for_status()
     eventually(lambda: daemon.model("gpu/b")["state"] == daemon.model("gpu/small")["state"] == "loaded")
     daemon.stop()
     assert not is_lent(daemon.start())

@@ -102,7 +102,7 @@ def test_short_prompts_are_not_saved(start):
 @pytest.mark.slow
 def test_a_child_that_has_slept_gets_its_conversation_back_however_long_it_takes_to_wake(start, each_build):
     servers = server(parallel=2, **{"sleep-idle-seconds": 1})
-    daemon = start(llama_server=each_build, servers=servers, warm_return={"timeout": "300ms"})
+    daemon = start(llama_server=each_build, servers=servers, warm_return={"timeout": "1s"})
 
     def is_asleep():
         return daemon.http.get("/props", params={"model": "gpu/a"}).json()["is_sleeping"]
@@ -114,7 +114,7 @@ def test_a_child_that_has_slept_gets_its_conversation_back_however_long_it_takes
     pid = daemon.pid("gpu/a")
     os.kill(pid, signal.SIGSTOP)  # this stands in for a slow load
     answer = in_background(talk.ask)
-    throughout(lambda: not answer.done(), 0.8)
+    throughout(lambda: not answer.done(), 1.5)
     os.kill(pid, signal.SIGCONT)
     assert answer.result().reused > 0.9
 

@@ -83,7 +83,7 @@ def test_a_save_that_is_interrupted_is_tried_again_and_one_that_is_too_slow_is_a
     Talk(daemon, seed=2).turn()
 
     eventually(lambda: warm(daemon)["conversations"] == 1)
-    daemon.reload(warm_return={"timeout": "300ms"})
+    daemon.reload(warm_return={"timeout": "1s"})
     disk.stall.touch()
     assert first.ask().reused > 0.95  # although the save that made room for it was given up
     for seed in range(STRIKES):

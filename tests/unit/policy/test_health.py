@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.config.schema import UrlServer
@@ -16,6 +16,7 @@ LONGEST = 120
 
 
 @given(st.lists(st.tuples(st.sampled_from(["failure", "answer", "probe"]), st.floats(0, 50))), st.booleans())
+@example([("failure", 1)] * 3 + [("probe", 200)] * 5, True)  # the breaker opens
 def test_no_history_keeps_a_healthy_target_locked_out(history, has_stragglers):
     breaker = Breaker((15, LONGEST))
     now = 0
@@ -50,6 +51,7 @@ def test_a_breaker_backs_off_within_its_limits():
 
 
 @given(st.lists(st.sampled_from(["beat", "beat", "beat", "missed", "refused"]), max_size=80))
+@example(["missed"] * 3 + ["beat"] * 3 + ["missed"] + ["beat"] * 6)  # down by missed beats alone
 def test_a_host_comes_back_only_after_it_has_stayed_well(beats):
     host = HostHealth("beast", recover_after=5)
     for now, beat in enumerate(beats):

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
@@ -43,6 +43,7 @@ HOLDERS = st.lists(
 
 
 @given(HOLDERS, st.integers(1, 15), st.integers(1, 7), st.integers(1, 6))
+@example([(1, 0, False, cost) for cost in range(11)], 14, 1, 1)  # too many candidates to try every set
 def test_the_planner_gives_the_cheapest_set_or_says_that_there_is_none(drawn, on_mi25, on_rx, places):
     holders = [Holder(str(n), need(mi25=a, rx=b).charges, place, cost) for n, (a, b, place, cost) in enumerate(drawn)]
     wanted = need(mi25=on_mi25, rx=on_rx)

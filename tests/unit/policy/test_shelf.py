@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.config.units import GIB
@@ -164,6 +164,7 @@ def test_a_shared_start_is_measured_to_within_a_half_and_never_beyond(start, one
 
 
 @given(st.lists(st.tuples(st.integers(0, 6 * 3600), st.integers(1, 40), st.booleans()), max_size=200))
+@example([(3600, 40, True)] * 60)  # the budget runs out, and is renewed
 def test_no_day_sees_more_writes_than_the_budget(saves):
     budget = WriteBudget()
     now = 0

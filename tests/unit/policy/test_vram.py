@@ -1,4 +1,4 @@
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.policy.vram import Estimate, Fit, Footprint, judge
@@ -7,6 +7,8 @@ sizes = st.integers(1, 2000)
 
 
 @given(sizes, sizes, sizes, st.booleans(), st.booleans(), st.integers(1, 5000), st.integers(0, 500))
+@example(1000, 400, 100, True, False, 1300, 50)  # trimmed
+@example(1000, 400, 100, False, True, 1450, 50)  # spills
 def test_what_is_not_too_large_is_let_onto_an_empty_card(weights, context, compute, trims, spills, total, reserve):
     trimmed = Footprint(weights, context // 4, compute) if trims else None
     verdict = judge(Estimate(Footprint(weights, context, compute), trimmed, spills), total, reserve, max_spill=0.1)

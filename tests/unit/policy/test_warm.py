@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
@@ -28,6 +28,8 @@ def test_only_the_latest_turn_of_a_bounded_number_of_conversations_is_remembered
 
 
 @given(st.integers(32, 200), st.integers(0, 200))
+@example(100, 100 - warm.REWIND_TOKENS)
+@example(100, 95)
 def test_a_rewind_ends_before_the_opening_of_the_answer_and_on_no_checkpoint(prompt, restored):
     point = warm.rewind_point(prompt, restored)
     assert prompt - warm.REWIND_TOKENS <= point < prompt - warm.LAST_CHECKPOINT_TOKENS
