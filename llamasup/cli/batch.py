@@ -1,7 +1,8 @@
 """Defines the `llamasup batch` command and its subcommands."""
 
+import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,15 +41,17 @@ def submit(
 ) -> None:
     """Check a file, and run it as a batch. -o implies --wait."""
     from llamasup.cli.batch_input import Converter
-    from llamasup.cli.batch_transfer import copy_results, replacing, send
+    from llamasup.cli.batch_output import is_stdout, open_output
+    from llamasup.cli.batch_transfer import copy_results, send
     from llamasup.cli.batch_view import counts
 
     if as_text and not output:
         raise typer.BadParameter("--text is the form of the file that -o names")
-    if output and output.resolve() == file.resolve():
+    if output and os.path.realpath(output) == os.path.realpath(file):
         raise typer.BadParameter("-o would overwrite the input")
+    messages = sys.stderr if output and is_stdout(output) else sys.stdout
     # The output is opened first, so that a wrong path fails at once and not after hours of work.
-    with replacing(output) if output else nullcontext() as out:
+    with open_output(output) if output else nullcontext() as out, redirect_stdout(messages):
         batch = send(Client(url, config), Converter(file, model, system, max_tokens, prompts or None))
         if not as_json:
             say(f"{batch.id}: {show_count(batch.summary.total, 'line')} for {batch.summary.model}")
@@ -61,7 +64,8 @@ def submit(
         if out:
             copy_results(Client(url, config), batch.id, out, as_text=as_text, as_array=False)
     where = f"The results are in {output}." if output else f"`llamasup batch results {batch.id}` prints the results."
-    report(batch.raw, f"{batch.summary.status}: {counts(batch.summary)}. {where}", as_json=as_json)
+    with redirect_stdout(messages):
+        report(batch.raw, f"{batch.summary.status}: {counts(batch.summary)}. {where}", as_json=as_json)
     raise typer.Exit(_exit_status(batch))
 
 
@@ -116,13 +120,14 @@ def results(
 ) -> None:
     """Print the answers and errors so far, as JSONL in input order. --json makes them one array."""
     from llamasup.batch.objects import Status
-    from llamasup.cli.batch_transfer import copy_results, fetch_batch, replacing
+    from llamasup.cli.batch_output import open_output
+    from llamasup.cli.batch_transfer import copy_results, fetch_batch
 
     if as_text and as_json:
         raise typer.BadParameter("--text does not go with --json")
     client = Client(url, config)
     summary = fetch_batch(client, batch_id).summary
-    with replacing(output) if output else nullcontext(sys.stdout.buffer) as out:
+    with open_output(output) if output else nullcontext(sys.stdout.buffer) as out:
         count = copy_results(client, batch_id, out, as_text=as_text, as_array=as_json)
     if summary.status != Status.COMPLETED:
         lines = f"{show_number(count)} of {show_count(summary.total, 'line')}"

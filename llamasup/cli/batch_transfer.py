@@ -5,8 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import IO
 from urllib.parse import quote
 
@@ -19,7 +18,6 @@ from llamasup.cli.batch_view import answer_line
 from llamasup.cli.client import Client
 from llamasup.errors import ConfigError, LlamasupError, Problem
 from llamasup.protocol.json import Json
-from llamasup.system.files import draft_of
 from llamasup.system.logs import one_line
 
 FIRST_POLL_SECONDS = 0.05
@@ -138,20 +136,6 @@ def copy_results(client: Client, batch_id: str, out: IO[bytes], *, as_text: bool
     if as_array:
         out.write(b"]\n" if count else b"[]\n")
     return count
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yields a file to write, which replaces `path` only if the block ends without an error.
-
-    If `path` is a device, a pipe or a symbolic link, it is written directly instead, so an error undoes nothing.
-    """
-    is_plain = not path.is_symlink() and (path.is_file() or not path.exists())
-    try:
-        with draft_of(path) if is_plain else nullcontext(path) as draft, draft.open("wb") as out:
-            yield out
-    except OSError as error:
-        raise LlamasupError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _records(client: Client, batch_id: str) -> Iterator[bytes]:

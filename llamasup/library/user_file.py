@@ -1,7 +1,6 @@
 """Adds and removes lines in a file that a person edits. All other bytes, the owner, the mode and the ACL stay."""
 
 import codecs
-import errno
 import os
 import re
 import shlex
@@ -12,12 +11,11 @@ from pathlib import Path
 
 from llamasup.config.text import read_text
 from llamasup.errors import LlamasupError
-from llamasup.system.files import draft_of
+from llamasup.system.files import copy_permissions, draft_of
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _MARK = "\ufeff"
-_CHECKSUMS = ("security.ima", "security.evm")  # these extended attributes are valid only for the old file
 
 
 class UserFile:
@@ -95,12 +93,9 @@ def _write(path: Path, content: bytes, before: bytes) -> None:
     attributes. If an overwrite fails, the old content, `before`, is written back.
     """
     real = path.resolve()
-    stat = real.stat()
     with suppress(PermissionError), draft_of(real) as draft:
         draft.touch(mode=0o600)
-        os.chown(draft, stat.st_uid, stat.st_gid)
-        _copy_attributes(real, draft)
-        draft.chmod(stat.st_mode & 0o7777)
+        copy_permissions(real, draft)
         _overwrite(draft, content)
         return
     try:
@@ -108,27 +103,6 @@ def _write(path: Path, content: bytes, before: bytes) -> None:
     except OSError:
         _overwrite(real, before)
         raise
-
-
-def _copy_attributes(original: Path, draft: Path) -> None:
-    """Gives the draft exactly the extended attributes of the original, which hold its ACL and its SELinux label."""
-    wanted = _attributes_of(original)
-    present = _attributes_of(draft)
-    for name in present.keys() - wanted.keys():  # a new file inherits its folder's default ACL
-        os.removexattr(draft, name)
-    for name, value in wanted.items():
-        if present.get(name) != value:
-            os.setxattr(draft, name, value)
-
-
-def _attributes_of(path: Path) -> dict[str, bytes]:
-    """Returns a file's extended attributes, of which there are none if its file system does not support them."""
-    try:
-        return {name: os.getxattr(path, name) for name in os.listxattr(path) if name not in _CHECKSUMS}
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
 
 
 def _overwrite(path: Path, content: bytes) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from llamasup.errors import LlamasupError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CHECKSUMS = ("security.ima", "security.evm")  # these extended attributes are valid only for the old file
 
 
 @contextmanager
@@ -28,6 +29,35 @@ def draft_of(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def copy_permissions(original: Path, draft: Path) -> None:
+    """Gives the draft the owner, group, ACL and mode of the original, or raises OSError."""
+    stat = original.stat()
+    os.chown(draft, stat.st_uid, stat.st_gid)
+    _copy_attributes(original, draft)
+    draft.chmod(stat.st_mode & 0o7777)
+
+
+def _copy_attributes(original: Path, draft: Path) -> None:
+    """Gives the draft exactly the extended attributes of the original, which hold its ACL and its SELinux label."""
+    wanted = _attributes_of(original)
+    present = _attributes_of(draft)
+    for name in present.keys() - wanted.keys():  # a new file inherits its folder's default ACL
+        os.removexattr(draft, name)
+    for name, value in wanted.items():
+        if present.get(name) != value:
+            os.setxattr(draft, name, value)
+
+
+def _attributes_of(path: Path) -> dict[str, bytes]:
+    """Returns a file's extended attributes, of which there are none if its file system does not support them."""
+    try:
+        return {name: os.getxattr(path, name) for name in os.listxattr(path) if name not in _CHECKSUMS}
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,12 +1,29 @@
 import json
+import os
+import subprocess
 import threading
 
 import pytest
 
 from tests.rig import quick
 from tests.rig.batches import answer_in, by_prompt, echo, ids_of, jsonl, request, requests, submit
+from tests.rig.daemon import LLAMASUP
 from tests.rig.upstream import hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
+
+RESULTS = "line-1\tone\nline-2\ttwo\n"
+
+
+@pytest.fixture
+def submitting(tmp_path):
+    """The words of a command that submits the prompts `one` and `two`, and wants their results as text."""
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("one\ntwo\n")
+    return ["batch", "submit", prompts, "--model", "up/m", "--text"]
+
+
+def command(daemon, *words):
+    return [*LLAMASUP, *words, "--config", daemon.config_file]
 
 
 def test_submit_waits_through_a_restart_and_writes_the_results_in_order(start, upstream, tmp_path):
@@ -37,6 +54,33 @@ def test_submit_names_the_bad_lines_and_leaves_nothing_behind(daemon, tmp_path):
     assert [line.partition(": ")[0] for line in result.stderr.splitlines()] == [f"{path}:3", f"{path}:4"]
     assert (out.read_text(), set(tmp_path.iterdir())) == ("earlier results", {path, out})
     assert "bad.jsonl" not in daemon.http.get("/v1/files").text
+
+
+def test_a_linked_output_changes_only_on_success_and_keeps_its_mode_and_owner(daemon, submitting, tmp_path):
+    target = tmp_path / "monday.txt"
+    target.write_text("earlier results")
+    target.chmod(0o640)
+    owner = (1234, 1235) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(target, *owner)
+    link = tmp_path / "latest.txt"
+    link.symlink_to(target.name)
+    assert daemon.cli("batch", "submit", tmp_path / "typo.txt", "-o", link).returncode == 1
+    assert target.read_text() == "earlier results"
+    for out in (link, target):
+        assert quick.run(daemon, *submitting, "-o", out).exit_code == 0
+        stat = target.stat()
+        assert (stat.st_mode & 0o777, stat.st_uid, stat.st_gid) == (0o640, *owner)
+        assert (link.is_symlink(), target.read_text()) == (True, RESULTS)
+
+
+def test_results_sent_to_stdout_are_all_that_is_added_to_it(daemon, submitting, tmp_path):
+    out = tmp_path / "all.txt"
+    out.write_text("earlier results\n")
+    with out.open("a") as file:
+        words = command(daemon, *submitting, "-o", "/dev/stdout")
+        result = subprocess.run(words, stdout=file, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert out.read_text() == "earlier results\n" + RESULTS
+    assert "completed: 2/2" in result.stderr
 
 
 @pytest.mark.slow
