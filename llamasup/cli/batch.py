@@ -1,8 +1,11 @@
 """Defines the `llamasup batch` command and its subcommands."""
 
 import os
+import shlex
 import sys
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +15,7 @@ from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import console, print_json, report, say
 from llamasup.config.units import show_count, show_number
-from llamasup.errors import LlamasupError
+from llamasup.errors import ConfigError, LlamasupError, Problem
 
 if TYPE_CHECKING:
     from llamasup.cli.batch_object import BatchObject
@@ -42,17 +45,24 @@ def submit(
     """Check a file, and run it as a batch. -o implies --wait."""
     from llamasup.cli.batch_input import Converter
     from llamasup.cli.batch_output import is_stdout, open_output
-    from llamasup.cli.batch_transfer import copy_results, send
+    from llamasup.cli.batch_transfer import copy_results, send, wait_for_validation
     from llamasup.cli.batch_view import counts
 
     if as_text and not output:
         raise typer.BadParameter("--text is the form of the file that -o names")
     if output and os.path.realpath(output) == os.path.realpath(file):
         raise typer.BadParameter("-o would overwrite the input")
+    connect = partial(Client, url, config)
     messages = sys.stderr if output and is_stdout(output) else sys.stdout
-    # The output is opened first, so that a wrong path fails at once and not after hours of work.
-    with open_output(output) if output else nullcontext() as out, redirect_stdout(messages):
-        batch = send(Client(url, config), Converter(file, model, system, max_tokens, prompts or None))
+    with redirect_stdout(messages), ExitStack() as open_files:
+        # The output is opened first, so that a wrong path fails at once and not after hours of work.
+        out = open_files.enter_context(open_output(output)) if output else None
+        batch = send(connect(), Converter(file, model, system, max_tokens, prompts or None))
+        hint = _how_to_go_on(batch.id, url, config, output, as_text=as_text)
+        with _naming_the_batch(batch.id, hint):
+            batch = wait_for_validation(connect, batch)
+        if batch.errors:
+            raise ConfigError(Problem(file, error.line, error.message) for error in batch.errors.data)
         if not as_json:
             say(f"{batch.id}: {show_count(batch.summary.total, 'line')} for {batch.summary.model}")
             sys.stdout.flush()
@@ -60,11 +70,13 @@ def submit(
             if as_json:
                 print_json(batch.raw)
             return
-        batch = _wait_for(batch, url, config)
-        if out:
-            copy_results(Client(url, config), batch.id, out, as_text=as_text, as_array=False)
-    where = f"The results are in {output}." if output else f"`llamasup batch results {batch.id}` prints the results."
-    with redirect_stdout(messages):
+        # The output is closed in this block, so that a failure to write it names the batch too.
+        with _naming_the_batch(batch.id, hint), open_files.pop_all():
+            batch = _wait_for(batch, url, config)
+            if out:
+                copy_results(connect(), batch.id, out, as_text=as_text, as_array=False)
+        fetch = _command(["results", batch.id], url, config)
+        where = f"The results are in {output}." if output else f"`{fetch}` prints the results."
         report(batch.raw, f"{batch.summary.status}: {counts(batch.summary)}. {where}", as_json=as_json)
     raise typer.Exit(_exit_status(batch))
 
@@ -99,7 +111,8 @@ def show(
 
     batch = fetch_batch(Client(url, config), batch_id)
     if wait:
-        batch = _wait_for(batch, url, config)
+        with _naming_the_batch(batch.id, _how_to_go_on(batch.id, url, config)):
+            batch = _wait_for(batch, url, config)
     if as_json:
         print_json(batch.raw)
     else:
@@ -140,7 +153,7 @@ def cancel(batch_id: BatchId, url: Url = None, config: ConfigFile = None, as_jso
     from llamasup.cli.batch_transfer import cancel_batch
     from llamasup.cli.batch_view import counts
 
-    batch = cancel_batch(Client(url, config), batch_id)
+    batch = cancel_batch(partial(Client, url, config), batch_id)
     report(batch.raw, f"{batch.id} is cancelled, at {counts(batch.summary)}.", as_json=as_json)
 
 
@@ -162,16 +175,46 @@ def _wait_for(batch: "BatchObject", url: str | None, config: Path | None) -> "Ba
     from llamasup.cli.batch_transfer import follow
     from llamasup.cli.batch_view import progress_display
 
+    with progress_display() as display:
+
+        def show_and_check(latest: "BatchObject") -> bool:
+            display(latest.summary)
+            return latest.has_ended
+
+        return follow(partial(Client, url, config), batch, show_and_check)
+
+
+@contextmanager
+def _naming_the_batch(batch_id: str, hint: str) -> Iterator[None]:
+    """Turns Ctrl-C, or an expected failure, into an error that names the batch and ends with `hint`."""
     try:
-        with progress_display() as display:
-
-            def show_and_check(latest: "BatchObject") -> bool:
-                display(latest.summary)
-                return latest.has_ended
-
-            return follow(lambda: Client(url, config), batch, show_and_check)
+        yield
     except KeyboardInterrupt:
-        raise LlamasupError(f"{batch.id} goes on. `llamasup batch show --wait` follows it again.") from None
+        raise LlamasupError(f"{batch_id} goes on. {hint}") from None
+    except LlamasupError as error:
+        raise LlamasupError(f"{str(error).removesuffix('.')}. The batch is {batch_id}. {hint}") from None
+
+
+def _how_to_go_on(
+    batch_id: str, url: str | None, config: Path | None, output: Path | None = None, *, as_text: bool = False
+) -> str:
+    """Returns a sentence with the commands that do the rest of an interrupted command's work."""
+    follow = _command(["show", batch_id, "--wait"], url, config)
+    if not output:
+        return f"`{follow}` follows it again."
+    form = ["--text"] if as_text else []
+    fetch = _command(["results", batch_id, "-o", str(output), *form], url, config)
+    return f"`{follow}` follows it again, and `{fetch}` then writes the results."
+
+
+def _command(words: list[str], url: str | None, config: Path | None) -> str:
+    """Returns a `llamasup batch` command for a shell, which reaches the same daemon as this one."""
+    line = ["llamasup", "batch", *words]
+    if url:
+        line += ["--url", url]
+    if config:
+        line += ["--config", str(config)]
+    return shlex.join(line)
 
 
 def _exit_status(batch: "BatchObject") -> int:

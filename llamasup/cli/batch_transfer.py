@@ -16,7 +16,7 @@ from llamasup.cli.batch_input import CHAT, Converter
 from llamasup.cli.batch_object import BatchObject, read_batch
 from llamasup.cli.batch_view import answer_line
 from llamasup.cli.client import Client
-from llamasup.errors import ConfigError, LlamasupError, Problem
+from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.json import Json
 from llamasup.system.logs import one_line
 
@@ -24,6 +24,9 @@ FIRST_POLL_SECONDS = 0.05
 POLL_SECONDS = 1.0
 OUTAGE_SECONDS = 600  # long enough for polling to survive a restart of the daemon, or of its machine
 LARGEST_PAGE = 100
+_NO_ANSWER = "no_answer"  # the code that a batch is given while it cannot be polled
+
+Connect = Callable[[], Client]
 
 
 class _Page(Struct):
@@ -51,17 +54,15 @@ def newest_batches(client: Client, limit: int) -> list[BatchObject]:
     return batches
 
 
-def cancel_batch(client: Client, batch_id: str) -> BatchObject:
+def cancel_batch(connect: Connect, batch_id: str) -> BatchObject:
     """Cancels a batch, and returns it once it has ended."""
+    client = connect()
     batch = read_batch(client, client.post(f"{batch_path(batch_id)}/cancel"))
-    return follow(lambda: client, batch, lambda latest: latest.has_ended)
+    return _follow_quietly(connect, batch, lambda latest: latest.has_ended)
 
 
 def send(client: Client, converter: Converter) -> BatchObject:
-    """Uploads the input file, creates a batch from it, and returns the batch once it has passed validation.
-
-    If creating or validating the batch fails, the uploaded file is deleted.
-    """
+    """Uploads the input file, and returns a new batch of it. If the batch cannot be created, the upload is deleted."""
     with tempfile.TemporaryFile() as draft:
         try:
             converter.write(draft)
@@ -75,18 +76,37 @@ def send(client: Client, converter: Converter) -> BatchObject:
             file = client.read(client.http.post("/v1/files", data={"purpose": "batch"}, files=form))
     try:
         fields = {"input_file_id": file["id"], "endpoint": converter.endpoint or CHAT, "completion_window": "24h"}
-        batch = read_batch(client, client.post("/v1/batches", **fields))
-        batch = follow(lambda: client, batch, lambda latest: latest.summary.status != Status.VALIDATING)
-        if batch.errors:
-            raise ConfigError(Problem(converter.path, error.line, error.message) for error in batch.errors.data)
+        return read_batch(client, client.post("/v1/batches", **fields))
     except LlamasupError:
         with suppress(LlamasupError):
             delete_file(client, file["id"])
         raise
+
+
+def wait_for_validation(connect: Connect, batch: BatchObject) -> BatchObject:
+    """Returns the batch once the daemon has checked its input. If the input is refused, its upload is deleted."""
+    batch = _follow_quietly(connect, batch, lambda latest: latest.summary.status != Status.VALIDATING)
+    if batch.errors:
+        with suppress(LlamasupError):
+            delete_file(connect(), batch.input_file_id)
     return batch
 
 
-def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
+def _follow_quietly(connect: Connect, batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
+    """Polls a batch as `follow` does, and prints a line on stderr the first time that a poll fails."""
+    has_warned = False
+
+    def warn_and_check(latest: BatchObject) -> bool:
+        nonlocal has_warned
+        if latest.summary.code == _NO_ANSWER and not has_warned:
+            has_warned = True
+            print(one_line(f"{latest.id}: waiting: {latest.summary.reason}"), file=sys.stderr)
+        return is_enough(latest)
+
+    return follow(connect, batch, warn_and_check)
+
+
+def follow(connect: Connect, batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
     """Polls a batch until `is_enough` accepts it, and returns it.
 
     A failed poll raises its error only if none has succeeded for `OUTAGE_SECONDS`. Until then, `connect` is called
@@ -105,7 +125,7 @@ def follow(connect: Callable[[], Client], batch: BatchObject, is_enough: Callabl
             if time.monotonic() - last_answer_at > OUTAGE_SECONDS:
                 raise
             batch.summary.paused = False
-            batch.summary.code = "no_answer"
+            batch.summary.code = _NO_ANSWER
             batch.summary.reason = str(error)
             with suppress(ConfigError):  # someone may be in the middle of editing the config
                 client = connect()

@@ -1,13 +1,17 @@
 import json
 import os
+import re
+import shlex
 import subprocess
 import threading
 
 import pytest
 
+from llamasup.cli import batch_transfer
+from llamasup.errors import LlamasupError
 from tests.rig import quick
 from tests.rig.batches import answer_in, by_prompt, echo, ids_of, jsonl, request, requests, submit
-from tests.rig.daemon import LLAMASUP
+from tests.rig.daemon import LLAMASUP, run_cli
 from tests.rig.upstream import hold_until, refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
@@ -81,6 +85,55 @@ def test_results_sent_to_stdout_are_all_that_is_added_to_it(daemon, submitting, 
         result = subprocess.run(words, stdout=file, stderr=subprocess.PIPE, text=True, timeout=60)
     assert out.read_text() == "earlier results\n" + RESULTS
     assert "completed: 2/2" in result.stderr
+
+
+def before_next_poll(monkeypatch, action):
+    """Has `action` happen before a command's next poll. The first poll of `submit` is for the batch's validation."""
+    fetch_batch = batch_transfer.fetch_batch
+
+    def act_and_fetch(*args):
+        monkeypatch.setattr(batch_transfer, "fetch_batch", fetch_batch)
+        action()
+        return fetch_batch(*args)
+
+    monkeypatch.setattr(batch_transfer, "fetch_batch", act_and_fetch)
+
+
+def test_submit_outlasts_a_restart_in_validation_and_names_a_batch_it_loses(start, upstream, submitting, monkeypatch):
+    daemon = start(key="k" * 24, servers={"up": upstream(echo).server()})
+    out = daemon.folder / "out.txt"
+
+    def restart():
+        daemon.stop()
+        daemon.start()
+
+    monkeypatch.setattr(batch_transfer, "OUTAGE_SECONDS", 20)
+    before_next_poll(monkeypatch, restart)
+    result = quick.run(daemon, *submitting, "-o", out)
+    assert out.read_text() == RESULTS
+    assert f"{daemon.status()['batches'][0]['id']}: waiting: " in result.stderr
+    monkeypatch.setattr(batch_transfer, "OUTAGE_SECONDS", 0)
+    before_next_poll(monkeypatch, daemon.stop)
+    with pytest.raises(LlamasupError, match=r"no answer .* `llamasup batch show batch_\w+ --wait"):
+        quick.run(daemon, *submitting, "-o", out)
+
+
+def test_the_commands_suggested_after_ctrl_c_finish_the_job(daemon, submitting, tmp_path, monkeypatch):
+    def press_ctrl_c():
+        raise KeyboardInterrupt
+
+    out = tmp_path / "my results.txt"
+    before_next_poll(monkeypatch, press_ctrl_c)
+    with pytest.raises(LlamasupError, match="goes on") as interruption:
+        quick.run(daemon, *submitting, "-o", out)
+    for suggestion in re.findall("`llamasup (.*?)`", str(interruption.value)):
+        assert run_cli(*shlex.split(suggestion)).returncode == 0
+    assert out.read_text() == RESULTS
+
+
+def test_a_failure_to_write_the_results_names_the_batch(daemon, submitting):
+    with pytest.raises(LlamasupError, match=r"No space left on device\. .*`llamasup batch results batch_"):
+        quick.run(daemon, *submitting, "-o", "/dev/full")
 
 
 @pytest.mark.slow
