@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llamasup.cli.client import Client
+from llamasup.cli.hangup import surviving_hangup
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import console, print_json, report, say
 from llamasup.config.units import show_count, show_number
@@ -54,7 +55,7 @@ def submit(
         raise typer.BadParameter("-o would overwrite the input")
     connect = partial(Client, url, config)
     messages = sys.stderr if output and is_stdout(output) else sys.stdout
-    with redirect_stdout(messages), ExitStack() as open_files:
+    with redirect_stdout(messages), surviving_hangup(), ExitStack() as open_files:
         # The output is opened first, so that a wrong path fails at once and not after hours of work.
         out = open_files.enter_context(open_output(output)) if output else None
         batch = send(connect(), Converter(file, model, system, max_tokens, prompts or None))
@@ -65,7 +66,6 @@ def submit(
             raise ConfigError(Problem(file, error.line, error.message) for error in batch.errors.data)
         if not as_json:
             say(f"{batch.id}: {show_count(batch.summary.total, 'line')} for {batch.summary.model}")
-            sys.stdout.flush()
         if not (wait or out):
             if as_json:
                 print_json(batch.raw)
@@ -111,7 +111,7 @@ def show(
 
     batch = fetch_batch(Client(url, config), batch_id)
     if wait:
-        with _naming_the_batch(batch.id, _how_to_go_on(batch.id, url, config)):
+        with surviving_hangup(), _naming_the_batch(batch.id, _how_to_go_on(batch.id, url, config)):
             batch = _wait_for(batch, url, config)
     if as_json:
         print_json(batch.raw)

@@ -1,5 +1,6 @@
 import json
 import os
+import pty
 import re
 import shlex
 import subprocess
@@ -85,6 +86,25 @@ def test_results_sent_to_stdout_are_all_that_is_added_to_it(daemon, submitting, 
         result = subprocess.run(words, stdout=file, stderr=subprocess.PIPE, text=True, timeout=60)
     assert out.read_text() == "earlier results\n" + RESULTS
     assert "completed: 2/2" in result.stderr
+
+
+@pytest.mark.parametrize(("open_ends", "unbuffered"), [(pty.openpty, ""), (pty.openpty, "1"), (os.pipe, "")])
+def test_submit_writes_the_results_after_its_reader_has_gone(daemon, up, submitting, tmp_path, open_ends, unbuffered):
+    up.behaviour = hold_until(go := threading.Event(), echo)
+    out = tmp_path / "out.txt"
+    ours, theirs = open_ends()
+    words = command(daemon, *submitting, "-o", out)
+    env = os.environ | {"TERM": "xterm", "PYTHONUNBUFFERED": unbuffered}
+    with subprocess.Popen(words, stdout=theirs, stderr=theirs, env=env, start_new_session=True) as process:
+        os.close(theirs)
+        shown = b""
+        while b"0/2" not in shown:
+            piece = os.read(ours, 4096)
+            assert piece, shown
+            shown += piece
+        os.close(ours)
+        go.set()
+    assert (process.returncode, out.read_text()) == (0, RESULTS)
 
 
 def before_next_poll(monkeypatch, action):
