@@ -25,6 +25,11 @@ def test_prompts_read_alike_however_they_were_saved(tmp_path, encoding, newline)
     assert [warning.line for warning in warnings] == ([3] if encoding == "cp1252" else [])
 
 
+def test_a_file_joined_from_two_encodings_is_read_line_by_line(tmp_path):
+    lines, _ = converted(tmp_path / "a.txt", "Café\n".encode("cp1252") + "Größe\n".encode(), model="m")
+    assert [line["body"]["messages"][0]["content"] for line in lines] == ["Café", "Größe"]
+
+
 def test_model_replaces_that_of_each_request_and_nothing_else(tmp_path):
     lines, _ = converted(tmp_path / "a.txt", jsonl(requests(2, "old")), model="new")
     assert lines == requests(2, "new")
