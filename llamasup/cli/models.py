@@ -142,7 +142,7 @@ def _add_here(
     # The user is switched before these imports, because huggingface_hub reads the home folder only once, on import.
     with here.as_the_service():
         from llamasup.library.adding import propose
-        from llamasup.llama.download import check_cache, download, in_download_order, look_up
+        from llamasup.llama.download import check_cache, download_all, in_download_order, look_up
 
         proposal = propose(here.plan, source, name, server)
     added = proposal.view
@@ -154,8 +154,7 @@ def _add_here(
     with here.as_the_service():
         files = look_up(proposal.quant.reference) if proposal.quant.reference else []
         check_cache(files, hub_cache)
-        for file in in_download_order(files):
-            download(file, hub_cache)
+        download_all(in_download_order(files), hub_cache)
     presets = UserFile(Path(added.file))  # read again, since it may have been edited during the download
     with presets.changed_to(presets.with_text(f"\n{added.preset}")):
         added.reloaded = reload_if_running(here.config)

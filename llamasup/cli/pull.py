@@ -38,7 +38,7 @@ def pull(
     """Download the presets' missing weights from Hugging Face. A running daemon notices them without a reload."""
     from llamasup.config.loader import load_settings
     from llamasup.fleet.plan import read_plan
-    from llamasup.llama.download import check_cache, download, in_download_order
+    from llamasup.llama.download import check_cache, download_all, in_download_order
 
     plan = read_plan(load_settings(config or default_config(), host))
     hub_cache = plan.settings.config.hub_cache
@@ -48,10 +48,7 @@ def pull(
     errors = found.errors + [f"{model.name}: {model.unavailable}" for model in broken]
     files = in_download_order([*found.files, *found.drafts])
     check_cache(files, hub_cache)
-    for file in files:
-        if not as_json:
-            say(f"{file.repository}: {file.name} ({show_size(file.size_bytes)})")
-        download(file, hub_cache)
+    download_all(files, hub_cache, None if as_json else _announce)
     if update and files:
         reload_if_running(config or default_config())
     elif found.drafts:
@@ -63,6 +60,10 @@ def pull(
         for line in found.notes + (errors or ["All the weights are here."]):
             say(line)
     raise typer.Exit(1 if errors else 0)
+
+
+def _announce(file: "RemoteFile") -> None:
+    say(f"{file.repository}: {file.name} ({show_size(file.size_bytes)})")
 
 
 def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Found:

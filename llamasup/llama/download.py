@@ -13,7 +13,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedRandom
@@ -32,6 +32,7 @@ from llamasup.errors import LlamasupError
 from llamasup.llama import hub
 from llamasup.llama.gguf_header import read_to_end_of_header
 from llamasup.system.big_files import drop_from_page_cache
+from llamasup.system.files import draft_of
 
 SPARE_BYTES = GIB
 TRIES_WITHOUT_PROGRESS = 3
@@ -74,14 +75,18 @@ class RemoteFile:
 
 
 def look_up(reference: hub.Reference) -> list[RemoteFile]:
-    """Returns the remote files that `reference` names: the shards of the weights, the projector and the draft model."""
+    """Returns the remote files that `reference` names: the shards of the weights, the projector and the draft model.
+
+    They are all of one commit, since a model is usable only if one snapshot holds all its shards.
+    """
     try:
         names = _patiently(lambda: hf.list_repo_files(reference.repository))
         chosen = reference.choose_all(names)
         if not chosen:
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
             raise LlamasupError(f"it has {tags}")
-        return [_describe(reference.repository, name) for name in chosen]
+        first = _describe(reference.repository, chosen[0], "main")
+        return [first, *(_describe(reference.repository, name, first.commit) for name in chosen[1:])]
     except Exception as error:  # the library changes its HTTP client, and with it the classes of network errors
         raise LlamasupError(f"cannot find {reference}: {_explain(error)}") from None
 
@@ -159,8 +164,26 @@ def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
         raise LlamasupError(f"not enough room in {cache}: {figures}. Free some, or name fewer models.")
 
 
-def download(file: RemoteFile, cache: Path) -> None:
-    """Downloads a file into the cache, and makes its links. It raises a LlamasupError if that fails."""
+def download_all(
+    files: Sequence[RemoteFile], cache: Path, on_start: Callable[[RemoteFile], None] | None = None
+) -> None:
+    """Downloads the files in turn, and calls `on_start` before each.
+
+    A repository's `refs/main` moves only with its last file. Until then the ref keeps `hf cache prune` from deleting
+    the snapshot that is in use.
+    """
+    last_files = {file.repository: file for file in files}
+    for file in files:
+        if on_start:
+            on_start(file)
+        download(file, cache, moves_main=file == last_files[file.repository])
+
+
+def download(file: RemoteFile, cache: Path, *, moves_main: bool = True) -> None:
+    """Downloads a file into the cache, and links it in the snapshot of its commit, or raises a LlamasupError.
+
+    With `moves_main`, it then points the repository's `refs/main` at that commit.
+    """
     try:
         if file.is_resumable and not file.blob(cache).exists():
             file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
@@ -171,9 +194,21 @@ def download(file: RemoteFile, cache: Path) -> None:
                     _verify(partial, file)
                     drop_from_page_cache(partial)
                     file.partial(cache).replace(file.blob(cache))
-        _patiently(lambda: hf.hf_hub_download(file.repository, file.name, cache_dir=cache))
+        _patiently(lambda: hf.hf_hub_download(file.repository, file.name, revision=file.commit, cache_dir=cache))
+        if moves_main:
+            _move_main(file, cache)
     except Exception as error:
         raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run this again to go on.") from None
+
+
+def _move_main(file: RemoteFile, cache: Path) -> None:
+    """Points `refs/main` at the file's commit. The library writes no ref when it is asked for a commit."""
+    ref = cache / hub.repository_folder(file.repository) / "refs" / "main"
+    if ref.is_file() and ref.read_text(errors="replace") == file.commit:
+        return
+    ref.parent.mkdir(parents=True, exist_ok=True)
+    with draft_of(ref) as draft:  # a running daemon may read the ref at any time
+        draft.write_text(file.commit)
 
 
 def _patiently(ask: Callable[[], _Answer]) -> _Answer:
@@ -192,8 +227,8 @@ def _patiently(ask: Callable[[], _Answer]) -> _Answer:
     return ask()
 
 
-def _describe(repository: str, name: str) -> RemoteFile:
-    found = _patiently(lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repository, name)))
+def _describe(repository: str, name: str, revision: str) -> RemoteFile:
+    found = _patiently(lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repository, name, revision=revision)))
     if not (found.commit_hash and found.size and found.etag and re.fullmatch(r"[\w-]+", found.etag)):
         raise LlamasupError(f"the hub gives no size or checksum for {name}")
     return RemoteFile(repository, name, found.commit_hash, found.etag, found.size)

@@ -65,6 +65,14 @@ class Hub:
         self.sent_bytes = 0
         self.sent_names = []
         self.statuses = []  # for the next requests, in turn; None lets one through
+        self.on_send = lambda name: None  # called as the bytes of a file are about to be sent
+        self._earlier = {}  # the files of each earlier commit
+
+    def publish(self, commit, files):
+        """Moves `main` to a new commit that changes these files. The earlier commit can still be fetched."""
+        self._earlier[self.commit] = self.files
+        self.files = self.files | files
+        self.commit = commit
 
     async def __call__(self, request, seen):
         status = self.statuses.pop(0) if self.statuses and self.repository in request.path else None
@@ -72,17 +80,20 @@ class Hub:
             return web.Response(status=status, headers={"Retry-After": "0"})
         if request.path.startswith(f"/api/models/{self.repository}/tree/"):
             return web.json_response([self._entry(name, data) for name, data in self.files.items()])
-        found = re.fullmatch(rf"/{self.repository}/resolve/\w+/(.+)", request.path)
-        if not found or found[1] not in self.files:
+        found = re.fullmatch(rf"/{self.repository}/resolve/(\w+)/(.+)", request.path)
+        if not found or found[2] not in self.files:
             return web.Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
-        data = self.files[found[1]]
-        headers = {"X-Repo-Commit": self.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        revision, name = found.groups()
+        commit = revision if revision in self._earlier else self.commit
+        data = self._earlier.get(commit, self.files)[name]
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if request.method == "HEAD":
             return web.Response(headers=headers | {"Content-Length": str(self.claimed_size or len(data))})
         rest = (data[::-1] if self.corrupts else data)[request.http_range]
         response = web.StreamResponse(status=206, headers=headers | {"Content-Length": str(len(rest))})
         await response.prepare(request)
-        self.sent_names.append(found[1])
+        self.sent_names.append(name)
+        self.on_send(name)
         self.sent_bytes += len(rest[: self.stall_after])
         await response.write(rest[: self.stall_after])
         if self.stall_after:

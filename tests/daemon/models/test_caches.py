@@ -116,6 +116,34 @@ def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulli
     assert hub.sent_names == draft
 
 
+def test_pull_keeps_to_one_commit_and_moves_main_once_it_is_whole(make_daemon, upstream):
+    old = {name: f"the old {name}".encode() for name in SHARDS}
+    new = {name: f"the new {name}".encode() for name in SHARDS}
+    hub = Hub("org/m", old)
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_K_XL"}))})
+    root = daemon.folder / "hub/models--org--m"
+
+    async def publish_during_the_look_up(request, seen):
+        response = await hub(request, seen)
+        if request.method == "HEAD" and hub.commit == COMMIT:
+            hub.publish("b" * 40, new)
+        return response
+
+    def files_of_main():
+        snapshot = root / "snapshots" / (root / "refs/main").read_text()
+        return {str(path.relative_to(snapshot)): path.read_bytes() for path in snapshot.rglob("*.gguf")}
+
+    env = client_env(upstream(publish_during_the_look_up), daemon.folder / "home")
+    assert daemon.cli("pull", env=env).returncode == 0
+    assert (files_of_main(), hub.sent_names) == (old, SHARDS)
+
+    hub.on_send = lambda name: hub.statuses.extend([403] if name == SHARDS[1] else [])  # refuses the last link
+    assert daemon.cli("pull", "--update", env=env).returncode == 1
+    assert files_of_main() == old
+    assert daemon.cli("pull", "--update", env=env).returncode == 0
+    assert files_of_main() == new
+
+
 def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     daemon, hub, env = pulling
     listing = [429, 500, None]

@@ -31,11 +31,11 @@ def test_the_default_hub_cache_is_the_librarys(monkeypatch, env):
 
 def test_a_file_too_large_for_plain_http_is_left_to_the_library(monkeypatch, tmp_path):
     asked = []
-    monkeypatch.setattr(download.hf, "hf_hub_download", lambda *names, cache_dir: asked.append((*names, cache_dir)))
+    monkeypatch.setattr(download.hf, "hf_hub_download", lambda *names, **options: asked.append((*names, options)))
     monkeypatch.setattr(download.hf, "get_session", lambda: pytest.fail("it used plain HTTP"))
     download.download(download.RemoteFile("org/m", "m.gguf", "commit", "etag", download.MAX_HTTP_BYTES + 1), tmp_path)
-    assert asked == [("org/m", "m.gguf", tmp_path)]
-    assert list(tmp_path.iterdir()) == []
+    assert asked == [("org/m", "m.gguf", {"revision": "commit", "cache_dir": tmp_path})]
+    assert {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()} == {"main": "commit"}
 
 
 @pytest.mark.parametrize(("is_disabled", "sent"), [(False, "Bearer hf_test"), (True, None)])
