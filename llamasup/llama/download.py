@@ -22,12 +22,12 @@ from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from llamasup import __version__
-from llamasup.config.units import GIB, MIB, show_size
+from llamasup.config.units import GIB, MIB, show_duration, show_size
 from llamasup.errors import LlamasupError
 from llamasup.llama import hub
 from llamasup.llama.gguf_header import read_to_end_of_header
@@ -35,7 +35,8 @@ from llamasup.system.big_files import drop_from_page_cache
 from llamasup.system.files import draft_of
 
 SPARE_BYTES = GIB
-TRIES_WITHOUT_PROGRESS = 3
+OUTAGE_SECONDS = 600  # how long a download is tried again while it makes no progress
+TRIES_WITHOUT_PROGRESS = 3  # the fewest such tries, however long they take
 TRIES_WHILE_BUSY = 5
 LONGEST_WAIT_SECONDS = 60
 SILENCE_SECONDS = 60
@@ -194,7 +195,7 @@ def download(file: RemoteFile, cache: Path, *, moves_main: bool = True) -> None:
                     _verify(partial, file)
                     drop_from_page_cache(partial)
                     file.partial(cache).replace(file.blob(cache))
-        _patiently(lambda: hf.hf_hub_download(file.repository, file.name, revision=file.commit, cache_dir=cache))
+        _through_outages(lambda: hf.hf_hub_download(file.repository, file.name, revision=file.commit, cache_dir=cache))
         if moves_main:
             _move_main(file, cache)
     except Exception as error:
@@ -217,14 +218,63 @@ def _patiently(ask: Callable[[], _Answer]) -> _Answer:
         try:
             return ask()
         except HfHubHTTPError as error:
-            status = error.response.status_code
-            if status != 429 and status < 500:
+            if not _may_pass(error):
                 raise
-            retry_after = error.response.headers.get("Retry-After", "")
-        seconds = min(int(retry_after) if retry_after.isdecimal() else 2**retries, LONGEST_WAIT_SECONDS)
+            status = error.response.status_code
+            seconds = _seconds_to_wait(error, retries)
         print(f"The hub answers {status}. Trying again in {seconds} s.", file=sys.stderr)
         time.sleep(seconds)
     return ask()
+
+
+def _through_outages(work: Callable[[], object], bytes_here: Callable[[], int] = lambda: 0) -> None:
+    """Calls `work` until it succeeds, as long as it fails only because the network is down or the hub is busy.
+
+    It gives up once `bytes_here` has not grown past its largest value for `OUTAGE_SECONDS`.
+    """
+    most_bytes = bytes_here()
+    failures = 0
+    while True:
+        try:
+            work()
+            return
+        except Exception as error:
+            cause = _cause_of(error)
+            if not _may_pass(cause):
+                raise
+        if not failures or bytes_here() > most_bytes:
+            most_bytes = bytes_here()
+            failures = 0
+            give_up_at = time.monotonic() + OUTAGE_SECONDS
+        # A `Retry-After` of 0 must not make this a tight loop.
+        seconds = _seconds_to_wait(cause, failures) or min(2**failures, LONGEST_WAIT_SECONDS)
+        failures += 1
+        why = _explain(cause).rstrip(".")
+        limit = show_duration(OUTAGE_SECONDS)
+        if failures >= TRIES_WITHOUT_PROGRESS and time.monotonic() > give_up_at:
+            raise LlamasupError(f"no progress for {limit}: {why}")
+        print(f"{why}. Trying again in {seconds} s, and giving up after {limit} without progress.", file=sys.stderr)
+        time.sleep(seconds)
+
+
+def _cause_of(error: BaseException) -> BaseException:
+    """Returns the failed request behind the library's error that a file is not in the cache, or else `error` itself."""
+    return error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Tells whether the error is a 429, a 5xx or a fault of the network, so that a later try may work."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code == 429 or error.response.status_code >= 500
+    # The class is matched by its name, because releases of the library use different HTTP clients.
+    return any(each.__name__ == "TransportError" for each in type(error).__mro__)
+
+
+def _seconds_to_wait(error: BaseException, retries: int) -> int:
+    """Returns the wait that the hub asks for, or else one that doubles with each retry. Both have an upper limit."""
+    retry_after = error.response.headers.get("Retry-After", "") if isinstance(error, HfHubHTTPError) else ""
+    seconds: int = int(retry_after) if retry_after.isdecimal() else 2**retries
+    return min(seconds, LONGEST_WAIT_SECONDS)
 
 
 def _describe(repository: str, name: str, revision: str) -> RemoteFile:
@@ -236,19 +286,15 @@ def _describe(repository: str, name: str, revision: str) -> RemoteFile:
 
 def _fill(partial: BufferedRandom, file: RemoteFile) -> None:
     """Downloads the rest of the file with a progress bar, and tries again when the connection breaks."""
-    failures = 0
     columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True), TransferSpeedColumn())
     with Progress(*columns, console=Console(stderr=True)) as progress:
         bar = progress.add_task("", total=file.size_bytes, completed=partial.seek(0, 2))
-        while (before := partial.seek(0, 2)) < file.size_bytes:
-            try:
-                _patiently(lambda: _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell())))
-            except Exception as error:
-                failures = 0 if partial.tell() > before else failures + 1
-                # An OSError comes from the disk or is a refusal by the hub, so trying again would not help.
-                if isinstance(error, OSError) or failures >= TRIES_WITHOUT_PROGRESS:
-                    raise
-                time.sleep(failures)
+
+        def fetch_what_lacks() -> None:
+            if partial.tell() < file.size_bytes:  # the connection may break after the last byte
+                _fetch_rest(partial, file, lambda: progress.update(bar, completed=partial.tell()))
+
+        _through_outages(fetch_what_lacks, partial.tell)
 
 
 def _fetch_rest(partial: BufferedRandom, file: RemoteFile, on_progress: Callable[[], None]) -> None:
@@ -297,7 +343,7 @@ def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
         raise LlamasupError("what arrived does not match its checksum, and was thrown away")
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: BaseException) -> str:
     if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
         return "no such repository or file; if it is private or gated, set HF_TOKEN"
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
+from aiohttp import web
 
 from llamasup.llama.download import TRIES_WHILE_BUSY
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
@@ -148,7 +150,7 @@ def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     daemon, hub, env = pulling
     listing = [429, 500, None]
     description = [503, None]
-    download = [502, 429, None]
+    download = [502, None]
     linking = [503, None]
     hub.statuses = listing + description * len(SHARDS) + download + linking
     result = daemon.cli("pull", env=env)
@@ -157,10 +159,42 @@ def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     assert gguf_links(daemon.folder / "hub") == SHARDS
 
 
-def test_pull_gives_up_on_a_hub_that_stays_busy(pulling):
+def pull_with_limits(daemon, env, **limits):
+    """Runs `pull` with other values for the download module's time limits, which are too long for a test."""
+    change = f"from llamasup.llama import download; vars(download).update({limits})"
+    code = f"{change}; import runpy; runpy.run_module('llamasup', run_name='__main__')"
+    command = [sys.executable, "-c", code, "pull", "--config", daemon.config_file]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=30)
+
+
+def test_a_download_outlasts_an_outage_but_not_its_limit(pulling, upstream):
+    daemon, hub, _ = pulling
+    drops_left = 0
+
+    async def drop_downloads(request, seen):
+        nonlocal drops_left
+        if "Range" in request.headers and drops_left:
+            drops_left -= 1
+            request.transport.abort()
+            return web.Response()
+        return await hub(request, seen)
+
+    env = client_env(upstream(drop_downloads), daemon.folder / "home")
+    drops_left = 1000
+    result = pull_with_limits(daemon, env, LONGEST_WAIT_SECONDS=0.05, OUTAGE_SECONDS=0.3)
+    assert (result.returncode, "no progress" in result.stderr) == (1, True)
+
+    drops_left = 8
+    hub.statuses = [None] * (1 + len(SHARDS)) + [502] * 8
+    result = pull_with_limits(daemon, env, LONGEST_WAIT_SECONDS=0.05)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Trying again") == 16
+    assert gguf_links(daemon.folder / "hub") == SHARDS
+
+
+def test_pull_gives_up_on_a_hub_that_stays_busy_during_the_look_up(pulling):
     daemon, hub, env = pulling
-    looking_up = [None] * (1 + len(SHARDS))
-    hub.statuses = looking_up + [429] * 20
+    hub.statuses = [None] + [429] * 20
     result = daemon.cli("pull", env=env)
     assert result.returncode == 1
     assert len(hub.statuses) == 20 - TRIES_WHILE_BUSY
