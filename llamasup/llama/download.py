@@ -40,6 +40,7 @@ TRIES_WITHOUT_PROGRESS = 3  # the fewest such tries, however long they take
 TRIES_WHILE_BUSY = 5
 LONGEST_WAIT_SECONDS = 60
 SILENCE_SECONDS = 60
+LISTING_SECONDS = 30  # the longest silence while a repository's files are listed
 FIRST_HEADER_BYTES = 2 * MIB
 MAX_HEADER_BYTES = 256 * MIB
 MAX_HTTP_BYTES = 50 * 10**9  # the hub serves a larger file only through Xet
@@ -81,7 +82,7 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
     They are all of one commit, since a model is usable only if one snapshot holds all its shards.
     """
     try:
-        names = _patiently(lambda: hf.list_repo_files(reference.repository))
+        names = _patiently(lambda: _fetch_listing(reference.repository))
         chosen = reference.choose_all(names)
         if not chosen:
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
@@ -104,10 +105,21 @@ def in_download_order(files: Iterable[RemoteFile]) -> list[RemoteFile]:
 def list_files(repository: str) -> dict[str, int]:
     """Returns the size of each file of a repository."""
     try:
-        entries = _patiently(lambda: list(hf.list_repo_tree(repository, recursive=True)))
+        return _patiently(lambda: _fetch_listing(repository))
     except Exception as error:
         raise LlamasupError(f"cannot find {repository}: {_explain(error)}") from None
-    return {entry.path: entry.size for entry in entries if isinstance(entry, hf.RepoFile)}
+
+
+def _fetch_listing(repository: str) -> dict[str, int]:
+    """Asks the hub for the size of each file, page by page. The library's own listing cannot be given a time limit."""
+    sizes: dict[str, int] = {}
+    url: str | None = f"{constants.ENDPOINT}/api/models/{repository}/tree/main?recursive=true"
+    while url:
+        response = hf.get_session().get(url, headers=_headers(), timeout=LISTING_SECONDS, follow_redirects=True)
+        hf.hf_raise_for_status(response)
+        sizes |= {entry["path"]: entry["size"] for entry in response.json() if entry["type"] == "file"}
+        url = response.links.get("next", {}).get("url")
+    return sizes
 
 
 def fetch_header(repository: str, name: str, path: Path) -> None:

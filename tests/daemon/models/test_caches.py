@@ -11,6 +11,7 @@ from llamasup.llama.download import TRIES_WHILE_BUSY
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
 from tests.rig.hub import COMMIT, Hub, client_env, put_in_cache
 from tests.rig.parts import TINY, conda_llama_server
+from tests.rig.upstream import stay_silent
 from tests.rig.waiting import eventually
 
 SHARDS = [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{n}-of-00002.gguf" for n in (1, 2)]
@@ -199,6 +200,19 @@ def test_pull_gives_up_on_a_hub_that_stays_busy_during_the_look_up(pulling):
     assert result.returncode == 1
     assert len(hub.statuses) == 20 - TRIES_WHILE_BUSY
     assert "429" in result.stdout + result.stderr
+
+
+def test_pull_follows_the_pages_of_a_listing_and_gives_up_on_one_that_never_comes(pulling, upstream):
+    daemon, _, _ = pulling
+
+    async def hang_at_the_second_page(request, seen):
+        if "cursor" in request.query:
+            return await stay_silent(request, seen)
+        return web.json_response([], headers={"Link": f'<{request.url.with_query(cursor="2")}>; rel="next"'})
+
+    env = client_env(upstream(hang_at_the_second_page), daemon.folder / "home")
+    result = pull_with_limits(daemon, env, LISTING_SECONDS=0.5)
+    assert (result.returncode, result.stdout) == (1, "cannot find org/m:Q4_K_XL: timed out\n")
 
 
 def test_pull_checks_the_disk_first(pulling):
