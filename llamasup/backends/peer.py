@@ -177,7 +177,10 @@ class PeerBackend(Backend):
         heartbeat = self.peer.heartbeat
         if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:
             return Reason(Why.PEER_PAUSED, heartbeat.paused)
-        return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if self._model(target).is_busy else None
+        model = self._model(target)
+        # Background work can wait for a load that other work keeps out, while an interactive request would not wait.
+        is_kept_out = priority is Priority.BACKGROUND and model.is_busy_for_background and not model.is_resident
+        return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if model.is_busy or is_kept_out else None
 
     async def props(self, target: Target) -> Json:
         return await self.peer.props(target)

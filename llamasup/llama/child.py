@@ -22,6 +22,7 @@ from llamasup.system.processes import Process
 
 STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
+_ASK_ROUTER_SECONDS = 1
 
 
 class ChildError(LlamasupError):
@@ -242,6 +243,18 @@ class Child(Freezable):
         A sleeping child has no slots, and asking for its slots would load its model again.
         """
         return self.may_sleep and bool((await self.get("/props") or {}).get("is_sleeping"))
+
+    async def is_asleep_or_waking(self) -> bool:
+        """Tells whether a child that has loaded is asleep, or is loading its model again after a sleep.
+
+        It asks the router, because a child of llama.cpp 1.0 does not answer /props while it wakes.
+        """
+        if not self.may_sleep:
+            return False
+        with suppress(RouterError, TimeoutError):
+            async with asyncio.timeout(_ASK_ROUTER_SECONDS):
+                return (await self.router.state_of(self.model.name)).get("value") in ("sleeping", "loading")
+        return False
 
     async def stop(self) -> None:
         """Ends the process, even while it spawns or loads. Unless the child unloads cleanly, its router is retired."""

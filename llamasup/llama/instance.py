@@ -189,6 +189,8 @@ class LlamaInstance(Child):
         return busy
 
     async def read_props(self) -> Json | None:
+        if await self.is_asleep_or_waking():
+            return self.props | {"is_sleeping": True}
         props: Json | None = await self.get("/props")
         return props
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from llamasup.backends.base import Exchange
@@ -29,6 +30,7 @@ MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
 
 _LOOK_SECONDS = 0.1
+_ASK_ABOUT_SLEEP_SECONDS = 1  # a shorter silence is usual, and asking would disturb a measurement
 _OUTCOME_OF_DIAGNOSIS: dict[Diagnosis | None, ProbeOutcome] = {
     Diagnosis.BAD_KEY: ProbeOutcome.BAD_KEY,
     Diagnosis.NO_CREDIT: ProbeOutcome.BAD_KEY,
@@ -115,6 +117,7 @@ class Probe:
         answer = self._answer
         patience = self._question.timeout
         last_stage = None
+        may_be_waking = True
         while True:
             await asyncio.wait([serving], timeout=_LOOK_SECONDS)
             if serving.done():
@@ -126,6 +129,13 @@ class Probe:
             if stage != last_stage or self._is_loading():
                 answer.heard_at = now
                 last_stage = stage
+                may_be_waking = True
+            # Waking is a load too. A model with a request does not go to sleep, so one "no" holds for the whole stage.
+            if may_be_waking and not why_waiting and now - answer.heard_at > min(patience, _ASK_ABOUT_SLEEP_SECONDS):
+                may_be_waking = await self._is_asleep()
+                if may_be_waking:
+                    answer.heard_at = time.monotonic()
+                continue
             if now - answer.heard_at <= patience:
                 continue
             if why_waiting:
@@ -149,9 +159,18 @@ class Probe:
         model = backend.summary().models.get(self._fleet.real_target(target).model)
         if not model:
             return False
-        is_ours = target.server in self._fleet.supervisors
-        is_being_sized = is_ours and model.state == ModelState.UNLOADED and not self._why_waiting()
+        is_being_sized = model.state == ModelState.UNLOADED and not self._why_waiting()
         return model.state == ModelState.LOADING or is_being_sized
+
+    async def _is_asleep(self) -> bool:
+        """Tells whether the target's model has yet to finish waking from the sleep of `sleep-idle-seconds`."""
+        target = self._trace.target
+        backend = self._fleet.backends.get(target.server) if target else None
+        if not (target and backend):
+            return False
+        with suppress(Refusal):  # a reload may have removed the model
+            return bool((await backend.props(target)).get("is_sleeping"))
+        return False
 
     def _judge(self, served: asyncio.Task[Reply]) -> _Result:
         try:

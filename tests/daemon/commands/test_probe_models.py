@@ -1,5 +1,8 @@
 """Probes of the real llama-server: loads, evictions, pauses and standbys."""
 
+from pathlib import Path
+
+import psutil
 import pytest
 
 from tests.rig.daemon import Daemon, cpu, gpu, presets, served_by
@@ -83,6 +86,34 @@ def test_a_slow_load_is_not_dead_air(start, load_gate):
     throughout(lambda: not probing.done(), 2.3)
     gate.open()
     assert probing.result().json()["outcome"] == "alive"
+
+
+def test_neither_sizing_on_another_host_nor_waking_from_sleep_is_dead_air(make_daemon, each_build, tmp_path):
+    sizing_may_end = tmp_path / "sized"
+    held_up = f"until [ -e {sizing_may_end} ]; do kill -0 $PPID || exit; sleep 0.05; done"
+    for name, wait in (("llama-server", ""), ("llama-fit-params", held_up)):
+        (tmp_path / name).write_text(f'#!/bin/sh\n{wait}\nexec {Path(each_build).with_name(name)} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    models = presets(m={"sleep-idle-seconds": 1})
+    server = cpu(models, host="beast", priority="interactive", llama_server=str(tmp_path / "llama-server"))
+    beast, athena = started_hosts(make_daemon, servers={"far": server}, pools={}, failover={"recover_after": "0s"})
+    eventually(lambda: state_of("beast", athena) == "up")
+
+    def probe_from(host):
+        return in_background(host.admin, "probe", name="far/m", agreed={"far/m": ["load"]}, timeout=1.5)
+
+    probing = probe_from(athena)
+    throughout(lambda: not probing.done(), 1.8)
+    sizing_may_end.touch()
+    assert probing.result().json()["outcome"] == "alive"
+
+    eventually(lambda: beast.http.get("/props", params={"model": "far/m"}).json()["is_sleeping"])
+    child = psutil.Process(beast.pid("far/m"))
+    child.suspend()  # this makes the waking as slow as the test wants
+    probes = [probe_from(beast), probe_from(athena)]
+    throughout(lambda: not any(each.done() for each in probes), 1.8)
+    child.resume()
+    assert [each.result().json()["outcome"] for each in probes] == ["alive", "alive"]
 
 
 def test_a_standby_is_offered_to_no_client_and_wakes_only_when_it_is_named(make_daemon):
