@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import aiohttp
@@ -17,6 +17,7 @@ from llamasup.llama.faults import known_diagnosis
 from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.demand import Demand
 from llamasup.policy.liveness import Sign, StallMeter
+from llamasup.programs.health import HealthCheck
 from llamasup.programs.program import Program, with_port
 from llamasup.programs.stopping import StopCommand
 from llamasup.protocol.answers.shape import Sent
@@ -97,11 +98,19 @@ class ProgramInstance(Freezable):
         self._family = Family(self.process)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
+        with closing(self._health_check(_ASK_SECONDS)) as check:
+            await self._wait_until_healthy(check, load_timeout)
+        if TRANSCRIPTIONS.path in self.spec.routes and await self._status_of("OPTIONS", _WHISPERS_PATH) == 200:
+            is_served = await self._status_of("OPTIONS", TRANSCRIPTIONS.path) != 404
+            self._paths = {} if is_served else {TRANSCRIPTIONS.path: _WHISPERS_PATH}
+        self._is_serving = True
+
+    async def _wait_until_healthy(self, check: HealthCheck, load_timeout: float) -> None:
         assert self.process
         started = self._clock()
         health = self._program.server.health
         looked_at = started
-        while (status := None if self.is_frozen else await self._status_of("GET", health)) != 200:
+        while (status := None if self.is_frozen else await check.status_within(_LOOK_FOR_HELPERS_SECONDS)) != 200:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.01), 0.25)):
                 raise LlamasupError(f"{await self._exit()}: {' | '.join(self._last_lines) or 'it left no message'}")
@@ -112,10 +121,6 @@ class ProgramInstance(Freezable):
                 raise LlamasupError(f"it answers {health} with {status}; set `health` to a path that it serves")
             if elapsed > load_timeout:
                 raise LlamasupError(f"{health} gave no 200 in {show_duration(load_timeout)}; see load_timeout")
-        if TRANSCRIPTIONS.path in self.spec.routes and await self._status_of("OPTIONS", _WHISPERS_PATH) == 200:
-            is_served = await self._status_of("OPTIONS", TRANSCRIPTIONS.path) != 404
-            self._paths = {} if is_served else {TRANSCRIPTIONS.path: _WHISPERS_PATH}
-        self._is_serving = True
 
     async def watch(self, stall_timeout: float) -> str:
         """Waits until the program has died or keeps failing its health check, and returns the reason.
@@ -127,17 +132,20 @@ class ProgramInstance(Freezable):
         meter = StallMeter(stall_timeout)
         health = self._program.server.health
         effort = self._effort()
-        while not await self.process.exits_within(meter.period):
-            self._find_processes()
-            is_alive = self._has_spoken or self.is_frozen or await self._status_of("GET", health, meter.period) == 200
-            self._has_spoken = False
-            sign = Sign.ALIVE
-            if not (is_alive or self.is_frozen):
-                before = effort
-                effort = self._effort()
-                sign = Sign.WORKING if self.requests and effort.is_beyond(before) else Sign.STILL
-            if meter.on_sign(sign, self._clock()):
-                return f"it was alive, but {health} gave no 200 for {show_duration(meter.silent_for)}"
+        with closing(self._health_check(2 * meter.period)) as check:
+            while not await self.process.exits_within(meter.period):
+                self._find_processes()
+                is_alive = self._has_spoken or self.is_frozen or await check.status_within(meter.period) == 200
+                if is_alive:
+                    check.close()  # the answer to a request that is still open would be stale by the next look
+                self._has_spoken = False
+                sign = Sign.ALIVE
+                if not (is_alive or self.is_frozen):
+                    before = effort
+                    effort = self._effort()
+                    sign = Sign.WORKING if self.requests and effort.is_beyond(before) else Sign.STILL
+                if meter.on_sign(sign, self._clock()):
+                    return f"it was alive, but {health} gave no 200 for {show_duration(meter.silent_for)}"
         return await self._exit()
 
     def on_output(self) -> None:
@@ -245,7 +253,10 @@ class ProgramInstance(Freezable):
         status = await asyncio.shield(self._group.ended)
         return f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
 
-    async def _status_of(self, method: str, path: str, seconds: float = _ASK_SECONDS) -> int | None:
+    def _health_check(self, first_limit_seconds: float) -> HealthCheck:
+        return HealthCheck(lambda: self._status_of("GET", self._program.server.health, None), first_limit_seconds)
+
+    async def _status_of(self, method: str, path: str, seconds: float | None = _ASK_SECONDS) -> int | None:
         timeout = aiohttp.ClientTimeout(total=seconds)
         headers = self.headers(is_streamed=False)
         with suppress(aiohttp.ClientError, TimeoutError):

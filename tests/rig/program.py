@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -21,7 +22,8 @@ def program(*words, **settings):
     """The settings of a server that runs this file.
 
     `helper` adds a process, and `apart` gives that its own session. `greedy` takes 200 MiB, and `forked` then adds two
-    processes that share them. `tidy` takes a moment to exit at SIGTERM, and then leaves the file `tidied`.
+    processes that share them. `tidy` takes a moment to exit at SIGTERM, and then leaves the file `tidied`. `slow`
+    takes over 2 s to answer each health check.
     """
     command = [sys.executable, "-S", __file__, "{port}", *words]
     return {"device": "cpu", "priority": "interactive", "command": command, "model": "m", "routes": ROUTES} | settings
@@ -32,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path != "/health":
             self._answer(404, "text/plain", b"")
         else:
+            time.sleep(2.2 if "slow" in sys.argv else 0)
             self._answer(500 if Path("unwell").exists() else 200, "text/plain", b"")
 
     def do_POST(self):
@@ -61,8 +64,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+        with suppress(BrokenPipeError):  # the daemon may have given up waiting
+            self.end_headers()
+            self.wfile.write(body)
 
 
 def tidy_up(*_):

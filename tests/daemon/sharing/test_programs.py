@@ -16,7 +16,7 @@ from tests.rig.fleet import started_hosts
 from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server, llama_server
 from tests.rig.program import SOUND, SUBTITLES, program
 from tests.rig.trained import SPOKEN, whisper_model, whisper_server
-from tests.rig.waiting import eventually, in_background, process_state
+from tests.rig.waiting import eventually, in_background, process_state, throughout
 
 SPEECH = "/v1/audio/speech"
 IMAGES = "/v1/images/generations"
@@ -176,6 +176,14 @@ def test_a_program_that_fails_its_health_check_is_replaced(start):
     assert "/health gave no 200" in daemon.log
     assert speak(daemon).content == SOUND
     assert "set `health` to a path that it serves" in daemon.admin("load", model="lost").text
+
+
+@pytest.mark.slow
+def test_a_program_with_a_slow_health_check_loads_and_is_kept(start):
+    daemon = start(servers={"tts": program("slow", load_timeout="15s", stall_timeout="4400ms")})
+    daemon.admin("load", model="m").raise_for_status()
+    family = family_of(daemon)
+    throughout(lambda: not are_gone(family), 6.5)  # two checks that ran out of time would end it after 6 s
 
 
 def test_a_program_that_takes_more_than_it_declared_is_charged_what_it_takes(start, card):
