@@ -56,13 +56,15 @@ def add_process(
         view.notes.append(verdict.text)
 
 
-def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None) -> None:
+def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None, loan: Reason | None) -> None:
     """Fills in the fields that say why a loaded model is draining, and which model replaces it.
 
-    `turn` has the name of the successor, and the seconds that are left of this model's turn.
+    `turn` has the name of the successor, and the seconds that are left of this model's turn. `loan` gives the
+    present terms of the GPU's loan, which may have changed since the model began to drain for it.
     """
     if resident.retiring and resident.phase is Phase.LOADED:
-        view.draining = resident.retiring.text
+        reason = loan if loan and resident.retiring.code == Code.GPU_LENT else resident.retiring
+        view.draining = reason.text
     if turn:
         view.successor, seconds_left = turn
         view.turn_seconds_left = round(seconds_left, 1)

@@ -400,7 +400,7 @@ class Supervisor:
             usage = use.ours.get(resident.model) if use else None
             add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec), self._guard.sizer)
         if resident:
-            add_turn(view, resident, self._scheduler.turn_of(resident, time.monotonic()))
+            add_turn(view, resident, self._scheduler.turn_of(resident, time.monotonic()), self.why_lent())
         failure = self._scheduler.failures.get(self._controller.key(name))
         view.last_failure = failure.reason.text if failure else None
         model = self.models.available.get(name)

@@ -101,6 +101,16 @@ def test_running_answers_finish_or_wait_and_an_endless_one_is_cut_visibly(start)
     assert daemon.status()["breakers"] == {}
 
 
+def test_a_model_that_drains_for_a_loan_shows_the_time_that_is_left_now(start):
+    daemon = start(servers={"gpu": gpu(presets("a"))})
+    with daemon.stream("a", headers=NEVER_CONTINUED):
+        lending = in_background(daemon.admin, "lend", duration="50s")
+        at_first = eventually(lambda: daemon.model("gpu/a").get("draining"))
+        eventually(lambda: daemon.model("gpu/a")["draining"] != at_first)
+        assert daemon.model("gpu/a")["draining"].startswith("the GPU is lent for another 4")
+    lending.result().raise_for_status()
+
+
 def test_a_request_that_a_loan_cuts_off_is_told_the_time_that_is_left_by_then(start):
     daemon = start(servers={"tts": program(device="gpu", require_gpu=False, memory="10MiB")}, drain_timeout="1s")
     cut = in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": "60"})
