@@ -14,7 +14,7 @@ from pathlib import Path
 
 from llamasup.config.units import MIB
 from llamasup.errors import DevicesUnknown, LlamasupError
-from llamasup.llama.environment import without_config_ini
+from llamasup.llama.environment import driver_caches, without_config_ini
 from llamasup.llama.options import Option, OptionTable, parse_help
 from llamasup.llama.probe_model import CONTEXT_TOKENS, probe_model
 from llamasup.system.nvidia import nvidia_cards
@@ -103,7 +103,7 @@ class Build:
     @property
     def launch_env(self) -> dict[str, str]:
         # A crash would otherwise run gdb, which takes seconds, and its output would be mistaken for the crash's cause.
-        return {"GGML_NO_BACKTRACE": "1"} | without_config_ini(self.env)
+        return {"GGML_NO_BACKTRACE": "1"} | driver_caches() | without_config_ini(self.env)
 
     @cached_property
     def fit_options(self) -> OptionTable:

@@ -13,14 +13,8 @@ MODEL_VARIABLES = tuple(
 )
 
 _BASICS = {"PATH", "HOME", "USER", "LANG", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"}
-_TUNING_FAMILIES = {
-    "general": "LC GGML OMP GOMP KMP MKL OCL",
-    "Vulkan": "VK MESA DRI",
-    "NVIDIA": "CUDA NVIDIA NCCL __GL __GLX __EGL __NV",
-    "AMD": "HIP HSA ROCR ROCM ROCBLAS AMD RADV GPU",
-    "Intel": "ONEAPI SYCL UR ZE ZES NEO",
-}
-_TUNING_PREFIXES = tuple(f"{word}_" for words in _TUNING_FAMILIES.values() for word in words.split())
+_TUNING = re.compile(r"(LC|GGML|CUDA|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|AMD|RADV|MESA|VK|OMP|GOMP|MKL|ONEAPI|SYCL|ZES)_")
+_DRIVER_CACHES = ("__GL_SHADER_DISK_CACHE_PATH", "NEO_CACHE_DIR")
 SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ""}
 
@@ -33,8 +27,17 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
     return {
         name: value
         for name, value in inherited.items()
-        if name in _BASICS or (name.startswith(_TUNING_PREFIXES) and not SECRET_NAME.search(name))
+        if name in _BASICS or (_TUNING.match(name) and not SECRET_NAME.search(name))
     }
+
+
+def driver_caches(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Returns the variables that name the cache folders of NVIDIA's Vulkan driver and Intel's runtime.
+
+    They are kept out of the clean environment, which is part of each model's fingerprint. A new fingerprint would
+    discard the model's measurements and saved conversations.
+    """
+    return {name: inherited[name] for name in _DRIVER_CACHES if name in inherited}
 
 
 def server_environment(server: HostedServer) -> dict[str, str]:

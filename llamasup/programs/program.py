@@ -12,7 +12,7 @@ from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
 from llamasup.config.loader import Settings
 from llamasup.config.schema import PORT_MARK, CommandServer
 from llamasup.engine import ModelSet, ModelSpec
-from llamasup.llama.environment import server_environment
+from llamasup.llama.environment import driver_caches, server_environment
 from llamasup.policy.vram import Estimate, Footprint, Source
 from llamasup.programs.cards import find_memory
 from llamasup.protocol.call import Call
@@ -72,7 +72,7 @@ def with_port(words: Sequence[str], port: int) -> list[str]:
 def read_program(settings: Settings, name: str, server: CommandServer) -> Program:
     """Returns the `Program` for a `command` server, with `unavailable` set if an executable is missing. It blocks."""
     config = settings.config
-    env = _cache_folders(name) | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
+    env = _cache_folders(name) | driver_caches() | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
     return Program(name, server, settings.document.path.parent, env, config.llama_server, why_missing(server, env))
 
 

@@ -180,13 +180,14 @@ def test_an_answer_that_outlasts_the_drain_ends_in_an_error(start):
 
 def test_routers_get_a_session_of_their_own_and_a_clean_environment(start):
     leaks = {"LLAMA_ARG_MODEL": "x", "NOTIFY_SOCKET": "@nobody", "DEEPSEEK_API_KEY": "secret", "HF_TOKEN": "secret"}
-    daemon = start(servers={"gpu": gpu(presets("a"), env={"GGML_VK_VISIBLE_DEVICES": "", "MINE": "1"})}, env=leaks)
+    inherited = leaks | {"NEO_CACHE_DIR": "/nonexistent"}
+    daemon = start(servers={"gpu": gpu(presets("a"), env={"GGML_VK_VISIBLE_DEVICES": "", "MINE": "1"})}, env=inherited)
     daemon.chat("a")
     (router,) = daemon.routers()
     (child,) = daemon.children()
     assert os.getsid(router.pid) == router.pid
     assert leaks.keys().isdisjoint(child.environ())
-    assert child.environ()["MINE"] == "1"
+    assert child.environ().items() >= {"MINE": "1", "NEO_CACHE_DIR": "/nonexistent"}.items()
     assert child.environ()["LLAMA_API_KEY"] not in " ".join(router.cmdline() + child.cmdline()) + daemon.log
 
 

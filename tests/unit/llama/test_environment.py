@@ -1,17 +1,21 @@
 import re
 
-from llamasup.llama.environment import clean_environment
+from llamasup.llama.environment import clean_environment, driver_caches
 from tests.rig.manual import ROOT
 
-
-def test_the_cache_folders_that_the_unit_gives_to_drivers_reach_llama_cpp():
-    unit = (ROOT / "units/llamasup.service.d/10-system.conf").read_text()
-    folders = dict(re.findall(r"(\w+)=(%C\S+)", unit))
-    assert "__GL_SHADER_DISK_CACHE_PATH" in folders
-    assert clean_environment(folders) == folders
+UNIT = (ROOT / "units/llamasup.service.d/10-system.conf").read_text()
+CACHE_FOLDERS = dict(re.findall(r"(\w+)=(%C\S+)", UNIT))
 
 
-def test_a_driver_setting_is_passed_on_but_a_secret_with_the_same_prefix_is_not():
-    settings = {"UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS": "1", "GPU_MAX_HW_QUEUES": "1", "DRI_PRIME": "1"}
-    others = {"NVIDIA_API_KEY": "secret", "URL": "http://127.0.0.1", "GPU_RENTAL_TOKEN": "secret"}
-    assert clean_environment(settings | others) == settings
+def test_the_cache_folders_that_the_unit_gives_to_drivers_are_passed_on():
+    assert "__GL_SHADER_DISK_CACHE_PATH" in CACHE_FOLDERS
+    assert clean_environment(CACHE_FOLDERS) | driver_caches(CACHE_FOLDERS) == CACHE_FOLDERS
+
+
+def test_the_unit_adds_the_same_variables_to_fingerprints_as_in_the_first_release():
+    """Otherwise an upgrade would discard every measurement and saved conversation."""
+    assert clean_environment(CACHE_FOLDERS) == {
+        "MESA_SHADER_CACHE_DIR": "%C/llamasup",
+        "CUDA_CACHE_PATH": "%C/llamasup/cuda",
+        "AMD_COMGR_CACHE_DIR": "%C/llamasup/comgr",
+    }
