@@ -184,7 +184,8 @@ class Planner:
         in_transition = (resident for resident in self.residents.values() if resident.phase is not Phase.LOADED)
         changing = (r for r in in_transition if self._cannot_load_together(r.model, model) or r in (victims or ()))
         ahead = (swap.rival for swap in planned if self._must_go_first(swap, model, can_make_room=victims is not None))
-        return Swap(rival, victims, next(changing, None), next(ahead, None))
+        slowest_change = max(changing, key=lambda resident: resident.phase is Phase.LOADING, default=None)
+        return Swap(rival, victims, slowest_change, next(ahead, None))
 
     def _must_go_first(self, swap: Swap, model: str, *, can_make_room: bool) -> bool:
         other = swap.rival.model

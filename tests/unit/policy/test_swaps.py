@@ -186,6 +186,17 @@ def test_a_model_whose_turn_is_over_takes_no_new_request_while_another_victim_un
     assert world.started[rival] < world.started[late]
 
 
+def test_a_victim_keeps_its_work_during_a_slow_load_even_while_a_third_model_unloads():
+    world = World(models_max=3, sizes={"idle": 10, "busy": 50, "slow": 10, "rival": 60}, makes_way=True, idle_unload=60)
+    world.scheduler.expected["rival"] = Clearance(60, world.room).need
+    world.request(0, "idle")
+    line = world.request(0, "busy", 100, BACKGROUND, is_batch=True)
+    world.run(until=9).load_seconds = 120
+    world.request(10, "slow")
+    world.request(12, "rival")
+    assert world.run().outcomes[line] == "answered"
+
+
 def test_an_idle_model_is_unloaded_on_time():
     world = World(idle_unload=10)
     ticket = world.request(0, "a")
