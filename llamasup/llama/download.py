@@ -182,46 +182,47 @@ def download_all(
 ) -> None:
     """Downloads the files in turn, and calls `on_start` before each.
 
-    A repository's `refs/main` moves only with its last file. Until then the ref keeps `hf cache prune` from deleting
-    the snapshot that is in use.
+    `hf cache prune` deletes each snapshot that no ref names. So a repository that has no `refs/main` gets it with its
+    first file, and one that has it keeps its old snapshot until its last file is here.
     """
     last_files = {file.repository: file for file in files}
     for file in files:
         if on_start:
             on_start(file)
-        download(file, cache, moves_main=file == last_files[file.repository])
+        main = cache / hub.repository_folder(file.repository) / "refs" / "main"
+        try:
+            _fetch_and_link(file, cache)
+            if file == last_files[file.repository] or not main.exists():
+                _write_ref(main, file.commit)
+        except Exception as error:
+            raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run this again to go on.") from None
 
 
-def download(file: RemoteFile, cache: Path, *, moves_main: bool = True) -> None:
-    """Downloads a file into the cache, and links it in the snapshot of its commit, or raises a LlamasupError.
-
-    With `moves_main`, it then points the repository's `refs/main` at that commit.
-    """
-    try:
-        if file.is_resumable and not file.blob(cache).exists():
-            file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
-            with file.partial(cache).open("a+b") as partial:
-                fcntl.flock(partial, fcntl.LOCK_EX)  # this waits for any other pull of the same file
-                if not file.blob(cache).exists():
-                    _fill(partial, file)
-                    _verify(partial, file)
-                    drop_from_page_cache(partial)
-                    file.partial(cache).replace(file.blob(cache))
-        _through_outages(lambda: hf.hf_hub_download(file.repository, file.name, revision=file.commit, cache_dir=cache))
-        if moves_main:
-            _move_main(file, cache)
-    except Exception as error:
-        raise LlamasupError(f"cannot download {file.name}: {_explain(error)}. Run this again to go on.") from None
+def download(file: RemoteFile, cache: Path) -> None:
+    """Downloads a file into the cache, and makes its links. It raises a LlamasupError if that fails."""
+    download_all([file], cache)
 
 
-def _move_main(file: RemoteFile, cache: Path) -> None:
-    """Points `refs/main` at the file's commit. The library writes no ref when it is asked for a commit."""
-    ref = cache / hub.repository_folder(file.repository) / "refs" / "main"
-    if ref.is_file() and ref.read_text(errors="replace") == file.commit:
+def _fetch_and_link(file: RemoteFile, cache: Path) -> None:
+    if file.is_resumable and not file.blob(cache).exists():
+        file.blob(cache).parent.mkdir(parents=True, exist_ok=True)
+        with file.partial(cache).open("a+b") as partial:
+            fcntl.flock(partial, fcntl.LOCK_EX)  # this waits for any other pull of the same file
+            if not file.blob(cache).exists():
+                _fill(partial, file)
+                _verify(partial, file)
+                drop_from_page_cache(partial)
+                file.partial(cache).replace(file.blob(cache))
+    _through_outages(lambda: hf.hf_hub_download(file.repository, file.name, revision=file.commit, cache_dir=cache))
+
+
+def _write_ref(ref: Path, commit: str) -> None:
+    """Points a ref at a commit. The library writes no ref when it is asked for a commit."""
+    if ref.is_file() and ref.read_text(errors="replace") == commit:
         return
     ref.parent.mkdir(parents=True, exist_ok=True)
     with draft_of(ref) as draft:  # a running daemon may read the ref at any time
-        draft.write_text(file.commit)
+        draft.write_text(commit)
 
 
 def _patiently(ask: Callable[[], _Answer]) -> _Answer:

@@ -147,6 +147,14 @@ def test_pull_keeps_to_one_commit_and_moves_main_once_it_is_whole(make_daemon, u
     assert files_of_main() == new
 
 
+def test_a_first_pull_that_fails_leaves_a_ref_so_that_prune_keeps_what_has_arrived(make_daemon, upstream):
+    hub = Hub("org/m", {name: name.encode() for name in SHARDS})
+    hub.on_send = lambda name: hub.statuses.extend([403] if name == SHARDS[1] else [])
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_K_XL"}))})
+    assert daemon.cli("pull", env=client_env(upstream(hub), daemon.folder / "home")).returncode == 1
+    assert (daemon.folder / "hub/models--org--m/refs/main").read_text() == COMMIT
+
+
 def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     daemon, hub, env = pulling
     listing = [429, 500, None]
