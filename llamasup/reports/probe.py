@@ -30,6 +30,7 @@ MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
 
 _LOOK_SECONDS = 0.1
+_PEER_SIZING_SECONDS = 60  # a peer does not say when it sizes a model, and may instead have lost the request
 _ASK_ABOUT_SLEEP_SECONDS = 1  # a shorter silence is usual, and asking would disturb a measurement
 _OUTCOME_OF_DIAGNOSIS: dict[Diagnosis | None, ProbeOutcome] = {
     Diagnosis.BAD_KEY: ProbeOutcome.BAD_KEY,
@@ -118,6 +119,7 @@ class Probe:
         patience = self._question.timeout
         last_stage = None
         may_be_waking = True
+        began = time.monotonic()
         while True:
             await asyncio.wait([serving], timeout=_LOOK_SECONDS)
             if serving.done():
@@ -126,7 +128,7 @@ class Probe:
             why_waiting = self._why_waiting()
             stage = bool(why_waiting), len(self._trace.attempts)
             # The silence timer restarts at each new stage. It does not run during a load, which has its own timeout.
-            if stage != last_stage or self._is_loading():
+            if stage != last_stage or self._is_loading(now - began):
                 answer.heard_at = now
                 last_stage = stage
                 may_be_waking = True
@@ -151,7 +153,7 @@ class Probe:
         backend = self._fleet.backends.get(trace.target.server)
         return backend.why_slow(trace.target, trace.priority) if backend else None
 
-    def _is_loading(self) -> bool:
+    def _is_loading(self, seconds_so_far: float) -> bool:
         target = self._trace.target
         backend = self._fleet.backends.get(target.server) if target else None
         if not (target and backend):
@@ -159,7 +161,8 @@ class Probe:
         model = backend.summary().models.get(self._fleet.real_target(target).model)
         if not model:
             return False
-        is_being_sized = model.state == ModelState.UNLOADED and not self._why_waiting()
+        may_be_sizing = target.server in self._fleet.supervisors or seconds_so_far < _PEER_SIZING_SECONDS
+        is_being_sized = may_be_sizing and model.state == ModelState.UNLOADED and not self._why_waiting()
         return model.state == ModelState.LOADING or is_being_sized
 
     async def _is_asleep(self) -> bool:
