@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -54,8 +54,9 @@ def submit(
     if output and os.path.realpath(output) == os.path.realpath(file):
         raise typer.BadParameter("-o would overwrite the input")
     connect = partial(Client, url, config)
-    messages = sys.stderr if output and is_stdout(output) else sys.stdout
-    with redirect_stdout(messages), surviving_hangup(), ExitStack() as open_files:
+    if output and is_stdout(output):
+        sys.stdout = sys.stderr  # until the process ends, so that a last error stays out of the results too
+    with surviving_hangup(), ExitStack() as open_files:
         # The output is opened first, so that a wrong path fails at once and not after hours of work.
         out = open_files.enter_context(open_output(output)) if output else None
         batch = send(connect(), Converter(file, model, system, max_tokens, prompts or None))

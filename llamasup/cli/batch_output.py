@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -82,9 +83,15 @@ def _keep_permissions(original: Path, draft: Path) -> None:
     try:
         copy_permissions(original, draft)
     except OSError:
-        if os.access(original, os.W_OK):
+        if os.access(original, os.W_OK) or not _may_replace_anothers_file_in(original.parent):
             raise
         shutil.copymode(original, draft)
+
+
+def _may_replace_anothers_file_in(folder: Path) -> bool:
+    """Tells whether a writable folder allows that. In a sticky one, such as /tmp, only the folder's owner may."""
+    status = folder.stat()
+    return not status.st_mode & stat.S_ISVTX or status.st_uid == os.geteuid()
 
 
 @contextmanager

@@ -84,7 +84,10 @@ def test_results_sent_to_stdout_are_all_that_is_added_to_it(daemon, submitting, 
     with out.open("a") as file:
         words = command(daemon, *submitting, "-o", "/dev/stdout")
         result = subprocess.run(words, stdout=file, stderr=subprocess.PIPE, text=True, timeout=60)
+        words = command(daemon, "batch", "submit", tmp_path / "missing.txt", "--json", "-o", "/dev/stdout")
+        failed = subprocess.run(words, stdout=file, stderr=subprocess.PIPE, text=True, timeout=60)
     assert out.read_text() == "earlier results\n" + RESULTS
+    assert "missing.txt" in failed.stderr
     assert "completed: 2/2" in result.stderr
 
 

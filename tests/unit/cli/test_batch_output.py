@@ -61,3 +61,11 @@ def test_another_users_file_keeps_its_mode_and_if_it_may_be_written_its_owner(fo
             write(path)
         assert (path.read_text(), path.stat().st_mode & 0o777, path.stat().st_uid) == ("new", mode, owner)
         assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as two users")
+def test_another_users_file_in_a_sticky_folder_is_refused_before_any_work():
+    with tempfile.NamedTemporaryFile(dir="/tmp") as theirs, as_nobody():
+        opening = open_output(Path(theirs.name))
+        with pytest.raises(LlamasupError, match="cannot write"):
+            opening.__enter__()
