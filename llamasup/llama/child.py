@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from itertools import pairwise
 from typing import Any
@@ -18,6 +17,7 @@ from llamasup.llama.router import CONTROL_SECONDS, Router, RouterError
 from llamasup.policy.liveness import Sign, StallMeter
 from llamasup.policy.shared_cache import CacheSize
 from llamasup.system.freezable import Freezable
+from llamasup.system.patient_call import PatientCall
 from llamasup.system.processes import Process
 
 STOP_SECONDS = 5
@@ -47,33 +47,6 @@ class ChildRefusal(LlamasupError):
 def context_in(props: dict[str, Any]) -> int | None:
     """Returns the context length of one request from a child's /props, or None if `props` does not give it."""
     return int(props.get("default_generation_settings", {}).get("n_ctx", 0)) or None
-
-
-class _PatientCall:
-    """Keeps one call to a child open until it is answered, however often the caller gives up waiting for it.
-
-    While a child reads a long prompt, its decoding loop answers only between two batches. A call that was closed and
-    made again could miss that moment many times in a row.
-    """
-
-    def __init__(self, call: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        self._call = call
-        self._open: asyncio.Task[object] | None = None
-
-    async def answers_within(self, seconds: float) -> bool:
-        """Makes the call unless it is open already, and tells whether it has been answered within `seconds`."""
-        call = self._open or asyncio.create_task(self._call())
-        self._open = call
-        await asyncio.wait([call], timeout=seconds)
-        if not call.done():
-            return False
-        self._open = None
-        return call.result() is not None
-
-    def close(self) -> None:
-        if self._open:
-            self._open.cancel()
-        self._open = None
 
 
 class Child(Freezable):
@@ -181,7 +154,9 @@ class Child(Freezable):
         effort = self.process.effort()
         # This route answers only when the decoding loop runs, so it shows a stall. /health does not wait for that loop,
         # and since llama.cpp 1.0 neither does /slots.
-        with closing(_PatientCall(lambda: self.get("/lora-adapters", None))) as decoding_loop:
+        # During a long prompt, the decoding loop answers only between two batches. A call that was closed and made
+        # again could miss that moment many times in a row.
+        with closing(PatientCall(lambda: self.get("/lora-adapters", None))) as decoding_loop:
             while not await self.process.exits_within(meter.period):
                 has_spoken = self.has_spoken
                 self.has_spoken = False
@@ -190,7 +165,7 @@ class Child(Freezable):
                     decoding_loop.close()
                     meter.on_sign(Sign.ALIVE, self._clock())
                     continue
-                answered = await decoding_loop.answers_within(meter.period)
+                answered = await decoding_loop.answer_within(meter.period) is not None
                 if answered:
                     self.may_hold_abandoned = False
                 before = effort

@@ -17,7 +17,6 @@ from llamasup.llama.faults import known_diagnosis
 from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.demand import Demand
 from llamasup.policy.liveness import Sign, StallMeter
-from llamasup.programs.health import HealthCheck
 from llamasup.programs.program import Program, with_port
 from llamasup.programs.stopping import StopCommand
 from llamasup.protocol.answers.shape import Sent
@@ -28,6 +27,7 @@ from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.provider_errors import diagnose_provider
 from llamasup.system.freezable import Freezable
+from llamasup.system.patient_call import PatientCall
 from llamasup.system.processes import Effort, Family, Process, ProcessGroup, effort_of, free_port
 
 log = logging.getLogger("llamasup.programs")
@@ -36,6 +36,7 @@ STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
 LOGGED_LINES = 200  # the most lines of output that are logged for one start
 _ASK_SECONDS = 2
+_HEALTH_SECONDS = 10  # a check is then made afresh, since a program that is starting may never answer it
 _LOOK_FOR_HELPERS_SECONDS = 1  # during a load
 _KEPT_CHARACTERS = 300
 _WHISPERS_PATH = "/inference"  # whisper.cpp's default path for transcriptions
@@ -98,19 +99,19 @@ class ProgramInstance(Freezable):
         self._family = Family(self.process)
 
     async def wait_until_loaded(self, load_timeout: float) -> None:
-        with closing(self._health_check(_ASK_SECONDS)) as check:
+        with closing(self._health_check()) as check:
             await self._wait_until_healthy(check, load_timeout)
         if TRANSCRIPTIONS.path in self.spec.routes and await self._status_of("OPTIONS", _WHISPERS_PATH) == 200:
             is_served = await self._status_of("OPTIONS", TRANSCRIPTIONS.path) != 404
             self._paths = {} if is_served else {TRANSCRIPTIONS.path: _WHISPERS_PATH}
         self._is_serving = True
 
-    async def _wait_until_healthy(self, check: HealthCheck, load_timeout: float) -> None:
+    async def _wait_until_healthy(self, check: PatientCall[int | None], load_timeout: float) -> None:
         assert self.process
         started = self._clock()
         health = self._program.server.health
         looked_at = started
-        while (status := None if self.is_frozen else await check.status_within(_LOOK_FOR_HELPERS_SECONDS)) != 200:
+        while (status := None if self.is_frozen else await check.answer_within(_LOOK_FOR_HELPERS_SECONDS)) != 200:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.01), 0.25)):
                 raise LlamasupError(f"{await self._exit()}: {' | '.join(self._last_lines) or 'it left no message'}")
@@ -132,10 +133,10 @@ class ProgramInstance(Freezable):
         meter = StallMeter(stall_timeout)
         health = self._program.server.health
         effort = self._effort()
-        with closing(self._health_check(2 * meter.period)) as check:
+        with closing(self._health_check()) as check:
             while not await self.process.exits_within(meter.period):
                 self._find_processes()
-                is_alive = self._has_spoken or self.is_frozen or await check.status_within(meter.period) == 200
+                is_alive = self._has_spoken or self.is_frozen or await check.answer_within(meter.period) == 200
                 if is_alive:
                     check.close()  # the answer to a request that is still open would be stale by the next look
                 self._has_spoken = False
@@ -253,10 +254,10 @@ class ProgramInstance(Freezable):
         status = await asyncio.shield(self._group.ended)
         return f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
 
-    def _health_check(self, first_limit_seconds: float) -> HealthCheck:
-        return HealthCheck(lambda: self._status_of("GET", self._program.server.health, None), first_limit_seconds)
+    def _health_check(self) -> PatientCall[int | None]:
+        return PatientCall(lambda: self._status_of("GET", self._program.server.health, _HEALTH_SECONDS))
 
-    async def _status_of(self, method: str, path: str, seconds: float | None = _ASK_SECONDS) -> int | None:
+    async def _status_of(self, method: str, path: str, seconds: float = _ASK_SECONDS) -> int | None:
         timeout = aiohttp.ClientTimeout(total=seconds)
         headers = self.headers(is_streamed=False)
         with suppress(aiohttp.ClientError, TimeoutError):
