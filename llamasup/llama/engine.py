@@ -89,7 +89,8 @@ class LlamaEngine:
         before = self.catalog
         try:
             catalog = await asyncio.to_thread(with_current_weights, before, names)
-            if catalog is not before:
+            # After a reload, the links of the old catalog could point into a hub cache that is no longer used.
+            if catalog is not before and self.catalog is before:
                 await self.add_links(catalog)
         except (LlamasupError, OSError) as error:
             log.warning("%s: cannot look at its weights: %s", before.server_name, error)

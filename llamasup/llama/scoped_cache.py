@@ -43,7 +43,8 @@ class ScopedCache:
     def update(self, links: Mapping[Path, Path], in_use: frozenset[Path] = frozenset()) -> None:
         """Creates `links`, and removes the links that we made earlier which are in neither `links` nor `in_use`.
 
-        `links` maps the path of each link to the file that it points to.
+        `links` maps the path of each link to the file that it points to. A link of ours that points elsewhere is made
+        again even if it is in use, since the hub cache has then moved.
         """
         try:
             self._update(links, in_use)
@@ -64,7 +65,8 @@ class ScopedCache:
         ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
         for place, text in list(ours.items()):
-            if wanted.get(place) != text and place not in in_use and not self._is_behind_a_link(place):
+            is_stale = wanted[place] != text if place in wanted else place not in in_use
+            if is_stale and not self._is_behind_a_link(place):
                 place.unlink()
                 del ours[place]
                 self._prune(place.parent)

@@ -1,6 +1,7 @@
 """Scoped caches, and `pull`."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -241,3 +242,22 @@ def test_pull_keeps_no_corrupt_file_and_names_what_does_not_exist(pulling):
     assert result.returncode == 1
     assert "org/m:Q2_K: it has F16, Q4_K_XL" in result.stdout
     assert "org/none:Q8_0: no such repository" in result.stdout
+
+
+def test_the_links_follow_a_hub_cache_that_has_moved(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets(m={"hf": "org/m:Q8_0"}))})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY})
+
+    def move(old, new):
+        shutil.rmtree(daemon.folder / old)
+        put_in_cache(daemon.folder / new, "org/m", {"m-Q8_0.gguf": TINY})
+        daemon.configure(hub_cache=new)
+
+    daemon.start().stop()
+    move("hub", "second")
+    assert served_by(daemon.start().chat("m")) == "gpu/m"
+    move("second", "third")
+    daemon.reload()
+    [link] = (daemon.state / "hf").rglob("*.gguf")
+    assert link.readlink().is_relative_to(daemon.folder / "third")
+    assert served_by(daemon.chat("m")) == "gpu/m"
