@@ -20,7 +20,7 @@ from llamasup.engine import EngineError
 from llamasup.llama.catalog import Catalog
 from llamasup.llama.presets import drifted_name, render_presets
 from llamasup.llama.router_log import RouterLog
-from llamasup.system.files import NO_ROOM
+from llamasup.system.files import NO_ROOM, draft_of
 from llamasup.system.processes import ProcessGroup, free_port
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,8 @@ NOTICE_SECONDS = 5  # for a router to notice that a child has exited
 # This is llama.cpp's `--timeout`, which a frozen or slow child must never reach. Zero would fail every request.
 _SILENCE_SECONDS = 7 * 24 * 3600
 _PRESETS = "presets.ini"
+# No file can be made behind a link to this. /dev/null would not do, since llama.cpp aborts if a file does not grow.
+_NOWHERE = Path("no-such-folder/abandoned")
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -49,6 +51,7 @@ class Router:
         self.tenants: set[str] = set()  # the models that it has a child for
         self.retired = asyncio.Event()
         self._leaving: set[str] = set()  # the models that it has unloaded, and may still list as loaded
+        self._blocked: dict[str, list[Path]] = {}  # the links that `block_file` has made, by model
         key = secrets.token_urlsafe(24)
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
@@ -133,9 +136,22 @@ class Router:
         if not self.tenants:
             self.group.kill()
 
+    def block_file(self, link: Path, model: str) -> None:
+        """Points a link in the router's folder at a path that cannot be written, until the child of `model` is gone.
+
+        A child still runs a save that its caller has given up. If the link were only removed, the child would write the
+        conversation to a file of that name, which no limit covers.
+        """
+        self._blocked.setdefault(model, []).append(link)
+        with suppress(OSError), draft_of(link) as draft:  # the folder is gone if the router has ended
+            draft.symlink_to(_NOWHERE)
+
     def vacate(self, model: str) -> None:
         """Notes that a model's child is gone, and kills a retired router if that was its last."""
         self.tenants.discard(model)
+        for link in self._blocked.pop(model, ()):
+            with suppress(OSError):
+                link.unlink()
         if self.retired.is_set():
             self.retire()
 

@@ -198,7 +198,7 @@ class Saver:
         self._files.append(path)
         try:
             tokens, size = await self._slots.save(slot, path)
-        except asyncio.CancelledError:  # llama.cpp still writes the whole file
+        except asyncio.CancelledError:  # if llama.cpp has begun, it still writes the whole file
             self.written_bytes += max(expected_bytes, _size_of(path))
             raise
         self.written_bytes += size

@@ -179,12 +179,19 @@ class Slots:
 
     async def _transfer(self, slot: int, action: str, file: Path) -> Any:
         """Saves or restores a slot. A child opens files only in its router's folder, so `file` is linked there."""
-        link = self._child.router.folder / file.name
+        router = self._child.router
+        link = router.folder / file.name
         link.symlink_to(file)
+        may_still_write = action == "save"
         try:
-            return await self._call("POST", f"/slots/{slot}?action={action}", {"filename": link.name})
+            answer = await self._call("POST", f"/slots/{slot}?action={action}", {"filename": link.name})
+            may_still_write = False
+            return answer
         finally:
-            link.unlink(missing_ok=True)
+            if may_still_write:
+                router.block_file(link, self._child.model.name)
+            else:
+                link.unlink(missing_ok=True)
 
     async def _call(self, method: str, path: str, body: object = None) -> Any:
         try:

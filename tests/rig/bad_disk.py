@@ -3,6 +3,7 @@
 import asyncio
 import runpy
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ class BadDisk:
         self.wrapper = (sys.executable, __file__, str(folder))
         self.stall = folder / "stall"  # no save ends while this exists
         self.has_stalled = folder / "has-stalled"
+        self.freeze = folder / "freeze"  # if this exists, the child is stopped before its next save
         self.room = folder / "room"  # if this exists, it holds how many bytes the disk has for saves
 
     def install(self):
@@ -22,6 +24,9 @@ class BadDisk:
         real_usage = shutil.disk_usage
 
         async def save(slots, slot, file):
+            if self.freeze.exists():
+                self.freeze.unlink()
+                slots._child.process.send(signal.SIGSTOP)
             result = await real_save(slots, slot, file)
             while self.stall.exists():
                 self.has_stalled.touch()

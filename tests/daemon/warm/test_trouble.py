@@ -13,7 +13,7 @@ from tests.rig.bad_disk import BadDisk
 from tests.rig.daemon import text_of
 from tests.rig.parts import TINY
 from tests.rig.talk import Talk, files, server, swap_away, warm, words
-from tests.rig.waiting import eventually
+from tests.rig.waiting import eventually, in_background
 
 
 def swap_away_and_wait(daemon):
@@ -68,6 +68,28 @@ def test_a_save_that_hangs_is_given_up_and_the_swap_goes_on(start):
     assert "saving was given up after" in daemon.log
     assert len(daemon.children()) == 1
     assert not files(daemon)
+
+
+def test_a_save_that_the_child_runs_after_it_was_given_up_leaves_no_file(start, tmp_path, each_build):
+    disk = BadDisk(tmp_path)
+    servers = server(parallel=1, **{"cache-ram": 0})
+    daemon = start(llama_server=each_build, servers=servers, warm_return={"timeout": "500ms"}, wrapper=disk.wrapper)
+    Talk(daemon).turn()
+    child = daemon.pid("gpu/a")
+    disk.freeze.touch()
+    second = in_background(Talk(daemon, seed=1).ask)
+    eventually(lambda: "saving was given up after" in daemon.log)
+    os.kill(child, signal.SIGCONT)
+    second.result()
+
+    def left():
+        return list((daemon.state / "run").rglob("*.slot"))
+
+    eventually(lambda: "error   [gpu/a]" in daemon.log or any(path.is_file() for path in left()))
+    assert not [path for path in left() if path.is_file()]
+    assert daemon.pid("gpu/a") == child
+    swap_away(daemon)
+    assert not left()
 
 
 @pytest.mark.slow
