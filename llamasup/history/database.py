@@ -51,9 +51,14 @@ _SCHEMA = """
     ) WITHOUT ROWID;
 """
 _FIGURES = ("requests", "failed", "input", "cached", "output", "gpu_seconds", "cost")
+# Before 3.35, SQLite needs the columns of the conflict to be named.
 _ADD_TO_SUMS = f"""
-    INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (hour, day, client, is_named, target) DO UPDATE SET
     {", ".join(f"{name} = {name} + excluded.{name}" for name in _FIGURES)}, last_at = max(last_at, excluded.last_at)
+"""
+_PARTS = """
+    SELECT part.name, field.name FROM sqlite_master AS part LEFT JOIN pragma_table_info(part.name) AS field
 """
 _LARGEST_JOURNAL_BYTES = 8 * MIB
 # The statement cache is small because each number of rows needs its own INSERT, and a long one takes 200 KiB.
@@ -122,6 +127,25 @@ class Search:
     only_failed: bool = False
     client: str | None = None
     only_named: bool = False  # match `client` only as a key's name, since a program may have the same name
+
+
+def is_damage(error: sqlite3.DatabaseError, path: Path) -> bool:
+    """Tells whether an error from the history at `path` means that the file is damaged."""
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith("SQLITE_ERROR"):
+        # This code is given for a missing table, but also for a statement that this SQLite does not understand.
+        return not _has_the_whole_schema(path)
+    return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+
+
+def _has_the_whole_schema(path: Path) -> bool:
+    """Tells whether the file has every table, column and index of a new history."""
+    with closing(sqlite3.connect(":memory:")) as new:
+        new.executescript(_SCHEMA)
+        wanted = set(new.execute(_PARTS))
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path, timeout=1)) as stored:
+        return wanted <= set(stored.execute(_PARTS))
+    return False
 
 
 class Database:

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from llamasup.config import schema
 from llamasup.errors import Code, Refusal
-from llamasup.history.database import Database, Ended, NewerHistory
+from llamasup.history.database import Database, Ended, NewerHistory, is_damage
 from llamasup.history.history import Became, Event, History, Topic
 from llamasup.history.trace import Trace
 
@@ -32,7 +32,6 @@ RECALLED_SECONDS = 24 * 3600
 SEARCHED_EVENTS = 100_000  # before the recalled ones; the daemon's start waits for this search
 
 _WRITTEN_AT_ONCE = 200
-_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 
 _Answer = TypeVar("_Answer")
 
@@ -147,15 +146,26 @@ class Records:
             return work(self._opened())
         except sqlite3.DatabaseError as error:
             self._close()
-            if not getattr(error, "sqlite_errorname", "").startswith(_DAMAGE):
+            if not is_damage(error, self._path):
                 raise
-            kept = self._path.replace(self._path.with_suffix(".damaged"))
-            self._delete()
+            kept = self._set_aside()
             log.warning("%s is damaged, and is kept as %s: %s", self._path, kept, error)
             return work(self._opened())
         except OSError:  # someone may have deleted the file
             self._close()
             raise
+
+    def _set_aside(self) -> Path:
+        """Renames the damaged file, and returns its new path.
+
+        The first damaged file is never replaced, since a fault that lasts would put an empty history in its place.
+        """
+        kept = self._path.with_suffix(".damaged")
+        if kept.exists():
+            kept = self._path.with_suffix(".damaged-again")
+        self._path.replace(kept)
+        self._delete()
+        return kept
 
     def _opened(self) -> Database:
         self._database = self._database or Database(self._path)

@@ -4,6 +4,8 @@ tests/system/install compares the history with what clients counted, across a cr
 """
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -53,6 +55,13 @@ def test_a_damaged_file_is_set_aside(make_daemon, upstream):
     assert daemon.start().chat("up/m").is_success
     assert len(daemon.http.get("/admin/history").json()["requests"]) == 1
     assert (daemon.state / "history.damaged").read_bytes().startswith(b"not a database")
+
+    daemon.stop()
+    with closing(sqlite3.connect(daemon.state / "history.sqlite")) as sql:
+        sql.execute("DROP TABLE sums")
+    assert daemon.start().http.get("/admin/usage").is_success
+    assert (daemon.state / "history.damaged").read_bytes().startswith(b"not a database")
+    assert (daemon.state / "history.damaged-again").read_bytes().startswith(b"SQLite")
 
 
 def test_status_shows_progress_and_cancel_ends_a_request_with_an_error(start):

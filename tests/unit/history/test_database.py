@@ -1,5 +1,6 @@
 """The limits of the stored history."""
 
+import asyncio
 import sqlite3
 import time
 from contextlib import closing
@@ -7,9 +8,12 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from llamasup.config import schema
 from llamasup.config.units import MIB
+from llamasup.errors import Refusal
 from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, Database, NewerHistory, Search
-from llamasup.history.history import Became, Event, Topic
+from llamasup.history.history import Became, Event, History, Topic
+from llamasup.history.records import Records
 from llamasup.history.stored_trace import decode_trace, encode_trace
 from llamasup.history.trace import Origin, Trace
 from tests.rig.records import ended_requests
@@ -100,3 +104,19 @@ def test_the_file_of_a_newer_release_is_left_alone(tmp_path):
     with pytest.raises(NewerHistory):
         Database(tmp_path / "newer")
     assert (tmp_path / "newer").read_bytes() == before
+
+
+def test_a_statement_that_sqlite_does_not_understand_is_no_damage(database, tmp_path):
+    database.add(list(ended_requests(10, seconds=60)), [])
+
+    async def ask():
+        records = Records(tmp_path, schema.History(), History())
+        try:
+            with pytest.raises(Refusal, match="syntax error"):
+                await records.ask(lambda opened: opened._sql.execute("SOMETHING NEWER"))
+            return await records.ask(count_in_sums)
+        finally:
+            await records.close()
+
+    assert asyncio.run(ask()) == 10
+    assert not list(tmp_path.glob("*.damaged*"))
