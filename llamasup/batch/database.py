@@ -65,6 +65,7 @@ class Database:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / "store.sqlite"
+        self.uploads = folder / "uploads"
         self._thread = ThreadPoolExecutor(1, "batch-store")
         self._is_open = False
 
@@ -94,6 +95,9 @@ class Database:
     def _open(self) -> None:
         try:
             self.folder.mkdir(mode=0o700, exist_ok=True)
+            # This comes before connecting, since SQLite deletes the journal of a missing or empty file.
+            if not self.path.exists() or not self.path.stat().st_size:
+                self._check_no_upload_is_left()
             self.sql = sqlite3.connect(self.path)
             (found,) = self.sql.execute("PRAGMA user_version").fetchone()
             if found > VERSION:
@@ -101,6 +105,8 @@ class Database:
                     f"{self.path} was written by a newer llamasup (version {found}; this one reads up to {VERSION}). "
                     f"Upgrade, or move {self.folder} away."
                 )
+            if not found:
+                self._check_no_upload_is_left()
             self.sql.executescript(_SETTINGS)
             for version, step in enumerate(MIGRATIONS[found:], found + 1):
                 self.sql.executescript(f"BEGIN; {step} PRAGMA user_version = {version}; COMMIT;")
@@ -110,6 +116,17 @@ class Database:
                 raise self._disk_is_full() from None
             fix = f"If it is damaged, move {self.folder} away to start without its batches."
             raise LlamasupError(f"cannot open {self.path}: {error}. {fix}") from None
+
+    def _check_no_upload_is_left(self) -> None:
+        """Raises a LlamasupError if there are uploads, which a new store would not know and so would delete.
+
+        No crash can leave uploads beside a new store, since their folder is made only after the tables are on disk.
+        """
+        if any(self.uploads.glob("file-*")):
+            raise LlamasupError(
+                f"{self.path} is missing or empty, but {self.uploads} holds files. "
+                f"Restore it from a backup, or move {self.folder} away to start without its batches."
+            )
 
     def _as_refusal(self, error: Exception) -> Refusal:
         if _is_for_lack_of_room(error):

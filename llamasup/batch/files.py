@@ -43,7 +43,7 @@ class Files:
         # This includes the results of unfinished batches. Only the database's thread changes it.
         self.used_bytes = 0
         self._limit_bytes = limit_bytes
-        self._folder = database.folder / "uploads"
+        self._folder = database.uploads
         self._uploads: set[Upload] = set()
 
     def path(self, file_id: str) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llamasup.batch.database import VERSION
-from tests.rig.batches import Handle, answer_in, by_prompt, echo, ids_of, prompt_in, requests, submit
+from tests.rig.batches import Handle, answer_in, by_prompt, echo, ids_of, prompt_in, requests, submit, upload
 from tests.rig.upstream import stay_silent
 from tests.rig.waiting import eventually
 
@@ -47,6 +47,26 @@ def test_a_newer_or_damaged_store_is_refused_and_left_alone(make_daemon, is_dama
     assert words in daemon.log
     assert str(path) in daemon.log
     assert path.read_bytes() == before
+
+
+def test_a_lost_store_is_refused_and_its_uploads_stay(make_daemon):
+    daemon = make_daemon()
+    edit_store(daemon, "PRAGMA journal_mode = WAL")  # as a kill during the first start leaves it
+    path = daemon.state / "batches/store.sqlite"
+    without_tables = path.read_bytes()
+    file_id = upload(daemon.start(), b"{}").json()["id"]
+    daemon.kill()
+    journal = path.with_name("store.sqlite-wal")
+
+    def lose_the_journal():
+        journal.unlink()
+        path.write_bytes(without_tables)
+
+    for count, harm in enumerate((lambda: path.write_bytes(b""), path.unlink, lose_the_journal), 1):
+        harm()
+        assert daemon.launch().process.wait(20) == 1
+        assert daemon.log.count("is missing or empty") == count
+        assert (daemon.state / "batches/uploads" / file_id).read_bytes() == b"{}"
 
 
 def test_batches_and_files_expire(start, upstream):
