@@ -24,6 +24,8 @@ class Contact(NamedTuple):
 def published(contact: Contact, state_dir: Path) -> Iterator[None]:
     """Writes the contact file, and removes it when the block ends. If the disk is full, the block runs without it."""
     try:
+        # A killed daemon leaves its file, whose key would be refused. That must go even if no new one can be written.
+        (state_dir / _FILE_NAME).unlink(missing_ok=True)
         write_atomically(state_dir / _FILE_NAME, json.dumps(contact._asdict()))
     except OSError as error:
         if error.errno not in NO_ROOM:

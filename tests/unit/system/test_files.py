@@ -1,9 +1,11 @@
 """Files that replace others."""
 
 import os
+import resource
 
 import pytest
 
+from llamasup.system.contact import Contact, published, read_contact
 from llamasup.system.files import draft_of
 
 
@@ -35,3 +37,15 @@ def test_a_draft_that_fails_leaves_the_old_file_alone(tmp_path):
     with pytest.raises(OSError, match="no room"):
         write_half()
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_dead_daemons_contact_goes_even_if_there_is_no_room_for_a_new_one(tmp_path):
+    (tmp_path / "contact.json").write_text('{"url": "http://127.0.0.1:1", "key": "old"}')
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with published(Contact("http://127.0.0.1:1", "new"), tmp_path):
+            found = read_contact(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert found is None
