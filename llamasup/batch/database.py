@@ -44,6 +44,7 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
+# This holds the owners of batches too, by the batch's id.
 # Earlier releases ignore this table, so it is created without raising the version. That keeps a downgrade possible.
 _OWNERS = "CREATE TABLE IF NOT EXISTS file_owners (id TEXT PRIMARY KEY, owner TEXT NOT NULL);"
 

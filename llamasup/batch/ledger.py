@@ -23,6 +23,26 @@ MAX_UNFINISHED = 256
 MAX_KEPT = 10_000  # the most ended batches to keep; older ones stay only while they have an output or error file
 PAGE_BYTES = 256 * KIB
 
+# These run in order. `json_valid` keeps one damaged batch from failing a whole statement.
+_MEND_OWNERS = (
+    # An owner that is only in a batch's JSON is copied to the table.
+    """
+    INSERT OR IGNORE INTO file_owners SELECT id, json_extract(state, '$.owner') FROM batches
+    WHERE json_valid(state) AND json_extract(state, '$.owner') IS NOT NULL
+    """,
+    # A batch whose JSON has lost its owner gets it back.
+    """
+    UPDATE batches SET state = json_set(state, '$.owner', (SELECT owner FROM file_owners WHERE id = batches.id))
+    WHERE id IN (SELECT id FROM file_owners) AND json_valid(state) AND json_extract(state, '$.owner') IS NULL
+    """,
+    # An output or error file with no owner gets its batch's.
+    """
+    INSERT OR IGNORE INTO file_owners
+    SELECT files.id, owner FROM files JOIN file_owners ON file_owners.id = files.batch_id
+    """,
+)
+_FORGET_OWNERS = "DELETE FROM file_owners WHERE id NOT IN (SELECT id FROM files UNION ALL SELECT id FROM batches)"
+
 _read_batch = msgspec.json.Decoder(Batch).decode
 
 
@@ -56,7 +76,19 @@ class Ledger:
             if sql.execute("SELECT count(*) FROM batches WHERE ended_at IS NULL").fetchone()[0] >= MAX_UNFINISHED:
                 raise Refusal(Code.QUEUE_FULL, f"{MAX_UNFINISHED} batches are unfinished. Wait for one, or cancel one.")
             sql.execute("INSERT INTO batches VALUES (?, ?, NULL, ?)", (batch.id, file.id, _as_text(batch)))
+            if batch.owner:
+                sql.execute("INSERT INTO file_owners VALUES (?, ?)", (batch.id, batch.owner))
         return batch
+
+    @in_thread
+    def recover_owners(self) -> None:
+        """Gives batches and their result files back to their owners, after a release without named keys has run.
+
+        Such a release drops the owner from the JSON of each batch that it works on, but leaves `file_owners` alone.
+        """
+        with self.database.sql as sql:
+            for statement in _MEND_OWNERS:
+                sql.execute(statement)
 
     @in_thread
     def get(self, batch_id: str, rights: Rights) -> Batch:
@@ -135,6 +167,7 @@ class Ledger:
         """
         with self.database.sql as sql:
             sql.execute(query, (time.time() - KEPT_SECONDS, MAX_KEPT))
+            sql.execute(_FORGET_OWNERS)
 
     @in_thread
     def _records_after(self, batch_id: str, line: int, error_flags: Sequence[bool]) -> tuple[int, bytes]:

@@ -105,6 +105,7 @@ class Runner:
     async def _open(self) -> None:
         await self._database.open()
         await self.files.recover()
+        await self.ledger.recover_owners()
         self._ended.extend(await self.ledger.last_ended(SHOWN_ENDED))
         self._is_open = True
 

@@ -10,6 +10,8 @@ import pytest
 
 from llamasup.batch.database import VERSION
 from tests.rig.batches import Handle, answer_in, by_prompt, echo, ids_of, prompt_in, requests, submit, upload
+from tests.rig.fleet import KEY
+from tests.rig.rights import as_client, with_keys
 from tests.rig.upstream import stay_silent
 from tests.rig.waiting import eventually
 
@@ -67,6 +69,25 @@ def test_a_lost_store_is_refused_and_its_uploads_stay(make_daemon):
         assert daemon.launch().process.wait(20) == 1
         assert daemon.log.count("is missing or empty") == count
         assert (daemon.state / "batches/uploads" / file_id).read_bytes() == b"{}"
+
+
+def test_batches_keep_their_owner_across_a_release_that_knows_no_owners(make_daemon, upstream):
+    up = upstream(by_prompt({"id-0": echo}, stay_silent))
+    daemon = with_keys(make_daemon(key=KEY, servers={"up": up.server()}), "ada").start()
+    ada = as_client(daemon, "ada")
+    ended = submit(ada, requests(1))
+    ended.wait()
+    unfinished = submit(ada, requests(2))
+    eventually(lambda: unfinished.done == 1)
+    daemon.stop()
+    edit_store(daemon, "UPDATE batches SET state = json_remove(state, '$.owner')")
+    edit_store(daemon, "DELETE FROM file_owners WHERE id IN (SELECT id FROM files WHERE batch_id IS NOT NULL)")
+    daemon.configure(clients={"ada": {"models": []}})
+    daemon.start()
+    assert [batch["id"] for batch in ada.http.get("/v1/batches").json()["data"]] == [unfinished.id, ended.id]
+    assert ids_of(ended.outputs()) == ["id-0"]
+    unfinished.wait()
+    assert [line["error"]["code"] for line in unfinished.errors()] == ["forbidden"]
 
 
 def test_batches_and_files_expire(start, upstream):
