@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import msgspec
 
 from llamasup.errors import Code, LlamasupError, Refusal
-from llamasup.system.files import NO_ROOM
+from llamasup.system.files import NO_ROOM, advice_on_owner
 
 # The step at index n takes a store of version n to n + 1. A step that has been released never changes.
 MIGRATIONS = (
@@ -115,7 +115,9 @@ class Database:
         except (OSError, sqlite3.DatabaseError) as error:
             if _is_for_lack_of_room(error):
                 raise self._disk_is_full() from None
-            fix = f"If it is damaged, move {self.folder} away to start without its batches."
+            fix = (
+                advice_on_owner(self.path) or f"If it is damaged, move {self.folder} away to start without its batches."
+            )
             raise LlamasupError(f"cannot open {self.path}: {error}. {fix}") from None
 
     def _check_no_upload_is_left(self) -> None:
@@ -135,7 +137,8 @@ class Database:
         if isinstance(error, msgspec.DecodeError):
             text = f"{self.path} is damaged: {error}. Move {self.folder} away to start without its batches."
             return Refusal(Code.INTERNAL_ERROR, text)
-        text = f"The batch store in {self.folder} cannot be used: {error}. Check its disk, quota and permissions."
+        fix = advice_on_owner(self.path) or advice_on_owner(self.uploads) or "Check its disk, quota and permissions."
+        text = f"The batch store in {self.folder} cannot be used: {error}. {fix}"
         return Refusal(Code.INTERNAL_ERROR, text)
 
     def _disk_is_full(self) -> Refusal:

@@ -21,6 +21,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.history.database import Database, Ended, NewerHistory, is_damage
 from llamasup.history.history import Became, Event, History, Topic
 from llamasup.history.trace import Trace
+from llamasup.system.files import advice_on_owner
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,9 @@ class Records:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._run_in_thread, work)
         except (sqlite3.Error, OSError, NewerHistory) as error:
-            raise Refusal(Code.INTERNAL_ERROR, f"The history in {self._path} cannot be used: {error}.") from None
+            text = f"The history in {self._path} cannot be used: {error}."
+            advice = advice_on_owner(self._path)
+            raise Refusal(Code.INTERNAL_ERROR, f"{text} {advice}" if advice else text) from None
 
     # The methods below run on `_thread`.
 

@@ -1,8 +1,10 @@
-"""Writes files atomically, and locks the state folder."""
+"""Writes files atomically, locks the state folder, and says what to do about state that another user owns."""
 
 import errno
 import fcntl
 import os
+import pwd
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -70,6 +72,35 @@ def write_atomically(path: Path, text: str) -> None:
         file.write(text)
 
 
+def advice_on_owner(path: Path) -> str | None:
+    """Says how to take over a stored file, if we cannot use it or its folder because another user owns that.
+
+    It returns None otherwise, and also if the file is known not to exist, since its folder may then not be llamasup's.
+    """
+    try:
+        path.stat()
+    except PermissionError:
+        pass
+    except OSError:
+        return None
+    for each, needed in ((path.parent, os.R_OK | os.W_OK | os.X_OK), (path, os.R_OK | os.W_OK)):
+        with suppress(OSError):
+            owner = each.stat().st_uid
+            if owner != os.geteuid() and not os.access(each, needed, effective_ids=True):
+                user = _name_of(os.geteuid())
+                command = shlex.join(["sudo", "chown", "-R", user, str(path.parent.resolve())])
+                return f"{each} belongs to {_name_of(owner)}, but llamasup runs as {user}. To keep its data: {command}"
+    return None
+
+
+def _name_of(uid: int) -> str:
+    """Returns a user's name, or the id as text if it has no name."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
 @contextmanager
 def exclusive_state_dir(folder: Path) -> Iterator[None]:
     """Locks the folder for this process while the block runs. The kernel drops the lock however the process ends."""
@@ -77,7 +108,8 @@ def exclusive_state_dir(folder: Path) -> Iterator[None]:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (folder / "lock").open("a+")
     except OSError as error:
-        raise LlamasupError(f"cannot use the state folder {folder}: {error.strerror}. Set state_dir.") from None
+        fix = advice_on_owner(folder / "lock") or "Set state_dir."
+        raise LlamasupError(f"cannot use the state folder {folder}: {error.strerror}. {fix}") from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from llamasup.errors import LlamasupError
-from llamasup.system.files import write_atomically
+from llamasup.system.files import advice_on_owner, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except OSError as error:
-        raise LlamasupError(f"cannot read {path}: {error.strerror}") from None
+        raise LlamasupError(f"cannot read {path}: {_explain(error, path)}") from None
     except (ValueError, KeyError, TypeError, RecursionError):
         _set_aside(path, "it is not the JSON that llamasup wrote")
         return {}
@@ -50,7 +50,12 @@ def write_versioned(path: Path, version: int, data: dict[str, Any]) -> None:
     try:
         write_atomically(path, json.dumps({"version": version, **data}, indent=1))
     except OSError as error:
-        raise LlamasupError(f"cannot write {path}: {error.strerror}") from None
+        raise LlamasupError(f"cannot write {path}: {_explain(error, path)}") from None
+
+
+def _explain(error: OSError, path: Path) -> str:
+    advice = advice_on_owner(path)
+    return f"{error.strerror}. {advice}" if advice else str(error.strerror)
 
 
 def _set_aside(path: Path, why: str) -> None:
