@@ -55,6 +55,7 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 8388608;
 """
 _SQLITE_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+_SQLITE_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -134,7 +135,7 @@ class Database:
     def _as_refusal(self, error: Exception) -> Refusal:
         if _is_for_lack_of_room(error):
             return self._disk_is_full()
-        if isinstance(error, msgspec.DecodeError):
+        if _is_damage(error):
             text = f"{self.path} is damaged: {error}. Move {self.folder} away to start without its batches."
             return Refusal(Code.INTERNAL_ERROR, text)
         fix = advice_on_owner(self.path) or advice_on_owner(self.uploads) or "Check its disk, quota and permissions."
@@ -147,6 +148,10 @@ class Database:
 
 def _is_for_lack_of_room(error: Exception) -> bool:
     return getattr(error, "errno", 0) in NO_ROOM or getattr(error, "sqlite_errorname", "") in _SQLITE_NO_ROOM
+
+
+def _is_damage(error: Exception) -> bool:
+    return isinstance(error, msgspec.DecodeError) or getattr(error, "sqlite_errorname", "").startswith(_SQLITE_DAMAGE)
 
 
 class _HasDatabase(Protocol):

@@ -51,6 +51,18 @@ def test_a_newer_or_damaged_store_is_refused_and_left_alone(make_daemon, is_dama
     assert path.read_bytes() == before
 
 
+def test_a_store_with_damaged_pages_gets_a_way_out(make_daemon):
+    daemon = make_daemon()
+    edit_store(daemon, (FIXTURE / "store.sql").read_text())
+    edit_store(daemon, "CREATE TABLE file_owners (id TEXT PRIMARY KEY, owner TEXT NOT NULL)")
+    path = daemon.state / "batches/store.sqlite"
+    whole = path.read_bytes()
+    path.write_bytes(whole[:4096].ljust(len(whole), b"\0"))  # the first page, with the schema, stays
+    assert daemon.launch().process.wait(60) == 1
+    assert f"{path} is damaged" in daemon.log
+    assert f"Move {path.parent} away" in daemon.log
+
+
 def test_a_lost_store_is_refused_and_its_uploads_stay(make_daemon):
     daemon = make_daemon()
     edit_store(daemon, "PRAGMA journal_mode = WAL")  # as a kill during the first start leaves it
