@@ -147,7 +147,7 @@ def _needs_an_admin(request: web.Request, audience: Audience, rights: Rights) ->
 
 def _not_an_admin(rights: Rights) -> Refusal:
     if rights.name:
-        return Refusal(Code.FORBIDDEN, f"This is for admins, and the key of {rights.name} is none.")
+        return Refusal(Code.FORBIDDEN, f"This needs an admin's key, and {rights.name} is not an admin.")
     return Refusal(Code.FORBIDDEN, "This is an admin action, and needs a key from admin_keys_file.")
 
 

@@ -36,7 +36,9 @@ class Client:
             local = Contact(DEFAULT_URL)  # --url names the daemon, so the default config is not needed
         self.url = _base_url(url or "") or local.url
         # A key that was read from this machine's files is never sent to another daemon.
-        key = os.environ.get("LLAMASUP_API_KEY", "").strip() or (local.key if self.url == local.url else None)
+        self._local_key = local.key if self.url == local.url else None
+        self._given_key = os.environ.get("LLAMASUP_API_KEY", "").strip()
+        key = self._given_key or self._local_key
         try:
             self.http = httpx.Client(
                 base_url=self.url,
@@ -71,10 +73,22 @@ class Client:
             data = response.json()
             if response.is_success or "error" not in data:
                 return data
-            hint = " Set LLAMASUP_API_KEY." if response.status_code == 401 else ""
-            raise LlamasupError(data["error"]["message"] + hint)
+            raise LlamasupError(data["error"]["message"] + self._hint_about_key(response.status_code))
         except (ValueError, KeyError, TypeError):
             raise LlamasupError(f"what answers at {self.url} is not llamasup ({response.status_code})") from None
+
+    def _hint_about_key(self, status: int) -> str:
+        """Returns what to add to an error with this HTTP status. It is empty unless the key may be at fault."""
+        if not self._given_key:
+            return " Set LLAMASUP_API_KEY." if status == 401 else ""
+        if status not in (401, 403):
+            return ""
+        hint = " The key came from LLAMASUP_API_KEY."
+        if len(self._given_key.split()) > 1:
+            hint += " That must hold the key alone, without the name that follows it in the key file."
+        if self._local_key:
+            hint += " On this machine, unset the variable to use the daemon's own key."
+        return hint
 
     @overload
     def convert(self, data: object, shape: type[View]) -> View: ...

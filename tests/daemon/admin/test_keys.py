@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from llamasup.errors import ConfigError
+from llamasup.errors import ConfigError, LlamasupError
 from llamasup.library.keys import adding_key
 from tests.rig import quick
 from tests.rig.daemon import error_of, gpu, presets, run_cli, served_by
@@ -19,13 +19,26 @@ from tests.rig.rights import key_of, with_keys
 from tests.rig.waiting import eventually, process_state, throughout
 
 
-def test_keys_are_added_listed_and_removed(start, upstream):
+def test_keys_are_added_listed_and_removed(start, upstream, monkeypatch):
     daemon = start(key=KEY, servers={"up": upstream().server()}, clients={"kid": {"models": "up/m", "may_swap": False}})
     file = daemon.folder / "keys"
     before = file.read_bytes()
-    header = {"Authorization": f"Bearer {daemon.cli('key', 'add', 'kid').stdout.strip()}"}
+    key = daemon.cli("key", "add", "kid").stdout.strip()
+    header = {"Authorization": f"Bearer {key}"}
     assert served_by(daemon.chat("up/m", headers=header)) == "up/m"
     assert "has a key already" in daemon.cli("key", "add", "kid").stderr
+
+    def refusal_with(variable, *words):
+        with monkeypatch.context() as patch, pytest.raises(LlamasupError) as raised:
+            patch.setenv("LLAMASUP_API_KEY", variable)
+            quick.run(daemon, *words)
+        return str(raised.value)
+
+    for words in (["status"], ["reload"], ["key", "add", "other"]):
+        refusal = refusal_with(key, *words)
+        assert "kid is not an admin. The key came from LLAMASUP_API_KEY. On this machine, unset" in refusal
+    assert "without the name" in refusal_with(f"{key} kid", "status")
+    assert refusal_with(key, "status", "--url", f"localhost:{daemon.port}").endswith("came from LLAMASUP_API_KEY.")
 
     listed = quick.as_json(daemon, "key", "list")
     assert [(row["name"], row["admin"], row["models"]) for row in listed["keys"]] == [
