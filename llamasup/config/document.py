@@ -134,6 +134,8 @@ def _syntax_problem(path: Path, error: yaml.MarkedYAMLError, lines: list[str]) -
     message = f"not valid YAML: {error.problem}"
     if "\t" in lines[index]:
         message = "YAML allows no tabs here; use spaces"
+    elif error.context == "while scanning an alias" or "undefined alias" in message:
+        message += '. Put a value that starts with * in quotes, as in "*"'
     elif error.context_mark and error.context_mark.line != index:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     return Problem(path, index + 1, message)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from llamasup.config.allow_lists import allow_list_warnings
 from llamasup.config.blanks import blank_warnings
 from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
@@ -48,6 +49,7 @@ def read_plan(settings: Settings) -> Plan:
         text = "is empty, so nothing is served. Add `servers`."
         problems.append(Problem(settings.document.path, None, text, "warning"))
     problems += blank_warnings(settings.document)
+    problems += allow_list_warnings(settings)
     hosted = settings.hosted_servers.items()
     programs = {name: read_program(settings, name, each) for name, each in hosted if isinstance(each, CommandServer)}
     for name, program in programs.items():

@@ -92,6 +92,9 @@ pools:
         ("pause:\n\tlinger: 1s", 2, "no tabs"),
         ("listen: 2000\nlisten: 2001", 2, "already set on line 1"),
         ("listen: 0.0.0.0:2000", 1, "set api_keys_file"),
+        ("allow_hosts: [*]", 1, 'in quotes, as in "*"'),
+        ("allow_hosts:\n  - a\n  - *", 3, 'in quotes, as in "*"'),
+        ("allow_origins: *app", 1, 'in quotes, as in "*"'),
         ("version: 2", 1, "needs an upgrade"),
         ("- a", 1, "expected `key: value` pairs"),
         ("servers:\n  u: {url: 'https://me:secret@a/v1'}", 2, "keys_env"),
@@ -159,6 +162,43 @@ pools:
         (4, "clients.editor.may_swap"),
         (8, "pools.a.redirect.0.when.path"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "entry", "words"),
+    [
+        ("allow_hosts", "llm.lan:38710", "Write llm.lan"),
+        ("allow_hosts", "http://LLM.lan/v1", "Write llm.lan"),
+        ("allow_hosts", "*.lan", "List each name in full"),
+        ("allow_hosts", ".lan", "List each name in full"),
+        ("allow_hosts", "192.168.1.0/24", "Take it out"),
+        ("allow_hosts", "a.lan, b.lan", "one name in each entry"),
+        ("allow_hosts", "[a", "one name in each entry"),
+        ("allow_origins", "localhost:3000", "Write http://localhost:3000"),
+        ("allow_origins", "localhost:*", "Write http://localhost:*"),
+        ("allow_origins", "192.168.1.*", "Write http://192.168.1.*"),
+        ("allow_origins", "http://localhost:3000/chat", "Write http://localhost:3000"),
+        ("allow_origins", "https://*.example.com/*", "Write https://*.example.com"),
+        ("allow_origins", "*.example.com/chat", 'Write "*.example.com"'),
+        ("allow_origins", "https://chat.lan:443", "Write https://chat.lan"),
+        ("allow_origins", "file://", "Write file://*"),
+        ("allow_origins", "http://a, http://b", "one origin in each entry"),
+    ],
+)
+def test_an_allowed_host_or_origin_that_never_matches_is_pointed_out(load, setting, entry, words):
+    (problem,) = read_plan(load(f'{setting}:\n  - "*"\n  - "{entry}"\n')).problems
+    assert (problem.severity, problem.line) == ("warning", 3)
+    assert words in problem.message
+    assert f"{words}/" not in problem.message and f"{words}:" not in problem.message
+
+
+def test_allowed_hosts_and_origins_that_can_match_get_no_warning(load):
+    settings = load("""\
+allow_hosts: ["*", LLM.lan, my_box, 10.0.0.2, "::1"]
+allow_origins: ["*", "null", "HTTP://a.lan:3000/", "moz-extension://*", "*.example.com", "*://a.lan", "http*://a.lan",
+  "chrome-extension*", "tauri:*", "http://[::1]:8080", "http://a.lan:443", "*//a.lan"]
+""")
+    assert read_plan(settings).problems == []
 
 
 def test_each_host_runs_the_servers_that_name_it(load):
