@@ -9,20 +9,24 @@ MIB = 2**20
 GIB = 2**30
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12, "kib": KIB, "mib": MIB, "gib": GIB, "tib": 2**40}
+_BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40}
 _TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-5][0-9])")
-_AMOUNT = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z%]+)\s*")
+_AMOUNT = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]+)?)\s*([a-z%]+)\s*", re.IGNORECASE)
 
 
 def _amount(value: object, units: dict[str, float] | dict[str, int], example: str) -> float:
-    """Adds up the numbers with units in a text such as `1h30m`, or raises a ValueError that gives `example`."""
-    text = str(value).strip().lower()
+    """Adds up the numbers with units in a text such as `1h30m`, or raises a ValueError that says what to write."""
+    text = str(value).strip()
     if text == "0":
         return 0
     parts = _AMOUNT.findall(text)
-    if not parts or _AMOUNT.sub("", text) or any(unit not in units for _, unit in parts):
+    if not parts or _AMOUNT.sub("", text):
         raise ValueError(f"'{value}' needs a number and a unit, such as {example}")
-    return sum(float(number) * units[unit] for number, unit in parts)
+    factors = {unit.lower(): factor for unit, factor in units.items()}
+    for _, unit in parts:
+        if unit.lower() not in factors:
+            raise ValueError(f"'{value}' has the unknown unit '{unit}'; the units are {', '.join(units)}")
+    return sum(float(number) * factors[unit.lower()] for number, unit in parts)
 
 
 def parse_duration(value: object) -> float:

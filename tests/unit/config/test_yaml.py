@@ -95,6 +95,8 @@ pools:
         ("allow_hosts: [*]", 1, 'in quotes, as in "*"'),
         ("allow_hosts:\n  - a\n  - *", 3, 'in quotes, as in "*"'),
         ("allow_origins: *app", 1, 'in quotes, as in "*"'),
+        ("pause: {linger: 1h2hr}", 1, "unknown unit 'hr'; the units are ms, s, sec, m, min, h, d"),
+        (GOOD.replace("1.5GiB", "1G"), 7, "unknown unit 'G'; the units are B, KB, MB, GB, TB, KiB, MiB, GiB, TiB"),
         ("version: 2", 1, "needs an upgrade"),
         ("- a", 1, "expected `key: value` pairs"),
         ("servers:\n  u: {url: 'https://me:secret@a/v1'}", 2, "keys_env"),
@@ -209,7 +211,7 @@ def test_each_host_runs_the_servers_that_name_it(load):
 
 def test_units():
     assert [parse_duration(text) for text in ("1h30m", "500 ms", "0")] == [5400, 0.5, 0]
-    assert [parse_size(text) for text in ("1850MiB", "1GB")] == [1850 * 2**20, 10**9]
+    assert [parse_size(text) for text in ("1850MiB", "1GB", "2 kib")] == [1850 * 2**20, 10**9, 2048]
 
 
 def test_a_keys_file_forgives_its_editor_and_never_quotes_a_key(tmp_path):
