@@ -76,7 +76,7 @@ def list_keys(url: Url = None, config: ConfigFile = None, as_json: AsJson = Fals
         (
             each.name or "(no name)",
             "yes" if each.admin else "no",
-            "all" if each.models is None else ", ".join(each.models) or "none",
+            "(all)" if each.models is None else ", ".join(each.models) or "(none)",
             each.priority,
             "yes" if each.may_swap else "no",
         )

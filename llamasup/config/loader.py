@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,18 @@ _PLAIN_WORDS = {
     "bool_parsing": "expected true or false",
     "int_parsing": "expected a whole number",
     "float_parsing": "expected a number",
+}
+# What to write for "never", "always" or "no limit", for which these settings have no word.
+_INSTEAD_OF_A_WORD = {
+    "idle_unload": "To keep idle models loaded, leave the setting out; on a standby or a command server, write 365d.",
+    "spill_after": "To wait for a busy tier without end, leave the setting out.",
+    "batch_hours": "To run batches at any hour, leave the setting out.",
+    "parallel": "For no limit on a `url` server, leave the setting out.",
+    "first_token": "To wait as long as `timeout`, leave the setting out.",
+}
+_HOW_TO_TURN_OFF = {
+    "warm_return": "It is on by default. To turn it off, write warm_return: {enabled: false}",
+    "history": "It is on by default. To store none, write history: {disk: 0}",
 }
 _PYDANTIC_MARKS = ("[key]", "[owned]", "[command]", "[url]")
 _SECTIONS_OF_MARKS: dict[object, type[Section]] = {"[url]": UrlServer, "[command]": CommandServer}
@@ -142,13 +155,35 @@ def _explain(document: Document, error: ErrorDetails) -> Problem:
     """Turns one of pydantic's errors into a problem with a line number and plain words."""
     keys = [key for key in error["loc"] if key not in _PYDANTIC_MARKS]
     if error["type"] == "extra_forbidden":
-        known = _settings_at(error["loc"][:-1])
-        hint = did_you_mean(str(keys[-1]), known) or f" The settings here are {', '.join(known)}."
+        hint = _hint_for_unknown(str(keys[-1]), _settings_at(error["loc"][:-1]))
         return document.problem(keys, f"unknown setting.{hint}")
     if keys == ["version"]:
         return document.problem(keys, f"this llamasup reads version {CONFIG_VERSION}; a later one needs an upgrade")
     message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-    return document.problem(keys, _PLAIN_WORDS.get(error["type"], message))
+    message = _PLAIN_WORDS.get(error["type"], message)
+    advice = _advice_for(keys, error)
+    return document.problem(keys, f"{message}. {advice}" if advice else message)
+
+
+def _hint_for_unknown(name: str, known: list[str]) -> str:
+    """Returns a sentence that helps to correct the setting `name`, which is not among the `known` ones."""
+    section, _, inner = name.partition(".")
+    if inner and section in known:
+        return f" Write it as {section}: {{{inner}: ...}}."
+    return did_you_mean(name, known) or f" The settings here are {', '.join(known)}."
+
+
+def _advice_for(keys: KeyPath, error: ErrorDetails) -> str | None:
+    """Returns what to write instead of a single value for a whole section, or of a word or a zero for an amount."""
+    value = error["input"]
+    if not keys or not isinstance(value, str | int | float):
+        return None
+    name = str(keys[-1])
+    if error["type"] != "model_type":
+        return None if re.search("[1-9]", str(value)) else _INSTEAD_OF_A_WORD.get(name)
+    if len(keys) == 1 and name in _HOW_TO_TURN_OFF:
+        return _HOW_TO_TURN_OFF[name]
+    return f"The settings here are {', '.join(_settings_at(error['loc']))}."
 
 
 def _settings_at(keys: KeyPath) -> list[str]:

@@ -16,6 +16,8 @@ from llamasup.llama.spec import model_set_of
 from llamasup.policy.rights import key_for_peers
 from llamasup.programs.program import Program, read_program
 
+_WORDS_FOR_ALL = ("all", "(all)", "any", "*")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -99,7 +101,10 @@ def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Ite
             hint = did_you_mean(name, key_names) or f" Run `llamasup key add {name}`."
             yield document.warning(["clients", name], f"no key has this name, so it holds for nobody.{hint}")
         for model in client.models or ():
-            if knows_all and model not in known and model.partition("/")[2] not in known:
+            if model.lower() in _WORDS_FOR_ALL and model not in known:
+                text = f"'{model}' is read as the name of one pool or model. To allow every model, leave `models` out."
+                yield document.warning(["clients", name, "models"], text)
+            elif knows_all and model not in known and model.partition("/")[2] not in known:
                 text = f"there is no pool or model '{model}'.{did_you_mean(model, known)}"
                 yield document.warning(["clients", name, "models"], text)
     if len(config.hosts) > 1 and settings.api_keys and not key_for_peers(settings):

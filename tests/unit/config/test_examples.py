@@ -29,6 +29,13 @@ def test_the_manual_names_every_setting_and_error_code():
     assert [code for code in Code if f"`{code}`" not in api] == []
 
 
+def test_a_default_in_the_manuals_tables_is_a_value_as_code_or_else_words_in_brackets():
+    text = "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "access.md"))
+    defaults = [cell.strip() for cell in re.findall(r"^\| `[^|]*\|([^|]*)\|.*\|$", text, re.M)]
+    assert len(defaults) > 70
+    assert [cell for cell in defaults if not re.fullmatch(r"(`[^`]+`)? ?(\(.+\))?", cell)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -97,6 +97,17 @@ pools:
         ("allow_origins: *app", 1, 'in quotes, as in "*"'),
         ("pause: {linger: 1h2hr}", 1, "unknown unit 'hr'; the units are ms, s, sec, m, min, h, d"),
         (GOOD.replace("1.5GiB", "1G"), 7, "unknown unit 'G'; the units are B, KB, MB, GB, TB, KiB, MiB, GiB, TiB"),
+        ("warm_return: off", 1, "write warm_return: {enabled: false}"),
+        ("warm_return: true", 1, "on by default"),
+        ("history: off", 1, "write history: {disk: 0}"),
+        ("pause: 10s", 1, "The settings here are linger, patience, batch_hours."),
+        ("pause.linger: 10s", 1, "Write it as pause: {linger: ...}."),
+        ("pause: {batch_hours: always}", 1, "To run batches at any hour, leave the setting out."),
+        ("servers:\n  g: {device: gpu, presets: x, idle_unload: never}", 2, "leave the setting out"),
+        ("servers:\n  g: {device: gpu, presets: x, idle_unload: 0s}", 2, "leave the setting out"),
+        ("servers:\n  u: {url: 'http://a', parallel: no limit}", 2, "leave the setting out"),
+        ("servers:\n  u: {url: 'http://a', per_key: {parallel: 0}}", 2, "leave the setting out"),
+        (SERVERS + "pools:\n  p: {use: g/a, spill_after: never}", 5, "leave the setting out"),
         ("version: 2", 1, "needs an upgrade"),
         ("- a", 1, "expected `key: value` pairs"),
         ("servers:\n  u: {url: 'https://me:secret@a/v1'}", 2, "keys_env"),
@@ -201,6 +212,22 @@ allow_origins: ["*", "null", "HTTP://a.lan:3000/", "moz-extension://*", "*.examp
   "chrome-extension*", "tauri:*", "http://[::1]:8080", "http://a.lan:443", "*//a.lan"]
 """)
     assert read_plan(settings).problems == []
+
+
+@pytest.mark.parametrize("servers", ["", "servers: {u: {url: 'http://a'}}\n"])
+def test_a_client_with_all_as_its_models_is_told_what_to_write(load, tmp_path, servers):
+    (tmp_path / "keys").write_text("sk-a kid\n")
+    settings = load(f"api_keys_file: keys\nclients:\n  kid: {{models: all}}\n{servers}")
+    (problem,) = read_plan(settings).problems
+    assert (problem.severity, problem.line) == ("warning", 3)
+    assert "To allow every model, leave `models` out." in problem.message
+    assert rights_of_keys(settings)["sk-a"].models == ("all",)
+
+
+def test_a_pool_may_be_called_all(load, tmp_path):
+    (tmp_path / "keys").write_text("sk-a kid\n")
+    rest = "servers: {u: {url: 'http://a', private: true}}\npools: {all: {use: u/m}}"
+    assert read_plan(load(f"api_keys_file: keys\nclients: {{kid: {{models: all}}}}\n{rest}")).problems == []
 
 
 def test_each_host_runs_the_servers_that_name_it(load):
