@@ -11,6 +11,7 @@ from llamasup.cli.options import AsJson, ConfigFile, Url, Yes
 from llamasup.cli.output import console, print_json, say, table
 from llamasup.config.locations import default_config
 from llamasup.protocol.views.library import KeyChange, Keys
+from llamasup.system.logs import one_line
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Add, list and remove named keys.")
 
@@ -31,13 +32,20 @@ def add(name: Name, yes: Yes = False, url: Url = None, config: ConfigFile = None
         from llamasup.library.keys import adding_key
 
         path = config or default_config()
-        with adding_key(path, name, lambda question: ask_first(question, is_given=yes)) as key:
-            change = KeyChange(name=name, key=key, reloaded=_put_in_force(path))
+        with adding_key(path, name, lambda question: ask_first(question, is_given=yes)) as added:
+            new_keys_file = str(added.new_keys_file) if added.new_keys_file else None
+            change = KeyChange(name=name, key=added.key, new_keys_file=new_keys_file, reloaded=_put_in_force(path))
     if as_json:
         print_json(change)
         return
     print(change.key)
     typer.echo(f"That is the key of {name}.{'' if change.reloaded else f' {_NOT_IN_FORCE}'}", err=True)
+    if change.new_keys_file:
+        place = f"{change.new_keys_file} on the daemon's machine" if url else change.new_keys_file
+        typer.echo(one_line(f"Wrote {place}, with a key for you too: the one with no name."), err=True)
+        typer.echo(
+            "The config now sets api_keys_file, so every client needs a key. Give your clients your key.", err=True
+        )
 
 
 @app.command()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from llamasup.config.keys import KEY_NAME, new_key, read_key_lines
 from llamasup.config.loader import load_settings, read_config
@@ -14,9 +15,14 @@ from llamasup.setup.draft import KEYS_FILE
 from llamasup.setup.layout import system_layout
 
 
+class AddedKey(NamedTuple):
+    key: str
+    new_keys_file: Path | None  # the key file, if it was created for this key
+
+
 @contextmanager
-def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[str]:
-    """Adds a key called `name`, and yields the key.
+def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[AddedKey]:
+    """Adds a key called `name`, and yields it.
 
     If the config has no `api_keys_file`, `ask` is first called with a question for the user, and must raise if the user
     declines. A key file is then created, with a second key that has no name, and `api_keys_file` is set to that file.
@@ -27,6 +33,7 @@ def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iter
     config, document = read_config(config_path)
     if not config.api_keys_file and "api_keys_file" in document.data:
         raise ConfigError([document.problem(["api_keys_file"], "has no value. Name a file, or take this line out.")])
+    new_keys_file = None
     with ExitStack() as changes:
         if config.api_keys_file:
             file = _editable(config.api_keys_file)
@@ -37,10 +44,11 @@ def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iter
             yaml = _editable(config_path)
             ask("No keys are needed yet. With this one, every client needs a key. Go on?")
             text = f"# The key with no name is yours, and the one that hosts call each other with.\n{new_key()}\n"
-            changes.enter_context(_new_file(config_path.with_name(KEYS_FILE), f"{text}{key} {name}\n"))
+            new_keys_file = config_path.absolute().with_name(KEYS_FILE)
+            changes.enter_context(_new_file(new_keys_file, f"{text}{key} {name}\n"))
             changes.enter_context(yaml.changed_to(yaml.with_text(f"api_keys_file: {KEYS_FILE}\n")))
         load_settings(config_path)
-        yield key
+        yield AddedKey(key, new_keys_file)
 
 
 @contextmanager

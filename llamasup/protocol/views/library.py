@@ -69,4 +69,5 @@ class Keys(Struct, kw_only=True):
 class KeyChange(Struct, kw_only=True):
     name: str
     key: str | None = None  # the key itself, if it was just added
+    new_keys_file: str | None = None  # the path of the key file, if this change created it and so turned keys on
     reloaded: bool = False

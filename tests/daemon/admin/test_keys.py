@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from llamasup.config.keys import read_keys
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.library.keys import adding_key
 from tests.rig import quick
@@ -23,7 +24,9 @@ def test_keys_are_added_listed_and_removed(start, upstream, monkeypatch):
     daemon = start(key=KEY, servers={"up": upstream().server()}, clients={"kid": {"models": "up/m", "may_swap": False}})
     file = daemon.folder / "keys"
     before = file.read_bytes()
-    key = daemon.cli("key", "add", "kid").stdout.strip()
+    added = daemon.cli("key", "add", "kid")
+    assert added.stderr == "That is the key of kid.\n"
+    key = added.stdout.strip()
     header = {"Authorization": f"Bearer {key}"}
     assert served_by(daemon.chat("up/m", headers=header)) == "up/m"
     assert "has a key already" in daemon.cli("key", "add", "kid").stderr
@@ -57,7 +60,12 @@ def test_the_first_key_is_made_only_after_asking_and_leaves_the_admin_one(start,
     assert "every client needs a key" in daemon.cli("key", "add", "kid", input="").stderr
     assert daemon.chat("up/m").is_success
 
-    key = daemon.cli("key", "add", "kid", "--yes").stdout.strip()
+    added = daemon.cli("key", "add", "kid", "--yes")
+    key = added.stdout.strip()
+    owners_key = read_keys(daemon.folder / "keys")[0]
+    assert "every client needs a key" in added.stderr
+    assert f"{daemon.folder / 'keys'}, with a key for you" in added.stderr
+    assert owners_key not in added.stdout + added.stderr
     assert error_of(daemon.chat("up/m")) == (401, "invalid_api_key")
     assert daemon.chat("up/m", headers={"x-api-key": key}).is_success
     assert daemon.cli("status").returncode == 0
@@ -82,6 +90,7 @@ def test_the_first_key_can_be_agreed_to_from_another_machine(make_daemon):
 
     added = run_cli(*words, "--yes", env={"LLAMASUP_API_KEY": KEY})
     assert added.returncode == 0, added.stderr
+    assert f"{daemon.folder / 'keys'} on the daemon's machine, with a key for you" in added.stderr
     assert error_of(daemon.http.get("/v1/models")) == (401, "invalid_api_key")
     assert daemon.http.get("/v1/models", headers={"x-api-key": added.stdout.strip()}).is_success
 
