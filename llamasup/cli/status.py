@@ -29,6 +29,8 @@ def status(
     """Show on one screen what is wrong, what is loaded, and why requests wait."""
     if watch and as_json:
         raise typer.BadParameter("--watch draws a screen, so it does not go with --json")
+    if watch and (not console().is_terminal or console().is_dumb_terminal):
+        raise typer.BadParameter("--watch needs a terminal that can redraw. For a file or a pipe, leave it out")
     client = Client(url, config)
     if watch:
         _watch(client, show_all=show_all)

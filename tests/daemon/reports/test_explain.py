@@ -237,6 +237,10 @@ def test_status_of_a_busy_host_fits_one_screen(start, upstream):
         ("up/m", 61),
     ]
 
+    piped = daemon.cli("status", "--watch")
+    assert (piped.returncode, piped.stdout) == (2, "")
+    assert "needs a terminal" in piped.stderr
+
     ours, theirs = pty.openpty()
     command = [*LLAMASUP, "status", "--watch", "--config", daemon.config_file]
     size = {"COLUMNS": "80", "LINES": "24", "TERM": "xterm"}
