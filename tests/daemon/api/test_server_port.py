@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import signal
+import subprocess
 import threading
 
 import pytest
 from aiohttp import web
 
 from llamasup.api.model_events import MAX_LISTENERS
-from tests.rig.daemon import CHAT_PATH, chat_body, error_of, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, LLAMASUP, chat_body, error_of, gpu, presets, served_by
 from tests.rig.fleet import started_hosts
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, throughout
@@ -124,6 +126,28 @@ def test_a_load_that_waits_on_a_servers_port_shows_in_status_and_can_be_called_o
         assert (action["action"], action["target"]) == ("load", "gpu/b")
         daemon.admin("cancel", id=action["id"]).raise_for_status()
         assert error_of(loading.result()) == (409, "request_cancelled")
+
+
+def test_ctrl_c_calls_off_a_waiting_load_but_not_an_unload_and_says_so(serve, current):
+    daemon = serve(presets("a", "b"), current)
+
+    def interrupted(*words):
+        command = [*LLAMASUP, *words, "--config", daemon.config_file]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                eventually(lambda: daemon.status()["actions"])
+            finally:
+                process.send_signal(signal.SIGINT)
+            said = process.stderr.read()
+        assert process.returncode == 130
+        eventually(lambda: not daemon.status()["actions"])
+        return said
+
+    with daemon.stream("a"):
+        assert "The load is called off" in interrupted("load", "b")
+        assert "The unload goes on" in interrupted("unload", "a")
+    eventually(lambda: daemon.model("gpu/a")["state"] == "unloaded")
+    assert (daemon.model("gpu/b")["state"], daemon.loads()) == ("unloaded", 1)
 
 
 def test_calling_off_one_of_two_unloads_of_a_model_ends_both(serve, current):
