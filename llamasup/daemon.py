@@ -167,7 +167,8 @@ class Daemon:
             for_admins += admin.routes() + self._reports.routes() + self._dashboard.routes()
             for_admins += FileChangeRoutes(fleet, self._access, self._bodies).routes()
         routes_for = {Audience.CLIENTS: for_clients, Audience.PAGES: models.page_routes(), Audience.ADMINS: for_admins}
-        return RequestGate(self._dispatcher, self._access, self._connections).app(routes_for)
+        gate = RequestGate(self._dispatcher, self._access, self._connections)
+        return gate.app(routes_for, server, fleet.settings.config.listen.port)
 
     async def _status(self) -> StatusView:
         return await status_view(self._fleet, self._dispatcher.breakers, self._batches.views())

@@ -18,6 +18,7 @@ from llamasup.system.tasks import shortage_in
 log = logging.getLogger(__name__)
 
 _ANY_PATH = r"/{path:[\s\S]*}"
+_ON_THE_MAIN_PORT = ("/admin/", "/v1/files", "/v1/batches")
 
 
 class RequestGate:
@@ -28,11 +29,16 @@ class RequestGate:
         self._access = access
         self._connections = connections
 
-    def app(self, routes_for: Mapping[Audience, Iterable[web.RouteDef]]) -> web.Application:
-        """Returns an application that serves the routes in `routes_for`, each restricted to its audience."""
+    def app(
+        self, routes_for: Mapping[Audience, Iterable[web.RouteDef]], server: str | None, main_port: int
+    ) -> web.Application:
+        """Returns an application that serves the routes in `routes_for`, each restricted to its audience.
+
+        `server` names the server whose own port this is, and is None for the main port.
+        """
         app = web.Application()
         health = [web.get(path, self._health) for path in OPEN_PATHS]
-        fallback = web.route("*", _ANY_PATH, _no_route)
+        fallback = web.route("*", _ANY_PATH, partial(_no_route, server, main_port))
         for audience, routes in ((Audience.CLIENTS, health), *routes_for.items(), (Audience.CLIENTS, [fallback])):
             for route in routes:
                 # Each handler is wrapped directly, since a middleware would add three layers of calls to every request.
@@ -78,7 +84,7 @@ def _has_unfinished_body(request: web.Request) -> bool:
     return not request.content.is_eof() or request.content.exception() is not None
 
 
-async def _no_route(request: web.Request) -> web.StreamResponse:
+async def _no_route(server: str | None, main_port: int, request: web.Request) -> web.StreamResponse:
     path = request.path[:200]
     methods: set[str] = set()
     for resource in request.app.router.resources():
@@ -89,6 +95,10 @@ async def _no_route(request: web.Request) -> web.StreamResponse:
     hint = "The base URL ends in /v1."
     if path.startswith("/v1/v1/"):
         hint = "This client adds /v1 itself, so leave that out of its base URL."
+    elif server and path.startswith(_ON_THE_MAIN_PORT):
+        hint = f"This is the port of the server {server}. Use the main port, {main_port}."
+    elif path.startswith("/admin/"):
+        hint = "Check the path, and that the client and the daemon are of the same release."
     raise Refusal(Code.NOT_FOUND, f"There is no route {path} on this port. {hint}")
 
 

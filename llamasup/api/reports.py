@@ -74,7 +74,13 @@ class ReportRoutes:
             return json_reply(await explain_request(self._fleet, name, rights_of(request), may_ask_peers=may_ask_peers))
         if rights_of(request).restricted_name:
             raise Refusal(Code.FORBIDDEN, "This key may have only its own requests explained. Give a request's id.")
-        explainer = Explainer(self._fleet, self._dispatcher, name)
+        try:
+            explainer = Explainer(self._fleet, self._dispatcher, name)
+        except Refusal as refusal:
+            if refusal.code is not Code.MODEL_NOT_FOUND or not name.startswith("req_"):
+                raise
+            text = f"'{name[:200]}' is not a request's id, which is req_ and 20 hex digits."
+            raise Refusal(refusal.code, f"{text} `llamasup history` lists them.") from None
         if may_ask_peers:
             await explainer.ask_peers_for_ceilings()
         return json_reply(explainer.view())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from llamasup.cli.client import Client
-from llamasup.cli.options import AsJson, ConfigFile, Url
+from llamasup.cli.options import AsJson, ConfigFile, Url, bare_request_id
 from llamasup.cli.output import console, print_json
 
 
@@ -20,7 +20,7 @@ def explain(
     from llamasup.protocol.views.explain import Explanation
 
     client = Client(url, config)
-    answer = client.get("/admin/explain", name=name)
+    answer = client.get("/admin/explain", name=bare_request_id(name))
     explanation: Explanation = client.convert(answer, Explanation)
     if as_json:
         print_json(answer)

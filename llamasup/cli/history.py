@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from llamasup.cli.client import Client
-from llamasup.cli.options import AsJson, ConfigFile, Url, check_duration
+from llamasup.cli.options import AsJson, ConfigFile, Url, bare_request_id, check_duration
 from llamasup.cli.output import clock_time, console, print_json, report, say, table, tokens_in_and_out
 from llamasup.config.units import show_duration, show_number, show_share
 from llamasup.protocol.views.history import By, HistoryView, UsageRow, UsageView
@@ -66,6 +66,7 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """End a request that runs or waits. Its client gets the error request_cancelled."""
+    request_id = bare_request_id(request_id)
     answer = Client(url, config).post("/admin/cancel", id=request_id)
     report(answer, f"{request_id} is cancelled.", as_json=as_json)
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from llamasup.config.units import Address, parse_address, parse_duration
+from llamasup.protocol.headers import REQUEST_ID
 
 ConfigFile = Annotated[
     Path | None,
@@ -43,3 +44,9 @@ def check_duration(text: str | None, hint: str) -> None:
         parse_duration(text or 0)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint=hint) from None
+
+
+def bare_request_id(text: str) -> str:
+    """Returns a request's id without the punctuation that `status` prints round it, and any other text unchanged."""
+    bare = text.strip(" ():")
+    return bare if REQUEST_ID.fullmatch(bare) else text

@@ -21,7 +21,8 @@ def objections_to_reload(
     document = new.settings.document
     for key in ("listen", "state_dir"):
         if getattr(running.settings.config, key) != getattr(new.settings.config, key):
-            yield document.problem([key], "changing this takes a restart: `llamasup init --service`, if installed")
+            fix = "Stop `llamasup serve` and start it again or, if it is a service, run `llamasup init --service`."
+            yield document.problem([key], f"changing this takes a restart. {fix}")
     if running.settings.document.data and not document.data:
         yield Problem(document.path, None, "is empty, as after a failed save")
     for name, catalog in new.catalogs.items():

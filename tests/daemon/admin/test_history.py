@@ -76,9 +76,13 @@ def test_status_shows_progress_and_cancel_ends_a_request_with_an_error(start):
     waiting = in_background(daemon.chat, "a")
     [waiter] = daemon.wait_for_queue(1)
     daemon.admin("cancel", id=waiter["id"]).raise_for_status()
-    assert daemon.cli("cancel", running["id"]).returncode == 0
+    assert daemon.cli("cancel", f"{running['id']}:").returncode == 0
     assert [error_of(each.result()) for each in (waiting, plain)] == [(409, "request_cancelled")] * 2
     assert error_of(daemon.admin("cancel", id=running["id"])) == (404, "not_found")
+    assert running["id"] in quick.run(daemon, "explain", f"{running['id']}:").stdout
+    mistyped = daemon.http.get("/admin/explain", params={"name": running["id"][:-1]})
+    assert error_of(mistyped) == (404, "model_not_found")
+    assert "is not a request's id" in mistyped.text
 
     with daemon.stream("a") as lines:
         daemon.admin("cancel", id=daemon.status()["requests"][0]["id"]).raise_for_status()

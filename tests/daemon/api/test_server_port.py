@@ -10,6 +10,8 @@ import pytest
 from aiohttp import web
 
 from llamasup.api.model_events import MAX_LISTENERS
+from llamasup.errors import LlamasupError
+from tests.rig import quick
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, chat_body, error_of, gpu, presets, served_by
 from tests.rig.fleet import started_hosts
 from tests.rig.ports import free_port
@@ -148,6 +150,14 @@ def test_ctrl_c_calls_off_a_waiting_load_but_not_an_unload_and_says_so(serve, cu
         assert "The unload goes on" in interrupted("unload", "a")
     eventually(lambda: daemon.model("gpu/a")["state"] == "unloaded")
     assert (daemon.model("gpu/b")["state"], daemon.loads()) == ("unloaded", 1)
+
+
+def test_a_command_on_a_servers_port_is_sent_to_the_main_port(serve, current):
+    daemon = serve(presets("a"), current)
+    for words in (["status"], ["batch", "list"]):
+        with pytest.raises(LlamasupError, match=f"port of the server gpu. Use the main port, {daemon.port}"):
+            quick.run(daemon, *words, "--url", daemon.own_url)
+    assert "/v1" not in daemon.http.get("/admin/nothing").text
 
 
 def test_calling_off_one_of_two_unloads_of_a_model_ends_both(serve, current):

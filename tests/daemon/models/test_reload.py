@@ -61,7 +61,7 @@ def test_a_changed_preset_is_in_force_when_reload_returns(start):
         ({"servers": {"gpu": gpu(presets("a", "new"), require_gpu=True)}}, "would be down"),
         ({"servers": {"gpu": gpu(presets("a", "new"), args=["--chat-template-kwargs", '{"a": "C#"}'])}}, "'#'"),
         ({"lisen": 1}, "unknown setting"),
-        ({"listen": "127.0.0.1:9"}, "takes a restart"),
+        ({"listen": "127.0.0.1:9"}, "takes a restart. Stop `llamasup serve` and start it again"),
     ],
 )
 def test_a_bad_edit_changes_nothing(start, change, words):
