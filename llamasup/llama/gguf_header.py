@@ -14,9 +14,9 @@ from typing import Any, Protocol
 
 from llamasup.policy.warm import CacheKind
 
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING = 8
-_ARRAY = 9
+NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING = 8
+ARRAY = 9
 _LONGEST = 2**16  # of a string, an array or the list of keys
 _RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
 _OVERRIDE = re.compile(r"([^,=]+)=(int|float|str):([^,]*)")
@@ -79,24 +79,24 @@ def read_to_end_of_header(file: Readable) -> None:
         if magic != b"GGUF":
             raise ValueError("it is not a GGUF file")
         for _ in range(keys):
-            _value(file, _STRING)
+            _value(file, STRING)
             _skip(file, _number(file, "I"))
         for _ in range(tensors):
-            _value(file, _STRING)
+            _value(file, STRING)
             file.read(8 * _number(file, "I") + 12)  # its shape, its type and its offset
     except (KeyError, RecursionError, struct.error):
         raise ValueError("its header is damaged") from None
 
 
 def _skip(file: Readable, kind: int) -> None:
-    if kind == _STRING:
+    if kind == STRING:
         file.read(_number(file, "Q"))
-    elif kind == _ARRAY:
+    elif kind == ARRAY:
         inner = _number(file, "I")
         for _ in range(_number(file, "Q")):
             _skip(file, inner)
     else:
-        _number(file, _NUMBERS[kind])
+        _number(file, NUMBERS[kind])
 
 
 def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
@@ -105,19 +105,19 @@ def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
     if magic != b"GGUF":
         return
     for _ in range(min(count, _LONGEST)):
-        key = _value(file, _STRING)
+        key = _value(file, STRING)
         if key.startswith("tokenizer."):  # converters write the tokenizer's keys last
             return
         yield key, _value(file, _number(file, "I"))
 
 
 def _value(file: Readable, kind: int) -> Any:
-    if kind == _STRING:
+    if kind == STRING:
         return file.read(_length(file)).decode(errors="replace")
-    if kind == _ARRAY:
+    if kind == ARRAY:
         inner = _number(file, "I")
         return [_value(file, inner) for _ in range(_length(file))]
-    return _number(file, _NUMBERS[kind])
+    return _number(file, NUMBERS[kind])
 
 
 def _length(file: Readable) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamasup.llama import hub
+from llamasup.llama.gguf_length import why_incomplete
 from llamasup.llama.options import OptionTable, Values
 from llamasup.llama.presets import Preset
 from llamasup.llama.scoped_cache import ScopedCache
@@ -95,13 +96,21 @@ def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, 
 
 
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
-    """Adds the readable files to `weights` with their shards, and notes the first that is missing or unreadable."""
+    """Adds the readable files to `weights` with their shards, and notes the first that cannot be used."""
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
+            _check_length(weights, option, path)
         else:
             trouble = "cannot be read by this user" if os.path.exists(path) else "does not exist"  # noqa: PTH110
             weights.missing.setdefault(option, f"{path} {trouble}")
+
+
+def _check_length(weights: Weights, option: str, path: Path) -> None:
+    """Notes the file as missing if it is a GGUF file that ends too soon."""
+    why = why_incomplete(path)
+    if why:
+        weights.missing.setdefault(option, f"{path} is incomplete: {why}; copy or download it again")
 
 
 def _resolve(
@@ -123,6 +132,7 @@ def _resolve(
         weights.absent.append(reference)
         return
     snapshot, shards = chosen
+    earlier_files = len(weights.files)
     weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
     for other in (snapshot, *snapshots):
         mmproj = reference.choose_mmproj(other.names, shards[0])
@@ -134,6 +144,8 @@ def _resolve(
         if draft:
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
+    for path in weights.files[earlier_files:]:
+        _check_length(weights, repository_option, path)
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
     elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):

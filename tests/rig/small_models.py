@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json
-from tests.rig.parts import CHAT, MODELS, conda_llama_server
+from tests.rig.parts import CHAT, MODELS, TINY, conda_llama_server
 
 WIDTH = 64
 INNER = 128
@@ -80,6 +80,12 @@ def repacked_model():
         subprocess.run(command, check=True, capture_output=True)
 
     return build_once(MODELS / "repacked.gguf", quantize)
+
+
+def without_a_tensor(out):
+    """Writes a copy of the tiny model that has its full length, and that only llama.cpp finds fault with."""
+    out.write_bytes(TINY.read_bytes().replace(b"output_norm.weight", b"output_nrom.weight"))
+    return out
 
 
 def projector():

@@ -14,6 +14,7 @@ from llamasup.llama.presets import read_presets
 from tests.rig.cards import put
 from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.parts import NO_GPU, TINY
+from tests.rig.small_models import without_a_tensor
 from tests.rig.waiting import eventually
 
 
@@ -120,15 +121,14 @@ def test_the_unified_program_serves_and_weighs_models(start, current):
 
 @pytest.mark.slow
 def test_names_that_the_router_rewrites_load_and_keep_their_errors(start, each_build, tmp_path):
-    cut = tmp_path / "cut.gguf"
-    cut.write_bytes(TINY.read_bytes()[:3_000_000])
-    models = presets("x:UD-Q4_K_XL", "y:ab-", **{"q:7b": {"model": cut}})
+    bad = without_a_tensor(tmp_path / "bad.gguf")
+    models = presets("x:UD-Q4_K_XL", "y:ab-", **{"q:7b": {"model": bad}})
     daemon = start(llama_server=each_build, servers={"gpu": gpu(models)})
     for name in ("x:UD-Q4_K_XL", "y:ab-"):
         assert served_by(daemon.chat(name)) == f"gpu/{name}"
     reply = daemon.chat("q:7b")
     assert error_of(reply) == (502, "load_failed")
-    assert "not within the file bounds" in reply.text
+    assert "output_norm.weight" in reply.text
 
 
 def test_a_users_config_ini_applies_in_the_open_and_its_model_is_ignored(start, current, tmp_path):

@@ -11,10 +11,13 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from llamasup.config.loader import load_settings
 from llamasup.llama.build import find_build
+from llamasup.llama.catalog import read_catalog, with_current_weights
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, error_of, gpu, presets, run_cli, served_by
 from tests.rig.parts import TINY, llama_server
 from tests.rig.ports import free_port
+from tests.rig.small_models import without_a_tensor
 from tests.rig.waiting import eventually, in_background, process_state
 
 
@@ -78,17 +81,40 @@ def test_a_load_that_is_stuck_times_out_and_is_tried_again(start, load_gate):
 
 
 def test_a_failed_load_gives_llama_cpps_reason_and_works_once_the_file_is_whole(start, tmp_path):
-    weights = tmp_path / "cut.gguf"
-    weights.write_bytes(TINY.read_bytes()[:3_000_000])
+    weights = without_a_tensor(tmp_path / "bad.gguf")
     daemon = start(servers={"gpu": gpu(presets("b", a={"model": weights}))})
     reply = daemon.chat("a")
     assert error_of(reply) == (502, "load_failed")
-    assert "not within the file bounds" in reply.text
+    assert "output_norm.weight" in reply.text
     assert reply.headers["x-should-retry"] == "false"
     assert "[gpu/a]" in daemon.log
     assert served_by(daemon.chat("b")) == "gpu/b"
     weights.write_bytes(TINY.read_bytes())
     assert served_by(daemon.chat("a")) == "gpu/a"
+
+
+def test_a_file_that_is_cut_short_evicts_nothing_and_is_available_once_it_is_whole(start, tmp_path):
+    whole = TINY.read_bytes()
+    weights = tmp_path / "cut.gguf"
+    shards = [tmp_path / f"split-0000{number}-of-00002.gguf" for number in (1, 2)]
+    for path in (weights, shards[0]):
+        path.write_bytes(whole)
+    shards[1].write_bytes(whole[:3_000_000])
+    daemon = start(servers={"gpu": gpu(presets("b", a={"model": weights}, split={"model": shards[0]}))})
+    assert f"{shards[1]} is incomplete" in daemon.model("gpu/split")["reason"]
+    assert served_by(daemon.chat("b")) == "gpu/b"
+
+    weights.write_bytes(whole[:3_000_000])
+    reply = daemon.chat("a")
+    assert error_of(reply) == (502, "load_failed")
+    assert f"{weights} is incomplete" in reply.text
+    assert daemon.model("gpu/b")["state"] == "loaded"
+
+    # The daemon takes this look by itself, but only every few seconds.
+    catalog = read_catalog(load_settings(daemon.config_file), "gpu")
+    assert "a" not in catalog.available
+    weights.write_bytes(whole)
+    assert "a" in with_current_weights(catalog, ["a"]).available
 
 
 @pytest.mark.slow
