@@ -3,10 +3,16 @@
 from typing import Annotated
 
 import typer
+from msgspec import Struct
 
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url
 from llamasup.cli.output import report
+from llamasup.policy.maintenance import state_after_undo
+
+
+class _Out(Struct):
+    maintenance: list[str]
 
 
 def maintenance(
@@ -17,5 +23,8 @@ def maintenance(
     as_json: AsJson = False,
 ) -> None:
     """Stop sending new requests to a target, until --undo. Its current requests are finished."""
-    result = Client(url, config).post("/admin/maintenance", target=target, on=not undo)
-    report(result, f"{target} is {'back in' if undo else 'out for maintenance'}.", as_json=as_json)
+    client = Client(url, config)
+    answer = client.post("/admin/maintenance", target=target, on=not undo)
+    still_out = client.convert(answer, _Out).maintenance
+    state = state_after_undo(target, still_out) if undo else "out for maintenance"
+    report(answer, f"{target} is {state}.", as_json=as_json)

@@ -15,6 +15,7 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import find_target
 from llamasup.fleet.overrides import Overrides
 from llamasup.history.history import Became, Topic
+from llamasup.policy.maintenance import state_after_undo
 from llamasup.supervisor.supervisor import Supervisor
 
 
@@ -86,9 +87,10 @@ async def resume(fleet: Fleet) -> None:
 
 async def divert(fleet: Fleet, pool: str, to: str | None) -> None:
     """Sends the traffic of `pool` to the pool `to`. If `to` is None, it removes the divert."""
-    await fleet.change_overrides(lambda overrides: _with_divert(fleet.settings.config, overrides, pool, to))
-    text = f"traffic goes to {to or 'its own targets again'}"
-    fleet.history.record(Topic.DIVERT, pool, Became.ON if to else Became.OFF, text)
+    has_changed = await fleet.change_overrides(lambda old: _with_divert(fleet.settings.config, old, pool, to))
+    if has_changed:
+        text = f"traffic goes to {to or 'its own targets again'}"
+        fleet.history.record(Topic.DIVERT, pool, Became.ON if to else Became.OFF, text)
 
 
 async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
@@ -104,11 +106,13 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
         names = overrides.maintenance | {name} if is_on else overrides.maintenance - {name}
         return replace(overrides, maintenance=names)
 
-    await fleet.change_overrides(change)
+    has_changed = await fleet.change_overrides(change)
+    if not has_changed:
+        return
     if is_on:
         fleet.history.record(Topic.MAINTENANCE, name, Became.ON, "out for maintenance")
     else:
-        fleet.history.record(Topic.MAINTENANCE, name, Became.OFF, "back in")
+        fleet.history.record(Topic.MAINTENANCE, name, Became.OFF, state_after_undo(name, fleet.overrides.maintenance))
 
 
 def _unloading(supervisor: Supervisor, target: Target) -> Action:

@@ -82,14 +82,14 @@ class Fleet:
         await asyncio.gather(*(backend.close() for backend in self.url_backends.values()), self.services.http.close())
         await self.records.close()
 
-    async def change_overrides(self, change: Callable[[Overrides], Overrides]) -> None:
-        """Applies `change` to the current overrides, and stores the result.
+    async def change_overrides(self, change: Callable[[Overrides], Overrides]) -> bool:
+        """Applies `change` to the current overrides, stores the result, and tells whether it differs from them.
 
         Concurrent changes run one after another. If `change` raises, or the file cannot be written, the error
         propagates and nothing changes.
         """
         # Shielded, so that a client's disconnect cannot stop the change half-way.
-        await asyncio.shield(self._change_overrides(change))
+        return await asyncio.shield(self._change_overrides(change))
 
     async def wait_for_first_heartbeats(self) -> None:
         """Waits until the first heartbeat request to each peer has succeeded or failed.
@@ -122,10 +122,11 @@ class Fleet:
     def why_no_batch_line_may_start(self) -> Reason | None:
         return self.pauser.why() if self.pauser.hold == MANUAL else self.batch_hours.why_closed
 
-    async def _change_overrides(self, change: Callable[[Overrides], Overrides]) -> None:
+    async def _change_overrides(self, change: Callable[[Overrides], Overrides]) -> bool:
         async with self._changing_overrides:
             overrides = change(self.overrides)
             await asyncio.to_thread(write_overrides, self.settings.config.state_dir, overrides)
+            has_changed = overrides != self.overrides
             has_maintenance_changed = overrides.maintenance != self.overrides.maintenance
             self.overrides = overrides
             self.pauser.pause_until(overrides.paused_until)
@@ -133,3 +134,4 @@ class Fleet:
                 for supervisor in self.supervisors.values():
                     supervisor.on_maintenance_changed()
             self.changes.notify()
+            return has_changed

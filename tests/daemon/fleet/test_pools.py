@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.rig import quick
 from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
 from tests.rig.gate import LoadGate
 from tests.rig.upstream import answer, hold_until, refuse
@@ -227,6 +228,28 @@ def test_divert_and_maintenance_outlive_a_restart_and_can_be_undone(with_pools):
     assert served_by(daemon.chat("small")) == "b/large"
     assert daemon.cli_json("divert", "small", "--undo") == {"diverts": {}}
     assert served_by(daemon.chat("small")) == "a/small"
+
+
+def test_an_undo_names_what_is_still_out_and_the_history_has_only_changes(with_pools):
+    daemon, _ = with_pools({"p": {"use": ["a/m", "a/n"]}})
+
+    def maintenance(*words):
+        return quick.run(daemon, "maintenance", *words).stdout.strip()
+
+    maintenance("a/m")
+    maintenance("a/m")
+    partly_in = "in, except for what is out by its own name: a/m"
+    assert maintenance("a", "--undo") == f"a is {partly_in}."
+    maintenance("a")
+    assert maintenance("a", "--undo") == f"a is {partly_in}."
+    maintenance("a")
+    assert maintenance("a/m", "--undo") == "a/m is still out, since all of a is out."
+    assert maintenance("a", "--undo") == "a is back in."
+    daemon.admin("divert", pool="p", to=None).raise_for_status()
+
+    events = [each for each in quick.as_json(daemon, "history")["events"] if each["kind"] in ("maintenance", "divert")]
+    assert [each["subject"] for each in events] == ["a/m", "a", "a", "a", "a/m", "a"]
+    assert events[2]["text"] == partly_in
 
 
 def test_a_waiting_request_follows_a_divert_and_gets_the_new_pools_fields(start, upstream):

@@ -1,0 +1,16 @@
+"""Says how far a server or a target serves again once its own maintenance is undone."""
+
+from collections.abc import Collection
+
+from llamasup.config.target import Target
+
+
+def state_after_undo(name: str, still_out: Collection[str]) -> str:
+    """Returns the words that follow "`name` is", given the servers and targets that are still out for maintenance."""
+    server = Target.parse(name).server
+    if server in still_out:
+        return f"still out, since all of {server} is out"
+    own_targets = sorted(each for each in still_out if Target.parse(each).server == name)
+    if own_targets:
+        return f"in, except for what is out by its own name: {', '.join(own_targets)}"
+    return "back in"
