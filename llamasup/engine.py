@@ -20,6 +20,7 @@ from llamasup.policy.demand import Demand
 from llamasup.policy.kept import Slot
 from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.shelf import Layout
+from llamasup.policy.stopwatch import Stopwatch
 from llamasup.policy.vram import Estimate
 from llamasup.policy.waiting import Size
 from llamasup.policy.warm import CacheKind, Ledger, Turn
@@ -358,6 +359,7 @@ class Instance(Protocol):
     in_flight: int  # the number of its current leases, which the supervisor updates
     requests: int  # the number of leases that it has ever had, which the supervisor updates
     weights: str  # the value of `ModelSpec.weights_now` at load time, if the instance can continue answers
+    frozen: Stopwatch  # runs while it is frozen
 
     @property
     def pid(self) -> int | None: ...

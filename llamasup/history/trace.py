@@ -13,6 +13,7 @@ from llamasup.errors import Code
 from llamasup.policy.attempts import Fault
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason
+from llamasup.policy.stopwatch import Stopwatch
 from llamasup.protocol.usage import Usage
 
 KEPT_INTERRUPTIONS = 32
@@ -114,6 +115,8 @@ class Trace:
     ask_peer_for_wait: Callable[[], Awaitable[float | None]] | None = None  # set while it is forwarded to a peer
     _waiting_since: float = 0
     _ask_why: Callable[[], Reason] | None = None
+    _model_frozen: Stopwatch | None = None  # of the model that it runs on, if that may be frozen under it
+    _model_frozen_before: float = 0
 
     @property
     def target(self) -> Target | None:
@@ -154,6 +157,22 @@ class Trace:
     def present_wait(self) -> float:
         """Returns how long the request's current wait has lasted. `waited` does not include that time yet."""
         return time.monotonic() - self._waiting_since if self.is_waiting else 0
+
+    @property
+    def paused_so_far(self) -> float:
+        """Returns `paused`, plus the time for which its model has been frozen during its present lease."""
+        if not self._model_frozen:
+            return self.paused
+        return self.paused + (self._model_frozen.total(time.monotonic()) - self._model_frozen_before)
+
+    def begin_counting_freezes(self, model_frozen: Stopwatch) -> None:
+        """Counts the request as paused whenever `model_frozen` runs, until `end_counting_freezes`."""
+        self._model_frozen = model_frozen
+        self._model_frozen_before = model_frozen.total(time.monotonic())
+
+    def end_counting_freezes(self) -> None:
+        self.paused = self.paused_so_far
+        self._model_frozen = None
 
     def on_interrupted(self, cause: Cut, tokens: int) -> None:
         interruption = Interruption(cause, self.attempts[-1].known_as, time.monotonic(), tokens)

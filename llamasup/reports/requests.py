@@ -102,7 +102,7 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
         seconds=age if trace.seconds is None else trace.seconds,
         queued=trace.queued,
         swapping=trace.swapping,
-        paused=trace.paused,
+        paused=trace.paused_so_far,
         first_token=trace.first_token,
         tokens=TokensView(input=usage.input, cached=usage.cached, output=usage.output) if usage else None,
         tokens_per_second=trace.tokens_per_second,

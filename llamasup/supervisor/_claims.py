@@ -49,7 +49,6 @@ class Claims:
     def claiming(self, ticket: Ticket, trace: Trace) -> Iterator[None]:
         """Queues the ticket, and gives up its place or its lease when the block ends. It may raise WasPutBack."""
         was_answered = False
-        paused_before = self.paused.total(time.monotonic())
         with Interruptible() as scope:
             try:
                 self._enter(ticket, _Claim(scope))
@@ -58,7 +57,7 @@ class Claims:
             finally:
                 self._leave(ticket, trace, was_answered=was_answered)
                 if not ticket.interactive:
-                    trace.paused += self.paused.total(time.monotonic()) - paused_before
+                    trace.end_counting_freezes()
 
     async def wait_for_lease(self, ticket: Ticket, trace: Trace, until: float) -> Lease:
         """Waits for the lease of a ticket that `claiming` has queued.
@@ -73,6 +72,8 @@ class Claims:
         if not claim.instance:
             claim.has_timed_out = True
             raise StillQueued
+        if not ticket.interactive:
+            trace.begin_counting_freezes(claim.instance.frozen)
         return Lease(claim.instance, ticket, self)
 
     @contextmanager
@@ -157,7 +158,7 @@ class Claims:
         """Waits for the scheduler's decision or the time `until`, and adds the wait to `trace`.
 
         The wait is split into swap time and queue time. Time during which a background request was held counts as
-        neither.
+        paused instead.
         """
         started = time.monotonic()
         swapping_before = self.swapping.total(started)
@@ -174,6 +175,7 @@ class Claims:
             paused = 0 if ticket.interactive else self.paused.total(now) - paused_before
             waited = now - started - paused
             swapping = min(waited, self.swapping.total(now) - swapping_before)
+            trace.paused += paused
             trace.swapping += swapping
             trace.queued += waited - swapping
 

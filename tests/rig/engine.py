@@ -12,6 +12,7 @@ from llamasup.engine import ModelSet, ModelSpec
 from llamasup.history.history import History
 from llamasup.history.trace import Trace
 from llamasup.llama.devices import Memory
+from llamasup.policy.stopwatch import Stopwatch
 from llamasup.policy.vram import Estimate, Footprint
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.body import Body
@@ -55,6 +56,7 @@ class FakeInstance:
     shared_cache = None
     slot_files = None
     is_frozen = False
+    frozen = Stopwatch()
 
     def __init__(self, spec):
         self.spec = spec

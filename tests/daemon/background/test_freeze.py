@@ -175,3 +175,21 @@ def test_a_timed_pause_ends_by_itself(beast):
     daemon.admin("pause", duration="1s").raise_for_status()
     assert served_by(daemon.chat("big")) == "cpu/big"
     assert daemon.cli("pause", "soon").returncode == 2
+
+
+def test_a_running_request_counts_as_paused_while_it_is_frozen_and_no_longer(beast):
+    daemon = beast()
+
+    def paused_seconds():
+        return daemon.http.get("/admin/explain", params={"name": running["id"]}).json()["paused"]
+
+    with daemon.stream("big"):
+        [running] = daemon.status()["requests"]
+        daemon.admin("pause").raise_for_status()
+        eventually(lambda: paused_seconds() > 0.1, seconds=5)
+        daemon.admin("unload", model="big", wait=False).raise_for_status()
+        eventually(lambda: not is_frozen(daemon))
+        while_frozen = paused_seconds()
+        throughout(lambda: paused_seconds() == while_frozen, 0.1)
+    eventually(lambda: not daemon.status()["running"])
+    assert paused_seconds() == pytest.approx(while_frozen)
