@@ -16,7 +16,7 @@ from llamasup.protocol.views.explain import (
     Spread,
     TargetView,
 )
-from llamasup.protocol.views.requests import WAITING, PeerWaitsView, RequestExplanation, TokensView
+from llamasup.protocol.views.requests import WAITING, AttemptView, PeerWaitsView, RequestExplanation, TokensView
 
 Lines = Iterator[RenderableType]
 
@@ -128,7 +128,8 @@ def _request_lines(request: RequestExplanation) -> Lines:
     arrival = f"{clock_time(request.at)} from {request.caller or 'a client'} at {request.client}, {request.path}"
     yield from _section(("Arrived", arrival), _request_rows(request))
     attempts = [
-        (each.target, show_duration(each.after), show_duration(each.seconds), each.outcome) for each in request.attempts
+        (each.target, show_duration(each.after), show_duration(each.seconds), _ending(each))
+        for each in request.attempts
     ]
     yield from _section(("ATTEMPT", "AFTER", "TOOK", "OUTCOME"), attempts)
     cuts = [
@@ -137,6 +138,12 @@ def _request_lines(request: RequestExplanation) -> Lines:
     yield from _section(("CUT AND CONTINUED", "AFTER", "AT TOKEN", "CAUSE"), cuts)
     skipped = [(each.target, each.reason) for each in request.skipped]
     yield from _section(("SKIPPED", "WHY, AT THE TIME"), skipped)
+
+
+def _ending(attempt: AttemptView) -> str:
+    if attempt.trouble in (None, attempt.outcome):
+        return attempt.outcome
+    return f"{attempt.outcome}: {attempt.trouble}"
 
 
 def _request_rows(request: RequestExplanation) -> list[tuple[str, str]]:

@@ -298,6 +298,7 @@ class Dispatcher:
             attempt.outcome = _outcome_of(reply)
             if fault:  # the error came in a stream that cannot be continued, so no other target can be tried
                 attempt.fault = None if reply.has_overflowed else fault
+            if reply.error:
                 attempt.trouble = _trouble_in(reply, target, endpoint)
             return reply
         finally:
@@ -412,7 +413,9 @@ def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
         return f"{target} does not serve {endpoint.path} ({reply.status})"
     if reply.diagnosis is Diagnosis.NO_MODEL:
         return f"{target.server} has no model {target.model} ({reply.status})"
-    return f"{target} ended a stream with an error" if reply.body is None else f"{target} answered {reply.status}"
+    text = f"{target} ended a stream with an error" if reply.body is None else f"{target} answered {reply.status}"
+    names = reply.error.identifiers if reply.error else []
+    return f"{text} ({', '.join(names)})" if names else text
 
 
 def _outcome_of_leaving(error: BaseException) -> Outcome | Code:

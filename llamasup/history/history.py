@@ -158,5 +158,5 @@ class History:
 
 def _describe_failure(trace: Trace) -> str:
     where = f" on {trace.target}" if trace.target else ""
-    trouble = trace.error or (trace.attempts[-1].trouble if trace.attempts else None) or "the model refused it"
+    trouble = trace.trouble or "the model refused it"
     return f"{trace.outcome}, for {trace.caller}, asking {trace.asked or 'no model'}{where}: {trouble}"

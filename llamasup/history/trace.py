@@ -133,6 +133,18 @@ class Trace:
         return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED, Outcome.MOVED)
 
     @property
+    def trouble(self) -> str | None:
+        """Says why the request has failed, by its own error or else by its attempts, or returns None if it has not."""
+        if not self.has_failed:
+            return None
+        if self.error:
+            return self.error.text
+        troubled = [attempt for attempt in self.attempts if attempt.trouble]
+        # The client gets an earlier target's failure, rather than that a later target does not suit the request.
+        telling = [attempt for attempt in troubled if attempt.fault is not Fault.UNSUITED] or troubled
+        return telling[-1].trouble if telling else None
+
+    @property
     def waited(self) -> float:
         return self.queued + self.swapping + self.paused
 

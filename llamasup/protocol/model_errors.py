@@ -1,5 +1,6 @@
 """Reads a model's error, in any of the shapes that servers give it, and under any status."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ UNKNOWN_STATUS = 502  # used for an error that arrives with status 200 and names
 
 _MAX_PARSED_BYTES = 1024 * 1024
 _QUOTED_BYTES = 1000
+_IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 _STATUS_OF_NAME = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
@@ -39,6 +41,11 @@ class ModelError:
     def names(self) -> list[str]:
         """Holds the error's `code` and `type` fields, where they are strings."""
         return [name for name in (self.fields.get("code"), self.fields.get("type")) if isinstance(name, str)]
+
+    @property
+    def identifiers(self) -> list[str]:
+        """Returns the distinct `names` that are single words. Free text is left out, since it may quote a prompt."""
+        return [name for name in dict.fromkeys(self.names) if _IDENTIFIER.fullmatch(name)]
 
     def as_json(self) -> Json:
         return self.fields | {"message": self.message}

@@ -97,7 +97,7 @@ def request_view(fleet: Fleet, trace: Trace) -> RequestView:
         priority=trace.priority,
         outcome=WAITING if trace.is_waiting else trace.outcome,
         code=reason.code if reason else None,
-        reason=reason.text if reason else None,
+        reason=reason.text if reason else trace.trouble,
         expected_wait=_expected_wait(reason),
         seconds=age if trace.seconds is None else trace.seconds,
         queued=trace.queued,
@@ -224,6 +224,15 @@ def _attempt_view(trace: Trace, attempt: Attempt) -> AttemptView:
         target=str(attempt.target),
         after=attempt.started - trace.arrived,
         seconds=time.monotonic() - attempt.started if attempt.seconds is None else attempt.seconds,
-        outcome=attempt.summary,
+        outcome=_outcome_of(trace, attempt),
         failed=attempt.has_failed,
+        trouble=attempt.trouble,
     )
+
+
+def _outcome_of(trace: Trace, attempt: Attempt) -> str:
+    if attempt.outcome is Outcome.RUNNING and trace.is_waiting:
+        return WAITING
+    if attempt.outcome is Outcome.CLIENT_ERROR and not attempt.fault:
+        return attempt.outcome
+    return attempt.summary

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
 from llamasup.reports.findings import show_rate
 from tests.rig import quick
@@ -112,6 +113,23 @@ def test_a_request_shows_each_attempt_and_no_prompt(start, upstream):
     assert "secret" not in f"{explained} {pool}"
 
 
+def test_a_request_that_a_model_refused_shows_the_status_and_the_type_but_not_the_message(start, upstream):
+    async def quotes_the_prompt(request, seen):
+        error = {"message": "my secret prompt", "type": "my secret prompt", "code": "invalid_prompt"}
+        return web.json_response({"error": error}, status=400)
+
+    models = presets(a={"c": 256, "context-shift": "false"})
+    daemon = start(servers={"gpu": gpu(models), "far": upstream(quotes_the_prompt).server()})
+    too_long = daemon.chat("a", prompt="word " * 600).headers["X-Request-Id"]
+    daemon.chat("far/m")
+    reasons = ["gpu/a answered 400 (exceed_context_size_error)", "far/m answered 400 (invalid_prompt)"]
+    assert [each["reason"] for each in quick.as_json(daemon, "history", "--failed")["requests"]] == reasons
+    [attempt] = explain(daemon, too_long)["attempts"]
+    assert (attempt["outcome"], attempt["trouble"], attempt["failed"]) == ("client_error", reasons[0], False)
+    assert f"client_error: {reasons[0]}" in quick.run(daemon, "explain", too_long).stdout
+    assert "secret" not in daemon.log
+
+
 def test_names_that_are_wrong_or_hostile(start, upstream):
     daemon = start(servers={"up": upstream().server()}, pools={"coder": {"use": ["up/m"]}})
     misspelt = daemon.cli("explain", "codr")
@@ -133,6 +151,7 @@ def test_time_is_put_down_to_a_swap_a_queue_or_a_pause(start, load_gate):
         waiter = eventually(lambda: next((each for each in daemon.status()["queue"] if each["code"] == code), None))
         now = explain(daemon, waiter["id"])
         assert (now["outcome"], now["code"]) == ("waiting", code)
+        assert [attempt["outcome"] for attempt in now["attempts"]] == ["waiting"]
         release()
         assert reply.result().headers["X-Request-Id"] == waiter["id"]
         return eventually(lambda: (done := explain(daemon, waiter["id"]))["outcome"] == "ok" and done)
