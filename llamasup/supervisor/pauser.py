@@ -53,8 +53,11 @@ class Pauser:
         asyncio.get_running_loop().call_soon(self._review)
 
     def pause_until(self, unix_time: float) -> None:
+        changes_a_pause = self.hold == MANUAL and unix_time != self._paused_until
         self._paused_until = unix_time
         self._review()
+        if changes_a_pause and self.hold == MANUAL:
+            self._record(Became.MANUAL, str(self.why()))
 
     def lift_for_good(self) -> None:
         """Ends all holds permanently, because the daemon is stopping and frozen requests must be able to finish."""
@@ -90,11 +93,16 @@ class Pauser:
             return
         for server in self.servers:
             server.on_hold(self.hold)
-        if _state_of(self.hold) is not _state_of(before):
-            text = str(self.why() or "background work may run")
-            level = logging.INFO if MANUAL in (before, self.hold) else logging.DEBUG
-            self._history.record(Topic.PAUSE, "background", _state_of(self.hold), text, level)
-            self._on_change()
+        if _state_of(self.hold) is _state_of(before):
+            return
+        if before == MANUAL and not self._is_lifted:  # a stop does not end the pause, which the next start takes up
+            self._record(Became.OFF, "the pause by hand has ended")
+        level = logging.INFO if MANUAL in (before, self.hold) else logging.DEBUG
+        self._record(_state_of(self.hold), str(self.why() or "background work may run"), level)
+        self._on_change()
+
+    def _record(self, state: Became, text: str, level: int = logging.INFO) -> None:
+        self._history.record(Topic.PAUSE, "background", state, text, level)
 
 
 def _state_of(hold: Why | None) -> Became:

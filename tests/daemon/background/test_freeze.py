@@ -176,6 +176,11 @@ def test_a_timed_pause_ends_by_itself(beast):
     assert served_by(daemon.chat("big")) == "cpu/big"
     assert daemon.cli("pause", "soon").returncode == 2
 
+    for action in ("pause", "pause", "resume", "resume"):
+        daemon.admin(action).raise_for_status()
+    events = [each for each in daemon.http.get("/admin/history").json()["events"] if each["kind"] == "pause"]
+    assert [each["state"] for each in events] == ["manual", "manual", "off", "manual", "off"]
+
 
 def test_a_running_request_counts_as_paused_while_it_is_frozen_and_no_longer(beast):
     daemon = beast()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from llamasup.history.history import History
+from llamasup.history.history import Became, History, Topic
 from llamasup.supervisor import pauser
 
 HOUR = 3600
@@ -23,3 +23,14 @@ def test_a_timed_pause_ends_when_its_time_has_passed_during_a_suspend(monkeypatc
 
     monkeypatch.setattr(pauser, "LOOK_SECONDS", 0.01)
     assert not asyncio.run(run()).paused
+
+
+def test_a_stop_does_not_record_that_a_pause_by_hand_has_ended():
+    async def run():
+        paused = pauser.Pauser(HOUR, history, lambda: None)
+        paused.pause_until(time.time() + HOUR)
+        paused.lift_for_good()
+
+    history = History()
+    asyncio.run(run())
+    assert [event.state for event in history.events[Topic.PAUSE]] == [Became.MANUAL, Became.RUNNING]
