@@ -20,7 +20,11 @@ class WriteBudget:
         Half of `daily_bytes` is reserved for urgent saves, which are those before an unload and of answers put aside.
         """
         allowed = daily_bytes if is_urgent else daily_bytes // 2
-        return max(allowed - sum(self._of_the_last_day(now).values()), 0)
+        return max(allowed - self.written(now), 0)
+
+    def written(self, now: float) -> int:
+        """Returns how many bytes were written in the last day."""
+        return sum(self._of_the_last_day(now).values())
 
     def _of_the_last_day(self, now: float) -> dict[int, int]:
         return {hour: size for hour, size in self._by_hour.items() if hour >= now // _HOUR_SECONDS - _DAY_HOURS}

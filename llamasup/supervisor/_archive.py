@@ -55,9 +55,12 @@ class Archive:
         text = self._store.trouble or self.model.why_not_saved()
         if text:
             return Reason(Why.UNSUPPORTED, text)
-        if not self.writable_bytes(is_urgent=True):
+        # An embedding or reranking model has no conversations, so the limit costs it nothing.
+        if not self.model.is_for_search and not self.writable_bytes(is_urgent=True):
+            written = show_size(self._store.writes.written(time.monotonic()))
             limit = show_size(self.settings.daily_writes)
-            return Reason(Why.WRITE_LIMIT, f"{limit} were written within a day; raise warm_return.daily_writes")
+            text = f"{written} were written within a day, and the limit is {limit}; raise warm_return.daily_writes"
+            return Reason(Why.WRITE_LIMIT, text)
         return self.ledger.why_not(time.monotonic())
 
     def writable_bytes(self, *, is_urgent: bool) -> int:

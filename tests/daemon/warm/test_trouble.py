@@ -8,9 +8,10 @@ import zlib
 
 import pytest
 
+from llamasup.config.units import show_size
 from llamasup.policy.warm import STRIKES
 from tests.rig.bad_disk import BadDisk
-from tests.rig.daemon import text_of
+from tests.rig.daemon import gpu, presets, text_of
 from tests.rig.parts import TINY
 from tests.rig.talk import Talk, files, server, swap_away, warm, words
 from tests.rig.waiting import eventually, in_background
@@ -148,3 +149,15 @@ def test_switching_it_off_deletes_the_files_and_saves_no_more(start):
     assert warm(daemon).items() >= {"saving": False, "code": "disabled"}.items()
     daemon.stop()
     assert not files(daemon)
+
+
+def test_the_write_limit_says_what_was_written_and_does_not_concern_an_embedder(start):
+    models = presets(a={"c": 8192}, embed={"embeddings": "true", "pooling": "mean"})
+    daemon = start(servers={"gpu": gpu(models)})
+    Talk(daemon).turn()
+    daemon.admin("load", model="embed").raise_for_status()
+    written_bytes = eventually(lambda: warm(daemon)["bytes"])
+    daemon.reload(warm_return={"daily_writes": "1KiB"})
+    figures = f"{show_size(written_bytes)} were written within a day, and the limit is {show_size(1024)}"
+    assert figures in warm(daemon)["reason"]
+    assert (warm(daemon, "gpu/embed")["code"], daemon.model("gpu/embed")["notes"]) == (None, [])
