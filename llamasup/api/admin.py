@@ -13,7 +13,6 @@ from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import json_reply
 from llamasup.config.units import parse_duration
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.loading import target_to_load
 from llamasup.errors import Code, Problem, Refusal, errors_in
 from llamasup.fleet import admin
 from llamasup.fleet.actions import Action
@@ -105,10 +104,9 @@ class AdminRoutes:
 
     async def _load(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Load)
-        target = target_to_load(self._fleet, self._dispatcher.picker, fields.model)
         if not fields.wait:
-            return await self._start([admin.loading(self._fleet, target)])
-        await admin.load(self._fleet, target)
+            return await self._start([admin.loading(self._fleet, fields.model)])
+        target = await admin.load(self._fleet, fields.model)
         return json_reply({"loaded": str(target)})
 
     async def _unload(self, request: web.Request) -> web.Response:

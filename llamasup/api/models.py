@@ -12,7 +12,6 @@ from llamasup.backends.base import Discard, Exchange
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.loading import target_to_load
 from llamasup.fleet import admin
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import name_on_own_port
@@ -67,17 +66,16 @@ class ModelRoutes:
 
     async def _load(self, request: web.Request) -> web.Response:
         """Loads a model, and answers only when it is loaded. llama.cpp's own router answers without waiting."""
-        fields = await self._bodies.fields(request, _Named)
+        target = await self._target_in(request)
         is_from_the_chat_page = self._server is not None and "Origin" in request.headers
         if is_from_the_chat_page or not rights_of(request).is_admin:
-            return await self._load_by_a_request(request, fields.model)
-        target = target_to_load(self._fleet, self._dispatcher.picker, self._full_name(fields.model))
-        await admin.load(self._fleet, target)
+            return await self._load_by_a_request(request, target)
+        await admin.load(self._fleet, str(target))
         return json_reply({"success": True})
 
-    async def _load_by_a_request(self, request: web.Request, name: str) -> web.Response:
+    async def _load_by_a_request(self, request: web.Request, target: Target) -> web.Response:
         """Loads a model by dispatching an empty /tokenize request, so that maintenance and the key's limits apply."""
-        raw = msgspec.json.encode({"model": name, "content": ""})
+        raw = msgspec.json.encode({"model": target.model, "content": ""})
         body = read_json(raw, self._fleet.settings.config.limits.json_depth)
         call = Call(ENDPOINT_AT["/tokenize"], body, server=self._server, rights=rights_of(request))
         reply = await self._dispatcher.serve(Exchange(call, Trace(client=request.remote or ""), Discard()))
@@ -86,11 +84,10 @@ class ModelRoutes:
         return json_reply({"success": True})
 
     async def _unload(self, request: web.Request) -> web.Response:
-        fields = await self._bodies.fields(request, _Named)
-        target = admin.own_target(self._fleet, self._full_name(fields.model))
+        target = await self._target_in(request)
         await admin.unload(self._fleet, str(target))
         return json_reply({"success": True})
 
-    def _full_name(self, name: str) -> str:
-        """Returns the name as `server/model` if it came through a server's own port, and otherwise as it is."""
-        return str(Target(self._server, name)) if self._server else name
+    async def _target_in(self, request: web.Request) -> Target:
+        fields = await self._bodies.fields(request, _Named)
+        return Target(self._server, fields.model) if self._server else admin.own_target(self._fleet, fields.model)

@@ -6,7 +6,6 @@ from itertools import takewhile
 
 import msgspec
 
-from llamasup.config.endpoints import CHAT, ENDPOINT_AT, Endpoint
 from llamasup.config.schema import Config, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
@@ -112,19 +111,6 @@ def route_to(fleet: Fleet, target: Target) -> Route:
     """Returns the route that has only this target."""
     priority = fleet.backends[target.server].default_priority(target)
     return Route(({target: 1},), priority, fleet.settings.config.pause.linger)
-
-
-def endpoint_to_preview(fleet: Fleet, route: Route) -> Endpoint:
-    """Returns the chat endpoint if one of the route's targets lists it, and otherwise the first one that is listed.
-
-    A `url` server lists no endpoints, so it has no say. If no target lists any, the result is the chat endpoint.
-    """
-    listed: list[Endpoint] = []
-    for target in route.targets:
-        paths = fleet.backends[target.server].routes_of(target) or ()
-        # A peer of a later release may list a path that this one does not know.
-        listed += [ENDPOINT_AT[path] for path in paths if path in ENDPOINT_AT]
-    return listed[0] if listed and CHAT not in listed else CHAT
 
 
 def _pools_from(fleet: Fleet, name: str, call: Call) -> list[str]:

@@ -28,17 +28,13 @@ def own_target(fleet: Fleet, name: str) -> Target:
     for target in targets:
         if target.server in fleet.supervisors:
             return fleet.backends[target.server].resolve(target.model)
-    raise runs_elsewhere(fleet, targets[0])
-
-
-def runs_elsewhere(fleet: Fleet, target: Target) -> Refusal:
-    """Returns the error for loading or unloading a target that this host does not run."""
-    peer = fleet.peer_of.get(target.server)
+    peer = fleet.peer_of.get(targets[0].server)
     where = f"runs on {peer.name}. Ask that host, with --url {peer.url}" if peer else "is not run by llamasup"
-    return Refusal(Code.BAD_REQUEST, f"{target} {where}.")
+    raise Refusal(Code.BAD_REQUEST, f"{targets[0]} {where}.")
 
 
-def loading(fleet: Fleet, target: Target) -> Action:
+def loading(fleet: Fleet, name: str) -> Action:
+    target = own_target(fleet, name)
     supervisor = fleet.supervisor(target.server)
     return Action("load", target, lambda trace: supervisor.load(target.model, trace=trace))
 
@@ -58,8 +54,10 @@ def unloadings(fleet: Fleet, name: str | None) -> list[Action]:
     return [_unloading(fleet.supervisor(target.server), target) for target in wanted]
 
 
-async def load(fleet: Fleet, target: Target) -> None:
-    await fleet.actions.run(loading(fleet, target))
+async def load(fleet: Fleet, name: str) -> Target:
+    action = loading(fleet, name)
+    await fleet.actions.run(action)
+    return action.target
 
 
 async def unload(fleet: Fleet, name: str | None) -> list[Target]:

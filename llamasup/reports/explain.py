@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from llamasup.config.endpoints import CHAT
+from llamasup.config.endpoints import CHAT, ENDPOINT_AT, Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher, no_target
-from llamasup.dispatch.routing import Route, endpoint_to_preview, find_route, route_to
+from llamasup.dispatch.routing import Route, find_route, route_to
 from llamasup.errors import Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import ANY_MODEL, diverted_to, known_as
@@ -56,7 +56,7 @@ class Explainer:
         self._now = time.monotonic()
         call = Call(CHAT, Body(b"{}", name))
         self._route, self._refusal = _route_or_refusal(fleet, call)
-        self._endpoint = endpoint_to_preview(fleet, self._route)
+        self._endpoint = _endpoint_to_preview(fleet, self._route)
         if self._endpoint is not CHAT:  # a pool may redirect by the path
             call = Call(self._endpoint, call.body)
             self._route, self._refusal = _route_or_refusal(fleet, call)
@@ -231,6 +231,19 @@ def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
         if target not in fleet.settings.pooled_targets:
             raise
         return route_to(fleet, target), refusal
+
+
+def _endpoint_to_preview(fleet: Fleet, route: Route) -> Endpoint:
+    """Returns the chat endpoint if one of the route's targets lists it, and otherwise the first one that is listed.
+
+    A `url` server lists no endpoints, so it has no say. If no target lists any, the result is the chat endpoint.
+    """
+    listed: list[Endpoint] = []
+    for target in route.targets:
+        paths = fleet.backends[target.server].routes_of(target) or ()
+        # A peer of a later release may list a path that this one does not know.
+        listed += [ENDPOINT_AT[path] for path in paths if path in ENDPOINT_AT]
+    return listed[0] if listed and CHAT not in listed else CHAT
 
 
 def _own_ceiling(fleet: Fleet, target: Target) -> CeilingView | None:

@@ -273,29 +273,3 @@ def test_a_pool_that_is_down_says_why_in_the_model_list(with_pools):
     daemon.admin("maintenance", target="a", on=True).raise_for_status()
     listed = daemon.http.get("/v1/models/p").json()
     assert (listed["state"], "maintenance" in listed["reason"]) == ("down", True)
-
-
-def test_loading_a_pool_loads_what_a_request_to_it_would_use_on_this_host(start, upstream):
-    pools = {
-        "tiers": {"use": ["far/m", "gpu/a", "gpu/b"]},
-        "any": {"use": [["gpu/a", "gpu/b"]], "prefer": "loaded"},
-        "only-a": {"use": ["gpu/a"]},
-        "remote": {"use": ["far/m"]},
-    }
-    daemon = start(servers={"gpu": gpu(presets("a", "b")), "far": upstream().server()}, pools=pools)
-
-    def load(pool):
-        return daemon.admin("load", model=pool).raise_for_status().json()["loaded"]
-
-    daemon.admin("maintenance", target="gpu/a").raise_for_status()
-    assert load("tiers") == "gpu/b"
-    refused = daemon.admin("load", model="only-a")
-    assert (error_of(refused), "gpu/a is out for maintenance" in refused.text) == ((503, "no_target"), True)
-    daemon.admin("maintenance", target="gpu/a", on=False).raise_for_status()
-
-    assert load("any") == "gpu/b"
-    assert daemon.http.post("/models/load", json={"model": "any"}).is_success
-    daemon.admin("divert", pool="only-a", to="any").raise_for_status()
-    assert load("only-a") == "gpu/b"
-    assert daemon.loads() == 1
-    assert error_of(daemon.admin("load", model="remote")) == (400, "bad_request")
