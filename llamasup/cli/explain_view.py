@@ -128,7 +128,7 @@ def _request_lines(request: RequestExplanation) -> Lines:
     arrival = f"{clock_time(request.at)} from {request.caller or 'a client'} at {request.client}, {request.path}"
     yield from _section(("Arrived", arrival), _request_rows(request))
     attempts = [
-        (each.target, show_duration(each.after), show_duration(each.seconds), _ending(each))
+        (each.target, show_duration(each.after), show_duration(each.seconds), _ending(each, request))
         for each in request.attempts
     ]
     yield from _section(("ATTEMPT", "AFTER", "TOOK", "OUTCOME"), attempts)
@@ -140,7 +140,9 @@ def _request_lines(request: RequestExplanation) -> Lines:
     yield from _section(("SKIPPED", "WHY, AT THE TIME"), skipped)
 
 
-def _ending(attempt: AttemptView) -> str:
+def _ending(attempt: AttemptView, request: RequestExplanation) -> str:
+    if request.outcome == WAITING and attempt.outcome == "running":
+        return WAITING
     if attempt.trouble in (None, attempt.outcome):
         return attempt.outcome
     return f"{attempt.outcome}: {attempt.trouble}"

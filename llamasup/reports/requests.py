@@ -224,15 +224,13 @@ def _attempt_view(trace: Trace, attempt: Attempt) -> AttemptView:
         target=str(attempt.target),
         after=attempt.started - trace.arrived,
         seconds=time.monotonic() - attempt.started if attempt.seconds is None else attempt.seconds,
-        outcome=_outcome_of(trace, attempt),
+        outcome=_outcome_of(attempt),
         failed=attempt.has_failed,
         trouble=attempt.trouble,
     )
 
 
-def _outcome_of(trace: Trace, attempt: Attempt) -> str:
-    if attempt.outcome is Outcome.RUNNING and trace.is_waiting:
-        return WAITING
+def _outcome_of(attempt: Attempt) -> str:
     if attempt.outcome is Outcome.CLIENT_ERROR and not attempt.fault:
         return attempt.outcome
     return attempt.summary

@@ -151,7 +151,7 @@ def test_time_is_put_down_to_a_swap_a_queue_or_a_pause(start, load_gate):
         waiter = eventually(lambda: next((each for each in daemon.status()["queue"] if each["code"] == code), None))
         now = explain(daemon, waiter["id"])
         assert (now["outcome"], now["code"]) == ("waiting", code)
-        assert [attempt["outcome"] for attempt in now["attempts"]] == ["waiting"]
+        assert [attempt["outcome"] for attempt in now["attempts"]] == ["running"]
         release()
         assert reply.result().headers["X-Request-Id"] == waiter["id"]
         return eventually(lambda: (done := explain(daemon, waiter["id"]))["outcome"] == "ok" and done)
