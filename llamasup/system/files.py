@@ -89,7 +89,8 @@ def advice_on_owner(path: Path) -> str | None:
             if owner != os.geteuid() and not os.access(each, needed, effective_ids=True):
                 user = _name_of(os.geteuid())
                 command = shlex.join(["sudo", "chown", "-R", user, str(path.parent.resolve())])
-                return f"{each} belongs to {_name_of(owner)}, but llamasup runs as {user}. To keep its data: {command}"
+                fact = f"{each} belongs to {_name_of(owner)}, but llamasup runs as {user}."
+                return f"{fact} If their daemon still uses it, set another state_dir. To take it over: {command}"
     return None
 
 

@@ -53,7 +53,10 @@ def test_the_state_of_another_user_gets_a_chown_command(state):
     open_store(state)
     file = state / "overrides.json"
     file.touch(mode=0o600)
-    advice = "belongs to root, but llamasup runs as nobody. To keep its data: sudo chown -R nobody"
+    advice = (
+        "belongs to root, but llamasup runs as nobody. If their daemon still uses it, set another state_dir. "
+        "To take it over: sudo chown -R nobody"
+    )
     assert error_as_nobody(lambda: lock(state)).endswith(f"{state} {advice} {state}")
 
     os.chown(state, pwd.getpwnam("nobody").pw_uid, -1)
