@@ -87,7 +87,7 @@ class Client:
         if len(self._given_key.split()) > 1:
             hint += " That must hold the key alone, without the name that follows it in the key file."
         if self._local_key:
-            hint += " On this machine, unset the variable to use the daemon's own key."
+            hint += " If that key is at fault, unset the variable to use the daemon's own."
         return hint
 
     @overload

@@ -21,7 +21,7 @@ class _Unloaded(Struct):
 
 
 def load(
-    model: Annotated[str, typer.Argument(help="A model, alias, target or pool.")],
+    model: Annotated[str, typer.Argument(help="A model, alias or target, or a pool for its first target here.")],
     url: Url = None,
     config: ConfigFile = None,
     as_json: AsJson = False,

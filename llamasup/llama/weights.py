@@ -100,17 +100,17 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
-            _check_length(weights, option, path)
+            _check_length(weights, option, path, "copy or download it again")
         else:
             trouble = "cannot be read by this user" if os.path.exists(path) else "does not exist"  # noqa: PTH110
             weights.missing.setdefault(option, f"{path} {trouble}")
 
 
-def _check_length(weights: Weights, option: str, path: Path) -> None:
+def _check_length(weights: Weights, option: str, path: Path, fix: str) -> None:
     """Notes the file as missing if it is a GGUF file that ends too soon."""
     why = why_incomplete(path)
     if why:
-        weights.missing.setdefault(option, f"{path} is incomplete: {why}; copy or download it again")
+        weights.missing.setdefault(option, f"{path} is incomplete: {why}; {fix}")
 
 
 def _resolve(
@@ -145,7 +145,7 @@ def _resolve(
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
     for path in weights.files[earlier_files:]:
-        _check_length(weights, repository_option, path)
+        _check_length(weights, repository_option, path.resolve(), "delete it, and run `llamasup pull`")
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
     elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):

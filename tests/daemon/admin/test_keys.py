@@ -39,7 +39,7 @@ def test_keys_are_added_listed_and_removed(start, upstream, monkeypatch):
 
     for words in (["status"], ["reload"], ["key", "add", "other"]):
         refusal = refusal_with(key, *words)
-        assert "kid is not an admin. The key came from LLAMASUP_API_KEY. On this machine, unset" in refusal
+        assert "kid is not an admin. The key came from LLAMASUP_API_KEY. If that key is at fault, unset" in refusal
     assert "without the name" in refusal_with(f"{key} kid", "status")
     assert refusal_with(key, "status", "--url", f"localhost:{daemon.port}").endswith("came from LLAMASUP_API_KEY.")
 
