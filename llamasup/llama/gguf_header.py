@@ -80,23 +80,23 @@ def read_to_end_of_header(file: Readable) -> None:
             raise ValueError("it is not a GGUF file")
         for _ in range(keys):
             _value(file, STRING)
-            _skip(file, _number(file, "I"))
+            _skip(file, read_number(file, "I"))
         for _ in range(tensors):
             _value(file, STRING)
-            file.read(8 * _number(file, "I") + 12)  # its shape, its type and its offset
+            file.read(8 * read_number(file, "I") + 12)  # its shape, its type and its offset
     except (KeyError, RecursionError, struct.error):
         raise ValueError("its header is damaged") from None
 
 
 def _skip(file: Readable, kind: int) -> None:
     if kind == STRING:
-        file.read(_number(file, "Q"))
+        file.read(read_number(file, "Q"))
     elif kind == ARRAY:
-        inner = _number(file, "I")
-        for _ in range(_number(file, "Q")):
+        inner = read_number(file, "I")
+        for _ in range(read_number(file, "Q")):
             _skip(file, inner)
     else:
-        _number(file, NUMBERS[kind])
+        read_number(file, NUMBERS[kind])
 
 
 def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
@@ -108,24 +108,25 @@ def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
         key = _value(file, STRING)
         if key.startswith("tokenizer."):  # converters write the tokenizer's keys last
             return
-        yield key, _value(file, _number(file, "I"))
+        yield key, _value(file, read_number(file, "I"))
 
 
 def _value(file: Readable, kind: int) -> Any:
     if kind == STRING:
         return file.read(_length(file)).decode(errors="replace")
     if kind == ARRAY:
-        inner = _number(file, "I")
+        inner = read_number(file, "I")
         return [_value(file, inner) for _ in range(_length(file))]
-    return _number(file, NUMBERS[kind])
+    return read_number(file, NUMBERS[kind])
 
 
 def _length(file: Readable) -> int:
-    length = int(_number(file, "Q"))
+    length = int(read_number(file, "Q"))
     if length > _LONGEST:
         raise ValueError("too long")
     return length
 
 
-def _number(file: Readable, code: str) -> Any:
+def read_number(file: Readable, code: str) -> Any:
+    """Reads one little-endian number of the type that `code` names in the `struct` module."""
     return struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0]

@@ -8,7 +8,7 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
-from llamasup.llama.gguf_header import ARRAY, NUMBERS, STRING
+from llamasup.llama.gguf_header import ARRAY, NUMBERS, STRING, read_number
 
 _STARTS = (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")  # of the little-endian versions that llama.cpp reads
 _ALIGNMENT_KEY = b"general.alignment"
@@ -73,8 +73,8 @@ def _least_size(file: BinaryIO) -> int:
 
     It raises struct.error if the file ends inside the header.
     """
-    tensor_count = _number(file, "Q")
-    alignment = _read_alignment(file, key_count=_number(file, "Q"))
+    tensor_count = read_number(file, "Q")
+    alignment = _read_alignment(file, key_count=read_number(file, "Q"))
     data_bytes = max((_read_end_of_tensor(file) for _ in range(tensor_count)), default=0)
     header_bytes = file.tell()
     if not data_bytes:  # a first shard may hold only the metadata, and need not be padded then
@@ -88,9 +88,9 @@ def _read_alignment(file: BinaryIO, key_count: int) -> int:
     alignment = 0
     for _ in range(key_count):
         key = file.read(_number_up_to(file, "Q", _LONGEST_KEY))
-        kind = _number(file, "I")
+        kind = read_number(file, "I")
         if key == _ALIGNMENT_KEY:
-            alignment = _number(file, NUMBERS[kind])
+            alignment = read_number(file, NUMBERS[kind])
         else:
             _skip(file, kind)
     return alignment or _DEFAULT_ALIGNMENT
@@ -100,9 +100,9 @@ def _read_end_of_tensor(file: BinaryIO) -> int:
     """Reads one tensor's entry, and returns where its data ends. One of an unknown type is taken to have one byte."""
     _skip(file, STRING)
     dimensions = _number_up_to(file, "I", _MOST_DIMENSIONS)
-    elements = prod(_number(file, "Q") for _ in range(dimensions))
-    kind = _number(file, "I")
-    offset = _number(file, "Q")
+    elements: int = prod(read_number(file, "Q") for _ in range(dimensions))
+    kind = read_number(file, "I")
+    offset: int = read_number(file, "Q")
     if kind not in _BLOCKS:
         return offset + min(elements, 1)
     block_elements, block_bytes = _BLOCKS[kind]
@@ -117,18 +117,14 @@ def _skip(file: BinaryIO, kind: int, count: int = 1) -> None:
             file.seek(unpack(file.read(8))[0], os.SEEK_CUR)
     elif kind == ARRAY:
         for _ in range(count):
-            inner = _number(file, "I")
-            _skip(file, inner, _number(file, "Q"))
+            inner = read_number(file, "I")
+            _skip(file, inner, read_number(file, "Q"))
     else:
         file.seek(count * struct.calcsize(f"<{NUMBERS[kind]}"), os.SEEK_CUR)
 
 
 def _number_up_to(file: BinaryIO, code: str, most: int) -> int:
-    number = _number(file, code)
+    number: int = read_number(file, code)
     if number > most:
         raise ValueError("the header is damaged")
     return number
-
-
-def _number(file: BinaryIO, code: str) -> int:
-    return int(struct.unpack(f"<{code}", file.read(struct.calcsize(f"<{code}")))[0])
