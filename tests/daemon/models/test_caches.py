@@ -156,6 +156,20 @@ def test_a_first_pull_that_fails_leaves_a_ref_so_that_prune_keeps_what_has_arriv
     assert (daemon.folder / "hub/models--org--m/refs/main").read_text() == COMMIT
 
 
+def test_the_advice_for_a_cached_file_that_is_cut_short_brings_it_back(make_daemon, upstream):
+    whole = TINY.read_bytes()
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_0"}))})
+    env = client_env(upstream(Hub("org/m", {"m-Q4_0.gguf": whole})), daemon.folder / "home")
+    assert daemon.cli("pull", env=env).returncode == 0
+    (blob,) = (daemon.folder / "hub/models--org--m/blobs").iterdir()
+    blob.write_bytes(whole[:-1000])
+    refused = daemon.cli("pull", env=env)
+    assert f"{blob} is incomplete" in refused.stdout + refused.stderr
+    blob.unlink()
+    assert daemon.cli("pull", env=env).returncode == 0
+    assert blob.read_bytes() == whole
+
+
 def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
     daemon, hub, env = pulling
     listing = [429, 500, None]
