@@ -157,8 +157,8 @@ class Peer:
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         if heartbeat.host != self.name:
-            cause = f"the daemon at {self.url} is '{heartbeat.host}'; start it with --host {self.name}"
-            self.health.on_unreachable(cause)
+            fix = f"correct hosts.{self.name}, or start that daemon with --host {self.name}"
+            self.health.on_unreachable(f"the daemon at {self.url} is '{heartbeat.host}'; {fix}")
             return
         differed = self.config_differs
         self.heartbeat = heartbeat

@@ -181,8 +181,8 @@ class UrlBackend(Backend):
         if not self._pacer.keys:
             return f"{variable} holds no key. Set it in the daemon's environment, or as a credential, and restart."
         if self.has_no_good_key:
-            fix = f"Correct {variable}" if variable else "Set keys_env"
-            return f"it refused every key. {fix}, and restart the daemon."  # keys are fixed when it starts
+            trouble = f"it refused every key. Correct {variable}" if variable else "it wants a key. Set keys_env"
+            return f"{trouble}, and restart the daemon."  # keys are fixed when it starts
         return None
 
     def _why_calls_fail(self, now: float) -> str | None:
@@ -281,6 +281,8 @@ class UrlBackend(Backend):
             self._pacer.on_limited(key, retry_after, time.monotonic(), has_no_credit=True, started=started)
             return f"{self.name}: {text}"
         text = f"key {key.number} was refused with a {status}, and is out until a reload"
+        if not self._server.keys_env:
+            text = f"it wants a key ({status}), and has no keys_env"
         if not key.is_rejected:
             history.record(Topic.KEY, self.name, Became.REJECTED, text, logging.ERROR)
         key.is_rejected = True

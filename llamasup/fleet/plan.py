@@ -9,6 +9,7 @@ from llamasup.config.allow_lists import allow_list_warnings
 from llamasup.config.blanks import blank_warnings
 from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
+from llamasup.config.slips import slip_warnings
 from llamasup.engine import ModelSet
 from llamasup.errors import ConfigError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
@@ -52,6 +53,7 @@ def read_plan(settings: Settings) -> Plan:
         problems.append(Problem(settings.document.path, None, text, "warning"))
     problems += blank_warnings(settings.document)
     problems += allow_list_warnings(settings)
+    problems += slip_warnings(settings)
     hosted = settings.hosted_servers.items()
     programs = {name: read_program(settings, name, each) for name, each in hosted if isinstance(each, CommandServer)}
     for name, program in programs.items():
@@ -85,7 +87,8 @@ def _dangling_names(settings: Settings, model_sets: dict[str, ModelSet]) -> Iter
     hosts = settings.config.hosts
     if hosts and settings.host not in hosts:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."
-        yield Problem(document.path, document.line_of(["hosts"]), f"{text} If it is one, use --host.", "warning")
+        fix = f"If it is one, give --host one of {', '.join(hosts)}."
+        yield Problem(document.path, document.line_of(["hosts"]), f"{text} {fix}", "warning")
 
 
 def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Iterator[Problem]:

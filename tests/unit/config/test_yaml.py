@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from llamasup.config.keys import read_keys
@@ -203,6 +205,23 @@ def test_an_allowed_host_or_origin_that_never_matches_is_pointed_out(load, setti
     assert (problem.severity, problem.line) == ("warning", 3)
     assert words in problem.message
     assert f"{words}/" not in problem.message and f"{words}:" not in problem.message
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("pools:\n  p: {use: u/m, set: {temperature:0.7, seed: null}}", "Put a space after the colon"),
+        ("pools:\n  p: {use: u/m, set: {chat_template_kwargs: {effort:low}}}", "Put a space after the colon"),
+        ("hosts:\n  here: http://a:2000/v1/", "has no /v1"),
+        ("hosts: {here: 'http://a:2000',\n  there: 'http://a:2000/'}", "here has this address too"),
+        ("\n  v: {url: 'http://a/api/chat/completions'}", "take /chat/completions out"),
+    ],
+)
+def test_a_slip_that_would_pass_unnoticed_gets_a_warning(load, text, words):
+    settings = load(f"servers:\n  u: {{url: 'http://a/v1', private: true}}\n{text}\n")
+    (problem,) = read_plan(replace(settings, host="here")).problems
+    assert (problem.severity, problem.line) == ("warning", 4)
+    assert words in problem.message
 
 
 def test_allowed_hosts_and_origins_that_can_match_get_no_warning(load):
