@@ -167,7 +167,11 @@ class AdminRoutes:
     async def _maintenance(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Maintenance)
         await admin.set_maintenance(self._fleet, fields.target, is_on=fields.on)
-        return json_reply({"maintenance": sorted(self._fleet.overrides.maintenance)})
+        answer: dict[str, object] = {"maintenance": sorted(self._fleet.overrides.maintenance)}
+        elsewhere = None if fields.on else admin.maintenance_elsewhere(self._fleet, fields.target)
+        if elsewhere:
+            answer["elsewhere"] = elsewhere
+        return json_reply(answer)
 
 
 def _end_of(duration: str | None) -> float:

@@ -13,6 +13,7 @@ from llamasup.policy.maintenance import state_after_undo
 
 class _Out(Struct):
     maintenance: list[str]
+    elsewhere: str | None = None
 
 
 def maintenance(
@@ -25,6 +26,7 @@ def maintenance(
     """Stop sending new requests to a target, until --undo. Its current requests are finished."""
     client = Client(url, config)
     answer = client.post("/admin/maintenance", target=target, on=not undo)
-    still_out = client.convert(answer, _Out).maintenance
-    state = state_after_undo(target, still_out) if undo else "out for maintenance"
-    report(answer, f"{target} is {state}.", as_json=as_json)
+    out = client.convert(answer, _Out)
+    state = state_after_undo(target, out.maintenance) if undo else "out for maintenance"
+    text = f"On this host, {target} is {state}. But {out.elsewhere}" if out.elsewhere else f"{target} is {state}."
+    report(answer, text, as_json=as_json)

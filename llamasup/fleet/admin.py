@@ -115,6 +115,18 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
         fleet.history.record(Topic.MAINTENANCE, name, Became.OFF, state_after_undo(name, fleet.overrides.maintenance))
 
 
+def maintenance_elsewhere(fleet: Fleet, name: str) -> str | None:
+    """Says what another host has taken out of the server or target `name`, which only that host can put back."""
+    named = Target.parse(name)
+    peer = fleet.peer_of.get(named.server)
+    if not peer or peer.is_down:
+        return None
+    models = fleet.backends[named.server].summary().models
+    wanted = [fleet.real_target(named).model] if named.model else models
+    out = [str(Target(named.server, model)) for model in wanted if model in models and models[model].is_in_maintenance]
+    return f"{peer.name} still has {', '.join(out)} out. Undo that there, with --url {peer.url}" if out else None
+
+
 def _unloading(supervisor: Supervisor, target: Target) -> Action:
     name = target.model
     return Action("unload", target, lambda _: supervisor.unload(name), undo=lambda: supervisor.call_off_unload(name))

@@ -38,7 +38,7 @@ from llamasup.protocol.views.explain import (
 )
 from llamasup.protocol.views.status import ModelState
 from llamasup.reports.figures import Traffic, ceiling_of, spread, working_seconds
-from llamasup.reports.findings import capped, lacks_routes, trouble_with
+from llamasup.reports.findings import capped, lacks_routes, trouble_with, unknown_to_its_host
 
 SHOWN_EVENTS_OF_A_KIND = 3
 
@@ -184,6 +184,10 @@ class Explainer:
             breaker = self._breakers.of(target)
             findings.append(trouble_with(target, self._standings[target], breaker, self._attempts(target)))
             findings.append(lacks_routes(target, self._missing_paths(target)))
+            peer = self._fleet.peer_of.get(target.server)
+            if peer and not peer.is_down:
+                listed = self._fleet.backends[target.server].real_names
+                findings.append(unknown_to_its_host(target, peer.name, listed))
         for name, targets in sharing.items():
             ceiling = self._ceilings[targets[0]]
             if ceiling:

@@ -1,9 +1,10 @@
 """Turns the figures of `llamasup explain` into findings: sentences that say what is wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from llamasup.config.target import Target
 from llamasup.config.units import show_rate, show_share
+from llamasup.errors import Code, did_you_mean
 from llamasup.history.trace import Attempt
 from llamasup.policy.attempts import Fault
 from llamasup.policy.breaker import Breaker
@@ -43,7 +44,16 @@ def trouble_with(
 def lacks_routes(target: Target, paths: Sequence[str]) -> Finding | None:
     if not paths:
         return None
-    return Finding(Why.NO_ROUTE, str(target), f"{target} does not serve {', '.join(paths)}, and is skipped for that.")
+    text = f"{target} does not serve {', '.join(paths)}, and gets such requests only if nothing else is left."
+    return Finding(Why.NO_ROUTE, str(target), text)
+
+
+def unknown_to_its_host(target: Target, host: str, listed: Collection[str]) -> Finding | None:
+    """Returns a finding if another host lists its server's models and aliases, and the target is not among them."""
+    if not listed or target.model in listed:
+        return None
+    text = f"{host} has no model {target}, and will refuse its requests.{did_you_mean(target.model, listed)}"
+    return Finding(Code.MODEL_NOT_FOUND, str(target), text)
 
 
 def capped(

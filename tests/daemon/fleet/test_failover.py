@@ -251,3 +251,18 @@ def test_a_peer_that_seems_ready_but_is_at_a_limit_refuses_at_once(make_daemon):
         eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
         reply = in_background(athena.chat, "p", headers=BACKGROUND, padding="x" * 150_000)
         assert error_of(reply.result(20)) == (503, "queue_full")
+
+
+def test_a_host_points_out_a_model_that_its_peer_lacks_or_still_has_out(fleet):
+    beast, athena = fleet(failover={"recover_after": "0s"})
+    beast.reload(pools={"coder": {"use": ["mi25/coder", "spare/coder23"]}})
+    (finding,) = eventually(lambda: beast.http.get("/admin/explain", params={"name": "coder"}).json()["findings"])
+    assert finding["code"] == "model_not_found"
+    assert "Did you mean 'coder32'?" in finding["text"]
+
+    beast.admin("maintenance", target="mi25/coder").raise_for_status()
+    eventually(lambda: athena.model("mi25/coder")["in_maintenance"])
+    advice = f"beast still has mi25/coder out. Undo that there, with --url {beast.url}"
+    assert advice in athena.cli("maintenance", "mi25", "--undo").stdout
+    assert athena.admin("maintenance", target="mi25/coder", on=False).json()["elsewhere"] == advice
+    assert "elsewhere" not in athena.admin("maintenance", target="mi25/other", on=False).json()
