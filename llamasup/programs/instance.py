@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 from collections import deque
 from contextlib import closing, suppress
@@ -39,6 +40,7 @@ _ASK_SECONDS = 2
 _HEALTH_SECONDS = 10  # a check is then made afresh, since a program that is starting may never answer it
 _LOOK_FOR_HELPERS_SECONDS = 1  # during a load
 _KEPT_CHARACTERS = 300
+_LIKE_AN_ERROR = re.compile(r"(error|exception|failed|fatal|cannot|no such file|out of memory)\b", re.IGNORECASE)
 _WHISPERS_PATH = "/inference"  # whisper.cpp's default path for transcriptions
 
 
@@ -66,6 +68,7 @@ class ProgramInstance(Freezable):
         self._stop_command: StopCommand | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._last_lines: deque[str] = deque(maxlen=2)
+        self._first_error: str | None = None
         self._lines_logged = 0
         self._is_serving = False
         self._is_condemned = False
@@ -114,7 +117,7 @@ class ProgramInstance(Freezable):
         while (status := None if self.is_frozen else await check.answer_within(_LOOK_FOR_HELPERS_SECONDS)) != 200:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.01), 0.25)):
-                raise LlamasupError(f"{await self._exit()}: {' | '.join(self._last_lines) or 'it left no message'}")
+                raise LlamasupError(f"{await self._exit()}: {self._last_words()}")
             if self._clock() > looked_at + _LOOK_FOR_HELPERS_SECONDS:
                 looked_at = self._clock()
                 self._find_processes()
@@ -254,6 +257,13 @@ class ProgramInstance(Freezable):
         status = await asyncio.shield(self._group.ended)
         return f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
 
+    def _last_words(self) -> str:
+        """Returns the last lines of the start, after the first that looks like an error, which often has the cause."""
+        lines = list(self._last_lines)
+        if self._first_error and self._first_error not in lines:
+            lines.insert(0, self._first_error)
+        return " | ".join(lines) or "it left no message"
+
     def _health_check(self) -> PatientCall[int | None]:
         return PatientCall(lambda: self._status_of("GET", self._program.server.health, _HEALTH_SECONDS))
 
@@ -271,7 +281,10 @@ class ProgramInstance(Freezable):
         """Logs a line of the program's output while it starts. Later lines may quote a prompt, and are dropped."""
         if self._is_serving:
             return
-        self._last_lines.append(line[:_KEPT_CHARACTERS])
+        kept = line[:_KEPT_CHARACTERS]
+        self._last_lines.append(kept)
+        if not self._first_error and _LIKE_AN_ERROR.search(kept):
+            self._first_error = kept
         self._lines_logged += 1
         if self._lines_logged <= LOGGED_LINES:
             log.info("[%s/%s] %s", self._program.server_name, self.spec.name, line)

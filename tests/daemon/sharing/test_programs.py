@@ -67,11 +67,14 @@ def test_whisper_transcribes_real_speech_and_takes_turns_with_a_chat_model(start
 
 
 def test_a_fork_with_no_router_serves_pools_batches_and_streams_and_fails_over(start):
-    servers = {"fork": fork(priority="interactive", idle_unload="1s"), "cpu": cpu(presets("spare"))}
+    routes = ["/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"]
+    servers = {"fork": fork(priority="interactive", idle_unload="1s", routes=routes), "cpu": cpu(presets("spare"))}
     daemon = start(servers=servers, pools={"p": {"use": ["fork/forked", "cpu/spare"]}})
     assert not daemon.pid("fork/forked")
     assert served_by(daemon.chat("p", prompt="a secret")) == "fork/forked"
     assert is_whole(daemon.chat("p", stream=True))
+    message = {"model": "forked", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    assert served_by(daemon.http.post("/v1/messages", json=message)) == "fork/forked"
     assert submit(daemon, requests(3, "forked", max_tokens=2)).wait()["request_counts"]["completed"] == 3
     assert 'llamasup_server_up{server="fork"} 1.0' in daemon.http.get("/metrics").text
     with daemon.stream("forked") as lines:
@@ -84,6 +87,8 @@ def test_a_fork_with_no_router_serves_pools_batches_and_streams_and_fails_over(s
     daemon.reload(servers=servers)
     assert served_by(daemon.chat("p")) == "cpu/spare"
     assert "fork/forked: failed to load: it exited with status 1" in daemon.log
+    failure = next(line for line in daemon.log.splitlines() if "fork/forked: failed to load" in line)
+    assert "'missing.gguf' (No such file or directory)" in failure
 
 
 def test_sound_subtitles_forms_and_pictures_arrive_intact_however_long_they_take(start):
