@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from llamasup.config.endpoints import Endpoint
-from llamasup.config.schema import Priority
+from llamasup.config.schema import CommandServer, Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.missing_routes import MissingRoutes
@@ -162,7 +162,8 @@ class Picker:
             return in_maintenance(target)
         routes = backend.routes_of(target)
         if endpoint and routes is not None and endpoint.path not in routes:
-            return never_serves(target, endpoint.path, routes)
+            is_command = isinstance(fleet.settings.config.servers.get(target.server), CommandServer)
+            return never_serves(target, endpoint.path, routes, is_command=is_command)
         standing = backend.standing(target, priority, now)
         if endpoint and self._missing_routes.is_missing(target, endpoint, now):
             standing = without_route(target, standing, endpoint.path)

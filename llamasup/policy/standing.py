@@ -36,13 +36,15 @@ def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing
     return replace(standing, state=State.SUSPECT, reason=breaker.why(now))
 
 
-def never_serves(target: Target, path: str, routes: Sequence[str]) -> Standing:
+def never_serves(target: Target, path: str, routes: Sequence[str], *, is_command: bool) -> Standing:
     """Returns the standing of a target whose settings exclude the endpoint `path`.
 
-    The target counts as down, so that its model is not loaded for a request that it cannot serve.
+    The target counts as down, so that its model is not loaded for a request that it cannot serve. `is_command`
+    says that its server is a `command` one, whose endpoints come from the setting `routes`.
     """
     instead = f", only {', '.join(routes)}" if len(routes) <= _NAMED_ROUTES else ""
-    return Standing(State.DOWN, Reason(Code.BAD_REQUEST, f"{target} does not serve {path}{instead}."))
+    fix = f" If its program does, add that path to servers.{target.server}.routes." if is_command else ""
+    return Standing(State.DOWN, Reason(Code.BAD_REQUEST, f"{target} does not serve {path}{instead}.{fix}"))
 
 
 def without_route(target: Target, standing: Standing, path: str) -> Standing:

@@ -41,7 +41,10 @@ class Recipe:
             notes.append(f"No context size is known for: {', '.join(unknown)}. Give one with --context.")
         if self.is_agent and main.context and main.context < AGENT_CONTEXT:
             lack = f"{main.name} has {main.context} tokens of context; this agent wants {AGENT_CONTEXT} or more."
-            notes.append(f"{lack} Raise `c` in its preset; `llamasup check` shows how far it fits.")
+            if main.trained_context and main.context >= main.trained_context:
+                notes.append(f"{lack} It was not trained for more, so choose another model with --model.")
+            else:
+                notes.append(f"{lack} Raise `c` in its preset; `llamasup check` shows how far it fits.")
         return notes
 
 

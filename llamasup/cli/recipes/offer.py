@@ -17,6 +17,12 @@ _CANNOT_SERVE = (ModelState.UNAVAILABLE, ModelState.TOO_LARGE)
 _COMPLETION_PATHS = ("/infill", "/completion")
 
 
+class ListedFacts(Struct):
+    """Holds what `connect` reads of llama.cpp's facts about a model."""
+
+    n_ctx_train: int | None = None
+
+
 class ListedName(Struct):
     """Holds what `connect` reads of one entry of /v1/models."""
 
@@ -32,6 +38,7 @@ class ListedName(Struct):
     default_for: list[str]
     cloud: bool
     standby: bool
+    meta: ListedFacts | None = None
 
     @property
     def is_pool(self) -> bool:
@@ -62,6 +69,7 @@ class Model:
     is_cloud: bool = False
     is_on_cpu: bool = False
     routes: tuple[str, ...] | None = None  # None if they are not known
+    trained_context: int | None = None
 
     def serves(self, route: str) -> bool:
         return self.routes is None or route in self.routes
@@ -117,6 +125,7 @@ def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
                 is_cloud=entry.cloud,
                 is_on_cpu=entry.device == "cpu",
                 routes=None if entry.routes is None else tuple(entry.routes),
+                trained_context=entry.meta.n_ctx_train if entry.meta else None,
             )
             models.append(model)
     return models
@@ -132,8 +141,11 @@ def choose_main(
     server, and the third for one whose context is not known to be below `least_context`.
     """
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
+    # Only a `command` server can be known to lack a client's route, since a router is taken to serve them all.
+    add_route = "If a `command` server's program serves that path, add it to the server's `routes`."
     if wanted in chat and not chat[wanted].serves(route):
-        raise LlamasupError(f"'{wanted}' does not serve {route}, which this client needs.")
+        raise LlamasupError(f"'{wanted}' does not serve {route}, which this client needs. {add_route}")
+    fix = add_route if any(not model.serves(route) for model in chat.values()) else "`llamasup status` shows why."
     chat = {name: model for name, model in chat.items() if model.serves(route)}
     if wanted in chat:
         return chat[wanted]
@@ -145,4 +157,4 @@ def choose_main(
         return min(local, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
-    raise LlamasupError(f"no chat model that this key may use can serve {route}. `llamasup status` shows why.")
+    raise LlamasupError(f"no chat model that this key may use can serve {route}. {fix}")

@@ -254,6 +254,16 @@ def test_open_webui_is_told_to_make_images_only_if_a_model_can(daemon, start):
     assert "IMAGE" not in connect(daemon, "open-webui")
 
 
+def test_a_context_is_to_be_raised_only_below_the_trained_one(start):
+    daemon = start(servers={"gpu": gpu(presets(part={"model": CHAT}, whole={"model": CHAT, "c": 8192}))})
+
+    def advice(name):
+        return quick.as_json(daemon, "connect", "claude-code", "--model", name)["notes"][-1]
+
+    assert "Raise `c`" in advice("part")
+    assert "choose another model" in advice("whole")
+
+
 def test_a_client_gets_only_names_that_serve_its_route(start):
     routes = {"talk": "/v1/chat/completions", "fill": "/infill", "respond": "/v1/responses", "message": "/v1/messages"}
     daemon = start(servers={name: program(model=name, routes=[route]) for name, route in routes.items()})
@@ -262,6 +272,9 @@ def test_a_client_gets_only_names_that_serve_its_route(start):
     assert [model["model_name"] for model in yaml.safe_load(connect(daemon, "llm"))] == ["talk"]
     refused = daemon.cli("connect", "claude-code", "--model", "talk")
     assert (refused.returncode, "does not serve /v1/messages" in refused.stderr) == (1, True)
+    assert "`routes`" in refused.stderr
+    reply = daemon.http.post("/v1/messages", json={"model": "talk", "max_tokens": 1, "messages": []})
+    assert (reply.status_code, "servers.talk.routes" in reply.text) == (400, True)
     redirect = {"when": {"path": "/v1/messages"}, "pool": "second"}
     daemon.reload(pools={"first": {"use": "talk/talk", "redirect": redirect}, "second": {"use": "message/message"}})
     assert quick.as_json(daemon, "connect", "claude-code")["model"] == "first"
