@@ -38,11 +38,13 @@ def errors_in(problems: Iterable[Problem]) -> list[Problem]:
 
 
 class ConfigError(LlamasupError):
-    """Reports the problems that make a file unusable."""
+    """Reports the problems that make a file unusable. `outcome` says what became of the command that met them."""
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[Problem], outcome: str | None = None) -> None:
         self.problems = list(problems)
-        super().__init__("\n".join(map(str, self.problems)))
+        self.outcome = outcome
+        lines = [str(problem) for problem in self.problems]
+        super().__init__("\n".join([*lines, outcome] if outcome else lines))
 
 
 class Code(StrEnum):

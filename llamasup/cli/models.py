@@ -3,6 +3,7 @@
 With --url, a command is sent to that daemon, which runs it on its own host.
 """
 
+import shlex
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +16,7 @@ from llamasup.cli.options import AsJson, ConfigFile, Host, Url, Yes
 from llamasup.cli.output import clock_time, console, print_json, say, table
 from llamasup.config.locations import default_config
 from llamasup.config.units import show_size
-from llamasup.errors import LlamasupError
+from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.views.library import Added, Inventory, Removed
 
 if TYPE_CHECKING:
@@ -113,6 +114,10 @@ def models(url: Url = None, config: ConfigFile = None, host: Host = None, as_jso
         console().print("", table(("NO PRESET USES", "FILE", "ON DISK"), unused))
     if inventory.note:
         say(inventory.note)
+    elif inventory.unused:
+        say("If no other program needs these files, delete them on their host with:")
+        for each in inventory.unused:
+            say(shlex.join(["rm", each.path, each.blob] if each.blob else ["rm", each.path]))
 
 
 class _Here:
@@ -156,8 +161,12 @@ def _add_here(
         check_cache(files, hub_cache)
         download_all(in_download_order(files), hub_cache)
     presets = UserFile(Path(added.file))  # read again, since it may have been edited during the download
-    with presets.changed_to(presets.with_text(f"\n{added.preset}")):
-        added.reloaded = reload_if_running(here.config)
+    try:
+        with presets.changed_to(presets.with_text(f"\n{added.preset}")):
+            added.reloaded = reload_if_running(here.config)
+    except ConfigError as error:
+        outcome = f"{added.target} is not added, and {presets.path} is unchanged."
+        raise ConfigError(map(presets.with_old_line, error.problems), outcome) from None
     added.is_added = True
     return added
 
@@ -177,8 +186,14 @@ def _remove_here(here: _Here, name: str, *, with_weights: bool, is_agreed: bool)
         names = ", ".join(dict.fromkeys(file.name for file in weights.doomed))
         ask_first(f"Delete {names} ({show_size(weights.size_bytes)})?", is_given=is_agreed)
     removed = Removed(target=str(target), file=str(presets.path), kept=weights.kept)
-    with presets.changed_to(presets.without_lines(removing.lines_of_section(presets.path, presets.text, target.model))):
-        removed.reloaded = reload_if_running(here.config, emptied=target.server)
+    section = removing.lines_of_section(presets.path, presets.text, target.model)
+    try:
+        with presets.changed_to(presets.without_lines(section)):
+            removed.reloaded = reload_if_running(here.config, emptied=target.server)
+    except ConfigError as error:
+        fix = "Correct these errors first, or take the sections out by hand."
+        outcome = f"{target} is not removed, and {presets.path} is unchanged. {fix}"
+        raise ConfigError((presets.with_old_line(each, section) for each in error.problems), outcome) from None
     try:
         with here.as_the_service():
             removing.delete(weights, plan.settings.config.hub_cache)

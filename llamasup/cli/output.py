@@ -49,6 +49,8 @@ def fail(error: LlamasupError, *, as_json: bool = False) -> None:
         print_json({"error": str(error), "problems": [problem.as_json() for problem in problems]})
     for line in list(map(str, problems)) or [f"llamasup: {error}"]:
         print(one_line(line), file=sys.stderr)
+    if isinstance(error, ConfigError) and error.outcome:
+        print(one_line(f"llamasup: {error.outcome}"), file=sys.stderr)
 
 
 def console() -> "Console":

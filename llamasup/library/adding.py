@@ -27,6 +27,7 @@ LARGEST_SEARCH_CONTEXT = 8192  # limited because an embedding's input is compute
 
 _NAME = re.compile(r"\w[\w.:+-]{0,99}")
 _RANKING = 4  # the `pooling_type` in the GGUF header of a reranking model
+_PROJECTOR = "clip"  # the architecture in the GGUF header of a multimodal projector
 _NOT_IN_A_PRESET = re.compile(r"[;#\x00-\x1f]")
 
 
@@ -43,7 +44,9 @@ def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Pr
     If `server` is given, only that server is tried. Without `name`, the preset is named after its repository or file.
     """
     if errors_in(plan.problems):
-        raise ConfigError(errors_in(plan.problems))
+        raise ConfigError(
+            errors_in(plan.problems), "nothing is added, and no file is changed. Correct these errors first."
+        )
     servers = _servers_to_try(plan, server)
     quants = quants_of(source)
     name = _new_name(plan, name or _usual_name(quants[0]))
@@ -162,8 +165,12 @@ def _note_on(verdict: Verdict, preset_tokens: int, request_tokens: int) -> str |
 
 def _header_of(quant: Quant, folder: Path) -> Header:
     header = read_header(Path(quant.stand_in(folder)["model"]))
+    source = ":".join(quant.options.values())
     if not header.architecture:
-        raise LlamasupError(f"{':'.join(quant.options.values())} is not a GGUF model that can be read.")
+        raise LlamasupError(f"{source} is not a GGUF model that can be read.")
+    if header.architecture == _PROJECTOR:
+        fix = f"Put `mmproj = {quant.options.get('model', 'PATH')}` in the section of the model that it belongs to."
+        raise LlamasupError(f"{source} is a multimodal projector, not a model. {fix}")
     return header
 
 

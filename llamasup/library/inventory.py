@@ -59,8 +59,11 @@ def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:
     cached = cached_files(plan.settings.config.hub_cache)
     users = users_of_files(plan, cached)
     unused = {file.blob: file for file in reversed(cached) if file.link.resolve() not in users}
-    rows = [
-        UnusedRow(repository=f.repository, file=f.name, path=str(f.link), bytes=f.size_bytes) for f in unused.values()
-    ]
+    rows = [_unused_row(file) for file in unused.values()]
     rows.sort(key=lambda row: -row.bytes)
     return Inventory(models=models, unused=rows, note=doubt_about_users(plan) if rows else None)
+
+
+def _unused_row(file: CachedFile) -> UnusedRow:
+    blob = None if file.blob == file.link else str(file.blob)
+    return UnusedRow(repository=file.repository, file=file.name, path=str(file.link), bytes=file.size_bytes, blob=blob)

@@ -11,9 +11,13 @@ from pathlib import Path, PurePosixPath
 
 from llamasup.errors import LlamasupError
 from llamasup.llama import download, hub
+from llamasup.llama.gguf_length import MAGIC
 from llamasup.llama.options import Values
 
 _BITS = re.compile(r"(?:Q|FP?)(\d{1,2})")
+_HUB_FILE = re.compile(
+    r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)[/:](?P<file>.+\.gguf)(?:\?.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Quant:
                 path.parent.mkdir(exist_ok=True)
                 if name in shards:
                     download.fetch_header(self.reference.repository, name, path)
+                else:
+                    path.write_bytes(MAGIC)  # without it, the projector would make the trial preset unavailable
                 with path.open("ab") as file:
                     file.truncate(size)
         options = {"model": str(_place_in(folder, shards[0]))}
@@ -57,6 +63,10 @@ def quants_of(source: str) -> list[Quant]:
     """Returns the quants that `org/repo`, `org/repo:TAG` or a file's path may mean, the smallest first."""
     path = Path(source).expanduser()
     reference = hub.parse_reference(source.removeprefix("https://huggingface.co/").strip("/"), wants_mmproj=True)
+    hub_file = _HUB_FILE.fullmatch(source)
+    if hub_file and not path.exists():
+        instead = _source_for(hub_file["repository"], PurePosixPath(hub_file["file"]))
+        raise LlamasupError(f"'{source[:200]}' is not a file here. For a model on Hugging Face, write {instead[:200]}")
     if path.is_file() or source.endswith(".gguf") or source.startswith(("/", ".", "~")):
         return [_local(path.absolute())]
     if not reference:
@@ -74,6 +84,14 @@ def quants_of(source: str) -> list[Quant]:
         if not quants:
             raise LlamasupError(f"{reference.repository} has no {reference.tag}. It has {names}.")
     return sorted(quants, key=lambda quant: quant.size_bytes)
+
+
+def _source_for(repository: str, file: PurePosixPath) -> str:
+    """Returns `org/repo:QUANT` for a file on the hub, or only `org/repo` if neither it nor its folder names a quant."""
+    for tag in (hub.tag_of(file.name), hub.tag_of(file.parent.name)):
+        if _BITS.search(tag):
+            return f"{repository}:{tag}"
+    return repository
 
 
 def _place_in(folder: Path, name: str) -> Path:

@@ -7,10 +7,11 @@ import shlex
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from llamasup.config.text import read_text
-from llamasup.errors import LlamasupError
+from llamasup.errors import LlamasupError, Problem
 from llamasup.system.files import copy_permissions, draft_of
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
@@ -48,6 +49,16 @@ class UserFile:
     def without_lines(self, numbers: Collection[int]) -> bytes:
         kept = (line for number, line in enumerate(self._lines, 1) if number not in numbers)
         return (self._mark + "".join(kept)).encode(self._codec)
+
+    def with_old_line(self, problem: Problem, removed: Collection[int] = ()) -> Problem:
+        """Returns a problem of the changed file with the number that its line has in the file as it was read.
+
+        `removed` holds the lines that the change took out. A problem in appended text gets no number.
+        """
+        if not problem.line or problem.file.resolve() != self.path.resolve():
+            return problem
+        kept = [number for number in range(1, len(self._lines) + 1) if number not in removed]
+        return replace(problem, line=kept[problem.line - 1] if problem.line <= len(kept) else None)
 
     @contextmanager
     def changed_to(self, content: bytes) -> Iterator[None]:

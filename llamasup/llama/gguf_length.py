@@ -1,4 +1,4 @@
-"""Finds out whether a GGUF file is shorter than its header says, as an interrupted copy leaves it."""
+"""Finds out whether a file is no GGUF file, or is shorter than its header says, as an interrupted copy leaves it."""
 
 import os
 import stat
@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from llamasup.llama.gguf_header import ARRAY, NUMBERS, STRING, read_number
 
+MAGIC = b"GGUF"
 _STARTS = (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")  # of the little-endian versions that llama.cpp reads
 _ALIGNMENT_KEY = b"general.alignment"
 _DEFAULT_ALIGNMENT = 32
@@ -34,10 +35,23 @@ _BLOCKS = {
 }
 
 
+def why_not_gguf(path: Path) -> str | None:
+    """Says why a path is not a GGUF file, or returns None if it may be one. It blocks."""
+    try:
+        if path.is_dir():
+            return "it is a folder"
+        if not path.is_file():  # opening a pipe would wait for its writer
+            return None
+        with path.open("rb") as file:
+            return None if file.read(len(MAGIC)) == MAGIC else "it does not start with 'GGUF'"
+    except OSError:
+        return None
+
+
 def why_incomplete(path: Path) -> str | None:
     """Says what a GGUF file lacks at its end, or returns None if nothing is known to be missing. It blocks.
 
-    A file of another format, or one that is damaged in another way, is left to llama.cpp.
+    A file of another format, or one that is damaged in another way, does not count as incomplete.
     """
     try:
         facts = path.stat()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamasup.llama import hub
-from llamasup.llama.gguf_length import why_incomplete
+from llamasup.llama.gguf_length import why_incomplete, why_not_gguf
 from llamasup.llama.options import OptionTable, Values
 from llamasup.llama.presets import Preset
 from llamasup.llama.scoped_cache import ScopedCache
@@ -18,6 +18,7 @@ _SOURCES = (
     ("hf-repo-v", "hf-file-v", "model-vocoder"),
 )
 _DOWNLOADS = ("model-url", "mmproj-url", "docker-repo")
+_GGUF_OPTIONS = ("model", "mmproj", "model-draft")
 _WRITTEN_BY_THE_CHILD = frozenset({"log-file", "log-prompts-dir", "slot-save-path", "lookup-cache-dynamic"})
 
 
@@ -52,9 +53,7 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
     options = weights.options
     if "model" not in options and "hf-repo" not in options and hub.parse_reference(preset.name):
         options["hf-repo"] = preset.name  # llama.cpp merges such a section with the cached model of that name
-    for name, value in options.items():
-        if name in table and is_path(table[name]) and name not in _WRITTEN_BY_THE_CHILD:
-            _check_paths(weights, name, paths_in(table[name], value))
+    _check_local_files(weights, table)
     draft_option = table.canonical("model-draft")
     has_own_draft = draft_option in options or table.canonical("hf-repo-draft") in options
     for source in _SOURCES:
@@ -95,6 +94,18 @@ def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, 
     return replace(reference, draft_prefixes=prefixes, is_draft=is_draft)
 
 
+def _check_local_files(weights: Weights, table: OptionTable) -> None:
+    """Adds the files that the options name by their paths to `weights`, and notes those that cannot be used."""
+    options = weights.options
+    for name, value in options.items():
+        if name in table and is_path(table[name]) and name not in _WRITTEN_BY_THE_CHILD:
+            _check_paths(weights, name, paths_in(table[name], value))
+    for name in map(table.canonical, _GGUF_OPTIONS):
+        if options.get(name):
+            for shard in hub.shards_of(options[name]):
+                _check_format(weights, name, Path(shard), "name a model's .gguf file, or download it again")
+
+
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
     """Adds the readable files to `weights` with their shards, and notes the first that cannot be used."""
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
@@ -111,6 +122,13 @@ def _check_length(weights: Weights, option: str, path: Path, fix: str) -> None:
     why = why_incomplete(path)
     if why:
         weights.missing.setdefault(option, f"{path} is incomplete: {why}; {fix}")
+
+
+def _check_format(weights: Weights, option: str, path: Path, fix: str) -> None:
+    """Notes the file as missing if it is a folder, or a file of another format than GGUF."""
+    why = why_not_gguf(path)
+    if why:
+        weights.missing.setdefault(option, f"{path} is not a GGUF file: {why}; {fix}")
 
 
 def _resolve(
@@ -145,7 +163,8 @@ def _resolve(
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
     for path in weights.files[earlier_files:]:
-        _check_length(weights, repository_option, path.resolve(), "delete it, and run `llamasup pull`")
+        for check in (_check_length, _check_format):
+            check(weights, repository_option, path.resolve(), "delete it, and run `llamasup pull`")
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
     elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):

@@ -46,6 +46,7 @@ class UnusedRow(Struct, kw_only=True):
     file: str
     path: str
     bytes: int
+    blob: str | None = None  # the file in the repository's `blobs` that `path` links to, if it does
 
 
 class Inventory(Struct, kw_only=True):

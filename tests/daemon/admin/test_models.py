@@ -2,15 +2,18 @@
 
 import codecs
 import json
+import shlex
 import shutil
+import subprocess
 
 import pytest
 
+from llamasup.errors import ConfigError, LlamasupError
 from tests.rig import quick
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
 from tests.rig.hub import Hub, client_env, move_to_shared_store, put_in_cache
 from tests.rig.parts import CHAT, TINY
-from tests.rig.small_models import sliding_model
+from tests.rig.small_models import projector, sliding_model
 
 REPOSITORY = "acme/Tiny-GGUF"
 ADMIN = {"Authorization": "Bearer admin-key"}
@@ -131,6 +134,47 @@ def test_what_fails_changes_nothing(start, hub, hub_env):
         assert (result.returncode, complaint in result.stderr) == (1, True), result.stderr
     assert file.read_bytes() == before
 
+    broken = f"{before.decode()}[c]\nmodel = {TINY}\ntop_p = 1\n"
+    file.write_text(broken)
+    refused = daemon.cli("remove", "b")
+    assert f"{file}:{len(broken.splitlines())}: error" in refused.stderr
+    assert f"gpu/b is not removed, and {file} is unchanged" in refused.stderr
+    with pytest.raises(ConfigError, match="no file is changed"):
+        quick.run(daemon, "add", TINY)
+    assert file.read_text() == broken
+
+
+@pytest.mark.parametrize(
+    ("source", "instead"),
+    [
+        ("https://huggingface.co/org/repo/blob/main/m-Q4_K_M.gguf", "org/repo:Q4_K_M"),
+        ("https://huggingface.co/org/repo/resolve/main/Q8_0/model.gguf?download=true", "org/repo:Q8_0"),
+        ("org/repo:m-Q4_K_M-00001-of-00002.gguf", "org/repo:Q4_K_M"),
+        ("org/repo/model.gguf", "org/repo"),
+    ],
+)
+def test_add_says_how_to_name_a_file_on_the_hub(make_daemon, source, instead):
+    with pytest.raises(LlamasupError, match=f"write {instead}$"):
+        quick.run(make_daemon(servers={"cpu": cpu(presets())}), "add", source)
+
+
+def test_a_projector_is_added_only_with_its_model(make_daemon, hub, hub_env):
+    daemon = make_daemon(servers={"cpu": cpu(presets())})
+    with pytest.raises(LlamasupError, match=f"Put `mmproj = {projector()}` in the section"):
+        quick.run(daemon, "add", projector())
+    hub.files = {"m-Q8_0.gguf": TINY.read_bytes(), "mmproj-F16.gguf": projector().read_bytes()}
+    added = json.loads(daemon.cli("add", REPOSITORY, "--dry-run", "--json", env=hub_env).stdout)
+    assert added.get("bytes") == sum(map(len, hub.files.values())), added
+
+
+@pytest.mark.parametrize("option", ["model", "mmproj", "model-draft"])
+def test_a_folder_or_a_web_page_is_not_taken_for_weights(make_daemon, tmp_path, option):
+    (tmp_path / "page.gguf").write_text("<!doctype html>")
+    models = presets(folder={option: tmp_path}, page={option: tmp_path / "page.gguf"})
+    checked = quick.run(make_daemon(servers={"cpu": cpu(models)}), "check").stdout
+    assert f"[folder] is unavailable: {tmp_path} is not a GGUF file: it is a folder" in checked
+    assert f"[page] is unavailable: {tmp_path}/page.gguf is not a GGUF file" in checked
+
 
 def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(make_daemon, tmp_path):
     own = shutil.copy(TINY, tmp_path / "own.gguf")
@@ -145,6 +189,10 @@ def test_weights_that_another_preset_needs_stay_and_those_of_none_are_listed(mak
     assert (weights_in(daemon), own.exists()) == (["m-Q4_0.gguf", "m-Q8_0.gguf"], True)
     assert quick.run(daemon, "remove", "b", "--weights", "--yes").exit_code == 0
     assert (weights_in(daemon), TINY.exists()) == (["m-Q4_0.gguf"], True)
+
+    [command] = [line for line in quick.run(daemon, "models").stdout.splitlines() if line.startswith("rm ")]
+    subprocess.run(shlex.split(command), check=True)
+    assert (weights_in(daemon), bytes_in(daemon.folder / "hub") < 1000) == ([], True)
 
 
 def test_bytes_in_the_shared_store_stay_and_do_not_count_as_freed(make_daemon):

@@ -102,7 +102,7 @@ def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_
 def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulling):
     daemon, hub, env = pulling
     draft = [f"mtp-m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
-    hub.files |= {name: f"the bytes of {name}".encode() for name in ("mmproj-F16.gguf", *draft)}
+    hub.files |= {name: f"GGUF: the bytes of {name}".encode() for name in ("mmproj-F16.gguf", *draft)}
     text = {"hf": "org/m:Q4_K_XL", "no-mmproj": "true"}
     daemon.configure(servers={"gpu": gpu(presets(text=text, eyes={"hf": "org/m:Q4_K_XL"}))})
     assert daemon.cli("pull", env=env).returncode == 0
@@ -110,7 +110,7 @@ def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulli
 
     put_in_cache(daemon.folder / "hub", "org/m", {draft[0]: TINY})
     hub.commit = "b" * 40
-    hub.files[SHARDS[0]] = b"a newer revision, which only --update fetches"
+    hub.files[SHARDS[0]] = b"GGUF: a newer revision, which only --update fetches"
     hub.sent_names.clear()
     daemon.configure(servers={"gpu": gpu(presets(text=text | {"spec-type": "draft-mtp"}))})
     hub.statuses = [404]
@@ -121,8 +121,8 @@ def test_pull_fetches_the_weights_last_and_a_draft_that_is_asked_for_later(pulli
 
 
 def test_pull_keeps_to_one_commit_and_moves_main_once_it_is_whole(make_daemon, upstream):
-    old = {name: f"the old {name}".encode() for name in SHARDS}
-    new = {name: f"the new {name}".encode() for name in SHARDS}
+    old = {name: f"GGUF: the old {name}".encode() for name in SHARDS}
+    new = {name: f"GGUF: the new {name}".encode() for name in SHARDS}
     hub = Hub("org/m", old)
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_K_XL"}))})
     root = daemon.folder / "hub/models--org--m"
@@ -149,7 +149,7 @@ def test_pull_keeps_to_one_commit_and_moves_main_once_it_is_whole(make_daemon, u
 
 
 def test_a_first_pull_that_fails_leaves_a_ref_so_that_prune_keeps_what_has_arrived(make_daemon, upstream):
-    hub = Hub("org/m", {name: name.encode() for name in SHARDS})
+    hub = Hub("org/m", {name: f"GGUF: {name}".encode() for name in SHARDS})
     hub.on_send = lambda name: hub.statuses.extend([403] if name == SHARDS[1] else [])
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_K_XL"}))})
     assert daemon.cli("pull", env=client_env(upstream(hub), daemon.folder / "home")).returncode == 1

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from llamasup.llama.gguf_length import why_incomplete
+from llamasup.llama.gguf_length import why_incomplete, why_not_gguf
 
 KINDS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 ELEMENTS = 256 * 32  # so that a tensor of any type needs no padding
@@ -51,9 +51,10 @@ def test_a_last_tensor_of_an_unknown_type_need_only_begin(tmp_path):
         assert why_incomplete(path), size
 
 
-def test_what_is_no_gguf_file_is_left_to_llama_cpp(tmp_path):
+def test_what_is_no_gguf_file_is_not_called_incomplete(tmp_path):
     for name, data in {"empty.jinja": b"", "zeros.gguf": bytes(100), "other.gguf": b"GGUF, it says"}.items():
         (tmp_path / name).write_bytes(data)
         assert why_incomplete(tmp_path / name) is None
     os.mkfifo(tmp_path / "pipe.gguf")
     assert why_incomplete(tmp_path / "pipe.gguf") is None
+    assert why_not_gguf(tmp_path / "pipe.gguf") is None
