@@ -99,6 +99,8 @@ class Picker:
                 return present, self.preview(present, call, trace, ruled_out, sticky_target)
 
             choice = await self._wait_in_line(_line_key(route, call, trace, ruled_out), route, trace, look_again)
+        if not choice.target and await self._has_any_become_available(choice.skipped):
+            return await self.pick(route, call, trace, ruled_out)
         self._wake_the_wanted(route, choice, trace)
         self._round_robins[route.pool].on_dealt(choice)
         if conversation and choice.target:
@@ -199,6 +201,14 @@ class Picker:
         self._sticky_targets.move_to_end(key)
         if len(self._sticky_targets) > KEPT_CONVERSATIONS:
             self._sticky_targets.popitem(last=False)
+
+    async def _has_any_become_available(self, skipped: Mapping[Target, Reason]) -> bool:
+        """Tells whether the weights of one of this host's targets have come since its files were last looked at."""
+        for target in skipped:
+            supervisor = self._fleet.supervisors.get(target.server)
+            if supervisor and await supervisor.has_become_available(target.model):
+                return True
+        return False
 
     async def _wait_in_line(self, key: _LineKey, route: Route, trace: Trace, look_again: _Look) -> Choice[Target]:
         queue = route.pool or route.first_target.server

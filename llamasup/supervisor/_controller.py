@@ -80,6 +80,7 @@ class Controller:
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
         # Why each kept model was last denied a load. No client gets that error, so each new cause is logged.
         self._last_denials: dict[str, Why | Code] = {}
+        self._looking_for_weights = asyncio.Lock()
         self._hold: Why | None = None
         self._is_stopped = False
 
@@ -325,6 +326,17 @@ class Controller:
         while True:
             await asyncio.sleep(LOOK_AT_FILES_SECONDS)
             await self._look_at_files(self.models.by_name.keys() - self.residents().keys())
+
+    async def has_found_weights(self, name: str) -> bool:
+        """Looks again for the files of an unavailable model, and tells whether the model is available now.
+
+        If such a look is running already, it only waits for that one, so that a flood of requests is refused quickly.
+        """
+        is_looking = self._looking_for_weights.locked()
+        async with self._looking_for_weights:
+            if not is_looking:
+                await self._look_at_files([name])
+        return name in self.models.available
 
     async def _look_at_files(self, names: Collection[str]) -> None:
         """Asks the engine to check these models' files, and switches to the engine's models if they have changed."""

@@ -107,6 +107,13 @@ class Supervisor:
             raise reason.as_refusal()
         return model
 
+    async def has_become_available(self, name: str) -> bool:
+        """Tells whether a model that was unavailable is available after a fresh look at its files."""
+        real_name = self.models.real_names.get(name)
+        if not real_name or real_name in self.models.available:
+            return False
+        return await self._controller.has_found_weights(real_name)
+
     async def find_fitting(self, name: str) -> ModelSpec:
         """Returns the model, or raises a Refusal if it cannot serve. It first estimates the model's size if necessary.
 

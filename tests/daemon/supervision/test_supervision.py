@@ -11,9 +11,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from llamasup.config.loader import load_settings
 from llamasup.llama.build import find_build
-from llamasup.llama.catalog import read_catalog, with_current_weights
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, error_of, gpu, presets, run_cli, served_by
 from tests.rig.parts import TINY, llama_server
 from tests.rig.ports import free_port
@@ -109,12 +107,9 @@ def test_a_file_that_is_cut_short_evicts_nothing_and_is_available_once_it_is_who
     assert error_of(reply) == (502, "load_failed")
     assert f"{weights} is incomplete" in reply.text
     assert daemon.model("gpu/b")["state"] == "loaded"
-
-    # The daemon takes this look by itself, but only every few seconds.
-    catalog = read_catalog(load_settings(daemon.config_file), "gpu")
-    assert "a" not in catalog.available
+    assert daemon.model("gpu/a")["state"] == "unavailable"
     weights.write_bytes(whole)
-    assert "a" in with_current_weights(catalog, ["a"]).available
+    assert served_by(daemon.chat("a")) == "gpu/a"
 
 
 @pytest.mark.slow
