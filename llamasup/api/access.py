@@ -5,7 +5,6 @@ reach the daemon through the user's browser.
 """
 
 import hmac
-import ipaddress
 import re
 import secrets
 import socket
@@ -18,6 +17,7 @@ from urllib.parse import urlsplit
 from aiohttp import BasicAuth, web
 
 from llamasup.config.loader import Settings
+from llamasup.config.units import is_ip_address
 from llamasup.errors import Code, Refusal
 from llamasup.policy.rights import ANYTHING, Rights, rights_of_keys
 
@@ -127,10 +127,7 @@ class Access:
     def _is_our_name(self, name: str) -> bool:
         if name in self._hosts or name == "127.0.0.1" or "*" in self._hosts:
             return True
-        try:
-            return bool(ipaddress.ip_address(name))
-        except ValueError:
-            return False
+        return is_ip_address(name)
 
 
 def _strength(rights: Rights) -> tuple[bool, bool]:

@@ -1,11 +1,11 @@
 """Finds entries of `allow_hosts` and `allow_origins` that no request can match."""
 
-import ipaddress
 import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from llamasup.config.loader import Settings
+from llamasup.config.units import is_ip_address
 from llamasup.errors import Problem
 
 # Matches the start of an entry in which a `*` can stand for the scheme, or for its end, as in `*.lan` or `tauri:*`.
@@ -27,7 +27,7 @@ def allow_list_warnings(settings: Settings) -> Iterator[Problem]:
 
 def _host_advice(entry: str) -> str | None:
     """Returns how to correct an entry of `allow_hosts`, or None if it is fine."""
-    if entry == "*" or _is_an_address(entry):
+    if entry == "*" or is_ip_address(entry):
         return None
     if "*" in entry or entry.startswith("."):
         return 'List each name in full, or write a lone "*" to allow every name.'
@@ -37,7 +37,7 @@ def _host_advice(entry: str) -> str | None:
         name = None
     if not name or _SEPARATOR.search(entry):
         return "Put one name in each entry, as in [llm.lan, chat.lan]."
-    if _is_an_address(name):
+    if is_ip_address(name):
         return "Take it out, since every IP address is allowed."
     return None if name == entry else f"Write {name}, with no scheme, port or path."
 
@@ -70,11 +70,3 @@ def _as_a_browser_sends(entry: str) -> str:
 
 def _without_path(text: str) -> str:
     return re.split("[/?#]", text)[0]
-
-
-def _is_an_address(text: str) -> bool:
-    try:
-        ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return True

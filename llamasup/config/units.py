@@ -120,6 +120,14 @@ def parse_hours(value: object) -> Hours:
     return Hours(*minutes)
 
 
+def is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
 class Address(NamedTuple):
     host: str
     port: int
