@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import msgspec
 
 from llamasup.errors import Code, LlamasupError, Refusal
-from llamasup.system.files import NO_ROOM, advice_on_owner
+from llamasup.system.files import NO_ROOM, SQLITE_DAMAGE, advice_on_owner
 
 # The step at index n takes a store of version n to n + 1. A step that has been released never changes.
 MIGRATIONS = (
@@ -55,7 +55,6 @@ _SETTINGS = """
     PRAGMA journal_size_limit = 8388608;
 """
 _SQLITE_NO_ROOM = ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
-_SQLITE_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -151,7 +150,7 @@ def _is_for_lack_of_room(error: Exception) -> bool:
 
 
 def _is_damage(error: Exception) -> bool:
-    return isinstance(error, msgspec.DecodeError) or getattr(error, "sqlite_errorname", "").startswith(_SQLITE_DAMAGE)
+    return isinstance(error, msgspec.DecodeError) or getattr(error, "sqlite_errorname", "").startswith(SQLITE_DAMAGE)
 
 
 class _HasDatabase(Protocol):

@@ -24,6 +24,7 @@ from llamasup.history.history import Became, Event, Topic
 from llamasup.history.stored_trace import decode_trace, encode_trace, is_batch_line
 from llamasup.history.trace import Trace
 from llamasup.protocol.usage import Usage
+from llamasup.system.files import SQLITE_DAMAGE
 
 VERSION = 1
 HOUR = 3600
@@ -135,7 +136,7 @@ def is_damage(error: sqlite3.DatabaseError, path: Path) -> bool:
     if name.startswith("SQLITE_ERROR"):
         # This code is given for a missing table, but also for a statement that this SQLite does not understand.
         return not _has_the_whole_schema(path)
-    return name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+    return name.startswith(SQLITE_DAMAGE)
 
 
 def _has_the_whole_schema(path: Path) -> bool:

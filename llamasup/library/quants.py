@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from llamasup.errors import LlamasupError
 from llamasup.llama import download, hub
-from llamasup.llama.gguf_length import MAGIC
+from llamasup.llama.gguf_header import MAGIC
 from llamasup.llama.options import Values
 
 _BITS = re.compile(r"(?:Q|FP?)(\d{1,2})")

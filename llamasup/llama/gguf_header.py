@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from llamasup.policy.warm import CacheKind
 
+MAGIC = b"GGUF"
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING = 8
 ARRAY = 9
@@ -76,7 +77,7 @@ def read_to_end_of_header(file: Readable) -> None:
     """Reads past the metadata and the list of tensors, and keeps nothing. It raises ValueError for a bad header."""
     try:
         magic, _, tensors, keys = struct.unpack("<4sIQQ", file.read(24))
-        if magic != b"GGUF":
+        if magic != MAGIC:
             raise ValueError("it is not a GGUF file")
         for _ in range(keys):
             _value(file, STRING)
@@ -102,7 +103,7 @@ def _skip(file: Readable, kind: int) -> None:
 def _pairs(file: Readable) -> Iterator[tuple[str, Any]]:
     """Yields the header's keys and values, and stops at the first key of the tokenizer."""
     magic, _, _, count = struct.unpack("<4sIQQ", file.read(24))
-    if magic != b"GGUF":
+    if magic != MAGIC:
         return
     for _ in range(min(count, _LONGEST)):
         key = _value(file, STRING)

@@ -8,9 +8,8 @@ from math import prod
 from pathlib import Path
 from typing import BinaryIO
 
-from llamasup.llama.gguf_header import ARRAY, NUMBERS, STRING, read_number
+from llamasup.llama.gguf_header import ARRAY, MAGIC, NUMBERS, STRING, read_number
 
-MAGIC = b"GGUF"
 _STARTS = (b"GGUF\2\0\0\0", b"GGUF\3\0\0\0")  # of the little-endian versions that llama.cpp reads
 _ALIGNMENT_KEY = b"general.alignment"
 _DEFAULT_ALIGNMENT = 32

@@ -12,6 +12,7 @@ from pathlib import Path
 from llamasup.errors import LlamasupError
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SQLITE_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")  # the names of its errors for a damaged file start with these
 _CHECKSUMS = ("security.ima", "security.evm")  # these extended attributes are valid only for the old file
 
 
