@@ -53,7 +53,7 @@ class AttemptView(Struct, kw_only=True):
     target: str
     after: float  # seconds from the request's arrival
     seconds: float
-    outcome: str  # WAITING, an Outcome, a Code, or a sentence that says how the target went wrong
+    outcome: str  # an Outcome, a Code, or a sentence that says how the target went wrong
     failed: bool
     trouble: str | None = None  # says what went wrong, also if the request itself was to blame
 
