@@ -96,7 +96,10 @@ class Attempts:
         self._crashes = 0
 
     def on_cut(self) -> bool:
-        """Records that the answer had grown before it failed, and tells whether it may be continued (rule 5)."""
+        """Records a failure that came after the answer had grown, and tells whether the answer may be continued.
+
+        If it may, the earlier failures are forgotten, so that the request gets three fresh attempts (rule 5).
+        """
         self._crashes += 1
         if self._crashes > MAX_CRASHES:
             return False

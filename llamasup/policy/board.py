@@ -48,10 +48,10 @@ class Board(Planner):
         return not (has_slot_for(ticket, resident, rules, now) or takes_a_slot_over)
 
     def in_the_way_of(self, model: str, now: float) -> list[str]:
-        """Returns the models that loading `model` would evict. There are none if it is resident, or cannot get room.
+        """Returns the models that loading `model` would evict.
 
-        While the size of `model` is unknown, the result is every model that shares a card or a `models_max` with it and
-        may be evicted.
+        The list is empty if `model` is resident already, or if no allowed eviction would make room for it. While the
+        size of `model` is unknown, the list has every evictable model that shares a card or a `models_max` with it.
         """
         if model in self.residents:
             return []
@@ -63,18 +63,19 @@ class Board(Planner):
         return [victim.model for victim in self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or ()]
 
     def waiters_on(self, resident: Resident, now: float) -> list[Ticket]:
-        """Returns the tickets that `resident` may be keeping waiting.
+        """Returns the tickets that may be waiting because of `resident`.
 
-        These are the first ticket of each lane for `resident` or for another model in the same `models_max`, and the
-        rivals that would evict `resident`.
+        These are the rivals that would evict `resident`, and the first ticket of each lane whose model is `resident` or
+        counts in the same `models_max`.
         """
         heads = [head for head in self.waiting.heads() if self._share_places(head.model, resident.model)]
         return heads + [swap.rival for swap in self._swaps(now) if resident in (swap.victims or ())]
 
     def turn_of(self, resident: Resident, now: float) -> tuple[str, float] | None:
-        """Returns the name of the model that will replace `resident`, and the most seconds left of the current turn.
+        """Returns the name of the model that will replace `resident`, and how long `resident` may keep its turn.
 
-        It returns None if no other model is waiting to replace `resident`.
+        The second value is an upper bound, in seconds from `now`. The result is None if no model is waiting to replace
+        `resident`.
         """
         rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
         if not rival:
@@ -93,9 +94,10 @@ class Board(Planner):
         return replace(failure.reason, text=f"{failure.reason} ({failure.count} failures in a row; next try in {wait})")
 
     def needs_a_load(self, model: str, now: float) -> bool:
-        """Tells whether a request for `model` would cause a load that no waiting request is about to cause anyway.
+        """Tells whether a new request for `model` would cause a load that would not happen otherwise.
 
-        Background work that may not evict the models in its way is not about to cause one.
+        It would not if the model is resident and stays so, or if a waiting request will have it loaded anyway. A
+        waiting background request does not count while it may not evict the models in its way.
         """
         resident = self.residents.get(model)
         if resident and resident.phase is not Phase.UNLOADING and not resident.retiring:
@@ -135,8 +137,9 @@ class Board(Planner):
     def _swap_before(self, ticket: Ticket, swaps: Sequence[Swap], now: float) -> Swap | None:
         """Returns the swap that decides when `ticket` starts.
 
-        If the ticket's model is resident, this is the swap that evicts it, or None. Otherwise it is the next swap
-        within the same `models_max`, or a new plan for the ticket itself.
+        If the ticket's model is resident, this is the swap that evicts the model, or None if no swap does. Otherwise it
+        is the first of `swaps` that loads a model in the same `models_max`. If there is no such swap, one is planned
+        for `ticket` itself.
         """
         own = self.residents.get(ticket.model)
         if own:
@@ -147,7 +150,7 @@ class Board(Planner):
     def _could_make_room(self, ticket: Ticket, now: float) -> bool:
         """Tells whether the ticket's model could load without waiting for any request to end.
 
-        Background work that would be put back for the ticket does not count.
+        Background requests that would be put back for `ticket` need no waiting, since they are ended at once.
         """
         earlier = [swap for swap in self._swaps(now) if swap.rival.interactive or not ticket.interactive]
         victims = self._victims_for(ticket, [swap for swap in earlier if swap.rival.model != ticket.model], now)

@@ -45,9 +45,10 @@ class Breaker:
                 self._open(now)
 
     def on_probe(self, trouble: str | None, now: float, *, is_silent: bool = False) -> None:
-        """Records the result of a probe, where `trouble` is None for a success.
+        """Records the result of a probe. `trouble` says why the probe failed, and is None if it succeeded.
 
-        A success closes the breaker, but a single further failure opens it again.
+        A success closes the breaker, but a single further failure opens it again. `is_silent` says that the probe
+        failed because the target sent nothing in time.
         """
         if not self.is_open:
             return

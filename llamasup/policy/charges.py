@@ -19,11 +19,11 @@ def need_of(
 ) -> Need:
     """Returns the memory that a model needs on each device.
 
-    `rooms` has the room of each device, and `kept` the charges of the kept models. If `cards` is empty, the model runs
-    from RAM. `mapped_as` identifies the model's weight files if it memory-maps them.
+    `rooms` has the room of each device, and `kept` has the charges of the `keep_loaded` models. If `cards` is empty,
+    the model runs from RAM. `mapped_as` identifies the model's weight files if it memory-maps them.
 
-    In all, a model is never charged more than the kept models leave free. That is safe because the guard has already
-    judged that it can run in that much, and the part of a GPU model that is in RAM can be paged out.
+    The charges are capped at what the kept models leave free. The cap is safe because the guard has already judged that
+    the model can run in that much memory, and because the part of a GPU model that is in RAM can be paged out.
     """
     taken = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
     left = {device: max(room - taken[device], 0) for device, room in rooms.items()}

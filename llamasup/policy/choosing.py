@@ -42,7 +42,10 @@ def choose_quant(bits: Sequence[int], device: str, most_tokens: int, fits: Fits)
 
 
 def count_that_fit(positions: Sequence[int], context: int, fits: Fits) -> int:
-    """Returns how many of the quants at `positions` fit. It bisects, since each check downloads a quant's header."""
+    """Returns how many of the quants at `positions`, which are in order of size, fit with this `context`.
+
+    The search is a bisection, since each call of `fits` downloads a quant's header.
+    """
     return bisect_left(positions, True, key=lambda position: not fits(position, context))
 
 

@@ -16,5 +16,5 @@ class Cut(StrEnum):
 
 
 def may_step_aside(interruptions: int) -> bool:
-    """Tells whether an answer that has been interrupted so many times may be interrupted again on purpose."""
+    """Tells whether an answer may be interrupted on purpose, given how many `interruptions` it has had already."""
     return interruptions < MAX_STEPS_ASIDE

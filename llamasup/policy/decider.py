@@ -42,8 +42,9 @@ class Decider(Guesser):
     def _decide(self, now: float) -> list[Action]:
         """Returns all actions that can be taken now, and sets `wake_at` and each server's `next_up`.
 
-        The event handlers of swaps.py call this after they have changed the state. An action can change which models
-        a rival would evict, and so let in a request that was kept out. So the rounds go on until one does nothing.
+        The event handlers of swaps.py call this after they have changed the state. An action can change which models a
+        rival would evict, and so let in a request that was kept out. So `_decide_once` is repeated for as long as its
+        actions may have changed a plan.
         """
         actions = self._decide_once(now)
         may_change_a_plan = actions and len(self.residents) > 1 and self._is_a_load_wanted()
@@ -126,7 +127,11 @@ class Decider(Guesser):
         return actions
 
     def _free_tokens(self, resident: Resident, cache: SharedCache, waiter: Ticket | None) -> list[Action]:
-        """Asks for a count of each prompt that is charged at an upper bound, and puts back work to free cache room."""
+        """Returns the actions that free room in `cache` for `waiter`, or for the running answers if `waiter` is None.
+
+        Each prompt that is still charged at an upper bound is to be counted, since its true size may be smaller.
+        Requests that must make way are put back.
+        """
         uncounted = cache.start_counting(waiter)
         rules = self.rules_of(resident.model)
         yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
@@ -162,9 +167,10 @@ class Decider(Guesser):
         return []
 
     def _people_behind(self, resident: Resident, rival: Ticket | None, now: float) -> Iterator[tuple[Ticket, bool]]:
-        """Yields the questions that wait for `resident`, each with whether it waits for a swap and not for a slot.
+        """Yields each question that waits because of `resident`, as the pair of its ticket and `needs_a_swap`.
 
-        A question waits for the swap if it is the rival, or may start only after the rival.
+        `needs_a_swap` is true if the question is `rival` itself, or may start only after `rival`. It is false if the
+        question only waits for a slot of `resident`.
         """
         if rival and self.waiting.is_question(rival):
             yield rival, True
@@ -219,7 +225,10 @@ class Decider(Guesser):
         return next((swap.rival.model for swap in due), None)
 
     def _make_way(self, swap: Swap, now: float) -> list[Action]:
-        """Takes the next step towards a rival's load, once all the models in its way are idle and no longer held."""
+        """Takes the next step towards the load that `swap` plans.
+
+        No step is taken while a victim still has requests, or is held for a conversation's next request.
+        """
         rival = swap.rival
         if swap.changing or swap.behind:
             return []
@@ -283,13 +292,17 @@ class Decider(Guesser):
         return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
 
     def _awaits_a_return(self, resident: Resident, now: float) -> bool:
-        """Tells whether a request for which the model was loaded may still come back from its pool (rule 3)."""
+        """Tells whether `resident` is still reserved for a request that has left the queue during its load (rule 3).
+
+        A request leaves the queue while its pool chooses a target again, and often comes straight back.
+        """
         return not self._reached(resident.awaits_a_return_until, now)
 
     def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
-        """Begins an unload.
+        """Marks `resident` as unloading, and returns the action that unloads it.
 
-        If `now` is None, the unload is not timed. That is for a failed model, which stops faster than a healthy one.
+        If `now` is None, the unload is not timed. A failed model is unloaded that way, since it stops faster than a
+        healthy one, and would make unloads look too quick.
         """
         resident.unloading_since = now if resident.phase is Phase.LOADED else None
         resident.phase = Phase.UNLOADING

@@ -56,8 +56,8 @@ class AnswerLengths:
     def expected(self, context_tokens: int) -> int:
         """Returns the expected length of an answer, in tokens.
 
-        This is the third longest of the last 20 answers, which is their 90th percentile. But it is at least a first
-        guess that depends on `context_tokens`.
+        This is the third longest of the last 20 answers, which is their 90th percentile. The result is never below an
+        eighth of `context_tokens` or 2,048 tokens, whichever is less.
         """
         first_guess = min(context_tokens // FIRST_GUESS_SHARE, LONGEST_FIRST_GUESS)
         return max(first_guess, self._seen)
@@ -77,7 +77,11 @@ def has_believed_limit(demand: Demand, context_tokens: int) -> bool:
 
 
 def answer_room(demand: Demand, context_tokens: int, expected_tokens: int) -> int:
-    """Returns the tokens to reserve for one of the request's answers, including those already generated."""
+    """Returns the tokens to reserve for one answer, including those already generated.
+
+    A request with several choices or inputs needs this much for each. `expected_tokens` is the length that the model's
+    answers are expected to have.
+    """
     longest = context_tokens if demand.answer_limit is None else demand.answer_limit
     if demand.overflows or has_believed_limit(demand, context_tokens):
         return longest

@@ -6,7 +6,11 @@ says little about a long one.
 
 
 class FileSizes:
-    """Remembers the size of one model's latest file for each doubling of length, and interpolates between them."""
+    """Remembers the sizes of some of one model's files, and interpolates between them.
+
+    Files are grouped by their number of tokens, in ranges from one power of two to the next. Only the latest file of
+    each range is remembered.
+    """
 
     def __init__(self) -> None:
         self._known: list[tuple[int, int]] = []  # the tokens and bytes of each file, the shortest first
@@ -20,10 +24,10 @@ class FileSizes:
         self._known = sorted([*others, (tokens, size_bytes)])
 
     def predict(self, tokens: int, *, errs_high: bool) -> float:
-        """Returns the bytes of a file of `tokens` tokens, or zero if no file is known.
+        """Returns the expected size in bytes of a file of `tokens` tokens, or zero if no file is known.
 
-        Beyond the longest known file, the result is that file's size, which is the least that is possible. With
-        `errs_high` it grows in proportion to the tokens instead.
+        If `tokens` is more than the longest known file has, the result is that file's size, which is a lower bound.
+        With `errs_high`, that size is scaled up in proportion to the tokens instead.
         """
         shorter_tokens = 0
         shorter_bytes = 0

@@ -59,7 +59,7 @@ def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: S
 
 
 def _until_settled(resident: Resident, turns: Turns, now: float) -> float:
-    """Returns the seconds until a load or an unload is over."""
+    """Returns the seconds until `resident` has finished loading or unloading, or zero if it is doing neither."""
     if resident.phase is Phase.LOADING:
         return _left_of(turns.timings.load_seconds(resident.model), now - resident.since)
     if resident.unloading_since is not None:
@@ -74,7 +74,10 @@ def _until_a_slot_is_free(ticket: Ticket, resident: Resident, turns: Turns, rule
 
 
 def _seconds_of_those_ahead(ticket: Ticket, turns: Turns) -> float:
-    """Returns the seconds that the earlier requests for the ticket's model take, in rounds that fill all its slots."""
+    """Returns the seconds that the ticket's model needs for the requests that wait ahead of `ticket`.
+
+    These requests are taken to run in rounds, each of which fills all the model's slots. Only full rounds count.
+    """
     timing = turns.timings.of[ticket.model]
     rounds = turns.waiting.ahead_of(ticket) // timing.slots if timing.slots else 0
     return rounds * timing.answer_seconds
@@ -99,9 +102,11 @@ def _seconds_left_of_leases(
 def _until_it_leaves(
     resident: Resident, ticket: Ticket, rival: Ticket, turns: Turns, rules: SwapRules, now: float
 ) -> float:
-    """Returns the estimated time at which `resident` will have been unloaded for `rival`, while `ticket` waits too.
+    """Returns the estimated time at which `resident` will have been unloaded for `rival`.
 
-    If `resident` is serving an agent's loop of tool calls, the loop is expected to go on for a few more requests.
+    `ticket` is the request whose wait is being estimated, and may be `rival` itself. If it is a question, long answers
+    may be interrupted for it. If `resident` is serving an agent's loop of tool calls, the loop is expected to go on for
+    a few more requests.
     """
     timing = turns.timings.of[resident.model]
     most_urgent = rival if turns.waiting.is_question(rival) or not turns.waiting.is_question(ticket) else ticket
@@ -117,7 +122,7 @@ def _until_it_leaves(
 
 
 def _seconds_of_its_queue(resident: Resident, rival: Ticket, turns: Turns) -> float:
-    """Returns the seconds that `resident` needs for the waiting requests that it serves before `rival` in any case."""
+    """Returns the seconds that `resident` needs for the waiting requests that are sure to go before `rival`."""
     timing = turns.timings.of[resident.model]
     latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
     waiting = turns.waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))

@@ -29,11 +29,14 @@ class FreeMemory:
     unloaded_at: float = -inf
 
     def deadline(self, vram_wait: float, now: float) -> float:
-        """Returns the time at which a load is refused, if it starts to wait for memory now and never gets enough."""
+        """Returns the time at which a load that starts to wait for memory `now` is refused, if too little is free."""
         return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
 
     def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
-        """Says whether the model may load, by comparing the reading with the memory that it needs."""
+        """Says whether a model may load now, must wait for memory, or is refused because `deadline` has passed.
+
+        `room_bytes` is the new reading, and `verdict` says how much memory the model needs.
+        """
         # After an unload, the load also waits up to `vram_wait` for the rest of the memory to come back. Otherwise
         # llama.cpp would shrink the model's context to what is free now.
         expected_bytes = min(verdict.ideal_free_bytes, self.last_room_bytes - SLACK_BYTES)

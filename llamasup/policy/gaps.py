@@ -67,9 +67,10 @@ class Gaps:
         return total / sum(weights)
 
     def best_hold(self, worth_seconds: float) -> float:
-        """Returns how long to wait for the next request, given that `worth_seconds` are saved if it comes in time.
+        """Returns for how many seconds an idle model should be held for the conversation's next request.
 
-        That is the wait with the largest expected gain: the saving times its chance, less the time spent waiting.
+        `worth_seconds` is the time that is saved if the request comes during the hold. The best hold has the largest
+        expected gain, which is `worth_seconds` times the chance of that, less the expected time spent waiting.
         """
         weights = self._weights()
         left = sum(weights)

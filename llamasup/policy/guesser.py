@@ -21,9 +21,10 @@ class PlannedGuess(NamedTuple):
 
 class Guesser(Board):
     def _plan_a_guess(self, server: Server, swaps: Sequence[Swap], now: float) -> PlannedGuess | None:
-        """Returns the model that an idle server should load next and the models to evict for it, or None.
+        """Returns the model that an idle server should load unasked, with the models to evict for it.
 
-        The models that were loaded before a loan come before any guess.
+        The result is None if the server is not idle, or should load nothing. After a loan of the GPU, the models that
+        were loaded before the loan come first.
         """
         if server.closed or not (server.comes_back or server.rules.idle_load or self.turns.habits.on_tool_calls()):
             return None
@@ -69,7 +70,11 @@ class Guesser(Board):
         return plan
 
     def _may_return_from_a_loan(self, model: str) -> bool:
-        """Tells whether a model that was loaded before a loan is still to be loaded, and would evict nothing."""
+        """Tells whether `model`, which was unloaded for a loan of the GPU, should still be loaded again.
+
+        It should not if it is resident already, if an admin has unloaded it or taken it out for maintenance, if its
+        last load failed, or if loading it would evict another model.
+        """
         if model in self.residents or model in self._sent_away or not self._is_in_service(model):
             return False
         needs_no_victim = self._victims_for(Ticket(model, Priority.INTERACTIVE, 0), [], 0) == []
@@ -99,7 +104,11 @@ class Guesser(Board):
         return self._cannot_load_together(resident.model, model) and not is_an_idle_load
 
     def _retries_to_come(self, swaps: Sequence[Swap]) -> list[Swap]:
-        """Returns a plan that reserves room for each failed kept model, whose next try would evict a guess again."""
+        """Returns a placeholder plan for each kept model that has failed and will be tried again.
+
+        These plans reserve the memory of those models. A model that was loaded into that memory on a guess would only
+        be evicted at the next try.
+        """
         planned = {swap.rival.model for swap in swaps}
         failed = self._returns.keys() & self.failures.keys()
         absent = failed - planned - self.residents.keys() - self._denials.keys() - self._sent_away.keys()

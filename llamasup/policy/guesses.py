@@ -25,7 +25,7 @@ SHORTEST_QUIET_SECONDS = 5
 
 class Guess(NamedTuple):
     model: str | None
-    review_at: float  # when time alone may change it
+    review_at: float  # when to decide again, even if nothing else has happened
 
 
 def guess_for(
@@ -36,10 +36,11 @@ def guess_for(
     idle_load: str | None,
     now: float,
 ) -> Guess:
-    """Returns which of the server's models to load, if any.
+    """Returns the model that the server should load unasked, if any, and the time at which to decide again.
 
-    `is_ours` tells which models may be loaded for a conversation, and `loaded` has the resident models. `victim` is the
-    model that the load would evict, or None if there is room.
+    `is_ours` tells whether a model may be loaded for a conversation that is expected back. `loaded` has the resident
+    models. `victim` is the model that the load would evict, or None if there is room. `idle_load` is the server's
+    setting of that name.
     """
     out_on_tool_calls = [
         away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)

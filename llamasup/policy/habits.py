@@ -45,7 +45,8 @@ class _Habit:
 class Habits:
     """Learns how soon each conversation sends its next request.
 
-    A script may start a new conversation each time, so a client's first turns on one model share one record.
+    A script may start a new conversation for each request, so that no conversation ever shows a gap. The first turns of
+    all of a client's conversations with one model therefore share one record of gaps.
     """
 
     def __init__(self) -> None:
@@ -54,7 +55,10 @@ class Habits:
         self._tool_gaps: dict[str, Gaps] = {}  # by model
 
     def tool_gaps_of(self, model: str) -> Gaps | None:
-        """Returns the gaps of the conversation whose tool call this model wrote last, if it has written any."""
+        """Returns the gaps after tool calls in the conversation that last got a tool call from `model`.
+
+        The result is None if `model` has never answered with a tool call.
+        """
         return self._tool_gaps.get(model)
 
     def away_from(self, model: str) -> list[Away]:
@@ -97,7 +101,8 @@ class Habits:
     def on_left_in_a_loop(self, ticket: Ticket, now: float) -> None:
         """Notes that a request in mid-loop has left the queue without an answer.
 
-        If its conversation asks again at once, that is a retry or a pool's new choice, and is in mid-loop too.
+        If the same conversation sends a request again at once, the client has retried, or a pool has chosen this target
+        again. That request then counts as in mid-loop too.
         """
         self._habit(_own_key(ticket)).left_its_loop_at = now
 
@@ -123,7 +128,11 @@ class Habits:
         self._away.pop(model, None)
 
     def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
-        """Removes and returns the client's last finished first turn. A new conversation counts as its successor."""
+        """Removes and returns the record of the client's last first turn with this model that called no tool.
+
+        `ticket` starts a new conversation, and is treated as the next request after that turn. The result is None if
+        there is no such record.
+        """
         shared = self._habits.get(_key_of_first_turns(ticket))
         if not shared:
             return None
@@ -141,7 +150,10 @@ class Habits:
 
 
 def _own_key(ticket: Ticket) -> tuple[str, ...]:
-    """Returns the key of the ticket's conversation. Requests without one share a key per client and model."""
+    """Returns the key under which the habits of the ticket's conversation are kept.
+
+    Requests that belong to no conversation share one key for each client and model.
+    """
     return (ticket.conversation,) if ticket.conversation else ("", ticket.client, ticket.model)
 
 

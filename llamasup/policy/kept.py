@@ -48,7 +48,8 @@ class KeptConversation:
     has_siblings: bool = False  # others share its start
     # How many tokens of untracked requests the instance had seen when this turn ended.
     untracked_tokens_before: int = 0
-    # How many requests had started when this turn was cut. None if it was not, or once its slot has been looked for.
+    # How many requests had started when this turn was broken off. It is None for a turn that was not broken off, and
+    # becomes None once the slots have been read.
     launches_at_cut: int | None = None
 
     @property
@@ -57,7 +58,7 @@ class KeptConversation:
 
     @property
     def is_cut(self) -> bool:
-        """Tells whether its turn was cut, and its slot has yet to be looked for."""
+        """Tells whether the last turn was broken off, and no reading of the slots has looked for its slot since."""
         return self.launches_at_cut is not None and not self.slot
 
     def is_worth_saving(self, ledger: Ledger, *, may_be_lost: bool) -> bool:

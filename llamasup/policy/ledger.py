@@ -42,7 +42,7 @@ class Holder(NamedTuple):
 
 
 def used_bytes(charges: Iterable[Charge]) -> Counter[str]:
-    """Returns what these charges take of each device."""
+    """Returns the bytes that these charges take of each device. Weights that several models map count once."""
     used: Counter[str] = Counter()
     shared: dict[tuple[str, str], int] = {}
     for charge in charges:

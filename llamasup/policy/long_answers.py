@@ -14,9 +14,13 @@ def in_the_way_of(
 ) -> tuple[list[Ticket], float]:
     """Returns the leases on `resident` to interrupt for the waiting ticket `person`, and the time to do so.
 
-    If `person` needs a swap, either all leases are returned or none, since interrupting only some would not free the
-    model. If `person` needs a slot of this same model, the result is the newest lease that will have run for
-    long enough by that time. If no lease can be interrupted, the time is infinite.
+    With `needs_a_swap`, `person` waits for another model. Either all leases are then returned or none, since
+    interrupting only some would not free `resident`.
+
+    Otherwise `person` waits for a slot of `resident`, and one lease is enough. It is the newest of those that count as
+    long answers at the returned time.
+
+    If no lease can be interrupted, the list is empty and the time is infinite.
     """
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}
     willing = {lease: since for lease, since in running.items() if lease.can_continue and lease not in resident.staying}

@@ -1,4 +1,7 @@
-"""Says how far a server or a target serves again once its own maintenance is undone."""
+"""Words the state of a server or a target after its maintenance has been ended.
+
+It may still be partly or wholly out, since a server and each of its targets are put into maintenance separately.
+"""
 
 from collections.abc import Collection
 
@@ -6,7 +9,10 @@ from llamasup.config.target import Target
 
 
 def state_after_undo(name: str, still_out: Collection[str]) -> str:
-    """Returns the words that follow "`name` is", given the servers and targets that are still out for maintenance."""
+    """Returns the state of the server or target `name` in words, such as "back in", to follow "`name` is".
+
+    `still_out` names the servers and targets that are still out for maintenance.
+    """
     server = Target.parse(name).server
     if server in still_out:
         return f"still out, since all of {server} is out"

@@ -54,7 +54,7 @@ class Pacer:
 
     @property
     def has_no_credit(self) -> bool:
-        """Tells whether none of the good keys has credit."""
+        """Tells whether every key is either rejected by the server or out of credit."""
         return all(key.has_no_credit for key in self.good_keys)
 
     @property
@@ -66,11 +66,13 @@ class Pacer:
         return min(self.server.parallel or inf, of_the_keys)
 
     def standing(self, now: float, *, is_probe_waiting: bool = False) -> Standing:
-        """Returns the server's standing. It assumes that at least one key has not been rejected.
+        """Returns the server's standing. The caller must know that some key has not been rejected.
 
-        While every key is resting after a 429, the server is resting. It is down if that rest is longer than its
-        longest backoff. It is also down while no key has credit, since waiting is unlikely to bring more credit. In any
-        other case, `is_probe_waiting` makes the server busy.
+        The server is resting while every key is resting after a 429. It is down instead if the rest outlasts the
+        server's longest backoff, or if no key has credit, since waiting is unlikely to bring more credit.
+
+        `is_probe_waiting` says that a breaker's probe waits for a key. Unless every key is resting, the server then
+        counts as busy, so that the probe goes first.
         """
         ready_at = self.ready_at()
         reason = self.why_busy(now) if ready_at > now else None
@@ -93,8 +95,9 @@ class Pacer:
     def take(self, now: float, *, retried_model: str | None = None) -> Key:
         """Starts a call, and returns its key: the free key that has been unused for longest.
 
-        `retried_model` is given if the request has already failed on this server. Keys that are in doubt then come
-        last. They keep their turn for first tries, which is how their recovery is noticed.
+        If the request has already failed on this server, `retried_model` names its model. A key that is likely to be
+        refused for that model is then taken only if no other key is free. A request's first try may still get such a
+        key, which is how the key's recovery is noticed.
         """
         free = [key for key in self.keys if self._free_at(key) <= now]
         if retried_model is not None:
@@ -119,9 +122,10 @@ class Pacer:
     def on_limited(
         self, key: Key, retry_after: float | None, now: float, *, has_no_credit: bool = False, started: float = inf
     ) -> None:
-        """Rests a key after a refusal of the call that began at `started`.
+        """Rests `key`, because a call that began at `started` was refused for a rate limit or for lack of credit.
 
-        Calls that were in flight together count as one refusal, so a burst of them does not double the rest.
+        The rest lasts `retry_after` seconds if the server gave that figure, and otherwise doubles with each refusal in
+        a row. Calls that were in flight together count as one refusal.
         """
         key.has_no_credit = has_no_credit
         if started >= key.limited_at:
@@ -142,7 +146,10 @@ class Pacer:
             key.lacking_models = [*key.lacking_models, model][-_KEPT_LACKING_MODELS:]
 
     def may_have_key_for(self, model: str) -> bool:
-        """Tells whether some good key is not known to lack either credit or the right to `model`."""
+        """Tells whether some key may still work for `model`.
+
+        Such a key has not been rejected, is not out of credit, and has not been denied the use of `model`.
+        """
         return any(not key.has_no_credit and model not in key.lacking_models for key in self.good_keys)
 
     def is_resting(self, now: float) -> bool:

@@ -22,7 +22,10 @@ LINGER = Why.INTERACTIVE_SESSION
 
 
 def opens_session(priority: Priority, device: str) -> bool:
-    """Tells whether a request holds the host's background work, as an interactive request to a GPU server does."""
+    """Tells whether a request opens an interactive session, which holds the host's background work.
+
+    Only an interactive request to a GPU server does.
+    """
     return priority is Priority.INTERACTIVE and device == "gpu"
 
 
@@ -63,10 +66,11 @@ class Session:
         self.holder = next(iter(self._holders))
 
     def on_end(self, linger: float, now: float, holder: str | None = None) -> None:
-        """Records that an interactive request has ended.
+        """Records that an interactive request has ended, and keeps the session open for `linger` more seconds.
 
-        `self.holder` names who is keeping the session open. It becomes the oldest remaining holder, or the one that has
-        just ended if none remains.
+        `holder` is the request's description, as it was given to `on_begin`. Messages name `self.holder` as the cause
+        of the session. That field is set to the oldest holder that still has a request, or to `holder` if there is
+        none.
         """
         ended = holder or self.holder
         self.requests -= 1
@@ -94,7 +98,11 @@ class Session:
         return LINGER if now < self._lingers_until() else None
 
     def resumes_at(self, now: float) -> float:
-        """Returns when the hold ends if nothing else happens, or infinity until all interactive requests have ended."""
+        """Returns the time at which the hold ends if nothing else happens.
+
+        The time is infinite while an interactive request is queued or running, and during a manual pause that has no
+        end.
+        """
         return inf if self.requests else max(now, self.manual_until, self._lingers_until())
 
     def wake_at(self, now: float) -> float:
@@ -124,7 +132,7 @@ class Session:
 def must_freeze(hold: Why | None, resident: Resident, waiting: list[Ticket], *, is_frozen: bool = False) -> bool:
     """Tells whether a CPU server's model must be frozen.
 
-    Without a `hold`, no model is frozen. `waiting` has the tickets that this model may be keeping waiting, and
+    Without a `hold`, no model is frozen. `waiting` has the tickets that may be waiting because of this model, and
     `is_frozen` says that the model is frozen already.
     """
     if not hold or resident.phase is Phase.UNLOADING:

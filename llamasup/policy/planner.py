@@ -35,7 +35,8 @@ class Swap:
     def draining(self) -> Sequence[Resident]:
         """Returns the victims that are being drained for the rival.
 
-        They go on serving while another model loads, since that may take minutes. An unload is too short for that.
+        There are none while the swap waits for another model to load. That may take minutes, so the victims go on
+        serving meanwhile. They do drain while the swap waits for an unload, which is short.
         """
         waits_for_a_load = self.changing and self.changing.phase is Phase.LOADING
         return () if waits_for_a_load else self.victims or ()
@@ -93,8 +94,8 @@ class Planner:
     def _reached(self, moment: float, now: float) -> bool:
         """Tells whether `moment` has come.
 
-        If it has not, it is remembered so that the scheduler can set `wake_at`. So every comparison with the clock must
-        use this method.
+        A moment that is still to come is remembered, and the scheduler sets `wake_at` to the earliest such moment.
+        Every comparison with the clock must therefore use this method, or the scheduler would not wake in time.
         """
         if now < moment:
             self._next_moment = min(self._next_moment, moment)
@@ -104,7 +105,7 @@ class Planner:
         return ticket.is_batch and self.are_batches_held
 
     def _heads_within_hours(self, model: str | None = None) -> list[Ticket]:
-        """Returns the first ticket of each lane, except for batch lines that wait for their hours."""
+        """Returns the first ticket of each lane, leaving out batch lines while it is outside `pause.batch_hours`."""
         return [ticket for ticket in self.waiting.heads(model) if not self._is_out_of_hours(ticket)]
 
     def _is_held(self, ticket: Ticket) -> bool:
@@ -135,19 +136,19 @@ class Planner:
         return self._may_be_loaded(model, now) and self._is_in_service(model) and model not in self._sent_away
 
     def _due_to_return(self, now: float) -> list[str]:
-        """Returns the kept models that are absent, and whose next try is due."""
+        """Returns the kept models that are not resident, and that are due to be loaded again."""
         absent = (model for model in self._returns if self._may_come_back(model, now))
         return [model for model in absent if self._reached(self._returns[model].arrived, now)]
 
     def _is_in_service(self, model: str) -> bool:
-        """Tells whether a model may ever be loaded without a request for it (rule 13)."""
+        """Tells whether `model` is not out for maintenance, and so may be loaded without a request (rule 13)."""
         return not self.seat_of(model).is_in_maintenance
 
     def _rivals(self, now: float) -> list[Ticket]:
         """Returns the tickets whose models load next (rule 5).
 
-        The kept models come first, unless the guard refused them last time. Then comes one ticket for each group of
-        models that share a `models_max`.
+        First come the stand-in tickets of the kept models that are due to be loaded, except for models that the guard
+        refused last time. Then comes one waiting ticket for each group of models that share a `models_max`.
         """
         returning = {model: self._returns[model] for model in self._due_to_return(now) if model not in self._denials}
         groups: defaultdict[Server | str, list[Ticket]] = defaultdict(list)
@@ -174,9 +175,10 @@ class Planner:
         return not failure or self._reached(failure.retry_at, now)
 
     def _swap_for(self, rival: Ticket, earlier: Sequence[Swap], now: float, spared: Sequence[Resident] = ()) -> Swap:
-        """Plans the load of the rival's model, given the `earlier` plans. It evicts none of `spared`.
+        """Plans the load of the rival's model, given the `earlier` plans. No model in `spared` becomes a victim.
 
-        The load may overtake an earlier plan that is waiting for a victim to drain, if it does not delay that plan.
+        This load may overtake an earlier plan whose victim is still draining, provided that the earlier plan is not
+        delayed.
         """
         model = rival.model
         planned = [swap for swap in earlier if swap.victims is not None]
@@ -237,9 +239,9 @@ class Planner:
         return Holder(resident.model, resident.charges, self._share_places(resident.model, model), cost)
 
     def _room_saved_for(self, swap: Swap) -> Holder:
-        """Reserves memory for an earlier swap, so that a later plan cannot use it.
+        """Returns a stand-in holder that reserves memory for the earlier plan `swap`, so that no later plan uses it.
 
-        The returned holder is charged what that swap's model needs, less what its victims will free.
+        The holder is charged what the model of `swap` needs, less what the victims of `swap` will free.
         """
         needed = used_bytes(self._need_of(swap.rival.model).charges)
         left = used_bytes(charge for victim in swap.victims or () for charge in victim.charges)
@@ -249,9 +251,10 @@ class Planner:
         return resident.model in self._returns and not resident.retiring and resident.phase is not Phase.UNLOADING
 
     def _cost_of(self, resident: Resident, near: Sequence[Resident], rival: Ticket) -> float:
-        """Returns the cost of evicting `resident`.
+        """Returns the cost of evicting `resident`: the seconds of a swap, weighted by how likely it is to be needed.
 
-        The cost stays the same while the model drains, so that the choice of victim does not change half-way.
+        `near` has all the models that may be in the rival's way, in `eviction_order`. The cost stays the same while
+        `resident` drains, so that the choice of victim does not change half-way.
         """
         is_loading = resident.phase is Phase.LOADING
         if resident.phase is Phase.UNLOADING or (is_loading and not self._is_load_wanted(resident, rival)):
@@ -267,8 +270,8 @@ class Planner:
     def _is_load_wanted(self, resident: Resident, rival: Ticket) -> bool:
         """Tells whether `resident` should go on loading although `rival` is waiting.
 
-        It should if any request waits for it. But on a CPU server, batch lines do not count against an interactive
-        rival.
+        It should if any request waits for `resident`. But on a CPU server, waiting batch lines are not enough to keep
+        an interactive rival waiting.
         """
         waiters = self._heads_within_hours(resident.model)
         if rival.interactive and self.rules_of(resident.model).makes_way:

@@ -133,7 +133,10 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     @property
     def _next_review(self) -> float:
-        """Returns a time to choose again. The intervals grow, since a review costs the place in a peer's queue."""
+        """Returns the next time at which to choose a target again.
+
+        The interval grows with the request's wait, since each new choice costs the request its place in a peer's queue.
+        """
         return self.now + max(1, self.now - self.arrived)
 
     def _may_have_to_spill_from(self, target: T) -> bool:
@@ -173,7 +176,10 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return {target: weight for target, weight in serving.items() if not self.standings[target].needs_a_load}
 
     def _stay_with_the_cache(self, usable: Mapping[T, float], spill_at: float) -> Choice[T] | None:
-        """Returns a choice that keeps the conversation on its last target, or None if that is not worth waiting for."""
+        """Returns a choice that keeps the conversation on its last target, `home`, which has its prompt cache.
+
+        The result is None if `home` is not in `usable`, or is not worth waiting for any longer.
+        """
         if not self.home or self.home not in usable:
             return None
         standing = self.standings[self.home]
@@ -187,9 +193,10 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return Choice(waits=True, review_at=min(leave_at, standing.ready_at))
 
     def _when_all_are_busy(self, busy_tiers: list[dict[T, float]], review_at: float) -> Choice[T]:
-        """Chooses by weight in the first busy tier that has targets which can take or queue the request.
+        """Returns the choice for a request that has found no ready target.
 
-        If no tier has any, the choice is to wait. If `busy_tiers` is empty, the request cannot be served.
+        The target is chosen by weight, in the first of `busy_tiers` in which some target can take or queue the request.
+        If no tier has such a target, the choice is to wait. If `busy_tiers` is empty, the request cannot be served.
         """
         if len(busy_tiers) > 1:  # another tier may be free first
             review_at = min(review_at, self._next_review)

@@ -18,7 +18,10 @@ from llamasup.config.schema import Pool, Priority
 def priority_of_request(
     asked: Priority | None, of_route: Priority, *, is_flex: bool, of_client: Priority | None = None
 ) -> Priority:
-    """Returns a request's priority by rules 1 to 3, or `of_route` if none of them applies. `asked` is the header."""
+    """Returns a request's priority by rules 1 to 3, or `of_route` if none of them applies.
+
+    `asked` is the priority in the request's header, and `of_client` is the `priority` setting of its client.
+    """
     if of_client is Priority.BACKGROUND:
         return of_client
     if asked:

@@ -11,8 +11,8 @@ LONGEST_BACKOFF = 30
 class Restarts:
     """Counts a router's failures.
 
-    Each method returns the seconds to wait before the next start. If that is more than zero, the server counts as down
-    meanwhile.
+    Each method returns the seconds to wait before the router is started again. If the wait is more than zero, the
+    server counts as down until then.
     """
 
     def __init__(self) -> None:

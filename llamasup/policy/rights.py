@@ -21,7 +21,7 @@ class Rights:
 
     @property
     def restricted_name(self) -> str | None:
-        """Returns the key's name if it may see only its own files, batches and requests, or None if it sees all."""
+        """Returns the key's name if the key may see only its own files, batches and requests, and otherwise None."""
         return None if self.is_admin else self.name
 
     @property
@@ -40,7 +40,7 @@ ANYTHING = Rights()
 
 
 def rights_of_keys(settings: Settings) -> dict[str, Rights]:
-    """Returns the rights of each key, in the order of the files."""
+    """Returns the rights of each key. The keys are in the order of their files, with the admin keys last."""
     rights = {}
     for key in (*settings.api_keys, *settings.admin_keys):
         name = settings.key_names.get(key)

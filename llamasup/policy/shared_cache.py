@@ -97,11 +97,11 @@ class SharedCache:
         return uncounted
 
     def must_yield(self, waiter: Ticket | None, yielding: list[Ticket], leaving: Iterable[Ticket]) -> list[Ticket]:
-        """Returns the first tickets of `yielding`, as many as must be put back to free enough of the cache.
+        """Returns as many tickets from the front of `yielding` as must be put back to free enough of the cache.
 
-        The room is for `waiter`, or if that is None, for running answers that have outgrown the cache. The tickets in
-        `leaving` already count as gone. The result is empty while a prompt is still being counted, or if `waiter` would
-        not fit anyway.
+        The room is needed for `waiter`. If `waiter` is None, it is needed for running answers that have outgrown the
+        cache. The tickets in `leaving` already count as gone. The result is empty while a prompt is still being
+        counted, or if `waiter` would not fit even with all of `yielding` gone.
         """
         gone = set(leaving)
         staying = [ticket for ticket in (waiter, *self._running) if ticket and ticket not in gone]

@@ -69,11 +69,14 @@ class Shelf:
 
     @property
     def has_a_cut_turn(self) -> bool:
-        """Tells whether a turn was cut since the last reading, so that its slot may still be busy."""
+        """Tells whether a turn was broken off since the slots were last read, so that its slot may still be busy."""
         return any(kept.is_cut for kept in self.in_slots)
 
     def is_a_sibling(self, kept: KeptConversation, start: Start) -> bool:
-        """Tells whether two prompts share so long a start that the engine may give one of them the other's slot."""
+        """Tells whether a prompt that begins with `start` is a sibling of the conversation `kept`.
+
+        Siblings share so long a start that the engine may give one of them the other's slot.
+        """
         # The engine reuses a slot that matches a tenth of the prompt. `shared_bytes` can report as little as half of
         # the true match, so the threshold here is a twentieth. It has a minimum, since a very short match may be only
         # JSON syntax.
@@ -81,7 +84,10 @@ class Shelf:
         return start.shared_bytes(kept.start) >= min(self._sibling_bytes, a_twentieth)
 
     def on_launch(self, name: str | None, start: Start | None) -> int:
-        """Takes note of a request that starts now, and returns its number."""
+        """Takes note of a request of the conversation `name` that starts now.
+
+        It returns the request's sequence number on this instance, which the other methods take as `launch`.
+        """
         for other_name, kept in self.kept.items():
             if other_name == name or self._layout.clears_idle_slots:
                 kept.is_in_a_slot = False
@@ -111,15 +117,19 @@ class Shelf:
         return kept
 
     def on_unanswered(self, name: str, start: Start, launch: int, saved_tokens: int, likely_slot: int | None) -> None:
-        """Takes note of a request that ended before any answer was seen. `saved_tokens` is the length of its file.
+        """Takes note of a request of the conversation `name` that ended before any of its answer was seen.
 
-        Its slot may hold the conversation as it was, or any part of the new prompt. The earlier turn stands until a
-        reading shows which. The new request's body is not kept, since repeating it could compute a whole prompt.
+        `saved_tokens` is the number of tokens in the conversation's saved file.
+
+        The request's slot may hold the conversation as it was before, or any part of the new prompt. The shelf keeps
+        the conversation's previous turn until a reading of the slots shows which. The new request's body is not kept,
+        since sending it again could compute a whole prompt.
         """
         kept = self.kept.get(name) or self.on_turn(Turn(name, saved_tokens, None, "", b""), start, launch, saved_tokens)
         if kept.launch > launch:  # a later request of the conversation has already ended
             return
-        # The answer's length is about to be forgotten, and `can_ask_again` needs it for such a turn. So its body goes.
+        # `can_ask_again` must know that an answer had only one token, and that length is about to be forgotten. So the
+        # request's body is dropped, by storing `kept.turn`, which has none.
         if kept.turn.answer_tokens == 1:
             self._requests = with_turn(self._requests, kept.turn, MAX_CONVERSATIONS)
         if kept.slot:
@@ -141,7 +151,7 @@ class Shelf:
     def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
         """Works out which conversation each idle slot holds, and returns the idle slots with unknown contents.
 
-        Those include the slots that this reading gives to cut turns, since that is only a guess.
+        A slot that this call assigns to a broken-off turn is returned too, since that assignment is only a guess.
         """
         unknown = self._finder.on_reading(slots, self.in_slots, self.launches)
         for name, kept in list(self.kept.items()):
@@ -172,10 +182,10 @@ class Shelf:
         return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
 
     def turn_to_save(self, kept: KeptConversation) -> Turn | None:
-        """Returns the conversation's last turn for a saver, or None if the conversation can no longer be reached.
+        """Returns the last turn of `kept` in the form that a `SlotSaver` needs, or None if it cannot be saved now.
 
-        A conversation in RAM is fetched by repeating its request, so the turn must include the request's body. A
-        conversation in a slot can be saved without the body.
+        A conversation in a slot can always be saved. One in llama.cpp's RAM cache must first be fetched by repeating
+        its request. So it can be saved only if that request's body was kept, and the RAM cache may still hold it.
         """
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
         turn = replace(kept.turn, body=with_body.body) if with_body else kept.turn
@@ -188,10 +198,10 @@ class Shelf:
         return nearest.slot.number if nearest and nearest.slot else None
 
     def must_fetch_from_ram(self, name: str | None, running_tokens: int) -> KeptConversation | None:
-        """Returns a conversation that llama.cpp moved to RAM unsaved, and that must be fetched and saved now (rule 5).
+        """Returns an unsaved conversation that must be fetched from llama.cpp's RAM cache and saved now (rule 5).
 
-        `name` is the conversation of the request that is about to start. `running_tokens` is the size of the requests
-        that are running, and zero if none is.
+        The result is None if there is none. `name` is the conversation of the request that is about to start.
+        `running_tokens` is the total size of the running requests, and is zero if none is running.
         """
         if not self._layout.clears_idle_slots:
             return None
@@ -239,7 +249,10 @@ class Shelf:
         return Plan(save, emptied[:-1], first_to_go.number if restores else None)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
-        """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first."""
+        """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first.
+
+        `own` is the conversation of the request that is about to start, and `tokens` is the size of that request.
+        """
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 

@@ -1,7 +1,8 @@
 """Works out which conversation each slot of an instance holds, since the engine reports only lengths and task ids.
 
 A turn that has ended is recognised by its length. A turn that was *cut* (stopped, given up or refused) has no known
-length, so its slot is guessed from the order of the requests. It then gets the length of that slot.
+length, so its slot is guessed from the order of the requests. The turn is then taken to be as long as that slot's
+contents.
 """
 
 from dataclasses import replace
@@ -35,7 +36,10 @@ class SlotFinder:
         return unknown
 
     def count_as_changed(self, slot: Slot) -> None:
-        """Lets the next reading give `slot` to a cut turn, even if that turn has left the slot as it was."""
+        """Makes the next reading treat `slot` as changed, even if its contents look the same as before.
+
+        Only a changed slot can be assigned to a cut turn, and a cut turn may have left its slot as it was.
+        """
         if self._last_idle.get(slot.number) == slot:
             del self._last_idle[slot.number]
 
@@ -65,7 +69,10 @@ class SlotFinder:
     def _place_cut_turns(
         self, cut: list[KeptConversation], unclaimed: list[Slot], slots: list[Slot], launches: int
     ) -> None:
-        """Gives each cut turn its slot among `unclaimed`, if one can be told, and takes its length from that slot."""
+        """Assigns each cut turn its slot among `unclaimed`, if that slot can be identified.
+
+        The turn's length is then corrected to the number of tokens in the slot.
+        """
         for kept in sorted(cut, key=lambda kept: -kept.launch):
             slot = self._slot_of_a_cut_turn(kept, unclaimed, slots, launches)
             kept.slot = slot
@@ -101,7 +108,9 @@ class SlotFinder:
 def nearest_slot(slots: list[Slot], tokens: int, answer_tokens: int) -> Slot | None:
     """Returns the slot whose length is closest to that of an interrupted request, or None if `slots` is empty.
 
-    The match is not exact, because the engine generates a few more tokens before it notices the interruption.
+    `tokens` is the request's whole length. For a slot that does not report its whole length, `answer_tokens` is
+    compared instead. The match is not exact, because the engine generates a few more tokens before it notices the
+    interruption.
     """
 
     def distance(slot: Slot) -> int:

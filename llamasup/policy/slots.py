@@ -8,10 +8,10 @@ from llamasup.policy.waiting import Ticket
 
 
 def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: float) -> bool:
-    """Tells whether the ticket may take a slot now. It is always true for a ticket that needs no slot.
+    """Tells whether `ticket` may take a slot of `resident` now. A ticket that needs no slot always may.
 
-    On a CPU server, background work leaves one of several slots to interactive requests. A batch line may take that
-    slot too, while no interactive request is expected.
+    If a CPU server's model has several slots, background work leaves one of them free for interactive requests. A batch
+    line may take that last slot too, while no interactive request is expected.
     """
     free = resident.slots - resident.slots_in_use
     if not ticket.needs_slot:
@@ -27,14 +27,14 @@ def has_slot_for(ticket: Ticket, resident: Resident, rules: SwapRules, now: floa
 
 
 def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving: bool) -> list[Ticket]:
-    """Returns the background leases that must go back to the queue, starting with the newest, which lose least work.
+    """Returns the background leases that must go back to the queue. The newest come first, since they lose least work.
 
-    `is_leaving` says that the model is to be unloaded. If it is not, only enough leases go to give each of the
+    `is_leaving` says that the model is to be unloaded. Otherwise only enough leases go to give each of the
     `interactive_waiters` a slot.
 
-    A batch line can always be put back. A client's request is put back only if its model is being evicted for an
-    interactive request, or has a single slot. An unload or a reload lets a client's request finish. A stream is put
-    back only if it can be continued.
+    A batch line can always be put back. Any other request is put back only if its model is being evicted for an
+    interactive request, or has a single slot. So an admin's unload or a reload waits for those other requests to
+    finish. A stream is put back only if it can be continued.
     """
     candidates = [t for t in resident.interruptible if not t.interactive]
     if is_leaving:
@@ -47,9 +47,11 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
 def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
     """Returns the leases that must be put back to free room in a shared cache.
 
-    Batch lines are put back to make room for an interactive `waiter`, and on a CPU server so is other background work
-    that can restart. When the running answers outgrow the cache, the same leases go first. Then go any others that can
-    be continued: background before interactive, and the newest first.
+    To make room for an interactive `waiter`, batch lines are put back. On a CPU server, so is other background work
+    that can restart.
+
+    When the running answers outgrow the cache, those same kinds of lease go first. If that is not enough, any other
+    leases whose answers can be continued follow: background before interactive, and the newest first.
     """
     if not resident.cache:
         return []

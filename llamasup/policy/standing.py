@@ -20,7 +20,7 @@ def in_maintenance(target: Target) -> Standing:
 def as_standby(target: Target, standing: Standing, host: str, *, is_host_up: bool, is_first: bool) -> Standing:
     """Returns the standing of a target that stands by for `host`.
 
-    If other targets come before it in a pool, it serves only when they are down or suspect. If it comes first
+    If other targets come before the standby in a pool, it serves only when they are down or suspect. If none does
     (`is_first`), it serves only while `host` does not count as up.
     """
     if is_first and is_host_up:
@@ -39,8 +39,9 @@ def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing
 def never_serves(target: Target, path: str, routes: Sequence[str], *, is_command: bool) -> Standing:
     """Returns the standing of a target whose settings exclude the endpoint `path`.
 
-    The target counts as down, so that its model is not loaded for a request that it cannot serve. `is_command`
-    says that its server is a `command` one, whose endpoints come from the setting `routes`.
+    The target counts as down, so that its model is not loaded for a request that it cannot serve. `routes` has the
+    paths that it does serve. `is_command` says that the target is on a `command` server, whose `routes` setting the
+    message then points to.
     """
     instead = f", only {', '.join(routes)}" if len(routes) <= _NAMED_ROUTES else ""
     fix = f" If its program does, add that path to servers.{target.server}.routes." if is_command else ""

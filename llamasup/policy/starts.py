@@ -50,12 +50,13 @@ def plan_start(
 ) -> StartPlan:
     """Plans how a new conversation reuses a saved start, for a cache that cannot rewind to an arbitrary token.
 
-    `files` has the tokens of each file that may share a start with `prompt`. A file that is a prefix of the prompt
-    needs no rewind, so the longest of those is preferred. A file that shares only its beginning with the prompt is
-    restored only if `has_checkpoints`, which says that a restored file can be rewound to a checkpoint.
+    `files` has the tokens of each file that may share a start with `prompt`. A file whose tokens are all a prefix of
+    `prompt` needs no rewind, so the longest such file is preferred. A file that shares only its beginning with `prompt`
+    is restored only if `has_checkpoints`, which says that a restored file can be rewound to a checkpoint.
 
-    If a file shares at least `least_tokens` more with the prompt than the longest prefix covers, the shared start is
-    saved in a file of its own. This costs no extra computing, since the prompt needs those tokens anyway.
+    Some file may share more tokens with `prompt` than the preferred file has. If it shares at least `least_tokens`
+    more, the shared start is saved in a file of its own. This costs no extra computing, since the prompt needs those
+    tokens anyway.
     """
     common = [common_length(prompt[:-1], tokens) for tokens in files]
     extended = [place for place, tokens in enumerate(files) if common[place] == len(tokens) > 0]

@@ -16,7 +16,7 @@ class Stopwatch:
             self._since = now if running else None
 
     def lap(self, now: float) -> float:
-        """Returns the time since it was last started, or zero while it is stopped."""
+        """Returns the seconds since the stopwatch was last started, or zero while it is stopped."""
         return 0 if self._since is None else now - self._since
 
     def total(self, now: float) -> float:

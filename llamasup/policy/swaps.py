@@ -111,7 +111,10 @@ class Scheduler(Decider):
         self._forget_unloads_on(server)
 
     def on_files_changed(self, server: Server) -> None:
-        """Lets a server guess again, since weights that it lacked may have come. The caller then calls `on_seats`."""
+        """Lets `server` load models on a guess again, since weights that were missing may be there now.
+
+        The caller must then call `on_seats`.
+        """
         server.may_guess = True
 
     def on_closed(self, server: Server, reason: Reason | None, now: float) -> list[Action]:
@@ -173,9 +176,10 @@ class Scheduler(Decider):
         return self._decide(now)
 
     def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
-        """Takes a request out of the queue while its pool chooses a target again, which is often the same one.
+        """Takes a request out of the queue while its pool chooses a target again.
 
-        Nothing is decided now, so that nobody overtakes it. If its model is loading, that model waits for it briefly.
+        The pool often chooses the same target, so the request may come straight back. No action is taken now, so that
+        no other request overtakes it meanwhile. If its model is loading, the model is briefly reserved for it.
         """
         self._take_out(ticket, now)
         resident = self.residents.get(ticket.model)
@@ -238,7 +242,7 @@ class Scheduler(Decider):
         return self._decide(now) if cache and cache.reserved_tokens > cache.size.tokens else []
 
     def on_slots_seen(self, model: str, abandoned: int, now: float) -> list[Action]:
-        """Records that the model is still working on `abandoned` requests that nobody waits for."""
+        """Records how many `abandoned` requests `model` still works on. These are requests that nobody waits for."""
         cache = self.residents[model].cache
         if cache:
             cache.keep_abandoned(abandoned)
@@ -288,8 +292,8 @@ class Scheduler(Decider):
     def on_failed(self, model: str, reason: Reason, now: float) -> list[Action]:
         """Unloads a model that has failed.
 
-        If its load failed, the waiting requests are refused. If it died after loading, they wait for a new load, unless
-        its backoff is too long.
+        If the load failed, the requests that wait for the model are refused. If the model died after loading, they wait
+        for a new load, unless the backoff before that load is too long.
         """
         resident = self.residents[model]
         if resident.phase is Phase.UNLOADING:
@@ -314,9 +318,10 @@ class Scheduler(Decider):
         return self._decide(now)
 
     def on_retire(self, model: str, reason: Reason, now: float) -> list[Action]:
-        """Unloads the model once it has drained, and forgets its failures, answer lengths and expected requests.
+        """Marks `model` as retiring, which means that it is unloaded once its running requests have ended.
 
-        Requests that wait for the model are served by a fresh load.
+        Its failures, its answer lengths and the requests that were expected for it are forgotten. Requests that wait
+        for the model are served by a fresh load.
         """
         self.failures.pop(model, None)
         self._clearances.pop(model, None)
@@ -374,13 +379,19 @@ class Scheduler(Decider):
         self._freed_by_hand = {model: seat for model, seat in self._freed_by_hand.items() if seat.server is not server}
 
     def _end_unloads_near(self, wanted: Seat) -> None:
-        """Allows guesses again on the server and the cards that a request wants."""
+        """Allows loads on a guess again on the server and the cards of `wanted`, the seat of a requested model.
+
+        An admin's unload stops such loads, so that the memory stays free until a request needs it.
+        """
         for model, seat in list(self._freed_by_hand.items()):
             if seat.shares_a_server_or_card_with(wanted):
                 del self._freed_by_hand[model]
 
     def _stop_guessing_after(self, failed_model: str) -> None:
-        """Keeps a server from trying a load over and over. A kept model is tried on its own backoff instead."""
+        """Stops the server of `failed_model` from loading models unasked, so that it does not fail over and over.
+
+        A kept model's failure stops nothing, since a kept model is tried again after a backoff of its own.
+        """
         server = self.seat_of(failed_model).server
         server.comes_back = [model for model in server.comes_back if model != failed_model]
         if failed_model not in self._returns:

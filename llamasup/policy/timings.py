@@ -25,7 +25,10 @@ class Timing:
 
     @property
     def load_seconds(self) -> float:
-        """Returns the median of the recent loads, or 0 before any. A median ignores one slow load from a cold disk."""
+        """Returns the median time of the recent loads, or 0 if no load has been timed.
+
+        The median is used so that one slow load from a cold disk has no effect.
+        """
         return median(self.loads) if self.loads else 0
 
     @property
@@ -36,7 +39,7 @@ class Timing:
         self.loads = [*self.loads[-(KEPT_SWAPS - 1) :], seconds]
 
     def on_restore(self, seconds: float) -> None:
-        """Adds the first restore after a load to that load."""
+        """Adds `seconds`, the time of the first restore of a conversation after a load, to the time of that load."""
         if self.loads:
             self.loads[-1] += seconds
 

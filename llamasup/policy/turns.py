@@ -28,7 +28,7 @@ from llamasup.policy.waiting import Ticket, WaitingRoom
 
 QUESTION_SECONDS = 30
 
-# These are in swap costs.
+# These are multiples of the swap cost, which is the seconds that one swap between the two models takes.
 TURN = 2  # the shortest turn against agents, from the end of the model's load
 AGENTS_WAIT = 10  # how long an agent waits before the loaded model's turn ends
 STARVATION = 30
@@ -49,7 +49,7 @@ SHORTEST_STARVATION_SECONDS = 300
 SHARE_SURELY_LEFT = 0.25
 # Rule 8 multiplies or divides a hold's worth by at most this factor, and divides a turn by it.
 GREATEST_FAVOUR = 2
-# It stretches a turn by less, since the slower model's clients wait longer for that.
+# Rule 8 lengthens a turn by at most this smaller factor, since a longer turn makes the slower model's clients wait.
 GREATEST_STRETCH = 1.2
 CLEARLY_QUICKER = 1.2  # a smaller difference between two models is taken for chance
 SHARE_OVERTAKEN = 2 / 3  # other agents may go first until an agent has waited this share of the wait of rule 2
@@ -62,9 +62,9 @@ class Turns:
     timings: Timings = field(default_factory=Timings)
 
     def next_among(self, candidates: list[Ticket], rules: SwapRules, now: float) -> tuple[Ticket, float]:
-        """Returns the waiter whose model loads next, and when time alone may change that (rules 1, 4, 5 and 8).
+        """Returns the waiter whose model loads next, and the time at which to choose again (rules 1, 4, 5 and 8).
 
-        `candidates` are in order of rank.
+        Before that time, only an event can change the choice. `candidates` must be sorted by `Ticket.rank`.
         """
         first = candidates[0]
         if len(candidates) == 1 or not first.interactive:
@@ -98,10 +98,10 @@ class Turns:
         return agent.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
 
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
-        """Returns until when `ticket` may use its loaded model although that model's turn is over, by rules 1 and 5.
+        """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
 
-        Only a question may, and only against an agent. If it waited instead, its model would be unloaded, and then be
-        the first to load again.
+        The result is minus infinity unless `ticket` is a question, `rival` is an agent and `max_wait` is `auto` (rules
+        1 and 5). If such a question waited instead, its model would be unloaded, only to be the first to load again.
         """
         if rules.max_wait is None and self.waiting.is_question(ticket) and not self.waiting.is_question(rival):
             return self.starves_at(rival)
@@ -125,7 +125,10 @@ class Turns:
         return max(waiter.arrived + agents_wait, resident.since + TURN * cost)
 
     def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
-        """Returns until when an idle model is worth keeping for a next request, at most to its turn's end (rule 6)."""
+        """Returns the time until which the idle `resident` is held for a conversation's next request (rule 6).
+
+        The result is never later than `ends_at`, the end of the model's turn.
+        """
         cost = self.timings.swap_cost(resident.model, rival.model)
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
@@ -156,11 +159,17 @@ class Turns:
         return False
 
     def _agents_wait(self, loaded: str, wanted: str) -> float:
-        """Returns the seconds that an agent waits for the loaded model's turn to end (rule 2), before rule 8."""
+        """Returns the seconds that an agent waits for the turn of the model `loaded` to end (rule 2).
+
+        `wanted` is the agent's model. The result does not include the adjustment of rule 8.
+        """
         return EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * self.timings.swap_cost(loaded, wanted)
 
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:
-        """Returns the agent whose model is quickest, or the first agent if no model is clearly quicker than its own."""
+        """Returns the one of `agents` whose model needs the least time for a request (rule 8).
+
+        The first agent is returned unless another's model is clearly quicker.
+        """
         first = agents[0]
         quickest = max(agents, key=lambda agent: self._favour(agent.model, first.model))
         return quickest if self._favour(quickest.model, first.model) > CLEARLY_QUICKER else first

@@ -48,12 +48,15 @@ class Estimate:
 
     @property
     def may_shrink(self) -> bool:
-        """Tells whether --fit trims or spills the model when it would leave less than the reserve free."""
+        """Tells whether llama.cpp's --fit may trim the model's context or move layers to RAM.
+
+        It does so if the whole model would leave less than the reserve free.
+        """
         return bool(self.trimmed) or self.may_spill
 
     @property
     def mapped_bytes(self) -> int:
-        """Returns the weights that a process in RAM shares with the others that map the same files."""
+        """Returns the bytes of weights that the model shares with other processes that map the same files into RAM."""
         return self.asked.weights - self.private_weights_bytes
 
     def corrected(self, measured_bytes: int) -> "Estimate":
@@ -89,10 +92,11 @@ class Verdict:
 
 
 def as_fitted_in_ram(estimate: Estimate, withheld_bytes: int, reserve_bytes: int) -> Estimate:
-    """Returns the estimate of a model in RAM, without its trim if --fit would not trim it enough.
+    """Returns `estimate` for a model that runs from RAM, without `trimmed` if --fit cannot be relied on to trim.
 
-    There, --fit fills all the physical memory but `reserve_bytes`. It does not count repacked weights, nor the
-    `withheld_bytes` that a cgroup or kept models take. So its trim is enough only if the reserve covers these.
+    In RAM, llama.cpp's --fit plans to fill all the physical memory except `reserve_bytes`. It overlooks the weights
+    that the process copies to repack them, and the `withheld_bytes` that a cgroup limit or kept models take away. So it
+    trims the context enough only if the reserve is larger than these two together.
     """
     overlooked_bytes = withheld_bytes + estimate.private_weights_bytes
     return estimate if overlooked_bytes < reserve_bytes else replace(estimate, trimmed=None)

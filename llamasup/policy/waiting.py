@@ -1,4 +1,7 @@
-"""Queues the requests that wait for one host's models, grouped by model. Only iteration scans the whole queue."""
+"""Queues the requests that wait for one host's models, grouped by model.
+
+No operation visits every waiting request, except for iterating over the queue.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator

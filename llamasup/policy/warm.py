@@ -62,7 +62,8 @@ class Turn:
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
     """Returns `turns` with `turn` added at the front, in place of any earlier turn of its conversation.
 
-    Older turns are dropped so that at most `slots` remain, and their bodies take at most `REMEMBERED_BYTES`.
+    Older turns are dropped so that at most `slots` turns remain, and so that their bodies together take at most
+    `REMEMBERED_BYTES`.
     """
     if len(turn.body) > REMEMBERED_BYTES:  # without its body, the turn can still be saved from its slot
         turn = replace(turn, body=b"")
@@ -78,8 +79,8 @@ def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
 def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
     """Tells whether the turn's request may be sent to the model again.
 
-    It may not if its body was not kept. Nor may it go to a recurrent model after an answer of at most one token. The
-    prompt is then exactly what the slot holds, which makes build 9222 of llama.cpp abort.
+    That is impossible if the request's body was not kept. It is also ruled out for a recurrent model whose answer had
+    at most one token. The prompt would then be exactly what the slot holds, which makes build 9222 of llama.cpp abort.
     """
     if not turn.body:
         return False
@@ -89,10 +90,12 @@ def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
 def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
     """Returns how many of a prompt's tokens to keep, so that they are an exact prefix of the next turn's prompt.
 
-    A slot cannot rewind to before `restored_tokens`, the length at which it was restored. And build 9222 of llama.cpp
-    aborts when a recurrent model is sent exactly the tokens that it holds. So where the restore is the limit, the
-    result is one token more than `restored_tokens`. The limit is ignored if that result would reach the prompt's last
-    checkpoint.
+    Normally that is all but the last `REWIND_TOKENS`. But a slot that was restored with `restored_tokens` tokens cannot
+    rewind to fewer than those. Nor can it be sent exactly those, since build 9222 of llama.cpp aborts when a recurrent
+    model is sent exactly the tokens that it holds.
+
+    So if the normal result is not above `restored_tokens`, the result is `restored_tokens + 1`, provided that this is
+    still before the prompt's last checkpoint.
     """
     point = prompt_tokens - REWIND_TOKENS
     is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1
@@ -100,7 +103,7 @@ def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
 
 
 def that_fit(sizes: Mapping[str, int], room: int) -> list[str]:
-    """Returns the names that fit into `room` together, with the earlier ones preferred."""
+    """Returns the names in `sizes` whose sizes fit into `room` together. Earlier names are preferred."""
     chosen: list[str] = []
     for name, size in sizes.items():
         if size <= room:
@@ -121,7 +124,8 @@ def can_read_ahead(weights_bytes: int, available_bytes: int, in_use_bytes: Itera
 class Ledger:
     """Tracks the costs and gains of saving one model's conversations.
 
-    After `STRIKES` losses in a row, saving stops for an hour.
+    A *loss* is a save or a restore that failed or did not pay off. After `STRIKES` losses in a row, saving stops for an
+    hour.
     """
 
     hits: int = 0
@@ -150,12 +154,12 @@ class Ledger:
     def must_rewind(self, kind: CacheKind, *, has_full_window: bool) -> bool:
         """Tells whether a cache must be rewound before it is saved.
 
-        A full cache never must, and a sliding cache with `has_full_window` (the option `swa-full`) always must. Any
-        other cache needs no rewind if its files hold checkpoints.
+        A full cache never needs a rewind, and a sliding cache with `has_full_window` (the option `swa-full`) always
+        needs one. Any other cache needs one unless its files hold checkpoints.
 
-        Some builds write the newer file format, but leave the checkpoints out. Their restores reuse nothing. One such
-        miss proves little, since the client may have edited its prompt. After several misses, the files are taken to
-        lack checkpoints, unless an earlier restore has been seen to use one.
+        Some builds write the file format that can hold checkpoints, but leave them out. A prompt then reuses nothing of
+        a restored file. One such miss proves little, since the client may have edited its prompt. After several misses,
+        the files are taken to lack checkpoints, unless an earlier restore has been seen to use a checkpoint.
         """
         if kind is CacheKind.FULL:
             return False
@@ -167,10 +171,10 @@ class Ledger:
         return not self.files_hold_checkpoints or is_doubted
 
     def expected_bytes(self, tokens: int, *, errs_high: bool = False) -> int:
-        """Returns how large a conversation of `tokens` tokens is expected to be, or zero before the first save.
+        """Returns the expected size in bytes of a conversation of `tokens` tokens, or zero before the first save.
 
-        In doubt the result is too low, unless `errs_high`. A save that is refused for its size corrects no estimate,
-        while one that is tried does.
+        Where the size is uncertain, the result errs low, unless `errs_high` is set. Too low an estimate is corrected by
+        the next save. Too high an estimate could have every save refused for its size, and so would never be corrected.
         """
         if self.file_sizes.are_known:
             return round(self.file_sizes.predict(tokens, errs_high=errs_high))
@@ -228,10 +232,10 @@ class Ledger:
         return tokens / self.tokens_per_second if self.tokens_per_second else 0
 
     def seconds_for_a_batch(self, batch_tokens: int, stall_timeout: float) -> float:
-        """Returns how long to wait for the engine to finish one batch of a prompt.
+        """Returns how long to wait for the engine to compute one batch of `batch_tokens` prompt tokens.
 
-        The speed may be unknown, or measured on a far shorter prompt, so the result is at least `stall_timeout`. To
-        give up early gains little, since a request must wait for that batch in any case.
+        The engine's speed may be unknown, or may have been measured on a far shorter prompt, so the result is at least
+        `stall_timeout`. Giving up sooner would gain little, since a request must wait for that batch in any case.
         """
         return max(_SLOWDOWN_OF_A_LONG_PROMPT * self.seconds_to_compute(batch_tokens), stall_timeout)
 

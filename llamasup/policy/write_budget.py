@@ -17,7 +17,8 @@ class WriteBudget:
     def left(self, daily_bytes: int, now: float, *, is_urgent: bool = True) -> int:
         """Returns how many bytes may still be written, given the writes of the last day.
 
-        Half of `daily_bytes` is reserved for urgent saves, which are those before an unload and of answers put aside.
+        Half of `daily_bytes` is reserved for saves that are urgent: a save before an unload, and the save of an answer
+        that is put aside.
         """
         allowed = daily_bytes if is_urgent else daily_bytes // 2
         return max(allowed - self.written(now), 0)
