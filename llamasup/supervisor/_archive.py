@@ -67,13 +67,14 @@ class Archive:
         return self._store.writes.left(self.settings.daily_writes, time.monotonic(), is_urgent=is_urgent)
 
     async def make_room(self, lengths: list[int], spared: Snapshot | None, *, is_urgent: bool) -> None:
-        """Has old saves make way on a nearly full disk, for files with these numbers of tokens.
+        """Deletes old saves if the disk is too full for new files. `lengths` has the tokens of each new file.
 
-        `spared` is a file that is about to be restored, and is the last to go.
+        `spared` is a file that is about to be restored, and is the last to be deleted. `is_urgent` says that the new
+        files may use the part of the write budget that is reserved for urgent saves.
         """
         allowed_bytes = self.writable_bytes(is_urgent=is_urgent)
         sizes = [size for size in map(self.ledger.expected_bytes, lengths) if size <= allowed_bytes]
-        # It has a task of its own, so that a request that leaves cannot interrupt a change to the store.
+        # This runs in a task of its own, so that a request that leaves cannot interrupt a change to the store.
         await asyncio.wait([self._tasks.start(self._store.make_room(sizes, spared))])
 
     def new_file(self, expected_bytes: int, allowed_bytes: int) -> Path:
@@ -93,10 +94,10 @@ class Archive:
     def add(
         self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None = None
     ) -> None:
-        """Adds the files that `saver` finished to the store, whether it succeeded, failed or was cancelled.
+        """Adds each file that `saver` finished to the store, even if the saver then failed or was cancelled.
 
-        `starts` maps the name of each conversation to its start, with the newest conversation first. `spared` is as
-        in `make_room`.
+        `starts` maps the name of each conversation to its start, with the newest conversation first. `spared` is as in
+        `make_room`.
         """
         self._store.writes.on_written(saver.written_bytes, time.monotonic())
         self.ledger.computed_tokens += saver.computed_tokens
@@ -117,7 +118,8 @@ class Archive:
     def count_save(self, saved: list[SavedSlot], seconds: float, trouble: str | None, *, is_routine: bool) -> None:
         """Records a save in the ledger and the history. `trouble` says what went wrong, if anything did.
 
-        The files of a save that `is_routine` are logged only at debug level. Trouble is always logged as a warning.
+        With `is_routine`, the message about the saved files is logged only at debug level. Trouble is always logged as
+        a warning.
         """
         if trouble:
             self.record(Became.FAILED, trouble, logging.WARNING)
@@ -132,7 +134,10 @@ class Archive:
             self.ledger.on_loss(Reason(SAVE_FAILED, trouble), time.monotonic())
 
     def count_given_up(self, timer: Timer, doing: str = "saving") -> None:
-        """Records a save that ran out of time with no file. It is no loss if another slot may have held it up."""
+        """Records a save that ran out of time before it had written any file.
+
+        The ledger counts it as a loss, unless the engine's work for another slot may have held the save up.
+        """
         if timer.was_held_up:
             self.record(Became.FAILED, timer.why_given_up(doing), logging.WARNING)
         else:

@@ -47,7 +47,10 @@ class Claims:
 
     @contextmanager
     def claiming(self, ticket: Ticket, trace: Trace) -> Iterator[None]:
-        """Queues the ticket, and gives up its place or its lease when the block ends. It may raise WasPutBack."""
+        """Queues `ticket`, and gives up its place in the queue or its lease when the `with` block ends.
+
+        The block may be interrupted with WasPutBack.
+        """
         was_answered = False
         with Interruptible() as scope:
             try:
@@ -78,9 +81,10 @@ class Claims:
 
     @contextmanager
     def using(self, ticket: Ticket, lease: Lease) -> Iterator[None]:
-        """Marks the block that uses the lease, so that a put-back interrupts only this block.
+        """Wraps the code that uses `lease`, so that a put-back interrupts only that code.
 
-        The lease then outlasts the interruption, so the request's slot can be saved before the lease ends.
+        The enclosing `claiming` block then still holds the lease, so the request's slot can be saved before the lease
+        ends.
         """
         self._claims[ticket].lease = lease
         with lease.scope:

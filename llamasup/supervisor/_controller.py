@@ -200,7 +200,10 @@ class Controller:
 
     @property
     def may_compute(self) -> bool:
-        """Tells whether saving a conversation may make the model compute."""
+        """Tells whether the model may compute tokens in order to save a conversation.
+
+        It may not while background work is held in a way that freezes this server's models.
+        """
         return not self._freezing_hold
 
     @property
@@ -263,7 +266,10 @@ class Controller:
         return self.instances.get(self._name_of(key))
 
     def take_seats(self) -> None:
-        """Gives the scheduler this server's rules and models. The models have no cards until the devices are found."""
+        """Gives the scheduler this server's rules, and the seat of each of its models.
+
+        Until the server's devices have been found, the seats name no cards.
+        """
         models = self.models
         seats = {}
         for name, model in models.available.items():
@@ -330,7 +336,8 @@ class Controller:
     async def has_found_weights(self, name: str) -> bool:
         """Looks again for the files of an unavailable model, and tells whether the model is available now.
 
-        If such a look is running already, it only waits for that one, so that a flood of requests is refused quickly.
+        If another call is looking already, this call only waits for that look to end. A flood of requests for a missing
+        model is thus refused quickly.
         """
         is_looking = self._looking_for_weights.locked()
         async with self._looking_for_weights:
@@ -446,7 +453,10 @@ class Controller:
             self._host.history.record(Topic.MODEL, target, state, text, level)
 
     def _has_a_namesake(self, name: str) -> bool:
-        """Tells whether another server of this name, such as its replacement, holds a model called `name`."""
+        """Tells whether another server with this server's name also has a resident model called `name`.
+
+        Two servers have the same name while one that a reload has replaced is still draining.
+        """
         own_key = self.key(name)
         return any(key != own_key and target_of(key) == target_of(own_key) for key in self.scheduler.residents)
 

@@ -59,7 +59,7 @@ class Guard:
 
     @property
     def sizer(self) -> Sizer:
-        """Returns the sizer, which exists once the engine has first been ready."""
+        """Returns the `Sizer` of the server's models. It exists only once `find_devices` has found the devices."""
         assert self._sizer
         return self._sizer
 
@@ -72,10 +72,11 @@ class Guard:
         self._verdicts = {}
 
     async def find_devices(self) -> str | None:
-        """Looks for the server's devices again. It returns why the server must not run, or None if it may.
+        """Looks for the server's devices again, and returns why the server must not run, or None if it may run.
 
-        If the engine cannot list them while one of our models is on one, the known devices stay. That model may be what
-        fills the card, and a server that is down would never evict it.
+        If the engine cannot list the devices while one of our models is on one of the known cards, the known devices
+        are kept and the server stays up. That model may be what fills the card, and a server that is down would never
+        evict it.
         """
         was_in_use = self._has_a_model_on_a_card()
         try:
@@ -94,7 +95,7 @@ class Guard:
         return self._verdicts.get((model.name, model.fingerprint))
 
     def known_refusal(self, model: ModelSpec) -> Refusal | None:
-        """Returns the error for a model that is known never to fit."""
+        """Returns the error for `model` if it has already been judged too large ever to fit, and otherwise None."""
         verdict = self.known_verdict(model)
         return self.sizer.refusal_for(model, verdict) if verdict else None
 
@@ -179,10 +180,10 @@ class Guard:
         return 0
 
     async def wait_until_released(self, level_bytes: int) -> bool:
-        """Waits until `level_bytes` are free, and returns false only if they are still not after `RELEASE_SECONDS`.
+        """Waits until `level_bytes` are free on the server's cards. It returns false if that takes too long.
 
-        It first waits for any running estimate, since an estimate uses the card too. If the card cannot be read, it
-        stops waiting and returns true.
+        The limit is `RELEASE_SECONDS`. The call first waits for any running estimate, since an estimate uses the card
+        too. If the card cannot be read, the call stops waiting and returns true.
         """
         deadline = time.monotonic() + RELEASE_SECONDS
         async with self._estimating:
@@ -194,11 +195,12 @@ class Guard:
         return True
 
     async def why_not_on_its_card(self, model: ModelSpec, pids: list[int]) -> str | None:
-        """Checks that the engine of a model that has just loaded still has its GPU, and says what is wrong if not.
+        """Checks that the engine could still use its GPU when it loaded `model`, and says what is wrong if not.
 
-        It returns None if all is well, or if the check is skipped, as it is for declared memory and for cards that are
-        costly to read. The kernel may still show a card that the engine can no longer use, and the model would then run
-        on the CPU.
+        The kernel may still show a card that the engine can no longer use, and the model would then run on the CPU.
+
+        The result is None if all is well. It is also None if the check is skipped, as it is for a model whose memory is
+        declared in its settings, and for cards that are costly to read.
         """
         whole = self.sizer.memory
         if model.memory_is_declared or not (whole.gpu_sizes and whole.is_cheap_to_read):
@@ -242,16 +244,20 @@ class Guard:
         return any(not cards.isdisjoint(occupant.charged_bytes) for occupant in self._host.occupants().values())
 
     def _is_worth_measuring(self, model: ModelSpec, verdict: Verdict) -> bool:
-        """Tells whether the model has a declared size, or loaded on a GPU at the full size that its settings ask for.
+        """Tells whether a measurement of the loaded model's memory would be of use.
 
-        If memory was short, the engine may have shrunk the model, and a measurement would be too low.
+        It is if the model's size is only declared in its settings, or if the model loaded on a GPU with room for its
+        full size. With less room, the engine may have shrunk the model, and the measurement would be too low.
         """
         memory = self.sizer.memory_of(model)
         had_room = self._host.free_memory_of(memory).last_room_bytes >= verdict.ideal_free_bytes
         return model.memory_is_declared or bool(verdict.fit is Fit.FITS and memory.gpu_sizes and had_room)
 
     async def _has_room_as_it_is(self, model: ModelSpec, verdict: Verdict, used_bytes: int) -> bool:
-        """Tells whether a loaded model has room for its full size beside everything else on its cards, ours too."""
+        """Tells whether the cards of a loaded model, as they are filled now, have room for its full size.
+
+        `used_bytes` is what the model itself holds, and counts as room. What our other models hold does not.
+        """
         with suppress(OSError):
             readings = await asyncio.to_thread(read_rooms, [self.sizer.memory_of(model)], {})
             return sum(readings.values()) + used_bytes >= verdict.ideal_free_bytes

@@ -51,7 +51,8 @@ class Holdings:
         self.running: set[Visit] = set()
         self.slots: list[Slot] = []  # as `look` last read them
         self.is_view_fresh = False  # since that reading, no request has started or ended and nothing was computed
-        # A slot goes on with a request that was cut until its batch ends. Only a reading shows that it has stopped.
+        # After a request is broken off, its slot still finishes the current batch of tokens. Only a reading of the
+        # slots shows that it has stopped.
         self.may_run_a_cut_request = False
         self.restored_tokens: dict[str, int] = {}  # by conversation
 
@@ -88,24 +89,29 @@ class Holdings:
         return bool(self.restorer.identity) and archive.is_current and not archive.why_not_saved()
 
     def is_busy(self) -> bool:
-        """Tells whether the engine may be computing a batch, even for a request that has left."""
+        """Tells whether the engine may be computing a batch of tokens, if only for a request that was broken off."""
         return bool(self.running) or self.may_run_a_cut_request
 
     def timer(self, batches: int, *, stops_while_frozen: bool = True) -> Timer:
-        """Returns a timer of `warm_return.timeout`, for work that may also have to wait for this many `batches`."""
+        """Returns a timer that gives a piece of work `warm_return.timeout` seconds of its own.
+
+        While the engine is busy, the work also gets the time that the engine needs to compute this many `batches` of
+        prompt tokens.
+        """
         seconds = self.archive.settings.timeout
         spare_seconds = self.seconds_for(batches)
         return Timer(self.instance, seconds, spare_seconds, self.is_busy, stops_while_frozen=stops_while_frozen)
 
     def seconds_for(self, batches: int) -> float:
-        """Returns how long to wait for the engine to finish this many `batches` of a prompt."""
+        """Returns how long to wait for the engine to compute this many `batches` of prompt tokens."""
         ledger = self.archive.ledger
         return batches * ledger.seconds_for_a_batch(self.slot_files.batch_tokens, self.server().stall_timeout)
 
     async def look(self, *, may_wake: bool = False) -> None:
         """Reads the slots, and tells the shelf what they hold.
 
-        `may_wake` says that the instance may be asleep. It then gets the time for a load, and its slots are empty.
+        `may_wake` says that the instance may be asleep. Reading then wakes it, so the time of a load is added to the
+        timeout. An instance that has slept has empty slots.
         """
         timer = self.timer(batches=1)  # build 9222 answers only between two batches
         if may_wake:
@@ -123,9 +129,11 @@ class Holdings:
     async def settled_slots(self, *, has_just_cut: bool = False) -> list[Slot]:
         """Returns the slots, once every running request shows as a busy slot or `SETTLING_SECONDS` have passed.
 
-        A request takes a moment to reach its slot, and until then the slot wrongly looks free. `has_just_cut` says that
-        a request was just interrupted. The call then also waits for the slot of that request to become idle, for up to
-        `CUT_SECONDS` longer. It does the same for a turn that the shelf knows to be cut.
+        A request takes a moment to reach its slot, and until then the slot wrongly looks free.
+
+        Likewise, the slot of an interrupted request stays busy for a moment. The call waits up to `CUT_SECONDS` longer
+        for such a slot to become idle, if `has_just_cut` says that a request was just interrupted, or if the shelf
+        knows of a turn that was.
         """
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:
@@ -141,7 +149,11 @@ class Holdings:
             await asyncio.sleep(POLL_SECONDS)
 
     async def erase(self, slots: list[int]) -> None:
-        """Erases these slots. The calls are made together, so that they all wait for the same batch."""
+        """Erases these slots.
+
+        The engine erases a slot only between two batches of tokens. All the calls are made at once, so that they wait
+        for only one batch.
+        """
         if not slots:
             return
         for slot in slots:
@@ -150,11 +162,14 @@ class Holdings:
             await asyncio.gather(*map(self.slot_files.erase, slots))
 
     def can_afford(self, conversations: list[KeptConversation]) -> bool:
-        """Tells whether there are `conversations` to save, saving is allowed, and they fit the non-urgent budget."""
+        """Tells whether `conversations` is not empty, and `can_write` allows the files that saving them would need."""
         return bool(conversations) and self.can_write([kept.tokens for kept in conversations])
 
     def can_write(self, lengths: list[int]) -> bool:
-        """Tells whether saving is allowed, and files with these numbers of tokens fit the non-urgent budget."""
+        """Tells whether saving is allowed, and the write budget for saves that are not urgent has room for new files.
+
+        `lengths` has the number of tokens of each new file.
+        """
         expected_bytes = sum(map(self.archive.ledger.expected_bytes, lengths))
         return self.may_save and expected_bytes < self.archive.writable_bytes(is_urgent=False)
 
@@ -180,11 +195,15 @@ class Holdings:
         """Saves these conversations, and returns their files by conversation name.
 
         A save that `is_urgent` may use more of the write budget. `may_compute` and `is_last` are as in `SlotSaver.run`,
-        and `spared` as in `Archive.make_room`.
+        and `spared` as in `Archive.make_room`. With `is_last`, no time is added for a busy engine, and the caller sets
+        the overall deadline.
 
-        If time runs out it raises TimeoutError, while other errors in `TROUBLE` are only recorded. Either way, the
-        files that were finished by then are kept. A save that has failed is not tried again, unlike one that was
-        cancelled or frozen, or that ran out of time beside a busy slot. The caller of a last save sets its deadline.
+        The call raises TimeoutError if time runs out. Other errors in `TROUBLE` are only recorded. Either way, the
+        files that were finished by then are kept.
+
+        After a failure the conversations are marked as saved all the same, so that the save is not tried again. They
+        stay unsaved only if the save was cancelled, or ran out of time while the instance was frozen or another slot
+        was busy.
         """
         archive = self.archive
         saver = self.new_saver(is_urgent=is_urgent)

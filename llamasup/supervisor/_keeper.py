@@ -47,10 +47,11 @@ class Keeper:
         self._is_closed = False
 
     async def before(self, visit: Visit, *, is_resumed: bool, may_compute: bool) -> None:
-        """Saves what the request would displace, restores what it can reuse, and records that it starts.
+        """Prepares the instance for a request, and records that the request starts.
 
-        `is_resumed` says that the request was put aside, so the slot that was saved then is the one to restore. Without
-        `may_compute`, no tokens are computed for a save.
+        The conversations that the request would displace are saved, and a file that it can reuse is restored.
+        `is_resumed` says that the request was put aside earlier, in which case the file that was saved then is
+        restored. Without `may_compute`, no tokens are computed for a save.
         """
         call = visit.call
         settings = self._archive.settings
@@ -95,18 +96,20 @@ class Keeper:
     def save_when_idle(self, may_compute: Callable[[], bool]) -> None:
         """Starts a task that saves the instance's conversations once the instance has been idle for `IDLE_SECONDS`.
 
-        The task gives up if it then finds a request running or the instance frozen. It saves nothing if slots must be
-        rewound first. A conversation that is only in RAM is saved only while `may_compute` returns true.
+        The task gives up if a request is running by then, or the instance is frozen. It saves nothing if the model's
+        slots must be rewound before a save. A conversation that is only in RAM is saved only while `may_compute`
+        returns true.
         """
         is_waiting = self._saving_when_idle and not self._saving_when_idle.done()
         if self._holdings.shelf.kept and not is_waiting:
             self._saving_when_idle = self._tasks.start(self._save_when_idle(may_compute))
 
     async def put_aside(self, visit: Visit, earlier_tokens: int, written_tokens: int, *, may_compute: bool) -> Written:
-        """Saves the slot of a request that has just been interrupted.
+        """Saves the slot of a request that has just been interrupted, and returns its answer so far.
 
-        The request wrote `earlier_tokens` on earlier leases, and `written_tokens` on this one. The result is the answer
-        as the model wrote it, if that can be read from the saved file.
+        The answer is read from the saved file, exactly as the model wrote it. If that is not possible, the result is an
+        empty `Written`. The model generated `earlier_tokens` of the answer on the request's earlier leases, and
+        `written_tokens` on this lease.
         """
         self._holdings.running.discard(visit)
         self._holdings.may_run_a_cut_request = True
@@ -136,9 +139,10 @@ class Keeper:
         self._holdings.shelf.kept.pop(name, None)
 
     async def save_all(self, *, may_compute: bool) -> None:
-        """Saves what the instance holds, since it is about to be stopped.
+        """Saves the conversations that the instance holds, since it is about to be stopped.
 
-        A swap or a stop waits for this, so no time is added for the batch of a slot that is still busy.
+        A swap or a shutdown waits for this save. So it gets only `warm_return.timeout`, with no extra time to wait for
+        a slot that is still computing.
         """
         self._is_closed = True
         if not (self._instance.is_well and self._holdings.may_save and self._unsaved(may_be_lost=True)):
@@ -161,7 +165,11 @@ class Keeper:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)
 
     def _on_unanswered(self, visit: Visit, name: str, start: Start) -> None:
-        """Remembers a request that was refused or given up, so that no older file is restored over its slot."""
+        """Tells the shelf of a request that was refused or given up before any answer came.
+
+        Its slot may still hold the conversation. If the shelf did not know that, an older file could be restored over
+        the slot.
+        """
         if visit.guessed_tokens < self._archive.settings.min_tokens:
             return
         if visit.restored:  # the slot started from that file, and not from the earlier turn

@@ -1,4 +1,7 @@
-"""Starts and stops the instances of one server, with their saved conversations. The scheduler says when."""
+"""Starts and stops the instances of one server, when the scheduler says so.
+
+An instance's saved conversations are checked while it loads, and its conversations are saved before it stops.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable

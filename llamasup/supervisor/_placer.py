@@ -1,6 +1,7 @@
-"""Makes an instance ready for one request: saves what it would displace, and restores what it can reuse.
+"""Makes an instance ready for one request.
 
-The decisions are made in policy/shelf.py and policy/starts.py.
+The conversations that the request would displace are saved, and a file that it can reuse is restored. The decisions are
+made in policy/shelf.py and policy/starts.py.
 """
 
 import time
@@ -115,9 +116,9 @@ class Placer:
         return slot
 
     async def _make_room(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
-        """Saves and empties slots as the shelf plans, and returns the slot to restore into.
+        """Saves and empties slots as the shelf plans, and returns the slot into which to restore `file`.
 
-        `file` is the one that will be restored. Without it, or if no slot is idle, the result is None.
+        The result is None if `file` is None, or if no slot is idle.
         """
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
             if not self._holdings.is_view_fresh:
@@ -140,7 +141,11 @@ class Placer:
     async def _save(
         self, visit: Visit, conversations: list[KeptConversation], file: Snapshot | None, *, may_compute: bool
     ) -> None:
-        """Saves other conversations. If that is given up, the request can still have its own `file` restored."""
+        """Saves `conversations`, which the request of `visit` would displace.
+
+        A timeout is only noted in `visit`, so that `file`, which is to be restored for the request, can still be
+        restored.
+        """
         try:
             await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute, spared=file)
         except TimeoutError:
@@ -153,7 +158,10 @@ class Placer:
         return plan._replace(save=[kept for kept in plan.save if kept not in visit.given_up])
 
     def _can_fetch(self, kept: KeptConversation) -> bool:
-        """Tells whether a conversation can come from RAM without being computed, and fits beside the running ones."""
+        """Tells whether `kept` can be fetched from llama.cpp's RAM cache and saved, without computing it again.
+
+        It must also fit the write budget, and fit the shared cache beside the running requests.
+        """
         cache = self._instance.shared_cache
         if not cache or self._slot_files.must_rewind(self._archive.ledger) or not self._holdings.can_afford([kept]):
             return False
@@ -204,10 +212,10 @@ class Placer:
         )
 
     async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> Snapshot | None:
-        """Computes `tokens`, the start that several conversations share, saves it, and returns the checked file.
+        """Computes `tokens`, a start that several conversations share, and saves it in a file of its own.
 
-        It returns None if there is no usable file. If the start was computed, the request then still finds it in a
-        slot.
+        The result is that file once it has been checked, or None if there is no usable file. Even without a file, a
+        start that was computed is still in its slot, where the request finds it.
         """
         archive = self._archive
         name = START_PREFIX + digest_of(repr(tokens).encode())

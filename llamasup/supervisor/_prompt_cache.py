@@ -77,8 +77,8 @@ class PromptCache:
     def notes(self, model: ModelSpec, *, is_running: bool) -> list[str]:
         """Returns the notes that status shows about saving this model's conversations.
 
-        The reason why they cannot be saved is included only if the model is running or saving has already had a loss,
-        and never if the admin has turned saving off.
+        If they cannot be saved, a note says why, but only if the model is running or its ledger has a loss: a save or a
+        restore that failed or did not pay off. There is no such note if the admin has turned saving off.
         """
         notes = []
         archive = self._archive(model)
@@ -92,7 +92,10 @@ class PromptCache:
 
     @asynccontextmanager
     async def loading(self, instance: Instance) -> AsyncIterator[None]:
-        """Wraps a model's load, and meanwhile checks the saved files of the conversations that wait for it."""
+        """Wraps a model's load. Meanwhile it checks the saved files of the conversations that wait for the model.
+
+        After a successful load, the instance gets its `Keeper`.
+        """
         model = instance.spec
         slot_files = instance.slot_files
         if not slot_files:
@@ -139,7 +142,10 @@ class PromptCache:
                 keeper.forget(name_of_aside(trace))
 
     async def save(self, instance: Instance, *, may_compute: bool = True) -> None:
-        """Saves the instance's conversations, so that it can be stopped. A second caller waits for the same save."""
+        """Saves the instance's conversations, so that the instance can be stopped.
+
+        If the save has begun already, the call only waits for it to end.
+        """
         keeper = self.keepers.pop(instance, None)
         if keeper:
             self._savings[instance] = self._tasks.start(keeper.save_all(may_compute=may_compute))

@@ -1,4 +1,4 @@
-"""Reads the next model's weights into the page cache while the one before it drains."""
+"""Reads the weights of the model that loads next into the page cache, while the model that it replaces drains."""
 
 import asyncio
 import time

@@ -59,7 +59,8 @@ def read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
 def read_level_once_released(memory: Memory, occupants: Mapping[str, Occupant]) -> int:
     """Returns how many bytes must be free for the memory of our models to count as released by the driver.
 
-    Nothing is expected back from a model that cannot be measured and may hold much less than its charge.
+    A model is left out if it cannot be measured and may hold much less than its charge, since waiting for its whole
+    charge to come back could be in vain.
     """
     level_bytes = 0
     for use in _read_each(memory, occupants).values():

@@ -66,10 +66,10 @@ class Restorer:
         return best if is_worth_it else None
 
     async def plan_start(self, prompt: list[int], files: list[Snapshot]) -> tuple[Snapshot | None, int]:
-        """Returns which of `files` to restore for a new conversation, or None, and the length of a start to save.
+        """Returns the one of `files` to restore for a new conversation, and how many tokens to save as a shared start.
 
-        The caller then computes that many tokens of `prompt`, and saves them as a shared start. A length of zero means
-        that no start is to be saved.
+        The file is None if none is to be restored. The caller computes that many tokens from the beginning of `prompt`,
+        and saves them in a new file. The number is zero if no start is to be saved.
         """
         archive = self._archive
         tokens = []
@@ -113,8 +113,8 @@ class Restorer:
     async def restore(self, snapshot: Snapshot, slot: int, timer: Timer, *, is_alone: bool) -> None:
         """Loads the file into the slot, or raises NotRestored.
 
-        `is_alone` says that no other request is running. Only then does a failure delete the file, since another
-        request could have caused the failure.
+        `is_alone` says that no other request is running. The file is deleted after a failure only in that case, since
+        otherwise another request could have caused the failure.
         """
         archive = self._archive
         started = time.monotonic()

@@ -11,10 +11,11 @@ _STEP_SECONDS = 0.25
 
 
 class Timer:
-    """Gives one piece of work `seconds` of its own, and `spare_seconds` more that it can use only while `is_busy`.
+    """Limits the time of one piece of work on a slot, such as a save.
 
-    The engine acts on a slot only between two batches, and on a slow machine a batch of a long prompt takes minutes.
-    `is_busy` tells whether the engine may be computing one.
+    The work gets `seconds` of its own. But the engine acts on a slot only between two batches of tokens, and on a slow
+    machine one batch of a long prompt takes minutes. So the work gets up to `spare_seconds` more, which are used only
+    while `is_busy` says that the engine may be computing a batch.
     """
 
     def __init__(
@@ -38,12 +39,12 @@ class Timer:
         self._spare_seconds_used = 0.0
 
     def add(self, seconds: float) -> None:
-        """Gives the work `seconds` more of its own."""
+        """Adds `seconds` to the time that the work may take, whether or not the engine is busy."""
         self._added_seconds += seconds
         self._seconds_left += seconds
 
     def seconds_left(self) -> float:
-        """Returns how much of the work's own time is left."""
+        """Returns how many seconds the work has left, not counting the spare seconds for a busy engine."""
         return self._seconds_left
 
     def why_given_up(self, doing: str) -> str:

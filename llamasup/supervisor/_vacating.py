@@ -33,7 +33,11 @@ class Vacating:
         self._level_bytes = await self._guard.level_once_released()
 
     def loaded(self) -> list[str]:
-        """Returns the server's models that are loading or loaded, or have still to come back from the last loan."""
+        """Returns the server's models that are to be loaded again after a loan that begins now.
+
+        These are the models that are loading or loaded, and those that are still to be loaded again after the previous
+        loan.
+        """
         scheduler = self._schedule.scheduler
         residents = scheduler.residents_of(self._server)
         present = [resident.model for resident in residents if resident.phase is not Phase.UNLOADING]

@@ -59,8 +59,9 @@ def add_process(
 def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None, loan: Reason | None) -> None:
     """Fills in the fields that say why a loaded model is draining, and which model replaces it.
 
-    `turn` has the name of the successor, and the seconds that are left of this model's turn. `loan` gives the
-    present terms of the GPU's loan, which may have changed since the model began to drain for it.
+    `turn` has the name of the replacing model and the seconds that are left of this model's turn. It is None if no
+    model is waiting to replace this one. `loan` gives the present terms of the GPU's loan, which may have changed since
+    the model began to drain for the loan.
     """
     if resident.retiring and resident.phase is Phase.LOADED:
         reason = loan if loan and resident.retiring.code == Code.GPU_LENT else resident.retiring
@@ -91,9 +92,10 @@ def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Residen
 
 
 def target_of(key: str) -> str:
-    """Returns the `server/model` that a key of the scheduler stands for.
+    """Returns the `server/model` that the scheduler's `key` for a model stands for.
 
-    They differ by the apostrophes that `Schedule.join` adds to a server that replaces one of the same name.
+    The two are the same, except that `Schedule.join` adds apostrophes to the name of a server that replaces another of
+    the same name.
     """
     server, model = Target.parse(key)
     return str(Target(server.rstrip("'"), model))

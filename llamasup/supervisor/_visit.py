@@ -23,14 +23,17 @@ class Visit:
     launch: int = 0  # its sequence number on the instance; zero until it may start
     offer: Offer = field(default_factory=Offer)
     restored: Snapshot | None = None
-    given_up: set[KeptConversation] = field(default_factory=set)  # those whose save it has waited for in vain
+    given_up: set[KeptConversation] = field(default_factory=set)  # conversations whose save for it timed out
     likely_slot: int | None = None  # the slot that holds most of its prompt
     slot: int | None = None  # the slot that it must use, if the engine's own choice might harm another conversation
     swap_seconds: float = 0  # how long its restore took, if that was the first restore since the load
 
     @property
     def former_name(self) -> str | None:
-        """Returns the name under which an earlier release may have saved its conversation, if that is another."""
+        """Returns the name under which an earlier release may have saved the request's conversation.
+
+        The result is None if there is no such name other than the present one.
+        """
         conversation = conversation_of(self.call) if self.name else None
         return conversation.former_name if conversation else None
 

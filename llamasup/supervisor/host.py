@@ -28,7 +28,8 @@ class Occupant(NamedTuple):
     charged_bytes: Mapping[str, int]  # by device
     is_on_an_apu: bool
     may_run_elsewhere: bool  # `pids` may be only a client of what holds the memory, such as a container
-    may_hold_much_less: bool  # than it is charged: its charge is a declared peak, or it is not loaded and well
+    # It may hold much less than it is charged, because its charge is a declared peak, or it is loading or has failed.
+    may_hold_much_less: bool
 
 
 class MemoryUser(Protocol):

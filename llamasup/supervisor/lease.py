@@ -45,10 +45,10 @@ class Lease:
         self._reported_tokens = 0
 
     def on_output(self, events: int) -> None:
-        """Records that the answer has grown by `events`, each of which is about a token.
+        """Records that the answer has grown by this many stream `events`, each of which is about one token.
 
-        The watchdog is told if the request uses a slot. The scheduler is told every `REPORTED_EVERY_TOKENS` tokens, if
-        the request takes room in a shared cache.
+        If the request uses a slot, the instance takes the output as a sign that it does not hang. If the request takes
+        room in a shared cache, the scheduler is told the answer's length every `REPORTED_EVERY_TOKENS` tokens.
         """
         # Only a request with a slot proves that the model is alive. The other routes respond even while decoding is
         # stuck.

@@ -74,7 +74,7 @@ class Lender:
                 server.on_loan(self.why(), [])
 
     def leave(self, server: LendableServer) -> bool:
-        """Stops telling a server of loans, and tells whether it had joined."""
+        """Removes `server` from those that are told of loans, and tells whether it was among them."""
         had_joined = server in self._servers
         if had_joined:
             self._servers.remove(server)
@@ -131,7 +131,7 @@ class Lender:
         await self._change(lambda loan: _without(loan, {borrower}) if borrower else Loan(was_loaded=loan.was_loaded))
 
     async def keep_watching(self) -> None:
-        """Ends each part of the loan when its time is up."""
+        """Runs for ever, and ends a timed loan when its time is up, and a command's loan when it is not renewed."""
         for borrower in self._loan.borrowers if self._loan else ():
             self._lapses_at.setdefault(borrower, time.monotonic() + GRACE_SECONDS)
         while True:

@@ -31,7 +31,8 @@ class Measurements:
     def __init__(self, state_dir: Path, *, may_be_private: bool = False) -> None:
         """Reads the stored measurements.
 
-        With `may_be_private`, an unreadable file counts as empty. That is for a user other than the daemon's.
+        With `may_be_private`, a file that this user may not read counts as empty. That is for commands that are run by
+        another user than the daemon's.
         """
         self._path = state_dir / "measurements.json"
         self._writing = asyncio.Lock()

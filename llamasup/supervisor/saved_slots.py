@@ -28,7 +28,7 @@ _SUFFIX = ".slot"
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """Describes one conversation in one file."""
+    """Describes the saved file of one conversation."""
 
     file: str
     target: str
@@ -84,9 +84,10 @@ class Store:
         return self.folder / snapshot.file
 
     async def make_room(self, sizes: list[int], spared: Snapshot | None = None) -> None:
-        """Deletes the oldest saves, if the disk is too full for new files of these sizes in bytes.
+        """Deletes the oldest saves, if the disk is too full for new files of these `sizes` in bytes.
 
-        Nothing is deleted for a file that would be refused even then. `spared` is the last to go, whatever its age.
+        No room is made for a new file that would be too large even with every save deleted. `spared` is the last to be
+        deleted, whatever its age.
         """
         await self._change(lambda snapshots: snapshots, coming=sizes, spared=spared)
 
@@ -106,9 +107,10 @@ class Store:
         return path
 
     async def add(self, target: str, snapshots: list[Snapshot], most: int, spared: Snapshot | None = None) -> None:
-        """Adds `snapshots`, each replacing its conversation's older file. Only the target's newest `most` are kept.
+        """Adds `snapshots`, each of which replaces the older file of its conversation.
 
-        `spared` is the last to go, whatever its age.
+        Of all the files of `target`, only the `most` newest are kept. `spared` is the last to be deleted, whatever its
+        age.
         """
         renewed = {snapshot.conversation for snapshot in snapshots}
 
@@ -142,11 +144,13 @@ class Store:
     def _within_limits(
         self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int], spared: Snapshot | None
     ) -> list[Snapshot]:
-        """Returns those of `wanted` that are young enough and fit the budget, the newest preferred. It blocks.
+        """Returns those of `wanted` that are young enough and fit the disk budget. It blocks.
 
-        The budget shrinks if the disk is nearly full. The space that the files `on_disk` take counts as free for this.
-        `coming` has the sizes of files that are about to be written, for which the disk must have room too.
-        `spared` is preferred to all others.
+        `spared` is preferred to all other files, and then newer files to older ones.
+
+        The budget shrinks if the disk is nearly full. It is at most the disk's free space plus the size of the files
+        `on_disk`, less `KEPT_FREE_BYTES` and the sizes in `coming`, which are those of files that are about to be
+        written.
         """
         oldest = time.time() - self.settings.keep_for
         room = self.settings.disk if self.settings.enabled else 0

@@ -38,7 +38,10 @@ class Sizer:
 
     @classmethod
     def with_devices_found(cls, models: ModelSet, measurements: Measurements) -> "Sizer":
-        """Looks for the server's devices. It blocks, and raises LlamasupError if the server must not run."""
+        """Looks for the server's devices, and returns a sizer for them.
+
+        It blocks, and raises LlamasupError if the server must not run.
+        """
         return cls(models, models.find_memory(), measurements)
 
     @property
@@ -69,7 +72,10 @@ class Sizer:
         return frozenset((*self.memory_of(model).parts, *side_memory.parts)) - {RAM}
 
     def side_cards_of(self, estimate: Estimate) -> dict[str, SideCard]:
-        """Returns the cards that hold only a model's side parts, by key. A part is divided evenly among its cards."""
+        """Returns the cards that hold only a model's side parts, such as its draft or its projector, by device key.
+
+        The bytes of a part that is on several cards are divided evenly among them.
+        """
         found: dict[str, SideCard] = {}
         for part in estimate.side_parts:
             cards = {name: self.memory.part(Placement((name,))) for name in part.devices}
@@ -90,7 +96,7 @@ class Sizer:
         return estimate
 
     def judge(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
-        """Returns the verdict on an estimate, corrected by what the model was once measured to take."""
+        """Returns the verdict on `model`. If its memory was ever measured, `estimate` is first corrected by that."""
         measured_bytes = self.measurements.bytes_of(model.fingerprint)
         return self.judge_as_it_is(model, estimate.corrected(measured_bytes) if measured_bytes else estimate, kept)
 
@@ -110,7 +116,10 @@ class Sizer:
         return verdict
 
     def kept_bytes_beside(self, model: ModelSpec, kept: Sequence[Charge]) -> int:
-        """Returns the bytes that the kept models use on the devices of `model`, except for weights shared with it."""
+        """Returns the bytes that the kept models use on the devices of `model`.
+
+        Weights that `model` maps too are left out, since the two share that memory.
+        """
         mapped_as = self._mapped_as(model)
         used = used_bytes(charge for charge in kept if not mapped_as or charge.shared_as != mapped_as)
         return sum(used[device] for device in self.memory_of(model).parts)
@@ -148,7 +157,10 @@ class Sizer:
         return Refusal(Code.MODEL_TOO_LARGE, f"{model.name} does not fit {where}: it {verdict.text}. {fix}")
 
     def _why_a_side_part_is_too_large(self, estimate: Estimate, kept: Sequence[Charge]) -> str | None:
-        """Says which card has no room for the model's side parts beside the kept models. It is None if all have."""
+        """Says which card has no room for the model's draft or projector beside the kept models.
+
+        The result is None if every such card has room.
+        """
         for key, card in self.side_cards_of(estimate).items():
             usable_bytes = max(self._room_on(card) - used_bytes(kept)[key], 0)
             if card.bytes > usable_bytes:
@@ -176,8 +188,8 @@ class KeptModel(NamedTuple):
 def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[KeptModel]) -> list[Charge]:
     """Returns the charges of the kept models that `model` must fit beside.
 
-    If `model` is itself kept, only the kept models before it count. They are ordered by server name, and then as in
-    `keep_loaded`. A kept model that does not fit is charged nothing.
+    The kept models are ordered by server name, and then as in `keep_loaded`. If `model` is itself kept, only those
+    before it in that order count. A kept model that does not fit is charged nothing.
     """
     kept: list[Charge] = []
     for sizer, other, estimate in sorted(all_kept, key=lambda each: each.sizer.models.server_name):

@@ -66,7 +66,7 @@ class Supervisor:
         self._controller.start()
 
     async def wait_until_settled(self) -> None:
-        """Returns once the engine is ready, or has failed and set the reason that it is down."""
+        """Returns once the engine is either ready or known to be down."""
         with suppress(EngineError):
             await self.engine.wait_until_ready()
 
@@ -79,7 +79,7 @@ class Supervisor:
         self._controller.take_seats()
 
     async def wind_down(self) -> None:
-        """Takes no more requests, finishes the answers that it has begun, and stops."""
+        """Stops the server, after it has finished the answers that it has begun. It takes no new requests meanwhile."""
         try:
             self._controller.adopt(replace(self.models, by_name={}), self._settings)
             while len(self._controller.claims):
@@ -250,7 +250,10 @@ class Supervisor:
         return resident.phase if resident else None
 
     def peek(self, name: str) -> Instance | None:
-        """Returns a model's instance, if it has one, for reading. No lease keeps the instance from being stopped."""
+        """Returns the model's instance, or None if it has none.
+
+        The caller gets no lease, so the instance may be stopped at any time. It should only be read from.
+        """
         return self._controller.instances.get(name)
 
     def slots_of(self, name: str) -> int | None:
@@ -292,7 +295,7 @@ class Supervisor:
         return TimeSpent(swapping=claims.swapping.total(now), paused=claims.paused.total(now))
 
     def summary(self) -> ServerSummary:
-        """Returns all that this host's routing, or a peer's, needs to know of this server."""
+        """Returns what the dispatcher of this host or of a peer needs to know in order to route to this server."""
         models = {name: self._summary_of(model) for name, model in self.models.by_name.items()}
         lent = self.why_lent()
         return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
@@ -355,9 +358,9 @@ class Supervisor:
         return Reason.of(too_large) if too_large else None
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
-        """Says why the model's background requests wait, but only for two causes. Otherwise it returns None.
+        """Says why the model's background requests wait, if it is for one of two causes, and otherwise returns None.
 
-        The causes are that another model is in interactive use, and that the time is outside the batch hours.
+        The two causes are that another model is in interactive use, and that it is outside `pause.batch_hours`.
         """
         heads = self._scheduler.waiting.heads(self._controller.key(name))
         waiters = (ticket for ticket in heads if not ticket.interactive)
