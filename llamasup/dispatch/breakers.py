@@ -25,7 +25,7 @@ class Breakers:
         await self._tasks.cancel()
 
     def of(self, target: Target) -> Breaker | None:
-        """Returns the target's breaker, or None if no failure of the target has counted on a breaker yet."""
+        """Returns the target's breaker, or None if it has none. A target gets one at its first failure that counts."""
         return self._breakers.get(target)
 
     def open_ones(self) -> dict[str, str]:
@@ -76,7 +76,10 @@ class Breakers:
         self._on_closed(target)
 
     async def _probe(self, target: Target, endpoint: Endpoint) -> Trouble | None:
-        """Probes the target. It returns None without probing if the target is in maintenance or no longer in a pool."""
+        """Probes `target`, and returns what went wrong, or None if the probe succeeded.
+
+        A target that is in maintenance or no longer in a pool is not probed, and counts as having passed.
+        """
         fleet = self._fleet
         if target not in fleet.settings.pooled_targets or fleet.is_in_maintenance(target):
             return None

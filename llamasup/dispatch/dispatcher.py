@@ -53,7 +53,7 @@ _PASSED_THROUGH_CODES = (
 
 
 class _HandedBack(Refusal):
-    """Returns a forwarded request to its sender, which had asked for that if it did not start in time."""
+    """Hands a forwarded request back to the peer that sent it, because it has not started by the peer's deadline."""
 
     def __init__(self, target: Target) -> None:
         super().__init__(Code.QUEUE_FULL, f"{target} is busy.")
@@ -140,7 +140,10 @@ class Dispatcher:
             scope.interrupt(_shutting_down())
 
     def _interrupt_lines_out_of_hours(self) -> None:
-        """Ends the batch lines that wait for this host's batch hours. The peer that sent them runs them again."""
+        """Ends the batch lines that are waiting because it is outside this host's `pause.batch_hours`.
+
+        Such lines were forwarded by a peer, which runs them again.
+        """
         if self._fleet.batch_hours.why_closed:
             for trace, scope in self._running.items():
                 if trace.is_batch and trace.is_waiting:
@@ -161,9 +164,10 @@ class Dispatcher:
             return find_route(self._fleet, call)
 
     async def _admit(self, exchange: Exchange, fixed_route: Route | None, picker: Picking) -> Reply:
-        """Routes the request, sets its priority and its pools' fields, and then tries the targets.
+        """Routes the request, sets its priority, and then tries its targets.
 
-        It refuses a background request if background work would exceed its share of `limits.queued_bytes`.
+        Before the first attempt, the body gets the fields that the route's pools set. A background request is refused
+        if background work would exceed its share of `limits.queued_bytes`.
         """
         call = exchange.call
         trace = exchange.trace
@@ -186,7 +190,10 @@ class Dispatcher:
             self._background_bytes -= size
 
     async def _prepare_body(self, route: Route, exchange: Exchange) -> None:
-        """Gives the request the fields of its route's pools, and a transcript if its answer may be continued."""
+        """Puts the fields that the route's pools set into the request's body.
+
+        If the answer may be continued after a cut, the exchange also gets a transcript.
+        """
         call = exchange.call
         call.body = call.asked_body or call.body
         await self._apply_pool_fields(route, call)
@@ -194,9 +201,10 @@ class Dispatcher:
         exchange.transcript = Transcript(call.endpoint, call.body, call.sent) if is_recorded else None
 
     async def _change_route(self, before: Route, route: Route, exchange: Exchange) -> Route:
-        """Returns `route`, after preparing the request's body again if the pools differ from those of `before`.
+        """Moves a request from the route `before` to `route`, and returns `route`.
 
-        The body stays as it is once part of the answer has been sent.
+        If the two routes have different pools, the body gets the new pools' fields in place of the old ones. But the
+        body stays as it is once part of the answer has been sent.
         """
         if route.pools != before.pools and not exchange.has_emitted:
             await self._prepare_body(route, exchange)
@@ -325,7 +333,7 @@ class Dispatcher:
 
 
 def no_target(route: Route, choice: Choice[Target]) -> Refusal:
-    """Returns the error for a request that none of its targets can serve."""
+    """Returns the error for a request that no target of its route can serve."""
     reasons = list(choice.skipped.values())
     if len(reasons) == 1 and reasons[0].code in _PASSED_THROUGH_CODES:
         return reasons[0].as_refusal()
@@ -350,8 +358,12 @@ def _describe(call: Call, trace: Trace) -> None:
 def _without_a_target(route: Route, choice: Choice[Target], failure: AttemptFailed | None, exchange: Exchange) -> Reply:
     """Returns an error reply or raises a Refusal, for a request that no target can take.
 
-    The error is the last `failure`, if there was one. But if that was only a host that is down or a GPU that is lent,
-    and none of the answer has been sent, the error gives the reasons for which the targets were skipped.
+    The client normally gets `failure`, the failure of an earlier attempt. If there is none, the error gives the reasons
+    for which the targets were skipped.
+
+    Those reasons also replace `failure` in two cases. One is that the failure was only a host that is down or a GPU
+    that is lent, and none of the answer has been sent. The other is that a batch line met a target that lacks the
+    endpoint, while another target may serve the line later.
     """
     # A fallback's 404 would fail a batch line for good, although the pool's usual target is only out for a while.
     if failure and _lacks_the_route(failure) and exchange.call.is_batch and may_serve_later(choice.skipped.values()):
@@ -370,7 +382,7 @@ def _why_ruled_out(failure: AttemptFailed) -> Reason:
 
 
 def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
-    """Returns the failed target's own error reply if it has a body to pass on. Otherwise it raises a Refusal."""
+    """Returns the error reply of the target that failed, or raises a Refusal if there is no reply body to pass on."""
     if failure.reply and failure.reply.body is not None:
         return failure.reply
     transcript = exchange.transcript

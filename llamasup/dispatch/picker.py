@@ -153,8 +153,9 @@ class Picker:
     ) -> Standing:
         """Returns the target's standing for a request of `priority`, with maintenance, breaker and standby applied.
 
-        If `endpoint` is given, the standing also shows whether the target lacks that endpoint. `is_first` says that no
-        tier comes before the target's, so that a standby counts as down while the host that it stands by for is up.
+        If `endpoint` is given, the standing also shows whether the target lacks that endpoint. `is_first` says that the
+        target is in the route's first tier. A standby in that tier counts as down while the host that it stands by for
+        is up.
         """
         fleet = self._fleet
         backend = fleet.backends.get(target.server)
@@ -203,7 +204,10 @@ class Picker:
             self._sticky_targets.popitem(last=False)
 
     async def _has_any_become_available(self, skipped: Mapping[Target, Reason]) -> bool:
-        """Tells whether the weights of one of this host's targets have come since its files were last looked at."""
+        """Looks again for the files of this host's unavailable targets among `skipped`.
+
+        It tells whether any of those targets is available now.
+        """
         for target in skipped:
             supervisor = self._fleet.supervisors.get(target.server)
             if supervisor and await supervisor.has_become_available(target.model):

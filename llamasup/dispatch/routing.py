@@ -18,7 +18,10 @@ from llamasup.protocol.call import Call
 
 
 class Route(msgspec.Struct, frozen=True):
-    """Holds the targets that may serve a request, and the priority and linger that it gets unless it sets its own."""
+    """Holds the targets that may serve a request, and the request's default priority and linger.
+
+    The linger is the seconds for which an interactive request keeps background work held after it has ended.
+    """
 
     tiers: Sequence[Mapping[Target, float]]
     priority: Priority
@@ -47,7 +50,10 @@ class Route(msgspec.Struct, frozen=True):
 
 
 class DivertedOutOfRights(Refusal):
-    """Refuses a request that is diverted to a pool that its key may not use. Undoing the divert ends the refusals."""
+    """Refuses a request because an admin's divert sends it to a pool that its key may not use.
+
+    Unlike other refusals for lack of rights, this one is temporary: it ends when the divert is undone.
+    """
 
 
 def find_route(fleet: Fleet, call: Call) -> Route:
@@ -159,8 +165,9 @@ def _target_on_own_port(fleet: Fleet, server: str, call: Call) -> Target:
     """Returns the target for a request that came through the server's own port.
 
     The target is the model that the request names, if the server has it, and otherwise the server's `default_model`.
-    Without a `default_model`, an unknown name is refused, and a request that names no model gets the server's model in
-    the default pool for the endpoint.
+
+    Without a `default_model`, an unknown name is refused. A request that names no model then goes to this server's
+    target in the pool that is the default for the endpoint.
     """
     supervisor = fleet.supervisor(server)
     name = name_on_own_port(fleet, server, call.body.model.strip())
