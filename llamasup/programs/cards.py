@@ -35,10 +35,11 @@ def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]
 
 
 def _without_hidden_cards(listed: Memory, env: Mapping[str, str]) -> Memory:
-    """Returns those of llama.cpp's devices that `env` shows to a CUDA or ROCm program, in that program's order.
+    """Returns those of the `listed` devices that `env` shows to a CUDA or ROCm program, in that program's order.
 
-    Back ends such as Vulkan ignore the variables that hide cards from such a program. The list is returned as it is if
-    none of the cards that are shown can be found in it.
+    `listed` comes from llama.cpp, whose Vulkan and other back ends ignore variables such as CUDA_VISIBLE_DEVICES. So it
+    may have cards that the program cannot see. If it has none of the cards that the program can see, it is returned
+    unchanged.
     """
     hides_cards = env.keys() & {_CUDA_VARIABLE, _HIP_VARIABLE, _ROCR_VARIABLE}
     if not hides_cards or listed.devices[0].back_end in ("CUDA", "ROCm"):
@@ -50,7 +51,10 @@ def _without_hidden_cards(listed: Memory, env: Mapping[str, str]) -> Memory:
 
 
 def _visible_cards(env: Mapping[str, str]) -> Sequence[AmdCard | NvidiaCard]:
-    """Returns the NVIDIA cards that `env` shows, or the AMD ones if there is no NVIDIA card or `env` chooses AMD's."""
+    """Returns the cards that `env` lets a program see, which are either all NVIDIA's or all AMD's.
+
+    They are AMD's if the host has no NVIDIA card, or if `env` selects AMD cards with HIP's or ROCR's variable.
+    """
     # ROCR's variable is applied first. HIP reads CUDA's variable if its own is not set.
     amd_variables = (_ROCR_VARIABLE, _HIP_VARIABLE if _HIP_VARIABLE in env else _CUDA_VARIABLE)
     amd = _shown_by(amd_variables, amd_cards(), env)
@@ -63,7 +67,11 @@ def _visible_cards(env: Mapping[str, str]) -> Sequence[AmdCard | NvidiaCard]:
 def _shown_by(
     variables: Sequence[str], cards: Sequence[AmdCard | NvidiaCard], env: Mapping[str, str]
 ) -> Sequence[AmdCard | NvidiaCard]:
-    """Returns the cards that are left once each of these variables, if set, has chosen some by number or by UUID."""
+    """Returns those of `cards` that these environment `variables` leave visible.
+
+    Each variable that is set in `env` selects cards by number or by UUID, from those that the variables before it have
+    left.
+    """
     for variable in filter(env.__contains__, variables):
         by_name = {str(number): card for number, card in enumerate(cards)}
         by_name |= {card.uuid: card for card in cards if isinstance(card, NvidiaCard)}

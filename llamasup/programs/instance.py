@@ -242,8 +242,8 @@ class ProgramInstance(Freezable):
     def _send(self, number: signal.Signals) -> None:
         """Sends a signal to each of the program's processes.
 
-        It does not signal the process group, which includes the warden. The warden kills the program if the daemon
-        dies, so it must never be frozen.
+        The process group is not signalled as a whole, because it includes the warden, a helper that kills the program
+        if the daemon dies. The warden must never be frozen.
         """
         for process in self._find_processes():
             process.send(number)
@@ -258,7 +258,10 @@ class ProgramInstance(Freezable):
         return f"it was killed by signal {-status}" if status < 0 else f"it exited with status {status}"
 
     def _last_words(self) -> str:
-        """Returns the last lines of the start, after the first that looks like an error, which often has the cause."""
+        """Returns the last lines that the program wrote while it started, joined into one line.
+
+        The first line that looked like an error is put before them, since it often names the cause.
+        """
         lines = list(self._last_lines)
         if self._first_error and self._first_error not in lines:
             lines.insert(0, self._first_error)

@@ -24,7 +24,10 @@ class ProgramSpec(ModelSpec):
         return Estimate(Footprint(self.size_bytes), source=Source.DECLARED)
 
     def body_for(self, call: Call) -> bytes:
-        """Returns the body with `model` set to this model's name, not a pool's, since programs like vLLM check it."""
+        """Returns the request's body with `model` set to this model's name.
+
+        The client may have named a pool instead, and programs such as vLLM check the name.
+        """
         return call.body.with_model(self.name)
 
 

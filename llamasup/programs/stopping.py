@@ -1,7 +1,7 @@
 """Runs a server's `stop_command`, which ends whatever its `command` has started elsewhere, such as a container.
 
-The stop command runs at each unload, and when the daemon dies. systemd may kill it along with the daemon, so a note is
-kept on disk which tells the next daemon to run it again.
+The stop command runs at each unload, and when the daemon dies. In the second case, systemd may kill the stop command
+along with the daemon. So a note is kept on disk, which tells the next daemon to run the stop command again.
 """
 
 import asyncio
@@ -45,7 +45,10 @@ class StopCommand:
 
 
 async def stop_leftover(program: Program, state_dir: Path) -> None:
-    """Runs the stop command if the last daemon died while the program ran. It may well find nothing to stop."""
+    """Runs the stop command if the previous daemon died while the program was running.
+
+    The command may well find nothing to stop, since it may have run already when that daemon died.
+    """
     if not program.server.stop_command:
         return
     try:
