@@ -150,7 +150,7 @@ class Daemon:
             await self._drain()
 
     def _app_for(self, server: str | None) -> web.Application:
-        """Returns the application for the own port of `server`, or for the main port if `server` is None."""
+        """Returns the web application for the port that belongs to `server`, or for the main port if that is None."""
         fleet = self._fleet
         models = ModelRoutes(fleet, self._dispatcher, self._bodies, server)
         for_clients = InferenceRoutes(fleet, self._dispatcher, self._bodies, server).routes() + models.client_routes()
@@ -185,7 +185,8 @@ class Daemon:
     async def _reload(self, emptied: Collection[str] = ()) -> list[Problem]:
         """Reloads the config, and returns the problems found. If any of them is an error, nothing is changed.
 
-        `emptied` names the servers whose last model was removed on purpose, so that having none is not an error.
+        `emptied` names the servers whose last model was removed on purpose. For these servers, it is not an error to
+        have no model.
         """
         # Shielded, so that a client's disconnect cannot stop the reload.
         return await asyncio.shield(self._reload_and_record(emptied))

@@ -157,7 +157,10 @@ class ModelSpec(ABC):
         return None
 
     def size_if_short(self, call: Call) -> Size | None:
-        """Returns the most tokens that the request can read and write, or None unless it is sure to be short."""
+        """Returns upper bounds on the tokens of the request's prompt and answer, if the request is sure to be short.
+
+        For any other request it returns None.
+        """
         return None
 
     def why_not_saved(self) -> str | None:
@@ -256,7 +259,7 @@ class SlotSaver(Protocol):
 
     @property
     def writing_seconds(self) -> float:
-        """Returns how long the engine says that it took to write the files, which leaves out every wait."""
+        """Returns the seconds that writing the files took, as the engine reports them. No waiting is included."""
 
     async def run(
         self,
@@ -269,7 +272,9 @@ class SlotSaver(Protocol):
     ) -> None:
         """Saves as many conversations of `turns` as it can. The caller sets the deadline.
 
-        It computes nothing that would outlast `seconds_left`, and raises TimeoutError if it gives up a fetch from RAM.
+        The saver starts no computation that would outlast `seconds_left`. It raises TimeoutError if it gives up
+        fetching a conversation from the engine's RAM cache.
+
         `slots` gives the slot of each conversation whose slot is known. Without `may_compute`, no tokens are computed.
         `is_last` marks the instance's last save, after which the contents of its slots no longer matter.
         """
@@ -278,7 +283,10 @@ class SlotSaver(Protocol):
         """Computes `tokens` in `slot`, or in any slot if `slot` is None, and returns the slot that holds them."""
 
     async def save_start(self, name: str, slot: int, tokens: int) -> None:
-        """Saves `slot` as `name`, if it still holds the number of `tokens` that `compute_start` put there."""
+        """Saves `slot` as `name`, provided that the slot still holds the start that `compute_start` put there.
+
+        `tokens` is the length of that start, which the slot's length must match.
+        """
 
     def delete_the_rest(self) -> None:
         """Deletes the files that this saver wrote, except those in `saved`. The call blocks."""
@@ -301,14 +309,17 @@ class SlotFiles(Protocol):
 
     @property
     def may_sleep(self) -> bool:
-        """Tells whether the instance may drop its model and empty its slots when it is idle.
+        """Tells whether the instance may go to sleep when it is idle, which drops its model and empties its slots.
 
-        While it has a request, `read` wakes it, which takes as long as a load.
+        If a request holds a lease on a sleeping instance, `read` wakes the instance. That takes as long as a load.
         """
 
     @property
     def batch_tokens(self) -> int:
-        """Returns the most tokens that the instance computes before it next acts on a slot."""
+        """Returns the most tokens that the instance computes in one batch.
+
+        It saves, restores or erases a slot only between two batches.
+        """
 
     def restores_only_when_idle(self, ledger: Ledger) -> bool:
         """Tells whether a file can be restored only while no other slot is in use."""
@@ -334,10 +345,16 @@ class SlotFiles(Protocol):
         """Returns the tokens in a saved file, or an empty list if they cannot be read."""
 
     async def answer_in(self, saved: SavedSlot, prompt_tokens: int) -> Written:
-        """Returns the answer that follows the first `prompt_tokens` tokens of a saved file, if it can be read."""
+        """Returns the answer that follows the first `prompt_tokens` tokens of a saved file.
+
+        The result is an empty `Written` if the answer cannot be read.
+        """
 
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
-        """Returns `body` changed so that the request runs in `slot`, unless it names a slot or has several prompts."""
+        """Returns `body`, changed so that the request runs in `slot`.
+
+        A body that already names a slot, or that has several prompts, is returned unchanged.
+        """
 
     async def erase(self, slot: int) -> None: ...
 
@@ -382,7 +399,7 @@ class Instance(Protocol):
 
     @property
     def is_well(self) -> bool:
-        """Tells whether it has loaded, still runs, and has not been marked as failed."""
+        """Tells whether the instance has loaded, still runs, and has not been marked as failed."""
 
     @property
     def is_frozen(self) -> bool: ...
@@ -391,7 +408,7 @@ class Instance(Protocol):
         """Returns the ids of all the processes whose memory counts as the model's."""
 
     def url_of(self, path: str) -> str:
-        """Returns the URL at which it serves an endpoint."""
+        """Returns the URL at which the instance serves the endpoint `path`."""
 
     async def wait_until_spawned(self) -> None:
         """Waits until the process exists. It raises EngineError if restarting the engine might help."""
@@ -412,7 +429,7 @@ class Instance(Protocol):
         """Notes that the instance has written a part of an answer, which shows that it does not hang."""
 
     def headers(self, *, is_streamed: bool) -> dict[str, str]:
-        """Returns the headers that a request to it needs."""
+        """Returns the HTTP headers that a request to the instance needs."""
 
     def diagnose(self, error: ModelError) -> Diagnosis: ...
 
@@ -497,7 +514,7 @@ class Engine(Protocol):
         """
 
     async def wait_until_ready(self) -> None:
-        """Returns once it can start a model, or raises EngineError if it is down."""
+        """Returns once the engine can start a model, or raises EngineError if the engine is down."""
 
     def restart(self) -> None:
         """Restarts the engine, and checks the devices again. Running instances are not stopped."""
@@ -509,7 +526,7 @@ class Engine(Protocol):
         """
 
     async def wait_until_at_rest(self) -> None:
-        """Returns once a resting engine has no process left."""
+        """Returns once an engine that was told to `rest` has no process left."""
 
     async def look_at_files(self, names: Collection[str]) -> None:
         """Updates `models` if any file of the models in `names` has appeared, disappeared or changed."""

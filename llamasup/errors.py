@@ -38,7 +38,10 @@ def errors_in(problems: Iterable[Problem]) -> list[Problem]:
 
 
 class ConfigError(LlamasupError):
-    """Reports the problems that make a file unusable. `outcome` says what became of the command that met them."""
+    """Reports the problems that make a file unusable.
+
+    `outcome` is a last line for the message, which says what the command did or left undone because of them.
+    """
 
     def __init__(self, problems: Iterable[Problem], outcome: str | None = None) -> None:
         self.problems = list(problems)
