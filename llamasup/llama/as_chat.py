@@ -65,9 +65,11 @@ def as_chat(endpoint: Endpoint, body: Body) -> bytes | None:
 
 
 def template_settings(body: Body, endpoint: Endpoint = CHAT) -> Json:
-    """Returns the fields of a request to one of the chat routes that change how its template opens an answer.
+    """Returns the request's settings that affect how the chat template begins an answer.
 
-    As in llama.cpp, `extra_params` comes first, then the route's own spelling, and then the top level.
+    These are `chat_template_kwargs` and the reasoning effort, under the names that a chat completions request uses. As
+    in llama.cpp, a value in `extra_params` wins over the route's own field for the setting, and that field wins over a
+    top-level field with the chat completions name.
     """
     extra = {} if endpoint is CHAT else body.fields_inside(EXTRA_PARAMS)
     settings: Json = {_ARGUMENTS: extra.get(_ARGUMENTS, body.fields_inside(_ARGUMENTS))}

@@ -72,7 +72,10 @@ def run_tool(command: Sequence[str | Path], env: Mapping[str, str]) -> subproces
 
 @dataclass(eq=False)
 class Build:
-    """Describes one installed llama.cpp. A member that probes the build may start a process, and then blocks."""
+    """Describes one installed llama.cpp.
+
+    A method or property that probes the build may start a process, and blocks until that process has ended.
+    """
 
     binary: Path
     stamp: str  # changes when the file is replaced
@@ -116,7 +119,10 @@ class Build:
 
     @cached_property
     def fit_gives_each_slot_a_context(self) -> bool:
-        """Tells whether --fit gives each slot of a divided cache the whole trained context, as it does since 1.0."""
+        """Tells whether --fit gives each slot the whole trained context when the slots do not share one cache.
+
+        llama.cpp does that since 1.0.
+        """
         with probe_model() as model:
             fitted = self.run_fit(["--model", str(model), "--parallel", "2", "--device", "none"])
         return f"-c {2 * CONTEXT_TOKENS} " in fitted
@@ -149,8 +155,10 @@ class Build:
     def list_gpus(self, *, must_answer: bool = False) -> list[Device]:
         """Returns all the GPUs that the build lists.
 
-        A model uses the GPUs that have `is_default` set, unless its preset names others. If the listing crashes, or
-        has only full cards of unknown size, the result is empty. With `must_answer`, that raises DevicesUnknown.
+        A model uses the GPUs that have `is_default` set, unless its preset names others.
+
+        The listing fails if it crashes, or if every card in it is too full to report its size and no size is known from
+        elsewhere. The result is then empty, or with `must_answer` DevicesUnknown is raised.
         """
         result = run_tool([*self.server_command, "--list-devices"], self.launch_env)
         listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(result.stdout)]
@@ -166,7 +174,11 @@ class Build:
         return [replace(device, is_default=device.name in defaults) for device in devices]
 
     def _size_of(self, device: Device) -> int:
-        """Returns a device's size as listed. For a full card it is the last known size, or NVML's, or else zero."""
+        """Returns the size of a device's memory.
+
+        Some back ends list a full card with a size of zero. For such a card the result is the size from an earlier
+        listing, or else the size that NVML reports, or else zero.
+        """
         key = (device.name, device.description)
         if device.total_bytes or device.back_end not in _NO_SIZE_WHEN_FULL:
             _last_sizes[key] = device.total_bytes
@@ -187,9 +199,10 @@ class Build:
         return self._default_devices[names]
 
     def addresses_of(self, devices: Sequence[Device]) -> dict[str, str]:
-        """Returns the PCI address that llama.cpp logs for each device, by name. It may be a text such as `unknown id`.
+        """Returns the PCI address that llama.cpp logs for each device, by the device's name.
 
-        A device is left out if the build cannot be asked, or does not log it.
+        llama.cpp may log a text such as `unknown id` in place of an address, and that text is then returned. A device
+        is left out if the build cannot be asked, or logs nothing for the device.
         """
         key = tuple((device.name, device.description) for device in devices)
         known = self._addresses.setdefault(key, {})
@@ -252,7 +265,10 @@ class Build:
         return complaint[1] if complaint else None
 
     def _router_startup_output(self, arguments: Sequence[str], folder: str) -> str:
-        """Returns the output of a router that starts up, fails to bind an impossible socket, and exits."""
+        """Starts a router with `arguments`, and returns what it prints during its start-up.
+
+        The router is told to listen on a socket in a folder that does not exist, so it exits instead of serving.
+        """
         command = [*self.server_command, *arguments, "--host", f"{folder}/none/x.sock"]
         for _ in range(_PROBE_TRIES):  # llama.cpp sometimes exits before its log is written out
             result = run_tool(command, {**self.launch_env, "LLAMA_CACHE": folder})
@@ -308,7 +324,10 @@ def _card_name(device: Device) -> str:
 
 @lru_cache(maxsize=16)
 def _probe(binary: Path, stamp: str, variables: tuple[tuple[str, str], ...]) -> Build:
-    """Asks a binary for its options and its version. `stamp` keeps a replaced binary from hitting the cache."""
+    """Asks a binary for its options and its version.
+
+    Results are cached by the arguments. `stamp` changes when the binary is replaced, so a new binary is asked afresh.
+    """
     env = dict(variables)
     with ThreadPoolExecutor(max_workers=1) as pool:
         asking_version = pool.submit(run_tool, [binary, "--version"], without_config_ini(env))

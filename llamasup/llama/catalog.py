@@ -173,10 +173,11 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
 
 
 def identity_now(model: Model, build: Build) -> str:
-    """Returns a hash of the model's fingerprint and of the present size and modification time of its files.
+    """Returns a hash that identifies what a child of `model` would run if it started now. It blocks.
 
-    The build's binary counts as one of the files. A child that starts now reads these files, which may have changed
-    since the fingerprint was taken. It returns "" if a file cannot be found. It blocks.
+    The hash covers the model's fingerprint, and the present size and modification time of the model's files and of the
+    build's binary. The files are looked at again because they may have changed since the fingerprint was taken. The
+    result is "" if a file cannot be found.
     """
     try:
         stats = [path.stat() for path in (build.binary, *model.weights.files)]

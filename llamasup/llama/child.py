@@ -30,7 +30,10 @@ class ChildError(LlamasupError):
 
 
 class LoadKilled(ChildError, EngineError):
-    """Reports that a child or its router exited during the load without logging an error, so another try may work."""
+    """Reports that a child exited during its load without logging an error, or that its router died.
+
+    Nothing shows that the model is at fault, so another try may work.
+    """
 
 
 class ChildRefusal(LlamasupError):
@@ -81,7 +84,11 @@ class Child(Freezable):
 
     @property
     def shared_cache(self) -> CacheSize | None:
-        """Returns the size of the cache that the slots share, or None if every slot can fill its context at once."""
+        """Returns the size of the cache that the slots compete for, or None if they do not compete.
+
+        They do not compete if each slot has its own cache, or if the shared cache has room for a full context in every
+        slot. The result is also None until the child has loaded.
+        """
         context = self.context_length
         if not context or not self.model.shares_context:
             return None
@@ -144,10 +151,11 @@ class Child(Freezable):
         self.router.log.on_loaded(self.model.name)
 
     async def watch(self, stall_timeout: float) -> str:
-        """Waits until the child is dead or stalled, and returns why.
+        """Waits until the child is dead or stalled, and returns a sentence that says what happened.
 
-        A child that is idle or frozen never counts as stalled. A child that may still be working on an abandoned
-        request does not count as idle, since other requests wait for the room that this request takes in the cache.
+        A child that is idle or frozen never counts as stalled. But a child is not idle while it may still be working on
+        a request whose client has left. Such a request takes room in the cache, and other requests may be waiting for
+        that room.
         """
         assert self.process
         meter = StallMeter(stall_timeout)
@@ -232,7 +240,10 @@ class Child(Freezable):
         return False
 
     async def stop(self) -> None:
-        """Ends the process, even while it spawns or loads. Unless the child unloads cleanly, its router is retired."""
+        """Ends the process, even while it spawns or loads.
+
+        If the child cannot be unloaded cleanly, it is killed and its router is retired.
+        """
         await asyncio.gather(self._spawning, return_exceptions=True)
         self.thaw()
         process = self.process or await self._find_process_patiently()

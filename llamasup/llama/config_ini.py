@@ -30,9 +30,10 @@ class Defaults:
 
 
 def read_defaults(build: Build) -> Defaults:
-    """Returns the options of the system's config.ini and the user's, each with a warning that says if it applies.
+    """Returns the options that the system's and the user's config.ini set.
 
-    It raises a ConfigError if the system's file sets an option that llamasup's routers cannot run with.
+    The result has a warning for each option, which says whether the option applies to the presets or is ignored. It
+    raises a ConfigError if the system's file sets an option that llamasup's routers cannot run with.
     """
     defaults = Defaults()
     for path in (SYSTEM_CONFIG_INI, user_config_folder(build.env) / "llama.cpp" / "config.ini"):

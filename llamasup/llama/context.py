@@ -45,7 +45,7 @@ class Context:
 
 
 def is_fitted(options: Values, build: Build) -> bool:
-    """Tells whether llama.cpp's --fit is on for these options. It does nothing with `split-mode = tensor`."""
+    """Tells whether llama.cpp's --fit takes effect with these options. It never does with `split-mode = tensor`."""
     is_on = "fit" in build.options and options.get("fit", "on") not in ("off", "false", "0", "disabled")
     return is_on and options.get("split-mode") != "tensor"
 
@@ -58,8 +58,8 @@ def header_of(options: Values) -> Header:
 def context_of(options: Values, header: Header, build: Build) -> Context:
     """Returns the context that these options give a model with this header.
 
-    It blocks the first time that it meets YaRN, or a divided cache that --fit is to size. Builds differ in both, so
-    `build` must be probed.
+    Builds differ in two cases: when the preset uses YaRN, and when --fit sizes a cache that is divided among the slots.
+    The first time that each case occurs, `build` is probed, and this function blocks.
     """
     parallel = _number(options, "parallel")
     slots = parallel or AUTOMATIC_SLOTS
@@ -81,7 +81,10 @@ def context_of(options: Values, header: Header, build: Build) -> Context:
 
 
 def _tokens_with_yarn(options: Values, header: Header, build: Build) -> int:
-    """Returns the trained context as a preset's own YaRN factor stretches it, or zero if it does not."""
+    """Returns the trained context after the preset's YaRN factor has stretched it.
+
+    The result is zero if the preset does not stretch the context, or if the build does not support that.
+    """
     factor = _rope_factor(options)
     is_yarn = options.get("rope-scaling", header.values.get("rope.scaling.type")) == "yarn"
     own_factor = header.number("rope.scaling.factor") or 1

@@ -1,11 +1,13 @@
 """Builds the request that makes a child continue an answer from the text written so far.
 
-On the chat routes that text becomes a final assistant message, the prefill, which llama.cpp continues. Not every
-template allows a prefill, so it is tested each time on a small chat with the request's own template settings.
+On the chat routes that text is appended as a final assistant message, called the prefill, which llama.cpp continues.
+Not every template allows a prefill. So each time, the prefill is first rendered in a small test chat, with the
+request's own template settings.
 
-llama.cpp tokenizes a prefill again, and the chat routes accept no token ids. The model may have chosen different tokens
-for the same text, above all under a JSON schema, and would then continue differently. So a greedy answer is prefilled
-only as far as its text tokenizes to the model's own tokens, and the model generates the rest again.
+The chat routes accept no token ids, so llama.cpp tokenizes the prefill's text again. That may give other tokens than
+the model chose, above all under a JSON schema, and the model would then continue differently. So with greedy sampling,
+the answer is prefilled only as far as its text tokenizes to the model's own tokens, and the model generates the rest
+again.
 """
 
 import re
@@ -79,7 +81,10 @@ async def continuation_of(child: Child, endpoint: Endpoint, body: Body, sent: Se
 
 
 async def check_can_be_put_aside(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> None:
-    """Raises CannotContinue if a running answer could not be continued, or ChildRefusal if asking the child fails."""
+    """Checks that a running answer could be continued later if it were interrupted now.
+
+    It raises CannotContinue if the answer could not be continued, or ChildRefusal if a call to the child fails.
+    """
     if aborts_on_a_held_prompt(child):
         raise CannotContinue("this build of llama.cpp may abort when it continues a recurrent model")
     continuation = await continuation_of(child, endpoint, body, msgspec.structs.replace(sent, tokens=[]))
@@ -123,10 +128,11 @@ async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent)
 
 
 async def _part_to_prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> Sent:
-    """Returns the start of the answer whose text tokenizes to the same tokens that the model chose.
+    """Returns the part of `sent` to prefill: the start of the answer that tokenizes to the model's own tokens.
 
-    The model generates the rest again. All of `sent` is returned if the model's tokens are not known, if the answer has
-    tool calls or is closing, or if the model could not repeat the rest exactly and quickly.
+    The model then generates the rest again. All of `sent` is returned instead if the model's tokens are not known, if
+    the answer has tool calls or has begun its closing events, if sampling is not greedy, or if the model would have to
+    repeat more than `MAX_REPEATED_EVENTS` events.
     """
     if not sent.tokens or sent.calls or sent.is_closing or not _is_greedy(child, body):
         return sent
@@ -145,9 +151,10 @@ async def _part_to_prefill(child: Child, endpoint: Endpoint, body: Body, sent: S
 
 
 async def _bytes_in_other_tokens(child: Child, prefill: _Prefill, chosen: list[int]) -> int:
-    """Returns the length in bytes of the prefill's end, from its first token that differs from the model's own.
+    """Returns how many bytes at the end of the prefill are not tokenized as the model wrote them.
 
-    `chosen` holds the tokens that the model wrote. The result is zero if no token differs.
+    `chosen` holds the tokens that the model wrote. The prefill is tokenized and compared with them, and all bytes from
+    the first differing token on are counted. The result is zero if no token differs.
     """
     written = [token["id"] for token in await _tokenize(child, prefill.opening)] + chosen
     tokens = await _tokenize(child, prefill.prompt)
@@ -180,7 +187,10 @@ def _preset_option(child: Child, name: str) -> str:
 
 
 async def _prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> _Prefill:
-    """Returns the answer so far as a last message. It raises CannotContinue if the template cannot continue one."""
+    """Returns the answer so far as the prefill of a continuation.
+
+    It raises CannotContinue if the model's template or preset does not allow a prefill.
+    """
     options = child.model.options
     if options.get("reasoning-format") in REASONING_IN_CONTENT or options.get("skip-chat-parsing") == "true":
         raise CannotContinue("its preset mixes reasoning into content")
@@ -201,10 +211,13 @@ async def _prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> 
 
 
 async def _as_written(child: Child, settings: Json, before: str, reasoning: str, content: str) -> tuple[str, str]:
-    """Returns a reasoning and a content that the template renders exactly as the model wrote them, markup included.
+    """Returns `reasoning` and `content` with the markup restored that the model wrote and the client never saw.
 
-    `before` is all the text that preceded the content. llama.cpp parses a prefill as it parses an answer, so the markup
-    may be put in either part. If neither way works, `reasoning` and `content` are returned unchanged.
+    The template then renders the prefill exactly as the model wrote it. `before` is all the text that preceded the
+    content: the test chat's prompt, the reasoning and any markup.
+
+    llama.cpp parses a prefill as it parses an answer, so the markup may be put in either part. The content is tried
+    first, and then the reasoning. If neither works, the two are returned unchanged.
     """
     head = (await _render(child, settings, assistant_message(reasoning, _MARKER))).removesuffix(_MARKER)
     if before.startswith(head):

@@ -18,7 +18,8 @@ _SPECIAL_TOKENS = 8  # an allowance for a plain prompt's start, end and separato
 async def count_prompt(child: Child, endpoint: Endpoint, body: Body) -> TokenCount | None:
     """Returns the number of tokens in the request's prompt, or None if the child cannot count them.
 
-    If the child rejects the request with a 400 or a 500, the count is an inexact zero.
+    If the child rejects the request with a 400 or a 500, the count is zero and is marked as inexact. The real request
+    will be rejected in the same way, so it needs no room in the cache.
     """
     with suppress(ChildRefusal, KeyError, TypeError, RecursionError, msgspec.MsgspecError):
         try:

@@ -25,7 +25,7 @@ _VISIBLE_DEVICES = {
 
 @dataclass(frozen=True)
 class Listed:
-    """Reads a device's memory through `llama-server --list-devices`, if it cannot be read in another way."""
+    """Reads a device's memory through `llama-server --list-devices`, for a device with no better source."""
 
     build: Build
     name: str
@@ -121,7 +121,10 @@ def placement_of(options: Values) -> Placement:
 
 
 def other_cards_in(options: Values, key: str) -> tuple[str, ...]:
-    """Returns the cards that the option `key` names, if `device` keeps the model itself off all of them."""
+    """Returns the cards that the option `key` names, provided that the main model uses none of them.
+
+    The result is empty unless the option `device` is set, and names only other cards.
+    """
     if "device" not in options or options.get(key, "none") == "none":
         return ()
     names = _names_in(options[key])
@@ -147,7 +150,7 @@ def find_gpus(build: Build) -> Memory:
 
 
 def _key_of(device: Device, sensor: Sensor) -> str:
-    """Returns a name for a card that is the same whichever server sees it."""
+    """Returns a key for the physical card behind `device`. Every server that sees the card gets the same key."""
     if isinstance(sensor, AmdCard):
         return sensor.folder.name
     if isinstance(sensor, NvidiaCard):
@@ -164,7 +167,8 @@ def _key_of(device: Device, sensor: Sensor) -> str:
 def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
     """Reads all these devices from one listing, since each listing starts a process that opens every card.
 
-    A full card makes the listing of some builds crash, so after a crash all the devices count as full.
+    On some builds, a full card makes the listing crash. So after a crash every device is reported as full, or OSError
+    is raised if the size of a device is not known.
     """
     if not sensors:
         return []

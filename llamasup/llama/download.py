@@ -60,7 +60,10 @@ class RemoteFile:
 
     @property
     def is_resumable(self) -> bool:
-        """Tells whether plain HTTP can serve the file, so that we fetch it and a later run can continue."""
+        """Tells whether an interrupted download of the file can be resumed.
+
+        It can if the file is small enough for the hub to serve over plain HTTP, since we then fetch it ourselves.
+        """
         return self.size_bytes <= MAX_HTTP_BYTES
 
     def blob(self, cache: Path) -> Path:
@@ -96,8 +99,9 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
 def in_download_order(files: Iterable[RemoteFile]) -> list[RemoteFile]:
     """Returns each file once, with the projectors and drafts before all the weights.
 
-    A preset counts as complete once its weights are in the cache. If they came first, a daemon could adopt the model
-    without its projector, and a pull that was interrupted would have nothing left to fetch.
+    A preset counts as complete once its weights are in the cache. If the weights came first, a running daemon could
+    start to serve the model without its projector. And after an interruption, the next `llamasup pull` would take the
+    model for complete and fetch nothing.
     """
     return sorted(dict.fromkeys(files), key=lambda file: hub.is_weights(file.name))
 
@@ -135,8 +139,8 @@ def fetch_header(repository: str, name: str, path: Path) -> None:
 class _RemoteStart:
     """Reads a remote file from its start, and keeps in `data` all that it has fetched.
 
-    When a read needs more data, it fetches up to twice the offset where that read ends, and at least the first
-    `FIRST_HEADER_BYTES`.
+    It fetches ahead to save requests. If a read ends at offset N and that is beyond `data`, the file is fetched up to
+    offset 2 * N, or up to `FIRST_HEADER_BYTES` if that is further.
     """
 
     def __init__(self, url: str) -> None:
@@ -182,8 +186,10 @@ def download_all(
 ) -> None:
     """Downloads the files in turn, and calls `on_start` before each.
 
-    `hf cache prune` deletes each snapshot that no ref names. So a repository that has no `refs/main` gets it with its
-    first file, and one that has it keeps its old snapshot until its last file is here.
+    It also points each repository's `refs/main` at the downloaded commit, because `hf cache prune` deletes every
+    snapshot that no ref names. If the ref does not exist yet, it is written after the repository's first file, which
+    protects the unfinished download. If the ref exists, it is changed only after the repository's last file, which
+    protects the old snapshot until the new one is complete.
     """
     last_files = {file.repository: file for file in files}
     for file in files:
@@ -217,7 +223,7 @@ def _fetch_and_link(file: RemoteFile, cache: Path) -> None:
 
 
 def _write_ref(ref: Path, commit: str) -> None:
-    """Points a ref at a commit. The library writes no ref when it is asked for a commit."""
+    """Writes `commit` to the file `ref`. huggingface_hub writes no ref itself when a download names a commit."""
     if ref.is_file() and ref.read_text(errors="replace") == commit:
         return
     ref.parent.mkdir(parents=True, exist_ok=True)
@@ -241,9 +247,10 @@ def _patiently(ask: Callable[[], _Answer]) -> _Answer:
 
 
 def _through_outages(work: Callable[[], object], bytes_here: Callable[[], int] = lambda: 0) -> None:
-    """Calls `work` until it succeeds, as long as it fails only because the network is down or the hub is busy.
+    """Calls `work`, and retries it while it fails because the network is down or the hub is busy.
 
-    It gives up once `bytes_here` has not grown past its largest value for `OUTAGE_SECONDS`.
+    `bytes_here` returns how much has been downloaded so far, and a new highest value counts as progress. After
+    `OUTAGE_SECONDS` without progress, a LlamasupError is raised.
     """
     most_bytes = bytes_here()
     failures = 0
@@ -271,7 +278,10 @@ def _through_outages(work: Callable[[], object], bytes_here: Callable[[], int] =
 
 
 def _cause_of(error: BaseException) -> BaseException:
-    """Returns the failed request behind the library's error that a file is not in the cache, or else `error` itself."""
+    """Returns the underlying error if huggingface_hub has wrapped it, or else `error` itself.
+
+    When a request fails, the library may only report that the file is not in the cache.
+    """
     return error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
 
 
@@ -343,9 +353,10 @@ def _headers() -> dict[str, str]:
 
 
 def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
-    """Empties the file and raises a LlamasupError if its size or its checksum is wrong.
+    """Checks the size and the checksum of a downloaded file.
 
-    The checksum is tested only if the etag is a SHA-256, as a large file's etag is.
+    If either is wrong, it empties the file and raises a LlamasupError. The checksum is tested only if the etag is a
+    SHA-256, which is the case for large files.
     """
     is_good = partial.seek(0, 2) == file.size_bytes
     if is_good and len(file.etag) == 64:

@@ -102,7 +102,11 @@ class LlamaEngine:
         self.adopt(catalog)
 
     async def announce_build(self) -> str | None:
-        """Logs the build if it is new, and returns a warning if that new build is slower than it could be."""
+        """Logs which build of llama.cpp the server runs, unless that build has been announced already.
+
+        For a newly announced build, it returns a warning if the build is slower on this processor than it could be.
+        Otherwise it returns None.
+        """
         build = self.catalog.build
         if build is self._announced:
             return None

@@ -34,8 +34,8 @@ def clean_environment(inherited: Mapping[str, str] = os.environ) -> dict[str, st
 def driver_caches(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Returns the variables that name the cache folders of NVIDIA's Vulkan driver and Intel's runtime.
 
-    They are kept out of the clean environment, which is part of each model's fingerprint. A new fingerprint would
-    discard the model's measurements and saved conversations.
+    `clean_environment` leaves them out, because its result is part of each model's fingerprint. A change to a cache
+    folder would otherwise change the fingerprint, and so discard the model's measurements and saved conversations.
     """
     return {name: inherited[name] for name in _DRIVER_CACHES if name in inherited}
 

@@ -39,7 +39,7 @@ _NO_ROUTE = re.compile(r"File Not Found$|the current context does not support lo
 
 
 def diagnose(error: ModelError) -> Diagnosis:
-    """Returns the diagnosis of a llama.cpp error: from `known_diagnosis` if it gives one, or else from the status."""
+    """Returns the diagnosis of a llama.cpp error. An error unknown to `known_diagnosis` is judged by its status."""
     known = known_diagnosis(error)
     if known:
         return known

@@ -78,20 +78,20 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
 
 
 def fixes_placement(options: Values) -> bool:
-    """Tells whether the options say where some of the weights go, which keeps --fit from moving any."""
+    """Tells whether the options place some of the weights on a device by hand. If so, --fit moves no weights."""
     return not all(_PLACES_NOTHING.fullmatch(options.get(name, "")) for name in FIXES_PLACEMENT)
 
 
 def side_devices_of(build: Build, options: Values) -> tuple[str, ...]:
-    """Returns the names of the cards that hold a preset's draft model or projector, and none of the model itself."""
+    """Returns the names of the cards that hold a preset's draft model or projector, but no part of the main model."""
     return (*_cards_of_draft(build, options), *_cards_of_projector(options))
 
 
 def largest_cache(build: Build, options: Values, usable_bytes: int, *, on_gpu: bool) -> int:
-    """Returns the largest `ctx-size` with which the whole model fits in `usable_bytes`, or zero if none does.
+    """Returns the largest `ctx-size` with which the whole model fits in `usable_bytes`.
 
-    The result never gives a request more than the trained context. Below that size, it is a multiple of 1,024. It is
-    also zero if llama-fit-params is missing or fails.
+    The upper limit is the size that gives one request the model's whole trained context. A result below that limit is a
+    multiple of 1,024. The result is zero if no size fits, or if llama-fit-params is missing or fails.
     """
     context = _context(build, options)
     most = (context.trained_tokens or _UNKNOWN_TRAINED_TOKENS) * context.parts
@@ -135,8 +135,8 @@ def _context(build: Build, options: Values) -> Context:
 def _private_weights_bytes(build: Build, options: Values, weights_bytes: int) -> int:
     """Returns how many of `weights_bytes` a child keeps in private memory, instead of mapping them from their file.
 
-    Those are the repacked weights, a draft model and a projector. Weights that are small, or cannot be measured, all
-    count as private.
+    The private part consists of the weights that llama.cpp repacks for the CPU, a draft model and a projector. All of
+    `weights_bytes` counts as private if the model is small, or if the mapped part cannot be measured.
     """
     if weights_bytes < _LEAST_SHARED_BYTES:
         return weights_bytes
@@ -170,7 +170,10 @@ def _footprint(build: Build, options: Values, cache_tokens: int, *, on_gpu: bool
 
 
 def _side_parts(build: Build, options: Values, cache_tokens: int) -> Iterator[SidePart]:
-    """Yields the draft model and the projector, each if it is on other cards than the model."""
+    """Yields the cards and the size of the draft model and of the projector.
+
+    A part is yielded only if it is on cards that the main model does not use.
+    """
     draft_cards = _cards_of_draft(build, options)
     if draft_cards:
         yield SidePart(draft_cards, _footprint_of_draft(build, options, cache_tokens, on_gpu=True).total)
@@ -180,13 +183,16 @@ def _side_parts(build: Build, options: Values, cache_tokens: int) -> Iterator[Si
 
 
 def _cards_of_draft(build: Build, options: Values) -> tuple[str, ...]:
-    """Returns the cards of the draft model, if there is one and it shares none with the main model."""
+    """Returns the draft model's cards, or an empty tuple if there is no draft or the main model may use them too."""
     canonical = build.options.canonical
     return other_cards_in(options, canonical("device-draft")) if canonical("model-draft") in options else ()
 
 
 def _cards_of_projector(options: Values) -> tuple[str, ...]:
-    """Returns the card of the projector, if there is one and that card is not one of the model's."""
+    """Returns the projector's card, if the projector is on a card that the main model does not use.
+
+    Otherwise, or if there is no projector, the tuple is empty.
+    """
     is_offloaded = "mmproj" in options and options.get("mmproj-offload") != "false"
     return other_cards_in(options, "mmproj-device") if is_offloaded else ()
 
@@ -231,9 +237,9 @@ def _footprint_of_one(build: Build, options: Values, *, on_gpu: bool) -> Footpri
 
 
 def _as_one_slot(options: Values, header: Header, slots: int) -> Values:
-    """Returns the options of a single slot whose cache is as large as the one that `slots` slots share.
+    """Returns options that give one slot a cache as large as the cache that `slots` slots would share.
 
-    A shared cache keeps a sliding window for each slot, so the single slot gets a window of all of them together.
+    A shared cache keeps a separate sliding window for each slot. So the model's window is multiplied by `slots`.
     """
     window_tokens = int(header.number("attention.sliding_window"))
     if not window_tokens:
@@ -276,7 +282,8 @@ def _size_of_files(build: Build, options: Values, *, on_gpu: bool) -> int:
 def _projector_bytes(options: Values, *, on_gpu: bool) -> int:
     """Returns the size of the projector's file, since llama-fit-params cannot size a projector.
 
-    It returns zero if there is no projector, if it is on another card, or if `on_gpu` is set and it stays in RAM.
+    It returns zero if there is no projector, or if the projector is on a card that the main model does not use. With
+    `on_gpu` it also returns zero for a projector that stays in RAM.
     """
     if _cards_of_projector(options):
         return 0

@@ -51,7 +51,10 @@ class Header:
         return value if isinstance(value, int | float) and isfinite(value) else 0
 
     def overridden(self, overrides: str) -> "Header":
-        """Returns the header as llama.cpp sees it with this value of `override-kv`, in which a key's first use wins."""
+        """Returns the header as llama.cpp sees it when the option `override-kv` has the value `overrides`.
+
+        If a key is overridden twice, the first override wins.
+        """
         prefix = f"{self.architecture}."
         values = dict(self.values)
         for key, kind, text in reversed(_OVERRIDE.findall(overrides)):

@@ -1,4 +1,4 @@
-"""Finds out whether a file is no GGUF file, or is shorter than its header says, as an interrupted copy leaves it."""
+"""Detects a file that is not in GGUF format, or that is shorter than its header says, as after an interrupted copy."""
 
 import os
 import stat
@@ -63,7 +63,10 @@ def why_incomplete(path: Path) -> str | None:
 
 @lru_cache(_REMEMBERED_FILES)
 def _why_incomplete(path: Path, size_bytes: int, _modified_ns: int) -> str | None:
-    """Reads the header once for each version of a file, since passing over a large vocabulary is slow."""
+    """Does the work of `why_incomplete`, and caches the result by the file's path, size and modification time.
+
+    The cache is needed because reading past a large vocabulary in the header is slow.
+    """
     if not size_bytes:
         return "it is empty" if path.suffix == ".gguf" else None
     with path.open("rb") as file:
@@ -82,9 +85,10 @@ def _why_incomplete(path: Path, size_bytes: int, _modified_ns: int) -> str | Non
 
 
 def _least_size(file: BinaryIO) -> int:
-    """Returns the least size of a whole file, reading from just after its version.
+    """Returns the smallest size in bytes that the file can have if it is complete.
 
-    It raises struct.error if the file ends inside the header.
+    `file` must be positioned just after the header's version field. It raises struct.error if the file ends inside the
+    header.
     """
     tensor_count = read_number(file, "Q")
     alignment = _read_alignment(file, key_count=read_number(file, "Q"))
@@ -110,7 +114,10 @@ def _read_alignment(file: BinaryIO, key_count: int) -> int:
 
 
 def _read_end_of_tensor(file: BinaryIO) -> int:
-    """Reads one tensor's entry, and returns where its data ends. One of an unknown type is taken to have one byte."""
+    """Reads one tensor's entry in the header, and returns the offset in the data section where that tensor ends.
+
+    A tensor of an unknown type is assumed to take one byte, so that the result is never too large.
+    """
     _skip(file, STRING)
     dimensions = _number_up_to(file, "I", _MOST_DIMENSIONS)
     elements: int = prod(read_number(file, "Q") for _ in range(dimensions))

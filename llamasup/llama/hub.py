@@ -35,10 +35,11 @@ class Reference:
         return ":".join(filter(None, (self.repository, self.file or self.tag)))
 
     def choose(self, names: Collection[str]) -> list[str]:
-        """Returns the names of all shards of the chosen weights, in order, or an empty list if no file matches.
+        """Chooses the weights among the file names in `names`, and returns the names of all their shards, in order.
 
-        Only one of those shards has to be in `names`. With no tag, or with `latest`, it takes the first of
-        `_DEFAULT_TAGS` that matches, or else the first weights by name.
+        The list is empty if no file matches. It may name shards that are not in `names`, since one matching shard is
+        enough. If the reference has no tag, or the tag `latest`, the tags of `_DEFAULT_TAGS` are tried in order. If
+        none of those matches, the weights whose name sorts first are chosen.
         """
         if self.file:
             return shards_of(self.file) if self.file in names else []
@@ -53,10 +54,13 @@ class Reference:
         return []
 
     def choose_cached(self, snapshots: Sequence["Snapshot"]) -> tuple["Snapshot", list[str]] | None:
-        """Returns the snapshot to use and the names of the shards in it, or None if none has all of a matching model.
+        """Returns the snapshot to load the model from, and the names of the model's shards in that snapshot.
 
-        The quant is chosen from all snapshots together, since each holds only what was downloaded in its time. Of the
-        snapshots that have this quant, the first is taken, even if the file has been renamed.
+        The result is None if no snapshot has every shard of a matching model.
+
+        A snapshot holds only the files that were downloaded at its commit. So the best quant is chosen among the files
+        of all snapshots together. Then the first of `snapshots` that has this quant is taken, even if the file has
+        another name there.
         """
         best = self.choose({name for snapshot in snapshots for name in snapshot.whole_names})
         for snapshot in snapshots:
@@ -77,9 +81,10 @@ class Reference:
         return None
 
     def choose_draft(self, names: Collection[str], weights: str) -> str | None:
-        """Returns the draft that best matches `weights`, or None if no draft of a wanted kind is found.
+        """Returns the draft model among `names` that best matches `weights`, or None if none is of a wanted kind.
 
-        It chooses first by the order of `draft_prefixes`, then by folder, then by tag, and then by bits per weight.
+        The criteria are, in this order: the earliest kind in `draft_prefixes`, the folder nearest to `weights`, the
+        same tag, and the nearest number of bits per weight.
         """
         tag = self.tag or tag_of(weights)
         for prefix in self.draft_prefixes:
@@ -144,9 +149,10 @@ def repository_folder(repository: str) -> str:
 
 
 def is_in_shared_store(real_path: Path, cache: Path) -> bool:
-    """Tells whether a file is in `blobs/XX/` of a cache.
+    """Tells whether a file is in `blobs/XX/` at the top of a Hugging Face cache, which all repositories share.
 
-    Hugging Face's library keeps there what it downloads through Xet, and each repository with those bytes links to it.
+    Hugging Face's library stores the files that it downloads through Xet there. Every repository that has a file with
+    the same contents links to that one copy.
     """
     return real_path.parent.parent == cache.resolve() / "blobs"
 
@@ -154,7 +160,8 @@ def is_in_shared_store(real_path: Path, cache: Path) -> bool:
 def snapshots(cache: Path, repository: str) -> list[Snapshot]:
     """Returns the cache's snapshots of a repository: the main branch first, and then the others from newest to oldest.
 
-    Older snapshots are included because a quant that was fetched earlier stays in the snapshot of that time.
+    Older snapshots are included because a file appears only in the snapshot of the commit at which it was downloaded.
+    So a quant that was fetched earlier may be missing from the newest snapshot.
     """
     root = cache / repository_folder(repository)
     try:
@@ -209,10 +216,10 @@ def _stem(name: str) -> str:
 
 
 def _tagged(names: list[str], tag: str) -> list[str]:
-    """Returns the files that have the tag as a whole word, shortest name first.
+    """Returns the files whose names have `tag` as a whole word, the shortest name first.
 
-    llama.cpp accepts any substring, which would let F16 match BF16, and Q4_K match Q4_K_M. If `tag` is empty, all of
-    `names` are returned in their given order.
+    This is stricter than llama.cpp, which accepts any substring, and so lets F16 match BF16, and Q4_K match Q4_K_M. If
+    `tag` is empty, all of `names` are returned in their given order.
     """
     if not tag:
         return names

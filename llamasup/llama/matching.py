@@ -19,7 +19,11 @@ class Card:
 
 @dataclass(frozen=True)
 class Match:
-    """Says which card's counters show a device's memory, if any do, and what fraction of it is system RAM."""
+    """Holds what is known of the hardware behind one device that llama.cpp lists.
+
+    `card` is the card whose driver reports the device's memory, or None if no such card is known. `ram_share` is the
+    fraction of the device's memory that is really system RAM.
+    """
 
     card: Card | None = None
     ram_share: float = 0
@@ -28,8 +32,12 @@ class Match:
 def match_cards(devices: Sequence[Device], cards: Sequence[Card], addresses: Mapping[str, str]) -> dict[str, Match]:
     """Returns a match for each device, by name. `addresses` has the PCI addresses that are known, by device name.
 
-    A device is matched by its address, or else by its name if it is NVIDIA's and by its size if not. An APU matches no
-    card, since llama.cpp adds its GTT (borrowed system RAM) to its size. So its use of GTT is never taken for a spill.
+    A device is matched to a card by its address if possible. Failing that, an NVIDIA device is matched by its name, and
+    any other device by its size.
+
+    An APU is matched to no card, because the size that llama.cpp lists for it includes GTT (borrowed system RAM). Its
+    driver's counters are then not read, so its normal use of GTT is never mistaken for a model that has spilled out of
+    VRAM.
     """
     matches = {device.name: Match() for device in devices}
     for back_end in {device.back_end for device in devices}:  # two back ends may list the same card
@@ -39,7 +47,10 @@ def match_cards(devices: Sequence[Device], cards: Sequence[Card], addresses: Map
 
 
 def needs_addresses(devices: Sequence[Device], cards: Sequence[Card]) -> bool:
-    """Tells whether names and sizes leave a doubt: a device is like two cards, or two of a back end are like one."""
+    """Tells whether PCI addresses are needed to match devices to cards, because names and sizes are ambiguous.
+
+    They are ambiguous if one device resembles two cards, or if two devices of the same back end resemble one card.
+    """
     alike = [
         (device, card)
         for device in devices
@@ -52,7 +63,10 @@ def needs_addresses(devices: Sequence[Device], cards: Sequence[Card]) -> bool:
 
 
 def _match_one_back_end(devices: list[Device], cards: Sequence[Card], addresses: Mapping[str, str]) -> dict[str, Match]:
-    """Applies the rules in turn, the surest first. Each rule sees only the devices and the cards that are left."""
+    """Matches the devices of one back end to cards: first by PCI address, then by name, and then by size.
+
+    Each step considers only the devices and the cards that the earlier steps left unmatched.
+    """
     matches: dict[str, Match] = {}
     cards_left = list(cards)
     for device in devices:
@@ -96,10 +110,11 @@ def _match_to(card: Card) -> Match:
 
 
 def _pair(devices: list[Device], cards: list[Card], is_like: Callable[[Device, Card], bool]) -> dict[str, Match]:
-    """Pairs each device with the card that it is like.
+    """Pairs each device with the card that it resembles according to `is_like`, and leaves out the other devices.
 
-    Equal cards are paired in order, and only if llama.cpp lists as many as the host has. Under Vulkan they are not
-    paired at all, since Mesa moves the card that has the display to the front.
+    Several identical cards are paired with their devices in order, but only if there are as many devices as cards.
+    Under Vulkan, identical cards are not paired at all. Their order is not known there, since Mesa lists the card that
+    drives the display first.
     """
     matches = {}
     for device in devices:
@@ -115,7 +130,8 @@ def _pair(devices: list[Device], cards: list[Card], is_like: Callable[[Device, C
 def _share_of_gtt(device: Device, cards: Sequence[Card]) -> float:
     """Returns the fraction of an APU's memory that it borrows from system RAM, or zero for any other device.
 
-    A device is an APU if its size is nearer to a card's GTT, with or without its VRAM, than to any card's VRAM.
+    An APU is recognized by its listed size, which is about that of a card's GTT, or of its GTT and VRAM together. A
+    device whose size is at least as near to the VRAM of any card counts as a discrete card.
     """
     shares = {}  # by the size that a card would be listed with
     for card in cards:

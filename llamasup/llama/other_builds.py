@@ -62,7 +62,10 @@ ONLY_IN_NEWER = frozenset(
 
 
 def why_dispensed(key: str, table: OptionTable) -> str:
-    """Returns the warning for an option that is ignored because this build lacks it and works the same without it."""
+    """Returns the warning for an option that is ignored, since this build lacks the option and does not need it.
+
+    `table` holds the options of this build.
+    """
     nearest = _NEAREST.get(DISPENSABLE[key].name, "")
     hint = f" The nearest that it has is {nearest}." if nearest in table else ""
     return f"ignored, because this llama-server has no such option and serves the same without it.{hint}"

@@ -127,9 +127,10 @@ def _read_section(ini: IniFile, section: IniSection, build: Build) -> dict[str, 
 
 
 def _is_meant_as_model(ini: IniFile, section: IniSection, entries: dict[str, Entry]) -> bool:
-    """Tells whether a section is read as a model, and warns if it seems to be meant for shared options.
+    """Tells whether a section defines a model, and warns if the user seems to have meant it for shared options.
 
-    Every section is read as a model, except the keys above the first header when they name no weights.
+    Every section with a header defines a model. The keys above the file's first header define a model only if they name
+    weights.
     """
     if "model" in entries or "hf-repo" in entries:
         return True

@@ -36,7 +36,10 @@ _read_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 @dataclass(eq=False, slots=True)
 class PromptDemand(Demand):
-    """Extends `Demand` with the request, whose prompt may need counting later, even after its client has left."""
+    """Extends `Demand` with the request's endpoint and body.
+
+    They are kept because the prompt's tokens may have to be counted later, even after the client has left.
+    """
 
     endpoint: Endpoint = CHAT
     body: Body = field(default_factory=lambda: Body(b""))
@@ -85,7 +88,11 @@ def media_in(body: Body) -> int:
 
 
 def prompts_in(endpoint: Endpoint, body: Body, slots: int) -> list[list[str | int]]:
-    """Returns the texts and token ids of each prompt that may run at the same time. It is slow for a large body."""
+    """Returns the request's prompts that may run at the same time, each as a list of texts and token ids.
+
+    A request may list more prompts than there are slots, so only the `slots` longest are returned. On a route without a
+    list of prompts, the whole body counts as one prompt. It is slow for a large body.
+    """
     prompts = _listed_prompts(endpoint, body, slots)
     if prompts:
         return [list(_pieces(msgspec.json.decode(prompt))) for prompt in prompts]

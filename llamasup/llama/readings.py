@@ -1,4 +1,4 @@
-"""Reads a child's /slots and /metrics for a client, without any text of a request and without waking the child."""
+"""Reads a child's /slots and /metrics for a client. It omits all text of requests, and never wakes the child."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -38,7 +38,10 @@ async def read_slots(child: Child) -> list[dict[str, Any]]:
 
 
 def progress_in(slot: dict[str, Any]) -> Progress:
-    """Returns the progress of a busy slot in /slots. Build 9222 does not report `prompt_read`, so it is None there."""
+    """Returns the progress of a busy slot, from its entry in /slots.
+
+    Build 9222 does not report how much of the prompt has been read, so on that build `prompt_read` is None.
+    """
     counts = [slot[name] for name in ("n_prompt_tokens_processed", "n_prompt_tokens_cache") if name in slot]
     next_token = slot.get("next_token") or [{}]
     written = (next_token[0] if isinstance(next_token, list) else next_token).get("n_decoded", 0)
@@ -48,8 +51,9 @@ def progress_in(slot: dict[str, Any]) -> Progress:
 async def _read(child: Child, path: str) -> bytes | None:
     """Returns what the child serves at this path, or a copy of the last response.
 
-    Each call to the child resets the timer after which it sleeps. So a child that may sleep is asked only once while it
-    is idle, and never while it sleeps. The result is None if the child sleeps and there is no copy.
+    Each call to the child resets the timer after which it sleeps, so regular readings would keep it awake. A child that
+    may sleep is therefore asked only once each time that it becomes idle, and never while it sleeps. The result is None
+    if the child sleeps and there is no copy.
     """
     if not child.may_sleep or child.in_flight:
         return await _fetch(child, path)

@@ -109,8 +109,8 @@ class Router:
     async def load(self, model: str) -> None:
         """Asks the router to start a child for `model`, or raises a RouterError.
 
-        The router notices a child's exit up to 50 ms late, and refuses to load that model until then. So a model that
-        was just unloaded waits for the router to notice. Other models do not wait.
+        The router notices a child's exit up to 50 ms late, and refuses to load the same model again until then. So if
+        `model` was just unloaded, this first waits until the router lists it as unloaded.
         """
         deadline = asyncio.get_running_loop().time() + NOTICE_SECONDS
         while model in self._leaving and (await self.state_of(model)).get("value") != "unloaded":
@@ -137,17 +137,19 @@ class Router:
             self.group.kill()
 
     def block_file(self, link: Path, model: str) -> None:
-        """Points a link in the router's folder at a path that cannot be written, until the child of `model` is gone.
+        """Keeps the child of `model` from saving a slot through `link`, a link in the router's folder.
 
-        A child still runs a save that its caller has given up. If the link were only removed, the child would write the
-        conversation to a file of that name, which no limit covers.
+        This is needed because a child still carries out a save after its caller has given up. If `link` were only
+        removed, the child would write the conversation to a plain file of that name, which no limit on saved
+        conversations covers. So `link` is pointed at a path that cannot be written, and is removed once the child is
+        gone.
         """
         self._blocked.setdefault(model, []).append(link)
         with suppress(OSError), draft_of(link) as draft:  # the folder is gone if the router has ended
             draft.symlink_to(_NOWHERE)
 
     def vacate(self, model: str) -> None:
-        """Notes that a model's child is gone, and kills a retired router if that was its last."""
+        """Notes that a model's child is gone. If the router is retired and has no child left, it is killed."""
         self.tenants.discard(model)
         for link in self._blocked.pop(model, ()):
             with suppress(OSError):
@@ -174,9 +176,10 @@ class Router:
 
 
 def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
-    """Makes a private folder with a router's preset file, and returns its path.
+    """Makes a private folder for a router, writes the router's preset file there, and returns the folder's path.
 
-    The folder is in `run_folder`. If that disk is full, it is in /dev/shm, or else in the system's temporary folder.
+    The folder is made in `run_folder`. If that disk is full, it is made in /dev/shm, or failing that in the system's
+    temporary folder.
     """
     text = render_presets((name, model.launch_options) for name, model in catalog.available.items())
     try:

@@ -25,7 +25,10 @@ def context_length_of(model: Model, seen: LastSeen) -> int | None:
 
 
 def listed_fields(model: Model, seen: LastSeen, router: Router | None) -> Json:
-    """Returns the model's fields in a model list. `meta` has only the context until the model has been loaded once."""
+    """Returns the llama.cpp fields for the model's entry in a model list.
+
+    Until the model has been loaded once, the field `meta` holds only its context lengths.
+    """
     entry = router.entries.get(model.name, {}) if router else {}
     fields: Json = {"tags": [], "source": "preset", "can_remove": False}
     context_length = context_length_of(model, seen)

@@ -1,8 +1,8 @@
 """Copies a router's output into our log, with each child's lines under its model's name.
 
-Until a child serves it has seen no request, so its lines are logged whole. From then on any line may quote a prompt or
-an answer, and which lines do so differs between builds. So only known phrases are logged, without the rest of their
-line.
+A child that is still loading has seen no request, so its lines are logged whole. Once it serves requests, any line may
+quote a prompt or an answer, and builds differ in which lines do. So from then on only known phrases are logged, without
+the rest of their line.
 """
 
 import logging
@@ -77,7 +77,10 @@ class _Stream:
     is_in_quotation: bool = False  # whether a line without a log level may continue a message that quotes a request
 
     def forget_survived_errors(self) -> None:
-        """Forgets the errors that a serving child has outlived, which cannot be the cause of a later death."""
+        """Forgets a serving child's errors if the last one is older than `_FATAL_WITHIN_SECONDS`.
+
+        The child has survived those errors, so they must not be reported as the cause if it dies later.
+        """
         if self.is_serving and time.monotonic() - self.last_error_at > _FATAL_WITHIN_SECONDS:
             self.errors.clear()
 
@@ -118,9 +121,10 @@ class RouterLog:
         _log_whole_line(stream, letter, text, is_router=stream is self._router)
 
     def on_spawn(self, model: str, router_id: str | None = None) -> None:
-        """Starts a fresh record for a model's child.
+        """Starts a fresh record of the output of a model's new child.
 
-        `router_id` is the name that the router and the child know the model by, if that differs.
+        `router_id` is the router's name for the model, which may differ from `model`. The router's log lines use that
+        name.
         """
         self._models_by_id[router_id or model] = model
         self._by_model[model] = _Stream(f"{self._server}/{model}")
@@ -143,7 +147,7 @@ class RouterLog:
     def errors(self, model: str) -> str:
         """Returns the first few errors that a model's child has logged, joined into one line.
 
-        Errors that a serving child has outlived for `_FATAL_WITHIN_SECONDS` are left out.
+        The errors of a serving child are forgotten once it has run for `_FATAL_WITHIN_SECONDS` without a new one.
         """
         stream = self._by_model[model]
         stream.forget_survived_errors()

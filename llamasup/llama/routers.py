@@ -49,16 +49,20 @@ class Routers:
         return self.current
 
     def replace(self) -> None:
-        """Retires the current router, and makes `keep_running` start a fresh one at once, unless the server rests."""
+        """Retires the current router, and makes `keep_running` start a fresh one at once.
+
+        No fresh router is started while `rest` keeps the server without one.
+        """
         if self.current:
             self.current.retire()
         self.down = None
         self._replacement_wanted.set()
 
     def rest(self, why: str | None) -> None:
-        """Keeps the server without a router for the reason `why`, or starts a router again if `why` is None.
+        """Retires the server's router and starts no new one, until this is called again with `why` set to None.
 
-        A resting server has no router, because even an idle router may hold a GPU.
+        Meanwhile the server counts as down, with `why` as the reason. The router must go because even an idle router
+        may hold a GPU.
         """
         if why != self._why_resting:
             self._why_resting = why
@@ -104,7 +108,7 @@ class Routers:
         self._is_at_rest = False
 
     async def _start(self, check_devices: CheckDevices) -> str | None:
-        """Starts a fresh router and makes it the current one. It returns None, or the reason why that failed."""
+        """Starts a fresh router and makes it the current one. It returns None on success, or else what went wrong."""
         self.current = None
         try:
             trouble = await check_devices()
@@ -143,7 +147,10 @@ class Routers:
         return trouble
 
     def _set_down(self, trouble: str | None, on_change: Callable[[], None]) -> None:
-        """Notes why the server is down, or with None that it is up, and records a change in the history."""
+        """Marks the server as down because of `trouble`, or as up if `trouble` is None.
+
+        If that differs from the last recorded state, it is recorded in the history.
+        """
         if trouble and trouble != self._recorded_down:
             self._history.record(Topic.SERVER, self.catalog.server_name, Became.DOWN, trouble, logging.ERROR)
         elif self._recorded_down and not trouble:

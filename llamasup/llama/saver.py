@@ -72,17 +72,21 @@ class Saver:
     ) -> None:
         """Saves the conversations of `turns`, and puts their files in `saved`.
 
-        The caller sets the deadline, and `seconds_left` tells how near it is. It raises TimeoutError if it gives up
-        step 3. Without `may_compute` it does only step 1 of the module's three. `slots` maps conversation names to
-        their slots. Without `slots`, every used slot that is idle is tried. `is_last` marks the child's last save, so
-        its slots may be erased.
+        The steps are those of the module's docstring. Without `may_compute`, only step 1 is done.
+
+        The caller enforces the deadline, and `seconds_left` returns the time until that deadline. TimeoutError is
+        raised if fetching a conversation from the RAM cache (step 3) takes too long.
+
+        `slots` maps each conversation's name to the slot that should hold it. Without `slots`, every idle slot that has
+        served a request is tried. `is_last` says that this is the child's last save, so its slots may be erased.
         """
         self._seconds_left = seconds_left
         if await self._slots.are_asleep():
             return
         used = await self._slots.used()
         idle = [slot.number for slot in used if not slot.is_busy]
-        # Where the prompt of a cut turn ends is not known. To rewind it, its request is repeated as in step 3.
+        # For a turn whose answer was interrupted, the exact length of the prompt is not known, and a rewind needs that
+        # length. So such a turn's request is repeated, as in step 3.
         cut = [turn for turn in turns if slots and turn.conversation in slots and self._must_be_repeated(turn)]
         turns = [turn for turn in turns if turn not in cut]
         held = await self._save_held(turns, idle, slots)
@@ -164,9 +168,10 @@ class Saver:
             await self._rewind(turn, saved, saved.tokens)
 
     def _keep_as_it_is(self, turn: Turn, saved: SavedSlot, prompt_tokens: int) -> None:
-        """Adds the file to `self.saved`, unless it holds a recurrent state at the very end of a prompt.
+        """Records the file as the turn's saved conversation, without rewinding it, unless it is unsafe to restore.
 
-        Build 9222 can abort after restoring that state. A file that includes checkpoints is always added.
+        A file is unsafe if it holds a recurrent model's state, has no checkpoints, and has no token beyond the prompt.
+        Build 9222 can abort after restoring such a file.
         """
         if self._kind is not CacheKind.RECURRENT or self._ledger.files_hold_checkpoints or saved.tokens > prompt_tokens:
             self.saved[turn.conversation] = saved
@@ -188,7 +193,11 @@ class Saver:
         await self._clear_window(slot)
 
     async def _clear_window(self, slot: int) -> None:
-        """Erases `slot` if its sliding window would keep the next conversation from loading from the RAM cache."""
+        """Erases `slot` if the child can load a conversation only while its other slots are empty.
+
+        Otherwise the slot's part of the shared sliding window would keep the next conversation from loading from the
+        RAM cache. `holds_one_window` says which children have this limit.
+        """
         if holds_one_window(self._child.model, has_wrapped_files=self._ledger.files_hold_checkpoints):
             await self._slots.erase(slot)
 

@@ -30,9 +30,10 @@ class ScopedCache:
     folder: Path
 
     def place_for(self, source: Path, hub_cache: Path) -> Path:
-        """Returns the path at which llama.cpp should open `source`.
+        """Returns the path at which llama.cpp should open `source`, a file in `hub_cache`.
 
-        That is a link in this cache. It is `source` itself if a file or link that the user made is in the way.
+        Normally that is the path of a link in this cache. If a file or a link that the user made is in the way of that
+        link, `source` itself is returned.
         """
         place = self.folder / source.relative_to(hub_cache)
         if place.exists() and place.samefile(source):
@@ -43,8 +44,8 @@ class ScopedCache:
     def update(self, links: Mapping[Path, Path], in_use: frozenset[Path] = frozenset()) -> None:
         """Creates `links`, and removes the links that we made earlier which are in neither `links` nor `in_use`.
 
-        `links` maps the path of each link to the file that it points to. A link of ours that points elsewhere is made
-        again even if it is in use, since the hub cache has then moved.
+        `links` maps the path of each link to the file that it points to. If one of our links points to another file
+        than `links` says, the hub cache has moved. That link is then replaced, even if it is in use.
         """
         try:
             self._update(links, in_use)
@@ -59,7 +60,8 @@ class ScopedCache:
 
     def _update(self, links: Mapping[Path, Path], in_use: frozenset[Path]) -> None:
         if (self.folder / MANIFEST).exists():
-            # This raises for a newer or a damaged manifest, which must not be overwritten.
+            # A manifest must not be overwritten unread. This raises if it is unreadable or from a newer release, and
+            # renames it if it is damaged.
             read_typed(self.folder / MANIFEST, MANIFEST_VERSION, _Manifest)
         recorded = self._manifest()
         ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
@@ -92,7 +94,11 @@ class ScopedCache:
             yield self.folder / repository / "refs" / "main", commit
 
     def _manifest(self) -> dict[str, str]:
-        """Returns what we have made here: each link's source and each ref's commit, by its relative path."""
+        """Returns what llamasup has made in this folder, by relative path.
+
+        The value for a link is the path that it points to, and the value for a ref is its commit. The result is empty
+        if the manifest is missing or unusable.
+        """
         try:
             return msgspec.json.decode((self.folder / MANIFEST).read_bytes(), type=_Manifest).made
         except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, msgspec.DecodeError):
@@ -114,7 +120,7 @@ class ScopedCache:
 
 
 def _is_unchanged(place: Path, text: str) -> bool:
-    """Tells whether this is still the link or the ref that we made."""
+    """Tells whether `place` is still as we made it: a link that points to `text`, or a ref that holds `text`."""
     if place.is_symlink():
         return str(place.readlink()) == text
     return place.parent.name == "refs" and place.is_file() and place.read_text(errors="replace") == text

@@ -39,7 +39,10 @@ class Setting:
 
 
 def table_for(key: str, build: Build) -> OptionTable | None:
-    """Returns the option table that has `key`: this build's, or else one for other builds' options, or else None."""
+    """Returns the option table that has `key`, or None if no table has it.
+
+    This build's table is searched first, and then the tables of options that only other builds have.
+    """
     tables = (build.options, other_builds.TRANSLATED, other_builds.DISPENSABLE)
     return next((table for table in tables if key in table), None)
 
@@ -69,9 +72,9 @@ def read_setting(key: str, text: str, build: Build, folder: Path) -> Setting:
 
 
 def _table_of_unlisted(key: str, build: Build) -> OptionTable:
-    """Returns the build's option table, after adding a preset key that `--help` does not list.
+    """Tests whether the build accepts `key`, which `--help` does not list, and returns the build's option table.
 
-    It raises a ValueError if the build does not accept the key.
+    An accepted key is added to that table. For any other key, it raises a ValueError.
     """
     if key in other_builds.ONLY_IN_NEWER:
         raise ValueError("this llama-server is older than the option. Use llama.cpp 1.0, or take it out.")

@@ -47,16 +47,16 @@ def why_unsupported(model: Model, build: Build, *, saves_media: bool = False) ->
 
 
 def keeps_only_a_window(model: Model) -> bool:
-    """Tells whether the model's cache keeps only the last tokens for its sliding-window layers."""
+    """Tells whether the model has sliding-window layers whose cache keeps only the most recent tokens."""
     return model.header.cache_kind is CacheKind.SLIDING and model.options.get("swa-full") != "true"
 
 
 def holds_one_window(model: Model, *, has_wrapped_files: bool = False) -> bool:
     """Tells whether the model's child can restore a saved slot only while its other slots are empty.
 
-    Before llama.cpp 1.0, a slot's state includes all of a shared sliding window. So it loads only while no other slot
-    uses a part of that window. `has_wrapped_files` says that the child writes the format of 1.0, which has no such
-    limit.
+    This affects a sliding-window model whose slots share a cache. Before llama.cpp 1.0, the saved state of one slot
+    includes the whole shared window, so restoring it fails while another slot uses a part of that window.
+    `has_wrapped_files` says that the child writes the file format of 1.0, which has no such limit.
     """
     return keeps_only_a_window(model) and model.shares_context and not has_wrapped_files
 
@@ -117,9 +117,10 @@ class Slots:
         return await self._child.is_asleep()
 
     async def can_be_saved(self) -> bool:
-        """Tells whether the child allows actions on its slots. Builds before 1.0 refuse them if there is a projector.
+        """Tells whether the child allows its slots to be saved, restored and erased.
 
-        It finds out by erasing a slot, so the child must hold nothing yet.
+        Builds before 1.0 refuse that for a model with a projector. The test erases a slot, so call this only before the
+        child has served a request.
         """
         try:
             await self._child.post("/slots/0?action=erase")
@@ -144,7 +145,7 @@ class Slots:
         await self._call("POST", f"/slots/{slot}?action=erase")
 
     async def ask_again(self, path: str, body: bytes) -> int | None:
-        """Repeats a request with a limit of one token, so that the child fetches its prompt from the RAM cache.
+        """Repeats a request with a limit of one token, so that the child loads the request's prompt from its RAM cache.
 
         It returns the slot that then holds the prompt, or None if the request turns caching off or reached no slot.
         """

@@ -41,7 +41,7 @@ class Weights:
     def source_options(self) -> Values:
         """Returns the options with each link of the scoped cache replaced by the file that it points to.
 
-        The links are not made until the daemon starts.
+        These paths can be read at any time, whereas the links exist only once a daemon has made them.
         """
         sources = {str(place): str(source) for place, source in self.links.items()}
         return {name: sources.get(value, value) for name, value in self.options.items()}
@@ -81,10 +81,11 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
 
 
 def _with_drafts(reference: hub.Reference, options: Values, table: OptionTable, *, is_draft: bool) -> hub.Reference:
-    """Returns the reference with the kinds of draft that `spec-type` asks for.
+    """Returns `reference` with the kinds of draft model that the option `spec-type` asks for.
 
-    llama.cpp picks such a draft from the repository only when it is given an `hf` reference. We replace that reference
-    with a path, so we must pick the draft ourselves.
+    llama.cpp would pick such a draft from the repository itself if it were given an `hf` reference. We give it a path
+    instead, so we must pick the draft ourselves. `is_draft` says that `reference` names the repository of the draft,
+    and not of the main model.
     """
     asked = [kind.strip() for kind in options.get("spec-type", "").split(",")]
     kinds = [kind for kind in hub.DRAFT_PREFIXES if kind in asked]
@@ -107,7 +108,10 @@ def _check_local_files(weights: Weights, table: OptionTable) -> None:
 
 
 def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
-    """Adds the readable files to `weights` with their shards, and notes the first that cannot be used."""
+    """Adds the readable files among `paths`, and their other shards, to `weights.files`.
+
+    The first file that is unreadable or incomplete is noted in `weights.missing`, under `option`.
+    """
     for path in (Path(shard) for first in paths for shard in hub.shards_of(str(first))):
         if os.access(path, os.R_OK):
             weights.files.append(path)
@@ -134,10 +138,10 @@ def _check_format(weights: Weights, option: str, path: Path, fix: str) -> None:
 def _resolve(
     weights: Weights, reference: hub.Reference, options: tuple[str, str, str], hub_cache: Path, scoped: ScopedCache
 ) -> None:
-    """Adds the files of a reference to `weights` from the caches, or notes that they are missing.
+    """Finds the files of `reference` in the caches and adds them to `weights`, or notes that they are missing.
 
-    `options` holds three option names: the one that gives the repository, the one to set to the model's path, and
-    the one to set to a draft's path.
+    `options` holds the names of three options. The first is the option that gave the reference. The second gets the
+    path of the model's file, and the third gets the path of a draft model, if one is found.
     """
     repository_option, path_option, draft_option = options
     weights.references.append(reference)
