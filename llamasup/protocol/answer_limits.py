@@ -18,7 +18,8 @@ def limit_names(endpoint: Endpoint) -> tuple[str, ...]:
 def answer_limit(endpoint: Endpoint, body: Body) -> int | None:
     """Returns the most tokens that the answer can have, or None if the request sets no limit.
 
-    Only some builds and routes read `extra_params`, so a limit there can raise the result, but never lower it.
+    Only some builds and routes read `extra_params`, so it is not known whether a limit there or the top-level limit
+    will apply. The larger of the two is returned, and a limit that is only in `extra_params` does not count.
     """
     limit = body.first_integer(limit_names(endpoint))
     extra_limit = body.first_integer(USUAL_LIMIT_NAMES, inside=EXTRA_PARAMS) or 0

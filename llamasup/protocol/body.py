@@ -1,7 +1,7 @@
 """Reads what routing needs from a request body, and leaves the bytes as they are.
 
-A body is parsed once, at its top level and in a few objects of settings. Anything deeper is computed on first use, and
-then cached.
+A body is parsed once. Only its top-level fields are read, and the fields of a few top-level objects that hold settings,
+such as `extra_params`. Anything deeper is computed on first use, and then cached.
 """
 
 import codecs
@@ -89,7 +89,8 @@ class Body:
     def setting(self, name: str, kind: type[_Value], *, inside: str | None = None) -> _Value | None:
         """Returns the field `name`, or None if it is missing, very long or not of the type `kind`.
 
-        The field is at the top level, or else in the object of settings that `inside` names.
+        Without `inside`, the field is looked up at the top level. With `inside`, it is looked up only in the top-level
+        object of that name, such as `extra_params`.
         """
         return _setting(self.fields_inside(inside) if inside else self.fields, name, kind)
 
@@ -102,7 +103,10 @@ class Body:
         return None
 
     def fields_inside(self, name: str) -> Mapping[str, msgspec.Raw]:
-        """Returns the fields of an object of settings, such as `extra_params`, or none if that is not an object."""
+        """Returns the fields of the top-level object `name`, which must be one of `_OBJECTS_OF_SETTINGS`.
+
+        The result is empty if the request has no such field, or if its value is not an object.
+        """
         assert name in _OBJECTS_OF_SETTINGS
         return self.inner_fields.get(name, {})
 
@@ -144,7 +148,8 @@ class Body:
 def read_json(raw: bytes, max_depth: int) -> Body:
     """Parses a JSON body. It raises a Refusal if the body is not valid, or nests deeper than `max_depth`.
 
-    A large body should be parsed in a thread. Its cached properties are computed now, to keep them off the event loop.
+    Call it in a thread for a large body. For such a body it also computes the cached properties of `Body` at once, so
+    that they are not computed later on the event loop.
     """
     raw = raw.removeprefix(codecs.BOM_UTF8)
     if is_deeper_than(raw, max_depth):
@@ -176,15 +181,16 @@ def read_form(raw: bytes, content_type: str) -> Body:
 
 
 class _CountedName(str):
-    """Makes msgspec call a hook for each field's name."""
+    """Serves as a key type that msgspec does not know, so that it calls the hook that counts an object's fields."""
 
     __slots__ = ()
 
 
 def _fields_of(raw: bytes | msgspec.Raw) -> dict[str, msgspec.Raw]:
-    """Returns the fields of a JSON object, with their values unread. It fails if a large one has over `MAX_FIELDS`.
+    """Returns the fields of a JSON object, with their values unread.
 
-    That many fields would take many times the object's size in memory.
+    For an object larger than `LARGE_BYTES`, it raises msgspec.ValidationError if there are more than `MAX_FIELDS`
+    fields. Decoded, so many fields would take many times the object's size in memory.
     """
     if len(raw) <= LARGE_BYTES:
         return _read_fields(raw)

@@ -29,7 +29,7 @@ class Conversation:
 
     @property
     def former_name(self) -> str | None:
-        """Returns the name under which an earlier release may have saved the conversation, if that is another."""
+        """Returns the name under which an earlier release may have saved the conversation, or None if it is `name`."""
         return self._name_with(self.former_opening) if self.former_opening else None
 
     @property
@@ -45,7 +45,8 @@ class Conversation:
     def may_be_cached(self) -> bool:
         """Tells whether some target may have served this conversation's group before.
 
-        It is False for a first turn without a session, since equal first turns are separate conversations.
+        It is False only for a first turn without a session. Such a request begins a new conversation, even if an
+        earlier one opened with the same words.
         """
         return bool(self.session) or self.has_an_answer
 
@@ -54,9 +55,10 @@ class Conversation:
 
 
 def conversation_of(call: Call) -> Conversation | None:
-    """Returns the conversation that a request belongs to.
+    """Returns the conversation that a request belongs to, or None if it belongs to none.
 
-    It returns None if the request names no session, and is not a JSON request to an endpoint that has turns.
+    A request belongs to a conversation if it names a session, or if it is a JSON request to an endpoint that has turns,
+    such as chat.
     """
     session = call.session or call.body.cache_key
     if not call.endpoint.has_turns or call.body.content_type != JSON:

@@ -71,7 +71,11 @@ class Dialect:
         return _event(answer) + b"data: [DONE]\n\n"
 
     def answer_id_in(self, first_data: bytes) -> str | None:
-        """Returns the answer's id from a stream's first event, or None if the events that we add need no id."""
+        """Returns the answer's id from the data of a stream's first event.
+
+        The id is for the keep-alives and errors that we add to the stream. The result is None if the event has no id,
+        or if those events need none in this dialect.
+        """
         return None
 
     def wrap_error(self, error: dict[str, object]) -> dict[str, object]:
@@ -82,7 +86,11 @@ class Dialect:
         return self.wrap_error(self._error(refusal, refusal.message))
 
     def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
-        """Returns the event that ends a stream with `refusal`. `theirs` is the model's own error behind it, if any."""
+        """Returns the event that ends a stream with `refusal`.
+
+        `theirs` is the model's own error, if such an error caused the refusal. Its fields are included in the event,
+        except for its message.
+        """
         return _event({"error": self._stream_error(refusal, theirs)})
 
     def keep_alive(self, answer_id: str, model: str, *, is_first: bool, seconds_left: float | None = None) -> bytes:
@@ -90,7 +98,10 @@ class Dialect:
         return b": keep-alive\n" + _wait_comment(seconds_left) + b"\n"
 
     def keep_alive_after(self, first_data: bytes) -> bytes | None:
-        """Returns the keep-alive for a stream that began with this event's data, or None if the usual one suits it."""
+        """Returns a special keep-alive for a stream whose first event had the data `first_data`.
+
+        The result is None if the stream can take the usual keep-alive, which `keep_alive` returns.
+        """
         return None
 
     def _error(self, refusal: Refusal, message: str) -> dict[str, object]:
@@ -151,22 +162,29 @@ class Responses(Dialect):
         return found[1].decode() if found else None
 
     def error_event(self, refusal: Refusal, answer_id: str, theirs: ModelError | None = None) -> bytes:
-        """Returns two events, because Codex reads only the first and the OpenAI SDK raises only on the second."""
+        """Returns both a `response.failed` event and an `error` event.
+
+        Codex reads only `response.failed`, and the OpenAI SDK raises an exception only for `error`.
+        """
         error = self._stream_error(refusal, theirs)
         failed = {"type": "response.failed", "response": self._response(answer_id, "", "failed") | {"error": error}}
         return _event(failed, "response.failed") + _event({**error, "type": "error", "error": error}, "error")
 
     def keep_alive(self, answer_id: str, model: str, *, is_first: bool, seconds_left: float | None = None) -> bytes:
-        """Returns real events, because Codex ignores comments. The OpenAI SDK needs response.created to be first."""
+        """Returns a keep-alive that is made of real events, because Codex ignores comments.
+
+        With `is_first` it begins with `response.created`, which the OpenAI SDK requires as a stream's first event.
+        """
         names = ["response.created", "response.in_progress"] if is_first else ["response.in_progress"]
         response = self._response(answer_id, model, "in_progress")
         events = [_event({"type": name, "sequence_number": 0, "response": response}, name) for name in names]
         return _wait_comment(seconds_left) + b"".join(events)
 
     def keep_alive_after(self, first_data: bytes) -> bytes | None:
-        """Returns an event that holds no response, if the stream lists its `output` as OpenAI's streams do.
+        """Returns a bare `keepalive` event if the stream's first event has an `output` list, and otherwise None.
 
-        OpenAI's Node SDK builds the answer up in that list, and would replace it with our usual event's empty one.
+        OpenAI's own streams have that list, and its Node SDK collects the answer in it. Our usual keep-alive holds a
+        response with an empty `output`, which would make the SDK discard what it has collected.
         """
         return _event({"type": "keepalive", "sequence_number": 0}, "keepalive") if b'"output"' in first_data else None
 

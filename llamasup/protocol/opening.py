@@ -1,4 +1,8 @@
-"""Finds the opening of a request's prompt, without decoding all of its messages."""
+"""Finds the opening of a request's prompt, without decoding all of its messages.
+
+The opening is the messages up to and including the first user message, or else the start of a plain prompt. It is the
+same in every turn, so it identifies a conversation.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,7 @@
-"""Defines the messages between two hosts. They may run different releases, so unknown fields and codes are accepted."""
+"""Defines the messages between two hosts.
+
+The hosts may run different releases, so unknown fields and codes are accepted.
+"""
 
 from typing import Annotated
 

@@ -1,7 +1,8 @@
-"""Applies a pool's `set` and `defaults` to a request. They use chat's field names, which are translated per route.
+"""Applies a pool's `set` and `defaults` to a request.
 
-The target is not known yet, and may be a provider. So a field is written as the route's own API spells it, and chat's
-spelling is used only where llama.cpp needs it.
+Both settings use the field names of chat completions, and this module translates them for the request's route. The
+target has not been chosen yet, and may be a cloud provider. So each field is written as the route's own API spells it,
+and the chat completions spelling is used only where llama.cpp needs it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,12 +50,16 @@ def has_fields_for(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> boo
 def with_pool_fields(pools: Sequence[Pool], endpoint: Endpoint, body: Body) -> bytes:
     """Returns the body with each pool's `defaults` and then its `set` applied, in the order of `pools`.
 
-    A default only fills a field that is missing or null in all its spellings, and `set` replaces them all. Where both
-    values are objects, they are merged by the same rules, unless they are formats or choices of a tool.
+    A field may have several spellings, such as `max_tokens` and `n_predict`. A default applies only if the request has
+    no value other than null under any of them. A value in `set` replaces the request's value under all of them.
+
+    If the pool's value and the request's are both objects, they are merged key by key, by the same rules. A response
+    format or a `tool_choice` is never merged.
     """
     draft = _Draft(endpoint, body)
     for pool in pools:
-        # A pool may give the effort in both of its places, so the request's own is looked at before either is written.
+        # A pool may give the reasoning effort both as a field and inside `chat_template_kwargs`. So this looks for the
+        # request's own effort first, or it could mistake the pool's for the request's.
         has_an_effort = draft.has_an_effort_for_the_template()
         for name, value in pool.defaults.items():
             if not (name == EFFORT and has_an_effort):
@@ -154,7 +159,11 @@ class _Draft:
             self._write(BUDGET, tokens)
 
     def _write_format(self, nested: Nested, name: str, value: object) -> None:
-        """Writes both spellings, since llama.cpp reads only chat's on Messages, and build 9222 also on Responses."""
+        """Writes a response format both under its chat completions name, and in the route's own field `nested`.
+
+        A provider reads the route's own field. llama.cpp reads only the chat completions name on Messages, and build
+        9222 does the same on Responses.
+        """
         self._write(name, value)
         translated = own_format(self._dialect, value) if name == FORMAT else None
         if translated:
@@ -169,7 +178,7 @@ class _Draft:
         self.fields[TOOL_CHOICE] = choice
 
     def _object(self, name: str) -> Json:
-        """Returns a copy of the top-level object `name`, which is empty if the field is missing or is no object."""
+        """Returns a copy of the top-level object `name`, or {} if that field is missing or is not an object."""
         value = _decoded(self.fields.get(name))
         return dict(value) if isinstance(value, dict) else {}
 

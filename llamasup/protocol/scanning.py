@@ -1,4 +1,7 @@
-"""Searches a body of any size in small steps. Each step holds the GIL, so a long one would stall all other requests."""
+"""Searches a body of any size in small steps.
+
+Each step holds the GIL, so one long step would stall all other requests, even if it ran in a thread.
+"""
 
 import codecs
 import re
@@ -18,7 +21,10 @@ def find_all(pattern: re.Pattern[bytes], data: bytes | memoryview) -> Iterator[r
 
 
 def length_of_run(pattern: re.Pattern[bytes], data: bytes, start: int) -> int:
-    """Returns how many bytes from `start` on match a pattern of the form `[…]*`."""
+    """Returns the length of the run of bytes that begins at `start` and matches `pattern`.
+
+    `pattern` must be one repeated character class, such as `[a-z]*`.
+    """
     end = start
     while (found := pattern.match(data, end, end + _STEP_BYTES)) and found.end() > end:
         end = found.end()

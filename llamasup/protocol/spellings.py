@@ -1,4 +1,4 @@
-"""Knows how Messages and Responses spell those fields of a chat request that they keep in a form of their own."""
+"""Translates the fields of a chat completions request that the Messages and Responses APIs write differently."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -34,7 +34,11 @@ _TOOL_CHOICES_OF_MESSAGES = {"auto": "auto", "required": "any", "none": "none"}
 
 
 def request_dialect(endpoint: Endpoint) -> DialectName:
-    """Returns the dialect of the endpoint's requests. The one that counts for Responses answers in another dialect."""
+    """Returns the dialect in which requests to `endpoint` are written.
+
+    That is `endpoint.dialect`, with one exception. The endpoint that counts the tokens of a Responses request takes
+    requests in the Responses dialect, although it answers in another.
+    """
     return DialectName.RESPONSES if endpoint.path == RESPONSES.counted_at else endpoint.dialect
 
 

@@ -40,7 +40,7 @@ class StreamState(Enum):
 
 class Stream:
     def __init__(self, dialect: Dialect, ends: int = 1) -> None:
-        """`ends` is the number of end events that make the stream whole: one for each answer in it."""
+        """Begins a stream that is complete after `ends` end events. Each answer in the stream has one end event."""
         self.state = StreamState.OPEN
         self.error: Event | None = None  # the first error event
         self.calls_a_tool = False
@@ -79,7 +79,10 @@ class Stream:
         return events
 
     def close(self) -> list[Event]:
-        """Ends the input. It returns the end event if that came without a final blank line, as from some servers."""
+        """Ends the input, and returns the end event if one is still unfinished, or else an empty list.
+
+        Some servers send their end event without the final blank line, so `feed` never returns it.
+        """
         event = self._parse(bytes(self._unfinished).rstrip() + b"\n\n")
         self._unfinished.clear()
         return [self._follow(event)] if event.kind is EventKind.END else []
@@ -112,7 +115,11 @@ class Stream:
 
 
 def _name_and_data(raw: bytes) -> tuple[bytes, bytes | None]:
-    """Returns an event's name, and its data lines joined. Older llama.cpp builds put an error in a field `error`."""
+    """Returns an event's name and its joined data lines. The data is None if the event has no data line.
+
+    Older llama.cpp builds send an error on an `error:` line. Such a line is read as data, and gives the event the name
+    `error`.
+    """
     if raw.startswith(b"data: ") and raw.find(b"\n") == len(raw) - 2:  # nearly every event is one such line
         return b"", raw[len(b"data: ") : -2].rstrip(b"\r")
     name = b""

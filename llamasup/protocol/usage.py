@@ -92,7 +92,10 @@ class UsageReader:
                 self._counts[name] = value
 
     def _input_from_its_parts(self) -> float:
-        """Returns the size of the whole prompt. Anthropic and llama.cpp's `timings` list its cached part separately."""
+        """Returns the number of tokens in the whole prompt, by adding its cached part to the rest.
+
+        Anthropic's `usage` and llama.cpp's `timings` report those parts separately.
+        """
         count = self._counts.get
         cached_by_anthropic = count("cache_read_input_tokens", 0) + count("cache_creation_input_tokens", 0)
         by_anthropic = count("input_tokens", 0) + cached_by_anthropic

@@ -1,4 +1,4 @@
-"""Decides which requests have answers that can be continued or assembled from a stream, and how a stream must end."""
+"""Decides whether a request's answer can be continued, or assembled from a stream, and how its stream must end."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -63,15 +63,18 @@ def can_be_assembled(endpoint: Endpoint, body: Body) -> bool:
     fields = _with_extra_params(body)
     if any(_is_set(fields, name) for name in _NOT_IN_A_STREAM):
         return False
-    # A stream holds back text that could begin a stop string, and never sends it if the limit ends the answer. That
-    # may be all of a short answer. A long one is streamed all the same, since it could not be put back otherwise.
+    # A stream holds back text that could begin a stop string, and never sends that text if the token limit ends the
+    # answer. A short answer could lose all its text that way, so it is not assembled. A long answer is assembled
+    # despite the risk, since it could not be put back otherwise.
     return not (may_be_limited_to(FEW_TOKENS, endpoint, body) and _may_hold_text_back(body))
 
 
 def ends_in_the_stream(endpoint: Endpoint, body: Body) -> int:
-    """Returns how many end events a whole stream has. llama.cpp's own routes send one for each prompt and choice.
+    """Returns how many end events the complete stream of this request's answer has.
 
-    A list of prompts over `MAX_TEXT_BYTES` counts as one, since it would take too much memory to read.
+    llama.cpp's native routes send an end event for each choice of each prompt, and all other routes send only one. A
+    list of prompts that is larger than `MAX_TEXT_BYTES` counts as one prompt, since reading the list would take too
+    much memory.
     """
     if endpoint.dialect is not DialectName.NATIVE:
         return 1
@@ -111,7 +114,10 @@ def _why_not_one_fresh_answer(endpoint: Endpoint, body: Body) -> str | None:
 
 
 def _may_hold_text_back(body: Body) -> bool:
-    """Tells whether the request has a stop string of more than one character, which text can match in part."""
+    """Tells whether a stream may hold text back, because that text could be the beginning of a stop string.
+
+    That can happen if the request has a stop string of more than one character.
+    """
     stops: list[str] = []
     for name in ("stop", "stop_sequences"):
         stops += _setting(body, name, list[str]) or [_setting(body, name, str) or ""]
@@ -127,7 +133,10 @@ def _prompts_in(prompt: msgspec.Raw) -> int:
 
 
 def _with_extra_params(body: Body) -> Fields:
-    """Returns the request's top-level fields, overridden by any in `extra_params`, as on Messages and Responses."""
+    """Returns the request's top-level fields, overridden by the fields in its `extra_params`.
+
+    This is how llama.cpp reads a Messages or Responses request.
+    """
     return {**body.fields, **body.fields_inside(EXTRA_PARAMS)}
 
 

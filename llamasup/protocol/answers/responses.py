@@ -95,7 +95,10 @@ def _is_text(fields: Fields) -> bool:
 
 
 def _id_of(item: Json) -> str:
-    """Returns the id by which other events name an item. On build 9222 a call has only its `call_id`."""
+    """Returns the id by which other events refer to an output item.
+
+    On build 9222 a tool call has no `id`, so its `call_id` is used.
+    """
     return str(item.get("id") or item["call_id"])
 
 
@@ -108,7 +111,7 @@ def _items_in(event: Json) -> list[Json]:
 
 
 def _ids_in(event: Json) -> Iterator[tuple[Json, str]]:
-    """Yields each object in the event that has an id, with the name of that field."""
+    """Yields a pair for each id in the event: the object that holds the id, and the name of the id's field."""
     for holder in (event, event.get("response", {}), *_items_in(event)):
         for name in ("id", "item_id", "call_id"):
             if name in holder:

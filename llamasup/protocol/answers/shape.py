@@ -51,9 +51,9 @@ class ToolCall(msgspec.Struct):
 
 
 class Sent(msgspec.Struct):
-    """Holds all that an answer has said so far, with one string for each event.
+    """Holds all that an answer has said so far. Its lists of text have one string for each event of the stream.
 
-    It is also sent to a peer that is to continue the answer.
+    When a peer is to continue the answer, this record is sent along with the forwarded request.
     """
 
     weights: str = ""  # identifies the weights that wrote the answer
@@ -86,14 +86,14 @@ class Sent(msgspec.Struct):
 
 
 class Written(NamedTuple):
-    """Holds an answer as it stands in a saved slot, with its markup."""
+    """Holds an answer as it was read from a saved slot, including markup that the client never saw."""
 
     text: str = ""
     tokens: tuple[int, ...] = ()
 
 
 class Carried(NamedTuple):
-    """Says what a continuation has taken over from the answer so far."""
+    """Holds the counts needed to join a continuation to the part of the answer that was written before it."""
 
     answer_tokens: int = 0  # the tokens that were generated before the continuation
     prompt_tokens: int = 0  # the tokens that the answer so far adds to the client's own prompt
@@ -104,9 +104,10 @@ class Carried(NamedTuple):
         return self.answer_tokens if self.is_spent else self.answer_tokens + new_tokens
 
     def split_prompt(self, prompt_tokens: int, cached_tokens: int) -> tuple[int, int]:
-        """Returns the size of the client's own prompt, and how much of that came from the cache.
+        """Returns the number of tokens in the client's own prompt, and how many of those came from the cache.
 
-        The arguments are the continuation's counts, whose prompt includes the answer so far.
+        `prompt_tokens` and `cached_tokens` are the counts reported for the continuation. They may be larger, because
+        the continuation's prompt also includes the answer so far.
         """
         own_tokens = max(prompt_tokens - self.prompt_tokens, 0)
         return own_tokens, min(cached_tokens, own_tokens)
@@ -127,7 +128,11 @@ class Shape(ABC):
 
     @abstractmethod
     def align(self, event: Json, sent: Sent, carried: Carried, own_ids: OwnIds) -> None:
-        """Rewrites a continuation's `event` so that its ids, full texts and token counts fit the whole answer."""
+        """Rewrites a continuation's `event` so that its ids, full texts and token counts fit the whole answer.
+
+        `sent` is the answer so far. `own_ids` collects the ids that the continuation's stream uses, so that each can be
+        replaced with the id that the client already knows.
+        """
 
     @abstractmethod
     def as_plain(self, sent: Sent, closing: list[Json]) -> Json:
@@ -137,7 +142,10 @@ class Shape(ABC):
         """Adds the event's ids to `own_ids`. Only a route whose later events refer to earlier ids needs this."""
 
     def move_call(self, event: Json, position: int) -> None:  # noqa: B027
-        """Sets the index of a tool call's `event` among the answer's blocks, on a route that numbers its blocks."""
+        """Rewrites a tool call's `event` to make the call block number `position` of the answer.
+
+        It does nothing on a route that does not number the blocks of an answer.
+        """
 
     def keep_arguments(self, event: Json, arguments: str) -> None:
         """Rewrites a tool call's `event` to carry only `arguments`, and nothing that the client already has."""

@@ -1,8 +1,9 @@
 """Joins a continuation to the answer that it continues, so that the client sees one answer.
 
-llama.cpp does not stream a prefill. Whatever is not prefilled is generated again: tool calls, and text whose tokens a
-prefill would change. The continuation is accepted only if that part repeats what the client already has, character for
-character.
+A continuation's request ends with a prefill: text of the answer so far, which llama.cpp continues and does not stream
+again. Tool calls cannot be prefilled, and neither can text that a prefill would tokenize differently. The model
+generates those parts again. The continuation is accepted only if they come out as the client already has them,
+character for character.
 """
 
 import msgspec

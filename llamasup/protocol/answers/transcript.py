@@ -60,12 +60,20 @@ class Transcript:
 
     @property
     def may_be_interrupted(self) -> bool:
-        """Tells whether the answer can safely be interrupted now. Interrupting a tool call might lose the answer."""
+        """Tells whether the answer can safely be interrupted now.
+
+        That is so if the answer can be continued, has no tool call, and has not begun its closing events. A
+        continuation must generate a tool call again, and the answer is lost if the call comes out differently.
+        """
         return not (self.sent.calls or self.sent.is_closing or self.why_not_continued)
 
     @property
     def is_at_a_clean_point(self) -> bool:
-        """Tells whether the text so far does not end in whitespace, which a prefill would tokenize differently."""
+        """Tells whether the text so far is empty, or ends in a character other than whitespace.
+
+        That is a good point at which to interrupt. A prefill that ends in whitespace would be tokenized differently
+        from how the model wrote it.
+        """
         pieces = self.sent.content or self.sent.reasoning
         return not pieces or ends_in_a_word(pieces[-1])
 
@@ -116,8 +124,9 @@ class Transcript:
     def for_a_new_try(self) -> "Transcript":
         """Returns a transcript from which to retry an answer that no client has seen.
 
-        The new transcript has the text but no tool calls. Events that end in whitespace are dropped from its end, up to
-        `MAX_EVENTS_TO_A_CLEAN_POINT` of them. It is empty if the answer cannot be continued.
+        The new transcript keeps the text, but not the tool calls. While its last event ends in whitespace, that event
+        is dropped, up to `MAX_EVENTS_TO_A_CLEAN_POINT` times. If the answer cannot be continued, the new transcript is
+        empty.
         """
         sent = self.sent.up_to(self.sent.text_events)
         for _ in range(MAX_EVENTS_TO_A_CLEAN_POINT):

@@ -79,7 +79,10 @@ class ReuseView(Struct, kw_only=True):
 
 
 class PeerWaitsView(Struct, kw_only=True):
-    """Holds a forwarded request's outcome and waits on its peer. Only `host` is set if the peer did not report them."""
+    """Holds what a peer reports of a request that was forwarded to it: the outcome, and the time spent waiting.
+
+    If the peer gave no report, only `host` is set.
+    """
 
     host: str
     outcome: str | UnsetType = UNSET

@@ -200,7 +200,10 @@ class BatchView(Struct, kw_only=True):
 
 
 class ActionView(Struct, kw_only=True):
-    """Describes an admin's load or unload that is under way, or has failed with no client waiting."""
+    """Describes a load or an unload that an admin asked for.
+
+    The action is either still under way, or has failed while no client was waiting for its result.
+    """
 
     id: str
     action: str
