@@ -68,20 +68,23 @@ class Exchange:
     # Records the answer, if it may have to be continued or is being assembled from a stream.
     transcript: Transcript | None = None
     # The token counts that the current attempt's stream had given when it was interrupted. They are kept out of the
-    # trace until the attempt is over, since the supervisor takes counts in the trace for those of a whole answer.
+    # trace until the attempt is over, since the supervisor assumes that counts in the trace describe a whole answer.
     partial_usage: Usage | None = None
 
     @property
     def is_committed(self) -> bool:
-        """Tells whether the client has received part of an answer that cannot be continued after a failure."""
+        """Tells whether a failure now would be final, so that the request cannot be tried again.
+
+        That is so once the client has received part of an answer that cannot be continued.
+        """
         return self.has_emitted and (not self.transcript or self.transcript.why_not_continued is not None)
 
     @property
     def continued_weights(self) -> str | None:
-        """Returns the id of the weights that began this streamed answer, or "" if those weights are not known.
+        """Returns the id of the weights that a target must have in order to continue this answer.
 
-        Only a target with the same weights may continue the answer. The result is None if the request is not streamed,
-        or if no transcript of its answer has begun.
+        Those are the weights that began the answer. The result is "" if they are not known. It is None if there is no
+        answer to continue, because the request is not streamed or no transcript of its answer has begun.
         """
         transcript = self.transcript
         return transcript.sent.weights if transcript and transcript.has_begun and self.call.body.is_streamed else None
@@ -167,8 +170,10 @@ class Backend(ABC):
         """Sends the request to the target, and returns the reply, which may be the model's own error.
 
         It raises AttemptFailed or a Refusal on failure, and Reconsider if the request is still queued at `review_at`.
-        It must claim its queue place or key before it first suspends, so that the standing that the caller has just
-        read is still true. The exception is a local server that must first check the model's size or weights.
+
+        An implementation must take its place in the queue, or its API key, before it first yields to the event loop.
+        Otherwise the standing that the caller has just read could be out of date. Only a local server may yield
+        earlier, when it must first check the model's size or weights.
         """
 
     @abstractmethod
@@ -214,7 +219,10 @@ class Backend(ABC):
         return [] if target.model in residents else [Target(self.name, name) for name in residents]
 
     def would_swap(self, target: Target) -> bool:
-        """Tells whether `target` must be skipped for clients that are not allowed to cause a model swap."""
+        """Tells whether a request to `target` may evict another model.
+
+        If so, `target` is skipped for clients that are not allowed to cause a swap.
+        """
         return bool(self.in_the_way_of(target))
 
     def why_held(self, target: Target) -> Reason | None:

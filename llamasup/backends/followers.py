@@ -1,4 +1,8 @@
-"""Records the streams of this host's instances, splices continuations onto them, and interrupts them at safe points."""
+"""Defines the followers that the relay uses for streams from this host's instances.
+
+A follower sees a stream's events before the client does. These followers record a stream in a transcript, splice a
+continuation onto it, and interrupt it at a safe point.
+"""
 
 import asyncio
 from collections.abc import Mapping

@@ -33,7 +33,10 @@ class KnownModels:
         return {name: _lasting_part(server) for name, server in self._hosts.get(host, {}).items()}
 
     async def record(self, host: str, servers: Mapping[str, ServerSummary], all_hosts: Collection[str]) -> None:
-        """Stores the models of `host` if they have changed, and in that case drops hosts not in `all_hosts`."""
+        """Stores the models of `host`, if they have changed.
+
+        Whenever it writes the file, it also drops the stored hosts that are not in `all_hosts`.
+        """
         lasting = {name: _lasting_part(server) for name, server in servers.items()}
         if lasting == self._hosts.get(host):
             return

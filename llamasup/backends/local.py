@@ -1,4 +1,4 @@
-"""Makes one of this host's servers a backend, which leases a model from the supervisor and relays to it."""
+"""Implements the backend for a server on this host. It leases a model from the supervisor, and relays to the model."""
 
 import asyncio
 import logging
@@ -153,7 +153,8 @@ class LocalBackend(Backend):
                 if exchange.transcript:
                     exchange.transcript.learn_from(put_back.written)
                 _note_cut(exchange, demand, put_back.cause)
-                # With its old arrival time, the request would again go before the person that it made way for.
+                # The request made way for a person's request. If it kept its old arrival time, it would be ahead of
+                # that request in the queue again.
                 if put_back.cause is Cut.OVERDUE:
                     arrived = time.monotonic()
                 # The request has started on this target, so the pool does not move it to another.
@@ -183,9 +184,10 @@ class LocalBackend(Backend):
         self._services.history.record(Topic.CACHE, str(trace.target), Became.OVERFLOWED, text, logging.WARNING)
 
     async def _steer(self, model: ModelSpec, exchange: Exchange) -> Reply:
-        """Relays a request that steers a running answer, or replies itself if the model is running none.
+        """Relays a request that controls an answer in progress to the model's instance.
 
-        It takes no lease, since a swap could delay the lease until the answer has ended.
+        If the model is not writing any answer, it returns a reply that says so. It takes no lease, since a swap could
+        delay the lease until the answer has ended.
         """
         instance = self._supervisor.peek(model.name)
         if not (instance and instance.is_well and instance.in_flight) or instance.is_frozen:

@@ -87,8 +87,10 @@ class LocalRun:
     async def _assemble(self, lease: Lease, earlier: Transcript) -> Reply:
         """Runs a non-streamed request as a stream, and builds the non-streamed answer from the events.
 
-        Streaming lets a request that is put back free its slot at once, and keep the text written so far. `earlier` is
-        the transcript of the request's previous run, if it had one. The answer goes on from that text if it can.
+        If the request is then put back, closing the stream frees its slot at once, and the text written so far is kept.
+
+        `earlier` is the transcript of the request's previous run, and is empty on the first run. The answer continues
+        from that transcript's text if possible, and otherwise starts again.
         """
         call = self._call
         transcript = Transcript(call.endpoint, call.body)

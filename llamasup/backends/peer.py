@@ -88,8 +88,9 @@ class PeerBackend(Backend):
         if not refusal:
             return reply
         if refusal.code is Code.QUEUE_FULL and review_at < inf:
-            # A peer answers `queue_full` both when `review_at` comes and when it is really full. In the second case,
-            # waiting for `review_at` helps only if the target counts as busy, since its pool would choose it again.
+            # A peer answers `queue_full` in two cases: `review_at` has come, or its queue is really full. In the second
+            # case the request waits here for `review_at`, but only if the target no longer counts as ready. The pool
+            # would just choose a ready target again, so the request is then refused.
             now = time.monotonic()
             if now < review_at and self.standing(target, exchange.trace.priority, now).state is State.READY:
                 raise refusal
@@ -160,10 +161,11 @@ class PeerBackend(Backend):
         return next((each for each in Priority if each == self._model(target).priority), self.rules.default_priority)
 
     def would_swap(self, target: Target) -> bool:
-        """Returns False unless the peer runs an older release, since the peer itself enforces `may_swap`.
+        """Tells whether this host must skip `target` for clients that are not allowed to cause a swap.
 
-        An older release does not know that restriction, so the check is then made here. A peer is taken to run an older
-        release if it lists no routes for the model.
+        A current peer enforces `may_swap` itself, so the result is False. A peer of an older release does not know that
+        restriction, so the check is made here, from the peer's last heartbeat. A peer is taken to run an older release
+        if it lists no routes for the model.
         """
         return self._model(target).routes is None and super().would_swap(target)
 
@@ -178,7 +180,8 @@ class PeerBackend(Backend):
         if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:
             return Reason(Why.PEER_PAUSED, heartbeat.paused)
         model = self._model(target)
-        # Background work can wait for a load that other work keeps out, while an interactive request would not wait.
+        # Other work on the peer may keep this model from loading for a background request, even where an interactive
+        # request would get the load at once.
         is_kept_out = priority is Priority.BACKGROUND and model.is_busy_for_background and not model.is_resident
         return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if model.is_busy or is_kept_out else None
 
@@ -283,9 +286,10 @@ def _diagnose(error: ModelError) -> Diagnosis:
 
 
 def _take_refusal(reply: Reply) -> Refusal | None:
-    """Returns the reply as a Refusal if the error comes from the peer's daemon and not a model, and None otherwise.
+    """Returns the reply as a Refusal if it is an error of the peer's daemon.
 
-    It also removes the header that marks such errors from `reply`.
+    For an answer, or for a model's own error, it returns None. In any case it removes from `reply` the header that
+    marks the daemon's errors.
     """
     code = known_code(reply.headers.pop(ERROR_HEADER, None))
     # An error in mid-stream has no header. No model uses these two codes.

@@ -86,8 +86,9 @@ class Peer:
     def on_unreachable(self, cause: str) -> None:
         """Marks the peer as down, because a request could not connect to it.
 
-        Nothing changes for a peer that is known to be stopping, since a stopping peer accepts no connections.
-        Running attempts are left to the next heartbeat, which can tell a stopping peer from a dead one.
+        The health of a peer that is known to be stopping stays as it is, since such a peer accepts no connections.
+        Attempts that are running on the peer are not interrupted here. The next heartbeat decides that, because it can
+        tell a stopping peer, which still finishes them, from a dead one.
         """
         if not self.health.is_stopping:
             self.health.on_unreachable(cause)
@@ -125,7 +126,10 @@ class Peer:
         return await self._get("/props", {"model": str(target)}, _read_json, PROPS_SECONDS) or {}
 
     async def keep_beating(self) -> None:
-        """Asks the peer for heartbeats, until it has been removed and no attempt is running on it any more."""
+        """Asks the peer for a heartbeat at regular intervals.
+
+        It ends once a reload has removed the peer from the config, and no attempt is running on the peer any more.
+        """
         # Heartbeats keep their own connection open, since a stopping peer accepts no new one but still answers on it.
         async with new_session(connector=aiohttp.TCPConnector(keepalive_timeout=30)) as http:
             while self.attempts or not self.is_removed:

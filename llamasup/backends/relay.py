@@ -1,4 +1,7 @@
-"""Sends one request to one upstream, and passes its answer on."""
+"""Sends one request to one upstream, and passes its answer on.
+
+An upstream is whatever answers the request: an instance on this host, a peer, or a `url` server.
+"""
 
 import asyncio
 import os
@@ -46,7 +49,10 @@ class Follower(Protocol):
         """Returns the events that the client gets in place of these. It may raise, which ends the relay."""
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
-        """Tells whether to keep an error in mid-stream from the client, because the answer may still be continued."""
+        """Tells whether an error event in mid-stream should be withheld from the client.
+
+        An error is withheld if the answer may still be continued.
+        """
 
 
 @dataclass(slots=True)
@@ -68,7 +74,7 @@ class Upstream:
 
 
 class Unreachable(AttemptFailed):
-    """No connection was made."""
+    """Reports that no connection to the upstream could be made."""
 
     def __init__(self, target: object, cause: str, *, was_refused: bool = False) -> None:
         super().__init__(Fault.CRASHED, f"cannot connect to {target}: {cause}")
@@ -86,10 +92,11 @@ def new_session(connect_seconds: float = 10, connector: aiohttp.TCPConnector | N
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Returns a socket that the kernel probes while it is silent.
+    """Returns a socket with TCP keep-alive, so that the kernel notices if a silent connection has been dropped.
 
-    A peer drops its end of a connection while this host is suspended. Without a probe, a request that only waits for
-    the answer would never learn of that, since the peer's heartbeats go on.
+    While this host is suspended, a peer drops its end of each connection. After the resume the peer answers heartbeats
+    as usual, so nothing marks it as down. Without keep-alive, a request that was waiting for its answer would wait for
+    ever.
     """
     family, kind, protocol, _, _ = address
     probing = socket.socket(family, kind, protocol)
@@ -235,9 +242,10 @@ class _Relay:
         return Reply(200, headers, None, error, self.upstream.diagnose(error))
 
     async def _pass_until_closed(self, content: aiohttp.StreamReader, stream: Stream) -> Event | None:
-        """Passes on whole events, so that our keep-alives can be sent between them, until the transfer ends.
+        """Passes the stream's events on to the sink until the transfer ends, and then returns None.
 
-        It stops early at an error event that is kept from the client, and returns that event.
+        Only whole events are passed on, so that our keep-alives can be sent between them. If an error event is to be
+        withheld from the client, this stops early and returns that event.
         """
         has_ended = False
         while not has_ended:
@@ -265,10 +273,11 @@ class _Relay:
         return events
 
     def _release_with_first_output(self, events: list[Event]) -> list[Event]:
-        """Returns no events until the first output arrives, and then the held opening events and all that follow.
+        """Holds back the events that only open a stream, until the first event with output arrives.
 
-        The events that open a stream are held back so that the request can still fail over if an error comes next. The
-        upstream's own keep-alives are dropped meanwhile.
+        Until then it returns an empty list, and drops the upstream's own keep-alives. Then it returns the held events,
+        followed by the rest of `events`. The client thus sees nothing of a stream that fails before any output, and the
+        request can still fail over.
         """
         for index, event in enumerate(events):
             if event.kind is EventKind.OPENING:

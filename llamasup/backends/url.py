@@ -56,8 +56,8 @@ class UrlBackend(Backend):
     def adopt(self, server: UrlServer, access: UrlAccess) -> None:
         """Takes new settings.
 
-        A key that is still listed keeps its calls in flight and its wait after a rate limit. Keys that were refused or
-        had no credit are tried again.
+        A key that is still listed keeps its count of calls in flight. If it was rate-limited, it also goes on waiting.
+        Keys that were refused or had no credit are tried again.
         """
         known = {secret: key for key, secret in self._secrets.items()}
         self._secrets = {known.get(secret, Key(0)): secret for secret in access.keys}
@@ -120,9 +120,10 @@ class UrlBackend(Backend):
             self._services.changes.notify()
 
     async def probe(self, target: Target, endpoint: Endpoint, now: float) -> Trouble | None:
-        """Sends the smallest fixed request to the kind of endpoint that failed, and returns None if the target is well.
+        """Tests a target that has failed on `endpoint`, by sending it a minimal request of the same kind.
 
-        An image endpoint is not asked, and is taken to be healthy.
+        It returns what is still wrong, or None if the target is well. A target that failed on an image endpoint is
+        taken to be well without a request, since an image costs too much.
         """
         if endpoint.kind is ModelKind.IMAGES:  # an image costs too much, so the next real request is the test
             return None
@@ -186,7 +187,7 @@ class UrlBackend(Backend):
         return None
 
     def _why_calls_fail(self, now: float) -> str | None:
-        """Says why a server that has a good key is shown as down, or returns None if it is up."""
+        """Says why status should show the server as down although it has a usable key, or returns None if it is up."""
         standing = self._pacer.standing(now)
         if standing.state is State.DOWN:
             return str(standing.reason)
@@ -236,7 +237,10 @@ class UrlBackend(Backend):
         return self._sessions[access.certificates]
 
     async def _take_up_new_certificates(self) -> bool:
-        """Reads `ca_file` again, and tells whether it has changed. So a renewed certificate works without a reload."""
+        """Reads `ca_file` again, and tells whether its contents have changed.
+
+        Later calls use the new contents, so a renewed certificate works without a reload.
+        """
         before = self._access
         with suppress(LlamasupError):
             access = await asyncio.to_thread(with_certificates_read, before, self._server)
@@ -265,7 +269,11 @@ class UrlBackend(Backend):
     def _on_key_refused(
         self, key: Key, why: Diagnosis, status: int, headers: dict[str, str], target: Target, started: float
     ) -> str:
-        """Disables or rests the key, depending on `why`, and returns a description of the refusal."""
+        """Records that the server has refused `key`, and returns a description of the refusal.
+
+        Depending on `why`, the key is no longer used for this model, must wait for a while, or is disabled until a
+        reload.
+        """
         history = self._services.history
         retry_after = _seconds_in(headers.get("Retry-After"))
         if why is Diagnosis.NOT_FOR_THIS_KEY:
@@ -304,8 +312,9 @@ def _hide(secret: str, reply: Reply) -> None:
 def _url_of(base: str, path: str) -> str:
     """Joins the server's `base` URL and an endpoint's `path`.
 
-    If `base` has a path of its own, that replaces the leading /v1 of `path`. A `path` that does not start with /v1 is
-    appended to `base`, after removing any trailing /v1 from `base`.
+    For a `path` that starts with /v1, the path in `base` takes the place of that /v1, if `base` has a path. For
+    example, `https://host/api` and `/v1/models` give `https://host/api/models`. Any other `path` is appended to `base`,
+    after removing a trailing /v1 from `base`.
     """
     if not path.startswith("/v1/"):
         return base.removesuffix("/v1") + path
