@@ -70,6 +70,6 @@ def amd_cards() -> list[AmdCard]:
 
 
 def _bytes(fields: dict[str, str], *names: str) -> int:
-    """Returns the size in the first of these fields that is present, or zero."""
+    """Returns the size in bytes that `fields` gives under the first of `names` that it has, or zero if it has none."""
     number, _, unit = next((fields[name] for name in names if name in fields), "0").partition(" ")
     return int(number) * _UNITS.get(unit.strip(), 1)

@@ -54,7 +54,8 @@ def _add_to_checksum(path: Path, offset: int, value: int) -> int:
 def _read_and_discard(path: Path, offset: int) -> None:
     """Reads one chunk of a file into the page cache.
 
-    It uses sendfile(), since read() would copy the bytes, and fadvise() may read less and does not wait.
+    It uses sendfile() to /dev/null. read() would copy the bytes needlessly. fadvise() may read less than it is asked
+    to, and returns before the reading is done.
     """
     with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
         os.sendfile(nowhere.fileno(), file.fileno(), offset, _STEP_BYTES)

@@ -1,4 +1,7 @@
-"""Keeps the file that tells local commands how to reach the daemon. Only the daemon's user, and root, can read it."""
+"""Writes and reads the contact file, which tells local commands how to reach the daemon.
+
+Only the daemon's user, and root, can read the file.
+"""
 
 import json
 import logging

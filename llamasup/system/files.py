@@ -18,9 +18,11 @@ _CHECKSUMS = ("security.ima", "security.evm")  # these extended attributes are v
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """Yields a temporary path to fill with a file or a link, which replaces `path` in one step unless the block raises.
+    """Yields a temporary path, at which the block must create a file or a link.
 
-    A file is on the disk before it replaces `path`, so even a power cut leaves the whole of one version.
+    When the block ends, that draft replaces `path` in one step. If the block raises, the draft is deleted instead. A
+    file is synced to disk first, so even after a power cut `path` holds either the whole old version or the whole new
+    one.
     """
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -64,7 +66,10 @@ def _attributes_of(path: Path) -> dict[str, bytes]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Writes a file that only our user can read. Even after a kill, the file has either the whole old or new text."""
+    """Writes a file that only our user can read.
+
+    Even if the process is killed, the file holds either all of the old text or all of the new text.
+    """
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (
         draft_of(path) as draft,
@@ -74,9 +79,11 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def advice_on_owner(path: Path) -> str | None:
-    """Says how to take over a stored file, if we cannot use it or its folder because another user owns that.
+    """Returns advice on taking over a stored file from another user, or None if ownership is not the problem.
 
-    It returns None otherwise, and also if the file is known not to exist, since its folder may then not be llamasup's.
+    Advice is given if we lack access to the file or its folder, and another user owns that file or folder. None is also
+    returned if the file is known not to exist. Its folder may then not be llamasup's at all, and must not be taken
+    over.
     """
     try:
         path.stat()

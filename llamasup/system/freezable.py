@@ -36,9 +36,9 @@ class Freezable:
             self.frozen.set(False, time.monotonic())
 
     async def wait_until_frozen(self) -> None:
-        """Waits until the process has really stopped, for up to a second after `freeze`.
+        """Waits until the process has really stopped, but no longer than until a second after the call to `freeze`.
 
-        A signal lands when the kernel next schedules the process, which a disk read can delay.
+        SIGSTOP takes effect only when the kernel next schedules the process, and a disk read can delay that.
         """
         while self.process and 0 < self.frozen.lap(time.monotonic()) < _FREEZE_SECONDS:
             if self.process.is_stopped() or await self.process.exits_within(0.001):
@@ -47,8 +47,8 @@ class Freezable:
     async def within(self, seconds: float, work: Coroutine[Any, Any, None]) -> bool:
         """Runs `work`, and tells whether it ended within `seconds`.
 
-        If it did not, it is cancelled. Time during which the process is frozen does not count. An exception in `work`
-        counts as its end, and is not raised here.
+        If the time runs out, `work` is cancelled. Time during which the process is frozen does not count. If `work`
+        raises an exception, it counts as having ended, and the exception is not raised here.
         """
         task = asyncio.create_task(work)
         deadline = self._clock() + seconds

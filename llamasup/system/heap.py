@@ -17,11 +17,14 @@ _M_MMAP_THRESHOLD = -3
 
 
 class Heap:
-    """Trims the heap a moment after any request. After a large body, it first runs the garbage collector.
+    """Returns free heap memory to the operating system, a moment after any request has ended.
 
-    glibc does not return freed memory from the middle of its heap by itself, and even a small request, such as one
-    that adds a model, can leave megabytes there. The collection is needed because a traceback can keep a failed
-    request's body in a reference cycle, and Python starts its own collections by the number of objects, not their size.
+    glibc does not return freed memory from the middle of its heap by itself. Even a small request, such as one that
+    adds a model, can leave megabytes there.
+
+    After a request with a large body, the garbage collector is run first, because a traceback can keep a failed
+    request's body in a reference cycle. Python might not collect that cycle for a long time, since it starts
+    collections by the number of objects, not by their size.
     """
 
     def __init__(self, large_body_bytes: int) -> None:

@@ -18,7 +18,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Usage:
-    """Holds the memory that one process uses. GTT is system RAM that stands in for VRAM."""
+    """Holds the memory that one process uses on one device.
+
+    `gtt_bytes` is the system RAM that an AMD card's driver has given the process in place of VRAM.
+    """
 
     bytes: int
     gtt_bytes: int = 0
@@ -83,11 +86,12 @@ class Ram:
         return Reading(total, max(0, min(free, total)))
 
     def usage(self, pids: list[int] | None = None) -> dict[int, Usage]:
-        """Returns the RAM use of `pids`, or of all processes if it is None, by pid.
+        """Returns the RAM use of each of `pids`, by pid. If `pids` is None, it covers all processes.
 
-        Mapped weights are left out unless they are locked, because they are page cache, which already counts as free.
+        Weights that are mapped from a file are left out, unless they are locked in RAM. They are page cache, which
+        `read` already counts as free.
 
-        If several `pids` are given, a page that a fork has left shared is divided among its users, so that the figures
+        If several `pids` are given, a page that processes share after a fork is divided among them, so that the figures
         can be added up. That is slower, since the kernel walks through each process's pages.
         """
         may_share = pids is not None and len(pids) > 1
@@ -124,7 +128,11 @@ def _shrinkable_zfs_cache() -> int:
 
 
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """Yields each memory limit of our cgroup and its ancestors, with the bytes under it that cannot be reclaimed."""
+    """Yields a pair for each memory limit of our cgroup and its ancestors.
+
+    The pair holds the limit, and the memory that the limited cgroup uses and the kernel cannot reclaim. Both are in
+    bytes.
+    """
     try:
         entries = [line.split(":", 2) for line in (procfs() / "self/cgroup").read_text().splitlines()]
     except OSError:

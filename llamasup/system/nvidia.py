@@ -25,7 +25,10 @@ def _nvml() -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class NvidiaCard:
-    """Reads one card. NVML would wake a suspended card, so such a card is not asked, and looks empty."""
+    """Reads the memory of one NVIDIA card.
+
+    NVML would wake a suspended card. So such a card is not asked, and all its memory is reported as free.
+    """
 
     uuid: str
     name: str

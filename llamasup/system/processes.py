@@ -112,10 +112,10 @@ class Process:
 
 
 class ProcessGroup:
-    """Runs a program in a session of its own.
+    """Runs a program in a session and a process group of its own. The program's process is the group's leader.
 
-    The whole group ends when its leader does, or when we do, however we die. Only `terminate` lets the others outlive
-    the leader for a while.
+    The whole group is killed when the leader exits, and also when the daemon ends, even by SIGKILL. The one exception
+    is that other members may outlive the leader while `terminate` waits for them.
     """
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: Path, on_line: Callable[[str], None]):
@@ -152,7 +152,8 @@ class ProcessGroup:
     async def terminate(self, processes: Sequence[Process], seconds: float) -> None:
         """Sends SIGTERM to these processes, and waits for up to `seconds` until all have exited.
 
-        The group is not killed meanwhile, since its leader may be a wrapper script that exits at once.
+        During this wait, the leader's exit does not kill the group. The leader may be a wrapper script that exits at
+        once, while the real program still needs time to stop.
         """
         async with self._terminating:
             for process in processes:
@@ -211,7 +212,10 @@ class ProcessGroup:
 
 
 class Family:
-    """Remembers a process and its descendants, since they can no longer be found once their parent has exited."""
+    """Remembers a process and its descendants.
+
+    They must be remembered, because a descendant can no longer be found through its parent once that parent has exited.
+    """
 
     def __init__(self, leader: Process) -> None:
         self._members = {leader.pid: leader}
@@ -232,9 +236,10 @@ class Family:
 
 
 def _may_be_a_warden(command: list[str]) -> bool:
-    """Tells whether this may be the command line of a warden, which descends from its group's leader while it starts.
+    """Tells whether `command` may be the command line of a warden, the process that kills a group if the daemon dies.
 
-    Until its exec a warden has the launcher's command line, and during its exec it has none.
+    While a warden starts, it is briefly a descendant of the group's leader, and could be mistaken for a part of the
+    program. Before its exec it has the command line of `_LAUNCHER`, and during its exec it has an empty one.
     """
     return not command or _LAUNCHER in command or _WARDEN in command
 

@@ -14,7 +14,11 @@ Callback = Callable[[], object]
 
 
 class Timers:
-    """Runs many timers. Timers of equal duration expire in the order of their starts, so they share one loop timer."""
+    """Runs many timers with few timers of the event loop.
+
+    Timers of equal duration expire in the order in which they were started. So they wait in one queue, and only the
+    first of them needs a timer of the event loop.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -45,7 +49,7 @@ class Timers:
 
 
 class Expired(TimeoutError):
-    """Reports that a `Deadline` has passed. `seconds` is the time that it last allowed."""
+    """Reports that a `Deadline` has passed. `seconds` is the duration that was last given to `Deadline.allow`."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__()

@@ -18,7 +18,8 @@ _Shape = TypeVar("_Shape")
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """Returns the file's data, which is empty if the file is absent or damaged.
 
-    A damaged file is renamed to end in `.damaged`. One that is unreadable or of a newer version raises a LlamasupError.
+    A damaged file is renamed to end in `.damaged`. It raises a LlamasupError if the file cannot be read, or if the
+    file's format is newer than `version`.
     """
     try:
         data = json.loads(path.read_bytes())
