@@ -186,8 +186,8 @@ class Database:
     def trim(self, oldest: float, limit_bytes: int) -> bool:
         """Deletes a few rows from before the time `oldest`, and tells whether there may be more to delete.
 
-        If there are no such rows, but the file and the room kept for its journal together exceed `limit_bytes`, it
-        deletes a few of the oldest rows instead.
+        If no row is that old, it enforces `limit_bytes` instead. That limit covers the file, and the room that is kept
+        for its journal. While the limit is exceeded, each call deletes a few of the oldest rows.
         """
         journal_bytes = min(limit_bytes // 2, _LARGEST_JOURNAL_BYTES)
         deleted = self._delete_before(oldest)
@@ -216,7 +216,8 @@ class Database:
     def without_batch_lines(self, limit: int, searched: int) -> list[Trace]:
         """Returns the newest `limit` requests that are not batch lines, the newest first.
 
-        No column tells a batch line, so each row must be decoded. Only the newest `searched` rows are looked at.
+        No column says whether a request is a batch line, so each row must be decoded to find out. To limit that work,
+        only the newest `searched` rows are looked at.
         """
         query = "SELECT id, ended_at, trace FROM requests ORDER BY ended_at DESC LIMIT ?"
         with closing(self._sql.execute(query, [searched])) as rows:
@@ -230,9 +231,9 @@ class Database:
         return self._events(query, [since, *map(str, kinds), *map(str, states), limit])
 
     def last_events_before(self, moment: float, kinds: Collection[Topic], searched: int) -> list[Event]:
-        """Returns the last event before `moment` of each subject of these kinds, the newest first.
+        """Returns each subject's last event before `moment`, for each of `kinds`. The newest event comes first.
 
-        Only the last `searched` events before `moment`, of any kind, are looked at.
+        Only the last `searched` events before `moment` are looked at. Events of other kinds count towards that number.
         """
         newest = "SELECT * FROM events WHERE at < ? ORDER BY at DESC LIMIT ?"
         matches = f"kind IN ({_places(kinds)}) AND state IN ({_places(list(Became))})"
@@ -250,10 +251,10 @@ class Database:
         return float(last or 0)
 
     def sums(self, since: float) -> list[tuple[Group, Sums]]:
-        """Returns the figures of the requests that ended since `since`. A group may appear more than once.
+        """Returns the figures of the requests that ended at or after `since`, by group.
 
-        Whole hours come from the hourly totals. The partial hour at the start comes from the individual requests that
-        are still stored.
+        A group may appear more than once, so the caller must add its figures up. Whole hours come from the hourly
+        totals. The time from `since` to the next full hour comes from the individual requests that are still stored.
         """
         first_hour = ceil(since / HOUR)
         figures = ", ".join(f"sum({name})" for name in _FIGURES)
@@ -331,7 +332,8 @@ class Database:
         """
         with self._sql as sql:
             ends = self._end_of_the_oldest("requests", "ended_at"), self._end_of_the_oldest("events", "at")
-            # With the later end, the table that has more rows for that time would keep older ones than the other.
+            # The earlier of the two times is used. Each table loses at most `_ROWS_AT_ONCE` rows, so with the later
+            # time, one table would keep rows that are older than those deleted from the other.
             until = min(filter(None, ends), default=0)
             if until:
                 return self._delete_some_of_both(until)

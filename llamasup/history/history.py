@@ -98,7 +98,11 @@ class Event:
 
 
 class History:
-    """Holds the recent records. Each kind has its own limit, so that frequent records cannot push out rare ones."""
+    """Holds the recent requests, attempts and events.
+
+    Requests, batch lines and the events of each topic have separate limits, so that frequent records cannot push out
+    rare ones.
+    """
 
     def __init__(self) -> None:
         self.running: dict[str, Trace] = {}

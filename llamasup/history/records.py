@@ -51,9 +51,10 @@ class Records:
         history.event_listeners.append(self._events.append)
 
     async def recall(self, kinds: list[Topic]) -> list[Event]:
-        """Returns the last day's events of these kinds, the oldest first, but only the newest `RECALLED_EVENTS`.
+        """Returns the last day's events of these kinds, the oldest first, and at most the newest `RECALLED_EVENTS`.
 
-        Before them comes the last earlier event of each subject, which gives the state that the subject was in.
+        The list begins with each subject's last event before those, which shows the state that the subject was in at
+        first. Such an event is left out if the daemon started or stopped between it and the first recalled event.
 
         The list is empty if no history is kept, or if the file cannot be used. If the previous daemon ended without a
         clean stop, an event that says so is stored before the events are read.
@@ -161,7 +162,8 @@ class Records:
     def _set_aside(self) -> Path:
         """Renames the damaged file, and returns its new path.
 
-        The first damaged file is never replaced, since a fault that lasts would put an empty history in its place.
+        The first damaged file ends in `.damaged` and is never overwritten, and later ones end in `.damaged-again`. A
+        lasting fault would also damage the new, empty history, which must not replace the file with the real records.
         """
         kept = self._path.with_suffix(".damaged")
         if kept.exists():

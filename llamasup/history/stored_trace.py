@@ -158,7 +158,10 @@ def decode_trace(request_id: str, ended_at: float, data: bytes) -> Trace:
 
 
 def is_batch_line(data: bytes) -> bool:
-    """Tells whether a stored trace is a batch line, much faster than `decode_trace` can. A damaged one is not."""
+    """Tells whether a stored trace is that of a batch line. It returns False if `data` is damaged.
+
+    This is much faster than finding out with `decode_trace`.
+    """
     try:
         return _decode(data).is_batch_line
     except (msgspec.DecodeError, ValueError):

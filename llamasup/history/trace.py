@@ -26,7 +26,10 @@ class Origin(StrEnum):
 
 
 class Outcome(StrEnum):
-    """Gives the state of a request or an attempt. If it ended with one of our errors, a `Code` is used instead."""
+    """Names the state of a request or an attempt.
+
+    A request or an attempt that ended with one of llamasup's errors has that error's `Code` in place of an Outcome.
+    """
 
     RUNNING = "running"
     OK = "ok"
@@ -129,18 +132,26 @@ class Trace:
 
     @property
     def has_failed(self) -> bool:
-        """Tells whether the request has ended in an error. One whose client left, or that moved, has not failed."""
+        """Tells whether the request has ended in an error.
+
+        A request has not failed if its client left, or if it was given up before it started so that another target
+        could be chosen.
+        """
         return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED, Outcome.MOVED)
 
     @property
     def trouble(self) -> str | None:
-        """Says why the request has failed, by its own error or else by its attempts, or returns None if it has not."""
+        """Says why the request has failed: the text of its `error`, or else what went wrong in one of its attempts.
+
+        The result is None if the request has not failed, or if no cause was recorded.
+        """
         if not self.has_failed:
             return None
         if self.error:
             return self.error.text
         troubled = [attempt for attempt in self.attempts if attempt.trouble]
-        # The client gets an earlier target's failure, rather than that a later target does not suit the request.
+        # If one target failed and a later one merely did not suit the request, the client gets the earlier failure. So
+        # that is the one to report.
         telling = [attempt for attempt in troubled if attempt.fault is not Fault.UNSUITED] or troubled
         return telling[-1].trouble if telling else None
 
@@ -150,7 +161,11 @@ class Trace:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Returns the generation speed that the model reported or, for a stream without timings, that we measured."""
+        """Returns the generation speed that the model reported.
+
+        If the model reported none, the speed of a successful stream is computed from our own timing. Otherwise the
+        result is None.
+        """
         usage = self.usage
         if not usage:
             return None
@@ -178,7 +193,10 @@ class Trace:
         return self.paused + (self._model_frozen.total(time.monotonic()) - self._model_frozen_before)
 
     def begin_counting_freezes(self, model_frozen: Stopwatch) -> None:
-        """Counts the request as paused whenever `model_frozen` runs, until `end_counting_freezes`."""
+        """Starts to count the time for which the request's model is frozen as time that the request is paused.
+
+        `model_frozen` is a stopwatch that runs while the model is frozen. The count stops at `end_counting_freezes`.
+        """
         self._model_frozen = model_frozen
         self._model_frozen_before = model_frozen.total(time.monotonic())
 
@@ -196,7 +214,8 @@ class Trace:
     def begin_waiting(self, ask_why: Callable[[], Reason]) -> None:
         """Marks the request as waiting.
 
-        The reason can change meanwhile, so `ask_why` is called each time it is needed.
+        `ask_why` returns the reason for the wait. The reason can change, so `why_waiting` calls `ask_why` afresh each
+        time.
         """
         self._ask_why = ask_why
         self._waiting_since = time.monotonic()
