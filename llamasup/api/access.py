@@ -29,13 +29,16 @@ _RIGHTS = "llamasup.rights"
 
 
 class Audience(Enum):
-    """Says who may use a route. An admin key may use every route."""
+    """Says who may use a route. An admin key may use every route.
 
-    # Any client, except that a key without a name must be an admin's to POST under /admin/ or /models/. The handler
-    # itself limits a named key to its own data.
+    A key is *named* if its line in the key file gives a client's name after the key.
+    """
+
+    # Any client may use the route, and its handler limits a named key to that key's own data. A key without a name
+    # must be an admin key to POST under /admin/ or /models/.
     CLIENTS = auto()
     PAGES = auto()  # non-admins may use it only from a web page, with the rights of the key that the page sends
-    ADMINS = auto()  # admins, though a key without a name may still use the routes that only read
+    ADMINS = auto()  # only admins may use it, but any key without a name may if the route only reads
 
 
 class Access:
@@ -82,7 +85,8 @@ class Access:
     def check_is_trusted(self, request: web.Request) -> None:
         """Raises a Refusal unless the request's key was explicitly made an admin key, or is `own_key`.
 
-        Without an `admin_keys_file`, every unnamed client is an admin by default. That is not enough here.
+        Without an `admin_keys_file`, every client whose key has no name is an admin by default. Such a client does not
+        pass this check.
         """
         rights = rights_of(request)
         if not (rights.is_admin and (rights.name or _matching(request, self._trusted))):

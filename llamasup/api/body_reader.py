@@ -58,7 +58,10 @@ class BodyReader:
         self._release(len(body))
 
     async def fields(self, request: web.Request, kind: type[_Fields]) -> _Fields:
-        """Reads a small JSON body for one of llamasup's own routes, and decodes it as `kind`. No body counts as {}."""
+        """Reads a small JSON body for one of llamasup's own routes, and decodes it as `kind`.
+
+        An empty body is read as `{}`.
+        """
         raw = await self.take(request, MAX_FIELDS_BYTES)
         self.give_back(raw)
         try:

@@ -95,7 +95,7 @@ class Connection(web.RequestHandler):
         self._all = connections
 
     def hand_to(self, server: web.Server) -> None:
-        """Has `server` answer this connection's next requests. A request that is running is not disturbed."""
+        """Has the aiohttp server `server` answer this connection's later requests. A running one is not disturbed."""
         self._request_factory = server.request_factory
         self._request_handler = server.request_handler
 

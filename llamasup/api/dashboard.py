@@ -37,7 +37,9 @@ from llamasup.system.logs import Tail
 MAX_VIEWERS = 16
 REFRESH_SECONDS = 1
 SHOWN_ENDED = 30
-SEARCHED_REQUESTS = 60_000  # more than the largest batch; the daemon's start waits for this search
+# How many stored requests are searched for ones that are not batch lines. It exceeds the lines of the largest batch,
+# but is limited because the daemon's start waits for the search.
+SEARCHED_REQUESTS = 60_000
 USAGE_SECONDS = 24 * 3600
 USAGE_REFRESH_SECONDS = 5
 
@@ -85,7 +87,7 @@ class Dashboard:
         return [*page, web.get("/admin/live", self._live, allow_head=False)]
 
     async def recall(self) -> None:
-        """Fills the timeline and the list of requests with what earlier daemons have recorded."""
+        """Fills the timeline and the list of requests from the history that was stored before this daemon started."""
         for event in await self._fleet.records.recall(TIMELINE_KINDS):
             self._known_since = min(self._known_since, event.at)
             self._timeline.on_event(event)

@@ -159,7 +159,10 @@ def page_wanted(request: web.Request, default: int, most: int) -> tuple[str | No
 
 
 def page_reply(items: list[Json], limit: int) -> web.Response:
-    """Returns one page of a list. The caller fetches one item more than `limit`, to show whether there are more."""
+    """Returns a response with the first `limit` of `items`, as one page of a list in OpenAI's format.
+
+    The caller should fetch `limit + 1` items. The extra item is not sent, and only shows that another page follows.
+    """
     data = items[:limit]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return json_reply({"object": "list", "data": data, **ends, "has_more": len(items) > limit})

@@ -34,7 +34,7 @@ class RequestGate:
     ) -> web.Application:
         """Returns an application that serves the routes in `routes_for`, each restricted to its audience.
 
-        `server` names the server whose own port this is, and is None for the main port.
+        If the application is for a server's own port, `server` is that server's name. For the main port it is None.
         """
         app = web.Application()
         health = [web.get(path, self._health) for path in OPEN_PATHS]

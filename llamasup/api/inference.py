@@ -121,10 +121,12 @@ def _may_continue(text: str | None) -> bool:
 
 
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
-    """Updates `call` and `trace` with what a forwarding peer has sent: target, options, answer so far and request id.
+    """Updates `call` and `trace` from the extra headers and fields of a request that a peer has forwarded.
 
-    The call gets the rights of the client that the peer acts for, in place of the peer's own. It raises a Refusal if
-    the request's key may not forward, or if the options or the answer so far are malformed.
+    These give the target, the options, the request's id and, for a stream that was cut, the answer so far. The call
+    gets the rights of the client that the peer acts for, in place of the peer's own rights.
+
+    Raises a Refusal if the request's key may not forward, or if the options or the answer so far are malformed.
     """
     headers = request.headers
     if not call.rights.may_forward:

@@ -74,7 +74,11 @@ class ModelRoutes:
         return json_reply({"success": True})
 
     async def _load_by_a_request(self, request: web.Request, target: Target) -> web.Response:
-        """Loads a model by dispatching an empty /tokenize request, so that maintenance and the key's limits apply."""
+        """Loads `target` by dispatching an empty /tokenize request to it.
+
+        The load is thus refused wherever an ordinary request would be, as in maintenance or when the key lacks the
+        right.
+        """
         raw = msgspec.json.encode({"model": target.model, "content": ""})
         body = read_json(raw, self._fleet.settings.config.limits.json_depth)
         call = Call(ENDPOINT_AT["/tokenize"], body, server=self._server, rights=rights_of(request))

@@ -43,13 +43,15 @@ class Ports:
         self._given = {sock.getsockname()[1]: sock for sock in given}
         self._ports: dict[int, _Port] = {}
         self._runners: dict[str | None, web.AppRunner] = {}
-        # These are kept by port number, since a connection outlives its port, which a later reload may open again.
+        # The connections are kept by port number, and not in `_Port`. A connection stays open when a reload closes its
+        # port, and a later reload may open that port again.
         self._accepted: defaultdict[int, WeakSet[Connection]] = defaultdict(WeakSet)
 
     def reserve(self, settings: Settings) -> None:
-        """Binds the new ports that `settings` needs. If any of them fails, it releases them all and raises.
+        """Binds the ports that `settings` needs and that are not bound yet.
 
-        Clients that connect wait in the listen backlog until `serve` is called.
+        If one cannot be bound, all the newly bound ports are released, and the error is raised. Clients that connect to
+        a new port wait in its listen backlog until `serve` is called.
         """
         try:
             for number, server in _wanted(settings).items():

@@ -53,7 +53,7 @@ class ResponseWriter:
         self._response: web.StreamResponse | None = None  # set by the first write
         self._sent_ahead: web.Response | None = None
         self._has_events = False
-        self._keep_alive_in_mid_answer: bytes | None = None  # set if the usual one would harm this stream
+        self._keep_alive_in_mid_answer: bytes | None = None  # set if the usual keep-alive would harm this stream
         self._answer_id = trace.id
         self._upstreams_answer_id: str | None = None  # set if the upstream's id must be replaced with ours
         self._last_write = self._loop.time()
@@ -89,10 +89,10 @@ class ResponseWriter:
         await self._write(chunk)
 
     async def send_ahead(self, reply: Reply) -> None:
-        """Sends a complete reply early, but only if that can be done without waiting for the client.
+        """Sends a complete reply before its request has released its slot, if that needs no waiting for the client.
 
-        The request still holds its slot at this point, so a slow client must not delay it. If nothing is sent here,
-        `finish` sends the reply.
+        Waiting for a slow client would keep the slot from other requests. If the reply is not sent here, `finish` sends
+        it.
         """
         transport = self._request.transport
         if self._response is not None or reply.body is None or len(reply.body) > _LARGEST_SENT_AHEAD_BYTES:
@@ -128,8 +128,8 @@ class ResponseWriter:
     async def fail(self, refusal: Refusal, theirs: ModelError | None = None) -> web.StreamResponse:
         """Ends the answer with an error.
 
-        `theirs` is the model's own error, if `refusal` was made from one. It is sent instead of `refusal` if the
-        response has already begun.
+        If `refusal` was made from an error that the model sent, `theirs` is that original error. If the response has
+        already begun, the client gets `theirs` in place of `refusal`.
         """
         if self._response is None:
             return refusal_reply(self._request, refusal, self._own_headers())
@@ -149,10 +149,10 @@ class ResponseWriter:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
 
     def _on_first_event(self, event: Event) -> None:
-        """Chooses the answer's id and its keep-alive when the upstream's first event arrives.
+        """Chooses the answer's id, and the form of its later keep-alives, when the upstream's first event arrives.
 
-        SDKs reject a Responses stream whose id changes. So if a keep-alive has already sent our id, that id replaces
-        the upstream's in all events. Otherwise the upstream's id is kept.
+        SDKs reject a Responses stream whose id changes. So if a keep-alive has already sent an id that we made up, that
+        id replaces the upstream's in all events. Otherwise the upstream's id is kept.
         """
         self._has_events = True
         self._content_type = EVENT_STREAM
