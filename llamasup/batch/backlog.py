@@ -1,10 +1,12 @@
 """Decides which line of one batch starts next. It does no I/O and reads no clock.
 
 1. Lines start until the number in flight reaches the *window*, a limit that the caller gives.
-2. After trouble, the batch backs off, and then tries one line at a time until one gets through.
+2. After *trouble*, which is an error that is not the line's fault, the batch backs off. It then tries one line at a
+   time until a line gets a result.
 3. A line that was in flight when the model broke is a *suspect*. Suspects go first, and each runs alone.
-4. A suspect fails once two of its runs alone have each broken a model that was well just before.
-5. An error that a line would get every time fails that line at once. No other trouble fails a line.
+4. If a model is healthy just before a suspect runs alone on it, and then breaks again, the suspect gets a *strike*. The
+   second strike fails the line.
+5. An error that a line would get every time fails that line at once. After any other error the line is tried again.
 """
 
 from collections import deque
@@ -50,7 +52,10 @@ class Backlog:
         self._ready.extend(map(Job, lines))
 
     def next(self, window: int, now: float) -> Job | None:
-        """Returns the job that may start now under the module's rules 1 to 3, or None if none may."""
+        """Returns the job that may start now, or None if none may. At most `window` lines may be in flight.
+
+        This applies rules 1 to 3 of the module's docstring.
+        """
         queue = self._suspects or self._ready
         is_alone = self._suspects or self.trouble or any(job.broke for job in self.in_flight)
         if not queue or now < self._retry_at or len(self.in_flight) >= (1 if is_alone else window):
@@ -67,10 +72,11 @@ class Backlog:
         self.in_flight.add(job)
 
     def on_end(self, job: Job, outcome: Outcome, target: Target | None, now: float, *, was_well: bool) -> Result | None:
-        """Takes note that a try of `job` on `target` has ended.
+        """Records that a try of `job` on `target` has ended.
 
-        It returns the result to store, or None if the line will be retried. `was_well` says that the job is a suspect,
-        that it ran on the target that it had broken before, and that this target was healthy just before the try.
+        Returns the result to store, or None if the line will be retried. `was_well` is true only if the job is a
+        suspect, it ran again on the target that broke during its earlier try, and that target was healthy just before
+        this try.
         """
         self.in_flight.remove(job)
         if outcome.verdict is Verdict.SUSPECT and job.broke and was_well:

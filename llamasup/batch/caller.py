@@ -60,7 +60,10 @@ class Caller:
             raise no_such_model(server, model, self._fleet.backends[server].real_names)
 
     def _is_unknown_to_its_peer(self, target: Target) -> bool:
-        """Tells whether the target's server is on a peer that is not down, and lists other models but not this one."""
+        """Tells whether `target` is on a peer that is known not to have its model.
+
+        That is known only if the peer is not down, and has listed other models for the target's server.
+        """
         peer = self._fleet.peer_of.get(target.server)
         if not peer or peer.is_down:
             return False

@@ -44,7 +44,7 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
-# This holds the owners of batches too, by the batch's id.
+# Despite its name, this table also holds the owner of each batch, under the batch's id.
 # Earlier releases ignore this table, so it is created without raising the version. That keeps a downgrade possible.
 _OWNERS = "CREATE TABLE IF NOT EXISTS file_owners (id TEXT PRIMARY KEY, owner TEXT NOT NULL);"
 
@@ -121,9 +121,10 @@ class Database:
             raise LlamasupError(f"cannot open {self.path}: {error}. {fix}") from None
 
     def _check_no_upload_is_left(self) -> None:
-        """Raises a LlamasupError if there are uploads, which a new store would not know and so would delete.
+        """Raises a LlamasupError if uploaded files exist although the database is new, which means that it was lost.
 
-        No crash can leave uploads beside a new store, since their folder is made only after the tables are on disk.
+        A new database has no record of those files, so they would be deleted as leftovers. A crash during the first
+        start cannot cause this error, since the folder for uploads is made only after the tables are on disk.
         """
         if any(self.uploads.glob("file-*")):
             raise LlamasupError(

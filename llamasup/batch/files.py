@@ -40,7 +40,7 @@ class Upload:
 class Files:
     def __init__(self, database: Database, limit_bytes: Callable[[], int]) -> None:
         self.database = database
-        # This includes the results of unfinished batches. Only the database's thread changes it.
+        # `used_bytes` includes the results of unfinished batches. Only the database's thread changes it.
         self.used_bytes = 0
         self._limit_bytes = limit_bytes
         self._folder = database.uploads
@@ -91,7 +91,7 @@ class Files:
         await self._write(upload, data)
 
     async def keep(self, upload: Upload, filename: str, seconds: int, owner: str | None) -> File:
-        """Turns a finished upload into a stored file that expires after this many seconds."""
+        """Turns a finished upload into a stored file that expires after `seconds`."""
         await self.database.run(self.check_count)
         await self._write(upload, b"", is_last=True)
         return await self._add(upload, filename, seconds, owner)
@@ -153,7 +153,7 @@ class Files:
                 path.unlink()
         self.used_bytes = int(self.database.sql.execute(_USED_BYTES).fetchone()[0])
 
-    # The rest runs in the database's thread.
+    # The methods below run on the database's thread.
 
     def find(self, file_id: str, rights: Rights) -> File:
         """Returns the unexpired file with this id, or raises a Refusal if there is none that `rights` may see."""

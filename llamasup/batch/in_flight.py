@@ -30,8 +30,8 @@ _PAUSING_WAITS = (Why.INTERACTIVE_FIRST, Code.GPU_LENT)
 class AllInFlight:
     """Holds the state that all running batches share.
 
-    That is the caller that sends lines, the memory budget, and which batches need a target to themselves for a suspect
-    line.
+    This includes the `Caller` that sends their lines and the memory budget. It also records which batches need a target
+    to themselves, in order to run alone a line that is suspected of breaking the model.
     """
 
     caller: Caller
@@ -104,7 +104,8 @@ class InFlightLines:
     def start_lines(self) -> None:
         """Starts lines until this batch has enough in flight, or the memory that all batches share is used up.
 
-        It also stops at a line whose target is reserved for a line that must run alone, as a suspect in a crash.
+        A *suspect* is a line that may have broken its model, and must run alone on that target. So no line starts while
+        a target of this batch is reserved for a suspect, and a suspect does not start until its target is free.
         """
         now = time.monotonic()
         if now - self._capacity_read_at >= _LOOK_AGAIN_SECONDS:
@@ -122,14 +123,18 @@ class InFlightLines:
     def stand_by(self) -> None:
         """Lets other batches go ahead while this batch may not start lines.
 
-        It gives up its place in the queue for memory and, if it has no line in flight, its isolated target.
+        This batch gives up its place in the queue for memory. If it has no line in flight, it also releases any target
+        that it had reserved for running a suspect line alone.
         """
         self._leave_the_queue()
         if not self._backlog.in_flight:
             self._isolate(None)
 
     async def abort(self) -> None:
-        """Cancels the lines in flight, without results. No line may be started afterwards. `unsaved_results` stays."""
+        """Cancels the lines in flight, which get no result. No line may be started afterwards.
+
+        The results that have already arrived stay in `unsaved_results`.
+        """
         self.is_aborted = True
         await self._tasks.cancel()
         while self._backlog.in_flight:
@@ -158,10 +163,10 @@ class InFlightLines:
             batch.wake()
 
     def _is_clear_for(self, job: Job) -> bool:
-        """Tells whether the rule that suspects run alone lets `job` start.
+        """Tells whether `job` may start, given that a line suspected of breaking a target must run alone there.
 
-        A suspect may start once no batch that uses its target has a line in flight. Any other line may start unless one
-        of this batch's targets is isolated for a suspect.
+        If `job` is such a suspect, it may start once no batch that uses the target has a line in flight. Any other job
+        may start unless one of this batch's targets is reserved for a suspect.
         """
         if job.broke:
             busy = (batch for batch in self._shared.batches if batch._backlog.in_flight)

@@ -82,9 +82,10 @@ class Ledger:
 
     @in_thread
     def recover_owners(self) -> None:
-        """Gives batches and their result files back to their owners, after a release without named keys has run.
+        """Restores the owners of batches and of their result files, which a downgrade may have lost.
 
-        Such a release drops the owner from the JSON of each batch that it works on, but leaves `file_owners` alone.
+        A release of llamasup from before named keys drops the owner from the JSON of each batch that it works on. It
+        leaves the table `file_owners` alone, so the owners are restored from there.
         """
         with self.database.sql as sql:
             for statement in _MEND_OWNERS:
@@ -111,10 +112,10 @@ class Ledger:
 
     @in_thread
     def update(self, batch_id: str, change: Callable[[Batch], Batch], results: Sequence[Result] = ()) -> Batch:
-        """Stores the results and applies the change in one transaction, and returns the batch.
+        """Stores `results` and applies `change` to the batch in one transaction, and returns the updated batch.
 
-        A line that already has a result keeps that one, and a batch that had already ended stays as it is. If the
-        change ends the batch, its output and error files are added too.
+        A second result for the same line is ignored, and a batch that had already ended stays as it is. If `change`
+        ends the batch, the batch's output and error files are added to the store too.
         """
         before = self._find(batch_id)
         if before.status.has_ended:
@@ -171,9 +172,9 @@ class Ledger:
 
     @in_thread
     def _records_after(self, batch_id: str, line: int, error_flags: Sequence[bool]) -> tuple[int, bytes]:
-        """Returns one page of the results after `line`, as the page's last line number and its JSONL bytes.
+        """Reads one page of the results after line number `line`. Returns the page's last line number, and its JSONL.
 
-        Only results whose `is_error` is among `error_flags` are included.
+        Only results whose `is_error` is among `error_flags` are included. If none is left, the JSONL is empty.
         """
         placeholders = ", ".join("?" for _ in error_flags)
         query = f"""

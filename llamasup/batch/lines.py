@@ -48,7 +48,7 @@ class BadLine(Exception):
         self.param = param
 
     def at(self, line: int) -> Flaw:
-        """Returns this error as a flaw of the line with this number."""
+        """Returns this error as a `Flaw` of the input file, at line number `line`."""
         return Flaw(self.code, str(self), self.param, line)
 
 
@@ -56,10 +56,10 @@ _read_request = msgspec.json.Decoder(Request).decode
 
 
 def lines_after(path: Path, last: Line) -> Iterator[tuple[Line, bytes]]:
-    """Yields the next few lines after `last`, each with its bytes. It yields only a few so that a call is quick.
+    """Yields the next few lines after `last`, each with its bytes. Yielding only a few keeps each call quick.
 
-    It yields nothing at the end of the file. A line that is too long is cut one byte past `MAX_LINE_BYTES`, and its
-    rest counts as the next line.
+    Nothing is yielded at the end of the file. A line that is too long is cut one byte past `MAX_LINE_BYTES`, and the
+    remainder counts as the next line.
     """
     start = last.offset + last.size
     offset = start

@@ -124,7 +124,10 @@ class Run:
         return Reason(Code.STORE_FULL, full) if full else self._caller.why_no_line_may_start()
 
     async def _try_step(self) -> None:
-        """Takes the next step. Lost input fails the batch, and any other error, such as a full disk, pauses it."""
+        """Takes the batch's next step, and handles its errors.
+
+        If the input file is lost, the batch fails. After any other error, such as a full disk, the batch is paused.
+        """
         try:
             try:
                 await self._step()
@@ -182,7 +185,7 @@ class Run:
     async def _work(self) -> None:
         """Stores the results that have arrived, and then ends the batch or starts more lines.
 
-        Storing them first bounds the results in memory.
+        No line starts before the earlier results are stored, so that results cannot pile up in memory.
         """
         if not self._lines:
             self._lines = InFlightLines(self.batch, self._new_source(), self._shared.in_flight, self.wake)

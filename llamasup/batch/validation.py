@@ -30,7 +30,7 @@ class _Body(msgspec.Struct):
 
 
 class Validator:
-    """Collects the flaws of an input file that is given to it line by line, and finds its model."""
+    """Collects the flaws of an input file, which it is given line by line, and finds the model that the lines name."""
 
     def __init__(self, endpoint: str, max_depth: int) -> None:
         self.flaws: list[Flaw] = []
