@@ -55,7 +55,8 @@ def submit(
         raise typer.BadParameter("-o would overwrite the input")
     connect = partial(Client, url, config)
     if output and is_stdout(output):
-        sys.stdout = sys.stderr  # until the process ends, so that a last error stays out of the results too
+        # Messages go to stderr. This is never undone, so that even a final error stays out of the results.
+        sys.stdout = sys.stderr
     with surviving_hangup(), ExitStack() as open_files:
         # The output is opened first, so that a wrong path fails at once and not after hours of work.
         out = open_files.enter_context(open_output(output)) if output else None
@@ -199,7 +200,10 @@ def _naming_the_batch(batch_id: str, hint: str) -> Iterator[None]:
 def _how_to_go_on(
     batch_id: str, url: str | None, config: Path | None, output: Path | None = None, *, as_text: bool = False
 ) -> str:
-    """Returns a sentence with the commands that do the rest of an interrupted command's work."""
+    """Returns a sentence that tells the user how to go on waiting for a batch after an interruption.
+
+    If `output` is given, the sentence also has the command that writes the results there.
+    """
     follow = _command(["show", batch_id, "--wait"], url, config)
     if not output:
         return f"`{follow}` follows it again."
@@ -209,7 +213,7 @@ def _how_to_go_on(
 
 
 def _command(words: list[str], url: str | None, config: Path | None) -> str:
-    """Returns a `llamasup batch` command for a shell, which reaches the same daemon as this one."""
+    """Returns the shell command `llamasup batch WORDS`, with `url` and `config` so that it reaches the same daemon."""
     line = ["llamasup", "batch", *words]
     if url:
         line += ["--url", url]

@@ -61,10 +61,10 @@ class Converter:
             raise self._error(number + 1, "this is not valid UTF-16; save the file as UTF-8") from None
 
     def _clean(self, number: int, line: str) -> str:
-        """Returns a line without its ending. A line that is not UTF-8 is decoded again as Windows-1252.
+        """Returns a line without its line ending. A line that is not valid UTF-8 is read as Windows-1252.
 
-        The first line to be decoded again adds a warning to `warnings`. Raises ConfigError if the line is too long, is
-        not text, or mixes encodings.
+        The first such line adds a warning to `warnings`. Raises ConfigError if the line is too long, is not text, or
+        mixes encodings.
         """
         if "\0" in line:
             raise self._error(number, "this is not text; save the file as UTF-8")

@@ -39,7 +39,8 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
         # Opening it by name would lose the position that the shell set, and fails for a socket.
         return stack.enter_context(os.fdopen(os.dup(descriptor), "wb"))
     real = Path(os.path.realpath(path))
-    is_special = (path.exists() or real.is_symlink()) and not path.is_file()  # only a loop of links stays a link
+    # `real` is still a link only if `path` leads into a loop of links.
+    is_special = (path.exists() or real.is_symlink()) and not path.is_file()
     if is_special:
         return stack.enter_context(path.open("wb"))
     try:
@@ -53,7 +54,7 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 def _descriptor_named_by(path: Path) -> int | None:
     """Returns the descriptor of this process that `path` stands for, such as 1 for /dev/stdout, or None."""
     descriptors = Path("/proc/self/fd").resolve()
-    # This ends even for a loop of links, which counts as not existing.
+    # Links that form a loop cannot make this run forever, since `exists` is false for them.
     while os.path.exists(path) and path.is_symlink():  # noqa: PTH110, as Path.exists raises for a forbidden folder
         folder = path.parent.resolve()
         if folder == descriptors:
@@ -75,10 +76,10 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _keep_permissions(original: Path, draft: Path) -> None:
-    """Gives the draft the original's permissions.
+    """Gives `draft` the permissions of `original`, which it is to replace.
 
-    If that is not allowed, it raises OSError, so that the original can be overwritten instead. If the original cannot
-    be overwritten either, the draft gets only its mode.
+    If that is not allowed, the OSError is raised, so that the caller can overwrite `original` in place instead. But if
+    `original` is not writable and may still be replaced, nothing is raised, and `draft` gets only the original's mode.
     """
     try:
         copy_permissions(original, draft)
@@ -89,14 +90,17 @@ def _keep_permissions(original: Path, draft: Path) -> None:
 
 
 def _may_replace_anothers_file_in(folder: Path) -> bool:
-    """Tells whether a writable folder allows that. In a sticky one, such as /tmp, only the folder's owner may."""
+    """Tells whether this process may replace another user's file in `folder`, which is assumed to be writable.
+
+    In a folder with the sticky bit, such as /tmp, only the folder's owner may.
+    """
     status = folder.stat()
     return not status.st_mode & stat.S_ISVTX or status.st_uid == os.geteuid()
 
 
 @contextmanager
 def _overwriting(path: Path) -> Iterator[IO[bytes]]:
-    """Yields a temporary file, whose content is copied over that of `path` unless the block raises."""
+    """Yields a temporary file. Unless the block raises, `path` is then overwritten in place with what was written."""
     with tempfile.TemporaryFile() as draft:
         yield draft
         draft.seek(0)

@@ -62,7 +62,10 @@ def cancel_batch(connect: Connect, batch_id: str) -> BatchObject:
 
 
 def send(client: Client, converter: Converter) -> BatchObject:
-    """Uploads the input file, and returns a new batch of it. If the batch cannot be created, the upload is deleted."""
+    """Uploads the converted input file, creates a batch from it, and returns the batch.
+
+    If the batch cannot be created, the upload is deleted.
+    """
     with tempfile.TemporaryFile() as draft:
         try:
             converter.write(draft)
@@ -107,10 +110,10 @@ def _follow_quietly(connect: Connect, batch: BatchObject, is_enough: Callable[[B
 
 
 def follow(connect: Connect, batch: BatchObject, is_enough: Callable[[BatchObject], bool]) -> BatchObject:
-    """Polls a batch until `is_enough` accepts it, and returns it.
+    """Polls a batch until `is_enough` returns true for it, and returns the batch as it then is.
 
-    A failed poll raises its error only if none has succeeded for `OUTAGE_SECONDS`. Until then, `connect` is called
-    again after each failure, since a daemon that has restarted has another key.
+    Failed polls are tolerated until no poll has succeeded for `OUTAGE_SECONDS`, and then the error is raised. After
+    each tolerated failure, `connect` is called for a new client, since a daemon that has restarted has a new key.
     """
     client = connect()
     interval = FIRST_POLL_SECONDS

@@ -14,9 +14,10 @@ NOT_RUNNING = "No daemon answers, so this holds from its next start or reload."
 
 
 def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
-    """Reloads this config's daemon, and tells whether one is running. A refused reload raises ConfigError.
+    """Reloads the daemon of `config` if it is running, and returns whether it is running.
 
-    `emptied` names a server that may be left with no model, because one was removed from it on purpose.
+    Raises ConfigError if the daemon refuses the reload. `emptied` names a server from which a model was removed on
+    purpose, so that the daemon accepts the reload even if that server has no model left.
     """
     import httpx
 

@@ -135,8 +135,11 @@ def _local_daemon(named: Path | None) -> Contact:
     """Returns the address and key of this machine's daemon. `named` is the file of --config, if one was given.
 
     The address and key come from the contact file that the daemon writes in its state folder, or from the config if the
-    contact file cannot be read. If there is no default config, the default state folder and address are used. An
-    invalid config raises ConfigError, unless it is the default one and its daemon's contact file is found all the same.
+    contact file cannot be read. If `named` is None and the default config cannot be read, the default state folder and
+    address are used.
+
+    An invalid config raises ConfigError. The exception is an invalid default config whose daemon's contact file can
+    still be found.
     """
     path = named or locations.default_config()
     if not named and not os.access(path, os.R_OK):
@@ -156,9 +159,9 @@ def _local_daemon(named: Path | None) -> Contact:
 
 
 def _contact_despite_errors(config: Path) -> Contact | None:
-    """Returns the contact of the daemon that an invalid config belongs to, or None if it cannot be found.
+    """Returns the address and key of the daemon whose `config` is invalid, or None if its contact file is not found.
 
-    A daemon keeps running while its config has a typo, and must still be within reach of `status` or `pause`.
+    A daemon keeps running while its config has a typo, and commands such as `status` or `pause` must still reach it.
     """
     from llamasup.config.document import read_document
 

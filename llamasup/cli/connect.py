@@ -83,8 +83,8 @@ def _base_url(address: str) -> str:
 def _needs_key(daemon: Client) -> bool:
     """Tells whether clients need a key, by sending the daemon a request without one.
 
-    The key is removed on purpose, since on the daemon's own machine this command may find one by itself. If the
-    daemon's URL has a user name or a password, a key is taken to be needed, and nothing is sent.
+    On the daemon's own machine, `daemon` may have found a key by itself, so the key is removed from this request. If
+    the daemon's URL has a user name or a password, the result is True, and no request is sent.
     """
     request = daemon.http.build_request("GET", "/v1/models", timeout=READ_SECONDS)
     request.headers.pop("Authorization", None)

@@ -25,7 +25,7 @@ def add(name: Name, yes: Yes = False, url: Url = None, config: ConfigFile = None
     """Make a key, add it to api_keys_file under this name, reload, and print it."""
     if url:
         client = Client(url, config)
-        # This goes in the query, since a daemon of an earlier release refuses a field that it does not know.
+        # `yes` goes in the query, since a daemon of an earlier release refuses a body field that it does not know.
         route = "/admin/keys/add?yes=true" if yes else "/admin/keys/add"
         change = client.convert(client.post(route, name=name), KeyChange)
     else:

@@ -132,7 +132,7 @@ class _Here:
         self.plan: Plan = check_config(self.config, self._account, host)
 
     def as_the_service(self) -> AbstractContextManager[None]:
-        """Returns a context in which the hub's cache is read and written as the service's user."""
+        """Returns a context manager that runs its block as the service's user, for work in the Hugging Face cache."""
         from llamasup.library.owner import with_the_hub_as
 
         return with_the_hub_as(self._account)

@@ -32,7 +32,7 @@ class Section:
     total: int | None = None  # the number of items, including any that have no row; None if the rows cover them all
 
     def describe_rest(self, shown: int) -> str | None:
-        """Returns a count of the items beyond the first `shown` rows, such as `3 requests`, or None for no items."""
+        """Returns how many items the first `shown` rows leave out, as in `3 requests`, or None if they show all."""
         total = sum(row.things for row in self.rows) if self.total is None else self.total
         rest = total - sum(row.things for row in self.rows[:shown])
         return show_count(rest, self.noun, self.plural) if rest > 0 else None

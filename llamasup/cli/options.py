@@ -47,6 +47,6 @@ def check_duration(text: str | None, hint: str) -> None:
 
 
 def bare_request_id(text: str) -> str:
-    """Returns a request's id without the punctuation that `status` prints round it, and any other text unchanged."""
+    """Strips the punctuation that `status` prints around a request's id. Any other text is returned as it is."""
     bare = text.strip(" ():")
     return bare if REQUEST_ID.fullmatch(bare) else text

@@ -105,10 +105,10 @@ def _fetch_surveys(client: Client, names: list[str]) -> Surveys:
 
 
 def _agree(surveys: Surveys, *, is_given: bool, may_ask: bool) -> "Agreement":
-    """Prints the side effects that the probe may have, and returns which targets it may ask.
+    """Prints the side effects that the probe may have, and returns which targets may be probed.
 
-    If an effect needs consent and `is_given` (--yes) is false, the user is asked, provided that `may_ask` is set and
-    there is a terminal.
+    `is_given` says that the user has already consented, with --yes. Otherwise, if an effect needs consent, the user is
+    prompted for it, provided that `may_ask` is set and there is a terminal.
     """
     from llamasup.cli.probes.agreement import Outlook, propose
 
@@ -135,9 +135,9 @@ def _show_dry_run(agreement: "Agreement", *, as_json: bool) -> None:
 
 
 def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
-    """Prints the targets that are left out.
+    """Prints the targets that the probe leaves out, each with the reason.
 
-    Raises LlamasupError instead if every target of a name that the user gave is left out.
+    Raises LlamasupError instead if the user named a pool or a model, and all of its targets are left out.
     """
     left_out = agreement.left_out
     for name, survey in surveys.items():

@@ -23,7 +23,7 @@ class _Found:
     """Holds the files to download, and what to tell the user about those that could not be looked up."""
 
     files: list["RemoteFile"] = field(default_factory=list)
-    drafts: list["RemoteFile"] = field(default_factory=list)  # for weights that are already here
+    drafts: list["RemoteFile"] = field(default_factory=list)  # drafts for weights that are already downloaded
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -81,7 +81,7 @@ def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Fo
         except LlamasupError as error:
             if is_needed:
                 found.errors.append(str(error))
-            else:  # the model may well have its draft's layers in its own weights
+            else:  # this is not an error, since the draft's layers may be inside the model's own weights
                 found.notes.append(f"Could not look for a draft of {reference}: {error}")
             continue
         has_news = update and any(file.blob(hub_cache).resolve() not in in_use for file in files)

@@ -113,9 +113,9 @@ def _problems(status: StatusView) -> Iterator[str]:
 
 
 def _has_own_problem(server: ServerView, model: ModelView) -> bool:
-    """Tells whether a model is not resident, and has failed or cannot serve, although its server is fine.
+    """Tells whether a model has failed or cannot serve, although its server is fine.
 
-    A model that is out for maintenance has no problem, since an admin has asked for that.
+    It is False for a resident model. It is also False for a model in maintenance, since an admin has asked for that.
     """
     if server.reason or model.in_maintenance or model.state in _RESIDENT:
         return False

@@ -1,4 +1,7 @@
-"""Decides from the daemon's survey which targets a probe may ask, and which effects the user must be told of."""
+"""Decides which targets a probe may send requests to, and which side effects the user must be told of.
+
+It works from the *survey*, which is the daemon's prediction of what probing each target would cause.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -47,7 +50,10 @@ class Outlook:
 
 @dataclass(frozen=True)
 class Agreement:
-    """Holds the targets of a probe, grouped by whether the user must agree before they are asked."""
+    """Holds the targets of a probe, grouped by whether probing them needs the user's consent.
+
+    `is_given` says that the user has consented.
+    """
 
     free: tuple[Outlook, ...]
     costly: tuple[Outlook, ...]  # these are asked only if the user agrees
@@ -84,10 +90,11 @@ class Agreement:
 
 
 def propose(outlooks: Iterable[Outlook], *, named: Collection[str], may_load: bool) -> Agreement:
-    """Sorts the targets into those to probe without asking, those that need the user's consent, and standbys to skip.
+    """Sorts the targets into those that need no consent, those that need the user's consent, and standbys to skip.
 
-    A standby is skipped unless it is in `named`, which holds the targets that the user named directly, and not as part
-    of a pool or the fleet. If `may_load` is false, even loading a model needs the user's consent.
+    `named` holds the targets that the user named directly, and not as part of a pool or the fleet. A standby is skipped
+    unless it is in `named`. An eviction, a call to a cloud server and waking a standby always need consent. If
+    `may_load` is false, so does loading a model.
     """
     costs = {Effect.EVICT, Effect.CLOUD, Effect.STANDBY}
     if not may_load:

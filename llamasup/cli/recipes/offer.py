@@ -51,7 +51,10 @@ class ModelListing(Struct):
     data: list[ListedName]
 
     def id_of(self, name: str) -> str:
-        """Returns the id of the model whose alias or target is `name`. An id or unknown name is returned as it is."""
+        """Returns the id of the model that has `name` as an alias, or as its `server/model`.
+
+        If `name` is already an id, or is unknown, it is returned unchanged.
+        """
         if any(entry.id == name for entry in self.data):
             return name
         models = (entry for entry in self.data if not entry.is_pool)
@@ -60,7 +63,7 @@ class ModelListing(Struct):
 
 @dataclass(frozen=True)
 class Model:
-    """Describes a name that a client can send, which is a pool's or a model's."""
+    """Describes a pool or a model whose name a client can send as its `model`."""
 
     name: str
     context: int | None = None
@@ -79,9 +82,10 @@ class Model:
 
     @property
     def answer_tokens(self) -> int | None:
-        """Returns the most tokens to allow an answer, or None if the context size is unknown.
+        """Returns the most tokens that a client should allow for an answer, or None if the context size is unknown.
 
-        Clients subtract this number from the context, so it is at most a quarter of the context.
+        It is at most a quarter of the context, because clients subtract it from the room that they leave for the
+        prompt.
         """
         return None if self.context is None else min(self.context // 4, LONGEST_ANSWER)
 
@@ -134,11 +138,14 @@ def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
 def choose_main(
     models: Iterable[Model], wanted: str | None, route: str, *, completes: bool = False, least_context: int = 0
 ) -> Model:
-    """Returns the client's default model, which `wanted` may name. Raises LlamasupError if no chat model will do.
+    """Returns the chat model to make the client's default. Raises LlamasupError if none will do.
 
-    The model must serve `route`. One that can reach a cloud is returned only if `wanted` names it. Among the others,
-    the first preference is for a model whose `completes` equals the argument, the second for one that is not on a CPU
-    server, and the third for one whose context is not known to be below `least_context`.
+    The model must serve `route`. If `wanted` is given, the model of that name is returned. Otherwise the choice is
+    among the models that cannot reach a cloud server, by these preferences, the strongest first:
+
+    1. The model is the default for an editor's completions if `completes` is set, and is not if `completes` is unset.
+    2. It is not on a CPU server.
+    3. Its context size is at least `least_context`, or is unknown.
     """
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
     # Only a `command` server can be known to lack a client's route, since a router is taken to serve them all.
