@@ -15,7 +15,7 @@ _SEPARATOR = re.compile(r"[,\s]")
 
 
 def allow_list_warnings(settings: Settings) -> Iterator[Problem]:
-    """Yields a warning for each such entry, with what to write instead."""
+    """Yields a warning, with advice, for each entry of `allow_hosts` or `allow_origins` that can never match."""
     config = settings.config
     lists = (("allow_hosts", config.allow_hosts, _host_advice), ("allow_origins", config.allow_origins, _origin_advice))
     for setting, entries, advice_for in lists:
@@ -55,7 +55,10 @@ def _origin_advice(entry: str) -> str | None:
 
 
 def _as_a_browser_sends(entry: str) -> str:
-    """Returns the entry with a scheme, and without a path or its scheme's default port."""
+    """Rewrites an entry of `allow_origins` in the form of a browser's Origin header.
+
+    That form has a scheme, has no path, and leaves out the port if it is the scheme's default.
+    """
     if entry == "null":  # the origin of a sandboxed page
         return entry
     scheme, separator, rest = entry.partition("://")

@@ -25,14 +25,17 @@ _MEANINGS = {
 
 
 def blank_warnings(document: Document) -> Iterator[Problem]:
-    """Yields a warning for each such setting, with what it then means."""
+    """Yields a warning for each setting in `_MEANINGS` that is written with no value, saying what the blank means."""
     for pattern, meaning in _MEANINGS.items():
         for keys in _blanks_at(document.data, pattern.split("."), []):
             yield document.warning(keys, f"has no value, so {meaning}. Give it one, or take it out.")
 
 
 def _blanks_at(data: object, pattern: list[str], keys: KeyPath) -> Iterator[KeyPath]:
-    """Yields the path of each null that `pattern` leads to from `data`, which is itself at the path `keys`."""
+    """Yields the key path of each null in `data` that matches `pattern`, a key path in which `*` matches any key.
+
+    `keys` is the path of `data` itself in the document. Each yielded path starts with it.
+    """
     if not pattern:
         if data is None:
             yield keys
@@ -43,7 +46,10 @@ def _blanks_at(data: object, pattern: list[str], keys: KeyPath) -> Iterator[KeyP
 
 
 def _children_of(data: object, *, may_be_a_list: bool) -> list[tuple[str | int, object]]:
-    """Returns the entries of a mapping or a list. Where a list belongs, a lone mapping counts as a list of one."""
+    """Returns the (key, value) pairs of a mapping, or the (index, value) pairs of a list.
+
+    If `may_be_a_list` is set, a mapping is treated as a list whose only entry is that mapping.
+    """
     if isinstance(data, list):
         return list(enumerate(data))
     if isinstance(data, dict):

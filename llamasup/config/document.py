@@ -20,7 +20,10 @@ _INDENTATION = re.compile(r"^[ \xa0]+", re.MULTILINE)
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves all scalars but null as text for the schema, so that `no`, `1.10` and `0755` stay what was typed."""
+    """Loads every YAML scalar except null as a string, and leaves its conversion to the schema.
+
+    YAML's own rules would turn `no` into false, `1.10` into 1.1, and `0755` into 493.
+    """
 
 
 _TextLoader.yaml_implicit_resolvers = {
@@ -115,7 +118,10 @@ def _as_json(node: yaml.Node) -> object:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Replaces the no-break spaces of text that was copied from a web page, except those in a quoted value."""
+    """Returns `text` with plain spaces in place of no-break spaces, except inside quoted values.
+
+    YAML that was copied from a web page often has no-break spaces.
+    """
     if _NO_BREAK_SPACE not in text:
         return text
     # Indentation is never part of a value, even where a quoted one goes on over several lines.

@@ -51,7 +51,8 @@ class Endpoint:
     def takes_pool_fields(self) -> bool:
         """Tells whether a pool's `set` and `defaults` apply to requests for this endpoint.
 
-        They apply to the chat and completion endpoints, and to those that count or render the prompt of their requests.
+        They apply to the chat and completion endpoints. They also apply to the endpoints that only count the tokens of
+        such a request's prompt, or only render that prompt.
         """
         return self.has_turns or self.path.endswith(("input_tokens", "count_tokens", "apply-template"))
 

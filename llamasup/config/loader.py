@@ -33,7 +33,7 @@ _PLAIN_WORDS = {
     "int_parsing": "expected a whole number",
     "float_parsing": "expected a number",
 }
-# What to write for "never", "always" or "no limit", for which these settings have no word.
+# These settings accept no word for "never", "always" or "no limit". Each entry says what to write instead.
 _INSTEAD_OF_A_WORD = {
     "idle_unload": "To keep idle models loaded, leave the setting out; on a standby or a command server, write 365d.",
     "spill_after": "To wait for a busy tier without end, leave the setting out.",
@@ -174,7 +174,11 @@ def _hint_for_unknown(name: str, known: list[str]) -> str:
 
 
 def _advice_for(keys: KeyPath, error: ErrorDetails) -> str | None:
-    """Returns what to write instead of a single value for a whole section, or of a word or a zero for an amount."""
+    """Returns advice for two common mistakes in the setting at the path `keys`, or None for any other `error`.
+
+    One mistake is a single value where a whole section belongs, as in `history: false`. The other is a word or a zero
+    where an amount belongs, as in `idle_unload: never`.
+    """
     value = error["input"]
     if not keys or not isinstance(value, str | int | float):
         return None

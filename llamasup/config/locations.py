@@ -45,9 +45,10 @@ def default_hub_cache() -> Path:
 
 
 def beside(folder: Path, text: str) -> Path:
-    """Resolves a path that was typed in a file in `folder`.
+    """Returns the path that `text` means in a file that lies in `folder`. A relative path starts from `folder`.
 
-    Symbolic links are not followed, because llama.cpp finds a model's shards by the link's name.
+    A leading `~` is expanded. Symbolic links are not followed, because llama.cpp finds a model's shards by the link's
+    name.
     """
     if text.partition("/")[0] == "~" and folder.is_relative_to(SYSTEM_CONFIG.parent):
         # In the system's config, `~` means the home of the service's user, so that `sudo llamasup check` sees the same

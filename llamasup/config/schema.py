@@ -77,7 +77,7 @@ def _with_home(text: str, info: ValidationInfo) -> str:
 
 
 def _as_written(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """Validates a value, but returns the original, since validation strips every string inside it."""
+    """Validates `value`, but returns it as it was, since validation strips the white space around each string in it."""
     validate(value)
     return value
 
@@ -168,7 +168,7 @@ def _seconds_or_auto(value: object) -> float | None:
 
 
 def _route(value: str) -> str:
-    """Returns the main path of the endpoint that this text names."""
+    """Returns the main path of the endpoint that `value` names by any of its paths, or raises a ValueError."""
     path = "/" + value.strip("/")
     if path not in CANONICAL_PATHS:
         raise ValueError(f"'{value}' is not a route that takes a model.{did_you_mean(path, CANONICAL_PATHS)}")
@@ -210,7 +210,8 @@ class Priority(StrEnum):
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, defer_build=True)
-    # The lists whose default allows everything, which must not be what commenting out their last entry gives.
+    # These list settings allow everything by default. Written with no value, they are empty instead, so that commenting
+    # out the last entry does not allow everything.
     _empty_if_blank: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")

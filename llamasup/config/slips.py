@@ -12,7 +12,7 @@ _COPIED_ROUTES = ("/chat/completions", "/completions", "/responses", "/messages"
 
 
 def slip_warnings(settings: Settings) -> Iterator[Problem]:
-    """Yields a warning for each such mistake, with what to write instead."""
+    """Yields a warning, with advice, for each address or request field in `settings` that looks mistyped."""
     yield from _host_slips(settings)
     yield from _url_slips(settings)
     for name, pool in settings.config.pools.items():
