@@ -116,7 +116,11 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
 
 
 def maintenance_elsewhere(fleet: Fleet, name: str) -> str | None:
-    """Says what another host has taken out of the server or target `name`, which only that host can put back."""
+    """Returns a message if a peer has put the target `name`, or models of the server `name`, in maintenance.
+
+    This host cannot end a peer's maintenance, so the message tells the admin to do so on the peer. The result is None
+    if the peer reports no such maintenance, if it is down, or if `name` is not on a peer.
+    """
     named = Target.parse(name)
     peer = fleet.peer_of.get(named.server)
     if not peer or peer.is_down:
@@ -146,7 +150,8 @@ def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None
         raise Refusal(Code.FORBIDDEN, f"{to} can reach a cloud server. Set allow_cloud: true on {pool} first.")
     diverts = others | {pool: to}
     redirects = {name: [rule.pool for rule in each.redirect] for name, each in config.pools.items()}
-    # A reload may have closed a circle elsewhere, which is no reason to refuse this divert.
+    # Only a cycle through `pool` counts. A reload may have made a cycle among other pools, which is no reason to refuse
+    # this divert.
     cycle = _cycle_through(pool, redirects | {name: [onward] for name, onward in diverts.items()})
     if cycle:
         raise Refusal(Code.BAD_REQUEST, f"That would go round in a circle: {' -> '.join(cycle)}.")

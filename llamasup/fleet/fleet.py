@@ -57,7 +57,7 @@ class Fleet:
         self.supervisors: dict[str, Supervisor] = {}  # of this host's servers
         self.peers: dict[str, Peer] = {}  # by host
         self.peer_of: dict[str, Peer] = {}  # by server
-        # This includes servers that have left the config, since they may still have calls running.
+        # `url_backends` keeps servers that have left the config, since they may still have calls running.
         self.url_backends: dict[str, UrlBackend] = {}
         self.known_models = KnownModels(config.state_dir)
         self.records = Records(config.state_dir, config.history, self.history)
@@ -83,7 +83,7 @@ class Fleet:
         await self.records.close()
 
     async def change_overrides(self, change: Callable[[Overrides], Overrides]) -> bool:
-        """Applies `change` to the current overrides, stores the result, and tells whether it differs from them.
+        """Applies `change` to the current overrides, stores the result, and returns whether anything changed.
 
         Concurrent changes run one after another. If `change` raises, or the file cannot be written, the error
         propagates and nothing changes.

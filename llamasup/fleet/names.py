@@ -29,7 +29,11 @@ def find_target(fleet: Fleet, name: str) -> Target:
 
 
 def name_on_own_port(fleet: Fleet, server: str | None, name: str) -> str:
-    """Returns the server's `default_model` if it has one and does not know `name`, and otherwise `name` as it is."""
+    """Returns the model name to use for a request that asks for `name` on the own port of `server`.
+
+    That is the server's `default_model` if one is set and the server has no model called `name`. Otherwise it is
+    `name`, as it always is on the main port, where `server` is None.
+    """
     settings = fleet.settings.own_servers.get(server or "")
     if not (server and settings and settings.default_model):
         return name
@@ -55,7 +59,10 @@ def may_use_pool(rights: Rights, pool: str) -> bool:
 
 
 def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
-    """Tells whether a client may ask for `target` by name. Being allowed a pool that contains it is not enough."""
+    """Tells whether a client with `rights` may ask for `target` directly, and not through a pool.
+
+    The right to use a pool does not include the right to ask for the pool's targets directly.
+    """
     if rights.models is None:
         return True
     for name in rights.models:
@@ -66,10 +73,11 @@ def may_use_target(fleet: Fleet, rights: Rights, target: Target) -> bool:
 
 
 def diverted_to(fleet: Fleet, pool: str, earlier_pools: Sequence[str] = ()) -> str | None:
-    """Returns the pool to which an admin has diverted `pool`, for a request that came through `earlier_pools`.
+    """Returns the pool to which an admin has diverted `pool`, or None if no divert applies.
 
-    It returns None if there is no divert, or if either of the two pools has left the config. A divert that can lead to
-    a cloud server applies only if `pool` and all of `earlier_pools` have `allow_cloud`.
+    A divert does not apply if either of its two pools has left the config. `earlier_pools` are the pools that the
+    request passed through before it reached `pool`. A divert that can lead to a cloud server applies only if `pool` and
+    all of `earlier_pools` have `allow_cloud`.
     """
     config = fleet.settings.config
     onward = fleet.overrides.diverts.get(pool)
@@ -80,7 +88,10 @@ def diverted_to(fleet: Fleet, pool: str, earlier_pools: Sequence[str] = ()) -> s
 
 
 def targets_reached_from(fleet: Fleet, name: str, rights: Rights = ANYTHING) -> list[Target]:
-    """Returns the targets of a pool, and of every pool that it can send a request with these rights on to."""
+    """Returns the targets of the pool `name`, and of every pool that its diverts and redirects can lead to.
+
+    A divert or a redirect is followed only if `rights` allows the pool that it leads to.
+    """
     pools = fleet.settings.config.pools
     reached = [name]
     for pool in reached:

@@ -1,4 +1,7 @@
-"""Compares a new config with the running one, to find changes that are valid but would stop something that serves."""
+"""Compares a new config with the running one, to find changes that are valid but unsafe to apply by a reload.
+
+Most such changes would stop a model or a server that works now.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -13,10 +16,10 @@ from llamasup.supervisor.sizing import Sizing
 def objections_to_reload(
     running: Plan, new: Plan, *, is_lent: bool = False, emptied: Collection[str] = ()
 ) -> Iterator[Problem]:
-    """Yields the problems with going from `running` to `new`. It blocks. An error among them stops the reload.
+    """Yields the problems with going from the plan `running` to `new`. An error among them stops the reload.
 
-    Checking that models fit opens the GPUs, so that check is skipped while they are lent (`is_lent`). `emptied` names
-    the servers whose last model was removed on purpose.
+    This function blocks. Checking that models fit opens the GPUs, so that check is skipped while the GPUs are lent
+    (`is_lent`). `emptied` names the servers whose last model was removed on purpose, which is then not an error.
     """
     document = new.settings.document
     for key in ("listen", "state_dir"):
@@ -52,8 +55,11 @@ def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem
 def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
     """Yields the problems of models that do not fit in memory under the `new` plan.
 
-    A model that fits under `running` gives an error. Any other gives a warning, if it is a llama.cpp model that is new
-    or that the reload affects. A server whose models cannot be sized any more, since it would be down, gives an error.
+    Such a model gives an error if it fits under `running`, since the reload would stop it. If it is new, or did not fit
+    before either, it gives a warning, but only if it is a llama.cpp model that the reload adds or affects.
+
+    The models of a server that would be down cannot be sized. That gives an error if the server is up now, and
+    otherwise a warning.
     """
     measurements = Measurements(new.settings.config.state_dir)
     before = Sizing(running.model_sets.values(), measurements)

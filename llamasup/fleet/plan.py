@@ -24,7 +24,7 @@ _WORDS_FOR_ALL = ("all", "(all)", "any", "*")
 class Plan:
     settings: Settings
     catalogs: dict[str, Catalog]  # of this host's routers
-    # These never stop the daemon's start, but an error among them stops a reload.
+    # These problems never stop the daemon's start, but an error among them stops a reload.
     problems: list[Problem] = field(default_factory=list)
     programs: dict[str, Program] = field(default_factory=dict)  # of this host's command servers
 
