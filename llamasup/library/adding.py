@@ -122,7 +122,10 @@ class _Trial:
         return self._verdict(position, context).fit is Fit.FITS
 
     def _catalog_with(self, position: int, context: int) -> Catalog:
-        """Returns the server's catalog as it would be with a preset for this quant and this context."""
+        """Returns the server's catalog as it would be with one more preset, which uses the quant at index `position`.
+
+        The preset's context size is `context`.
+        """
         section = self._section(self._quants[position].stand_in(self._folder), context)
         return read_catalog(self._settings, self._server, f"{self._text}\n{section}")
 
@@ -175,7 +178,10 @@ def _header_of(quant: Quant, folder: Path) -> Header:
 
 
 def _servers_to_try(plan: Plan, named: str | None) -> list[str]:
-    """Returns the server `named` if one is given. Otherwise returns all but the standbys, with GPU servers first."""
+    """Returns the llama.cpp servers of this host on which to try a new model, in order.
+
+    If `named` is given, that is the only one. Otherwise they are all but the standbys, with GPU servers first.
+    """
     routers = plan.settings.own_servers
     if named and named not in routers:
         raise LlamasupError(f"this host has no llama.cpp server '{named[:200]}'.{did_you_mean(named, routers)}")

@@ -1,4 +1,7 @@
-"""Finds the weights that a `command` server names. In doubt a file counts as named, since it might be deleted."""
+"""Finds the weights files that a `command` server's command or environment names.
+
+When in doubt, a file counts as named, because a file that nothing names may be deleted.
+"""
 
 import re
 import shlex
@@ -41,9 +44,10 @@ def _pieces_of(word: str) -> Iterator[str]:
 
 
 def _named_by_folder(text: str, cached: list[CachedFile]) -> Iterator[CachedFile]:
-    """Yields the files that `text` names by their repository's folder, which a container may see under another path.
+    """Yields the cached files that `text` refers to through their repository's folder, such as `models--org--repo`.
 
-    If the text has the folder but the name of none of its files, all of them count.
+    Only the folder's name is matched, since a container may see the cache under another path. If `text` also names some
+    of the repository's files, only those and their shards are yielded. Otherwise all of its files are.
     """
     for repository in {file.repository for file in cached}:
         if not re.search(rf"{re.escape(hub.repository_folder(repository))}(?![\w.-])", text):

@@ -15,7 +15,7 @@ from llamasup.supervisor.sizing import Sizing
 
 
 def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
-    """Returns the targets of this host that need each file, by the file's real path."""
+    """Maps the real path of each weights file to the targets of this host that need the file."""
     users = defaultdict(list)
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():

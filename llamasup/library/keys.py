@@ -22,10 +22,11 @@ class AddedKey(NamedTuple):
 
 @contextmanager
 def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[AddedKey]:
-    """Adds a key called `name`, and yields it.
+    """Adds a key called `name`, and yields it. The change is undone if the block raises.
 
     If the config has no `api_keys_file`, `ask` is first called with a question for the user, and must raise if the user
-    declines. A key file is then created, with a second key that has no name, and `api_keys_file` is set to that file.
+    declines. A key file is then created, and `api_keys_file` is set to it. Besides the new key, that file gets a key
+    with no name, for the admin and for other hosts.
     """
     if not KEY_NAME.fullmatch(name):
         raise LlamasupError(f"'{name[:200]}' cannot be a key's name. Use up to 64 letters, digits, '-', '_' and '.'.")
@@ -53,7 +54,10 @@ def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iter
 
 @contextmanager
 def removing_key(config_path: Path, name: str) -> Iterator[None]:
-    """Takes every key of this name out of both key files."""
+    """Removes every key called `name` from `api_keys_file` and `admin_keys_file`.
+
+    The change is undone if the block raises.
+    """
     config, _ = read_config(config_path)
     files = [_editable(path) for path in dict.fromkeys(filter(None, (config.api_keys_file, config.admin_keys_file)))]
     names = load_settings(config_path).key_names

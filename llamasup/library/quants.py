@@ -50,7 +50,8 @@ class Quant:
                 if name in shards:
                     download.fetch_header(self.reference.repository, name, path)
                 else:
-                    path.write_bytes(MAGIC)  # without it, the projector would make the trial preset unavailable
+                    # This is the projector. Without GGUF's magic bytes it would make the trial preset unavailable.
+                    path.write_bytes(MAGIC)
                 with path.open("ab") as file:
                     file.truncate(size)
         options = {"model": str(_place_in(folder, shards[0]))}
@@ -87,7 +88,11 @@ def quants_of(source: str) -> list[Quant]:
 
 
 def _source_for(repository: str, file: PurePosixPath) -> str:
-    """Returns `org/repo:QUANT` for a file on the hub, or only `org/repo` if neither it nor its folder names a quant."""
+    """Returns the `org/repo:QUANT` that selects `file` in `repository`.
+
+    The quant is read from the file's name, or else from its folder's name. If neither has one, the result is
+    `org/repo`.
+    """
     for tag in (hub.tag_of(file.name), hub.tag_of(file.parent.name)):
         if _BITS.search(tag):
             return f"{repository}:{tag}"
@@ -95,10 +100,10 @@ def _source_for(repository: str, file: PurePosixPath) -> str:
 
 
 def _place_in(folder: Path, name: str) -> Path:
-    """Returns the path of the placeholder for a file on the hub.
+    """Returns the path under `folder` for the placeholder of the file that a repository calls `name`.
 
-    Files in different folders of a repository may have the same name. Each of those folders becomes a hash, so that no
-    path from the hub leads out of `folder`.
+    Files in different folders of a repository may have the same name, so each remote folder gets a subfolder of its
+    own. The subfolder is named by a hash, so that no path from the hub can lead out of `folder`.
     """
     remote = PurePosixPath(name)
     return folder / hashlib.sha256(str(remote.parent).encode()).hexdigest()[:16] / remote.name

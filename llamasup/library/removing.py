@@ -21,7 +21,7 @@ from llamasup.llama.ini import parse_ini
 class Weights:
     doomed: list[CachedFile]
     kept: dict[str, str]  # the reason why each file must stay, by its path
-    freed_bytes: int = 0  # without the files of which only a link is deleted
+    freed_bytes: int = 0  # does not count a file if only a link to it is deleted
     note: str | None = None  # how to free the bytes that stay in the cache's shared store
 
     @property
@@ -103,7 +103,10 @@ def check_can_delete(weights: Weights) -> None:
 
 
 def delete(weights: Weights, hub_cache: Path) -> None:
-    """Deletes the files, the folders that this leaves empty, and a repository of which only `refs/main` is left."""
+    """Deletes the files in `weights.doomed`, and the folders of the cache that this leaves empty.
+
+    A repository's whole folder is deleted if nothing but `refs/main` is left in it.
+    """
     for file in weights.doomed:
         for path in (file.link, file.blob):
             path.unlink(missing_ok=True)
@@ -123,9 +126,10 @@ def _size_of(files: Iterable[CachedFile]) -> int:
 
 
 def _note_on_shared_store(doomed: list[CachedFile], hub_cache: Path) -> str | None:
-    """Says how to free the files' bytes that are in the cache's shared store, or returns None if none are there.
+    """Returns advice on freeing the space that deleting `doomed` will not free, or None if there is no such space.
 
-    Only Hugging Face's library can delete them safely, since a download may link to them at any time.
+    A file's bytes may lie in a store that all repositories of the cache share. Only Hugging Face's library can delete
+    from that store safely, since a download may link to its content at any time.
     """
     shared_bytes = _size_of(file for file in doomed if hub.is_in_shared_store(file.blob.resolve(), hub_cache))
     if not shared_bytes:

@@ -51,9 +51,10 @@ class UserFile:
         return (self._mark + "".join(kept)).encode(self._codec)
 
     def with_old_line(self, problem: Problem, removed: Collection[int] = ()) -> Problem:
-        """Returns a problem of the changed file with the number that its line has in the file as it was read.
+        """Takes a problem that was found after this file was changed, and returns it with its line number from before.
 
-        `removed` holds the lines that the change took out. A problem in appended text gets no number.
+        `removed` holds the numbers of the lines that the change took out. A problem in appended text gets no line
+        number, and a problem in another file is returned unchanged.
         """
         if not problem.line or problem.file.resolve() != self.path.resolve():
             return problem
