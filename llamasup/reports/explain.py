@@ -73,9 +73,10 @@ class Explainer:
         self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
     async def ask_peers_for_ceilings(self) -> None:
-        """Asks the peers for the rate ceilings of their targets on the route, and stores the ceilings for `view`.
+        """Asks the peers how many calls a minute their targets on the route can take, and stores that for `view`.
 
-        This host cannot compute them, because the latency that it measures includes the time in the peer's queue.
+        This host cannot compute those ceilings itself, because the latency that it measures includes the time in the
+        peer's queue.
         """
         await asyncio.gather(*map(self._ask_for_ceiling, self._targets))
 
@@ -197,7 +198,7 @@ class Explainer:
         return [finding for finding in findings if finding]
 
     def _events(self) -> list[EventView]:
-        """Returns the latest events about the name, its targets, their servers and their hosts."""
+        """Returns the latest events about the explained pool or model, its targets, and their servers and hosts."""
         fleet = self._fleet
         subjects = {self._name}
         for target in self._targets:
@@ -223,10 +224,10 @@ class Explainer:
 
 
 def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
-    """Returns the route, and the refusal that a client would get, if any.
+    """Returns the route of `call`, and the refusal that a client would get instead of that route, or None.
 
-    A refusal is returned only for a target that a pool lists, such as a cloud target, which clients may not ask for
-    directly. The route then has only that target. For any other name, the refusal is raised.
+    A target that a pool lists can be explained even if clients may not ask for it directly, as with a cloud target. The
+    result is then a route to that target alone, together with the refusal. A refusal for any other name is raised.
     """
     try:
         return find_route(fleet, call), None
@@ -238,9 +239,10 @@ def _route_or_refusal(fleet: Fleet, call: Call) -> tuple[Route, Refusal | None]:
 
 
 def _endpoint_to_preview(fleet: Fleet, route: Route) -> Endpoint:
-    """Returns the chat endpoint if one of the route's targets lists it, and otherwise the first one that is listed.
+    """Returns the endpoint to assume for the imaginary request that is explained.
 
-    A `url` server lists no endpoints, so it has no say. If no target lists any, the result is the chat endpoint.
+    That is the chat endpoint, unless the route's targets list endpoints and chat is not among them. Then it is the
+    first endpoint that they list. A `url` server lists no endpoints, so it does not affect the choice.
     """
     listed: list[Endpoint] = []
     for target in route.targets:

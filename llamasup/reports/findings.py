@@ -49,7 +49,11 @@ def lacks_routes(target: Target, paths: Sequence[str]) -> Finding | None:
 
 
 def unknown_to_its_host(target: Target, host: str, listed: Collection[str]) -> Finding | None:
-    """Returns a finding if another host lists its server's models and aliases, and the target is not among them."""
+    """Returns a finding if the peer `host` does not have the model of `target`, and otherwise None.
+
+    `listed` holds the model names and aliases that the peer reports for the target's server. If it is empty, nothing is
+    known, and there is no finding.
+    """
     if not listed or target.model in listed:
         return None
     text = f"{host} has no model {target}, and will refuse its requests.{did_you_mean(target.model, listed)}"
@@ -61,8 +65,9 @@ def capped(
 ) -> Finding | None:
     """Returns a finding if the rate ceiling that `targets` share limits the pool's throughput, and otherwise None.
 
-    `swaps` says that the targets' server swaps models. A target there may be full merely because another model is
-    loaded, so it is reported only if its traffic is also near the ceiling.
+    `name` is the server or target that has the ceiling. `swaps` says that the targets' server swaps models. On such a
+    server a target may be full merely because another model is loaded, so there is a finding only if the targets'
+    traffic is also near the ceiling.
     """
     full = traffic.found_full(targets)
     share = traffic.share_of(targets) or 0

@@ -6,9 +6,10 @@ from llamasup.fleet.fleet import Fleet
 
 
 def assumed_kind(fleet: Fleet, target: Target) -> ModelKind:
-    """Returns the kind that the target's server gives, or else guesses it from the `default_for` of its pools.
+    """Returns the kind of the target's model, such as chat or embedding.
 
-    The default guess is chat.
+    If the target's server does not report a kind, it is guessed from the `default_for` of the pools that list the
+    target. If those give no hint either, the result is chat.
     """
     known = fleet.backends[target.server].kind_of(target)
     if known:

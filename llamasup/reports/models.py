@@ -105,7 +105,10 @@ class ModelList:
         return [*(self._pool(name, by_target) for name in self._fleet.settings.config.pools), *models]
 
     def find(self, name: str) -> Entry:
-        """Returns the entry whose id is `name`, or else the model with that alias or target, or raises a Refusal."""
+        """Returns the entry that `name` refers to, or raises a Refusal.
+
+        An entry's id is matched first. Failing that, `name` may be an alias, or a model's `server/model`.
+        """
         entries = self.entries()
         for entry in entries:
             if entry.id == name:

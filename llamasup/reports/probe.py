@@ -30,7 +30,9 @@ MAX_ANSWER_BYTES = 16 * MIB
 KEPT_ERROR_CHARACTERS = 300
 
 _LOOK_SECONDS = 0.1
-_PEER_SIZING_SECONDS = 60  # a peer does not say when it sizes a model, and may instead have lost the request
+# For this long, a peer's silence about an unloaded model is put down to the peer sizing the model, which it does not
+# report. The time is limited because the peer may instead have lost the request.
+_PEER_SIZING_SECONDS = 60
 _ASK_ABOUT_SLEEP_SECONDS = 1  # a shorter silence is usual, and asking would disturb a measurement
 _OUTCOME_OF_DIAGNOSIS: dict[Diagnosis | None, ProbeOutcome] = {
     Diagnosis.BAD_KEY: ProbeOutcome.BAD_KEY,
@@ -110,10 +112,10 @@ class Probe:
         return self._sample(silence or self._judge(serving))
 
     async def _watch(self, serving: asyncio.Task[Reply]) -> _Result | None:
-        """Waits for `serving` to end, and returns None.
+        """Waits for the request's task, `serving`, to end or to time out. Returns None if it has ended.
 
-        If the request waits or stays silent for longer than the question's timeout, a `BUSY` or `DEAD_AIR` result is
-        returned instead, and `serving` is left running.
+        If the request waits for its turn for longer than the probe's timeout, a `BUSY` result is returned. If the
+        target stays silent for that long, a `DEAD_AIR` result is returned. In both cases `serving` is left running.
         """
         answer = self._answer
         patience = self._question.timeout
@@ -132,7 +134,8 @@ class Probe:
                 answer.heard_at = now
                 last_stage = stage
                 may_be_waking = True
-            # Waking is a load too. A model with a request does not go to sleep, so one "no" holds for the whole stage.
+            # Waking from sleep counts as a load too. A model does not go to sleep while it has a request, so once it is
+            # found awake, it is not asked again in this stage.
             if may_be_waking and not why_waiting and now - answer.heard_at > min(patience, _ASK_ABOUT_SLEEP_SECONDS):
                 may_be_waking = await self._is_asleep()
                 if may_be_waking:
@@ -210,9 +213,10 @@ class Probe:
         return _Result(ProbeOutcome.RATE_LIMITED if Why.RATE_LIMITED in codes else ProbeOutcome.DOWN, text)
 
     def _has_no_good_key(self) -> bool:
-        """Tells whether the probe's target has no working API key left. It is False for a target in maintenance.
+        """Tells whether the probe's target has no working API key left. The result is False if it is in maintenance.
 
-        That target is the last one tried or, if none was tried, the one that the probe named directly.
+        The probe's target is the last one that was tried. If none was tried, it is the one that the probe named
+        directly.
         """
         named = None if self._trace.pool else next(iter(self._picker.skipped), None)
         target = self._trace.target or named

@@ -16,7 +16,11 @@ from llamasup.reports.probe_effects import effects_of
 
 
 class ProbePicker:
-    """Picks a probe's targets, skipping any that is not in `agreed` or that now has effects beyond the agreed ones."""
+    """Picks the target for a probe's request, within what the user has agreed to.
+
+    `agreed` maps each target that may be probed to the side effects that are allowed for it. A target is skipped if it
+    is not in `agreed`, or if probing it now would have any other side effect.
+    """
 
     def __init__(self, fleet: Fleet, picker: Picker, agreed: Mapping[str, frozenset[Effect]]) -> None:
         self.skipped: Mapping[Target, Reason] = {}  # the targets that the last pick skipped, and why

@@ -143,15 +143,16 @@ async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_
 
 
 def _may_have_gone_elsewhere(trace: Trace) -> bool:
-    """Tells whether a peer forwarded the request, and it ended here without success."""
+    """Tells whether the request came from a peer and failed here, so that the peer may have tried another target."""
     return trace.origin is Origin.PEER and trace.outcome not in (Outcome.RUNNING, Outcome.OK)
 
 
 def _fullest_of(accounts: list[RequestExplanation]) -> RequestExplanation:
-    """Returns the account that says most about a request, of those that several hosts have given.
+    """Returns the most complete of `accounts`, which are the explanations that several hosts give of one request.
 
-    That is the account of the host that the client asked, with what the host of its last target knows. Without it, an
-    account of success goes before the others.
+    The first choice is the account of the host that the client asked. If that host forwarded its last attempt to a
+    peer, the peer's details are added to it. If that host gave no account, the result is one that reports success, or
+    else the first.
     """
     forwarded = [each for each in accounts if each.origin == Origin.PEER]
     original = next((each for each in accounts if each.origin != Origin.PEER), None)
@@ -184,9 +185,10 @@ def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
 
 
 def _add_what_the_peer_knows(ours: RequestExplanation, peer_name: str, theirs: object) -> None:
-    """Adds to `ours` how long the request waited on the peer, what it reused there, and its cuts there.
+    """Adds to `ours`, the explanation of a forwarded request, the details from `theirs`, the peer's answer about it.
 
-    If `theirs`, the peer's answer, is not an explanation of a request, only the peer's name is added.
+    The details are how long the request waited on the peer, how much of its prompt was reused, and where its stream was
+    cut and continued. If `theirs` is not an explanation of a request, only `peer_name` is added.
     """
     if not isinstance(theirs, RequestExplanation):
         ours.peer = PeerWaitsView(host=peer_name)

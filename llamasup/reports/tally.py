@@ -22,7 +22,10 @@ _COUNTED_TOPICS = (Topic.MODEL, Topic.FAILOVER, Topic.BREAKER)
 
 @dataclass(slots=True)
 class Series:
-    """Holds the metrics of one set of labels. Plain numbers are much faster to update than Prometheus counters."""
+    """Holds the metrics of one set of labels.
+
+    The counts are plain numbers, because those are much faster to update than Prometheus counters.
+    """
 
     labels: tuple[str, ...]
     queue: Histogram
