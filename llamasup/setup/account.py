@@ -33,7 +33,10 @@ def find_account(name: str) -> Account:
 
 
 def own_account() -> Account:
-    """Returns this process's account. The name is not looked up, since in a container the user id may have none."""
+    """Returns this process's account.
+
+    The name comes from $USER and not from the user database, which in a container may have no entry for the user id.
+    """
     return Account(os.environ.get("USER", str(os.getuid())), os.getuid(), os.getgid(), Path.home())
 
 
@@ -45,7 +48,10 @@ def owner_of(path: Path) -> str | None:
 
 
 def gpu_groups() -> dict[str, int]:
-    """Returns the ids of the GPU groups that exist. systemd refuses to start a unit that names a missing one."""
+    """Maps the name of each group in `GPU_GROUPS` that exists on this machine to its id.
+
+    Missing groups are left out, because systemd refuses to start a unit that names one.
+    """
     return {group.gr_name: group.gr_gid for group in grp.getgrall() if group.gr_name in GPU_GROUPS}
 
 
@@ -53,8 +59,10 @@ def gpu_groups() -> dict[str, int]:
 def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
     """Runs the block as `account`, with the service's groups and environment plus the variables named in `passed`.
 
-    This keeps root from running a user's programs, and from creating root-owned files among that user's. Only the saved
-    user and group ids remain root's, for switching back, and a program started in the block does not inherit them.
+    This keeps root from running a user's programs, and from leaving root-owned files in that user's folders. Only the
+    saved user and group ids remain root's, so that the process can switch back. A program that is started in the block
+    does not inherit those ids.
+
     If the process already has the user id and home folder of `account`, the block runs with nothing changed.
     """
     if account.uid == os.getuid() and account.home == Path.home():

@@ -68,10 +68,10 @@ def find_or_fetch(named: str | None, account: Account, prefix: Path, changes: Ch
 
 
 def fetch_again(program: str, account: Account, prefix: Path, changes: Changes) -> bool:
-    """Fetches the llama-server at `program` if it is missing and its path is that of a build that llamasup fetches.
+    """Fetches a missing llama-server again, if its path, `program`, is one where llamasup puts a build that it fetches.
 
-    Returns whether a fetch was needed. A build is missing when the config was kept after an uninstall, or was copied
-    from another host.
+    Returns whether a fetch was needed. The config can name a missing build if the config was kept after an uninstall,
+    or was copied from another host.
     """
     if Path(program).exists():
         return False
@@ -122,9 +122,11 @@ def _fetch_release(variant: str, tag: str | None, why: str, account: Account, pr
 
 
 def _check_release_works(binary: Path, *, needs_cuda: bool) -> None:
-    """Raises if a release cannot load a model, or if `needs_cuda` is set and it finds no CUDA device.
+    """Raises LlamasupError if `binary`, from one of llama.cpp's own releases, does not work on this machine.
 
-    Releases are built on Ubuntu. Where a library or a driver is too old, their back ends fail to load without an error.
+    It must be able to load a model and, if `needs_cuda` is set, must find a CUDA device. Starting it is not enough of a
+    test: releases are built on Ubuntu, and where a library or a driver is too old, their back ends silently fail to
+    load.
     """
     build = find_build(str(binary), clean_environment())
     if not build.can_load_a_model():

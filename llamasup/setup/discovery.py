@@ -16,9 +16,9 @@ _DEFAULT_PORTS = (8080, 9931)  # llama-server's default port in build 9222, and 
 def units_to_take_over(scopes: Sequence[Scope], note: Callable[[str], None]) -> list[Unit]:
     """Returns the units that are named in `USUAL_NAMES`, and the other llama.cpp units whose command can be read.
 
-    A unit of another name that is neither enabled nor running is skipped if a package installed it, or if some other
-    llama.cpp unit is in use, which suggests that it is a leftover. `note` is called with the reason for each skipped
-    unit.
+    A unit is *in use* if it is enabled or running. One that has an unusual name and is not in use is skipped in two
+    cases: a package installed it, or another llama.cpp unit is in use, so that this one is probably a leftover. `note`
+    is called with the reason for each skipped unit.
     """
     usual = find_units((), scopes)
     others = _of_other_names(scopes, usual)

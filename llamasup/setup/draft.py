@@ -76,7 +76,7 @@ class Draft:
 
 
 def single_host_files(draft: Draft) -> tuple[str, dict[str, str]]:
-    """Returns the text of the YAML file, and that of each preset file by its name."""
+    """Returns the text of the YAML file, and a mapping from each preset file's name to its text."""
     lines = [_HEAD, *(_line(key, value) for key, value in draft.settings().items()), "", "servers:"]
     for server in draft.servers:
         lines.append(_commented(f"  {server.name}:", server.remark))

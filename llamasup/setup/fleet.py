@@ -11,9 +11,10 @@ _FILE = SHIPPED_PRESETS / "fleet.yaml"
 
 
 def fleet_files(draft: Draft, home: Path, hostname: str) -> tuple[str, dict[str, str], list[str]]:
-    """Returns the text of the YAML file, that of each preset file by its name, and notes for the admin.
+    """Returns the text of the YAML file, a mapping from each preset file's name to its text, and notes for the admin.
 
-    A server that was taken over replaces the shipped server of this host that has the same device.
+    The files are those of the shipped two-host example. Each server in `draft` replaces the example's server that is on
+    this host and has the same device. If the example has no such server, the draft's is left out, with a note.
     """
     config, _ = read_config(_FILE)
     host = this_host(config, hostname)

@@ -29,7 +29,7 @@ _FETCHES_A_MODEL = re.compile(
 
 @dataclass(frozen=True)
 class Scope:
-    """Holds one service manager's unit folders, in the order in which it searches them."""
+    """Holds one systemd manager, the system's or a user's, and the folders that it searches for units, in order."""
 
     manager: systemctl.Manager
     folders: tuple[Path, ...]
@@ -160,7 +160,10 @@ def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
 
 
 def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
-    """Returns the variables that a unit sets. `EnvironmentFile=` overrides `Environment=`, in either order."""
+    """Returns the variables that a unit sets.
+
+    As in systemd, `EnvironmentFile=` overrides `Environment=`, whichever of the two comes first in the unit.
+    """
     environment: dict[str, str] = {}
     for setting in settings.get("Environment", []):
         environment |= dict(word.split("=", 1) for word in setting.words(specifiers) if "=" in word)

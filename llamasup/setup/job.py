@@ -119,7 +119,11 @@ class Job:
         return self._replaced_units(scopes)
 
     def _replaced_units(self, scopes: list[handmade.Scope]) -> list[handmade.Unit]:
-        """Returns the old units that the config replaces: those with a usual name, or on one of its servers' ports."""
+        """Returns the hand-made units that llamasup replaces.
+
+        These are the units with one of the usual names, and the llama.cpp units on a port that a server in the config
+        uses.
+        """
         ports = set()
         with suppress(LlamasupError):
             servers = read_config(self.layout.config)[0].servers.values()

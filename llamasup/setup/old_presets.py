@@ -16,8 +16,8 @@ _DRAFTS_IN_A_FOLDER = ("mtp-", "dspark-", "dflash-")  # the prefixes by which ll
 def absolute(option: Option, value: str, folder: Path) -> str:
     """Returns an option's value with its relative paths made absolute, starting from `folder`.
 
-    This is needed because llama.cpp resolves a relative path from its working folder, while llamasup resolves it from
-    the folder of the file that holds it.
+    A relative path would change its meaning in a takeover. llama.cpp resolves it from the process's working folder,
+    while llamasup resolves it from the folder of the file in which the path is written.
     """
     if not is_path(option) or not value or value.startswith(("/", "~", '"', "'")):
         return value
@@ -25,9 +25,10 @@ def absolute(option: Option, value: str, folder: Path) -> str:
 
 
 def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
-    """Returns the text of llamasup's copy of a preset file, with absolute paths and without reserved options.
+    """Returns the text for llamasup's copy of the preset file `file`, whose content is `text`.
 
-    Relative paths are resolved from `folder`. The original file is not changed, so that its owner can return to it.
+    In the copy, relative paths are made absolute from `folder`, and the options that llamasup reserves for itself are
+    left out. The original file is not changed, so that the admin can go back to the old setup.
     """
     lines = text.rstrip("\n").split("\n")
     for section in parse_ini(file, text).sections.values():
@@ -42,10 +43,11 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
 
 
 def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
-    """Returns `presets` with sections added for the models in a router's `cache` and `models_dir`.
+    """Returns the text `presets` with sections added for the models in a router's `cache` and `models_dir`.
 
-    A plain llama.cpp router serves those models without a preset, and a section named after one of them need not name
-    any weights. llamasup needs every section to name its weights, so the options that do so are added there too.
+    A plain llama.cpp router serves those models even without a preset. It also finds the weights for a section that is
+    named after one of them. llamasup needs every section to name its weights, so such a section gets the options that
+    name them.
     """
     sections = parse_ini(Path(), presets).sections
     references = [reference for name in sections if (reference := hub.parse_reference(name))]
@@ -68,7 +70,7 @@ def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: 
 
 
 def _in_models_dir(models_dir: Path, table: OptionTable) -> dict[str, dict[str, str]]:
-    """Returns the options of each model, by the name that the router gives it."""
+    """Maps the name that a router gives each model in `models_dir` to the preset options for that model's files."""
     models = {}
     for found in survey.in_folder(models_dir, depth=2):
         folder = found.files[0].parent
@@ -80,13 +82,16 @@ def _in_models_dir(models_dir: Path, table: OptionTable) -> dict[str, dict[str, 
 
 
 def _companions_in(folder: Path, table: OptionTable) -> dict[str, str]:
-    """Returns the options for the projector and the draft that the router takes from a model's own folder."""
+    """Returns the preset options for the multimodal projector and the draft model in `folder`, if it has any.
+
+    A router uses those files by itself when they lie in a model's own folder.
+    """
     options = {}
     projectors = sorted(folder.glob("*mmproj*.gguf"))
     if projectors:
         options["mmproj"] = str(projectors[0])
     drafts = sorted(file for file in folder.glob("*.gguf") if file.name.startswith(_DRAFTS_IN_A_FOLDER))
-    # Build 9222 takes no draft from a folder. It is told apart by a kind of draft that it does not know.
+    # Build 9222 takes no draft from a folder. It is recognised by not offering `draft-dspark` as a `spec-type`.
     if drafts and "spec-type" in table and "draft-dspark" in table["spec-type"].hint:
         options[table.canonical("model-draft")] = str(drafts[0])
     return options

@@ -49,9 +49,10 @@ class Installation:
     _has_restarted: bool = False
 
     def check(self) -> None:
-        """Raises LlamasupError if a unit or command that is not ours is in the way, or a switch cannot reach systemd.
+        """Raises LlamasupError if the install cannot go ahead.
 
-        It changes nothing, so it can run before anything is fetched or written.
+        That is so if a unit or a command that llamasup did not install is in the way, or if --switch was given and
+        systemd cannot be reached. This changes nothing, so it can run before anything is fetched or written.
         """
         layout = self.layout
         is_installed(layout)
@@ -122,11 +123,11 @@ class Installation:
         return [name for name, text in files.items() if self.changes.write(layout.units / name, text)]
 
     def _enable(self, *, is_new: bool) -> None:
-        """Reloads systemd, and enables the service on a switch or a first install.
+        """Reloads systemd, and enables the service on a switch from the old units, or on a first install (`is_new`).
 
-        A switch first disables and stops the old units. Without a switch, an upgrade does not change whether the
-        service is enabled, and a first install leaves it disabled if old units are in use, since both would start at
-        the next boot.
+        A switch first disables and stops the old units. Without a switch, a first install leaves the service disabled
+        if old units are in use, since they and llamasup would both start at the next boot. An upgrade without a switch
+        does not change whether the service is enabled.
         """
         manager = self.layout.manager
         old_in_use = switching.in_use(self.old_units)
@@ -139,8 +140,8 @@ class Installation:
     def _restart(self, *, afresh: bool) -> None:
         """Restarts the service.
 
-        The socket unit stays up, so new connections wait and are not refused. If `afresh` is set, the socket unit is
-        stopped too.
+        Normally the socket unit stays up, so that new connections wait and are not refused. If `afresh` is set, the
+        socket unit is stopped first, together with the service.
         """
         manager = self.layout.manager
         began = time.time()

@@ -28,10 +28,11 @@ class Candidate:
 def starting_servers(
     gpus: Sequence[Device], ram_bytes: int, candidates: Sequence[Candidate], example: str
 ) -> list[ServerDraft]:
-    """Returns the first servers for this hardware, with a preset for each candidate.
+    """Returns the first servers for this hardware, with a preset for each model in `candidates`.
 
     `example` is the text of the shipped preset file. Each server's presets start with the example's `[*]` section. The
-    main server, which is the GPU's if there is one, gets the whole example if it has no usable model.
+    main server is the GPU server, or the CPU server on a machine with no GPU. If the main server has no usable model,
+    its presets start with the whole example instead.
     """
     gpus = [gpu for gpu in gpus if gpu.is_default]
     usable_vram = sum(gpu.total_bytes for gpu in gpus) - DEFAULT_VRAM_RESERVE

@@ -33,7 +33,8 @@ _CACHE_VARIABLES = {
     "HOME": ".cache/huggingface/hub",
 }
 _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
-_LISTS = frozenset({"alias", "api-key"})  # llama.cpp adds up the values of a repeated one, and of its variable
+# For these options, llama.cpp collects all the values: from each use of the option, and from its environment variable.
+_LISTS = frozenset({"alias", "api-key"})
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
 _NOT_TO_WAIT = "To have them go on, give that server `priority: interactive`."
 _OLD_PORT = 8080  # used if a build's --help gives no default port
@@ -53,7 +54,11 @@ class SortedOptions:
     key_files: list[Path] = field(default_factory=list)
 
     def add_ours(self, name: str, value: str) -> None:
-        """Records an option that llamasup handles. A later value replaces an earlier one, except in names and keys."""
+        """Records an option that llamasup handles itself.
+
+        If the option is repeated, the later value replaces the earlier one. Aliases, API keys and key files add up
+        instead.
+        """
         if name == "api-key-file":
             self.key_files += [Path(value)] if value else []
         elif name in _LISTS and name in self.ours:
@@ -108,10 +113,10 @@ class _Router:
 
 
 def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
-    """Returns a draft config with one server for each launch. The keys of `launches` are unit names.
+    """Returns a draft config with one server for each entry of `launches`, which maps a unit's name to what it runs.
 
-    `default_hub` becomes the `hub_cache` if the units' caches do not lead to one. `note` is called with each message
-    for the admin.
+    The draft's `hub_cache` is the Hugging Face cache that holds the units' weights, or `default_hub` if none is found.
+    `note` is called with each message for the admin.
     """
     routers = [_read_router(unit, launch) for unit, launch in launches.items()]
     addresses = [router.address for router in routers]
@@ -265,7 +270,10 @@ def _find_hub_cache(caches: Sequence[Path]) -> Path | None:
 
 
 def _cache_that_holds(real_path: Path) -> Path | None:
-    """Returns the cache that has this file in a repository's folder or in its shared store, or else None."""
+    """Returns the Hugging Face cache that holds the file at `real_path`, or None if the file is in no cache.
+
+    The file may lie in a repository's folder, or in the store that the cache's repositories share.
+    """
     for folder in real_path.parents:
         if folder.name.startswith("models--"):
             return folder.parent

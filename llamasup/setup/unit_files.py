@@ -49,7 +49,7 @@ def unit_files(layout: Layout, machine: Machine) -> dict[str, str]:
     # The command runs through env, because systemd refuses a program whose path contains quotes.
     if str(machine.command) != _SHIPPED_COMMAND:
         service = service.replace(_SHIPPED_COMMAND, command_line("/usr/bin/env", machine.command))
-    # After the drain, the conversations are saved and then indexed, and each of those steps has that limit.
+    # After the drain, the conversations are saved and then indexed. Each of those two steps may take `saving_seconds`.
     stop = f"TimeoutStopSec={machine.drain_seconds + 2 * machine.saving_seconds + _STOP_MARGIN_SECONDS:.0f}s"
     listen = ["[Socket]", "ListenStream=", *(f"ListenStream={address}" for address in machine.addresses)]
     files = {SERVICE: service, SOCKET: _shipped(SOCKET), ADDRESSES: _drop_in(listen)}
