@@ -40,8 +40,8 @@ from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
 from llamasup.supervisor._vacating import Vacating
-from llamasup.supervisor._views import target_of
 from llamasup.supervisor.host import Host, Occupant
+from llamasup.supervisor.schedule import target_of
 from llamasup.supervisor.sizer import KeptModel
 from llamasup.system.tasks import Tasks, keep_running, log_bugs
 

@@ -3,12 +3,14 @@
 import asyncio
 import time
 
+from llamasup.config.target import Target
 from llamasup.engine import Engine
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase, Server
 from llamasup.supervisor._claims import Claims
 from llamasup.supervisor._guard import Guard
 from llamasup.supervisor.host import Host
+from llamasup.supervisor.schedule import target_of
 from llamasup.system.tasks import Tasks
 
 _RESTING = "its GPU is lent"
@@ -42,7 +44,7 @@ class Vacating:
         residents = scheduler.residents_of(self._server)
         present = [resident.model for resident in residents if resident.phase is not Phase.UNLOADING]
         expected = [model for model in self._server.comes_back if scheduler.seat_of(model).server is self._server]
-        return list(dict.fromkeys([*present, *expected]))
+        return [str(target_of(key)) for key in dict.fromkeys([*present, *expected])]
 
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
         scheduler = self._schedule.scheduler
@@ -56,7 +58,7 @@ class Vacating:
             self._vacating = None
             self._level_bytes = 0
             self._engine.rest(None)
-            self._server.comes_back = list(was_loaded)
+            self._server.comes_back = [self._schedule.key_of(Target.parse(target)) for target in was_loaded]
         self._schedule.apply(scheduler.on_closed(self._server, reason, time.monotonic()))
 
     async def wait_until_vacated(self) -> bool:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.engine import Instance, ModelSpec
 from llamasup.errors import Code
@@ -13,6 +12,7 @@ from llamasup.policy.swap_state import Phase, Resident
 from llamasup.policy.vram import Fit, Verdict, has_spilled
 from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
 from llamasup.supervisor._readings import MemoryUse
+from llamasup.supervisor.schedule import target_of
 from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Usage
 
@@ -77,7 +77,7 @@ def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Residen
     by_target: Counter[str] = Counter()
     for key, part_bytes in parts:
         if part_bytes:
-            by_target[target_of(key)] += part_bytes
+            by_target[str(target_of(key))] += part_bytes
     total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())
     return MemoryView(
         device=sizer.memory.description,
@@ -89,16 +89,6 @@ def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Residen
         suspended=bool(use and use.reading.suspended),
         by_target=dict(by_target),
     )
-
-
-def target_of(key: str) -> str:
-    """Returns the `server/model` that the scheduler's `key` for a model stands for.
-
-    The two are the same, except that `Schedule.join` adds apostrophes to the name of a server that replaces another of
-    the same name.
-    """
-    server, model = Target.parse(key)
-    return str(Target(server.rstrip("'"), model))
 
 
 def _read_parts(use: MemoryUse) -> Iterator[tuple[str, int]]:

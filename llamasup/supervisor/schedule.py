@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from llamasup.config.target import Target
 from llamasup.policy.swap_state import Action, Count, Grant, PutBack, Refuse, SwapRules
 from llamasup.policy.swaps import Scheduler
 from llamasup.system.tasks import Alarm, exit_for_restart
+
+_NAMESAKE_MARK = "'"
 
 
 class ActionRunner(Protocol):
@@ -32,12 +35,17 @@ class Schedule:
         That is `name`, with an apostrophe added if an earlier server of the same name is still draining.
         """
         while name in self._runners:
-            name += "'"
+            name += _NAMESAKE_MARK
         self._runners[name] = runner
         return name
 
     def leave(self, name: str) -> None:
         del self._runners[name]
+
+    def key_of(self, target: Target) -> str:
+        """Returns the scheduler's key for `target`. Of two servers with the same name, it uses the newer one."""
+        namesakes = [name for name in self._runners if name.rstrip(_NAMESAKE_MARK) == target.server]
+        return str(Target(namesakes[-1], target.model)) if namesakes else str(target)
 
     def apply(self, actions: list[Action]) -> None:
         try:
@@ -50,3 +58,12 @@ class Schedule:
             self._on_change()
         except Exception:  # the scheduler would wait for ever for the outcome of a lost action
             exit_for_restart("carrying out the schedule")
+
+
+def target_of(key: str) -> Target:
+    """Returns the target that the scheduler's `key` for a model stands for. Only targets may be shown or stored.
+
+    The two read the same, unless `Schedule.join` has added apostrophes to the server's name.
+    """
+    server, model = Target.parse(key)
+    return Target(server.rstrip(_NAMESAKE_MARK), model)

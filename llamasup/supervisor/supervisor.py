@@ -32,6 +32,7 @@ from llamasup.supervisor._views import add_process, add_turn, memory_view, state
 from llamasup.supervisor._visit import Visit
 from llamasup.supervisor.host import Host
 from llamasup.supervisor.lease import Lease, WasPutBack
+from llamasup.supervisor.schedule import target_of
 
 
 class TimeSpent(NamedTuple):
@@ -278,7 +279,7 @@ class Supervisor:
 
     def in_the_way_of(self, name: str) -> list[Target]:
         """Returns the models that loading `name` may evict, on any server of the host."""
-        return list(map(Target.parse, self._scheduler.in_the_way_of(self._controller.key(name), time.monotonic())))
+        return list(map(target_of, self._scheduler.in_the_way_of(self._controller.key(name), time.monotonic())))
 
     def why_held(self) -> Reason | None:
         """Says why this server's background work is held, or returns None if it is not."""

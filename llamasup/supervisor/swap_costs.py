@@ -9,6 +9,7 @@ import msgspec
 
 from llamasup.errors import LlamasupError
 from llamasup.policy.timings import KEPT_SWAPS, Timings
+from llamasup.supervisor.schedule import target_of
 from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,8 @@ class SwapCosts:
 
     async def record(self, timings: Timings) -> None:
         """Stores the load and unload times. If the write fails, they are still used until the daemon stops."""
-        entries = {name: _Entry(timing.loads, timing.unloads) for name, timing in timings.of.items() if timing.loads}
+        timed = {str(target_of(key)): timing for key, timing in timings.of.items() if timing.loads}
+        entries = {name: _Entry(timing.loads, timing.unloads) for name, timing in timed.items()}
         others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
         self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
         async with self._writing:

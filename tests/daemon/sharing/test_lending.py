@@ -229,3 +229,16 @@ def test_a_second_loan_right_after_the_first_still_brings_the_model_back(start):
     for action in ("lend", "reclaim", "lend", "reclaim"):
         daemon.admin(action).raise_for_status()
     eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")
+
+
+def test_a_server_that_replaced_a_draining_namesake_keeps_its_name_in_what_is_stored(start):
+    daemon = start(servers={"x": cpu(presets("m"))})
+    with daemon.stream("m"):
+        daemon.reload(servers={"x": program(device="gpu", require_gpu=False, memory="10MiB")})
+        daemon.admin("load", model="x/m").raise_for_status()
+    eventually(lambda: "x/m: unloaded" in daemon.log)
+    daemon.admin("lend").raise_for_status()
+    assert json.loads((daemon.state / "loan.json").read_text())["was_loaded"] == ["x/m"]
+    assert list(json.loads((daemon.state / "swap_costs.json").read_text())["models"]) == ["x/m"]
+    daemon.admin("reclaim").raise_for_status()
+    eventually(lambda: daemon.model("x/m")["state"] == "loaded")
