@@ -56,28 +56,29 @@ class Session:
     manual_until: float = -inf
     _has_work: bool = False
     _held_since: float = inf
-    _holders: Counter[str] = field(default_factory=Counter)
+    _holders: Counter[tuple[str, str]] = field(default_factory=Counter)  # counts the requests by target and client
+    _client: str = ""  # who asked for `holder`
 
-    def on_begin(self, holder: str, now: float) -> None:
+    def on_begin(self, holder: str, now: float, client: str = "") -> None:
+        """Records that `client` has sent an interactive request for the target `holder`."""
         if not self._is_on(now):
             self._held_since = now if self._has_work else inf
         self.requests += 1
-        self._holders[holder] += 1
-        self.holder = next(iter(self._holders))
+        self._holders[holder, client] += 1
+        self.holder, self._client = next(iter(self._holders))
 
-    def on_end(self, linger: float, now: float, holder: str | None = None) -> None:
+    def on_end(self, linger: float, now: float, holder: str | None = None, client: str = "") -> None:
         """Records that an interactive request has ended, and keeps the session open for `linger` more seconds.
 
-        `holder` is the request's description, as it was given to `on_begin`. Messages name `self.holder` as the cause
-        of the session. That field is set to the oldest holder that still has a request, or to `holder` if there is
-        none.
+        `holder` and `client` are as they were given to `on_begin`. From now on, messages name the oldest holder that
+        still has a request as the cause of the session, or this one if there is none.
         """
-        ended = holder or self.holder
+        ended = (holder, client) if holder else (self.holder, self._client)
         self.requests -= 1
         self._holders[ended] -= 1
         if self._holders[ended] <= 0:
             del self._holders[ended]
-        self.holder = next(iter(self._holders), ended)
+        self.holder, self._client = next(iter(self._holders), ended)
         self.linger_until = max(self.linger_until, now + linger)
 
     def on_work(self, has_work: bool, now: float) -> None:
@@ -108,7 +109,8 @@ class Session:
     def wake_at(self, now: float) -> float:
         return min((moment for moment in (self.manual_until, self._lingers_until()) if moment > now), default=inf)
 
-    def why(self, now: float) -> Reason | None:
+    def why(self, now: float, *, names_the_client: bool = False) -> Reason | None:
+        """Says why background work is held, if it is. Only a text for admins should name the session's client."""
         hold = self.hold(now)
         if not hold:
             return None
@@ -116,11 +118,12 @@ class Session:
             return Reason(hold, "paused by hand until `llamasup resume`")
         if hold == MANUAL:
             return Reason(hold, f"paused by hand for {show_duration(self.manual_until - now)}")
+        cause = f"{self.holder} for {self._client}" if names_the_client else self.holder
         if hold == REQUEST:
-            text = f"an interactive request is running ({self.holder}); goes on once the session has been quiet"
+            text = f"an interactive request is running ({cause}); goes on once the session has been quiet"
             return Reason(hold, text)
         wait = show_duration(self.resumes_at(now) - now)
-        return Reason(hold, f"an interactive session ({self.holder}); goes on in {wait} if it stays quiet")
+        return Reason(hold, f"an interactive session ({cause}); goes on in {wait} if it stays quiet")
 
     def _lingers_until(self) -> float:
         return min(self.linger_until, self._held_since + self.patience)

@@ -40,13 +40,13 @@ class Pauser:
     def adopt(self, patience: float) -> None:
         self._session.patience = patience
 
-    def on_begin(self, holder: str) -> None:
-        """Takes note that an interactive GPU request has come."""
-        self._session.on_begin(holder, time.monotonic())
+    def on_begin(self, holder: str, client: str) -> None:
+        """Takes note that an interactive GPU request has come from `client`, for the target `holder`."""
+        self._session.on_begin(holder, time.monotonic(), client)
         self._review()
 
-    def on_end(self, linger: float, holder: str) -> None:
-        self._session.on_end(linger, time.monotonic(), holder)
+    def on_end(self, linger: float, holder: str, client: str) -> None:
+        self._session.on_end(linger, time.monotonic(), holder, client)
         self._review()
 
     def on_work_changed(self) -> None:
@@ -69,17 +69,20 @@ class Pauser:
             await server.wait_until_frozen()
 
     def why(self) -> Reason | None:
-        """Says why background work is held, if it is."""
+        """Says why background work is held, if it is. The text names no client, since any client may get to see it."""
         return self._session.why(time.monotonic()) if self.hold else None
 
     def view(self) -> PauseView:
         now = time.monotonic()
-        reason = self.why()
+        reason = self._why_for_admins()
         if not reason:
             return PauseView(paused=False, code=None, reason=None, resumes_in=None)
         resumes_at = self._session.resumes_at(now)
         resumes_in = None if resumes_at == inf else round(resumes_at - now, 1)
         return PauseView(paused=True, code=reason.code, reason=reason.text, resumes_in=resumes_in)
+
+    def _why_for_admins(self) -> Reason | None:
+        return self._session.why(time.monotonic(), names_the_client=True) if self.hold else None
 
     def _review(self) -> None:
         now = time.monotonic()
@@ -98,7 +101,7 @@ class Pauser:
         if before == MANUAL and not self._is_lifted:  # a stop does not end the pause, which the next start takes up
             self._record(Became.OFF, "the pause by hand has ended")
         level = logging.INFO if MANUAL in (before, self.hold) else logging.DEBUG
-        self._record(_state_of(self.hold), str(self.why() or "background work may run"), level)
+        self._record(_state_of(self.hold), str(self._why_for_admins() or "background work may run"), level)
         self._on_change()
 
     def _record(self, state: Became, text: str, level: int = logging.INFO) -> None:

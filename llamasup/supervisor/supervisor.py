@@ -144,9 +144,10 @@ class Supervisor:
         is_session = opens_session(ticket.priority, self.models.server.device)
         is_on_a_gpu = self.models.server.device == "gpu"
         comes_again = False
-        holder = f"{trace.target} for {trace.owner or trace.client}"
+        holder = str(trace.target)
+        client = trace.owner or trace.client
         if is_session:
-            pauser.on_begin(holder)
+            pauser.on_begin(holder, client)
         try:
             if is_session:
                 await pauser.wait_until_frozen()
@@ -180,7 +181,7 @@ class Supervisor:
             if not comes_again:
                 controller.prompt_cache.on_request_left(trace)
             if is_session:
-                pauser.on_end(ticket.linger, holder)
+                pauser.on_end(ticket.linger, holder, client)
 
     def _save_when_idle(self, name: str) -> None:
         controller = self._controller

@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, gpu, is_whole, presets, served_by, text_of
 from tests.rig.parts import CHAT
 from tests.rig.waiting import eventually, in_background, process_state, throughout
@@ -198,3 +199,11 @@ def test_a_running_request_counts_as_paused_while_it_is_frozen_and_no_longer(bea
         throughout(lambda: paused_seconds() == while_frozen, 0.1)
     eventually(lambda: not daemon.status()["running"])
     assert paused_seconds() == pytest.approx(while_frozen)
+
+
+def test_a_held_batch_is_told_the_model_of_the_session_but_not_its_client(beast):
+    daemon = beast(linger="1m")
+    daemon.chat("a").raise_for_status()
+    reason = submit(daemon, requests(1, "big")).wait_for_reason("interactive_session")["reason"]
+    assert "(gpu/a)" in reason
+    assert "(gpu/a for 127.0.0.1)" in daemon.status()["pause"]["reason"]
