@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llamasup.config.target import Target
+from llamasup.errors import errors_in
 from llamasup.fleet.plan import Plan
+from llamasup.library.arriving import files_arriving_for
 from llamasup.library.cached import CachedFile, cached_files
 from llamasup.library.command_files import files_named_by
 from llamasup.protocol.views.library import Inventory, ModelRow, UnusedRow
@@ -15,12 +17,17 @@ from llamasup.supervisor.sizing import Sizing
 
 
 def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
-    """Maps the real path of each weights file to the targets of this host that need the file."""
+    """Maps the real path of each weights file to the targets of this host that need the file.
+
+    A preset also needs what an unfinished download has fetched for it so far.
+    """
+    hub_cache = plan.settings.config.hub_cache
     users = defaultdict(list)
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
-            for path in model.weights.files:
-                users[path.resolve()].append(f"{server}/{name}")
+            arriving = [file.link for file in files_arriving_for(model.weights, cached, hub_cache)]
+            for path in {path.resolve() for path in (*model.weights.files, *arriving)}:
+                users[path].append(f"{server}/{name}")
     for server, program in plan.programs.items():
         for path in files_named_by(program, cached):
             users[path].append(f"{server}/{program.server.model}")
@@ -28,15 +35,24 @@ def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]
 
 
 def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
-    """Returns a message if an error in a preset may make `users_of_files` incomplete, and otherwise None.
+    """Returns a message if `users_of_files` may be incomplete, and otherwise None.
 
-    A preset's bad line is not read, and it may be the one that names the weights. Errors in the preset of `leaving`,
-    the model that is being removed, do not count.
+    A machine that is not among the hosts sees no servers, although its daemon may run some under the name that --host
+    gives it. And a bad line is not read, although it may be the one that names the weights. Errors in the preset of
+    `leaving`, the model that is being removed, do not count.
     """
+    hosts = plan.settings.config.hosts
+    if hosts and plan.settings.host not in hosts:
+        doubt = f"It is not known which weights this machine needs, since '{plan.settings.host}' is not among `hosts`."
+        return f"{doubt} If it is one of them, give --host one of {', '.join(hosts)}."
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
             if model.preset.errors and Target(server, name) != leaving:
                 return f"It is not known which weights {server}/{name} needs: {model.preset.errors[0]}"
+        in_presets = [error for model in catalog.models.values() for error in model.preset.errors]
+        for error in errors_in(catalog.problems):
+            if error not in in_presets:
+                return f"It is not known which weights {server} needs: {error}"
     return None
 
 

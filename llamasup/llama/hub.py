@@ -112,6 +112,10 @@ class Reference:
             chosen += shards_of(draft)
         return chosen
 
+    def may_need(self, name: str) -> bool:
+        """Tells whether a file could be among those that the reference stands for, judging by its name alone."""
+        return bool(self.choose(shards_of(name)) or self.choose_mmproj([name], name) or self.choose_draft([name], name))
+
     @property
     def _tags(self) -> tuple[str, ...]:
         """Returns the tags to look for, the best first. The empty tag matches any file."""

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 from llamasup.errors import ConfigError, LlamasupError
 from tests.rig import quick
 from tests.rig.daemon import cpu, error_of, gpu, presets, served_by
-from tests.rig.hub import Hub, client_env, move_to_shared_store, put_in_cache
+from tests.rig.hub import COMMIT, Hub, client_env, move_to_shared_store, put_in_cache
 from tests.rig.parts import CHAT, TINY
 from tests.rig.small_models import projector, sliding_model
 
@@ -224,6 +225,38 @@ def test_weights_are_not_called_unused_without_a_warning_while_a_preset_has_a_mi
     daemon.configure(servers={"cpu": cpu(presets("b"))})
     listed = quick.as_json(daemon, "models")
     assert (len(listed["unused"]), listed["note"]) == (1, None)
+    daemon.configure(servers={"cpu": cpu("[]\nhf = org/m:Q8_0\n")})
+    assert "not known which weights cpu needs" in quick.as_json(daemon, "models")["note"]
+
+
+def test_no_deletion_is_advised_on_a_machine_that_is_not_among_the_hosts(make_daemon):
+    server = cpu(presets(a={"hf": "org/m:Q8_0"}), host="beast")
+    daemon = make_daemon(hosts={"beast": "http://127.0.0.1:1"}, servers={"cpu": server})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY})
+    said = quick.run(daemon, "models", "--host", "laptop").stdout
+    assert ("\nrm " in said, "--host" in said) == (False, True)
+    assert quick.as_json(daemon, "models", "--host", "beast")["unused"] == []
+
+
+def test_the_files_of_an_unfinished_pull_are_neither_called_unused_nor_removed(make_daemon):
+    models = presets(big={"hf": "org/m:Q4_K_M"}, small={"hf": "org/m:Q2_K"})
+    daemon = make_daemon(servers={"cpu": cpu(models)})
+    arrived = {"m-Q4_K_M-00001-of-00002.gguf": sliding_model(), "mmproj-F16.gguf": projector()}
+    put_in_cache(daemon.folder / "hub", "org/m", arrived | {"m-Q2_K.gguf": TINY, "m-Q8_0.gguf": CHAT})
+    assert [row["file"] for row in quick.as_json(daemon, "models")["unused"]] == ["m-Q8_0.gguf"]
+    assert list(quick.as_json(daemon, "remove", "small", "--weights", "--yes")["kept"].values()) == ["cpu/big needs it"]
+    assert weights_in(daemon) == sorted([*arrived, "m-Q8_0.gguf"])
+
+
+def test_the_files_of_an_unfinished_update_are_needed_and_those_that_it_replaced_are_not(make_daemon):
+    daemon = make_daemon(servers={"cpu": cpu(presets(a={"hf": "org/m:Q8_0"}))})
+    put_in_cache(daemon.folder / "hub", "org/m", {"old-Q8_0.gguf": TINY})
+    root = put_in_cache(daemon.folder / "hub", "org/m", {"new-Q8_0.gguf": CHAT}, commit="b" * 40)
+    assert [row["file"] for row in quick.as_json(daemon, "models")["unused"]] == ["old-Q8_0.gguf"]
+
+    (root / "refs/main").write_text(COMMIT)
+    os.utime(root / "refs/main", (0, 0))  # as it was before the update began
+    assert quick.as_json(daemon, "models")["unused"] == []
 
 
 @pytest.mark.parametrize(
