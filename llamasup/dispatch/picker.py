@@ -206,13 +206,13 @@ class Picker:
     async def _has_any_become_available(self, skipped: Mapping[Target, Reason]) -> bool:
         """Looks again for the files of this host's unavailable targets among `skipped`.
 
-        It tells whether any of those targets is available now.
+        It tells whether any of those targets is available now. The looks run together, so that their waits for a
+        stalled disk do not add up.
         """
-        for target in skipped:
-            supervisor = self._fleet.supervisors.get(target.server)
-            if supervisor and await supervisor.has_become_available(target.model):
-                return True
-        return False
+        supervisors = self._fleet.supervisors
+        own = [target for target in skipped if target.server in supervisors]
+        looks = [supervisors[target.server].has_become_available(target.model) for target in own]
+        return any(await asyncio.gather(*looks))
 
     async def _wait_in_line(self, key: _LineKey, route: Route, trace: Trace, look_again: _Look) -> Choice[Target]:
         queue = route.pool or route.first_target.server

@@ -21,6 +21,7 @@ from llamasup.llama.spec import model_set_of, spec_of
 from llamasup.llama.vectors import vector_warning
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import Json
+from llamasup.system.own_thread import in_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -88,18 +89,20 @@ class LlamaEngine:
     async def look_at_files(self, names: Collection[str]) -> None:
         before = self.catalog
         try:
-            catalog = await asyncio.to_thread(with_current_weights, before, names)
+            catalog = await in_own_thread(lambda: with_current_weights(before, names))
             # After a reload, the links of the old catalog could point into a hub cache that is no longer used.
             if catalog is not before and self.catalog is before:
                 await self.add_links(catalog)
         except (LlamasupError, OSError) as error:
             log.warning("%s: cannot look at its weights: %s", before.server_name, error)
             return
-        # nothing has changed, or a reload has read the files meanwhile
-        if catalog is before or self.catalog is not before:
+        if catalog is before:
             return
-        _log_changed_weights(before, catalog)
-        self.adopt(catalog)
+        if self.catalog is before:
+            _log_changed_weights(before, catalog)
+            self.adopt(catalog)
+        else:  # a reload or another model's look has replaced the catalog, and adopting this one would undo that
+            await self.look_at_files(names)
 
     async def announce_build(self) -> str | None:
         """Logs which build of llama.cpp the server runs, unless that build has been announced already.

@@ -17,6 +17,7 @@ from llamasup.programs.program import Program, why_missing
 from llamasup.programs.stopping import stop_leftover
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import Json
+from llamasup.system.own_thread import in_own_thread
 from llamasup.system.tasks import Changes
 
 LOOK_FOR_DEVICES_SECONDS = 30  # how often the devices are checked again while the server is down
@@ -86,7 +87,7 @@ class ProgramEngine:
     async def look_at_files(self, names: Collection[str]) -> None:
         before = self.program
         if before.server.model in names:
-            unavailable = await asyncio.to_thread(why_missing, before.server, before.env)
+            unavailable = await in_own_thread(lambda: why_missing(before.server, before.env))
             if self.program is before and unavailable != before.unavailable:
                 self.program = replace(before, unavailable=unavailable)
 

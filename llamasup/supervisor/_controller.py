@@ -35,6 +35,7 @@ from llamasup.policy.swap_state import (
 )
 from llamasup.supervisor._cache_probes import CacheProbes
 from llamasup.supervisor._claims import Claims
+from llamasup.supervisor._file_checks import FileChecks
 from llamasup.supervisor._guard import Guard
 from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
@@ -80,7 +81,7 @@ class Controller:
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
         # Why each kept model was last denied a load. No client gets that error, so each new cause is logged.
         self._last_denials: dict[str, Why | Code] = {}
-        self._looking_for_weights = asyncio.Lock()
+        self._file_checks = FileChecks(self._look_at_files, self._tasks)
         self._hold: Why | None = None
         self._is_stopped = False
 
@@ -336,13 +337,9 @@ class Controller:
     async def has_found_weights(self, name: str) -> bool:
         """Looks again for the files of an unavailable model, and tells whether the model is available now.
 
-        If another call is looking already, this call only waits for that look to end. A flood of requests for a missing
-        model is thus refused quickly.
+        If the disk is slow to answer, it returns False, and the look goes on in the background.
         """
-        is_looking = self._looking_for_weights.locked()
-        async with self._looking_for_weights:
-            if not is_looking:
-                await self._look_at_files([name])
+        await self._file_checks.check(name)
         return name in self.models.available
 
     async def _look_at_files(self, names: Collection[str]) -> None:

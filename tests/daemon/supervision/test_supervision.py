@@ -1,14 +1,16 @@
 """Processes that die, hang or fail to start."""
 
+import fcntl
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import openai
+import psutil
 import pytest
 
 from llamasup.llama.build import find_build
@@ -110,6 +112,51 @@ def test_a_file_that_is_cut_short_evicts_nothing_and_is_available_once_it_is_who
     assert daemon.model("gpu/a")["state"] == "unavailable"
     weights.write_bytes(whole)
     assert served_by(daemon.chat("a")) == "gpu/a"
+
+
+@contextmanager
+def stalled(path):
+    """Makes other processes wait when they open the file, as a stalled mount does, by holding a lease on it."""
+
+    def take_lease():
+        with suppress(BlockingIOError):  # the daemon has the file open
+            return fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK) == 0
+
+    with path.open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the usual SIGIO would end this process
+        eventually(take_lease)
+        yield
+
+
+def test_files_that_do_not_answer_hold_up_no_other_model_and_few_threads(start, tmp_path):
+    files = {f"far{number}": tmp_path / f"far{number}.gguf" for number in range(40)}
+    for path in files.values():
+        path.write_bytes(b"GGUF\3")
+    late = tmp_path / "late.gguf"
+    models = presets("good", late={"model": late}, **{name: {"model": path} for name, path in files.items()})
+    daemon = start(servers={"gpu": gpu(models)})
+    threads_before = psutil.Process(daemon.process.pid).num_threads()
+    with ExitStack() as stack:
+        for path in files.values():
+            stack.enter_context(stalled(path))
+        assert error_of(in_background(daemon.chat, "far0").result(10)) == (502, "load_failed")
+        late.write_bytes(TINY.read_bytes())
+        assert served_by(daemon.chat("late")) == "gpu/late"
+
+        replies = [in_background(daemon.chat, name) for name in files]
+        assert {error_of(reply.result(10)) for reply in replies} == {(502, "load_failed")}
+        assert served_by(in_background(daemon.chat, "good").result(20)) == "gpu/good"
+        assert psutil.Process(daemon.process.pid).num_threads() < threads_before + len(files) / 2
+        in_background(daemon.stop).result(20)
+
+
+def test_weights_that_turn_up_together_are_all_found_by_their_first_requests(start, tmp_path):
+    files = {name: tmp_path / f"{name}.gguf" for name in "abc"}
+    daemon = start(servers={"gpu": gpu(presets(**{name: {"model": path} for name, path in files.items()}))})
+    for path in files.values():
+        path.write_bytes(TINY.read_bytes())
+    replies = [in_background(daemon.chat, name) for name in files]
+    assert [served_by(reply.result(45)) for reply in replies] == ["gpu/a", "gpu/b", "gpu/c"]
 
 
 @pytest.mark.slow
