@@ -1,6 +1,7 @@
 """Turns a preset's `hf` references and paths into files that exist, or says what is missing."""
 
 import os
+import shlex
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -66,7 +67,9 @@ def find_weights(preset: Preset, table: OptionTable, hub_cache: Path, scoped: Sc
             if reference:
                 if path == draft_option or (path == "model" and not has_own_draft):
                     reference = _with_drafts(reference, options, table, is_draft=path == draft_option)
+                earlier_files = len(weights.files)
                 _resolve(weights, reference, (repository, path, draft_option), hub_cache, scoped)
+                _check_cached_files(weights, repository, weights.files[earlier_files:], preset.name)
             else:
                 weights.missing[repository] = f"'{text}' is not a repository; write it as org/name:QUANT"
     for name in options.keys() & _DOWNLOADS:
@@ -121,6 +124,15 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
             weights.missing.setdefault(option, f"{path} {trouble}")
 
 
+def _check_cached_files(weights: Weights, option: str, paths: list[Path], preset_name: str) -> None:
+    """Notes the first of these files of the hub cache that is damaged, with the command that fetches it again."""
+    for path in paths:
+        # A preset counts as complete without its projector or draft, so only an update is sure to fetch one again.
+        command = "pull" if hub.is_weights(path.name) else f"pull --update {shlex.quote(preset_name)}"
+        for check in (_check_length, _check_format):
+            check(weights, option, path.resolve(), f"delete it, and run `llamasup {command}`")
+
+
 def _check_length(weights: Weights, option: str, path: Path, fix: str) -> None:
     """Notes the file as missing if it is a GGUF file that ends too soon."""
     why = why_incomplete(path)
@@ -154,7 +166,6 @@ def _resolve(
         weights.absent.append(reference)
         return
     snapshot, shards = chosen
-    earlier_files = len(weights.files)
     weights.options[path_option] = str(_link(weights, snapshot, shards, scoped))
     for other in (snapshot, *snapshots):
         mmproj = reference.choose_mmproj(other.names, shards[0])
@@ -166,9 +177,6 @@ def _resolve(
         if draft:
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
-    for path in weights.files[earlier_files:]:
-        for check in (_check_length, _check_format):
-            check(weights, repository_option, path.resolve(), "delete it, and run `llamasup pull`")
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
     elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):

@@ -1,6 +1,7 @@
 """Scoped caches, and `pull`."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from llamasup.llama.download import TRIES_WHILE_BUSY
 from tests.rig.daemon import LLAMASUP, cpu, error_of, gpu, presets, served_by
 from tests.rig.hub import COMMIT, Hub, client_env, put_in_cache
 from tests.rig.parts import TINY, conda_llama_server
+from tests.rig.small_models import projector
 from tests.rig.upstream import stay_silent
 from tests.rig.waiting import eventually
 
@@ -156,18 +158,20 @@ def test_a_first_pull_that_fails_leaves_a_ref_so_that_prune_keeps_what_has_arriv
     assert (daemon.folder / "hub/models--org--m/refs/main").read_text() == COMMIT
 
 
-def test_the_advice_for_a_cached_file_that_is_cut_short_brings_it_back(make_daemon, upstream):
-    whole = TINY.read_bytes()
+@pytest.mark.parametrize("name", ["m-Q4_0.gguf", "mmproj-F16.gguf"])
+def test_the_advice_for_a_cached_file_that_is_cut_short_brings_it_back(make_daemon, upstream, name):
+    files = {"m-Q4_0.gguf": TINY.read_bytes(), "mmproj-F16.gguf": projector().read_bytes()}
     daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q4_0"}))})
-    env = client_env(upstream(Hub("org/m", {"m-Q4_0.gguf": whole})), daemon.folder / "home")
+    env = client_env(upstream(Hub("org/m", files)), daemon.folder / "home")
     assert daemon.cli("pull", env=env).returncode == 0
-    (blob,) = (daemon.folder / "hub/models--org--m/blobs").iterdir()
-    blob.write_bytes(whole[:-1000])
-    refused = daemon.cli("pull", env=env)
-    assert f"{blob} is incomplete" in refused.stdout + refused.stderr
+    blob = (daemon.folder / "hub/models--org--m/snapshots" / COMMIT / name).resolve()
+    blob.write_bytes(files[name][:-1000])
+    refused = daemon.cli("pull", env=env).stdout
+    assert f"{blob} is incomplete" in refused
     blob.unlink()
-    assert daemon.cli("pull", env=env).returncode == 0
-    assert blob.read_bytes() == whole
+    advised = refused.partition("delete it, and run `llamasup ")[2].partition("`")[0]
+    assert daemon.cli(*shlex.split(advised), env=env).returncode == 0
+    assert blob.read_bytes() == files[name]
 
 
 def test_pull_asks_a_busy_hub_again_at_each_step(pulling):
