@@ -38,6 +38,16 @@ class Proposal:
     view: Added
 
 
+class _FoundProjector(LlamasupError):
+    """Reports that a file which was taken for a quant has the header of a multimodal projector."""
+
+    def __init__(self, quant: Quant) -> None:
+        source = ":".join(quant.options.values())
+        fix = f"Put `mmproj = {quant.options.get('model', 'PATH')}` in the section of the model that it belongs to."
+        super().__init__(f"{source} is a multimodal projector, not a model. {fix}")
+        self.quant = quant
+
+
 def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Proposal:
     """Proposes a preset for `source` on the first server where the model fits, or raises LlamasupError.
 
@@ -53,14 +63,33 @@ def propose(plan: Plan, source: str, name: str | None, server: str | None) -> Pr
     measurements = Measurements(plan.settings.config.state_dir, may_be_private=True)
     sizing = Sizing(plan.model_sets.values(), measurements)
     with tempfile.TemporaryDirectory(prefix="llamasup-") as folder:
-        trials = [_Trial(plan, sizing, each, name, quants, Path(folder)) for each in servers]
-        proposal = next(filter(None, (trial.proposal() for trial in trials)), None)
+        notes: list[str] = []
+        while True:
+            try:
+                trials = [_Trial(plan, sizing, each, name, quants, Path(folder)) for each in servers]
+                return _first_that_fits(trials, source, quants, notes)
+            except _FoundProjector as found:
+                # Only its header gives such a projector away, and it would be slow to fetch every file's header first.
+                quants.remove(found.quant)
+                if not quants:
+                    raise
+                notes.append(_note_on_projector(found.quant))
+
+
+def _first_that_fits(trials: list["_Trial"], source: str, quants: list[Quant], notes: list[str]) -> Proposal:
+    """Returns the proposal of the first trial that has one, with `notes` added, or raises LlamasupError."""
+    for trial in trials:
+        proposal = trial.proposal()
         if proposal:
+            proposal.view.note = " ".join(filter(None, [proposal.view.note, *notes])) or None
             return proposal
-        sizes = ", ".join(f"{quant.name} ({show_size(quant.size_bytes)})" for quant in quants)
-        raise LlamasupError(
-            f"nothing of {source} fits. {' '.join(trial.why_not() for trial in trials)} It has {sizes}."
-        )
+    sizes = ", ".join(f"{quant.name} ({show_size(quant.size_bytes)})" for quant in quants)
+    raise LlamasupError(f"nothing of {source} fits. {' '.join(trial.why_not() for trial in trials)} It has {sizes}.")
+
+
+def _note_on_projector(quant: Quant) -> str:
+    file_name = next(iter(quant.files))
+    return f"{file_name} is a multimodal projector, and is left out. To use it, download it and set `mmproj = PATH`."
 
 
 class _Trial:
@@ -134,6 +163,8 @@ class _Trial:
         model = catalog.models[self._name]
         if model.unavailable:
             raise LlamasupError(f"{self._server} could not serve it: {model.unavailable}")
+        if model.header.architecture == _PROJECTOR:
+            raise _FoundProjector(self._quants[position])
         self._last_verdict = self._sizing.verdict(self._server, spec_of(model, catalog.build))
         return self._last_verdict
 
@@ -172,8 +203,7 @@ def _header_of(quant: Quant, folder: Path) -> Header:
     if not header.architecture:
         raise LlamasupError(f"{source} is not a GGUF model that can be read.")
     if header.architecture == _PROJECTOR:
-        fix = f"Put `mmproj = {quant.options.get('model', 'PATH')}` in the section of the model that it belongs to."
-        raise LlamasupError(f"{source} is a multimodal projector, not a model. {fix}")
+        raise _FoundProjector(quant)
     return header
 
 

@@ -18,7 +18,7 @@ class Added(Struct, kw_only=True):
     quants: list[QuantRow]
     preset: str  # the preset's text
     file: str
-    note: str | None  # a warning, if the context was not counted in the fit, or is not the preset's `c`
+    note: str | None  # warnings: the context was not counted or is not the preset's `c`, or a projector is left out
     is_added: bool = False
     reloaded: bool = False
 

@@ -168,6 +168,20 @@ def test_a_projector_is_added_only_with_its_model(make_daemon, hub, hub_env):
     assert added.get("bytes") == sum(map(len, hub.files.values())), added
 
 
+@pytest.mark.parametrize(
+    ("weights", "encoder", "padding"), [("m-Q8_0", "m-vision-encoder", 0), ("m-Q4_0", "vision-Q5_0", 2**23)]
+)
+def test_a_projector_that_is_named_like_a_quant_is_passed_over(make_daemon, hub, hub_env, weights, encoder, padding):
+    model = TINY if padding else CHAT
+    hub.files = {f"{weights}.gguf": model.read_bytes(), f"{encoder}.gguf": projector().read_bytes() + bytes(padding)}
+    assert (len(hub.files[f"{encoder}.gguf"]) > model.stat().st_size) == bool(padding)
+    result = make_daemon(servers={"cpu": cpu(presets())}).cli("add", REPOSITORY, "--dry-run", "--json", env=hub_env)
+    assert result.returncode == 0, result.stdout + result.stderr
+    added = json.loads(result.stdout)
+    assert [row["quant"] for row in added["quants"]] == [added["quant"]] == [weights.removeprefix("m-")]
+    assert f"{encoder}.gguf" in added["note"]
+
+
 @pytest.mark.parametrize("option", ["model", "mmproj", "model-draft"])
 def test_a_folder_or_a_web_page_is_not_taken_for_weights(make_daemon, tmp_path, option):
     (tmp_path / "page.gguf").write_text("<!doctype html>")
