@@ -17,6 +17,7 @@ def slip_warnings(settings: Settings) -> Iterator[Problem]:
     yield from _url_slips(settings)
     for name, pool in settings.config.pools.items():
         yield from _missing_spaces(settings.document, ["pools", name, "set"], pool.set)
+        yield from _missing_spaces(settings.document, ["pools", name, "defaults"], pool.defaults)
 
 
 def _host_slips(settings: Settings) -> Iterator[Problem]:

@@ -212,6 +212,7 @@ def test_an_allowed_host_or_origin_that_never_matches_is_pointed_out(load, setti
     [
         ("pools:\n  p: {use: u/m, set: {temperature:0.7, seed: null}}", "Put a space after the colon"),
         ("pools:\n  p: {use: u/m, set: {chat_template_kwargs: {effort:low}}}", "Put a space after the colon"),
+        ("pools:\n  p: {use: u/m, defaults: {temperature:0.7}}", "Put a space after the colon"),
         ("hosts:\n  here: http://a:2000/v1/", "has no /v1"),
         ("hosts: {here: 'http://a:2000',\n  there: 'http://a:2000/'}", "here has this address too"),
         ("\n  v: {url: 'http://a/api/chat/completions'}", "take /chat/completions out"),
