@@ -33,7 +33,7 @@ def listed_fields(model: Model, seen: LastSeen, router: Router | None) -> Json:
     fields: Json = {"tags": [], "source": "preset", "can_remove": False}
     context_length = context_length_of(model, seen)
     if context_length:
-        fields["meta"] = {"n_ctx": context_length, "n_ctx_train": model.header.context_length}
+        fields["meta"] = {"n_ctx": context_length, "n_ctx_train": model.context.trained_tokens}
     fields |= {name: entry[name] for name in _FROM_THE_ROUTER if name in entry}
     return fields | {name: seen.listed[name] for name in _FROM_THE_CHILD if name in seen.listed}
 

@@ -264,6 +264,17 @@ def test_a_context_is_to_be_raised_only_below_the_trained_one(start):
     assert "choose another model" in advice("whole")
 
 
+def test_the_trained_context_includes_yarn_before_the_first_load_as_it_does_after(start, current):
+    yarn = {"model": CHAT, "c": 8192, "rope-scaling": "yarn", "rope-scale": 4}
+    daemon = start(llama_server=current, servers={"gpu": gpu(presets(a=yarn))})
+    assert "Raise `c`" in quick.as_json(daemon, "connect", "claude-code", "--model", "a")["notes"][-1]
+
+    expected = daemon.http.get("/v1/models/a").json()["meta"]["n_ctx_train"]
+    daemon.admin("load", model="a").raise_for_status()
+    reported = daemon.http.get("/v1/models/a").json()["meta"]
+    assert (reported["n_ctx_train"], "n_params" in reported) == (expected, True)
+
+
 def test_a_client_gets_only_names_that_serve_its_route(start):
     routes = {"talk": "/v1/chat/completions", "fill": "/infill", "respond": "/v1/responses", "message": "/v1/messages"}
     daemon = start(servers={name: program(model=name, routes=[route]) for name, route in routes.items()})
