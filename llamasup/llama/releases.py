@@ -122,9 +122,14 @@ def _archives_of(release: _Release, variant: str) -> tuple[Asset, ...]:
     machine = _MACHINES.get(platform.machine(), re.escape(platform.machine()))
     pattern = rf"llama-{release.tag_name}-bin-ubuntu-{VARIANTS[variant]}{machine}\.tar\.gz"
     by_name = {asset.name: asset for asset in release.assets}
-    name = min((name for name in by_name if re.fullmatch(pattern, name)), default="")
+    name = min((name for name in by_name if re.fullmatch(pattern, name)), key=_numbers_in, default="")
     wanted = [name, f"cudart-{name}"] if variant == "cuda" else [name]
     return tuple(by_name[name] for name in wanted) if by_name.keys() >= set(wanted) else ()
+
+
+def _numbers_in(name: str) -> list[int]:
+    """Returns the numbers in an archive's name, by which version 12.4 sorts before 12.10."""
+    return [int(digits) for digits in re.findall(r"\d+", name)]
 
 
 def _download(asset: Asset, file: IO[bytes]) -> None:

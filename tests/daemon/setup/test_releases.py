@@ -96,7 +96,7 @@ def test_a_release_that_is_corrupt_or_does_not_run_is_dropped_for_conda_forges(h
 
 
 def test_cuda_comes_with_its_libraries_in_the_version_that_most_drivers_run(publish, tmp_path):
-    names = [name_of("b2", f"cuda-{version}-") for version in ("13.1", "12.8")]
+    names = [name_of("b2", f"cuda-{version}-") for version in ("13.1", "12.8", "12.10")]
     libraries = archive_of({"../../libcudart.so.12": "library"})
     publish({"b2": dict.fromkeys(names, WORKING) | {f"cudart-{name}": libraries for name in names}})
     download = find_release(releases_for({"NVIDIA", "Intel"})[0])
