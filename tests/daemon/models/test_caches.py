@@ -76,6 +76,18 @@ def test_a_hand_linked_cache_keeps_working_and_is_never_changed(make_daemon):
     assert tree(mine) | tree(repository) == before
 
 
+def test_links_that_a_damaged_manifest_has_lost_are_reported_and_not_served(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"}))})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": TINY})
+    daemon.start()
+    (daemon.state / "hf/gpu/.llamasup-links.json").write_text('{"vers')
+    daemon.reload(servers={"gpu": gpu(presets(b={"hf": "org/m:Q4_0"}))})
+    assert served_by(daemon.chat("b")) == "gpu/b"
+    assert [entry["id"] for entry in daemon.http.get("/v1/models").json()["data"]] == ["b"]
+    assert error_of(daemon.chat("org/m:Q8_0")) == (404, "model_not_found")
+    eventually(lambda: "m-Q8_0.gguf; it is left alone, and not served" in daemon.log)
+
+
 @pytest.fixture
 def pulling(make_daemon, upstream, shards):
     hub = Hub("org/m", {name: path.read_bytes() for name, path in shards.items()} | {"m-F16.gguf": b"other"})
