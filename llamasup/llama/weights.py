@@ -11,6 +11,7 @@ from llamasup.llama.options import OptionTable, Values
 from llamasup.llama.presets import Preset
 from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.llama.values import is_path, paths_in
+from llamasup.system.permissions import is_denied
 
 # Each row has three options: for a repository, for a file in that repository, and for a local path to use instead.
 _SOURCES = (
@@ -37,6 +38,7 @@ class Weights:
     # These references have their weights in the cache, but no draft of a kind that `spec-type` asks for. That does not
     # count as missing, since some models have the draft's layers in their own weights.
     without_draft: list[hub.Reference] = field(default_factory=list)
+    denied: list[Path] = field(default_factory=list)  # the paths in the options that this user may not read
 
     @property
     def source_options(self) -> Values:
@@ -119,9 +121,11 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
         if os.access(path, os.R_OK):
             weights.files.append(path)
             _check_length(weights, option, path, "copy or download it again")
+        elif is_denied(path):
+            weights.denied.append(path)
+            weights.missing.setdefault(option, f"{path} cannot be read by this user")
         else:
-            trouble = "cannot be read by this user" if os.path.exists(path) else "does not exist"  # noqa: PTH110
-            weights.missing.setdefault(option, f"{path} {trouble}")
+            weights.missing.setdefault(option, f"{path} does not exist")
 
 
 def _check_cached_files(weights: Weights, option: str, paths: list[Path], preset_name: str) -> None:

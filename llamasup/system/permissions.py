@@ -1,0 +1,16 @@
+"""Asks what the permissions of files and folders allow this process to do."""
+
+import os
+from pathlib import Path
+
+
+def is_denied(path: Path) -> bool:
+    """Tells whether permissions keep this process from reading `path`.
+
+    A missing path is not denied, unless a closed folder above it hides that it is missing.
+    """
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not os.access(path, os.R_OK | os.X_OK if path.is_dir() else os.R_OK)
