@@ -8,6 +8,7 @@ from pathlib import Path
 from llamasup.config import locations
 from llamasup.errors import LlamasupError
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
+from llamasup.setup.reach import in_the_sandbox
 
 _FOR_THE_HUB = re.compile(r"HF_(?!HOME|HUB_CACHE)|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_", re.IGNORECASE)
 
@@ -20,8 +21,10 @@ def account_for(config: Path) -> Account:
     is_the_services = config.resolve().is_relative_to(locations.SYSTEM_CONFIG.parent)
     name = owner_of(locations.SYSTEM_STATE) if is_the_services else None
     account = find_account(name) if name else None
-    if not account or account.uid == os.getuid():
+    if not account:
         return own_account()
+    if account.uid == os.getuid():
+        return in_the_sandbox(own_account())
     if os.geteuid() != 0:
         raise LlamasupError(f"the service's models are {account.name}'s. Run this as {account.name}, or with sudo.")
     return account

@@ -4,11 +4,12 @@ import grp
 import os
 import pwd
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
+from llamasup.system.capabilities import without_capabilities
 
 SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 GPU_GROUPS = ("video", "render")
@@ -20,6 +21,7 @@ class Account:
     uid: int
     gid: int
     home: Path
+    lacks_capabilities: bool = False  # set for root in the system service, where file permissions apply to it too
 
 
 def find_account(name: str) -> Account:
@@ -63,8 +65,14 @@ def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
     saved user and group ids remain root's, so that the process can switch back. A program that is started in the block
     does not inherit those ids.
 
-    If the process already has the user id and home folder of `account`, the block runs with nothing changed.
+    If the process already has the user id and home folder of `account`, its groups and environment stay as they are.
     """
+    with _with_ids_of(account, passed), without_capabilities() if account.lacks_capabilities else nullcontext():
+        yield
+
+
+@contextmanager
+def _with_ids_of(account: Account, passed: Collection[str]) -> Iterator[None]:
     if account.uid == os.getuid() and account.home == Path.home():
         yield
         return

@@ -1,20 +1,22 @@
 """Looks at the machine, and writes its first config."""
 
+import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.config.locations import default_hub_cache
 from llamasup.config.units import Address
+from llamasup.errors import LlamasupError
 from llamasup.llama.build import find_build
 from llamasup.llama.environment import clean_environment
 from llamasup.llama.gguf_header import read_header
-from llamasup.setup import binary, survey
+from llamasup.setup import binary, reach, survey
 from llamasup.setup.account import Account, acting_as
 from llamasup.setup.changes import Changes
 from llamasup.setup.draft import KEYS_FILE, MAIN_PORT, Draft, single_host_files
 from llamasup.setup.fleet import fleet_files
-from llamasup.setup.handmade import Unit, read_launch
+from llamasup.setup.handmade import Launch, Unit, read_launch
 from llamasup.setup.layout import SHIPPED_PRESETS, Layout
 from llamasup.setup.starter import Candidate, starting_servers
 from llamasup.setup.takeover import take_over
@@ -70,8 +72,7 @@ def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: A
     # This reads the units before dropping root's rights, because their environment files are often private.
     launches = {unit.name: read_launch(unit) for unit in units}
     if launches:
-        with acting_as(account):
-            draft = take_over(launches, default_hub_cache(), changes.note)
+        draft = _take_over_as(account, launches, layout, changes)
         if options.llama_server:
             draft.llama_server = binary.find_or_fetch(options.llama_server, account, layout.prefix, changes)
         return draft
@@ -82,6 +83,28 @@ def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: A
         if not options.fleet:
             _add_servers(draft, account.home, changes)
     return draft
+
+
+def _take_over_as(account: Account, launches: dict[str, Launch], layout: Layout, changes: Changes) -> Draft:
+    """Converts the units with the rights of `account`. An error also says which of their files it may not read."""
+    try:
+        with acting_as(account):
+            return take_over(launches, default_hub_cache(), changes.note)
+    except LlamasupError as error:
+        named = [path for launch in launches.values() for path in _paths_named_by(launch)]
+        denial = reach.explain_denial(named, account, is_system=layout.is_system)
+        if not denial:
+            raise
+        raise LlamasupError(f"{denial} The takeover stopped at: {error}") from None
+
+
+def _paths_named_by(launch: Launch) -> list[Path]:
+    """Returns the words of a unit's command, and the values of llama.cpp's variables, that look like paths."""
+    values = [value for name, value in launch.environment.items() if name.startswith("LLAMA_ARG_")]
+    words = [launch.program, *launch.arguments, *values]
+    paths = (launch.folder / word for word in words if "/" in word or word.endswith((".gguf", ".ini")))
+    # A word that names no file may be an API key, which must not be shown.
+    return [path for path in paths if os.path.lexists(path)]
 
 
 def _add_servers(draft: Draft, home: Path, changes: Changes) -> None:

@@ -12,7 +12,7 @@ from llamasup.config.text import read_text
 from llamasup.errors import LlamasupError
 from llamasup.fleet.plan import Plan
 from llamasup.llama.vectors import vector_warning
-from llamasup.setup import binary, discovery, handmade, switching
+from llamasup.setup import binary, discovery, handmade, reach, switching
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
 from llamasup.setup.changes import Changes
 from llamasup.setup.first_config import ConfigOptions, write_first_config
@@ -63,7 +63,9 @@ class Job:
         installation = Installation(self.layout, account, self.changes, units, new_release, switch)
         installation.check()
         plan = self._checked_config(account, units)
-        installation.carry_out(plan)
+        if plan and switch and switching.in_use(units):
+            self._check_can_replace_units(plan, account)
+        installation.carry_out(plan, is_user_named=bool(self.run_as))
         return plan
 
     def uninstall(self) -> None:
@@ -88,12 +90,22 @@ class Job:
             changes.show(str(problem))
         with acting_as(account):
             warnings = [vector_warning(catalog.build) for catalog in plan.catalogs.values()]
+        warnings += reach.unreadable_models(plan, account, is_system=layout.is_system)
         for warning in dict.fromkeys(filter(None, warnings)):
             changes.note(f"Warning: {warning}")
         ready = sum(len(catalog.available) for catalog in plan.catalogs.values())
         total = sum(len(catalog.models) for catalog in plan.catalogs.values())
         changes.note(f"The config can start, with {ready} of {total} models. `llamasup check` shows what fits.")
         return plan
+
+    def _check_can_replace_units(self, plan: Plan, account: Account) -> None:
+        """Raises LlamasupError if the service could not read a model, or would have none to serve."""
+        reasons = reach.unreadable_models(plan, account, is_system=self.layout.is_system)
+        has_a_model = plan.programs or any(catalog.available for catalog in plan.catalogs.values())
+        if plan.catalogs and not has_a_model and not reasons:
+            reasons = ["llamasup has no model that it can serve. Add one, or fetch the weights with `llamasup pull`."]
+        if reasons:
+            raise LlamasupError(f"the old units stay as they are, because {' Also, '.join(reasons)}")
 
     def _find_account_and_units(self) -> tuple[Account, list[handmade.Unit]]:
         chosen = self._chosen_user()
@@ -108,6 +120,7 @@ class Job:
             account = _caller()
         if account.uid == 0 and not chosen:
             self.changes.note("The service will run as root, without its privileges. --run-as chooses another user.")
+        account = reach.in_the_sandbox(account)
         check_command(account)
         return account, units
 

@@ -1,4 +1,4 @@
-"""Finds what the system service's sandbox would deny a `command` server, though the same command works in a shell."""
+"""Finds what the system service's sandbox would deny a model or a `command` server, though it works in a shell."""
 
 import grp
 import os
@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from llamasup.config.locations import SYSTEM_CONFIG
 from llamasup.errors import Problem
 from llamasup.fleet.plan import Plan
-from llamasup.setup import systemctl
-from llamasup.setup.account import SERVICE_PATH
+from llamasup.setup import reach, systemctl
+from llamasup.setup.account import SERVICE_PATH, find_account, gpu_groups
 from llamasup.setup.unit_files import SERVICE
 
 _ASKED = (
@@ -31,14 +32,20 @@ _IN_TMP = re.compile(r"(?:^|=)((?:/var)?/tmp/.+)")
 
 
 def sandbox_problems(plan: Plan) -> Iterator[Problem]:
-    """Yields an error for each part of a `command` server that the sandbox would block.
+    """Yields an error for each part of a `command` server that the sandbox would block, and for unreadable models.
 
-    It yields nothing unless the installed system service uses this config.
+    It yields nothing unless the installed system service uses this config. Only root can try the models as the service.
     """
     document = plan.settings.document
-    unit = systemctl.SYSTEM.settings_of(SERVICE, *_ASKED) if plan.programs else {}
+    can_try_models = os.geteuid() == 0 and document.path == SYSTEM_CONFIG
+    unit = systemctl.SYSTEM.settings_of(SERVICE, *_ASKED) if plan.programs or can_try_models else {}
     if f"--config {document.path} " not in unit.get("ExecStart", ""):
         return
+    # A group that a drop-in adds may open files that the account alone cannot read.
+    if can_try_models and set(unit.get("SupplementaryGroups", "").split()) <= gpu_groups().keys():
+        account = reach.in_the_sandbox(find_account(unit.get("User") or "root"))
+        for text in reach.unreadable_models(plan, account, is_system=True):
+            yield Problem(document.path, None, text)
     for name, program in plan.programs.items():
         for key, command in (("command", program.server.command), ("stop_command", program.server.stop_command)):
             if command and not program.unavailable:

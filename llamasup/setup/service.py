@@ -61,10 +61,10 @@ class Installation:
         if self.must_switch and not layout.manager.is_reachable():
             raise LlamasupError(f"--switch needs systemd, and `{layout.manager.shown('status')}` gets no answer")
 
-    def carry_out(self, plan: Plan | None) -> None:
+    def carry_out(self, plan: Plan | None, *, is_user_named: bool = False) -> None:
         """Installs the service, and restarts it if it was running or `must_switch` is set.
 
-        `plan` may be None only in a dry run.
+        `plan` may be None only in a dry run. `is_user_named` says that --run-as was given.
         """
         layout = self.layout
         changes = self.changes
@@ -79,6 +79,7 @@ class Installation:
                 release.adopt(self.new_release, layout, changes)
             if plan and layout.is_system:
                 self._make_folders(plan)
+                self._check_key_files(plan, may_give=is_user_named)
             changed = self._write_units(plan)
             if has_systemd:
                 self._enable(is_new=is_new)
@@ -91,20 +92,34 @@ class Installation:
             self._say_what_next(previous if is_an_upgrade else None, has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:
-        """Creates the folders that the sandboxed daemon cannot create, and warns of key files that it cannot read."""
+        """Creates the folders that the sandboxed daemon cannot create."""
         layout = self.layout
         account = self.account
-        config = plan.settings.config
         for folder in inspection.own_folders(plan, layout):
             if not folder.exists():
                 self.changes.do(f"make {folder} as {account.name}", partial(_make_as, account, folder))
         for folder, uid, gid in ((layout.state, account.uid, account.gid), (layout.credentials, 0, 0)):
             if not folder.exists():
                 self.changes.do(f"make {folder}", partial(_make_for, uid, gid, folder))
+
+    def _check_key_files(self, plan: Plan, *, may_give: bool) -> None:
+        """Warns of each key file that the service cannot read.
+
+        If `may_give` is set, such a file that lies beside the config is given to the service's user instead.
+        """
+        layout = self.layout
+        account = self.account
+        config = plan.settings.config
         for file in filter(None, (config.api_keys_file, config.admin_keys_file)):
             with acting_as(account):
                 is_readable = os.access(file, os.R_OK)
-            if not is_readable and not (layout.credentials / file.name).exists():
+            if is_readable or (layout.credentials / file.name).exists():
+                continue
+            if may_give and file.parent == layout.config.parent and not file.is_symlink():
+                give = partial(os.lchown, file, account.uid, -1)
+                give_back = partial(os.lchown, file, file.stat().st_uid, -1)
+                self.changes.do(f"give {file} to {account.name}", give, give_back)
+            else:
                 self.changes.note(f"{account.name} cannot read {file}. Make them its owner, or make it a credential.")
 
     def _write_units(self, plan: Plan | None) -> list[str]:

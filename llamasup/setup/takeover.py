@@ -22,6 +22,7 @@ from llamasup.setup import old_presets, survey
 from llamasup.setup.account import SERVICE_PATH
 from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
 from llamasup.setup.handmade import Launch
+from llamasup.system.permissions import is_denied
 
 # llama.cpp finds its cache from the first of these variables that is set, by appending the subfolder given here.
 _CACHE_VARIABLES = {
@@ -214,6 +215,8 @@ def _server(router: _Router, draft: Draft) -> ServerDraft:
     else:
         file = Path(ours["models-preset"]) if "models-preset" in ours else None
         folder = Path(ours["models-dir"]) if "models-dir" in ours else None
+        if folder and is_denied(folder):
+            raise router.launch.start.error(f"cannot list the models in {folder}: Permission denied")
         presets = old_presets.copy_of(file, read_text(file), table, router.launch.folder) if file else ""
         presets = old_presets.with_the_unnamed(presets, table, router.cache, folder)
         models_max = router.number("models-max", _LLAMA_CPP_MODELS_MAX) or _NO_LIMIT
