@@ -17,7 +17,8 @@ class CachedFile(NamedTuple):
 
 
 def cached_files(hub_cache: Path) -> list[CachedFile]:
-    """Returns the GGUF files of every revision in a cache."""
+    """Returns the GGUF files of every revision in a cache, or raises LlamasupError if it cannot be read."""
+    hub.check_readable(hub_cache)
     files = []
     for repository in repositories_in(hub_cache):
         blobs = hub_cache / hub.repository_folder(repository) / "blobs"

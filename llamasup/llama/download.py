@@ -170,7 +170,13 @@ class _RemoteStart:
 
 
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
-    """Raises a LlamasupError if the disk lacks room for the files, or root would write to another user's cache."""
+    """Raises a LlamasupError if the files should not be downloaded into `cache`.
+
+    That is so if the cache cannot be read, if the disk lacks room, or if root would write to another user's cache.
+    """
+    files = list(files)
+    if files:
+        hub.check_readable(cache)
     needed = sum(file.lacking_bytes(cache) for file in files)
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:

@@ -1,9 +1,13 @@
 """Works out which files `org/repo:TAG` means, and where a Hugging Face cache keeps them."""
 
+import os
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from llamasup.errors import LlamasupError
+from llamasup.system.permissions import is_denied
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -161,6 +165,13 @@ def is_in_shared_store(real_path: Path, cache: Path) -> bool:
     return real_path.parent.parent == cache.resolve() / "blobs"
 
 
+def check_readable(cache: Path) -> None:
+    """Raises LlamasupError if this user may not read `cache`, which is the config's `hub_cache`."""
+    if is_denied(cache):
+        fix = "In the config, set hub_cache to a folder that it can use, such as ~/.cache/huggingface/hub, and reload."
+        raise LlamasupError(f"the user that llamasup runs as cannot read the hub cache {cache}. {fix}")
+
+
 def snapshots(cache: Path, repository: str) -> list[Snapshot]:
     """Returns the cache's snapshots of a repository: the main branch first, and then the others from newest to oldest.
 
@@ -206,7 +217,8 @@ def shards_of(name: str) -> list[str]:
 
 def _gguf_files(folder: Path) -> frozenset[str]:
     paths = [*folder.glob("*.gguf"), *folder.glob("*/**/*.gguf")]
-    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    files = filter(os.path.isfile, paths)  # Path.is_file raises for a link into a closed folder
+    return frozenset(path.relative_to(folder).as_posix() for path in files)
 
 
 def _bits(tag: str) -> int:

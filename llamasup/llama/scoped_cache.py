@@ -15,6 +15,7 @@ import msgspec
 
 from llamasup.errors import LlamasupError
 from llamasup.system.files import write_atomically
+from llamasup.system.permissions import is_denied
 from llamasup.system.versioned import read_typed
 
 MANIFEST = ".llamasup-links.json"
@@ -33,8 +34,10 @@ class ScopedCache:
         """Returns the path at which llama.cpp should open `source`, a file in `hub_cache`.
 
         Normally that is the path of a link in this cache. If a file or a link that the user made is in the way of that
-        link, `source` itself is returned.
+        link, or this user may not read the cache, `source` itself is returned.
         """
+        if is_denied(self.folder):
+            return source
         place = self.folder / source.relative_to(hub_cache)
         if place.exists() and place.samefile(source):
             return place
@@ -54,6 +57,8 @@ class ScopedCache:
 
     def strays(self, wanted: frozenset[Path]) -> list[Path]:
         """Returns the GGUF files that someone else put here, except those in `wanted`."""
+        if is_denied(self.folder):
+            return []
         ours = {self.folder / name for name in self._manifest()}
         files = (path for root in self.folder.glob("*") for path in (root, *root.glob("snapshots/*/**/*.gguf")))
         return sorted(path for path in files if path.suffix == ".gguf" and path not in wanted and path not in ours)

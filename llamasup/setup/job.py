@@ -90,6 +90,7 @@ class Job:
             changes.show(str(problem))
         with acting_as(account):
             warnings = [vector_warning(catalog.build) for catalog in plan.catalogs.values()]
+        warnings += reach.unreadable_caches(plan, account)
         warnings += reach.unreadable_models(plan, account, is_system=layout.is_system)
         for warning in dict.fromkeys(filter(None, warnings)):
             changes.note(f"Warning: {warning}")

@@ -35,6 +35,15 @@ def unreadable_models(plan: Plan, account: Account, *, is_system: bool) -> list[
     return [*messages, denial] if denial else messages
 
 
+def unreadable_caches(plan: Plan, account: Account) -> list[str]:
+    """Returns a message, with a fix, for each cache in the config that `account` may not read."""
+    config = plan.settings.config
+    settings = {server.hf_cache: "hf_cache" for server in plan.settings.own_servers.values() if server.hf_cache}
+    settings[config.hub_cache] = "hub_cache"
+    fix = f"in {plan.settings.document.path} to a folder that {account.name} can use"
+    return [f"{account.name} cannot read {path}. Set {settings[path]} {fix}." for path in _denied_to(account, settings)]
+
+
 def explain_denial(needed: Collection[Path], account: Account, *, is_system: bool) -> str | None:
     """Returns a message, with a fix, if `account` may not read all of `needed`, and otherwise None."""
     denied = _denied_to(account, needed)

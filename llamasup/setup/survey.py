@@ -1,11 +1,13 @@
 """Finds the GGUF files that are already on this machine."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.llama import hub
+from llamasup.system.permissions import is_denied
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Found:
 
 
 def repositories_in(cache: Path) -> list[str]:
-    folders = sorted(cache.glob("models--*--*"))
+    """Returns the names of a cache's repositories. A cache that this user may not read counts as empty."""
+    folders = [] if is_denied(cache) else sorted(cache.glob("models--*--*"))
     return [folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders]
 
 
@@ -50,8 +53,11 @@ def in_cache(cache: Path) -> Iterator[Found]:
 
 
 def in_folder(folder: Path, depth: int) -> Iterator[Found]:
-    paths = (path for level in range(depth) for path in folder.glob("*/" * level + "*.gguf"))
-    names = {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
+    """Returns the models in `folder`, down to `depth` levels. What lies behind a closed folder is passed over."""
+    patterns = [] if is_denied(folder) else ["*/" * level + "*.gguf" for level in range(depth)]
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
+    files = filter(os.path.isfile, paths)  # Path.is_file raises for a link into a closed folder
+    names = {path.relative_to(folder).as_posix() for path in files}
     return (Found(tuple(folder / shard for shard in shards)) for shards in _whole_models(names))
 
 

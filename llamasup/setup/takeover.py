@@ -22,7 +22,7 @@ from llamasup.setup import old_presets, survey
 from llamasup.setup.account import SERVICE_PATH
 from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
 from llamasup.setup.handmade import Launch
-from llamasup.system.permissions import is_denied
+from llamasup.system.permissions import can_write_in, is_denied
 
 # llama.cpp finds its cache from the first of these variables that is set, by appending the subfolder given here.
 _CACHE_VARIABLES = {
@@ -38,6 +38,7 @@ _ONE_MODEL = frozenset({"model", "hf-repo", "hf-file", "mmproj", "alias"})
 _LISTS = frozenset({"alias", "api-key"})
 _NO_COUNTERPART = ("api-prefix", "ssl-key-file", "ssl-cert-file", *sorted(NOT_OFFERED))
 _NOT_TO_WAIT = "To have them go on, give that server `priority: interactive`."
+_CACHE_LEFT_BEHIND = "It is left out, with any models in it. `llamasup add` or `llamasup pull` fetches them again."
 _OLD_PORT = 8080  # used if a build's --help gives no default port
 _LLAMA_CPP_MODELS_MAX = 4
 _NO_LIMIT = 64
@@ -101,6 +102,11 @@ class _Router:
         return self.launch.folder / variables[name] / _CACHE_VARIABLES[name]
 
     @property
+    def has_usable_cache(self) -> bool:
+        """Tells whether this user can keep links in the unit's cache, or at least can read models from it."""
+        return not is_denied(self.cache) and (can_write_in(self.cache) or bool(survey.repositories_in(self.cache)))
+
+    @property
     def keys(self) -> list[str]:
         listed = self.options.ours.get("api-key", "").split(",")
         from_files = [key for file in self.options.key_files for key in read_keys(file)]
@@ -128,7 +134,7 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
     host = _most_reachable(addresses).host
     port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
     keys = list(dict.fromkeys(key for router in routers for key in router.keys))
-    hub_cache = _find_hub_cache([router.cache for router in routers]) or default_hub
+    hub_cache = _find_hub_cache([router.cache for router in routers if router.has_usable_cache]) or default_hub
     draft = Draft(routers[0].build.binary, hub_cache, [], Address(host, port), keys)
     for router in routers:
         draft.servers.append(_server(router, draft))
@@ -136,6 +142,8 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
         left_behind = [*router.launch.left_behind, *router.options.left_behind]
         if left_behind:
             note(f"Not taken over from {router.unit}: {', '.join(left_behind)}. See docs/install.md.")
+        if not router.has_usable_cache:
+            note(f"The service's user cannot use {router.cache}, the cache of {router.unit}. {_CACHE_LEFT_BEHIND}")
         if draft.servers[-1].settings["device"] == "cpu":
             note(f"The clients of port {router.address.port} now wait while a GPU is in use. {_NOT_TO_WAIT}")
         if router.hosts != [host]:
@@ -226,7 +234,7 @@ def _server(router: _Router, draft: Draft) -> ServerDraft:
         "port": router.address.port,
         "default_model": default_model,
         "llama_server": str(router.build.binary) if router.build.binary != draft.llama_server else None,
-        "hf_cache": str(router.cache) if _is_scoped(router.cache, draft) else None,
+        "hf_cache": str(router.cache) if router.has_usable_cache and _is_scoped(router.cache, draft) else None,
         "models_max": models_max if models_max != 1 else None,
         "args": router.options.args,
         "env": router.options.env,

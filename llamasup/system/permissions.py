@@ -14,3 +14,9 @@ def is_denied(path: Path) -> bool:
     except OSError as error:
         return isinstance(error, PermissionError)
     return not os.access(path, os.R_OK | os.X_OK if path.is_dir() else os.R_OK)
+
+
+def can_write_in(folder: Path) -> bool:
+    """Tells whether this process can make files in `folder`, or can make the folder if it is missing."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.access(each, os.F_OK))
+    return os.access(nearest, os.W_OK | os.X_OK)

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from tests.rig.box import CONFIG, HOME, LLAMA_SERVER, QUICKLY, TINY
+from tests.rig.box import CONFIG, HOME, LLAMA_SERVER, QUICKLY, TINY, ada
 
 pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(400)]
 
@@ -50,6 +50,14 @@ def test_the_switch_is_refused_until_the_service_can_read_the_model(installed):
     machine.run(f"llamasup init --switch {re.search('`(.*?)`', error)[1]}")
     machine.answer("tiny", port=8080, key="sk-old")
     assert machine.show("ActiveState", "llama") == "inactive"
+    assert "set hub_cache" in refusal(machine, ada("llamasup models")), "it still lies in root's home"
+
+
+@pytest.mark.parametrize("command", ["sudo llamasup init --run-as ada", "llamasup init --config mine/llamasup.yaml"])
+def test_a_cache_that_the_new_user_cannot_read_is_left_out(installed, command):
+    output = installed.as_ada(command)
+    assert "cannot use /root/.cache/huggingface/hub" in output and "with 1 of 1 models" in output
+    assert "/root" not in installed.as_ada(f"cat {CONFIG if 'sudo' in command else 'mine/llamasup.yaml'}")
 
 
 def test_a_model_in_tmp_stops_the_switch_too(installed):
