@@ -46,7 +46,8 @@ done
 [[ $per_user || $EUID == 0 ]] || die 2 "a system install needs root. Use sudo, or --user to install for yourself."
 umask 022
 
-if [[ $uninstall && -x $prefix/current/bin/llamasup ]]; then
+# The installed command no longer runs once the system's Python has a new minor version. A fresh one then removes it.
+if [[ $uninstall ]] && "$prefix/current/bin/llamasup" --version &>/dev/null; then
     exec "$prefix/current/bin/llamasup" init "${options[@]}"
 fi
 

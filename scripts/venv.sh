@@ -17,6 +17,10 @@ find_python() {
 # Makes .venv hold the checkout that we are in, with the given extras. Does nothing if it already does.
 checkout_venv() {
     local python extra
+    if [[ -e .venv/bin/pip ]] && ! .venv/bin/python -I -c 'import pip' 2>/dev/null; then
+        # Its Python is gone, or has a new minor version, which does not see the old one's packages.
+        rm -f .venv/installed-* .venv/bin/pip .venv/bin/python*
+    fi
     if cmp -s pyproject.toml ".venv/installed-$1"; then return; fi
     echo "==> Installing Python packages into .venv"
     python=$(find_python) || return

@@ -36,6 +36,11 @@ def check_command(account: Account) -> None:
         raise LlamasupError(f"{account.name} cannot run {command} ({trouble}). {fix}")
 
 
+def still_runs(release: Path) -> bool:
+    """Tells whether a release can start. It cannot once its Python is gone, or has a new minor version."""
+    return _why_it_fails(release / "bin/llamasup") is None
+
+
 def _why_it_fails(command: Path) -> str | None:
     try:
         result = run_tool([command, "--version"], clean_environment())

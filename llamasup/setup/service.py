@@ -88,7 +88,7 @@ class Installation:
         if self.new_release:  # the previous release is kept, so that the admin can roll back
             release.prune({self.new_release.resolve(), previous}, layout, changes)
         if not changes.is_dry_run:
-            is_an_upgrade = self.new_release and not is_new and not self.must_switch and previous.exists()
+            is_an_upgrade = self.new_release and not is_new and not self.must_switch and release.still_runs(previous)
             self._say_what_next(previous if is_an_upgrade else None, has_systemd=has_systemd)
 
     def _make_folders(self, plan: Plan) -> None:

@@ -444,7 +444,9 @@ def test_uninstall_keeps_models_config_and_batches(running):
     folders = f"/etc/llamasup {HOME}/models {HOME}/.cache/huggingface /var/lib/llamasup/batches"
     kept = f"find {folders} -not -name '*-wal' -not -name '*-shm' | sort"  # SQLite drops those two when it closes
     before = running.run(kept).splitlines()
-    running.as_ada(f"{INSTALL} --uninstall")
+    # This is what a new minor version of Python sees: only the packages of another version.
+    running.run("cd /opt/llamasup/current/lib && mv python3.* python3.0 && ! llamasup --version")
+    running.as_ada(f"{QUICK_INSTALL} --uninstall")
     assert running.run(kept).splitlines() == before
     assert (running.llama_processes(), running.http("/health")[0]) == ([], 0)
     left = running.run("find /etc/systemd /opt /usr/local /var/cache -path '*llamasup*' -not -type d")
