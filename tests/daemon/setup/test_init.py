@@ -107,6 +107,11 @@ def test_a_unit_that_is_not_ours_is_neither_replaced_nor_removed(home):
     assert "was not written by llamasup" in home.refusal("--uninstall")
 
 
+@pytest.mark.skipif(Path("/etc/systemd/system/llamasup.service").exists(), reason="the system service is installed")
+def test_uninstalling_nothing_says_so(home):
+    assert home.init("--uninstall") == "Nothing is installed for this user.\n"
+
+
 def test_a_config_that_cannot_start_gets_no_service(home):
     home.write(home.config, "lissten: 2000\n")
     assert "llamasup.yaml:1: error: lissten" in home.refusal("--service")

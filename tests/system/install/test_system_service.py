@@ -444,6 +444,8 @@ def test_uninstall_keeps_models_config_and_batches(running):
     folders = f"/etc/llamasup {HOME}/models {HOME}/.cache/huggingface /var/lib/llamasup/batches"
     kept = f"find {folders} -not -name '*-wal' -not -name '*-shm' | sort"  # SQLite drops those two when it closes
     before = running.run(kept).splitlines()
+    without_sudo = running.attempt(ada("llamasup init --uninstall"))
+    assert without_sudo.returncode == 1 and "sudo llamasup init --uninstall" in without_sudo.stderr
     # This is what a new minor version of Python sees: only the packages of another version.
     running.run("cd /opt/llamasup/current/lib && mv python3.* python3.0 && ! llamasup --version")
     running.as_ada(f"{QUICK_INSTALL} --uninstall")
