@@ -41,6 +41,10 @@ class Audience(Enum):
     ADMINS = auto()  # only admins may use it, but any key without a name may if the route only reads
 
 
+class NotAnAdmin(Refusal):
+    """Refuses a valid key because the route needs an admin's."""
+
+
 class Access:
     """Decides whether a request may pass, by its key, its Origin and its Host."""
 
@@ -146,10 +150,10 @@ def _needs_an_admin(request: web.Request, audience: Audience, rights: Rights) ->
     return request.method not in _READING and request.path.startswith(_ADMIN_PATHS)
 
 
-def _not_an_admin(rights: Rights) -> Refusal:
+def _not_an_admin(rights: Rights) -> NotAnAdmin:
     if rights.name:
-        return Refusal(Code.FORBIDDEN, f"This needs an admin's key, and {rights.name} is not an admin.")
-    return Refusal(Code.FORBIDDEN, "This is an admin action, and needs a key from admin_keys_file.")
+        return NotAnAdmin(Code.FORBIDDEN, f"This needs an admin's key, and {rights.name} is not an admin.")
+    return NotAnAdmin(Code.FORBIDDEN, "This is an admin action, and needs a key from admin_keys_file.")
 
 
 def _pattern_of(origin: str) -> re.Pattern[str]:

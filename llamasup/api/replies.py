@@ -6,11 +6,13 @@ from math import ceil
 import msgspec
 from aiohttp import web
 
+from llamasup.api.access import NotAnAdmin
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import ERROR_HEADER
 
+_ASK_FOR_A_KEY = {"WWW-Authenticate": 'Basic realm="llamasup: any user name, and an API key as the password"'}
 _SIGN_IN = "This page needs a key. Reload it, and give any user name, with an API key as the password."
 
 
@@ -32,9 +34,12 @@ def refusal_reply(request: web.Request, refusal: Refusal, headers: Mapping[str, 
     if refusal.seconds_left:
         ours["Retry-After"] = str(ceil(refusal.seconds_left))
     if refusal.code is Code.INVALID_API_KEY and "text/html" in request.headers.get("Accept", ""):
-        ours["WWW-Authenticate"] = 'Basic realm="llamasup: any user name, and an API key as the password"'
+        ours |= _ASK_FOR_A_KEY
     if request.path == "/" and "text/html" in request.headers.get("Accept", ""):  # a person, in a browser
         text = _SIGN_IN if refusal.code is Code.INVALID_API_KEY else printable(refusal.message)
+        if isinstance(refusal, NotAnAdmin):
+            # After a 403 the browser would keep sending this key, and never ask for another.
+            return web.Response(text=text, status=401, headers=ours | _ASK_FOR_A_KEY)
         return web.Response(text=text, status=refusal.status, headers=ours)
     body = dialect_of(ENDPOINT_AT.get(request.path)).error_body(Refusal(refusal.code, printable(refusal.message)))
     return json_reply(body, refusal.status, {**ours, **(headers or {})})

@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.rig.batches import create, jsonl, requests, upload
-from tests.rig.daemon import gpu, presets
+from tests.rig.daemon import error_of, gpu, presets
 from tests.rig.upstream import refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
@@ -15,6 +15,22 @@ HTML_MODEL = "<img&src=x><u>model"  # a preset's name has no spaces
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+
+
+def answer_password_prompts(page, passwords):
+    """Answers each of the browser's prompts as a person would, with a password that it takes out of `passwords`."""
+    session = page.context.new_cdp_session(page)
+
+    def answer(event):
+        given = {"response": "ProvideCredentials", "username": "anyone", "password": passwords.pop(0)}
+        session.send("Fetch.continueWithAuth", {"requestId": event["requestId"], "authChallengeResponse": given})
+
+    def let_pass(event):
+        session.send("Fetch.continueRequest", {"requestId": event["requestId"]})
+
+    session.on("Fetch.authRequired", answer)
+    session.on("Fetch.requestPaused", let_pass)
+    session.send("Fetch.enable", {"handleAuthRequests": True})
 
 
 def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
@@ -101,6 +117,24 @@ def test_it_works_by_keyboard_and_asks_for_an_admin_key(make_daemon, visit):
     expect(page.locator("#overview")).to_contain_text("Paused by hand")
     keys.press("Enter")
     eventually(lambda: not daemon.status()["pause"]["paused"])
+
+
+def test_the_browser_asks_again_after_a_named_key_that_is_no_admins(make_daemon, visit):
+    daemon = make_daemon(key="plain")
+    (daemon.folder / "keys").write_text("plain\nlimited editor\n")
+    page = visit(daemon.start(), key="limited")
+    expect(page.locator("body")).to_contain_text("editor is not an admin")
+    assert error_of(daemon.http.get("/", auth=("", "limited"))) == (403, "forbidden")
+    foreign = {"Accept": "text/html", "Origin": "http://foreign.invalid"}
+    assert daemon.http.get("/", headers=foreign).status_code == 403  # no other key would help
+
+    page = page.context.browser.new_page()
+    unused = ["limited", "plain"]
+    answer_password_prompts(page, unused)
+    page.goto(daemon.url)
+    assert unused == []
+    expect(page.locator("#connection")).to_have_text("Live")
+    page.close()
 
 
 def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upstream, visit):
