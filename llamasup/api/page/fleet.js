@@ -2,7 +2,7 @@
 
 import { button } from "./actions.js";
 import { h } from "./dom.js";
-import { isTroubled } from "./notices.js";
+import { isTroubled, troubleOf } from "./notices.js";
 import { chip, duration, empty, hue, legend, number, sentence, size, width } from "./parts.js";
 
 const RESIDENT = ["loading", "loaded", "unloading"];
@@ -118,7 +118,7 @@ function model(server, entry) {
   const isResident = RESIDENT.includes(entry.state);
   const slots = entry.state === "loaded" && "running" in entry && `${entry.running}/${entry.slots} slots`;
   const figures = [entry.kept && "stays loaded", slots, entry.memory_bytes && size(entry.memory_bytes)];
-  const trouble = !server.reason && (entry.reason ?? entry.last_failure);
+  const trouble = isTroubled(entry) ? troubleOf(entry) : !server.reason && entry.reason;
   const notes = [...(entry.notes ?? []), trouble, fate(entry)].filter(Boolean);
   const canLoad = entry.state === "unloaded" || entry.state === "failed";
   const action = isResident ? button("Unload", "unload", target) : canLoad && button("Load", "load", target);

@@ -10,6 +10,9 @@ const BROKEN = ["failed", "too_large", "unavailable"];
 export const isTroubled = (model) =>
   !model.in_maintenance && (BROKEN.includes(model.state) || Boolean(model.last_failure));
 
+/** Says what is wrong with a troubled model. Unless it is broken, its `reason` is about its server, such as a loan. */
+export const troubleOf = (model) => (BROKEN.includes(model.state) ? model.reason : model.last_failure) ?? model.state;
+
 export function notices(status) {
   return [...troubles(status).map((text) => notice("bad", text)), ...status.actions.map(action), ...warnings(status)];
 }
@@ -20,8 +23,7 @@ function troubles(status) {
   const servers = status.servers.filter(isOnItsOwn);
   const models = servers
     .filter((server) => server.state !== "down")
-    .flatMap((server) => server.models.filter(isTroubled))
-    .map((model) => model.reason ?? model.last_failure);
+    .flatMap((server) => server.models.filter(isTroubled).map((model) => troubleWithName(server, model)));
   return [
     ...status.refused_reload.map((error) => `The last reload was refused: ${error}`),
     ...downHosts.map((host) => host.reason),
@@ -30,6 +32,12 @@ function troubles(status) {
     ...models.slice(0, SHOWN_MODELS),
     ...(models.length > SHOWN_MODELS ? [`${models.length - SHOWN_MODELS} more models have a problem`] : []),
   ];
+}
+
+function troubleWithName(server, model) {
+  const target = `${server.name}/${model.name}`;
+  const trouble = troubleOf(model);
+  return trouble.includes(target) ? trouble : `${target}: ${trouble}`;
 }
 
 function warnings(status) {

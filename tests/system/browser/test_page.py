@@ -59,11 +59,17 @@ def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
     assert daemon.children() == []
 
 
-def test_a_loan_is_shown_and_can_be_ended(start, visit):
-    daemon = start(servers={"gpu": gpu(presets("a"), keep_loaded=["a"])})
+def test_a_loan_is_shown_and_can_be_ended(start, visit, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
+    servers = {"gpu": gpu(presets("a"), keep_loaded=["a"]), "other": gpu(presets(bad={"model": tmp_path / "bad.gguf"}))}
+    daemon = start(servers=servers)
+    assert error_of(daemon.chat("bad")) == (502, "load_failed")
+    failure = daemon.model("other/bad")["last_failure"]
     page = visit(daemon)
     daemon.admin("lend", command=HTML).raise_for_status()
     expect(page.locator("#notices")).to_contain_text(f"The GPU is lent to {HTML}")
+    expect(page.locator("#notices .bad")).to_contain_text(failure)
+    expect(page.locator('#servers [data-key="bad"]')).to_contain_text(failure)
     press(page, "Reclaim")
     expect(page.locator("#servers")).to_contain_text("stays loaded · 0/4 slots")
 
