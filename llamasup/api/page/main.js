@@ -5,7 +5,7 @@ import { follow } from "./api.js";
 import { byId, show } from "./dom.js";
 import * as fleet from "./fleet.js";
 import { notices } from "./notices.js";
-import { colourModels } from "./parts.js";
+import { colourModels, setClock } from "./parts.js";
 import { rangeFor, ranges, timeline } from "./timeline.js";
 import * as traffic from "./traffic.js";
 import { usage } from "./usage.js";
@@ -14,9 +14,11 @@ const state = {};
 const unfolded = new Set();
 let chosenRange = null;
 let drawnLog = null;
+let drawnMinute = null;
 
 function draw() {
   const { status } = state;
+  setClock(status.now);
   colourModels(status.servers);
   const range = rangeFor(status, chosenRange);
   const panels = {
@@ -33,7 +35,11 @@ function draw() {
     requests: traffic.requests(state.requests, status.servers),
     usage: usage(state.usage, status.now),
   };
-  if (state.log !== drawnLog) panels.log = traffic.log((drawnLog = state.log));
+  // Even a log that has not changed is drawn each minute, since its lines get a date as they grow old.
+  const minute = Math.floor(status.now / 60);
+  if (state.log !== drawnLog || minute !== drawnMinute) panels.log = traffic.log(state.log);
+  drawnLog = state.log;
+  drawnMinute = minute;
   for (const [id, content] of Object.entries(panels)) show(byId(id), content);
   document.title = `${status.host} · llamasup`;
   document.querySelector("main").hidden = false;

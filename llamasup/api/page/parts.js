@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
 const HUES = 12;
+const HALF_A_DAY = 12 * 3600;
 const TONES = {
   good: ["up", "loaded", "ready", "ok", "completed"],
   info: ["running", "in_progress", "validating", "busy", "loading", "unloading"],
@@ -39,9 +40,24 @@ export function number(value) {
 
 export const percent = (share) => (share === null ? NONE : `${Math.round(share * 100)}%`);
 export const width = (share) => `width: ${Math.min(Math.max(share, 0), 1) * 100}%`;
-export const clock = (unixTime) => new Date(unixTime * 1000).toLocaleTimeString("en-GB");
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const empty = (text) => h("p.empty", text);
+
+let now = 0; // the daemon's time, since the viewer's clock may be wrong
+
+export function setClock(unixTime) {
+  now = unixTime;
+}
+
+export const timeOfDay = (unixTime) => new Date(unixTime * 1000).toLocaleTimeString("en-GB");
+
+/** Returns the time of day, with the date too if it is 12 hours or more from now. */
+export function clock(unixTime) {
+  const time = timeOfDay(unixTime);
+  if (Math.abs(now - unixTime) < HALF_A_DAY) return time;
+  const date = new Date(unixTime * 1000).toLocaleDateString("en-US", { month: "short", day: "2-digit" });
+  return `${date} ${time.slice(0, 5)}`;
+}
 
 /** A state that no tone lists is an error code. */
 export function chip(state, text = state.replaceAll("_", " ")) {

@@ -1,7 +1,7 @@
 // What was resident, paused or down, and when. All times are the daemon's, so the viewer's clock may be wrong.
 
 import { h } from "./dom.js";
-import { clock, duration, empty, hue, legend, width } from "./parts.js";
+import { clock, duration, empty, hue, legend, timeOfDay, width } from "./parts.js";
 
 const RANGES = { "2 min": 120, "15 min": 900, "1 h": 3600, "6 h": 21_600, "24 h": 86_400 };
 const TICKS = [0, 0.25, 0.5, 0.75, 1];
@@ -51,7 +51,8 @@ export function timeline(lanes, now, range) {
       h("div.track", { role: "img", "aria-label": `Last: ${blocks.at(-1).title}` }, blocks),
     );
   };
-  const tick = (share) => h("span", share === 1 ? "now" : clock(since + share * range).slice(0, range > 120 ? 5 : 8));
+  const tickTime = (share) => timeOfDay(since + share * range).slice(0, range > 120 ? 5 : 8);
+  const tick = (share) => h("span", share === 1 ? "now" : tickTime(share));
   const states = new Set(rows.flatMap((lane) => lane.spans.map((span) => span.state)));
   return [
     rows.map(row),

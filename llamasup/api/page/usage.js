@@ -1,7 +1,7 @@
 // Who has used how much in the last day, as a plot by the hour and as a table.
 
 import { h } from "./dom.js";
-import { NONE, clock, duration, empty, number, palette, percent, table } from "./parts.js";
+import { NONE, duration, empty, number, palette, percent, table, timeOfDay } from "./parts.js";
 
 const HOUR = 3600;
 const HOURS = 24;
@@ -21,7 +21,7 @@ function plot(hours, now, hue) {
   const starts = Array.from({ length: HOURS }, (_, at) => (Math.floor(now / HOUR) - HOURS + 1 + at) * HOUR);
   const columns = starts.map((start) => hours.filter((each) => each.at === start));
   const most = Math.max(1, ...columns.map((column) => column.reduce((sum, each) => sum + each.requests, 0)));
-  const hourOf = (at) => clock(at).slice(0, 5);
+  const hourOf = (at) => timeOfDay(at).slice(0, 5);
   const block = ({ at, client, requests, output_tokens: tokens }) => {
     const title = `${hourOf(at)} ${client}: ${number(requests)} requests, ${number(tokens)} tokens out`;
     return h("i", { class: hue(client), style: `height: ${(requests / most) * 100}%`, title });

@@ -1,6 +1,9 @@
 """The dashboard in headless Chromium, against the real daemon."""
 
 import re
+import sqlite3
+import time
+from contextlib import closing
 
 from playwright.sync_api import expect
 
@@ -147,13 +150,19 @@ def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upst
     daemon = start(key="the-key", env={"KEYS": "k"})
     page = visit(daemon, key="the-key")
     expect(page.locator("#connection")).to_have_text("Live")
+    old_id = daemon.chat("unknown").headers["X-Request-Id"]
     assert daemon.stop() == 0
+    with closing(sqlite3.connect(daemon.state / "history.sqlite")) as history, history:
+        history.execute("UPDATE requests SET ended_at = ended_at - 3 * 86400")
     expect(page.get_by_role("alert")).to_contain_text("out of date")
     daemon.configure(servers={"added": upstream(refuse(402)).server(keys_env="KEYS")})
     daemon.start()
     expect(page.locator("#servers")).to_contain_text("added")
     expect(page.get_by_role("alert")).to_be_hidden()
-    daemon.chat("added/m")
+    new_id = daemon.chat("added/m").headers["X-Request-Id"]
+    date = time.strftime("%b %d %H:%M", time.localtime(daemon.http.get(f"/admin/explain?name={old_id}").json()["at"]))
+    expect(page.locator(f'#requests [data-key="{old_id}"] button')).to_have_text(date)
+    expect(page.locator(f'#requests [data-key="{new_id}"] button')).to_have_text(re.compile(r"^\d\d:\d\d:\d\d$"))
     expect(page.locator("#servers")).to_contain_text("0 of 1 keys good")
 
     (daemon.folder / "keys").write_text("another\n")
