@@ -123,6 +123,7 @@ class PeerBackend(Backend):
                 context_length=model.context_length,
                 slots=model.slots,
                 in_maintenance=model.is_in_maintenance and not self.peer.is_down,
+                last_failure=None if self.peer.is_down else model.last_failure,
                 memory_bytes=UNSET if self.peer.is_down or model.memory_bytes is None else model.memory_bytes,
             )
             for name, model in summary.models.items()

@@ -46,6 +46,7 @@ class ModelSummary(msgspec.Struct):
     memory_bytes: int | None = None  # what it is charged, while it is resident
     listed: Json = {}  # the fields that the engine adds to the model's entry in a model list
     is_in_maintenance: bool = False  # whether its own host has taken it out
+    last_failure: str | None = None  # why it failed, until it has answered again; only a heartbeat has it
 
     @property
     def is_resident(self) -> bool:

@@ -89,7 +89,12 @@ def test_a_peer_whose_queue_is_full_is_not_asked_again_and_again(fleet):
 def test_a_failed_load_takes_down_only_its_own_target(fleet, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
     beast, athena = fleet(coder={"model": tmp_path / "bad.gguf"})
-    assert served_by(athena.chat("coder")) == served_by(beast.chat("coder")) == "spare/coder32"
+    assert served_by(athena.chat("coder")) == "spare/coder32"
+    failure = beast.model("mi25/coder")["last_failure"]
+    assert failure
+    eventually(lambda: athena.model("mi25/coder")["last_failure"] == failure)
+    assert athena.model("mi25/other")["last_failure"] is None
+    assert served_by(beast.chat("coder")) == "spare/coder32"
     assert served_by(athena.chat("other")) == "mi25/other"
     assert error_of(athena.chat("mi25/coder")) == (502, "load_failed")
     assert state_of("beast", athena) == "up"
