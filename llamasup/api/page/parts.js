@@ -40,6 +40,7 @@ export function number(value) {
 
 export const percent = (share) => (share === null ? NONE : `${Math.round(share * 100)}%`);
 export const width = (share) => `width: ${Math.min(Math.max(share, 0), 1) * 100}%`;
+export const timeLeft = ({ expected_wait: wait }) => (wait ? `; about ${duration(Math.ceil(wait))} to go` : "");
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const empty = (text) => h("p.empty", text);
 

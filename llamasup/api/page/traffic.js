@@ -2,7 +2,7 @@
 
 import { button, requestLink } from "./actions.js";
 import { h } from "./dom.js";
-import { NONE, chip, clock, duration, empty, meter, number, percent, sentence, table } from "./parts.js";
+import { NONE, chip, clock, duration, empty, meter, number, percent, sentence, table, timeLeft } from "./parts.js";
 
 const SHOWN_RUNNING = 5;
 const SHOWN_QUEUES = 8;
@@ -97,7 +97,6 @@ export function queue(status) {
 }
 
 const why = ({ code, reason }) => HOLDS[code] ?? reason;
-const timeLeft = ({ expected_wait }) => (expected_wait ? `; about ${duration(Math.ceil(expected_wait))} to go` : "");
 
 export function batches(status) {
   const unfinished = status.batches.filter((each) => each.ended_at === null);

@@ -8,6 +8,7 @@ from contextlib import closing
 from playwright.sync_api import expect
 
 from tests.rig.batches import create, jsonl, requests, upload
+from tests.rig.cuts import kill_child
 from tests.rig.daemon import error_of, gpu, presets
 from tests.rig.upstream import refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
@@ -168,6 +169,38 @@ def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upst
     (daemon.folder / "keys").write_text("another\n")
     daemon.hang_up()
     expect(page.get_by_role("alert")).to_contain_text("no longer accepted")
+
+
+def test_an_explanation_tells_what_the_command_tells(start, upstream, visit):
+    servers = {"gpu": gpu(presets("a", "b"), max_wait="1h"), "bad": upstream(refuse(400)).server()}
+    daemon = start(servers=servers)
+    refused_id = daemon.chat("bad/m").headers["X-Request-Id"]
+    daemon.chat("b")
+    answered_id = daemon.chat("a").headers["X-Request-Id"]
+    page = visit(daemon)
+    details = page.locator("#details")
+
+    def open_explanation(request_id):
+        page.keyboard.press("Escape")
+        page.locator(f'button.link[data-subject="{request_id}"]').click()
+        expect(page.get_by_role("dialog", name=request_id)).to_be_visible()
+        return daemon.http.get("/admin/explain", params={"name": request_id}).json()
+
+    refused = open_explanation(refused_id)
+    expect(details).to_contain_text(f"client_error: {refused['attempts'][0]['trouble']}")
+    answered = open_explanation(answered_id)
+    expect(details).to_contain_text(f"Reuse{answered['reuse']['reason']}")
+
+    with daemon.stream("a") as lines:
+        in_background(list, lines)
+        running_id = daemon.status()["requests"][0]["id"]
+        kill_child(daemon, "gpu/a")
+        open_explanation(running_id)
+        expect(details.locator("table", has_text="Cut and continued")).to_contain_text(re.compile("gpu/a.*crash"))
+        with daemon.unread_chat("b"):
+            open_explanation(daemon.wait_for_queue(1)[0]["id"])
+            expect(details.locator("table", has_text="Attempt").locator("td").last).to_have_text("waiting")
+            expect(details).to_contain_text(re.compile("; about .* to go"))
 
 
 def test_it_follows_the_light_or_dark_setting(start, visit):
