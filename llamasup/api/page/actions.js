@@ -27,6 +27,7 @@ const CHANGES = {
   },
 };
 let followed = null; // the id of the unfinished request whose details are open
+let isRefreshing = false;
 const pending = new Set();
 
 /** Returns a button. It is never `disabled`, which would take the keyboard's focus away. */
@@ -58,13 +59,20 @@ export async function perform(pressed, redraw) {
   }
 }
 
-/** Keeps the open details of a request current, until it has ended. */
+/** Keeps the open details of a request current, until it has ended or the daemon has forgotten it. */
 export async function refreshDetails() {
   const id = followed;
-  if (!id || !byId("details").open) return;
-  followed = null; // one question at a time
-  const request = await explain(id).catch(() => null);
-  if (request && byId("details-title").textContent === id) showDetails(request);
+  if (!id || isRefreshing || !byId("details").open) return;
+  isRefreshing = true;
+  try {
+    const request = await explain(id);
+    if (followed === id) showDetails(request);
+  } catch (error) {
+    // After any other failure, the next update asks again.
+    if (followed === id && error.status === 404) showForgotten();
+  } finally {
+    isRefreshing = false;
+  }
 }
 
 async function becomeAdmin() {
@@ -97,6 +105,12 @@ function showDetails(request) {
   followed = UNFINISHED.includes(request.outcome) ? request.id : null;
   show(byId("details-body"), requestDetails(request));
   byId("details-title").textContent = request.id;
+}
+
+function showForgotten() {
+  followed = null;
+  const text = "llamasup no longer knows this request. If the daemon was killed meanwhile, the request ended with it.";
+  show(byId("details-body"), h("p.notice.warn", text));
 }
 
 function toast(text) {

@@ -20,7 +20,9 @@ export function useAdminKey(key) {
   adminKey = key;
 }
 
-export const explain = (name) => call(`admin/explain?${new URLSearchParams({ name })}`);
+export function explain(name) {
+  return call(`admin/explain?${new URLSearchParams({ name })}`, { signal: AbortSignal.timeout(SILENCE_MS) });
+}
 
 export async function isAdmin() {
   return (await call("admin/rights", { headers: keyHeader() })).admin;

@@ -171,7 +171,7 @@ def test_it_reconnects_after_a_restart_and_says_when_its_key_is_gone(start, upst
     expect(page.get_by_role("alert")).to_contain_text("no longer accepted")
 
 
-def test_an_explanation_tells_what_the_command_tells(start, upstream, visit):
+def test_an_explanation_tells_what_the_command_tells_and_stays_current(start, upstream, visit):
     servers = {"gpu": gpu(presets("a", "b"), max_wait="1h"), "bad": upstream(refuse(400)).server()}
     daemon = start(servers=servers)
     refused_id = daemon.chat("bad/m").headers["X-Request-Id"]
@@ -201,6 +201,15 @@ def test_an_explanation_tells_what_the_command_tells(start, upstream, visit):
             open_explanation(daemon.wait_for_queue(1)[0]["id"])
             expect(details.locator("table", has_text="Attempt").locator("td").last).to_have_text("waiting")
             expect(details).to_contain_text(re.compile("; about .* to go"))
+
+            with page.expect_event("requestfailed"):
+                page.route("**/admin/explain?*", lambda call: call.abort(), times=1)
+            wait = details.locator("dt:text('Present wait') + dd")
+            expect(wait).not_to_have_text(wait.text_content())
+            daemon.kill()
+    daemon.start()
+    expect(details).to_contain_text("no longer knows this request")
+    expect(details).not_to_contain_text("waiting")
 
 
 def test_it_follows_the_light_or_dark_setting(start, visit):
