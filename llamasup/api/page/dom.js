@@ -27,10 +27,17 @@ export function show(parent, ...children) {
     const key = keyOf(node);
     const old = key ? [...parent.childNodes].find((each, at) => at >= index && keyOf(each) === key) : here;
     const fits = old?.nodeName === node.nodeName && keyOf(old) === key;
-    if (!fits || old !== here) parent.insertBefore(fits ? old : node, here ?? null);
+    if (!fits || old !== here) place(parent, fits ? old : node, here ?? null);
     if (fits) update(old, node);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+/** Inserts or moves a node. The browser takes the focus from an element that moves, so this gives it back. */
+function place(parent, node, next) {
+  const focused = node.contains(document.activeElement) ? document.activeElement : null;
+  parent.insertBefore(node, next);
+  focused?.focus({ preventScroll: true });
 }
 
 function update(old, node) {

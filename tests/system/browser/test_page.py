@@ -39,11 +39,13 @@ def answer_password_prompts(page, passwords):
 
 def test_a_model_is_loaded_used_and_unloaded(start, visit, load_gate):
     gate = load_gate()
-    daemon = start(key="the-key", servers={"gpu": gpu(presets("a", slow=gate.options))})
+    daemon = start(key="the-key", servers={"gpu": gpu(presets(slow=gate.options, a={}))})
     page = visit(daemon, key="the-key")
-    press(page, "Load gpu/a")
+    expect(page.locator("#servers li").last).to_have_attribute("data-key", "a")  # so its row moves as it loads
+    page.get_by_role("button", name="Load gpu/a", exact=True).press("Enter")
     expect(page.get_by_role("img", name=re.compile(r"^a \d+ MiB"))).to_be_visible()
     eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")  # its memory shows while it still loads
+    expect(page.locator("#servers li").first.get_by_role("button", name="Unload gpu/a")).to_be_focused()
 
     request_id = [daemon.chat("a", 20).headers["X-Request-Id"] for _ in range(2)][-1]
     row = page.locator(f'#requests tr[data-key="{request_id}"]')
