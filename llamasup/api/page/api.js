@@ -48,8 +48,11 @@ async function reach(path, options) {
   throw new Refused(reply.status, body?.error?.message ?? `The server answered ${reply.status}.`);
 }
 
-/** Calls `onPart(name, data)` for as long as the page is open, and `onLost(why)` while the daemon is out of reach. */
-export function follow(onPart, onLost) {
+/**
+ * Calls `onPart(name, data)` for as long as the page is open, and `onLost(why)` while the daemon is out of reach. A
+ * hidden tab gets no parts, so it costs the daemon nothing, and `onHidden()` is called when they stop.
+ */
+export function follow(onPart, onLost, onHidden) {
   let source = null;
   let timer = null;
 
@@ -75,7 +78,10 @@ export function follow(onPart, onLost) {
   function connect() {
     stop();
     source = null;
-    if (document.hidden) return; // a tab that nobody looks at costs the daemon nothing
+    if (document.hidden) {
+      onHidden();
+      return;
+    }
     source = new EventSource(url("admin/live"));
     source.onerror = lose;
     for (const part of PARTS) {

@@ -56,6 +56,13 @@ function showConnection(trouble) {
   document.body.classList.toggle("stale", Boolean(trouble));
 }
 
+/** Marks what is shown as old, for the time between a hidden tab's return and its first update. */
+function showConnecting() {
+  byId("connection").textContent = "Connecting";
+  byId("connection").className = "chip";
+  document.body.classList.add("stale");
+}
+
 function onPart(name, data) {
   state[name] = data;
   if (name !== "status") return; // it ends every update
@@ -81,4 +88,4 @@ document.addEventListener("click", (event) => {
   }
 });
 
-follow(onPart, showConnection);
+follow(onPart, showConnection, showConnecting);

@@ -1,6 +1,7 @@
 """The dashboard in headless Chromium, against the real daemon."""
 
 import re
+import signal
 import sqlite3
 import time
 from contextlib import closing
@@ -19,6 +20,12 @@ HTML_MODEL = "<img&src=x><u>model"  # a preset's name has no spaces
 
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
+
+
+def set_hidden(page, is_hidden):
+    """Tells the page that its tab is hidden or shown, since a headless browser never hides one."""
+    page.evaluate("value => Object.defineProperty(document, 'hidden', { value, configurable: true })", is_hidden)
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 def answer_password_prompts(page, passwords):
@@ -212,6 +219,22 @@ def test_an_explanation_tells_what_the_command_tells_and_stays_current(start, up
     daemon.start()
     expect(details).to_contain_text("no longer knows this request")
     expect(details).not_to_contain_text("waiting")
+
+
+def test_a_tab_that_is_shown_again_is_not_live_until_it_has_fresh_data(start, visit):
+    daemon = start()
+    page = visit(daemon)
+    connection = page.locator("#connection")
+    expect(connection).to_have_text("Live")
+    set_hidden(page, True)
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        set_hidden(page, False)
+        assert (connection.text_content(), page.locator("body").get_attribute("class")) == ("Connecting", "stale")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    expect(connection).to_have_text("Live")
+    expect(page.locator("body")).not_to_have_class("stale")
 
 
 def test_it_follows_the_light_or_dark_setting(start, visit):
