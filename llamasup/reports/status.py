@@ -6,7 +6,7 @@ from llamasup import __version__
 from llamasup.dispatch.breakers import Breakers
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import diverted_to
-from llamasup.protocol.peers import Heartbeat, ServerSummary
+from llamasup.protocol.peers import Heartbeat
 from llamasup.protocol.views.status import BatchView, StatusView
 from llamasup.reports.requests import queue_views, running_views, waiter_view
 
@@ -48,19 +48,8 @@ def heartbeat(fleet: Fleet) -> Heartbeat:
         version=__version__,
         config=fleet.settings.digest,
         paused=paused.text if paused else None,
-        servers=_summaries_for_peers(fleet),
+        servers={name: each.summary_for_peers() for name, each in fleet.supervisors.items()},
     )
-
-
-def _summaries_for_peers(fleet: Fleet) -> dict[str, ServerSummary]:
-    """Returns the summary of each of this host's servers, with the last failure of each model that has one."""
-    servers = {name: each.summary_for_peers() for name, each in fleet.supervisors.items()}
-    for key, failure in fleet.host.schedule.scheduler.failures.items():
-        server_name, _, model_name = key.partition("/")
-        server = servers.get(server_name.rstrip("'"))  # the schedule adds apostrophes to a name that was in use
-        if server and model_name in server.models:
-            server.models[model_name].last_failure = failure.reason.text
-    return servers
 
 
 def status_line(fleet: Fleet) -> str:

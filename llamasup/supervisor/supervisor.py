@@ -303,7 +303,7 @@ class Supervisor:
         return ServerSummary(lent.text if lent else self.engine.down, models, self.engine.build, is_lent=bool(lent))
 
     def summary_for_peers(self) -> ServerSummary:
-        """Returns the summary with memory figures added, for a heartbeat.
+        """Returns the summary with memory figures and last failures added, for a heartbeat.
 
         The figures are the models' charges and not a reading, since a heartbeat must not wait for a device.
         """
@@ -313,7 +313,13 @@ class Supervisor:
         for name, resident in self._controller.residents().items():
             if name in summary.models:
                 summary.models[name].memory_bytes = resident.need_bytes
+        for name, model in summary.models.items():
+            model.last_failure = self._last_failure_of(name)
         return summary
+
+    def _last_failure_of(self, name: str) -> str | None:
+        failure = self._scheduler.failures.get(self._controller.key(name))
+        return failure.reason.text if failure else None
 
     async def view(self) -> LocalServerView:
         use = await self._guard.read_use()
@@ -413,8 +419,7 @@ class Supervisor:
             add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec), self._guard.sizer)
         if resident:
             add_turn(view, resident, self._scheduler.turn_of(resident, time.monotonic()), self.why_lent())
-        failure = self._scheduler.failures.get(self._controller.key(name))
-        view.last_failure = failure.reason.text if failure else None
+        view.last_failure = self._last_failure_of(name)
         model = self.models.available.get(name)
         if model and model.continues_answers:
             prompt_cache = self._controller.prompt_cache
