@@ -115,7 +115,7 @@ class ReportRoutes:
 
 
 def _since(request: web.Request) -> float:
-    """Returns the Unix time that lies the query's `since` duration in the past, or 0 if the query has no `since`."""
+    """Returns the current Unix time minus the duration in the query's `since`, or 0 if the query has no `since`."""
     try:
         return max(time.time() - parse_duration(request.query["since"]), 0) if "since" in request.query else 0
     except ValueError as error:

@@ -1,7 +1,7 @@
 """Predicts how large a conversation's file is, for a cache whose size is not in proportion to its tokens.
 
-A sliding or recurrent cache has a large fixed part, and so has each of its checkpoints. A short conversation therefore
-says little about a long one.
+A sliding or recurrent cache has a large part whose size is fixed. Each of its checkpoints has such a part too. The size
+of a short conversation's file therefore says little about the size of a long one's.
 """
 
 

@@ -29,7 +29,7 @@ class FreeMemory:
     unloaded_at: float = -inf
 
     def deadline(self, vram_wait: float, now: float) -> float:
-        """Returns the time at which a load that starts to wait for memory `now` is refused, if too little is free."""
+        """Returns the time until which a load may wait for free memory, given that its wait begins at `now`."""
         return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
 
     def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
