@@ -15,14 +15,14 @@ const CHANGES = {
   pause: { send: () => post("admin/pause") },
   resume: { send: () => post("admin/resume") },
   lend: {
-    question: "Lend the GPU? Its models are unloaded until you reclaim it.",
+    question: (servers) => `The models of ${servers} are unloaded until you reclaim it.`,
     send: () => post("admin/lend"),
   },
   reclaim: { send: () => post("admin/reclaim") },
   "call-off": { send: (id) => post("admin/cancel", { id }) },
-  "cancel-request": { question: "Its client gets an error.", send: (id) => post("admin/cancel", { id }) },
+  "cancel-request": { question: () => "Its client gets an error.", send: (id) => post("admin/cancel", { id }) },
   "cancel-batch": {
-    question: "Its results so far are kept, but it cannot be started again.",
+    question: () => "Its results so far are kept, but it cannot be started again.",
     send: (id) => post(`v1/batches/${encodeURIComponent(id)}/cancel`),
   },
 };
@@ -45,7 +45,7 @@ export async function perform(pressed, redraw) {
   const name = `${action} ${subject}`;
   const change = CHANGES[action];
   if (pending.has(name)) return;
-  if (change?.question && !confirm(subject ? `${pressed.ariaLabel}? ${change.question}` : change.question)) return;
+  if (change?.question && !confirm(`${pressed.ariaLabel}? ${change.question(subject)}`)) return;
   pending.add(name);
   redraw();
   try {

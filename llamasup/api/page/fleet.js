@@ -48,7 +48,7 @@ export function servers(status, unfolded) {
     h(
       "article.card.server",
       { "data-key": server.name, class: server.kind },
-      h("header", h("h2", server.name), lend(server), chip(server.state)),
+      h("header", h("h2", server.name), lend(server, status.servers), chip(server.state)),
       h("p.hint", { title: server.url }, place(server)),
       server.reason && h("p.reason", server.reason),
       server.memory && memory(server),
@@ -57,9 +57,13 @@ export function servers(status, unfolded) {
   );
 }
 
-function lend({ kind, device, state }) {
-  const isServing = state === "up" || state === "degraded";
-  return kind === "local" && device === "gpu" && isServing && button("Lend", "lend", "", "Lend the GPU");
+/** A loan takes every GPU server of this host, so the button's subject names them all. */
+function lend(server, all) {
+  const isLendable = ({ kind, device }) => kind === "local" && device === "gpu";
+  const isServing = server.state === "up" || server.state === "degraded";
+  if (!isLendable(server) || !isServing) return null;
+  const names = all.filter(isLendable).map((each) => each.name);
+  return button("Lend", "lend", new Intl.ListFormat("en").format(names), "Lend the GPU");
 }
 
 function place(server) {
@@ -120,7 +124,7 @@ function model(server, entry) {
   const figures = [entry.kept && "stays loaded", slots, entry.memory_bytes && size(entry.memory_bytes)];
   const trouble = isTroubled(entry) ? troubleOf(entry) : !server.reason && entry.reason;
   const notes = [...(entry.notes ?? []), trouble, fate(entry)].filter(Boolean);
-  const canLoad = entry.state === "unloaded" || entry.state === "failed";
+  const canLoad = server.state !== "lent" && (entry.state === "unloaded" || entry.state === "failed");
   const action = isResident ? button("Unload", "unload", target) : canLoad && button("Load", "load", target);
   return h(
     "li",

@@ -79,11 +79,17 @@ def test_a_loan_is_shown_and_can_be_ended(start, visit, tmp_path):
     assert error_of(daemon.chat("bad")) == (502, "load_failed")
     failure = daemon.model("other/bad")["last_failure"]
     page = visit(daemon)
+    questions = []
+    page.once("dialog", lambda question: (questions.append(question.message), question.dismiss()))
+    page.locator('#servers [data-key="other"]').get_by_role("button", name="Lend the GPU").click()
+    assert "The models of gpu and other are unloaded" in questions[0]
     daemon.admin("lend", command=HTML).raise_for_status()
     expect(page.locator("#notices")).to_contain_text(f"The GPU is lent to {HTML}")
     expect(page.locator("#notices .bad")).to_contain_text(failure)
     expect(page.locator('#servers [data-key="bad"]')).to_contain_text(failure)
+    expect(page.get_by_role("button", name=re.compile("^Load "))).to_have_count(0)
     press(page, "Reclaim")
+    expect(page.get_by_role("button", name="Load other/bad")).to_be_visible()
     expect(page.locator("#servers")).to_contain_text("stays loaded · 0/4 slots")
 
 
