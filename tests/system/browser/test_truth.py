@@ -1,4 +1,4 @@
-"""What the dashboard shows is true now, on a phone and on a desk, in light and dark."""
+"""What the dashboard shows is true now, on a phone, a tablet and a desk, in light and dark."""
 
 import re
 from itertools import product
@@ -16,7 +16,7 @@ from tests.rig.program import program
 from tests.rig.upstream import refuse, stay_silent
 from tests.rig.waiting import eventually, in_background
 
-LOOKS = list(product((390, 1280), ("light", "dark")))
+LOOKS = list(product((390, 768, 1280), ("light", "dark")))
 NAMES = [f"unsloth/a-model-whose-name-goes-on-and-on-120b-GGUF:Q4_K_X{number}" for number in range(40)]
 
 
@@ -69,6 +69,19 @@ def test_of_forty_models_what_is_loaded_and_what_is_wrong_come_first(start, visi
     expect(rows.first.locator(".swatch")).to_have_class(colour)
     press(page, "Show all 41 models of gpu")
     expect(rows).to_have_count(41)
+
+
+def test_the_outcome_of_a_request_is_in_view_without_scrolling_sideways(start, visit):
+    daemon = start(servers={"gpu": gpu(presets(NAMES[0]))})
+    daemon.chat(NAMES[0]).raise_for_status()
+    assert error_of(daemon.chat("missing")) == (404, "model_not_found")
+    page = visit(daemon)
+    outcomes = page.locator("#requests .chip")
+    expect(outcomes).to_have_text(["model not found", "ok"])
+    for _ in each_look(page):
+        page.locator("#requests").evaluate("panel => panel.scrollIntoView()")
+        for outcome in outcomes.all():
+            expect(outcome).to_be_in_viewport(ratio=0.99)  # a fraction of a pixel may be cut off
 
 
 def test_an_action_that_waits_is_shown_outlasts_the_page_and_can_be_called_off(start, visit):
