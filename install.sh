@@ -51,7 +51,15 @@ if [[ $uninstall ]] && "$prefix/current/bin/llamasup" --version &>/dev/null; the
     exec "$prefix/current/bin/llamasup" init "${options[@]}"
 fi
 
-scratch=$(mktemp -d) release=$prefix/releases/$(date -u +%Y%m%d-%H%M%S)-$$
+if [[ $dry_run || $uninstall ]]; then
+    # These run from the scratch folder, so it goes beside the install. TMPDIR may be noexec, or closed to other users.
+    parent=$(dirname "$prefix")
+    until [[ -d $parent ]]; do parent=$(dirname "$parent"); done
+    scratch=$(mktemp -d "$parent/llamasup-scratch.XXXXXX")
+else
+    scratch=$(mktemp -d)
+fi
+release=$prefix/releases/$(date -u +%Y%m%d-%H%M%S)-$$
 clean_up() { # a release that did not become the current one has failed
     rm -rf "$scratch"
     [[ $prefix/current -ef $release ]] || rm -rf "$release"

@@ -164,10 +164,25 @@ def first_release(bare):
     return bare
 
 
-def test_a_dry_run_tells_the_steps_and_changes_nothing(bare):
+@pytest.fixture
+def awkward_tmpdir(machine):
+    """The setting of a TMPDIR that only ada and root can enter, as with libpam-tmpdir, and that is mounted noexec."""
+    machine.run("mkdir -p /srv/private && mount -t tmpfs -o noexec,mode=700,uid=$(id -u ada) tmpfs /srv/private")
+    yield "TMPDIR=/srv/private"
+    machine.run("umount /srv/private")
+
+
+def test_a_dry_run_tells_the_steps_and_changes_nothing(bare, awkward_tmpdir):
     before = bare.run(EVERY_FILE).splitlines()
-    report = json.loads(bare.as_ada(f"{QUICK_INSTALL} --dry-run --json"))
+    report = json.loads(bare.as_ada(f"sudo {awkward_tmpdir} {QUICKLY} /srv/checkout/install.sh --dry-run --json"))
     assert {f"write {CONFIG}", "run systemctl enable llamasup.service"} <= {*report["steps"]}
+    assert bare.run(EVERY_FILE).splitlines() == before
+
+
+def test_a_dry_run_for_one_user_leaves_nothing_in_the_home(bare, awkward_tmpdir):
+    before = bare.run(EVERY_FILE).splitlines()
+    report = json.loads(bare.as_ada(f"{awkward_tmpdir} {QUICKLY} /srv/checkout/install.sh --user --dry-run --json"))
+    assert f"write {HOME}/.config/llamasup/llamasup.yaml" in report["steps"]
     assert bare.run(EVERY_FILE).splitlines() == before
 
 
@@ -436,7 +451,7 @@ def test_an_upgrade_whose_packages_do_not_install_never_touches_the_daemon(runni
     assert (running.show("MainPID"), running.run("ls /opt/llamasup/releases")) == (pid, releases)
 
 
-def test_uninstall_keeps_models_config_and_batches(running):
+def test_uninstall_keeps_models_config_and_batches(running, awkward_tmpdir):
     running.write(DROP_IN, "[Service]\n")
     line = {"custom_id": "kept", "method": "POST", "url": CHAT_PATH, "body": chat_body("worker")}
     running.write("/srv/line.jsonl", json.dumps(line))
@@ -448,7 +463,7 @@ def test_uninstall_keeps_models_config_and_batches(running):
     assert without_sudo.returncode == 1 and "sudo llamasup init --uninstall" in without_sudo.stderr
     # This is what a new minor version of Python sees: only the packages of another version.
     running.run("cd /opt/llamasup/current/lib && mv python3.* python3.0 && ! llamasup --version")
-    running.as_ada(f"{QUICK_INSTALL} --uninstall")
+    running.as_ada(f"sudo {awkward_tmpdir} {QUICKLY} /srv/checkout/install.sh --uninstall")
     assert running.run(kept).splitlines() == before
     assert (running.llama_processes(), running.http("/health")[0]) == ([], 0)
     left = running.run("find /etc/systemd /opt /usr/local /var/cache -path '*llamasup*' -not -type d")
