@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from llamasup.config.text import decode_text
+from llamasup.config.text import decode
 from llamasup.config.units import MIB, show_size
 from llamasup.errors import ConfigError, Problem
 
@@ -63,8 +63,7 @@ class Converter:
     def _clean(self, number: int, line: str) -> str:
         """Returns a line without its line ending. A line that is not valid UTF-8 is read as Windows-1252.
 
-        The first such line adds a warning to `warnings`. Raises ConfigError if the line is too long, is not text, or
-        mixes encodings.
+        The first such line adds a warning to `warnings`. Raises ConfigError if the line is too long or is not text.
         """
         if "\0" in line:
             raise self._error(number, "this is not text; save the file as UTF-8")
@@ -76,10 +75,7 @@ class Converter:
         if not self.warnings:
             text = "this is not UTF-8, and is read as Windows-1252; if that is wrong, cancel and save it as UTF-8"
             self.warnings.append(Problem(self.path, number, text, "warning"))
-        try:
-            return decode_text(line.encode(errors="surrogateescape"), self.path)
-        except ConfigError as error:
-            raise self._error(number, error.problems[0].message) from None
+        return decode(line.encode(errors="surrogateescape"))
 
     def _convert(self, number: int, text: str) -> str:
         if self.is_prompts is None:

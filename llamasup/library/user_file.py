@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from llamasup.config.text import read_text
+from llamasup.config.text import encoding_of, read_text
 from llamasup.errors import LlamasupError, Problem
 from llamasup.system.files import copy_permissions, draft_of
 
@@ -92,10 +92,7 @@ def _codec_of(raw: bytes) -> str:
     for mark, codec in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
         if raw.startswith(mark):
             return codec
-    with suppress(UnicodeDecodeError):
-        raw.decode()
-        return "utf-8"
-    return "cp1252"
+    return encoding_of(raw)
 
 
 def _write(path: Path, content: bytes, before: bytes) -> None:

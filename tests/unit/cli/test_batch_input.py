@@ -30,6 +30,12 @@ def test_a_file_joined_from_two_encodings_is_read_line_by_line(tmp_path):
     assert [line["body"]["messages"][0]["content"] for line in lines] == ["Café", "Größe"]
 
 
+def test_a_line_that_mixes_two_encodings_is_read_with_a_warning(tmp_path):
+    lines, warnings = converted(tmp_path / "a.txt", "Café ".encode("cp1252") + "Größe".encode(), model="m")
+    assert lines[0]["body"]["messages"][0]["content"] == "Café Größe"
+    assert [warning.line for warning in warnings] == [1]
+
+
 def test_model_replaces_that_of_each_request_and_nothing_else(tmp_path):
     lines, _ = converted(tmp_path / "a.txt", jsonl(requests(2, "old")), model="new")
     assert lines == requests(2, "new")

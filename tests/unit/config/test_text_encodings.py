@@ -1,10 +1,9 @@
 import codecs
-from pathlib import Path
 
 import pytest
 
 from llamasup.config.document import read_document
-from llamasup.config.text import decode, decode_text, read_text
+from llamasup.config.text import decode, read_text
 from llamasup.errors import ConfigError
 
 WESTERN = [
@@ -19,35 +18,42 @@ WESTERN = [
     "model = /models/größe.gguf\n",
     "# -*- coding: latin-1 -*-\nname: café\n",
 ]
-MIXED = "[a]\nmodel = /models/größe.gguf\n".encode() + "; café\n".encode("cp1252")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_short_texts_read_the_same_in_every_encoding(encoding):
-    assert [decode_text(text.encode(encoding), Path("a.ini")) for text in WESTERN] == WESTERN
+    assert [decode(text.encode(encoding)) for text in WESTERN] == WESTERN
 
 
 @pytest.mark.parametrize("text", ["# 日本語\n", "привет", "😀", "Ã©"])
 def test_unicode_files_are_never_misread(text):
     for raw in (text.encode(), text.encode("utf-16"), codecs.BOM_UTF16_BE + text.encode("utf-16-be")):
-        assert decode_text(raw, Path("a.ini")) == text
+        assert decode(raw) == text
 
 
 def test_newlines_become_plain_and_byte_order_marks_go():
-    assert decode_text("\ufeffa\r\n\ufeffb\rc".encode(), Path("a.ini")) == "a\nb\nc"
+    assert decode("\ufeffa\r\n\ufeffb\rc".encode()) == "a\nb\nc"
 
 
-def test_mixed_encodings_are_refused_with_the_file_and_the_line(tmp_path):
-    (tmp_path / "gpu.ini").write_bytes(MIXED)
-    with pytest.raises(ConfigError, match=r"gpu\.ini:3: error: this line is not UTF-8"):
-        read_text(tmp_path / "gpu.ini")
+@pytest.mark.parametrize("name", ["größe", "é", "à", "€5", "a—b", "Łódź", "привет", "日本語", "한", "😀"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_line_of_windows_1252_does_not_garble_the_rest_of_a_utf8_file(name, encoding):
+    preset = f"[a]\nmodel = /models/{name}.gguf\n"
+    assert decode(preset.encode(encoding) + "; café\n".encode("cp1252")) == preset + "; café\n"
 
 
-def test_decode_keeps_the_utf8_of_a_mixed_file():
-    assert decode(MIXED) == "[a]\nmodel = /models/größe.gguf\n; caf\ufffd\n"
+def test_a_byte_that_windows_1252_lacks_does_not_keep_a_file_from_opening(tmp_path):
+    (tmp_path / "a.ini").write_bytes(b"; \x81\n[caf\xe9]\n")
+    assert read_text(tmp_path / "a.ini").splitlines()[1] == "[café]"
 
 
-@pytest.mark.parametrize("raw", [b"GGUF\3\0\0\0\xc3\xa9\xff", b"a\x81\xe9", "a: 1".encode("utf-16-le")])
+def test_damaged_utf16_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "a.ini").write_bytes("[a]".encode("utf-16") + b"\n")
+    with pytest.raises(ConfigError, match=r"a\.ini: error: this is not valid UTF-16; save the file as UTF-8"):
+        read_text(tmp_path / "a.ini")
+
+
+@pytest.mark.parametrize("raw", [b"GGUF\3\0\0\0\xc3\xa9\xff", "a: 1".encode("utf-16-le")])
 def test_what_is_not_text_is_refused(tmp_path, raw):
     (tmp_path / "a.ini").write_bytes(raw)
     with pytest.raises(ConfigError, match=r"a\.ini: error: expected a text file"):

@@ -44,3 +44,14 @@ def test_an_edit_and_its_undoing_neither_drop_an_acl_nor_inherit_one(tmp_path, h
         assert (path.read_text(), permissions_of(path)) == ("sk-a\nsk-b\n", before)
         raise InterruptedError
     assert (path.read_text(), permissions_of(path)) == ("sk-a\n", before)
+
+
+@pytest.mark.parametrize(
+    "first_line", ["; größe\n".encode() + b"; caf\xe9\n", b"; \x81\x1a\xe9\r", "; 한\n".encode()], ids=ascii
+)
+def test_every_other_byte_stays_whatever_the_encoding(tmp_path, first_line):
+    (path := tmp_path / "a.ini").write_bytes(first_line + b"[gone]\n")
+    last_number = len(first_line.splitlines()) + 1
+    assert UserFile(path).without_lines({last_number}) == first_line
+    path.write_bytes(UserFile(path).with_text("[né]\n"))
+    assert UserFile(path).text.endswith("[gone]\n[né]\n")
