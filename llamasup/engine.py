@@ -318,7 +318,7 @@ class SlotFiles(Protocol):
     def batch_tokens(self) -> int:
         """Returns the most tokens that the instance computes in one batch.
 
-        It saves, restores or erases a slot only between two batches.
+        The instance saves, restores or erases a slot only between two batches.
         """
 
     def restores_only_when_idle(self, ledger: Ledger) -> bool:
@@ -477,7 +477,10 @@ class Instance(Protocol):
     async def wait_until_frozen(self) -> None: ...
 
     def mark_failed(self) -> None:
-        """Marks the instance as failed, so that `stop` kills it and does not try a graceful unload."""
+        """Marks the instance as failed, so that `stop` kills it without first asking it to exit.
+
+        A program's `stop_command` still runs.
+        """
 
     async def stop(self) -> None:
         """Ends the process at whatever stage it is, and returns once it is gone."""

@@ -59,7 +59,7 @@ class Model:
 
     @property
     def context_length(self) -> int | None:
-        """Returns the context that one request will have, unless --fit trims it."""
+        """Returns one request's context in tokens, before --fit trims it. The result is None if it is not known."""
         return self.context.request_tokens or None
 
 

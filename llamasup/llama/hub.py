@@ -85,10 +85,11 @@ class Reference:
         return None
 
     def choose_draft(self, names: Collection[str], weights: str) -> str | None:
-        """Returns the draft model among `names` that best matches `weights`, or None if none is of a wanted kind.
+        """Returns the draft model among `names` that best matches `weights`, or None.
 
-        The criteria are, in this order: the earliest kind in `draft_prefixes`, the folder nearest to `weights`, the
-        same tag, and the nearest number of bits per weight.
+        A draft counts only if it is of a kind in `draft_prefixes`, and lies in the folder of `weights` or above it. The
+        criteria are, in this order: the earliest kind, the nearest folder, the same tag, and the nearest number of bits
+        per weight.
         """
         tag = self.tag or tag_of(weights)
         for prefix in self.draft_prefixes:

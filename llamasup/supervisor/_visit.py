@@ -1,4 +1,4 @@
-"""Holds the state of one request that is needed to save and restore its conversation."""
+"""Holds what must be known about a request in order to save and restore its conversation."""
 
 from dataclasses import dataclass, field
 

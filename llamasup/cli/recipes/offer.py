@@ -18,7 +18,7 @@ _COMPLETION_PATHS = ("/infill", "/completion")
 
 
 class ListedFacts(Struct):
-    """Holds what `connect` reads of llama.cpp's facts about a model."""
+    """Holds the fields that `connect` uses from a model's `meta` in /v1/models."""
 
     n_ctx_train: int | None = None
 
