@@ -33,6 +33,7 @@ from llamasup.llama import hub
 from llamasup.llama.gguf_header import read_to_end_of_header
 from llamasup.system.big_files import drop_from_page_cache
 from llamasup.system.files import draft_of
+from llamasup.system.permissions import is_denied
 
 SPARE_BYTES = GIB
 OUTAGE_SECONDS = 600  # how long a download is tried again while it makes no progress
@@ -172,11 +173,17 @@ class _RemoteStart:
 def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
     """Raises a LlamasupError if the files should not be downloaded into `cache`.
 
-    That is so if the cache cannot be read, if the disk lacks room, or if root would write to another user's cache.
+    That is so if the cache or a file's place in it cannot be read, if the disk lacks room, or if root would write to
+    another user's cache.
     """
     files = list(files)
     if files:
         hub.check_readable(cache)
+    for file in files:
+        root = cache / hub.repository_folder(file.repository)
+        if is_denied(file.blob(cache)) or is_denied(root / "snapshots" / file.commit / file.name):
+            fix = "Let that user read and write that folder and all that is in it."
+            raise LlamasupError(f"the user that llamasup runs as cannot read {file.name} in {root}. {fix}")
     needed = sum(file.lacking_bytes(cache) for file in files)
     nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
     if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:

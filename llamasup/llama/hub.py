@@ -185,9 +185,31 @@ def snapshots(cache: Path, repository: str) -> list[Snapshot]:
     except OSError:
         return []
     main = root / "refs" / "main"
-    commit = main.read_text(errors="replace").strip() if main.is_file() else ""
+    is_readable = not is_denied(main) and main.is_file()
+    commit = main.read_text(errors="replace").strip() if is_readable else ""
     folders.sort(key=lambda folder: folder.name != commit)
     return [Snapshot(cache, folder, _gguf_files(folder)) for folder in folders]
+
+
+def denied_in(cache: Path, reference: Reference) -> list[Path]:
+    """Returns the folders and files in a cache that this user may not read, and that could hold `reference`.
+
+    The result is empty if the whole cache is closed, since that is a fault of the config and not of one model.
+    """
+    if is_denied(cache):
+        return []
+    root = cache / repository_folder(reference.repository)
+    all_snapshots = root / "snapshots"
+    if is_denied(all_snapshots):
+        return [root if is_denied(root) else all_snapshots]
+    paths = []
+    for snapshot in all_snapshots.glob("*"):
+        paths.append(snapshot)
+        for folder, subfolders, names in os.walk(snapshot):
+            files = (Path(folder, name) for name in names)
+            paths += [Path(folder, name) for name in subfolders]
+            paths += [file for file in files if reference.may_need(file.relative_to(snapshot).as_posix())]
+    return sorted(filter(is_denied, paths))
 
 
 def is_weights(name: str) -> bool:

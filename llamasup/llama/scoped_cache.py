@@ -34,11 +34,11 @@ class ScopedCache:
         """Returns the path at which llama.cpp should open `source`, a file in `hub_cache`.
 
         Normally that is the path of a link in this cache. If a file or a link that the user made is in the way of that
-        link, or this user may not read the cache, `source` itself is returned.
+        link, or this user may not read the cache or that place in it, `source` itself is returned.
         """
-        if is_denied(self.folder):
-            return source
         place = self.folder / source.relative_to(hub_cache)
+        if is_denied(self.folder) or is_denied(place):
+            return source
         if place.exists() and place.samefile(source):
             return place
         is_taken = os.path.lexists(place) and str(place.relative_to(self.folder)) not in self._manifest()

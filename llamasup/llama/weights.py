@@ -38,7 +38,7 @@ class Weights:
     # These references have their weights in the cache, but no draft of a kind that `spec-type` asks for. That does not
     # count as missing, since some models have the draft's layers in their own weights.
     without_draft: list[hub.Reference] = field(default_factory=list)
-    denied: list[Path] = field(default_factory=list)  # the paths in the options that this user may not read
+    denied: list[Path] = field(default_factory=list)  # the files and folders that this user may not read
 
     @property
     def source_options(self) -> Values:
@@ -122,15 +122,21 @@ def _check_paths(weights: Weights, option: str, paths: list[Path]) -> None:
             weights.files.append(path)
             _check_length(weights, option, path, "copy or download it again")
         elif is_denied(path):
-            weights.denied.append(path)
-            weights.missing.setdefault(option, f"{path} cannot be read by this user")
+            _note_denied(weights, option, path)
         else:
             weights.missing.setdefault(option, f"{path} does not exist")
 
 
+def _note_denied(weights: Weights, option: str, path: Path) -> None:
+    weights.denied.append(path)
+    weights.missing.setdefault(option, f"{path} cannot be read by this user")
+
+
 def _check_cached_files(weights: Weights, option: str, paths: list[Path], preset_name: str) -> None:
-    """Notes the first of these files of the hub cache that is damaged, with the command that fetches it again."""
+    """Notes the first of these files of the hub cache that is unreadable, or is damaged and must be fetched again."""
     for path in paths:
+        if is_denied(path):
+            _note_denied(weights, option, path)
         # A preset counts as complete without its projector or draft, so only an update is sure to fetch one again.
         command = "pull" if hub.is_weights(path.name) else f"pull --update {shlex.quote(preset_name)}"
         for check in (_check_length, _check_format):
@@ -161,12 +167,17 @@ def _resolve(
     """
     repository_option, path_option, draft_option = options
     weights.references.append(reference)
-    snapshots = [found for cache in (hub_cache, scoped.folder) for found in hub.snapshots(cache, reference.repository)]
+    caches = (hub_cache, scoped.folder)
+    snapshots = [found for cache in caches for found in hub.snapshots(cache, reference.repository)]
     chosen = reference.choose_cached(snapshots)
     if not chosen:
+        for cache in caches:
+            for path in hub.denied_in(cache, reference):
+                _note_denied(weights, repository_option, path)
         tags = sorted({hub.tag_of(name) for snapshot in snapshots for name in hub.weights_among(snapshot.names)})
         has = f" (it has files of {', '.join(tags)})" if tags else ""
-        weights.missing[repository_option] = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
+        text = f"{reference} is not all in {hub_cache}{has}; run `llamasup pull`"
+        weights.missing.setdefault(repository_option, text)
         weights.absent.append(reference)
         return
     snapshot, shards = chosen

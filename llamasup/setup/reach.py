@@ -59,12 +59,12 @@ def explain_denial(needed: Collection[Path], account: Account, *, is_system: boo
 
 
 def _needed_paths(plan: Plan) -> list[Path]:
-    """Returns the files of all the models, and the hub cache if a model was not found in it."""
+    """Returns the files of all the models, and the hub cache if a model is missing for no known reason."""
     paths = []
     for catalog in plan.catalogs.values():
         for weights in (model.weights for model in catalog.models.values()):
             paths += [*weights.files, *weights.denied]
-            paths += [plan.settings.config.hub_cache] if weights.absent else []
+            paths += [plan.settings.config.hub_cache] if weights.absent and not weights.denied else []
     return list(dict.fromkeys(paths))
 
 

@@ -10,9 +10,11 @@ import pytest
 
 from llamasup.errors import LlamasupError
 from llamasup.llama.download import RemoteFile, check_cache
+from llamasup.llama.hub import Reference
 from llamasup.llama.scoped_cache import ScopedCache
-from llamasup.llama.weights import Weights, _check_paths
+from llamasup.llama.weights import Weights, _check_cached_files, _check_paths, _resolve
 from llamasup.setup import survey
+from tests.rig.hub import COMMIT, put_in_cache
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
 
@@ -66,3 +68,57 @@ def test_a_closed_cache_gets_no_links_and_no_downloads(folder):
         assert ScopedCache(closed).strays(frozenset()) == []
         with pytest.raises(LlamasupError, match="set hub_cache"):
             check_cache([RemoteFile("a/b", "own.gguf", "1", "etag", 1)], closed)
+
+
+def resolved(folder, tag="Q8_0"):
+    weights = Weights({})
+    options = ("hf-repo", "model", "model-draft")
+    with as_nobody():
+        _resolve(weights, Reference("a/b", tag), options, folder / "hub", ScopedCache(folder / "scoped"))
+    return weights
+
+
+@pytest.fixture
+def model(folder):
+    (folder / "open.gguf").touch()
+    return folder / "open.gguf"
+
+
+@pytest.mark.parametrize("cache", ["hub", "scoped"])
+@pytest.mark.parametrize("part", [".", "snapshots", f"snapshots/{COMMIT}", f"snapshots/{COMMIT}/sub"])
+def test_a_closed_part_of_a_cached_repository_is_said_to_be_unreadable(folder, model, cache, part):
+    closed = put_in_cache(folder / cache, "a/b", {"sub/b-Q8_0.gguf": model}) / part
+    closed.chmod(0o700)
+    weights = resolved(folder)
+    assert weights.missing == {"hf-repo": f"{closed} cannot be read by this user"}
+    assert weights.denied == [closed]
+
+
+def test_a_cached_link_into_a_closed_folder_counts_only_for_its_own_quant(folder):
+    root = put_in_cache(folder / "hub", "a/b", {"b-Q8_0.gguf": folder / "closed/a.gguf"})
+    assert resolved(folder).denied == [root / "snapshots" / COMMIT / "b-Q8_0.gguf"]
+    assert "run `llamasup pull`" in resolved(folder, "Q4_0").missing["hf-repo"]
+
+
+def test_a_cached_file_that_is_itself_closed_is_said_to_be_unreadable(model):
+    model.chmod(0o600)
+    weights = Weights({})
+    with as_nobody():
+        _check_cached_files(weights, "hf-repo", [model], "b")
+    assert weights.missing == {"hf-repo": f"{model} cannot be read by this user"}
+
+
+@pytest.mark.parametrize("part", ["hub/models--a--b/refs", "scoped/models--a--b"])
+def test_a_model_is_found_beside_a_closed_folder_that_it_does_not_need(folder, model, part):
+    for cache in ("hub", "scoped"):
+        put_in_cache(folder / cache, "a/b", {"b-Q8_0.gguf": model})
+    (folder / part).chmod(0o700)
+    assert resolved(folder).missing == {}
+
+
+@pytest.mark.parametrize("part", [".", "blobs", "snapshots"])
+def test_a_closed_repository_gets_no_downloads(folder, model, part):
+    root = put_in_cache(folder / "hub", "a/b", {"b-Q8_0.gguf": model})
+    (root / part).chmod(0o700)
+    with as_nobody(), pytest.raises(LlamasupError, match=f"cannot read b-Q4_0.gguf in {root}"):
+        check_cache([RemoteFile("a/b", "b-Q4_0.gguf", COMMIT, "etag", 1)], folder / "hub")
