@@ -86,10 +86,9 @@ def _draft(options: ConfigOptions, units: list[Unit], layout: Layout, account: A
 
 
 def _take_over_as(account: Account, launches: dict[str, Launch], layout: Layout, changes: Changes) -> Draft:
-    """Converts the units with the rights of `account`. An error also says which of their files it may not read."""
+    """Converts the units for a service of `account`. An error also says which of their files it may not read."""
     try:
-        with acting_as(account):
-            return take_over(launches, default_hub_cache(), changes.note)
+        return take_over(launches, account, changes.note)
     except LlamasupError as error:
         named = [path for launch in launches.values() for path in _paths_named_by(launch)]
         denial = reach.explain_denial(named, account, is_system=layout.is_system)

@@ -1,5 +1,6 @@
 """Writes presets for all the models that a hand-made llama-server offered, under the same names."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamasup.llama import hub
@@ -11,6 +12,21 @@ from llamasup.setup import survey
 from llamasup.system.logs import one_line
 
 _DRAFTS_IN_A_FOLDER = ("mtp-", "dspark-", "dflash-")  # the prefixes by which llama.cpp 1.0 finds a folder's draft
+
+
+@dataclass
+class Unnamed:
+    """Holds the models that a router serves even without a preset."""
+
+    cached: list[survey.Found] = field(default_factory=list)
+    in_models_dir: dict[str, dict[str, str]] = field(default_factory=dict)  # each model's preset options, by its name
+
+    def look_in(self, cache: Path | None, models_dir: Path | None, table: OptionTable) -> None:
+        """Adds the models that this process can see in a router's `cache` and `models_dir`."""
+        if cache:
+            self.cached += [found for found in survey.in_cache(cache) if found not in self.cached]
+        if models_dir:
+            self.in_models_dir |= _in_models_dir(models_dir, table)
 
 
 def absolute(option: Option, value: str, folder: Path) -> str:
@@ -42,8 +58,8 @@ def copy_of(file: Path, text: str, table: OptionTable, folder: Path) -> str:
     return "\n".join([f"; Copied from {one_line(str(file))}. llamasup reads this file, not that one.", "", *lines, ""])
 
 
-def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: Path | None) -> str:
-    """Returns the text `presets` with sections added for the models in a router's `cache` and `models_dir`.
+def with_the_unnamed(presets: str, table: OptionTable, unnamed: Unnamed) -> str:
+    """Returns the text `presets` with sections added for the models in a router's cache and `--models-dir`.
 
     A plain llama.cpp router serves those models even without a preset. It also finds the weights for a section that is
     named after one of them. llamasup needs every section to name its weights, so such a section gets the options that
@@ -52,13 +68,13 @@ def with_the_unnamed(presets: str, table: OptionTable, cache: Path, models_dir: 
     sections = parse_ini(Path(), presets).sections
     references = [reference for name in sections if (reference := hub.parse_reference(name))]
     added = {}
-    for found in survey.in_cache(cache):
+    for found in unnamed.cached:
         assert found.reference
         repository = found.reference.repository
         names = [file.name for file in found.files]
         if not any(other.repository == repository and other.choose(names) for other in references):
             added[f"{repository}:{found.reference.tag}"] = found.source
-    added |= _in_models_dir(models_dir, table) if models_dir else {}
+    added |= unnamed.in_models_dir
     lines = presets.split("\n")
     for name, section in sections.items():
         own = {table.canonical(entry.key) for entry in section.entries}

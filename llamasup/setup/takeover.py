@@ -9,6 +9,7 @@ from itertools import combinations
 from pathlib import Path
 
 from llamasup.config.keys import read_keys
+from llamasup.config.locations import default_hub_cache
 from llamasup.config.text import read_text
 from llamasup.config.units import Address, parse_address
 from llamasup.errors import LlamasupError, did_you_mean
@@ -19,7 +20,7 @@ from llamasup.llama.ini import SHARED, parse_ini
 from llamasup.llama.options import Option, OptionTable
 from llamasup.llama.settings import NOT_OFFERED, RESERVED
 from llamasup.setup import old_presets, survey
-from llamasup.setup.account import SERVICE_PATH
+from llamasup.setup.account import SERVICE_PATH, Account, acting_as
 from llamasup.setup.draft import MAIN_PORT, Draft, ServerDraft, Values
 from llamasup.setup.handmade import Launch
 from llamasup.system.permissions import can_write_in, is_denied
@@ -75,6 +76,8 @@ class _Router:
     launch: Launch
     build: Build
     options: SortedOptions
+    has_usable_cache: bool = False  # whether the service can keep links in the unit's cache, or read models from it
+    unnamed: old_presets.Unnamed = field(default_factory=old_presets.Unnamed)
 
     @property
     def hosts(self) -> list[str]:
@@ -102,15 +105,19 @@ class _Router:
         return self.launch.folder / variables[name] / _CACHE_VARIABLES[name]
 
     @property
-    def has_usable_cache(self) -> bool:
-        """Tells whether this user can keep links in the unit's cache, or at least can read models from it."""
-        return not is_denied(self.cache) and (can_write_in(self.cache) or bool(survey.repositories_in(self.cache)))
+    def models_dir(self) -> Path | None:
+        ours = self.options.ours
+        return Path(ours["models-dir"]) if "models-dir" in ours else None
 
     @property
     def keys(self) -> list[str]:
         listed = self.options.ours.get("api-key", "").split(",")
         from_files = [key for file in self.options.key_files for key in read_keys(file)]
         return [*filter(None, map(str.strip, listed)), *from_files]
+
+    def look_for_models(self) -> None:
+        """Adds the models that this process can see to `unnamed`."""
+        self.unnamed.look_in(self.cache if self.has_usable_cache else None, self.models_dir, self.build.options)
 
     def number(self, option: str, default: int) -> int:
         text = self.options.ours.get(option, str(default))
@@ -119,13 +126,23 @@ class _Router:
         return int(text)
 
 
-def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[str], None]) -> Draft:
+def take_over(launches: dict[str, Launch], account: Account, note: Callable[[str], None]) -> Draft:
     """Returns a draft config with one server for each entry of `launches`, which maps a unit's name to what it runs.
 
-    The draft's `hub_cache` is the Hugging Face cache that holds the units' weights, or `default_hub` if none is found.
-    `note` is called with each message for the admin.
+    The draft's `hub_cache` is the Hugging Face cache that holds the units' weights, or else the default one.
+    `account` is the service's, and `note` is called with each message for the admin.
     """
-    routers = [_read_router(unit, launch) for unit, launch in launches.items()]
+    with acting_as(account):
+        routers = [_read_router(unit, launch) for unit, launch in launches.items()]
+    # The models are looked for again with the caller's rights. One that the service cannot read must get a preset too,
+    # or nothing would warn that the switch loses it. The first look still counts, since NFS may shut root out.
+    for router in routers:
+        router.look_for_models()
+    with acting_as(account):
+        return _draft_of(routers, note)
+
+
+def _draft_of(routers: list[_Router], note: Callable[[str], None]) -> Draft:
     addresses = [router.address for router in routers]
     for router, other in combinations(routers, 2):
         if router.address.port == other.address.port:
@@ -134,7 +151,7 @@ def take_over(launches: dict[str, Launch], default_hub: Path, note: Callable[[st
     host = _most_reachable(addresses).host
     port = next(port for port in range(MAIN_PORT, 65536) if port not in {address.port for address in addresses})
     keys = list(dict.fromkeys(key for router in routers for key in router.keys))
-    hub_cache = _find_hub_cache([router.cache for router in routers if router.has_usable_cache]) or default_hub
+    hub_cache = _find_hub_cache([router for router in routers if router.has_usable_cache]) or default_hub_cache()
     draft = Draft(routers[0].build.binary, hub_cache, [], Address(host, port), keys)
     for router in routers:
         draft.servers.append(_server(router, draft))
@@ -209,7 +226,15 @@ def _read_router(unit: str, launch: Launch) -> _Router:
         build = find_build(str(found or program), clean_environment() | environment)
     except LlamasupError as error:
         raise launch.start.error(f"{error} To start without this unit: --no-takeover.") from None
-    return _Router(unit, launch, build, sort_options(launch, build.options))
+    router = _Router(unit, launch, build, sort_options(launch, build.options))
+    router.has_usable_cache = _is_usable(router.cache)
+    router.look_for_models()
+    return router
+
+
+def _is_usable(cache: Path) -> bool:
+    """Tells whether this user can keep links in `cache`, or at least can read models from it."""
+    return not is_denied(cache) and (can_write_in(cache) or bool(survey.repositories_in(cache)))
 
 
 def _server(router: _Router, draft: Draft) -> ServerDraft:
@@ -222,11 +247,11 @@ def _server(router: _Router, draft: Draft) -> ServerDraft:
         models_max = 1
     else:
         file = Path(ours["models-preset"]) if "models-preset" in ours else None
-        folder = Path(ours["models-dir"]) if "models-dir" in ours else None
+        folder = router.models_dir
         if folder and is_denied(folder):
             raise router.launch.start.error(f"cannot list the models in {folder}: Permission denied")
         presets = old_presets.copy_of(file, read_text(file), table, router.launch.folder) if file else ""
-        presets = old_presets.with_the_unnamed(presets, table, router.cache, folder)
+        presets = old_presets.with_the_unnamed(presets, table, router.unnamed)
         models_max = router.number("models-max", _LLAMA_CPP_MODELS_MAX) or _NO_LIMIT
     device = _device(router, presets)
     settings: Values = {
@@ -268,15 +293,16 @@ def _is_scoped(cache: Path, draft: Draft) -> bool:
     return not is_taken and os.path.realpath(cache) != os.path.realpath(draft.hub_cache)
 
 
-def _find_hub_cache(caches: Sequence[Path]) -> Path | None:
+def _find_hub_cache(routers: Sequence[_Router]) -> Path | None:
     """Returns the Hugging Face cache that holds the units' weights, or None if none is found.
 
     If several units all use the same cache, that is the result. Otherwise it is the cache that the symbolic links in
-    `caches` point into.
+    their caches point into.
     """
+    caches = [router.cache for router in routers]
     if len(caches) > 1 and len(set(caches)) == 1:
         return caches[0]
-    files = (found.files[0].resolve() for cache in caches for found in survey.in_cache(cache))
+    files = (found.files[0].resolve() for router in routers for found in router.unnamed.cached)
     return next(filter(None, map(_cache_that_holds, files)), None)
 
 

@@ -1,0 +1,70 @@
+"""Root has no privileges in the system service, so another user's folders are closed to it there."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from llamasup.setup import reach
+from llamasup.setup.account import acting_as, own_account
+from llamasup.setup.draft import single_host_files
+from llamasup.setup.handmade import Launch
+from llamasup.setup.inspection import check_config
+from llamasup.setup.takeover import take_over
+from llamasup.setup.unit_syntax import Setting
+from llamasup.system.permissions import is_denied
+from tests.rig.hub import put_in_cache
+from tests.rig.parts import TINY, llama_server
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a folder to another user")
+
+ANOTHER_USER = 12345
+
+
+@pytest.fixture
+def service():
+    return replace(own_account(), lacks_capabilities=True)
+
+
+@pytest.fixture
+def closed(tmp_path, service):
+    """Another user's closed folder, which holds a model and a cache with another."""
+    folder = tmp_path / "ada"
+    folder.mkdir(mode=0o700)
+    shutil.copy(TINY, folder / "tiny.gguf")
+    put_in_cache(folder / "hub", "org/whole", {"whole-Q8_0.gguf": TINY})
+    os.chown(folder, ANOTHER_USER, ANOTHER_USER)
+    with acting_as(service):
+        if not is_denied(folder):
+            pytest.skip("root cannot give up its capabilities here")
+    return folder
+
+
+def test_a_takeover_keeps_the_models_that_the_service_cannot_read_and_warns_of_them(tmp_path, closed, service):
+    models = tmp_path / "models"
+    models.mkdir()
+    shutil.copy(TINY, models / "open.gguf")
+    (models / "linked.gguf").symlink_to(closed / "tiny.gguf")
+    (models / "folder").symlink_to(closed)
+    cache = tmp_path / "cache"
+    put_in_cache(cache, "org/file", {"file-Q8_0.gguf": closed / "tiny.gguf"})
+    (cache / "models--org--whole").symlink_to(closed / "hub/models--org--whole")
+    start = Setting("ExecStart", "", Path("llama.service"), 1)
+    environment = {"LLAMA_CACHE": str(cache)}
+    launch = Launch(start, own_account(), tmp_path, environment, str(llama_server()), ["--models-dir", "models"], [])
+
+    draft = take_over({"llama.service": launch}, service, print)
+    draft.state_dir = tmp_path / "state"
+    text, preset_files = single_host_files(draft)
+    for name, content in (preset_files | {"llamasup.yaml": text}).items():
+        (tmp_path / name).write_text(content)
+    plan = check_config(tmp_path / "llamasup.yaml", service)
+
+    [catalog] = plan.catalogs.values()
+    denied = {name for name, model in catalog.models.items() if model.weights.denied}
+    assert denied == {"linked", "folder", "org/file:Q8_0", "org/whole:Q8_0"}
+    assert list(catalog.available) == ["open"]
+    [warning] = reach.unreadable_models(plan, service, is_system=False)
+    assert "cannot read" in warning and "and 3 more" in warning
