@@ -8,7 +8,7 @@ from pathlib import Path
 from llamasup.config import locations
 from llamasup.errors import LlamasupError
 from llamasup.setup.account import Account, acting_as, find_account, own_account, owner_of
-from llamasup.setup.reach import in_the_sandbox
+from llamasup.setup.reach import in_the_sandbox, is_service_installed
 
 _FOR_THE_HUB = re.compile(r"HF_(?!HOME|HUB_CACHE)|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_", re.IGNORECASE)
 
@@ -24,7 +24,7 @@ def account_for(config: Path) -> Account:
     if not account:
         return own_account()
     if account.uid == os.getuid():
-        return in_the_sandbox(own_account())
+        return in_the_sandbox(own_account()) if is_service_installed() else own_account()
     if os.geteuid() != 0:
         raise LlamasupError(f"the service's models are {account.name}'s. Run this as {account.name}, or with sudo.")
     return account

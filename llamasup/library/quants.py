@@ -13,10 +13,15 @@ from llamasup.errors import LlamasupError
 from llamasup.llama import download, hub
 from llamasup.llama.gguf_header import MAGIC
 from llamasup.llama.options import Values
+from llamasup.system.permissions import is_denied
 
 _BITS = re.compile(r"(?:Q|FP?)(\d{1,2})")
 _HUB_FILE = re.compile(
     r"(?:(?:https?://)?(?:huggingface\.co|hf\.co)/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)[/:](?P<file>.+\.gguf)(?:\?.*)?"
+)
+_IS_CLOSED = (
+    "cannot be read by the user that llamasup runs as. In the system service, file permissions apply to root too."
+    " Let that user read the file and enter the folders above it, or move the file."
 )
 
 
@@ -65,13 +70,17 @@ def quants_of(source: str) -> list[Quant]:
     path = Path(source).expanduser()
     reference = hub.parse_reference(source.removeprefix("https://huggingface.co/").strip("/"), wants_mmproj=True)
     hub_file = _HUB_FILE.fullmatch(source)
-    if hub_file and not path.exists():
+    is_closed = is_denied(path)  # in a closed working folder this holds for `org/repo` too, which must still work
+    if hub_file and (is_closed or not path.exists()):
         instead = _source_for(hub_file["repository"], PurePosixPath(hub_file["file"]))
-        raise LlamasupError(f"'{source[:200]}' is not a file here. For a model on Hugging Face, write {instead[:200]}")
-    if path.is_file() or source.endswith(".gguf") or source.startswith(("/", ".", "~")):
+        trouble = _IS_CLOSED if is_closed else "is not a file here."
+        raise LlamasupError(f"'{source[:200]}' {trouble} For a model on Hugging Face, write {instead[:200]}")
+    is_a_file = not is_closed and path.is_file()
+    if is_a_file or source.endswith(".gguf") or source.startswith(("/", ".", "~")):
         return [_local(path.absolute())]
     if not reference:
-        raise LlamasupError(f"'{source[:200]}' is neither a file nor a repository. Write org/repo or org/repo:QUANT.")
+        trouble = _IS_CLOSED if is_closed else "is neither a file nor a repository. Write org/repo or org/repo:QUANT."
+        raise LlamasupError(f"'{source[:200]}' {trouble}")
     sizes = download.list_files(reference.repository)
     firsts = dict.fromkeys(hub.shards_of(name)[0] for name in hub.weights_among(sizes))
     whole = [first for first in firsts if all(shard in sizes for shard in hub.shards_of(first))]
@@ -112,6 +121,8 @@ def _place_in(folder: Path, name: str) -> Path:
 def _local(path: Path) -> Quant:
     shards = [Path(name) for name in hub.shards_of(str(path))]
     for shard in shards:
+        if is_denied(shard):
+            raise LlamasupError(f"{shard} {_IS_CLOSED}")
         if not shard.is_file():
             raise LlamasupError(f"{shard} is not a file.")
     tag = hub.tag_of(path.name)

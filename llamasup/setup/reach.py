@@ -12,16 +12,23 @@ from llamasup.setup.unit_files import SERVICE
 from llamasup.system.permissions import is_denied
 
 _PRIVATE_FOLDERS = (Path("/tmp"), Path("/var/tmp"))
+_READ_ANY_FILE = frozenset({"cap_dac_override", "cap_dac_read_search"})
+
+
+def is_service_installed() -> bool:
+    """Tells whether systemd knows the system service. In a container it usually does not."""
+    return _installed_setting("LoadState") is not None
 
 
 def in_the_sandbox(account: Account) -> Account:
     """Returns `account` with the rights that it has in the system service.
 
-    There root has no capabilities, unless a drop-in of the admin's gives it some.
+    There file permissions apply to root too, unless a drop-in of the admin's gives it a capability to read any file.
     """
     if account.uid != 0:
         return account
-    return replace(account, lacks_capabilities=not _installed_setting("CapabilityBoundingSet"))
+    capabilities = (_installed_setting("CapabilityBoundingSet") or "").split()
+    return replace(account, lacks_capabilities=_READ_ANY_FILE.isdisjoint(capabilities))
 
 
 def unreadable_models(plan: Plan, account: Account, *, is_system: bool) -> list[str]:

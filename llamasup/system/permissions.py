@@ -11,7 +11,7 @@ def is_denied(path: Path) -> bool:
     """
     try:
         path.stat()
-    except OSError as error:
+    except (OSError, ValueError) as error:  # a path with a NUL in it gives a ValueError
         return isinstance(error, PermissionError)
     return not os.access(path, os.R_OK | os.X_OK if path.is_dir() else os.R_OK)
 

@@ -7,7 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from llamasup.setup import reach
+from llamasup.config import locations
+from llamasup.errors import LlamasupError
+from llamasup.library.owner import account_for
+from llamasup.library.quants import quants_of
+from llamasup.llama import download
+from llamasup.setup import reach, systemctl
 from llamasup.setup.account import acting_as, own_account
 from llamasup.setup.draft import single_host_files
 from llamasup.setup.handmade import Launch
@@ -68,3 +73,41 @@ def test_a_takeover_keeps_the_models_that_the_service_cannot_read_and_warns_of_t
     assert list(catalog.available) == ["open"]
     [warning] = reach.unreadable_models(plan, service, is_system=False)
     assert "cannot read" in warning and "and 3 more" in warning
+
+
+@pytest.mark.parametrize("source", ["{closed}/tiny.gguf", "tiny.gguf", "tiny", "models/org/tiny.gguf"])
+def test_a_model_in_a_closed_folder_is_refused_with_the_fix(closed, service, monkeypatch, source):
+    monkeypatch.chdir(closed)
+    with acting_as(service), pytest.raises(LlamasupError, match=r"cannot be read .* or move the file"):
+        quants_of(source.format(closed=closed))
+
+
+def test_a_path_that_no_file_can_have_is_not_called_closed():
+    with pytest.raises(LlamasupError, match="is not a file"):
+        quants_of("/a\0.gguf")
+
+
+def test_a_repository_can_be_added_from_a_closed_working_folder(closed, service, monkeypatch):
+    monkeypatch.chdir(closed)
+    monkeypatch.setattr(download, "list_files", lambda repository: {"m-Q8_0.gguf": 1})
+    with acting_as(service):
+        assert [quant.name for quant in quants_of("org/m")] == ["Q8_0"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "can_read"),
+    [
+        ({}, True),
+        ({"LoadState": "not-found", "CapabilityBoundingSet": ""}, True),
+        ({"LoadState": "loaded", "CapabilityBoundingSet": ""}, False),
+        ({"LoadState": "loaded", "CapabilityBoundingSet": "cap_net_bind_service"}, False),
+        ({"LoadState": "loaded", "CapabilityBoundingSet": "cap_chown cap_dac_override"}, True),
+        ({"LoadState": "loaded", "CapabilityBoundingSet": "cap_dac_read_search"}, True),
+    ],
+)
+def test_roots_commands_read_what_the_daemon_can(tmp_path, closed, monkeypatch, unit, can_read):
+    monkeypatch.setattr(locations, "SYSTEM_CONFIG", tmp_path / "llamasup.yaml")
+    monkeypatch.setattr(locations, "SYSTEM_STATE", tmp_path)
+    monkeypatch.setattr(systemctl.Manager, "settings_of", lambda *_: unit)
+    with acting_as(account_for(locations.SYSTEM_CONFIG)):
+        assert os.access(closed / "tiny.gguf", os.R_OK) == can_read
