@@ -154,7 +154,12 @@ def test_after_the_switch_the_same_client_gets_the_same_answers_on_2001(machine,
 
 def test_uninstall_says_how_to_get_the_old_units_back(machine, before, output):
     machine.as_ada("sudo llamasup init --switch")
-    machine.as_ada(advice(machine.as_ada("sudo llamasup init --uninstall"), "To go back to the old units"))
+    farewell = machine.as_ada("sudo /srv/checkout/install.sh --uninstall 2>&1")
+    assert "Installing Python packages" not in farewell, "the installed command works, so it must do the job"
+    assert machine.run("find /etc/systemd /opt /usr/local /var/cache -path '*llamasup*' -not -type d") == ""
+    assert (machine.show("LoadState"), machine.llama_processes()) == ("not-found", [])
+    assert machine.exists("/etc/llamasup/llamasup.yaml")
+    machine.as_ada(advice(farewell, "To go back to the old units"))
     assert client(machine) == before["answers"]
 
 
