@@ -18,14 +18,15 @@ def files_arriving_for(weights: Weights, cached: list[CachedFile], hub_cache: Pa
             if file.repository != reference.repository or not reference.may_need(file.name):
                 continue
             is_part_of_draft = reference in weights.without_draft and reference.is_wanted_draft(file.name)
-            if reference in weights.absent or is_part_of_draft or _is_ahead_of_main(file, hub_cache):
+            if reference in weights.absent or is_part_of_draft or _is_of_an_unfinished_update(file, hub_cache):
                 yield file
 
 
-def _is_ahead_of_main(file: CachedFile, hub_cache: Path) -> bool:
-    """Tells whether a file is of another revision than `refs/main` names, and has arrived since that ref last moved.
+def _is_of_an_unfinished_update(file: CachedFile, hub_cache: Path) -> bool:
+    """Tells whether a file belongs to a newer revision that has not all arrived yet.
 
-    An update moves the ref only after its last file.
+    An update moves `refs/main` only after its last file, so its files are newer than that ref. But if another quant's
+    download has already moved the ref, the only sign is a missing shard.
     """
     root = hub_cache / hub.repository_folder(file.repository)
     main = root / "refs" / "main"
@@ -34,4 +35,7 @@ def _is_ahead_of_main(file: CachedFile, hub_cache: Path) -> bool:
         is_newer = file.link.lstat().st_mtime_ns > main.stat().st_mtime_ns
     except OSError:
         return False
-    return is_newer and not file.link.is_relative_to(root / "snapshots" / commit)
+    main_snapshot = root / "snapshots" / commit
+    if file.link.is_relative_to(main_snapshot):
+        return not all((main_snapshot / shard).exists() for shard in hub.shards_of(file.name))
+    return is_newer

@@ -19,14 +19,14 @@ from llamasup.supervisor.sizing import Sizing
 def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]]:
     """Maps the real path of each weights file to the targets of this host that need the file.
 
-    A preset also needs what an unfinished download has fetched for it so far.
+    A preset also needs the files that this user may not read, and what an unfinished download has fetched for it.
     """
     hub_cache = plan.settings.config.hub_cache
     users = defaultdict(list)
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
             arriving = [file.link for file in files_arriving_for(model.weights, cached, hub_cache)]
-            for path in {path.resolve() for path in (*model.weights.files, *arriving)}:
+            for path in {path.resolve() for path in (*model.weights.files, *model.weights.denied, *arriving)}:
                 users[path].append(f"{server}/{name}")
     for server, program in plan.programs.items():
         for path in files_named_by(program, cached):

@@ -273,6 +273,25 @@ def test_the_files_of_an_unfinished_update_are_needed_and_those_that_it_replaced
     assert quick.as_json(daemon, "models")["unused"] == []
 
 
+def test_the_first_shard_of_an_update_is_needed_although_another_quant_has_moved_the_ref(make_daemon):
+    daemon = make_daemon(servers={"cpu": cpu(presets(big={"hf": "org/m:Q8_0"}, small={"hf": "org/m:Q2_K"}))})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY})
+    arrived = {"m-Q2_K.gguf": CHAT, "m-Q8_0-00001-of-00002.gguf": sliding_model()}
+    put_in_cache(daemon.folder / "hub", "org/m", arrived, commit="b" * 40)
+    assert quick.as_json(daemon, "models")["unused"] == []
+
+
+def test_a_file_that_a_preset_names_and_this_user_may_not_read_is_not_called_unused(make_daemon, tmp_path, monkeypatch):
+    root = put_in_cache(tmp_path / "cache", "org/m", {"m-Q8_0.gguf": TINY})
+    file = root / "snapshots" / COMMIT / "m-Q8_0.gguf"
+    daemon = make_daemon(hub_cache=str(tmp_path / "cache"), servers={"cpu": cpu(presets(a={"model": file}))})
+    may_access = os.access
+    # The tests may run as root, whom no file mode keeps out.
+    monkeypatch.setattr(os, "access", lambda path, mode, **more: path != file and may_access(path, mode, **more))
+    listed = quick.as_json(daemon, "models")
+    assert (listed["models"][0]["bytes"], listed["unused"]) == (None, [])
+
+
 @pytest.mark.parametrize(
     "word",
     [
