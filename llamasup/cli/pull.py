@@ -14,6 +14,7 @@ from llamasup.config.units import show_size
 from llamasup.errors import LlamasupError, did_you_mean
 
 if TYPE_CHECKING:
+    from llamasup.fleet.plan import Plan
     from llamasup.llama.catalog import Catalog, Model
     from llamasup.llama.download import RemoteFile
 
@@ -57,9 +58,18 @@ def pull(
         fetched = [{"repository": file.repository, "file": file.name, "bytes": file.size_bytes} for file in files]
         print_json({"downloaded": fetched, "errors": errors})
     else:
-        for line in found.notes + (errors or ["All the weights are here."]):
+        for line in found.notes + (errors or [_last_line(plan)]):
             say(line)
     raise typer.Exit(1 if errors else 0)
+
+
+def _last_line(plan: "Plan") -> str:
+    """Returns what to say if nothing went wrong. A machine that is not among the hosts has seen no presets."""
+    hosts = plan.settings.config.hosts
+    if hosts and plan.settings.host not in hosts:
+        fix = f"If this machine is one of them, give --host one of {', '.join(hosts)}."
+        return f"There is nothing to pull, since '{plan.settings.host}' is not among `hosts`. {fix}"
+    return "All the weights are here."
 
 
 def _announce(file: "RemoteFile") -> None:

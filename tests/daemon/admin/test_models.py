@@ -252,6 +252,13 @@ def test_no_deletion_is_advised_on_a_machine_that_is_not_among_the_hosts(make_da
     assert quick.as_json(daemon, "models", "--host", "beast")["unused"] == []
 
 
+def test_pull_does_not_call_the_weights_complete_on_a_machine_that_is_not_among_the_hosts(make_daemon):
+    server = cpu(presets(a={"hf": "org/m:Q8_0"}), host="beast")
+    daemon = make_daemon(hosts={"beast": "http://127.0.0.1:1"}, servers={"cpu": server})
+    said = quick.run(daemon, "pull", "--host", "laptop").stdout
+    assert ("weights are here" in said, "give --host one of beast" in said) == (False, True)
+
+
 def test_the_files_of_an_unfinished_pull_are_neither_called_unused_nor_removed(make_daemon):
     models = presets(big={"hf": "org/m:Q4_K_M"}, small={"hf": "org/m:Q2_K"})
     daemon = make_daemon(servers={"cpu": cpu(models)})
