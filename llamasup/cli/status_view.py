@@ -109,17 +109,24 @@ def _problems(status: StatusView) -> Iterator[str]:
     for server in status.servers:
         for model in server.models:
             if _has_own_problem(server, model):
-                yield _about(str(Target(server.name, model.name)), model.reason or model.last_failure or model.state)
+                yield _about(str(Target(server.name, model.name)), _own_problem(model))
 
 
 def _has_own_problem(server: ServerView, model: ModelView) -> bool:
-    """Tells whether a model has failed or cannot serve, although its server is fine.
+    """Tells whether a model has failed or cannot serve, and not because of its server's state.
 
     It is False for a resident model. It is also False for a model in maintenance, since an admin has asked for that.
     """
-    if server.reason or model.in_maintenance or model.state in _RESIDENT:
+    is_about_the_server = server.reason and server.state != ServerState.LENT
+    if is_about_the_server or model.in_maintenance or model.state in _RESIDENT:
         return False
     return model.state != ModelState.UNLOADED or bool(model.last_failure)
+
+
+def _own_problem(model: ModelView) -> str:
+    """Returns what is wrong with a model. An unloaded model's `reason` is left out, since it is about a loan."""
+    reason = None if model.state == ModelState.UNLOADED else model.reason
+    return reason or model.last_failure or model.state
 
 
 def _about(name: str, reason: str) -> str:

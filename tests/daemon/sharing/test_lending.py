@@ -242,3 +242,15 @@ def test_a_server_that_replaced_a_draining_namesake_keeps_its_name_in_what_is_st
     assert list(json.loads((daemon.state / "swap_costs.json").read_text())["models"]) == ["x/m"]
     daemon.admin("reclaim").raise_for_status()
     eventually(lambda: daemon.model("x/m")["state"] == "loaded")
+
+
+def test_status_still_says_what_is_wrong_with_a_model_during_a_loan(start, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(b"GGUF, it says")
+    models = presets("fine", bad={"model": tmp_path / "bad.gguf"}, gone={"model": tmp_path / "gone.gguf"})
+    daemon = start(servers={"gpu": gpu(models)})
+    assert error_of(daemon.chat("bad")) == (502, "load_failed")
+    daemon.admin("lend").raise_for_status()
+    said = " ".join(daemon.cli("status").stdout.split())
+    assert "gpu/bad failed to load" in said
+    assert "does not exist" in said
+    assert "Not loaded on gpu (1): fine" in said
