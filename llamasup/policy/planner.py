@@ -73,7 +73,8 @@ class Planner:
         """
         seat = self.seat_of(model)
         is_at_home = seat.server is self.seat_of(beside or model).server
-        return seat.short_name if is_at_home and seat.short_name else model
+        name = seat.short_name if is_at_home else seat.full_name
+        return name or model
 
     def rules_of(self, model: str) -> SwapRules:
         return self.seat_of(model).server.rules

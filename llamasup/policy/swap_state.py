@@ -46,6 +46,7 @@ class Seat:
     is_counted: bool = True  # it counts towards its server's `models_max`
     short_name: str = ""  # what it is called among the models of its server
     is_in_maintenance: bool = False  # if so, it is never loaded without a request
+    full_name: str = ""  # what it is called beside the models of other servers
 
     def shares_a_server_or_card_with(self, other: "Seat") -> bool:
         return self.server is other.server or not self.cards.isdisjoint(other.cards)

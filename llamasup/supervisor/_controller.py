@@ -282,6 +282,7 @@ class Controller:
                 is_kept=is_kept,
                 is_counted=not (is_kept or models.is_companion(model)),
                 short_name=name,
+                full_name=str(Target(self._name, name)),
                 is_in_maintenance=self._host.is_in_maintenance(Target(self._name, name)),
             )
         self.server.rules = _rules(models, self._settings, self._prefix)
@@ -395,7 +396,7 @@ class Controller:
         context = f", context {instance.context_length}" if instance.context_length else ""
         self._record(name, Became.LOADED, f"loaded in {took}: {instance.slots} slots{context}")
         self._apply(self.scheduler.on_loaded(self.key(name), instance.slots, time.monotonic(), instance.shared_cache))
-        self._tasks.start(self._host.swap_costs.record(self.scheduler.turns.timings))
+        self._tasks.start(self._host.swap_costs.record(self._host.schedule))
         await self._measure(instance)
         if instance.spec.memory_is_declared:
             self._tasks.start(self._keep_measuring(instance))

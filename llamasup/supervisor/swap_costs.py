@@ -9,7 +9,7 @@ import msgspec
 
 from llamasup.errors import LlamasupError
 from llamasup.policy.timings import KEPT_SWAPS, Timings
-from llamasup.supervisor.schedule import target_of
+from llamasup.supervisor.schedule import Schedule, target_of
 from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,14 @@ class SwapCosts:
             timings.of[name].loads = entry.loads
             timings.of[name].unloads = entry.unloads
 
-    async def record(self, timings: Timings) -> None:
+    async def record(self, schedule: Schedule) -> None:
         """Stores the load and unload times. If the write fails, they are still used until the daemon stops."""
-        timed = {str(target_of(key)): timing for key, timing in timings.of.items() if timing.loads}
-        entries = {name: _Entry(timing.loads, timing.unloads) for name, timing in timed.items()}
+        entries = {}
+        for key, timing in schedule.scheduler.turns.timings.of.items():
+            target = target_of(key)
+            is_of_a_replaced_server = schedule.key_of(target) != key
+            if timing.loads and not is_of_a_replaced_server:
+                entries[str(target)] = _Entry(timing.loads, timing.unloads)
         others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
         self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
         async with self._writing:

@@ -246,3 +246,13 @@ def test_a_process_that_has_closed_its_port_and_not_exited_is_replaced_with_no_e
     speak(daemon, "close").raise_for_status()
     assert speak(daemon).content == SOUND
     assert "it has closed its port" in daemon.log
+
+
+def test_a_server_that_replaced_a_draining_namesake_keeps_its_name_in_messages_about_other_servers(start, card):
+    other = program(device="gpu", model="other", memory="600MiB")
+    daemon = start(servers={"x": cpu(presets("m")), "other": other}, env=card.env)
+    with daemon.stream("m"):
+        daemon.reload(servers={"x": program(device="gpu", memory="600MiB"), "other": other})
+        daemon.admin("load", model="other/other").raise_for_status()
+        daemon.admin("load", model="x/m").raise_for_status()
+    assert "other/other: unloaded: making room for x/m" in daemon.log
