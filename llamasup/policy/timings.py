@@ -22,6 +22,7 @@ class Timing:
     slots: int = 0  # how many it had when it was last loaded, or 0 if that is unknown
     writing_speed: float = SLOW_WRITING
     reading_speed: float = SLOW_READING
+    answers: int = 0  # how many have been timed
 
     @property
     def load_seconds(self) -> float:
@@ -47,7 +48,13 @@ class Timing:
         self.unloads = [*self.unloads[-(KEPT_SWAPS - 1) :], seconds]
 
     def on_answer(self, seconds: float) -> None:
-        share = _SHARE_OF_THE_LATEST if self.answer_seconds else 1
+        """Adds an answer's time to the running mean.
+
+        Until there are ten answers, all weigh the same. The first is often slow, since none of its prompt is cached,
+        and must not count for more than the others.
+        """
+        self.answers += 1
+        share = max(1 / self.answers, _SHARE_OF_THE_LATEST)
         self.answer_seconds += share * (seconds - self.answer_seconds)
 
     def on_speeds(self, reading_speed: float | None, writing_speed: float | None) -> None:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import draw_sessions
 from llamasup.policy.reason import Reason, Why
+from llamasup.policy.timings import Timing
 from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
 from llamasup.policy.waiting import Size
 from tests.rig.world import World
@@ -38,6 +39,26 @@ def test_tool_calls_of_half_a_load_are_learnt_within_the_first_turns(load_second
     world.agent(0, "a", 100, seconds=0.3, gap=2.01)
     world.agent(0.01, "b", 100, seconds=0.3, gap=2.01)
     assert len(world.run(until=100).outcomes) / len(world.loads) >= 5
+
+
+@pytest.mark.parametrize("load_seconds", [4.1, 4.3, 4.5])
+@pytest.mark.parametrize("first_seconds", [0.1, 0.4, 2.5])
+def test_an_agent_that_starts_second_is_not_taken_for_slow_and_kept_to_one_request_a_load(load_seconds, first_seconds):
+    world = World(load_seconds=load_seconds)
+    world.checks_reasons = False
+    world.agent(0, "a", 100, seconds=0.1, gap=2.01)
+    cold = world.request(0.01, "b", first_seconds, conversation="agent of b", client="agent of b")
+    world.tool_calls.add(cold)
+    world.when_answered[cold] = lambda: world.agent(world.now + 2.01, "b", 100, seconds=0.1, gap=2.01)
+    world.run(until=100)
+    assert sum(ticket.model == "b" for ticket in world.outcomes) >= 10
+
+
+def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
+    timing = Timing()
+    for seconds in (41, 1, 1, 1):
+        timing.on_answer(seconds)
+    assert timing.answer_seconds == pytest.approx(11)
 
 
 def test_a_turn_grows_with_the_cost_of_a_swap():
