@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from bench.workshop import scratch
+from llamasup.policy.percentile import percentile
 from tests.rig.daemon import CHAT_PATH, Daemon, chat_body
 from tests.rig.upstream import Upstream, answer, begin_stream, chunk
 from tests.rig.waiting import in_background
@@ -114,7 +115,7 @@ def measure(lines, line_bytes):
     print(
         f"{lines:6} lines, {lines * line_bytes / 1e6:3.0f} MB: {seconds:5.1f} s, {lines / seconds:5.0f} lines/s; "
         f"peak memory +{added_mib:.1f} MiB on {idle_mib:.0f}; "
-        f"stream gaps: p99 {gaps[len(gaps) * 99 // 100] * 1e3:.0f} ms, longest {gaps[-1] * 1e3:.0f} ms",
+        f"stream gaps: p99 {percentile(gaps, 99) * 1e3:.0f} ms, longest {gaps[-1] * 1e3:.0f} ms",
         flush=True,
     )
     return figures

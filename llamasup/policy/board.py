@@ -138,8 +138,8 @@ class Board(Planner):
         """Returns the swap that decides when `ticket` starts.
 
         If the ticket's model is resident, this is the swap that evicts the model, or None if no swap does. Otherwise it
-        is the first of `swaps` that loads a model in the same `models_max`. If there is no such swap, one is planned
-        for `ticket` itself.
+        is the first of `swaps` that loads this model, or another that counts towards the same server's `models_max`. If
+        there is no such swap, one is planned for `ticket` itself.
         """
         own = self.residents.get(ticket.model)
         if own:

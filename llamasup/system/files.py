@@ -81,9 +81,8 @@ def write_atomically(path: Path, text: str) -> None:
 def advice_on_owner(path: Path) -> str | None:
     """Returns advice on taking over a stored file from another user, or None if ownership is not the problem.
 
-    Advice is given if we lack access to the file or its folder, and another user owns that file or folder. None is also
-    returned if the file is known not to exist. Its folder may then not be llamasup's at all, and must not be taken
-    over.
+    Advice is given if we lack access to the file or its folder, and another user owns that file or folder. A file that
+    is known to be missing gets no advice, since its folder might belong to another program.
     """
     try:
         path.stat()

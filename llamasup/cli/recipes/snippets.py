@@ -30,7 +30,10 @@ class Snippet:
 
 
 def render(snippets: list[Snippet], notes: Iterable[str]) -> str:
-    """Returns the snippets as one text. Prose goes in comments, so a single snippet can be saved or run as it is."""
+    """Returns the snippets as one text, with their headings and notes as comments.
+
+    If there is only one snippet, the text can be saved or run as it is.
+    """
     blocks: list[str] = []
     for snippet in snippets:
         prose = (snippet.heading, *snippet.notes, *(() if blocks else notes))
