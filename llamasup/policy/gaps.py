@@ -51,11 +51,6 @@ class Gaps:
         self._seen: deque[int] = deque(maxlen=_REMEMBERED)  # the bucket of each gap, the latest first
         self._known_weights: list[float] | None = None
 
-    @property
-    def count(self) -> int:
-        """Returns how many of the conversation's own gaps are remembered."""
-        return len(self._seen)
-
     def on_gap(self, seconds: float) -> None:
         self._seen.appendleft(bisect_left(EDGES, seconds))
         self._known_weights = None

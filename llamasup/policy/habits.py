@@ -52,14 +52,14 @@ class Habits:
     def __init__(self) -> None:
         self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
         self._away: defaultdict[str, dict[str, Away]] = defaultdict(dict)  # by model and conversation
-        self._tool_gaps: dict[str, Gaps] = {}  # by model
+        self._loop_gaps: dict[str, Gaps] = {}  # by model
 
-    def tool_gaps_of(self, model: str) -> Gaps | None:
-        """Returns the gaps after tool calls in the conversation that last got a tool call from `model`.
+    def loop_gaps_of(self, model: str) -> Gaps | None:
+        """Returns the gaps of the latest agent or script that has used `model`, or None if there has been none.
 
-        The result is None if `model` has never answered with a tool call.
+        An agent's gaps are those after its tool calls.
         """
-        return self._tool_gaps.get(model)
+        return self._loop_gaps.get(model)
 
     def away_from(self, model: str) -> list[Away]:
         return list(self._away[model].values()) if model in self._away else []
@@ -92,6 +92,8 @@ class Habits:
         is_in_a_loop = away.is_on_a_tool_call or (
             gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
         )
+        if is_in_a_loop and not away.is_on_a_tool_call:
+            self._loop_gaps[away.model] = away.gaps
         if gap >= 0:  # a request that was put back may be older than its conversation's last answer
             away.gaps.on_gap(gap)
         if self._away[away.model].get(away.conversation) is away:
@@ -116,7 +118,7 @@ class Habits:
         if shared:
             shared.away = habit.away
         if calls_a_tool:
-            self._tool_gaps[ticket.model] = gaps
+            self._loop_gaps[ticket.model] = gaps
         of_the_model = self._away[ticket.model]
         of_the_model.pop(conversation, None)
         of_the_model[conversation] = habit.away

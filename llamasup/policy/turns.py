@@ -15,7 +15,7 @@
    so short that a running answer is likely to outlast it.
 8. Among agents, a model that needs less of the card's time for each request serves more requests in the same time. So
    it gets longer turns and holds than its rival, and wins a tie under rule 4. A request's time is that of a usual
-   answer plus the tool call after it.
+   answer plus the tool call after it, or plus a script's pause.
 """
 
 from dataclasses import dataclass, field
@@ -47,12 +47,11 @@ SHORTEST_STARVATION_SECONDS = 300
 
 # An answer that has run for some time is unlikely to end within this share of that time.
 SHARE_SURELY_LEFT = 0.25
-# Rule 8 multiplies or divides a hold's worth by at most this factor, and divides a turn by it.
+# Rule 8 multiplies a hold's worth by at most this factor, and divides a turn by it.
 GREATEST_FAVOUR = 2
 # Rule 8 lengthens a turn by at most this smaller factor, since a longer turn makes the slower model's clients wait.
 GREATEST_STRETCH = 1.2
 CLEARLY_QUICKER = 1.2  # a smaller difference between two models is taken for chance
-TOOL_CALLS_TO_JUDGE = 6  # rule 8 shortens no hold of a conversation that has come back from fewer
 SHARE_OVERTAKEN = 2 / 3  # other agents may go first until an agent has waited this share of the wait of rule 2
 
 
@@ -134,7 +133,9 @@ class Turns:
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
         gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
-        worth_seconds = gain_seconds * min(share_left, 1) * self._favour_in_a_hold(resident.model, rival.model)
+        # A slower model's hold is not cut. A hold just shorter than its tool calls would leave it one request a load.
+        favour = max(self._favour(resident.model, rival.model), 1)
+        worth_seconds = gain_seconds * min(share_left, 1) * favour
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))
@@ -184,21 +185,10 @@ class Turns:
             return 1
         return min(max(theirs / ours, 1 / GREATEST_FAVOUR), GREATEST_FAVOUR)
 
-    def _favour_in_a_hold(self, model: str, other: str) -> float:
-        """Returns the factor by which rule 8 changes the worth of a hold for `model`.
-
-        The factor is at least 1 until a few of the model's tool calls have been timed. A model that only seems slow
-        would otherwise lose the card after every answer, and wait a whole turn for each chance to show its speed.
-        """
-        favour = self._favour(model, other)
-        gaps = self.habits.tool_gaps_of(model)
-        is_too_new = gaps is not None and gaps.count < TOOL_CALLS_TO_JUDGE
-        return max(favour, 1) if is_too_new else favour
-
     def _seconds_per_request(self, model: str, swap_cost: float) -> float:
         """Returns how long a model usually has the card for one request, or 0 before it has answered any."""
         answer_seconds = self.timings.of[model].answer_seconds
-        gaps = self.habits.tool_gaps_of(model)
+        gaps = self.habits.loop_gaps_of(model)
         if not (answer_seconds and gaps):
             return answer_seconds
         return answer_seconds + gaps.mean_capped_at(LONGEST_COUNTED_GAP * swap_cost)

@@ -54,6 +54,16 @@ def test_an_agent_that_starts_second_is_not_taken_for_slow_and_kept_to_one_reque
     assert sum(ticket.model == "b" for ticket in world.outcomes) >= 10
 
 
+@pytest.mark.parametrize("calls_tools", [True, False])
+def test_an_agent_that_is_a_little_slower_still_makes_several_requests_for_each_load(calls_tools):
+    world = World(load_seconds=4.3)
+    world.checks_reasons = False
+    world.agent(0, "quick", 1000, seconds=0.3, gap=2.01, calls_tools=calls_tools)
+    slow = world.agent(0.5, "slow", 1000, seconds=2.5, gap=2.01, calls_tools=calls_tools)
+    world.run(until=900)
+    assert len(slow) / world.loads.count("slow") >= 3
+
+
 def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
     timing = Timing()
     for seconds in (41, 1, 1, 1):
