@@ -248,9 +248,11 @@ class Decider(Guesser):
         if not clearance or now - cleared_at > CLEARANCE_LIFETIME:
             return self._vet(model)
         if victims:
+            self._evicted_for |= {victim.model: model for victim in victims}
             return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
         server = self.seat_of(model).server
         self._clearances.clear()
+        self._evicted_for.clear()
         self._sent_away.pop(model, None)
         self.residents[model] = Resident(
             model,

@@ -60,6 +60,7 @@ class Planner:
         # The next two tables have the models that an admin unloaded. Seats are recorded, since a model's files may go.
         self._sent_away: dict[str, Seat] = {}  # until the model is loaded again
         self._freed_by_hand: dict[str, Seat] = {}  # until a request comes for its server or its cards
+        self._evicted_for: dict[str, str] = {}  # for each model evicted since the last load, the model it made way for
         self._clearances: dict[str, tuple[Clearance, float]] = {}
         self._next_moment = inf  # the earliest future time that `_reached` was asked about
 
@@ -165,9 +166,20 @@ class Planner:
         return rivals
 
     def _next_among(self, candidates: list[Ticket], now: float) -> Ticket:
+        if self._evicted_for:
+            candidates = [ticket for ticket in candidates if not self._has_just_made_way(ticket, candidates)]
         rival, review_at = self.turns.next_among(candidates, self.rules_of(candidates[0].model), now)
         self._reached(review_at, now)
         return rival
+
+    def _has_just_made_way(self, ticket: Ticket, candidates: list[Ticket]) -> bool:
+        """Tells whether the ticket's model has just been evicted for one of `candidates`, which must then load first.
+
+        Otherwise a question that came during the unload would load the same model again, and the rival's wait would
+        start anew. An interactive ticket still goes before background work.
+        """
+        successor = self._evicted_for.get(ticket.model)
+        return any(other.model == successor and (other.interactive or not ticket.interactive) for other in candidates)
 
     def _may_be_loaded(self, model: str, now: float) -> bool:
         if model in self.residents or self.seat_of(model).server.closed:

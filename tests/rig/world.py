@@ -26,6 +26,7 @@ class World:
         self.scheduler = Scheduler(SwapRules(**rules))
         self.slots = slots
         self.load_seconds = load_seconds
+        self.unload_seconds = 0.05
         self.faults = faults
         self.sizes = sizes or {}
         self.room = room
@@ -152,7 +153,7 @@ class World:
             case Unload(model, reason):
                 assert reason is FAILED or all(t.model != model for t in self.running), "unloaded while serving"
                 self.processes[model] = None
-                self.at(self.now + 0.05, lambda: self._unloaded(model))
+                self.at(self.now + self.unload_seconds, lambda: self._unloaded(model))
 
     def _requeue(self, ticket):
         if ticket not in self.running:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from bench.replay import replay
 from bench.sessions import draw_sessions
+from llamasup.config.schema import Priority
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.timings import Timing
 from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
@@ -69,6 +70,29 @@ def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
     for seconds in (41, 1, 1, 1):
         timing.on_answer(seconds)
     assert timing.answer_seconds == pytest.approx(11)
+
+
+@pytest.mark.parametrize(
+    ("rivals_priority", "rival_leaves", "loads"),
+    [
+        (Priority.INTERACTIVE, False, ["b", "a", "b", "a"]),
+        (Priority.INTERACTIVE, True, ["b", "a", "a"]),
+        (Priority.BACKGROUND, False, ["b", "a", "a", "b"]),
+    ],
+)
+def test_a_question_during_an_unload_does_not_take_the_card_back_from_an_agent(rivals_priority, rival_leaves, loads):
+    world = World(load_seconds=15)
+    world.unload_seconds = 4
+    agent = world.agent(0, "b", 2, gap=100, priority=rivals_priority)
+    world.request(50, "a", seconds=60, client="someone")
+    world.run(until=129)
+    (rival,) = (ticket for ticket in agent if ticket not in world.started)
+    world.run(until=131)
+    assert world.processes == {"a": None}, "it is being unloaded"
+    world.request(131, "a", client="someone else")
+    if rival_leaves:
+        world.cancel(132, rival)
+    assert world.run().loads == loads
 
 
 def test_a_turn_grows_with_the_cost_of_a_swap():
