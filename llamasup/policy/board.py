@@ -216,14 +216,15 @@ class Board(Planner):
         The turn ends as soon as `rival` or one of its equals has waited long enough. An equal is a ticket of the same
         priority whose model needs a load and counts in the same `models_max`.
         """
-        equals = (
+        equals = [
             ticket
             for ticket in self._heads()
             if ticket.priority is rival.priority
             and ticket.model not in self.residents
             and self._share_places(ticket.model, rival.model)
-        )
-        return min(self.turns.ends_at(resident, ticket, self.rules_of(rival.model)) for ticket in (rival, *equals))
+        ]
+        rules = self.rules_of(rival.model)
+        return min(self.turns.ends_at(resident, ticket, rules, equals) for ticket in (rival, *equals))
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""

@@ -3,7 +3,7 @@
 1. A *question* is an interactive request that is not in mid-loop: its conversation's last answer called no tool, and it
    does not come from a script. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
 2. For an agent, the loaded model's turn ends once the agent has waited 12 s and ten swap costs, but no sooner than two
-   swap costs after that model's load ended.
+   swap costs after that model's load ended. If several models wait, the highest of their swap costs counts.
 3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
    turn to end.
 4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
@@ -18,6 +18,7 @@
    answer plus the tool call after it, or plus a script's pause.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
@@ -81,7 +82,8 @@ class Turns:
         are_agents = rules.max_wait is None and not self.waiting.is_question(oldest)
         oldest_goes_at = oldest.arrived + plain_wait(rules)
         if are_agents:
-            oldest_goes_at = oldest.arrived + SHARE_OVERTAKEN * self._agents_wait(oldest.model, oldest.model)
+            cost = self.timings.swap_cost(oldest.model, oldest.model)
+            oldest_goes_at = oldest.arrived + SHARE_OVERTAKEN * _agents_wait(cost)
         if now >= oldest_goes_at:
             return oldest, starves_at
         # With oldest first, two groups of clients that rotate over the models could stay one model apart, and cause
@@ -107,11 +109,11 @@ class Turns:
             return self.starves_at(rival)
         return -inf
 
-    def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules) -> float:
+    def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules, in_line: Sequence[Ticket] = ()) -> float:
         """Returns the time at which the loaded model's turn ends for this waiter.
 
         That depends on `max_wait`, and on whether the waiter is a batch line, a question or an agent (rules 1, 2, 3 and
-        8).
+        8). `in_line` has the other tickets that wait for the same place.
         """
         plain_end = waiter.arrived + plain_wait(rules)
         if waiter.is_batch:
@@ -119,9 +121,10 @@ class Turns:
             return max(waiter.arrived, resident.since) + turn
         if rules.max_wait is not None or self.waiting.is_question(waiter):
             return plain_end
-        cost = self.timings.swap_cost(resident.model, waiter.model)
+        # The loaded model gets the card back only after everyone in line, so the dearest of their swaps counts.
+        cost = max(self.timings.swap_cost(resident.model, ticket.model) for ticket in (waiter, *in_line))
         stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
-        agents_wait = stretch * self._agents_wait(resident.model, waiter.model)
+        agents_wait = stretch * _agents_wait(cost)
         return max(waiter.arrived + agents_wait, resident.since + TURN * cost)
 
     def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
@@ -160,13 +163,6 @@ class Turns:
                 return True
         return False
 
-    def _agents_wait(self, loaded: str, wanted: str) -> float:
-        """Returns the seconds that an agent waits for the turn of the model `loaded` to end (rule 2).
-
-        `wanted` is the agent's model. The result does not include the adjustment of rule 8.
-        """
-        return EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * self.timings.swap_cost(loaded, wanted)
-
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:
         """Returns the one of `agents` whose model needs the least time for a request (rule 8).
 
@@ -203,3 +199,8 @@ class Turns:
 def plain_wait(rules: SwapRules) -> float:
     """Returns the most seconds that a person waits for a turn to end."""
     return QUESTION_SECONDS if rules.max_wait is None else rules.max_wait
+
+
+def _agents_wait(swap_cost: float) -> float:
+    """Returns the seconds that an agent waits for a turn to end by rule 2, before rule 8 adjusts them."""
+    return EXTRA_AGENTS_WAIT_SECONDS + AGENTS_WAIT * swap_cost

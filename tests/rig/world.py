@@ -26,6 +26,7 @@ class World:
         self.scheduler = Scheduler(SwapRules(**rules))
         self.slots = slots
         self.load_seconds = load_seconds
+        self.load_seconds_of = {}  # for the models that differ
         self.unload_seconds = 0.05
         self.faults = faults
         self.sizes = sizes or {}
@@ -149,7 +150,8 @@ class World:
                 assert model not in self.processes
                 life = self.processes[model] = object()
                 self.loads.append(model)
-                self.at(self.now + self.load_seconds, lambda: self._loaded(model, life))
+                seconds = self.load_seconds_of.get(model, self.load_seconds)
+                self.at(self.now + seconds, lambda: self._loaded(model, life))
             case Unload(model, reason):
                 assert reason is FAILED or all(t.model != model for t in self.running), "unloaded while serving"
                 self.processes[model] = None

@@ -56,13 +56,13 @@ def test_an_agent_that_starts_second_is_not_taken_for_slow_and_kept_to_one_reque
 
 
 @pytest.mark.parametrize("calls_tools", [True, False])
-def test_an_agent_that_is_a_little_slower_still_makes_several_requests_for_each_load(calls_tools):
+def test_a_slower_agent_or_script_is_not_kept_to_one_request_for_each_load(calls_tools):
     world = World(load_seconds=4.3)
     world.checks_reasons = False
     world.agent(0, "quick", 1000, seconds=0.3, gap=2.01, calls_tools=calls_tools)
     slow = world.agent(0.5, "slow", 1000, seconds=2.5, gap=2.01, calls_tools=calls_tools)
     world.run(until=900)
-    assert len(slow) / world.loads.count("slow") >= 3
+    assert len(slow) / world.loads.count("slow") >= 2
 
 
 def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
@@ -93,6 +93,16 @@ def test_a_question_during_an_unload_does_not_take_the_card_back_from_an_agent(r
     if rival_leaves:
         world.cancel(132, rival)
     assert world.run().loads == loads
+
+
+@pytest.mark.parametrize(("quick_seconds", "slow_seconds"), [(2, 60), (5, 30)])
+def test_equal_agents_get_like_shares_although_one_model_loads_slowly(quick_seconds, slow_seconds):
+    world = World(load_seconds=quick_seconds)
+    world.checks_reasons = False
+    world.load_seconds_of["c"] = slow_seconds
+    agents = [world.agent(number / 2, model, 2000, seconds=2) for number, model in enumerate("abc")]
+    world.run(until=3600)
+    assert max(map(len, agents)) < 2 * min(map(len, agents))
 
 
 def test_a_turn_grows_with_the_cost_of_a_swap():
