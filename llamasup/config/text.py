@@ -1,5 +1,6 @@
 """Reads text files in the encodings that editors save them in."""
 
+import codecs
 from pathlib import Path
 
 from llamasup.config.units import MIB, show_size
@@ -24,12 +25,12 @@ def encoding_of(raw: bytes) -> str:
 def decode(raw: bytes) -> str:
     """Returns the text, with plain newlines and no byte order mark. Raises UnicodeDecodeError for damaged UTF-16."""
     encoding = encoding_of(raw)
-    text = raw.decode(encoding)
     if encoding == _WINDOWS_1252:
-        import ftfy
-
-        # One stray byte makes a whole UTF-8 file look like Windows-1252. This restores the parts that were UTF-8.
-        text = ftfy.fix_encoding(text)
+        # One stray byte makes a whole UTF-8 file look like Windows-1252, so each line is read on its own.
+        lines = raw.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+        text = "".join(line.decode(encoding_of(line)) for line in lines)
+    else:
+        text = raw.decode(encoding)
     # Files that were joined with `cat` have a byte order mark in the middle too.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 

@@ -35,7 +35,7 @@ def test_newlines_become_plain_and_byte_order_marks_go():
     assert decode("\ufeffa\r\n\ufeffb\rc".encode()) == "a\nb\nc"
 
 
-@pytest.mark.parametrize("name", ["größe", "é", "à", "€5", "a—b", "Łódź", "привет", "日本語", "한", "😀"])
+@pytest.mark.parametrize("name", ["größe", "blå", "Győző", "są", "à", "€5", "Łódź", "привет", "日本語", "한", "😀"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_line_of_windows_1252_does_not_garble_the_rest_of_a_utf8_file(name, encoding):
     preset = f"[a]\nmodel = /models/{name}.gguf\n"
