@@ -55,9 +55,9 @@ class Habits:
         self._loop_gaps: dict[str, Gaps] = {}  # by model
 
     def loop_gaps_of(self, model: str) -> Gaps | None:
-        """Returns the gaps of the latest agent or script that has used `model`, or None if there has been none.
+        """Returns the gaps after tool calls in the conversation that last got a tool call from `model`.
 
-        An agent's gaps are those after its tool calls.
+        If `model` has called no tool, these are the gaps of the first script that used it, or None.
         """
         return self._loop_gaps.get(model)
 
@@ -93,7 +93,7 @@ class Habits:
             gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
         )
         if is_in_a_loop and not away.is_on_a_tool_call:
-            self._loop_gaps[away.model] = away.gaps
+            self._loop_gaps.setdefault(away.model, away.gaps)
         if gap >= 0:  # a request that was put back may be older than its conversation's last answer
             away.gaps.on_gap(gap)
         if self._away[away.model].get(away.conversation) is away:

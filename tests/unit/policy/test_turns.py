@@ -65,6 +65,20 @@ def test_a_slower_agent_or_script_is_not_kept_to_one_request_for_each_load(calls
     assert len(slow) / world.loads.count("slow") >= 2
 
 
+def test_a_script_beside_an_agent_does_not_halve_the_turns_of_another_models_agent():
+    def turns_of_b(*, has_a_script):
+        world = World(load_seconds=10)
+        world.checks_reasons = False
+        world.agent(0, "a", 1000, gap=4)
+        turns = world.agent(0.5, "b", 1000, gap=4)
+        if has_a_script:
+            world.agent(1, "a", 2000, gap=0.05, calls_tools=False, conversation="script", client="script")
+        world.run(until=1200)
+        return len(turns)
+
+    assert turns_of_b(has_a_script=True) > 0.7 * turns_of_b(has_a_script=False)
+
+
 def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
     timing = Timing()
     for seconds in (41, 1, 1, 1):
