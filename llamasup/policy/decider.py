@@ -252,7 +252,7 @@ class Decider(Guesser):
             return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
         server = self.seat_of(model).server
         self._clearances.clear()
-        self._evicted_for.clear()
+        self._forget_evictions_before(model)
         self._sent_away.pop(model, None)
         self.residents[model] = Resident(
             model,
@@ -263,6 +263,12 @@ class Decider(Guesser):
             was_held_while_loading=server.is_held and server.rules.makes_way,
         )
         return [Load(model)]
+
+    def _forget_evictions_before(self, model: str) -> None:
+        """Forgets the evictions that the load of `model` completes or overtakes. Those on other cards still count."""
+        for victim, successor in list(self._evicted_for.items()):
+            if victim == model or self._cannot_load_together(model, successor):
+                del self._evicted_for[victim]
 
     def _why_evicted(self, victim: Resident, model: str, *, is_guess: bool) -> Reason:
         name = self.name_of(model, victim.model)

@@ -60,7 +60,7 @@ class Planner:
         # The next two tables have the models that an admin unloaded. Seats are recorded, since a model's files may go.
         self._sent_away: dict[str, Seat] = {}  # until the model is loaded again
         self._freed_by_hand: dict[str, Seat] = {}  # until a request comes for its server or its cards
-        self._evicted_for: dict[str, str] = {}  # for each model evicted since the last load, the model it made way for
+        self._evicted_for: dict[str, str] = {}  # for each model that has just been evicted, the model it made way for
         self._clearances: dict[str, tuple[Clearance, float]] = {}
         self._next_moment = inf  # the earliest future time that `_reached` was asked about
 

@@ -10,7 +10,7 @@ The rules, strongest first:
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
    ended. turns.py decides how long a turn is, and makes exceptions for questions and very short requests. A victim
-   whose unload has begun is not loaded again before its rival.
+   whose unload has begun is not the next model to load, as long as its rival waits.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
 7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
    held, and running ones are put back.

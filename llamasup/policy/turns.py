@@ -113,7 +113,7 @@ class Turns:
         """Returns the time at which the loaded model's turn ends for this waiter.
 
         That depends on `max_wait`, and on whether the waiter is a batch line, a question or an agent (rules 1, 2, 3 and
-        8). `in_line` has the other tickets that wait for the same place.
+        8). `in_line` has the tickets that wait for the same place.
         """
         plain_end = waiter.arrived + plain_wait(rules)
         if waiter.is_batch:

@@ -166,3 +166,15 @@ def test_a_model_on_two_cards_is_divided_by_what_is_left_or_by_its_split():
     by_room = charged(10 * GIB, [Card("a"), Card("b")], rooms, kept=[Charge("a", 8 * GIB)])
     assert used_bytes(by_room) == {"a": 5 * GIB, "b": 5 * GIB}
     assert used_bytes(charged(10 * GIB, [Card("a", 4), Card("b", 1)], rooms)) == {"a": 8 * GIB, "b": 2 * GIB}
+
+
+def test_a_load_on_another_server_does_not_let_an_evicted_model_go_before_its_rival():
+    host = Host({"gpu/a": need(mi25=9), "gpu/b": need(mi25=9), "cpu/c": need(**{RAM: 1})}, load_seconds=15)
+    host.unload_seconds = 4
+    host.agent(0, "gpu/b", 2, gap=100)
+    host.request(50, "gpu/a", seconds=60, client="someone")
+    host.run(until=131)
+    assert host.processes == {"gpu/a": None}, "it is being unloaded"
+    host.request(131, "gpu/a", client="someone else")
+    host.request(131, "cpu/c", client="a third")
+    assert host.run().loads == ["gpu/b", "gpu/a", "cpu/c", "gpu/b", "gpu/a"]
