@@ -222,6 +222,13 @@ class Daemon:
                     found.append(process)
         return found
 
+    def assert_no_processes(self):
+        """A program must be gone already. The shell that guards its group has been killed, but may need a moment."""
+        for process in self.processes():
+            with suppress(psutil.Error):
+                assert process.name() == "sh", process
+        eventually(lambda: not self.processes())
+
     def children(self):
         """The processes that hold a model."""
         return self._llama_servers("--alias")

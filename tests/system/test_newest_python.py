@@ -19,5 +19,5 @@ def test_it_serves_swaps_and_trusts_a_home_made_authority(start, upstream, tmp_p
     assert is_whole(daemon.chat("b", stream=True))
     assert served_by(daemon.chat("secure/m")) == "secure/m"
     assert daemon.stop() == 0
-    assert not daemon.processes()
+    daemon.assert_no_processes()
     assert "Warning" not in daemon.log

@@ -49,12 +49,13 @@ def test_a_command_has_the_card_to_itself_and_the_next_turn_reuses_its_prompt(st
     pid = eventually(lambda: daemon.pid("paint/m"))
 
     lender, command = borrow(daemon)
+    daemon.assert_no_processes()
     throughout(lambda: not daemon.processes() and process_state(pid) == "gone", 0.3)
     refused = daemon.chat("a")
     assert error_of(refused) == (503, "gpu_lent")
     assert "lent to sh, for as long as that runs" in refused.text
     assert (daemon.server("gpu")["state"], daemon.admin("reload").status_code) == ("lent", 200)
-    assert not daemon.processes()
+    daemon.assert_no_processes()
 
     command.terminate()
     assert lender.wait(30) == 128 + signal.SIGTERM
@@ -95,7 +96,8 @@ def test_running_answers_finish_or_wait_and_an_endless_one_is_cut_visibly(start)
         assert error_of(queued.result()) == (503, "gpu_lent")
         assert "gpu_lent" in list(endless)[-1]
     assert lending.result().json()["memory_is_free"]
-    assert not (daemon.processes() or background.done())
+    daemon.assert_no_processes()
+    assert not background.done()
     daemon.admin("reclaim")
     assert is_whole(background.result())
     assert daemon.status()["breakers"] == {}
@@ -126,7 +128,7 @@ def test_a_loan_outlasts_a_restart_and_ends_on_time(start):
     daemon.admin("lend").raise_for_status()
     daemon.kill()
     assert "until `llamasup reclaim`" in daemon.start().chat("a").text
-    assert not daemon.processes()
+    daemon.assert_no_processes()
     assert 3500 < daemon.admin("lend", duration="1h").json()["seconds_left"] <= 3600
     daemon.admin("lend", duration="300ms").raise_for_status()
     eventually(lambda: daemon.model("gpu/b")["state"] == daemon.model("gpu/small")["state"] == "loaded")

@@ -235,7 +235,7 @@ def test_sigterm_lets_answers_and_waiters_finish(start):
         assert list(lines)[-1] == "data: [DONE]"
     assert served_by(waiter.result()) == "gpu/b"
     assert daemon.process.wait(30) == 0
-    assert not daemon.processes()
+    daemon.assert_no_processes()
 
 
 def test_an_answer_that_outlasts_the_drain_ends_in_an_error(start):

@@ -64,7 +64,7 @@ def test_the_daemon_recovers_when_each_of_its_calls_to_the_system_fails_in_turn(
     print("\n".join(sites))
     assert failed >= 25
     assert daemon.stop() == 0
-    assert not daemon.processes()
+    daemon.assert_no_processes()
 
 
 def test_a_moment_without_descriptors_during_a_spawn_passes(start):
@@ -130,7 +130,7 @@ def test_a_python_without_process_descriptors_serves_freezes_and_stops(start, tm
         assert served_by(daemon.chat("a")) == "gpu/a"
         assert process_state(daemon.pid("cpu/big")) == "stopped"
     assert daemon.stop() == 0
-    assert not daemon.processes()
+    daemon.assert_no_processes()
 
 
 @pytest.mark.parametrize(

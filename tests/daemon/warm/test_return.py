@@ -63,7 +63,7 @@ def test_a_conversation_outlives_an_idle_unload_and_a_restart(start):
     talk.messages[-1]["content"] = words(500, seed=1)  # so that only a save at the stop can hold enough
     talk.turn()
     assert daemon.stop() == 0
-    assert not daemon.processes()
+    daemon.assert_no_processes()
     daemon.start()
     assert talk.turn().reused > 0.95
     modes = {stat.S_IMODE(path.stat().st_mode) for path in (daemon.state / "warm").iterdir()}
