@@ -21,6 +21,7 @@ from llamasup.policy.waiting import Ticket
 
 UNLOAD_SECONDS = 1
 START_SPACING = 0.5
+MOMENT = 0.001
 SLOTS = 4
 DRAWN_SESSIONS = 300
 PERSON = "person"
@@ -28,16 +29,22 @@ PERSONS_ANSWER_SECONDS = 10
 
 
 class Replay:
-    def __init__(self, agents, load_seconds, *, max_wait=None, person_every=None, seed=0):
-        """`person_every` is the mean of the seconds between a person's questions to one more model."""
+    def __init__(self, agents, load_seconds, *, max_wait=None, person_every=None, seed=0, estimates=False):
+        """`person_every` is the mean of the seconds between a person's questions to one more model.
+
+        With `estimates`, the scheduler is asked how long each request will wait, just after it has joined the queue.
+        """
         self.waits = []
         self.persons_waits = []
         self.persons_turn_waits = []  # until the last request that went before the person's had started
+        self.expected_and_real_waits = []
         self.loads = 0
         self.now = 0
         self._left = {str(number): list(turns) for number, turns in enumerate(agents)}
         self._load_seconds = load_seconds
         self._person_every = person_every
+        self._estimates = estimates
+        self._expected = {}
         self._dice = random.Random(seed)
         self._scheduler = Scheduler(SwapRules(max_wait=max_wait))
         self._events = []
@@ -73,7 +80,14 @@ class Replay:
 
     def _request(self, model):
         ticket = Ticket(model, Priority.INTERACTIVE, self.now, conversation=model, client=model)
+        if self._estimates:
+            self._at(self.now + MOMENT, self._ask_for_an_estimate, ticket)
         return self._scheduler.on_request(ticket, self.now)
+
+    def _ask_for_an_estimate(self, ticket):
+        if ticket in self._scheduler.waiting:
+            self._expected[ticket] = self._scheduler.expected_wait(ticket, self.now)
+        return []
 
     def _answered(self, ticket):
         turn = self._turn_of(ticket.model)
@@ -112,6 +126,9 @@ class Replay:
                 self._at(self.now + UNLOAD_SECONDS, self._unloaded, model)
 
     def _on_grant(self, ticket):
+        expected = self._expected.pop(ticket, None)
+        if expected is not None:
+            self.expected_and_real_waits.append((expected, self.now - ticket.arrived))
         if ticket.model == PERSON:
             self.persons_waits.append(self.now - ticket.arrived)
             self.persons_turn_waits.append(max(self._last_start - ticket.arrived, 0))
@@ -131,6 +148,11 @@ def replay(sessions, agents, load, runs, **options):
         result["person_mean_wait"] = mean(persons_waits)
         result["person_worst_wait"] = max(persons_waits)
         result["person_worst_turn_wait"] = max(wait for each in replays for wait in each.persons_turn_waits)
+    pairs = [pair for each in replays for pair in each.expected_and_real_waits]
+    if pairs:
+        result["mean_expected_wait"] = mean(expected for expected, _ in pairs)
+        result["mean_real_wait"] = mean(real for _, real in pairs)
+        result["within_a_factor_of_two"] = mean(real / 2 <= expected <= 2 * real for expected, real in pairs)
     return {name: round(value, 2) for name, value in result.items()}
 
 
@@ -151,6 +173,7 @@ def main():
     parser.add_argument("--runs", type=_positive(int), default=100)
     parser.add_argument("--max-wait", type=float, metavar="SECONDS", help="default: auto")
     parser.add_argument("--person-every", type=_positive(float), metavar="SECONDS", help="adds a person's questions")
+    parser.add_argument("--estimates", action="store_true", help="compares expected waits with the real ones")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     try:
@@ -159,7 +182,7 @@ def main():
         sys.exit(f"cannot read {given.trace} as a trace ({error!r}); docs/benchmarks.md lists its columns")
     if len(sessions) < given.agents:
         sys.exit(f"there are only {len(sessions)} sessions that are long enough, for {given.agents} agents")
-    options = {"max_wait": given.max_wait, "person_every": given.person_every}
+    options = {"max_wait": given.max_wait, "person_every": given.person_every, "estimates": given.estimates}
     result = replay(sessions, given.agents, given.load, given.runs, **options)
     if given.json:
         print(json.dumps(result))
@@ -173,6 +196,11 @@ def main():
         print(
             f"Turns went on for at most {result['person_worst_turn_wait']} s after a question, of {QUESTION_SECONDS}."
         )
+    if "mean_expected_wait" in result:
+        print(
+            f"A request that queues is told {result['mean_expected_wait']} s, and waits {result['mean_real_wait']} s."
+        )
+        print(f"{result['within_a_factor_of_two']:.0%} of these estimates are right within a factor of two.")
 
 
 if __name__ == "__main__":

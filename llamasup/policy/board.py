@@ -10,7 +10,7 @@ from math import inf
 
 from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
-from llamasup.policy.forecast import Obstacles, seconds_to_wait
+from llamasup.policy.forecast import Forecast, Obstacles
 from llamasup.policy.planner import Planner, Swap, rival_of
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.slots import has_slot_for, must_be_put_back
@@ -99,8 +99,7 @@ class Board(Planner):
         It would not if the model is resident and stays so, or if a waiting request will have it loaded anyway. A
         waiting background request does not count while it may not evict the models in its way.
         """
-        resident = self.residents.get(model)
-        if resident and resident.phase is not Phase.UNLOADING and not resident.retiring:
+        if not self._will_need_a_load(model):
             return False
         waiters = self._heads(model)
         if not waiters:
@@ -120,6 +119,8 @@ class Board(Planner):
         swap = self._swap_before(ticket, self._swaps(now), now)
         if swap and swap.victims is None and not own:
             return None  # a model in its way is in interactive use, or is already another swap's victim
+        sharing = (head for head in self._heads() if self._share_places(head.model, model))
+        in_line = [head for head in sharing if self._will_need_a_load(head.model)]
         obstacles = Obstacles(
             own=own,
             rival=swap.rival if swap else None,
@@ -127,12 +128,18 @@ class Board(Planner):
             near=[
                 resident for resident in self.residents.values() if self._cannot_load_together(resident.model, model)
             ],
-            others=[head for head in self.waiting.heads() if self._share_places(head.model, model)],
+            in_line=in_line,
+            fitting_beside={head.model for head in in_line if self._fit_together(model, head.model)},
             is_shut_out=bool(
                 swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, now)
             ),
         )
-        return seconds_to_wait(ticket, obstacles, self.turns, self.rules_of(model), now)
+        return Forecast(ticket, self.turns, self.rules_of(model)).seconds_to_wait(obstacles, now)
+
+    def _will_need_a_load(self, model: str) -> bool:
+        """Tells whether `model` is not resident, or is on its way out."""
+        resident = self.residents.get(model)
+        return not resident or resident.phase is Phase.UNLOADING or bool(resident.retiring)
 
     def _swap_before(self, ticket: Ticket, swaps: Sequence[Swap], now: float) -> Swap | None:
         """Returns the swap that decides when `ticket` starts.
@@ -223,8 +230,7 @@ class Board(Planner):
             and ticket.model not in self.residents
             and self._share_places(ticket.model, rival.model)
         ]
-        rules = self.rules_of(rival.model)
-        return min(self.turns.ends_at(resident, ticket, rules, equals) for ticket in (rival, *equals))
+        return self.turns.ends_at(resident, [rival, *equals], self.rules_of(rival.model))
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""

@@ -1,13 +1,15 @@
-"""Estimates how much longer a request will wait, from the times of past loads and answers.
+"""Estimates how much longer a request will wait, from the times of past loads, answers and tool calls.
 
-The estimate is only reported, and does not affect scheduling.
+The estimate plays the queue forward: the models in the way finish their turns, and then each model that is ahead in
+line loads and has a turn. It is only reported, and does not affect scheduling.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from math import ceil, inf
 
 from llamasup.policy.long_answers import in_the_way_of
+from llamasup.policy.loops import end_of_loops
 from llamasup.policy.slots import must_be_put_back
 from llamasup.policy.swap_state import Phase, Resident, SwapRules
 from llamasup.policy.turns import Turns
@@ -15,9 +17,6 @@ from llamasup.policy.waiting import Ticket
 
 # A load, unload or answer that has overrun its usual time is expected to need this share of the overrun in addition.
 _SHARE_OF_AN_OVERRUN = 0.5
-# An agent is expected to take this many more turns, since four in five tool calls return soon enough for the model to
-# be held.
-_TURNS_OF_A_LOOP = 5
 
 
 @dataclass(frozen=True)
@@ -28,105 +27,123 @@ class Obstacles:
     rival: Ticket | None
     victims: Sequence[Resident]  # the models that must be evicted for the rival
     near: Sequence[Resident]  # the models that cannot load or unload at the same time as the ticket's
-    others: Sequence[Ticket]  # the head of each queue lane whose model counts in the same `models_max`
+    in_line: Sequence[Ticket]  # the head of each queue lane whose model needs a load, within the same `models_max`
+    fitting_beside: Collection[str]  # the models in line that need not be evicted again for the ticket's model
     is_shut_out: bool  # the ticket's model is loaded, but that model's turn is over
 
 
-def seconds_to_wait(ticket: Ticket, obstacles: Obstacles, turns: Turns, rules: SwapRules, now: float) -> float | None:
-    """Returns the estimated seconds until `ticket` starts, or None if its server has had no load timed yet."""
-    timings = turns.timings
-    if not timings.load_seconds(ticket.model):
-        return None
-    own = obstacles.own
-    if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
-        return _until_settled(own, turns, now) + _until_a_slot_is_free(ticket, own, turns, rules, now)
-    in_the_way = (*obstacles.near, *obstacles.victims)
-    settled_at = now + max((_until_settled(each, turns, now) for each in in_the_way), default=0)
-    leaving = [each for each in (*obstacles.victims, own) if each and each.phase is not Phase.UNLOADING]
-    gone_at = (_until_it_leaves(each, ticket, obstacles.rival or ticket, turns, rules, settled_at) for each in leaving)
-    seconds = max(gone_at, default=settled_at) - now
-    earlier = [head for head in obstacles.others if head.rank < ticket.rank]
-    if rules.max_wait is None and turns.waiting.is_question(ticket):  # which goes before agents
-        earlier = list(filter(turns.waiting.is_question, earlier))
-    is_next = obstacles.rival is not None and obstacles.rival.model == ticket.model
-    ahead = set() if is_next else {head.model for head in earlier}
-    if obstacles.rival:
-        ahead.add(obstacles.rival.model)
-    for model in ahead - {ticket.model, *(resident.model for resident in obstacles.near)}:
-        timing = timings.of[model]
-        seconds += timings.load_seconds(model) + timing.answer_seconds + timing.unload_seconds
-    return seconds + timings.load_seconds(ticket.model) + _seconds_of_those_ahead(ticket, turns)
+class Forecast:
+    """Estimates the wait of one ticket. `rules` are those of the ticket's server."""
 
+    def __init__(self, ticket: Ticket, turns: Turns, rules: SwapRules) -> None:
+        self._ticket = ticket
+        self._turns = turns
+        self._timings = turns.timings
+        self._waiting = turns.waiting
+        self._rules = rules
 
-def _until_settled(resident: Resident, turns: Turns, now: float) -> float:
-    """Returns the seconds until `resident` has finished loading or unloading, or zero if it is doing neither."""
-    if resident.phase is Phase.LOADING:
-        return _left_of(turns.timings.load_seconds(resident.model), now - resident.since)
-    if resident.unloading_since is not None:
-        return _left_of(turns.timings.of[resident.model].unload_seconds, now - resident.unloading_since)
-    return 0
+    def seconds_to_wait(self, obstacles: Obstacles, now: float) -> float | None:
+        """Returns the estimated seconds until the ticket starts, or None if its server has had no load timed yet."""
+        load_seconds = self._timings.load_seconds(self._ticket.model)
+        if not load_seconds:
+            return None
+        own = obstacles.own
+        if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
+            before_its_queue = self._until_settled(own, now) + self._until_a_slot_is_free(own, now)
+        else:
+            before_its_queue = self._start_of_its_load(obstacles, now) - now + load_seconds
+        return before_its_queue + self._seconds_of_those_ahead()
 
+    def _start_of_its_load(self, obstacles: Obstacles, now: float) -> float:
+        """Returns the time at which the ticket's model will begin to load."""
+        line = sorted({*obstacles.in_line, self._ticket}, key=lambda each: each.rank)
+        rival = obstacles.rival
+        free_at = self._when_there_is_room(obstacles, line, now)
+        # The scheduler chooses again when there is room, but a model that has made way never goes before its rival.
+        is_rival_certain = obstacles.own or rival not in line
+        first = rival if rival and is_rival_certain else self._first_of(line, free_at)
+        while first.model != self._ticket.model:
+            line = [waiter for waiter in line if waiter.model != first.model]
+            loading = Resident(first.model, free_at, need_bytes=0)
+            free_at += self._timings.load_seconds(first.model)
+            if first.model not in obstacles.fitting_beside:
+                free_at = self._when_it_has_left(loading, self._first_of(line, free_at), line, free_at)
+            first = self._first_of(line, free_at)
+        return free_at
 
-def _until_a_slot_is_free(ticket: Ticket, resident: Resident, turns: Turns, rules: SwapRules, now: float) -> float:
-    has_a_slot = ticket not in turns.waiting and resident.slots_in_use < resident.slots
-    ends = [] if has_a_slot else _seconds_left_of_leases(resident, ticket, turns, rules, now, needs_a_swap=False)
-    return min(ends, default=0) + _seconds_of_those_ahead(ticket, turns)
+    def _first_of(self, line: list[Ticket], moment: float) -> Ticket:
+        first, _ = self._turns.next_among(line, self._rules, moment)
+        return first
 
+    def _when_there_is_room(self, obstacles: Obstacles, line: list[Ticket], now: float) -> float:
+        """Returns the time at which the resident models will no longer be in the way of the next load."""
+        in_the_way = (*obstacles.near, *obstacles.victims)
+        settled_at = now + max((self._until_settled(each, now) for each in in_the_way), default=0)
+        rival = obstacles.rival or self._ticket
+        leaving = [each for each in (*obstacles.victims, obstacles.own) if each and each.phase is not Phase.UNLOADING]
+        return max((self._when_it_has_left(each, rival, line, settled_at) for each in leaving), default=settled_at)
 
-def _seconds_of_those_ahead(ticket: Ticket, turns: Turns) -> float:
-    """Returns the seconds that the ticket's model needs for the requests that wait ahead of `ticket`.
+    def _when_it_has_left(self, resident: Resident, rival: Ticket, line: list[Ticket], now: float) -> float:
+        """Returns the time at which `resident` will have been unloaded for `rival`.
 
-    These requests are taken to run in rounds, each of which fills all the model's slots. Only full rounds count.
-    """
-    timing = turns.timings.of[ticket.model]
-    rounds = turns.waiting.ahead_of(ticket) // timing.slots if timing.slots else 0
-    return rounds * timing.answer_seconds
+        `line` has the tickets that wait for its place. If `resident` is loading, `now` is the end of that load.
+        """
+        if resident.phase is Phase.LOADING:
+            resident = replace(resident, since=now, load_seconds=now - resident.since)
+        # Long answers are interrupted for a question, even if it is not the next in line.
+        is_question = self._waiting.is_question
+        most_urgent = self._ticket if is_question(self._ticket) and not is_question(rival) else rival
+        idle_at = now + max(self._seconds_left_of_leases(resident, most_urgent, now, needs_a_swap=True), default=0)
+        if not resident.retiring:
+            idle_at += self._seconds_of_its_queue(resident, rival)
+            equals = [each for each in line if each.priority is rival.priority and each.model != resident.model]
+            turn_ends_at = self._turns.ends_at(resident, [rival, *equals], self._rules)
+            idle_at = end_of_loops(resident, rival, self._turns, idle_at, turn_ends_at)
+        return idle_at + self._timings.of[resident.model].unload_seconds
 
+    def _until_settled(self, resident: Resident, now: float) -> float:
+        """Returns the seconds until `resident` has finished loading or unloading, or zero if it is doing neither."""
+        if resident.phase is Phase.LOADING:
+            return _left_of(self._timings.load_seconds(resident.model), now - resident.since)
+        if resident.unloading_since is not None:
+            return _left_of(self._timings.of[resident.model].unload_seconds, now - resident.unloading_since)
+        return 0
 
-def _seconds_left_of_leases(
-    resident: Resident, waiter: Ticket, turns: Turns, rules: SwapRules, now: float, *, needs_a_swap: bool
-) -> list[float]:
-    """Returns the seconds until each lease on `resident` ends by itself, or is interrupted for `waiter`."""
-    usual_seconds = turns.timings.of[resident.model].answer_seconds
-    left = {lease: _left_of(usual_seconds, now - granted_at) for lease, granted_at in resident.leases.items()}
-    left |= dict.fromkeys(resident.put_back, 0)
-    if waiter.interactive and rules.makes_way:
-        left |= dict.fromkeys(must_be_put_back(resident, 1, is_leaving=needs_a_swap), 0)
-    if turns.waiting.is_question(waiter):
-        put_aside, due_at = in_the_way_of(waiter, resident, turns, rules, needs_a_swap=needs_a_swap)
-        for lease in put_aside:
-            left[lease] = min(left[lease], max(due_at - now, 0))
-    return list(left.values())
+    def _until_a_slot_is_free(self, resident: Resident, now: float) -> float:
+        if self._ticket not in self._waiting and resident.slots_in_use < resident.slots:
+            return 0
+        return min(self._seconds_left_of_leases(resident, self._ticket, now, needs_a_swap=False), default=0)
 
+    def _seconds_of_those_ahead(self) -> float:
+        """Returns the seconds that the ticket's model needs for the requests that wait ahead of the ticket.
 
-def _until_it_leaves(
-    resident: Resident, ticket: Ticket, rival: Ticket, turns: Turns, rules: SwapRules, now: float
-) -> float:
-    """Returns the estimated time at which `resident` will have been unloaded for `rival`.
+        These requests are taken to run in rounds, each of which fills all the model's slots. Only full rounds count.
+        """
+        timing = self._timings.of[self._ticket.model]
+        rounds = self._waiting.ahead_of(self._ticket) // timing.slots if timing.slots else 0
+        return rounds * timing.answer_seconds
 
-    `ticket` is the request whose wait is being estimated, and may be `rival` itself. If it is a question, long answers
-    may be interrupted for it. If `resident` is serving an agent's loop of tool calls, the loop is expected to go on for
-    a few more requests.
-    """
-    timing = turns.timings.of[resident.model]
-    most_urgent = rival if turns.waiting.is_question(rival) or not turns.waiting.is_question(ticket) else ticket
-    ends = _seconds_left_of_leases(resident, most_urgent, turns, rules, now, needs_a_swap=True)
-    idle_at = now + max(ends, default=0)
-    if not resident.retiring:
-        idle_at += _seconds_of_its_queue(resident, rival, turns)
-        turn_ends_at = turns.ends_at(resident, rival, rules)
-        looping_seconds = _TURNS_OF_A_LOOP * timing.answer_seconds if resident.serves_a_loop else 0
-        loop_ends_at = min(idle_at + looping_seconds, turn_ends_at)
-        idle_at = max(idle_at, loop_ends_at, turns.held_until(resident, rival, turn_ends_at))
-    return idle_at + timing.unload_seconds
+    def _seconds_left_of_leases(
+        self, resident: Resident, waiter: Ticket, now: float, *, needs_a_swap: bool
+    ) -> list[float]:
+        """Returns the seconds until each lease on `resident` ends by itself, or is interrupted for `waiter`."""
+        usual_seconds = self._timings.of[resident.model].answer_seconds
+        left = {lease: _left_of(usual_seconds, now - granted_at) for lease, granted_at in resident.leases.items()}
+        left |= dict.fromkeys(resident.put_back, 0)
+        if waiter.interactive and self._rules.makes_way:
+            left |= dict.fromkeys(must_be_put_back(resident, 1, is_leaving=needs_a_swap), 0)
+        if self._waiting.is_question(waiter):
+            put_aside, due_at = in_the_way_of(waiter, resident, self._turns, self._rules, needs_a_swap=needs_a_swap)
+            for lease in put_aside:
+                left[lease] = min(left[lease], max(due_at - now, 0))
+        return list(left.values())
 
-
-def _seconds_of_its_queue(resident: Resident, rival: Ticket, turns: Turns) -> float:
-    """Returns the seconds that `resident` needs for the waiting requests that are sure to go before `rival`."""
-    timing = turns.timings.of[resident.model]
-    latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
-    waiting = turns.waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
-    return ceil(waiting / (timing.slots or max(waiting, 1))) * timing.answer_seconds
+    def _seconds_of_its_queue(self, resident: Resident, rival: Ticket) -> float:
+        """Returns the seconds that `resident` needs for the waiting requests that are sure to go before `rival`."""
+        timing = self._timings.of[resident.model]
+        latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
+        waiting = self._waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
+        return ceil(waiting / (timing.slots or max(waiting, 1))) * timing.answer_seconds
 
 
 def _left_of(usual_seconds: float, elapsed: float) -> float:

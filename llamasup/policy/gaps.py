@@ -49,16 +49,28 @@ class Gaps:
     def __init__(self, *, after_a_tool_call: bool) -> None:
         self._prior = _PRIORS[after_a_tool_call]
         self._seen: deque[int] = deque(maxlen=_REMEMBERED)  # the bucket of each gap, the latest first
+        self._all_seen = [0] * len(self._prior)  # how many gaps have ever fallen into each bucket
         self._known_weights: list[float] | None = None
 
     def on_gap(self, seconds: float) -> None:
-        self._seen.appendleft(bisect_left(EDGES, seconds))
+        bucket = bisect_left(EDGES, seconds)
+        self._seen.appendleft(bucket)
+        self._all_seen[bucket] += 1
         self._known_weights = None
 
     def chance_within(self, seconds: float, *, elapsed: float = 0) -> float:
         """Returns the chance that the next request comes within `seconds` more, after `elapsed` seconds without it."""
         weights = self._weights()
         return 1 - _weight_beyond(weights, elapsed + seconds) / _weight_beyond(weights, elapsed)
+
+    def lasting_chance_within(self, seconds: float) -> float:
+        """Returns the chance of a gap of at most `seconds`, with old gaps counting as much as new ones.
+
+        This tells a conversation with one long gap in fifty from one with none in five hundred, which the recent gaps
+        alone cannot.
+        """
+        weights = [prior + seen for prior, seen in zip(self._prior, self._all_seen, strict=True)]
+        return 1 - _weight_beyond(weights, seconds) / sum(weights)
 
     def mean_capped_at(self, seconds: float) -> float:
         """Returns the mean gap, with every gap that is longer than `seconds` counted as that long."""

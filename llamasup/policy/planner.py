@@ -234,6 +234,12 @@ class Planner:
         kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
         return evictions_for(self._need_of(model), kept) is not None
 
+    def _fit_together(self, model: str, other: str) -> bool:
+        """Tells whether two models of one server could be resident at once, beside the kept models."""
+        kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
+        holder = Holder(other, self._need_of(other).charges, self._share_places(other, model))
+        return evictions_for(self._need_of(model), [*kept, holder], self.rules_of(model).models_max) is not None
+
     def _need_of(self, model: str) -> Need:
         if model in self._clearances:
             clearance, _ = self._clearances[model]

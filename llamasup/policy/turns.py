@@ -21,6 +21,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from llamasup.policy.habits import Away, Habits
 from llamasup.policy.swap_state import Resident, SwapRules
@@ -54,6 +55,13 @@ GREATEST_FAVOUR = 2
 GREATEST_STRETCH = 1.2
 CLEARLY_QUICKER = 1.2  # a smaller difference between two models is taken for chance
 SHARE_OVERTAKEN = 2 / 3  # other agents may go first until an agent has waited this share of the wait of rule 2
+
+
+class Hold(NamedTuple):
+    """Says until when an idle model waits for one conversation's next request."""
+
+    away: Away
+    until: float
 
 
 @dataclass
@@ -109,42 +117,42 @@ class Turns:
             return self.starves_at(rival)
         return -inf
 
-    def ends_at(self, resident: Resident, waiter: Ticket, rules: SwapRules, in_line: Sequence[Ticket] = ()) -> float:
-        """Returns the time at which the loaded model's turn ends for this waiter.
+    def ends_at(self, resident: Resident, in_line: Sequence[Ticket], rules: SwapRules) -> float:
+        """Returns the time at which the loaded model's turn ends, which is as soon as one waiter has waited enough.
 
-        That depends on `max_wait`, and on whether the waiter is a batch line, a question or an agent (rules 1, 2, 3 and
-        8). `in_line` has the tickets that wait for the same place.
+        `in_line` has the tickets that wait for the model's place, and must not be empty.
         """
-        plain_end = waiter.arrived + plain_wait(rules)
-        if waiter.is_batch:
-            turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)
-            return max(waiter.arrived, resident.since) + turn
-        if rules.max_wait is not None or self.waiting.is_question(waiter):
-            return plain_end
         # The loaded model gets the card back only after everyone in line, so the dearest of their swaps counts.
-        cost = max(self.timings.swap_cost(resident.model, ticket.model) for ticket in (waiter, *in_line))
-        stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
-        agents_wait = stretch * _agents_wait(cost)
-        return max(waiter.arrived + agents_wait, resident.since + TURN * cost)
+        cost = max(self.timings.swap_cost(resident.model, waiter.model) for waiter in in_line)
+        return min(self._ends_for(waiter, resident, rules, cost) for waiter in in_line)
 
     def held_until(self, resident: Resident, rival: Ticket, ends_at: float) -> float:
         """Returns the time until which the idle `resident` is held for a conversation's next request (rule 6).
 
         The result is never later than `ends_at`, the end of the model's turn.
         """
+        holds = self.holds_of(resident, rival, ends_at)
+        return min(max((hold.until for hold in holds), default=-inf), ends_at)
+
+    def holds_of(self, resident: Resident, rival: Ticket, ends_at: float) -> list[Hold]:
+        """Returns a hold for each conversation that `resident` may wait for, in a turn that lasts until `ends_at`."""
+        worth_seconds = self.worth_of_a_hold(resident.model, rival, ends_at - resident.last_used)
         cost = self.timings.swap_cost(resident.model, rival.model)
-        # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
-        share_left = max(ends_at - resident.last_used, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
-        gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
-        # A slower model's hold is not cut. A hold just shorter than its tool calls would leave it one request a load.
-        favour = max(self._favour(resident.model, rival.model), 1)
-        worth_seconds = gain_seconds * min(share_left, 1) * favour
+        at_least = min(SHORTEST_HOLD * cost, SHORTEST_HOLD_CAP_SECONDS)
         everyone = self.habits.away_from(resident.model)
         awaited = (away for away in everyone if away.is_interactive or not rival.interactive)
         others = (away for away in awaited if not self._has_changed_models(away, rival))
-        at_least = min(SHORTEST_HOLD * cost, SHORTEST_HOLD_CAP_SECONDS)
-        holds = (away.since + max(away.gaps.best_hold(worth_seconds), at_least) for away in others)
-        return min(max(holds, default=-inf), ends_at)
+        return [Hold(away, away.since + max(away.gaps.best_hold(worth_seconds), at_least)) for away in others]
+
+    def worth_of_a_hold(self, model: str, rival: Ticket, seconds_left_of_turn: float) -> float:
+        """Returns the seconds that are saved if a next request for `model` comes before `rival` has evicted it."""
+        cost = self.timings.swap_cost(model, rival.model)
+        gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
+        # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
+        share_left = max(seconds_left_of_turn, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
+        # A slower model's hold is not cut. A hold just shorter than its tool calls would leave it one request a load.
+        favour = max(self._favour(model, rival.model), 1)
+        return gain_seconds * min(share_left, 1) * favour
 
     def may_start_after_turn(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
         """Tells whether a request may use a model whose turn is over, by rule 7."""
@@ -162,6 +170,21 @@ class Turns:
             if seconds < surely_left and lease not in resident.put_back:
                 return True
         return False
+
+    def _ends_for(self, waiter: Ticket, resident: Resident, rules: SwapRules, swap_cost: float) -> float:
+        """Returns the time at which `waiter` has waited long enough for the turn of `resident` to end.
+
+        That depends on `max_wait`, and on whether the waiter is a batch line, a question or an agent (rules 1, 2, 3 and
+        8).
+        """
+        if waiter.is_batch:
+            turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)
+            return max(waiter.arrived, resident.since) + turn
+        if rules.max_wait is not None or self.waiting.is_question(waiter):
+            return waiter.arrived + plain_wait(rules)
+        stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
+        agents_wait = stretch * _agents_wait(swap_cost)
+        return max(waiter.arrived + agents_wait, resident.since + TURN * swap_cost)
 
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:
         """Returns the one of `agents` whose model needs the least time for a request (rule 8).

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.replay import replay
+from bench.sessions import Turn, draw_sessions
 from llamasup.config.schema import Priority
 from tests.rig.world import World
 
@@ -85,3 +87,27 @@ def test_a_frozen_answer_says_nothing_of_how_long_answers_take():
     world.at(1005, lambda: world.scheduler.on_hold(True, world.now))
     world.at(2805, lambda: world.scheduler.on_hold(False, world.now))
     assert world.run().scheduler.turns.timings.of["b"].answer_seconds == pytest.approx(USUAL_SECONDS)
+
+
+@pytest.mark.parametrize(("agents", "load_seconds"), [(2, 5), (3, 30), (5, 15)])
+def test_agents_with_real_tool_calls_are_told_about_what_they_wait(agents, load_seconds):
+    figures = replay(draw_sessions(30), agents, load_seconds, runs=5, estimates=True)
+    assert figures["mean_expected_wait"] == pytest.approx(figures["mean_real_wait"], rel=0.2)
+    assert figures["within_a_factor_of_two"] > 0.6
+
+
+@pytest.mark.parametrize("agents", [2, 3])
+def test_agents_that_never_pause_are_expected_to_use_their_whole_turns(agents):
+    busy = [Turn(seconds=3, gap_after=1, calls_a_tool=True)] * 200
+    figures = replay([busy] * agents, agents, load=5, runs=1, estimates=True)
+    assert figures["mean_expected_wait"] == pytest.approx(figures["mean_real_wait"], rel=0.25)
+
+
+def test_a_model_ahead_that_fits_beside_ours_costs_only_its_load():
+    world = World(load_seconds=15, models_max=3, idle_unload=10)
+    world.request(0, "b", USUAL_SECONDS)
+    world.run()
+    asked = [world.request(1000 + number / 10, model, USUAL_SECONDS) for number, model in enumerate("abc")]
+    expected, real = expected_and_real_wait(world, asked[-1])
+    assert real > 2 * world.load_seconds
+    assert expected == pytest.approx(real, abs=1)
