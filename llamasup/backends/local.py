@@ -12,7 +12,7 @@ from llamasup.backends.services import Services
 from llamasup.config.endpoints import ModelKind
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import ModelSpec
+from llamasup.engine.models import ModelSpec
 from llamasup.errors import Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy.blame import fault_of_refusal

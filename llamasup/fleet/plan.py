@@ -10,7 +10,7 @@ from llamasup.config.blanks import blank_warnings
 from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
 from llamasup.config.slips import slip_warnings
-from llamasup.engine import ModelSet
+from llamasup.engine.models import ModelSet
 from llamasup.errors import ConfigError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.spec import model_set_of

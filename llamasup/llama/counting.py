@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from llamasup.config.endpoints import CHAT, RESPONSES, Endpoint
-from llamasup.engine import TokenCount
+from llamasup.engine.models import TokenCount
 from llamasup.llama.child import Child, ChildRefusal
 from llamasup.llama.prompts import MAX_TAKEN_APART_BYTES, MEDIA_TOKENS, TEMPLATE_TOKENS, media_in, prompts_in
 from llamasup.protocol.body import Body

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from llamasup.engine import Placement
+from llamasup.engine.models import Placement
 from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
 from llamasup.llama.matching import Card, match_cards, needs_addresses

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import aiohttp
 
-from llamasup.engine import ModelSpec
+from llamasup.engine.models import ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import History
 from llamasup.llama.build import Build

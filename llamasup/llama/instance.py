@@ -8,7 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from llamasup.engine import Continuation, ModelSpec, Progress, SavedSlot, TokenCount
+from llamasup.engine import Continuation, Progress
+from llamasup.engine.models import ModelSpec, TokenCount
+from llamasup.engine.slots import SavedSlot
 from llamasup.llama.as_chat import as_chat
 from llamasup.llama.child import STOP_SECONDS, Child
 from llamasup.llama.continuation import aborts_on_a_held_prompt, check_can_be_put_aside, continuation_of

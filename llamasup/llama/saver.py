@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import Path
 
-from llamasup.engine import SavedSlot
+from llamasup.engine.slots import SavedSlot
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child
 from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in

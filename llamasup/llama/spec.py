@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from llamasup.config.endpoints import ENDPOINTS, ModelKind
-from llamasup.engine import Advice, ContextLimits, ModelSet, ModelSpec
+from llamasup.engine.models import Advice, ContextLimits, ModelSet, ModelSpec
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Catalog, Model, identity_now

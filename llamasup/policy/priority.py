@@ -7,7 +7,7 @@ The priority comes from the first of these sources that sets one:
 3. Its client's `priority`. If that is background, the header cannot raise it.
 4. The pool that the request named, and then each pool that it was redirected to.
 5. The server of its first target. A CPU server's small embedding and reranking models are interactive by default.
-   `ModelSet.default_priority` in engine.py applies this rule.
+   `ModelSet.default_priority` in engine/models.py applies this rule.
 """
 
 from collections.abc import Sequence

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from llamasup.config.schema import CommandServer
-from llamasup.engine import Placement
+from llamasup.engine.models import Placement
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Device, find_build
 from llamasup.llama.devices import Memory, find_gpus

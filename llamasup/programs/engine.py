@@ -10,7 +10,8 @@ from weakref import WeakSet
 
 import aiohttp
 
-from llamasup.engine import EngineError, ModelSet, ModelSpec
+from llamasup.engine import EngineError
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, Refusal
 from llamasup.programs.instance import ProgramInstance
 from llamasup.programs.program import Program, why_missing

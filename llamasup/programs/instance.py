@@ -12,7 +12,8 @@ import aiohttp
 
 from llamasup.config.endpoints import TRANSCRIPTIONS
 from llamasup.config.units import show_duration
-from llamasup.engine import Continuation, ModelSpec, Progress, TokenCount
+from llamasup.engine import Continuation, Progress
+from llamasup.engine.models import ModelSpec, TokenCount
 from llamasup.errors import LlamasupError
 from llamasup.llama.faults import known_diagnosis
 from llamasup.policy.blame import BLAME, Diagnosis, Party

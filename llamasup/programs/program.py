@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
 from llamasup.config.loader import Settings
 from llamasup.config.schema import PORT_MARK, CommandServer
-from llamasup.engine import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.llama.environment import driver_caches, server_environment
 from llamasup.policy.vram import Estimate, Footprint, Source
 from llamasup.programs.cards import find_memory

@@ -6,7 +6,7 @@ from llamasup.config.loader import Settings
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.config.units import show_size
-from llamasup.engine import SMALL_BYTES, ModelSet, ModelSpec
+from llamasup.engine.models import SMALL_BYTES, ModelSet, ModelSpec
 from llamasup.errors import Problem
 from llamasup.policy.ledger import Holder, fits_beside
 from llamasup.policy.vram import Fit

@@ -11,7 +11,8 @@ from typing import Any
 from llamasup.config.schema import WarmReturn
 from llamasup.config.target import Target
 from llamasup.config.units import show_duration, show_size
-from llamasup.engine import ModelSpec, SavedSlot, SlotSaver
+from llamasup.engine.models import ModelSpec
+from llamasup.engine.slots import SavedSlot, SlotSaver
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became, History, Topic
 from llamasup.policy.reason import Reason, Why

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from itertools import chain, repeat
 
-from llamasup.engine import Instance, TokenCount
+from llamasup.engine import Instance
+from llamasup.engine.models import TokenCount
 from llamasup.policy.swap_state import Action
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket

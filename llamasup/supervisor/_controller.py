@@ -10,7 +10,8 @@ from typing import assert_never
 from llamasup.config.loader import Settings
 from llamasup.config.target import Target
 from llamasup.config.units import show_duration
-from llamasup.engine import Engine, Instance, ModelSet, ModelSpec
+from llamasup.engine import Engine, Instance
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import Became, Topic
 from llamasup.policy import pause

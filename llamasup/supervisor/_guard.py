@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from llamasup.config.target import Target
 from llamasup.config.units import MIB, show_size
-from llamasup.engine import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, DevicesUnknown, LlamasupError, Refusal
 from llamasup.policy import vram
 from llamasup.policy.free_memory import RELEASE_SECONDS, Room

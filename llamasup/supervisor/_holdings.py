@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager
 from functools import cached_property
 
 from llamasup.config.schema import RunServer
-from llamasup.engine import Instance, SavedSlot, SlotFiles, SlotSaver
+from llamasup.engine import Instance
+from llamasup.engine.slots import SavedSlot, SlotFiles, SlotSaver
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.kept import KeptConversation, Slot

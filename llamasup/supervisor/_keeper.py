@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from llamasup.engine import SavedSlot, TokenCount
+from llamasup.engine.models import TokenCount
+from llamasup.engine.slots import SavedSlot
 from llamasup.history.trace import Trace
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reuse import TOO_SHORT, why_not_more

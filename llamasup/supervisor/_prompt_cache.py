@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from llamasup.config.target import Target
-from llamasup.engine import Advice, Instance, ModelSet, ModelSpec
+from llamasup.engine import Instance
+from llamasup.engine.models import Advice, ModelSet, ModelSpec
 from llamasup.history.history import History
 from llamasup.history.trace import Trace
 from llamasup.policy.reason import Why

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamasup.config.target import Target
 from llamasup.config.units import GIB, show_duration, show_size
-from llamasup.engine import ModelSpec
+from llamasup.engine.models import ModelSpec
 from llamasup.history.history import Became, Topic
 from llamasup.policy.warm import can_read_ahead
 from llamasup.supervisor.host import Host

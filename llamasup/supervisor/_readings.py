@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from llamasup.config.units import MIB, show_size
-from llamasup.engine import Memory
+from llamasup.engine.models import Memory
 from llamasup.policy import vram
 from llamasup.policy.free_memory import level_once_released
 from llamasup.policy.ledger import RAM

@@ -5,7 +5,7 @@ import logging
 import time
 
 from llamasup.config.units import show_duration
-from llamasup.engine import SavedSlot, SlotFiles
+from llamasup.engine.slots import SavedSlot, SlotFiles
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.reason import Reason

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
 from llamasup.config.units import show_size
-from llamasup.engine import Instance, ModelSpec
+from llamasup.engine import Instance
+from llamasup.engine.models import ModelSpec
 from llamasup.errors import Code
 from llamasup.policy.ledger import Charge, used_bytes
 from llamasup.policy.reason import Reason

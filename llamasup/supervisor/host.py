@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from llamasup.config.target import Target
-from llamasup.engine import Memory
+from llamasup.engine.models import Memory
 from llamasup.history.history import History
 from llamasup.policy.free_memory import FreeMemory
 from llamasup.supervisor.lender import Lender

@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from llamasup.config.units import show_size
-from llamasup.engine import Memory, ModelSet, ModelSpec, Placement
+from llamasup.engine.models import Memory, ModelSet, ModelSpec, Placement
 from llamasup.errors import Code, Refusal
 from llamasup.policy import charges, vram
 from llamasup.policy.ledger import RAM, Charge, Need, used_bytes

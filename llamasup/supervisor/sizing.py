@@ -6,7 +6,7 @@ Any method of `Sizing` may block, since a server's devices and a model's estimat
 from collections.abc import Iterable
 from functools import cached_property
 
-from llamasup.engine import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import LlamasupError
 from llamasup.policy.ledger import Charge, Need
 from llamasup.policy.vram import Estimate, Verdict

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from llamasup.config.loader import Settings
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import Engine, EngineError, Instance, ModelSet, ModelSpec, Progress
+from llamasup.engine import Engine, EngineError, Instance, Progress
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.history.trace import Trace
 from llamasup.policy.pause import opens_session

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from llamasup.config.endpoints import CHAT
 from llamasup.config.loader import Settings
 from llamasup.config.schema import Config, OwnedServer, Priority
-from llamasup.engine import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.history.history import History
 from llamasup.history.trace import Trace
 from llamasup.llama.devices import Memory

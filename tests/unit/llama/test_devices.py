@@ -8,7 +8,7 @@ import pytest
 
 from llamasup.config.schema import OwnedServer
 from llamasup.config.units import GIB, MIB
-from llamasup.engine import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.llama.build import Build
 from llamasup.llama.devices import Listed, find_gpus, placement_of
 from llamasup.llama.fit import estimate_memory

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llamasup.engine import ModelSet
+from llamasup.engine.models import ModelSet
 from llamasup.llama.build import Device
 from llamasup.llama.devices import Memory
 from llamasup.policy.ledger import RAM, Charge
