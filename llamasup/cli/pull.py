@@ -46,7 +46,7 @@ def pull(
     wanted = _choose(list(plan.catalogs.values()), models or [])
     found = _look_up_all(wanted, hub_cache, update=update)
     broken = [model for model in wanted if model.unavailable and not model.weights.absent]
-    errors = found.errors + [f"{model.name}: {model.unavailable}" for model in broken]
+    errors = list(dict.fromkeys(found.errors)) + [f"{model.name}: {model.unavailable}" for model in broken]
     files = in_download_order([*found.files, *found.drafts])
     check_cache(files, hub_cache)
     download_all(files, hub_cache, None if as_json else _announce)
@@ -65,9 +65,8 @@ def pull(
 
 def _last_line(plan: "Plan") -> str:
     """Returns what to say if nothing went wrong. A machine that is not among the hosts has seen no presets."""
-    hosts = plan.settings.config.hosts
-    if hosts and plan.settings.host not in hosts:
-        fix = f"If this machine is one of them, give --host one of {', '.join(hosts)}."
+    if plan.settings.is_outside_the_fleet:
+        fix = f"If this machine is one of them, give --host one of {', '.join(plan.settings.config.hosts)}."
         return f"There is nothing to pull, since '{plan.settings.host}' is not among `hosts`. {fix}"
     return "All the weights are here."
 
@@ -78,7 +77,7 @@ def _announce(file: "RemoteFile") -> None:
 
 def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Found:
     """Asks the hub for the files that `models` lack and, with `update`, for those that have a newer revision."""
-    from llamasup.llama.download import look_up
+    from llamasup.llama.download import check_places, look_up
 
     found = _Found()
     absent = {reference for model in models for reference in model.weights.absent}
@@ -88,6 +87,7 @@ def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Fo
         is_needed = update or reference in absent
         try:
             files = look_up(reference) if is_needed or reference in without_draft else []
+            check_places(files, hub_cache)
         except LlamasupError as error:
             if is_needed:
                 found.errors.append(str(error))

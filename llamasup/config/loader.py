@@ -60,6 +60,11 @@ class Settings:
     admin_keys: tuple[str, ...] = ()
     key_names: Mapping[str, str] = field(default_factory=dict, repr=False)  # the name of each named key, by the key
 
+    @property
+    def is_outside_the_fleet(self) -> bool:
+        """Tells whether the config lists `hosts`, and this host is not among them."""
+        return bool(self.config.hosts) and self.host not in self.config.hosts
+
     @cached_property
     def own_servers(self) -> dict[str, OwnedServer]:
         """Holds the llama.cpp routers that this host runs."""

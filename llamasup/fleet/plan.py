@@ -84,10 +84,9 @@ def _dangling_names(settings: Settings, model_sets: dict[str, ModelSet]) -> Iter
         name = router.default_model
         if name and server in model_sets and name not in model_sets[server].real_names:
             yield document.problem(["servers", server, "default_model"], _lacks(model_sets[server], name))
-    hosts = settings.config.hosts
-    if hosts and settings.host not in hosts:
+    if settings.is_outside_the_fleet:
         text = f"hosts: this machine, '{settings.host}', is not among them and runs no servers."
-        fix = f"If it is one, give --host one of {', '.join(hosts)}."
+        fix = f"If it is one, give --host one of {', '.join(settings.config.hosts)}."
         yield Problem(document.path, document.line_of(["hosts"]), f"{text} {fix}", "warning")
 
 

@@ -41,10 +41,9 @@ def doubt_about_users(plan: Plan, leaving: Target | None = None) -> str | None:
     gives it. And a bad line is not read, although it may be the one that names the weights. Errors in the preset of
     `leaving`, the model that is being removed, do not count.
     """
-    hosts = plan.settings.config.hosts
-    if hosts and plan.settings.host not in hosts:
+    if plan.settings.is_outside_the_fleet:
         doubt = f"It is not known which weights this machine needs, since '{plan.settings.host}' is not among `hosts`."
-        return f"{doubt} If it is one of them, give --host one of {', '.join(hosts)}."
+        return f"{doubt} If it is one of them, give --host one of {', '.join(plan.settings.config.hosts)}."
     for server, catalog in plan.catalogs.items():
         for name, model in catalog.models.items():
             if model.preset.errors and Target(server, name) != leaving:

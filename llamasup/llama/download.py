@@ -33,7 +33,7 @@ from llamasup.llama import hub
 from llamasup.llama.gguf_header import read_to_end_of_header
 from llamasup.system.big_files import drop_from_page_cache
 from llamasup.system.files import draft_of
-from llamasup.system.permissions import is_denied
+from llamasup.system.permissions import is_denied, nearest_existing
 
 SPARE_BYTES = GIB
 OUTAGE_SECONDS = 600  # how long a download is tried again while it makes no progress
@@ -177,6 +177,19 @@ def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
     another user's cache.
     """
     files = list(files)
+    check_places(files, cache)
+    needed = sum(file.lacking_bytes(cache) for file in files)
+    nearest = nearest_existing(cache)
+    if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:
+        raise LlamasupError(f"{nearest} is another user's, who could not manage files of root's. Pull as that user.")
+    free = shutil.disk_usage(nearest).free
+    if needed and needed + SPARE_BYTES > free:
+        figures = f"{show_size(needed)} to download, {show_size(SPARE_BYTES)} to spare, and {show_size(free)} free"
+        raise LlamasupError(f"not enough room in {cache}: {figures}. Free some, or name fewer models.")
+
+
+def check_places(files: Sequence[RemoteFile], cache: Path) -> None:
+    """Raises a LlamasupError if this user cannot read `cache`, or the place in it of one of the files."""
     if files:
         hub.check_readable(cache)
     for file in files:
@@ -184,14 +197,6 @@ def check_cache(files: Iterable[RemoteFile], cache: Path) -> None:
         if is_denied(file.blob(cache)) or is_denied(root / "snapshots" / file.commit / file.name):
             fix = "Let that user read and write that folder and all that is in it."
             raise LlamasupError(f"the user that llamasup runs as cannot read {file.name} in {root}. {fix}")
-    needed = sum(file.lacking_bytes(cache) for file in files)
-    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
-    if needed and os.geteuid() == 0 and nearest.stat().st_uid != 0:
-        raise LlamasupError(f"{nearest} is another user's, who could not manage files of root's. Pull as that user.")
-    free = shutil.disk_usage(nearest).free
-    if needed and needed + SPARE_BYTES > free:
-        figures = f"{show_size(needed)} to download, {show_size(SPARE_BYTES)} to spare, and {show_size(free)} free"
-        raise LlamasupError(f"not enough room in {cache}: {figures}. Free some, or name fewer models.")
 
 
 def download_all(

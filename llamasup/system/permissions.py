@@ -18,5 +18,9 @@ def is_denied(path: Path) -> bool:
 
 def can_write_in(folder: Path) -> bool:
     """Tells whether this process can make files in `folder`, or can make the folder if it is missing."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if os.access(each, os.F_OK))
-    return os.access(nearest, os.W_OK | os.X_OK)
+    return os.access(nearest_existing(folder), os.W_OK | os.X_OK)
+
+
+def nearest_existing(folder: Path) -> Path:
+    """Returns `folder` if this process can see it, and otherwise the nearest folder above it that it can see."""
+    return next(each for each in (folder, *folder.absolute().parents) if os.access(each, os.F_OK))

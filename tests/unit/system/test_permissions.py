@@ -5,10 +5,13 @@ import pwd
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from llamasup.cli.pull import _look_up_all
 from llamasup.errors import LlamasupError
+from llamasup.llama import download
 from llamasup.llama.download import RemoteFile, check_cache
 from llamasup.llama.hub import Reference
 from llamasup.llama.scoped_cache import ScopedCache
@@ -122,3 +125,16 @@ def test_a_closed_repository_gets_no_downloads(folder, model, part):
     (root / part).chmod(0o700)
     with as_nobody(), pytest.raises(LlamasupError, match=f"cannot read b-Q4_0.gguf in {root}"):
         check_cache([RemoteFile("a/b", "b-Q4_0.gguf", COMMIT, "etag", 1)], folder / "hub")
+
+
+def test_a_closed_repository_does_not_keep_another_from_being_pulled(folder, model, monkeypatch):
+    put_in_cache(folder / "hub", "a/closed", {"m-Q8_0.gguf": model}).chmod(0o700)
+    remote = {name: RemoteFile(name, "m-Q4_0.gguf", COMMIT, "etag", 1) for name in ("a/closed", "a/open")}
+    monkeypatch.setattr(download, "look_up", lambda reference: [remote[reference.repository]])
+    references = [Reference(name, "Q4_0") for name in remote]
+    preset = SimpleNamespace(weights=Weights({}, absent=references, references=references))
+    with as_nobody():
+        found = _look_up_all([preset], folder / "hub", update=False)
+    assert found.files == [remote["a/open"]]
+    (error,) = found.errors
+    assert "cannot read m-Q4_0.gguf" in error and "models--a--closed" in error
