@@ -38,4 +38,4 @@ class BatchHours:
             return
         self.why_closed = reason
         self._history.record(Topic.HOURS, "batches", Became.OFF if reason else Became.ON, str(reason or "they may run"))
-        self._schedule.apply(self._schedule.scheduler.on_batches_held(bool(reason), time.monotonic()))
+        self._schedule.hold_batches(bool(reason))

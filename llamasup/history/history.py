@@ -10,10 +10,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import chain
+from typing import TypeVar
 
 from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.history.trace import Attempt, Outcome, Trace
+from llamasup.system.tasks import log_failure
 
 log = logging.getLogger("llamasup")
 
@@ -21,6 +23,8 @@ KEPT_REQUESTS = 2000
 KEPT_BATCH_LINES = 500
 KEPT_EVENTS_PER_KIND = 200
 KEPT_PER_NAME = 500
+
+_Record = TypeVar("_Record")
 
 
 class Topic(StrEnum):
@@ -136,16 +140,14 @@ class History:
             self.served[trace.pool].append(trace)
         if trace.has_failed:
             log.warning("%s failed: %s", trace.id, _describe_failure(trace))
-        for listener in self.request_listeners:
-            listener(trace)
+        _tell(self.request_listeners, trace)
 
     def record(self, kind: Topic, subject: Target | str, state: Became, text: str, level: int = logging.INFO) -> None:
         """Logs an event, keeps it, and tells the listeners."""
         log.log(level, "%s: %s", subject, text)
         event = Event(time.time(), kind, str(subject), state, text)
         self.events[kind].append(event)
-        for listener in self.event_listeners:
-            listener(event)
+        _tell(self.event_listeners, event)
 
     def find(self, request_id: str) -> Trace | None:
         ended = chain(reversed(self.finished), reversed(self.batch_lines))
@@ -158,6 +160,15 @@ class History:
         """
         kinds = ([event for event in kind if event.subject in subjects][-each:] for kind in self.events.values())
         return sorted(chain.from_iterable(kinds), key=lambda event: event.at)
+
+
+def _tell(listeners: list[Callable[[_Record], None]], record: _Record) -> None:
+    """Passes `record` to every listener. A listener's bug must not stop the swap or reload that is being recorded."""
+    for listener in listeners:
+        try:
+            listener(record)
+        except Exception as error:
+            log_failure("recording", error)
 
 
 def _describe_failure(trace: Trace) -> str:

@@ -7,9 +7,8 @@ from itertools import chain, repeat
 
 from llamasup.engine import Instance
 from llamasup.engine.models import TokenCount
-from llamasup.policy.swap_state import Action
-from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
+from llamasup.supervisor.schedule import Schedule
 from llamasup.system.tasks import Tasks, log_bugs
 
 COUNT_SECONDS = 30
@@ -21,22 +20,13 @@ _LATER_LOOKS_SECONDS = 2.3
 
 
 class CacheProbes:
-    """Carries out the `Count` and `WatchSlots` actions.
+    """Carries out the `Count` and `WatchSlots` actions, and reports each result to the scheduler."""
 
-    Each result goes to the scheduler, and the actions that the scheduler returns go to `apply`.
-    """
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        instance_of: Callable[[str], Instance | None],
-        tasks: Tasks,
-        apply: Callable[[list[Action]], None],
-    ) -> None:
-        self._scheduler = scheduler
+    def __init__(self, schedule: Schedule, instance_of: Callable[[str], Instance | None], tasks: Tasks) -> None:
+        self._schedule = schedule
+        self._scheduler = schedule.scheduler
         self._instance_of = instance_of
         self._tasks = tasks
-        self._apply = apply
         self._watching: dict[str, asyncio.Task[None]] = {}
 
     def count(self, ticket: Ticket, instance: Instance) -> None:
@@ -58,7 +48,7 @@ class CacheProbes:
 
         await instance.within(COUNT_SECONDS, ask())
         tokens, is_exact = count or (None, False)
-        self._apply(self._scheduler.on_counted(ticket, tokens, time.monotonic(), is_exact=is_exact))
+        self._schedule.send(self._scheduler.on_counted, ticket, tokens, time.monotonic(), is_exact=is_exact)
 
     async def _watch_slots(self, name: str, instance: Instance, requests_before: int) -> None:
         """Tells the scheduler how many abandoned requests the instance still works on, until there are none."""
@@ -79,6 +69,6 @@ class CacheProbes:
             requests_before = instance.requests
             if busy is not None and (is_certain or not busy):
                 abandoned = busy - min(ours_before, resident.slots_in_use)
-                self._apply(self._scheduler.on_slots_seen(name, abandoned, time.monotonic()))
+                self._schedule.send(self._scheduler.on_slots_seen, name, abandoned, time.monotonic())
             if not (resident.cache and resident.cache.has_abandoned):
                 return

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
@@ -13,11 +13,10 @@ from llamasup.history.trace import Trace
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.stopwatch import Stopwatch
-from llamasup.policy.swap_state import Action
-from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
 from llamasup.supervisor.lease import Lease, StillQueued, WasPutBack
 from llamasup.supervisor.pauser import Pauser
+from llamasup.supervisor.schedule import Schedule
 from llamasup.system.interrupt import Interruptible
 from llamasup.system.tasks import Alarm
 
@@ -33,13 +32,13 @@ class _Claim:
 
 
 class Claims:
-    def __init__(self, scheduler: Scheduler, pauser: Pauser, apply: Callable[[list[Action]], None]) -> None:
+    def __init__(self, schedule: Schedule, pauser: Pauser) -> None:
         self.swapping = Stopwatch()  # runs while a model loads or unloads
         self.paused = Stopwatch()  # runs while background work is held
         self.background_count = 0
-        self._scheduler = scheduler
+        self._schedule = schedule
+        self._scheduler = schedule.scheduler
         self._pauser = pauser
-        self._apply = apply
         self._claims: dict[Ticket, _Claim] = {}
 
     def __len__(self) -> int:
@@ -114,12 +113,12 @@ class Claims:
                 claim.scope.interrupt(refusal)
 
     def on_written(self, ticket: Ticket, tokens: int) -> None:
-        actions = self._scheduler.on_written(ticket, tokens, time.monotonic())
-        if actions:
-            self._apply(actions)
+        actions = self._schedule.actions_for(self._scheduler.on_written, ticket, tokens, time.monotonic())
+        if actions:  # this runs for every piece of a stream, and nearly always has nothing to do
+            self._schedule.apply(actions)
 
     def on_stays(self, ticket: Ticket) -> None:
-        self._apply(self._scheduler.on_stays(ticket, time.monotonic()))
+        self._schedule.send(self._scheduler.on_stays, ticket, time.monotonic())
 
     def _enter(self, ticket: Ticket, claim: _Claim) -> None:
         self._claims[ticket] = claim
@@ -127,7 +126,7 @@ class Claims:
             self.background_count += 1
             if self.background_count == 1:
                 self._pauser.on_work_changed()
-        self._apply(self._scheduler.on_request(ticket, time.monotonic()))
+        self._schedule.send(self._scheduler.on_request, ticket, time.monotonic())
 
     def _leave(self, ticket: Ticket, trace: Trace, *, was_answered: bool) -> None:
         claim = self._claims.pop(ticket)
@@ -140,23 +139,23 @@ class Claims:
             claim.instance.in_flight -= 1
             self._release(ticket, trace, now, was_answered=was_answered)
         elif claim.has_timed_out:
-            self._apply(self._scheduler.on_reconsidered(ticket, now))
+            self._schedule.send(self._scheduler.on_reconsidered, ticket, now)
         elif not claim.refusal:
-            self._apply(self._scheduler.on_cancel(ticket, now))
+            self._schedule.send(self._scheduler.on_cancel, ticket, now)
 
     def _release(self, ticket: Ticket, trace: Trace, now: float, *, was_answered: bool) -> None:
         usage = trace.usage
         if usage and ticket.interactive:  # a freeze may have distorted the speeds of background work
             timing = self._scheduler.turns.timings.of[ticket.model]
             timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
-        actions = self._scheduler.on_release(
+        self._schedule.send(
+            self._scheduler.on_release,
             ticket,
             now,
             answered=was_answered,
             answer_tokens=usage.output if usage else None,
             calls_a_tool=trace.calls_a_tool,
         )
-        self._apply(actions)
 
     async def _wait(self, ticket: Ticket, claim: _Claim, trace: Trace, until: float) -> None:
         """Waits for the scheduler's decision or the time `until`, and adds the wait to `trace`.

@@ -67,8 +67,8 @@ class Controller:
         self.server = Server(SwapRules())
         self.guard = Guard(self.models, host, self._on_judged)
         self.prompt_cache = PromptCache(self.models, host.saved_slots, host.history, self._would_fit)
-        self._apply = host.schedule.apply
-        self.claims = Claims(self.scheduler, host.pauser, self._apply)
+        self._send = host.schedule.send
+        self.claims = Claims(host.schedule, host.pauser)
         self._name = self.models.server_name
         self._prefix = ""  # the `server/` part of its models' keys, set when it joins the schedule
         self._engine = engine
@@ -77,7 +77,7 @@ class Controller:
         self._tasks = Tasks()
         self._loader = Loader(engine, self.guard, self.prompt_cache)
         self._read_ahead = ReadAhead(self._name, host)
-        self._cache_probes = CacheProbes(self.scheduler, self._instance_of, self._tasks, self._apply)
+        self._cache_probes = CacheProbes(host.schedule, self._instance_of, self._tasks)
         self._vacating = Vacating(self.server, engine, self.guard, self.claims, host, self._tasks)
         self._model_tasks: dict[str, asyncio.Task[None]] = {}
         # Why each kept model was last denied a load. No client gets that error, so each new cause is logged.
@@ -123,7 +123,7 @@ class Controller:
                 self._record(name, Became.UNLOADED, "unloaded: a reload took its server out")
         self._host.supervisors.remove(self)
         self._host.on_unloaded([charge.device for each in self.residents().values() for charge in each.charges])
-        self._apply(self.scheduler.on_left(self.server, time.monotonic()))
+        self._send(self.scheduler.on_left, self.server, time.monotonic())
         self._host.schedule.leave(self._prefix.removesuffix("/"))
 
     def adopt(self, models: ModelSet, settings: Settings) -> None:
@@ -151,7 +151,7 @@ class Controller:
         for name, fingerprint in before.fingerprints.items():
             if name not in models.available:
                 taken_out = Reason.of(self._taken_out(name))
-                self._apply(self.scheduler.on_denied(self.key(name), taken_out, time.monotonic()))
+                self._send(self.scheduler.on_denied, self.key(name), taken_out, time.monotonic())
             if models.fingerprints.get(name) != fingerprint:
                 self.scheduler.expected.pop(self.key(name), None)
                 self.retire(name, Reason(Why.RELOAD, "its preset changed"))
@@ -163,10 +163,10 @@ class Controller:
         return self.models.available[name]
 
     def retire(self, name: str, reason: Reason) -> None:
-        self._apply(self.scheduler.on_retire(self.key(name), reason, time.monotonic()))
+        self._send(self.scheduler.on_retire, self.key(name), reason, time.monotonic())
 
     def call_off_unload(self, name: str) -> None:
-        self._apply(self.scheduler.on_unload_called_off(self.key(name), time.monotonic()))
+        self._send(self.scheduler.on_unload_called_off, self.key(name), time.monotonic())
 
     def on_broken(self, instance: Instance, why: str) -> None:
         """Ends an instance that has died, or cannot work any more."""
@@ -218,7 +218,7 @@ class Controller:
             self._hold = hold
             now = time.monotonic()
             self.claims.paused.set(bool(hold), now)
-            self._apply(self.scheduler.on_hold(bool(hold), now, self.server))
+            self._send(self.scheduler.on_hold, bool(hold), now, self.server)
 
     async def wait_until_frozen(self) -> None:
         for instance in list(self.instances.values()):
@@ -287,7 +287,7 @@ class Controller:
                 is_in_maintenance=self._host.is_in_maintenance(Target(self._name, name)),
             )
         self.server.rules = _rules(models, self._settings, self._prefix)
-        self._apply(self.scheduler.on_seats(self.server, seats, time.monotonic()))
+        self._send(self.scheduler.on_seats, self.server, seats, time.monotonic())
 
     def _follow_loans(self) -> None:
         self._vacating.drain_seconds = self._settings.config.drain_timeout
@@ -299,7 +299,7 @@ class Controller:
     def _on_judged(self, model: ModelSpec, need: Need) -> None:
         if self.models.fingerprints.get(model.name) == model.fingerprint:
             self.scheduler.expected[self.key(model.name)] = need
-            self._apply(self.scheduler.on_tick(time.monotonic()))
+            self._send(self.scheduler.on_tick, time.monotonic())
 
     async def _would_fit(self, model: ModelSpec) -> bool:
         return not self.server.closed and await self.guard.would_fit(model)
@@ -358,12 +358,12 @@ class Controller:
             answer = await self._clearance_or_denial(name)
         if isinstance(answer, Clearance):
             self._last_denials.pop(name, None)
-            self._apply(self.scheduler.on_cleared(self.key(name), answer, time.monotonic()))
+            self._send(self.scheduler.on_cleared, self.key(name), answer, time.monotonic())
             return
         if name in self.models.kept and not self.server.closed and self._last_denials.get(name) != answer.code:
             self._last_denials[name] = answer.code
             log.warning("keep_loaded: %s", answer)
-        self._apply(self.scheduler.on_denied(self.key(name), answer, time.monotonic()))
+        self._send(self.scheduler.on_denied, self.key(name), answer, time.monotonic())
 
     async def _clearance_or_denial(self, name: str) -> Clearance | Reason:
         try:
@@ -396,7 +396,7 @@ class Controller:
         took = show_duration(time.monotonic() - started)
         context = f", context {instance.context_length}" if instance.context_length else ""
         self._record(name, Became.LOADED, f"loaded in {took}: {instance.slots} slots{context}")
-        self._apply(self.scheduler.on_loaded(self.key(name), instance.slots, time.monotonic(), instance.shared_cache))
+        self._send(self.scheduler.on_loaded, self.key(name), instance.slots, time.monotonic(), instance.shared_cache)
         self._tasks.start(self._host.swap_costs.record(self._host.schedule))
         await self._measure(instance)
         if instance.spec.memory_is_declared:
@@ -409,7 +409,7 @@ class Controller:
         if size and name in self.models.kept:
             self._host.on_kept_models_changed()
         if size and self.instances.get(name) is instance:
-            self._apply(self.scheduler.on_measured(self.key(name), size, time.monotonic()))
+            self._send(self.scheduler.on_measured, self.key(name), size, time.monotonic())
 
     async def _keep_measuring(self, instance: Instance) -> None:
         """Measures an instance's memory repeatedly while it serves requests, since many programs allocate only then."""
@@ -427,7 +427,7 @@ class Controller:
         if name in self.instances:
             self.instances[name].mark_failed()
         reason = Reason(Code.LOAD_FAILED, f"{Target(self._name, name)} {failure}")
-        self._apply(self.scheduler.on_failed(self.key(name), reason, time.monotonic()))
+        self._send(self.scheduler.on_failed, self.key(name), reason, time.monotonic())
 
     async def _unload(self, name: str, reason: Reason, model_task: asyncio.Task[None]) -> None:
         await asyncio.wait([model_task])
@@ -435,7 +435,7 @@ class Controller:
         # A failure has been recorded already.
         self._record(name, Became.UNLOADED, "unloaded" if reason.code is Code.LOAD_FAILED else f"unloaded: {reason}")
         self._host.on_unloaded([charge.device for charge in self.scheduler.residents[self.key(name)].charges])
-        self._apply(self.scheduler.on_unloaded(self.key(name), time.monotonic()))
+        self._send(self.scheduler.on_unloaded, self.key(name), time.monotonic())
 
     def _taken_out(self, name: str) -> Refusal:
         if name in self.models.by_name:

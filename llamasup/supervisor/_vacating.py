@@ -29,7 +29,7 @@ class Vacating:
         self._tasks = tasks
         self._level_bytes = 0
         self._vacating: asyncio.Task[None] | None = None
-        self._is_released = True
+        self._is_released = False
 
     async def prepare(self) -> None:
         self._level_bytes = await self._guard.level_once_released()
@@ -52,6 +52,7 @@ class Vacating:
             # Rest the engine at once, so that a daemon that starts during a loan never touches the card.
             if not scheduler.residents_of(self._server):
                 self._engine.rest(_RESTING)
+            self._is_released = False  # it stays so if vacating fails
             self._vacating = self._tasks.start(self._vacate(reason))
         if not reason and self._vacating:
             self._vacating.cancel()
@@ -59,12 +60,12 @@ class Vacating:
             self._level_bytes = 0
             self._engine.rest(None)
             self._server.comes_back = [self._schedule.key_of(Target.parse(target)) for target in was_loaded]
-        self._schedule.apply(scheduler.on_closed(self._server, reason, time.monotonic()))
+        self._schedule.send(scheduler.on_closed, self._server, reason, time.monotonic())
 
     async def wait_until_vacated(self) -> bool:
         if self._vacating:
             await asyncio.wait([self._vacating])
-        return self._is_released
+        return self._is_released or not self._vacating
 
     async def _vacate(self, reason: Reason) -> None:
         deadline = time.monotonic() + self.drain_seconds

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import ParamSpec, Protocol
 
 from llamasup.config.target import Target
 from llamasup.policy.swap_state import Action, Count, Grant, PutBack, Refuse, SwapRules
@@ -10,6 +10,8 @@ from llamasup.policy.swaps import Scheduler
 from llamasup.system.tasks import Alarm, exit_for_restart
 
 _NAMESAKE_MARK = "'"
+
+_Details = ParamSpec("_Details")
 
 
 class ActionRunner(Protocol):
@@ -27,7 +29,7 @@ class Schedule:
         self.scheduler.servers.clear()  # each supervisor adds its own server
         self._runners: dict[str, ActionRunner] = {}
         self._on_change = on_change
-        self._alarm = Alarm(lambda: self.apply(self.scheduler.on_tick(time.monotonic())))
+        self._alarm = Alarm(lambda: self.send(self.scheduler.on_tick, time.monotonic()))
 
     def join(self, name: str, runner: ActionRunner) -> str:
         """Registers a server, and returns its name in the schedule.
@@ -47,11 +49,27 @@ class Schedule:
         namesakes = [name for name in self._runners if name.rstrip(_NAMESAKE_MARK) == target.server]
         return str(Target(namesakes[-1], target.model)) if namesakes else str(target)
 
+    def hold_batches(self, are_held: bool) -> None:
+        self.send(self.scheduler.on_batches_held, are_held, time.monotonic())
+
+    def send(self, event: Callable[_Details, list[Action]], *args: _Details.args, **kwargs: _Details.kwargs) -> None:
+        """Calls `event`, which is one of the scheduler's `on_…` methods, and carries out the resulting actions."""
+        self.apply(self.actions_for(event, *args, **kwargs))
+
+    def actions_for(
+        self, event: Callable[_Details, list[Action]], *args: _Details.args, **kwargs: _Details.kwargs
+    ) -> list[Action]:
+        """Calls `event` as `send` does, but returns the actions. The caller must `apply` them, if there are any."""
+        try:
+            return event(*args, **kwargs)
+        except Exception:  # the scheduler may have changed its state for actions that it never returned
+            exit_for_restart("scheduling")
+
     def apply(self, actions: list[Action]) -> None:
         try:
             for action in actions:
                 model = action.ticket.model if isinstance(action, Grant | Refuse | PutBack | Count) else action.model
-                self._runners[model.partition("/")[0]].carry_out(action)
+                self._runners[Target.parse(model).server].carry_out(action)
             for runner in self._runners.values():
                 runner.follow_scheduler()
             self._alarm.set(self.scheduler.wake_at)

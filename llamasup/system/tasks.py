@@ -25,7 +25,8 @@ def shortage_in(error: BaseException) -> str | None:
     return error.strerror if isinstance(error, OSError) and error.errno in _SHORTAGES else None
 
 
-def _log_failure(activity: str, error: BaseException) -> None:
+def log_failure(activity: str, error: BaseException) -> None:
+    """Logs an unexpected error: as a warning if it is a shortage, and otherwise as a bug, with its traceback."""
     shortage = shortage_in(error)
     if shortage:
         log.warning("%s failed: %s", activity, shortage)
@@ -42,7 +43,7 @@ def log_bugs(activity: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _log_failure(activity, error)
+        log_failure(activity, error)
 
 
 async def keep_running(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -87,7 +88,7 @@ class Tasks:
         self._running.discard(task)
         error = None if task.cancelled() else task.exception()
         if error:
-            _log_failure("a background task", error)
+            log_failure("a background task", error)
 
 
 class Alarm:

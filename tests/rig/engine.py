@@ -151,6 +151,6 @@ async def supervised(folder, *names):
     supervisor.start()
     try:
         await supervisor.wait_until_settled()
-        yield SimpleNamespace(supervisor=supervisor, engine=engine, ask=ask)
+        yield SimpleNamespace(supervisor=supervisor, engine=engine, history=history, ask=ask)
     finally:
         await supervisor.stop()

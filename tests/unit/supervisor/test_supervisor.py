@@ -1,6 +1,8 @@
 """Every action of the scheduler gets its answering event, whatever its task raises."""
 
 import asyncio
+import multiprocessing
+import os
 import time
 from contextlib import suppress
 
@@ -8,6 +10,7 @@ import pytest
 
 from llamasup.config.schema import Priority
 from llamasup.errors import Refusal
+from llamasup.policy.swaps import Scheduler
 from tests.rig.engine import supervised
 
 CALLS = ["look_at_files", "estimate", "start", "wait_until_spawned", "wait_until_loaded", "watch", "stop"]
@@ -49,3 +52,29 @@ def test_a_waiter_that_is_cancelled_leaves_nothing_behind(tmp_path):
             assert instance.in_flight == 0
 
     asyncio.run(main())
+
+
+def test_a_bug_in_a_listener_of_the_history_stops_no_swap(tmp_path):
+    async def main():
+        async with supervised(tmp_path, "a", "b") as rig:
+            rig.history.event_listeners.append(lambda event: 1 / 0)
+            return [(await rig.ask(name)).spec.name for name in "aba"]
+
+    assert asyncio.run(main()) == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize("event", ["on_request", "on_cleared", "on_loaded", "on_release", "on_unloaded"])
+def test_a_bug_in_the_scheduler_ends_the_daemon_for_a_restart(tmp_path, event):
+    async def main():
+        async with supervised(tmp_path, "a", "b") as rig:
+            await rig.ask("a")
+            await rig.ask("b")
+
+    def run_with_a_bug():
+        setattr(Scheduler, event, lambda *args, **kwargs: 1 / 0)
+        asyncio.run(main())
+
+    daemon = multiprocessing.get_context("fork").Process(target=run_with_a_bug)
+    daemon.start()
+    daemon.join()
+    assert daemon.exitcode == os.EX_SOFTWARE
