@@ -34,6 +34,7 @@ from llamasup.protocol.body import LARGE_BYTES, Body, read_json
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.pool_fields import has_fields_for, with_pool_fields
 from llamasup.system.interrupt import Interruptible
+from llamasup.system.tasks import shortage_in
 
 _KEPT_ATTEMPTS = 10
 _KEPT_SKIPPED = 16
@@ -95,6 +96,11 @@ class Dispatcher:
         except Refusal as refusal:
             outcome = refusal.code
             trace.error = Reason(refusal.code, refusal.message[:_KEPT_ERROR_CHARACTERS])
+            raise
+        except Exception as error:
+            outcome = _outcome_of_leaving(error)
+            if outcome is Code.INTERNAL_ERROR:  # the error's own text is left out, since it may quote the prompt
+                trace.error = Reason(outcome, shortage_in(error) or f"llamasup failed ({type(error).__name__})")
             raise
         finally:
             self._running.pop(trace, None)
@@ -433,7 +439,10 @@ def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
 def _outcome_of_leaving(error: BaseException) -> Outcome | Code:
     if isinstance(error, Reconsider):
         return Outcome.MOVED
-    return error.code if isinstance(error, Refusal) else Outcome.CANCELLED
+    if isinstance(error, Refusal):
+        return error.code
+    has_client_left = isinstance(error, asyncio.CancelledError | ConnectionError)
+    return Outcome.CANCELLED if has_client_left else Code.INTERNAL_ERROR
 
 
 def _shutting_down() -> Refusal:
