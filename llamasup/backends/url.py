@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from math import inf, isfinite
@@ -328,6 +329,7 @@ def _seconds_in(retry_after: str | None) -> float | None:
     with suppress(ValueError):
         seconds = float(retry_after)
         return seconds if isfinite(seconds) else None
-    with suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    with suppress(ValueError, OverflowError):
+        moment = parsedate_to_datetime(retry_after)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()  # HTTP's dates are all in UTC
     return None
