@@ -45,7 +45,7 @@ from llamasup.system.files import exclusive_state_dir
 from llamasup.system.interrupt import Interruptible
 from llamasup.system.logs import Tail
 from llamasup.system.systemd import Notifier, given_sockets
-from llamasup.system.tasks import Tasks, keep_running
+from llamasup.system.tasks import Tasks, keep_running, log_bugs
 from llamasup.system.tools import TOOLS
 
 log = logging.getLogger(__name__)
@@ -217,7 +217,8 @@ class Daemon:
         if not errors_in(problems):
             self._ports.reserve(plan.settings)
             await self._reloader.apply(plan, on_commit=self._access.adopt)
-            await self._ports.serve(plan.settings)
+            with log_bugs("opening the ports"):  # the reload has taken effect, and must not seem refused
+                await self._ports.serve(plan.settings)
         return problems
 
     def _read_change(self, running: Plan, emptied: Collection[str]) -> tuple[Plan, list[Problem]]:

@@ -2,7 +2,7 @@
 
 `_prepare` does everything that can fail, and changes nothing that a request can see. `_commit` cannot fail and never
 waits, so a request sees either all the old settings or all the new ones. `_settle` then waits for the servers, and
-cleans up.
+cleans up. Only after that does the daemon open, close or move the servers' own ports.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from llamasup.history.history import Became, Topic
 from llamasup.llama.engine import LlamaEngine
 from llamasup.programs.engine import ProgramEngine
 from llamasup.supervisor.supervisor import Supervisor
-from llamasup.system.tasks import keep_running
+from llamasup.system.tasks import keep_running, log_bugs
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,8 @@ class Reloader:
 
     async def _settle(self, prepared: _Prepared) -> None:
         fleet = self._fleet
-        await fleet.host.saved_slots.sweep()
+        with log_bugs("deleting old saved conversations"):  # the reload has taken effect, and must not seem refused
+            await fleet.host.saved_slots.sweep()
         await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in fleet.supervisors.values()))
         for engine in self._engines.values():
             await engine.tidy_links()

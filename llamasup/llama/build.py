@@ -246,9 +246,9 @@ class Build:
         unlisted key counts as unknown.
         """
         if key not in self.options and key not in self._probed_keys and len(self._probed_keys) < MAX_KEY_PROBES:
-            self._probed_keys.add(key)
             if self._rejects_unknown_keys and not self.complaint_about_presets(f"[probe]\n{key} = 1\n"):
                 self.options.add(Option((f"--{key}",), hint="VALUE", preset_only=True))
+            self._probed_keys.add(key)  # only now, so that a test that could not be run is tried again
         return key in self.options
 
     @cached_property
