@@ -20,7 +20,7 @@ from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ServerSummary
 from llamasup.protocol.stream import Event
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 from llamasup.protocol.views.status import ServerView
 
 
@@ -69,7 +69,7 @@ class Exchange:
     transcript: Transcript | None = None
     # The token counts that the current attempt's stream had given when it was interrupted. They are kept out of the
     # trace until the attempt is over, since the supervisor assumes that counts in the trace describe a whole answer.
-    partial_usage: Usage | None = None
+    partial_usage: TokenUsage | None = None
 
     @property
     def is_committed(self) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 
 DAY = 86400
 WINDOW_SECONDS = DAY
@@ -56,7 +56,7 @@ class Result(NamedTuple):
     line: int
     record: bytes  # the line for the output file, including its newline
     is_error: bool
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
 
 
 class Batch(Struct, frozen=True, kw_only=True):

@@ -180,7 +180,7 @@ def _remove_here(here: _Here, name: str, *, with_weights: bool, is_agreed: bool)
     presets = UserFile(plan.catalogs[target.server].server.presets)
     presets.check_can_change()
     with here.as_the_service():
-        weights = removing.weights_of(plan, target) if with_weights else removing.Weights([], {})
+        weights = removing.weights_of(plan, target) if with_weights else removing.WeightsToDelete([], {})
         removing.check_can_delete(weights)
     if weights.doomed:
         names = ", ".join(dict.fromkeys(file.name for file in weights.doomed))

@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Section:
+class ScreenSection:
     rows: Sequence[Row]  # the most important first
     noun: str
     plural: str | None = None
@@ -41,7 +41,7 @@ class Section:
 class Screen:
     """Lays out a title and sections for a console. `pointer` is the sentence that says how to see everything."""
 
-    def __init__(self, console: Console, title: str, sections: Sequence[Section], pointer: str) -> None:
+    def __init__(self, console: Console, title: str, sections: Sequence[ScreenSection], pointer: str) -> None:
         self._console = console
         self._title = title
         self._sections = sections
@@ -52,7 +52,7 @@ class Screen:
         """Returns the lines of every row, however many they are."""
         return self._lines(self._all_rows, is_spaced=True, may_cut=False)
 
-    def within(self, height: int, claims: Iterable[tuple[Section, int | None]]) -> list[Text]:
+    def within(self, height: int, claims: Iterable[tuple[ScreenSection, int | None]]) -> list[Text]:
         """Returns at most `height` lines.
 
         If not everything fits, `claims` decides which rows are shown. Each claim is a section and a number of rows, or
@@ -70,7 +70,7 @@ class Screen:
         spaced = self._lines(shown, is_spaced=True)
         return spaced if len(spaced) <= height else self._lines(shown)[:height]
 
-    def _lines(self, shown: dict[Section, int], *, is_spaced: bool = False, may_cut: bool = True) -> list[Text]:
+    def _lines(self, shown: dict[ScreenSection, int], *, is_spaced: bool = False, may_cut: bool = True) -> list[Text]:
         lines = self._wrapped(plain(self._title, "bold"))
         has_cut = False
         for section, count in shown.items():
@@ -90,7 +90,7 @@ class Screen:
             lines += self._wrapped(plain(" ".join(sentences), "dim"))
         return lines
 
-    def _texts(self, section: Section, count: int) -> Iterator[Text]:
+    def _texts(self, section: ScreenSection, count: int) -> Iterator[Text]:
         """Yields the section's headings and its first `count` rows, or nothing if there is no row to show.
 
         A first cell that is too wide to fit beside the other aligned columns is put on a line of its own, above the

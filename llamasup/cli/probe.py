@@ -19,7 +19,7 @@ from llamasup.system.logs import one_line
 
 if TYPE_CHECKING:
     from llamasup.cli.probes.agreement import Agreement
-    from llamasup.cli.probes.jobs import Job, Result
+    from llamasup.cli.probes.jobs import ProbeJob, Result
     from llamasup.protocol.views.probe import SurveyView
 
 MAX_NAMES = 4
@@ -79,7 +79,9 @@ def probe(
         raise typer.BadParameter(f"name between 1 and {MAX_NAMES} pools or targets")
     default_timeout = WORK_TIMEOUT if measures or prompts else CHECK_TIMEOUT
     timeout_seconds = read_timeout(timeout or default_timeout, LONGEST_TIMEOUT)
-    job: Job[Any] = Compare(names, read_prompts(prompts), max_tokens or COMPARED_TOKENS) if prompts else Check(kind)
+    job: ProbeJob[Any] = (
+        Compare(names, read_prompts(prompts), max_tokens or COMPARED_TOKENS) if prompts else Check(kind)
+    )
 
     client = Client(url, config)
     surveys = _fetch_surveys(client, names)
@@ -148,7 +150,7 @@ def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
         _print_notice(f"{target} is left out: {why}.")
 
 
-def _run(job: "Job[Result]", client: Client, agreement: "Agreement", timeout_seconds: float, *, as_json: bool) -> bool:
+def _run(job: "ProbeJob[Result]", client: Client, agreement: "Agreement", timeout_seconds: float, *, as_json: bool) -> bool:
     """Runs the probe, prints its results, and tells whether they are fine."""
     import asyncio
 

@@ -8,7 +8,7 @@ from rich.console import Console, Group
 
 from llamasup.cli.batch_view import counts, outlook
 from llamasup.cli.lend import describe_loan
-from llamasup.cli.one_screen import Row, Screen, Section
+from llamasup.cli.one_screen import Row, Screen, ScreenSection
 from llamasup.cli.output import with_time_left
 from llamasup.cli.pause import describe_pause
 from llamasup.config.target import Target
@@ -43,34 +43,36 @@ _RESIDENT = (ModelState.LOADING, ModelState.LOADED, ModelState.UNLOADING)
 
 def status_screen(status: StatusView, console: Console, height: int | None) -> Group:
     """Lays out the status in at most `height` lines of the console's width, or in full if `height` is None."""
-    problems = Section([Row([text], "red") for text in _problems(status)], "problem")
-    notices = Section([Row([text], "yellow") for text in _notices(status)], "notice")
-    residents = Section(
+    problems = ScreenSection([Row([text], "red") for text in _problems(status)], "problem")
+    notices = ScreenSection([Row([text], "yellow") for text in _notices(status)], "notice")
+    residents = ScreenSection(
         [_model_row(server, model) for server in status.servers for model in server.models if model.state in _RESIDENT],
         "loaded model",
         headings=("MODEL", "STATE", "BUSY", "CONTEXT", "MEMORY", ""),
     )
-    idle = Section([_idle_row(server) for server in status.servers if _idle_models(server)], "unloaded model")
-    queues = Section(
+    idle = ScreenSection([_idle_row(server) for server in status.servers if _idle_models(server)], "unloaded model")
+    queues = ScreenSection(
         [_queue_row(queue) for queue in status.queues],
         "waiting request",
         headings=("WAITING FOR", "COUNT", "SINCE", "WHY"),
         total=status.waiting,
     )
-    running = Section(
+    running = ScreenSection(
         [_running_row(request) for request in status.requests],
         "running request",
         headings=("RUNNING", "CLIENT", "SINCE", "TARGET"),
         total=status.running,
     )
-    batches = Section(
+    batches = ScreenSection(
         [_batch_row(batch) for batch in status.batches if batch.ended_at is None],
         "batch",
         "batches",
         headings=("BATCH", "DONE", ""),
     )
-    servers = Section([_server_row(server) for server in status.servers], "server", headings=("SERVER", "STATE", ""))
-    hosts = Section([_host_row(host) for host in status.hosts], "host", headings=("HOST", "STATE", ""))
+    servers = ScreenSection(
+        [_server_row(server) for server in status.servers], "server", headings=("SERVER", "STATE", "")
+    )
+    hosts = ScreenSection([_host_row(host) for host in status.hosts], "host", headings=("HOST", "STATE", ""))
 
     load = f"{show_number(status.running)} running, {show_number(status.waiting)} waiting"
     title = f"llamasup {status.version} on {status.host}: {load}"

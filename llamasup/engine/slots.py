@@ -7,7 +7,7 @@ from typing import Protocol
 
 from llamasup.engine.models import TokenCount
 from llamasup.policy.kept import Slot
-from llamasup.policy.shelf import Layout
+from llamasup.policy.shelf import SlotLayout
 from llamasup.policy.warm import Ledger, Turn
 from llamasup.protocol.answers.shape import Written
 from llamasup.protocol.call import Call
@@ -77,7 +77,7 @@ class SlotFiles(Protocol):
         """Finds out the format of a saved file, and records it in `ledger`."""
 
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> SlotLayout: ...
 
     @property
     def may_sleep(self) -> bool:

@@ -19,7 +19,7 @@ from llamasup.fleet.waking import Waker
 from llamasup.history.records import Records
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.reason import Reason
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
@@ -43,7 +43,7 @@ class Fleet:
         saved_slots = Store(config.state_dir, config.warm_return)
         lender = Lender(config.state_dir, self.history, self.changes)
         swap_costs = SwapCosts(config.state_dir)
-        self.host = Host(
+        self.host = OwnHost(
             self.history,
             self.changes,
             self.pauser,

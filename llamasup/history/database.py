@@ -23,7 +23,7 @@ from llamasup.errors import LlamasupError
 from llamasup.history.history import Became, Event, Topic
 from llamasup.history.stored_trace import decode_trace, encode_trace, is_batch_line
 from llamasup.history.trace import Trace
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 from llamasup.system.files import SQLITE_DAMAGE
 
 VERSION = 1
@@ -107,7 +107,7 @@ class Sums:
     @classmethod
     def of(cls, ended: Ended) -> "Sums":
         trace = ended.trace
-        usage = trace.usage or Usage()
+        usage = trace.usage or TokenUsage()
         figures = usage.input, usage.cached, usage.output, trace.gpu_seconds, trace.cost or 0
         return cls(1, int(trace.has_failed), *figures, ended.at)
 

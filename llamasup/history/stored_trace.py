@@ -14,7 +14,7 @@ from llamasup.history.trace import Attempt, Interruption, Origin, Outcome, Trace
 from llamasup.policy.attempts import Fault
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 
 
 class _Reason(msgspec.Struct, array_like=True):
@@ -57,7 +57,7 @@ class _Stored(msgspec.Struct, array_like=True):
     first_token_ms: int | None
     gpu_ms: int
     cost: float | None
-    usage: Usage | None
+    usage: TokenUsage | None
     reuse: _Reason | None
     attempts: list[_Attempt]
     skipped: dict[str, _Reason]

@@ -14,7 +14,7 @@ from llamasup.policy.attempts import Fault
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason
 from llamasup.policy.stopwatch import Stopwatch
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 
 KEPT_INTERRUPTIONS = 32
 
@@ -107,7 +107,7 @@ class Trace:
     seconds: float | None = None  # the total duration, set when the request ends
     outcome: Outcome | Code = Outcome.RUNNING
     error: Reason | None = None  # in our own words, since a model's error message may quote the prompt
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
     calls_a_tool: bool = False  # whether its answer ended in a tool call
     interruptions: tuple[Interruption, ...] = ()
     reuse: Reason | None = None  # explains why the prompt cache did not cover more of the prompt

@@ -18,7 +18,7 @@ from llamasup.llama.ini import parse_ini
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightsToDelete:
     doomed: list[CachedFile]
     kept: dict[str, str]  # the reason why each file must stay, by its path
     freed_bytes: int = 0  # does not count a file if only a link to it is deleted
@@ -70,7 +70,7 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
     return numbers
 
 
-def weights_of(plan: Plan, target: Target) -> Weights:
+def weights_of(plan: Plan, target: Target) -> WeightsToDelete:
     """Divides a model's files into those that can be deleted and those that must stay.
 
     Older cached revisions of the same files are included. It raises LlamasupError if any file would be deleted while
@@ -93,16 +93,16 @@ def weights_of(plan: Plan, target: Target) -> Weights:
     if doubt:
         raise LlamasupError(f"nothing is changed. Correct the other preset, or leave out --weights. {doubt}")
     freed_bytes = _size_of(file for file in doomed if not file.blob.is_symlink())
-    return Weights(doomed, kept, freed_bytes, _note_on_shared_store(doomed, plan.settings.config.hub_cache))
+    return WeightsToDelete(doomed, kept, freed_bytes, _note_on_shared_store(doomed, plan.settings.config.hub_cache))
 
 
-def check_can_delete(weights: Weights) -> None:
+def check_can_delete(weights: WeightsToDelete) -> None:
     for folder in {path.parent for file in weights.doomed for path in (file.link, file.blob)}:
         if not os.access(folder, os.W_OK):
             raise LlamasupError(f"this user may not delete files in {folder}. Nothing is changed.")
 
 
-def delete(weights: Weights, hub_cache: Path) -> None:
+def delete(weights: WeightsToDelete, hub_cache: Path) -> None:
     """Deletes the files in `weights.doomed`, and the folders of the cache that this leaves empty.
 
     A repository's whole folder is deleted if nothing but `refs/main` is left in it.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from llamasup.engine.models import Placement
 from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
-from llamasup.llama.matching import Card, match_cards, needs_addresses
+from llamasup.llama.matching import DriverCard, match_cards, needs_addresses
 from llamasup.llama.options import Values
 from llamasup.policy.ledger import RAM
 from llamasup.system.amdgpu import AmdCard, amd_cards
@@ -188,13 +188,13 @@ def _read_listed(sensors: Sequence[Listed]) -> list[Reading]:
 
 def _sensors_for(devices: list[Device], build: Build) -> list[Sensor]:
     """Returns for each device a sensor of its physical card, or else one that reads it through llama-server."""
-    sensors: dict[Card, Sensor] = {}
+    sensors: dict[DriverCard, Sensor] = {}
     for amd in amd_cards():
-        sensors[Card(amd.folder.name, _total_bytes(amd), amd.gtt_total_bytes())] = amd
+        sensors[DriverCard(amd.folder.name, _total_bytes(amd), amd.gtt_total_bytes())] = amd
     # NVML wakes a suspended card, so it is not asked if every device is plainly AMD's.
     if not all(device.back_end == "ROCm" or "RADV" in device.description for device in devices):
         for nvidia in nvidia_cards():
-            sensors[Card(nvidia.address, nvidia.total_bytes, nvidia_name=nvidia.name)] = nvidia
+            sensors[DriverCard(nvidia.address, nvidia.total_bytes, nvidia_name=nvidia.name)] = nvidia
     cards = list(sensors)
     # Asking for addresses starts a process that opens every card, so it is done only in case of doubt.
     addresses = build.addresses_of(devices) if needs_addresses(devices, cards) else {}

@@ -26,7 +26,7 @@ from llamasup.llama.spec import LlamaSpec
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.demand import Demand
 from llamasup.policy.kept import Slot
-from llamasup.policy.shelf import Layout
+from llamasup.policy.shelf import SlotLayout
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.answers.shape import Sent, Written, first_character
 from llamasup.protocol.body import Body
@@ -51,14 +51,14 @@ class LlamaSlotFiles:
         await note_format(file, ledger)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> SlotLayout:
         model = self._child.model
         ram_bytes = ram_cache_bytes(model.options)
         moves_idle_slots = ram_bytes > 0 and model.launch_options.get(IDLE_SLOTS_OPTION) != "false"
         clears_idle_slots = model.shares_context and moves_idle_slots
         cache = self._child.shared_cache
         trusted_bytes = 0 if self._child.may_sleep else ram_bytes
-        return Layout(model.shares_context, trusted_bytes, clears_idle_slots, cache.tokens if cache else inf)
+        return SlotLayout(model.shares_context, trusted_bytes, clears_idle_slots, cache.tokens if cache else inf)
 
     @property
     def may_sleep(self) -> bool:

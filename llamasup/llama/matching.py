@@ -8,7 +8,7 @@ from llamasup.llama.build import Device
 
 
 @dataclass(frozen=True, eq=False)
-class Card:
+class DriverCard:
     """Holds what a driver says about one AMD or NVIDIA card."""
 
     address: str  # its PCI address, or "" if that is unknown
@@ -25,11 +25,13 @@ class Match:
     fraction of the device's memory that is really system RAM.
     """
 
-    card: Card | None = None
+    card: DriverCard | None = None
     ram_share: float = 0
 
 
-def match_cards(devices: Sequence[Device], cards: Sequence[Card], addresses: Mapping[str, str]) -> dict[str, Match]:
+def match_cards(
+    devices: Sequence[Device], cards: Sequence[DriverCard], addresses: Mapping[str, str]
+) -> dict[str, Match]:
     """Returns a match for each device, by name. `addresses` has the PCI addresses that are known, by device name.
 
     A device is matched to a card by its address if possible. Failing that, an NVIDIA device is matched by its name, and
@@ -46,7 +48,7 @@ def match_cards(devices: Sequence[Device], cards: Sequence[Card], addresses: Map
     return matches
 
 
-def needs_addresses(devices: Sequence[Device], cards: Sequence[Card]) -> bool:
+def needs_addresses(devices: Sequence[Device], cards: Sequence[DriverCard]) -> bool:
     """Tells whether PCI addresses are needed to match devices to cards, because names and sizes are ambiguous.
 
     They are ambiguous if one device resembles two cards, or if two devices of the same back end resemble one card.
@@ -62,7 +64,9 @@ def needs_addresses(devices: Sequence[Device], cards: Sequence[Card]) -> bool:
     return len(devices_with_a_card) < len(alike) or len(cards_with_a_device) < len(alike)
 
 
-def _match_one_back_end(devices: list[Device], cards: Sequence[Card], addresses: Mapping[str, str]) -> dict[str, Match]:
+def _match_one_back_end(
+    devices: list[Device], cards: Sequence[DriverCard], addresses: Mapping[str, str]
+) -> dict[str, Match]:
     """Matches the devices of one back end to cards: first by PCI address, then by name, and then by size.
 
     Each step considers only the devices and the cards that the earlier steps left unmatched.
@@ -95,7 +99,7 @@ def _unmatched(devices: list[Device], matches: Mapping[str, Match]) -> list[Devi
     return [device for device in devices if device.name not in matches]
 
 
-def _match_at_address(device: Device, card: Card) -> Match:
+def _match_at_address(device: Device, card: DriverCard) -> Match:
     if card.nvidia_name is not None:
         return _match_to(card)
     ram_share = _share_of_gtt(device, [card])
@@ -104,12 +108,14 @@ def _match_at_address(device: Device, card: Card) -> Match:
     return Match(card)
 
 
-def _match_to(card: Card) -> Match:
+def _match_to(card: DriverCard) -> Match:
     # NVML lists a DGX Spark's GPU, but cannot read its memory, which is the system's RAM.
     return Match(card) if card.total_bytes else Match(ram_share=1)
 
 
-def _pair(devices: list[Device], cards: list[Card], is_like: Callable[[Device, Card], bool]) -> dict[str, Match]:
+def _pair(
+    devices: list[Device], cards: list[DriverCard], is_like: Callable[[Device, DriverCard], bool]
+) -> dict[str, Match]:
     """Pairs each device with the card that it resembles according to `is_like`, and leaves out the other devices.
 
     Several identical cards are paired with their devices in order, but only if there are as many devices as cards.
@@ -127,7 +133,7 @@ def _pair(devices: list[Device], cards: list[Card], is_like: Callable[[Device, C
     return matches
 
 
-def _share_of_gtt(device: Device, cards: Sequence[Card]) -> float:
+def _share_of_gtt(device: Device, cards: Sequence[DriverCard]) -> float:
     """Returns the fraction of an APU's memory that it borrows from system RAM, or zero for any other device.
 
     An APU is recognized by its listed size, which is about that of a card's GTT, or of its GTT and VRAM together. A
@@ -145,21 +151,21 @@ def _share_of_gtt(device: Device, cards: Sequence[Card]) -> float:
     return 0 if nearest is None or nearest in vram_sizes else shares[nearest]
 
 
-def _is_nvidia(device: Device, cards: Sequence[Card]) -> bool:
+def _is_nvidia(device: Device, cards: Sequence[DriverCard]) -> bool:
     # The names of Tesla, Quadro and TITAN cards may lack the maker's.
     is_named_by_nvml = any(_has_the_name_of(device, card) for card in cards)
     return is_named_by_nvml or device.back_end == "CUDA" or "NVIDIA" in device.description
 
 
-def _has_the_name_of(device: Device, card: Card) -> bool:
+def _has_the_name_of(device: Device, card: DriverCard) -> bool:
     return device.description == card.nvidia_name
 
 
-def _has_the_size_of(device: Device, card: Card) -> bool:
+def _has_the_size_of(device: Device, card: DriverCard) -> bool:
     return device.total_bytes // MIB == card.total_bytes // MIB
 
 
-def _has_about_the_size_of(device: Device, card: Card) -> bool:
+def _has_about_the_size_of(device: Device, card: DriverCard) -> bool:
     return _is_about(card.total_bytes, device.total_bytes)
 
 

@@ -31,7 +31,7 @@ USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates
 _BYTES_PER_TOKEN = 4
 
 
-class Layout(NamedTuple):
+class SlotLayout(NamedTuple):
     """Describes how an instance caches prompts in its slots and in RAM."""
 
     is_shared: bool  # all slots share one cache
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     shared_tokens: float = inf
 
 
-class Plan(NamedTuple):
+class SlotPlan(NamedTuple):
     """Lists the steps before a request starts, in order: save conversations, erase slots, and restore a file."""
 
     save: list[KeptConversation]
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 class Shelf:
     """Tracks whether each conversation of one instance is in a slot, in RAM or lost."""
 
-    def __init__(self, layout: Layout, ledger: Ledger, sibling_bytes: int) -> None:
+    def __init__(self, layout: SlotLayout, ledger: Ledger, sibling_bytes: int) -> None:
         self.kept: dict[str, KeptConversation] = {}  # by name, the oldest first
         self.launches = 0
         self.trusts_ram = True  # becomes false once a conversation that was expected in RAM was not there
@@ -213,7 +213,7 @@ class Shelf:
                 return kept
         return None
 
-    def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> Plan:
+    def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> SlotPlan:
         """Plans which conversations to save and which slots to erase before a request of about `tokens` tokens starts.
 
         If `restores` is true, the plan also names the slot into which the request's file is restored. The caller must
@@ -223,7 +223,7 @@ class Shelf:
         idle = [slot for slot in slots if not slot.is_busy]
         first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
         if not first_to_go:
-            return Plan([], [], None)
+            return SlotPlan([], [], None)
         emptied: list[int] = []
         if restores and self._layout.is_shared:  # the restored file needs the cache space of the idle slots
             emptied = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
@@ -246,7 +246,7 @@ class Shelf:
             may_be_lost = number in at_risk or is_sibling or not self._has_room_to_stay(kept, own, tokens)
             if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
                 save.append(kept)
-        return Plan(save, emptied[:-1], first_to_go.number if restores else None)
+        return SlotPlan(save, emptied[:-1], first_to_go.number if restores else None)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first.

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import msgspec
 
 from llamasup.protocol.dialects import Dialect
-from llamasup.protocol.usage import Usage, UsageReader
+from llamasup.protocol.usage import TokenUsage, UsageReader
 
 MAX_OPENING_EVENTS = 8
 
@@ -51,7 +51,7 @@ class Stream:
         self._openings_left = MAX_OPENING_EVENTS
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> TokenUsage | None:
         return self._usage.usage
 
     @property

@@ -8,7 +8,7 @@ import msgspec
 _LARGEST_COUNT = 10**12
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     input: int = 0  # including the cached tokens
     output: int = 0
     cached: int = 0
@@ -69,13 +69,13 @@ class UsageReader:
                     self._take(counts)
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> TokenUsage | None:
         if not self._counts:
             return None
         count = self._counts.get
         output = count("completion_tokens") or count("output_tokens") or count("predicted_n") or 0
         cached = count("cache_n") or count("cached_tokens") or count("cache_read_input_tokens") or 0
-        return Usage(
+        return TokenUsage(
             input=int(count("prompt_tokens") or self._input_from_its_parts()),
             output=int(output),
             cached=int(cached),
@@ -103,7 +103,7 @@ class UsageReader:
         return by_anthropic or by_timings
 
 
-def usage_in(body: bytes) -> Usage | None:
+def usage_in(body: bytes) -> TokenUsage | None:
     """Returns the token counts of a non-streamed answer, or None if it has none."""
     reader = UsageReader()
     reader.read(body)

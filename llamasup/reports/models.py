@@ -24,7 +24,7 @@ _FAILED_STATES = (ModelState.FAILED, ModelState.UNAVAILABLE, ModelState.TOO_LARG
 
 
 @dataclass
-class Entry:
+class ModelEntry:
     """Describes one model or pool."""
 
     id: str
@@ -83,16 +83,16 @@ class ModelList:
         self._server = server
         self._rights = rights
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ModelEntry]:
         """Returns the entries that the client's key may use."""
         return [entry for entry in self._all_entries() if self._is_allowed(entry)]
 
-    def _is_allowed(self, entry: Entry) -> bool:
+    def _is_allowed(self, entry: ModelEntry) -> bool:
         if entry.is_pool:
             return may_use_pool(self._rights, entry.id)
         return may_use_target(self._fleet, self._rights, entry.targets[0])
 
-    def _all_entries(self) -> list[Entry]:
+    def _all_entries(self) -> list[ModelEntry]:
         models = [
             self._model(Target(server, name), summary)
             for server, backend in self._fleet.backends.items()
@@ -104,7 +104,7 @@ class ModelList:
         by_target = {entry.targets[0]: entry for entry in models}
         return [*(self._pool(name, by_target) for name in self._fleet.settings.config.pools), *models]
 
-    def find(self, name: str) -> Entry:
+    def find(self, name: str) -> ModelEntry:
         """Returns the entry that `name` refers to, or raises a Refusal.
 
         An entry's id is matched first. Failing that, `name` may be an alias, or a model's `server/model`.
@@ -152,12 +152,12 @@ class ModelList:
         server = self._fleet.settings.config.servers[target.server]
         return None if isinstance(server, UrlServer) else server.device
 
-    def _model(self, target: Target, summary: ModelSummary) -> Entry:
+    def _model(self, target: Target, summary: ModelSummary) -> ModelEntry:
         fleet = self._fleet
         name = target.model
         has_the_name = self._server or (name not in fleet.settings.config.pools and find_target(fleet, name) == target)
         peer = fleet.peer_of.get(target.server)
-        return Entry(
+        return ModelEntry(
             id=name if has_the_name else str(target),
             owner=target.server,
             state=ModelState.DOWN if peer and peer.is_down else summary.state,
@@ -173,7 +173,7 @@ class ModelList:
             is_standby=bool(fleet.backends[target.server].rules.standby_for),
         )
 
-    def _pool(self, name: str, models: dict[Target, Entry]) -> Entry:
+    def _pool(self, name: str, models: dict[Target, ModelEntry]) -> ModelEntry:
         """Builds a pool's entry from the first of its targets that is up, or from its first target if none is.
 
         The context length is the smallest that is known among all its targets, since any of them may serve a request.
@@ -190,7 +190,7 @@ class ModelList:
         state = first.state if first else _AVAILABLE
         if not up:
             state = ModelState.DOWN
-        entry = Entry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
+        entry = ModelEntry(name, "llamasup", state, targets, context_length, is_pool=True, listed=listed)
         entry.reason = None if up else self._why_down(targets[0])
         entry.use = first.use if first else None
         entry.assumed_use = assumed_kind(self._fleet, self._fleet.real_target(targets[0]))

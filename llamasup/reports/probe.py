@@ -20,7 +20,7 @@ from llamasup.protocol.call import Reply
 from llamasup.protocol.json import text_at
 from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, ran_out_of_tokens, wants_other_limit
 from llamasup.protocol.stream import Event
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
 from llamasup.protocol.views.status import ModelState
 from llamasup.reports.probe_effects import probed_target
@@ -227,7 +227,7 @@ class Probe:
 
     def _sample(self, result: _Result) -> SampleView:
         trace = self._trace
-        usage = trace.usage or Usage()
+        usage = trace.usage or TokenUsage()
         return SampleView(
             outcome=result.outcome,
             reason=result.reason,

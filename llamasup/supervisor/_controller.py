@@ -42,7 +42,7 @@ from llamasup.supervisor._loader import Loader
 from llamasup.supervisor._prompt_cache import PromptCache
 from llamasup.supervisor._read_ahead import ReadAhead
 from llamasup.supervisor._vacating import Vacating
-from llamasup.supervisor.host import Host, Occupant
+from llamasup.supervisor.host import Occupant, OwnHost
 from llamasup.supervisor.schedule import target_of
 from llamasup.supervisor.sizer import KeptModel
 from llamasup.system.tasks import Tasks, keep_running, log_bugs
@@ -61,7 +61,7 @@ class Controller:
     Its methods take a bare model name. The scheduler uses `server/model`, which `key` builds.
     """
 
-    def __init__(self, engine: Engine, settings: Settings, host: Host) -> None:
+    def __init__(self, engine: Engine, settings: Settings, host: OwnHost) -> None:
         self.models = engine.models
         self.scheduler = host.schedule.scheduler
         self.server = Server(SwapRules())

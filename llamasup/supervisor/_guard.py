@@ -28,7 +28,7 @@ from llamasup.supervisor._readings import (
     read_usage_while_awake,
     read_use,
 )
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
 
 _POLL_SECONDS = 0.05
@@ -44,7 +44,7 @@ class _Judged(NamedTuple):
 
 
 class Guard:
-    def __init__(self, models: ModelSet, host: Host, on_judged: Callable[[ModelSpec, Need], None]) -> None:
+    def __init__(self, models: ModelSet, host: OwnHost, on_judged: Callable[[ModelSpec, Need], None]) -> None:
         self._models = models
         self._host = host
         self._on_judged = on_judged

@@ -12,7 +12,7 @@ from llamasup.history.history import Became
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.reuse import Offer
-from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, Plan
+from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, SlotPlan
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.opening import digest_of
@@ -151,7 +151,7 @@ class Placer:
         except TimeoutError:
             visit.given_up.update(conversations)
 
-    def _plan(self, visit: Visit, start: Start, *, restores: bool) -> Plan:
+    def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
         plan = holdings.shelf.plan(visit.name, start, visit.guessed_tokens, holdings.slots, restores=restores)

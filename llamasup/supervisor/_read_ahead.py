@@ -10,7 +10,7 @@ from llamasup.config.units import GIB, show_duration, show_size
 from llamasup.engine.models import ModelSpec
 from llamasup.history.history import Became, Topic
 from llamasup.policy.warm import can_read_ahead
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.system.big_files import read_into_page_cache
 from llamasup.system.memory import Ram
 from llamasup.system.tasks import Tasks
@@ -20,7 +20,7 @@ _DELAY_SECONDS = 0.25  # if the load begins within this time, reading ahead woul
 
 
 class ReadAhead:
-    def __init__(self, server_name: str, host: Host) -> None:
+    def __init__(self, server_name: str, host: OwnHost) -> None:
         self._server_name = server_name
         self._host = host
         self._model: ModelSpec | None = None

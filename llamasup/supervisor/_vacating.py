@@ -9,7 +9,7 @@ from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase, Server
 from llamasup.supervisor._claims import Claims
 from llamasup.supervisor._guard import Guard
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.supervisor.schedule import target_of
 from llamasup.system.tasks import Tasks
 
@@ -17,7 +17,9 @@ _RESTING = "its GPU is lent"
 
 
 class Vacating:
-    def __init__(self, server: Server, engine: Engine, guard: Guard, claims: Claims, host: Host, tasks: Tasks) -> None:
+    def __init__(
+        self, server: Server, engine: Engine, guard: Guard, claims: Claims, host: OwnHost, tasks: Tasks
+    ) -> None:
         self.drain_seconds = 0.0
         self._server = server
         self._engine = engine

@@ -47,7 +47,7 @@ class MemoryUser(Protocol):
 
 
 @dataclass
-class Host:
+class OwnHost:
     history: History
     changes: Changes
     pauser: Pauser

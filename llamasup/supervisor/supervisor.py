@@ -31,7 +31,7 @@ from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor._running import Running
 from llamasup.supervisor._views import add_process, add_turn, memory_view, state_of
 from llamasup.supervisor._visit import Visit
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.supervisor.lease import Lease, WasPutBack
 from llamasup.supervisor.schedule import target_of
 
@@ -44,7 +44,7 @@ class TimeSpent(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, engine: Engine, settings: Settings, host: Host) -> None:
+    def __init__(self, engine: Engine, settings: Settings, host: OwnHost) -> None:
         self.name = engine.models.server_name
         self.engine = engine
         self._settings = settings

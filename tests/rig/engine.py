@@ -17,7 +17,7 @@ from llamasup.policy.vram import Estimate, Footprint
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call
-from llamasup.supervisor.host import Host
+from llamasup.supervisor.host import OwnHost
 from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
@@ -138,7 +138,9 @@ async def supervised(folder, *names):
     pauser = Pauser(config.pause.patience, history, changes.notify)
     lender = Lender(folder, history, changes)
     store = Store(folder, config.warm_return)
-    host = Host(history, changes, pauser, lender, Measurements(folder), store, SwapCosts(folder), lambda target: False)
+    host = OwnHost(
+        history, changes, pauser, lender, Measurements(folder), store, SwapCosts(folder), lambda target: False
+    )
     engine = FakeEngine(folder, *names)
     supervisor = Supervisor(engine, Settings(config, None, "here"), host)
 

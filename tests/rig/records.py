@@ -7,7 +7,7 @@ from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.history.database import Ended
 from llamasup.history.trace import Attempt, Outcome, Trace
-from llamasup.protocol.usage import Usage
+from llamasup.protocol.usage import TokenUsage
 from tests.rig.daemon import CHAT_PATH
 
 CLIENTS = ("ada", "editor", "night", "search")
@@ -25,6 +25,6 @@ def ended_requests(count, seconds, until=None):
         trace.owner = chance.choice(CLIENTS)
         trace.outcome = outcome
         trace.seconds = chance.uniform(1, 60)
-        trace.usage = Usage(input=chance.randrange(60_000), output=chance.randrange(2000))
+        trace.usage = TokenUsage(input=chance.randrange(60_000), output=chance.randrange(2000))
         trace.attempts.append(Attempt(target, target, started=trace.arrived, seconds=trace.seconds, outcome=outcome))
         yield Ended(until - seconds * (1 - number / count), trace)

@@ -22,7 +22,7 @@ GIVE_UP_AFTER = 10  # a measurement stops after this many failures, if no reques
 Result = TypeVar("Result")
 
 
-class Job(Protocol[Result]):
+class ProbeJob(Protocol[Result]):
     """Asks the questions of one kind of probe, and judges and shows their results."""
 
     key: ClassVar[str]  # the field of the --json output that holds the results

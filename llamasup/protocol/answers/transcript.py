@@ -11,7 +11,7 @@ from llamasup.protocol.answers.shape import CallPiece, Mark, Part, Sent, Text, T
 from llamasup.protocol.body import Body
 from llamasup.protocol.json import Json
 from llamasup.protocol.stream import Event, EventKind
-from llamasup.protocol.usage import Usage, UsageReader
+from llamasup.protocol.usage import TokenUsage, UsageReader
 
 # These are raised by reading an event that is not in llama.cpp's format.
 UNEXPECTED = (msgspec.DecodeError, LookupError, TypeError, AttributeError, ValueError, RecursionError)
@@ -48,7 +48,7 @@ class Transcript:
         return self.sent.text_events + sum(len(call.arguments) for call in self.sent.calls)
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> TokenUsage | None:
         """Returns the token counts of the whole answer, which may have been written by several targets."""
         return self._usage.usage
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llamasup.config.units import GIB
 from llamasup.policy.kept import Slot
-from llamasup.policy.shelf import Layout, Shelf
+from llamasup.policy.shelf import Shelf, SlotLayout
 from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import Ledger, Turn
 from llamasup.policy.write_budget import WriteBudget
@@ -23,7 +23,9 @@ EMPTY = Slot(-1, 1, is_busy=False)
 
 def shelf_with(tokens, saved_tokens, ledger=None, start=AGENT):
     """Returns a shelf whose one conversation is in slot 0 of a shared cache, and the slots."""
-    shelf = Shelf(Layout(True, 8 * GIB, True), ledger or Ledger(bytes_per_token=BYTES_PER_TOKEN), sibling_bytes=1024)
+    shelf = Shelf(
+        SlotLayout(True, 8 * GIB, True), ledger or Ledger(bytes_per_token=BYTES_PER_TOKEN), sibling_bytes=1024
+    )
     shelf.on_turn(Turn("first", tokens, 1, "", b"{}"), start, shelf.on_launch("first", start), saved_tokens)
     slots = [Slot(7, 0, is_busy=False, tokens=tokens), EMPTY]
     assert shelf.on_slots_seen(slots) == []
@@ -71,7 +73,7 @@ def test_a_long_conversation_is_not_judged_by_the_fixed_part_of_a_short_one():
 
 @pytest.mark.parametrize("likely_slot", [0, 1])
 def test_of_two_slots_of_one_length_a_conversation_is_in_the_one_that_was_made_ready_for_it(likely_slot):
-    shelf = Shelf(Layout(True, 8 * GIB, False), Ledger(), sibling_bytes=1024)
+    shelf = Shelf(SlotLayout(True, 8 * GIB, False), Ledger(), sibling_bytes=1024)
     kept = shelf.on_turn(Turn("first", 20_000, 1, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 0, likely_slot)
     shelf.on_slots_seen([Slot(7, 0, is_busy=False, tokens=20_000), Slot(8, 1, is_busy=False, tokens=20_000)])
     assert kept.slot.number == likely_slot
@@ -89,7 +91,7 @@ def test_of_two_slots_of_one_length_a_conversation_is_in_the_one_that_was_made_r
     ],
 )
 def test_a_turn_that_was_broken_off_is_found_by_the_order_of_the_requests(later_requests, slots, number):
-    shelf = Shelf(Layout(False, 0, False), Ledger(), sibling_bytes=1024)
+    shelf = Shelf(SlotLayout(False, 0, False), Ledger(), sibling_bytes=1024)
     kept = shelf.on_turn(Turn("first", 20_000, None, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 0)
     for _ in range(later_requests):
         shelf.on_launch(None, None)
@@ -180,7 +182,7 @@ def test_no_day_sees_more_writes_than_the_budget(saves):
 
 @pytest.mark.parametrize("running", [None, "stopped"])
 def test_a_refused_request_is_not_given_the_slot_of_one_that_was_running_before_it(running):
-    shelf = Shelf(Layout(True, 8 * GIB, True), Ledger(), sibling_bytes=1024)
+    shelf = Shelf(SlotLayout(True, 8 * GIB, True), Ledger(), sibling_bytes=1024)
     launch = shelf.on_launch(running, STRANGER)
     shelf.on_slots_seen([Slot(5, 0, is_busy=True, tokens=4000), EMPTY])
     shelf.on_unanswered("refused", AGENT, shelf.on_launch("refused", AGENT), 3000, likely_slot=1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import EventKind, Stream, StreamState
-from llamasup.protocol.usage import Usage, usage_in
+from llamasup.protocol.usage import TokenUsage, usage_in
 
 
 def event(data, name=None):
@@ -101,7 +101,7 @@ def test_only_a_terminator_may_lack_its_blank_line():
 def test_counts_are_read_wherever_they_stand_in_a_long_answer():
     usage = {"prompt_tokens": 123456, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 99}}
     answer = {"id": "x" * 375, "usage": usage, "choices": [{"text": '"prompt_tokens": 5 ' * 999}]}
-    assert usage_in(json.dumps(answer).encode()) == Usage(input=123456, output=2, cached=99)
+    assert usage_in(json.dumps(answer).encode()) == TokenUsage(input=123456, output=2, cached=99)
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"usage": 5}', b'{"usage": {"prompt_tokens": -1}}', b'{"usage"'])

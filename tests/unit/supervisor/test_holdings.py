@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 
 from llamasup.config.schema import WarmReturn
-from llamasup.policy.shelf import Layout
+from llamasup.policy.shelf import SlotLayout
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import Ledger, Turn
 from llamasup.supervisor._holdings import Holdings
@@ -15,7 +15,7 @@ from llamasup.supervisor._holdings import Holdings
 
 def test_a_fetch_from_ram_that_is_given_up_beside_a_busy_slot_is_logged_and_not_tried_again():
     saver = Mock(run=AsyncMock(side_effect=TimeoutError), saved={})
-    slot_files = Mock(layout=Layout(True, inf, True), batch_tokens=2048, saver=Mock(return_value=saver))
+    slot_files = Mock(layout=SlotLayout(True, inf, True), batch_tokens=2048, saver=Mock(return_value=saver))
     archive = Mock(ledger=Ledger(), settings=WarmReturn(), make_room=AsyncMock())
     holdings = Holdings(Mock(is_frozen=False), slot_files, archive, Mock(), Mock(), lambda: Mock(stall_timeout=120))
     holdings.running.add(Mock())
