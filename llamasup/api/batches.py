@@ -12,10 +12,11 @@ from llamasup.api.replies import json_reply
 from llamasup.batch.objects import KEPT_SECONDS, Batch
 from llamasup.batch.runner import Runner
 from llamasup.batch.views import batch_object
+from llamasup.config.endpoints import ENDPOINTS
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.json import Json
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+BATCHED_PATHS = tuple(endpoint.path for endpoint in ENDPOINTS if endpoint.may_be_batched)
 DEFAULT_PAGE = 20
 LARGEST_PAGE = 100
 
@@ -53,8 +54,9 @@ class BatchRoutes:
 
     async def _create(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Create)
-        if fields.endpoint not in ENDPOINTS:
-            raise Refusal(Code.BAD_REQUEST, f"endpoint '{fields.endpoint[:80]}' is not one of {', '.join(ENDPOINTS)}.")
+        if fields.endpoint not in BATCHED_PATHS:
+            paths = ", ".join(BATCHED_PATHS)
+            raise Refusal(Code.BAD_REQUEST, f"endpoint '{fields.endpoint[:80]}' is not one of {paths}.")
         if fields.completion_window != "24h":
             raise Refusal(Code.BAD_REQUEST, "completion_window must be 24h. Paused time does not count toward it.")
         keep_seconds = fields.output_expires_after.seconds if fields.output_expires_after else KEPT_SECONDS

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import os
 import socket
 from collections import defaultdict
 from collections.abc import Callable
@@ -122,7 +123,7 @@ class Ports:
         try:
             return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=address.host == "::")
         except OSError as error:
-            text = f"cannot listen on {address}: {(error.strerror or str(error)).partition(' (while')[0]}"
+            text = f"cannot listen on {address}: {_cause_of(error)}"
             if error.errno == errno.EADDRINUSE:
                 text = f"{address} is in use. Stop the program that has it, or choose another port."
             raise PortError([settings.document.problem(keys, text)]) from None
@@ -130,6 +131,12 @@ class Ports:
 
 class PortError(ConfigError):
     """Reports that a port cannot be bound. Unlike other config errors, this may go away without any edit."""
+
+
+def _cause_of(error: OSError) -> str:
+    """Returns the system's words for the error, without the address that Python adds to them."""
+    is_from_the_resolver = isinstance(error, socket.gaierror)
+    return os.strerror(error.errno) if error.errno and not is_from_the_resolver else str(error)
 
 
 def _wanted(settings: Settings) -> dict[int, str | None]:

@@ -3,6 +3,7 @@
 from aiohttp import web
 
 from llamasup.api.replies import json_reply
+from llamasup.config.target import Target
 from llamasup.engine import EngineError, Instance
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.fleet.fleet import Fleet
@@ -72,4 +73,4 @@ class RouterPortRoutes:
         return instance
 
     def _unreadable(self, instance: Instance, error: LlamasupError) -> Refusal:
-        return Refusal(Code.UPSTREAM_FAILED, f"{self._server}/{instance.spec.name}: {error}.")
+        return Refusal(Code.UPSTREAM_FAILED, f"{Target(self._server, instance.spec.name)}: {error}.")

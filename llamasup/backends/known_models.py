@@ -3,18 +3,13 @@
 The models of a sleeping host are then reported as down, rather than as unknown.
 """
 
-import asyncio
-import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import msgspec
 
-from llamasup.errors import LlamasupError
 from llamasup.protocol.peers import ModelSummary, ServerSummary
-from llamasup.system.versioned import read_typed, write_versioned
-
-log = logging.getLogger(__name__)
+from llamasup.system.versioned import BestEffortWriter, read_typed
 
 VERSION = 1
 
@@ -25,9 +20,9 @@ class _Stored(msgspec.Struct):
 
 class KnownModels:
     def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / "peers.json"
-        self._hosts = read_typed(self._path, VERSION, _Stored).hosts
-        self._writing = asyncio.Lock()
+        path = state_dir / "peers.json"
+        self._hosts = read_typed(path, VERSION, _Stored).hosts
+        self._writer = BestEffortWriter(path, VERSION)
 
     def of(self, host: str) -> dict[str, ServerSummary]:
         return {name: _lasting_part(server) for name, server in self._hosts.get(host, {}).items()}
@@ -41,11 +36,7 @@ class KnownModels:
         if lasting == self._hosts.get(host):
             return
         self._hosts = {name: each for name, each in self._hosts.items() if name in all_hosts} | {host: lasting}
-        async with self._writing:
-            try:
-                await asyncio.to_thread(write_versioned, self._path, VERSION, msgspec.to_builtins(_Stored(self._hosts)))
-            except LlamasupError as error:
-                log.warning("%s", error)
+        await self._writer.write(_Stored(self._hosts))
 
 
 def _lasting_part(server: ServerSummary) -> ServerSummary:

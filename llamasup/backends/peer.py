@@ -102,9 +102,11 @@ class PeerBackend(Backend):
             fault = Fault.UNAVAILABLE
         # Mark the model as down now. Otherwise background work would retry it nonstop until the next heartbeat.
         if fault is Fault.LENT:
-            self._model(target).down_code = refusal.code
-            self._model(target).down = refusal.message
-            if not self._model(target).down:  # no heartbeat has named this model yet
+            listed = self._listed(target)
+            if listed:
+                listed.down_code = refusal.code
+                listed.down = refusal.message
+            else:  # no heartbeat has named this model yet
                 await asyncio.sleep(self.peer.settings.config.failover.heartbeat)
         if fault is Fault.HOST_DOWN:
             self.peer.on_turned_away(refusal.status)
@@ -202,10 +204,13 @@ class PeerBackend(Backend):
         An unknown model gets a default summary, so that the request is forwarded and the peer decides whether to refuse
         it.
         """
+        return self._listed(target) or ModelSummary()
+
+    def _listed(self, target: Target) -> ModelSummary | None:
         models = self.summary().models
         if target.model in models:
             return models[target.model]
-        return next((model for model in models.values() if target.model in model.aliases), ModelSummary())
+        return next((model for model in models.values() if target.model in model.aliases), None)
 
     def _ahead_of(self, target: Target, priority: Priority) -> int:
         """Returns how many of this host's requests to `target` would run before a new one of this priority.

@@ -7,7 +7,7 @@ from urllib.request import getproxies, proxy_bypass
 
 from llamasup.config.keys import provider_keys
 from llamasup.config.schema import UrlServer
-from llamasup.errors import LlamasupError
+from llamasup.system.certificates import read_certificates
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,7 @@ def with_certificates_read(access: UrlAccess, server: UrlServer) -> UrlAccess:
     """Returns `access` with the certificates that are now in `ca_file`. It blocks, and may raise LlamasupError."""
     if not server.ca_file:
         return access
-    try:
-        certificates = server.ca_file.read_bytes()
-        trust = ssl.create_default_context(cafile=server.ca_file)
-    except OSError as error:
-        raise LlamasupError(f"cannot read PEM certificates from {server.ca_file}: {error.strerror}") from None
-    # Since Python 3.13, the strict default rejects a CA certificate made with a plain `openssl req -x509`.
-    trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    certificates, trust = read_certificates(server.ca_file)
     return replace(access, certificates=certificates, trust=trust)
 
 

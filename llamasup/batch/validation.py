@@ -9,6 +9,7 @@ import msgspec
 
 from llamasup.batch.lines import BadLine, Line, Request, parse
 from llamasup.batch.objects import Flaw
+from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.errors import Refusal
 from llamasup.protocol.body import read_json
 
@@ -17,7 +18,6 @@ MAX_LINES = 4 * MAX_REQUESTS  # including blank lines
 MAX_FLAWS = 100
 MAX_MODEL = 500
 
-_REQUIRED_FIELD = {"/v1/chat/completions": "messages", "/v1/completions": "prompt", "/v1/embeddings": "input"}
 _OPENS_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*(?:\{|$)")
 _ABSENT = msgspec.Raw(b"null")
 
@@ -107,7 +107,7 @@ class Validator:
             raise BadLine("invalid_request", text, "body.model")
         if body.stream:
             raise BadLine("invalid_request", "A batch cannot stream. Remove body.stream.", "body.stream")
-        field = _REQUIRED_FIELD.get(self._endpoint)
+        field = ENDPOINT_AT[self._endpoint].required_field
         if field and getattr(body, field) == _ABSENT:
             raise BadLine("invalid_request", f"{self._endpoint} needs body.{field}.", f"body.{field}")
         return model

@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from llamasup.config.endpoints import CHAT
 from llamasup.config.text import decode
 from llamasup.config.units import MIB, show_size
 from llamasup.errors import ConfigError, Problem
 
-CHAT = "/v1/chat/completions"
 # These repeat the daemon's limits, so that an oversized file is refused before all of it has been copied.
 MAX_LINE_CHARACTERS = 8 * MIB
 MAX_BYTES = 200 * MIB
@@ -87,7 +87,7 @@ class Converter:
             raise self._error(None, "a file of plain prompts needs --model")
         system = [{"role": "system", "content": self.system}] if self.system else []
         body = {"messages": [*system, {"role": "user", "content": prompt.strip()}], **self._overrides()}
-        return _as_line({"custom_id": f"line-{number}", "method": "POST", "url": CHAT, "body": body})
+        return _as_line({"custom_id": f"line-{number}", "method": "POST", "url": CHAT.path, "body": body})
 
     def _from_request(self, number: int, text: str) -> str:
         """Returns a request line with --model applied. An invalid line is left as it is, for the daemon to report.

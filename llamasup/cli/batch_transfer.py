@@ -12,10 +12,11 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from llamasup.batch.objects import Status
-from llamasup.cli.batch_input import CHAT, Converter
+from llamasup.cli.batch_input import Converter
 from llamasup.cli.batch_object import BatchObject, read_batch
 from llamasup.cli.batch_view import answer_line
 from llamasup.cli.client import Client
+from llamasup.config.endpoints import CHAT
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.json import Json
 from llamasup.system.logs import one_line
@@ -78,7 +79,7 @@ def send(client: Client, converter: Converter) -> BatchObject:
             form = {"file": (converter.path.name.encode(errors="replace").decode(), draft)}
             file = client.read(client.http.post("/v1/files", data={"purpose": "batch"}, files=form))
     try:
-        fields = {"input_file_id": file["id"], "endpoint": converter.endpoint or CHAT, "completion_window": "24h"}
+        fields = {"input_file_id": file["id"], "endpoint": converter.endpoint or CHAT.path, "completion_window": "24h"}
         return read_batch(client, client.post("/v1/batches", **fields))
     except LlamasupError:
         with suppress(LlamasupError):

@@ -8,6 +8,7 @@ import typer
 from llamasup.cli.options import AsJson, ConfigFile, Host
 from llamasup.cli.output import console, print_json, say, table
 from llamasup.config.locations import default_config
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.errors import errors_in
 from llamasup.policy.vram import Fit, Source
@@ -72,7 +73,7 @@ def _show(models: list[CheckedModel], builds: list[CheckedBuild]) -> None:
 def _cells(model: CheckedModel) -> tuple[object, ...]:
     sizes = (model.weights_bytes, model.context_bytes, model.compute_bytes, model.usable_bytes)
     return (
-        f"{model.server}/{model.model}",
+        str(Target(model.server, model.model)),
         *("" if size is None else show_size(size) for size in sizes),
         model.verdict,
         model.context_length,

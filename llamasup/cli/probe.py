@@ -150,7 +150,9 @@ def _report_left_out(agreement: "Agreement", surveys: Surveys) -> None:
         _print_notice(f"{target} is left out: {why}.")
 
 
-def _run(job: "ProbeJob[Result]", client: Client, agreement: "Agreement", timeout_seconds: float, *, as_json: bool) -> bool:
+def _run(
+    job: "ProbeJob[Result]", client: Client, agreement: "Agreement", timeout_seconds: float, *, as_json: bool
+) -> bool:
     """Runs the probe, prints its results, and tells whether they are fine."""
     import asyncio
 

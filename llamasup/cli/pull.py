@@ -10,6 +10,7 @@ from llamasup.cli.changing import reload_if_running
 from llamasup.cli.options import AsJson, ConfigFile, Host
 from llamasup.cli.output import print_json, say
 from llamasup.config.locations import default_config
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.errors import LlamasupError, did_you_mean
 
@@ -106,7 +107,7 @@ def _choose(catalogs: list["Catalog"], names: list[str]) -> list["Model"]:
     known: dict[str, list[Model]] = {}
     for catalog in catalogs:
         for name, model in catalog.by_any_name.items():
-            for spelling in (name, f"{catalog.server_name}/{name}"):
+            for spelling in (name, str(Target(catalog.server_name, name))):
                 known.setdefault(spelling, []).append(model)
     for name in names:
         if name not in known:

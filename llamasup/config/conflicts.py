@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from llamasup.config.document import KeyPath
 from llamasup.config.schema import PORT_MARK, CommandServer, Config, HostedServer, OwnedServer, Pool, When
+from llamasup.config.target import Target
 from llamasup.errors import did_you_mean
 
 Conflicts = Iterator[tuple[KeyPath, str]]
@@ -83,7 +84,7 @@ def _target_conflicts(config: Config, name: str, pool: Pool) -> Conflicts:
     for index, tier in enumerate(pool.use):
         for target in tier:
             keys: KeyPath = ["pools", name, "use", index]
-            server, _, model = target.partition("/")
+            server, model = Target.parse(target)
             if not model:
                 yield keys, f"'{target}' is not a target; write it as server/model"
             elif server not in config.servers:

@@ -46,6 +46,9 @@ class Endpoint:
     answers_with_sound: bool = False  # it answers with audio, into which no keep-alive can be inserted
     prompt_lists: tuple[str, ...] = ()  # the fields that may hold several prompts, each of which takes a slot
     counted_at: str | None = None  # the path of the endpoint that counts this one's prompt tokens
+    reads_a_prompt: bool = False  # it only counts or renders the prompt of a chat or a completion
+    may_be_batched: bool = False
+    required_field: str | None = None  # a batch line that lacks this field is refused before the batch starts
 
     @property
     def takes_pool_fields(self) -> bool:
@@ -54,20 +57,39 @@ class Endpoint:
         They apply to the chat and completion endpoints. They also apply to the endpoints that only count the tokens of
         such a request's prompt, or only render that prompt.
         """
-        return self.has_turns or self.path.endswith(("input_tokens", "count_tokens", "apply-template"))
+        return self.has_turns or self.reads_a_prompt
 
 
 CHAT = Endpoint(
-    "/v1/chat/completions", ("/chat/completions",), has_turns=True, counted_at="/v1/chat/completions/input_tokens"
+    "/v1/chat/completions",
+    ("/chat/completions",),
+    has_turns=True,
+    counted_at="/v1/chat/completions/input_tokens",
+    may_be_batched=True,
+    required_field="messages",
 )
-COMPLETIONS = Endpoint("/v1/completions", has_turns=True, prompt_lists=("prompt",))
+COMPLETIONS = Endpoint(
+    "/v1/completions", has_turns=True, prompt_lists=("prompt",), may_be_batched=True, required_field="prompt"
+)
 MESSAGES = Endpoint(
     "/v1/messages", dialect=DialectName.MESSAGES, has_turns=True, counted_at="/v1/messages/count_tokens"
 )
 RESPONSES = Endpoint(
-    "/v1/responses", ("/responses",), DialectName.RESPONSES, has_turns=True, counted_at="/v1/responses/input_tokens"
+    "/v1/responses",
+    ("/responses",),
+    DialectName.RESPONSES,
+    has_turns=True,
+    counted_at="/v1/responses/input_tokens",
+    may_be_batched=True,
 )
-EMBEDDINGS = Endpoint("/v1/embeddings", kind=ModelKind.EMBEDDINGS, generates=False, prompt_lists=("input", "content"))
+EMBEDDINGS = Endpoint(
+    "/v1/embeddings",
+    kind=ModelKind.EMBEDDINGS,
+    generates=False,
+    prompt_lists=("input", "content"),
+    may_be_batched=True,
+    required_field="input",
+)
 RERANK = Endpoint(
     "/v1/rerank",
     ("/rerank", "/reranking", "/v1/reranking"),
@@ -94,13 +116,15 @@ IMAGES = Endpoint("/v1/images/generations", (), DialectName.IMAGES, ModelKind.IM
 
 ENDPOINTS = (
     CHAT,
-    Endpoint("/v1/chat/completions/input_tokens", ("/chat/completions/input_tokens",), needs_slot=False),
+    Endpoint(
+        "/v1/chat/completions/input_tokens", ("/chat/completions/input_tokens",), needs_slot=False, reads_a_prompt=True
+    ),
     Endpoint("/v1/chat/completions/control", needs_slot=False, steers_an_answer=True),
     COMPLETIONS,
     RESPONSES,
-    Endpoint("/v1/responses/input_tokens", ("/responses/input_tokens",), needs_slot=False),
+    Endpoint("/v1/responses/input_tokens", ("/responses/input_tokens",), needs_slot=False, reads_a_prompt=True),
     MESSAGES,
-    Endpoint("/v1/messages/count_tokens", dialect=DialectName.MESSAGES, needs_slot=False),
+    Endpoint("/v1/messages/count_tokens", dialect=DialectName.MESSAGES, needs_slot=False, reads_a_prompt=True),
     EMBEDDINGS,
     RERANK,
     TRANSCRIPTIONS,
@@ -118,7 +142,7 @@ ENDPOINTS = (
     Endpoint("/infill", dialect=DialectName.NATIVE, has_turns=True),
     Endpoint("/tokenize", needs_slot=False),
     Endpoint("/detokenize", needs_slot=False),
-    Endpoint("/apply-template", needs_slot=False),
+    Endpoint("/apply-template", needs_slot=False, reads_a_prompt=True),
 )
 
 # Maps every path, including each endpoint's `other_paths`, to its endpoint.

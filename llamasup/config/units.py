@@ -7,6 +7,7 @@ from typing import NamedTuple
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+BYTES_PER_TOKEN = 4  # roughly, in English text and in code
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KiB": KIB, "MiB": MIB, "GiB": GIB, "TiB": 2**40}

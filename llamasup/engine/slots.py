@@ -125,7 +125,7 @@ class SlotFiles(Protocol):
     def body_in_slot(self, body: bytes, slot: int) -> bytes:
         """Returns `body`, changed so that the request runs in `slot`.
 
-        A body that already names a slot, or that has several prompts, is returned unchanged.
+        A body that already names a slot, or whose `prompt` is a list, is returned unchanged.
         """
 
     async def erase(self, slot: int) -> None: ...

@@ -1,6 +1,5 @@
 """Reads this host's presets and checks them against the YAML config, without changing anything."""
 
-import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,12 +9,14 @@ from llamasup.config.blanks import blank_warnings
 from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
 from llamasup.config.slips import slip_warnings
+from llamasup.config.target import Target
 from llamasup.engine.models import ModelSet
-from llamasup.errors import ConfigError, Problem, did_you_mean
+from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.spec import model_set_of
 from llamasup.policy.rights import key_for_peers
 from llamasup.programs.program import Program, read_program
+from llamasup.system.certificates import read_certificates
 
 _WORDS_FOR_ALL = ("all", "(all)", "any", "*")
 
@@ -106,7 +107,7 @@ def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Ite
             if model.lower() in _WORDS_FOR_ALL and model not in known:
                 text = f"'{model}' is read as the name of one pool or model. To allow every model, leave `models` out."
                 yield document.warning(["clients", name, "models"], text)
-            elif knows_all and model not in known and model.partition("/")[2] not in known:
+            elif knows_all and model not in known and Target.parse(model).model not in known:
                 text = f"there is no pool or model '{model}'.{did_you_mean(model, known)}"
                 yield document.warning(["clients", name, "models"], text)
     if len(config.hosts) > 1 and settings.api_keys and not key_for_peers(settings):
@@ -122,7 +123,6 @@ def _unreadable_certificates(settings: Settings) -> Iterator[Problem]:
     for name, server in settings.config.servers.items():
         if isinstance(server, UrlServer) and server.ca_file:
             try:
-                ssl.create_default_context(cafile=server.ca_file)
-            except OSError as error:
-                text = f"cannot read PEM certificates from {server.ca_file}: {error.strerror}"
-                yield settings.document.problem(["servers", name, "ca_file"], text)
+                read_certificates(server.ca_file)
+            except LlamasupError as error:
+                yield settings.document.problem(["servers", name, "ca_file"], str(error))

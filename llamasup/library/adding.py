@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from llamasup.config.target import Target
 from llamasup.config.text import read_text
 from llamasup.config.units import show_size
 from llamasup.errors import ConfigError, LlamasupError, did_you_mean, errors_in
@@ -127,7 +128,7 @@ class _Trial:
         )
         request_tokens = self._catalog_with(*chosen).models[self._name].context_length or chosen.context
         view = Added(
-            target=f"{self._server}/{self._name}",
+            target=str(Target(self._server, self._name)),
             source=":".join(quant.options.values()),
             quant=quant.name,
             bytes=quant.size_bytes,

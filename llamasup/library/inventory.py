@@ -27,10 +27,10 @@ def users_of_files(plan: Plan, cached: list[CachedFile]) -> dict[Path, list[str]
         for name, model in catalog.models.items():
             arriving = [file.link for file in files_arriving_for(model.weights, cached, hub_cache)]
             for path in {path.resolve() for path in (*model.weights.files, *model.weights.denied, *arriving)}:
-                users[path].append(f"{server}/{name}")
+                users[path].append(str(Target(server, name)))
     for server, program in plan.programs.items():
         for path in files_named_by(program, cached):
-            users[path].append(f"{server}/{program.server.model}")
+            users[path].append(str(Target(server, program.server.model)))
     return users
 
 
@@ -60,7 +60,7 @@ def inventory_of(plan: Plan, last_used: Mapping[str, float]) -> Inventory:
     models = []
     for checked in check_models(Sizing(plan.model_sets.values(), measurements), with_advice=False):
         spec = plan.model_sets[checked.server].by_name[checked.model]
-        target = f"{checked.server}/{checked.model}"
+        target = str(Target(checked.server, checked.model))
         size = spec.size_bytes if spec.files else None
         models.append(
             ModelRow(

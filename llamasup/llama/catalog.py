@@ -127,6 +127,7 @@ def read_catalog(settings: Settings, name: str, text: str | None = None) -> Cata
     return Catalog(name, server, build, cache, models, problems, config.hub_cache)
 
 
+# The daemon no longer uses this. It stays for programs that were written against earlier releases.
 def with_found_weights(catalog: Catalog, hub_cache: Path) -> Catalog:
     """Returns the catalog after searching again for the weights that were missing.
 

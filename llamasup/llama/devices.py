@@ -73,6 +73,7 @@ class Memory:
     def total_bytes(self) -> int:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
 
+    # The daemon no longer uses this. It stays for programs that were written against earlier releases.
     def used_by(self, options: Values) -> "Memory":
         """Returns the devices that a preset with these options uses, or system RAM if it uses none."""
         return self.part(placement_of(options))

@@ -70,6 +70,7 @@ def sign_of_a_lost_gpu(error: ModelError, request: Body) -> str | None:
     return next((sign.decode() for sign in signs if not request.says(sign)), None)
 
 
+# The daemon no longer uses this. It stays for programs that were written against earlier releases.
 def blames_request(body: bytes | None) -> bool:
     """Tells whether an error's `body` reports a client's mistake, although llama.cpp answered with a 500 or a 501."""
     return known_diagnosis(read_error(500, body or b"")) in (Diagnosis.BAD_REQUEST, Diagnosis.NO_ROUTE)

@@ -136,8 +136,8 @@ def _pair(
 def _share_of_gtt(device: Device, cards: Sequence[DriverCard]) -> float:
     """Returns the fraction of an APU's memory that it borrows from system RAM, or zero for any other device.
 
-    An APU is recognized by its listed size, which is about that of a card's GTT, or of its GTT and VRAM together. A
-    device whose size is at least as near to the VRAM of any card counts as a discrete card.
+    A device is an APU if its listed size is about that of a card's GTT, or of its GTT and VRAM together. But if some
+    card's VRAM alone matches that size as well or better, the device is a discrete card.
     """
     shares = {}  # by the size that a card would be listed with
     for card in cards:

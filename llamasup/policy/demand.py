@@ -4,6 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from llamasup.policy.percentile import percentile
+
 # After this many overflows a request runs alone, so any further overflow is caused by the request itself.
 MAX_OVERFLOWS = 2
 
@@ -14,7 +16,7 @@ BELIEVED_LIMIT = 1024
 FIRST_GUESS_SHARE = 8
 LONGEST_FIRST_GUESS = 2048
 REMEMBERED_ANSWERS = 20
-IGNORED_LONGEST_ANSWERS = 2
+EXPECTED_PERCENTILE = 90
 
 
 class Basis(Enum):
@@ -51,7 +53,7 @@ class AnswerLengths:
 
     def on_answer(self, tokens: int) -> None:
         self._recent.append(tokens)
-        self._seen = sorted(self._recent, reverse=True)[IGNORED_LONGEST_ANSWERS]
+        self._seen = int(percentile(sorted(self._recent), EXPECTED_PERCENTILE))
 
     def expected(self, context_tokens: int) -> int:
         """Returns the expected length of an answer, in tokens.

@@ -1,4 +1,4 @@
-"""Words the state of a server or a target after its maintenance has been ended.
+"""Describes the state of a server or a target after its maintenance has been ended.
 
 It may still be partly or wholly out, since a server and each of its targets are put into maintenance separately.
 """

@@ -1,4 +1,4 @@
-"""Computes percentiles in the same way for `explain`, `probe` and the benchmarks."""
+"""Computes percentiles in the same way wherever they are needed."""
 
 from collections.abc import Sequence
 from math import ceil

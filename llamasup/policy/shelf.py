@@ -19,6 +19,7 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.policy.kept import KeptConversation, Slot
 from llamasup.policy.slot_finder import SlotFinder
 from llamasup.policy.starts import FIRST_MARK_BYTES, Start
@@ -28,7 +29,6 @@ MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
 ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
 TRUSTED_SHARE_OF_RAM = 0.8
 USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
-_BYTES_PER_TOKEN = 4
 
 
 class SlotLayout(NamedTuple):
@@ -80,7 +80,7 @@ class Shelf:
         # The engine reuses a slot that matches a tenth of the prompt. `shared_bytes` can report as little as half of
         # the true match, so the threshold here is a twentieth. It has a minimum, since a very short match may be only
         # JSON syntax.
-        a_twentieth = max(kept.tokens * _BYTES_PER_TOKEN // 20, 2 * FIRST_MARK_BYTES)
+        a_twentieth = max(kept.tokens * BYTES_PER_TOKEN // 20, 2 * FIRST_MARK_BYTES)
         return start.shared_bytes(kept.start) >= min(self._sibling_bytes, a_twentieth)
 
     def on_launch(self, name: str | None, start: Start | None) -> int:

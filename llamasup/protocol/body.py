@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
+from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.errors import Code, Refusal
 from llamasup.policy.pools import Traits
 from llamasup.protocol.forms import field_of, with_field
@@ -21,7 +22,6 @@ from llamasup.protocol.nesting import is_deeper_than
 from llamasup.protocol.opening import Opening, opening_of
 from llamasup.protocol.scanning import find_all, first_byte_not_utf8, length_of_run
 
-BYTES_PER_TOKEN = 4
 JSON = "application/json"
 LARGE_BYTES = 512 * 1024  # reading a larger body takes long enough to be worth a thread
 MAX_FIELDS = 10_000  # at the top level of a large body, and in each large object of `_OBJECTS_OF_SETTINGS`

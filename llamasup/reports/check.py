@@ -88,7 +88,7 @@ def _evicts_another(sizing: Sizing, models: ModelSet, model: ModelSpec, settings
             )
             fits = sizing.verdict(name, other).fit is not Fit.TOO_LARGE
             if fits and not fits_beside(need, [*kept, holder], models.server.models_max):
-                evicted.append(f"{name}/{other.name}")
+                evicted.append(str(Target(name, other.name)))
     if evicted:
         text = f"{model.name} has no room beside {' or '.join(evicted)}, which it would evict. Add it to keep_loaded."
         yield settings.document.warning(["servers", server], text)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.engine.models import TokenCount
 from llamasup.engine.slots import SavedSlot
 from llamasup.history.trace import Trace
@@ -17,7 +18,7 @@ from llamasup.policy.slot_finder import nearest_slot
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import Turn
 from llamasup.protocol.answers.shape import Written
-from llamasup.protocol.body import BYTES_PER_TOKEN, JSON
+from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
 from llamasup.protocol.opening import start_of
 from llamasup.supervisor._holdings import POLL_SECONDS, TROUBLE, Holdings

@@ -4,14 +4,13 @@ import asyncio
 import logging
 import time
 
-from llamasup.config.units import show_duration
+from llamasup.config.units import BYTES_PER_TOKEN, show_duration
 from llamasup.engine.slots import SavedSlot, SlotFiles
 from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.reason import Reason
 from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import RESTORE_FAILED
-from llamasup.protocol.body import BYTES_PER_TOKEN
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._timer import Timer
 from llamasup.supervisor.saved_slots import Snapshot

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.history.trace import Trace
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reuse import Offer
 from llamasup.policy.starts import Start
-from llamasup.protocol.body import BYTES_PER_TOKEN
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
 from llamasup.supervisor.saved_slots import Snapshot

@@ -1,7 +1,5 @@
 """Stores how much memory each version of a model was measured to use: on its GPUs, or in RAM for a CPU program."""
 
-import asyncio
-import logging
 import os
 from pathlib import Path
 from typing import Annotated, NotRequired, TypedDict
@@ -9,10 +7,7 @@ from typing import Annotated, NotRequired, TypedDict
 import msgspec
 
 from llamasup.config.target import Target
-from llamasup.errors import LlamasupError
-from llamasup.system.versioned import read_typed, write_versioned
-
-log = logging.getLogger(__name__)
+from llamasup.system.versioned import BestEffortWriter, read_typed
 
 VERSION = 1
 KEPT = 500
@@ -34,11 +29,11 @@ class Measurements:
         With `may_be_private`, a file that this user may not read counts as empty. That is for commands that are run by
         another user than the daemon's.
         """
-        self._path = state_dir / "measurements.json"
-        self._writing = asyncio.Lock()
+        path = state_dir / "measurements.json"
+        self._writer = BestEffortWriter(path, VERSION)
         self._entries: dict[str, _Entry] = {}  # by fingerprint, the oldest first
-        if os.access(self._path, os.R_OK) or not may_be_private:
-            self._entries = read_typed(self._path, VERSION, _Stored).models
+        if os.access(path, os.R_OK) or not may_be_private:
+            self._entries = read_typed(path, VERSION, _Stored).models
 
     def bytes_of(self, fingerprint: str) -> int | None:
         entry = self._entries.get(fingerprint)
@@ -48,8 +43,4 @@ class Measurements:
         """Stores a measurement. If the file cannot be written, the value is still used until the daemon stops."""
         others = [(key, entry) for key, entry in self._entries.items() if key != fingerprint]
         self._entries = dict(others[-(KEPT - 1) :]) | {fingerprint: _Entry(target=str(target), bytes=used_bytes)}
-        async with self._writing:
-            try:
-                await asyncio.to_thread(write_versioned, self._path, VERSION, {"models": self._entries})
-            except LlamasupError as error:
-                log.warning("%s", error)
+        await self._writer.write(_Stored(self._entries))

@@ -64,6 +64,7 @@ class Store:
             log.warning("warm return is off: %s", error)
         await self.sweep()
 
+    # The daemon no longer uses this. It stays for programs that were written against earlier releases.
     async def adopt(self, settings: WarmReturn) -> None:
         self.settings = settings
         await self.sweep()

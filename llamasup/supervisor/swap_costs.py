@@ -1,18 +1,13 @@
 """Stores how long each model's last loads and unloads took, so that the times survive a restart."""
 
-import asyncio
-import logging
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from llamasup.errors import LlamasupError
 from llamasup.policy.timings import KEPT_SWAPS, Timings
 from llamasup.supervisor.schedule import Schedule, target_of
-from llamasup.system.versioned import read_typed, write_versioned
-
-log = logging.getLogger(__name__)
+from llamasup.system.versioned import BestEffortWriter, read_typed
 
 VERSION = 1
 KEPT = 500
@@ -31,9 +26,9 @@ class _Stored(msgspec.Struct):
 
 class SwapCosts:
     def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir / "swap_costs.json"
-        self._writing = asyncio.Lock()
-        self._stored = read_typed(self._path, VERSION, _Stored)
+        path = state_dir / "swap_costs.json"
+        self._writer = BestEffortWriter(path, VERSION)
+        self._stored = read_typed(path, VERSION, _Stored)
 
     def recall(self, timings: Timings) -> None:
         """Copies the stored load and unload times of each target into `timings`."""
@@ -51,8 +46,4 @@ class SwapCosts:
                 entries[str(target)] = _Entry(timing.loads, timing.unloads)
         others = {name: entry for name, entry in self._stored.models.items() if name not in entries}
         self._stored = _Stored(dict(list((others | entries).items())[-KEPT:]))
-        async with self._writing:
-            try:
-                await asyncio.to_thread(write_versioned, self._path, VERSION, msgspec.to_builtins(self._stored))
-            except LlamasupError as error:
-                log.warning("%s", error)
+        await self._writer.write(self._stored)

@@ -1,5 +1,6 @@
 """Reads and writes the small JSON files in the state folder, each of which has a format version."""
 
+import asyncio
 import json
 import logging
 from pathlib import Path
@@ -52,6 +53,23 @@ def write_versioned(path: Path, version: int, data: dict[str, Any]) -> None:
         write_atomically(path, json.dumps({"version": version, **data}, indent=1))
     except OSError as error:
         raise LlamasupError(f"cannot write {path}: {_explain(error, path)}") from None
+
+
+class BestEffortWriter:
+    """Writes one file off the event loop, in the order of the calls. A failed write is only logged."""
+
+    def __init__(self, path: Path, version: int) -> None:
+        self._path = path
+        self._version = version
+        self._writing = asyncio.Lock()
+
+    async def write(self, stored: msgspec.Struct) -> None:
+        data = msgspec.to_builtins(stored)
+        async with self._writing:
+            try:
+                await asyncio.to_thread(write_versioned, self._path, self._version, data)
+            except LlamasupError as error:
+                log.warning("%s", error)
 
 
 def _explain(error: OSError, path: Path) -> str:
