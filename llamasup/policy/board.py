@@ -134,7 +134,7 @@ class Board(Planner):
                 swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, now)
             ),
         )
-        return Forecast(ticket, self.turns, self.rules_of(model)).seconds_to_wait(obstacles, now)
+        return Forecast(ticket, self.turns, self.rules_of).seconds_to_wait(obstacles, now)
 
     def _will_need_a_load(self, model: str) -> bool:
         """Tells whether `model` is not resident, or is on its way out."""

@@ -4,7 +4,7 @@ The estimate plays the queue forward: the models in the way finish their turns, 
 line loads and has a turn. It is only reported, and does not affect scheduling.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf
 
@@ -15,8 +15,10 @@ from llamasup.policy.swap_state import Phase, Resident, SwapRules
 from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket
 
-# A load, unload or answer that has overrun its usual time is expected to need this share of the overrun in addition.
+# A load, unload or answer that is late is expected to go on for half as long as it is late. Late or not, it is
+# expected to go on for at least a tenth of its usual time.
 _SHARE_OF_AN_OVERRUN = 0.5
+_LEAST_SHARE_LEFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,20 @@ class Obstacles:
     rival: Ticket | None
     victims: Sequence[Resident]  # the models that must be evicted for the rival
     near: Sequence[Resident]  # the models that cannot load or unload at the same time as the ticket's
-    in_line: Sequence[Ticket]  # the head of each queue lane whose model needs a load, within the same `models_max`
-    fitting_beside: Collection[str]  # the models in line that need not be evicted again for the ticket's model
+    in_line: Sequence[Ticket]  # the first ticket of each lane that waits for a load, under the ticket's `models_max`
+    fitting_beside: Collection[str]  # the models in line that can stay loaded beside the ticket's model
     is_shut_out: bool  # the ticket's model is loaded, but that model's turn is over
 
 
 class Forecast:
-    """Estimates the wait of one ticket. `rules` are those of the ticket's server."""
+    """Estimates the wait of one ticket. `rules_of` gives the rules of a model's server."""
 
-    def __init__(self, ticket: Ticket, turns: Turns, rules: SwapRules) -> None:
+    def __init__(self, ticket: Ticket, turns: Turns, rules_of: Callable[[str], SwapRules]) -> None:
         self._ticket = ticket
         self._turns = turns
         self._timings = turns.timings
         self._waiting = turns.waiting
-        self._rules = rules
+        self._rules_of = rules_of
 
     def seconds_to_wait(self, obstacles: Obstacles, now: float) -> float | None:
         """Returns the estimated seconds until the ticket starts, or None if its server has had no load timed yet."""
@@ -49,18 +51,23 @@ class Forecast:
             return None
         own = obstacles.own
         if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
-            before_its_queue = self._until_settled(own, now) + self._until_a_slot_is_free(own, now)
+            until_loaded = self._until_settled(own, now)
+            until_a_slot = self._until_a_slot_is_free(own, now)
         else:
-            before_its_queue = self._start_of_its_load(obstacles, now) - now + load_seconds
-        return before_its_queue + self._seconds_of_those_ahead()
+            until_loaded = self._start_of_its_load(obstacles, now) - now + load_seconds
+            until_a_slot = 0
+        if not self._ticket.needs_slot:
+            return until_loaded
+        return until_loaded + until_a_slot + self._seconds_of_those_ahead()
 
     def _start_of_its_load(self, obstacles: Obstacles, now: float) -> float:
         """Returns the time at which the ticket's model will begin to load."""
         line = sorted({*obstacles.in_line, self._ticket}, key=lambda each: each.rank)
         rival = obstacles.rival
         free_at = self._when_there_is_room(obstacles, line, now)
-        # The scheduler chooses again when there is room, but a model that has made way never goes before its rival.
-        is_rival_certain = obstacles.own or rival not in line
+        # Once there is room, the scheduler chooses again from the line. But the present rival goes first in any case if
+        # it evicts the ticket's own model, or is not in this line, as a kept model and another server's model are not.
+        is_rival_certain = obstacles.own is not None or rival not in line
         first = rival if rival and is_rival_certain else self._first_of(line, free_at)
         while first.model != self._ticket.model:
             line = [waiter for waiter in line if waiter.model != first.model]
@@ -72,7 +79,7 @@ class Forecast:
         return free_at
 
     def _first_of(self, line: list[Ticket], moment: float) -> Ticket:
-        first, _ = self._turns.next_among(line, self._rules, moment)
+        first, _ = self._turns.next_among(line, self._rules_of(self._ticket.model), moment)
         return first
 
     def _when_there_is_room(self, obstacles: Obstacles, line: list[Ticket], now: float) -> float:
@@ -96,8 +103,9 @@ class Forecast:
         idle_at = now + max(self._seconds_left_of_leases(resident, most_urgent, now, needs_a_swap=True), default=0)
         if not resident.retiring:
             idle_at += self._seconds_of_its_queue(resident, rival)
-            equals = [each for each in line if each.priority is rival.priority and each.model != resident.model]
-            turn_ends_at = self._turns.ends_at(resident, [rival, *equals], self._rules)
+            others = [each for each in line if each.model != resident.model] if rival in line else []
+            equals = [each for each in others if each.priority is rival.priority]
+            turn_ends_at = self._turns.ends_at(resident, [rival, *equals], self._rules_of(rival.model))
             idle_at = end_of_loops(resident, rival, self._turns, idle_at, turn_ends_at)
         return idle_at + self._timings.of[resident.model].unload_seconds
 
@@ -110,6 +118,10 @@ class Forecast:
         return 0
 
     def _until_a_slot_is_free(self, resident: Resident, now: float) -> float:
+        """Returns the seconds until the first lease ends, or zero if the ticket can start without that.
+
+        A ticket that is queued although a slot is free waits for room in a shared cache, which a lease's end gives too.
+        """
         if self._ticket not in self._waiting and resident.slots_in_use < resident.slots:
             return 0
         return min(self._seconds_left_of_leases(resident, self._ticket, now, needs_a_swap=False), default=0)
@@ -130,10 +142,11 @@ class Forecast:
         usual_seconds = self._timings.of[resident.model].answer_seconds
         left = {lease: _left_of(usual_seconds, now - granted_at) for lease, granted_at in resident.leases.items()}
         left |= dict.fromkeys(resident.put_back, 0)
-        if waiter.interactive and self._rules.makes_way:
+        if waiter.interactive and self._rules_of(resident.model).makes_way:
             left |= dict.fromkeys(must_be_put_back(resident, 1, is_leaving=needs_a_swap), 0)
         if self._waiting.is_question(waiter):
-            put_aside, due_at = in_the_way_of(waiter, resident, self._turns, self._rules, needs_a_swap=needs_a_swap)
+            rules = self._rules_of(waiter.model)
+            put_aside, due_at = in_the_way_of(waiter, resident, self._turns, rules, needs_a_swap=needs_a_swap)
             for lease in put_aside:
                 left[lease] = min(left[lease], max(due_at - now, 0))
         return list(left.values())
@@ -147,4 +160,5 @@ class Forecast:
 
 
 def _left_of(usual_seconds: float, elapsed: float) -> float:
-    return max(usual_seconds - elapsed, _SHARE_OF_AN_OVERRUN * (elapsed - usual_seconds), usual_seconds / 10)
+    overrun = elapsed - usual_seconds
+    return max(-overrun, _SHARE_OF_AN_OVERRUN * overrun, _LEAST_SHARE_LEFT * usual_seconds)

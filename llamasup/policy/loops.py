@@ -19,21 +19,25 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     if idle_at >= turn_ends_at:
         return idle_at
     holds = [hold for hold in turns.holds_of(resident, rival, turn_ends_at) if hold.until > idle_at]
-    present = _count_present_loops(resident, rival, turns)
-    returning = [hold.away.chance_within(hold.until - idle_at, idle_at) for hold in holds]
-    loops = present + sum(returning)
     end_of_holds = min(max((hold.until for hold in holds), default=idle_at), turn_ends_at)
-    if not loops:
+    present_loops = _count_present_loops(resident, rival, turns)
+    return_chances = [hold.away.chance_within(hold.until - idle_at, idle_at) for hold in holds]
+    expected_loops = present_loops + sum(return_chances)
+    if not expected_loops:
         return end_of_holds
-    if not present:
-        idle_at += turns.timings.of[resident.model].answer_seconds
-    looping_until = idle_at + _seconds_of_loops(resident.model, rival, turns, max(loops, 1), turn_ends_at - idle_at)
-    chance = min(loops, 1)
-    return chance * looping_until + (1 - chance) * end_of_holds
+    # If no loop is present, one must first come back and be answered.
+    answered_at = idle_at if present_loops else idle_at + turns.timings.of[resident.model].answer_seconds
+    seconds = _seconds_of_loops(resident.model, rival, turns, max(expected_loops, 1), turn_ends_at - answered_at)
+    chance_of_any = min(expected_loops, 1)
+    return end_of_holds + chance_of_any * max(answered_at + seconds - end_of_holds, 0)
 
 
 def _count_present_loops(resident: Resident, rival: Ticket, turns: Turns) -> int:
-    """Returns how many requests in mid-loop run on `resident` or wait for it, counting a queue lane as one."""
+    """Returns about how many requests other than questions run on `resident` or wait for it.
+
+    The running requests are all taken to be like the latest, and a queue lane counts as one request. Background work
+    counts only if `rival` is background work too, since it is not held against anything else.
+    """
     running = list(resident.leases) if resident.serves_a_loop else []
     waiting = [head for head in turns.waiting.heads(resident.model) if not turns.waiting.is_question(head)]
     return len([each for each in (*running, *waiting) if each.interactive or not rival.interactive])
@@ -46,8 +50,12 @@ def _seconds_of_loops(model: str, rival: Ticket, turns: Turns, loops: float, sec
     if not (gaps and hold):
         return 0
     answer_seconds = turns.timings.of[model].answer_seconds
-    goes_on = gaps.lasting_chance_within(hold)
-    one_loop = (gaps.mean_capped_at(hold) + goes_on * answer_seconds) / (1 - goes_on)
-    longest_loop = one_loop * (1 + log(loops))
-    outlasts_the_turn = exp(-seconds_left_of_turn / longest_loop)
-    return longest_loop * (1 - outlasts_the_turn) + outlasts_the_turn * answer_seconds / 2
+    # A step is a gap, and then an answer if the gap was within the hold. The number of steps is geometric.
+    chance_to_go_on = gaps.lasting_chance_within(hold)
+    step_seconds = gaps.mean_capped_at(hold) + chance_to_go_on * answer_seconds
+    one_loop_seconds = step_seconds / (1 - chance_to_go_on)
+    # Taken as exponentially distributed, the longest of n loops lasts about 1 + ln n times as long as one.
+    mean_seconds = one_loop_seconds * (1 + log(loops))
+    # The turn's end cuts it off. Half an answer is then still to come, on average.
+    chance_of_a_cut = exp(-seconds_left_of_turn / mean_seconds)
+    return (1 - chance_of_a_cut) * mean_seconds + chance_of_a_cut * answer_seconds / 2

@@ -111,3 +111,11 @@ def test_a_model_ahead_that_fits_beside_ours_costs_only_its_load():
     expected, real = expected_and_real_wait(world, asked[-1])
     assert real > 2 * world.load_seconds
     assert expected == pytest.approx(real, abs=1)
+
+
+def test_a_request_that_needs_no_slot_waits_only_for_the_load():
+    world = practised(slots=1)
+    for _ in range(3):
+        world.request(1000, "a", USUAL_SECONDS)
+    expected, real = expected_and_real_wait(world, world.request(1000.001, "a", needs_slot=False))
+    assert expected == pytest.approx(real, abs=1)
