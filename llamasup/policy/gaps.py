@@ -7,7 +7,7 @@ call. A conversation's own gaps count for more as more of them are seen, and old
 from bisect import bisect_left
 from collections import deque
 from itertools import pairwise
-from math import inf
+from math import inf, log1p, pow
 
 # Gaps are counted in buckets that end at these seconds. After a longer gap, no next request is expected.
 EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
@@ -29,9 +29,16 @@ _SHARE_OF_A_NEIGHBOUR = 0.2
 
 
 def _weights_of(shares: tuple[tuple[float, float], ...], weight: float) -> list[float]:
+    """Spreads `weight` over the buckets, following the published `shares`.
+
+    Gaps have a heavy tail: the longer one has lasted, the longer it is likely to go on. So between two published points
+    the share of longer gaps falls as a power of the time. A straight line would make a return seem ever more imminent.
+    """
+
     def share_within(seconds: float) -> float:
         (start, low), (end, high) = next(pair for pair in pairwise(shares) if seconds <= pair[1][0])
-        return low + (high - low) * (seconds - start) / (end - start)
+        progress = (log1p(seconds) - log1p(start)) / (log1p(end) - log1p(start))
+        return 1 - (1 - low) * pow((1 - high) / (1 - low), progress)
 
     totals = [0, *map(share_within, EDGES), 1]
     return [weight * (after - before) for before, after in pairwise(totals)]
