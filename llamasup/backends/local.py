@@ -26,6 +26,7 @@ from llamasup.protocol.answers.requests import can_be_assembled
 from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Reply
+from llamasup.protocol.closing import ends_with_a_tool_result
 from llamasup.protocol.conversation import conversation_of
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import DEFAULT_SLOTS, ServerSummary
@@ -53,7 +54,8 @@ class LocalBackend(Backend):
             return Standing(State.DOWN, Reason.of(refusal))
         needs_a_load = self._supervisor.needs_a_load(model.name, now)
         if self._supervisor.is_busy(model.name, priority, now):
-            return Standing(State.BUSY, _BUSY, has_queue=True, needs_a_load=needs_a_load)
+            waits = self._supervisor.waits_for_a_turn(model.name, now)
+            return Standing(State.BUSY, _BUSY, has_queue=True, needs_a_load=needs_a_load, waits_for_a_turn=waits)
         return Standing(State.READY, has_queue=True, needs_a_load=needs_a_load)
 
     def capacity(self, target: Target) -> int:
@@ -226,4 +228,5 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arr
         can_continue=can_continue,
         may_swap=call.rights.may_swap,
         is_resumed=bool(trace.interruptions) or arrived > trace.arrived,
+        ends_with_a_tool_result=call.endpoint.has_turns and ends_with_a_tool_result(call.body.fields),
     )

@@ -96,15 +96,34 @@ class Board(Planner):
     def needs_a_load(self, model: str, now: float) -> bool:
         """Tells whether a new request for `model` would cause a load that would not happen otherwise.
 
-        It would not if the model is resident and stays so, or if a waiting request will have it loaded anyway. A
-        waiting background request does not count while it may not evict the models in its way.
+        It would not if the model is resident and its turn goes on, or if a waiting request will have it loaded anyway.
+        A waiting background request does not count while it may not evict the models in its way.
         """
-        if not self._will_need_a_load(model):
+        if not self._will_need_a_load(model) and not self._is_turn_over(self.residents[model], now):
             return False
         waiters = self._heads(model)
         if not waiters:
             return True
         return not waiters[0].interactive and self._victims_for(waiters[0], [], now) is None
+
+    def waits_for_a_turn(self, model: str, now: float) -> bool:
+        """Tells whether a new request for `model` would wait until another model's turn has ended.
+
+        That is so if the model's own turn is over, or if its load waits for a model whose turn is not.
+        """
+        if not self.waiting:
+            return False
+        if not self._will_need_a_load(model):
+            return self._is_turn_over(self.residents[model], now)
+        swap = self._swap_before(Ticket(model, Priority.INTERACTIVE, now), self._swaps(now), now)
+        if not swap or swap.rival.model != model or swap.victims is None:
+            return swap is not None
+        return not all(self._will_need_a_load(each.model) or self._is_turn_over(each, now) for each in swap.victims)
+
+    def _is_turn_over(self, resident: Resident, now: float) -> bool:
+        """Tells whether `resident` must let an interactive rival go before any new request of an agent."""
+        rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
+        return rival is not None and rival.interactive and self._turn_ends_at(resident, rival) <= now
 
     def why(self, ticket: Ticket, now: float) -> Reason:
         """Says why this ticket waits, and for how much longer. Calling this does not affect scheduling."""
@@ -116,25 +135,44 @@ class Board(Planner):
             return None
         model = ticket.model
         own = self.residents.get(model)
-        swap = self._swap_before(ticket, self._swaps(now), now)
+        swaps = self._swaps(now)
+        swap = self._swap_before(ticket, swaps, now)
         if swap and swap.victims is None and not own:
-            return None  # a model in its way is in interactive use, or is already another swap's victim
-        sharing = (head for head in self._heads() if self._share_places(head.model, model))
-        in_line = [head for head in sharing if self._will_need_a_load(head.model)]
+            # A model in its way is another server's victim already, or is protected by its interactive use.
+            earlier = (each for each in swaps if each.victims and self._cannot_load_together(each.rival.model, model))
+            swap = next(earlier, None)
+            if not swap:
+                return None
+        near = (head for head in self._heads() if self._cannot_load_together(head.model, model))
+        in_line = [head for head in near if self._will_need_a_load(head.model)]
+        fitting_beside = {head.model for head in in_line if self._fit_together(model, head.model)}
+        if not ticket.interactive and self._is_behind_interactive_use(ticket, in_line, fitting_beside):
+            return None
+
+        def is_shut_out_at(moment: float) -> bool:
+            return bool(swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, moment))
+
         obstacles = Obstacles(
             own=own,
             rival=swap.rival if swap else None,
             victims=(swap.victims or ()) if swap else (),
-            near=[
-                resident for resident in self.residents.values() if self._cannot_load_together(resident.model, model)
-            ],
+            near=[each for each in self.residents.values() if self._cannot_load_together(each.model, model)],
             in_line=in_line,
-            fitting_beside={head.model for head in in_line if self._fit_together(model, head.model)},
-            is_shut_out=bool(
-                swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, now)
-            ),
+            fitting_beside=fitting_beside,
+            is_shut_out_at=is_shut_out_at,
         )
         return Forecast(ticket, self.turns, self.rules_of).seconds_to_wait(obstacles, now)
+
+    def _is_behind_interactive_use(self, ticket: Ticket, in_line: list[Ticket], fitting_beside: set[str]) -> bool:
+        """Tells whether a background ticket must let interactive requests for another model go first.
+
+        Nobody can say how long that takes, since it lasts until their clients have stopped asking.
+        """
+        own = self.residents.get(ticket.model)
+        if own and own.phase is Phase.LOADING and not self.waiting.ahead_of(ticket):  # rule 3
+            return False
+        others = (head for head in in_line if head.model != ticket.model and head.model not in fitting_beside)
+        return any(head.interactive for head in others)
 
     def _will_need_a_load(self, model: str) -> bool:
         """Tells whether `model` is not resident, or is on its way out."""

@@ -29,9 +29,9 @@ class Obstacles:
     rival: Ticket | None
     victims: Sequence[Resident]  # the models that must be evicted for the rival
     near: Sequence[Resident]  # the models that cannot load or unload at the same time as the ticket's
-    in_line: Sequence[Ticket]  # the first ticket of each lane that waits for a load, under the ticket's `models_max`
+    in_line: Sequence[Ticket]  # the first ticket of each lane that waits for a load, on the same server or card
     fitting_beside: Collection[str]  # the models in line that can stay loaded beside the ticket's model
-    is_shut_out: bool  # the ticket's model is loaded, but that model's turn is over
+    is_shut_out_at: Callable[[float], bool]  # whether by then the ticket's loaded model must let the rival go first
 
 
 class Forecast:
@@ -50,15 +50,13 @@ class Forecast:
         if not load_seconds:
             return None
         own = obstacles.own
-        if own and own.phase is not Phase.UNLOADING and not own.retiring and not obstacles.is_shut_out:
-            until_loaded = self._until_settled(own, now)
-            until_a_slot = self._until_a_slot_is_free(own, now)
-        else:
-            until_loaded = self._start_of_its_load(obstacles, now) - now + load_seconds
-            until_a_slot = 0
-        if not self._ticket.needs_slot:
-            return until_loaded
-        return until_loaded + until_a_slot + self._seconds_of_those_ahead()
+        ahead = self._waiting.ahead_of(self._ticket)
+        if own and own.phase is not Phase.UNLOADING and not own.retiring:
+            seconds = self._until_settled(own, now) + self._until_a_slot_is_free(own, now) + self._seconds_for(ahead)
+            if not (obstacles.rival and obstacles.is_shut_out_at(now + seconds)):
+                return seconds
+            ahead = max(ahead - self._count_before(obstacles.rival, own), 0)  # these are served in the present turn
+        return self._start_of_its_load(obstacles, now) - now + load_seconds + self._seconds_for(ahead)
 
     def _start_of_its_load(self, obstacles: Obstacles, now: float) -> float:
         """Returns the time at which the ticket's model will begin to load."""
@@ -66,7 +64,7 @@ class Forecast:
         rival = obstacles.rival
         free_at = self._when_there_is_room(obstacles, line, now)
         # Once there is room, the scheduler chooses again from the line. But the present rival goes first in any case if
-        # it evicts the ticket's own model, or is not in this line, as a kept model and another server's model are not.
+        # it evicts the ticket's own model, or is not in this line, as a kept model is not.
         is_rival_certain = obstacles.own is not None or rival not in line
         first = rival if rival and is_rival_certain else self._first_of(line, free_at)
         while first.model != self._ticket.model:
@@ -122,17 +120,18 @@ class Forecast:
 
         A ticket that is queued although a slot is free waits for room in a shared cache, which a lease's end gives too.
         """
-        if self._ticket not in self._waiting and resident.slots_in_use < resident.slots:
+        has_a_slot = self._ticket not in self._waiting and resident.slots_in_use < resident.slots
+        if has_a_slot or not self._ticket.needs_slot:
             return 0
         return min(self._seconds_left_of_leases(resident, self._ticket, now, needs_a_swap=False), default=0)
 
-    def _seconds_of_those_ahead(self) -> float:
-        """Returns the seconds that the ticket's model needs for the requests that wait ahead of the ticket.
+    def _seconds_for(self, ahead: int) -> float:
+        """Returns the seconds for which the ticket waits behind `ahead` other requests for its model's slots.
 
         These requests are taken to run in rounds, each of which fills all the model's slots. Only full rounds count.
         """
         timing = self._timings.of[self._ticket.model]
-        rounds = self._waiting.ahead_of(self._ticket) // timing.slots if timing.slots else 0
+        rounds = ahead // timing.slots if timing.slots and self._ticket.needs_slot else 0
         return rounds * timing.answer_seconds
 
     def _seconds_left_of_leases(
@@ -154,9 +153,13 @@ class Forecast:
     def _seconds_of_its_queue(self, resident: Resident, rival: Ticket) -> float:
         """Returns the seconds that `resident` needs for the waiting requests that are sure to go before `rival`."""
         timing = self._timings.of[resident.model]
-        latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
-        waiting = self._waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
+        waiting = self._count_before(rival, resident)
         return ceil(waiting / (timing.slots or max(waiting, 1))) * timing.answer_seconds
+
+    def _count_before(self, rival: Ticket, resident: Resident) -> int:
+        """Returns how many of the requests that wait for `resident` are sure to go before `rival`."""
+        latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
+        return self._waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
 
 
 def _left_of(usual_seconds: float, elapsed: float) -> float:

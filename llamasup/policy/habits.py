@@ -2,16 +2,19 @@
 
 from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
+from math import inf
 
 from llamasup.policy.gaps import EDGES, Gaps
 from llamasup.policy.waiting import Ticket
 
 KEPT_CONVERSATIONS = 1000
+KEPT_CLIENTS = 1000
 KEPT_AWAY = 16  # for each model
 # A client that usually sends its next request this soon after a finished answer is a script, since a person would read
 # the answer first.
 LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
+AT_ONCE_SECONDS = 1800
 
 
 @dataclass(slots=True)
@@ -39,7 +42,6 @@ class _Habit:
     after_answers: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
     away: Away | None = None
     turns: int = 0
-    left_its_loop_at: float | None = None  # when a request in mid-loop left the queue, until the next request
 
 
 class Habits:
@@ -53,6 +55,7 @@ class Habits:
         self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
         self._away: defaultdict[str, dict[str, Away]] = defaultdict(dict)  # by model and conversation
         self._loop_gaps: dict[str, Gaps] = {}  # by model
+        self._last_at_once: OrderedDict[str, float] = OrderedDict()  # by client
 
     def loop_gaps_of(self, model: str) -> Gaps | None:
         """Returns the gaps after tool calls in the conversation that last got a tool call from `model`.
@@ -70,20 +73,16 @@ class Habits:
         return [away for away in everyone if away.is_on_a_tool_call and away.is_interactive]
 
     def on_request(self, ticket: Ticket) -> bool:
-        """Records the gap since the conversation's last answer, and tells whether the request continues a loop.
+        """Records the gap since the conversation's last answer, and tells whether that answer left it in a loop.
 
-        A loop is an agent's series of tool calls, or a script's series of requests. Any other request counts as a
-        person's new question.
+        A loop is an agent's series of tool calls, or a script's series of requests.
         """
         habit = self._habits.get(_own_key(ticket))
-        if habit and habit.left_its_loop_at is not None:
-            is_the_same_request = ticket.arrived - habit.left_its_loop_at <= LOOP_SECONDS
-            habit.left_its_loop_at = None
-            if not habit.away:
-                return is_the_same_request
         if habit:
             away = habit.away
             habit.away = None
+        elif ticket.ends_with_a_tool_result:
+            away = self._take_over_a_tool_call(ticket)
         else:
             away = self._take_finished_first_turn(ticket)
         if not away:
@@ -100,13 +99,16 @@ class Habits:
             del self._away[away.model][away.conversation]
         return is_in_a_loop
 
-    def on_left_in_a_loop(self, ticket: Ticket, now: float) -> None:
-        """Notes that a request in mid-loop has left the queue without an answer.
+    def on_models_at_once(self, client: str, now: float) -> None:
+        """Notes that `client` has asked one model while another of its requests waits for or runs on another."""
+        self._last_at_once.pop(client, None)
+        self._last_at_once[client] = now
+        if len(self._last_at_once) > KEPT_CLIENTS:
+            self._last_at_once.popitem(last=False)
 
-        If the same conversation sends a request again at once, the client has retried, or a pool has chosen this target
-        again. That request then counts as in mid-loop too.
-        """
-        self._habit(_own_key(ticket)).left_its_loop_at = now
+    def runs_models_at_once(self, client: str, now: float) -> bool:
+        """Tells whether `client` has lately had requests for two models at once, and so runs agents side by side."""
+        return now - self._last_at_once.get(client, -inf) < AT_ONCE_SECONDS
 
     def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
         habit = self._habit(_own_key(ticket))
@@ -128,6 +130,23 @@ class Habits:
     def forget(self, model: str) -> None:
         """Stops expecting a next request from any conversation of this model."""
         self._away.pop(model, None)
+
+    def _take_over_a_tool_call(self, ticket: Ticket) -> Away | None:
+        """Returns the record of the latest open tool call of the ticket's client and model, or None if there is none.
+
+        `ticket` returns a tool's result in a conversation that is unknown. Its agent has probably rewritten its first
+        messages, which renames a conversation. So the new name also gets the habits that were learnt under the old one.
+        """
+        own = [away for away in self.away_from(ticket.model) if away.client == ticket.client]
+        away = next((away for away in reversed(own) if away.is_on_a_tool_call), None)
+        earlier = self._habits.get((away.conversation,)) if away else None
+        if earlier:
+            earlier.away = None
+            habit = self._habit(_own_key(ticket))
+            habit.after_tool_calls = earlier.after_tool_calls
+            habit.after_answers = earlier.after_answers
+            habit.turns = earlier.turns
+        return away
 
     def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
         """Removes and returns the record of the client's last first turn with this model that called no tool.

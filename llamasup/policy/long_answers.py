@@ -28,7 +28,7 @@ def in_the_way_of(
         return [], inf
     cost = turns.timings.swap_cost(resident.model, person.model) if needs_a_swap else 0
     long_seconds = max(SHORTEST_LONG_ANSWER_SECONDS, plain_wait(rules), TURN * cost)
-    overdue_at = person.arrived + plain_wait(rules)
+    overdue_at = turns.waiting.since(person) + plain_wait(rules)
     if needs_a_swap:
         return list(willing), max(overdue_at, max(willing.values()) + long_seconds)
     due_at = max(overdue_at, min(willing.values()) + long_seconds)

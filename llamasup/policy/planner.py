@@ -235,7 +235,7 @@ class Planner:
         return evictions_for(self._need_of(model), kept) is not None
 
     def _fit_together(self, model: str, other: str) -> bool:
-        """Tells whether two models of one server could be resident at once, beside the kept models."""
+        """Tells whether two models could be resident at once, beside the kept models."""
         kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
         holder = Holder(other, self._need_of(other).charges, self._share_places(other, model))
         return evictions_for(self._need_of(model), [*kept, holder], self.rules_of(model).models_max) is not None

@@ -6,7 +6,7 @@
 3. Within a tier, a conversation stays on the target that has its prompt cache. Other requests are spread by weight.
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
-   are busy. This overrides rule 3.
+   are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,6 +49,7 @@ class Standing(msgspec.Struct, frozen=True):
     is_standby: bool = False
     needs_a_load: bool = False
     may_be_busy: bool = False  # it is ready by its host's last heartbeat, but others may have filled it since
+    waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -173,7 +174,9 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _loaded_among(self, tier: Mapping[T, float]) -> dict[T, float]:
         serving = self._in_state(tier, State.READY, State.BUSY)
-        return {target: weight for target, weight in serving.items() if not self.standings[target].needs_a_load}
+        loaded = {target: weight for target, weight in serving.items() if not self.standings[target].needs_a_load}
+        in_turn = {target: weight for target, weight in loaded.items() if not self.standings[target].waits_for_a_turn}
+        return in_turn or loaded
 
     def _stay_with_the_cache(self, usable: Mapping[T, float], spill_at: float) -> Choice[T] | None:
         """Returns a choice that keeps the conversation on its last target, `home`, which has its prompt cache.
@@ -211,6 +214,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         if any(target in tier and choice.target in tier for tier in self.tiers):
             if self.prefers_loaded and self._is_spared_a_load(target, choice):
                 return Reason(Why.NOT_LOADED, f"it would have to load, and {choice.target} would not")
+            if self.prefers_loaded and self._is_spared_a_turn(target, choice):
+                return Reason(Why.NOT_LOADED, f"it would wait for another model's turn, and {choice.target} would not")
             if choice.target == self.home:
                 return Reason(Why.STICKY, f"the conversation's prompt cache is on {self.home}")
             return Reason(Why.WEIGHT, f"by weight, it is the turn of {choice.target}")
@@ -221,3 +226,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     def _is_spared_a_load(self, target: T, choice: Choice[T]) -> bool:
         chosen = self.standings[choice.target] if choice.target else None
         return self.standings[target].needs_a_load and chosen is not None and not chosen.needs_a_load
+
+    def _is_spared_a_turn(self, target: T, choice: Choice[T]) -> bool:
+        chosen = self.standings[choice.target] if choice.target else None
+        return self.standings[target].waits_for_a_turn and chosen is not None and not chosen.waits_for_a_turn

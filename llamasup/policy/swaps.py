@@ -32,7 +32,9 @@ from llamasup.errors import Code
 from llamasup.policy import board, decider, turns
 from llamasup.policy.decider import Decider
 from llamasup.policy.demand import AnswerLengths, Basis
+from llamasup.policy.planner import eviction_order
 from llamasup.policy.reason import Reason, Why, backoff_seconds
+from llamasup.policy.retries import Retries
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.swap_state import (
     Action,
@@ -70,6 +72,7 @@ class Scheduler(Decider):
     def __init__(self, rules: SwapRules) -> None:
         super().__init__(rules)
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
+        self._retries = Retries()
 
     @property
     def rules(self) -> SwapRules:
@@ -100,6 +103,7 @@ class Scheduler(Decider):
         for model, seat in seats.items():
             if seat.is_kept:
                 self._expect_back(model, now)
+        self._retire_the_surplus_of(server)
         return self._decide(now)
 
     def on_reloaded(self, server: Server) -> None:
@@ -156,10 +160,7 @@ class Scheduler(Decider):
         refusal = server.closed or self.backing_off(ticket.model, now)
         if refusal:
             return [Refuse(ticket, refusal)]
-        is_in_a_loop = ticket.is_resumed or (_is_a_turn(ticket) and self.turns.habits.on_request(ticket))
-        # A question shortens the loaded model's turn, which a client that may not swap must not do.
-        may_hasten = ticket.may_swap or ticket.model in self.residents
-        self.waiting.add(ticket, is_question=ticket.interactive and may_hasten and not is_in_a_loop)
+        self._put_in(ticket, now)
         server.may_guess = True
         if self._freed_by_hand and ticket.may_swap:
             self._end_unloads_near(self.seat_of(ticket.model))
@@ -362,10 +363,40 @@ class Scheduler(Decider):
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 
+    def _put_in(self, ticket: Ticket, now: float) -> None:
+        """Queues `ticket`, as a person's question or as a request in mid-loop."""
+        retry = None
+        is_in_a_loop = ticket.is_resumed
+        if _is_a_turn(ticket) and not ticket.is_resumed:
+            retry = self._retries.take(ticket)
+            was_left_in_a_loop = retry.is_in_a_loop if retry else self.turns.habits.on_request(ticket)
+            is_in_a_loop = was_left_in_a_loop or ticket.ends_with_a_tool_result
+        if self._has_asked_another_model(ticket):
+            self.turns.habits.on_models_at_once(ticket.client, now)
+        # A question shortens the loaded model's turn, which a client that may not swap must not do.
+        may_hasten = ticket.may_swap or ticket.model in self.residents
+        is_question = ticket.interactive and may_hasten and not is_in_a_loop
+        self.waiting.add(ticket, is_question=is_question, waits_since=retry.waits_since if retry else None)
+
+    def _has_asked_another_model(self, ticket: Ticket) -> bool:
+        """Tells whether the ticket's client has a turn that runs on another model, or is the first to wait for one."""
+        if not (_is_a_turn(ticket) and (self._leases or self.waiting)):
+            return False
+        others = (each for each in (*self._leases, *self.waiting.heads()) if each.model != ticket.model)
+        return any(each.client == ticket.client and _is_a_turn(each) for each in others)
+
     def _take_out(self, ticket: Ticket, now: float) -> None:
-        if ticket.interactive and _is_a_turn(ticket) and not self.waiting.is_question(ticket):
-            self.turns.habits.on_left_in_a_loop(ticket, now)
+        if ticket.interactive and _is_a_turn(ticket):
+            was_in_a_loop = not self.waiting.is_question(ticket)
+            self._retries.on_left(ticket, now, waited_since=self.waiting.since(ticket), was_in_a_loop=was_in_a_loop)
         self.waiting.remove(ticket)
+
+    def _retire_the_surplus_of(self, server: Server) -> None:
+        """Retires the models that a server has beyond its `models_max`, as it may after a reload."""
+        counted = (each for each in self.residents_of(server) if self.seat_of(each.model).is_counted)
+        staying = sorted((each for each in counted if not self._will_need_a_load(each.model)), key=eviction_order)
+        for resident in staying[: -server.rules.models_max]:
+            resident.retiring = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
 
     def _may_have_been_frozen(self, ticket: Ticket, granted_at: float) -> bool:
         server = self.seat_of(ticket.model).server

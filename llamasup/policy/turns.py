@@ -1,7 +1,7 @@
 """Decides how long a loaded model keeps the card while others wait, and whose model comes next.
 
-1. A *question* is an interactive request that is not in mid-loop: its conversation's last answer called no tool, and it
-   does not come from a script. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
+1. A *question* is an interactive request that is not in mid-loop: it follows no tool call, and does not come from a
+   script. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
 2. For an agent, the loaded model's turn ends once the agent has waited 12 s and ten swap costs, but no sooner than two
    swap costs after that model's load ended. If several models wait, the highest of their swap costs counts.
 3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
@@ -16,6 +16,7 @@
 8. Among agents, a model that needs less of the card's time for each request serves more requests in the same time. So
    it gets longer turns and holds than its rival, and wins a tie under rule 4. A request's time is that of a usual
    answer plus the tool call after it, or plus a script's pause.
+9. A retry's wait includes that of its earlier tries (see retries.py).
 """
 
 from collections.abc import Sequence
@@ -75,10 +76,10 @@ class Turns:
 
         Before that time, only an event can change the choice. `candidates` must be sorted by `Ticket.rank`.
         """
-        first = candidates[0]
-        if len(candidates) == 1 or not first.interactive:
-            return first, inf
-        equals = [ticket for ticket in candidates if ticket.interactive]
+        if len(candidates) == 1 or not candidates[0].interactive:
+            return candidates[0], inf
+        equals = sorted((ticket for ticket in candidates if ticket.interactive), key=self.waiting.since)
+        first = equals[0]
         starves_at = inf
         if rules.max_wait is None and not self.waiting.is_question(first):
             starves_at = self.starves_at(first)
@@ -88,10 +89,10 @@ class Turns:
             equals = list(filter(self.waiting.is_question, equals)) or equals
         oldest = equals[0]
         are_agents = rules.max_wait is None and not self.waiting.is_question(oldest)
-        oldest_goes_at = oldest.arrived + plain_wait(rules)
+        oldest_goes_at = self.waiting.since(oldest) + plain_wait(rules)
         if are_agents:
             cost = self.timings.swap_cost(oldest.model, oldest.model)
-            oldest_goes_at = oldest.arrived + SHARE_OVERTAKEN * _agents_wait(cost)
+            oldest_goes_at = self.waiting.since(oldest) + SHARE_OVERTAKEN * _agents_wait(cost)
         if now >= oldest_goes_at:
             return oldest, starves_at
         # With oldest first, two groups of clients that rotate over the models could stay one model apart, and cause
@@ -105,7 +106,7 @@ class Turns:
     def starves_at(self, agent: Ticket) -> float:
         """Returns the time from which a waiting agent goes before questions (rule 5)."""
         cost = self.timings.swap_cost(agent.model, agent.model)
-        return agent.arrived + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
+        return self.waiting.since(agent) + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
 
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
         """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
@@ -181,10 +182,10 @@ class Turns:
             turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)
             return max(waiter.arrived, resident.since) + turn
         if rules.max_wait is not None or self.waiting.is_question(waiter):
-            return waiter.arrived + plain_wait(rules)
+            return self.waiting.since(waiter) + plain_wait(rules)
         stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
         agents_wait = stretch * _agents_wait(swap_cost)
-        return max(waiter.arrived + agents_wait, resident.since + TURN * swap_cost)
+        return max(self.waiting.since(waiter) + agents_wait, resident.since + TURN * swap_cost)
 
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:
         """Returns the one of `agents` whose model needs the least time for a request (rule 8).
@@ -216,7 +217,10 @@ class Turns:
         """Tells whether the conversation's client seems to have moved to the rival's model, and won't be back soon."""
         if rival.arrived < away.since or rival.client != away.client:
             return False
-        return self.waiting.is_question(rival) or not away.is_on_a_tool_call
+        if self.waiting.is_question(rival) or not away.is_on_a_tool_call:
+            return True
+        # The tool call has handed the work to the rival's model, unless the client runs agents side by side.
+        return not self.habits.runs_models_at_once(away.client, rival.arrived)
 
 
 def plain_wait(rules: SwapRules) -> float:

@@ -41,6 +41,7 @@ class Ticket:
     can_continue: bool = False  # it can be put aside, and goes on where it stopped
     is_resumed: bool = False  # it was put aside earlier, so it does not count as a person's new question
     may_swap: bool = True
+    ends_with_a_tool_result: bool = False
 
     @property
     def interactive(self) -> bool:
@@ -102,6 +103,7 @@ class WaitingRoom:
     def __init__(self) -> None:
         self._lanes: dict[_Lane, list[Ticket]] = {}
         self._lane_of: dict[Ticket, _Lane] = {}
+        self._waits_since: dict[Ticket, float] = {}  # only for retries
 
     def __len__(self) -> int:
         return len(self._lane_of)
@@ -113,7 +115,10 @@ class WaitingRoom:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._lane_of
 
-    def add(self, ticket: Ticket, *, is_question: bool = False) -> None:
+    def add(self, ticket: Ticket, *, is_question: bool = False, waits_since: float | None = None) -> None:
+        """Queues `ticket`. For a retry, `waits_since` is an earlier time from which its wait counts."""
+        if waits_since is not None:
+            self._waits_since[ticket] = waits_since
         lane = _Lane(
             ticket.model,
             ticket.priority,
@@ -127,6 +132,7 @@ class WaitingRoom:
         insort(self._lanes.setdefault(lane, []), ticket, key=_ARRIVAL)
 
     def remove(self, ticket: Ticket) -> None:
+        self._waits_since.pop(ticket, None)
         lane = self._lane_of.pop(ticket)
         tickets = self._lanes[lane]
         del tickets[tickets.index(ticket, bisect_left(tickets, ticket.arrived, key=_ARRIVAL))]
@@ -140,6 +146,10 @@ class WaitingRoom:
         """
         lane = self._lane_of.get(ticket)
         return lane.is_question if lane else ticket.interactive
+
+    def since(self, ticket: Ticket) -> float:
+        """Returns the time from which the ticket's wait counts, which is before its arrival if it is a retry."""
+        return self._waits_since.get(ticket, ticket.arrived)
 
     def heads(self, model: str | None = None) -> list[Ticket]:
         """Returns the first ticket of each lane, in order of rank. If `model` is given, only its lanes count."""
@@ -166,6 +176,7 @@ class WaitingRoom:
         taken = [ticket for lane in list(self._lanes) if lane.model == model for ticket in self._lanes.pop(lane)]
         for ticket in taken:
             del self._lane_of[ticket]
+            self._waits_since.pop(ticket, None)
         return taken
 
     def _wanting_slots(self, model: str) -> list[list[Ticket]]:

@@ -274,6 +274,9 @@ class Supervisor:
     def needs_a_load(self, name: str, now: float) -> bool:
         return self._scheduler.needs_a_load(self._controller.key(name), now)
 
+    def waits_for_a_turn(self, name: str, now: float) -> bool:
+        return self._scheduler.waits_for_a_turn(self._controller.key(name), now)
+
     def expected_wait(self, name: str, priority: Priority) -> float | None:
         """Returns the seconds that a new request is likely to wait, or None if that cannot be estimated."""
         now = time.monotonic()

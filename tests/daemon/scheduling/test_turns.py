@@ -125,3 +125,25 @@ def test_a_pool_that_prefers_what_is_loaded_causes_no_swap(start):
         assert {served_by(answer.result()) for answer in answers} == {f"gpu/{model}"}
     assert daemon.loads() == 2
     assert [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"]
+
+
+def test_a_tool_result_in_an_unknown_conversation_waits_as_an_agent_and_not_as_a_person(make_daemon):
+    daemon = remember_slow_loads(make_daemon(servers={"gpu": gpu(AGENTS)}, keep_alive="100ms"), 120).start()
+    first = tool_call_body("a", "A task")
+    call = daemon.http.post(CHAT_PATH, json=first).json()["choices"][0]["message"]
+    result = {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": "Done"}
+    turn = tool_call_body("b", "Another task") | {"stream": True}
+    turn["messages"] = [*turn["messages"], call, result]
+
+    with daemon.http.stream("POST", CHAT_PATH, json=turn, headers={"User-Agent": "another agent"}):
+        daemon.wait_for_queue(1)
+        assert daemon.model("gpu/a")["turn_seconds_left"] > 10 * 120
+
+
+def test_a_reload_that_lowers_models_max_unloads_the_model_that_was_used_first(start):
+    daemon = start(servers={"gpu": gpu(AGENTS, models_max=2)})
+    daemon.chat("a")
+    daemon.chat("b")
+    daemon.reload(servers={"gpu": gpu(AGENTS, models_max=1)})
+    eventually(lambda: "gpu/a: unloaded: models_max is 1" in daemon.log)
+    assert daemon.model("gpu/b")["state"] == "loaded"

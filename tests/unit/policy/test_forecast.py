@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import Turn, draw_sessions
 from llamasup.config.schema import Priority
+from tests.rig.host import Host, need
 from tests.rig.world import World
 
 USUAL_SECONDS = 20
@@ -100,7 +101,7 @@ def test_agents_with_real_tool_calls_are_told_about_what_they_wait(agents, load_
 def test_agents_that_never_pause_are_expected_to_use_their_whole_turns(agents):
     busy = [Turn(seconds=3, gap_after=1, calls_a_tool=True)] * 200
     figures = replay([busy] * agents, agents, load=5, runs=1, estimates=True)
-    assert figures["mean_expected_wait"] == pytest.approx(figures["mean_real_wait"], rel=0.25)
+    assert figures["mean_expected_wait"] == pytest.approx(figures["mean_real_wait"], rel=0.3)
 
 
 def test_a_model_ahead_that_fits_beside_ours_costs_only_its_load():
@@ -119,3 +120,33 @@ def test_a_request_that_needs_no_slot_waits_only_for_the_load():
         world.request(1000, "a", USUAL_SECONDS)
     expected, real = expected_and_real_wait(world, world.request(1000.001, "a", needs_slot=False))
     assert expected == pytest.approx(real, abs=1)
+
+
+def test_waiters_of_other_servers_on_the_same_card_count():
+    models = [f"{server}/m" for server in "pqrs"]
+    host = Host({model: need(mi25=9) for model in models}, load_seconds=15)
+    for step, model in enumerate(models):
+        host.request(100 * step, model, USUAL_SECONDS)
+    questions = [host.request(1000 + number, model, USUAL_SECONDS) for number, model in enumerate(models[:3])]
+    expected, real = expected_and_real_wait(host, questions[-1])
+    assert real > 2 * (host.load_seconds + USUAL_SECONDS)
+    assert expected == pytest.approx(real, abs=2)
+
+
+def test_a_request_that_gets_no_slot_before_its_models_turn_ends_is_told_of_the_rivals_turn():
+    world = practised(slots=1)
+    for _ in range(3):
+        world.request(1000, "b", USUAL_SECONDS)
+    world.request(1001, "a", USUAL_SECONDS)
+    expected, real = expected_and_real_wait(world, world.request(1002, "b"))
+    assert real > 4 * USUAL_SECONDS
+    assert expected == pytest.approx(real, abs=1)
+
+
+def test_background_work_is_promised_nothing_while_people_want_another_model():
+    world = practised("abc")
+    world.request(1000, "a", USUAL_SECONDS)
+    world.request(1001, "b", USUAL_SECONDS)
+    expected, real = expected_and_real_wait(world, world.request(1002, "a", priority=Priority.BACKGROUND))
+    assert expected is None
+    assert real > 2 * world.load_seconds

@@ -86,3 +86,21 @@ def test_a_target_that_only_seems_ready_gets_a_deadline_if_there_is_a_tier_to_sp
     assert 8 < choose(TWO_TIERS, now=8, a=seems_ready, b=READY, spill_after=5).review_at < inf
     assert choose(TWO_TIERS, a=seems_ready, b=READY).review_at == inf
     assert choose(TWO_TIERS, a=DOWN, b=seems_ready, spill_after=5).review_at == inf
+
+
+def test_a_pool_that_prefers_what_is_loaded_leaves_a_target_that_must_wait_for_a_turn():
+    standings = {
+        "home": Standing(State.BUSY, has_queue=True, waits_for_a_turn=True),
+        "serving": Standing(State.BUSY, has_queue=True),
+        "cold": Standing(has_queue=True, needs_a_load=True),
+    }
+
+    def choice_among(*names):
+        tiers = [dict.fromkeys(names, 1)]
+        known = {name: standings[name] for name in names}
+        return Chooser(tiers, known, Dealer(), 0, 0, home="home", prefers_loaded=True).choose()
+
+    choice = choice_among("home", "serving", "cold")
+    assert choice.target == "serving"
+    assert "would wait for another model's turn" in choice.skipped["home"].text
+    assert choice_among("home", "cold").target == "home"

@@ -1,0 +1,56 @@
+"""Remembers the requests that left a queue unanswered, so that one that comes back keeps the time it has waited.
+
+A client with a timeout gives up and sends its request again, and a pool takes a request out while it chooses a target
+again. If the wait began anew each time, a client whose timeout is shorter than a turn would never be served.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from llamasup.policy.habits import LOOP_SECONDS
+from llamasup.policy.waiting import Ticket
+
+KEPT = 1000
+RETRY_SECONDS = 60  # this covers the backoff of the usual clients
+
+
+class Retry(NamedTuple):
+    """Says what a request takes over from its earlier try."""
+
+    waits_since: float  # when it would have arrived, had it waited all that time without a break
+    is_in_a_loop: bool
+
+
+class _Departure(NamedTuple):
+    at: float
+    waited_since: float
+    was_in_a_loop: bool
+
+
+class Retries:
+    def __init__(self) -> None:
+        self._departures: OrderedDict[tuple[str, str], _Departure] = OrderedDict()
+
+    def on_left(self, ticket: Ticket, now: float, *, waited_since: float, was_in_a_loop: bool) -> None:
+        self._departures.pop(_key_of(ticket), None)
+        self._departures[_key_of(ticket)] = _Departure(now, waited_since, was_in_a_loop)
+        if len(self._departures) > KEPT:
+            self._departures.popitem(last=False)
+
+    def take(self, ticket: Ticket) -> Retry | None:
+        """Returns what `ticket` takes over from a request of its conversation that left lately, or None.
+
+        It takes over being in mid-loop only if it comes back at once. Later, a person may have typed something new.
+        """
+        departure = self._departures.pop(_key_of(ticket), None)
+        if not departure:
+            return None
+        away_seconds = max(ticket.arrived - departure.at, 0)  # a request from a pool keeps its first arrival time
+        if away_seconds > RETRY_SECONDS:
+            return None
+        waits_since = min(departure.waited_since + away_seconds, ticket.arrived)
+        return Retry(waits_since, departure.was_in_a_loop and away_seconds <= LOOP_SECONDS)
+
+
+def _key_of(ticket: Ticket) -> tuple[str, str]:
+    return ticket.model, ticket.conversation or ticket.client

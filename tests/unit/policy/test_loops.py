@@ -1,0 +1,116 @@
+"""Agents as they really behave: they time out and retry, rewrite their history, run side by side and hand work on."""
+
+import itertools
+
+import pytest
+
+from llamasup.policy.retries import RETRY_SECONDS
+from llamasup.policy.turns import QUESTION_SECONDS
+from tests.rig.world import World
+
+LOAD_SECONDS = 15
+
+
+@pytest.fixture
+def world():
+    world = World(load_seconds=LOAD_SECONDS)
+    world.checks_reasons = False
+    return world
+
+
+def renamed_agent(world, moment, model, names, until):
+    """Starts an agent whose conversation has the next of `names` at each turn. Returns its tickets, as they come."""
+    tickets = []
+
+    def ask(moment):
+        ticket = world.request(
+            moment, model, 3, conversation=next(names), client=model, ends_with_a_tool_result=bool(tickets)
+        )
+        tickets.append(ticket)
+        if moment < until:
+            world.tool_calls.add(ticket)
+            world.when_answered[ticket] = lambda: ask(world.now + 1)
+
+    ask(moment)
+    return tickets
+
+
+def tries_of(world, first_at, timeout, backoff, count, **traits):
+    tries = [world.request(first_at + number * (timeout + backoff), "b", **traits) for number in range(count)]
+    for each in tries:
+        world.cancel(each.arrived + timeout, each)
+    return tries
+
+
+@pytest.mark.parametrize(("timeout", "backoff"), [(60, 0.5), (120, 0.5), (60, 8)])
+def test_an_agent_that_times_out_and_retries_gets_its_turn(world, timeout, backoff):
+    world.agent(0, "a", 300, seconds=3)
+    tries = tries_of(world, 100, timeout, backoff, 6, conversation="b", client="b", ends_with_a_tool_result=True)
+    world.run()
+    first_served = next(each for each in tries if each in world.started)
+    assert 10 * LOAD_SECONDS < world.started[first_served] - tries[0].arrived < 20 * LOAD_SECONDS
+
+
+def test_a_question_that_times_out_within_the_30_seconds_gets_its_turn():
+    world = World(load_seconds=2)
+    world.agent(0, "a", 300, gap=0.2)
+    tries = tries_of(world, 100, timeout=20, backoff=1, count=2, conversation="b", client="b")
+    assert world.run().started[tries[1]] - tries[0].arrived < QUESTION_SECONDS + 5
+
+
+def test_a_request_long_after_one_that_left_waits_from_the_start(world):
+    world.agent(0, "a", 300, seconds=3, gap=0.1)
+    _, later = tries_of(world, 100, 25, RETRY_SECONDS + 1, 2, conversation="b", client="b")
+    world.run(until=later.arrived)
+    assert world.scheduler.waiting.since(later) == later.arrived
+
+
+def test_an_agent_that_rewrites_its_first_messages_is_still_an_agent(world):
+    rewriting = renamed_agent(world, 0, "a", map(str, itertools.count()), until=1800)
+    steady = world.agent(0.5, "b", 1000, seconds=3)
+    world.run(until=1800)
+    assert len(steady) == pytest.approx(len(rewriting), rel=0.3)
+    assert len(world.loads) < 15
+
+
+def test_sub_agents_with_the_same_first_messages_are_all_agents(world):
+    for number in range(3):
+        renamed_agent(world, 1.3 * number, "a", itertools.repeat("same"), until=1800)
+    world.agent(0.5, "b", 1000, seconds=3)
+    assert len(world.run(until=1800).loads) < 15
+
+
+def test_the_old_name_of_a_rewritten_conversation_is_not_expected_back(world):
+    renamed_agent(world, 0, "a", map(str, itertools.count()), until=40)
+    world.request(50, "b", client="person")
+    assert world.run().loads == ["a", "b"]
+
+
+def test_a_client_whose_tool_calls_hand_the_work_to_another_model_pays_no_hold(world):
+    tickets = []
+
+    def ask(moment):
+        model = "ab"[len(tickets) % 2]
+        tickets.append(world.request(moment, model, conversation=model, client="one"))
+        world.tool_calls.add(tickets[-1])
+        if len(tickets) < 10:
+            world.when_answered[tickets[-1]] = lambda: ask(world.now + 0.01)
+
+    ask(0)
+    assert max(map(world.run(until=170).waited, tickets)) < LOAD_SECONDS + 0.5
+
+
+def test_one_clients_agents_that_run_side_by_side_are_held_for(world):
+    world.agent(0, "a", 100, gap=2, client="one")
+    world.agent(0.5, "b", 100, gap=2, client="one")
+    assert len(world.run().outcomes) / len(world.loads) > 10
+
+
+def test_a_model_waits_for_a_turn_while_its_rival_has_one_or_is_due_one(world):
+    world.request(0, "a", seconds=100)
+    world.request(20, "b")
+    scheduler = world.run(until=20).scheduler
+    assert [scheduler.waits_for_a_turn(model, 49) for model in "ab"] == [False, True]
+    assert [scheduler.needs_a_load(model, 49) for model in "ab"] == [False, False]
+    assert [scheduler.waits_for_a_turn(model, 51) for model in "ab"] == [True, False]
+    assert [scheduler.needs_a_load(model, 51) for model in "ab"] == [True, False]

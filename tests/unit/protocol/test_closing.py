@@ -1,0 +1,43 @@
+"""Whether a request returns a tool's result, on each route and however its JSON is spelt."""
+
+import json
+
+import pytest
+
+from llamasup.protocol.body import read_json
+from llamasup.protocol.closing import ends_with_a_tool_result
+
+QUOTING = 'It says {"role": "tool"}, "tool_result", "function_call_output", "assistant" and "user".'
+ASKS = {"role": "user", "content": QUOTING}
+ANSWERS = {"role": "assistant", "content": QUOTING}
+ROUNDS = {
+    "chat": ("messages", [{"role": "assistant", "tool_calls": []}, {"role": "tool", "content": QUOTING}]),
+    "messages": (
+        "messages",
+        [
+            {"role": "assistant", "content": [{"type": "tool_use", "input": {"role": "tool"}}]},
+            {"role": "user", "content": [{"type": "tool_result", "content": QUOTING}, {"type": "text", "text": "A"}]},
+        ],
+    ),
+    "responses": ("input", [{"type": "function_call"}, {"type": "function_call_output", "output": QUOTING}]),
+}
+
+
+@pytest.mark.parametrize("spelling", [{}, {"sort_keys": True}, {"indent": 2}, {"separators": (",", ":")}])
+@pytest.mark.parametrize("route", ROUNDS)
+def test_only_a_result_at_the_end_counts(route, spelling):
+    field, round_of_a_tool = ROUNDS[route]
+
+    def counts(*messages):
+        raw = json.dumps({field: messages, "tools": [{"type": "tool"}]}, **spelling).encode()
+        return ends_with_a_tool_result(read_json(raw, max_depth=20).fields)
+
+    assert counts(ASKS, *round_of_a_tool)
+    assert counts(ASKS, ANSWERS, ASKS, *round_of_a_tool, *round_of_a_tool)
+    assert not counts(ASKS)
+    assert not counts(ASKS, *round_of_a_tool, ANSWERS, ASKS)
+
+
+@pytest.mark.parametrize("raw", [b"{}", b'{"messages": null}', b'{"input": "Hello"}', b'{"prompt": "tool"}'])
+def test_a_request_without_messages_returns_no_result(raw):
+    assert not ends_with_a_tool_result(read_json(raw, max_depth=20).fields)
