@@ -80,6 +80,7 @@ class LocalRun:
         try:
             reply = await self._relay(self._exchange, body, lease.on_output, follower)
         finally:
+            lease.on_put_back = None  # the request may keep its lease for another try
             follower.close()
         trace.usage = transcript.usage
         return reply

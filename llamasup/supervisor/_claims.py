@@ -118,7 +118,8 @@ class Claims:
             self._schedule.apply(actions)
 
     def on_stays(self, ticket: Ticket) -> None:
-        self._schedule.send(self._scheduler.on_stays, ticket, time.monotonic())
+        if ticket in self._claims:  # the request may have ended while it was being checked
+            self._schedule.send(self._scheduler.on_stays, ticket, time.monotonic())
 
     def _enter(self, ticket: Ticket, claim: _Claim) -> None:
         self._claims[ticket] = claim

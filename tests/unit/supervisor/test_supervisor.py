@@ -8,9 +8,14 @@ from contextlib import suppress
 
 import pytest
 
+from llamasup.config.endpoints import CHAT
 from llamasup.config.schema import Priority
 from llamasup.errors import Refusal
+from llamasup.history.trace import Trace
 from llamasup.policy.swaps import Scheduler
+from llamasup.policy.waiting import Ticket
+from llamasup.protocol.body import Body
+from llamasup.protocol.call import Call
 from tests.rig.engine import supervised
 
 CALLS = ["look_at_files", "estimate", "start", "wait_until_spawned", "wait_until_loaded", "watch", "stop"]
@@ -78,3 +83,18 @@ def test_a_bug_in_the_scheduler_ends_the_daemon_for_a_restart(tmp_path, event):
     daemon.start()
     daemon.join()
     assert daemon.exitcode == os.EX_SOFTWARE
+
+
+def test_a_request_that_has_ended_may_still_say_that_it_stays(tmp_path, monkeypatch):
+    exits = []
+    monkeypatch.setattr(os, "_exit", exits.append)
+
+    async def main():
+        async with supervised(tmp_path, "a") as rig:
+            ticket = Ticket("a", Priority.INTERACTIVE, time.monotonic())
+            async with rig.supervisor.lease(ticket, Call(CHAT, Body(b"{}")), Trace()) as lease:
+                pass
+            lease.stay()
+
+    asyncio.run(main())
+    assert exits == []
