@@ -1,24 +1,25 @@
 """Tells from the end of a request's messages whether it returns a tool's result, without decoding the messages."""
 
+import re
 from collections.abc import Mapping
+from itertools import takewhile
 
 import msgspec
 
 _SEARCHED_BYTES = 256 * 1024  # a longer result goes unnoticed
+# A message's text cannot match this, since its quotes are escaped.
+_ROLE_OR_TYPE = re.compile(rb'"(?:role|type)"\s{0,16}:\s{0,16}"(user|assistant|tool|tool_result|\w{1,30}_call_output)"')
 
 
 def ends_with_a_tool_result(fields: Mapping[str, msgspec.Raw]) -> bool:
-    """Tells whether a chat, Messages or Responses request ends with the result of a tool call.
-
-    It looks for roles and types as whole JSON strings. A message's text cannot contain those, since its quotes are
-    escaped.
-    """
+    """Tells whether a chat, Messages or Responses request ends with the result of a tool call."""
     messages = fields.get("messages") or fields.get("input") or b""
     end = bytes(memoryview(messages)[-_SEARCHED_BYTES:])
-    # Messages puts a result into a message of the user's, whereas the others give it an item of its own.
-    inner_result_at = end.rfind(b'"tool_result"')
-    own_result_at = max(end.rfind(b'"tool"'), end.rfind(b'_call_output"'))
-    if max(inner_result_at, own_result_at) < 0:
+    if b'"tool' not in end and b'_call_output"' not in end:  # this is far quicker than the search below
         return False
-    answer_at = end.rfind(b'"assistant"')
-    return inner_result_at > answer_at or own_result_at > max(answer_at, end.rfind(b'"user"'))
+    latest_first = reversed(_ROLE_OR_TYPE.findall(end))
+    since_the_answer = list(takewhile(lambda mark: mark != b"assistant", latest_first))
+    # Messages puts results into a message of the user's, whereas the others give each an item of its own.
+    if b"tool_result" in since_the_answer:
+        return since_the_answer.count(b"user") <= 1
+    return bool(since_the_answer) and since_the_answer[0] != b"user"

@@ -11,7 +11,7 @@ QUOTING = 'It says {"role": "tool"}, "tool_result", "function_call_output", "ass
 ASKS = {"role": "user", "content": QUOTING}
 ANSWERS = {"role": "assistant", "content": QUOTING}
 ROUNDS = {
-    "chat": ("messages", [{"role": "assistant", "tool_calls": []}, {"role": "tool", "content": QUOTING}]),
+    "chat": ("messages", [{"role": "assistant", "tool_calls": []}, {"role": "tool", "content": "user"}]),
     "messages": (
         "messages",
         [
@@ -35,6 +35,8 @@ def test_only_a_result_at_the_end_counts(route, spelling):
     assert counts(ASKS, *round_of_a_tool)
     assert counts(ASKS, ANSWERS, ASKS, *round_of_a_tool, *round_of_a_tool)
     assert not counts(ASKS)
+    assert not counts({"role": "user", "content": "tool"})
+    assert not counts(ASKS, *round_of_a_tool, ASKS)
     assert not counts(ASKS, *round_of_a_tool, ANSWERS, ASKS)
 
 
