@@ -94,7 +94,7 @@ class Board(Planner):
         return replace(failure.reason, text=f"{failure.reason} ({failure.count} failures in a row; next try in {wait})")
 
     def needs_a_load(self, model: str, now: float) -> bool:
-        """Tells whether a new request for `model` would cause a load that would not happen otherwise.
+        """Tells whether an agent's new request for `model` would cause a load that would not happen otherwise.
 
         It would not if the model is resident and its turn goes on, or if a waiting request will have it loaded anyway.
         A waiting background request does not count while it may not evict the models in its way.

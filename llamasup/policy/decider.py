@@ -302,7 +302,7 @@ class Decider(Guesser):
     def _awaits_a_return(self, resident: Resident, now: float) -> bool:
         """Tells whether `resident` is still reserved for a request that has left the queue during its load (rule 3).
 
-        A request leaves the queue while its pool chooses a target again, and often comes straight back.
+        A request leaves the queue while its pool chooses a target again, or between two tries of its client.
         """
         return not self._reached(resident.awaits_a_return_until, now)
 

@@ -21,19 +21,21 @@ class Retry(NamedTuple):
     is_in_a_loop: bool
 
 
-class _Departure(NamedTuple):
+class Departure(NamedTuple):
     at: float
+    arrived: float
     waited_since: float
     was_in_a_loop: bool
+    is_for_its_pool: bool  # its pool is choosing a target again; otherwise its client has left
 
 
 class Retries:
     def __init__(self) -> None:
-        self._departures: OrderedDict[tuple[str, str], _Departure] = OrderedDict()
+        self._departures: OrderedDict[tuple[str, str], Departure] = OrderedDict()
 
-    def on_left(self, ticket: Ticket, now: float, *, waited_since: float, was_in_a_loop: bool) -> None:
+    def on_left(self, ticket: Ticket, departure: Departure) -> None:
         self._departures.pop(_key_of(ticket), None)
-        self._departures[_key_of(ticket)] = _Departure(now, waited_since, was_in_a_loop)
+        self._departures[_key_of(ticket)] = departure
         if len(self._departures) > KEPT:
             self._departures.popitem(last=False)
 
@@ -45,11 +47,14 @@ class Retries:
         departure = self._departures.pop(_key_of(ticket), None)
         if not departure:
             return None
-        away_seconds = max(ticket.arrived - departure.at, 0)  # a request from a pool keeps its first arrival time
+        if ticket.arrived == departure.arrived:  # it is the same request
+            return Retry(departure.waited_since, departure.was_in_a_loop)
+        away_seconds = max(ticket.arrived - departure.at, 0)
         if away_seconds > RETRY_SECONDS:
             return None
-        waits_since = min(departure.waited_since + away_seconds, ticket.arrived)
-        return Retry(waits_since, departure.was_in_a_loop and away_seconds <= LOOP_SECONDS)
+        # A request that its pool sent elsewhere was served there, so its wait is not passed on.
+        waited_seconds = 0 if departure.is_for_its_pool else departure.at - departure.waited_since
+        return Retry(ticket.arrived - waited_seconds, departure.was_in_a_loop and away_seconds <= LOOP_SECONDS)
 
 
 def _key_of(ticket: Ticket) -> tuple[str, str]:

@@ -96,7 +96,7 @@ class Resident:
     was_held_while_loading: bool = False  # if so, the load may have been frozen, and its time is not recorded
     unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
-    awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back from its pool
+    awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
 
     @property
     def interruptible(self) -> list[Ticket]:

@@ -34,7 +34,7 @@ from llamasup.policy.decider import Decider
 from llamasup.policy.demand import AnswerLengths, Basis
 from llamasup.policy.planner import eviction_order
 from llamasup.policy.reason import Reason, Why, backoff_seconds
-from llamasup.policy.retries import Retries
+from llamasup.policy.retries import Departure, Retries
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.swap_state import (
     Action,
@@ -52,6 +52,7 @@ from llamasup.policy.waiting import Ticket, why_queue_is_full
 
 LONGEST_BACKOFF = 60.0
 RECONSIDERING_SECONDS = 0.5  # enough for a request to come back from another host
+BACKOFF_SECONDS = 10  # enough for a client that has timed out to try again
 
 # These stay for programs that were written against earlier releases.
 LONGEST_GRACE = 3.0
@@ -174,7 +175,14 @@ class Scheduler(Decider):
         return [*actions, Refuse(ticket, refusal), *self._decide(now)]
 
     def on_cancel(self, ticket: Ticket, now: float) -> list[Action]:
-        self._take_out(ticket, now)
+        """Takes out a request whose client has left.
+
+        If the client has retried before, a load for it goes on, and is reserved for its next try. Otherwise a timeout
+        that is shorter than the load would cause one swap after another, and never get an answer.
+        """
+        if self.waiting.since(ticket) < ticket.arrived:
+            self._reserve_a_load_for(ticket, now + BACKOFF_SECONDS)
+        self._take_out(ticket, now, is_for_its_pool=False)
         return self._decide(now)
 
     def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
@@ -183,10 +191,8 @@ class Scheduler(Decider):
         The pool often chooses the same target, so the request may come straight back. No action is taken now, so that
         no other request overtakes it meanwhile. If its model is loading, the model is briefly reserved for it.
         """
-        self._take_out(ticket, now)
-        resident = self.residents.get(ticket.model)
-        if resident and resident.phase is Phase.LOADING:
-            resident.awaits_a_return_until = now + RECONSIDERING_SECONDS
+        self._take_out(ticket, now, is_for_its_pool=True)
+        self._reserve_a_load_for(ticket, now + RECONSIDERING_SECONDS)
         self.wake_at = min(self.wake_at, now + RECONSIDERING_SECONDS)
         return []
 
@@ -385,16 +391,23 @@ class Scheduler(Decider):
         others = (each for each in (*self._leases, *self.waiting.heads()) if each.model != ticket.model)
         return any(each.client == ticket.client and _is_a_turn(each) for each in others)
 
-    def _take_out(self, ticket: Ticket, now: float) -> None:
+    def _take_out(self, ticket: Ticket, now: float, *, is_for_its_pool: bool) -> None:
         if ticket.interactive and _is_a_turn(ticket):
             was_in_a_loop = not self.waiting.is_question(ticket)
-            self._retries.on_left(ticket, now, waited_since=self.waiting.since(ticket), was_in_a_loop=was_in_a_loop)
+            departure = Departure(now, ticket.arrived, self.waiting.since(ticket), was_in_a_loop, is_for_its_pool)
+            self._retries.on_left(ticket, departure)
         self.waiting.remove(ticket)
+
+    def _reserve_a_load_for(self, ticket: Ticket, until: float) -> None:
+        resident = self.residents.get(ticket.model)
+        if resident and resident.phase is Phase.LOADING:
+            resident.awaits_a_return_until = max(resident.awaits_a_return_until, until)
 
     def _retire_the_surplus_of(self, server: Server) -> None:
         """Retires the models that a server has beyond its `models_max`, as it may after a reload."""
         counted = (each for each in self.residents_of(server) if self.seat_of(each.model).is_counted)
         staying = sorted((each for each in counted if not self._will_need_a_load(each.model)), key=eviction_order)
+        staying.sort(key=lambda each: bool(self.waiting.heads(each.model)))  # a model that is waited for goes last
         for resident in staying[: -server.rules.models_max]:
             resident.retiring = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
 

@@ -89,6 +89,7 @@ class _Lane(NamedTuple):
     is_question: bool
     may_swap: bool
     is_batch: bool
+    is_retry: bool
 
 
 _ARRIVAL = attrgetter("arrived")
@@ -117,7 +118,7 @@ class WaitingRoom:
 
     def add(self, ticket: Ticket, *, is_question: bool = False, waits_since: float | None = None) -> None:
         """Queues `ticket`. For a retry, `waits_since` is an earlier time from which its wait counts."""
-        if waits_since is not None:
+        if waits_since is not None and waits_since < ticket.arrived:
             self._waits_since[ticket] = waits_since
         lane = _Lane(
             ticket.model,
@@ -127,6 +128,7 @@ class WaitingRoom:
             is_question,
             ticket.may_swap,
             ticket.is_batch,
+            ticket in self._waits_since,
         )
         self._lane_of[ticket] = lane
         insort(self._lanes.setdefault(lane, []), ticket, key=_ARRIVAL)

@@ -1,10 +1,12 @@
 """Agents as they really behave: they time out and retry, rewrite their history, run side by side and hand work on."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from llamasup.policy.retries import RETRY_SECONDS
+from llamasup.policy.swap_state import Seat, Unload
 from llamasup.policy.turns import QUESTION_SECONDS
 from tests.rig.world import World
 
@@ -114,3 +116,43 @@ def test_a_model_waits_for_a_turn_while_its_rival_has_one_or_is_due_one(world):
     assert [scheduler.needs_a_load(model, 49) for model in "ab"] == [False, False]
     assert [scheduler.waits_for_a_turn(model, 51) for model in "ab"] == [True, False]
     assert [scheduler.needs_a_load(model, 51) for model in "ab"] == [True, False]
+
+
+@pytest.mark.parametrize("is_an_agent", [False, True])
+def test_a_timeout_that_is_shorter_than_the_load_gets_an_answer_for_its_swap(world, is_an_agent):
+    world.agent(0, "a", 300, seconds=3, gap=0.2)
+    tries = tries_of(world, 100, 10, 2, 60, conversation="b", client="b", ends_with_a_tool_result=is_an_agent)
+    world.run(until=tries[-1].arrived)
+    answers = sum(world.outcomes.get(each) == "answered" for each in tries)
+    assert answers >= world.loads.count("b") - 1 > 0
+
+
+def test_a_retry_keeps_its_wait_behind_a_newer_request_for_its_model(world):
+    world.agent(0, "a", 300, seconds=3)
+    tries = tries_of(world, 100, 120, 0.5, 2, conversation="b", client="b", ends_with_a_tool_result=True)
+    world.request(215, "b", conversation="c", client="c", ends_with_a_tool_result=True)
+    assert world.run().started[tries[1]] - tries[0].arrived < 13 * LOAD_SECONDS
+
+
+def test_requests_that_their_pool_sends_elsewhere_do_not_add_up_to_a_swap(world):
+    def spill(ticket):
+        del world.work[ticket]
+        return world.scheduler.on_reconsidered(ticket, world.now)
+
+    world.agent(0, "a", 300, seconds=3, gap=0.2)
+    for number in range(20):
+        ticket = world.request(100 + 25 * number, "b", conversation="b", client="b")
+        world.at(ticket.arrived + 5, lambda ticket=ticket: spill(ticket))
+    assert world.run().loads == ["a"]
+
+
+def test_a_lower_models_max_spares_the_load_that_a_request_waits_for():
+    world = World(load_seconds=LOAD_SECONDS, models_max=2)
+    world.request(0, "a")
+    waiter = world.request(100, "b")
+    scheduler = world.run(until=114).scheduler
+    (server,) = scheduler.servers
+    server.rules = replace(server.rules, models_max=1)
+    actions = scheduler.on_seats(server, {model: Seat(server) for model in "ab"}, 114)
+    assert [(type(action), action.model) for action in actions] == [(Unload, "a")]
+    assert waiter in scheduler.waiting
