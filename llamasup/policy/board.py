@@ -274,16 +274,23 @@ class Board(Planner):
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
         if ticket.interactive != rival.interactive:
             return rival.interactive
-        if ticket.arrived <= rival.arrived:
-            return False
-        # An answer that was put aside for a person would only be put aside again, after delaying that person.
-        is_behind_a_person = ticket.is_resumed and self.waiting.is_question(rival)
-        if ticket.arrived <= resident.since and not is_behind_a_person:
+        if self._has_a_place_in_the_turn(ticket, resident, rival, now):
             return False
         ends_at = self._turn_ends_at(resident, rival)
         if not self._reached(ends_at, now) or self.turns.may_start_after_turn(ticket, resident, ends_at, now):
             return False
         return self._reached(self.turns.overtakes_until(ticket, rival, self.rules_of(rival.model)), now)
+
+    def _has_a_place_in_the_turn(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
+        """Tells whether a ticket came early enough to be served even after the turn of `resident` is over (rule 5)."""
+        # A long queue of agents must not keep a person waiting. The model still fills its slots once, as its load ends.
+        if self.turns.is_agent_against_question(ticket, rival, self.rules_of(rival.model)) and now > resident.since:
+            return False
+        if ticket.arrived <= rival.arrived:
+            return True
+        # An answer that was put aside for a person would only be put aside again, after delaying that person.
+        is_behind_a_person = ticket.is_resumed and self.waiting.is_question(rival)
+        return ticket.arrived <= resident.since and not is_behind_a_person
 
     def _next_for(self, resident: Resident, rival: Ticket | None, now: float) -> Ticket | None:
         """Returns the ticket that is next to use `resident`, even if the shared cache has no room for it yet."""

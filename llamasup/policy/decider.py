@@ -113,6 +113,10 @@ class Decider(Guesser):
             if cache and not cache.has_room_for(ticket):
                 return actions + self._free_tokens(resident, cache, ticket)
             resident.serves_a_loop = not self.waiting.is_question(ticket)
+            if rival and self.waiting.is_question(ticket):
+                self.turns.on_question_went_first(now)
+            if resident.awaited_retry and resident.awaited_retry.client == ticket.client:
+                resident.awaited_retry = None
             if ticket.needs_slot:
                 resident.owes_a_question_a_slot = False
             self.waiting.remove(ticket)
@@ -253,6 +257,7 @@ class Decider(Guesser):
         server = self.seat_of(model).server
         self._clearances.clear()
         self._forget_evictions_before(model)
+        self._note_questions_passed_by(model)
         self._sent_away.pop(model, None)
         self.residents[model] = Resident(
             model,
@@ -263,6 +268,14 @@ class Decider(Guesser):
             was_held_while_loading=server.is_held and server.rules.makes_way,
         )
         return [Load(model)]
+
+    def _note_questions_passed_by(self, model: str) -> None:
+        """Marks the questions that wait while `model` loads for agents, so that no second agent goes before them."""
+        questions = list(filter(self.waiting.is_question, self._heads()))
+        if not any(question.model == model for question in questions):
+            for question in questions:
+                if self._cannot_load_together(question.model, model):
+                    self.waiting.on_passed(question)
 
     def _forget_evictions_before(self, model: str) -> None:
         """Forgets the evictions that the load of `model` completes or overtakes. Those on other cards still count."""

@@ -100,10 +100,10 @@ class Forecast:
         most_urgent = self._ticket if is_question(self._ticket) and not is_question(rival) else rival
         idle_at = now + max(self._seconds_left_of_leases(resident, most_urgent, now, needs_a_swap=True), default=0)
         if not resident.retiring:
-            idle_at += self._seconds_of_its_queue(resident, rival)
             others = [each for each in line if each.model != resident.model] if rival in line else []
             equals = [each for each in others if each.priority is rival.priority]
             turn_ends_at = self._turns.ends_at(resident, [rival, *equals], self._rules_of(rival.model))
+            idle_at += self._seconds_of_its_queue(resident, rival, turn_ends_at - idle_at)
             idle_at = end_of_loops(resident, rival, self._turns, idle_at, turn_ends_at)
         return idle_at + self._timings.of[resident.model].unload_seconds
 
@@ -150,11 +150,17 @@ class Forecast:
                 left[lease] = min(left[lease], max(due_at - now, 0))
         return list(left.values())
 
-    def _seconds_of_its_queue(self, resident: Resident, rival: Ticket) -> float:
-        """Returns the seconds that `resident` needs for the waiting requests that are sure to go before `rival`."""
+    def _seconds_of_its_queue(self, resident: Resident, rival: Ticket, seconds_left_of_turn: float) -> float:
+        """Returns the seconds that `resident` needs for the waiting requests that go before `rival`."""
         timing = self._timings.of[resident.model]
         waiting = self._count_before(rival, resident)
-        return ceil(waiting / (timing.slots or max(waiting, 1))) * timing.answer_seconds
+        rounds = ceil(waiting / (timing.slots or max(waiting, 1)))
+        rules = self._rules_of(rival.model)
+        heads = self._waiting.heads(resident.model)
+        if timing.answer_seconds and all(self._turns.is_agent_against_question(each, rival, rules) for each in heads):
+            least_rounds = 1 if resident.phase is Phase.LOADING else 0
+            rounds = min(rounds, max(ceil(seconds_left_of_turn / timing.answer_seconds), least_rounds))
+        return rounds * timing.answer_seconds
 
     def _count_before(self, rival: Ticket, resident: Resident) -> int:
         """Returns how many of the requests that wait for `resident` are sure to go before `rival`."""

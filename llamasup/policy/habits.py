@@ -42,6 +42,7 @@ class _Habit:
     after_answers: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
     away: Away | None = None
     turns: int = 0
+    returns_tool_results: bool = False  # whether its last request after a tool call ended with the result
 
 
 class Habits:
@@ -88,9 +89,11 @@ class Habits:
         if not away:
             return False
         gap = ticket.arrived - away.since
-        is_in_a_loop = away.is_on_a_tool_call or (
-            gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
-        )
+        if away.is_on_a_tool_call:
+            is_in_a_loop = not (habit and _was_interrupted(habit, ticket, gap))
+            self._habit(_own_key(ticket)).returns_tool_results = ticket.ends_with_a_tool_result
+        else:
+            is_in_a_loop = gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
         if is_in_a_loop and not away.is_on_a_tool_call:
             self._loop_gaps.setdefault(away.model, away.gaps)
         if gap >= 0:  # a request that was put back may be older than its conversation's last answer
@@ -168,6 +171,17 @@ class Habits:
                 self._habits.popitem(last=False)
         self._habits.move_to_end(key)
         return self._habits[key]
+
+
+def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:
+    """Tells whether a person has stopped a tool call, and typed something.
+
+    It is taken to be so if a request ends with something else than the result, after a pause. But some agents always
+    add a message after the result, so the conversation must have returned a bare result the time before, or
+    else the pause must be so long that no result was expected any more.
+    """
+    longest_gap = LOOP_SECONDS if habit.returns_tool_results else EDGES[-1]
+    return not ticket.ends_with_a_tool_result and gap > longest_gap
 
 
 def _own_key(ticket: Ticket) -> tuple[str, ...]:

@@ -16,7 +16,9 @@ from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
 # The cost of an eviction is the seconds of a swap, weighted by how likely the model is to be needed again. The most
-# recently used idle model has the weight 1, the one before it 1/2, and so on.
+# recently used idle model has the weight 1, the one before it 1/2, and so on. That weight also falls with time: it is
+# halved after `HALVING_IDLE_SECONDS` without use, is a third after twice as long, and so on.
+HALVING_IDLE_SECONDS = 60
 WEIGHT_IN_USE = 2
 WEIGHT_DRAINING = 1.5  # for a model that will be unloaded anyway, but still has running requests
 LEAST_SWAP_SECONDS = 1  # added to each swap's time, so that noise in quick loads does not affect the choice
@@ -283,7 +285,9 @@ class Planner:
         elif resident.leases or is_loading:
             weight = WEIGHT_IN_USE
         else:
-            weight = 1 / len([other for other in near[near.index(resident) :] if not other.leases])
+            place = len([other for other in near[near.index(resident) :] if not other.leases])
+            idle_seconds = max(rival.arrived - resident.last_used, 0)
+            weight = 1 / place / (1 + idle_seconds / HALVING_IDLE_SECONDS)
         return weight * (LEAST_SWAP_SECONDS + self.turns.timings.swap_cost(resident.model, resident.model))
 
     def _is_load_wanted(self, resident: Resident, rival: Ticket) -> bool:

@@ -12,6 +12,8 @@ from llamasup.policy.waiting import Ticket
 
 KEPT = 1000
 RETRY_SECONDS = 60  # this covers the backoff of the usual clients
+# A client that leaves sooner has not timed out. An editor, for one, calls off a completion at the next keystroke.
+SHORTEST_TIMEOUT_SECONDS = 5
 
 
 class Retry(NamedTuple):
@@ -53,8 +55,13 @@ class Retries:
         if away_seconds > RETRY_SECONDS:
             return None
         # A request that its pool sent elsewhere was served there, so its wait is not passed on.
-        waited_seconds = 0 if departure.is_for_its_pool else departure.at - departure.waited_since
+        has_timed_out = not departure.is_for_its_pool and may_be_a_timeout(departure.arrived, departure.at)
+        waited_seconds = departure.at - departure.waited_since if has_timed_out else 0
         return Retry(ticket.arrived - waited_seconds, departure.was_in_a_loop and away_seconds <= LOOP_SECONDS)
+
+
+def may_be_a_timeout(arrived: float, waited_until: float) -> bool:
+    return waited_until - arrived >= SHORTEST_TIMEOUT_SECONDS
 
 
 def _key_of(ticket: Ticket) -> tuple[str, str]:

@@ -71,6 +71,15 @@ class Phase(StrEnum):
     UNLOADING = "unloading"
 
 
+@dataclass(frozen=True)
+class AwaitedRetry:
+    """Describes a client that left in mid-answer, and may be about to try again."""
+
+    client: str
+    since: float
+    until: float
+
+
 @dataclass(eq=False)
 class Resident:
     """Describes a model that is loading, loaded or unloading."""
@@ -97,6 +106,7 @@ class Resident:
     unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
     awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
+    awaited_retry: AwaitedRetry | None = None
 
     @property
     def interruptible(self) -> list[Ticket]:

@@ -9,8 +9,9 @@ The rules, strongest first:
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
-   ended. turns.py decides how long a turn is, and makes exceptions for questions and very short requests. A victim
-   whose unload has begun is not the next model to load, as long as its rival waits.
+   ended. If the rival is a person's question, it admits no more agents at all. turns.py decides how long a turn is, and
+   makes exceptions for questions and very short requests. A victim whose unload has begun is not the next model to
+   load, as long as its rival waits.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
 7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
    held, and running ones are put back.
@@ -34,10 +35,11 @@ from llamasup.policy.decider import Decider
 from llamasup.policy.demand import AnswerLengths, Basis
 from llamasup.policy.planner import eviction_order
 from llamasup.policy.reason import Reason, Why, backoff_seconds
-from llamasup.policy.retries import Departure, Retries
+from llamasup.policy.retries import Departure, Retries, may_be_a_timeout
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.swap_state import (
     Action,
+    AwaitedRetry,
     Clearance,
     Failure,
     Phase,
@@ -180,7 +182,7 @@ class Scheduler(Decider):
         If the client has retried before, a load for it goes on, and is reserved for its next try. Otherwise a timeout
         that is shorter than the load would cause one swap after another, and never get an answer.
         """
-        if self.waiting.since(ticket) < ticket.arrived:
+        if self.waiting.since(ticket) < ticket.arrived and may_be_a_timeout(ticket.arrived, now):
             self._reserve_a_load_for(ticket, now + BACKOFF_SECONDS)
         self._take_out(ticket, now, is_for_its_pool=False)
         return self._decide(now)
@@ -212,6 +214,9 @@ class Scheduler(Decider):
             self.turns.timings.of[ticket.model].on_answer(now - granted_at)
         if answered and _is_a_turn(ticket):
             self.turns.habits.on_answer(ticket, now, calls_a_tool=calls_a_tool)
+        has_client_left = not answered and ticket not in resident.put_back
+        if has_client_left and ticket.interactive and _is_a_turn(ticket):
+            self._await_a_retry(resident, ticket, granted_at, now)
         resident.put_back.discard(ticket)
         resident.staying.discard(ticket)
         resident.last_used = now
@@ -397,6 +402,14 @@ class Scheduler(Decider):
             departure = Departure(now, ticket.arrived, self.waiting.since(ticket), was_in_a_loop, is_for_its_pool)
             self._retries.on_left(ticket, departure)
         self.waiting.remove(ticket)
+
+    def _await_a_retry(self, resident: Resident, ticket: Ticket, granted_at: float, now: float) -> None:
+        """Has the model held for the client of an answer that was cut short, if its wait may have used up a timeout.
+
+        Otherwise each retry would wait as long again, and be cut short at the same point.
+        """
+        if may_be_a_timeout(ticket.arrived, granted_at):
+            resident.awaited_retry = AwaitedRetry(ticket.client, since=now, until=now + BACKOFF_SECONDS)
 
     def _reserve_a_load_for(self, ticket: Ticket, until: float) -> None:
         resident = self.residents.get(ticket.model)

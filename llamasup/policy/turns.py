@@ -8,9 +8,11 @@
    turn to end.
 4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
    or `max_wait`, its model is next. For an agent, that takes two thirds of the wait of rule 2 instead.
-5. An agent that questions have kept waiting for long goes before them, so that it does not starve.
+5. An agent that has waited long, while several questions went first, goes before the next ones, so that it does not
+   starve. Only one such agent goes before any one question.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
-   It is not held for a client that seems to have moved to the rival's model.
+   It is also held for a retry, if a client left in mid-answer after a long wait. It is not held for a client that
+   seems to have moved to the rival's model.
 7. Once its turn is over, a model admits a new request only if it is a question that goes before a waiting agent, or is
    so short that a running answer is likely to outlast it.
 8. Among agents, a model that needs less of the card's time for each request serves more requests in the same time. So
@@ -19,6 +21,7 @@
 9. A retry's wait includes that of its earlier tries (see retries.py).
 """
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -30,6 +33,7 @@ from llamasup.policy.timings import Timings
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
 QUESTION_SECONDS = 30
+STARVING_QUESTIONS = 5
 
 # These are multiples of the swap cost, which is the seconds that one swap between the two models takes.
 TURN = 2  # the shortest turn against agents, from the end of the model's load
@@ -70,6 +74,7 @@ class Turns:
     waiting: WaitingRoom
     habits: Habits = field(default_factory=Habits)
     timings: Timings = field(default_factory=Timings)
+    _went_first_at: deque[float] = field(default_factory=lambda: deque(maxlen=STARVING_QUESTIONS))  # the oldest first
 
     def next_among(self, candidates: list[Ticket], rules: SwapRules, now: float) -> tuple[Ticket, float]:
         """Returns the waiter whose model loads next, and the time at which to choose again (rules 1, 4, 5 and 8).
@@ -81,7 +86,8 @@ class Turns:
         equals = sorted((ticket for ticket in candidates if ticket.interactive), key=self.waiting.since)
         first = equals[0]
         starves_at = inf
-        if rules.max_wait is None and not self.waiting.is_question(first):
+        is_an_agent_first = rules.max_wait is None and not self.waiting.is_question(first)
+        if is_an_agent_first and not any(map(self.waiting.was_passed, equals)):
             starves_at = self.starves_at(first)
             if now >= starves_at:
                 return first, inf
@@ -103,10 +109,23 @@ class Turns:
         chosen = self._quickest_of(most_wanted) if are_agents else most_wanted[0]
         return chosen, min(starves_at, oldest_goes_at)
 
+    def on_question_went_first(self, now: float) -> None:
+        """Notes that a question has started on a model that a rival waits to evict."""
+        self._went_first_at.append(now)
+
     def starves_at(self, agent: Ticket) -> float:
-        """Returns the time from which a waiting agent goes before questions (rule 5)."""
+        """Returns the time from which a waiting agent goes before questions (rule 5).
+
+        That is never, as long as fewer than `STARVING_QUESTIONS` have gone first. Its wait is then due to other agents.
+        """
+        if len(self._went_first_at) < STARVING_QUESTIONS or self._went_first_at[0] < self.waiting.since(agent):
+            return inf
         cost = self.timings.swap_cost(agent.model, agent.model)
         return self.waiting.since(agent) + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
+
+    def is_agent_against_question(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> bool:
+        """Tells whether `ticket` is an agent's, and `rival` a question that goes before agents (rules 1 and 3)."""
+        return rules.max_wait is None and self.waiting.is_question(rival) and not self.waiting.is_question(ticket)
 
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
         """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
@@ -132,8 +151,11 @@ class Turns:
 
         The result is never later than `ends_at`, the end of the model's turn.
         """
-        holds = self.holds_of(resident, rival, ends_at)
-        return min(max((hold.until for hold in holds), default=-inf), ends_at)
+        moments = [hold.until for hold in self.holds_of(resident, rival, ends_at)]
+        retry = resident.awaited_retry
+        if retry and not (rival.client == retry.client and rival.arrived >= retry.since):
+            moments.append(retry.until)
+        return min(max(moments, default=-inf), ends_at)
 
     def holds_of(self, resident: Resident, rival: Ticket, ends_at: float) -> list[Hold]:
         """Returns a hold for each conversation that `resident` may wait for, in a turn that lasts until `ends_at`."""

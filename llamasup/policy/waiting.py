@@ -105,6 +105,7 @@ class WaitingRoom:
         self._lanes: dict[_Lane, list[Ticket]] = {}
         self._lane_of: dict[Ticket, _Lane] = {}
         self._waits_since: dict[Ticket, float] = {}  # only for retries
+        self._passed: set[Ticket] = set()  # the questions that an agent has gone before
 
     def __len__(self) -> int:
         return len(self._lane_of)
@@ -134,7 +135,7 @@ class WaitingRoom:
         insort(self._lanes.setdefault(lane, []), ticket, key=_ARRIVAL)
 
     def remove(self, ticket: Ticket) -> None:
-        self._waits_since.pop(ticket, None)
+        self._forget(ticket)
         lane = self._lane_of.pop(ticket)
         tickets = self._lanes[lane]
         del tickets[tickets.index(ticket, bisect_left(tickets, ticket.arrived, key=_ARRIVAL))]
@@ -152,6 +153,12 @@ class WaitingRoom:
     def since(self, ticket: Ticket) -> float:
         """Returns the time from which the ticket's wait counts, which is before its arrival if it is a retry."""
         return self._waits_since.get(ticket, ticket.arrived)
+
+    def on_passed(self, question: Ticket) -> None:
+        self._passed.add(question)
+
+    def was_passed(self, question: Ticket) -> bool:
+        return question in self._passed
 
     def heads(self, model: str | None = None) -> list[Ticket]:
         """Returns the first ticket of each lane, in order of rank. If `model` is given, only its lanes count."""
@@ -178,8 +185,12 @@ class WaitingRoom:
         taken = [ticket for lane in list(self._lanes) if lane.model == model for ticket in self._lanes.pop(lane)]
         for ticket in taken:
             del self._lane_of[ticket]
-            self._waits_since.pop(ticket, None)
+            self._forget(ticket)
         return taken
+
+    def _forget(self, ticket: Ticket) -> None:
+        self._waits_since.pop(ticket, None)
+        self._passed.discard(ticket)
 
     def _wanting_slots(self, model: str) -> list[list[Ticket]]:
         return [tickets for lane, tickets in self._lanes.items() if lane.model == model and lane.needs_slot]

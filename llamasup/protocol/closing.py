@@ -9,6 +9,8 @@ import msgspec
 _SEARCHED_BYTES = 256 * 1024  # a longer result goes unnoticed
 # A message's text cannot match this, since its quotes are escaped.
 _ROLE_OR_TYPE = re.compile(rb'"(?:role|type)"\s{0,16}:\s{0,16}"(user|assistant|tool|tool_result|\w{1,30}_call_output)"')
+# Claude Code writes this between a tool's result and what its user has typed, all in one message.
+_INTERRUPTED = b'"[Request interrupted by user'
 
 
 def ends_with_a_tool_result(fields: Mapping[str, msgspec.Raw]) -> bool:
@@ -21,5 +23,6 @@ def ends_with_a_tool_result(fields: Mapping[str, msgspec.Raw]) -> bool:
     since_the_answer = list(takewhile(lambda mark: mark != b"assistant", latest_first))
     # Messages puts results into a message of the user's, whereas the others give each an item of its own.
     if b"tool_result" in since_the_answer:
-        return since_the_answer.count(b"user") <= 1
+        was_interrupted = end.rfind(_INTERRUPTED) > end.rfind(b'"assistant"')
+        return since_the_answer.count(b"user") <= 1 and not was_interrupted
     return bool(since_the_answer) and since_the_answer[0] != b"user"

@@ -61,7 +61,8 @@ class World:
         traits = {"conversation": f"agent of {model}", "client": f"agent of {model}", **traits}
 
         def ask(moment):
-            ticket = self.request(moment, model, seconds, **traits)
+            has_a_result = calls_tools and bool(tickets)
+            ticket = self.request(moment, model, seconds, ends_with_a_tool_result=has_a_result, **traits)
             tickets.append(ticket)
             if len(tickets) < turns:
                 self.when_answered[ticket] = lambda: ask(self.now + gap)

@@ -150,3 +150,12 @@ def test_background_work_is_promised_nothing_while_people_want_another_model():
     expected, real = expected_and_real_wait(world, world.request(1002, "a", priority=Priority.BACKGROUND))
     assert expected is None
     assert real > 2 * world.load_seconds
+
+
+def test_a_question_is_told_only_of_the_agents_that_start_within_its_30_seconds():
+    world = practised(slots=1)
+    for _ in range(6):
+        world.request(1000, "b", USUAL_SECONDS, ends_with_a_tool_result=True)
+    expected, real = expected_and_real_wait(world, world.request(1001, "a"))
+    assert real < 3 * USUAL_SECONDS
+    assert expected == pytest.approx(real, abs=1)

@@ -1,9 +1,12 @@
 """Agents as they really behave: they time out and retry, rewrite their history, run side by side and hand work on."""
 
 import itertools
+import random
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from llamasup.policy.retries import RETRY_SECONDS
 from llamasup.policy.swap_state import Seat, Unload
@@ -156,3 +159,87 @@ def test_a_lower_models_max_spares_the_load_that_a_request_waits_for():
     actions = scheduler.on_seats(server, {model: Seat(server) for model in "ab"}, 114)
     assert [(type(action), action.model) for action in actions] == [(Unload, "a")]
     assert waiter in scheduler.waiting
+
+
+def test_completions_that_an_editor_calls_off_do_not_add_up_to_a_swap(world):
+    world.agent(0, "a", 100, seconds=3, gap=0.2)
+    tries_of(world, 20, timeout=0.8, backoff=0.2, count=200, conversation="file", client="editor")
+    assert world.run().loads == ["a"]
+
+
+def test_an_answer_that_a_timeout_cut_short_is_tried_again_on_the_loaded_model(world):
+    world.agent(0, "a", 300, seconds=3)
+    first, second = tries_of(world, 100, timeout=60, backoff=2, count=2, seconds=20, conversation="b", client="b")
+    world.run()
+    assert first in world.started
+    assert (world.outcomes[first], world.outcomes[second], world.waited(second)) == ("cancelled", "answered", 0)
+
+
+def test_a_person_who_stops_an_answer_and_changes_models_pays_no_hold(world):
+    world.cancel(20, world.request(0, "a", seconds=60, client="one"))
+    changed = world.request(21, "b", client="one")
+    assert world.run().waited(changed) < LOAD_SECONDS + 0.5
+
+
+def test_a_slow_model_that_nobody_uses_gives_up_its_place_to_two_agents():
+    world = World(load_seconds=5, models_max=2)
+    world.checks_reasons = False
+    world.load_seconds_of["large"] = 30
+    world.request(0, "large")
+    world.agent(100, "a", 300, seconds=3)
+    world.agent(600, "b", 150, seconds=3)
+    assert world.run().loads == ["large", "a", "b"]
+
+
+@pytest.mark.parametrize(("agents", "models"), [(6, 6), (10, 2)])
+def test_agents_that_wait_long_for_each_other_do_not_delay_a_person(agents, models):
+    world = World(load_seconds=5, slots=2)
+    world.checks_reasons = False
+    for number in range(agents):
+        world.agent(number, f"m{number % models}", 10, seconds=60, conversation=str(number), client=str(number))
+    questions = [world.request(moment, "person", client="person") for moment in (900, 1300, 1700)]
+    assert max(map(world.run().waited, questions)) < QUESTION_SECONDS + 60 + 2 * 5 + 1
+
+
+def test_only_one_starving_agent_goes_before_a_question():
+    world = World(load_seconds=10)
+    world.checks_reasons = False
+    agents = [world.request(20 + number, model, 40, ends_with_a_tool_result=True) for number, model in enumerate("abc")]
+    questions = [world.request(15 * n, "xy"[n % 2], 8, conversation=str(n), client=str(n)) for n in range(60)]
+    world.run()
+    assert max(map(world.waited, agents)) < 700
+    for question in questions:
+        assert sum(question.arrived + 10 < world.started[each] < world.started[question] for each in agents) <= 1
+
+
+@pytest.mark.parametrize(("returned_results", "is_a_question"), [(True, True), (False, False)])
+def test_what_is_typed_in_place_of_a_tools_result_is_a_question(world, returned_results, is_a_question):
+    traits = {"conversation": "b", "client": "b"}
+    world.tool_calls.add(world.request(0, "b", **traits))
+    world.tool_calls.add(world.request(17, "b", ends_with_a_tool_result=returned_results, **traits))
+    world.agent(20, "a", 100, seconds=3)
+    typed = world.request(100, "b", **traits)
+    assert world.run(until=100).scheduler.waiting.is_question(typed) == is_a_question
+
+
+@settings(max_examples=10)
+@given(
+    dice=st.integers(0, 10**6).map(random.Random),
+    models_max=st.integers(1, 2),
+    load_seconds=st.sampled_from([2, 15, 60]),
+)
+def test_whatever_clients_retry_or_rewrite_each_request_ends_and_is_told_the_truth(dice, models_max, load_seconds):
+    world = World(dice, load_seconds=load_seconds, slots=2, faults=0.05, models_max=models_max)
+    tickets = []
+    for _ in range(60):
+        traits = {"conversation": dice.choice("pqr"), "client": dice.choice("xy")}
+        traits["ends_with_a_tool_result"] = dice.random() < 0.5
+        ticket = world.request(dice.uniform(0, 600), dice.choice("abc"), dice.choice([1, 20, 90]), **traits)
+        tickets.append(ticket)
+        if dice.random() < 0.7:
+            world.tool_calls.add(ticket)
+        if dice.random() < 0.4:
+            world.cancel(ticket.arrived + dice.choice([1, 8, 40]), ticket)
+        elif dice.random() < 0.2:
+            world.reconsider(ticket.arrived + 5, ticket)
+    assert world.run().outcomes.keys() == set(tickets)

@@ -43,3 +43,12 @@ def test_only_a_result_at_the_end_counts(route, spelling):
 @pytest.mark.parametrize("raw", [b"{}", b'{"messages": null}', b'{"input": "Hello"}', b'{"prompt": "tool"}'])
 def test_a_request_without_messages_returns_no_result(raw):
     assert not ends_with_a_tool_result(read_json(raw, max_depth=20).fields)
+
+
+def test_what_a_person_types_after_stopping_a_tool_is_no_result():
+    call, result = ROUNDS["messages"][1]
+    marker = {"type": "text", "text": "[Request interrupted by user for tool use]"}
+    stopped = {"role": "user", "content": [*result["content"], marker, {"type": "text", "text": "No, the other"}]}
+    for messages, counts in (([ASKS, call, stopped], False), ([ASKS, call, stopped, call, result], True)):
+        fields = read_json(json.dumps({"messages": messages}).encode(), max_depth=20).fields
+        assert ends_with_a_tool_result(fields) == counts
