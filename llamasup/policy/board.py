@@ -302,7 +302,8 @@ class Board(Planner):
             heads.sort(key=self.waiting.is_question, reverse=True)
         loaded_for_arrivals_until = max(resident.since, resident.awaits_a_return_until)
         for ticket in heads:
-            if not resident.has_served and ticket.arrived <= loaded_for_arrivals_until:  # rule 3
+            is_loaded_for_it = ticket.arrived <= loaded_for_arrivals_until or resident.awaits(ticket)
+            if not resident.has_served and is_loaded_for_it:  # rule 3
                 return ticket
             if resident.retiring or (rival and self._must_give_way(ticket, resident, rival, now)):
                 continue

@@ -28,6 +28,7 @@ from llamasup.policy.swap_state import (
     Unload,
     Vet,
 )
+from llamasup.policy.turns import retry_awaited_until
 from llamasup.policy.waiting import Ticket, why_not_swapped
 
 CLEARANCE_LIFETIME = 5.0
@@ -113,9 +114,10 @@ class Decider(Guesser):
             if cache and not cache.has_room_for(ticket):
                 return actions + self._free_tokens(resident, cache, ticket)
             resident.serves_a_loop = not self.waiting.is_question(ticket)
-            if rival and self.waiting.is_question(ticket):
+            has_taken_a_place = rival is not None or (not resident.has_served and self._is_a_load_wanted())
+            if has_taken_a_place and self.waiting.is_question(ticket):
                 self.turns.on_question_went_first(now)
-            if resident.awaited_retry and resident.awaited_retry.client == ticket.client:
+            if resident.awaits(ticket):
                 resident.awaited_retry = None
             if ticket.needs_slot:
                 resident.owes_a_question_a_slot = False
@@ -217,6 +219,8 @@ class Decider(Guesser):
             # A kept model that keeps failing would otherwise call off a slow load at each of its tries.
             if swap.rival.model in self.failures and swap.rival is self._returns.get(swap.rival.model):
                 continue
+            if self._awaits_a_retry(resident, swap.rival, now):
+                continue
             holds_it_up = resident.is_guess and self._cannot_load_together(resident.model, swap.rival.model)
             if (holds_it_up or resident in (swap.victims or ())) and not self._is_load_wanted(resident, swap.rival):
                 rival_name = self.name_of(swap.rival.model, resident.model)
@@ -309,15 +313,21 @@ class Decider(Guesser):
     def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether an idle victim stays loaded for now, because a next request for it is likely (rule 6)."""
         if not victim.has_served:
-            return self._awaits_a_return(victim, now)
+            return self._awaits_a_return(victim, now) or self._awaits_a_retry(victim, rival, now)
         return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
 
     def _awaits_a_return(self, resident: Resident, now: float) -> bool:
         """Tells whether `resident` is still reserved for a request that has left the queue during its load (rule 3).
 
-        A request leaves the queue while its pool chooses a target again, or between two tries of its client.
+        A request leaves the queue while its pool chooses a target again, and often comes straight back.
         """
         return not self._reached(resident.awaits_a_return_until, now)
+
+    def _awaits_a_retry(self, resident: Resident, rival: Ticket, now: float) -> bool:
+        """Tells whether `resident`, which has served nobody yet, is kept from `rival` for a client's next try."""
+        if not resident.awaited_retry:
+            return False
+        return not self._reached(min(retry_awaited_until(resident, rival), self._turn_ends_at(resident, rival)), now)
 
     def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
         """Marks `resident` as unloading, and returns the action that unloads it.

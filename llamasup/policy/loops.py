@@ -19,7 +19,7 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     if idle_at >= turn_ends_at:
         return idle_at
     holds = [hold for hold in turns.holds_of(resident, rival, turn_ends_at) if hold.until > idle_at]
-    end_of_holds = min(max((hold.until for hold in holds), default=idle_at), turn_ends_at)
+    end_of_holds = max(turns.held_until(resident, rival, turn_ends_at), idle_at)
     present_loops = _count_present_loops(resident, rival, turns)
     return_chances = [hold.away.chance_within(hold.until - idle_at, idle_at) for hold in holds]
     expected_loops = present_loops + sum(return_chances)

@@ -21,6 +21,7 @@ class Retry(NamedTuple):
 
     waits_since: float  # when it would have arrived, had it waited all that time without a break
     is_in_a_loop: bool
+    was_passed: bool  # an agent has gone before it
 
 
 class Departure(NamedTuple):
@@ -28,6 +29,7 @@ class Departure(NamedTuple):
     arrived: float
     waited_since: float
     was_in_a_loop: bool
+    was_passed: bool
     is_for_its_pool: bool  # its pool is choosing a target again; otherwise its client has left
 
 
@@ -44,20 +46,23 @@ class Retries:
     def take(self, ticket: Ticket) -> Retry | None:
         """Returns what `ticket` takes over from a request of its conversation that left lately, or None.
 
-        It takes over being in mid-loop only if it comes back at once. Later, a person may have typed something new.
+        The same request takes over everything. A new one takes over the wait only if the earlier one may have timed
+        out, and being in mid-loop only if it comes at once. Later, a person may have typed something new.
         """
         departure = self._departures.pop(_key_of(ticket), None)
         if not departure:
             return None
-        if ticket.arrived == departure.arrived:  # it is the same request
-            return Retry(departure.waited_since, departure.was_in_a_loop)
+        if ticket.arrived == departure.arrived:
+            return Retry(departure.waited_since, departure.was_in_a_loop, departure.was_passed)
         away_seconds = max(ticket.arrived - departure.at, 0)
         if away_seconds > RETRY_SECONDS:
             return None
-        # A request that its pool sent elsewhere was served there, so its wait is not passed on.
-        has_timed_out = not departure.is_for_its_pool and may_be_a_timeout(departure.arrived, departure.at)
-        waited_seconds = departure.at - departure.waited_since if has_timed_out else 0
-        return Retry(ticket.arrived - waited_seconds, departure.was_in_a_loop and away_seconds <= LOOP_SECONDS)
+        is_in_a_loop = departure.was_in_a_loop and away_seconds <= LOOP_SECONDS
+        # A request that its pool sent elsewhere has been served there.
+        if departure.is_for_its_pool or not may_be_a_timeout(departure.arrived, departure.at):
+            return Retry(ticket.arrived, is_in_a_loop, was_passed=False)
+        waited_seconds = departure.at - departure.waited_since
+        return Retry(ticket.arrived - waited_seconds, is_in_a_loop, departure.was_passed)
 
 
 def may_be_a_timeout(arrived: float, waited_until: float) -> bool:

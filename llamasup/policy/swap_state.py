@@ -73,7 +73,7 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class AwaitedRetry:
-    """Describes a client that left in mid-answer, and may be about to try again."""
+    """Describes a client whose request has ended without an answer, and that may be about to try again."""
 
     client: str
     since: float
@@ -112,6 +112,11 @@ class Resident:
     def interruptible(self) -> list[Ticket]:
         """Returns the leases that have not been told to end, the newest first."""
         return [lease for lease in reversed(self.leases) if lease not in self.put_back and lease not in self.staying]
+
+    def awaits(self, ticket: Ticket) -> bool:
+        """Tells whether `ticket` is the retry that the model has been waiting for."""
+        retry = self.awaited_retry
+        return bool(retry and ticket.interactive and ticket.client == retry.client and ticket.arrived <= retry.until)
 
     @property
     def slots_in_use(self) -> int:

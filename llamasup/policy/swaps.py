@@ -9,8 +9,8 @@ The rules, strongest first:
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
-   ended. If the rival is a person's question, it admits no more agents at all. turns.py decides how long a turn is, and
-   makes exceptions for questions and very short requests. A victim whose unload has begun is not the next model to
+   ended. If the rival is a person's question, agents start only as that load ends. turns.py decides how long a turn is,
+   and makes exceptions for questions and very short requests. A victim whose unload has begun is not the next model to
    load, as long as its rival waits.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.
 7. While background work is held, it neither starts nor causes a swap. Outside `pause.batch_hours`, batch lines are
@@ -182,8 +182,10 @@ class Scheduler(Decider):
         If the client has retried before, a load for it goes on, and is reserved for its next try. Otherwise a timeout
         that is shorter than the load would cause one swap after another, and never get an answer.
         """
-        if self.waiting.since(ticket) < ticket.arrived and may_be_a_timeout(ticket.arrived, now):
-            self._reserve_a_load_for(ticket, now + BACKOFF_SECONDS)
+        resident = self.residents.get(ticket.model)
+        is_a_retry = self.waiting.since(ticket) < ticket.arrived
+        if resident and resident.phase is Phase.LOADING and is_a_retry:
+            _await_a_retry(resident, ticket, waited_until=now, now=now)
         self._take_out(ticket, now, is_for_its_pool=False)
         return self._decide(now)
 
@@ -194,7 +196,9 @@ class Scheduler(Decider):
         no other request overtakes it meanwhile. If its model is loading, the model is briefly reserved for it.
         """
         self._take_out(ticket, now, is_for_its_pool=True)
-        self._reserve_a_load_for(ticket, now + RECONSIDERING_SECONDS)
+        resident = self.residents.get(ticket.model)
+        if resident and resident.phase is Phase.LOADING:
+            resident.awaits_a_return_until = now + RECONSIDERING_SECONDS
         self.wake_at = min(self.wake_at, now + RECONSIDERING_SECONDS)
         return []
 
@@ -214,9 +218,10 @@ class Scheduler(Decider):
             self.turns.timings.of[ticket.model].on_answer(now - granted_at)
         if answered and _is_a_turn(ticket):
             self.turns.habits.on_answer(ticket, now, calls_a_tool=calls_a_tool)
-        has_client_left = not answered and ticket not in resident.put_back
-        if has_client_left and ticket.interactive and _is_a_turn(ticket):
-            self._await_a_retry(resident, ticket, granted_at, now)
+        # If its wait has used up its client's timeout, a retry that waited as long would be cut short again.
+        was_cut_short = not answered and ticket not in resident.put_back
+        if was_cut_short and ticket.interactive and _is_a_turn(ticket):
+            _await_a_retry(resident, ticket, waited_until=granted_at, now=now)
         resident.put_back.discard(ticket)
         resident.staying.discard(ticket)
         resident.last_used = now
@@ -388,6 +393,8 @@ class Scheduler(Decider):
         may_hasten = ticket.may_swap or ticket.model in self.residents
         is_question = ticket.interactive and may_hasten and not is_in_a_loop
         self.waiting.add(ticket, is_question=is_question, waits_since=retry.waits_since if retry else None)
+        if retry and retry.was_passed:
+            self.waiting.on_passed(ticket)
 
     def _has_asked_another_model(self, ticket: Ticket) -> bool:
         """Tells whether the ticket's client has a turn that runs on another model, or is the first to wait for one."""
@@ -398,23 +405,16 @@ class Scheduler(Decider):
 
     def _take_out(self, ticket: Ticket, now: float, *, is_for_its_pool: bool) -> None:
         if ticket.interactive and _is_a_turn(ticket):
-            was_in_a_loop = not self.waiting.is_question(ticket)
-            departure = Departure(now, ticket.arrived, self.waiting.since(ticket), was_in_a_loop, is_for_its_pool)
+            departure = Departure(
+                at=now,
+                arrived=ticket.arrived,
+                waited_since=self.waiting.since(ticket),
+                was_in_a_loop=not self.waiting.is_question(ticket),
+                was_passed=self.waiting.was_passed(ticket),
+                is_for_its_pool=is_for_its_pool,
+            )
             self._retries.on_left(ticket, departure)
         self.waiting.remove(ticket)
-
-    def _await_a_retry(self, resident: Resident, ticket: Ticket, granted_at: float, now: float) -> None:
-        """Has the model held for the client of an answer that was cut short, if its wait may have used up a timeout.
-
-        Otherwise each retry would wait as long again, and be cut short at the same point.
-        """
-        if may_be_a_timeout(ticket.arrived, granted_at):
-            resident.awaited_retry = AwaitedRetry(ticket.client, since=now, until=now + BACKOFF_SECONDS)
-
-    def _reserve_a_load_for(self, ticket: Ticket, until: float) -> None:
-        resident = self.residents.get(ticket.model)
-        if resident and resident.phase is Phase.LOADING:
-            resident.awaits_a_return_until = max(resident.awaits_a_return_until, until)
 
     def _retire_the_surplus_of(self, server: Server) -> None:
         """Retires the models that a server has beyond its `models_max`, as it may after a reload."""
@@ -460,6 +460,12 @@ class Scheduler(Decider):
 
     def _refuse_all(self, model: str, reason: Reason) -> list[Action]:
         return [Refuse(ticket, reason) for ticket in self.waiting.take_all(model)]
+
+
+def _await_a_retry(resident: Resident, ticket: Ticket, *, waited_until: float, now: float) -> None:
+    """Has `resident` wait for the next try of the ticket's client, if that client may have timed out."""
+    if may_be_a_timeout(ticket.arrived, waited_until):
+        resident.awaited_retry = AwaitedRetry(ticket.client, since=now, until=now + BACKOFF_SECONDS)
 
 
 def _is_a_turn(ticket: Ticket) -> bool:

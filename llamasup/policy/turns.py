@@ -11,7 +11,7 @@
 5. An agent that has waited long, while several questions went first, goes before the next ones, so that it does not
    starve. Only one such agent goes before any one question.
 6. Within its turn, an idle model is *held* for a conversation's next request while that is likely enough to come.
-   It is also held for a retry, if a client left in mid-answer after a long wait. It is not held for a client that
+   It is also held for a retry, if an answer was cut short after a long wait. It is not held for a client that
    seems to have moved to the rival's model.
 7. Once its turn is over, a model admits a new request only if it is a question that goes before a waiting agent, or is
    so short that a running answer is likely to outlast it.
@@ -110,7 +110,7 @@ class Turns:
         return chosen, min(starves_at, oldest_goes_at)
 
     def on_question_went_first(self, now: float) -> None:
-        """Notes that a question has started on a model that a rival waits to evict."""
+        """Notes that a question has started while another model waits: on its victim, or on a model loaded first."""
         self._went_first_at.append(now)
 
     def starves_at(self, agent: Ticket) -> float:
@@ -152,10 +152,7 @@ class Turns:
         The result is never later than `ends_at`, the end of the model's turn.
         """
         moments = [hold.until for hold in self.holds_of(resident, rival, ends_at)]
-        retry = resident.awaited_retry
-        if retry and not (rival.client == retry.client and rival.arrived >= retry.since):
-            moments.append(retry.until)
-        return min(max(moments, default=-inf), ends_at)
+        return min(max([*moments, retry_awaited_until(resident, rival)]), ends_at)
 
     def holds_of(self, resident: Resident, rival: Ticket, ends_at: float) -> list[Hold]:
         """Returns a hold for each conversation that `resident` may wait for, in a turn that lasts until `ends_at`."""
@@ -243,6 +240,14 @@ class Turns:
             return True
         # The tool call has handed the work to the rival's model, unless the client runs agents side by side.
         return not self.habits.runs_models_at_once(away.client, rival.arrived)
+
+
+def retry_awaited_until(resident: Resident, rival: Ticket) -> float:
+    """Returns the time until which `resident` waits for a client's next try, unless that client has become `rival`."""
+    retry = resident.awaited_retry
+    if not retry or (rival.client == retry.client and rival.arrived >= retry.since):
+        return -inf
+    return retry.until
 
 
 def plain_wait(rules: SwapRules) -> float:

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llamasup.config.schema import Priority
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.retries import RETRY_SECONDS
 from llamasup.policy.swap_state import Seat, Unload
 from llamasup.policy.turns import QUESTION_SECONDS
@@ -201,25 +203,75 @@ def test_agents_that_wait_long_for_each_other_do_not_delay_a_person(agents, mode
     assert max(map(world.run().waited, questions)) < QUESTION_SECONDS + 60 + 2 * 5 + 1
 
 
-def test_only_one_starving_agent_goes_before_a_question():
-    world = World(load_seconds=10)
+@pytest.mark.parametrize("is_reconsidered", [False, True])
+def test_only_one_starving_agent_goes_before_a_question(world, is_reconsidered):
+    agents = [world.request(100, model, 40, ends_with_a_tool_result=True) for model in "abc"]
+    questions = [world.request(10 * n, "xyz"[n % 3], 2, conversation=str(n), client=str(n)) for n in range(100)]
+    for question in questions if is_reconsidered else ():
+        for second in range(5, 240, 5):
+            world.reconsider(question.arrived + second, question)
+    starts = world.run().started
+
+    def agents_before(question):
+        """Counts the agents whose loads began while the question waited."""
+        return sum(question.arrived < starts[each] - LOAD_SECONDS < starts[question] for each in agents)
+
+    assert max(starts[each] for each in agents) < questions[-1].arrived
+    assert max(map(agents_before, questions)) == 1
+
+
+def test_endless_questions_do_not_starve_an_agent_where_two_models_fit():
+    world = World(load_seconds=LOAD_SECONDS, models_max=2)
     world.checks_reasons = False
-    agents = [world.request(20 + number, model, 40, ends_with_a_tool_result=True) for number, model in enumerate("abc")]
-    questions = [world.request(15 * n, "xy"[n % 2], 8, conversation=str(n), client=str(n)) for n in range(60)]
-    world.run()
-    assert max(map(world.waited, agents)) < 700
-    for question in questions:
-        assert sum(question.arrived + 10 < world.started[each] < world.started[question] for each in agents) <= 1
+    agent = world.request(100, "a", ends_with_a_tool_result=True)
+    for number in range(100):
+        world.request(15 * number, "wxyz"[number % 4], 2, conversation=str(number), client=str(number))
+    assert world.run().waited(agent) < 600
 
 
-@pytest.mark.parametrize(("returned_results", "is_a_question"), [(True, True), (False, False)])
-def test_what_is_typed_in_place_of_a_tools_result_is_a_question(world, returned_results, is_a_question):
+def test_agents_fill_the_slots_once_although_a_question_has_waited_out_their_load():
+    world = World(load_seconds=60, slots=2)
+    agents = [world.request(0, "a", 10, ends_with_a_tool_result=True) for _ in range(3)]
+    question = world.request(1, "b", client="person")
+    starts = world.run().started
+    assert [starts[each] < starts[question] for each in agents] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("asked_at", "comes_back", "is_held"), [(0, False, True), (0, True, False), (15, False, False)]
+)
+def test_a_cut_answer_is_waited_for_only_after_a_long_wait_and_until_its_retry(world, asked_at, comes_back, is_held):
+    world.request(0, "a", seconds=0.1)
+    world.cancel(20, world.request(asked_at, "a", seconds=60, client="one"))
+    if comes_back:
+        world.request(20.2, "a", seconds=0.1, client="one")
+    rival = world.request(20.1, "b", client="another")
+    expected = world.run(until=20.9).scheduler.expected_wait(rival, 20.9)
+    assert (world.run().waited(rival) > LOAD_SECONDS + 9) == is_held
+    assert expected == pytest.approx(world.started[rival] - 20.9, abs=1)
+
+
+@pytest.mark.parametrize(("client", "asked_at", "longest_wait"), [("b", 21, 30.5), ("person", 0.5, 60.5)])
+def test_a_load_for_a_retry_delays_neither_its_own_client_nor_a_person_past_the_bound(client, asked_at, longest_wait):
+    world = World(load_seconds=30)
+    tries_of(world, 0, timeout=10, backoff=0.1, count=2, conversation="b", client="b")
+    tries_of(world, 20.2, timeout=8, backoff=0, count=int(client != "b"), conversation="b", client="b")
+    other = world.request(asked_at, "x", client=client)
+    world.request(31, "b", 300, Priority.BACKGROUND)
+    assert world.run().waited(other) < longest_wait
+
+
+@pytest.mark.parametrize(
+    ("returned_results", "typed_at", "is_a_question"),
+    [(True, 100, True), (True, 19, False), (False, 100, False), (False, 700, True)],
+)
+def test_what_is_typed_in_place_of_a_tools_result_is_a_question(world, returned_results, typed_at, is_a_question):
     traits = {"conversation": "b", "client": "b"}
     world.tool_calls.add(world.request(0, "b", **traits))
     world.tool_calls.add(world.request(17, "b", ends_with_a_tool_result=returned_results, **traits))
-    world.agent(20, "a", 100, seconds=3)
-    typed = world.request(100, "b", **traits)
-    assert world.run(until=100).scheduler.waiting.is_question(typed) == is_a_question
+    world.at(18.5, lambda: world.scheduler.on_retire("b", Reason(Why.UNLOAD, "so that the next request queues"), 18.5))
+    typed = world.request(typed_at, "b", **traits)
+    assert world.run(until=typed_at).scheduler.waiting.is_question(typed) == is_a_question
 
 
 @settings(max_examples=10)
