@@ -11,6 +11,7 @@ from math import inf
 from llamasup.config.schema import Priority
 from llamasup.config.units import show_duration
 from llamasup.policy.forecast import Forecast, Obstacles
+from llamasup.policy.long_answers import long_answer_seconds
 from llamasup.policy.planner import Planner, Swap, rival_of
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.slots import has_slot_for, must_be_put_back
@@ -277,14 +278,19 @@ class Board(Planner):
         if self._has_a_place_in_the_turn(ticket, resident, rival, now):
             return False
         ends_at = self._turn_ends_at(resident, rival)
-        if not self._reached(ends_at, now) or self.turns.may_start_after_turn(ticket, resident, ends_at, now):
+        if not self._reached(ends_at, now):
             return False
-        return self._reached(self.turns.overtakes_until(ticket, rival, self.rules_of(rival.model)), now)
+        rules = self.rules_of(rival.model)
+        cost = self.turns.timings.swap_cost(resident.model, rival.model)
+        put_aside_after = long_answer_seconds(cost, rules) if self.waiting.is_question(rival) else inf
+        if self.turns.may_start_after_turn(ticket, resident, ends_at, put_aside_after, now):
+            return False
+        return self._reached(self.turns.overtakes_until(ticket, rival, rules), now)
 
     def _has_a_place_in_the_turn(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket came early enough to be served even after the turn of `resident` is over (rule 5)."""
         # A long queue of agents must not keep a person waiting. The model still fills its slots once, as its load ends.
-        if self.turns.is_agent_against_question(ticket, rival, self.rules_of(rival.model)) and now > resident.since:
+        if self.turns.is_agent_against_question(ticket, rival) and now > resident.since:
             return False
         if ticket.arrived <= rival.arrived:
             return True

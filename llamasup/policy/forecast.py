@@ -155,9 +155,8 @@ class Forecast:
         timing = self._timings.of[resident.model]
         waiting = self._count_before(rival, resident)
         rounds = ceil(waiting / (timing.slots or max(waiting, 1)))
-        rules = self._rules_of(rival.model)
         heads = self._waiting.heads(resident.model)
-        if timing.answer_seconds and all(self._turns.is_agent_against_question(each, rival, rules) for each in heads):
+        if timing.answer_seconds and all(self._turns.is_agent_against_question(each, rival) for each in heads):
             least_rounds = 1 if resident.phase is Phase.LOADING else 0
             rounds = min(rounds, max(ceil(seconds_left_of_turn / timing.answer_seconds), least_rounds))
         return rounds * timing.answer_seconds

@@ -45,7 +45,7 @@ def guess_for(
     out_on_tool_calls = [
         away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)
     ]
-    wanted = [away for away in out_on_tool_calls if away.model not in loaded]
+    wanted = [away for away in out_on_tool_calls if away.model not in loaded and away.may_swap]
     if not wanted and (not idle_load or idle_load in loaded):
         return Guess(None, inf)
     staying = turns.habits.away_from(victim.model) if victim else []

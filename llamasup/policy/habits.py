@@ -28,6 +28,7 @@ class Away:
     since: float
     is_on_a_tool_call: bool
     gaps: Gaps
+    may_swap: bool = True  # if not, no guess may swap models on its behalf either
 
     def chance_within(self, seconds: float, now: float) -> float:
         return self.gaps.chance_within(seconds, elapsed=now - self.since)
@@ -119,7 +120,9 @@ class Habits:
         shared = self._habit(_key_of_first_turns(ticket)) if habit.turns == 1 and not calls_a_tool else None
         gaps = habit.after_tool_calls if calls_a_tool else (shared or habit).after_answers
         conversation = ticket.conversation or ticket.client
-        habit.away = Away(ticket.model, conversation, ticket.client, ticket.interactive, now, calls_a_tool, gaps)
+        habit.away = Away(
+            ticket.model, conversation, ticket.client, ticket.interactive, now, calls_a_tool, gaps, ticket.may_swap
+        )
         if shared:
             shared.away = habit.away
         if calls_a_tool:

@@ -27,9 +27,14 @@ def in_the_way_of(
     if not willing or (len(willing) < len(running) if needs_a_swap else resident.put_back):
         return [], inf
     cost = turns.timings.swap_cost(resident.model, person.model) if needs_a_swap else 0
-    long_seconds = max(SHORTEST_LONG_ANSWER_SECONDS, plain_wait(rules), TURN * cost)
+    long_seconds = long_answer_seconds(cost, rules)
     overdue_at = turns.waiting.since(person) + plain_wait(rules)
     if needs_a_swap:
         return list(willing), max(overdue_at, max(willing.values()) + long_seconds)
     due_at = max(overdue_at, min(willing.values()) + long_seconds)
     return [lease for lease, since in willing.items() if since + long_seconds <= due_at][-1:], due_at
+
+
+def long_answer_seconds(swap_cost: float, rules: SwapRules) -> float:
+    """Returns how long an answer must have run before it may be put aside. `rules` are those of the person's server."""
+    return max(SHORTEST_LONG_ANSWER_SECONDS, plain_wait(rules), TURN * swap_cost)

@@ -169,19 +169,27 @@ class Planner:
 
     def _next_among(self, candidates: list[Ticket], now: float) -> Ticket:
         if self._evicted_for:
-            candidates = [ticket for ticket in candidates if not self._has_just_made_way(ticket, candidates)]
+            candidates = [ticket for ticket in candidates if not self._has_just_made_way(ticket, candidates, now)]
         rival, review_at = self.turns.next_among(candidates, self.rules_of(candidates[0].model), now)
         self._reached(review_at, now)
         return rival
 
-    def _has_just_made_way(self, ticket: Ticket, candidates: list[Ticket]) -> bool:
+    def _has_just_made_way(self, ticket: Ticket, candidates: list[Ticket], now: float) -> bool:
         """Tells whether the ticket's model has just been evicted for one of `candidates`, which must then load first.
 
         Otherwise a question that came during the unload would load the same model again, and the rival's wait would
-        start anew. An interactive ticket still goes before background work.
+        start anew. An interactive ticket still goes before background work, but an agent's does so only until that work
+        has run out of patience. Otherwise its model would be evicted and loaded again without end.
         """
-        successor = self._evicted_for.get(ticket.model)
-        return any(other.model == successor and (other.interactive or not ticket.interactive) for other in candidates)
+        for other in candidates:
+            if other.model != self._evicted_for.get(ticket.model):
+                continue
+            if other.interactive or not ticket.interactive:
+                return True
+            is_out_of_patience = now >= other.arrived + self.rules_of(other.model).patience
+            if is_out_of_patience and not self.waiting.is_question(ticket):
+                return True
+        return False
 
     def _may_be_loaded(self, model: str, now: float) -> bool:
         if model in self.residents or self.seat_of(model).server.closed:

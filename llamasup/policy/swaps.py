@@ -471,7 +471,6 @@ def _await_a_retry(resident: Resident, ticket: Ticket, *, waited_until: float, n
 def _is_a_turn(ticket: Ticket) -> bool:
     """Tells whether the request counts as a turn of a conversation, after which a next request is expected.
 
-    Batch lines and tokenizing requests do not count. Nor do the requests of a client that may not cause swaps, since a
-    guess could otherwise swap models on its behalf.
+    Batch lines and tokenizing requests do not count.
     """
-    return ticket.needs_slot and not ticket.is_batch and ticket.may_swap
+    return ticket.needs_slot and not ticket.is_batch

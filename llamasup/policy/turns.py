@@ -123,9 +123,8 @@ class Turns:
         cost = self.timings.swap_cost(agent.model, agent.model)
         return self.waiting.since(agent) + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
 
-    def is_agent_against_question(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> bool:
-        """Tells whether `ticket` is an agent's, and `rival` a question that goes before agents (rules 1 and 3)."""
-        return rules.max_wait is None and self.waiting.is_question(rival) and not self.waiting.is_question(ticket)
+    def is_agent_against_question(self, ticket: Ticket, rival: Ticket) -> bool:
+        return self.waiting.is_question(rival) and not self.waiting.is_question(ticket)
 
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
         """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
@@ -174,8 +173,13 @@ class Turns:
         favour = max(self._favour(model, rival.model), 1)
         return gain_seconds * min(share_left, 1) * favour
 
-    def may_start_after_turn(self, ticket: Ticket, resident: Resident, turn_ended_at: float, now: float) -> bool:
-        """Tells whether a request may use a model whose turn is over, by rule 7."""
+    def may_start_after_turn(
+        self, ticket: Ticket, resident: Resident, turn_ended_at: float, put_aside_after: float, now: float
+    ) -> bool:
+        """Tells whether a request may use a model whose turn is over, by rule 7.
+
+        An answer that can be continued will be put aside for the rival once it has run for `put_aside_after` seconds.
+        """
         if not ticket.size:
             return False
         timing = self.timings.of[resident.model]
@@ -187,6 +191,8 @@ class Turns:
             surely_left = SHARE_SURELY_LEFT * (now - granted_at)
             if lease.size:
                 surely_left = min(surely_left, granted_at + timing.seconds_for(lease.size) - now)
+            if lease.can_continue and lease not in resident.staying:
+                surely_left = min(surely_left, granted_at + put_aside_after - now)
             if seconds < surely_left and lease not in resident.put_back:
                 return True
         return False

@@ -13,6 +13,7 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.policy.retries import RETRY_SECONDS
 from llamasup.policy.swap_state import Seat, Unload
 from llamasup.policy.turns import QUESTION_SECONDS
+from llamasup.policy.waiting import Size
 from tests.rig.world import World
 
 LOAD_SECONDS = 15
@@ -295,3 +296,50 @@ def test_whatever_clients_retry_or_rewrite_each_request_ends_and_is_told_the_tru
         elif dice.random() < 0.2:
             world.reconsider(ticket.arrived + 5, ticket)
     assert world.run().outcomes.keys() == set(tickets)
+
+
+def test_an_eviction_for_background_work_that_is_out_of_patience_serves_that_work():
+    world = World(load_seconds=LOAD_SECONDS, patience=100)
+    world.unload_seconds = 2
+    world.agent(0, "a", 200, seconds=3, linger=60)
+    world.request(20, "b", priority=Priority.BACKGROUND)
+    assert world.run().loads == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize("max_wait", [None, 30])
+def test_a_person_does_not_wait_for_a_whole_queue_of_sub_agents(max_wait):
+    world = World(load_seconds=LOAD_SECONDS, slots=1, max_wait=max_wait)
+    for _ in range(12):
+        world.request(0, "a", 20, ends_with_a_tool_result=True)
+    question = world.request(20, "b", client="person")
+    assert world.run().waited(question) < QUESTION_SECONDS + 20 + LOAD_SECONDS + 1
+
+
+def test_short_requests_do_not_keep_a_long_answer_from_being_put_aside(world):
+    world.request(0, "a", 600, can_continue=True)
+    for number in range(3):
+        name = str(number)
+        world.agent(100 + number, "a", 100, seconds=3, gap=0.1, size=Size(20, 30), conversation=name, client=name)
+    question = world.request(110, "b", client="person")
+    assert world.run().waited(question) < QUESTION_SECONDS + 3 + LOAD_SECONDS + 1
+
+
+def test_no_guess_evicts_the_model_of_an_agent_that_may_not_swap(world):
+    world.agent(0, "a", 2, gap=500)
+    world.request(20, "b", client="person")
+    turns = world.agent(36, "b", 20, may_swap=False)
+    world.run(until=100)
+    assert [world.outcomes[each] for each in turns] == ["answered"] * 20
+
+
+def test_a_script_that_may_not_swap_gets_no_longer_turn_than_another():
+    def agents_wait(may_swap):
+        world = World(load_seconds=LOAD_SECONDS)
+        world.checks_reasons = False
+        world.request(0, "a", 30)
+        for name in "xyz":
+            world.agent(20, "a", 150, 3, 0.1, calls_tools=False, conversation=name, client=name, may_swap=may_swap)
+        agent = world.request(60, "b", ends_with_a_tool_result=True)
+        return world.run().waited(agent)
+
+    assert agents_wait(may_swap=False) == pytest.approx(agents_wait(may_swap=True), abs=5)
