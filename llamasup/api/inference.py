@@ -147,6 +147,7 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     # The forwarding host has already enforced the key's other restrictions.
     call.rights = Rights(options.owner, may_swap=options.may_swap)
     trace.agent = options.agent or trace.agent
+    call.forwarded_client = options.client
     call.linger = options.linger
     call.is_batch = options.is_batch
     if options.wait is not None:

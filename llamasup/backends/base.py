@@ -72,6 +72,11 @@ class Exchange:
     partial_usage: TokenUsage | None = None
 
     @property
+    def client(self) -> str:
+        """Returns a text that tells the caller from others, as far as that is possible."""
+        return self.call.forwarded_client or f"{self.trace.owner} {self.trace.client} {self.call.user_agent}"
+
+    @property
     def is_committed(self) -> bool:
         """Tells whether a failure now would be final, so that the request cannot be tried again.
 

@@ -223,7 +223,7 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arr
         can_restart=can_continue or not call.body.is_streamed,
         demand=demand,
         conversation=conversation.name if conversation else "",
-        client=f"{trace.owner} {trace.client} {call.user_agent}",
+        client=exchange.client,
         size=model.size_if_short(call),
         can_continue=can_continue,
         may_swap=call.rights.may_swap,

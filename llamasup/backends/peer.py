@@ -40,6 +40,7 @@ from llamasup.protocol.headers import (
 )
 from llamasup.protocol.json import Json, text_at
 from llamasup.protocol.model_errors import ModelError
+from llamasup.protocol.opening import digest_of
 from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
 from llamasup.protocol.stream import Event
 from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
@@ -226,7 +227,14 @@ class PeerBackend(Backend):
         wait = None if review_at == inf else review_at - time.monotonic()
         trace = exchange.trace
         options = ForwardOptions(
-            call.linger or 0, wait, call.is_batch, call.may_continue, trace.owner, trace.agent, call.rights.may_swap
+            linger=call.linger or 0,
+            wait=wait,
+            is_batch=call.is_batch,
+            may_continue=call.may_continue,
+            owner=trace.owner,
+            agent=trace.agent,
+            may_swap=call.rights.may_swap,
+            client=digest_of(exchange.client.encode(errors="replace")),
         )
         headers = {
             **peer.auth,

@@ -34,6 +34,7 @@ class Call:
     sent: Sent | None = None  # the answer so far, if a peer wants it continued
     rights: Rights = ANYTHING
     asked_body: Body | None = None  # as the client sent it, if a pool's `set` or `defaults` have changed `body`
+    forwarded_client: str = ""  # how the peer that forwarded it tells its clients apart
 
 
 @dataclass(slots=True)

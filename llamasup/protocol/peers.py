@@ -25,6 +25,7 @@ class ForwardOptions(msgspec.Struct):
     owner: Annotated[str, msgspec.Meta(max_length=64)] | None = None  # the name of the client's key
     agent: Annotated[str, msgspec.Meta(max_length=64)] = ""  # the client's program
     may_swap: bool = True
+    client: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a hash that tells the sender's clients apart
 
 
 class ModelSummary(msgspec.Struct):

@@ -76,6 +76,18 @@ def test_a_stream_that_waits_on_another_host_is_told_that_hosts_estimate(make_da
     assert 120 <= int(comment.removeprefix(": expected wait ").removesuffix("s")) <= 160
 
 
+def test_a_model_is_held_for_a_peers_agent_against_another_client_of_that_peer(make_daemon):
+    beast, athena = two_hosts(make_daemon, coder=CALLS_TOOLS, keep_alive="100ms")
+    remember_slow_loads(beast, 120, ("mi25/coder", "mi25/other")).start()
+    athena.start()
+    athena.http.post(CHAT_PATH, json=tool_call_body("mi25/coder", "A task")).raise_for_status()
+    person = {"User-Agent": "a person's browser"}
+
+    with athena.http.stream("POST", CHAT_PATH, json=chat_body("mi25/other", stream=True), headers=person):
+        (waiter,) = beast.wait_for_queue(1)
+    assert waiter["reason"] == "coder is kept briefly for a next turn; then other loads"
+
+
 def test_what_a_load_took_is_known_after_a_restart(start):
     daemon = start(servers={"gpu": gpu(AGENTS)})
     with slowed_loads(daemon.process.pid, 1):
