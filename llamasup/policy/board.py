@@ -78,7 +78,7 @@ class Board(Planner):
         The second value is an upper bound, in seconds from `now`. The result is None if no model is waiting to replace
         `resident`.
         """
-        rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
+        rival = self._rival_of_loaded(resident, now)
         if not rival:
             return None
         return self.name_of(rival.model, resident.model), max(0, self._turn_ends_at(resident, rival) - now)
@@ -119,12 +119,16 @@ class Board(Planner):
         swap = self._swap_before(Ticket(model, Priority.INTERACTIVE, now), self._swaps(now), now)
         if not swap or swap.rival.model != model or swap.victims is None:
             return swap is not None
-        return not all(self._will_need_a_load(each.model) or self._is_turn_over(each, now) for each in swap.victims)
+        return not all(each.is_leaving or self._is_turn_over(each, now) for each in swap.victims)
 
     def _is_turn_over(self, resident: Resident, now: float) -> bool:
         """Tells whether `resident` must let an interactive rival go before any new request of an agent."""
-        rival = rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
+        rival = self._rival_of_loaded(resident, now)
         return rival is not None and rival.interactive and self._turn_ends_at(resident, rival) <= now
+
+    def _rival_of_loaded(self, resident: Resident, now: float) -> Ticket | None:
+        """Returns the rival that waits to evict `resident`, or None if there is none or `resident` is not loaded."""
+        return rival_of(resident, self._swaps(now)) if self.waiting and resident.phase is Phase.LOADED else None
 
     def why(self, ticket: Ticket, now: float) -> Reason:
         """Says why this ticket waits, and for how much longer. Calling this does not affect scheduling."""
@@ -178,7 +182,7 @@ class Board(Planner):
     def _will_need_a_load(self, model: str) -> bool:
         """Tells whether `model` is not resident, or is on its way out."""
         resident = self.residents.get(model)
-        return not resident or resident.phase is Phase.UNLOADING or bool(resident.retiring)
+        return not resident or resident.is_leaving
 
     def _swap_before(self, ticket: Ticket, swaps: Sequence[Swap], now: float) -> Swap | None:
         """Returns the swap that decides when `ticket` starts.

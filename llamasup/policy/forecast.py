@@ -51,7 +51,7 @@ class Forecast:
             return None
         own = obstacles.own
         ahead = self._waiting.ahead_of(self._ticket)
-        if own and own.phase is not Phase.UNLOADING and not own.retiring:
+        if own and not own.is_leaving:
             seconds = self._until_settled(own, now) + self._until_a_slot_is_free(own, now) + self._seconds_for(ahead)
             if not (obstacles.rival and obstacles.is_shut_out_at(now + seconds)):
                 return seconds

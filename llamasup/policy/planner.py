@@ -241,14 +241,18 @@ class Planner:
 
     def _can_ever_fit(self, model: str) -> bool:
         """Tells whether `model` would fit if every model that is not kept were evicted."""
-        kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
+        kept = self._kept_holders(model)
         return evictions_for(self._need_of(model), kept) is not None
 
     def _fit_together(self, model: str, other: str) -> bool:
         """Tells whether two models could be resident at once, beside the kept models."""
-        kept = [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
+        kept = self._kept_holders(model)
         holder = Holder(other, self._need_of(other).charges, self._share_places(other, model))
         return evictions_for(self._need_of(model), [*kept, holder], self.rules_of(model).models_max) is not None
+
+    def _kept_holders(self, model: str) -> list[Holder]:
+        """Returns the kept models that are resident, as holders that cannot be evicted for `model`."""
+        return [self._as_holder(resident, model) for resident in self.residents.values() if self._stays(resident)]
 
     def _need_of(self, model: str) -> Need:
         if model in self._clearances:
@@ -277,7 +281,7 @@ class Planner:
         return Holder(swap.rival.model, tuple(Charge(device, size) for device, size in (needed - left).items()))
 
     def _stays(self, resident: Resident) -> bool:
-        return resident.model in self._returns and not resident.retiring and resident.phase is not Phase.UNLOADING
+        return resident.model in self._returns and not resident.is_leaving
 
     def _cost_of(self, resident: Resident, near: Sequence[Resident], rival: Ticket) -> float:
         """Returns the cost of evicting `resident`: the seconds of a swap, weighted by how likely it is to be needed.

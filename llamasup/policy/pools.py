@@ -212,10 +212,9 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _why_passed_over(self, target: T, choice: Choice[T]) -> Reason:
         if any(target in tier and choice.target in tier for tier in self.tiers):
-            if self.prefers_loaded and self._is_spared_a_load(target, choice):
-                return Reason(Why.NOT_LOADED, f"it would have to load, and {choice.target} would not")
-            if self.prefers_loaded and self._is_spared_a_turn(target, choice):
-                return Reason(Why.NOT_LOADED, f"it would wait for another model's turn, and {choice.target} would not")
+            why_slower = self._why_slower(target, choice.target) if self.prefers_loaded and choice.target else None
+            if why_slower:
+                return Reason(Why.NOT_LOADED, f"{why_slower}, and {choice.target} would not")
             if choice.target == self.home:
                 return Reason(Why.STICKY, f"the conversation's prompt cache is on {self.home}")
             return Reason(Why.WEIGHT, f"by weight, it is the turn of {choice.target}")
@@ -223,10 +222,12 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             return Reason(Why.STANDBY, "a standby, and a target ahead of it is up")
         return Reason(Why.LATER_TIER, "an earlier tier is up")
 
-    def _is_spared_a_load(self, target: T, choice: Choice[T]) -> bool:
-        chosen = self.standings[choice.target] if choice.target else None
-        return self.standings[target].needs_a_load and chosen is not None and not chosen.needs_a_load
-
-    def _is_spared_a_turn(self, target: T, choice: Choice[T]) -> bool:
-        chosen = self.standings[choice.target] if choice.target else None
-        return self.standings[target].waits_for_a_turn and chosen is not None and not chosen.waits_for_a_turn
+    def _why_slower(self, target: T, chosen: T) -> str | None:
+        """Says what `target` would wait for and `chosen` would not, by rule 5, or returns None."""
+        ours = self.standings[target]
+        theirs = self.standings[chosen]
+        if ours.needs_a_load and not theirs.needs_a_load:
+            return "it would have to load"
+        if ours.waits_for_a_turn and not theirs.waits_for_a_turn:
+            return "it would wait for another model's turn"
+        return None

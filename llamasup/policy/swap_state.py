@@ -109,6 +109,11 @@ class Resident:
     awaited_retry: AwaitedRetry | None = None
 
     @property
+    def is_leaving(self) -> bool:
+        """Tells whether the model is being unloaded, or will be once its running requests have ended."""
+        return self.phase is Phase.UNLOADING or self.retiring is not None
+
+    @property
     def interruptible(self) -> list[Ticket]:
         """Returns the leases that have not been told to end, the newest first."""
         return [lease for lease in reversed(self.leases) if lease not in self.put_back and lease not in self.staying]

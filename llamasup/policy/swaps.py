@@ -419,7 +419,7 @@ class Scheduler(Decider):
     def _retire_the_surplus_of(self, server: Server) -> None:
         """Retires the models that a server has beyond its `models_max`, as it may after a reload."""
         counted = (each for each in self.residents_of(server) if self.seat_of(each.model).is_counted)
-        staying = sorted((each for each in counted if not self._will_need_a_load(each.model)), key=eviction_order)
+        staying = sorted((each for each in counted if not each.is_leaving), key=eviction_order)
         staying.sort(key=lambda each: bool(self.waiting.heads(each.model)))  # a model that is waited for goes last
         for resident in staying[: -server.rules.models_max]:
             resident.retiring = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")

@@ -114,7 +114,7 @@ class Claims:
 
     def on_written(self, ticket: Ticket, tokens: int) -> None:
         actions = self._schedule.actions_for(self._scheduler.on_written, ticket, tokens, time.monotonic())
-        if actions:  # this runs for every piece of a stream, and nearly always has nothing to do
+        if actions:  # this runs again and again during a stream, and nearly always has nothing to do
             self._schedule.apply(actions)
 
     def on_stays(self, ticket: Ticket) -> None:
