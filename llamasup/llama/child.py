@@ -30,7 +30,7 @@ class ChildError(LlamasupError):
 
 
 class LoadKilled(ChildError, EngineError):
-    """Reports that a child exited during its load without logging an error, or that its router died.
+    """Reports that a child exited during its load without an error of its own, lost its port, or lost its router.
 
     Nothing shows that the model is at fault, so another try may work.
     """
@@ -294,6 +294,8 @@ class Child(Freezable):
         last_words = await self._exit_message()
         if self.router.group.leader.exited.is_set():
             return LoadKilled("its router died")
+        if self.router.log.found_its_port_taken(self.model.name):
+            return LoadKilled(last_words)
         if self.router.log.errors(self.model.name):
             return ChildError(last_words)
         return LoadKilled(

@@ -57,6 +57,7 @@ _ABORT = re.compile(
     r"\S*(?:ggml|llama|server|common|mtmd)[\w./-]*\.(?:c|cpp|cu|h):\d+(?:: (?:GGML_ASSERT\(.*\) failed|fatal error))?"
     r"|terminate called after throwing an instance of '[\w:]+'"
 )
+_PORT_TAKEN = "couldn't bind HTTP server socket"
 _SOURCE = re.compile(r"(?:srv|slot|cmn|que|res) +[\w()]+(?=:)")
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
 _KEPT_ERRORS = 3
@@ -152,6 +153,13 @@ class RouterLog:
         stream = self._by_model[model]
         stream.forget_survived_errors()
         return " | ".join(stream.errors)
+
+    def found_its_port_taken(self, model: str | None = None) -> bool:
+        """Tells whether the model's child, or the router if `model` is None, could not listen on its port.
+
+        A port is chosen a moment before its process binds it, and any other program may take it in between.
+        """
+        return _PORT_TAKEN in self.last_words(model)
 
     def _on_spawn_line(self, router_id: str, port: str) -> None:
         """Notes a new child's port, with which the router marks each of that child's lines."""

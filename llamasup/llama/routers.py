@@ -123,7 +123,8 @@ class Routers:
             return "llamasup failed to start the router; see its log"
         return trouble
 
-    async def _new_router(self) -> Router:
+    async def _new_router(self, *, is_second_try: bool = False) -> Router:
+        """Starts a router and returns it once it is ready. If its port is taken, a second one tries another port."""
         router = Router(self.catalog, self._folder, self._http)
         self._alive.add(router)
         router.group.ended.add_done_callback(lambda _: self._alive.discard(router))
@@ -131,7 +132,9 @@ class Routers:
             await router.wait_until_ready()
         except Exception:
             router.retire()
-            raise
+            if is_second_try or not router.log.found_its_port_taken():
+                raise
+            return await self._new_router(is_second_try=True)
         if router.catalog is not self.catalog:  # a reload came while it started
             router.retire()
         return router

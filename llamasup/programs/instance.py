@@ -12,7 +12,7 @@ import aiohttp
 
 from llamasup.config.endpoints import TRANSCRIPTIONS
 from llamasup.config.units import show_duration
-from llamasup.engine import Continuation, Progress
+from llamasup.engine import Continuation, EngineError, Progress
 from llamasup.engine.models import ModelSpec, TokenCount
 from llamasup.errors import LlamasupError
 from llamasup.llama.faults import known_diagnosis
@@ -42,6 +42,7 @@ _HEALTH_SECONDS = 10  # a check is then made afresh, since a program that is sta
 _LOOK_FOR_HELPERS_SECONDS = 1  # during a load
 _KEPT_CHARACTERS = 300
 _LIKE_AN_ERROR = re.compile(r"(error|exception|failed|fatal|cannot|no such file|out of memory)\b", re.IGNORECASE)
+_PORT_TAKEN = re.compile(r"address already in use|couldn't bind", re.IGNORECASE)
 _WHISPERS_PATH = "/inference"  # whisper.cpp's default path for transcriptions
 
 
@@ -70,6 +71,7 @@ class ProgramInstance(Freezable):
         self._stopping: asyncio.Task[None] | None = None
         self._last_lines: deque[str] = deque(maxlen=2)
         self._first_error: str | None = None
+        self._found_a_port_taken = False
         self._lines_logged = 0
         self._is_serving = False
         self._is_condemned = False
@@ -118,7 +120,9 @@ class ProgramInstance(Freezable):
         while (status := None if self.is_frozen else await check.answer_within(_LOOK_FOR_HELPERS_SECONDS)) != 200:
             elapsed = self._clock() - started
             if await self.process.exits_within(min(max(elapsed / 50, 0.01), 0.25)):
-                raise LlamasupError(f"{await self._exit()}: {self._last_words()}")
+                text = f"{await self._exit()}: {self._last_words()}"
+                # Another program may have taken the port since it was chosen, and a second try gets a new one.
+                raise EngineError(text) if self._found_a_port_taken else LlamasupError(text)
             if self._clock() > looked_at + _LOOK_FOR_HELPERS_SECONDS:
                 looked_at = self._clock()
                 self._find_processes()
@@ -289,6 +293,8 @@ class ProgramInstance(Freezable):
         self._last_lines.append(kept)
         if not self._first_error and _LIKE_AN_ERROR.search(kept):
             self._first_error = kept
+        if _PORT_TAKEN.search(kept):
+            self._found_a_port_taken = True
         self._lines_logged += 1
         if self._lines_logged <= LOGGED_LINES:
             log.info("[%s/%s] %s", self._program.server_name, self.spec.name, line)
