@@ -11,9 +11,9 @@ from itertools import islice
 
 from bench.measuring import in_turns
 from bench.workshop import print_row, scratch
-from llamasup.config.schema import History
+from llamasup.config.schema import HistorySettings
 from llamasup.config.units import MIB
-from llamasup.history.database import Database
+from llamasup.history.database import HistoryDatabase
 from tests.rig import box, fleet, traffic
 from tests.rig.daemon import Daemon
 from tests.rig.parts import conda_llama_server
@@ -50,10 +50,10 @@ def installed_service(folder):
 def full_history(path, count):
     """Stores requests as a daemon would, up to an hour ago, and returns the file."""
     requests = ended_requests(count, DAYS * 24 * 3600, until=time.time() - 3600)
-    with closing(Database(path)) as database:
+    with closing(HistoryDatabase(path)) as database:
         while some := list(islice(requests, 1000)):
             database.add(some, [])
-            while database.trim(0, History().disk):
+            while database.trim(0, HistorySettings().disk):
                 pass
     return path
 
@@ -84,7 +84,7 @@ def run_the_night(service, minutes):
     print_row("Requests that clients counted, and `history` and `usage` match", f"{len(answered) - len(lost):,}")
     longest = max((crashed_at - each.ended for each in lost), default=0)
     print_row("Lost in the crash", f"{len(lost)}, of the last {longest:.1f} s")
-    print_row("Most disk", f"{most_bytes / MIB:.0f} of {History().disk / MIB:.0f} MiB")
+    print_row("Most disk", f"{most_bytes / MIB:.0f} of {HistorySettings().disk / MIB:.0f} MiB")
 
 
 def time_the_queries(service):

@@ -26,7 +26,7 @@ from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import JSON_ANSWER, REQUEST_ID_HEADER, TARGET_HEADER, WEIGHTS_HEADER
 from llamasup.protocol.json import Json
 from llamasup.protocol.model_errors import ModelError
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import StreamEvent
 from llamasup.system.timers import Timers
 
 EVENT_STREAM = "text/event-stream"
@@ -76,7 +76,7 @@ class ResponseWriter:
         transport = self._request.transport
         return not transport or transport.is_closing()
 
-    async def send_events(self, events: Sequence[Event]) -> None:
+    async def send_events(self, events: Sequence[StreamEvent]) -> None:
         if not self._has_events:
             self._on_first_event(events[0])
         data = b"".join([event.raw for event in events])
@@ -148,7 +148,7 @@ class ResponseWriter:
     def _as_whole_response(self, reply: Reply) -> web.Response:
         return web.Response(body=reply.body, status=reply.status, headers=reply.headers | self._own_headers())
 
-    def _on_first_event(self, event: Event) -> None:
+    def _on_first_event(self, event: StreamEvent) -> None:
         """Chooses the answer's id, and the form of its later keep-alives, when the upstream's first event arrives.
 
         SDKs reject a Responses stream whose id changes. So if a keep-alive has already sent an id that we made up, that

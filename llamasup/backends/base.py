@@ -19,7 +19,7 @@ from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.call import Call, Reply
 from llamasup.protocol.json import Json
 from llamasup.protocol.peers import ServerSummary
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import StreamEvent
 from llamasup.protocol.usage import TokenUsage
 from llamasup.protocol.views.status import ServerView
 
@@ -31,7 +31,7 @@ class Sink(Protocol):
     def has_left(self) -> bool:
         """Tells whether the answer was for a client that has since disconnected."""
 
-    async def send_events(self, events: Sequence[Event]) -> None: ...
+    async def send_events(self, events: Sequence[StreamEvent]) -> None: ...
 
     async def send_sound(self, chunk: bytes, content_type: str) -> None: ...
 
@@ -47,7 +47,7 @@ class Discard:
 
     has_left = False
 
-    async def send_events(self, events: Sequence[Event]) -> None:
+    async def send_events(self, events: Sequence[StreamEvent]) -> None:
         pass
 
     async def send_sound(self, chunk: bytes, content_type: str) -> None:

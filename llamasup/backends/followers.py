@@ -14,7 +14,7 @@ from llamasup.policy.blame import BLAME, Diagnosis
 from llamasup.policy.cuts import Cut
 from llamasup.protocol.answers.splice import CannotContinue, Splice
 from llamasup.protocol.answers.transcript import MAX_EVENTS_TO_A_CLEAN_POINT, Transcript
-from llamasup.protocol.stream import Event, EventKind
+from llamasup.protocol.stream import EventKind, StreamEvent
 from llamasup.supervisor.lease import Lease, WasPutBack
 from llamasup.system.tasks import log_bugs
 
@@ -34,7 +34,7 @@ class Recorder:
     def on_begin(self, headers: Mapping[str, str]) -> None:
         pass
 
-    def pass_on(self, events: list[Event]) -> list[Event]:
+    def pass_on(self, events: list[StreamEvent]) -> list[StreamEvent]:
         passed = []
         for event in events:
             spliced = self._splice.pass_on(event) if self._splice else event
@@ -73,7 +73,7 @@ class SteppingAside(Recorder):
         if self._checking:
             self._checking.cancel()
 
-    def pass_on(self, events: list[Event]) -> list[Event]:
+    def pass_on(self, events: list[StreamEvent]) -> list[StreamEvent]:
         if not self._cause:
             return super().pass_on(events)
         if self._is_ready:

@@ -42,7 +42,7 @@ from llamasup.protocol.json import Json, text_at
 from llamasup.protocol.model_errors import ModelError
 from llamasup.protocol.opening import digest_of
 from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import StreamEvent
 from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
 from llamasup.system.interrupt import Interruptible
 
@@ -281,7 +281,7 @@ class _Listener:
             # The peer may run an older release, which would start the answer again instead of continuing it.
             raise other_weights(self._target)
 
-    def pass_on(self, events: list[Event]) -> list[Event]:
+    def pass_on(self, events: list[StreamEvent]) -> list[StreamEvent]:
         for event in events:
             self._transcript.record(event)
         return events

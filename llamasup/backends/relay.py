@@ -24,7 +24,7 @@ from llamasup.protocol.call import Reply
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.headers import JSON_ANSWER, PASSED_BACK, REQUEST_ID_HEADER
 from llamasup.protocol.model_errors import ModelError, read_error, reports_an_error
-from llamasup.protocol.stream import Event, EventKind, Stream, StreamState
+from llamasup.protocol.stream import EventKind, Stream, StreamEvent, StreamState
 from llamasup.protocol.usage import usage_in
 from llamasup.system.timers import Deadline, Expired, Timers
 
@@ -45,7 +45,7 @@ class Follower(Protocol):
     def on_begin(self, headers: Mapping[str, str]) -> None:
         """Takes the headers of the stream. It may raise, which ends the relay."""
 
-    def pass_on(self, events: list[Event]) -> list[Event]:
+    def pass_on(self, events: list[StreamEvent]) -> list[StreamEvent]:
         """Returns the events that the client gets in place of these. It may raise, which ends the relay."""
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
@@ -151,7 +151,7 @@ class _Relay:
     exchange: Exchange
     deadline: Deadline
     timers: Timers
-    held: list[Event] = field(default_factory=list)
+    held: list[StreamEvent] = field(default_factory=list)
     has_output: bool = False
     has_sent_the_end: bool = False  # whether the event that ends or fails the stream has gone to the sink
 
@@ -241,7 +241,7 @@ class _Relay:
         error = read_error(200, stream.error.data)
         return Reply(200, headers, None, error, self.upstream.diagnose(error))
 
-    async def _pass_until_closed(self, content: aiohttp.StreamReader, stream: Stream) -> Event | None:
+    async def _pass_until_closed(self, content: aiohttp.StreamReader, stream: Stream) -> StreamEvent | None:
         """Passes the stream's events on to the sink until the transfer ends, and then returns None.
 
         Only whole events are passed on, so that our keep-alives can be sent between them. If an error event is to be
@@ -264,7 +264,7 @@ class _Relay:
             self.has_sent_the_end = stream.state is not StreamState.OPEN
         return None
 
-    def _events_in(self, chunk: bytes, stream: Stream) -> list[Event]:
+    def _events_in(self, chunk: bytes, stream: Stream) -> list[StreamEvent]:
         events = stream.feed(chunk)
         _check_size(stream.unfinished_bytes)
         # llama.cpp 1.0 sends empty comments even while its decoding is stuck, so they do not count as output.
@@ -272,7 +272,7 @@ class _Relay:
             self.upstream.on_output(len(events))
         return events
 
-    def _release_with_first_output(self, events: list[Event]) -> list[Event]:
+    def _release_with_first_output(self, events: list[StreamEvent]) -> list[StreamEvent]:
         """Holds back the events that only open a stream, until the first event with output arrives.
 
         Until then it returns an empty list, and drops the upstream's own keep-alives. Then it returns the held events,
@@ -287,16 +287,16 @@ class _Relay:
                 return self.held + events[index:]
         return []
 
-    def _keeps_back(self, error: Event) -> bool:
+    def _keeps_back(self, error: StreamEvent) -> bool:
         follower = self.upstream.follower
         return follower is not None and follower.keeps_back(self.upstream.diagnose(read_error(200, error.data)))
 
-    def _as_plain_error(self, event: Event, headers: dict[str, str]) -> Reply:
+    def _as_plain_error(self, event: StreamEvent, headers: dict[str, str]) -> Reply:
         error = read_error(200, event.data)
         body = msgspec.json.encode(dialect_of(self.exchange.call.endpoint).wrap_error(error.as_json()))
         return Reply(error.status, headers | {"Content-Type": JSON_ANSWER}, body, error, self.upstream.diagnose(error))
 
-    async def _emit(self, events: list[Event]) -> None:
+    async def _emit(self, events: list[StreamEvent]) -> None:
         exchange = self.exchange
         if all(event.kind is EventKind.COMMENT for event in events):
             if events:
@@ -316,16 +316,16 @@ class _Relay:
         self.deadline.allow(self.upstream.silence_seconds)
 
 
-def _is_output(event: Event) -> bool:
+def _is_output(event: StreamEvent) -> bool:
     """Tells whether the event is part of the answer, and not a preliminary such as llama.cpp's prompt progress."""
     return event.kind in (EventKind.DATA, EventKind.END) and b'"prompt_progress"' not in event.data
 
 
-def _last_events(content: aiohttp.StreamReader, stream: Stream) -> list[Event]:
+def _last_events(content: aiohttp.StreamReader, stream: Stream) -> list[StreamEvent]:
     return stream.close() if content.is_eof() and not content.exception() else []
 
 
-def _error_before_any_output(events: list[Event]) -> Event | None:
+def _error_before_any_output(events: list[StreamEvent]) -> StreamEvent | None:
     first = next((event for event in events if event.kind not in (EventKind.COMMENT, EventKind.OPENING)), None)
     return first if first and first.kind is EventKind.ERROR else None
 

@@ -6,13 +6,13 @@ import aiohttp
 
 from llamasup.backends.relay import new_session
 from llamasup.history.history import History
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 from llamasup.system.timers import Timers
 
 
 @dataclass
 class Services:
     history: History = field(default_factory=History)
-    changes: Changes = field(default_factory=Changes)  # notified whenever a standing may have changed
+    changes: ChangeSignal = field(default_factory=ChangeSignal)  # notified whenever a standing may have changed
     timers: Timers = field(default_factory=Timers)
     http: aiohttp.ClientSession = field(default_factory=new_session)

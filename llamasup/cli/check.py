@@ -11,7 +11,7 @@ from llamasup.config.locations import default_config
 from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.errors import errors_in
-from llamasup.policy.vram import Fit, Source
+from llamasup.policy.vram import EstimateSource, Fit
 from llamasup.protocol.views.check import DOWN, UNAVAILABLE, CheckedBuild, CheckedModel
 
 if TYPE_CHECKING:
@@ -90,10 +90,10 @@ def _notes(model: CheckedModel) -> list[str]:
         notes.append(f"would fit with {', or '.join(model.would_fit)}")
     if model.advice:
         notes.append(model.advice)
-    if model.source == Source.MEASURED:
+    if model.source == EstimateSource.MEASURED:
         notes.append("corrected by measured use")
-    if model.source == Source.DECLARED:
+    if model.source == EstimateSource.DECLARED:
         notes.append("as declared")
-    if model.source == Source.FILE_SIZES:
+    if model.source == EstimateSource.FILE_SIZES:
         notes.append("by file sizes only")
     return notes

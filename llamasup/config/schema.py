@@ -248,12 +248,12 @@ class Pause(Section):
     batch_hours: Annotated[Hours, PlainValidator(parse_hours, json_schema_input_type=str)] | None = None
 
 
-class History(Section):
+class HistorySettings(Section):
     keep_for: Period = 30 * 24 * 3600
     disk: Annotated[int, PlainValidator(_history_size, json_schema_input_type=str)] = 256 * MIB
 
 
-class Client(Section):
+class ClientSettings(Section):
     """Holds the rights of a named key. Keys with the same name share them."""
 
     _empty_if_blank: ClassVar[tuple[str, ...]] = ("models",)
@@ -466,9 +466,12 @@ class Config(Section):
     failover: Failover = Field(default_factory=Failover)
     warm_return: WarmReturn = Field(default_factory=WarmReturn)
     pool_header: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    history: History = Field(default_factory=History)
+    history: HistorySettings = Field(default_factory=HistorySettings)
     clients: dict[
-        Name, Annotated[Client, BeforeValidator(lambda value: value or {}, json_schema_input_type=Client | None)]
+        Name,
+        Annotated[
+            ClientSettings, BeforeValidator(lambda value: value or {}, json_schema_input_type=ClientSettings | None)
+        ],
     ] = {}
     host_settings: dict[Name, Annotated[Host, BeforeValidator(_url_or_more, json_schema_input_type=str | Host)]] = (
         Field(default={}, alias="hosts")

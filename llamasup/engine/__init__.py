@@ -29,7 +29,7 @@ class EngineError(LlamasupError):
     """Reports that the engine as a whole is down, stuck or misbehaving. No model is to blame for this error."""
 
 
-class Progress(NamedTuple):
+class AnswerProgress(NamedTuple):
     prompt_read: int | None  # tokens of the prompt processed so far, including cached ones
     tokens: int  # written so far
 
@@ -122,7 +122,7 @@ class Instance(Protocol):
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         """Checks that a running answer could be continued. It raises the same errors as `continuation_of`."""
 
-    async def read_progress(self) -> list[Progress]:
+    async def read_progress(self) -> list[AnswerProgress]:
         """Returns the progress of each request that the instance is working on, in order of arrival."""
 
     async def busy_slots(self) -> int | None:

@@ -29,7 +29,7 @@ class Placement(NamedTuple):
     is_split_by_rows: bool = False  # if so, and it has several devices, the engine cannot move a part of it to RAM
 
 
-class Memory(Protocol):
+class MemoryReader(Protocol):
     """Reads the memory of one or more GPUs as a single total, or reads system RAM."""
 
     @property
@@ -44,14 +44,14 @@ class Memory(Protocol):
         """Tells whether the memory can be read without starting a process or waking a suspended card."""
 
     @property
-    def parts(self) -> Mapping[str, "Memory"]:
-        """Holds a separate `Memory` for each device. A device has the same key for every server of the host."""
+    def parts(self) -> Mapping[str, "MemoryReader"]:
+        """Holds a separate `MemoryReader` for each device. A device has the same key for every server of the host."""
 
     @property
     def ram_share(self) -> float:
         """Returns the fraction of a GPU's memory that is really system RAM, as on an APU."""
 
-    def part(self, placement: Placement) -> "Memory":
+    def part(self, placement: Placement) -> "MemoryReader":
         """Returns the memory that a model with this placement lives in."""
 
     def total_bytes(self) -> int: ...
@@ -170,7 +170,7 @@ class ModelSet:
     server: RunServer
     by_name: Mapping[str, ModelSpec]
     reserve_bytes: int  # the memory to leave free on each of the server's devices
-    find_memory: Callable[[], Memory]  # blocks, and raises LlamasupError if the server must not run
+    find_memory: Callable[[], MemoryReader]  # blocks, and raises LlamasupError if the server must not run
 
     @cached_property
     def available(self) -> dict[str, ModelSpec]:

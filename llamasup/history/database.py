@@ -149,7 +149,7 @@ def _has_the_whole_schema(path: Path) -> bool:
     return False
 
 
-class Database:
+class HistoryDatabase:
     def __init__(self, path: Path) -> None:
         path.touch(mode=0o600)
         self._path = path

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from llamasup.config import schema
 from llamasup.errors import Code, Refusal
-from llamasup.history.database import Database, Ended, NewerHistory, is_damage
+from llamasup.history.database import Ended, HistoryDatabase, NewerHistory, is_damage
 from llamasup.history.history import Became, Event, History, Topic
 from llamasup.history.trace import Trace
 from llamasup.system.files import advice_on_owner
@@ -38,11 +38,11 @@ _Answer = TypeVar("_Answer")
 
 
 class Records:
-    def __init__(self, state_dir: Path, settings: schema.History, history: History) -> None:
+    def __init__(self, state_dir: Path, settings: schema.HistorySettings, history: History) -> None:
         self.settings = settings
         self._path = state_dir / "history.sqlite"
         self._thread = ThreadPoolExecutor(1, "history")
-        self._database: Database | None = None  # used only on `_thread`
+        self._database: HistoryDatabase | None = None  # used only on `_thread`
         self._requests: deque[Ended] = deque(maxlen=MAX_UNWRITTEN)
         self._events: deque[Event] = deque(maxlen=MAX_UNWRITTEN)
         self._writing = asyncio.Lock()
@@ -61,7 +61,7 @@ class Records:
         """
         now = time.time()
 
-        def read(database: Database) -> list[Event]:
+        def read(database: HistoryDatabase) -> list[Event]:
             last = database.events(0, [Topic.DAEMON], list(Became), 1)
             if last and last[0].state is Became.UP:
                 text = "ended without a stop, at some time after this last record"
@@ -78,7 +78,7 @@ class Records:
             return await self._run(read) if self.settings.disk else []
         return []
 
-    async def ask(self, question: Callable[[Database], _Answer]) -> _Answer:
+    async def ask(self, question: Callable[[HistoryDatabase], _Answer]) -> _Answer:
         """Writes the queue out, and then returns what `question` reads from the database, or raises a Refusal."""
         if not self.settings.disk:
             raise Refusal(Code.NOT_FOUND, "No history is kept, since history.disk is 0.")
@@ -86,7 +86,7 @@ class Records:
         return await self._run(question)
 
     async def keep_writing(self) -> None:
-        trimmed_with: tuple[schema.History, float] | None = None
+        trimmed_with: tuple[schema.HistorySettings, float] | None = None
         while True:
             await asyncio.sleep(WRITE_SECONDS)
             now = self.settings, time.monotonic() // TRIM_SECONDS
@@ -135,7 +135,7 @@ class Records:
         while await self._run(lambda database: database.trim(time.time() - settings.keep_for, settings.disk)):
             pass
 
-    async def _run(self, work: Callable[[Database], _Answer]) -> _Answer:
+    async def _run(self, work: Callable[[HistoryDatabase], _Answer]) -> _Answer:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, self._run_in_thread, work)
         except (sqlite3.Error, OSError, NewerHistory) as error:
@@ -145,7 +145,7 @@ class Records:
 
     # The methods below run on `_thread`.
 
-    def _run_in_thread(self, work: Callable[[Database], _Answer]) -> _Answer:
+    def _run_in_thread(self, work: Callable[[HistoryDatabase], _Answer]) -> _Answer:
         try:
             return work(self._opened())
         except sqlite3.DatabaseError as error:
@@ -172,8 +172,8 @@ class Records:
         self._delete()
         return kept
 
-    def _opened(self) -> Database:
-        self._database = self._database or Database(self._path)
+    def _opened(self) -> HistoryDatabase:
+        self._database = self._database or HistoryDatabase(self._path)
         return self._database
 
     def _close(self) -> None:

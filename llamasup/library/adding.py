@@ -18,7 +18,7 @@ from llamasup.llama.gguf_header import Header, read_header
 from llamasup.llama.options import Values
 from llamasup.llama.spec import spec_of
 from llamasup.policy.choosing import LARGEST_CONTEXT, choose_quant, count_that_fit
-from llamasup.policy.vram import Fit, Source, Verdict
+from llamasup.policy.vram import EstimateSource, Fit, Verdict
 from llamasup.protocol.views.library import Added, QuantRow
 from llamasup.setup.starter import plain_name
 from llamasup.supervisor.measurements import Measurements
@@ -189,7 +189,7 @@ class _Trial:
 def _note_on(verdict: Verdict, preset_tokens: int, request_tokens: int) -> str | None:
     """Returns the warnings about the chosen context, or None if there are none."""
     notes = []
-    if verdict.estimate.source is Source.FILE_SIZES:
+    if verdict.estimate.source is EstimateSource.FILE_SIZES:
         notes.append("llama-fit-params could not size it, so its context is not counted.")
     if request_tokens != preset_tokens:
         amount = "less" if request_tokens < preset_tokens else "more"

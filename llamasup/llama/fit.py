@@ -15,7 +15,7 @@ from llamasup.llama.devices import other_cards_in
 from llamasup.llama.gguf_header import Header
 from llamasup.llama.hub import shards_of
 from llamasup.llama.options import Values
-from llamasup.policy.vram import Estimate, Footprint, SidePart, Source
+from llamasup.policy.vram import Estimate, EstimateSource, Footprint, SidePart
 from llamasup.policy.warm import CacheKind
 
 FIXES_PLACEMENT = ("override-tensor", "cpu-moe", "n-cpu-moe", "n-cpu-ffn", "tensor-split")
@@ -66,7 +66,12 @@ def estimate_memory(build: Build, options: Values, *, on_gpu: bool) -> Estimate:
         is_partial = on_gpu and (is_placed or (layers.isdigit() and int(layers) < 99))
         size = 0 if is_partial else _size_of_files(build, options, on_gpu=on_gpu)
         return Estimate(
-            Footprint(size), None, may_spill, Source.FILE_SIZES, private_weights_bytes=size, side_parts=side_parts
+            Footprint(size),
+            None,
+            may_spill,
+            EstimateSource.FILE_SIZES,
+            private_weights_bytes=size,
+            side_parts=side_parts,
         )
     trimmed = None
     if context.is_left_to_fit:

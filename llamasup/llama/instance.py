@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from llamasup.engine import Continuation, Progress
+from llamasup.engine import AnswerProgress, Continuation
 from llamasup.engine.models import ModelSpec, TokenCount
 from llamasup.engine.slots import SavedSlot
 from llamasup.llama.as_chat import as_chat
@@ -175,7 +175,7 @@ class LlamaInstance(Child):
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         await check_can_be_put_aside(self, call.endpoint, call.body, sent)
 
-    async def read_progress(self) -> list[Progress]:
+    async def read_progress(self) -> list[AnswerProgress]:
         slots = [slot for slot in await self.get("/slots", READ_SECONDS) or () if slot["is_processing"]]
         return [progress_in(slot) for slot in sorted(slots, key=lambda slot: slot.get("id_task", 0))]
 

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import aiohttp
 import msgspec
 
-from llamasup.engine import Progress
+from llamasup.engine import AnswerProgress
 from llamasup.llama.child import Child, ChildRefusal
 
 READ_SECONDS = 30  # build 9222 answers only between two decoding steps
@@ -37,7 +37,7 @@ async def read_slots(child: Child) -> list[dict[str, Any]]:
     return [_without_text(slot) for slot in msgspec.json.decode(text or b"[]")]
 
 
-def progress_in(slot: dict[str, Any]) -> Progress:
+def progress_in(slot: dict[str, Any]) -> AnswerProgress:
     """Returns the progress of a busy slot, from its entry in /slots.
 
     Build 9222 does not report how much of the prompt has been read, so on that build `prompt_read` is None.
@@ -45,7 +45,7 @@ def progress_in(slot: dict[str, Any]) -> Progress:
     counts = [slot[name] for name in ("n_prompt_tokens_processed", "n_prompt_tokens_cache") if name in slot]
     next_token = slot.get("next_token") or [{}]
     written = (next_token[0] if isinstance(next_token, list) else next_token).get("n_decoded", 0)
-    return Progress(sum(counts) if counts else None, written)
+    return AnswerProgress(sum(counts) if counts else None, written)
 
 
 async def _read(child: Child, path: str) -> bytes | None:

@@ -12,7 +12,7 @@ from llamasup.history.history import Became, History, Topic
 from llamasup.llama.catalog import Catalog
 from llamasup.llama.router import Router, RouterError
 from llamasup.policy.restarts import Restarts
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Routers:
         self._alive: set[Router] = set()  # the current one, and the retired ones that still have children
         self._why_resting: str | None = None
         self._is_at_rest = False
-        self._changes = Changes()
+        self._changes = ChangeSignal()
         self._replacement_wanted = asyncio.Event()
 
     @property

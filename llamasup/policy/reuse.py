@@ -11,7 +11,7 @@ TOO_SHORT = Reason(Why.NOT_KEPT, "only llama.cpp keeps a prompt that is shorter 
 
 
 @dataclass(slots=True)
-class Offer:
+class CachedAtStart:
     """Records what was cached of a request's conversation when the request started, and what was restored for it."""
 
     known_tokens: int = 0  # the length of the conversation's previous prompt
@@ -23,7 +23,7 @@ class Offer:
 
 
 def why_not_more(
-    offer: Offer, prompt_tokens: int, cached_tokens: int, kind: CacheKind, unsaved: Reason | None
+    offer: CachedAtStart, prompt_tokens: int, cached_tokens: int, kind: CacheKind, unsaved: Reason | None
 ) -> Reason:
     """Says why only `cached_tokens` of the prompt came from the cache.
 

@@ -8,7 +8,7 @@ key. A named key that is no admin sees only its own files, batches and requests.
 from dataclasses import dataclass
 
 from llamasup.config.loader import Settings
-from llamasup.config.schema import Client, Priority
+from llamasup.config.schema import ClientSettings, Priority
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,6 @@ def key_for_peers(settings: Settings) -> str | None:
 
 
 def _of_client(settings: Settings, name: str, *, is_listed_as_admin: bool) -> Rights:
-    client = settings.config.clients.get(name) or Client()
+    client = settings.config.clients.get(name) or ClientSettings()
     is_admin = is_listed_as_admin if client.admin is None else client.admin
     return Rights(name, is_admin, client.models, client.priority, client.may_swap)

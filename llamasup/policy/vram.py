@@ -20,7 +20,7 @@ class Footprint:
         return self.weights + self.context + self.compute
 
 
-class Source(StrEnum):
+class EstimateSource(StrEnum):
     """Says where an estimate comes from."""
 
     ENGINE = "llama-fit-params"
@@ -41,7 +41,7 @@ class Estimate:
     asked: Footprint
     trimmed: Footprint | None = None  # at the smallest context that --fit would choose, if --fit may shrink it
     may_spill: bool = False  # whether --fit may move layers to system RAM
-    source: Source = Source.ENGINE
+    source: EstimateSource = EstimateSource.ENGINE
     ram_bytes: int = 0  # what a GPU model uses of system RAM in addition
     private_weights_bytes: int = 0  # the weights in RAM that a process copies, even if it maps their file
     side_parts: tuple[SidePart, ...] = ()  # these are not in the other figures
@@ -70,7 +70,7 @@ class Estimate:
             return replace(footprint, compute=footprint.compute + extra)
 
         trimmed = self.trimmed and shifted(self.trimmed)
-        return replace(self, asked=shifted(self.asked), trimmed=trimmed, source=Source.MEASURED)
+        return replace(self, asked=shifted(self.asked), trimmed=trimmed, source=EstimateSource.MEASURED)
 
 
 class Fit(StrEnum):

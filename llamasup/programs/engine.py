@@ -19,7 +19,7 @@ from llamasup.programs.stopping import stop_leftover
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import Json
 from llamasup.system.own_thread import in_own_thread
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 
 LOOK_FOR_DEVICES_SECONDS = 30  # how often the devices are checked again while the server is down
 
@@ -38,7 +38,7 @@ class ProgramEngine:
         self._why_resting: str | None = None
         self._is_settled = False  # whether `down` holds the result of the latest check of the devices
         self._must_look = True
-        self._changes = Changes()
+        self._changes = ChangeSignal()
 
     @property
     def models(self) -> ModelSet:

@@ -12,7 +12,7 @@ import aiohttp
 
 from llamasup.config.endpoints import TRANSCRIPTIONS
 from llamasup.config.units import show_duration
-from llamasup.engine import Continuation, EngineError, Progress
+from llamasup.engine import AnswerProgress, Continuation, EngineError
 from llamasup.engine.models import ModelSpec, TokenCount
 from llamasup.errors import LlamasupError
 from llamasup.llama.faults import known_diagnosis
@@ -199,7 +199,7 @@ class ProgramInstance(Freezable):
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
         await self.continuation_of(call, sent)
 
-    async def read_progress(self) -> list[Progress]:
+    async def read_progress(self) -> list[AnswerProgress]:
         return []
 
     async def busy_slots(self) -> int | None:

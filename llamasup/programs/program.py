@@ -13,7 +13,7 @@ from llamasup.config.loader import Settings
 from llamasup.config.schema import PORT_MARK, CommandServer
 from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.llama.environment import driver_caches, server_environment
-from llamasup.policy.vram import Estimate, Footprint, Source
+from llamasup.policy.vram import Estimate, EstimateSource, Footprint
 from llamasup.programs.cards import find_memory
 from llamasup.protocol.call import Call
 
@@ -21,7 +21,7 @@ from llamasup.protocol.call import Call
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ProgramSpec(ModelSpec):
     def estimate(self, *, on_gpu: bool) -> Estimate:
-        return Estimate(Footprint(self.size_bytes), source=Source.DECLARED)
+        return Estimate(Footprint(self.size_bytes), source=EstimateSource.DECLARED)
 
     def body_for(self, call: Call) -> bytes:
         """Returns the request's body with `model` set to this model's name.

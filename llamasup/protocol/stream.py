@@ -26,7 +26,7 @@ class EventKind(Enum):
     ERROR = auto()
 
 
-class Event(msgspec.Struct, frozen=True, gc=False):
+class StreamEvent(msgspec.Struct, frozen=True, gc=False):
     kind: EventKind
     raw: bytes  # as it came, with the blank line that ends it
     data: bytes = b""
@@ -42,7 +42,7 @@ class Stream:
     def __init__(self, dialect: Dialect, ends: int = 1) -> None:
         """Begins a stream that is complete after `ends` end events. Each answer in the stream has one end event."""
         self.state = StreamState.OPEN
-        self.error: Event | None = None  # the first error event
+        self.error: StreamEvent | None = None  # the first error event
         self.calls_a_tool = False
         self._dialect = dialect
         self._ends_left = ends
@@ -59,7 +59,7 @@ class Stream:
         """Returns the size so far of the event that has not ended yet."""
         return len(self._unfinished)
 
-    def feed(self, chunk: bytes) -> list[Event]:
+    def feed(self, chunk: bytes) -> list[StreamEvent]:
         """Returns the events that this chunk completes."""
         if self._unfinished:
             searched = max(len(self._unfinished) - _LONGEST_PARTIAL_BLANK_LINE, 0)
@@ -78,7 +78,7 @@ class Stream:
             self._unfinished += chunk[start:]
         return events
 
-    def close(self) -> list[Event]:
+    def close(self) -> list[StreamEvent]:
         """Ends the input, and returns the end event if one is still unfinished, or else an empty list.
 
         Some servers send their end event without the final blank line, so `feed` never returns it.
@@ -87,21 +87,21 @@ class Stream:
         self._unfinished.clear()
         return [self._follow(event)] if event.kind is EventKind.END else []
 
-    def _parse(self, raw: bytes) -> Event:
+    def _parse(self, raw: bytes) -> StreamEvent:
         name, data = _name_and_data(raw)
         if self._dialect.is_error(name, data or b""):
-            return Event(EventKind.ERROR, raw, data or b"")
+            return StreamEvent(EventKind.ERROR, raw, data or b"")
         if self._dialect.is_end(name, data or b""):
-            return Event(EventKind.END, raw, data or b"")
+            return StreamEvent(EventKind.END, raw, data or b"")
         if data is None:
-            return Event(EventKind.COMMENT, raw)
+            return StreamEvent(EventKind.COMMENT, raw)
         if self._openings_left and self._dialect.is_opening(name, data):
             self._openings_left -= 1
-            return Event(EventKind.OPENING, raw, data)
+            return StreamEvent(EventKind.OPENING, raw, data)
         self._openings_left = 0
-        return Event(EventKind.DATA, raw, data)
+        return StreamEvent(EventKind.DATA, raw, data)
 
-    def _follow(self, event: Event) -> Event:
+    def _follow(self, event: StreamEvent) -> StreamEvent:
         self._usage.read(event.data)
         self.calls_a_tool |= self._dialect.calls_a_tool(event.data)
         if event.kind is EventKind.ERROR and self.state is not StreamState.FAILED:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.database import Database, Ended, Group, Search, Sums
+from llamasup.history.database import Ended, Group, HistoryDatabase, Search, Sums
 from llamasup.history.history import Became, Event, Topic
 from llamasup.policy.rights import Rights
 from llamasup.protocol.views.explain import EventView
@@ -26,7 +26,7 @@ async def history_view(fleet: Fleet, search: Search, limit: int) -> HistoryView:
     """
     states = _BAD_STATES if search.only_failed else [state for state in Became if state not in _ROUTINE_STATES]
 
-    def read(database: Database) -> list[Ended | Event]:
+    def read(database: HistoryDatabase) -> list[Ended | Event]:
         events = database.events(search.since, _SHOWN_KINDS, states, limit + 1) if search.client is None else []
         return [*database.requests(search, limit + 1), *events]
 
@@ -41,7 +41,7 @@ async def history_view(fleet: Fleet, search: Search, limit: int) -> HistoryView:
 
 
 async def usage_view(fleet: Fleet, by: By, since: float, rights: Rights) -> UsageView:
-    def read(database: Database) -> dict[tuple[str, bool], Sums]:
+    def read(database: HistoryDatabase) -> dict[tuple[str, bool], Sums]:
         totals: defaultdict[tuple[str, bool], Sums] = defaultdict(Sums)
         for group, sums in database.sums(since):
             if rights.may_see(group.client if group.is_named else None):

@@ -19,7 +19,7 @@ from llamasup.policy.reason import Reason, Why
 from llamasup.protocol.call import Reply
 from llamasup.protocol.json import text_at
 from llamasup.protocol.pings import LIMIT, OTHER_LIMIT, ping, ran_out_of_tokens, wants_other_limit
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import StreamEvent
 from llamasup.protocol.usage import TokenUsage
 from llamasup.protocol.views.probe import ProbeOutcome, Question, SampleView
 from llamasup.protocol.views.status import ModelState
@@ -58,7 +58,7 @@ class _Answer:
         self.finish_reason: str | None = None
         self._size = 0
 
-    async def send_events(self, events: Sequence[Event]) -> None:
+    async def send_events(self, events: Sequence[StreamEvent]) -> None:
         for event in events:
             self._on_bytes(len(event.raw))
             self.parts.append(text_at(event.data, "choices", 0, "delta", "content") or "")

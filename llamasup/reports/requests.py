@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import Progress
+from llamasup.engine import AnswerProgress
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Attempt, Origin, Outcome, Trace
@@ -62,7 +62,7 @@ def waiter_view(trace: Trace, now: float) -> WaiterView:
 
 async def running_views(fleet: Fleet, running: list[Trace]) -> list[RunningView]:
     """Returns views of at most `SHOWN_RUNNING` of the requests, in the order given, but with batch lines last."""
-    progress: dict[Trace, Progress] = {}
+    progress: dict[Trace, AnswerProgress] = {}
     for each in await asyncio.gather(*(supervisor.progress() for supervisor in fleet.supervisors.values())):
         progress |= each
     views = []

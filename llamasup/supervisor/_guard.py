@@ -19,7 +19,7 @@ from llamasup.policy import vram
 from llamasup.policy.free_memory import RELEASE_SECONDS, Room
 from llamasup.policy.ledger import RAM, Charge, Need
 from llamasup.policy.swap_state import Clearance
-from llamasup.policy.vram import Estimate, Fit, Source, Verdict
+from llamasup.policy.vram import Estimate, EstimateSource, Fit, Verdict
 from llamasup.supervisor._readings import (
     MemoryUse,
     name_holders,
@@ -266,7 +266,7 @@ class Guard:
     def _forget_if_only_a_guess(self, model: ModelSpec) -> None:
         """Drops an estimate that came only from file sizes, so that the engine is asked again."""
         estimate = self._estimates.get(model.fingerprint)
-        if estimate and estimate.source is Source.FILE_SIZES:
+        if estimate and estimate.source is EstimateSource.FILE_SIZES:
             del self._estimates[model.fingerprint]
 
     async def _estimate(self, model: ModelSpec) -> Estimate:

@@ -11,7 +11,7 @@ from llamasup.errors import LlamasupError
 from llamasup.history.history import Became
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reason import Reason, Why
-from llamasup.policy.reuse import Offer
+from llamasup.policy.reuse import CachedAtStart
 from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, SlotPlan
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
@@ -41,7 +41,7 @@ class Placer:
         """Does the saves and the restore that must come before the request. It may raise any error in `TROUBLE`."""
         shelf = self._holdings.shelf
         own = shelf.kept.get(visit.name or "")
-        visit.offer = Offer(own.turn.prompt_tokens if own else 0)
+        visit.offer = CachedAtStart(own.turn.prompt_tokens if own else 0)
         is_the_latest = own is not None and shelf.in_slots == [own] and own.launch == shelf.launches
         if is_the_latest and not (self._may_sleep or shelf.has_a_cut_turn or self._holdings.lock.locked()):
             visit.offer.is_in_a_slot = True  # no other request has started since its last turn

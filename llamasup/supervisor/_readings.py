@@ -1,6 +1,6 @@
 """Reads how much of a device's memory is held by our models, of any server, and how much by other programs.
 
-The functions that take a `Memory` block while they read it.
+The functions that take a `MemoryReader` block while they read it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from llamasup.config.units import MIB, show_size
-from llamasup.engine.models import Memory
+from llamasup.engine.models import MemoryReader
 from llamasup.policy import vram
 from llamasup.policy.free_memory import level_once_released
 from llamasup.policy.ledger import RAM
@@ -43,12 +43,12 @@ class MemoryUse:
         return vram.free_without_ours(self.reading.total_bytes, self.free_bytes, self.ours_bytes)
 
 
-def read_rooms(memories: Iterable[Memory], occupants: Mapping[str, Occupant]) -> dict[str, int]:
+def read_rooms(memories: Iterable[MemoryReader], occupants: Mapping[str, Occupant]) -> dict[str, int]:
     """Returns what each device would have free without our models."""
     return {key: use.room_bytes for memory in memories for key, use in _read_each(memory, occupants).items()}
 
 
-def read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
+def read_use(memory: MemoryReader, occupants: Mapping[str, Occupant]) -> MemoryUse:
     uses = _read_each(memory, occupants).values()
     names = dict.fromkeys(name for use in uses for name in use.ours)
     ours = {name: _together(use.ours[name] for use in uses if name in use.ours) for name in names}
@@ -56,7 +56,7 @@ def read_use(memory: Memory, occupants: Mapping[str, Occupant]) -> MemoryUse:
     return MemoryUse(sum_of([use.reading for use in uses]), ours, measured)
 
 
-def read_level_once_released(memory: Memory, occupants: Mapping[str, Occupant]) -> int:
+def read_level_once_released(memory: MemoryReader, occupants: Mapping[str, Occupant]) -> int:
     """Returns how many bytes must be free for the memory of our models to count as released by the driver.
 
     A model is left out if it cannot be measured and may hold much less than its charge, since waiting for its whole
@@ -71,7 +71,7 @@ def read_level_once_released(memory: Memory, occupants: Mapping[str, Occupant]) 
     return level_bytes
 
 
-def read_usage_while_awake(memory: Memory, pids: list[int]) -> Usage | None:
+def read_usage_while_awake(memory: MemoryReader, pids: list[int]) -> Usage | None:
     with suppress(OSError):
         found = memory.usage(pids)
         if found and not any(reading.suspended for reading in memory.readings().values()):
@@ -79,7 +79,7 @@ def read_usage_while_awake(memory: Memory, pids: list[int]) -> Usage | None:
     return None
 
 
-def name_holders(memory: Memory, occupants: Mapping[str, Occupant]) -> str:
+def name_holders(memory: MemoryReader, occupants: Mapping[str, Occupant]) -> str:
     """Names the other programs that hold the most of this memory."""
     ours = {pid for occupant in occupants.values() for pid in occupant.pids}
     others = {pid: usage.bytes for pid, usage in memory.usage().items() if pid not in ours and usage.bytes >= MIB}
@@ -88,12 +88,12 @@ def name_holders(memory: Memory, occupants: Mapping[str, Occupant]) -> str:
     return ", ".join(named) or "a program that this user cannot see"
 
 
-def _read_each(memory: Memory, occupants: Mapping[str, Occupant]) -> dict[str, MemoryUse]:
+def _read_each(memory: MemoryReader, occupants: Mapping[str, Occupant]) -> dict[str, MemoryUse]:
     readings = memory.readings()
     return {key: _read_one(key, part, readings[key], occupants) for key, part in memory.parts.items()}
 
 
-def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str, Occupant]) -> MemoryUse:
+def _read_one(key: str, device: MemoryReader, reading: Reading, occupants: Mapping[str, Occupant]) -> MemoryUse:
     here = {name: occupant for name, occupant in occupants.items() if key in occupant.charged_bytes}
     ours = {}
     measured = set()
@@ -106,7 +106,7 @@ def _read_one(key: str, device: Memory, reading: Reading, occupants: Mapping[str
     return MemoryUse(reading, ours, measured)
 
 
-def _measure(key: str, device: Memory, occupant: Occupant) -> Usage | None:
+def _measure(key: str, device: MemoryReader, occupant: Occupant) -> Usage | None:
     """Returns what a model holds of one device, or None if the figures of its processes do not show that."""
     # On an APU, the RAM that the GPU driver takes for a model does not appear in any process's figures.
     if key == RAM and occupant.is_on_an_apu:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import inf
 
-from llamasup.engine import Instance, Progress
+from llamasup.engine import AnswerProgress, Instance
 from llamasup.history.trace import Trace
 from llamasup.policy.time_share import TimeShare
 from llamasup.system.tasks import Tasks
@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 0.2  # how long status waits for a new reading before it sho
 class Running:
     def __init__(self) -> None:
         self._on: dict[Trace, Instance] = {}  # in the order in which they were sent
-        self._progress: dict[Trace, Progress] = {}
+        self._progress: dict[Trace, AnswerProgress] = {}
         self._time_share = TimeShare()
         self._reading: asyncio.Task[None] | None = None
         self._read_at = -inf
@@ -38,7 +38,7 @@ class Running:
             del self._on[trace]
             self._progress.pop(trace, None)
 
-    async def progress(self) -> dict[Trace, Progress]:
+    async def progress(self) -> dict[Trace, AnswerProgress]:
         """Returns the last known progress of each running request, after refreshing it if a reading is due.
 
         Only models with running requests are queried, so no idle model or card is woken.

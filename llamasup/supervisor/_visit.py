@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.history.trace import Trace
 from llamasup.policy.kept import KeptConversation
-from llamasup.policy.reuse import Offer
+from llamasup.policy.reuse import CachedAtStart
 from llamasup.policy.starts import Start
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
@@ -21,7 +21,7 @@ class Visit:
     name: str | None = None  # the name under which its conversation is saved
     start: Start | None = None  # None if saving is off, or the body is not JSON or too short to be worth saving
     launch: int = 0  # its sequence number on the instance; zero until it may start
-    offer: Offer = field(default_factory=Offer)
+    offer: CachedAtStart = field(default_factory=CachedAtStart)
     restored: Snapshot | None = None
     given_up: set[KeptConversation] = field(default_factory=set)  # conversations whose save for it timed out
     likely_slot: int | None = None  # the slot that holds most of its prompt

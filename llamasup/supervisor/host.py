@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from llamasup.config.target import Target
-from llamasup.engine.models import Memory
+from llamasup.engine.models import MemoryReader
 from llamasup.history.history import History
 from llamasup.policy.free_memory import FreeMemory
 from llamasup.supervisor.lender import Lender
@@ -18,7 +18,7 @@ from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.schedule import Schedule
 from llamasup.supervisor.sizer import KeptModel
 from llamasup.supervisor.swap_costs import SwapCosts
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 
 
 class Occupant(NamedTuple):
@@ -49,7 +49,7 @@ class MemoryUser(Protocol):
 @dataclass
 class OwnHost:
     history: History
-    changes: Changes
+    changes: ChangeSignal
     pauser: Pauser
     lender: Lender
     measurements: Measurements
@@ -77,7 +77,7 @@ class OwnHost:
         for supervisor in self.supervisors:
             supervisor.forget_refusals()
 
-    def free_memory_of(self, memory: Memory) -> FreeMemory:
+    def free_memory_of(self, memory: MemoryReader) -> FreeMemory:
         devices = frozenset(memory.parts)
         if devices not in self._free_memory:
             overlapping = (each for others, each in self._free_memory.items() if others & devices)

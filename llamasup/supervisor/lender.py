@@ -17,7 +17,7 @@ from llamasup.history.history import Became, History, Topic
 from llamasup.policy.loans import GRACE_SECONDS, MAX_BORROWERS, Loan
 from llamasup.policy.reason import Reason
 from llamasup.protocol.views.status import LoanView
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 from llamasup.system.versioned import read_typed, write_versioned
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class _Stored(msgspec.Struct):
 
 
 class Lender:
-    def __init__(self, state_dir: Path, history: History, changes: Changes) -> None:
+    def __init__(self, state_dir: Path, history: History, changes: ChangeSignal) -> None:
         self._path = state_dir / "loan.json"
         stored = read_typed(self._path, VERSION, _Stored)
         loan = Loan(inf if stored.until == "reclaim" else stored.until, stored.borrowers, stored.was_loaded)
@@ -65,7 +65,7 @@ class Lender:
         self._history = history
         self._changes = changes
         self._changing = asyncio.Lock()
-        self._terms_changed = Changes()
+        self._terms_changed = ChangeSignal()
 
     def join(self, server: LendableServer) -> None:
         if server not in self._servers:

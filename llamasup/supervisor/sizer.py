@@ -6,7 +6,7 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from llamasup.config.units import show_size
-from llamasup.engine.models import Memory, ModelSet, ModelSpec, Placement
+from llamasup.engine.models import MemoryReader, ModelSet, ModelSpec, Placement
 from llamasup.errors import Code, Refusal
 from llamasup.policy import charges, vram
 from llamasup.policy.ledger import RAM, Charge, Need, used_bytes
@@ -21,7 +21,7 @@ class SideCard(NamedTuple):
     """Holds a card that a model uses only for its draft or its projector, and the bytes that these take there."""
 
     name: str
-    memory: Memory
+    memory: MemoryReader
     bytes: int
 
 
@@ -33,7 +33,7 @@ class Sizer:
     """
 
     models: ModelSet
-    memory: Memory
+    memory: MemoryReader
     measurements: Measurements
 
     @classmethod
@@ -45,10 +45,10 @@ class Sizer:
         return cls(models, models.find_memory(), measurements)
 
     @property
-    def ram(self) -> Memory:
+    def ram(self) -> MemoryReader:
         return self.memory.part(_OFF_EVERY_CARD)
 
-    def memory_of(self, model: ModelSpec) -> Memory:
+    def memory_of(self, model: ModelSpec) -> MemoryReader:
         return self.memory.part(model.placement)
 
     def uses_a_gpu(self, model: ModelSpec) -> bool:

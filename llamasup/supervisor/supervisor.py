@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llamasup.config.loader import Settings
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.engine import Engine, EngineError, Instance, Progress
+from llamasup.engine import AnswerProgress, Engine, EngineError, Instance
 from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.history.trace import Trace
@@ -293,7 +293,7 @@ class Supervisor:
     def why_lent(self) -> Reason | None:
         return self._host.lender.why() if self.models.server.device == "gpu" else None
 
-    async def progress(self) -> dict[Trace, Progress]:
+    async def progress(self) -> dict[Trace, AnswerProgress]:
         return await self._running.progress()
 
     def time_spent(self, now: float) -> TimeSpent:

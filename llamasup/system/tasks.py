@@ -119,7 +119,7 @@ class Alarm:
         self._callback()
 
 
-class Changes:
+class ChangeSignal:
     """Wakes whoever waits for something to change."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from llamasup.supervisor.pauser import Pauser
 from llamasup.supervisor.saved_slots import Store
 from llamasup.supervisor.supervisor import Supervisor
 from llamasup.supervisor.swap_costs import SwapCosts
-from llamasup.system.tasks import Changes
+from llamasup.system.tasks import ChangeSignal
 
 
 class Faults:
@@ -134,7 +134,7 @@ async def supervised(folder, *names):
     """Yields a real supervisor on a fake engine, with `ask(name)` to lease a model once."""
     config = Config(state_dir=str(folder))
     history = History()
-    changes = Changes()
+    changes = ChangeSignal()
     pauser = Pauser(config.pause.patience, history, changes.notify)
     lender = Lender(folder, history, changes)
     store = Store(folder, config.warm_return)

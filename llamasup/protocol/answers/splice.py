@@ -17,7 +17,7 @@ from llamasup.protocol.answers.transcript import (
     read_event,
 )
 from llamasup.protocol.json import Json
-from llamasup.protocol.stream import Event
+from llamasup.protocol.stream import StreamEvent
 
 _DIFFERS = "its tool call came out differently when it was generated again"
 
@@ -48,7 +48,7 @@ class Splice:
             Part.CONTENT: "".join(self._sent.content[len(prefill.content) :]),
         }
 
-    def pass_on(self, event: Event) -> Event | None:
+    def pass_on(self, event: StreamEvent) -> StreamEvent | None:
         """Returns the event as the client should get it, or None if the client should not get it.
 
         It raises NotRepeated if regenerated text differs, and CannotContinue for a differing tool call or an unknown
@@ -64,7 +64,7 @@ class Splice:
         except UNEXPECTED:
             raise CannotContinue(UNEXPECTED_EVENT) from None
         encoded = msgspec.json.encode(data)
-        return Event(event.kind, event.raw.replace(event.data, encoded, 1), encoded)
+        return StreamEvent(event.kind, event.raw.replace(event.data, encoded, 1), encoded)
 
     def _is_new(self, event: Json) -> bool:
         is_behind = any(self._text_to_repeat.values())

@@ -10,7 +10,7 @@ from llamasup.protocol.answers.requests import MAX_TEXT_BYTES, SHAPES, why_not_c
 from llamasup.protocol.answers.shape import CallPiece, Mark, Part, Sent, Text, ToolCall, Written, ends_in_a_word
 from llamasup.protocol.body import Body
 from llamasup.protocol.json import Json
-from llamasup.protocol.stream import Event, EventKind
+from llamasup.protocol.stream import EventKind, StreamEvent
 from llamasup.protocol.usage import TokenUsage, UsageReader
 
 # These are raised by reading an event that is not in llama.cpp's format.
@@ -22,7 +22,7 @@ MAX_MARKUP_CHARACTERS = 80  # the most that is expected before the reasoning, or
 read_event = msgspec.json.Decoder(Json).decode
 
 
-def is_part_of_the_answer(event: Event) -> bool:
+def is_part_of_the_answer(event: StreamEvent) -> bool:
     return event.kind not in (EventKind.COMMENT, EventKind.ERROR) and event.data.startswith(b"{")
 
 
@@ -81,7 +81,7 @@ class Transcript:
         """Notes that the answer cannot be continued any more."""
         self._obstacle = self._obstacle or why
 
-    def record(self, event: Event) -> None:
+    def record(self, event: StreamEvent) -> None:
         """Records an event, in the form in which the client gets it."""
         if event.kind is EventKind.ERROR:
             self.give_up("its client has been sent an error")

@@ -11,7 +11,7 @@ import pytest
 from llamasup.config import schema
 from llamasup.config.units import MIB
 from llamasup.errors import Refusal
-from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, Database, NewerHistory, Search
+from llamasup.history.database import MAX_CLIENTS_AN_HOUR, OTHER_CLIENTS, HistoryDatabase, NewerHistory, Search
 from llamasup.history.history import Became, Event, History, Topic
 from llamasup.history.records import Records
 from llamasup.history.stored_trace import decode_trace, encode_trace
@@ -23,7 +23,7 @@ DAY = 24 * 3600
 
 @pytest.fixture
 def database(tmp_path):
-    with closing(Database(tmp_path / "history.sqlite")) as database:
+    with closing(HistoryDatabase(tmp_path / "history.sqlite")) as database:
         yield database
 
 
@@ -102,7 +102,7 @@ def test_the_file_of_a_newer_release_is_left_alone(tmp_path):
         newer.execute("PRAGMA user_version = 99")
     before = (tmp_path / "newer").read_bytes()
     with pytest.raises(NewerHistory):
-        Database(tmp_path / "newer")
+        HistoryDatabase(tmp_path / "newer")
     assert (tmp_path / "newer").read_bytes() == before
 
 
@@ -110,7 +110,7 @@ def test_a_statement_that_sqlite_does_not_understand_is_no_damage(database, tmp_
     database.add(list(ended_requests(10, seconds=60)), [])
 
     async def ask():
-        records = Records(tmp_path, schema.History(), History())
+        records = Records(tmp_path, schema.HistorySettings(), History())
         try:
             with pytest.raises(Refusal, match="syntax error"):
                 await records.ask(lambda opened: opened._sql.execute("SOMETHING NEWER"))

@@ -9,7 +9,7 @@ import pytest
 
 from llamasup.config import schema
 from llamasup.history import records
-from llamasup.history.database import HOUR, Database
+from llamasup.history.database import HOUR, HistoryDatabase
 from llamasup.history.history import KEPT_EVENTS_PER_KIND, Event, History
 from llamasup.reports.timeline import JOIN_SECONDS, KEPT_LANES, KEPT_SPANS, TIMELINE_KINDS, Span, Timeline
 
@@ -40,11 +40,11 @@ def test_a_burst_of_sessions_is_one_span():
 def spans_after_a_restart(folder, *events):
     """Stores events, each as hours ago, kind, subject and state. Returns each lane's spans, in hours ago too."""
     now = time.time()
-    with closing(Database(folder / "history.sqlite")) as database:
+    with closing(HistoryDatabase(folder / "history.sqlite")) as database:
         database.add([], [Event(now - hours * HOUR, *rest, "") for hours, *rest in events])
 
     async def recall():
-        stored = records.Records(folder, schema.History(), History())
+        stored = records.Records(folder, schema.HistorySettings(), History())
         try:
             return await stored.recall(TIMELINE_KINDS)
         finally:
