@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from llamasup.config.endpoints import Endpoint, ModelKind
-from llamasup.config.schema import HostedServer, Price, Priority, UrlServer
+from llamasup.config.schema import CommandServer, HostedServer, Price, Priority, UrlServer
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
@@ -135,10 +135,17 @@ class ServerRules:
     lists_its_models: bool = True  # if False, the server accepts any model name, and its models share its limits
     backoff: tuple[float, float] = DEFAULT_BACKOFF
     price: Price | None = None
+    device: str | None = None
+    has_a_routes_setting: bool = False
 
     @classmethod
     def of_owned(cls, server: HostedServer) -> "ServerRules":
-        return cls(server.default_priority, server.standby_for)
+        return cls(
+            server.default_priority,
+            server.standby_for,
+            device=server.device,
+            has_a_routes_setting=isinstance(server, CommandServer),
+        )
 
     @classmethod
     def of_url(cls, server: UrlServer) -> "ServerRules":

@@ -21,6 +21,11 @@ from llamasup.system.tasks import log_bugs
 CHECK_SECONDS = 5  # how long an instance may take to check that an answer can be continued later
 
 
+def may_be_continued_after(diagnosis: Diagnosis, transcript: Transcript) -> bool:
+    """Tells whether a stream that ends in an error with this diagnosis may go on in another attempt."""
+    return BLAME[diagnosis].fault is not None and not transcript.why_not_continued
+
+
 class Recorder:
     """Records a stream in a transcript, after passing it through `splice` if the stream is a continuation.
 
@@ -91,7 +96,7 @@ class SteppingAside(Recorder):
         return passed
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
-        return BLAME[diagnosis].fault is not None and not self._transcript.why_not_continued
+        return may_be_continued_after(diagnosis, self._transcript)
 
     @property
     def _is_ready(self) -> bool:

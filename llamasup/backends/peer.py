@@ -15,6 +15,7 @@ import msgspec
 from msgspec import UNSET
 
 from llamasup.backends.base import AttemptFailed, Backend, Exchange, Reconsider, ServerRules, other_weights
+from llamasup.backends.followers import may_be_continued_after
 from llamasup.backends.peer_host import Peer
 from llamasup.backends.relay import Unreachable, Upstream, relay
 from llamasup.backends.services import Services
@@ -24,7 +25,7 @@ from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, known_code
 from llamasup.llama.faults import diagnose
 from llamasup.policy.attempts import Fault
-from llamasup.policy.blame import BLAME, Diagnosis, fault_of_refusal
+from llamasup.policy.blame import Diagnosis, fault_of_refusal
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Standing, State
 from llamasup.policy.reason import Reason, Why
@@ -287,7 +288,7 @@ class _Listener:
         return events
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
-        return BLAME[diagnosis].fault is not None and not self._transcript.why_not_continued
+        return may_be_continued_after(diagnosis, self._transcript)
 
 
 def _diagnose(error: ModelError) -> Diagnosis:

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from llamasup.config.endpoints import Endpoint
-from llamasup.config.schema import CommandServer, Priority
+from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.missing_routes import MissingRoutes
@@ -20,6 +20,7 @@ from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin, was_skipped_as_full
 from llamasup.policy.reason import Reason, Why
+from llamasup.policy.recent import Recent
 from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, never_serves, without_route
 from llamasup.policy.waiting import why_not_swapped, why_queue_is_full
 from llamasup.protocol.call import Call
@@ -74,7 +75,8 @@ class Picker:
         self._breakers = breakers
         self._missing_routes = missing_routes
         self._round_robins: defaultdict[str | None, WeightedRoundRobin[Target]] = defaultdict(WeightedRoundRobin)
-        self._sticky_targets: OrderedDict[tuple[str | None, str], Target] = OrderedDict()  # by pool and conversation
+        # This is keyed by pool and conversation.
+        self._sticky_targets: Recent[tuple[str | None, str], Target] = Recent(KEPT_CONVERSATIONS)
         self._lines: dict[_LineKey, _Line] = {}
         self._waiting: Counter[str] = Counter()  # by pool, or else by server
 
@@ -104,7 +106,7 @@ class Picker:
         self._wake_the_wanted(route, choice, trace)
         self._round_robins[route.pool].on_dealt(choice)
         if conversation and choice.target:
-            self._remember((route.pool, conversation.group), choice.target)
+            self._sticky_targets.put((route.pool, conversation.group), choice.target)
         return choice
 
     def preview(
@@ -165,8 +167,7 @@ class Picker:
             return in_maintenance(target)
         routes = backend.routes_of(target)
         if endpoint and routes is not None and endpoint.path not in routes:
-            is_command = isinstance(fleet.settings.config.servers.get(target.server), CommandServer)
-            return never_serves(target, endpoint.path, routes, is_command=is_command)
+            return never_serves(target, endpoint.path, routes, is_command=backend.rules.has_a_routes_setting)
         standing = backend.standing(target, priority, now)
         if endpoint and self._missing_routes.is_missing(target, endpoint, now):
             standing = without_route(target, standing, endpoint.path)
@@ -196,12 +197,6 @@ class Picker:
                     self._fleet.waker.on_wanted(self._fleet.peer_of[target.server].name)
             if choice.target in tier:
                 return
-
-    def _remember(self, key: tuple[str | None, str], target: Target) -> None:
-        self._sticky_targets[key] = target
-        self._sticky_targets.move_to_end(key)
-        if len(self._sticky_targets) > KEPT_CONVERSATIONS:
-            self._sticky_targets.popitem(last=False)
 
     async def _has_any_become_available(self, skipped: Mapping[Target, Reason]) -> bool:
         """Looks again for the files of this host's unavailable targets among `skipped`.

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator
 from llamasup.errors import Problem, Refusal
 from llamasup.fleet.plan import Plan
 from llamasup.llama.catalog import Catalog
-from llamasup.llama.presets import render_presets
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
 
@@ -32,8 +31,7 @@ def objections_to_reload(
         old = running.catalogs.get(name)
         if old and old.available and (catalog.models or name not in emptied):
             yield from _no_longer_there(old, catalog, new)
-        clean_copy = render_presets((model.name, model.launch_options) for model in catalog.available.values())
-        complaint = catalog.build.complaint_about_presets(clean_copy)
+        complaint = catalog.build.complaint_about_presets(catalog.router_presets)
         if complaint:
             yield Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")
     for name, program in new.programs.items():

@@ -16,7 +16,7 @@ from llamasup.llama.context import Context, context_of, header_of
 from llamasup.llama.environment import server_environment
 from llamasup.llama.gguf_header import Header
 from llamasup.llama.options import Values
-from llamasup.llama.presets import Preset, PresetFile, read_presets
+from llamasup.llama.presets import Preset, PresetFile, read_presets, render_presets
 from llamasup.llama.ram_cache import options_that_keep_idle_slots
 from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.llama.server_options import read_server_options
@@ -92,6 +92,11 @@ class Catalog:
     def links(self) -> dict[Path, Path]:
         """Returns the links that the available models need in the scoped cache, each with the file it points to."""
         return {place: source for model in self.available.values() for place, source in model.weights.links.items()}
+
+    @property
+    def router_presets(self) -> str:
+        """Returns the text of the preset file that a router gets, which has only the available models."""
+        return render_presets((name, model.launch_options) for name, model in self.available.items())
 
     @property
     def reserve_bytes(self) -> int:

@@ -18,7 +18,7 @@ import aiohttp
 
 from llamasup.engine import EngineError
 from llamasup.llama.catalog import Catalog
-from llamasup.llama.presets import drifted_name, render_presets
+from llamasup.llama.presets import drifted_name
 from llamasup.llama.router_log import RouterLog
 from llamasup.system.files import NO_ROOM, draft_of
 from llamasup.system.processes import ProcessGroup, free_port
@@ -181,7 +181,7 @@ def _folder_with_presets(catalog: Catalog, run_folder: Path) -> Path:
     The folder is made in `run_folder`. If that disk is full, it is made in /dev/shm, or failing that in the system's
     temporary folder.
     """
-    text = render_presets((name, model.launch_options) for name, model in catalog.available.items())
+    text = catalog.router_presets
     try:
         run_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return _new_folder(run_folder, f"{catalog.server_name}-", text)

@@ -1,10 +1,11 @@
 """Tracks which conversations of one host are between two turns, and when their next requests are likely to come."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
 from llamasup.policy.gaps import EDGES, Gaps
+from llamasup.policy.recent import Recent
 from llamasup.policy.waiting import Ticket
 
 KEPT_CONVERSATIONS = 1000
@@ -54,10 +55,11 @@ class Habits:
     """
 
     def __init__(self) -> None:
-        self._habits: OrderedDict[tuple[str, ...], _Habit] = OrderedDict()
-        self._away: defaultdict[str, dict[str, Away]] = defaultdict(dict)  # by model and conversation
+        self._habits: Recent[tuple[str, ...], _Habit] = Recent(KEPT_CONVERSATIONS)
+        # This is keyed by model, and then by conversation.
+        self._away: defaultdict[str, Recent[str, Away]] = defaultdict(lambda: Recent(KEPT_AWAY))
         self._loop_gaps: dict[str, Gaps] = {}  # by model
-        self._last_at_once: OrderedDict[str, float] = OrderedDict()  # by client
+        self._last_at_once: Recent[str, float] = Recent(KEPT_CLIENTS)  # by client
 
     def loop_gaps_of(self, model: str) -> Gaps | None:
         """Returns the gaps after tool calls in the conversation that last got a tool call from `model`.
@@ -105,10 +107,7 @@ class Habits:
 
     def on_models_at_once(self, client: str, now: float) -> None:
         """Notes that `client` has asked one model while another of its requests waits for or runs on another."""
-        self._last_at_once.pop(client, None)
-        self._last_at_once[client] = now
-        if len(self._last_at_once) > KEPT_CLIENTS:
-            self._last_at_once.popitem(last=False)
+        self._last_at_once.put(client, now)
 
     def runs_models_at_once(self, client: str, now: float) -> bool:
         """Tells whether `client` has lately had requests for two models at once, and so runs agents side by side."""
@@ -127,11 +126,7 @@ class Habits:
             shared.away = habit.away
         if calls_a_tool:
             self._loop_gaps[ticket.model] = gaps
-        of_the_model = self._away[ticket.model]
-        of_the_model.pop(conversation, None)
-        of_the_model[conversation] = habit.away
-        if len(of_the_model) > KEPT_AWAY:
-            del of_the_model[next(iter(of_the_model))]
+        self._away[ticket.model].put(conversation, habit.away)
 
     def forget(self, model: str) -> None:
         """Stops expecting a next request from any conversation of this model."""
@@ -168,12 +163,9 @@ class Habits:
         return away
 
     def _habit(self, key: tuple[str, ...]) -> _Habit:
-        if key not in self._habits:
-            self._habits[key] = _Habit()
-            if len(self._habits) > KEPT_CONVERSATIONS:
-                self._habits.popitem(last=False)
-        self._habits.move_to_end(key)
-        return self._habits[key]
+        habit = self._habits.get(key) or _Habit()
+        self._habits.put(key, habit)
+        return habit
 
 
 def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:

@@ -4,10 +4,10 @@ A client with a timeout gives up and sends its request again, and a pool takes a
 again. If the wait began anew each time, a client whose timeout is shorter than a turn would never be served.
 """
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 from llamasup.policy.habits import LOOP_SECONDS
+from llamasup.policy.recent import Recent
 from llamasup.policy.waiting import Ticket
 
 KEPT = 1000
@@ -35,13 +35,10 @@ class Departure(NamedTuple):
 
 class Retries:
     def __init__(self) -> None:
-        self._departures: OrderedDict[tuple[str, str], Departure] = OrderedDict()
+        self._departures: Recent[tuple[str, str], Departure] = Recent(KEPT)
 
     def on_left(self, ticket: Ticket, departure: Departure) -> None:
-        self._departures.pop(_key_of(ticket), None)
-        self._departures[_key_of(ticket)] = departure
-        if len(self._departures) > KEPT:
-            self._departures.popitem(last=False)
+        self._departures.put(_key_of(ticket), departure)
 
     def take(self, ticket: Ticket) -> Retry | None:
         """Returns what `ticket` takes over from a request of its conversation that left lately, or None.

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from llamasup.config.schema import UrlServer
 from llamasup.config.target import Target
 from llamasup.dispatch.picker import Picker
 from llamasup.errors import Code, Refusal, did_you_mean
@@ -149,8 +148,7 @@ class ModelList:
         return reason.text if reason else None
 
     def _device_of(self, target: Target) -> str | None:
-        server = self._fleet.settings.config.servers[target.server]
-        return None if isinstance(server, UrlServer) else server.device
+        return self._fleet.backends[target.server].rules.device
 
     def _model(self, target: Target, summary: ModelSummary) -> ModelEntry:
         fleet = self._fleet

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from llamasup.history.history import Became, Event, Topic
+from llamasup.policy.recent import Recent
 
 KEPT_LANES = 64
 KEPT_SPANS = 200  # in each lane
@@ -53,7 +54,7 @@ class _Lane:
 
 class Timeline:
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Topic, str], _Lane] = {}  # the least recently changed lane comes first
+        self._lanes: Recent[tuple[Topic, str], _Lane] = Recent(KEPT_LANES)
 
     def on_event(self, event: Event) -> None:
         # When the daemon stops, all open spans end, since nothing is known about the time after that.
@@ -63,10 +64,8 @@ class Timeline:
         if event.kind not in _LASTING:
             return
         key = event.kind, event.subject
-        lane = self._lanes.pop(key, None) or _Lane()
-        self._lanes[key] = lane
-        if len(self._lanes) > KEPT_LANES:
-            del self._lanes[next(iter(self._lanes))]
+        lane = self._lanes.get(key) or _Lane()
+        self._lanes.put(key, lane)
         lane.end(event.at)
         if event.state in _LASTING[event.kind]:
             lane.begin(event.state, event.at)
