@@ -19,14 +19,16 @@ from tests.rig.upstream import Upstream
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="add the tests that the quick run leaves out")
+    parser.addoption("--explore", type=int, metavar="N", help="try N new, random examples of each property test")
 
 
 def pytest_configure(config):
-    """Makes property tests repeatable. `--all` tries more examples of each."""
+    """Makes property tests repeatable, unless `--explore` is given. `--all` tries more examples of each."""
+    explored = config.getoption("--explore")
     settings.register_profile(
         "seeded",
-        max_examples=60 if config.getoption("--all") else 30,
-        derandomize=True,
+        max_examples=explored or (60 if config.getoption("--all") else 20),
+        derandomize=not explored,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

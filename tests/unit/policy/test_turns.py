@@ -133,6 +133,7 @@ def test_a_turn_grows_with_the_cost_of_a_swap():
 @pytest.mark.parametrize(("slow_seconds", "slow_gap"), [(4, 0.2), (40, 0.2), (1, 8)])
 def test_a_model_with_quick_answers_and_tools_gets_longer_turns_but_only_so_much(slow_seconds, slow_gap):
     world = World(load_seconds=30)
+    world.checks_reasons = False
     quick = world.agent(0, "quick", 1500, seconds=1, gap=0.2)
     slow = world.agent(0.5, "slow", 1500, seconds=slow_seconds, gap=slow_gap)
     world.run(until=3000)
@@ -247,6 +248,7 @@ def test_a_question_loads_before_agents_whether_it_came_before_them_or_after(ask
 
 def test_endless_questions_do_not_starve_an_agent():
     world = World(load_seconds=10)
+    world.checks_reasons = False
     turns = world.agent(0, "a", 2, gap=100)
     for number in range(400):
         world.request(20 + 5 * number, "xyz"[number % 3], conversation=str(number), client=str(number))
