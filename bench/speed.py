@@ -101,7 +101,7 @@ def storm(folder):
 
 
 def swap(folder):
-    both = presets("a", "b")
+    both = presets(a={"fit": "on"}, b={"fit": "on"})
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
         times = in_turns(
             51, there_and_back(Endpoint(daemon.url)), there_and_back(Endpoint(bare.url, Connection="close"))

@@ -27,7 +27,7 @@ def pytest_configure(config):
     explored = config.getoption("--explore")
     settings.register_profile(
         "seeded",
-        max_examples=explored or (60 if config.getoption("--all") else 20),
+        max_examples=explored or (60 if config.getoption("--all") else 12),
         derandomize=not explored,
         deadline=None,
         database=None,

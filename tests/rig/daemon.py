@@ -27,10 +27,14 @@ _ELSEWHERE = "/dev/shm/llamasup-"  # where a router runs while the state folder'
 
 
 def presets(*tiny_names, **sections):
-    """The text of a preset file. Each model is the tiny one, unless its options say otherwise."""
+    """The text of a preset file. Each model is the tiny one, unless its options say otherwise.
+
+    llama.cpp's fitting takes half of the tiny model's load and has nothing to change, so it is off for that model.
+    """
     lines = ["[*]", "threads = 1", "c = 2048", "context-shift = true"]
     for name, options in {**{name: {} for name in tiny_names}, **sections}.items():
-        options = options if "hf" in options else {"model": TINY, **options}
+        if not options.keys() & {"hf", "model"}:
+            options = {"model": TINY, **options, "fit": options.get("fit", "off")}
         lines += ["", f"[{name}]", *(f"{key} = {value}" for key, value in options.items())]
     return "\n".join(lines) + "\n"
 

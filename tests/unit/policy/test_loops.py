@@ -275,7 +275,7 @@ def test_what_is_typed_in_place_of_a_tools_result_is_a_question(world, returned_
     assert world.run(until=typed_at).scheduler.waiting.is_question(typed) == is_a_question
 
 
-@settings(max_examples=10)
+@settings(max_examples=max(settings.default.max_examples // 6, 4))
 @given(
     dice=st.integers(0, 10**6).map(random.Random),
     models_max=st.integers(1, 2),

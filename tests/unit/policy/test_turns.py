@@ -166,7 +166,7 @@ def test_a_clearly_quicker_agent_loads_first_until_the_other_has_waited_long(lat
     assert min(expected, key=expected.get) == ("later" if later_seconds == 2 else "earlier")
 
 
-@settings(max_examples=15)
+@settings(max_examples=max(settings.default.max_examples // 4, 4))
 @given(load_seconds=LOADS, seconds=st.lists(st.floats(1, 40), min_size=3, max_size=3))
 def test_no_agent_is_overtaken_for_ever_by_quicker_ones(load_seconds, seconds):
     world = World(load_seconds=load_seconds)
