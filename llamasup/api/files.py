@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from email.message import Message
+from email.utils import collapse_rfc2231_value
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
@@ -110,9 +112,10 @@ class _Form:
     async def _read_parts(self, request: web.Request) -> dict[str, str]:
         fields: dict[str, str] = {}
         async for part in await request.multipart():
-            if not isinstance(part, BodyPartReader) or not part.name or part.name in fields or len(fields) >= MAX_PARTS:
+            name = _parameter_of(part, "name") if isinstance(part, BodyPartReader) else ""
+            if not isinstance(part, BodyPartReader) or not name or name in fields or len(fields) >= MAX_PARTS:
                 raise Refusal(Code.BAD_REQUEST, f"{_HOW}, and each field once.")
-            fields[part.name] = await (self._read_file(part) if part.name == "file" else _read_field(part))
+            fields[name] = await (self._read_file(part) if name == "file" else _read_field(part, name))
         return fields
 
     async def _read_file(self, part: BodyPartReader) -> str:
@@ -122,15 +125,25 @@ class _Form:
             await self._files.append(self._upload, piece)
             earned_until = self._started + self._upload.bytes / SLOWEST_BYTES_PER_SECOND
             self._deadline.reschedule(min(earned_until, self._loop.time()) + self._timeout)
-        return printable(part.filename or "upload")[:MAX_FIELD_BYTES]
+        return printable(_parameter_of(part, "filename") or "upload")[:MAX_FIELD_BYTES]
 
 
-async def _read_field(part: BodyPartReader) -> str:
+def _parameter_of(part: BodyPartReader, name: str) -> str:
+    """Returns a parameter of the part's Content-Disposition, or "" if it has none of that name.
+
+    aiohttp's own parser drops the whole header if a quoted value has more than one semicolon.
+    """
+    headers = Message()
+    headers["Content-Disposition"] = printable(part.headers.get("Content-Disposition", ""))
+    return collapse_rfc2231_value(headers.get_param(name, "", header="Content-Disposition"))
+
+
+async def _read_field(part: BodyPartReader, name: str) -> str:
     value = b""
     while not part.at_eof():
         value += await part.read_chunk()
         if len(value) > MAX_FIELD_BYTES:
-            raise Refusal(Code.BAD_REQUEST, f"The field '{str(part.name)[:80]}' is too long. {_HOW}.")
+            raise Refusal(Code.BAD_REQUEST, f"The field '{name[:80]}' is too long. {_HOW}.")
     return value.decode(errors="replace")
 
 

@@ -192,6 +192,11 @@ def test_a_file_name_is_only_text(daemon):
     assert {odd["id"], climbing["id"]} <= uploads_of(daemon)
 
 
+@pytest.mark.parametrize("name", ["a; b; c.jsonl", "a; name=b; filename=c.jsonl", "Grüße (1).jsonl", "<a>.jsonl"])
+def test_a_file_keeps_its_name_whatever_is_in_it(sdk, name):
+    assert sdk.files.create(file=(name, b"{}"), purpose="batch").filename == name
+
+
 def test_a_file_past_the_limit_is_refused_before_it_is_sent(daemon):
     with begin_upload(daemon, 201 * 2**20) as client:
         assert b" 413 " in client.recv(4096)
