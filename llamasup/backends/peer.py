@@ -37,6 +37,7 @@ from llamasup.protocol.headers import (
     FORWARD_HEADER,
     FORWARD_OPTIONS_HEADER,
     PRIORITY_HEADER,
+    SESSION_HEADERS,
     WEIGHTS_HEADER,
 )
 from llamasup.protocol.json import Json, text_at
@@ -46,6 +47,8 @@ from llamasup.protocol.peers import ForwardOptions, ModelSummary, ServerSummary
 from llamasup.protocol.stream import StreamEvent
 from llamasup.protocol.views.status import ModelState, ModelView, PeerServerView, ServerState
 from llamasup.system.interrupt import Interruptible
+
+_LONGEST_SESSION = 200
 
 
 class PeerBackend(Backend):
@@ -243,6 +246,8 @@ class PeerBackend(Backend):
             PRIORITY_HEADER: exchange.trace.priority,
             FORWARD_OPTIONS_HEADER: msgspec.json.encode(options).decode(),
         }
+        if call.session:
+            headers[SESSION_HEADERS[0]] = _as_session_header(call.session)
         upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, _diagnose)
         transcript = exchange.transcript if call.body.is_streamed else None
         if transcript:
@@ -289,6 +294,12 @@ class _Listener:
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
         return may_be_continued_after(diagnosis, self._transcript)
+
+
+def _as_session_header(session: str) -> str:
+    """Returns `session` if it is a plain, short text, and otherwise a hash of it, which any header can carry."""
+    is_plain = session.isascii() and session.isprintable() and len(session) <= _LONGEST_SESSION
+    return session if is_plain else digest_of(session.encode(errors="replace"))
 
 
 def _diagnose(error: ModelError) -> Diagnosis:

@@ -18,6 +18,7 @@ class Conversation:
     opening: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool  # whether this is a later turn
     former_opening: str | None = None  # what earlier releases had as `opening`, if that differs
+    former_session: str | None = None  # what they had as `session`; they did not forward a session header to a peer
 
     @property
     def name(self) -> str:
@@ -25,12 +26,13 @@ class Conversation:
 
         It contains no text that the client wrote.
         """
-        return self._name_with(self.opening)
+        return _name_of(self.opening, self.session)
 
     @property
     def former_name(self) -> str | None:
         """Returns the name under which an earlier release may have saved the conversation, or None if it is `name`."""
-        return self._name_with(self.former_opening) if self.former_opening else None
+        name = _name_of(self.former_opening or self.opening, self.former_session)
+        return None if name == self.name else name
 
     @property
     def group(self) -> str:
@@ -50,8 +52,9 @@ class Conversation:
         """
         return bool(self.session) or self.has_an_answer
 
-    def _name_with(self, opening: str) -> str:
-        return digest_of(f"{opening} {self.session}".encode(errors="replace")) if self.session else opening
+
+def _name_of(opening: str, session: str | None) -> str:
+    return digest_of(f"{opening} {session}".encode(errors="replace")) if session else opening
 
 
 def conversation_of(call: Call) -> Conversation | None:
@@ -61,7 +64,8 @@ def conversation_of(call: Call) -> Conversation | None:
     such as chat.
     """
     session = call.session or call.body.cache_key
+    former_session = call.body.cache_key if call.forwarded_to else session
     if not call.endpoint.has_turns or call.body.content_type != JSON:
-        return Conversation(session, "", has_an_answer=False) if session else None
+        return Conversation(session, "", has_an_answer=False, former_session=session) if session else None
     opening = call.body.opening
-    return Conversation(session, opening.digest, opening.has_an_answer, opening.former_digest)
+    return Conversation(session, opening.digest, opening.has_an_answer, opening.former_digest, former_session)

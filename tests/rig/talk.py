@@ -24,11 +24,11 @@ class Talk:
         self.messages = [{"role": "system", "content": system}] if system else []
         self.messages.append({"role": "user", "content": words(length, seed)})
 
-    def ask(self, tokens=8, **fields):
+    def ask(self, tokens=8, headers=None, **fields):
         """Sends the conversation as it stands, and leaves it so."""
         body = {"model": self.model, "messages": self.messages, "max_tokens": tokens, "temperature": 0}
         response = self.daemon.http.post(
-            CHAT_PATH, json=body | {"ignore_eos": True, "n_probs": int(tokens < 10)} | fields
+            CHAT_PATH, json=body | {"ignore_eos": True, "n_probs": int(tokens < 10)} | fields, headers=headers
         )
         self.text = text_of(response)
         timings = response.json()["timings"]

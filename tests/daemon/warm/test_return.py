@@ -8,6 +8,7 @@ import stat
 import pytest
 
 from tests.rig.daemon import gpu, presets
+from tests.rig.fleet import started_hosts
 from tests.rig.talk import Talk, files, reuse_of, server, swap_away, warm, words
 from tests.rig.waiting import eventually, in_background, throughout
 
@@ -121,3 +122,14 @@ def test_a_child_that_has_slept_gets_its_conversation_back_however_long_it_takes
     unsaved = Talk(daemon, seed=1).turn()
     eventually(is_asleep)
     assert reuse_of(unsaved.ask())["code"] == "not_kept"
+
+
+def test_sessions_that_open_alike_are_saved_apart_on_a_peer(make_daemon):
+    beast, athena = started_hosts(make_daemon, coder={"c": 8192})
+    sessions = [b"one", b"two", b"tr\xe8s " + b"long" * 1000]
+    for session in sessions:
+        talk = Talk(athena, model="mi25/coder")
+        talk.messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": words(900, session)}]
+        talk.ask(headers={"x-session-id": session})
+        athena.chat("mi25/other").raise_for_status()
+    assert len(files(beast)) == len(sessions)

@@ -6,16 +6,17 @@ import json
 import pytest
 
 from llamasup.config.endpoints import CHAT, EMBEDDINGS
+from llamasup.config.target import Target
 from llamasup.protocol.body import read_json
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
 
 
-def conversation(*texts, session=None, endpoint=CHAT, **fields):
+def conversation(*texts, session=None, endpoint=CHAT, forwarded_to=None, **fields):
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
     body = read_json(json.dumps({"messages": messages, **fields}).encode(), 128)
-    return conversation_of(Call(endpoint, body, session=session))
+    return conversation_of(Call(endpoint, body, session=session, forwarded_to=forwarded_to))
 
 
 def test_a_conversation_keeps_its_name_from_turn_to_turn():
@@ -59,3 +60,10 @@ def test_a_conversation_also_knows_the_name_that_version_1_saved_it_under():
 
     assert conversation([BLOCK]).name == name_in_version_1([BLOCK])
     assert conversation([BLOCK | MARKER]).former_name == name_in_version_1([BLOCK | MARKER])
+
+
+def test_a_forwarded_session_also_knows_its_name_from_when_no_session_header_was_forwarded():
+    forwarded = conversation("hello", session="a", forwarded_to=Target("gpu", "m"))
+    assert forwarded.name == conversation("hello", session="a").name
+    assert forwarded.former_name == conversation("hello").name
+    assert conversation("hello", session="a").former_name is None
