@@ -50,6 +50,21 @@ def test_an_older_build_reads_what_it_can_of_a_newer_preset_and_says_why_not_the
     assert "older than the option" in problems[2].message
 
 
+def test_a_preset_key_whose_test_could_not_be_run_is_tested_again(current, monkeypatch):
+    def without_descriptors(*_):
+        raise OSError(24, "Too many open files")
+
+    build = find_build(current, {"LLAMASUP_TEST": "so that no other test shares this build"})
+    assert not build.knows_key("no-such-thing")
+    with monkeypatch.context() as patch:
+        patch.setattr("llamasup.llama.build.run_tool", without_descriptors)
+        with pytest.raises(OSError, match="open files"):
+            build.knows_key("LLAMA_ARG_UNLISTED")
+        with pytest.raises(OSError, match="open files"):
+            build.knows_key("LLAMA_ARG_UNLISTED")
+        assert not build.knows_key("no-such-thing"), "a key that was tested is not tested again"
+
+
 def test_placeholders_that_mislead_are_not_taken_for_files(tmp_path, current):
     options, problems = read(tmp_path, current, "tts-lang = de", "shard = x.gguf, y.gguf", "tools = all")
     assert options == {"tts-lang": "de", "shard": f"{tmp_path}/x.gguf,{tmp_path}/y.gguf"}

@@ -67,6 +67,43 @@ def test_the_daemon_recovers_when_each_of_its_calls_to_the_system_fails_in_turn(
     daemon.assert_no_processes()
 
 
+def with_a_failing_method(tmp_path, module, method):
+    """Returns the environment for a daemon in which this async method fails while the file `failing` exists."""
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os, {module}\n"
+        f"real = {module}.{method}\n"
+        "async def failing(*args):\n"
+        f"    if os.path.exists('{tmp_path}/failing'):\n"
+        "        raise OSError(24, 'Too many open files')\n"
+        "    return await real(*args)\n"
+        f"{module}.{method} = failing\n"
+    )
+    return with_first_on_path(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "method"), [("llamasup.supervisor.saved_slots", "Store.sweep"), ("llamasup.api.ports", "Ports.serve")]
+)
+def test_a_reload_that_has_taken_effect_is_not_called_refused(start, tmp_path, module, method):
+    daemon = start(servers={"gpu": gpu(presets("a"))}, env=with_a_failing_method(tmp_path, module, method))
+    (tmp_path / "failing").touch()
+    daemon.reload(servers={"gpu": gpu(presets("a", "new"))})
+    assert "Too many open files" in daemon.log
+    assert "nothing changed" not in daemon.log
+    assert served_by(daemon.chat("new")) == "gpu/new"
+
+
+@pytest.mark.slow
+def test_a_loan_whose_vacating_fails_does_not_say_that_the_memory_is_free(start, tmp_path):
+    env = with_a_failing_method(tmp_path, "llamasup.llama.routers", "Routers.wait_until_at_rest")
+    daemon = start(servers={"gpu": gpu(presets("a"))}, env=env)
+    assert daemon.admin("lend").json()["memory_is_free"]
+    daemon.admin("reclaim").raise_for_status()
+    (tmp_path / "failing").touch()
+    assert not daemon.admin("lend").json()["memory_is_free"]
+
+
 def test_a_moment_without_descriptors_during_a_spawn_passes(start):
     daemon = start(servers={"gpu": gpu(presets("a", "b"))})
     assert daemon.admin("load", model="b").is_success
