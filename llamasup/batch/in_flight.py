@@ -96,7 +96,8 @@ class InFlightLines:
         reason = self._backlog.trouble or present
         return reason if reason and reason.code not in _ORDINARY_WAITS else None
 
-    async def read_ahead(self) -> None:
+    async def fill_backlog(self) -> None:
+        """Reads more lines from the input file, if too few are waiting to start."""
         if self._backlog.waiting < self._capacity.window and not self._source.is_at_end:
             self._backlog.add(await self._source.next_unfinished())
             self.wake()
@@ -123,8 +124,8 @@ class InFlightLines:
     def stand_by(self) -> None:
         """Lets other batches go ahead while this batch may not start lines.
 
-        This batch gives up its place in the queue for memory. If it has no line in flight, it also releases any target
-        that it had reserved for running a suspect line alone.
+        This batch stops waiting for the memory that all batches share. If it has no line in flight, it also releases
+        any target that it had reserved for running a suspect line alone.
         """
         self._leave_the_queue()
         if not self._backlog.in_flight:
@@ -163,10 +164,11 @@ class InFlightLines:
             batch.wake()
 
     def _is_clear_for(self, job: Job) -> bool:
-        """Tells whether `job` may start, given that a line suspected of breaking a target must run alone there.
+        """Tells whether `job` may start now.
 
-        If `job` is such a suspect, it may start once no batch that uses the target has a line in flight. Any other job
-        may start unless one of this batch's targets is reserved for a suspect.
+        A suspect must run alone on the target that it may have broken. So it may start once no batch that uses that
+        target has a line in flight. Any other job may start unless one of this batch's targets is reserved for a
+        suspect.
         """
         if job.broke:
             busy = (batch for batch in self._shared.batches if batch._backlog.in_flight)

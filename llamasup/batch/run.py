@@ -199,7 +199,7 @@ class Run:
         elif lines.has_lost_input or lines.has_nothing_left or lines.is_aborted:
             raise InputLost
         else:
-            await lines.read_ahead()
+            await lines.fill_backlog()
             if self._why_nothing_may_start() or self._shared.is_stopping:
                 lines.stand_by()
             else:

@@ -11,6 +11,7 @@ import typer
 
 from llamasup import __version__
 from llamasup.cli import (
+    add,
     batch,
     check,
     connect,
@@ -28,6 +29,7 @@ from llamasup.cli import (
     probe,
     pull,
     reload,
+    remove,
     schema,
     serve,
     status,
@@ -63,8 +65,8 @@ for _command in (
     check.check,
     presets.presets,
     models.models,
-    models.add,
-    models.remove,
+    add.add,
+    remove.remove,
     pull.pull,
     status.status,
     explain.explain,

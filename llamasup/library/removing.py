@@ -66,6 +66,7 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
         if first > 1 and not lines[first - 2].strip() and not is_followed:
             first -= 1
         numbers.update(range(first, last + 1))
+        # With the section commented out, the lines keep their numbers, and the next parse finds any repeat of it.
         lines[first - 1 : last] = [";"] * (last - first + 1)
     return numbers
 

@@ -227,7 +227,10 @@ class Build:
         return "fit-print" not in self.fit_options or bool(self._devices_of_probe_model())
 
     def _devices_of_probe_model(self) -> set[str]:
-        """Returns the names of the devices over which llama-fit-params spreads a tiny model. `Host` is system RAM."""
+        """Returns the names of the devices on which llama-fit-params would put a tiny model.
+
+        That tool names system RAM `Host`. The set is empty if the tool has no `--fit-print`.
+        """
         if "fit-print" not in self.fit_options:
             return set()
         with probe_model() as model:

@@ -101,7 +101,8 @@ class Decider(Guesser):
         # to a background request's load.
         if any(other.model == ticket.model and (other.interactive or not ticket.interactive) for other in others):
             return False
-        if self._victims_for(ticket, [], now) != []:
+        victims = self._victims_for(ticket, [], now)
+        if victims is None or victims:  # None means that no eviction would make room now
             return True
         other_models = {other.model for other in others} - {ticket.model}
         return any(self._cannot_load_together(model, ticket.model) for model in other_models)

@@ -178,11 +178,11 @@ class Pacer:
         keys = "1 key" if count == 1 else f"{count} keys"
         limits = []
         if per_key.interval:
-            cause = f"pacing: {keys}, each starting one call every {_exactly(per_key.interval)}"
+            cause = f"pacing: {keys}, each starting one call every {_to_three_digits(per_key.interval)}"
             remedy = "more keys, or a shorter per_key.interval"
             limits.append(Ceiling(60 * count / per_key.interval, "per_key.interval", cause, remedy))
         if latency and per_key.parallel:
-            cause = f"latency: {keys} x {per_key.parallel} in flight / {_exactly(latency)} a call"
+            cause = f"latency: {keys} x {per_key.parallel} in flight / {_to_three_digits(latency)} a call"
             remedy = "more keys, a higher per_key.parallel, or a faster model; a higher weight changes nothing"
             limits.append(Ceiling(60 * count * per_key.parallel / latency, "per_key.parallel", cause, remedy))
         if latency and self.server.parallel:
@@ -196,10 +196,10 @@ class Pacer:
 
 
 def slots_ceiling(slots: int, latency: float) -> Ceiling:
-    cause = f"latency: {slots} in flight / {_exactly(latency)} a call"
+    cause = f"latency: {slots} in flight / {_to_three_digits(latency)} a call"
     return Ceiling(60 * slots / latency, "parallel", cause, "a higher parallel, or a faster model")
 
 
-def _exactly(seconds: float) -> str:
+def _to_three_digits(seconds: float) -> str:
     """Formats a duration in seconds to three significant digits, so that a reader can check the arithmetic."""
     return f"{float(f'{seconds:.3g}'):g}s"

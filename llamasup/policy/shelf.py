@@ -224,11 +224,10 @@ class Shelf:
         first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
         if not first_to_go:
             return SlotPlan([], [], None)
-        emptied: list[int] = []
+        erased: list[int] = []
         if restores and self._layout.is_shared:  # the restored file needs the cache space of the idle slots
-            emptied = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
-        if restores:
-            emptied.append(first_to_go.number)
+            erased = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
+        emptied = [*erased, first_to_go.number] if restores else []
         own = self.kept.get(name or "")
         has_a_place = restores or (own is not None and own.is_in_a_slot)
         # This is the slot that the engine itself picks for a request that resembles no slot's contents.
@@ -246,7 +245,7 @@ class Shelf:
             may_be_lost = number in at_risk or is_sibling or not self._has_room_to_stay(kept, own, tokens)
             if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
                 save.append(kept)
-        return SlotPlan(save, emptied[:-1], first_to_go.number if restores else None)
+        return SlotPlan(save, erased, first_to_go.number if restores else None)
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first.

@@ -1,4 +1,7 @@
-"""Decides which conversations are worth saving, how far to rewind them first, and when saving no longer pays."""
+"""Decides which conversations are worth saving, how far to rewind them first, and when saving no longer pays.
+
+It also has the two budgets of a warm return: which saved files fit the disk, and whether weights fit the page cache.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -62,8 +65,8 @@ class Turn:
 def with_turn(turns: list[Turn], turn: Turn, slots: int) -> list[Turn]:
     """Returns `turns` with `turn` added at the front, in place of any earlier turn of its conversation.
 
-    Older turns are dropped so that at most `slots` turns remain, and so that their bodies together take at most
-    `REMEMBERED_BYTES`.
+    `slots` is the most turns to keep. Older turns are dropped beyond that number, and once the bodies together take
+    more than `REMEMBERED_BYTES`.
     """
     if len(turn.body) > REMEMBERED_BYTES:  # without its body, the turn can still be saved from its slot
         turn = replace(turn, body=b"")

@@ -50,7 +50,7 @@ _read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 @dataclass(eq=False)
 class Body:
-    """Holds a request's bytes, and the few fields of it that decide where and when it runs."""
+    """Holds a request's bytes, its undecoded top-level fields, and the values that decide where and when it runs."""
 
     raw: bytes = field(repr=False)
     model: str = ""

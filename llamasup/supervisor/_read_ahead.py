@@ -30,8 +30,9 @@ class ReadAhead:
     def follow(self, model: ModelSpec | None) -> None:
         """Starts reading the weights of `model`, which loads next, and cancels the reading of any other model.
 
-        `model` is None if no model waits to load, so a model's reading is cancelled when its own load begins. Nothing
-        is read if `read_ahead` is off, if the model would gain nothing, or if RAM has no room for its weights.
+        Pass None when no model waits to load, as when its load has just begun. That cancels the reading.
+
+        Nothing is read if `read_ahead` is off, if the model would gain nothing, or if RAM has no room for its weights.
         """
         if model is self._model:
             return

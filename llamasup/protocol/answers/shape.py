@@ -156,7 +156,10 @@ class Shape(ABC):
         return False
 
     def with_prefill(self, fields: Fields, reasoning: str, content: str) -> Json:
-        """Returns the request fields that append `reasoning` and `content` as the beginning of an answer."""
+        """Returns the request fields that append `reasoning` and `content` as the beginning of an answer.
+
+        Only the routes that have messages override this. On any other route it raises TypeError.
+        """
         raise TypeError("this route has no messages")
 
 
