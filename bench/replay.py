@@ -5,15 +5,19 @@ scheduler learns only what a daemon would: each request when it comes, and each 
 """
 
 import argparse
+import csv
 import heapq
 import itertools
 import json
 import random
 import sys
+import zlib
 from statistics import mean
 
-from bench.sessions import Turn, draw_sessions, read_sessions
+from bench.sessions import TURNS, Turn, draw_sessions, read_sessions
 from llamasup.config.schema import Priority
+from llamasup.config.units import parse_duration
+from llamasup.policy.habits import LOOP_SECONDS
 from llamasup.policy.swap_state import Clearance, Grant, Load, SwapRules, Unload, Vet
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.turns import QUESTION_SECONDS
@@ -156,32 +160,50 @@ def replay(sessions, agents, load, runs, **options):
     return {name: round(value, 2) for name, value in result.items()}
 
 
-def _positive(kind):
-    def convert(text):
-        if not kind(text) > 0:
-            raise argparse.ArgumentTypeError("must be more than 0")
-        return kind(text)
+def _count(text):
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError("must be a whole number above 0")
+    return int(text)
 
-    return convert
+
+def _seconds(text):
+    """Reads a number of seconds, or a duration such as `2m`."""
+    try:
+        return parse_duration(f"{text}s" if text[-1:].isdigit() else text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("must be seconds, or a duration such as 30s or 2m") from None
+
+
+def _max_wait(text):
+    return None if text.lower() == "auto" else _seconds(text)
+
+
+def _seconds_between_questions(text):
+    # A gap is drawn from half of this on, and a caller that comes back within LOOP_SECONDS counts as a script.
+    if _seconds(text) <= 2 * LOOP_SECONDS:
+        raise argparse.ArgumentTypeError(f"must be over {2 * LOOP_SECONDS} s, since a quicker caller is a script")
+    return _seconds(text)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", metavar="FILE", help="default: sessions drawn from the published figures")
-    parser.add_argument("--agents", type=_positive(int), default=3)
-    parser.add_argument("--load", type=_positive(float), default=15, metavar="SECONDS")
-    parser.add_argument("--runs", type=_positive(int), default=100)
-    parser.add_argument("--max-wait", type=float, metavar="SECONDS", help="default: auto")
-    parser.add_argument("--person-every", type=_positive(float), metavar="SECONDS", help="adds a person's questions")
+    parser.add_argument("--agents", type=_count, default=3)
+    parser.add_argument("--load", type=_seconds, default=15, metavar="SECONDS")
+    parser.add_argument("--runs", type=_count, default=100)
+    parser.add_argument("--max-wait", type=_max_wait, metavar="SECONDS", help="default: auto")
+    parser.add_argument(
+        "--person-every", type=_seconds_between_questions, metavar="SECONDS", help="adds a person's questions"
+    )
     parser.add_argument("--estimates", action="store_true", help="compares expected waits with the real ones")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     try:
-        sessions = read_sessions(given.trace) if given.trace else draw_sessions(DRAWN_SESSIONS)
-    except (OSError, KeyError, ValueError) as error:
-        sys.exit(f"cannot read {given.trace} as a trace ({error!r}); docs/benchmarks.md lists its columns")
+        sessions = read_sessions(given.trace) if given.trace is not None else draw_sessions(DRAWN_SESSIONS)
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
+        sys.exit(f"cannot read {given.trace} as a trace: {error}. docs/benchmarks.md has the format.")
     if len(sessions) < given.agents:
-        sys.exit(f"there are only {len(sessions)} sessions that are long enough, for {given.agents} agents")
+        sys.exit(f"only {len(sessions)} sessions have over {TURNS} rows of agent 0, and {given.agents} are needed")
     options = {"max_wait": given.max_wait, "person_every": given.person_every, "estimates": given.estimates}
     result = replay(sessions, given.agents, given.load, given.runs, **options)
     if given.json:
@@ -193,9 +215,8 @@ def main():
         print(
             f"The person waits {result['person_mean_wait']} s on average, and {result['person_worst_wait']} s at worst."
         )
-        print(
-            f"Turns went on for at most {result['person_worst_turn_wait']} s after a question, of {QUESTION_SECONDS}."
-        )
+        bound = QUESTION_SECONDS if given.max_wait is None else given.max_wait
+        print(f"Turns went on for at most {result['person_worst_turn_wait']} s after a question, of {bound:g}.")
     if "mean_expected_wait" in result:
         print(
             f"A request that queues is told {result['mean_expected_wait']} s, and waits {result['mean_real_wait']} s."
