@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from email.message import Message
-from email.utils import collapse_rfc2231_value
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
@@ -106,36 +105,41 @@ class _Form:
         except TimeoutError:
             text = f"The file came too slowly (client_timeout is {show_duration(self._timeout)})."
             raise Refusal(Code.REQUEST_TIMEOUT, text) from None
-        except (ValueError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
+        except (ValueError, TypeError, AssertionError, RuntimeError, HttpProcessingError, web.RequestPayloadError):
             raise Refusal(Code.BAD_REQUEST, f"The form is malformed or cut short. {_HOW}.") from None
 
     async def _read_parts(self, request: web.Request) -> dict[str, str]:
         fields: dict[str, str] = {}
         async for part in await request.multipart():
-            name = _parameter_of(part, "name") if isinstance(part, BodyPartReader) else ""
-            if not isinstance(part, BodyPartReader) or not name or name in fields or len(fields) >= MAX_PARTS:
+            if not isinstance(part, BodyPartReader):
+                raise Refusal(Code.BAD_REQUEST, f"{_HOW}, with no form inside it.")
+            name, file_name = _names_of(part)
+            if not name or name in fields or len(fields) >= MAX_PARTS:
                 raise Refusal(Code.BAD_REQUEST, f"{_HOW}, and each field once.")
-            fields[name] = await (self._read_file(part) if name == "file" else _read_field(part, name))
+            if name == "file":
+                await self._read_file(part)
+                fields[name] = printable(file_name or "upload")[:MAX_FIELD_BYTES]
+            else:
+                fields[name] = await _read_field(part, name)
         return fields
 
-    async def _read_file(self, part: BodyPartReader) -> str:
+    async def _read_file(self, part: BodyPartReader) -> None:
         while not part.at_eof():
             piece = await part.read_chunk(PIECE_BYTES)
             self._deadline.reschedule(None)  # a slow disk is not the client's fault
             await self._files.append(self._upload, piece)
             earned_until = self._started + self._upload.bytes / SLOWEST_BYTES_PER_SECOND
             self._deadline.reschedule(min(earned_until, self._loop.time()) + self._timeout)
-        return printable(_parameter_of(part, "filename") or "upload")[:MAX_FIELD_BYTES]
 
 
-def _parameter_of(part: BodyPartReader, name: str) -> str:
-    """Returns a parameter of the part's Content-Disposition, or "" if it has none of that name.
-
-    aiohttp's own parser drops the whole header if a quoted value has more than one semicolon.
-    """
+def _names_of(part: BodyPartReader) -> tuple[str, str]:
+    """Returns the name of the part's field, and the name of its file. Either is "" if the part has none."""
+    if part.name:
+        return part.name, part.filename or ""
+    # aiohttp drops the whole Content-Disposition if a quoted value has more than one semicolon.
     headers = Message()
     headers["Content-Disposition"] = printable(part.headers.get("Content-Disposition", ""))
-    return collapse_rfc2231_value(headers.get_param(name, "", header="Content-Disposition"))
+    return str(headers.get_param("name", "", header="Content-Disposition")), headers.get_filename("")
 
 
 async def _read_field(part: BodyPartReader, name: str) -> str:

@@ -192,9 +192,22 @@ def test_a_file_name_is_only_text(daemon):
     assert {odd["id"], climbing["id"]} <= uploads_of(daemon)
 
 
-@pytest.mark.parametrize("name", ["a; b; c.jsonl", "a; name=b; filename=c.jsonl", "Grüße (1).jsonl", "<a>.jsonl"])
+@pytest.mark.parametrize("name", ["a; b; c.jsonl", "a; name=b; filename=c.jsonl", "Grüße (1).jsonl", "<a>"])
 def test_a_file_keeps_its_name_whatever_is_in_it(sdk, name):
     assert sdk.files.create(file=(name, b"{}"), purpose="batch").filename == name
+
+
+@pytest.mark.parametrize(
+    ("parameters", "status", "said"),
+    [
+        (b"filename=\"G.jsonl\"; filename*=utf-8''Gr%C3%BC%C3%9Fe.jsonl", 200, "Grüße.jsonl"),
+        (b"filename=\"a;b;c\"; filename*=utf-8''a; filename*0=b", 400, "The form is malformed"),
+    ],
+)
+def test_a_file_name_may_be_encoded(daemon, parameters, status, said):
+    form = FORM.replace(b'filename="a\xff.jsonl"', parameters) + b"\r\n--b--\r\n"
+    reply = daemon.http.post("/v1/files", content=form, headers=FORM_TYPE)
+    assert (reply.status_code, said in reply.text) == (status, True)
 
 
 def test_a_file_past_the_limit_is_refused_before_it_is_sent(daemon):
