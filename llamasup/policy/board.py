@@ -243,8 +243,18 @@ class Board(Planner):
         if not swap.victims:
             return Reason(Why.MEMORY, f"waiting for memory for {name}")
         victim = max(swap.victims, key=lambda each: len(each.leases))
-        doing = f"is finishing {len(victim.leases)} running" if victim.leases else "is kept briefly for a next turn"
+        doing = self._why_it_stays(victim, swap.rival, now)
         return Reason(Why.DRAINING, f"{self.name_of(victim.model, model)} {doing}; then {name} loads")
+
+    def _why_it_stays(self, victim: Resident, rival: Ticket, now: float) -> str:
+        """Returns the words that follow the name of `victim`, to say why it has not made way for `rival` yet."""
+        leases = victim.leases
+        was_interactive_last = not leases and victim.last_interactive == victim.last_used
+        is_interactive = was_interactive_last or any(lease.interactive for lease in leases)
+        seconds_left = self._turn_ends_at(victim, rival) - now
+        if victim.serves_a_loop and is_interactive and rival.interactive and seconds_left > 0 and not victim.retiring:
+            return f"keeps its turn while its agents ask, for at most {show_duration(seconds_left)} more"
+        return f"is finishing {len(leases)} running" if leases else "is kept briefly for a next turn"
 
     def _why_not_admitted(self, ticket: Ticket, resident: Resident, now: float) -> Reason:
         name = self.name_of(resident.model)
@@ -278,7 +288,7 @@ class Board(Planner):
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
         if ticket.interactive != rival.interactive:
-            return rival.interactive
+            return rival.interactive and not self._shares_an_overdue_load(ticket, resident, rival, now)
         if self._has_a_place_in_the_turn(ticket, resident, rival, now):
             return False
         ends_at = self._turn_ends_at(resident, rival)
@@ -286,15 +296,30 @@ class Board(Planner):
             return False
         rules = self.rules_of(rival.model)
         cost = self.turns.timings.swap_cost(resident.model, rival.model)
-        put_aside_after = long_answer_seconds(cost, rules) if self.waiting.is_question(rival) else inf
+        put_aside_after = long_answer_seconds(cost, rules) if self._is_a_person_in_line(rival) else inf
         if self.turns.may_start_after_turn(ticket, resident, ends_at, put_aside_after, now):
             return False
         return self._reached(self.turns.overtakes_until(ticket, rival, rules), now)
 
+    def _is_a_person_in_line(self, rival: Ticket) -> bool:
+        """Tells whether `rival` is a question, or a question waits behind it for a load."""
+        behind = (head for head in self._heads() if head.model not in self.residents)
+        in_line = (head for head in behind if self._share_places(head.model, rival.model))
+        return any(map(self.waiting.is_question, (rival, *in_line)))
+
+    def _shares_an_overdue_load(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
+        """Tells whether `ticket` is background work that is out of patience, and may start before a waiting agent.
+
+        Such work fills its model's slots once, as the load ends. Otherwise each request would cost two swaps.
+        """
+        rules = self.rules_of(ticket.model)
+        is_overdue = now == resident.since and now >= ticket.arrived + rules.patience
+        return is_overdue and not (rules.makes_way or self._is_a_person_in_line(rival))
+
     def _has_a_place_in_the_turn(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket came early enough to be served even after the turn of `resident` is over (rule 5)."""
         # A long queue of agents must not keep a person waiting. The model still fills its slots once, as its load ends.
-        if self.turns.is_agent_against_question(ticket, rival) and now > resident.since:
+        if not self.waiting.is_question(ticket) and now > resident.since and self._is_a_person_in_line(rival):
             return False
         if ticket.arrived <= rival.arrived:
             return True

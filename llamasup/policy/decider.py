@@ -290,6 +290,8 @@ class Decider(Guesser):
 
     def _why_evicted(self, victim: Resident, model: str, *, is_guess: bool) -> Reason:
         name = self.name_of(model, victim.model)
+        if is_guess and model == self.rules_of(model).idle_load:
+            return Reason(Why.GUESS, f"going back to {name}, which is idle_load")
         if is_guess:
             return Reason(Why.GUESS, f"{name} is likelier to be wanted next")
         return Reason(Why.SWAP, f"making room for {name}")
@@ -325,10 +327,11 @@ class Decider(Guesser):
         return not self._reached(resident.awaits_a_return_until, now)
 
     def _awaits_a_retry(self, resident: Resident, rival: Ticket, now: float) -> bool:
-        """Tells whether `resident`, which has served nobody yet, is kept from `rival` for a client's next try."""
-        if not resident.awaited_retry:
-            return False
-        return not self._reached(min(retry_awaited_until(resident, rival), self._turn_ends_at(resident, rival)), now)
+        """Tells whether `resident`, which has served nobody yet, is kept from `rival` for a client's next try.
+
+        The end of its turn does not cut this short. Two retrying clients would call off each other's loads for ever.
+        """
+        return not self._reached(retry_awaited_until(resident, rival), now)
 
     def _unload(self, resident: Resident, reason: Reason, now: float | None) -> Action:
         """Marks `resident` as unloading, and returns the action that unloads it.

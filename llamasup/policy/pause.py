@@ -120,7 +120,7 @@ class Session:
             return Reason(hold, f"paused by hand for {show_duration(self.manual_until - now)}")
         cause = f"{self.holder} for {self._client}" if names_the_client else self.holder
         if hold == REQUEST:
-            text = f"an interactive request is running ({cause}); goes on once the session has been quiet"
+            text = f"an interactive request is running or waiting ({cause}); goes on once the session has been quiet"
             return Reason(hold, text)
         wait = show_duration(self.resumes_at(now) - now)
         return Reason(hold, f"an interactive session ({cause}); goes on in {wait} if it stays quiet")

@@ -318,7 +318,9 @@ class Planner:
             return True
         if resident.phase is Phase.UNLOADING:
             return False
-        patience_ends_at = rival.arrived + self.rules_of(rival.model).patience
+        rules = self.rules_of(rival.model)
+        # On a CPU server, the loop's next request would put the background work back before it had an answer.
+        patience_ends_at = inf if rules.makes_way and resident.serves_a_loop else rival.arrived + rules.patience
         return not self._reached(min(resident.interactive_until, patience_ends_at), now)
 
 

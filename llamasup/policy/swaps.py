@@ -9,7 +9,7 @@ The rules, strongest first:
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
-   ended. If the rival is a person's question, agents start only as that load ends. turns.py decides how long a turn is,
+   ended. If a person's question is in line, agents start only as that load ends. turns.py decides how long a turn is,
    and makes exceptions for questions and very short requests. A victim whose unload has begun is not the next model to
    load, as long as its rival waits.
 6. Until its turn is over, a victim keeps serving. If it is idle, it stays loaded while a next request is likely.

@@ -343,3 +343,73 @@ def test_a_script_that_may_not_swap_gets_no_longer_turn_than_another():
         return world.run().waited(agent)
 
     assert agents_wait(may_swap=False) == pytest.approx(agents_wait(may_swap=True), abs=5)
+
+
+@pytest.mark.parametrize(("load_seconds", "timeout", "max_wait"), [(30, 20, None), (90, 60, None), (15, 10, 5)])
+def test_two_clients_whose_timeouts_are_shorter_than_a_load_do_not_call_off_each_others_loads(
+    load_seconds, timeout, max_wait
+):
+    world = World(load_seconds=load_seconds, max_wait=max_wait)
+    answered = set()
+
+    def try_until_answered(moment, model):
+        if model not in answered:
+            ticket = world.request(moment, model, 2, conversation=model, client=model)
+            world.when_answered[ticket] = lambda: answered.add(model)
+            world.cancel(moment + timeout, ticket)
+            world.at(moment + timeout, lambda: try_until_answered(world.now + 1, model))
+        return []
+
+    try_until_answered(0, "a")
+    try_until_answered(3, "b")
+    world.run(until=4 * load_seconds)
+    assert answered == {"a", "b"}
+
+
+def test_with_max_wait_a_person_behind_an_agent_does_not_wait_for_a_whole_queue():
+    world = World(load_seconds=LOAD_SECONDS, slots=1, max_wait=30)
+    for _ in range(12):
+        world.request(0, "a", 20, ends_with_a_tool_result=True)
+    world.request(19, "b", 2, ends_with_a_tool_result=True, client="agent")
+    question = world.request(20, "b", client="person")
+    assert world.run().waited(question) < 30 + 20 + LOAD_SECONDS + 3
+
+
+def test_with_max_wait_short_requests_do_not_keep_a_long_answer_from_stepping_aside_for_a_person_behind_an_agent():
+    world = World(load_seconds=LOAD_SECONDS, max_wait=30)
+    world.checks_reasons = False
+    world.request(0, "a", 600, can_continue=True)
+    for name in "123":
+        world.agent(100 + int(name), "a", 200, seconds=3, gap=0.1, size=Size(20, 30), conversation=name, client=name)
+    world.request(109, "b", 2, ends_with_a_tool_result=True, client="agent")
+    question = world.request(110, "b", client="person")
+    assert world.run(until=700).waited(question) < 30 + LOAD_SECONDS + 6
+
+
+def test_background_work_that_is_out_of_patience_fills_the_slots_of_each_load():
+    world = World(load_seconds=LOAD_SECONDS, slots=4, patience=100)
+    world.agent(0, "a", 100, seconds=3, linger=60)
+    work = [world.request(20, "b", 5, Priority.BACKGROUND) for _ in range(8)]
+    world.run(until=300)
+    assert all(world.outcomes[each] == "answered" for each in work)
+    assert world.loads.count("b") == 2
+
+
+@pytest.mark.parametrize("traits", [{"is_batch": True}, {"can_restart": True}])
+def test_on_a_cpu_server_background_work_that_is_out_of_patience_waits_for_a_loop_to_end(traits):
+    world = World(load_seconds=LOAD_SECONDS, makes_way=True, patience=100)
+    world.agent(0, "a", 100, seconds=3, linger=60)
+    work = world.request(20, "b", 5, Priority.BACKGROUND, **traits)
+    assert world.run().loads == ["a", "b"]
+    assert world.outcomes[work] == "answered"
+
+
+def test_a_waiter_is_told_whether_the_loaded_model_keeps_its_turn_or_is_finishing(world):
+    world.agent(0, "a", 100, seconds=20)
+    waiter = world.request(40, "b", client="person")
+
+    def reason_at(moment):
+        return world.run(until=moment).scheduler.why(waiter, moment).text
+
+    assert reason_at(50) == "a keeps its turn while its agents ask, for at most 20s more; then b loads"
+    assert reason_at(71) == "a is finishing 1 running; then b loads"
