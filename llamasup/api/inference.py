@@ -147,7 +147,8 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     # The forwarding host has already enforced the key's other restrictions.
     call.rights = Rights(options.owner, may_swap=options.may_swap)
     trace.agent = options.agent or trace.agent
-    call.forwarded_client = options.client
+    # The peer's address is added, since two peers may each have a client on 127.0.0.1.
+    call.forwarded_client = f"{trace.client} {options.client}" if options.client else ""
     call.linger = options.linger
     call.is_batch = options.is_batch
     if options.wait is not None:

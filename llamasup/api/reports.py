@@ -82,7 +82,7 @@ class ReportRoutes:
             text = f"'{name[:200]}' is not a request's id, which is req_ and 20 hex digits."
             raise Refusal(refusal.code, f"{text} `llamasup history` lists them.") from None
         if may_ask_peers:
-            await explainer.ask_peers_for_ceilings()
+            await explainer.ask_peers()
         return json_reply(explainer.view())
 
     async def _history(self, request: web.Request) -> web.Response:

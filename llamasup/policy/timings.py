@@ -62,6 +62,14 @@ class Timing:
         self.reading_speed = reading_speed or self.reading_speed
         self.writing_speed = writing_speed or self.writing_speed
 
+    def on_tokens(self, read: int, written: int, seconds: float) -> None:
+        """Raises the speeds to at least those of a request that took `seconds` for the tokens `read` and `written`.
+
+        This is for the routes on which llama.cpp reports no speeds, such as Messages.
+        """
+        self.reading_speed = max(self.reading_speed, read / seconds)
+        self.writing_speed = max(self.writing_speed, written / seconds)
+
     def seconds_for(self, size: Size) -> float:
         return size.prompt_tokens / self.reading_speed + size.answer_tokens / self.writing_speed
 

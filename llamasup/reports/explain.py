@@ -70,15 +70,16 @@ class Explainer:
         }
         self._missing_routes = dispatcher.missing_routes
         self._ceilings = {target: _own_ceiling(fleet, target) for target in self._targets}
+        self._waits_on_peers: dict[Target, float | None] = {}
         self._shares_limits = {t: not fleet.backends[t.server].rules.lists_its_models for t in self._targets}
 
-    async def ask_peers_for_ceilings(self) -> None:
-        """Asks the peers how many calls a minute their targets on the route can take, and stores that for `view`.
+    async def ask_peers(self) -> None:
+        """Asks the peers for the ceilings and the expected waits of their targets, and stores those for `view`.
 
-        This host cannot compute those ceilings itself, because the latency that it measures includes the time in the
-        peer's queue.
+        A ceiling is how many calls a minute a target can take. This host cannot compute a peer's itself, because the
+        latency that it measures includes the time in the peer's queue.
         """
-        await asyncio.gather(*map(self._ask_for_ceiling, self._targets))
+        await asyncio.gather(*map(self._ask_the_peer_of, self._targets))
 
     def view(self, *, with_events: bool = True) -> NameExplanation:
         route = self._route
@@ -104,12 +105,14 @@ class Explainer:
             events=self._events() if with_events else [],
         )
 
-    async def _ask_for_ceiling(self, target: Target) -> None:
+    async def _ask_the_peer_of(self, target: Target) -> None:
         peer = self._fleet.peer_of.get(target.server)
         theirs = await peer.explain(str(target)) if peer else None
         if isinstance(theirs, NameExplanation):
             real = str(self._fleet.real_target(target))
             self._ceilings[target] = next((each.ceiling for each in theirs.targets if each.target == real), None)
+            if theirs.priority == self._route.priority:
+                self._waits_on_peers[target] = theirs.decision.expected_wait
 
     def _decision(self) -> DecisionView:
         choice = self._choice
@@ -134,7 +137,7 @@ class Explainer:
     def _expected_wait(self, target: Target) -> float | None:
         backend = self._fleet.backends.get(target.server)
         seconds = backend.expected_wait(target, self._route.priority) if backend else None
-        return None if seconds is None else round(seconds, 1)
+        return self._waits_on_peers.get(target) if seconds is None else round(seconds, 1)
 
     def _what_comes_first(self, target: Target) -> Reason | None:
         """Returns what a request would have to wait for on `target`, such as a pause or a load, or None for no wait."""

@@ -187,8 +187,8 @@ def _explanation_of(fleet: Fleet, trace: Trace) -> RequestExplanation:
 def _add_what_the_peer_knows(ours: RequestExplanation, peer_name: str, theirs: object) -> None:
     """Adds to `ours`, the explanation of a forwarded request, the details from `theirs`, the peer's answer about it.
 
-    The details are how long the request waited on the peer, how much of its prompt was reused, and where its stream was
-    cut and continued. If `theirs` is not an explanation of a request, only `peer_name` is added.
+    The details are the request's past and expected wait on the peer, how much of its prompt was reused, and where its
+    stream was cut and continued. If `theirs` is not an explanation of a request, only `peer_name` is added.
     """
     if not isinstance(theirs, RequestExplanation):
         ours.peer = PeerWaitsView(host=peer_name)
@@ -196,6 +196,7 @@ def _add_what_the_peer_knows(ours: RequestExplanation, peer_name: str, theirs: o
     forwarded_after = ours.attempts[-1].after
     ours.continuations += [replace(cut, after=forwarded_after + cut.after) for cut in theirs.continuations]
     ours.reuse = theirs.reuse
+    ours.expected_wait = theirs.expected_wait
     ours.peer = PeerWaitsView(
         host=theirs.host,
         outcome=theirs.outcome,

@@ -25,6 +25,7 @@ from llamasup.system.tasks import Alarm
 class _Claim:
     scope: Interruptible
     instance: Instance | None = None  # set once the ticket is granted
+    granted_at: float = 0
     lease: Lease | None = None  # set once the request has begun to use the lease
     refusal: Refusal | None = None
     has_timed_out: bool = False  # its pool will now choose a target again
@@ -93,6 +94,7 @@ class Claims:
         instance.in_flight += 1
         instance.requests += 1
         self._claims[ticket].instance = instance
+        self._claims[ticket].granted_at = time.monotonic()
         self._claims[ticket].is_decided.set()
 
     def refuse(self, ticket: Ticket, refusal: Refusal) -> None:
@@ -138,17 +140,25 @@ class Claims:
                 self._pauser.on_work_changed()
         if claim.instance:
             claim.instance.in_flight -= 1
+            self._learn_speeds(ticket, trace, now - claim.granted_at)
             self._release(ticket, trace, now, was_answered=was_answered)
         elif claim.has_timed_out:
             self._schedule.send(self._scheduler.on_reconsidered, ticket, now)
         elif not claim.refusal:
             self._schedule.send(self._scheduler.on_cancel, ticket, now)
 
+    def _learn_speeds(self, ticket: Ticket, trace: Trace, lease_seconds: float) -> None:
+        usage = trace.usage
+        if not (usage and ticket.interactive):  # a freeze may have distorted the speeds of background work
+            return
+        timing = self._scheduler.turns.timings.of[ticket.model]
+        if usage.prompt_tokens_per_second or usage.tokens_per_second:
+            timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
+        elif lease_seconds > 0 and not ticket.is_resumed:  # a resumed answer has tokens from its earlier leases
+            timing.on_tokens(usage.input - usage.cached, usage.output, lease_seconds)
+
     def _release(self, ticket: Ticket, trace: Trace, now: float, *, was_answered: bool) -> None:
         usage = trace.usage
-        if usage and ticket.interactive:  # a freeze may have distorted the speeds of background work
-            timing = self._scheduler.turns.timings.of[ticket.model]
-            timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
         self._schedule.send(
             self._scheduler.on_release,
             ticket,

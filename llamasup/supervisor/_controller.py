@@ -388,7 +388,8 @@ class Controller:
     async def _load_and_watch(self, name: str) -> str:
         """Loads the model and watches it until it fails, and then returns a description of the failure."""
         started = time.monotonic()
-        self._record(name, Became.LOADING, "loading")
+        is_guess = self.scheduler.residents[self.key(name)].is_guess
+        self._record(name, Became.LOADING, "loading, before anyone has asked for it" if is_guess else "loading")
         try:
             instance = await self._loader.load(name, on_spawned=self._freeze_or_thaw)
         except (LlamasupError, OSError) as error:
@@ -436,6 +437,7 @@ class Controller:
         self._record(name, Became.UNLOADED, "unloaded" if reason.code is Code.LOAD_FAILED else f"unloaded: {reason}")
         self._host.on_unloaded([charge.device for charge in self.scheduler.residents[self.key(name)].charges])
         self._send(self.scheduler.on_unloaded, self.key(name), time.monotonic())
+        self._tasks.start(self._host.swap_costs.record(self._host.schedule))
 
     def _taken_out(self, name: str) -> Refusal:
         if name in self.models.by_name:

@@ -34,12 +34,18 @@ class Schedule:
     def join(self, name: str, runner: ActionRunner) -> str:
         """Registers a server, and returns its name in the schedule.
 
-        That is `name`, with an apostrophe added if an earlier server of the same name is still draining.
+        That is `name`, with an apostrophe added if an earlier server of the same name is still draining. The new
+        server takes over the timings of its namesakes' models.
         """
-        while name in self._runners:
-            name += _NAMESAKE_MARK
-        self._runners[name] = runner
-        return name
+        own_name = name
+        while own_name in self._runners:
+            own_name += _NAMESAKE_MARK
+        self._runners[own_name] = runner
+        timings = self.scheduler.turns.timings.of
+        for key, timing in list(timings.items()):
+            if target_of(key).server == name:
+                timings[str(Target(own_name, target_of(key).model))] = timing
+        return own_name
 
     def leave(self, name: str) -> None:
         del self._runners[name]

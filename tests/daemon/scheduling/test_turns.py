@@ -1,14 +1,16 @@
 """Holds, guesses and expected waits, on the real router with real tool calls."""
 
 import json
+from contextlib import suppress
 
+import httpx
 import pytest
 
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
 from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
-from tests.rig.daemon import CHAT_PATH, chat_body, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, chat_body, gpu, presets, served_by
 from tests.rig.fleet import two_hosts
 from tests.rig.waiting import eventually, in_background
 
@@ -58,7 +60,7 @@ def test_a_model_is_held_for_a_tool_call_and_the_waiter_is_told_for_how_long(mak
         assert 120 <= int(next(lines).removeprefix(": expected wait ").removesuffix("s")) <= 160
         assert served_by(daemon.http.post(CHAT_PATH, json=turn)) == "gpu/a"
         (waiter,) = daemon.wait_for_queue(1)
-        assert waiter["reason"] == "a is kept briefly for a next turn; then b loads"
+        assert waiter["reason"].startswith("a keeps its turn while its agents ask, for at most ")
         assert 120 <= waiter["expected_wait"] <= 160
         assert daemon.loads() == 1
         assert daemon.http.get("/admin/explain", params={"name": "b"}).json()["decision"]["expected_wait"] >= 120
@@ -72,7 +74,10 @@ def test_a_stream_that_waits_on_another_host_is_told_that_hosts_estimate(make_da
     beast.http.post(CHAT_PATH, json=tool_call_body("mi25/coder", "A task")).raise_for_status()
 
     with athena.http.stream("POST", CHAT_PATH, json=chat_body("mi25/other", stream=True)) as waiting:
-        comment = next(line for line in waiting.iter_lines() if line not in ("", ": keep-alive"))
+        lines = waiting.iter_lines()
+        comment = next(line for line in lines if line not in ("", ": keep-alive"))
+        assert athena.cli_json("explain", "mi25/other")["decision"]["expected_wait"] >= 120
+        assert athena.cli_json("explain", waiting.headers["X-Request-Id"])["expected_wait"] >= 120
     assert 120 <= int(comment.removeprefix(": expected wait ").removesuffix("s")) <= 160
 
 
@@ -97,13 +102,43 @@ def test_what_a_load_took_is_known_after_a_restart(start):
     assert daemon.start().cli_json("explain", "a")["decision"]["expected_wait"] >= 1
 
 
+def test_what_the_last_unload_took_is_stored(start):
+    daemon = start(servers={"gpu": gpu(AGENTS)})
+    daemon.chat("a")
+    daemon.admin("unload", model="a").raise_for_status()
+    file = daemon.state / "swap_costs.json"
+    eventually(lambda: file.exists() and json.loads(file.read_text())["models"]["gpu/a"]["unloads"])
+
+
+@pytest.mark.slow
+def test_a_short_request_passes_a_long_answer_although_its_route_reports_no_speeds(start):
+    daemon = start(servers={"gpu": gpu(presets("b", a={"c": 4096, "np": 2, "kv-unified": "false"}), max_wait=0)})
+
+    def ask_briefly(**options):
+        body = {"model": "a", "max_tokens": 300, "temperature": 0, "messages": [{"role": "user", "content": "Hi"}]}
+        return daemon.http.post("/v1/messages", json=body, **options)
+
+    def is_answered():
+        with suppress(httpx.TimeoutException):
+            return ask_briefly(timeout=2).is_success
+
+    assert ask_briefly().json()["usage"]["output_tokens"] == 300
+    with daemon.stream("a", headers=NEVER_CONTINUED) as lines, daemon.unread_chat("b"):
+        daemon.wait_for_queue(1)
+        reader = in_background(list, lines)
+        eventually(is_answered)
+        assert not reader.done()
+        assert daemon.loads() == 1
+
+
 @pytest.mark.slow
 def test_idle_load_is_loaded_at_the_start_and_again_once_all_is_quiet(start):
     daemon = start(servers={"gpu": gpu(presets("b", a={"alias": "home"}), idle_load="home")})
     eventually(lambda: daemon.model("gpu/a")["state"] == "loaded")
     assert served_by(daemon.chat("b")) == "gpu/b"
     eventually(lambda: daemon.model("gpu/a")["state"] == "loaded", 90)
-    assert "unloaded: a is likelier to be wanted next" in daemon.log
+    assert "unloaded: going back to a, which is idle_load" in daemon.log
+    assert daemon.log.count("gpu/a: loading, before anyone has asked for it") == 2
 
 
 def test_a_reload_that_takes_a_model_out_still_loads_idle_load(start):

@@ -14,7 +14,7 @@ def loads_after_a_restart(folder, schedule):
     return {model: timing.loads for model, timing in timings.of.items()}
 
 
-def test_a_server_that_replaced_another_has_its_times_stored_under_their_name(tmp_path):
+def test_a_server_that_replaced_another_takes_over_its_times_and_stores_them_under_their_name(tmp_path):
     schedule = Schedule(on_change=lambda: None)
     timings = schedule.scheduler.turns.timings
     old = schedule.join("gpu", runner=None)
@@ -22,8 +22,8 @@ def test_a_server_that_replaced_another_has_its_times_stored_under_their_name(tm
     timings.of[f"{old}/b"].on_load(20)
     assert loads_after_a_restart(tmp_path, schedule) == {"gpu/a": [30], "gpu/b": [20]}
     new = schedule.join("gpu", runner=None)
+    assert timings.load_seconds(f"{new}/b") == 20
     timings.of[f"{new}/a"].on_load(5)
-    timings.of[f"{old}/a"].on_load(31)
-    assert loads_after_a_restart(tmp_path, schedule) == {"gpu/a": [5], "gpu/b": [20]}
+    assert loads_after_a_restart(tmp_path, schedule) == {"gpu/a": [30, 5], "gpu/b": [20]}
     schedule.leave(old)
-    assert loads_after_a_restart(tmp_path, schedule) == {"gpu/a": [5], "gpu/b": [20]}
+    assert loads_after_a_restart(tmp_path, schedule) == {"gpu/a": [30, 5], "gpu/b": [20]}
