@@ -94,7 +94,7 @@ class Resident:
     put_back: set[Ticket] = field(default_factory=set)  # leases that were told to stop, and are still running
     has_served: bool = False
     last_used: float = 0
-    last_interactive: float = -inf  # only programs that were written against earlier releases read this
+    last_interactive: float = -inf
     interactive_until: float = -inf
     retiring: Reason | None = None
     cache: SharedCache | None = None  # None if each slot has a cache of its own

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
@@ -47,6 +47,21 @@ def tries_of(world, first_at, timeout, backoff, count, **traits):
     tries = [world.request(first_at + number * (timeout + backoff), "b", **traits) for number in range(count)]
     for each in tries:
         world.cancel(each.arrived + timeout, each)
+    return tries
+
+
+def until_answered(world, first_at, model, timeout, backoff, seconds):
+    """Starts a client that tries again after each timeout. Returns its tries, as they come."""
+    tries = []
+
+    def ask(moment):
+        if not tries or world.outcomes[tries[-1]] != "answered":
+            tries.append(world.request(moment, model, seconds, conversation=model, client=model))
+            world.cancel(moment + timeout, tries[-1])
+            world.at(moment + timeout, lambda: ask(world.now + backoff))
+        return []
+
+    ask(first_at)
     return tries
 
 
@@ -350,20 +365,29 @@ def test_two_clients_whose_timeouts_are_shorter_than_a_load_do_not_call_off_each
     load_seconds, timeout, max_wait
 ):
     world = World(load_seconds=load_seconds, max_wait=max_wait)
-    answered = set()
-
-    def try_until_answered(moment, model):
-        if model not in answered:
-            ticket = world.request(moment, model, 2, conversation=model, client=model)
-            world.when_answered[ticket] = lambda: answered.add(model)
-            world.cancel(moment + timeout, ticket)
-            world.at(moment + timeout, lambda: try_until_answered(world.now + 1, model))
-        return []
-
-    try_until_answered(0, "a")
-    try_until_answered(3, "b")
+    both = [until_answered(world, first_at, model, timeout, 1, 2) for first_at, model in ((0, "a"), (3, "b"))]
     world.run(until=4 * load_seconds)
-    assert answered == {"a", "b"}
+    assert [world.outcomes.get(tries[-1]) for tries in both] == ["answered", "answered"]
+
+
+@given(
+    load_seconds=st.integers(5, 90),
+    timeout=st.integers(12, 60),
+    backoff=st.integers(1, 8),
+    share_for_the_answer=st.floats(0.05, 0.5),
+    max_wait=st.sampled_from([None, 0, 10, 30]),
+)
+@example(load_seconds=60, timeout=30, backoff=1, share_for_the_answer=0.1, max_wait=30)
+def test_a_client_that_keeps_trying_beside_an_agent_is_answered_after_few_loads(
+    load_seconds, timeout, backoff, share_for_the_answer, max_wait
+):
+    world = World(load_seconds=load_seconds, max_wait=max_wait)
+    world.checks_reasons = False
+    world.agent(0, "a", 60, seconds=10, gap=0.5)
+    tries = until_answered(world, 100, "b", timeout, backoff, share_for_the_answer * timeout)
+    world.run(until=700)
+    assert world.outcomes.get(tries[-1]) == "answered"
+    assert world.loads.count("b") <= 2
 
 
 def test_with_max_wait_a_person_behind_an_agent_does_not_wait_for_a_whole_queue():
