@@ -314,7 +314,8 @@ class Board(Planner):
         """
         rules = self.rules_of(ticket.model)
         is_overdue = now == resident.since and now >= ticket.arrived + rules.patience
-        return is_overdue and not (rules.makes_way or self._is_a_person_in_line(rival))
+        was_loaded_for_it = not any(lease.interactive for lease in resident.leases)
+        return is_overdue and was_loaded_for_it and not (rules.makes_way or self._is_a_person_in_line(rival))
 
     def _has_a_place_in_the_turn(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket came early enough to be served even after the turn of `resident` is over (rule 5)."""

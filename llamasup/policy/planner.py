@@ -320,7 +320,8 @@ class Planner:
             return False
         rules = self.rules_of(rival.model)
         # On a CPU server, the loop's next request would put the background work back before it had an answer.
-        patience_ends_at = inf if rules.makes_way and resident.serves_a_loop else rival.arrived + rules.patience
+        would_be_put_back = rules.makes_way and (rival.is_batch or rival.can_restart)
+        patience_ends_at = inf if would_be_put_back and resident.serves_a_loop else rival.arrived + rules.patience
         return not self._reached(min(resident.interactive_until, patience_ends_at), now)
 
 

@@ -222,9 +222,6 @@ class Scheduler(Decider):
         was_cut_short = not answered and ticket not in resident.put_back
         if was_cut_short and ticket.interactive and _is_a_turn(ticket):
             _await_a_retry(resident, ticket, waited_until=granted_at, now=now)
-            # If the model was loaded for this request, rule 3 still owes its client an answer.
-            if resident.awaited_retry and granted_at == resident.since and not resident.leases:
-                resident.has_served = False
         resident.put_back.discard(ticket)
         resident.staying.discard(ticket)
         resident.last_used = now

@@ -5,7 +5,7 @@
 2. For an agent, the loaded model's turn ends once the agent has waited 12 s and ten swap costs, but no sooner than two
    swap costs after that model's load ended. If several models wait, the highest of their swap costs counts.
 3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
-   turn to end.
+   turn to end. A question goes before agents only once an agent's load has passed it.
 4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
    or `max_wait`, its model is next. For an agent, that takes two thirds of the wait of rule 2 instead.
 5. An agent that has waited long, while several questions went first, goes before the next ones, so that it does not
@@ -91,7 +91,7 @@ class Turns:
             starves_at = self.starves_at(first)
             if now >= starves_at:
                 return first, inf
-        if rules.max_wait is None:
+        if rules.max_wait is None or any(map(self.waiting.was_passed, equals)):
             equals = list(filter(self.waiting.is_question, equals)) or equals
         oldest = equals[0]
         are_agents = rules.max_wait is None and not self.waiting.is_question(oldest)

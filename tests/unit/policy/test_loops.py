@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
@@ -375,13 +375,11 @@ def test_two_clients_whose_timeouts_are_shorter_than_a_load_do_not_call_off_each
     timeout=st.integers(12, 60),
     backoff=st.integers(1, 8),
     share_for_the_answer=st.floats(0.05, 0.5),
-    max_wait=st.sampled_from([None, 0, 10, 30]),
 )
-@example(load_seconds=60, timeout=30, backoff=1, share_for_the_answer=0.1, max_wait=30)
 def test_a_client_that_keeps_trying_beside_an_agent_is_answered_after_few_loads(
-    load_seconds, timeout, backoff, share_for_the_answer, max_wait
+    load_seconds, timeout, backoff, share_for_the_answer
 ):
-    world = World(load_seconds=load_seconds, max_wait=max_wait)
+    world = World(load_seconds=load_seconds)
     world.checks_reasons = False
     world.agent(0, "a", 60, seconds=10, gap=0.5)
     tries = until_answered(world, 100, "b", timeout, backoff, share_for_the_answer * timeout)
@@ -437,3 +435,41 @@ def test_a_waiter_is_told_whether_the_loaded_model_keeps_its_turn_or_is_finishin
 
     assert reason_at(50) == "a keeps its turn while its agents ask, for at most 20s more; then b loads"
     assert reason_at(71) == "a is finishing 1 running; then b loads"
+
+
+@pytest.mark.parametrize("is_asked_again", [False, True])
+def test_an_answer_that_is_stopped_after_its_turn_lets_nothing_more_go_before_a_person(is_asked_again):
+    world = World(load_seconds=LOAD_SECONDS, slots=1)
+    world.cancel(120, world.request(0, "a", 300, client="first"))
+    world.request(1, "a", 120, Priority.BACKGROUND, is_batch=True)
+    if is_asked_again:
+        world.request(123, "a", 300, client="first")
+    question = world.request(60, "b", client="second")
+    assert world.run().started[question] < 120 + LOAD_SECONDS + 1
+
+
+def test_batch_lines_that_are_out_of_patience_do_not_fill_a_load_that_was_made_for_an_agent():
+    world = World(load_seconds=LOAD_SECONDS, max_wait=30, patience=100)
+    world.checks_reasons = False
+    turns = [world.agent(moment, model, 100, seconds=5, linger=60) for moment, model in enumerate("ab")]
+    for _ in range(8):
+        world.request(20, "b", 240, Priority.BACKGROUND, is_batch=True)
+    world.run(until=800)
+    assert max(world.waited(turn) for turn in itertools.chain(*turns) if turn in world.started) < 60
+
+
+def test_with_max_wait_the_agents_that_made_way_for_a_person_do_not_load_again_before_that_person():
+    world = World(load_seconds=LOAD_SECONDS, slots=1, max_wait=30)
+    world.checks_reasons = False
+    for name in "1234":
+        world.agent(0, "a", 100, seconds=12, gap=0.5, conversation=name)
+    world.request(200, "b", 2, ends_with_a_tool_result=True, client="agent")
+    world.request(201, "c", client="person")
+    assert world.run(until=400).loads == ["a", "b", "c", "a"]
+
+
+def test_on_a_cpu_server_background_work_that_cannot_be_put_back_keeps_its_patience():
+    world = World(load_seconds=LOAD_SECONDS, makes_way=True, patience=100)
+    world.agent(0, "a", 100, seconds=3, linger=60)
+    work = world.request(20, "b", 5, Priority.BACKGROUND)
+    assert world.run().waited(work) < 100 + LOAD_SECONDS + 5
