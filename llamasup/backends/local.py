@@ -164,7 +164,7 @@ class LocalBackend(Backend):
                 continue
             if not (demand and reply.has_overflowed):
                 return reply
-            runs_again = may_run_again(demand, has_emitted=exchange.is_committed)
+            runs_again = may_run_again(demand, is_committed=exchange.is_committed)
             self._record_overflow(exchange, runs_again=runs_again)
             if not runs_again:
                 return reply

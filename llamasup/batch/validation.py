@@ -1,4 +1,4 @@
-"""Checks a whole input file before any line of it runs, and names each bad line."""
+"""Checks an input file before any line of it runs, and names its bad lines, up to `MAX_FLAWS`."""
 
 import codecs
 import re

@@ -54,7 +54,7 @@ def _remove_here(here: OwnFiles, name: str, *, with_weights: bool, is_agreed: bo
     from llamasup.library.user_file import UserFile
 
     plan = here.plan
-    target = removing.find_model(plan, name)
+    target = removing.find_removable(plan, name)
     presets = UserFile(plan.catalogs[target.server].server.presets)
     presets.check_can_change()
     with here.as_the_service():

@@ -72,7 +72,7 @@ def random_tensors(config: Json, seed: int) -> Tensors:
 
 
 def tokens_beyond_ascii() -> list[int]:
-    """Returns the ids of the tokens that hold a byte outside ASCII.
+    """Returns the ids of the tokens that hold DEL, or a byte outside ASCII.
 
     The vocabulary writes the ASCII bytes 0 to 32 as U+0100 to U+0120, so those characters count as ASCII here.
     """

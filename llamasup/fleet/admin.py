@@ -69,7 +69,7 @@ async def unload(fleet: Fleet, name: str | None) -> list[Target]:
 
 
 async def pause(fleet: Fleet, until: float) -> None:
-    """Pauses background work until the Unix time `until`, and returns once the affected processes are frozen.
+    """Pauses background work until the Unix time `until`, and waits up to a second for its processes to freeze.
 
     An existing indefinite pause is kept, so that a timed pause from a script cannot end it.
     """

@@ -29,7 +29,7 @@ class WeightsToDelete:
         return _size_of(self.doomed)
 
 
-def find_model(plan: Plan, name: str) -> Target:
+def find_removable(plan: Plan, name: str) -> Target:
     """Returns the target of this host's preset `name`.
 
     Raises LlamasupError if no preset or several have that name, if the config still refers to the preset, or if another
@@ -87,7 +87,7 @@ def weights_of(plan: Plan, target: Target) -> WeightsToDelete:
     for file in (file for file in cached if file.blob in blobs):
         others = [each for each in users.get(file.link.resolve(), ()) if each != str(target)]
         if others:
-            kept[str(file.link)] = f"{', '.join(others)} needs it"
+            kept[str(file.link)] = f"{', '.join(others)} {'needs' if len(others) == 1 else 'need'} it"
         else:
             doomed.append(file)
     doubt = doubt_about_users(plan, leaving=target) if doomed else None

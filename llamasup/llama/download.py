@@ -86,7 +86,7 @@ def look_up(reference: hub.Reference) -> list[RemoteFile]:
     They are all of one commit, since a model is usable only if one snapshot holds all its shards.
     """
     try:
-        names = _patiently(lambda: _fetch_listing(reference.repository))
+        names = _with_retries(lambda: _fetch_listing(reference.repository))
         chosen = reference.choose_all(names)
         if not chosen:
             tags = ", ".join(sorted({hub.tag_of(name) for name in hub.weights_among(names)})) or "no GGUF files"
@@ -110,7 +110,7 @@ def in_download_order(files: Iterable[RemoteFile]) -> list[RemoteFile]:
 def list_files(repository: str) -> dict[str, int]:
     """Returns the size of each file of a repository."""
     try:
-        return _patiently(lambda: _fetch_listing(repository))
+        return _with_retries(lambda: _fetch_listing(repository))
     except Exception as error:
         raise LlamasupError(f"cannot find {repository}: {_explain(error)}") from None
 
@@ -155,7 +155,7 @@ class _RemoteStart:
         if self._position > MAX_HEADER_BYTES:
             raise ValueError(f"it is longer than {show_size(MAX_HEADER_BYTES)}")
         if self._position > len(self.data):
-            self.data += _patiently(lambda: self._fetch_up_to(max(2 * self._position, FIRST_HEADER_BYTES)))
+            self.data += _with_retries(lambda: self._fetch_up_to(max(2 * self._position, FIRST_HEADER_BYTES)))
         return bytes(self.data[start : self._position])
 
     def _fetch_up_to(self, end: int) -> bytearray:
@@ -249,13 +249,13 @@ def _write_ref(ref: Path, commit: str) -> None:
         draft.write_text(commit)
 
 
-def _patiently(ask: Callable[[], _Answer]) -> _Answer:
+def _with_retries(ask: Callable[[], _Answer]) -> _Answer:
     """Calls `ask` and returns its result. It retries a few times while the hub answers with a 429 or a 5xx."""
     for retries in range(TRIES_WHILE_BUSY - 1):
         try:
             return ask()
         except HfHubHTTPError as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
             status = error.response.status_code
             seconds = _seconds_to_wait(error, retries)
@@ -278,7 +278,7 @@ def _through_outages(work: Callable[[], object], bytes_here: Callable[[], int] =
             return
         except Exception as error:
             cause = _cause_of(error)
-            if not _may_pass(cause):
+            if not _is_transient(cause):
                 raise
         if not failures or bytes_here() > most_bytes:
             most_bytes = bytes_here()
@@ -303,7 +303,7 @@ def _cause_of(error: BaseException) -> BaseException:
     return error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Tells whether the error is a 429, a 5xx or a fault of the network, so that a later try may work."""
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code == 429 or error.response.status_code >= 500
@@ -319,7 +319,7 @@ def _seconds_to_wait(error: BaseException, retries: int) -> int:
 
 
 def _describe(repository: str, name: str, revision: str) -> RemoteFile:
-    found = _patiently(lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repository, name, revision=revision)))
+    found = _with_retries(lambda: hf.get_hf_file_metadata(hf.hf_hub_url(repository, name, revision=revision)))
     if not (found.commit_hash and found.size and found.etag and re.fullmatch(r"[\w-]+", found.etag)):
         raise LlamasupError(f"the hub gives no size or checksum for {name}")
     return RemoteFile(repository, name, found.commit_hash, found.etag, found.size)
@@ -382,7 +382,7 @@ def _verify(partial: BufferedRandom, file: RemoteFile) -> None:
         is_good = hashlib.file_digest(partial, "sha256").hexdigest() == file.etag
     if not is_good:
         partial.truncate(0)
-        raise LlamasupError("what arrived does not match its checksum, and was thrown away")
+        raise LlamasupError("what arrived does not match its size or checksum, and was thrown away")
 
 
 def _explain(error: BaseException) -> str:

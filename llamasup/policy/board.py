@@ -95,10 +95,10 @@ class Board(Planner):
         return replace(failure.reason, text=f"{failure.reason} ({failure.count} failures in a row; next try in {wait})")
 
     def needs_a_load(self, model: str, now: float) -> bool:
-        """Tells whether an agent's new request for `model` would cause a load that would not happen otherwise.
+        """Tells whether an agent's new request for `model` would cause an extra load.
 
-        It would not if the model is resident and its turn goes on, or if a waiting request will have it loaded anyway.
-        A waiting background request does not count while it may not evict the models in its way.
+        There is none if the model is resident and still in its turn, or if a waiting request will have it loaded
+        anyway. A waiting background request counts only if it may evict the models in its way.
         """
         if not self._will_need_a_load(model) and not self._is_turn_over(self.residents[model], now):
             return False
@@ -122,7 +122,7 @@ class Board(Planner):
         return not all(each.is_leaving or self._is_turn_over(each, now) for each in swap.victims)
 
     def _is_turn_over(self, resident: Resident, now: float) -> bool:
-        """Tells whether `resident` must let an interactive rival go before any new request of an agent."""
+        """Tells whether an interactive rival waits to evict `resident`, and the turn of `resident` has ended."""
         rival = self._rival_of_loaded(resident, now)
         return rival is not None and rival.interactive and self._turn_ends_at(resident, rival) <= now
 

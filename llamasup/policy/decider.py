@@ -13,7 +13,7 @@ from llamasup.policy.long_answers import in_the_way_of
 from llamasup.policy.planner import Swap, rival_of
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.shared_cache import SharedCache
-from llamasup.policy.slots import must_be_put_back, must_free_tokens
+from llamasup.policy.slots import leases_to_free_tokens, must_be_put_back
 from llamasup.policy.swap_state import (
     Action,
     Count,
@@ -141,7 +141,7 @@ class Decider(Guesser):
         """
         uncounted = cache.start_counting(waiter)
         rules = self.rules_of(resident.model)
-        yielding = must_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
+        yielding = leases_to_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules)
         resident.put_back.update(yielding)
         return [*map(Count, uncounted), *(PutBack(ticket, Cut.CACHE_FULL) for ticket in yielding)]
 

@@ -65,12 +65,12 @@ class AnswerLengths:
         return max(first_guess, self._seen)
 
 
-def may_run_again(demand: Demand, *, has_emitted: bool) -> bool:
+def may_run_again(demand: Demand, *, is_committed: bool) -> bool:
     """Tells whether a request that failed from a cache overflow is run again, with more of the cache reserved.
 
-    `has_emitted` says that its client has received part of an answer that cannot be continued.
+    `is_committed` says that its client has received part of an answer that cannot be continued.
     """
-    return not has_emitted and demand.overflows < MAX_OVERFLOWS
+    return not is_committed and demand.overflows < MAX_OVERFLOWS
 
 
 def has_believed_limit(demand: Demand, context_tokens: int) -> bool:

@@ -67,7 +67,7 @@ def guess_for(
 
 
 def _horizon(turns: Turns, model: str) -> float:
-    return max(SHORTEST_HORIZON_SECONDS, HORIZON * turns.timings.swap_cost(model, model))
+    return max(SHORTEST_HORIZON_SECONDS, HORIZON * turns.timings.own_swap_cost(model))
 
 
 def _likeliest_first(turns: Turns, wanted: list[Away], now: float) -> list[str]:

@@ -15,7 +15,8 @@ KEPT_AWAY = 16  # for each model
 # the answer first.
 LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
-AT_ONCE_SECONDS = 1800
+
+SIDE_BY_SIDE_SECONDS = 1800  # how long a client still counts as running agents side by side
 
 
 @dataclass(slots=True)
@@ -111,7 +112,7 @@ class Habits:
 
     def runs_models_at_once(self, client: str, now: float) -> bool:
         """Tells whether `client` has lately had requests for two models at once, and so runs agents side by side."""
-        return now - self._last_at_once.get(client, -inf) < AT_ONCE_SECONDS
+        return now - self._last_at_once.get(client, -inf) < SIDE_BY_SIDE_SECONDS
 
     def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
         habit = self._habit(_own_key(ticket))

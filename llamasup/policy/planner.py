@@ -300,7 +300,7 @@ class Planner:
             place = len([other for other in near[near.index(resident) :] if not other.leases])
             idle_seconds = max(rival.arrived - resident.last_used, 0)
             weight = 1 / place / (1 + idle_seconds / HALVING_IDLE_SECONDS)
-        return weight * (LEAST_SWAP_SECONDS + self.turns.timings.swap_cost(resident.model, resident.model))
+        return weight * (LEAST_SWAP_SECONDS + self.turns.timings.own_swap_cost(resident.model))
 
     def _is_load_wanted(self, resident: Resident, rival: Ticket) -> bool:
         """Tells whether `resident` should go on loading although `rival` is waiting.

@@ -44,7 +44,7 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
     return yielding[: max(0, interactive_waiters - free_slots - len(resident.put_back))]
 
 
-def must_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
+def leases_to_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
     """Returns the leases that must be put back to free room in a shared cache.
 
     To make room for an interactive `waiter`, batch lines are put back. On a CPU server, so is other background work

@@ -110,7 +110,10 @@ class Scheduler(Decider):
         return self._decide(now)
 
     def on_reloaded(self, server: Server) -> None:
-        """Forgets the failures and manual unloads of a server's models. The caller must then call `on_seats`."""
+        """Forgets the failures, denials and manual unloads of a server's models, and lets the server guess again.
+
+        The caller must then call `on_seats`.
+        """
         server.may_guess = True
         for model, seat in self._seats.items():
             if seat.server is server:

@@ -90,6 +90,10 @@ class Timings:
         known = [timing.load_seconds for timing in others if timing.loads]
         return median(known) if known else 0
 
+    def own_swap_cost(self, model: str) -> float:
+        """Returns the seconds of one load and one unload of `model`. It stands for a swap with an unknown model."""
+        return self.load_seconds(model) + self.of[model].unload_seconds
+
     def swap_cost(self, resident: str, other: str) -> float:
         """Returns the seconds of one swap between two models, as the mean of going there and coming back."""
         loads = self.load_seconds(resident) + self.load_seconds(other)

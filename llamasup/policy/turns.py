@@ -97,7 +97,7 @@ class Turns:
         are_agents = rules.max_wait is None and not self.waiting.is_question(oldest)
         oldest_goes_at = self.waiting.since(oldest) + plain_wait(rules)
         if are_agents:
-            cost = self.timings.swap_cost(oldest.model, oldest.model)
+            cost = self.timings.own_swap_cost(oldest.model)
             oldest_goes_at = self.waiting.since(oldest) + SHARE_OVERTAKEN * _agents_wait(cost)
         if now >= oldest_goes_at:
             return oldest, starves_at
@@ -110,7 +110,10 @@ class Turns:
         return chosen, min(starves_at, oldest_goes_at)
 
     def on_question_went_first(self, now: float) -> None:
-        """Notes that a question has started while another model waits: on its victim, or on a model loaded first."""
+        """Notes that a question has gone before a request that waits for another model.
+
+        The question has started on the model that is to be evicted, or is the first request of a newly loaded model.
+        """
         self._went_first_at.append(now)
 
     def starves_at(self, agent: Ticket) -> float:
@@ -120,7 +123,7 @@ class Turns:
         """
         if len(self._went_first_at) < STARVING_QUESTIONS or self._went_first_at[0] < self.waiting.since(agent):
             return inf
-        cost = self.timings.swap_cost(agent.model, agent.model)
+        cost = self.timings.own_swap_cost(agent.model)
         return self.waiting.since(agent) + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
 
     def is_agent_against_question(self, ticket: Ticket, rival: Ticket) -> bool:

@@ -34,7 +34,10 @@ _BATCHES_TO_PUT_ASIDE = 3  # one for its slot to stop, one for a reading of the 
 
 
 class Keeper:
-    """Saves the conversations of one instance when it is idle or about to stop, and when a request is interrupted."""
+    """Saves the conversations of one instance when it is idle or about to stop, and when a request is interrupted.
+
+    It also has the `Placer` prepare for each request, and records the request's turn.
+    """
 
     def __init__(self, holdings: Holdings, tasks: Tasks) -> None:
         self._holdings = holdings
