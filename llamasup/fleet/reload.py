@@ -68,11 +68,13 @@ class Reloader:
     async def _prepare(self, plan: Plan) -> _Prepared:
         fleet = self._fleet
         prepared = _Prepared(plan, await asyncio.to_thread(_read_all_access, plan.settings))
+        # A server of the plan may take over the cache folder of a running one, which goes on if the reload fails.
+        needed_now = {link for engine in self._engines.values() for link in engine.needed_links}
         for name, catalog in plan.catalogs.items():
             engine = self._engines.get(name) or LlamaEngine(
                 catalog, fleet.run_folder, fleet.services.http, fleet.history
             )
-            await engine.add_links(catalog)
+            await engine.add_links(catalog, also_kept=needed_now)
             prepared.engines[name] = engine
         for name, program in plan.programs.items():
             state_dir = plan.settings.config.state_dir

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import aiohttp
 
+from llamasup.config.target import Target
 from llamasup.engine.models import ModelSpec
 from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.history.history import History
@@ -43,6 +44,11 @@ class LlamaEngine:
         return self._routers.catalog
 
     @property
+    def needed_links(self) -> set[Path]:
+        """Returns the links of the scoped cache that the current catalog or a running child needs."""
+        return {*self.catalog.links, *self._routers.links_in_use}
+
+    @property
     def down(self) -> str | None:
         return self._routers.down
 
@@ -64,14 +70,13 @@ class LlamaEngine:
         if has_changed or self.down:
             self.restart()
 
-    async def add_links(self, catalog: Catalog) -> None:
-        """Creates the links of `catalog` in its scoped cache, and removes our other links there that are not in use.
+    async def add_links(self, catalog: Catalog, also_kept: Collection[Path] = ()) -> None:
+        """Creates the links of `catalog` in its scoped cache, and removes our other links there.
 
-        A link is in use if the current catalog or a running child needs it. It raises LlamasupError if the links cannot
-        be made.
+        The links in `needed_links` and in `also_kept` stay. It raises LlamasupError if the links cannot be made.
         """
         async with self._linking:
-            kept = frozenset({*self.catalog.links, *self._routers.links_in_use})
+            kept = frozenset({*self.needed_links, *also_kept})
             await asyncio.to_thread(catalog.cache.update, catalog.links, kept)
 
     async def tidy_links(self) -> None:
@@ -137,7 +142,7 @@ class LlamaEngine:
         router = await self._routers.ready()
         catalog = self.catalog
         if model not in catalog.available:
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{catalog.server_name}/{model} was taken out by a reload.")
+            raise Refusal(Code.MODEL_NOT_FOUND, f"{Target(catalog.server_name, model)} was taken out by a reload.")
         return LlamaInstance(router, spec_of(catalog.available[model], catalog.build), self._remember)
 
     def context_length(self, model: ModelSpec) -> int | None:

@@ -7,6 +7,8 @@ import pytest
 
 from llamasup.policy.liveness import STOPPED_SECONDS
 from tests.rig.daemon import cpu, error_of, gpu, is_whole, presets, served_by
+from tests.rig.hub import put_in_cache
+from tests.rig.parts import TINY
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background
 
@@ -26,7 +28,7 @@ def test_twenty_reloads_good_and_bad_lose_no_request_and_keep_an_unchanged_model
 
     clients = [in_background(stream_until_done, model) for model in "aab"]
     for number in range(20):
-        edit = {"top_p": 1} if number % 4 == 1 else {"model": "gone.gguf"} if number % 4 == 3 else {"seed": number}
+        edit = [{"seed": number}, {"top_p": 1}, {"seed": number}, {"model": "gone.gguf"}][number % 4]
         daemon.configure(servers={"gpu": gpu(presets("b", a=edit)), "cpu": cpu(presets("big", f"new{number}"))})
         assert daemon.admin("reload").json()["applied"] == (number % 2 == 0)
     done.set()
@@ -144,3 +146,17 @@ def test_new_timeouts_apply_to_a_load_that_has_begun_and_to_a_loaded_model(start
     eventually(lambda: daemon.model("gpu/slow").get("pid"))
     daemon.reload(servers={"gpu": gpu(models, load_timeout="200ms")})
     assert error_of(reply.result(30)) == (502, "load_failed")
+
+
+def test_a_refused_reload_keeps_the_links_of_a_server_that_it_would_have_renamed(make_daemon):
+    daemon = make_daemon(servers={"gpu": gpu(presets(a={"hf": "org/m:Q8_0"}), hf_cache="hf")})
+    put_in_cache(daemon.folder / "hub", "org/m", {"m-Q8_0.gguf": TINY, "m-Q4_0.gguf": TINY})
+    daemon.start()
+    renamed = gpu(presets(a={"hf": "org/m:Q4_0"}), hf_cache="hf")
+    broken = cpu(presets(b={"hf": "org/m:Q8_0"}), hf_cache="llamasup.yaml/no-folder")
+    daemon.configure(servers={"card": renamed, "cpu": broken})
+    assert "cannot keep links" in daemon.cli("reload").stdout
+    assert served_by(daemon.chat("a")) == "gpu/a"
+
+    daemon.reload(servers={"card": renamed})
+    assert [link.name for link in (daemon.folder / "hf").rglob("*.gguf")] == ["m-Q4_0.gguf"]
