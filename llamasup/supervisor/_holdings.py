@@ -230,7 +230,7 @@ class Holdings:
             # The saver also raises TimeoutError when it gives up a fetch from RAM. Only the timer means a slow save.
             was_interrupted = self.instance.is_frozen or (timer.has_expired and timer.was_held_up)
             is_to_report = not (self.instance.is_frozen or is_last)
-            if is_to_report and not timer.has_expired:
+            if not (timer.has_expired or self.instance.is_frozen):
                 archive.record(Became.FAILED, "fetching a conversation from RAM was given up", logging.WARNING)
             elif is_to_report and saver.saved:
                 trouble = timer.why_given_up("saving")

@@ -164,7 +164,8 @@ class Keeper:
                 )
         except TimeoutError:
             timer.was_held_up = self._holdings.is_busy()  # the reading above knows better than the timer's start
-            self._archive.count_given_up(timer)
+            if timer.has_expired:  # otherwise a fetch from RAM was given up, and that has been recorded
+                self._archive.count_given_up(timer)
             self._instance.mark_failed()  # it is still busy, and a graceful unload would wait for that
         except TROUBLE as error:
             self._archive.count_save([], 0, f"saving failed: {error}", is_routine=False)

@@ -13,7 +13,8 @@ from llamasup.policy.warm import Ledger, Turn
 from llamasup.supervisor._holdings import Holdings
 
 
-def test_a_fetch_from_ram_that_is_given_up_beside_a_busy_slot_is_logged_and_not_tried_again():
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_fetch_from_ram_that_is_given_up_beside_a_busy_slot_is_logged_and_not_tried_again(is_last):
     saver = Mock(run=AsyncMock(side_effect=TimeoutError), saved={})
     slot_files = Mock(layout=SlotLayout(True, inf, True), batch_tokens=2048, saver=Mock(return_value=saver))
     archive = Mock(ledger=Ledger(), settings=WarmReturn(), make_room=AsyncMock())
@@ -23,6 +24,6 @@ def test_a_fetch_from_ram_that_is_given_up_beside_a_busy_slot_is_logged_and_not_
     assert kept.is_worth_saving(archive.ledger, may_be_lost=True)
 
     with pytest.raises(TimeoutError):
-        asyncio.run(holdings.save([kept], is_urgent=False, may_compute=True))
+        asyncio.run(holdings.save([kept], is_urgent=False, may_compute=True, is_last=is_last))
     assert not kept.is_worth_saving(archive.ledger, may_be_lost=True)
-    assert "given up" in archive.record.call_args.args[1]
+    assert "from RAM was given up" in archive.record.call_args.args[1]
