@@ -38,7 +38,9 @@ def test_each_line_ends_once_and_only_poison_fails(poisons, window, weather, ran
         flying = sorted(backlog.in_flight, key=lambda job: job.line)
         assert len(flying) <= (1 if any(job.broke for job in flying) else window)
         breaks = state == "down" or any(poisons[job.line.number] for job in flying)
-        verdict = Verdict.LATER if state == "busy" else Verdict.SUSPECT if breaks else Verdict.FINAL
+        verdict = Verdict.SUSPECT if breaks else Verdict.FINAL
+        if state == "busy":
+            verdict = Verdict.LATER
         for job in random.sample(flying, len(flying) if breaks else min(1, len(flying))):
             outcome = Outcome(verdict, Reason(state, state), Result(job.line.number, b"", breaks))
             results += filter(None, [backlog.on_end(job, outcome, "up/m", now, was_well=state != "down")])

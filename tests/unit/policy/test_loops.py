@@ -1,7 +1,6 @@
 """Agents as they really behave: they time out and retry, rewrite their history, run side by side and hand work on."""
 
 import itertools
-import random
 from dataclasses import replace
 
 import pytest
@@ -292,7 +291,7 @@ def test_what_is_typed_in_place_of_a_tools_result_is_a_question(world, returned_
 
 @settings(max_examples=max(settings.default.max_examples // 6, 4))
 @given(
-    dice=st.integers(0, 10**6).map(random.Random),
+    dice=st.randoms(use_true_random=False),
     models_max=st.integers(1, 2),
     load_seconds=st.sampled_from([2, 15, 60]),
 )
@@ -470,6 +469,7 @@ def test_with_max_wait_the_agents_that_made_way_for_a_person_do_not_load_again_b
 
 def test_on_a_cpu_server_background_work_that_cannot_be_put_back_keeps_its_patience():
     world = World(load_seconds=LOAD_SECONDS, makes_way=True, patience=100)
-    world.agent(0, "a", 100, seconds=3, linger=60)
+    turns = world.agent(0, "a", 100, seconds=3, linger=60)
     work = world.request(20, "b", 5, Priority.BACKGROUND)
-    assert world.run().waited(work) < 100 + LOAD_SECONDS + 5
+    world.run()
+    assert world.ended[work] < turns[50].arrived

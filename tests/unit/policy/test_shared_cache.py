@@ -1,7 +1,5 @@
 """Admission by tokens, on a fake clock, with a real agent's sizes."""
 
-import random
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -68,10 +66,9 @@ class CacheWorld(World):
         self.most_at_once = max(self.most_at_once, len(self.running))
 
 
-@given(st.integers(0, 10_000))
-def test_agents_and_a_batch_never_overflow_the_cache_and_all_end_in_order(seed):
+@given(st.randoms(use_true_random=False))
+def test_agents_and_a_batch_never_overflow_the_cache_and_all_end_in_order(draw):
     world = CacheWorld()
-    draw = random.Random(seed)
 
     def sizes():
         prompt = round(CONTEXT * draw.uniform(0.01, 0.7))

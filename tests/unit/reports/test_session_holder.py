@@ -9,4 +9,4 @@ def test_a_request_that_has_ended_is_not_named_while_another_runs():
         session.on_begin("ada", now=0)
         session.on_begin("sam", now=1)
         session.on_end(linger=60, now=2, holder=ended)
-        assert f"is running ({running})" in session.why(now=3).text
+        assert f"is running or waiting ({running})" in session.why(now=3).text
