@@ -15,6 +15,7 @@ MAX_LINE_BYTES = 8 * MIB
 MAX_CUSTOM_ID = 512
 MAX_DEPTH = 501  # the largest allowed `limits.json_depth`, plus one for the object that wraps the body
 SHAPE = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
+LINE_TOO_LONG = "line_too_long"
 
 _STEP_LINES = 128
 _STEP_BYTES = MIB
@@ -87,7 +88,7 @@ def parse(raw: bytes) -> Request:
     """Returns the request in a line, or raises BadLine."""
     if len(raw) > MAX_LINE_BYTES:
         text = f"The line is longer than {show_size(MAX_LINE_BYTES)}. Shorten it; each request has a line of its own."
-        raise BadLine("line_too_long", text)
+        raise BadLine(LINE_TOO_LONG, text)
     # Any line may start with a byte order mark, if files were joined with `cat`.
     raw = raw.removeprefix(codecs.BOM_UTF8)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from llamasup.batch.lines import BadLine, Line, Request, parse
+from llamasup.batch.lines import LINE_TOO_LONG, BadLine, Line, Request, parse
 from llamasup.batch.objects import Flaw
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.errors import Refusal
@@ -67,7 +67,7 @@ class Validator:
         if len(self.flaws) >= MAX_FLAWS:
             text = f"This line is bad too. Checking stops after {MAX_FLAWS} errors; correct those first."
             self._give_up(Flaw("too_many_errors", text, line=flaw.line))
-        elif flaw.code == "line_too_long":  # the line was truncated, so the start of the next is unknown
+        elif flaw.code == LINE_TOO_LONG:  # the line was truncated, so the start of the next is unknown
             self._give_up(flaw)
         else:
             self.flaws.append(flaw)

@@ -141,7 +141,9 @@ def _request_lines(request: RequestExplanation) -> Lines:
 
 
 def _ending(attempt: AttemptView, request: RequestExplanation) -> str:
-    if request.outcome == WAITING and attempt.outcome == "running":
+    from llamasup.history.trace import Outcome
+
+    if request.outcome == WAITING and attempt.outcome == Outcome.RUNNING:
         return WAITING
     if attempt.trouble in (None, attempt.outcome):
         return attempt.outcome

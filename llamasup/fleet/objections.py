@@ -26,7 +26,7 @@ def objections_to_reload(
             fix = "Stop `llamasup serve` and start it again or, if it is a service, run `llamasup init --service`."
             yield document.problem([key], f"changing this takes a restart. {fix}")
     if running.settings.document.data and not document.data:
-        yield Problem(document.path, None, "is empty, as after a failed save")
+        yield Problem(document.path, None, "is empty; your editor may have failed to save it")
     for name, catalog in new.catalogs.items():
         old = running.catalogs.get(name)
         if old and old.available and (catalog.models or name not in emptied):
@@ -43,8 +43,8 @@ def objections_to_reload(
 
 def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem]:
     if not new.models:
-        fix = f"if that is meant, take servers.{new.server_name} out of the config"
-        yield Problem(new.server.presets, None, f"has no model left, as after a failed save; {fix}")
+        fix = f"if it is meant to be empty, take servers.{new.server_name} out of the config"
+        yield Problem(new.server.presets, None, f"has no model left. Your editor may have failed to save it; {fix}")
     for name, model in new.models.items():
         if model.weights.missing and name in old.available:
             yield _would_stop(plan, new.server_name, name, model.unavailable)

@@ -109,7 +109,7 @@ class Sums:
         trace = ended.trace
         usage = trace.usage or TokenUsage()
         figures = usage.input, usage.cached, usage.output, trace.gpu_seconds, trace.cost or 0
-        return cls(1, int(trace.has_failed), *figures, ended.at)
+        return cls(1, 1 if trace.has_failed else 0, *figures, ended.at)
 
     def add(self, other: "Sums") -> None:
         self.requests += other.requests

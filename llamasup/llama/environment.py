@@ -60,3 +60,8 @@ def without_config_ini(env: Mapping[str, str]) -> dict[str, str]:
     searched = f"{user_config_folder(env)}:{env.get('XDG_CONFIG_DIRS') or '/etc/xdg'}"
     no_model = dict.fromkeys(MODEL_VARIABLES, "") if os.path.lexists(SYSTEM_CONFIG_INI) else {}
     return {**env, **no_model, "XDG_CONFIG_HOME": "/nonexistent", "XDG_CONFIG_DIRS": searched}
+
+
+def without_llama_settings(env: Mapping[str, str]) -> dict[str, str]:
+    """Returns `env` without the variables from which llama.cpp takes its options."""
+    return {name: value for name, value in env.items() if not name.startswith("LLAMA_")}

@@ -8,6 +8,7 @@ from llamasup.engine.models import Placement
 from llamasup.errors import LlamasupError
 from llamasup.llama.build import Device, find_build
 from llamasup.llama.devices import Memory, find_gpus
+from llamasup.llama.environment import without_llama_settings
 from llamasup.system.amdgpu import AmdCard, amd_cards
 from llamasup.system.nvidia import NvidiaCard, nvidia_cards
 
@@ -26,7 +27,7 @@ def find_memory(server: CommandServer, llama_server: str, env: Mapping[str, str]
         return Memory()
     memory = Memory()
     with suppress(LlamasupError):
-        memory = find_gpus(find_build(llama_server, {key: env[key] for key in env if not key.startswith("LLAMA_")}))
+        memory = find_gpus(find_build(llama_server, without_llama_settings(env)))
     memory = _without_hidden_cards(memory, env) if memory.devices else _cards_of_the_kernel(env)
     if not memory.devices and server.require_gpu:
         raise LlamasupError("no GPU is found. Check the driver and the user's groups, or set require_gpu: false.")

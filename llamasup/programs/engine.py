@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import aiohttp
 
+from llamasup.config.target import Target
 from llamasup.engine import EngineError
 from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, Refusal
@@ -95,7 +96,7 @@ class ProgramEngine:
     async def start(self, model: str) -> ProgramInstance:
         await self.wait_until_ready()
         if model not in self.models.available:
-            raise Refusal(Code.MODEL_NOT_FOUND, f"{self.program.server_name}/{model} was taken out by a reload.")
+            raise Refusal(Code.MODEL_NOT_FOUND, f"{Target(self.program.server_name, model)} was taken out by a reload.")
         instance = ProgramInstance(self.program, self._http, self._state_dir)
         self._instances.add(instance)
         return instance

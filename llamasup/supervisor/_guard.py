@@ -299,6 +299,6 @@ class Guard:
 
     async def _busy(self, model: ModelSpec, verdict: Verdict, room_bytes: int) -> Refusal:
         holders = await asyncio.to_thread(name_holders, self.sizer.memory_of(model), self._host.occupants())
-        figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} can be had"
+        figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} is available"
         text = f"{model.name} {figures} on {self._models.server_name}: the rest is held by {holders}."
         return Refusal(Code.VRAM_BUSY, f"{text} Stop that, or try again later.")
