@@ -155,7 +155,12 @@ def vulkan():
     binary = str(parts.conda_llama_server())
     if [device.total_bytes for device in find_build(binary, parts.VULKAN).list_gpus()] != [2048 * MIB]:
         pytest.skip("needs llvmpipe as the first Vulkan device (Debian: mesa-vulkan-drivers, and no real GPU)")
-    return lambda text, **settings: gpu(text, env=parts.VULKAN, llama_server=binary, require_gpu=True, **settings)
+
+    def settings_of(text, **settings):
+        text = text.replace("fit = off", "fit = on")  # on a card, llama.cpp's fitting is part of what is tested
+        return gpu(text, env=parts.VULKAN, llama_server=binary, require_gpu=True, **settings)
+
+    return settings_of
 
 
 @pytest.fixture
