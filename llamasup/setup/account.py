@@ -4,12 +4,12 @@ import grp
 import os
 import pwd
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
-from llamasup.system.capabilities import without_capabilities
+from llamasup.system.capabilities import wait_for_unlike_threads, without_capabilities
 
 SERVICE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 GPU_GROUPS = ("video", "render")
@@ -65,23 +65,39 @@ def acting_as(account: Account, passed: Collection[str] = ()) -> Iterator[None]:
     saved user and group ids remain root's, so that the process can switch back. A program that is started in the block
     does not inherit those ids.
 
-    If the process already has the user id and home folder of `account`, its groups and environment stay as they are.
+    If the process already has the user id of `account`, its groups stay as they are. If it also has that home folder,
+    so does its environment.
     """
-    with _with_ids_of(account, passed), without_capabilities() if account.lacks_capabilities else nullcontext():
+    is_another_user = account.uid != os.getuid()
+    with ExitStack() as stack:
+        if is_another_user or account.home != Path.home():
+            stack.enter_context(_with_environment_of(account, passed))
+        if is_another_user:
+            stack.enter_context(_with_ids_of(account))
+        if account.lacks_capabilities:
+            stack.enter_context(without_capabilities())
         yield
 
 
 @contextmanager
-def _with_ids_of(account: Account, passed: Collection[str]) -> Iterator[None]:
-    if account.uid == os.getuid() and account.home == Path.home():
-        yield
-        return
+def _with_environment_of(account: Account, passed: Collection[str]) -> Iterator[None]:
     environment = dict(os.environ)
-    groups = os.getgroups()
     try:
         os.environ.clear()
         os.environ.update({name: environment[name] for name in passed if name in environment})
         os.environ.update(HOME=str(account.home), USER=account.name, PATH=SERVICE_PATH, LANG="C.UTF-8")
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+
+
+@contextmanager
+def _with_ids_of(account: Account) -> Iterator[None]:
+    if not wait_for_unlike_threads():
+        raise LlamasupError(f"cannot act as {account.name}, since an earlier step still runs. Try the command again.")
+    groups = os.getgroups()
+    try:
         os.setgroups([*os.getgrouplist(account.name, account.gid), *gpu_groups().values()])
         os.setresgid(account.gid, account.gid, 0)
         os.setresuid(account.uid, account.uid, 0)
@@ -90,5 +106,3 @@ def _with_ids_of(account: Account, passed: Collection[str]) -> Iterator[None]:
         os.setresuid(0, 0, 0)
         os.setresgid(0, 0, 0)
         os.setgroups(groups)
-        os.environ.clear()
-        os.environ.update(environment)

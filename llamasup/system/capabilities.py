@@ -1,8 +1,13 @@
 """Lets root give up its privileges for a while, so that file permissions apply to it as to any other user."""
 
 import ctypes
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import psutil
+
+THREADS_END_SECONDS = 5
 
 _VERSION_3 = 0x20080522
 _PR_GET_SECUREBITS = 27
@@ -37,6 +42,28 @@ def without_capabilities() -> Iterator[None]:
     finally:
         libc.capset(header, before)
         _prctl(libc, _PR_SET_SECUREBITS, bits)
+
+
+def wait_for_unlike_threads() -> bool:
+    """Waits until every thread has this thread's capabilities, and returns False if that takes too long.
+
+    A thread that was started inside `without_capabilities` never gets them back, and lives on for a moment after it has
+    been joined. glibc aborts the process if a change of user or groups works in one thread and fails in another.
+    """
+    deadline = time.monotonic() + THREADS_END_SECONDS
+    own = _effective_capabilities_of(0)
+    while any(_effective_capabilities_of(thread.id) not in (own, None) for thread in psutil.Process().threads()):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def _effective_capabilities_of(thread_id: int) -> int | None:
+    """Returns the first 32 of a thread's effective capabilities, or None if it has ended. 0 names this thread."""
+    sets = (_Sets * 2)()
+    has_failed = ctypes.CDLL(None).capget((ctypes.c_uint32 * 2)(_VERSION_3, thread_id), sets)
+    return None if has_failed else int(sets[0].effective)
 
 
 def _prctl(libc: ctypes.CDLL, option: int, value: int) -> int:
