@@ -437,7 +437,8 @@ class Controller:
         self._record(name, Became.UNLOADED, "unloaded" if reason.code is Code.LOAD_FAILED else f"unloaded: {reason}")
         self._host.on_unloaded([charge.device for charge in self.scheduler.residents[self.key(name)].charges])
         self._send(self.scheduler.on_unloaded, self.key(name), time.monotonic())
-        self._tasks.start(self._host.swap_costs.record(self._host.schedule))
+        if reason.code is not Why.SWAP:  # a swap is not slowed by a write, since the end of its load stores the times
+            self._tasks.start(self._host.swap_costs.record(self._host.schedule))
 
     def _taken_out(self, name: str) -> Refusal:
         if name in self.models.by_name:
