@@ -174,6 +174,12 @@ def _seconds(text):
         raise argparse.ArgumentTypeError("must be seconds, or a duration such as 30s or 2m") from None
 
 
+def _load_seconds(text):
+    if not _seconds(text):
+        raise argparse.ArgumentTypeError("must be more than 0")
+    return _seconds(text)
+
+
 def _max_wait(text):
     return None if text.lower() == "auto" else _seconds(text)
 
@@ -189,7 +195,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", metavar="FILE", help="default: sessions drawn from the published figures")
     parser.add_argument("--agents", type=_count, default=3)
-    parser.add_argument("--load", type=_seconds, default=15, metavar="SECONDS")
+    parser.add_argument("--load", type=_load_seconds, default=15, metavar="SECONDS")
     parser.add_argument("--runs", type=_count, default=100)
     parser.add_argument("--max-wait", type=_max_wait, metavar="SECONDS", help="default: auto")
     parser.add_argument(

@@ -1,6 +1,7 @@
 """Holds, guesses and expected waits, on the real router with real tool calls."""
 
 import json
+import re
 from contextlib import suppress
 
 import httpx
@@ -60,7 +61,9 @@ def test_a_model_is_held_for_a_tool_call_and_the_waiter_is_told_for_how_long(mak
         assert 120 <= int(next(lines).removeprefix(": expected wait ").removesuffix("s")) <= 160
         assert served_by(daemon.http.post(CHAT_PATH, json=turn)) == "gpu/a"
         (waiter,) = daemon.wait_for_queue(1)
-        assert waiter["reason"].startswith("a keeps its turn while its agents ask, for at most ")
+        assert re.fullmatch(
+            r"a keeps its turn while its agents ask, for at most \S+ more; then b loads", waiter["reason"]
+        )
         assert 120 <= waiter["expected_wait"] <= 160
         assert daemon.loads() == 1
         assert daemon.http.get("/admin/explain", params={"name": "b"}).json()["decision"]["expected_wait"] >= 120
