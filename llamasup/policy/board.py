@@ -276,14 +276,13 @@ class Board(Planner):
         The turn ends as soon as `rival` or one of its equals has waited long enough. An equal is a ticket of the same
         priority whose model needs a load and counts in the same `models_max`.
         """
-        equals = [
-            ticket
-            for ticket in self._heads()
-            if ticket.priority is rival.priority
-            and ticket.model not in self.residents
-            and self._share_places(ticket.model, rival.model)
-        ]
+        equals = [ticket for ticket in self._in_line_with(rival) if ticket.priority is rival.priority]
         return self.turns.ends_at(resident, [rival, *equals], self.rules_of(rival.model))
+
+    def _in_line_with(self, rival: Ticket) -> list[Ticket]:
+        """Returns the first ticket of each lane whose model needs a load, and counts in the rival's `models_max`."""
+        unloaded = (head for head in self._heads() if head.model not in self.residents)
+        return [head for head in unloaded if self._share_places(head.model, rival.model)]
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
@@ -303,9 +302,7 @@ class Board(Planner):
 
     def _is_a_person_in_line(self, rival: Ticket) -> bool:
         """Tells whether `rival` is a question, or a question waits behind it for a load."""
-        behind = (head for head in self._heads() if head.model not in self.residents)
-        in_line = (head for head in behind if self._share_places(head.model, rival.model))
-        return any(map(self.waiting.is_question, (rival, *in_line)))
+        return self.waiting.is_question(rival) or any(map(self.waiting.is_question, self._in_line_with(rival)))
 
     def _shares_an_overdue_load(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether `ticket` is background work that is out of patience, and may start before a waiting agent.

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.policy.kept import KeptConversation, Slot
+from llamasup.policy.recent import Recent
 from llamasup.policy.slot_finder import SlotFinder
 from llamasup.policy.starts import FIRST_MARK_BYTES, Start
 from llamasup.policy.warm import Ledger, Turn, with_turn
@@ -53,7 +54,7 @@ class Shelf:
     """Tracks whether each conversation of one instance is in a slot, in RAM or lost."""
 
     def __init__(self, layout: SlotLayout, ledger: Ledger, sibling_bytes: int) -> None:
-        self.kept: dict[str, KeptConversation] = {}  # by name, the oldest first
+        self.kept: Recent[str, KeptConversation] = Recent(MAX_CONVERSATIONS)  # by name
         self.launches = 0
         self.trusts_ram = True  # becomes false once a conversation that was expected in RAM was not there
         self._layout = layout
@@ -111,9 +112,7 @@ class Shelf:
         if turn.answer_tokens is None:
             kept.launches_at_cut = self.launches
         kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
-        self.kept[turn.conversation] = kept
-        if len(self.kept) > MAX_CONVERSATIONS:
-            del self.kept[next(iter(self.kept))]
+        self.kept.put(turn.conversation, kept)
         return kept
 
     def on_unanswered(self, name: str, start: Start, launch: int, saved_tokens: int, likely_slot: int | None) -> None:
@@ -136,7 +135,7 @@ class Shelf:
             self._finder.count_as_changed(kept.slot)
         if likely_slot is None and kept.slot:
             likely_slot = kept.slot.number
-        self.kept[name] = self.kept.pop(name)
+        self.kept.put(name, self.kept[name])
         kept.launch = launch
         kept.launches_at_cut = self.launches
         kept.likely_slot = likely_slot

@@ -93,11 +93,7 @@ class Archive:
             await asyncio.wait([self.last_change])
 
     def add(
-        self,
-        saver: SlotSaver,
-        starts: Mapping[str, Start | None],
-        identity: str,
-        spared: Snapshot | None = None,
+        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None = None
     ) -> None:
         """Adds each file that `saver` finished to the store, even if the saver then failed or was cancelled.
 

@@ -143,11 +143,7 @@ class Store:
                 await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
     def _within_limits(
-        self,
-        wanted: list[Snapshot],
-        on_disk: list[Snapshot],
-        coming: Iterable[int],
-        spared: Snapshot | None,
+        self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int], spared: Snapshot | None
     ) -> list[Snapshot]:
         """Returns those of `wanted` that are young enough and fit the disk budget. It blocks.
 
