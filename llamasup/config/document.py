@@ -130,6 +130,8 @@ def _with_plain_spaces(text: str) -> str:
     characters = list(plain)
     for token in yaml.scan(plain, _TextLoader):
         if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+            assert token.start_mark is not None
+            assert token.end_mark is not None
             quoted = slice(token.start_mark.index, token.end_mark.index)
             characters[quoted] = text[quoted]
     return "".join(characters)
