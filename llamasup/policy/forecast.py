@@ -103,7 +103,9 @@ class Forecast:
             others = [each for each in line if each.model != resident.model] if rival in line else []
             equals = [each for each in others if each.priority is rival.priority]
             turn_ends_at = self._turns.ends_at(resident, [rival, *equals], self._rules_of(rival.model))
-            idle_at += self._seconds_of_its_queue(resident, rival, turn_ends_at - idle_at)
+            is_a_person_in_line = any(map(is_question, [rival, *others]))
+            seconds_for_agents = turn_ends_at - idle_at if is_a_person_in_line else None
+            idle_at += self._seconds_of_its_queue(resident, rival, seconds_for_agents)
             idle_at = end_of_loops(resident, rival, self._turns, idle_at, turn_ends_at)
         return idle_at + self._timings.of[resident.model].unload_seconds
 
@@ -150,15 +152,18 @@ class Forecast:
                 left[lease] = min(left[lease], max(due_at - now, 0))
         return list(left.values())
 
-    def _seconds_of_its_queue(self, resident: Resident, rival: Ticket, seconds_left_of_turn: float) -> float:
-        """Returns the seconds that `resident` needs for the waiting requests that go before `rival`."""
+    def _seconds_of_its_queue(self, resident: Resident, rival: Ticket, seconds_for_agents: float | None) -> float:
+        """Returns the seconds that `resident` needs for the waiting requests that go before `rival`.
+
+        If `seconds_for_agents` is given, a person is in line, and agents' requests start only within that time.
+        """
         timing = self._timings.of[resident.model]
         waiting = self._count_before(rival, resident)
         rounds = ceil(waiting / (timing.slots or max(waiting, 1)))
-        heads = self._waiting.heads(resident.model)
-        if timing.answer_seconds and all(self._turns.is_agent_against_question(each, rival) for each in heads):
+        are_all_agents = not any(map(self._waiting.is_question, self._waiting.heads(resident.model)))
+        if timing.answer_seconds and seconds_for_agents is not None and are_all_agents:
             least_rounds = 1 if resident.phase is Phase.LOADING else 0
-            rounds = min(rounds, max(ceil(seconds_left_of_turn / timing.answer_seconds), least_rounds))
+            rounds = min(rounds, max(ceil(seconds_for_agents / timing.answer_seconds), least_rounds))
         return rounds * timing.answer_seconds
 
     def _count_before(self, rival: Ticket, resident: Resident) -> int:

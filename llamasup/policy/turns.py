@@ -126,9 +126,6 @@ class Turns:
         cost = self.timings.own_swap_cost(agent.model)
         return self.waiting.since(agent) + max(SHORTEST_STARVATION_SECONDS, STARVATION * cost)
 
-    def is_agent_against_question(self, ticket: Ticket, rival: Ticket) -> bool:
-        return self.waiting.is_question(rival) and not self.waiting.is_question(ticket)
-
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
         """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
 

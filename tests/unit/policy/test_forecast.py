@@ -159,3 +159,13 @@ def test_a_question_is_told_only_of_the_agents_that_start_within_its_30_seconds(
     expected, real = expected_and_real_wait(world, world.request(1001, "a"))
     assert real < 3 * USUAL_SECONDS
     assert expected == pytest.approx(real, abs=1)
+
+
+def test_a_question_behind_an_agent_is_not_told_of_the_queue_that_it_cuts_short():
+    world = practised("acb", slots=1, max_wait=30)
+    for _ in range(8):
+        world.request(1000, "b", USUAL_SECONDS, ends_with_a_tool_result=True)
+    world.request(1001, "c", USUAL_SECONDS, ends_with_a_tool_result=True)
+    expected, real = expected_and_real_wait(world, world.request(1002, "a"))
+    assert real < 6 * USUAL_SECONDS
+    assert expected == pytest.approx(real, abs=1)
