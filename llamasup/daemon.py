@@ -6,12 +6,13 @@ import logging
 import os
 import resource
 import signal
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, suppress
 
 import psutil
 import uvloop
-from aiohttp import web
+from aiohttp import BadContentDispositionHeader, BadContentDispositionParam, web
 
 from llamasup import __version__
 from llamasup.api.access import Access, Audience
@@ -64,6 +65,7 @@ def run(read_settings: Callable[[], Settings], on_ready: Callable[[], None] | No
     signal.signal(signal.SIGTERM, _exit_before_start)  # until the event loop installs its own handler
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
+    _silence_form_warnings()
     settings = read_settings()
 
     async def main() -> None:
@@ -244,6 +246,15 @@ class Daemon:
         async with self._reloading:
             self._ports.stop_accepting()
         await self._dispatcher.drain(self._fleet.settings.config.drain_timeout)
+
+
+def _silence_form_warnings() -> None:
+    """Stops aiohttp's warnings about the headers of an uploaded form.
+
+    They would put a client's text into the log as it is, and Python remembers each text that it has warned of.
+    """
+    for category in (BadContentDispositionHeader, BadContentDispositionParam):
+        warnings.filterwarnings("ignore", category=category)
 
 
 def _tune_gc() -> None:

@@ -193,8 +193,9 @@ def test_a_file_name_is_only_text(daemon):
 
 
 @pytest.mark.parametrize("name", ["a; b; c.jsonl", "a; name=b; filename=c.jsonl", "Grüße (1).jsonl", "<a>"])
-def test_a_file_keeps_its_name_whatever_is_in_it(sdk, name):
+def test_a_file_keeps_its_name_whatever_is_in_it(daemon, sdk, name):
     assert sdk.files.create(file=(name, b"{}"), purpose="batch").filename == name
+    assert name not in daemon.log
 
 
 @pytest.mark.parametrize(
