@@ -192,10 +192,25 @@ def _resolve(
         if draft:
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
+    for other in snapshots:
+        for name in _denied_side_files(other, reference, shards[0], weights.options, draft_option):
+            _note_denied(weights, repository_option, other.folder / name)
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
     elif reference.draft_prefixes and not reference.is_wanted_draft(weights.options.get(draft_option, "")):
         weights.without_draft.append(reference)
+
+
+def _denied_side_files(
+    snapshot: hub.Snapshot, reference: hub.Reference, weights_name: str, options: Values, draft_option: str
+) -> list[str]:
+    """Returns the names of the projector and the draft that `options` lack only because they lie in a closed folder."""
+    denied = snapshot.denied_names(reference)
+    name_for = {
+        "mmproj": reference.choose_mmproj(denied, weights_name),
+        draft_option: reference.choose_draft(denied, weights_name),
+    }
+    return [name for option, name in name_for.items() if name and option not in options]
 
 
 def _name_kind_of_draft(options: Values, file_name: str) -> None:

@@ -12,6 +12,10 @@ from llamasup.errors import LlamasupError
 from llamasup.library.owner import account_for
 from llamasup.library.quants import quants_of
 from llamasup.llama import download
+from llamasup.llama.build import find_build
+from llamasup.llama.catalog import resolve_models
+from llamasup.llama.presets import read_presets
+from llamasup.llama.scoped_cache import ScopedCache
 from llamasup.setup import reach, systemctl
 from llamasup.setup.account import acting_as, own_account
 from llamasup.setup.draft import single_host_files
@@ -73,6 +77,28 @@ def test_a_takeover_keeps_the_models_that_the_service_cannot_read_and_warns_of_t
     assert list(catalog.available) == ["open"]
     [warning] = reach.unreadable_models(plan, service, is_system=False)
     assert "cannot read" in warning and "and 3 more" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "is_needed"),
+    [
+        ("mmproj-F16.gguf", "", True),
+        ("mmproj-F16.gguf", "no-mmproj = true", False),
+        ("mtp-m-Q8_0.gguf", "spec-type = draft-mtp", True),
+        ("mtp-m-Q8_0.gguf", "", False),
+        ("m-Q4_0.gguf", "", False),
+    ],
+)
+def test_a_model_is_not_served_without_a_part_that_lies_in_a_closed_folder(
+    tmp_path, closed, service, name, option, is_needed
+):
+    put_in_cache(tmp_path / "cache", "org/m", {"m-Q8_0.gguf": TINY, name: closed / "tiny.gguf"})
+    build = find_build(str(llama_server()), {})
+    presets = read_presets(tmp_path / "gpu.ini", build, text=f"[m]\nhf = org/m:Q8_0\n{option}\n")
+    with acting_as(service):
+        model = resolve_models(presets, build, tmp_path / "cache", ScopedCache(tmp_path / "scoped"))["m"]
+    assert bool(model.unavailable) == is_needed
+    assert (f"{name} cannot be read by this user" in str(model.unavailable)) == is_needed
 
 
 @pytest.mark.parametrize("source", ["{closed}/tiny.gguf", "tiny.gguf", "tiny", "models/org/tiny.gguf"])
