@@ -46,7 +46,7 @@ _FORGET_OWNERS = "DELETE FROM file_owners WHERE id NOT IN (SELECT id FROM files 
 _read_batch = msgspec.json.Decoder(Batch).decode
 
 
-class Ledger:
+class BatchLedger:
     def __init__(self, database: Database, files: Files) -> None:
         self.database = database
         self._files = files

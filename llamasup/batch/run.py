@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from llamasup.batch.files import Files
 from llamasup.batch.in_flight import AllInFlight, InFlightLines
-from llamasup.batch.ledger import Ledger
+from llamasup.batch.ledger import BatchLedger
 from llamasup.batch.objects import Batch, Flaw, Result, Status
 from llamasup.batch.outcomes import error_result
 from llamasup.batch.pace import Pace
@@ -41,7 +41,7 @@ class Shared:
     """Holds what the runs of all batches share."""
 
     files: Files
-    ledger: Ledger
+    ledger: BatchLedger
     in_flight: AllInFlight
     # Only one batch is validated at a time, because validation uses much memory.
     validating: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -9,7 +9,7 @@ from llamasup.batch.caller import Caller
 from llamasup.batch.database import Database
 from llamasup.batch.files import Files
 from llamasup.batch.in_flight import AllInFlight
-from llamasup.batch.ledger import Ledger
+from llamasup.batch.ledger import BatchLedger
 from llamasup.batch.objects import Batch, Status
 from llamasup.batch.run import Run, Shared
 from llamasup.batch.views import Progress, batch_view
@@ -32,7 +32,7 @@ class Runner:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
         self._database = Database(fleet.settings.config.state_dir / "batches")
         self.files = Files(self._database, lambda: fleet.settings.config.limits.batch_store)
-        self.ledger = Ledger(self._database, self.files)
+        self.ledger = BatchLedger(self._database, self.files)
         self._shared = Shared(self.files, self.ledger, AllInFlight(Caller(fleet, dispatcher)))
         self._runs: dict[str, Run] = {}
         self._ended: deque[Batch] = deque(maxlen=SHOWN_ENDED)

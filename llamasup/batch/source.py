@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llamasup.batch.database import in_thread
-from llamasup.batch.ledger import Ledger
+from llamasup.batch.ledger import BatchLedger
 from llamasup.batch.lines import START, BadLine, Line, lines_after, parse, read_line
 from llamasup.batch.validation import Validator
 
@@ -20,7 +20,7 @@ class Source:
     A read that fails can be retried.
     """
 
-    def __init__(self, ledger: Ledger, batch_id: str, path: Path) -> None:
+    def __init__(self, ledger: BatchLedger, batch_id: str, path: Path) -> None:
         self.database = ledger.database
         self.is_at_end = False
         self._ledger = ledger

@@ -34,9 +34,9 @@ def shows_a_problem(explanation: Explanation) -> bool:
 
 
 def _has_failed(request: RequestExplanation) -> bool:
-    from llamasup.history.trace import Outcome  # this brings in pydantic, which is slow to import
+    from llamasup.history.trace import RequestOutcome  # this brings in pydantic, which is slow to import
 
-    return request.outcome not in (Outcome.OK, Outcome.RUNNING, Outcome.MOVED, WAITING)
+    return request.outcome not in (RequestOutcome.OK, RequestOutcome.RUNNING, RequestOutcome.MOVED, WAITING)
 
 
 def _name_lines(explanation: NameExplanation) -> Lines:
@@ -141,9 +141,9 @@ def _request_lines(request: RequestExplanation) -> Lines:
 
 
 def _ending(attempt: AttemptView, request: RequestExplanation) -> str:
-    from llamasup.history.trace import Outcome
+    from llamasup.history.trace import RequestOutcome
 
-    if request.outcome == WAITING and attempt.outcome == Outcome.RUNNING:
+    if request.outcome == WAITING and attempt.outcome == RequestOutcome.RUNNING:
         return WAITING
     if attempt.trouble in (None, attempt.outcome):
         return attempt.outcome

@@ -39,7 +39,7 @@ def init(
     """Write a first config and presets, from this machine or its hand-made units. An existing config is kept."""
     from llamasup.setup.changes import Changes
     from llamasup.setup.first_config import ConfigOptions
-    from llamasup.setup.job import Job, choose_layout
+    from llamasup.setup.job import InitJob, choose_layout
 
     address = read_listen(listen)
     layout = choose_layout(config, per_user=user)
@@ -58,7 +58,7 @@ def init(
         signal.signal(number, _interrupt_once)
     changes = Changes(show=(lambda _: None) if as_json else _show, is_dry_run=dry_run)
     options = ConfigOptions(fleet, address, llama_server, allow_anonymous)
-    job = Job(layout, changes, options, run_as, from_unit or (), may_take_over=not no_takeover)
+    job = InitJob(layout, changes, options, run_as, from_unit or (), may_take_over=not no_takeover)
     plan = None
     if uninstall:
         job.uninstall()

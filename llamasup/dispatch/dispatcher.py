@@ -19,7 +19,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import known_as
 from llamasup.history.history import Became, Topic
-from llamasup.history.trace import Attempt, Origin, Outcome, Trace
+from llamasup.history.trace import Attempt, Origin, RequestOutcome, Trace
 from llamasup.policy.attempts import Attempts, Fault, GiveUp, RuleOut, may_serve_later
 from llamasup.policy.blame import BLAME, Diagnosis, Party
 from llamasup.policy.cuts import MAX_CRASHES, Cut
@@ -79,7 +79,7 @@ class Dispatcher:
         """
         trace = exchange.trace
         _describe(exchange.call, trace)
-        outcome: Outcome | Code = Outcome.CANCELLED
+        outcome: RequestOutcome | Code = RequestOutcome.CANCELLED
         self._fleet.history.on_begin(trace)
         try:
             if self._is_closed:
@@ -90,7 +90,7 @@ class Dispatcher:
             outcome = _outcome_of(reply)
             return reply
         except _HandedBack:
-            outcome = Outcome.MOVED
+            outcome = RequestOutcome.MOVED
             trace.error = Reason(Why.BUSY, "it did not start in time, and went back to the host that forwarded it")
             raise
         except Refusal as refusal:
@@ -323,14 +323,14 @@ class Dispatcher:
             self._fleet.history.on_attempt(attempt)
             if attempt.fault:
                 self.breakers.on_failure(target, attempt.fault, attempt.summary, endpoint)
-            elif attempt.outcome is Outcome.OK and not endpoint.steers_an_answer:
+            elif attempt.outcome is RequestOutcome.OK and not endpoint.steers_an_answer:
                 # Steering requests do not count, since llamasup may answer them without reaching the target.
                 self.breakers.on_answer(target, attempt.started + attempt.waited)
                 self.missing_routes.on_served(target, endpoint)
 
     def _begin_attempt(self, target: Target, trace: Trace) -> Attempt:
         previous = trace.attempts[-1] if trace.attempts else None
-        if previous and previous.target != target and previous.outcome is not Outcome.MOVED:
+        if previous and previous.target != target and previous.outcome is not RequestOutcome.MOVED:
             text = f"{trace.id} goes to {target}: {previous.summary}"
             self._fleet.history.record(Topic.FAILOVER, trace.pool or target, Became.MOVED, text)
         attempt = Attempt(target, known_as(self._fleet, target), time.monotonic())
@@ -416,11 +416,11 @@ def _note_crash(exchange: Exchange, attempts: Attempts) -> None:
         transcript.give_up(f"it has been cut more than {MAX_CRASHES} times")
 
 
-def _outcome_of(reply: Reply) -> Outcome | Code:
+def _outcome_of(reply: Reply) -> RequestOutcome | Code:
     if not reply.error:
-        return Outcome.OK
+        return RequestOutcome.OK
     is_misdirected = reply.diagnosis in (Diagnosis.NO_ROUTE, Diagnosis.UNSUITED)
-    return Outcome.CLIENT_ERROR if reply.party is Party.REQUEST or is_misdirected else Code.UPSTREAM_FAILED
+    return RequestOutcome.CLIENT_ERROR if reply.party is Party.REQUEST or is_misdirected else Code.UPSTREAM_FAILED
 
 
 def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
@@ -436,13 +436,13 @@ def _trouble_in(reply: Reply, target: Target, endpoint: Endpoint) -> str:
     return f"{text} ({', '.join(names)})" if names else text
 
 
-def _outcome_of_leaving(error: BaseException) -> Outcome | Code:
+def _outcome_of_leaving(error: BaseException) -> RequestOutcome | Code:
     if isinstance(error, Reconsider):
-        return Outcome.MOVED
+        return RequestOutcome.MOVED
     if isinstance(error, Refusal):
         return error.code
     has_client_left = isinstance(error, asyncio.CancelledError | ConnectionError)
-    return Outcome.CANCELLED if has_client_left else Code.INTERNAL_ERROR
+    return RequestOutcome.CANCELLED if has_client_left else Code.INTERNAL_ERROR
 
 
 def _shutting_down() -> Refusal:

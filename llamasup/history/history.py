@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from llamasup.config.target import Target
 from llamasup.errors import Code
-from llamasup.history.trace import Attempt, Outcome, Trace
+from llamasup.history.trace import Attempt, RequestOutcome, Trace
 from llamasup.system.tasks import log_failure
 
 log = logging.getLogger("llamasup")
@@ -126,17 +126,17 @@ class History:
 
         Other outcomes say nothing about the target.
         """
-        if attempt.has_failed or attempt.outcome is Outcome.OK:
+        if attempt.has_failed or attempt.outcome is RequestOutcome.OK:
             self.attempts[attempt.known_as].append(attempt)
 
-    def on_end(self, trace: Trace, outcome: Outcome | Code) -> None:
+    def on_end(self, trace: Trace, outcome: RequestOutcome | Code) -> None:
         trace.outcome = outcome
         trace.seconds = time.monotonic() - trace.arrived
         trace.end_waiting()
         self.running.pop(trace.id, None)
         ended = self.batch_lines if trace.is_batch else self.finished
         ended.append(trace)
-        if trace.pool and outcome is Outcome.OK:
+        if trace.pool and outcome is RequestOutcome.OK:
             self.served[trace.pool].append(trace)
         if trace.has_failed:
             log.warning("%s failed: %s", trace.id, _describe_failure(trace))

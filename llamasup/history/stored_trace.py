@@ -10,7 +10,7 @@ import msgspec
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code, known_code
-from llamasup.history.trace import Attempt, Interruption, Origin, Outcome, Trace
+from llamasup.history.trace import Attempt, Interruption, Origin, RequestOutcome, Trace
 from llamasup.policy.attempts import Fault
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
@@ -185,8 +185,8 @@ def _reason(stored: _Reason) -> Reason:
     return Reason(known_code(stored.code) or Why(stored.code), stored.text)
 
 
-def _outcome(text: str) -> Outcome | Code:
-    return known_code(text) or Outcome(text)
+def _outcome(text: str) -> RequestOutcome | Code:
+    return known_code(text) or RequestOutcome(text)
 
 
 def _ms(seconds: float) -> int:

@@ -25,10 +25,10 @@ class Origin(StrEnum):
     PEER = "peer"  # the forwarding host counts this request too
 
 
-class Outcome(StrEnum):
+class RequestOutcome(StrEnum):
     """Names the state of a request or an attempt.
 
-    A request or an attempt that ended with one of llamasup's errors has that error's `Code` in place of an Outcome.
+    A request or an attempt that ended with one of llamasup's errors has that error's `Code` instead.
     """
 
     RUNNING = "running"
@@ -51,7 +51,7 @@ class Attempt:
     started: float
     seconds: float | None = None
     waited: float = 0  # the part of `seconds` that it was queued, swapping or paused on this host
-    outcome: Outcome | Code = Outcome.RUNNING
+    outcome: RequestOutcome | Code = RequestOutcome.RUNNING
     # None if the attempt did not fail, or if the request itself was to blame
     fault: Fault | None = None
     trouble: str | None = None  # a sentence that says what went wrong
@@ -105,7 +105,7 @@ class Trace:
     paused: float = 0
     first_token: float | None = None
     seconds: float | None = None  # the total duration, set when the request ends
-    outcome: Outcome | Code = Outcome.RUNNING
+    outcome: RequestOutcome | Code = RequestOutcome.RUNNING
     error: Reason | None = None  # in our own words, since a model's error message may quote the prompt
     usage: TokenUsage | None = None
     calls_a_tool: bool = False  # whether its answer ended in a tool call
@@ -137,7 +137,12 @@ class Trace:
         A request has not failed if its client left, or if it was given up before it started so that another target
         could be chosen.
         """
-        return self.outcome not in (Outcome.RUNNING, Outcome.OK, Outcome.CANCELLED, Outcome.MOVED)
+        return self.outcome not in (
+            RequestOutcome.RUNNING,
+            RequestOutcome.OK,
+            RequestOutcome.CANCELLED,
+            RequestOutcome.MOVED,
+        )
 
     @property
     def trouble(self) -> str | None:
@@ -171,7 +176,7 @@ class Trace:
             return None
         if usage.tokens_per_second:
             return usage.tokens_per_second
-        if self.outcome is not Outcome.OK:  # its count of tokens may be from long before its end
+        if self.outcome is not RequestOutcome.OK:  # its count of tokens may be from long before its end
             return None
         writing = self.seconds - self.first_token if self.seconds and self.first_token else 0
         return (usage.output - 1) / writing if usage.output > 1 and writing > 0 else None

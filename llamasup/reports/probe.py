@@ -12,7 +12,7 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.routing import route_to
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.trace import Outcome, Trace
+from llamasup.history.trace import RequestOutcome, Trace
 from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import Diagnosis
 from llamasup.policy.reason import Reason, Why
@@ -151,7 +151,7 @@ class Probe:
         trace = self._trace
         if trace.is_waiting:
             return trace.why_waiting()
-        if not trace.target or trace.attempts[-1].outcome is not Outcome.RUNNING:
+        if not trace.target or trace.attempts[-1].outcome is not RequestOutcome.RUNNING:
             return Reason(Why.BUSY, "other calls hold its keys or slots")
         backend = self._fleet.backends.get(trace.target.server)
         return backend.why_slow(trace.target, trace.priority) if backend else None
@@ -242,5 +242,5 @@ class Probe:
             prompt_tokens=usage.input or None,
             output_tokens=usage.output or None,
             tokens_per_second=trace.tokens_per_second,
-            retried=[attempt.summary for attempt in trace.attempts[:-1] if attempt.outcome is not Outcome.MOVED],
+            retried=[attempt.summary for attempt in trace.attempts[:-1] if attempt.outcome is not RequestOutcome.MOVED],
         )

@@ -13,7 +13,7 @@ from llamasup.config.target import Target
 from llamasup.engine import AnswerProgress
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.trace import Attempt, Origin, Outcome, Trace
+from llamasup.history.trace import Attempt, Origin, RequestOutcome, Trace
 from llamasup.policy.reason import Reason
 from llamasup.policy.rights import Rights
 from llamasup.protocol.views.requests import (
@@ -144,7 +144,7 @@ async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_
 
 def _may_have_gone_elsewhere(trace: Trace) -> bool:
     """Tells whether the request came from a peer and failed here, so that the peer may have tried another target."""
-    return trace.origin is Origin.PEER and trace.outcome not in (Outcome.RUNNING, Outcome.OK)
+    return trace.origin is Origin.PEER and trace.outcome not in (RequestOutcome.RUNNING, RequestOutcome.OK)
 
 
 def _fullest_of(accounts: list[RequestExplanation]) -> RequestExplanation:
@@ -157,7 +157,7 @@ def _fullest_of(accounts: list[RequestExplanation]) -> RequestExplanation:
     forwarded = [each for each in accounts if each.origin == Origin.PEER]
     original = next((each for each in accounts if each.origin != Origin.PEER), None)
     if not original:
-        return next((each for each in forwarded if each.outcome == Outcome.OK), forwarded[0])
+        return next((each for each in forwarded if each.outcome == RequestOutcome.OK), forwarded[0])
     last = next((each for each in forwarded if each.model == original.target), None)
     if last:
         _add_what_the_peer_knows(original, last.host, last)
@@ -234,6 +234,6 @@ def _attempt_view(trace: Trace, attempt: Attempt) -> AttemptView:
 
 
 def _outcome_of(attempt: Attempt) -> str:
-    if attempt.outcome is Outcome.CLIENT_ERROR and not attempt.fault:
+    if attempt.outcome is RequestOutcome.CLIENT_ERROR and not attempt.fault:
         return attempt.outcome
     return attempt.summary

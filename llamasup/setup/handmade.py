@@ -12,7 +12,7 @@ from llamasup.config.text import read_text
 from llamasup.errors import LlamasupError
 from llamasup.setup import systemctl
 from llamasup.setup.account import Account, find_account
-from llamasup.setup.unit_syntax import Setting, parse_environment_file, service_settings, with_variables
+from llamasup.setup.unit_syntax import UnitSetting, parse_environment_file, service_settings, with_variables
 
 USUAL_NAMES = ("llama.service", "llama-cpu.service")
 _SYSTEM_FOLDERS = ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")
@@ -50,7 +50,7 @@ class Unit:
 class Launch:
     """Describes what a unit starts, with systemd's quoting, specifiers and variables all resolved."""
 
-    start: Setting
+    start: UnitSetting
     user: Account
     folder: Path
     environment: dict[str, str]
@@ -96,13 +96,13 @@ def command_of(unit: Unit) -> str:
 
 def read_launch(unit: Unit) -> Launch:
     if unit.name.endswith("@.service"):
-        raise Setting("ExecStart", "", unit.file, 0).error("is a template's. Make a plain unit of each instance")
+        raise UnitSetting("ExecStart", "", unit.file, 0).error("is a template's. Make a plain unit of each instance")
     settings = _settings(unit)
     user = _user(unit, settings)
     specifiers = _specifiers(unit, user)
     environment = _environment(settings, specifiers)
     if not settings.get("ExecStart"):
-        raise Setting("ExecStart", "", unit.file, 0).error("is missing, so there is nothing to take over")
+        raise UnitSetting("ExecStart", "", unit.file, 0).error("is missing, so there is nothing to take over")
     start = settings["ExecStart"][-1]
     folder = user.home if unit.scope.user else Path("/")
     for setting in settings.get("WorkingDirectory", []):
@@ -124,7 +124,7 @@ def read_launch(unit: Unit) -> Launch:
     return Launch(start, user, folder, environment, program, arguments, left_behind)
 
 
-def _settings(unit: Unit) -> dict[str, list[Setting]]:
+def _settings(unit: Unit) -> dict[str, list[UnitSetting]]:
     """Returns the [Service] settings of a unit and its drop-ins, by key.
 
     Drop-ins apply in the order of their names, and an empty value clears the earlier values of its key.
@@ -132,14 +132,14 @@ def _settings(unit: Unit) -> dict[str, list[Setting]]:
     drop_ins = {
         file.name: file for folder in reversed(unit.scope.folders) for file in folder.glob(f"{unit.name}.d/*.conf")
     }
-    settings: dict[str, list[Setting]] = {}
+    settings: dict[str, list[UnitSetting]] = {}
     for file in (unit.file, *(drop_ins[name] for name in sorted(drop_ins))):
         for setting in service_settings(file, read_text(file)):
             settings[setting.key] = [*settings.get(setting.key, []), setting] if setting.value else []
     return settings
 
 
-def _user(unit: Unit, settings: dict[str, list[Setting]]) -> Account:
+def _user(unit: Unit, settings: dict[str, list[UnitSetting]]) -> Account:
     return unit.scope.user or find_account(settings["User"][-1].value if settings.get("User") else "root")
 
 
@@ -159,7 +159,7 @@ def _specifiers(unit: Unit, user: Account) -> dict[str, str]:
     return names | dict(zip("ECSLt", folders, strict=True))
 
 
-def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str]) -> dict[str, str]:
+def _environment(settings: dict[str, list[UnitSetting]], specifiers: dict[str, str]) -> dict[str, str]:
     """Returns the variables that a unit sets.
 
     As in systemd, `EnvironmentFile=` overrides `Environment=`, whichever of the two comes first in the unit.
@@ -177,7 +177,7 @@ def _environment(settings: dict[str, list[Setting]], specifiers: dict[str, str])
     return environment
 
 
-def _words_of(start: Setting, specifiers: dict[str, str], variables: dict[str, str]) -> list[str]:
+def _words_of(start: UnitSetting, specifiers: dict[str, str], variables: dict[str, str]) -> list[str]:
     first, *rest = start.words(specifiers)
     program = first.lstrip("@-:+!")
     marks = first.removesuffix(program)

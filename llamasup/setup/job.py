@@ -37,7 +37,7 @@ def choose_layout(config: Path | None, *, per_user: bool) -> Layout:
 
 
 @dataclass
-class Job:
+class InitJob:
     layout: Layout
     changes: Changes
     options: ConfigOptions

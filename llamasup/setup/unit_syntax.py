@@ -19,7 +19,7 @@ _ENV_LINE = re.compile(
 
 
 @dataclass(frozen=True)
-class Setting:
+class UnitSetting:
     key: str
     value: str
     file: Path
@@ -43,14 +43,14 @@ class Setting:
         return re.sub(r"%([A-Za-z%])", meaning, text)
 
 
-def service_settings(file: Path, text: str) -> Iterator[Setting]:
+def service_settings(file: Path, text: str) -> Iterator[UnitSetting]:
     section = ""
     for number, line in _joined_lines(text):
         key, equals, value = line.partition("=")
         if line.startswith("["):
             section = line
         elif equals and section == "[Service]":
-            yield Setting(key.strip(), value.strip(), file, number)
+            yield UnitSetting(key.strip(), value.strip(), file, number)
 
 
 def _joined_lines(text: str) -> Iterator[tuple[int, str]]:

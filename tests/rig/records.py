@@ -6,7 +6,7 @@ import time
 from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.history.database import Ended
-from llamasup.history.trace import Attempt, Outcome, Trace
+from llamasup.history.trace import Attempt, RequestOutcome, Trace
 from llamasup.protocol.usage import TokenUsage
 from tests.rig.daemon import CHAT_PATH
 
@@ -20,7 +20,7 @@ def ended_requests(count, seconds, until=None):
     until = until or time.time()
     for number in range(count):
         target = chance.choice(TARGETS)
-        outcome = Outcome.OK if number % 100 else Code.NO_TARGET
+        outcome = RequestOutcome.OK if number % 100 else Code.NO_TARGET
         trace = Trace(path=CHAT_PATH, asked="coder", pool="coder", client="127.0.0.1", agent="OpenAI/Python")
         trace.owner = chance.choice(CLIENTS)
         trace.outcome = outcome

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from llamasup.cli.recipes import agents, sdks, tools
-from llamasup.cli.recipes.offer import KEY_VARIABLE, Model, Offer
+from llamasup.cli.recipes.offer import KEY_VARIABLE, Offer, OfferedModel
 from llamasup.cli.recipes.snippets import Snippet
 from llamasup.config.endpoints import CHAT, MESSAGES, RESPONSES
 
@@ -26,7 +26,7 @@ class Recipe:
     def least_context(self) -> int:
         return AGENT_CONTEXT if self.is_agent else 0
 
-    def usable(self, models: Iterable[Model]) -> tuple[Model, ...]:
+    def usable(self, models: Iterable[OfferedModel]) -> tuple[OfferedModel, ...]:
         return tuple(model for model in models if not (self.misreads and re.search(self.misreads, model.name)))
 
     def notes(self, offer: Offer) -> list[str]:

@@ -62,7 +62,7 @@ class ModelListing(Struct):
 
 
 @dataclass(frozen=True)
-class Model:
+class OfferedModel:
     """Describes a pool or a model whose name a client can send as its `model`."""
 
     name: str
@@ -100,8 +100,8 @@ class Offer:
     url: str
     needs_key: bool
     timeout: int  # seconds
-    main: Model
-    models: tuple[Model, ...]
+    main: OfferedModel
+    models: tuple[OfferedModel, ...]
     route: str  # the path to which the client sends its prompts
 
     @property
@@ -109,19 +109,19 @@ class Offer:
         return f"{self.url}/v1"
 
     @property
-    def chat_models(self) -> list[Model]:
+    def chat_models(self) -> list[OfferedModel]:
         """Returns the chat models with the main one first, as most clients start with the first."""
         usable = (model for model in self.models if model.kind == ModelKind.CHAT and model.serves(self.route))
         return [self.main, *(model for model in usable if model != self.main)]
 
 
-def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
+def usable_models(listing: ModelListing, context: int | None) -> list[OfferedModel]:
     """Returns the pools and models that can serve a client. `context` is assumed where the context size is unknown."""
     models = []
     for entry in listing.data:
         is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or entry.standby)
         if not is_refused and entry.id.isprintable():
-            model = Model(
+            model = OfferedModel(
                 name=entry.id,
                 context=entry.context_length or context,
                 kind=entry.assumed_use,
@@ -136,8 +136,8 @@ def usable_models(listing: ModelListing, context: int | None) -> list[Model]:
 
 
 def choose_main(
-    models: Iterable[Model], wanted: str | None, route: str, *, completes: bool = False, least_context: int = 0
-) -> Model:
+    models: Iterable[OfferedModel], wanted: str | None, route: str, *, completes: bool = False, least_context: int = 0
+) -> OfferedModel:
     """Returns the chat model to make the client's default. Raises LlamasupError if none will do.
 
     The model must serve `route`. If `wanted` is given, the model of that name is returned. Otherwise the choice is

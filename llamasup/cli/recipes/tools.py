@@ -1,6 +1,6 @@
 """Writes settings for editors, chat pages and command-line tools."""
 
-from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Model, Offer
+from llamasup.cli.recipes.offer import KEY_VARIABLE, NO_KEY, Offer, OfferedModel
 from llamasup.cli.recipes.snippets import Snippet, as_exports, as_yaml, known, vim_string
 from llamasup.config.endpoints import COMPLETIONS, EMBEDDINGS, ENDPOINT_FOR, ModelKind
 
@@ -25,7 +25,7 @@ def continue_(offer: Offer) -> list[Snippet]:
     They set no timeout, because Continue 1.5 reads that value as seconds in one place and as milliseconds in another.
     """
 
-    def entry(model: Model, *roles: str) -> dict[str, object]:
+    def entry(model: OfferedModel, *roles: str) -> dict[str, object]:
         sizes = known(contextLength=model.context, maxTokens=model.answer_tokens) if "chat" in roles else None
         return known(
             name=model.name if "chat" in roles else f"{model.name} ({roles[0]})",

@@ -17,7 +17,7 @@ class RequestView(Struct, kw_only=True):
     model: str  # as the client named it
     target: str | None
     priority: str
-    outcome: str  # WAITING, an Outcome or a Code
+    outcome: str  # WAITING, a RequestOutcome or a Code
     code: str | None  # a Why or a Code
     reason: str | None
     expected_wait: float | None = None  # in seconds from now
@@ -53,7 +53,7 @@ class AttemptView(Struct, kw_only=True):
     target: str
     after: float  # seconds from the request's arrival
     seconds: float
-    outcome: str  # an Outcome, a Code, or a sentence that says how the target went wrong
+    outcome: str  # a RequestOutcome, a Code, or a sentence that says how the target went wrong
     failed: bool
     trouble: str | None = None  # says what went wrong, also if the request itself was to blame
 

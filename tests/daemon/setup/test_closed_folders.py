@@ -22,7 +22,7 @@ from llamasup.setup.draft import single_host_files
 from llamasup.setup.handmade import Launch
 from llamasup.setup.inspection import check_config
 from llamasup.setup.takeover import take_over
-from llamasup.setup.unit_syntax import Setting
+from llamasup.setup.unit_syntax import UnitSetting
 from llamasup.system.permissions import is_denied
 from tests.rig.hub import put_in_cache
 from tests.rig.parts import TINY, llama_server
@@ -60,7 +60,7 @@ def test_a_takeover_keeps_the_models_that_the_service_cannot_read_and_warns_of_t
     cache = tmp_path / "cache"
     put_in_cache(cache, "org/file", {"file-Q8_0.gguf": closed / "tiny.gguf"})
     (cache / "models--org--whole").symlink_to(closed / "hub/models--org--whole")
-    start = Setting("ExecStart", "", Path("llama.service"), 1)
+    start = UnitSetting("ExecStart", "", Path("llama.service"), 1)
     environment = {"LLAMA_CACHE": str(cache)}
     launch = Launch(start, own_account(), tmp_path, environment, str(llama_server()), ["--models-dir", "models"], [])
 
