@@ -147,13 +147,9 @@ class Snapshot:
         """Returns `names` without the shards of any split file that is not all here."""
         return frozenset(name for name in self.names if self.names.issuperset(shards_of(name)))
 
-    def denied_names(self, reference: Reference) -> list[str]:
-        """Returns the names of the files that `reference` may need, and that this user may not read.
-
-        A link into a closed folder is among these, although it is not in `names`.
-        """
-        own = (path for path in denied_in(self.cache, reference) if path.is_relative_to(self.folder))
-        return [path.relative_to(self.folder).as_posix() for path in own]
+    def names_of(self, paths: Collection[Path]) -> list[str]:
+        """Returns the names in this snapshot of those `paths` that lie in it, whether or not they are in `names`."""
+        return [path.relative_to(self.folder).as_posix() for path in paths if path.is_relative_to(self.folder)]
 
 
 def parse_reference(text: str, file: str = "", *, wants_mmproj: bool = False) -> Reference | None:

@@ -192,8 +192,9 @@ def _resolve(
         if draft:
             weights.options[draft_option] = str(_link(weights, other, hub.shards_of(draft), scoped))
             break
+    denied = [path for cache in caches for path in hub.denied_in(cache, reference)]
     for other in snapshots:
-        for name in _denied_side_files(other, reference, shards[0], weights.options, draft_option):
+        for name in _denied_side_files(other.names_of(denied), reference, shards[0], weights.options, draft_option):
             _note_denied(weights, repository_option, other.folder / name)
     if reference.is_draft and "spec-type" not in weights.options:
         _name_kind_of_draft(weights.options, Path(shards[0]).name)
@@ -202,10 +203,9 @@ def _resolve(
 
 
 def _denied_side_files(
-    snapshot: hub.Snapshot, reference: hub.Reference, weights_name: str, options: Values, draft_option: str
+    denied: list[str], reference: hub.Reference, weights_name: str, options: Values, draft_option: str
 ) -> list[str]:
     """Returns the names of the projector and the draft that `options` lack only because they lie in a closed folder."""
-    denied = snapshot.denied_names(reference)
     name_for = {
         "mmproj": reference.choose_mmproj(denied, weights_name),
         draft_option: reference.choose_draft(denied, weights_name),

@@ -11,7 +11,7 @@ from llamasup.config import locations
 from llamasup.errors import LlamasupError
 from llamasup.library.owner import account_for
 from llamasup.library.quants import quants_of
-from llamasup.llama import download
+from llamasup.llama import download, hub
 from llamasup.llama.build import find_build
 from llamasup.llama.catalog import resolve_models
 from llamasup.llama.presets import read_presets
@@ -137,3 +137,14 @@ def test_roots_commands_read_what_the_daemon_can(tmp_path, closed, monkeypatch, 
     monkeypatch.setattr(systemctl.Manager, "settings_of", lambda *_: unit)
     with acting_as(account_for(locations.SYSTEM_CONFIG)):
         assert os.access(closed / "tiny.gguf", os.R_OK) == can_read
+
+
+def test_a_cache_is_searched_for_closed_files_once_however_many_snapshots_it_has(tmp_path, monkeypatch):
+    for number in range(5):
+        put_in_cache(tmp_path / "cache", "org/m", {f"m-Q{number}_0.gguf": TINY}, commit=str(number) * 40)
+    searched = []
+    monkeypatch.setattr(hub, "denied_in", lambda cache, reference: searched.append(cache) or [])
+    build = find_build(str(llama_server()), {})
+    presets = read_presets(tmp_path / "gpu.ini", build, text="[m]\nhf = org/m:Q4_0\n")
+    resolve_models(presets, build, tmp_path / "cache", ScopedCache(tmp_path / "scoped"))
+    assert searched.count(tmp_path / "cache") == 1
