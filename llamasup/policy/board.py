@@ -276,13 +276,10 @@ class Board(Planner):
         The turn ends as soon as `rival` or one of its equals has waited long enough. An equal is a ticket of the same
         priority whose model needs a load and counts in the same `models_max`.
         """
-        equals = [ticket for ticket in self._in_line_with(rival) if ticket.priority is rival.priority]
-        return self.turns.ends_at(resident, [rival, *equals], self.rules_of(rival.model))
-
-    def _in_line_with(self, rival: Ticket) -> list[Ticket]:
-        """Returns the first ticket of each lane whose model needs a load, and counts in the rival's `models_max`."""
         unloaded = (head for head in self._heads() if head.model not in self.residents)
-        return [head for head in unloaded if self._share_places(head.model, rival.model)]
+        in_line = (head for head in unloaded if self._share_places(head.model, rival.model))
+        equals = [head for head in in_line if head.priority is rival.priority]
+        return self.turns.ends_at(resident, [rival, *equals], self.rules_of(rival.model))
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
@@ -301,8 +298,13 @@ class Board(Planner):
         return self._reached(self.turns.overtakes_until(ticket, rival, rules), now)
 
     def _is_a_person_in_line(self, rival: Ticket) -> bool:
-        """Tells whether `rival` is a question, or a question waits behind it for a load."""
-        return self.waiting.is_question(rival) or any(map(self.waiting.is_question, self._in_line_with(rival)))
+        """Tells whether `rival` is a question, or a question is in line with it."""
+        questions = filter(self.waiting.is_question, self._heads())
+        return self.waiting.is_question(rival) or any(self._is_in_line_with(each, rival) for each in questions)
+
+    def _is_in_line_with(self, ticket: Ticket, rival: Ticket) -> bool:
+        """Tells whether the ticket's model needs a load, on the rival's server or card."""
+        return ticket.model not in self.residents and self._cannot_load_together(ticket.model, rival.model)
 
     def _shares_an_overdue_load(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether `ticket` is background work that is out of patience, and may start before a waiting agent.

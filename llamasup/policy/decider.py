@@ -183,8 +183,7 @@ class Decider(Guesser):
             yield rival, True
         for head in filter(self.waiting.is_question, self._heads()):
             if head.model != resident.model:
-                is_in_line = rival and head is not rival and self._share_places(head.model, rival.model)
-                if is_in_line and head.model not in self.residents:
+                if rival and head is not rival and self._is_in_line_with(head, rival):
                     yield head, True
             elif rival and (resident.retiring or self._must_give_way(head, resident, rival, now)):
                 yield head, True

@@ -1,5 +1,7 @@
 """Expected waits, against the waits that follow on a fake clock."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -167,5 +169,20 @@ def test_a_question_behind_an_agent_is_not_told_of_the_queue_that_it_cuts_short(
         world.request(1000, "b", USUAL_SECONDS, ends_with_a_tool_result=True)
     world.request(1001, "c", USUAL_SECONDS, ends_with_a_tool_result=True)
     expected, real = expected_and_real_wait(world, world.request(1002, "a"))
+    assert real < 6 * USUAL_SECONDS
+    assert expected == pytest.approx(real, abs=1)
+
+
+def test_a_question_behind_another_servers_agent_cuts_a_queue_short_as_it_is_told():
+    models = ("paint/a", "gpu/c", "gpu/b")
+    host = Host(dict.fromkeys(models, need(mi25=13)), load_seconds=15, slots=1)
+    for server in host.servers.values():
+        server.rules = replace(server.rules, max_wait=30)
+    for step, model in enumerate(models):
+        host.request(1 + 100 * step, model, USUAL_SECONDS)
+    for _ in range(12):
+        host.request(1000, "gpu/b", USUAL_SECONDS, ends_with_a_tool_result=True)
+    host.request(1001, "gpu/c", USUAL_SECONDS, ends_with_a_tool_result=True)
+    expected, real = expected_and_real_wait(host, host.request(1002, "paint/a"))
     assert real < 6 * USUAL_SECONDS
     assert expected == pytest.approx(real, abs=1)

@@ -1,5 +1,8 @@
 """When the scheduler ends an answer that can go on afterwards."""
 
+from dataclasses import replace
+
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -10,6 +13,7 @@ from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules, Unload
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
+from tests.rig.host import Host, need
 from tests.rig.world import World
 
 
@@ -90,6 +94,17 @@ def test_waiting_agents_do_not_hide_a_person_behind_a_long_answer(slots, agents_
     # Agents that have waited for five minutes go first, at the cost of one more swap for each of their models.
     swaps = 1 + len(set(agents_models))
     assert world.run().waited(person) < 30 + swaps * (load_seconds + 1) + len(agents_models) * agents_seconds
+
+
+@pytest.mark.parametrize("persons_model", ["gpu/a", "paint/a"])
+def test_a_long_answer_steps_aside_for_a_person_behind_an_agent_on_any_server_of_the_card(persons_model):
+    host = Host(dict.fromkeys((persons_model, "gpu/b", "gpu/c"), need(mi25=13)), load_seconds=15)
+    for server in host.servers.values():
+        server.rules = replace(server.rules, max_wait=30)
+    host.request(1, "gpu/b", 900, can_continue=True)
+    host.request(100, "gpu/c", 20, ends_with_a_tool_result=True)
+    person = host.request(101, persons_model)
+    assert host.run().waited(person) == pytest.approx(30 + 15 + 20 + 15, abs=1)
 
 
 def test_the_slot_that_is_freed_for_a_person_goes_to_that_person():
