@@ -32,6 +32,14 @@ class Departure(NamedTuple):
     was_passed: bool
     is_for_its_pool: bool  # its pool is choosing a target again; otherwise its client has left
 
+    def after_a_load_from(self, load_began: float) -> "Departure":
+        """Returns what is left of this departure if the request's model has been loading since `load_began`.
+
+        The earlier wait has bought that load, and is used up. Otherwise clients that give up in every load would seem
+        to wait ever longer, and would keep everyone else from the card.
+        """
+        return self._replace(waited_since=max(self.waited_since, load_began), was_passed=False)
+
 
 class Retries:
     def __init__(self) -> None:

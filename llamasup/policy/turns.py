@@ -112,7 +112,8 @@ class Turns:
     def on_question_went_first(self, now: float) -> None:
         """Notes that a question has gone before a request that waits for another model.
 
-        The question has started on the model that is to be evicted, or is the first request of a newly loaded model.
+        The question has started on the model that is to be evicted, is the first request of a newly loaded model, or
+        has been called off during its model's load.
         """
         self._went_first_at.append(now)
 

@@ -4,14 +4,14 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.retries import RETRY_SECONDS
 from llamasup.policy.swap_state import Seat, Unload
-from llamasup.policy.turns import QUESTION_SECONDS
+from llamasup.policy.turns import QUESTION_SECONDS, SHORTEST_STARVATION_SECONDS, STARVATION
 from llamasup.policy.waiting import Size
 from tests.rig.world import World
 
@@ -473,3 +473,28 @@ def test_on_a_cpu_server_background_work_that_cannot_be_put_back_keeps_its_patie
     work = world.request(20, "b", 5, Priority.BACKGROUND)
     world.run()
     assert world.ended[work] < turns[50].arrived
+
+
+@given(
+    pollers=st.integers(1, 3),
+    timeout=st.sampled_from([2, 6, 10, 30]),
+    pause=st.sampled_from([1, 5, 20]),
+    load_seconds=st.sampled_from([5, 15, 40]),
+    max_wait=st.sampled_from([None, 30]),
+)
+@example(pollers=2, timeout=10, pause=20, load_seconds=15, max_wait=None)
+@example(pollers=2, timeout=10, pause=20, load_seconds=15, max_wait=30)
+@example(pollers=2, timeout=2, pause=1, load_seconds=15, max_wait=None)
+def test_pollers_that_give_up_in_every_load_do_not_starve_agents(pollers, timeout, pause, load_seconds, max_wait):
+    world = World(load_seconds=load_seconds, max_wait=max_wait)
+    world.checks_reasons = False
+    starves_after = max(SHORTEST_STARVATION_SECONDS, STARVATION * load_seconds)
+    end = 2 * starves_after
+    agents = [world.agent(moment, model, 999, seconds=10) for moment, model in enumerate("ab")]
+    for number, model in enumerate("cde"[:pollers]):
+        for start in range(50, end, timeout + pause):
+            poll = world.request(start + number * (timeout + pause) / pollers, model, 2, client=model)
+            world.cancel(poll.arrived + timeout, poll)
+    world.run(until=end)
+    longest_wait = max(world.started.get(turn, end) - turn.arrived for turn in itertools.chain(*agents))
+    assert longest_wait < starves_after + (pollers + len(agents) + 1) * (load_seconds + 10)
