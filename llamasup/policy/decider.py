@@ -182,13 +182,19 @@ class Decider(Guesser):
         if rival and self.waiting.is_question(rival):
             yield rival, True
         for head in filter(self.waiting.is_question, self._heads()):
-            if head.model != resident.model:
-                if rival and head is not rival and self._is_in_line_with(head, rival):
-                    yield head, True
-            elif rival and (resident.retiring or self._must_give_way(head, resident, rival, now)):
+            if rival and head is not rival and self._starts_only_after(head, rival, now):
                 yield head, True
-            elif not resident.retiring:
+            elif head.model == resident.model and not resident.retiring:
                 yield head, False
+
+    def _starts_only_after(self, ticket: Ticket, rival: Ticket, now: float) -> bool:
+        """Tells whether `ticket` waits for a load beside `rival`, or is shut out of a model that drains for it."""
+        own = self.residents.get(ticket.model)
+        if not own:
+            return self._is_in_line_with(ticket, rival)
+        if rival_of(own, self._swaps(now)) is not rival:
+            return False
+        return bool(own.retiring) or self._must_give_way(ticket, own, rival, now)
 
     def _reason_to_let_go(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Reason | None:
         """Says why the model should be unloaded or have its load called off now, or returns None if it should not.

@@ -107,6 +107,17 @@ def test_a_long_answer_steps_aside_for_a_person_behind_an_agent_on_any_server_of
     assert host.run().waited(person) == pytest.approx(30 + 15 + 20 + 15, abs=1)
 
 
+def test_a_long_answer_steps_aside_for_a_person_whose_own_model_must_go_with_it():
+    host = Host({"gpu/small": need(mi25=7), "paint/small": need(mi25=7), "gpu/large": need(mi25=13)}, load_seconds=15)
+    host.request(1, "paint/small")
+    host.request(20, "gpu/small", 3000, can_continue=True)
+    for server in host.servers.values():
+        server.rules = replace(server.rules, max_wait=30)
+    host.request(100, "gpu/large", 20, ends_with_a_tool_result=True)
+    person = host.request(200, "paint/small")
+    assert host.run().waited(person) == pytest.approx(30 + 15 + 20 + 15, abs=1)
+
+
 def test_the_slot_that_is_freed_for_a_person_goes_to_that_person():
     world = World(slots=1)
     world.request(0, "a", 1200, can_continue=True)
