@@ -81,7 +81,7 @@ class Host(World):
                 assert any(not self._have_room([*staying, victim, *{rival, *each}]) for each in others), "in vain"
                 assert len(wanted) > 1 or not self._have_room([*staying, victim, rival])
         self._victims_for = {}
-        for ticket in self.scheduler.waiting.heads():
+        for ticket in self.scheduler.waiting.heads() if self.checks_reasons else ():
             self._check_reason(ticket, self.scheduler.why(ticket, self.now))
 
 
