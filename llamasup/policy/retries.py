@@ -35,8 +35,7 @@ class Departure(NamedTuple):
     def after_a_load_from(self, load_began: float) -> "Departure":
         """Returns what is left of this departure if the request's model has been loading since `load_began`.
 
-        The earlier wait has bought that load, and is used up. Otherwise clients that give up in every load would seem
-        to wait ever longer, and would keep everyone else from the card.
+        The earlier wait has bought that load, and is used up.
         """
         return self._replace(waited_since=max(self.waited_since, load_began), was_passed=False)
 
@@ -44,9 +43,21 @@ class Departure(NamedTuple):
 class Retries:
     def __init__(self) -> None:
         self._departures: Recent[tuple[str, str], Departure] = Recent(KEPT)
+        self._has_missed_a_load: Recent[tuple[str, str], bool] = Recent(KEPT)
 
-    def on_left(self, ticket: Ticket, departure: Departure) -> None:
-        self._departures.put(_key_of(ticket), departure)
+    def on_left(self, ticket: Ticket, departure: Departure, load_began: float | None = None) -> None:
+        """Remembers a departure. `load_began` is given if the client gave up while its model was loading.
+
+        The first such load costs the client nothing, since its next try may then have a whole timeout for the load. The
+        second uses up its wait. Otherwise clients that give up in every load would keep everyone else from the card.
+        """
+        key = _key_of(ticket)
+        if load_began is not None:
+            if self._has_missed_a_load.pop(key, False):
+                departure = departure.after_a_load_from(load_began)
+            else:
+                self._has_missed_a_load.put(key, True)
+        self._departures.put(key, departure)
 
     def take(self, ticket: Ticket) -> Retry | None:
         """Returns what `ticket` takes over from a request of its conversation that left lately, or None.

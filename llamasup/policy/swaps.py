@@ -186,15 +186,15 @@ class Scheduler(Decider):
         that is shorter than the load would cause one swap after another, and never get an answer.
         """
         resident = self.residents.get(ticket.model)
-        departure = self._departure_of(ticket, now, is_for_its_pool=False)
+        load_began = None
         if resident and resident.phase is Phase.LOADING:
             is_a_retry = self.waiting.since(ticket) < ticket.arrived
             if is_a_retry:
                 _await_a_retry(resident, ticket, waited_until=now, now=now)
             if self.waiting.is_question(ticket) and self._is_a_load_wanted():
                 self.turns.on_question_went_first(now)
-            departure = departure.after_a_load_from(resident.since)
-        self._take_out(ticket, departure)
+            load_began = resident.since
+        self._take_out(ticket, self._departure_of(ticket, now, is_for_its_pool=False), load_began)
         return self._decide(now)
 
     def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
@@ -421,9 +421,9 @@ class Scheduler(Decider):
             is_for_its_pool=is_for_its_pool,
         )
 
-    def _take_out(self, ticket: Ticket, departure: Departure) -> None:
+    def _take_out(self, ticket: Ticket, departure: Departure, load_began: float | None = None) -> None:
         if ticket.interactive and _is_a_turn(ticket):
-            self._retries.on_left(ticket, departure)
+            self._retries.on_left(ticket, departure, load_began)
         self.waiting.remove(ticket)
 
     def _retire_the_surplus_of(self, server: Server) -> None:

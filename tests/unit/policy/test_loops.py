@@ -498,3 +498,14 @@ def test_pollers_that_give_up_in_every_load_do_not_starve_agents(pollers, timeou
     world.run(until=end)
     longest_wait = max(world.started.get(turn, end) - turn.arrived for turn in itertools.chain(*agents))
     assert longest_wait < starves_after + (pollers + len(agents) + 1) * (load_seconds + 10)
+
+
+@pytest.mark.parametrize(("timeout", "pause"), [(30, 15), (30, 30), (10, 30)])
+def test_a_client_that_gave_up_in_one_load_is_served_by_the_next(timeout, pause):
+    world = World(load_seconds=5)
+    world.agent(1, "a", 999, seconds=4)
+    tries = [world.request(start, "b", 2, client="retrying") for start in range(100, 300, timeout + pause)]
+    for each in tries:
+        world.cancel(each.arrived + timeout, each)
+    world.run(until=400)
+    assert "answered" in map(world.outcomes.get, tries)
