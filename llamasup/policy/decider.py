@@ -67,7 +67,7 @@ class Decider(Guesser):
             if resident.phase is Phase.LOADED:
                 actions += self._admit(resident, rival, now)
                 actions += self._put_back(resident, rival)
-                actions += self._put_aside(resident, rival, now)
+                actions += self._put_aside(resident, swaps, now)
             reason = self._reason_to_let_go(resident, swaps, now)
             if reason:
                 actions.append(self._unload(resident, reason, now))
@@ -160,11 +160,11 @@ class Decider(Guesser):
         resident.put_back.update(tickets)
         return [PutBack(ticket) for ticket in tickets]
 
-    def _put_aside(self, resident: Resident, rival: Ticket | None, now: float) -> list[Action]:
+    def _put_aside(self, resident: Resident, swaps: Sequence[Swap], now: float) -> list[Action]:
         """Interrupts the long answers that keep a person waiting for a swap or for a slot (rule 10)."""
         if not (self.waiting and resident.leases):
             return []
-        for person, needs_a_swap in self._people_behind(resident, rival, now):
+        for person, needs_a_swap in self._people_behind(resident, swaps, now):
             rules = self.rules_of(person.model)
             tickets, due_at = in_the_way_of(person, resident, self.turns, rules, needs_a_swap=needs_a_swap)
             if self._reached(due_at, now):
@@ -173,26 +173,28 @@ class Decider(Guesser):
                 return [PutBack(ticket, Cut.OVERDUE) for ticket in tickets]
         return []
 
-    def _people_behind(self, resident: Resident, rival: Ticket | None, now: float) -> Iterator[tuple[Ticket, bool]]:
+    def _people_behind(self, resident: Resident, swaps: Sequence[Swap], now: float) -> Iterator[tuple[Ticket, bool]]:
         """Yields each question that waits because of `resident`, as the pair of its ticket and `needs_a_swap`.
 
-        `needs_a_swap` is true if the question is `rival` itself, or may start only after `rival`. It is false if the
-        question only waits for a slot of `resident`.
+        `needs_a_swap` is true if the question is the rival of `resident`, or may start only after that rival. It is
+        false if the question only waits for a slot of `resident`.
         """
+        rival = rival_of(resident, swaps)
         if rival and self.waiting.is_question(rival):
             yield rival, True
         for head in filter(self.waiting.is_question, self._heads()):
-            if rival and head is not rival and self._starts_only_after(head, rival, now):
+            if rival and head is not rival and self._starts_only_after(head, rival, swaps, now):
                 yield head, True
             elif head.model == resident.model and not resident.retiring:
                 yield head, False
 
-    def _starts_only_after(self, ticket: Ticket, rival: Ticket, now: float) -> bool:
-        """Tells whether `ticket` waits for a load beside `rival`, or is shut out of a model that drains for it."""
+    def _starts_only_after(self, ticket: Ticket, rival: Ticket, swaps: Sequence[Swap], now: float) -> bool:
+        """Tells whether `ticket` can load only after `rival`, or is shut out of a model that drains for it."""
         own = self.residents.get(ticket.model)
         if not own:
-            return self._is_in_line_with(ticket, rival)
-        if rival_of(own, self._swaps(now)) is not rival:
+            held_up = (swap.rival for swap in swaps if rival in (swap.rival, swap.behind))
+            return any(self._share_places(ticket.model, each.model) for each in held_up)
+        if rival_of(own, swaps) is not rival:
             return False
         return bool(own.retiring) or self._must_give_way(ticket, own, rival, now)
 

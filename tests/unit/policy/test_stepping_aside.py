@@ -13,7 +13,7 @@ from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules, Unload
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
-from tests.rig.host import Host, need
+from tests.rig.host import FLEET, Host, need
 from tests.rig.world import World
 
 
@@ -142,3 +142,27 @@ def test_growing_answers_are_cut_before_they_overflow_and_the_oldest_never(promp
                 scheduler.on_slots_seen("a", 0, 10)
         assert sum(answer.demand.prompt_tokens + written for answer in left) <= size.tokens
     assert left == answers[:1]
+
+
+@pytest.mark.parametrize(
+    ("writer", "agents_model", "persons_model"),
+    [("gpu/wide", "paint/m", "small/complete"), ("gpu/moe", "paint/m", "cpu/big"), ("gpu/moe", "cpu/big", "gpu/chat")],
+)
+def test_a_long_answer_steps_aside_for_a_person_who_needs_another_of_its_devices(writer, agents_model, persons_model):
+    host = Host(FLEET, load_seconds=15)
+    for server in host.servers.values():
+        server.rules = replace(server.rules, max_wait=30)
+    host.request(1, writer, 900, can_continue=True)
+    host.request(100, agents_model, 10, ends_with_a_tool_result=True)
+    person = host.request(150, persons_model)
+    assert host.run().waited(person) == pytest.approx(30 + 15, abs=1)
+
+
+def test_a_long_answer_goes_on_while_a_person_waits_only_for_another_model():
+    sizes = {"gpu/a": 9, "gpu/b": 9, "paint/a": 6, "paint/b": 6}
+    host = Host({model: need(mi25=size) for model, size in sizes.items()}, load_seconds=15)
+    host.request(1, "paint/a", 600)
+    essay = host.request(20, "gpu/a", 300, can_continue=True)
+    host.request(60, "gpu/b", 10, ends_with_a_tool_result=True)
+    host.request(100, "paint/b")
+    assert host.run().outcomes[essay] == "answered"
