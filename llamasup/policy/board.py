@@ -292,19 +292,24 @@ class Board(Planner):
             return False
         rules = self.rules_of(rival.model)
         cost = self.turns.timings.swap_cost(resident.model, rival.model)
-        put_aside_after = long_answer_seconds(cost, rules) if self._is_a_person_in_line(rival) else inf
+        put_aside_after = long_answer_seconds(cost, rules) if self._is_a_person_in_line(rival, resident) else inf
         if self.turns.may_start_after_turn(ticket, resident, ends_at, put_aside_after, now):
             return False
         return self._reached(self.turns.overtakes_until(ticket, rival, rules), now)
 
-    def _is_a_person_in_line(self, rival: Ticket) -> bool:
-        """Tells whether `rival` is a question, or a question is in line with it."""
-        questions = filter(self.waiting.is_question, self._heads())
-        return self.waiting.is_question(rival) or any(self._is_in_line_with(each, rival) for each in questions)
+    def _is_a_person_in_line(self, rival: Ticket, victim: Resident) -> bool:
+        """Tells whether `rival` is a question, or a question waits behind it.
 
-    def _is_in_line_with(self, ticket: Ticket, rival: Ticket) -> bool:
-        """Tells whether the ticket's model needs a load, on the rival's server or card."""
-        return ticket.model not in self.residents and self._cannot_load_together(ticket.model, rival.model)
+        Such a question's model needs a load, and either shares the rival's server or card, or has no room beside
+        `victim`.
+        """
+        if self.waiting.is_question(rival):
+            return True
+        asked_for = {head.model for head in self._heads() if self.waiting.is_question(head)}
+        return any(
+            self._cannot_load_together(model, rival.model) or not self._fit_together(model, victim.model)
+            for model in asked_for - self.residents.keys()
+        )
 
     def _shares_an_overdue_load(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether `ticket` is background work that is out of patience, and may start before a waiting agent.
@@ -314,12 +319,12 @@ class Board(Planner):
         rules = self.rules_of(ticket.model)
         is_overdue = now == resident.since and now >= ticket.arrived + rules.patience
         was_loaded_for_it = not any(lease.interactive for lease in resident.leases)
-        return is_overdue and was_loaded_for_it and not (rules.makes_way or self._is_a_person_in_line(rival))
+        return is_overdue and was_loaded_for_it and not (rules.makes_way or self._is_a_person_in_line(rival, resident))
 
     def _has_a_place_in_the_turn(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket came early enough to be served even after the turn of `resident` is over (rule 5)."""
         # A long queue of agents must not keep a person waiting. The model still fills its slots once, as its load ends.
-        if not self.waiting.is_question(ticket) and now > resident.since and self._is_a_person_in_line(rival):
+        if not self.waiting.is_question(ticket) and now > resident.since and self._is_a_person_in_line(rival, resident):
             return False
         if ticket.arrived <= rival.arrived:
             return True

@@ -166,3 +166,14 @@ def test_a_long_answer_goes_on_while_a_person_waits_only_for_another_model():
     host.request(60, "gpu/b", 10, ends_with_a_tool_result=True)
     host.request(100, "paint/b")
     assert host.run().outcomes[essay] == "answered"
+
+
+def test_a_queue_of_agents_is_cut_short_for_a_person_who_needs_their_second_card():
+    host = Host(FLEET, load_seconds=15, slots=1)
+    for server in host.servers.values():
+        server.rules = replace(server.rules, max_wait=30)
+    for _ in range(12):
+        host.request(1, "gpu/wide", 20, ends_with_a_tool_result=True)
+    host.request(20, "paint/m", 10, ends_with_a_tool_result=True)
+    person = host.request(21, "small/complete")
+    assert host.run().waited(person) < 30 + 2 * 20 + 4 * 15
