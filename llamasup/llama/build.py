@@ -157,8 +157,8 @@ class Build:
 
         A model uses the GPUs that have `is_default` set, unless its preset names others.
 
-        The listing fails if it crashes, or if every card in it is too full to report its size and no size is known from
-        elsewhere. The result is then empty, or with `must_answer` DevicesUnknown is raised.
+        The result is empty if no GPU of known size is listed. That may be because the command failed, or because a card
+        was too full to report its size. In those two cases, `must_answer` raises DevicesUnknown instead.
         """
         result = run_tool([*self.server_command, "--list-devices"], self.launch_env)
         listed = [Device(m[1], m[2], int(m[3]) * MIB, int(m[4]) * MIB) for m in _DEVICE.finditer(result.stdout)]

@@ -1,7 +1,8 @@
-"""Estimates how long agents and scripts will keep a loaded model from its rival.
+"""Estimates how long agents and scripts will keep a model loaded while a request waits for another.
 
-A loop goes on for as long as each next request comes within the model's hold, and at most until the model's turn ends.
-The estimate is only reported, and does not affect scheduling.
+A *loop* is the series of requests of one such client. It keeps the model for as long as each next request comes within
+the model's hold, and at most until the model's turn ends. The estimate is only reported, and does not affect
+scheduling.
 """
 
 from math import exp, log

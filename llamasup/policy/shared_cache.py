@@ -97,10 +97,10 @@ class SharedCache:
         return uncounted
 
     def must_yield(self, waiter: Ticket | None, yielding: list[Ticket], leaving: Iterable[Ticket]) -> list[Ticket]:
-        """Returns as many tickets from the front of `yielding` as must be put back to free enough of the cache.
+        """Returns the tickets to put back so that `waiter` fits in the cache. They are taken in order from `yielding`.
 
-        The room is needed for `waiter`. If `waiter` is None, it is needed for running answers that have outgrown the
-        cache. The tickets in `leaving` already count as gone. The result is empty while a prompt is still being
+        If `waiter` is None, they make room for running answers that have outgrown the cache, and at least one answer
+        keeps running. The tickets in `leaving` already count as gone. The result is empty while a prompt is still being
         counted, or if `waiter` would not fit even with all of `yielding` gone.
         """
         gone = set(leaving)

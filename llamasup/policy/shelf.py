@@ -148,9 +148,10 @@ class Shelf:
         self._untracked_tokens += tokens
 
     def on_slots_seen(self, slots: list[Slot]) -> list[Slot]:
-        """Works out which conversation each idle slot holds, and returns the idle slots with unknown contents.
+        """Works out which conversation each idle slot holds.
 
-        A slot that this call assigns to a broken-off turn is returned too, since that assignment is only a guess.
+        It returns the idle slots whose contents are not certain. That includes a slot that it only guesses to hold a
+        cut turn.
         """
         unknown = self._finder.on_reading(slots, self.in_slots, self.launches)
         for name, kept in list(self.kept.items()):

@@ -1,4 +1,4 @@
-"""Reads a model's error, in any of the shapes that servers give it, and under any status."""
+"""Reads the error in a model server's response, whatever its JSON shape and its HTTP status, even 200."""
 
 import re
 from contextlib import suppress

@@ -168,7 +168,7 @@ class Guard:
         return None
 
     async def level_once_released(self) -> int:
-        """Returns how many bytes of the server's cards must be free for our models' memory to count as released.
+        """Returns the number of free bytes that the server's cards should reach once our models have been unloaded.
 
         It returns zero if there is nothing to wait for: no model of the host is running, or the server has no readable
         card.
