@@ -81,8 +81,10 @@ def test_agents_and_a_batch_never_overflow_the_cache_and_all_end_in_order(draw):
         world.cancel(ticket.arrived + draw.uniform(0, 60), ticket)
     world.run()
     assert not world.work
-    started = [ticket for ticket in sorted(agents, key=lambda ticket: ticket.arrived) if ticket in world.started]
-    assert started == sorted(started, key=world.started.get)
+    # Requests that arrive at the very same moment may start in either order.
+    by_arrival = sorted((ticket.arrived, world.started[ticket]) for ticket in agents if ticket in world.started)
+    starts = [started for _, started in by_arrival]
+    assert starts == sorted(starts)
     assert len(world.counted) == len({ticket.demand for ticket in world.counted}), "a prompt was counted twice"
     assert world.scheduler.residents["coder"].cache.reserved_tokens == 0
 
