@@ -194,7 +194,7 @@ class Scheduler(Decider):
             if self.waiting.is_question(ticket) and self._is_a_load_wanted():
                 self.turns.on_question_went_first(now)
             load_began = resident.since
-        self._take_out(ticket, self._departure_of(ticket, now, is_for_its_pool=False), load_began)
+        self._take_out(ticket, now, is_for_its_pool=False, load_began=load_began)
         return self._decide(now)
 
     def on_reconsidered(self, ticket: Ticket, now: float) -> list[Action]:
@@ -203,7 +203,7 @@ class Scheduler(Decider):
         The pool often chooses the same target, so the request may come straight back. No action is taken now, so that
         no other request overtakes it meanwhile. If its model is loading, the model is briefly reserved for it.
         """
-        self._take_out(ticket, self._departure_of(ticket, now, is_for_its_pool=True))
+        self._take_out(ticket, now, is_for_its_pool=True)
         resident = self.residents.get(ticket.model)
         if resident and resident.phase is Phase.LOADING:
             resident.awaits_a_return_until = now + RECONSIDERING_SECONDS
@@ -411,18 +411,16 @@ class Scheduler(Decider):
         others = (each for each in (*self._leases, *self.waiting.heads()) if each.model != ticket.model)
         return any(each.client == ticket.client and _is_a_turn(each) for each in others)
 
-    def _departure_of(self, ticket: Ticket, now: float, *, is_for_its_pool: bool) -> Departure:
-        return Departure(
-            at=now,
-            arrived=ticket.arrived,
-            waited_since=self.waiting.since(ticket),
-            was_in_a_loop=not self.waiting.is_question(ticket),
-            was_passed=self.waiting.was_passed(ticket),
-            is_for_its_pool=is_for_its_pool,
-        )
-
-    def _take_out(self, ticket: Ticket, departure: Departure, load_began: float | None = None) -> None:
+    def _take_out(self, ticket: Ticket, now: float, *, is_for_its_pool: bool, load_began: float | None = None) -> None:
         if ticket.interactive and _is_a_turn(ticket):
+            departure = Departure(
+                at=now,
+                arrived=ticket.arrived,
+                waited_since=self.waiting.since(ticket),
+                was_in_a_loop=not self.waiting.is_question(ticket),
+                was_passed=self.waiting.was_passed(ticket),
+                is_for_its_pool=is_for_its_pool,
+            )
             self._retries.on_left(ticket, departure, load_began)
         self.waiting.remove(ticket)
 
