@@ -13,7 +13,7 @@ from llamasup.errors import ConfigError, LlamasupError, Problem
 from llamasup.llama.build import Build, find_build
 from llamasup.llama.config_ini import read_defaults
 from llamasup.llama.context import Context, context_of, header_of
-from llamasup.llama.environment import server_environment
+from llamasup.llama.environment import server_environment, without_llama_settings
 from llamasup.llama.gguf_header import Header
 from llamasup.llama.options import Values
 from llamasup.llama.presets import Preset, PresetFile, read_presets, render_presets
@@ -117,7 +117,7 @@ def read_catalog(settings: Settings, name: str, text: str | None = None) -> Cata
     config = settings.config
     server = settings.own_servers[name]
     # These variables hold only paths, numbers and names, so white space round one is a slip.
-    env = {key: value.strip() for key, value in server_environment(server).items() if not key.startswith("LLAMA_")}
+    env = {key: value.strip() for key, value in without_llama_settings(server_environment(server)).items()}
     try:
         build = find_build(server.llama_server or config.llama_server, env)
     except LlamasupError as error:

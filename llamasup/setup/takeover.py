@@ -15,7 +15,7 @@ from llamasup.config.units import Address, parse_address
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.llama import hub
 from llamasup.llama.build import Build, find_build
-from llamasup.llama.environment import SECRET_NAME, clean_environment
+from llamasup.llama.environment import SECRET_NAME, clean_environment, without_llama_settings
 from llamasup.llama.ini import SHARED, parse_ini
 from llamasup.llama.options import Option, OptionTable
 from llamasup.llama.settings import NOT_OFFERED, RESERVED
@@ -221,7 +221,7 @@ def _value_count(option: Option) -> int:
 def _read_router(unit: str, launch: Launch) -> _Router:
     program = launch.folder / launch.program if "/" in launch.program else launch.program
     found = shutil.which(program, path=launch.environment.get("PATH", SERVICE_PATH))
-    environment = {name: value for name, value in launch.environment.items() if not name.startswith("LLAMA_")}
+    environment = without_llama_settings(launch.environment)
     try:
         build = find_build(str(found or program), clean_environment() | environment)
     except LlamasupError as error:
