@@ -28,7 +28,7 @@ def fits(needs):
 class Host(World):
     """Each model is named `server/model`. `needs` has what each takes."""
 
-    def __init__(self, needs, dice=None, *, kept=(), places=None, **options):
+    def __init__(self, needs, dice=None, *, kept=(), places=None, max_wait=None, **options):
         super().__init__(dice, **options)
         self.needs = needs
         self.kept = kept
@@ -37,7 +37,8 @@ class Host(World):
         self.servers = {}
         self._victims_for = {}
         for name in dict.fromkeys(model.partition("/")[0] for model in needs):
-            self.servers[name] = Server(SwapRules(models_max=(places or {}).get(name, 1), makes_way=name == "cpu"))
+            rules = SwapRules(models_max=(places or {}).get(name, 1), makes_way=name == "cpu", max_wait=max_wait)
+            self.servers[name] = Server(rules)
             self.at(0, lambda name=name: self._join(name))
 
     def _join(self, name):

@@ -1,7 +1,5 @@
 """Expected waits, against the waits that follow on a fake clock."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -175,9 +173,7 @@ def test_a_question_behind_an_agent_is_not_told_of_the_queue_that_it_cuts_short(
 
 def test_a_question_behind_another_servers_agent_cuts_a_queue_short_as_it_is_told():
     models = ("paint/a", "gpu/c", "gpu/b")
-    host = Host(dict.fromkeys(models, need(mi25=13)), load_seconds=15, slots=1)
-    for server in host.servers.values():
-        server.rules = replace(server.rules, max_wait=30)
+    host = Host(dict.fromkeys(models, need(mi25=13)), load_seconds=15, slots=1, max_wait=30)
     for step, model in enumerate(models):
         host.request(1 + 100 * step, model, USUAL_SECONDS)
     for _ in range(12):

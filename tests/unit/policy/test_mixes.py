@@ -1,7 +1,6 @@
 """Whatever mix of clients shares a card, a person's wait has a bound, and no agent starves."""
 
 import random
-from dataclasses import replace
 
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -41,12 +40,12 @@ class Mix:
     def _draw_host(self):
         self.models = self.dice.choice(LAYOUTS)
         needs = {model: need(mi25=self.dice.choice([13, 13, 7])) for model in self.models}
-        host = Host(needs, load_seconds=self.dice.choice([5, 15]), slots=self.dice.choice([1, 2, 4]))
+        load_seconds = self.dice.choice([5, 15])
+        slots = self.dice.choice([1, 2, 4])
+        max_wait = self.dice.choice([None, QUESTION_SECONDS])
+        host = Host(needs, load_seconds=load_seconds, slots=slots, max_wait=max_wait)
         host.unload_seconds = UNLOAD_SECONDS
         host.checks_reasons = False
-        max_wait = self.dice.choice([None, QUESTION_SECONDS])
-        for server in host.servers.values():
-            server.rules = replace(server.rules, max_wait=max_wait)
         return host
 
     def longest_wait(self, tickets):

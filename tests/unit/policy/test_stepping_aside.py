@@ -1,7 +1,5 @@
 """When the scheduler ends an answer that can go on afterwards."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -98,9 +96,7 @@ def test_waiting_agents_do_not_hide_a_person_behind_a_long_answer(slots, agents_
 
 @pytest.mark.parametrize("persons_model", ["gpu/a", "paint/a"])
 def test_a_long_answer_steps_aside_for_a_person_behind_an_agent_on_any_server_of_the_card(persons_model):
-    host = Host(dict.fromkeys((persons_model, "gpu/b", "gpu/c"), need(mi25=13)), load_seconds=15)
-    for server in host.servers.values():
-        server.rules = replace(server.rules, max_wait=30)
+    host = Host(dict.fromkeys((persons_model, "gpu/b", "gpu/c"), need(mi25=13)), load_seconds=15, max_wait=30)
     host.request(1, "gpu/b", 900, can_continue=True)
     host.request(100, "gpu/c", 20, ends_with_a_tool_result=True)
     person = host.request(101, persons_model)
@@ -108,11 +104,13 @@ def test_a_long_answer_steps_aside_for_a_person_behind_an_agent_on_any_server_of
 
 
 def test_a_long_answer_steps_aside_for_a_person_whose_own_model_must_go_with_it():
-    host = Host({"gpu/small": need(mi25=7), "paint/small": need(mi25=7), "gpu/large": need(mi25=13)}, load_seconds=15)
+    host = Host(
+        {"gpu/small": need(mi25=7), "paint/small": need(mi25=7), "gpu/large": need(mi25=13)},
+        load_seconds=15,
+        max_wait=30,
+    )
     host.request(1, "paint/small")
     host.request(20, "gpu/small", 3000, can_continue=True)
-    for server in host.servers.values():
-        server.rules = replace(server.rules, max_wait=30)
     host.request(100, "gpu/large", 20, ends_with_a_tool_result=True)
     person = host.request(200, "paint/small")
     assert host.run().waited(person) == pytest.approx(30 + 15 + 20 + 15, abs=1)
@@ -149,9 +147,7 @@ def test_growing_answers_are_cut_before_they_overflow_and_the_oldest_never(promp
     [("gpu/wide", "paint/m", "small/complete"), ("gpu/moe", "paint/m", "cpu/big"), ("gpu/moe", "cpu/big", "gpu/chat")],
 )
 def test_a_long_answer_steps_aside_for_a_person_who_needs_another_of_its_devices(writer, agents_model, persons_model):
-    host = Host(FLEET, load_seconds=15)
-    for server in host.servers.values():
-        server.rules = replace(server.rules, max_wait=30)
+    host = Host(FLEET, load_seconds=15, max_wait=30)
     host.request(1, writer, 900, can_continue=True)
     host.request(100, agents_model, 10, ends_with_a_tool_result=True)
     person = host.request(150, persons_model)
@@ -169,9 +165,7 @@ def test_a_long_answer_goes_on_while_a_person_waits_only_for_another_model():
 
 
 def test_a_queue_of_agents_is_cut_short_for_a_person_who_needs_their_second_card():
-    host = Host(FLEET, load_seconds=15, slots=1)
-    for server in host.servers.values():
-        server.rules = replace(server.rules, max_wait=30)
+    host = Host(FLEET, load_seconds=15, slots=1, max_wait=30)
     for _ in range(12):
         host.request(1, "gpu/wide", 20, ends_with_a_tool_result=True)
     host.request(20, "paint/m", 10, ends_with_a_tool_result=True)
