@@ -77,10 +77,21 @@ def test_a_client_that_leaves_while_memory_is_awaited_causes_no_load(start, vulk
     assert "gpu/a: loading" not in daemon.log
 
 
-def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card):
-    models = presets("a", "b")
+def load_and_have_measured(daemon, card, gate, model, size_mib):
+    """Loads a model that waits at `gate`, and returns once the daemon has measured it at `size_mib`."""
+    loading = in_background(daemon.admin, "load", model=model)
+    card.hold(eventually(lambda: daemon.pid(f"gpu/{model}")), size_mib)
+    gate.open()
+    loading.result().raise_for_status()
+    eventually((daemon.state / "measurements.json").exists)
+
+
+def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card, load_gate):
+    gate = load_gate()
+    models = presets("b", "c", a=gate.options)
     daemon = start(servers={"gpu": vulkan(models, vram_reserve="100MiB", vram_wait="100ms")}, env=card.env)
-    daemon.admin("load", model="a").raise_for_status()
+    # The daemon measures a model just after its load, and must not take the 2000 MiB below for the model's size.
+    load_and_have_measured(daemon, card, gate, "a", 300)
     card.hold(daemon.pid("gpu/a"), 2000)
     card.set(used_mib=2000)
     loading = in_background(daemon.admin, "load", model="b")
@@ -88,7 +99,7 @@ def test_a_load_waits_for_late_memory_to_reach_a_level(start, vulkan, card):
     throughout(lambda: not daemon.children(), 1)
     card.set(used_mib=1000)  # above where it began, and enough
     assert loading.result().json() == {"loaded": "gpu/b"}
-    assert daemon.admin("load", model="a").status_code == 200  # with no change at all
+    assert daemon.admin("load", model="c").status_code == 200  # with no change at all
 
 
 def test_a_suspended_card_only_looks_empty_and_a_spill_is_shown(start, vulkan, card):
@@ -108,11 +119,7 @@ def test_a_suspended_card_only_looks_empty_and_a_spill_is_shown(start, vulkan, c
 def test_measured_use_corrects_the_estimate_and_outlives_a_restart(start, vulkan, card, load_gate):
     gate = load_gate()
     daemon = start(servers={"gpu": vulkan(presets(a=gate.options))}, env=card.env)
-    loading = in_background(daemon.admin, "load", model="a")
-    card.hold(eventually(lambda: daemon.pid("gpu/a")), 1500)
-    gate.open()
-    loading.result().raise_for_status()
-    eventually((daemon.state / "measurements.json").exists)
+    load_and_have_measured(daemon, card, gate, "a", 1500)
     daemon.stop()
     reply = daemon.start().chat("a")
     assert error_of(reply) == (422, "model_too_large")
