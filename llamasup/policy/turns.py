@@ -4,6 +4,7 @@
    script. It goes before agents, and waits at most 30 s for the loaded model's turn to end.
 2. For an agent, the loaded model's turn ends once the agent has waited 12 s and ten swap costs, but no sooner than two
    swap costs after that model's load ended. If several models wait, the highest of their swap costs counts.
+   Background requests wait like agents, but for a model in interactive use at most as long as `patience`.
 3. A `max_wait` that is a duration replaces rules 1, 2 and 5: every interactive request waits at most that long for a
    turn to end. A question goes before agents only once an agent's load has passed it.
 4. Among equal interactive requests, the model that most of them want is next. Once the oldest request has waited 30 s,
@@ -211,6 +212,8 @@ class Turns:
             return self.waiting.since(waiter) + plain_wait(rules)
         stretch = min(self._favour(resident.model, waiter.model), GREATEST_STRETCH)
         agents_wait = stretch * _agents_wait(swap_cost)
+        if not waiter.interactive and resident.last_interactive > resident.since:
+            agents_wait = min(agents_wait, rules.patience)
         return max(self.waiting.since(waiter) + agents_wait, resident.since + TURN * swap_cost)
 
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:

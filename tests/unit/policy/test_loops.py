@@ -467,12 +467,22 @@ def test_with_max_wait_the_agents_that_made_way_for_a_person_do_not_load_again_b
     assert world.run(until=400).loads == ["a", "b", "c", "a"]
 
 
-def test_on_a_cpu_server_background_work_that_cannot_be_put_back_keeps_its_patience():
-    world = World(load_seconds=LOAD_SECONDS, makes_way=True, patience=100)
-    turns = world.agent(0, "a", 100, seconds=3, linger=60)
+@pytest.mark.parametrize("makes_way", [False, True], ids=["gpu", "cpu"])
+def test_background_work_that_cannot_be_put_back_waits_for_an_agent_as_long_as_its_patience(makes_way):
+    world = World(load_seconds=LOAD_SECONDS, makes_way=makes_way, patience=100)
+    world.agent(0, "a", 100, seconds=3, linger=60)
     work = world.request(20, "b", 5, Priority.BACKGROUND)
-    world.run()
-    assert world.ended[work] < turns[50].arrived
+    assert 100 < world.run().waited(work) < 100 + LOAD_SECONDS + 5
+
+
+def test_a_short_patience_does_not_shorten_the_turns_among_background_loops():
+    def loads_with(patience):
+        world = World(load_seconds=LOAD_SECONDS, patience=patience)
+        for moment, model in enumerate("ab"):
+            world.agent(moment, model, 100, seconds=3, priority=Priority.BACKGROUND)
+        return world.run().loads
+
+    assert loads_with(patience=1) == loads_with(patience=1800)
 
 
 @given(
