@@ -17,7 +17,7 @@ import msgspec
 from llamasup.config.units import BYTES_PER_TOKEN
 from llamasup.errors import Code, Refusal
 from llamasup.policy.pools import Traits
-from llamasup.protocol.forms import field_of, with_field
+from llamasup.protocol.forms import fields_of, with_field
 from llamasup.protocol.nesting import is_deeper_than
 from llamasup.protocol.opening import Opening, opening_of
 from llamasup.protocol.scanning import find_all, first_byte_not_utf8, length_of_run
@@ -125,7 +125,7 @@ class Body:
         """Tells whether the body has a `stream_format`, with which OpenAI's speech API asks for a stream."""
         if self.content_type == JSON:
             return self.setting("stream_format", str) in _SPEECH_STREAM_FORMATS
-        given = field_of(self.raw, self.content_type, "stream_format") or b""
+        given = fields_of(self.raw, self.content_type).get("stream_format", b"")
         return given.decode(errors="replace") in _SPEECH_STREAM_FORMATS
 
     def with_model(self, model: str) -> bytes:
@@ -173,10 +173,11 @@ def read_json(raw: bytes, max_depth: int) -> Body:
 
 
 def read_form(raw: bytes, content_type: str) -> Body:
-    model = field_of(raw, content_type, "model") or b""
-    is_streamed = field_of(raw, content_type, "stream") == b"true"
+    fields = fields_of(raw, content_type)
+    model = fields.get("model", b"")
+    is_streamed = fields.get("stream") == b"true"
     body = Body(raw, model.decode(errors="replace"), is_streamed, content_type=content_type)
-    body.wants_plain_text = not is_streamed and field_of(raw, content_type, "response_format") in _PLAIN_TEXT_FORMATS
+    body.wants_plain_text = not is_streamed and fields.get("response_format") in _PLAIN_TEXT_FORMATS
     return body
 
 

@@ -1,39 +1,81 @@
-"""Reads and replaces a short field of a multipart form, without parsing or copying the files beside it."""
+"""Reads and replaces the short fields of a multipart form, without copying the files beside them.
+
+The `email` package reads each part's headers. It does not get the whole form, since it would copy each file many times.
+"""
 
 import re
+from collections.abc import Iterator
+from email.message import Message
+from email.parser import BytesHeaderParser
+from itertools import islice, pairwise
 
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.scanning import find_all
 
-_OTHER_HEADERS = rb"(?:[^\r\n]{1,200}\r\n){0,4}"
-_VALUE = rb"([^\r\n]{0,512})"
+MAX_PARTS = 128
+# A part with longer headers or a longer value is passed on unread.
+MAX_HEADER_BYTES = 512
+MAX_VALUE_BYTES = 512
+_LONGEST_BOUNDARY = 200
+
+_LINE_END = b"\r\n"
+_END_OF_HEADERS = b"\r\n\r\n"
 
 
-def field_of(form: bytes, content_type: str, name: str) -> bytes | None:
-    found = _find(form, content_type, name)
-    return found[1] if found else None
+def fields_of(form: bytes, content_type: str) -> dict[str, bytes]:
+    """Returns the value of each short field, by its name."""
+    return {name: form[place] for name, place in _places_of_fields(form, content_type).items()}
 
 
 def with_field(form: bytes, content_type: str, name: str, value: str) -> bytes:
     """Returns the form with this field replaced, or else added at the front."""
-    found = _find(form, content_type, name)
-    if found:
+    place = _places_of_fields(form, content_type).get(name)
+    if place:
         whole = memoryview(form)
-        return b"".join([whole[: found.start(1)], value.encode(), whole[found.end(1) :]])
+        return b"".join([whole[: place.start], value.encode(), whole[place.stop :]])
     part = f'\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{value}\r\n'
-    return _boundary(content_type) + part.encode() + form
+    return _delimiter_of(content_type) + part.encode() + form
 
 
-def _find(form: bytes, content_type: str, name: str) -> re.Match[bytes] | None:
-    boundary = re.escape(_boundary(content_type))
-    disposition = rb'(?i:content-disposition: *form-data; *name)="?%b"?\r\n' % name.encode()
-    headers = _OTHER_HEADERS + disposition + _OTHER_HEADERS
-    pattern = re.compile(rb"\r\n".join([boundary, headers, _VALUE + rb"\r\n" + boundary]))
-    return next(find_all(pattern, form), None)
+def _places_of_fields(form: bytes, content_type: str) -> dict[str, slice]:
+    """Returns where in `form` the value of each short field lies. Of two fields with one name, the first counts."""
+    places: dict[str, slice] = {}
+    for start, end in _parts_of(form, _delimiter_of(content_type)):
+        headers_end = form.find(_END_OF_HEADERS, start, min(start + MAX_HEADER_BYTES, end))
+        value_start = headers_end + len(_END_OF_HEADERS)
+        if headers_end < 0 or end - value_start > MAX_VALUE_BYTES:
+            continue
+        headers = BytesHeaderParser().parsebytes(form[start:headers_end].lstrip())
+        name = _parameter_of(headers, "Content-Disposition", "name")
+        places.setdefault(name, slice(value_start, end))
+    return places
 
 
-def _boundary(content_type: str) -> bytes:
-    found = re.search(r'boundary="?([^";\s]{1,200})', content_type)
-    if not found:
+def _parts_of(form: bytes, delimiter: bytes) -> Iterator[tuple[int, int]]:
+    """Yields the positions at which each part starts and ends, which is between two delimiters."""
+    found = find_all(re.compile(re.escape(_LINE_END + delimiter)), form)
+    spans = [(0, len(delimiter))] if form.startswith(delimiter) else []
+    spans += [each.span() for each in islice(found, MAX_PARTS + 2)]
+    if len(spans) > MAX_PARTS + 1:
+        raise Refusal(Code.BAD_REQUEST, f"The form has more than {MAX_PARTS} parts. Send fewer fields and files.")
+    for (_, start), (end, _) in pairwise(spans):
+        yield start, end
+
+
+def _delimiter_of(content_type: str) -> bytes:
+    """Returns the line that stands between two parts."""
+    headers = Message()
+    headers["Content-Type"] = content_type[:MAX_HEADER_BYTES]
+    boundary = _parameter_of(headers, "Content-Type", "boundary")
+    if not boundary or len(boundary) > _LONGEST_BOUNDARY:
         raise Refusal(Code.BAD_REQUEST, "The Content-Type of a form must name its boundary.")
-    return b"--" + found[1].encode(errors="replace")
+    return b"--" + boundary.encode(errors="replace")
+
+
+def _parameter_of(headers: Message, header: str, name: str) -> str:
+    """Returns a parameter of a header, or "" if it is missing or is written as `name*=`, which forms do not allow."""
+    try:
+        value = headers.get_param(name, header=header)
+    except TypeError:  # this is how `email` fails on a mix of `name*=` and `name*0=`
+        return ""
+    return value if isinstance(value, str) else ""
