@@ -65,8 +65,10 @@ class Retries:
         The same request takes over everything. A new one takes over the wait only if the earlier one may have timed
         out, and being in mid-loop only if it comes at once. Later, a person may have typed something new.
         """
-        departure = self._departures.pop(_key_of(ticket), None)
+        key = _key_of(ticket)
+        departure = self._departures.pop(key, None)
         if not departure:
+            self._has_missed_a_load.pop(key, None)  # its last try was served, so it starts afresh
             return None
         if ticket.arrived == departure.arrived:
             return Retry(departure.waited_since, departure.was_in_a_loop, departure.was_passed)
