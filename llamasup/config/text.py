@@ -1,6 +1,8 @@
 """Reads text files in the encodings that editors save them in."""
 
 import codecs
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from llamasup.config.units import MIB, show_size
@@ -48,3 +50,15 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_FILE_BYTES or "\0" in text:
         raise ConfigError([Problem(path, None, f"expected a text file of at most {show_size(MAX_FILE_BYTES)}")])
     return text
+
+
+def encoding_warnings(path: Path) -> Iterator[Problem]:
+    """Yields a warning for the first line of a file that is read as Windows-1252, since that encoding is a guess."""
+    with suppress(OSError, UnicodeDecodeError):  # `read_text` reports these
+        raw = path.read_bytes() if path.is_file() else b""  # a pipe can be read only once
+        lines = raw.splitlines() if encoding_of(raw) == _WINDOWS_1252 else []
+        for number, line in enumerate(lines, 1):
+            if encoding_of(line) == _WINDOWS_1252:
+                text = "this is not UTF-8, and is read as Windows-1252. Save the file as UTF-8."
+                yield Problem(path, number, text, "warning")
+                return

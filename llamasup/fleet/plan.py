@@ -10,6 +10,7 @@ from llamasup.config.loader import Settings
 from llamasup.config.schema import CommandServer, UrlServer
 from llamasup.config.slips import slip_warnings
 from llamasup.config.target import Target
+from llamasup.config.text import encoding_warnings
 from llamasup.engine.models import ModelSet
 from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
 from llamasup.llama.catalog import Catalog, read_catalog
@@ -52,6 +53,8 @@ def read_plan(settings: Settings) -> Plan:
     if not settings.document.data:
         text = "is empty, so nothing is served. Add `servers`."
         problems.append(Problem(settings.document.path, None, text, "warning"))
+    for path in (settings.document.path, *(catalog.server.presets for catalog in catalogs.values())):
+        problems += encoding_warnings(path)
     problems += blank_warnings(settings.document)
     problems += allow_list_warnings(settings)
     problems += slip_warnings(settings)

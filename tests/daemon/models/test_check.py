@@ -2,6 +2,7 @@
 
 import pytest
 
+from llamasup.config.loader import load_settings
 from llamasup.config.units import MIB
 from tests.rig.cards import put
 from tests.rig.daemon import cpu, gpu, presets
@@ -60,3 +61,15 @@ def test_the_largest_context_fits_and_one_step_more_does_not(make_daemon, tmp_pa
     assert (found["chat"]["context_length"], found["chat"]["largest_context"]) == (512, largest // 2)
     assert found["tiny"]["largest_context"] == found["tiny"]["trained_context"]
     assert (row(largest)["chat"]["verdict"], row(largest + 1024)["chat"]["verdict"]) == ("fits", "too_large")
+
+
+def test_check_names_the_line_of_a_config_or_preset_that_is_not_utf8(make_daemon):
+    daemon = make_daemon()
+    daemon.configure(servers={"cpu": cpu(presets("a"))})
+    files = [daemon.config_file, load_settings(daemon.config_file).own_servers["cpu"].presets]
+    for file in files:
+        file.write_bytes("\n# café\n".encode("cp1252") + file.read_bytes())
+    result = daemon.cli("check")
+    assert result.returncode == 0
+    for file in files:
+        assert f"{file}:2: warning: this is not UTF-8" in result.stdout + result.stderr

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from llamasup.config.document import read_document
-from llamasup.config.text import decode, read_text
+from llamasup.config.text import decode, encoding_warnings, read_text
 from llamasup.errors import ConfigError
 
 WESTERN = [
@@ -72,3 +72,11 @@ def test_what_is_not_text_is_refused(tmp_path, raw):
 def test_no_break_spaces_stay_only_in_quoted_values(tmp_path, text, value):
     (tmp_path / "c.yaml").write_bytes(text.replace("_", "\xa0").encode())
     assert read_document(tmp_path / "c.yaml").data == {"a": {"b": value}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_only_the_first_line_of_windows_1252_gives_a_warning(tmp_path, encoding, newline):
+    path = tmp_path / "gpu.ini"
+    path.write_bytes(newline.join(["[a]", "", "model = größe.gguf", "; café"]).encode(encoding))
+    assert [warning.line for warning in encoding_warnings(path)] == ([3] if encoding == "cp1252" else [])
