@@ -17,7 +17,7 @@ from statistics import mean
 from bench.sessions import TURNS, Turn, draw_sessions, read_sessions
 from llamasup.config.schema import Priority
 from llamasup.config.units import parse_duration
-from llamasup.policy.habits import LOOP_SECONDS
+from llamasup.policy.habits import STEADY_LOOP_SECONDS
 from llamasup.policy.swap_state import Clearance, Grant, Load, SwapRules, Unload, Vet
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.turns import QUESTION_SECONDS
@@ -185,9 +185,9 @@ def _max_wait(text):
 
 
 def _seconds_between_questions(text):
-    # A gap is drawn from half of this on, and a caller that comes back within LOOP_SECONDS counts as a script.
-    if _seconds(text) <= 2 * LOOP_SECONDS:
-        raise argparse.ArgumentTypeError(f"must be over {2 * LOOP_SECONDS} s, since a quicker caller is a script")
+    least = 2 * STEADY_LOOP_SECONDS  # since a gap is drawn from half of the given seconds on
+    if _seconds(text) <= least:
+        raise argparse.ArgumentTypeError(f"must be over {least} s, since a quicker caller may count as a script")
     return _seconds(text)
 
 

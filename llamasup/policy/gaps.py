@@ -6,7 +6,7 @@ call. A conversation's own gaps count for more as more of them are seen, and old
 
 from bisect import bisect_left
 from collections import deque
-from itertools import pairwise
+from itertools import islice, pairwise
 from math import inf, log1p, pow
 
 # Gaps are counted in buckets that end at these seconds. After a longer gap, no next request is expected.
@@ -55,15 +55,18 @@ class Gaps:
 
     def __init__(self, *, after_a_tool_call: bool) -> None:
         self._prior = _PRIORS[after_a_tool_call]
-        self._seen: deque[int] = deque(maxlen=_REMEMBERED)  # the bucket of each gap, the latest first
+        self._seen: deque[float] = deque(maxlen=_REMEMBERED)  # in seconds, the latest first
         self._all_seen = [0] * len(self._prior)  # how many gaps have ever fallen into each bucket
         self._known_weights: list[float] | None = None
 
     def on_gap(self, seconds: float) -> None:
-        bucket = bisect_left(EDGES, seconds)
-        self._seen.appendleft(bucket)
-        self._all_seen[bucket] += 1
+        self._seen.appendleft(seconds)
+        self._all_seen[bisect_left(EDGES, seconds)] += 1
         self._known_weights = None
+
+    def latest(self, count: int) -> list[float]:
+        """Returns the seconds of the last `count` gaps, or of fewer if there have not been that many."""
+        return list(islice(self._seen, count))
 
     def chance_within(self, seconds: float, *, elapsed: float = 0) -> float:
         """Returns the chance that the next request comes within `seconds` more, after `elapsed` seconds without it."""
@@ -109,7 +112,8 @@ class Gaps:
         if self._known_weights is None:
             weights = list(self._prior)
             seen: dict[int, float] = {}
-            for bucket, weight in zip(self._seen, _WEIGHTS_BY_AGE, strict=False):
+            for seconds, weight in zip(self._seen, _WEIGHTS_BY_AGE, strict=False):
+                bucket = bisect_left(EDGES, seconds)
                 seen[bucket] = seen.get(bucket, 0) + weight
             for bucket, weight in seen.items():
                 weights[bucket] += weight * (1 - 2 * _SHARE_OF_A_NEIGHBOUR)

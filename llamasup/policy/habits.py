@@ -15,6 +15,10 @@ KEPT_AWAY = 16  # for each model
 # the answer first.
 LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
+# A client with somewhat longer pauses is a script if its latest ones are all alike, since a person's are not.
+STEADY_LOOP_SECONDS = 10
+STEADY_GAPS = 4
+STEADY_SPREAD = 1.25  # the longest of these gaps, as a multiple of the shortest
 
 SIDE_BY_SIDE_SECONDS = 1800  # how long a client still counts as running agents side by side
 
@@ -97,7 +101,7 @@ class Habits:
             is_in_a_loop = not (habit and _was_interrupted(habit, ticket, gap))
             self._habit(_own_key(ticket)).returns_tool_results = ticket.ends_with_a_tool_result
         else:
-            is_in_a_loop = gap <= LOOP_SECONDS and away.gaps.chance_within(LOOP_SECONDS) >= LOOP_CHANCE
+            is_in_a_loop = _is_a_scripts_pause(gap, away.gaps)
         if is_in_a_loop and not away.is_on_a_tool_call:
             self._loop_gaps.setdefault(away.model, away.gaps)
         if gap >= 0:  # a request that was put back may be older than its conversation's last answer
@@ -167,6 +171,14 @@ class Habits:
         habit = self._habits.get(key) or _Habit()
         self._habits.put(key, habit)
         return habit
+
+
+def _is_a_scripts_pause(gap: float, earlier: Gaps) -> bool:
+    """Tells whether a request that comes `gap` seconds after a finished answer is a script's, and not a person's."""
+    if gap <= LOOP_SECONDS and earlier.chance_within(LOOP_SECONDS) >= LOOP_CHANCE:
+        return True
+    gaps = [gap, *earlier.latest(STEADY_GAPS - 1)]
+    return len(gaps) == STEADY_GAPS and max(gaps) <= min(STEADY_SPREAD * min(gaps), STEADY_LOOP_SECONDS)
 
 
 def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:

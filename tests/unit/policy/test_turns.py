@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import draw_sessions
 from llamasup.config.schema import Priority
+from llamasup.policy.habits import Habits
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.timings import Timing
 from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
-from llamasup.policy.waiting import Size
+from llamasup.policy.waiting import Size, Ticket
 from tests.rig.world import World
 
 LOADS = st.sampled_from([5, 15, 30, 90])
@@ -194,6 +195,36 @@ def test_a_script_that_loops_without_tools_is_learnt():
     world.agent(0, "a", 40, gap=2, calls_tools=False)
     world.agent(0.5, "b", 40, gap=2, calls_tools=False)
     assert len(world.run().loads) <= 10
+
+
+@given(gap=st.floats(3.1, 9.9), load_seconds=st.sampled_from([30, 90]))
+def test_a_script_with_longer_but_steady_pauses_is_learnt_too(gap, load_seconds):
+    world = World(load_seconds=load_seconds)
+    world.agent(0, "a", 40, gap=gap, calls_tools=False)
+    world.agent(0.5, "b", 40, gap=gap, calls_tools=False)
+    assert len(world.run().loads) <= 16
+
+
+@pytest.mark.parametrize(
+    ("pauses", "is_a_script"),
+    [
+        ([5, 5.5, 6, 5], True),
+        ([60, 5, 5.5, 6, 5], True),
+        ([5, 5.5, 6], False),
+        ([5, 8, 6, 5], False),
+        ([5, 5, 5, 5, 8], False),
+        ([12, 12, 12, 12], False),
+    ],
+)
+def test_a_quick_caller_counts_as_a_person_unless_its_last_four_pauses_were_alike(pauses, is_a_script):
+    habits = Habits()
+    now = 0
+    for pause in [0, 60, *pauses]:
+        now += pause
+        ticket = Ticket("a", Priority.INTERACTIVE, now, conversation="chat")
+        is_in_a_loop = habits.on_request(ticket)
+        habits.on_answer(ticket, now, calls_a_tool=False)
+    assert is_in_a_loop == is_a_script
 
 
 def test_a_conversation_whose_tools_are_always_slow_is_hardly_waited_for():
