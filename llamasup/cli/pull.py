@@ -77,7 +77,10 @@ def _announce(file: "RemoteFile") -> None:
 
 
 def _look_up_all(models: list["Model"], hub_cache: Path, *, update: bool) -> _Found:
-    """Asks the hub for the files that `models` lack and, with `update`, for those that have a newer revision."""
+    """Asks the hub for the weights and drafts that `models` lack.
+
+    With `update`, it also looks for newer revisions of the files that are already here.
+    """
     from llamasup.llama.download import check_places, look_up
 
     found = _Found()

@@ -22,7 +22,7 @@ class Room(Enum):
 class FreeMemory:
     """Decides from memory readings whether a load may start on a set of devices.
 
-    A reading is the free memory plus what our own models hold.
+    A reading is the free memory plus what our own models hold, less what is set aside for the kept models.
     """
 
     last_room_bytes: int = 0  # the reading with which a load was last allowed

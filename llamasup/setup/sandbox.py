@@ -34,7 +34,8 @@ _IN_TMP = re.compile(r"(?:^|=)((?:/var)?/tmp/.+)")
 def sandbox_problems(plan: Plan) -> Iterator[Problem]:
     """Yields an error for each part of a `command` server that the sandbox would block, and for unreadable models.
 
-    It yields nothing unless the installed system service uses this config. Only root can try the models as the service.
+    It yields nothing unless the installed system service uses this config. The models are checked only if the caller is
+    root, since the check reads them as the service's user.
     """
     document = plan.settings.document
     can_try_models = os.geteuid() == 0 and document.path == SYSTEM_CONFIG

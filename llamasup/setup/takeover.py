@@ -116,7 +116,7 @@ class _Router:
         return [*filter(None, map(str.strip, listed)), *from_files]
 
     def look_for_models(self) -> None:
-        """Adds the models that this process can see to `unnamed`."""
+        """Records in `unnamed` the models of the router's cache and models folder, as far as this process sees them."""
         self.unnamed.look_in(self.cache if self.has_usable_cache else None, self.models_dir, self.build.options)
 
     def number(self, option: str, default: int) -> int:

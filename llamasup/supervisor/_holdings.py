@@ -132,9 +132,8 @@ class Holdings:
 
         A request takes a moment to reach its slot, and until then the slot wrongly looks free.
 
-        Likewise, the slot of an interrupted request stays busy for a moment. The call waits up to `CUT_SECONDS` longer
-        for such a slot to become idle, if `has_just_cut` says that a request was just interrupted, or if the shelf
-        knows of a turn that was.
+        Likewise, the slot of an interrupted request stays busy for a moment. If `has_just_cut` is true, or the shelf
+        knows of an interrupted turn, the call waits up to `CUT_SECONDS` longer for that slot to become idle.
         """
         deadline = time.monotonic() + SETTLING_SECONDS
         while True:

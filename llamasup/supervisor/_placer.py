@@ -92,8 +92,9 @@ class Placer:
     async def _place(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
         """Saves what the request would displace, and restores `file` if one is given.
 
-        It returns the slot that holds the start of the request's prompt, or None if no slot does. It raises NotRestored
-        if no slot is idle for `file`, or if the restore fails.
+        It returns the slot into which `file` was restored. Without a file, it returns the idle slot that shares a long
+        start with the prompt, or None if there is none. It raises NotRestored if no slot is idle for `file`, or if the
+        restore fails.
         """
         slot = await self._make_room(visit, start, file, may_compute=may_compute)
         if not file:

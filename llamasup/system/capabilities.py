@@ -47,8 +47,9 @@ def without_capabilities() -> Iterator[None]:
 def wait_for_unlike_threads() -> bool:
     """Waits until every thread has this thread's capabilities, and returns False if that takes too long.
 
-    A thread that was started inside `without_capabilities` never gets them back, and lives on for a moment after it has
-    been joined. glibc aborts the process if a change of user or groups works in one thread and fails in another.
+    Call this before changing the user or groups, since glibc aborts the process if that change works in one thread and
+    fails in another. It would fail in a thread that was started inside `without_capabilities`, and such a thread lives
+    on for a moment after it has been joined.
     """
     deadline = time.monotonic() + THREADS_END_SECONDS
     own = _effective_capabilities_of(0)
