@@ -5,7 +5,6 @@ The `email` package reads each part's headers. It does not get the whole form, s
 
 import re
 from collections.abc import Iterator
-from email.message import Message
 from email.parser import BytesHeaderParser
 from itertools import islice, pairwise
 
@@ -16,8 +15,10 @@ MAX_PARTS = 128
 # A part with longer headers or a longer value is passed on unread.
 MAX_HEADER_BYTES = 512
 MAX_VALUE_BYTES = 512
-_LONGEST_BOUNDARY = 200
+_MOST_HEADER_PIECES = 16  # lines and parameters; `email` takes long over many of them
 
+# This is not left to `email`, since some clients put a comma before it, as RFC 1867 did.
+_BOUNDARY = re.compile(r'boundary=(?:"(?P<quoted>[^"]{1,200})"|(?P<bare>[^";\s]{1,200}))', re.IGNORECASE)
 _LINE_END = b"\r\n"
 _END_OF_HEADERS = b"\r\n\r\n"
 
@@ -45,8 +46,7 @@ def _places_of_fields(form: bytes, content_type: str) -> dict[str, slice]:
         value_start = headers_end + len(_END_OF_HEADERS)
         if headers_end < 0 or end - value_start > MAX_VALUE_BYTES:
             continue
-        headers = BytesHeaderParser().parsebytes(form[start:headers_end].lstrip())
-        name = _parameter_of(headers, "Content-Disposition", "name")
+        name = _name_in(form[start:headers_end].lstrip())
         places.setdefault(name, slice(value_start, end))
     return places
 
@@ -62,20 +62,20 @@ def _parts_of(form: bytes, delimiter: bytes) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
-def _delimiter_of(content_type: str) -> bytes:
-    """Returns the line that stands between two parts."""
-    headers = Message()
-    headers["Content-Type"] = content_type[:MAX_HEADER_BYTES]
-    boundary = _parameter_of(headers, "Content-Type", "boundary")
-    if not boundary or len(boundary) > _LONGEST_BOUNDARY:
-        raise Refusal(Code.BAD_REQUEST, "The Content-Type of a form must name its boundary.")
-    return b"--" + boundary.encode(errors="replace")
-
-
-def _parameter_of(headers: Message, header: str, name: str) -> str:
-    """Returns a parameter of a header, or "" if it is missing or is written as `name*=`, which forms do not allow."""
+def _name_in(headers: bytes) -> str:
+    """Returns the name that a part's headers give it, or "" if they give none in a way that forms allow."""
+    if headers.count(b"\n") + headers.count(b";") > _MOST_HEADER_PIECES:
+        return ""
     try:
-        value = headers.get_param(name, header=header)
+        name = BytesHeaderParser().parsebytes(headers).get_param("name", header="Content-Disposition")
     except TypeError:  # this is how `email` fails on a mix of `name*=` and `name*0=`
         return ""
-    return value if isinstance(value, str) else ""
+    return name if isinstance(name, str) else ""
+
+
+def _delimiter_of(content_type: str) -> bytes:
+    """Returns the line that stands between two parts."""
+    found = _BOUNDARY.search(content_type)
+    if not found:
+        raise Refusal(Code.BAD_REQUEST, "The Content-Type of a form must name its boundary.")
+    return b"--" + (found["quoted"] or found["bare"]).encode(errors="replace")

@@ -39,7 +39,11 @@ def test_a_field_is_read_and_replaced_however_its_headers_are_written(headers):
 
 @pytest.mark.parametrize(
     ("content_type", "boundary"),
-    [('multipart/form-data; boundary="a b"', b"a b"), ("multipart/form-data; charset=utf-8; BOUNDARY=(x)", b"(x)")],
+    [
+        ('multipart/form-data; boundary="a b"', b"a b"),
+        ("multipart/form-data; charset=utf-8; BOUNDARY=(x)", b"(x)"),
+        ("multipart/form-data, boundary=b", b"b"),
+    ],
 )
 @pytest.mark.parametrize("preamble", [b"", b"\r\n", b"Ignore this.\r\n"])
 def test_any_boundary_and_preamble_will_do(content_type, boundary, preamble):
