@@ -17,8 +17,9 @@ LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
 # A client with somewhat longer pauses is a script if its latest ones are all alike, since a person's are not.
 STEADY_LOOP_SECONDS = 10
-STEADY_GAPS = 4
-STEADY_SPREAD = 1.25  # the longest of these gaps, as a multiple of the shortest
+STEADY_GAPS = 5
+STEADY_SPREAD = 1.1  # the longest of these gaps, as a multiple of the shortest
+STEADY_SHARE_OF_A_SWAP = 0.5  # a script with longer pauses would lose the card in each of them anyway
 
 SIDE_BY_SIDE_SECONDS = 1800  # how long a client still counts as running agents side by side
 
@@ -81,10 +82,11 @@ class Habits:
         everyone = (away for of_a_model in self._away.values() for away in of_a_model.values())
         return [away for away in everyone if away.is_on_a_tool_call and away.is_interactive]
 
-    def on_request(self, ticket: Ticket) -> bool:
+    def on_request(self, ticket: Ticket, swap_cost: float) -> bool:
         """Records the gap since the conversation's last answer, and tells whether that answer left it in a loop.
 
-        A loop is an agent's series of tool calls, or a script's series of requests.
+        A loop is an agent's series of tool calls, or a script's series of requests. `swap_cost` is the seconds that a
+        swap of the ticket's model takes.
         """
         habit = self._habits.get(_own_key(ticket))
         if habit:
@@ -101,7 +103,7 @@ class Habits:
             is_in_a_loop = not (habit and _was_interrupted(habit, ticket, gap))
             self._habit(_own_key(ticket)).returns_tool_results = ticket.ends_with_a_tool_result
         else:
-            is_in_a_loop = _is_a_scripts_pause(gap, away.gaps)
+            is_in_a_loop = _is_a_scripts_pause(gap, away.gaps, swap_cost)
         if is_in_a_loop and not away.is_on_a_tool_call:
             self._loop_gaps.setdefault(away.model, away.gaps)
         if gap >= 0:  # a request that was put back may be older than its conversation's last answer
@@ -173,12 +175,13 @@ class Habits:
         return habit
 
 
-def _is_a_scripts_pause(gap: float, earlier: Gaps) -> bool:
+def _is_a_scripts_pause(gap: float, earlier: Gaps, swap_cost: float) -> bool:
     """Tells whether a request that comes `gap` seconds after a finished answer is a script's, and not a person's."""
     if gap <= LOOP_SECONDS and earlier.chance_within(LOOP_SECONDS) >= LOOP_CHANCE:
         return True
     gaps = [gap, *earlier.latest(STEADY_GAPS - 1)]
-    return len(gaps) == STEADY_GAPS and max(gaps) <= min(STEADY_SPREAD * min(gaps), STEADY_LOOP_SECONDS)
+    longest = min(STEADY_SPREAD * min(gaps), STEADY_SHARE_OF_A_SWAP * swap_cost, STEADY_LOOP_SECONDS)
+    return len(gaps) == STEADY_GAPS and max(gaps) <= longest
 
 
 def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:

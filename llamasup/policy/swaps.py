@@ -393,7 +393,8 @@ class Scheduler(Decider):
         is_in_a_loop = ticket.is_resumed
         if _is_a_turn(ticket) and not ticket.is_resumed:
             retry = self._retries.take(ticket)
-            was_left_in_a_loop = retry.is_in_a_loop if retry else self.turns.habits.on_request(ticket)
+            swap_cost = self.turns.timings.own_swap_cost(ticket.model)
+            was_left_in_a_loop = retry.is_in_a_loop if retry else self.turns.habits.on_request(ticket, swap_cost)
             is_in_a_loop = was_left_in_a_loop or ticket.ends_with_a_tool_result
         if self._has_asked_another_model(ticket):
             self.turns.habits.on_models_at_once(ticket.client, now)

@@ -206,25 +206,35 @@ def test_a_script_with_longer_but_steady_pauses_is_learnt_too(gap, load_seconds)
 
 
 @pytest.mark.parametrize(
-    ("pauses", "is_a_script"),
+    ("pauses", "swap_cost", "is_a_script"),
     [
-        ([5, 5.5, 6, 5], True),
-        ([60, 5, 5.5, 6, 5], True),
-        ([5, 5.5, 6], False),
-        ([5, 8, 6, 5], False),
-        ([5, 5, 5, 5, 8], False),
-        ([12, 12, 12, 12], False),
+        ([5, 5.2, 5.4, 5, 5], 30, True),
+        ([5, 5.2, 5.4, 5], 30, False),
+        ([5, 5, 6, 5, 5], 30, False),
+        ([5, 5, 5, 5, 5, 8], 30, False),
+        ([12] * 5, 30, False),
+        ([5] * 5, 8, False),
     ],
 )
-def test_a_quick_caller_counts_as_a_person_unless_its_last_four_pauses_were_alike(pauses, is_a_script):
+def test_a_quick_caller_counts_as_a_person_unless_five_short_pauses_were_alike(pauses, swap_cost, is_a_script):
     habits = Habits()
     now = 0
     for pause in [0, 60, *pauses]:
         now += pause
         ticket = Ticket("a", Priority.INTERACTIVE, now, conversation="chat")
-        is_in_a_loop = habits.on_request(ticket)
+        is_in_a_loop = habits.on_request(ticket, swap_cost)
         habits.on_answer(ticket, now, calls_a_tool=False)
     assert is_in_a_loop == is_a_script
+
+
+@pytest.mark.parametrize(("load_seconds", "pause"), [(3, 4), (5, 6), (10, 9.5), (15, 7), (20, 9.5), (30, 6)])
+def test_a_steady_script_beside_an_agent_is_not_kept_to_one_request_for_each_load(load_seconds, pause):
+    world = World(load_seconds=load_seconds)
+    world.checks_reasons = False
+    world.agent(0, "a", 999, seconds=3)
+    requests = world.agent(1, "b", 999, seconds=2, gap=pause, calls_tools=False)
+    world.run(until=1800)
+    assert len(requests) > 2 * world.loads.count("b")
 
 
 def test_a_conversation_whose_tools_are_always_slow_is_hardly_waited_for():
