@@ -11,6 +11,7 @@ KEPT_SWAPS = 5
 # The speeds that are assumed for a model until it has reported its own, in tokens a second.
 SLOW_WRITING = 10
 SLOW_READING = 200
+_TOKENS_FOR_A_TRUE_SPEED = 64
 _SHARE_OF_THE_LATEST = 0.1  # in the running mean of answer times
 
 
@@ -57,9 +58,13 @@ class Timing:
         share = max(1 / self.answers, _SHARE_OF_THE_LATEST)
         self.answer_seconds += share * (seconds - self.answer_seconds)
 
-    def on_speeds(self, reading_speed: float | None, writing_speed: float | None) -> None:
-        """Records the speeds that the model has reported for an answer, in tokens a second."""
-        self.reading_speed = reading_speed or self.reading_speed
+    def on_speeds(self, read: int, reading_speed: float | None, writing_speed: float | None) -> None:
+        """Records the speeds that the model has reported, in tokens a second, for an answer after `read` new tokens.
+
+        A few tokens are read far more slowly than a whole batch, so they can raise the known speed but not lower it.
+        """
+        if reading_speed and (read >= _TOKENS_FOR_A_TRUE_SPEED or reading_speed > self.reading_speed):
+            self.reading_speed = reading_speed
         self.writing_speed = writing_speed or self.writing_speed
 
     def on_tokens(self, read: int, written: int, seconds: float) -> None:

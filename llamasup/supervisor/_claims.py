@@ -152,10 +152,11 @@ class Claims:
         if not (usage and ticket.interactive):  # a freeze may have distorted the speeds of background work
             return
         timing = self._scheduler.turns.timings.of[ticket.model]
+        read = usage.input - usage.cached
         if usage.prompt_tokens_per_second or usage.tokens_per_second:
-            timing.on_speeds(usage.prompt_tokens_per_second, usage.tokens_per_second)
+            timing.on_speeds(read, usage.prompt_tokens_per_second, usage.tokens_per_second)
         elif lease_seconds > 0 and not ticket.is_resumed:  # a resumed answer has tokens from its earlier leases
-            timing.on_tokens(usage.input - usage.cached, usage.output, lease_seconds)
+            timing.on_tokens(read, usage.output, lease_seconds)
 
     def _release(self, ticket: Ticket, trace: Trace, now: float, *, was_answered: bool) -> None:
         usage = trace.usage
