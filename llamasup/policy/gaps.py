@@ -60,6 +60,8 @@ class Gaps:
         self._known_weights: list[float] | None = None
 
     def on_gap(self, seconds: float) -> None:
+        if seconds < 0:  # a request that was put back may be older than its conversation's last answer
+            return
         self._seen.appendleft(seconds)
         self._all_seen[bisect_left(EDGES, seconds)] += 1
         self._known_weights = None

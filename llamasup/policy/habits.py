@@ -6,20 +6,12 @@ from math import inf
 
 from llamasup.policy.gaps import EDGES, Gaps
 from llamasup.policy.recent import Recent
+from llamasup.policy.scripts import LOOP_SECONDS, is_a_scripts_pause
 from llamasup.policy.waiting import Ticket
 
 KEPT_CONVERSATIONS = 1000
 KEPT_CLIENTS = 1000
 KEPT_AWAY = 16  # for each model
-# A client that usually sends its next request this soon after a finished answer is a script, since a person would read
-# the answer first.
-LOOP_SECONDS = 3
-LOOP_CHANCE = 0.5
-# A client with somewhat longer pauses is a script if its latest ones are all alike, since a person's are not.
-STEADY_LOOP_SECONDS = 10
-STEADY_GAPS = 5
-STEADY_SPREAD = 1.1  # the longest of these gaps, as a multiple of the shortest
-STEADY_SHARE_OF_A_SWAP = 0.5  # a script with longer pauses would lose the card in each of them anyway
 
 SIDE_BY_SIDE_SECONDS = 1800  # how long a client still counts as running agents side by side
 
@@ -53,6 +45,15 @@ class _Habit:
     returns_tool_results: bool = False  # whether its last request after a tool call ended with the result
 
 
+@dataclass(slots=True)
+class _FirstTurns:
+    """Describes the first turns of all of one client's conversations with one model."""
+
+    gaps: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
+    answered_at: float | None = None  # the latest
+    away: Away | None = None  # the latest that called no tool, until the client opens another conversation
+
+
 class Habits:
     """Learns how soon each conversation sends its next request.
 
@@ -62,6 +63,7 @@ class Habits:
 
     def __init__(self) -> None:
         self._habits: Recent[tuple[str, ...], _Habit] = Recent(KEPT_CONVERSATIONS)
+        self._first_turns: Recent[tuple[str, str], _FirstTurns] = Recent(KEPT_CLIENTS)  # by client and model
         # This is keyed by model, and then by conversation.
         self._away: defaultdict[str, Recent[str, Away]] = defaultdict(lambda: Recent(KEPT_AWAY))
         self._loop_gaps: dict[str, Gaps] = {}  # by model
@@ -89,27 +91,23 @@ class Habits:
         swap of the ticket's model takes.
         """
         habit = self._habits.get(_own_key(ticket))
-        if habit:
-            away = habit.away
-            habit.away = None
-        elif ticket.ends_with_a_tool_result:
-            away = self._take_over_a_tool_call(ticket)
-        else:
-            away = self._take_finished_first_turn(ticket)
+        if _opens_a_conversation(ticket, habit):
+            if habit:
+                habit.away = None
+                habit.turns = 0
+            return self._on_opening(ticket, swap_cost)
+        away = habit.away if habit else self._take_over_a_tool_call(ticket)
         if not away:
             return False
+        self._stop_expecting(away)
+        habit = self._habit(_own_key(ticket))
+        habit.away = None
         gap = ticket.arrived - away.since
-        if away.is_on_a_tool_call:
-            is_in_a_loop = not (habit and _was_interrupted(habit, ticket, gap))
-            self._habit(_own_key(ticket)).returns_tool_results = ticket.ends_with_a_tool_result
-        else:
-            is_in_a_loop = _is_a_scripts_pause(gap, away.gaps, swap_cost)
-        if is_in_a_loop and not away.is_on_a_tool_call:
-            self._loop_gaps.setdefault(away.model, away.gaps)
-        if gap >= 0:  # a request that was put back may be older than its conversation's last answer
-            away.gaps.on_gap(gap)
-        if self._away[away.model].get(away.conversation) is away:
-            del self._away[away.model][away.conversation]
+        if not away.is_on_a_tool_call:
+            return self._on_pause(away.model, away.gaps, gap, swap_cost, is_shared=habit.turns <= 1)
+        is_in_a_loop = not _was_interrupted(habit, ticket, gap)
+        habit.returns_tool_results = ticket.ends_with_a_tool_result
+        away.gaps.on_gap(gap)
         return is_in_a_loop
 
     def on_models_at_once(self, client: str, now: float) -> None:
@@ -123,14 +121,16 @@ class Habits:
     def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
         habit = self._habit(_own_key(ticket))
         habit.turns += 1
-        shared = self._habit(_key_of_first_turns(ticket)) if habit.turns == 1 and not calls_a_tool else None
-        gaps = habit.after_tool_calls if calls_a_tool else (shared or habit).after_answers
+        first_turns = self._first_turns_of(ticket) if habit.turns == 1 else None
+        after_answers = first_turns.gaps if first_turns else habit.after_answers
+        gaps = habit.after_tool_calls if calls_a_tool else after_answers
         conversation = ticket.conversation or ticket.client
         habit.away = Away(
             ticket.model, conversation, ticket.client, ticket.interactive, now, calls_a_tool, gaps, ticket.may_swap
         )
-        if shared:
-            shared.away = habit.away
+        if first_turns:
+            first_turns.answered_at = now
+            first_turns.away = None if calls_a_tool else habit.away
         if calls_a_tool:
             self._loop_gaps[ticket.model] = gaps
         self._away[ticket.model].put(conversation, habit.away)
@@ -138,6 +138,32 @@ class Habits:
     def forget(self, model: str) -> None:
         """Stops expecting a next request from any conversation of this model."""
         self._away.pop(model, None)
+
+    def _on_opening(self, ticket: Ticket, swap_cost: float) -> bool:
+        """Records the gap between the client's last first turn and `ticket`, and tells whether it is a script's."""
+        first_turns = self._first_turns_of(ticket)
+        if first_turns.away:
+            self._stop_expecting(first_turns.away)
+            first_turns.away = None
+        if first_turns.answered_at is None:
+            return False
+        gap = ticket.arrived - first_turns.answered_at
+        return self._on_pause(ticket.model, first_turns.gaps, gap, swap_cost, is_shared=True)
+
+    def _on_pause(self, model: str, gaps: Gaps, gap: float, swap_cost: float, *, is_shared: bool) -> bool:
+        """Adds a gap after a finished answer to `gaps`, and tells whether it is a script's.
+
+        `is_shared` says that `gaps` is the record of a client's first turns, and not of one conversation.
+        """
+        is_a_script = is_a_scripts_pause(gap, gaps, swap_cost, is_shared=is_shared)
+        if is_a_script:
+            self._loop_gaps.setdefault(model, gaps)
+        gaps.on_gap(gap)
+        return is_a_script
+
+    def _stop_expecting(self, away: Away) -> None:
+        if self._away[away.model].get(away.conversation) is away:
+            del self._away[away.model][away.conversation]
 
     def _take_over_a_tool_call(self, ticket: Ticket) -> Away | None:
         """Returns the record of the latest open tool call of the ticket's client and model, or None if there is none.
@@ -156,18 +182,11 @@ class Habits:
             habit.turns = earlier.turns
         return away
 
-    def _take_finished_first_turn(self, ticket: Ticket) -> Away | None:
-        """Removes and returns the record of the client's last first turn with this model that called no tool.
-
-        `ticket` starts a new conversation, and is treated as the next request after that turn. The result is None if
-        there is no such record.
-        """
-        shared = self._habits.get(_key_of_first_turns(ticket))
-        if not shared:
-            return None
-        away = shared.away
-        shared.away = None
-        return away
+    def _first_turns_of(self, ticket: Ticket) -> _FirstTurns:
+        key = ticket.client, ticket.model
+        first_turns = self._first_turns.get(key) or _FirstTurns()
+        self._first_turns.put(key, first_turns)
+        return first_turns
 
     def _habit(self, key: tuple[str, ...]) -> _Habit:
         habit = self._habits.get(key) or _Habit()
@@ -175,13 +194,15 @@ class Habits:
         return habit
 
 
-def _is_a_scripts_pause(gap: float, earlier: Gaps, swap_cost: float) -> bool:
-    """Tells whether a request that comes `gap` seconds after a finished answer is a script's, and not a person's."""
-    if gap <= LOOP_SECONDS and earlier.chance_within(LOOP_SECONDS) >= LOOP_CHANCE:
-        return True
-    gaps = [gap, *earlier.latest(STEADY_GAPS - 1)]
-    longest = min(STEADY_SPREAD * min(gaps), STEADY_SHARE_OF_A_SWAP * swap_cost, STEADY_LOOP_SECONDS)
-    return len(gaps) == STEADY_GAPS and max(gaps) <= longest
+def _opens_a_conversation(ticket: Ticket, habit: _Habit | None) -> bool:
+    """Tells whether `ticket` starts a conversation, even if that has the name of an earlier one, whose habit is given.
+
+    A script that is run again repeats its prompts, and so its conversations' names. But if the earlier conversation is
+    out on a tool call, the ticket is taken for a sub-agent that opens with the same words.
+    """
+    if not habit:
+        return not ticket.ends_with_a_tool_result
+    return ticket.is_a_first_turn and not (habit.away and habit.away.is_on_a_tool_call)
 
 
 def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:
@@ -201,7 +222,3 @@ def _own_key(ticket: Ticket) -> tuple[str, ...]:
     Requests that belong to no conversation share one key for each client and model.
     """
     return (ticket.conversation,) if ticket.conversation else ("", ticket.client, ticket.model)
-
-
-def _key_of_first_turns(ticket: Ticket) -> tuple[str, ...]:
-    return ticket.client, ticket.model

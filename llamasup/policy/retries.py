@@ -6,8 +6,8 @@ again. If the wait began anew each time, a client whose timeout is shorter than 
 
 from typing import NamedTuple
 
-from llamasup.policy.habits import LOOP_SECONDS
 from llamasup.policy.recent import Recent
+from llamasup.policy.scripts import LOOP_SECONDS
 from llamasup.policy.waiting import Ticket
 
 KEPT = 1000

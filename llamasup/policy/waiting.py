@@ -42,6 +42,7 @@ class Ticket:
     is_resumed: bool = False  # it was put aside earlier, so it does not count as a person's new question
     may_swap: bool = True
     ends_with_a_tool_result: bool = False
+    is_a_first_turn: bool = False  # it has no message with an earlier answer
 
     @property
     def interactive(self) -> bool:

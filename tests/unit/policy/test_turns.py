@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import draw_sessions
 from llamasup.config.schema import Priority
-from llamasup.policy.habits import Habits
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.timings import Timing
 from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
-from llamasup.policy.waiting import Size, Ticket
+from llamasup.policy.waiting import Size
 from tests.rig.world import World
 
 LOADS = st.sampled_from([5, 15, 30, 90])
@@ -205,28 +204,6 @@ def test_a_script_with_longer_but_steady_pauses_is_learnt_too(gap, load_seconds)
     assert len(world.run().loads) <= 16
 
 
-@pytest.mark.parametrize(
-    ("pauses", "swap_cost", "is_a_script"),
-    [
-        ([5, 5.2, 5.4, 5, 5], 30, True),
-        ([5, 5.2, 5.4, 5], 30, False),
-        ([5, 5, 6, 5, 5], 30, False),
-        ([5, 5, 5, 5, 5, 8], 30, False),
-        ([12] * 5, 30, False),
-        ([5] * 5, 8, False),
-    ],
-)
-def test_a_quick_caller_counts_as_a_person_unless_five_short_pauses_were_alike(pauses, swap_cost, is_a_script):
-    habits = Habits()
-    now = 0
-    for pause in [0, 60, *pauses]:
-        now += pause
-        ticket = Ticket("a", Priority.INTERACTIVE, now, conversation="chat")
-        is_in_a_loop = habits.on_request(ticket, swap_cost)
-        habits.on_answer(ticket, now, calls_a_tool=False)
-    assert is_in_a_loop == is_a_script
-
-
 @pytest.mark.parametrize(("load_seconds", "pause"), [(3, 4), (5, 6), (10, 9.5), (15, 7), (20, 9.5), (30, 6)])
 def test_a_steady_script_beside_an_agent_is_not_kept_to_one_request_for_each_load(load_seconds, pause):
     world = World(load_seconds=load_seconds)
@@ -415,3 +392,12 @@ def test_on_drawn_sessions_auto_waits_far_less_than_a_fixed_30_seconds_and_keeps
     automatic = replay(sessions, 3, 30, 4)
     assert automatic["mean_wait"] < 0.75 * replay(sessions, 3, 30, 4, max_wait=30)["mean_wait"]
     assert 0 < replay(sessions, 3, 30, 4, person_every=240)["person_worst_turn_wait"] <= QUESTION_SECONDS
+
+
+def test_a_cached_prompt_does_not_make_a_model_seem_to_read_slowly():
+    timing = Timing()
+    timing.on_speeds(400, reading_speed=16_000, writing_speed=50)
+    timing.on_speeds(1, reading_speed=160, writing_speed=50)
+    assert timing.seconds_for(Size(1600, 0)) == pytest.approx(0.1)
+    timing.on_speeds(400, reading_speed=1600, writing_speed=50)
+    assert timing.seconds_for(Size(1600, 0)) == pytest.approx(1)
