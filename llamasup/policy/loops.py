@@ -28,7 +28,8 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
         return end_of_holds
     # If no loop is present, one must first come back and be answered.
     answered_at = idle_at if present_loops else idle_at + turns.timings.of[resident.model].answer_seconds
-    seconds = _seconds_of_loops(resident.model, rival, turns, max(expected_loops, 1), turn_ends_at - answered_at)
+    worth = turns.worth_of_a_hold(resident, rival, answered_at, turn_ends_at)
+    seconds = _seconds_of_loops(resident.model, turns, worth, max(expected_loops, 1), turn_ends_at - answered_at)
     chance_of_any = min(expected_loops, 1)
     return end_of_holds + chance_of_any * max(answered_at + seconds - end_of_holds, 0)
 
@@ -44,10 +45,13 @@ def _count_present_loops(resident: Resident, rival: Ticket, turns: Turns) -> int
     return len([each for each in (*running, *waiting) if each.interactive or not rival.interactive])
 
 
-def _seconds_of_loops(model: str, rival: Ticket, turns: Turns, loops: float, seconds_left_of_turn: float) -> float:
-    """Returns for how long `loops` loops, each at the end of an answer, are expected to keep `model` in use."""
+def _seconds_of_loops(model: str, turns: Turns, worth: float, loops: float, seconds_left_of_turn: float) -> float:
+    """Returns for how long `loops` loops, each at the end of an answer, are expected to keep `model` in use.
+
+    `worth` is the seconds that a hold saves if the next request comes in time.
+    """
     gaps = turns.habits.loop_gaps_of(model)
-    hold = gaps.best_hold(turns.worth_of_a_hold(model, rival, seconds_left_of_turn)) if gaps else 0
+    hold = gaps.best_hold(worth) if gaps else 0
     if not (gaps and hold):
         return 0
     answer_seconds = turns.timings.of[model].answer_seconds

@@ -157,7 +157,7 @@ class Turns:
 
     def holds_of(self, resident: Resident, rival: Ticket, ends_at: float) -> list[Hold]:
         """Returns a hold for each conversation that `resident` may wait for, in a turn that lasts until `ends_at`."""
-        worth_seconds = self.worth_of_a_hold(resident.model, rival, ends_at - resident.last_used)
+        worth_seconds = self.worth_of_a_hold(resident, rival, resident.last_used, ends_at)
         cost = self.timings.swap_cost(resident.model, rival.model)
         at_least = min(SHORTEST_HOLD * cost, SHORTEST_HOLD_CAP_SECONDS)
         everyone = self.habits.away_from(resident.model)
@@ -165,14 +165,23 @@ class Turns:
         others = (away for away in awaited if not self._has_changed_models(away, rival))
         return [Hold(away, away.since + max(away.gaps.best_hold(worth_seconds), at_least)) for away in others]
 
-    def worth_of_a_hold(self, model: str, rival: Ticket, seconds_left_of_turn: float) -> float:
-        """Returns the seconds that are saved if a next request for `model` comes before `rival` has evicted it."""
-        cost = self.timings.swap_cost(model, rival.model)
+    def worth_of_a_hold(self, resident: Resident, rival: Ticket, idle_at: float, ends_at: float) -> float:
+        """Returns the seconds that are saved if a next request for `resident` comes before `rival` has evicted it.
+
+        The hold would begin at `idle_at`, in a turn that lasts until `ends_at`.
+        """
+        if idle_at >= ends_at:
+            return 0
+        cost = self.timings.swap_cost(resident.model, rival.model)
         gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
-        share_left = max(seconds_left_of_turn, 0) / (HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS)
+        taper_seconds = HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS
+        if not self.waiting.is_question(rival):  # a short turn, as under `max_wait`, would otherwise have no holds
+            began_at = max(resident.since, self.waiting.since(rival))
+            taper_seconds = min(taper_seconds, ends_at - min(began_at, idle_at))
+        share_left = (ends_at - idle_at) / taper_seconds
         # A slower model's hold is not cut. A hold just shorter than its tool calls would leave it one request a load.
-        favour = max(self._favour(model, rival.model), 1)
+        favour = max(self._favour(resident.model, rival.model), 1)
         return gain_seconds * min(share_left, 1) * favour
 
     def may_start_after_turn(

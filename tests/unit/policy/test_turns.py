@@ -401,3 +401,10 @@ def test_a_cached_prompt_does_not_make_a_model_seem_to_read_slowly():
     assert timing.seconds_for(Size(1600, 0)) == pytest.approx(0.1)
     timing.on_speeds(400, reading_speed=1600, writing_speed=50)
     assert timing.seconds_for(Size(1600, 0)) == pytest.approx(1)
+
+
+def test_agents_are_held_within_a_max_wait_of_only_a_few_swaps():
+    world = World(load_seconds=5, max_wait=15)
+    turns = [world.agent(moment, model, 60, seconds=0.5, gap=2) for moment, model in enumerate("ab")]
+    assert len(world.run().loads) < 120 / 3
+    assert max(world.waited(turn) for each in turns for turn in each) < 15 + 0.5 + 5 + SLACK
