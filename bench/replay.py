@@ -17,7 +17,7 @@ from statistics import mean
 from bench.sessions import TURNS, Turn, draw_sessions, read_sessions
 from llamasup.config.schema import Priority
 from llamasup.config.units import parse_duration
-from llamasup.policy.scripts import LONGEST_STEADY_SECONDS
+from llamasup.policy.scripts import READING_SECONDS
 from llamasup.policy.swap_state import Clearance, Grant, Load, SwapRules, Unload, Vet
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.turns import QUESTION_SECONDS
@@ -185,7 +185,7 @@ def _max_wait(text):
 
 
 def _seconds_between_questions(text):
-    least = 2 * LONGEST_STEADY_SECONDS  # since a gap is drawn from half of the given seconds on
+    least = 2 * READING_SECONDS  # since a gap is drawn from half of the given seconds on
     if _seconds(text) <= least:
         raise argparse.ArgumentTypeError(f"must be over {least} s, since a quicker caller may count as a script")
     return _seconds(text)

@@ -42,6 +42,7 @@ class _Habit:
     after_answers: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
     away: Away | None = None
     turns: int = 0
+    went_on_at_once: bool = False  # whether its last request followed a finished answer as quickly as a script's
     returns_tool_results: bool = False  # whether its last request after a tool call ended with the result
 
 
@@ -50,7 +51,7 @@ class _FirstTurns:
     """Describes the first turns of all of one client's conversations with one model."""
 
     gaps: Gaps = field(default_factory=lambda: Gaps(after_a_tool_call=False))
-    answered_at: float | None = None  # the latest
+    answered_at: float | None = None  # the latest, or a follow-up to it that came at once
     away: Away | None = None  # the latest that called no tool, until the client opens another conversation
 
 
@@ -103,6 +104,7 @@ class Habits:
         habit = self._habit(_own_key(ticket))
         habit.away = None
         gap = ticket.arrived - away.since
+        habit.went_on_at_once = not away.is_on_a_tool_call and gap <= LOOP_SECONDS
         if not away.is_on_a_tool_call:
             return self._on_pause(away.model, away.gaps, gap, swap_cost, is_shared=habit.turns <= 1)
         is_in_a_loop = not _was_interrupted(habit, ticket, gap)
@@ -131,6 +133,8 @@ class Habits:
         if first_turns:
             first_turns.answered_at = now
             first_turns.away = None if calls_a_tool else habit.away
+        elif habit.went_on_at_once:  # a script may ask a follow-up before it opens its next conversation
+            self._first_turns_of(ticket).answered_at = now
         if calls_a_tool:
             self._loop_gaps[ticket.model] = gaps
         self._away[ticket.model].put(conversation, habit.away)
@@ -198,11 +202,15 @@ def _opens_a_conversation(ticket: Ticket, habit: _Habit | None) -> bool:
     """Tells whether `ticket` starts a conversation, even if that has the name of an earlier one, whose habit is given.
 
     A script that is run again repeats its prompts, and so its conversations' names. But if the earlier conversation is
-    out on a tool call, the ticket is taken for a sub-agent that opens with the same words.
+    out on a tool call, the ticket is taken for a sub-agent that opens with the same words. And if another model last
+    answered it, the ticket goes on with it, as in a script that compares models.
     """
     if not habit:
         return not ticket.ends_with_a_tool_result
-    return ticket.is_a_first_turn and not (habit.away and habit.away.is_on_a_tool_call)
+    away = habit.away
+    if away and (away.is_on_a_tool_call or away.model != ticket.model):
+        return False
+    return ticket.is_a_first_turn
 
 
 def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:

@@ -1,8 +1,8 @@
 """Tells a script from a person, by the pauses between a client's finished answers and its next requests.
 
-1. A person reads an answer first. So a conversation that usually goes on within 3 s is a script's, whenever it does so.
-2. A chat front end opens a few conversations at once after each answer, for a title and the like. So a client that
-   opens a new conversation for each request is a script only after five such quick pauses in a row.
+1. A person reads an answer first. So a caller that usually goes on within 3 s is a script, whenever it does so.
+2. A chat front end opens a few conversations at once after each answer, for a title and the like. So after first turns,
+   rule 1 holds only if none of the last five pauses was long enough for reading.
 3. A person's pauses vary. So five longer pauses in a row are a script's too, if they are all alike.
 """
 
@@ -11,9 +11,9 @@ from llamasup.policy.gaps import Gaps
 LOOP_SECONDS = 3
 LOOP_CHANCE = 0.5
 PAUSES_IN_A_ROW = 5
+READING_SECONDS = 10
 
 STEADY_SPREAD = 1.1  # the longest of the pauses of rule 3, as a multiple of the shortest
-LONGEST_STEADY_SECONDS = 10
 STEADY_SHARE_OF_A_SWAP = 0.5  # a script with longer pauses would lose the card in each of them anyway
 
 
@@ -22,10 +22,10 @@ def is_a_scripts_pause(seconds: float, earlier: Gaps, swap_cost: float, *, is_sh
 
     `is_shared` says that the `earlier` pauses are those after a client's first turns, and not of one conversation.
     """
-    if not is_shared and seconds <= LOOP_SECONDS and earlier.chance_within(LOOP_SECONDS) >= LOOP_CHANCE:
-        return True
     pauses = [seconds, *earlier.latest(PAUSES_IN_A_ROW - 1)]
-    if len(pauses) < PAUSES_IN_A_ROW:
+    are_all_short = len(pauses) == PAUSES_IN_A_ROW and max(pauses) <= READING_SECONDS
+    if is_shared and not are_all_short:
         return False
-    longest_steady = min(STEADY_SPREAD * min(pauses), STEADY_SHARE_OF_A_SWAP * swap_cost, LONGEST_STEADY_SECONDS)
-    return max(pauses) <= max(LOOP_SECONDS, longest_steady)
+    if seconds <= LOOP_SECONDS and earlier.chance_within(LOOP_SECONDS) >= LOOP_CHANCE:
+        return True
+    return are_all_short and max(pauses) <= min(STEADY_SPREAD * min(pauses), STEADY_SHARE_OF_A_SWAP * swap_cost)

@@ -8,20 +8,20 @@ from llamasup.policy.waiting import Ticket
 
 
 class Caller:
-    """One client of one model, whose answers each take a second."""
+    """One client, on a clock of its own."""
 
     def __init__(self, swap_cost=30):
         self.habits = Habits()
         self.swap_cost = swap_cost
         self.now = 0
 
-    def ask(self, pause, *conversations, is_a_first_turn=True, calls_a_tool=False):
+    def ask(self, pause, *conversations, model="a", seconds=1, is_a_first_turn=True, calls_a_tool=False):
         """Sends a request in each conversation at once, and tells whether all of them count as a script's."""
         self.now += pause
         traits = {"client": "one", "is_a_first_turn": is_a_first_turn}
-        tickets = [Ticket("a", Priority.INTERACTIVE, self.now, conversation=name, **traits) for name in conversations]
+        tickets = [Ticket(model, Priority.INTERACTIVE, self.now, conversation=name, **traits) for name in conversations]
         verdicts = [self.habits.on_request(ticket, self.swap_cost) for ticket in tickets]
-        self.now += 1
+        self.now += seconds
         for ticket in tickets:
             self.habits.on_answer(ticket, self.now, calls_a_tool=calls_a_tool)
         return all(verdicts)
@@ -75,3 +75,21 @@ def test_a_front_ends_requests_for_titles_do_not_make_its_next_question_a_script
         for task in ("follow-ups", "title", "tags"):
             caller.ask(0, f"{task} of {chat}")
         assert not caller.ask(2, f"third chat {chat}")
+
+
+def test_a_script_that_asks_one_follow_up_in_each_conversation_is_learnt():
+    caller = Caller()
+    verdicts = [caller.ask(0.1, f"file {n // 2}", seconds=20, is_a_first_turn=n % 2 == 0) for n in range(20)]
+    assert all(verdicts[5:])
+
+
+def test_a_pause_of_a_few_seconds_does_not_make_a_scripts_next_requests_questions():
+    caller = Caller()
+    verdicts = [caller.ask(pause, f"file {n}") for n, pause in enumerate([1, 1, 1, 1, 1, 1, 4, 1])]
+    assert verdicts[-3:] == [True, False, True]
+
+
+def test_a_script_that_gives_one_prompt_to_two_models_in_turn_is_learnt():
+    caller = Caller()
+    verdicts = [caller.ask(0.1, "the prompt", model=model, seconds=30) for model in "ab" * 10]
+    assert all(verdicts[5:])
