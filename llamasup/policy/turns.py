@@ -173,7 +173,7 @@ class Turns:
         if idle_at >= ends_at:
             return 0
         cost = self.timings.swap_cost(resident.model, rival.model)
-        gain_seconds = HOLD_GAIN * cost + EXTRA_HOLD_GAIN_SECONDS
+        gain_seconds = HOLD_GAIN * cost + min(EXTRA_HOLD_GAIN_SECONDS, cost)
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         taper_seconds = HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS
         if not self.waiting.is_question(rival):  # a short turn, as under `max_wait`, would otherwise have no holds

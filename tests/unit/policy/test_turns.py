@@ -408,3 +408,12 @@ def test_agents_are_held_within_a_max_wait_of_only_a_few_swaps():
     turns = [world.agent(moment, model, 60, seconds=0.5, gap=2) for moment, model in enumerate("ab")]
     assert len(world.run().loads) < 120 / 3
     assert max(world.waited(turn) for each in turns for turn in each) < 15 + 0.5 + 5 + SLACK
+
+
+@pytest.mark.parametrize("load_seconds", [0.1, 0.3, 2])
+def test_a_script_that_has_ended_is_not_waited_for_longer_than_a_swap_there_and_back(load_seconds):
+    world = World(load_seconds=load_seconds)
+    requests = world.agent(0, "a", 20, gap=0.01, calls_tools=False)
+    rival = world.request(load_seconds + 20, "b", client="someone else")
+    hold = world.run().started[rival] - world.ended[requests[-1]] - load_seconds - world.unload_seconds
+    assert 0 < hold < 2 * (load_seconds + world.unload_seconds)
