@@ -11,7 +11,7 @@ from itertools import islice, pairwise
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.scanning import find_all
 
-MAX_PARTS = 128
+MAX_PARTS = 1000
 # A part with longer headers or a longer value is passed on unread.
 MAX_HEADER_BYTES = 512
 MAX_VALUE_BYTES = 512
@@ -57,7 +57,7 @@ def _parts_of(form: bytes, delimiter: bytes) -> Iterator[tuple[int, int]]:
     spans = [(0, len(delimiter))] if form.startswith(delimiter) else []
     spans += [each.span() for each in islice(found, MAX_PARTS + 2)]
     if len(spans) > MAX_PARTS + 1:
-        raise Refusal(Code.BAD_REQUEST, f"The form has more than {MAX_PARTS} parts. Send fewer fields and files.")
+        raise Refusal(Code.BAD_REQUEST, f"The form has more than {MAX_PARTS:,} parts. Send fewer fields and files.")
     for (_, start), (end, _) in pairwise(spans):
         yield start, end
 

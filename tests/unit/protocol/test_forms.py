@@ -83,7 +83,7 @@ def test_a_part_with_an_encoded_name_is_passed_over(parameters):
 def test_a_form_of_very_many_parts_is_refused():
     parts = [(NAMES_THE_MODEL, b"small")] * MAX_PARTS
     assert fields_of(form_of(*parts), TYPE) == {"model": b"small"}
-    with pytest.raises(Refusal, match="more than 128 parts"):
+    with pytest.raises(Refusal, match="more than 1,000 parts"):
         fields_of(form_of(*parts, parts[0]), TYPE)
 
 
