@@ -6,7 +6,7 @@ The `email` package reads each part's headers. It does not get the whole form, s
 import re
 from collections.abc import Iterator
 from email.parser import BytesHeaderParser
-from itertools import islice, pairwise
+from itertools import chain, pairwise
 
 from llamasup.errors import Code, Refusal
 from llamasup.protocol.scanning import find_all
@@ -24,41 +24,39 @@ _END_OF_HEADERS = b"\r\n\r\n"
 
 
 def fields_of(form: bytes, content_type: str) -> dict[str, bytes]:
-    """Returns the value of each short field, by its name."""
-    return {name: form[place] for name, place in _places_of_fields(form, content_type).items()}
+    """Returns the value of each short field, by its name. Of two fields with one name, the first counts."""
+    fields: dict[str, bytes] = {}
+    for name, place in _short_fields(form, content_type):
+        fields.setdefault(name, form[place])
+    return fields
 
 
 def with_field(form: bytes, content_type: str, name: str, value: str) -> bytes:
     """Returns the form with this field replaced, or else added at the front."""
-    place = _places_of_fields(form, content_type).get(name)
-    if place:
-        whole = memoryview(form)
-        return b"".join([whole[: place.start], value.encode(), whole[place.stop :]])
+    for its_name, place in _short_fields(form, content_type):
+        if its_name == name:
+            whole = memoryview(form)
+            return b"".join([whole[: place.start], value.encode(), whole[place.stop :]])
     part = f'\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n{value}\r\n'
     return _delimiter_of(content_type) + part.encode() + form
 
 
-def _places_of_fields(form: bytes, content_type: str) -> dict[str, slice]:
-    """Returns where in `form` the value of each short field lies. Of two fields with one name, the first counts."""
-    places: dict[str, slice] = {}
+def _short_fields(form: bytes, content_type: str) -> Iterator[tuple[str, slice]]:
+    """Yields the name of each short field, and where in `form` its value lies. It reads only as far as it is asked."""
     for start, end in _parts_of(form, _delimiter_of(content_type)):
         headers_end = form.find(_END_OF_HEADERS, start, min(start + MAX_HEADER_BYTES, end))
         value_start = headers_end + len(_END_OF_HEADERS)
-        if headers_end < 0 or end - value_start > MAX_VALUE_BYTES:
-            continue
-        name = _name_in(form[start:headers_end].lstrip())
-        places.setdefault(name, slice(value_start, end))
-    return places
+        if headers_end >= 0 and end - value_start <= MAX_VALUE_BYTES:
+            yield _name_in(form[start:headers_end].lstrip()), slice(value_start, end)
 
 
 def _parts_of(form: bytes, delimiter: bytes) -> Iterator[tuple[int, int]]:
     """Yields the positions at which each part starts and ends, which is between two delimiters."""
-    found = find_all(re.compile(re.escape(_LINE_END + delimiter)), form)
-    spans = [(0, len(delimiter))] if form.startswith(delimiter) else []
-    spans += [each.span() for each in islice(found, MAX_PARTS + 2)]
-    if len(spans) > MAX_PARTS + 1:
-        raise Refusal(Code.BAD_REQUEST, f"The form has more than {MAX_PARTS:,} parts. Send fewer fields and files.")
-    for (_, start), (end, _) in pairwise(spans):
+    first = [(0, len(delimiter))] if form.startswith(delimiter) else []
+    later = (found.span() for found in find_all(re.compile(re.escape(_LINE_END + delimiter)), form))
+    for number, ((_, start), (end, _)) in enumerate(pairwise(chain(first, later)), 1):
+        if number > MAX_PARTS:
+            raise Refusal(Code.BAD_REQUEST, f"The form has more than {MAX_PARTS:,} parts. Send fewer fields and files.")
         yield start, end
 
 
