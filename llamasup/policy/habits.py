@@ -101,7 +101,7 @@ class Habits:
         if not away:
             return False
         self._stop_expecting(away)
-        habit = self._habit(_own_key(ticket))
+        habit = self._habit_of(ticket)
         habit.away = None
         gap = ticket.arrived - away.since
         habit.went_on_at_once = not away.is_on_a_tool_call and gap <= LOOP_SECONDS
@@ -121,7 +121,7 @@ class Habits:
         return now - self._last_at_once.get(client, -inf) < SIDE_BY_SIDE_SECONDS
 
     def on_answer(self, ticket: Ticket, now: float, *, calls_a_tool: bool) -> None:
-        habit = self._habit(_own_key(ticket))
+        habit = self._habit_of(ticket)
         habit.turns += 1
         first_turns = self._first_turns_of(ticket) if habit.turns == 1 else None
         after_answers = first_turns.gaps if first_turns else habit.after_answers
@@ -180,22 +180,17 @@ class Habits:
         earlier = self._habits.get((away.conversation,)) if away else None
         if earlier:
             earlier.away = None
-            habit = self._habit(_own_key(ticket))
+            habit = self._habit_of(ticket)
             habit.after_tool_calls = earlier.after_tool_calls
             habit.after_answers = earlier.after_answers
             habit.turns = earlier.turns
         return away
 
     def _first_turns_of(self, ticket: Ticket) -> _FirstTurns:
-        key = ticket.client, ticket.model
-        first_turns = self._first_turns.get(key) or _FirstTurns()
-        self._first_turns.put(key, first_turns)
-        return first_turns
+        return self._first_turns.touch((ticket.client, ticket.model), _FirstTurns)
 
-    def _habit(self, key: tuple[str, ...]) -> _Habit:
-        habit = self._habits.get(key) or _Habit()
-        self._habits.put(key, habit)
-        return habit
+    def _habit_of(self, ticket: Ticket) -> _Habit:
+        return self._habits.touch(_own_key(ticket), _Habit)
 
 
 def _opens_a_conversation(ticket: Ticket, habit: _Habit | None) -> bool:

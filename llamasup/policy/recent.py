@@ -1,5 +1,6 @@
 """Provides a table of bounded size, for what is remembered about clients, conversations and the like."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
@@ -18,3 +19,9 @@ class Recent(dict[_Key, _Value]):
         self[key] = value
         if len(self) > self._limit:
             del self[next(iter(self))]
+
+    def touch(self, key: _Key, make: Callable[[], _Value]) -> _Value:
+        """Returns the entry of `key`, which is made if it is missing, and counts it as the last that was `put`."""
+        value = self[key] if key in self else make()
+        self.put(key, value)
+        return value

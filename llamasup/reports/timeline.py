@@ -64,8 +64,7 @@ class Timeline:
         if event.kind not in _LASTING:
             return
         key = event.kind, event.subject
-        lane = self._lanes.get(key) or _Lane()
-        self._lanes.put(key, lane)
+        lane = self._lanes.touch(key, _Lane)
         lane.end(event.at)
         if event.state in _LASTING[event.kind]:
             lane.begin(event.state, event.at)
