@@ -30,8 +30,9 @@ def presets(*tiny_names, **sections):
     """The text of a preset file. Each model is the tiny one, unless its options say otherwise.
 
     llama.cpp's fitting takes half of the tiny model's load and has nothing to change, so it is off for that model.
+    Sampling is greedy unless a request asks otherwise: llama.cpp fails to parse some random answers.
     """
-    lines = ["[*]", "threads = 1", "c = 2048", "context-shift = true"]
+    lines = ["[*]", "threads = 1", "c = 2048", "context-shift = true", "temp = 0"]
     for name, options in {**{name: {} for name in tiny_names}, **sections}.items():
         if not options.keys() & {"hf", "model"}:
             options = {"model": TINY, **options, "fit": options.get("fit", "off")}

@@ -249,4 +249,4 @@ def test_a_reload_warns_of_a_new_preset_that_cannot_fit(start, vulkan):
     daemon = start(servers={"gpu": vulkan(presets("a"), vram_reserve="1948MiB")})
     daemon.configure(servers={"gpu": vulkan(presets("a", large={"model": CHAT}), vram_reserve="1948MiB")})
     result = daemon.cli("reload")
-    assert (result.returncode, "gpu.ini:10: warning: large does not fit" in result.stdout) == (0, True), result.stdout
+    assert (result.returncode, "gpu.ini:11: warning: large does not fit" in result.stdout) == (0, True), result.stdout

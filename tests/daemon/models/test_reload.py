@@ -56,7 +56,7 @@ def test_a_changed_preset_is_in_force_when_reload_returns(start):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"servers": {"gpu": gpu(presets("new", a={"top_p": 1}))}}, "gpu.ini:12: error: top_p"),
+        ({"servers": {"gpu": gpu(presets("new", a={"top_p": 1}))}}, "gpu.ini:13: error: top_p"),
         ({"pools": {"p": {"use": ["gpu/nwe"]}}}, "has no preset 'nwe'. Did you mean 'new'?"),
         ({"servers": {"gpu": gpu("\n")}}, "has no model left"),
         ({"servers": {"gpu": gpu(presets("a", "new"), vram_reserve="100TiB")}}, "[a] serves now, and would stop"),
