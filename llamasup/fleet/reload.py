@@ -6,7 +6,6 @@ cleans up. Only after that does the daemon open, close or move the servers' own 
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,24 +17,20 @@ from llamasup.backends.url import UrlBackend
 from llamasup.backends.url_access import UrlAccess, read_access
 from llamasup.config.loader import Settings
 from llamasup.config.schema import HostedServer, UrlServer
+from llamasup.fleet.engines import Engines
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.plan import Plan
 from llamasup.fleet.warm_up import warm_up
 from llamasup.history.history import Became, Topic
-from llamasup.llama.engine import LlamaEngine
-from llamasup.programs.engine import ProgramEngine
 from llamasup.supervisor.supervisor import Supervisor
 from llamasup.system.tasks import keep_running, log_bugs
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Prepared:
     plan: Plan
     access: dict[str, UrlAccess]
-    engines: dict[str, LlamaEngine] = field(default_factory=dict)  # of all the plan's routers on this host
-    programs: dict[str, ProgramEngine] = field(default_factory=dict)
+    engines: Engines
     new_supervisors: dict[str, Supervisor] = field(default_factory=dict)
     fingerprints_before: dict[str, dict[str, str]] = field(default_factory=dict)  # by server and model
 
@@ -43,16 +38,13 @@ class _Prepared:
 class Reloader:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._engines: dict[str, LlamaEngine] = {}
-        self._programs: dict[str, ProgramEngine] = {}
+        self._engines = Engines()
         self._peer_backends: dict[str, PeerBackend] = {}
         self._changing = asyncio.Lock()
 
     def running_plan(self) -> Plan:
         """Returns the plan that is running now, including any weights files that have appeared since it was read."""
-        catalogs = {name: engine.catalog for name, engine in self._engines.items()}
-        programs = {name: engine.program for name, engine in self._programs.items()}
-        return Plan(self._fleet.settings, catalogs, [], programs)
+        return self._engines.as_plan(self._fleet.settings)
 
     async def apply(self, plan: Plan, on_commit: Callable[[Settings], None]) -> None:
         """Applies all of the plan, or else raises LlamasupError and applies none of it.
@@ -67,23 +59,14 @@ class Reloader:
 
     async def _prepare(self, plan: Plan) -> _Prepared:
         fleet = self._fleet
-        prepared = _Prepared(plan, await asyncio.to_thread(_read_all_access, plan.settings))
-        # A server of the plan may take over the cache folder of a running one, which goes on if the reload fails.
-        needed_now = {link for engine in self._engines.values() for link in engine.needed_links}
-        for name, catalog in plan.catalogs.items():
-            engine = self._engines.get(name) or LlamaEngine(
-                catalog, fleet.run_folder, fleet.services.http, fleet.history
-            )
-            await engine.add_links(catalog, also_kept=needed_now)
-            prepared.engines[name] = engine
-        for name, program in plan.programs.items():
-            state_dir = plan.settings.config.state_dir
-            prepared.programs[name] = self._programs.get(name) or ProgramEngine(program, state_dir, fleet.services.http)
+        access = await asyncio.to_thread(_read_all_access, plan.settings)
+        engines = await self._engines.prepare_for(plan, fleet)
+        prepared = _Prepared(plan, access, engines)
         # Nothing can fail from here on. New servers start now, so that they are ready when requests first see them.
         for name in plan.settings.hosted_servers:
-            its_engine = prepared.engines.get(name) or prepared.programs[name]
-            if name not in fleet.supervisors or fleet.supervisors[name].engine is not its_engine:
-                prepared.new_supervisors[name] = Supervisor(its_engine, plan.settings, fleet.host)
+            engine = engines.of(name)
+            if name not in fleet.supervisors or fleet.supervisors[name].engine is not engine:
+                prepared.new_supervisors[name] = Supervisor(engine, plan.settings, fleet.host)
                 prepared.new_supervisors[name].start()
         starting = prepared.new_supervisors.values()
         try:
@@ -133,15 +116,11 @@ class Reloader:
                 fleet.tasks.start(supervisor.wind_down())
                 continue
             prepared.fingerprints_before[name] = supervisor.models.fingerprints
-            if name in plan.catalogs:
-                prepared.engines[name].adopt(plan.catalogs[name])
-            else:
-                prepared.programs[name].adopt(plan.programs[name])
+            prepared.engines.adopt(name, plan)
             supervisor.adopt(plan.settings)
         supervisors = fleet.supervisors | prepared.new_supervisors
         fleet.supervisors = {name: supervisors[name] for name in plan.settings.hosted_servers}
         self._engines = prepared.engines
-        self._programs = prepared.programs
 
     def _backend_for(self, name: str, prepared: _Prepared) -> Backend:
         """Returns the backend for the server `name`. This is the one place that chooses the kind of backend."""
@@ -166,23 +145,12 @@ class Reloader:
         with log_bugs("deleting old saved conversations"):  # the reload has taken effect, and must not seem refused
             await fleet.host.saved_slots.sweep()
         await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in fleet.supervisors.values()))
-        for engine in self._engines.values():
-            await engine.tidy_links()
+        await self._engines.tidy_caches()
         for name, supervisor in fleet.supervisors.items():
             fleet.tasks.start(warm_up(supervisor, prepared.fingerprints_before.get(name, {})))
-        fleet.tasks.start(_announce_builds(list(self._engines.values())))
+        fleet.tasks.start(self._engines.announce_builds())
 
 
 def _read_all_access(settings: Settings) -> dict[str, UrlAccess]:
     servers = settings.config.servers.items()
     return {name: read_access(server) for name, server in servers if isinstance(server, UrlServer)}
-
-
-async def _announce_builds(engines: list[LlamaEngine]) -> None:
-    """Logs each new llama.cpp build. If several servers use the same slow build, the warning is logged only once."""
-    warned = set()
-    for engine in engines:
-        warning = await engine.announce_build()
-        if warning and warning not in warned:
-            warned.add(warning)
-            log.warning("%s", warning)
