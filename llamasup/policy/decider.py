@@ -189,7 +189,11 @@ class Decider(Guesser):
                 yield head, False
 
     def _starts_only_after(self, ticket: Ticket, rival: Ticket, swaps: Sequence[Swap], now: float) -> bool:
-        """Tells whether `ticket` can load only after `rival`, or is shut out of a model that drains for it."""
+        """Tells whether `ticket` must wait until the model of `rival` has loaded.
+
+        If the ticket's model is not resident, it must when that model is behind the rival's in line for a place. If it
+        is resident, it must when that model drains for `rival`, and no longer admits the ticket.
+        """
         own = self.residents.get(ticket.model)
         if not own:
             held_up = (swap.rival for swap in swaps if rival in (swap.rival, swap.behind))

@@ -69,7 +69,8 @@ class Pacer:
         """Returns the server's standing. The caller must know that some key has not been rejected.
 
         The server is resting while every key is resting after a 429. It is down instead if the rest outlasts the
-        server's longest backoff, or if no key has credit, since waiting is unlikely to bring more credit.
+        server's longest backoff, or if no key has credit, since waiting is unlikely to bring more credit. While running
+        calls fill its limits, the length of the rest does not count.
 
         `is_probe_waiting` says that a breaker's probe waits for a key. Unless every key is resting, the server then
         counts as busy, so that the probe goes first.

@@ -83,8 +83,8 @@ class Restorer:
     def files_to_start_from(self, start: Start, least_bytes: int) -> list[Snapshot]:
         """Returns the files that a new conversation with this `start` might be restored from.
 
-        These are the file that `file_with_the_start` finds, and the newest shared-start files that match at least
-        `least_bytes` of `start`. The list is empty if `file_with_the_start` finds no file.
+        The list has the newest few shared-start files that match at least `least_bytes` of `start`, and the best match
+        of all files. It is empty if `file_with_the_start` finds no best match.
         """
         starts = [
             snapshot
