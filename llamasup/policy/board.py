@@ -198,7 +198,7 @@ class Board(Planner):
         return next(in_line, None) or self._swap_for(ticket, swaps, now)
 
     def _could_make_room(self, ticket: Ticket, now: float) -> bool:
-        """Tells whether the ticket's model could load without waiting for any request to end.
+        """Tells whether the ticket's model could load without waiting for any request to end, or for a loop's next one.
 
         Background requests that would be put back for `ticket` need no waiting, since they are ended at once.
         """
@@ -207,9 +207,20 @@ class Board(Planner):
         for victim in victims or ():
             may_put_back = ticket.interactive and self.rules_of(victim.model).makes_way
             yielding = must_be_put_back(victim, 0, is_leaving=True) if may_put_back else []
-            if len(yielding) < len(victim.leases):
+            if len(yielding) < len(victim.leases) or self._is_held_for_a_loop(victim, ticket, now):
                 return False
         return victims is not None
+
+    def _is_held_for_a_loop(self, victim: Resident, rival: Ticket, now: float) -> bool:
+        """Tells whether `victim` would be kept from `rival` for an agent's or a script's next request.
+
+        The hold after any other answer does not count. It is brief, and seldom leads to another request.
+        """
+        if victim.phase is not Phase.LOADED or victim.retiring or not victim.has_served:
+            return False
+        holds = self.turns.holds_of(victim, rival, self._turn_ends_at(victim, rival))
+        present = (hold for hold in holds if hold.away.since <= now < hold.until)
+        return any(hold.away.is_on_a_tool_call or victim.serves_a_loop for hold in present)
 
     def _cause_of_wait(self, ticket: Ticket, now: float) -> Reason:
         model = ticket.model

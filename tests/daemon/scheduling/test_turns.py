@@ -11,7 +11,7 @@ from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
 from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
-from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, chat_body, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import two_hosts
 from tests.rig.waiting import eventually, in_background
 
@@ -197,3 +197,13 @@ def test_a_reload_that_lowers_models_max_unloads_the_model_that_was_used_first(s
     daemon.reload(servers={"gpu": gpu(AGENTS, models_max=1)})
     eventually(lambda: "gpu/a: unloaded: models_max is 1" in daemon.log)
     assert daemon.model("gpu/b")["state"] == "loaded"
+
+
+def test_a_pool_spills_from_a_card_that_is_held_for_an_agent(make_daemon):
+    servers = {"gpu": gpu(AGENTS), "cpu": cpu(presets("spare"))}
+    pools = {"chat": {"use": ["gpu/b", "cpu/spare"], "spill_after": "1s"}}
+    daemon = remember_slow_loads(make_daemon(servers=servers, pools=pools), 120).start()
+    daemon.http.post(CHAT_PATH, json=tool_call_body("a", "A task")).raise_for_status()
+
+    assert served_by(daemon.chat("chat", headers={"User-Agent": "a person's browser"})) == "cpu/spare"
+    assert daemon.model("gpu/a")["state"] == "loaded"

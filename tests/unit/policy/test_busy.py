@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +10,7 @@ from llamasup.config.schema import Priority
 from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules
 from llamasup.policy.swaps import Scheduler
 from llamasup.policy.waiting import Ticket
+from tests.rig.world import World
 
 REQUESTS = st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from(Priority), st.booleans()), max_size=6)
 
@@ -36,3 +38,22 @@ def test_a_loaded_model_is_busy_only_if_the_request_would_not_start(earlier, pri
 
     would_start = Grant(ticket) in actions or any(isinstance(action, PutBack) for action in actions)
     assert scheduler.is_busy("a", priority, now) == (not would_start)
+
+
+@pytest.mark.parametrize("calls_tools", [True, False])
+@pytest.mark.parametrize("priority", Priority)
+def test_a_card_is_busy_between_two_turns_of_a_loop_and_free_once_that_has_ended(calls_tools, priority):
+    world = World(load_seconds=15)
+    turns = world.agent(0, "a", 20, seconds=1, gap=2, calls_tools=calls_tools)
+    world.run(until=50)
+    assert not world.running
+    assert world.scheduler.is_busy("b", priority, 50)
+
+    world.run()
+    assert not world.scheduler.is_busy("b", priority, world.ended[turns[-1]] + 60)
+
+
+def test_a_card_is_not_busy_just_after_a_persons_answer():
+    world = World(load_seconds=15)
+    question = world.request(0, "a")
+    assert not world.run().scheduler.is_busy("b", Priority.INTERACTIVE, world.ended[question])
