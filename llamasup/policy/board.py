@@ -304,7 +304,7 @@ class Board(Planner):
         rules = self.rules_of(rival.model)
         cost = self.turns.timings.swap_cost(resident.model, rival.model)
         put_aside_after = long_answer_seconds(cost, rules) if self._is_a_person_in_line(rival, resident) else inf
-        if self.turns.may_start_after_turn(ticket, resident, ends_at, put_aside_after, now):
+        if self._reached(self.turns.start_after_turn(ticket, resident, ends_at, put_aside_after, now), now):
             return False
         return self._reached(self.turns.overtakes_until(ticket, rival, rules), now)
 

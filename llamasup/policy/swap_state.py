@@ -107,6 +107,7 @@ class Resident:
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
     awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
     awaited_retry: AwaitedRetry | None = None
+    seconds_after_turn: float = 0  # the expected time of the short requests that it has admitted since its turn ended
 
     @property
     def is_leaving(self) -> bool:

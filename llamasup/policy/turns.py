@@ -15,7 +15,8 @@
    It is also held for a retry, if an answer was cut short after a long wait. It is not held for a client that
    seems to have moved to the rival's model.
 7. Once its turn is over, a model admits a new request only if it is a question that goes before a waiting agent, or is
-   so short that a running answer is likely to outlast it.
+   so short that a running answer is likely to outlast it. Such requests also slow that answer, so together they may
+   take only a quarter of the time that it has run.
 8. Among agents, a model that needs less of the card's time for each request serves more requests in the same time. So
    it gets longer turns and holds than its rival, and wins a tie under rule 4. A request's time is that of a usual
    answer plus the tool call after it, or plus a script's pause.
@@ -55,6 +56,7 @@ SHORTEST_STARVATION_SECONDS = 300
 
 # An answer that has run for some time is unlikely to end within this share of that time.
 SHARE_SURELY_LEFT = 0.25
+LONGEST_SHORT_REQUEST_SECONDS = QUESTION_SECONDS  # if that answer does end, a waiting person loses at most this long
 # Rule 8 multiplies a hold's worth by at most this factor, and divides a turn by it.
 GREATEST_FAVOUR = 2
 # Rule 8 lengthens a turn by at most this smaller factor, since a longer turn makes the slower model's clients wait.
@@ -184,29 +186,31 @@ class Turns:
         favour = max(self._favour(resident.model, rival.model), 1)
         return gain_seconds * min(share_left, 1) * favour
 
-    def may_start_after_turn(
+    def start_after_turn(
         self, ticket: Ticket, resident: Resident, turn_ended_at: float, put_aside_after: float, now: float
-    ) -> bool:
-        """Tells whether a request may use a model whose turn is over, by rule 7.
+    ) -> float:
+        """Returns the time from which rule 7 lets a short request use a model whose turn is over, or else infinity.
 
         An answer that can be continued will be put aside for the rival once it has run for `put_aside_after` seconds.
         """
         if not ticket.size:
-            return False
+            return inf
         timing = self.timings.of[resident.model]
         seconds = timing.seconds_for(ticket.size)
+        if seconds > LONGEST_SHORT_REQUEST_SECONDS:
+            return inf
+        starts = []
         for lease, granted_at in resident.leases.items():
             # A request that was itself admitted by this rule must not prolong the turn.
-            if granted_at > turn_ended_at and lease.size:
+            if lease in resident.put_back or (granted_at > turn_ended_at and lease.size):
                 continue
-            surely_left = SHARE_SURELY_LEFT * (now - granted_at)
-            if lease.size:
-                surely_left = min(surely_left, granted_at + timing.seconds_for(lease.size) - now)
+            longest_run = timing.seconds_for(lease.size) if lease.size else inf
             if lease.can_continue and lease not in resident.staying:
-                surely_left = min(surely_left, granted_at + put_aside_after - now)
-            if seconds < surely_left and lease not in resident.put_back:
-                return True
-        return False
+                longest_run = min(longest_run, put_aside_after)
+            start = max(granted_at + (resident.seconds_after_turn + seconds) / SHARE_SURELY_LEFT, now)
+            if start + seconds < granted_at + longest_run:
+                starts.append(start)
+        return min(starts, default=inf)
 
     def _ends_for(self, waiter: Ticket, resident: Resident, rules: SwapRules, swap_cost: float) -> float:
         """Returns the time at which `waiter` has waited long enough for the turn of `resident` to end.

@@ -12,7 +12,7 @@ from bench.sessions import draw_sessions
 from llamasup.config.schema import Priority
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.timings import Timing
-from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS
+from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS, SHARE_SURELY_LEFT
 from llamasup.policy.waiting import Size
 from tests.rig.world import World
 
@@ -333,6 +333,39 @@ def test_a_short_request_uses_a_draining_model_only_if_that_delays_no_swap(short
     assert world.started[rival] < world.ended[long_answer] + world.load_seconds + SLACK
     assert world.started[unbounded] > world.started[rival]
     assert world.waited(short) == 0 or short_tokens > 50
+
+
+def test_a_short_request_that_came_too_early_starts_once_the_long_answer_has_run_long_enough():
+    world = World(load_seconds=5, max_wait=0)
+    long_answer = world.request(0, "a", 300)
+    world.request(6, "b", client="person")
+    short = world.request(7, "a", 4, size=Size(0, 40))
+    world.run()
+    assert world.started[short] == pytest.approx(world.started[long_answer] + 4 / SHARE_SURELY_LEFT)
+
+
+@given(short_tokens=st.integers(10, 1000), long_seconds=st.floats(60, 1000), every=st.floats(1, 10))
+def test_the_short_requests_of_one_drain_together_take_a_quarter_of_it_at_most(short_tokens, long_seconds, every):
+    world = World(load_seconds=5)
+    world.checks_reasons = False
+    long_answer = world.request(0, "a", long_seconds)
+    rival = world.request(6, "b", client="person")
+    seconds = short_tokens / 10
+    shorts = [world.request(40 + every * step, "a", seconds, size=Size(0, short_tokens)) for step in range(100)]
+    world.run()
+    went_first = [short for short in shorts if world.started[short] < world.started[rival]]
+    assert len(went_first) * seconds <= SHARE_SURELY_LEFT * long_seconds + SLACK
+    assert world.started[rival] < world.ended[long_answer] + QUESTION_SECONDS + world.load_seconds + SLACK
+
+
+def test_a_rival_that_has_left_does_not_use_up_the_short_requests_of_the_next_drain():
+    world = World(load_seconds=5, max_wait=0)
+    world.request(0, "a", 300)
+    world.cancel(110, world.request(6, "b", client="person"))
+    world.request(100, "a", 20, size=Size(0, 200))
+    world.request(130, "b", client="person")
+    short = world.request(131, "a", 20, size=Size(0, 200))
+    assert world.run().waited(short) == 0
 
 
 def test_a_question_for_the_loaded_model_goes_before_an_agent_and_causes_no_load():
