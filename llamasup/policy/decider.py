@@ -117,6 +117,7 @@ class Decider(Guesser):
             if cache and not cache.has_room_for(ticket):
                 return actions + self._free_tokens(resident, cache, ticket)
             resident.serves_a_loop = not self.waiting.is_question(ticket)
+            resident.is_made_ready = ticket.interactive and not ticket.needs_slot
             has_taken_a_place = rival is not None or (not resident.has_served and self._is_a_load_wanted())
             if has_taken_a_place and self.waiting.is_question(ticket):
                 self.turns.on_question_went_first(now)
@@ -358,4 +359,6 @@ class Decider(Guesser):
         resident.phase = Phase.UNLOADING
         if reason.code == Why.IDLE:  # otherwise a guess would load the model again at once
             self.turns.habits.forget(resident.model)
+        if resident.is_guess and not resident.has_served and reason.code in (Why.SWAP, Why.ABANDONED):
+            self.turns.habits.on_wrong_guess(resident.model)
         return Unload(resident.model, reason)

@@ -1,9 +1,11 @@
 """Decides which model an idle server loads before anyone has asked for it.
 
 1. The model of a conversation that is out on a tool call, if that is clearly likelier to be wanted next than the one
-   that it would evict.
+   that it would evict. If such a guess has been in a request's way, it is not made again for the same tool call.
 2. Or else `idle_load`. If that would evict a model, the load waits until that model has been unused for a while, and
    none of its conversations is expected back from a tool call.
+3. A model that was loaded by hand or for a token count is about to be used. So no guess evicts it until it has been
+   unused for that same while.
 """
 
 from collections.abc import Callable, Collection
@@ -45,7 +47,8 @@ def guess_for(
     out_on_tool_calls = [
         away for away in turns.habits.on_tool_calls() if is_ours(away.model) and not away.is_forgotten(now)
     ]
-    wanted = [away for away in out_on_tool_calls if away.model not in loaded and away.may_swap]
+    absent = (away for away in out_on_tool_calls if away.model not in loaded)
+    wanted = [away for away in absent if away.may_swap and not away.was_guessed_in_vain]
     if not wanted and (not idle_load or idle_load in loaded):
         return Guess(None, inf)
     staying = turns.habits.away_from(victim.model) if victim else []
@@ -53,8 +56,11 @@ def guess_for(
     for model in _likeliest_first(turns, wanted, now):
         horizon = _horizon(turns, model)
         chance = _chance_of_any([away for away in wanted if away.model == model], horizon, now)
-        if chance >= max(LEAST_CHANCE, CLEARLY_LIKELIER * _chance_of_any(staying, horizon, now)):
-            return Guess(model, review_at)
+        if chance < max(LEAST_CHANCE, CLEARLY_LIKELIER * _chance_of_any(staying, horizon, now)):
+            continue
+        if victim and victim.is_made_ready:
+            return _once_quiet(turns, model, victim, review_at, now)
+        return Guess(model, review_at)
     if not idle_load or idle_load in loaded:
         return Guess(None, review_at)
     if not victim:
@@ -62,8 +68,13 @@ def guess_for(
     awaited = [away for away in staying if away.is_on_a_tool_call and not away.is_forgotten(now)]
     if _chance_of_any(awaited, _horizon(turns, victim.model), now) >= LEAST_CHANCE:
         return Guess(None, review_at)
-    quiet_at = victim.last_used + max(SHORTEST_QUIET_SECONDS, QUIET * turns.timings.swap_cost(victim.model, idle_load))
-    return Guess(idle_load, review_at) if now >= quiet_at else Guess(None, min(review_at, quiet_at))
+    return _once_quiet(turns, idle_load, victim, review_at, now)
+
+
+def _once_quiet(turns: Turns, model: str, victim: Resident, review_at: float, now: float) -> Guess:
+    """Returns a guess of `model` if `victim` has been unused for long enough, and otherwise when to decide again."""
+    quiet_at = victim.last_used + max(SHORTEST_QUIET_SECONDS, QUIET * turns.timings.swap_cost(victim.model, model))
+    return Guess(model, review_at) if now >= quiet_at else Guess(None, min(review_at, quiet_at))
 
 
 def _horizon(turns: Turns, model: str) -> float:

@@ -28,6 +28,7 @@ class Away:
     is_on_a_tool_call: bool
     gaps: Gaps
     may_swap: bool = True  # if not, no guess may swap models on its behalf either
+    was_guessed_in_vain: bool = False  # its model was loaded on a guess, and had to make way before it came back
 
     def chance_within(self, seconds: float, now: float) -> float:
         return self.gaps.chance_within(seconds, elapsed=now - self.since)
@@ -138,6 +139,11 @@ class Habits:
         if calls_a_tool:
             self._loop_gaps[ticket.model] = gaps
         self._away[ticket.model].put(conversation, habit.away)
+
+    def on_wrong_guess(self, model: str) -> None:
+        """Notes that `model` was loaded on a guess, and had to make way for a request before it had served any."""
+        for away in self.away_from(model):
+            away.was_guessed_in_vain = True
 
     def forget(self, model: str) -> None:
         """Stops expecting a next request from any conversation of this model."""

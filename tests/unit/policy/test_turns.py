@@ -291,6 +291,25 @@ def test_an_idle_card_loads_the_model_of_a_conversation_that_is_out_on_a_tool_ca
     assert world.loads == ["a", "b", "a"]
 
 
+@pytest.mark.parametrize(("asked_at", "loads"), [(20, ["a", "b"]), (200, ["a", "b", "a"])])
+def test_a_guess_does_not_at_once_undo_a_load_by_hand_or_for_a_token_count(asked_at, loads):
+    world = World(load_seconds=5)
+    world.tool_calls.add(world.request(0, "a", conversation="agent", client="agent"))
+    world.request(8, "b", 0.01, client="person", needs_slot=False)
+    assert world.run(until=asked_at).loads == loads
+
+
+@pytest.mark.parametrize("pause", [15, 25, 45])
+def test_a_guess_that_was_in_a_persons_way_is_not_made_again_for_the_same_tool_call(pause):
+    world = World(load_seconds=5)
+    turns = world.agent(0, "a", 3, gap=400)
+    world.agent(8, "b", 6, gap=pause, calls_tools=False)
+    assert world.run(until=400).loads == ["a", "b", "a", "b"]
+
+    world.request(420, "b", client="someone else")
+    assert world.run().waited(turns[2]) == 0
+
+
 def test_a_quiet_card_goes_back_to_idle_load_and_keeps_it():
     world = World(idle_load="home", idle_unload=600)
     world.request(0, "b")
