@@ -1,4 +1,4 @@
-"""Estimates how long agents and scripts will keep a model loaded while a request waits for another.
+"""Estimates how long agents, scripts and batches will keep a model loaded while a request waits for another.
 
 A *loop* is the series of requests of one such client. It keeps the model for as long as each next request comes within
 the model's hold, and at most until the model's turn ends. The estimate is only reported, and does not affect
@@ -19,6 +19,9 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     """
     if idle_at >= turn_ends_at:
         return idle_at
+    # A batch keeps only one line waiting, so that line stands for any number of others.
+    if not rival.interactive and any(head.is_batch for head in turns.waiting.heads(resident.model)):
+        return turn_ends_at + turns.timings.of[resident.model].answer_seconds / 2
     holds = [hold for hold in turns.holds_of(resident, rival, turn_ends_at) if hold.until > idle_at]
     end_of_holds = max(turns.held_until(resident, rival, turn_ends_at), idle_at)
     present_loops = _count_present_loops(resident, rival, turns)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 
 from llamasup.policy.waiting import Size
 
@@ -29,9 +29,10 @@ class Timing:
     def load_seconds(self) -> float:
         """Returns the median time of the recent loads, or 0 if no load has been timed.
 
-        The median is used so that one slow load from a cold disk has no effect.
+        The median is used so that one slow load from a cold disk has no effect. For the same reason, it is the
+        lower of the two middle times if their number is even.
         """
-        return median(self.loads) if self.loads else 0
+        return median_low(self.loads) if self.loads else 0
 
     @property
     def unload_seconds(self) -> float:

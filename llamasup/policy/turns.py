@@ -219,7 +219,9 @@ class Turns:
         8).
         """
         if waiter.is_batch:
-            turn = max(plain_wait(rules), BATCH_TURN * resident.load_seconds)
+            # A load that a pause may have frozen is not timed, so the model may have no usual time yet.
+            load_seconds = self.timings.of[resident.model].load_seconds or resident.load_seconds
+            turn = max(plain_wait(rules), BATCH_TURN * load_seconds)
             return max(waiter.arrived, resident.since) + turn
         if rules.max_wait is not None or self.waiting.is_question(waiter):
             return self.waiting.since(waiter) + plain_wait(rules)

@@ -72,6 +72,19 @@ class World:
         ask(moment)
         return tickets
 
+    def batch(self, moment, model, lines, seconds=1.0):
+        """Starts a batch that keeps the slots full and one line waiting. Returns its tickets, as they come."""
+        tickets = []
+
+        def send(moment):
+            if len(tickets) < lines:
+                tickets.append(self.request(moment, model, seconds, Priority.BACKGROUND, is_batch=True))
+                self.when_answered[tickets[-1]] = lambda: send(self.now)
+
+        for _ in range(self.slots + 1):
+            send(moment)
+        return tickets
+
     def cancel(self, moment, ticket):
         self.at(moment, lambda: self._leave(ticket, "cancelled") if ticket in self.work else [])
 

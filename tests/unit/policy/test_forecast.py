@@ -182,3 +182,11 @@ def test_a_question_behind_another_servers_agent_cuts_a_queue_short_as_it_is_tol
     expected, real = expected_and_real_wait(host, host.request(1002, "paint/a"))
     assert real < 6 * USUAL_SECONDS
     assert expected == pytest.approx(real, abs=1)
+
+
+@pytest.mark.parametrize("lines", [4, 2000])
+def test_a_batch_behind_another_is_told_of_that_batchs_turn(lines):
+    world = practised("ba")
+    world.batch(200, "a", lines, USUAL_SECONDS)
+    expected, real = expected_and_real_wait(world, world.batch(205, "b", 1)[0])
+    assert expected == pytest.approx(real, rel=0.15)

@@ -86,6 +86,16 @@ def test_a_slow_first_answer_counts_no_more_than_the_next_ones():
     assert timing.answer_seconds == pytest.approx(11)
 
 
+def test_one_load_from_a_cold_disk_does_not_lengthen_a_batchs_turn():
+    world = World(load_seconds=3)
+    world.request(0, "a")
+    world.request(100, "b")
+    world.run().load_seconds_of["a"] = 20
+    world.batch(200, "a", 2000)
+    first_line = world.batch(230, "b", 1)[0]
+    assert world.run().waited(first_line) < QUESTION_SECONDS + 2 + world.load_seconds + SLACK
+
+
 @pytest.mark.parametrize(
     ("rivals_priority", "rival_leaves", "loads"),
     [
