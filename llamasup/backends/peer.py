@@ -77,7 +77,8 @@ class PeerBackend(Backend):
             return Standing(State.SUSPECT, why_not_up, has_queue=True)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
         ahead = self._ahead_of(target, priority)
-        needs_a_load = not ahead and model.state not in (ModelState.LOADED, ModelState.LOADING)
+        # Requests that are ahead will have the model loaded, unless the peer keeps them out too.
+        needs_a_load = not model.is_resident and (not ahead or _is_kept_out(model, priority))
         if is_busy or ahead >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
             return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load)
@@ -188,10 +189,8 @@ class PeerBackend(Backend):
         if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:
             return Reason(Why.PEER_PAUSED, heartbeat.paused)
         model = self._model(target)
-        # Other work on the peer may keep this model from loading for a background request, even where an interactive
-        # request would get the load at once.
-        is_kept_out = priority is Priority.BACKGROUND and model.is_busy_for_background and not model.is_resident
-        return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if model.is_busy or is_kept_out else None
+        is_busy = model.is_busy or _is_kept_out(model, priority)
+        return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if is_busy else None
 
     async def props(self, target: Target) -> Json:
         return await self.peer.props(target)
@@ -294,6 +293,14 @@ class _Listener:
 
     def keeps_back(self, diagnosis: Diagnosis) -> bool:
         return may_be_continued_after(diagnosis, self._transcript)
+
+
+def _is_kept_out(model: ModelSummary, priority: Priority) -> bool:
+    """Tells whether other work on the peer keeps `model` from loading for a background request.
+
+    That can be so even where an interactive request would get the load at once.
+    """
+    return priority is Priority.BACKGROUND and model.is_busy_for_background and not model.is_resident
 
 
 def _as_session_header(session: str) -> str:

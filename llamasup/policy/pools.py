@@ -7,6 +7,8 @@
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
+6. Background work whose model cannot load yet may wait for as long as someone uses that card. So if its tier has other
+   targets, it is dealt again each time that its wait has doubled. This overrides rule 3 too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -115,6 +117,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     spill_after: float | None = None
     home: T | None = None  # where this conversation was last served
     prefers_loaded: bool = False
+    is_background: bool = False
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
@@ -127,6 +130,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         if choice.target and self._may_have_to_spill_from(choice.target):
             assert self.spill_after is not None
             choice.review_at = max(self.arrived + self.spill_after, self._next_review)
+        if choice.target and self._is_kept_from_a_load(choice.target):
+            choice.review_at = min(choice.review_at, self._next_review)
         for target, standing in self.standings.items():
             if target != choice.target:
                 choice.skipped[target] = standing.reason or self._why_passed_over(target, choice)
@@ -142,6 +147,13 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _may_have_to_spill_from(self, target: T) -> bool:
         return self.spill_after is not None and self.standings[target].may_be_busy and target not in self.tiers[-1]
+
+    def _is_kept_from_a_load(self, target: T) -> bool:
+        """Tells whether rule 6 applies to this request on `target`."""
+        standing = self.standings[target]
+        if not (self.is_background and standing.state is State.BUSY and standing.needs_a_load):
+            return False
+        return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
     def _among(self, *states: State) -> Choice[T]:
         """Chooses among the targets that are in one of these states, by all rules but 4."""
@@ -183,7 +195,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
         The result is None if `home` is not in `usable`, or is not worth waiting for any longer.
         """
-        if not self.home or self.home not in usable:
+        if not self.home or self.home not in usable or self._is_kept_from_a_load(self.home):
             return None
         standing = self.standings[self.home]
         if standing.state is State.READY:

@@ -11,8 +11,9 @@ from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
 from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
+from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
-from tests.rig.fleet import two_hosts
+from tests.rig.fleet import started_hosts, two_hosts
 from tests.rig.waiting import eventually, in_background
 
 AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
@@ -175,6 +176,18 @@ def test_a_pool_that_prefers_what_is_loaded_causes_no_swap(start):
         assert {served_by(answer.result()) for answer in answers} == {f"gpu/{model}"}
     assert daemon.loads() == 2
     assert [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"]
+
+
+@pytest.mark.parametrize("preference", [{}, {"prefer": "loaded"}], ids=["by weight", "prefer loaded"])
+def test_a_batch_is_not_stranded_on_a_host_whose_card_is_in_interactive_use(make_daemon, preference):
+    pools = {"any": {"use": [["mi25/other", "rx/small"]], **preference}}
+    beast, athena = started_hosts(make_daemon, pools=pools)
+    with beast.stream("mi25/coder"):
+        eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+        batch = submit(athena, requests(40, "any"))
+        batch.wait()
+        assert len(batch.outputs()) == 40
+        assert beast.loads() == 1
 
 
 def test_a_tool_result_in_an_unknown_conversation_waits_as_an_agent_and_not_as_a_person(make_daemon):

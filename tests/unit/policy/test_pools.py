@@ -104,3 +104,15 @@ def test_a_pool_that_prefers_what_is_loaded_leaves_a_target_that_must_wait_for_a
     assert choice.target == "serving"
     assert "would wait for another model's turn" in choice.skipped["home"].text
     assert choice_among("home", "cold").target == "home"
+
+
+def test_background_work_that_is_kept_from_a_load_is_dealt_again_each_time_its_wait_doubles():
+    kept_out = Standing(State.BUSY, has_queue=True, needs_a_load=True)
+    equals = [{"a": 9, "b": 1}]
+    choice = choose(equals, now=20, a=kept_out, b=BUSY, is_background=True)
+    assert (choice.target, choice.review_at) == ("a", 40)
+    assert choose(equals, now=40, a=kept_out, b=READY, is_background=True, home="a").target == "b"
+
+    assert choose(equals, now=20, a=kept_out, b=BUSY).review_at == inf
+    assert choose(equals, now=20, a=BUSY, b=BUSY, is_background=True).review_at == inf
+    assert choose(TWO_TIERS, now=20, a=kept_out, b=READY, is_background=True).review_at == inf
