@@ -184,6 +184,8 @@ def test_a_batch_is_not_stranded_on_a_host_whose_card_is_in_interactive_use(make
     beast, athena = started_hosts(make_daemon, pools=pools)
     with beast.stream("mi25/coder"):
         eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+        submit(athena, requests(1, "mi25/other"))
+        beast.wait_for_queue(1)
         batch = submit(athena, requests(40, "any"))
         batch.wait()
         assert len(batch.outputs()) == 40
