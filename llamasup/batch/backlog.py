@@ -15,7 +15,7 @@ from math import inf
 
 from llamasup.batch.lines import Line
 from llamasup.batch.objects import Result
-from llamasup.batch.outcomes import Outcome, Verdict
+from llamasup.batch.outcomes import LineVerdict, Outcome
 from llamasup.config.target import Target
 from llamasup.policy.reason import Reason, backoff_seconds
 
@@ -79,16 +79,16 @@ class Backlog:
         this try.
         """
         self.in_flight.remove(job)
-        if outcome.verdict is Verdict.SUSPECT and job.broke and was_well:
+        if outcome.verdict is LineVerdict.SUSPECT and job.broke and was_well:
             job.strikes += 1
-        elif outcome.verdict is Verdict.LATER or (outcome.verdict is Verdict.SUSPECT and job.broke):
+        elif outcome.verdict is LineVerdict.LATER or (outcome.verdict is LineVerdict.SUSPECT and job.broke):
             self._back_off(outcome.reason, now)
-        if outcome.verdict is Verdict.FINAL or job.strikes >= STRIKES_TO_FAIL:
+        if outcome.verdict is LineVerdict.FINAL or job.strikes >= STRIKES_TO_FAIL:
             self.trouble = None
             self._setbacks = 0
             self._retry_at = -inf
             return outcome.result
-        if outcome.verdict is Verdict.SUSPECT:
+        if outcome.verdict is LineVerdict.SUSPECT:
             job.broke = target
         self._queue_of(job).append(job)  # at the back, so that a line that keeps failing cannot block the others
         return None

@@ -10,7 +10,7 @@ from llamasup.batch.backlog import Backlog, Job
 from llamasup.batch.budget import Budget
 from llamasup.batch.caller import Caller, Capacity
 from llamasup.batch.objects import Batch, Result
-from llamasup.batch.outcomes import Outcome, Verdict, judge
+from llamasup.batch.outcomes import LineVerdict, Outcome, judge
 from llamasup.batch.source import InputLost, Source
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.config.target import Target
@@ -186,12 +186,12 @@ class InFlightLines:
             outcome = judge(job.line.number, custom_id, trace, await self._caller.ask(self._endpoint, body, trace))
         except InputLost:
             self.has_lost_input = True
-            outcome = Outcome(Verdict.LATER)
+            outcome = Outcome(LineVerdict.LATER)
         except Refusal as refusal:
-            outcome = Outcome(Verdict.LATER, Reason.of(refusal))
+            outcome = Outcome(LineVerdict.LATER, Reason.of(refusal))
         except Exception:
             log.exception("line %d of %s failed; this is a bug", job.line.number, self._id)
-            outcome = Outcome(Verdict.LATER, Reason(Code.INTERNAL_ERROR, "llamasup failed on a line; see its log"))
+            outcome = Outcome(LineVerdict.LATER, Reason(Code.INTERNAL_ERROR, "llamasup failed on a line; see its log"))
         went_there_again = any(attempt.target == job.broke for attempt in trace.attempts)
         self._on_line_ended(job, outcome, was_well=was_well and went_there_again)
 
@@ -201,7 +201,7 @@ class InFlightLines:
         result = self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well)
         if result:
             self.unsaved_results[result.line] = result
-        if result and outcome.verdict is Verdict.SUSPECT:
+        if result and outcome.verdict is LineVerdict.SUSPECT:
             log.warning("%s: line %d fails, since it keeps breaking %s", self._id, job.line.number, target)
         trouble = self._backlog.trouble
         if trouble and not had_trouble and trouble.code is not Code.QUEUE_FULL:

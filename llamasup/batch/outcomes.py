@@ -20,15 +20,20 @@ _QUOTED_BYTES = 1000
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
-class Verdict(Enum):
+class LineVerdict(Enum):
+    """Says what one try of a batch line means for that line."""
+
     FINAL = auto()  # an answer, or an error that the line would get every time
     LATER = auto()  # trouble that has nothing to do with the line
     SUSPECT = auto()  # the model broke, and this line may or may not be the cause
 
 
+Verdict = LineVerdict  # its name in earlier releases
+
+
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    verdict: Verdict
+    verdict: LineVerdict
     reason: Reason | None = None
     result: Result | None = None  # what is recorded if the line is not tried again
 
@@ -37,12 +42,12 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     if isinstance(answer, Refusal):
         result = error_result(line, custom_id, trace.id, answer.code, answer.message)
         if answer.code in _FINAL_CODES and not isinstance(answer, DivertedOutOfRights):
-            return Outcome(Verdict.FINAL, result=result)
-        verdict = Verdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else Verdict.LATER
+            return Outcome(LineVerdict.FINAL, result=result)
+        verdict = LineVerdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else LineVerdict.LATER
         return Outcome(verdict, Reason.of(answer), result)
     reason = Reason(Code.UPSTREAM_FAILED, f"{trace.target} answered {answer.status}")
     if answer.party is Party.KEY or answer.status in _NOT_NOW:
-        return Outcome(Verdict.LATER, reason)
+        return Outcome(LineVerdict.LATER, reason)
     body = _as_one_line(answer.body or b"")
     if body is None and answer.status == 200:
         return judge(line, custom_id, trace, Refusal(Code.UPSTREAM_FAILED, f"the answer of {trace.target} is not JSON"))
@@ -50,8 +55,8 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     response = {"status_code": answer.status, "request_id": trace.id, "body": quoted if body is None else body}
     result = Result(line, _record(custom_id, trace.id, response, None), answer.status != 200, trace.usage)
     if answer.party is Party.TARGET or answer.diagnosis in (Diagnosis.OVERFLOW, Diagnosis.UNSUITED):
-        return Outcome(Verdict.SUSPECT, reason, result)
-    return Outcome(Verdict.FINAL, result=result)
+        return Outcome(LineVerdict.SUSPECT, reason, result)
+    return Outcome(LineVerdict.FINAL, result=result)
 
 
 def error_result(line: int, custom_id: str, request_id: str, code: str, message: str) -> Result:

@@ -20,7 +20,7 @@ from llamasup.policy.shelf import MAX_CONVERSATIONS
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import SAVE_FAILED, Ledger
 from llamasup.supervisor._timer import Timer
-from llamasup.supervisor.saved_slots import Snapshot, Store
+from llamasup.supervisor.saved_slots import SlotSnapshot, Store
 from llamasup.system.big_files import checksum
 from llamasup.system.tasks import Tasks
 
@@ -43,11 +43,11 @@ class Archive:
         return self._store.settings
 
     @property
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[SlotSnapshot]:
         """Returns the model's saved files, the newest first."""
         return self._store.of(str(self._target))
 
-    def path(self, snapshot: Snapshot) -> Path:
+    def path(self, snapshot: SlotSnapshot) -> Path:
         return self._store.path(snapshot)
 
     def why_not_saved(self) -> Reason | None:
@@ -67,7 +67,7 @@ class Archive:
     def writable_bytes(self, *, is_urgent: bool) -> int:
         return self._store.writes.left(self.settings.daily_writes, time.monotonic(), is_urgent=is_urgent)
 
-    async def make_room(self, lengths: list[int], spared: Snapshot | None, *, is_urgent: bool) -> None:
+    async def make_room(self, lengths: list[int], spared: SlotSnapshot | None, *, is_urgent: bool) -> None:
         """Deletes old saves if the disk is too full for new files. `lengths` has the tokens of each new file.
 
         `spared` is a file that is about to be restored, and is the last to be deleted. `is_urgent` says that the new
@@ -93,7 +93,7 @@ class Archive:
             await asyncio.wait([self.last_change])
 
     def add(
-        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None = None
+        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: SlotSnapshot | None = None
     ) -> None:
         """Adds each file that `saver` finished to the store, even if the saver then failed or was cancelled.
 
@@ -104,7 +104,7 @@ class Archive:
         self.ledger.computed_tokens += saver.computed_tokens
         self._change(self._add(saver, starts, identity, spared))
 
-    def discard(self, snapshots: list[Snapshot]) -> None:
+    def discard(self, snapshots: list[SlotSnapshot]) -> None:
         if snapshots:
             self._change(self._store.discard(snapshots))
 
@@ -148,7 +148,7 @@ class Archive:
         self._history.record(Topic.WARM, self._target, state, text, level)
 
     async def _add(
-        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: Snapshot | None
+        self, saver: SlotSaver, starts: Mapping[str, Start | None], identity: str, spared: SlotSnapshot | None
     ) -> None:
         with suppress(OSError):
             await asyncio.to_thread(saver.delete_the_rest)
@@ -158,7 +158,7 @@ class Archive:
             if not saved:
                 continue
             with suppress(OSError):
-                snapshot = Snapshot(
+                snapshot = SlotSnapshot(
                     file=saved.path.name,
                     target=str(self._target),
                     identity=identity,

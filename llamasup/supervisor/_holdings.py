@@ -19,7 +19,7 @@ from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._restorer import Restorer
 from llamasup.supervisor._timer import Timer
 from llamasup.supervisor._visit import Visit
-from llamasup.supervisor.saved_slots import Snapshot
+from llamasup.supervisor.saved_slots import SlotSnapshot
 from llamasup.system.tasks import Tasks
 
 SETTLING_SECONDS = 0.5  # how long the slots may take to show the requests that have just started or ended
@@ -190,7 +190,7 @@ class Holdings:
         is_urgent: bool,
         may_compute: bool,
         is_last: bool = False,
-        spared: Snapshot | None = None,
+        spared: SlotSnapshot | None = None,
     ) -> dict[str, SavedSlot]:
         """Saves these conversations, and returns their files by conversation name.
 

@@ -19,7 +19,7 @@ from llamasup.protocol.opening import digest_of
 from llamasup.supervisor._holdings import TROUBLE, Holdings
 from llamasup.supervisor._restorer import START_PREFIX, NotRestored
 from llamasup.supervisor._visit import Visit
-from llamasup.supervisor.saved_slots import Snapshot
+from llamasup.supervisor.saved_slots import SlotSnapshot
 
 _ROUNDS_OF_SAVING = 6  # saving is repeated, since other turns may end during a save
 _WAITS = Reason(Why.SWAPPING, "conversations are being saved or restored for it")
@@ -89,7 +89,7 @@ class Placer:
         elif file:
             visit.offer.has_anothers_start = True
 
-    async def _place(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
+    async def _place(self, visit: Visit, start: Start, file: SlotSnapshot | None, *, may_compute: bool) -> int | None:
         """Saves what the request would displace, and restores `file` if one is given.
 
         It returns the slot into which `file` was restored. Without a file, it returns the idle slot that shares a long
@@ -116,7 +116,9 @@ class Placer:
             await self._save(visit, ended_meanwhile, None, may_compute=False)
         return slot
 
-    async def _make_room(self, visit: Visit, start: Start, file: Snapshot | None, *, may_compute: bool) -> int | None:
+    async def _make_room(
+        self, visit: Visit, start: Start, file: SlotSnapshot | None, *, may_compute: bool
+    ) -> int | None:
         """Saves and empties slots as the shelf plans, and returns the slot into which to restore `file`.
 
         The result is None if `file` is None, or if no slot is idle.
@@ -140,7 +142,7 @@ class Placer:
         return plan.restore_into
 
     async def _save(
-        self, visit: Visit, conversations: list[KeptConversation], file: Snapshot | None, *, may_compute: bool
+        self, visit: Visit, conversations: list[KeptConversation], file: SlotSnapshot | None, *, may_compute: bool
     ) -> None:
         """Saves `conversations`, which the request of `visit` would displace.
 
@@ -168,7 +170,7 @@ class Placer:
             return False
         return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
 
-    async def _file_for(self, visit: Visit, start: Start, *, may_compute: bool) -> Snapshot | None:
+    async def _file_for(self, visit: Visit, start: Start, *, may_compute: bool) -> SlotSnapshot | None:
         """Returns an intact file to restore for the request, or None if no file would help it."""
         if not visit.call.endpoint.has_turns or not self._holdings.shelf.needs_a_restore(visit.name):
             return None
@@ -192,7 +194,7 @@ class Placer:
         file = await self._checked(visit, self._restorer.file_with_the_start(start, self._holdings.sibling_bytes))
         return None if self._slot_files.must_rewind(self._archive.ledger) else file
 
-    async def _file_of_the_start(self, visit: Visit, start: Start, prompt: list[int]) -> Snapshot | None:
+    async def _file_of_the_start(self, visit: Visit, start: Start, prompt: list[int]) -> SlotSnapshot | None:
         """Returns an intact file that holds the start of a new conversation, or None. It may first create that file.
 
         This is for a cache that cannot rewind to an arbitrary token.
@@ -212,7 +214,7 @@ class Placer:
             visit, start, prompt[:tokens], slot if self._holdings.must_name_the_slot else None
         )
 
-    async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> Snapshot | None:
+    async def _save_start(self, visit: Visit, start: Start, tokens: list[int], slot: int | None) -> SlotSnapshot | None:
         """Computes `tokens`, a start that several conversations share, and saves it in a file of its own.
 
         The result is that file once it has been checked, or None if there is no usable file. Even without a file, a
@@ -240,7 +242,7 @@ class Placer:
         await archive.wait_for_changes()
         return await self._checked(visit, self._restorer.own_file(name))
 
-    async def _checked(self, visit: Visit, file: Snapshot | None) -> Snapshot | None:
+    async def _checked(self, visit: Visit, file: SlotSnapshot | None) -> SlotSnapshot | None:
         """Returns `file` if it is intact and can be restored now, or else None."""
         if not file:
             return None

@@ -13,7 +13,7 @@ from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import RESTORE_FAILED
 from llamasup.supervisor._archive import Archive
 from llamasup.supervisor._timer import Timer
-from llamasup.supervisor.saved_slots import Snapshot
+from llamasup.supervisor.saved_slots import SlotSnapshot
 from llamasup.system.big_files import checksum
 from llamasup.system.tasks import Tasks
 
@@ -31,8 +31,8 @@ class Restorer:
         self._slot_files = slot_files
         self._archive = archive
         self._tasks = tasks
-        self._checks: dict[Snapshot, asyncio.Task[None]] = {}  # file checks that began while the model loaded
-        self._intact: set[Snapshot] = set()  # the files that those checks found intact
+        self._checks: dict[SlotSnapshot, asyncio.Task[None]] = {}  # file checks that began while the model loaded
+        self._intact: set[SlotSnapshot] = set()  # the files that those checks found intact
 
     async def prepare(self, conversations: list[str]) -> None:
         """Sets `identity`, and deletes the files that were saved with other weights, other options or another build.
@@ -48,10 +48,10 @@ class Restorer:
         for snapshot in filter(None, map(self.own_file, conversations)):
             self._checks[snapshot] = self._tasks.start(self._check_ahead(snapshot))
 
-    def own_file(self, conversation: str | None) -> Snapshot | None:
+    def own_file(self, conversation: str | None) -> SlotSnapshot | None:
         return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
-    def file_with_the_start(self, start: Start, least_bytes: int) -> Snapshot | None:
+    def file_with_the_start(self, start: Start, least_bytes: int) -> SlotSnapshot | None:
         """Returns the saved file that shares most with `start`. Of files that share equally much, the smallest wins.
 
         It returns None if that file shares less than `least_bytes`, or if computing the shared part is likely to be
@@ -64,7 +64,7 @@ class Restorer:
         is_worth_it = self._archive.ledger.is_saving_cheaper(best.tokens, shared[best] // BYTES_PER_TOKEN)
         return best if is_worth_it else None
 
-    async def plan_start(self, prompt: list[int], files: list[Snapshot]) -> tuple[Snapshot | None, int]:
+    async def plan_start(self, prompt: list[int], files: list[SlotSnapshot]) -> tuple[SlotSnapshot | None, int]:
         """Returns the one of `files` to restore for a new conversation, and how many tokens to save as a shared start.
 
         The file is None if none is to be restored. The caller computes that many tokens from the beginning of `prompt`,
@@ -80,7 +80,7 @@ class Restorer:
         plan = plan_start(prompt, tokens, archive.settings.min_tokens, has_checkpoints=has_checkpoints)
         return None if plan.file is None else files[plan.file], plan.own_file_tokens
 
-    def files_to_start_from(self, start: Start, least_bytes: int) -> list[Snapshot]:
+    def files_to_start_from(self, start: Start, least_bytes: int) -> list[SlotSnapshot]:
         """Returns the files that a new conversation with this `start` might be restored from.
 
         The list has the newest few shared-start files that match at least `least_bytes` of `start`, and the best match
@@ -96,7 +96,7 @@ class Restorer:
         nearest = self.file_with_the_start(start, least_bytes)
         return list(dict.fromkeys([*starts[:_MOST_STARTS], nearest])) if nearest else []
 
-    async def check(self, snapshot: Snapshot) -> None:
+    async def check(self, snapshot: SlotSnapshot) -> None:
         """Raises NotRestored, and discards the file, if the file is damaged or gone.
 
         The engine would not notice the damage, and would answer from bad data.
@@ -109,7 +109,7 @@ class Restorer:
         if not is_intact:
             raise self._reject([snapshot], "its file is damaged or gone")
 
-    async def restore(self, snapshot: Snapshot, slot: int, timer: Timer, *, is_alone: bool) -> None:
+    async def restore(self, snapshot: SlotSnapshot, slot: int, timer: Timer, *, is_alone: bool) -> None:
         """Loads the file into the slot, or raises NotRestored.
 
         `is_alone` says that no other request is running. The file is deleted after a failure only in that case, since
@@ -132,19 +132,19 @@ class Restorer:
         took = show_duration(time.monotonic() - started)
         archive.record(Became.RESTORED, f"restored 1 conversation of {snapshot.tokens} tokens in {took}")
 
-    def _usable(self) -> list[Snapshot]:
+    def _usable(self) -> list[SlotSnapshot]:
         return [snapshot for snapshot in self._archive.snapshots if snapshot.identity == self.identity]
 
-    def _reject(self, snapshots: list[Snapshot], why: str) -> NotRestored:
+    def _reject(self, snapshots: list[SlotSnapshot], why: str) -> NotRestored:
         self._archive.record(Became.DISCARDED, f"could not restore a conversation: {why}")
         self._archive.discard(snapshots)
         return NotRestored(why)
 
-    async def _check_ahead(self, snapshot: Snapshot) -> None:
+    async def _check_ahead(self, snapshot: SlotSnapshot) -> None:
         if await self._is_intact(snapshot):
             self._intact.add(snapshot)
 
-    async def _is_intact(self, snapshot: Snapshot) -> bool:
+    async def _is_intact(self, snapshot: SlotSnapshot) -> bool:
         file = self._archive.path(snapshot)
         try:
             await self._slot_files.inspect(file, self._archive.ledger)

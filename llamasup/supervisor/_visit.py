@@ -9,7 +9,7 @@ from llamasup.policy.reuse import CachedAtStart
 from llamasup.policy.starts import Start
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
-from llamasup.supervisor.saved_slots import Snapshot
+from llamasup.supervisor.saved_slots import SlotSnapshot
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +22,7 @@ class Visit:
     start: Start | None = None  # None if saving is off, or the body is not JSON or too short to be worth saving
     launch: int = 0  # its sequence number on the instance; zero until it may start
     offer: CachedAtStart = field(default_factory=CachedAtStart)
-    restored: Snapshot | None = None
+    restored: SlotSnapshot | None = None
     given_up: set[KeptConversation] = field(default_factory=set)  # conversations whose save for it timed out
     likely_slot: int | None = None  # the slot that holds most of its prompt
     slot: int | None = None  # the slot that it must use, if the engine's own choice might harm another conversation

@@ -27,7 +27,7 @@ SWEEP_SECONDS = 600
 _SUFFIX = ".slot"
 
 
-class Snapshot(msgspec.Struct, frozen=True):
+class SlotSnapshot(msgspec.Struct, frozen=True):
     """Describes the saved file of one conversation."""
 
     file: str
@@ -41,8 +41,11 @@ class Snapshot(msgspec.Struct, frozen=True):
     start: Start | None = None  # None in an index that was written by a release that did not store it
 
 
+Snapshot = SlotSnapshot  # its name in earlier releases
+
+
 class _Index(msgspec.Struct):
-    snapshots: list[Snapshot] = []
+    snapshots: list[SlotSnapshot] = []
 
 
 class Store:
@@ -51,7 +54,7 @@ class Store:
         self.settings = settings
         self.trouble: str | None = None
         self.writes = WriteBudget()
-        self._snapshots: list[Snapshot] = []  # newest first
+        self._snapshots: list[SlotSnapshot] = []  # newest first
         self._index = self.folder / "index.json"
         self._changing = asyncio.Lock()
 
@@ -78,13 +81,13 @@ class Store:
             await asyncio.sleep(min(SWEEP_SECONDS, max(self.settings.keep_for / 10, 0.1)))
             await self.sweep()
 
-    def of(self, target: str) -> list[Snapshot]:
+    def of(self, target: str) -> list[SlotSnapshot]:
         return [snapshot for snapshot in self._snapshots if snapshot.target == target]
 
-    def path(self, snapshot: Snapshot) -> Path:
+    def path(self, snapshot: SlotSnapshot) -> Path:
         return self.folder / snapshot.file
 
-    async def make_room(self, sizes: list[int], spared: Snapshot | None = None) -> None:
+    async def make_room(self, sizes: list[int], spared: SlotSnapshot | None = None) -> None:
         """Deletes the oldest saves, if the disk is too full for new files of these `sizes` in bytes.
 
         No room is made for a new file that would be too large even with every save deleted. `spared` is the last to be
@@ -107,7 +110,9 @@ class Store:
         path.touch(mode=0o600)
         return path
 
-    async def add(self, target: str, snapshots: list[Snapshot], most: int, spared: Snapshot | None = None) -> None:
+    async def add(
+        self, target: str, snapshots: list[SlotSnapshot], most: int, spared: SlotSnapshot | None = None
+    ) -> None:
         """Adds `snapshots`, each of which replaces the older file of its conversation.
 
         Of all the files of `target`, only the `most` newest are kept. `spared` is the last to be deleted, whatever its
@@ -115,7 +120,7 @@ class Store:
         """
         renewed = {snapshot.conversation for snapshot in snapshots}
 
-        def change(before: list[Snapshot]) -> list[Snapshot]:
+        def change(before: list[SlotSnapshot]) -> list[SlotSnapshot]:
             older = [s for s in before if s.target == target and s.conversation not in renewed]
             by_preference = sorted([*snapshots, *older], key=lambda snapshot: snapshot != spared)
             kept = set(by_preference[:most])
@@ -123,15 +128,15 @@ class Store:
 
         await self._change(change, arriving=snapshots, spared=spared)
 
-    async def discard(self, snapshots: list[Snapshot]) -> None:
+    async def discard(self, snapshots: list[SlotSnapshot]) -> None:
         await self._change(lambda before: [snapshot for snapshot in before if snapshot not in snapshots])
 
     async def _change(
         self,
-        change: Callable[[list[Snapshot]], list[Snapshot]],
-        arriving: Iterable[Snapshot] = (),
+        change: Callable[[list[SlotSnapshot]], list[SlotSnapshot]],
+        arriving: Iterable[SlotSnapshot] = (),
         coming: Iterable[int] = (),
-        spared: Snapshot | None = None,
+        spared: SlotSnapshot | None = None,
     ) -> None:
         async with self._changing:
             before = self._snapshots
@@ -143,8 +148,12 @@ class Store:
                 await asyncio.to_thread(self._write, list(set(known) - set(self._snapshots)))
 
     def _within_limits(
-        self, wanted: list[Snapshot], on_disk: list[Snapshot], coming: Iterable[int], spared: Snapshot | None
-    ) -> list[Snapshot]:
+        self,
+        wanted: list[SlotSnapshot],
+        on_disk: list[SlotSnapshot],
+        coming: Iterable[int],
+        spared: SlotSnapshot | None,
+    ) -> list[SlotSnapshot]:
         """Returns those of `wanted` that are young enough and fit the disk budget. It blocks.
 
         `spared` is preferred to all other files, and then newer files to older ones.
@@ -165,7 +174,7 @@ class Store:
         files = set(that_fit({s.file: s.bytes for s in by_preference if s.saved_at > oldest}, room))
         return [snapshot for snapshot in wanted if snapshot.file in files]
 
-    def _write(self, dropped: list[Snapshot]) -> None:
+    def _write(self, dropped: list[SlotSnapshot]) -> None:
         try:
             for snapshot in dropped:
                 self.path(snapshot).unlink(missing_ok=True)
@@ -173,12 +182,12 @@ class Store:
         except (LlamasupError, OSError) as error:
             log.warning("warm return: %s", error)
 
-    def _read_index(self) -> list[Snapshot]:
+    def _read_index(self) -> list[SlotSnapshot]:
         """Returns the saves that are on disk, and deletes files that the index lacks, such as a half-written one.
 
         If saving is turned off, it deletes every saved slot.
         """
-        listed: list[Snapshot] = []
+        listed: list[SlotSnapshot] = []
         if self.settings.enabled:
             listed = read_typed(self._index, VERSION, _Index).snapshots
         present = {path.name for path in self.folder.glob(f"*{_SUFFIX}")}

@@ -11,7 +11,7 @@ from llamasup.batch.backlog import LONGEST_BACKOFF, Backlog
 from llamasup.batch.budget import BUDGET_BYTES, SMALL_BYTES, Budget
 from llamasup.batch.lines import MAX_LINE_BYTES, Line
 from llamasup.batch.objects import Result
-from llamasup.batch.outcomes import Outcome, Verdict
+from llamasup.batch.outcomes import LineVerdict, Outcome
 from llamasup.batch.pace import Pace
 from llamasup.batch.validation import MAX_FLAWS, MAX_REQUESTS, Validator
 from llamasup.policy.reason import Reason
@@ -38,9 +38,9 @@ def test_each_line_ends_once_and_only_poison_fails(poisons, window, weather, ran
         flying = sorted(backlog.in_flight, key=lambda job: job.line)
         assert len(flying) <= (1 if any(job.broke for job in flying) else window)
         breaks = state == "down" or any(poisons[job.line.number] for job in flying)
-        verdict = Verdict.SUSPECT if breaks else Verdict.FINAL
+        verdict = LineVerdict.SUSPECT if breaks else LineVerdict.FINAL
         if state == "busy":
-            verdict = Verdict.LATER
+            verdict = LineVerdict.LATER
         for job in random.sample(flying, len(flying) if breaks else min(1, len(flying))):
             outcome = Outcome(verdict, Reason(state, state), Result(job.line.number, b"", breaks))
             results += filter(None, [backlog.on_end(job, outcome, "up/m", now, was_well=state != "down")])
@@ -53,7 +53,7 @@ def test_lines_that_meet_trouble_together_are_one_setback():
     while job := backlog.next(5, 0):
         backlog.on_start(job)
     for job in list(backlog.in_flight):
-        backlog.on_end(job, Outcome(Verdict.LATER, Reason("queue_full", "full")), None, 0, was_well=False)
+        backlog.on_end(job, Outcome(LineVerdict.LATER, Reason("queue_full", "full")), None, 0, was_well=False)
     assert not backlog.next(5, 0.9)
     backlog.on_start(backlog.next(5, 1))
     assert not backlog.next(5, 1)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from llamasup.config.schema import WarmReturn
-from llamasup.supervisor.saved_slots import KEPT_FREE_BYTES, Snapshot, Store
+from llamasup.supervisor.saved_slots import KEPT_FREE_BYTES, SlotSnapshot, Store
 
 # As version 1 wrote it. Every later release must open this, so it is never edited.
 INDEX_1 = """{"version": 1, "snapshots": [{"file": "0a.slot", "target": "gpu/a", "identity": "i", "conversation": "c",
@@ -22,7 +22,7 @@ def opened(folder, **settings):
 def put(store, target, conversation, size=1000, age=0, most=4, spared=None):
     path = store.new_file(0)
     path.write_bytes(bytes(size))
-    snapshot = Snapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)
+    snapshot = SlotSnapshot(path.name, target, "i", conversation, 600, size, 0, time.time() - age)
     asyncio.run(store.add(target, [snapshot], most, spared))
     return snapshot
 
@@ -91,7 +91,7 @@ def test_old_saves_expire(tmp_path):
 def test_index_1_opens_and_a_file_that_it_does_not_name_is_deleted(tmp_path):
     write(tmp_path, INDEX_1, "0a.slot", "half-written.slot")
     store = opened(tmp_path, keep_for="99999d")
-    assert store.of("gpu/a") == [Snapshot("0a.slot", "gpu/a", "i", "c", 600, 3, 891568578, 1798182000.5)]
+    assert store.of("gpu/a") == [SlotSnapshot("0a.slot", "gpu/a", "i", "c", 600, 3, 891568578, 1798182000.5)]
     assert [path.name for path in store.folder.glob("*.slot")] == ["0a.slot"]
 
 
