@@ -55,7 +55,15 @@ class LocalBackend(Backend):
         needs_a_load = self._supervisor.needs_a_load(model.name, now)
         if self._supervisor.is_busy(model.name, priority, now):
             waits = self._supervisor.waits_for_a_turn(model.name, now)
-            return Standing(State.BUSY, _BUSY, has_queue=True, needs_a_load=needs_a_load, waits_for_a_turn=waits)
+            is_kept_out = priority is Priority.BACKGROUND and self._supervisor.is_kept_out(model.name, now)
+            return Standing(
+                State.BUSY,
+                _BUSY,
+                has_queue=True,
+                needs_a_load=needs_a_load,
+                waits_for_a_turn=waits,
+                is_kept_out=is_kept_out,
+            )
         return Standing(State.READY, has_queue=True, needs_a_load=needs_a_load)
 
     def capacity(self, target: Target) -> int:

@@ -77,11 +77,12 @@ class PeerBackend(Backend):
             return Standing(State.SUSPECT, why_not_up, has_queue=True)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
         ahead = self._ahead_of(target, priority)
+        is_kept_out = priority is Priority.BACKGROUND and model.is_kept_out
         # Requests that are ahead will have the model loaded, unless the peer keeps them out too.
-        needs_a_load = not model.is_resident and (not ahead or _is_kept_out(model, priority))
+        needs_a_load = not model.is_resident and (not ahead or is_kept_out)
         if is_busy or ahead >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
-            return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load)
+            return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load, is_kept_out=is_kept_out)
         # A request that waits only for its model's load must not spill, since that would call the load off.
         return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=model.state == ModelState.LOADED)
 
@@ -189,7 +190,7 @@ class PeerBackend(Backend):
         if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:
             return Reason(Why.PEER_PAUSED, heartbeat.paused)
         model = self._model(target)
-        is_busy = model.is_busy or _is_kept_out(model, priority)
+        is_busy = model.is_busy or _waits_for_other_work(model, priority)
         return Reason(Why.BUSY, f"it is busy on {self.peer.name}") if is_busy else None
 
     async def props(self, target: Target) -> Json:
@@ -295,7 +296,7 @@ class _Listener:
         return may_be_continued_after(diagnosis, self._transcript)
 
 
-def _is_kept_out(model: ModelSummary, priority: Priority) -> bool:
+def _waits_for_other_work(model: ModelSummary, priority: Priority) -> bool:
     """Tells whether other work on the peer keeps `model` from loading for a background request.
 
     That can be so even where an interactive request would get the load at once.

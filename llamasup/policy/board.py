@@ -107,6 +107,12 @@ class Board(Planner):
             return True
         return not waiters[0].interactive and self._victims_for(waiters[0], [], now) is None
 
+    def is_kept_out(self, model: str, now: float) -> bool:
+        """Tells whether background work may not load `model` now, as when a model in its way is in interactive use."""
+        if model in self.residents:
+            return False
+        return self._victims_for(Ticket(model, Priority.BACKGROUND, now), [], now) is None
+
     def waits_for_a_turn(self, model: str, now: float) -> bool:
         """Tells whether a new request for `model` would wait until another model's turn has ended.
 

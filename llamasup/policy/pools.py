@@ -7,7 +7,7 @@
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
-6. Background work whose model cannot load yet may wait for as long as someone uses that card. So if its tier has other
+6. Background work that interactive use keeps from loading its model may wait for hours. So if its tier has other
    targets, it is dealt again each time that its wait has doubled. This overrides rule 3 too.
 """
 
@@ -52,6 +52,7 @@ class Standing(msgspec.Struct, frozen=True):
     needs_a_load: bool = False
     may_be_busy: bool = False  # it is ready by its host's last heartbeat, but others may have filled it since
     waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
+    is_kept_out: bool = False  # the request is background work, and interactive use keeps its model from loading
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -117,7 +118,6 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     spill_after: float | None = None
     home: T | None = None  # where this conversation was last served
     prefers_loaded: bool = False
-    is_background: bool = False
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
@@ -150,10 +150,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _is_kept_from_a_load(self, target: T) -> bool:
         """Tells whether rule 6 applies to this request on `target`."""
-        standing = self.standings[target]
-        if not (self.is_background and standing.state is State.BUSY and standing.needs_a_load):
-            return False
-        return any(target in tier and len(tier) > 1 for tier in self.tiers)
+        return self.standings[target].is_kept_out and any(target in tier and len(tier) > 1 for tier in self.tiers)
 
     def _among(self, *states: State) -> Choice[T]:
         """Chooses among the targets that are in one of these states, by all rules but 4."""

@@ -37,6 +37,7 @@ class ModelSummary(msgspec.Struct):
     slots: int = DEFAULT_SLOTS
     is_busy: bool = False  # whether a new interactive request would wait for others
     is_busy_for_background: bool = False
+    is_kept_out: bool = False  # whether interactive use keeps background work from loading it
     down_code: str | None = None
     down: str | None = None
     down_seconds_left: float | None = None

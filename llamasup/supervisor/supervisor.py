@@ -274,6 +274,9 @@ class Supervisor:
     def needs_a_load(self, name: str, now: float) -> bool:
         return self._scheduler.needs_a_load(self._controller.key(name), now)
 
+    def is_kept_out(self, name: str, now: float) -> bool:
+        return self._scheduler.is_kept_out(self._controller.key(name), now)
+
     def waits_for_a_turn(self, name: str, now: float) -> bool:
         return self._scheduler.waits_for_a_turn(self._controller.key(name), now)
 
@@ -395,6 +398,7 @@ class Supervisor:
             slots=self.slots_of(model.name) or DEFAULT_SLOTS,
             is_busy=not down and self.is_busy(model.name, Priority.INTERACTIVE, now),
             is_busy_for_background=not down and self.is_busy(model.name, Priority.BACKGROUND, now),
+            is_kept_out=not down and self.is_kept_out(model.name, now),
             down_code=down.code if down else None,
             down=down.text if down else None,
             down_seconds_left=down.seconds_left if down else None,

@@ -107,12 +107,13 @@ def test_a_pool_that_prefers_what_is_loaded_leaves_a_target_that_must_wait_for_a
 
 
 def test_background_work_that_is_kept_from_a_load_is_dealt_again_each_time_its_wait_doubles():
-    kept_out = Standing(State.BUSY, has_queue=True, needs_a_load=True)
+    kept_out = Standing(State.BUSY, has_queue=True, needs_a_load=True, is_kept_out=True)
     equals = [{"a": 9, "b": 1}]
-    choice = choose(equals, now=20, a=kept_out, b=BUSY, is_background=True)
+    choice = choose(equals, now=20, a=kept_out, b=BUSY)
     assert (choice.target, choice.review_at) == ("a", 40)
-    assert choose(equals, now=40, a=kept_out, b=READY, is_background=True, home="a").target == "b"
+    assert choose(equals, now=40, a=kept_out, b=READY, home="a").target == "b"
 
-    assert choose(equals, now=20, a=kept_out, b=BUSY).review_at == inf
-    assert choose(equals, now=20, a=BUSY, b=BUSY, is_background=True).review_at == inf
-    assert choose(TWO_TIERS, now=20, a=kept_out, b=READY, is_background=True).review_at == inf
+    behind_a_batch = Standing(State.BUSY, has_queue=True, needs_a_load=True)
+    assert choose(equals, now=20, a=behind_a_batch, b=BUSY).review_at == inf
+    assert choose(equals, now=20, a=BUSY, b=BUSY).review_at == inf
+    assert choose(TWO_TIERS, now=20, a=kept_out, b=READY).review_at == inf
