@@ -85,6 +85,8 @@ class Forecast:
         in_the_way = (*obstacles.near, *obstacles.victims)
         settled_at = now + max((self._until_settled(each, now) for each in in_the_way), default=0)
         rival = obstacles.rival or self._ticket
+        if self._ticket.interactive and not rival.interactive:  # it would go first, if it were queued
+            rival = self._ticket
         leaving = [each for each in (*obstacles.victims, obstacles.own) if each and each.phase is not Phase.UNLOADING]
         return max((self._when_it_has_left(each, rival, line, settled_at) for each in leaving), default=settled_at)
 
