@@ -73,8 +73,7 @@ class Exchange:
 
     @property
     def client(self) -> str:
-        """Returns a text that tells the caller from others, as far as that is possible."""
-        return self.call.forwarded_client or f"{self.trace.owner} {self.trace.client} {self.call.user_agent}"
+        return client_of(self.call, self.trace)
 
     @property
     def is_committed(self) -> bool:
@@ -170,7 +169,7 @@ class Backend(ABC):
     continues_answers = False  # only a backend that knows which weights it runs can continue an answer
 
     @abstractmethod
-    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float, client: str = "") -> Standing:
         """Says whether the target could take a request of this priority now."""
 
     @abstractmethod
@@ -267,3 +266,8 @@ class Backend(ABC):
     async def props(self, target: Target) -> Json:
         """Returns the model's /props from its engine, or {} if they are not available without loading the model."""
         return {}
+
+
+def client_of(call: Call, trace: Trace) -> str:
+    """Returns a text that tells the caller from others, as far as that is possible."""
+    return call.forwarded_client or f"{trace.owner} {trace.client} {call.user_agent}"

@@ -47,13 +47,13 @@ class LocalBackend(Backend):
         self._supervisor = supervisor
         self._services = services
 
-    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float, client: str = "") -> Standing:
         try:
             model = self._supervisor.find_usable(target.model, now)
         except Refusal as refusal:
             return Standing(State.DOWN, Reason.of(refusal))
         needs_a_load = self._supervisor.needs_a_load(model.name, now)
-        if self._supervisor.is_busy(model.name, priority, now):
+        if self._supervisor.is_busy(model.name, priority, now, client):
             waits = self._supervisor.waits_for_a_turn(model.name, now)
             is_kept_out = priority is Priority.BACKGROUND and self._supervisor.is_kept_out(model.name, now)
             return Standing(

@@ -65,7 +65,7 @@ class PeerBackend(Backend):
         self.peer = peer
         self._server = server
 
-    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float, client: str = "") -> Standing:
         why_not_up = self.peer.health.why_not_up(now)
         if self.peer.is_down:
             return Standing(State.DOWN, why_not_up)

@@ -82,7 +82,7 @@ class UrlBackend(Backend):
         for session in self._sessions.values():
             await session.close()
 
-    def standing(self, target: Target, priority: Priority, now: float) -> Standing:
+    def standing(self, target: Target, priority: Priority, now: float, client: str = "") -> Standing:
         if self._why_down:
             return Standing(State.DOWN, Reason(Code.NO_TARGET, f"{self.name} is down: {self._why_down}"))
         return self._pacer.standing(now, is_probe_waiting=self._probes_waiting > 0)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from llamasup.backends.base import client_of
 from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
@@ -124,7 +125,9 @@ class Picker:
                 if target in ruled_out:
                     standings[target] = Standing(State.DOWN, ruled_out[target])
                 else:
-                    standings[target] = self.standing(target, now, trace.priority, call.endpoint, is_first=is_first)
+                    standings[target] = self.standing(
+                        target, now, trace.priority, call.endpoint, is_first=is_first, client=client_of(call, trace)
+                    )
                 if not call.rights.may_swap and self._would_swap(target, standings[target]):
                     standings[target] = Standing(State.DOWN, why_not_swapped(target))
         round_robin = self._round_robins[route.pool]
@@ -152,6 +155,7 @@ class Picker:
         endpoint: Endpoint | None = None,
         *,
         is_first: bool = False,
+        client: str = "",
     ) -> Standing:
         """Returns the target's standing for a request of `priority`, with maintenance, breaker and standby applied.
 
@@ -168,7 +172,7 @@ class Picker:
         routes = backend.routes_of(target)
         if endpoint and routes is not None and endpoint.path not in routes:
             return never_serves(target, endpoint.path, routes, is_command=backend.rules.has_a_routes_setting)
-        standing = backend.standing(target, priority, now)
+        standing = backend.standing(target, priority, now, client)
         if endpoint and self._missing_routes.is_missing(target, endpoint, now):
             standing = without_route(target, standing, endpoint.path)
         breaker = self._breakers.of(target)

@@ -29,9 +29,11 @@ class Board(Planner):
         super().__init__(rules)
         self._vetting: set[str] = set()
 
-    def is_busy(self, model: str, priority: Priority = Priority.INTERACTIVE, now: float = -inf) -> bool:
+    def is_busy(
+        self, model: str, priority: Priority = Priority.INTERACTIVE, now: float = -inf, client: str = ""
+    ) -> bool:
         """Tells whether a new request of this priority would wait for others, and not only for its model to load."""
-        ticket = Ticket(model, priority, now)
+        ticket = Ticket(model, priority, now, client=client)
         resident = self.residents.get(model)
         rules = self.rules_of(model)
         heads = (head for head in self._heads() if head.interactive or not ticket.interactive)
@@ -224,8 +226,9 @@ class Board(Planner):
         """
         if victim.phase is not Phase.LOADED or victim.retiring or not victim.has_served:
             return False
-        holds = self.turns.holds_of(victim, rival, self._turn_ends_at(victim, rival))
-        present = (hold for hold in holds if hold.away.since <= now < hold.until)
+        ends_at = self._turn_ends_at(victim, rival)
+        holds = self.turns.holds_of(victim, rival, ends_at)
+        present = (hold for hold in holds if hold.away.since <= now < min(hold.until, ends_at))
         return any(hold.away.is_on_a_tool_call or victim.serves_a_loop for hold in present)
 
     def _cause_of_wait(self, ticket: Ticket, now: float) -> Reason:

@@ -267,9 +267,9 @@ class Supervisor:
     def is_in_maintenance(self, name: str) -> bool:
         return self._host.is_in_maintenance(Target(self.name, name))
 
-    def is_busy(self, name: str, priority: Priority, now: float) -> bool:
+    def is_busy(self, name: str, priority: Priority, now: float, client: str = "") -> bool:
         """Tells whether a new request of this priority would wait for others."""
-        return self._scheduler.is_busy(self._controller.key(name), priority, now)
+        return self._scheduler.is_busy(self._controller.key(name), priority, now, client)
 
     def needs_a_load(self, name: str, now: float) -> bool:
         return self._scheduler.needs_a_load(self._controller.key(name), now)

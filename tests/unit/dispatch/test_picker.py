@@ -47,7 +47,7 @@ async def busy_pool(folder):
     picker = Dispatcher(fleet).picker
     rig = SimpleNamespace(is_free=False, served=[])
 
-    def standing(target, priority, now):
+    def standing(target, priority, now, client):
         return Standing(State.READY) if rig.is_free else Standing(State.BUSY, Reason(Why.BUSY, "it is full"))
 
     async def pick(name, priority):
