@@ -32,8 +32,12 @@ class Board(Planner):
     def is_busy(
         self, model: str, priority: Priority = Priority.INTERACTIVE, now: float = -inf, client: str = ""
     ) -> bool:
-        """Tells whether a new request of this priority would wait for others, and not only for its model to load."""
-        ticket = Ticket(model, priority, now, client=client)
+        """Tells whether a new request of this priority would wait for others, and not only for its model to load.
+
+        If `client` is given, the holds for that client's own conversations count only if it runs agents side by side.
+        """
+        pays_its_own_holds = self.turns.habits.runs_models_at_once(client, now)
+        ticket = Ticket(model, priority, now, client="" if pays_its_own_holds else client)
         resident = self.residents.get(model)
         rules = self.rules_of(model)
         heads = (head for head in self._heads() if head.interactive or not ticket.interactive)
@@ -174,7 +178,8 @@ class Board(Planner):
             fitting_beside=fitting_beside,
             is_shut_out_at=is_shut_out_at,
         )
-        return Forecast(ticket, self.turns, self.rules_of).seconds_to_wait(obstacles, now)
+        forecast = Forecast(ticket, self.turns, self.rules_of, are_batches_held=self.are_batches_held)
+        return forecast.seconds_to_wait(obstacles, now)
 
     def _is_behind_interactive_use(self, ticket: Ticket, in_line: list[Ticket], fitting_beside: set[str]) -> bool:
         """Tells whether a background ticket must let interactive requests for another model go first.

@@ -37,12 +37,15 @@ class Obstacles:
 class Forecast:
     """Estimates the wait of one ticket. `rules_of` gives the rules of a model's server."""
 
-    def __init__(self, ticket: Ticket, turns: Turns, rules_of: Callable[[str], SwapRules]) -> None:
+    def __init__(
+        self, ticket: Ticket, turns: Turns, rules_of: Callable[[str], SwapRules], *, are_batches_held: bool
+    ) -> None:
         self._ticket = ticket
         self._turns = turns
         self._timings = turns.timings
         self._waiting = turns.waiting
         self._rules_of = rules_of
+        self._are_batches_held = are_batches_held
 
     def seconds_to_wait(self, obstacles: Obstacles, now: float) -> float | None:
         """Returns the estimated seconds until the ticket starts, or None if its server has had no load timed yet."""
@@ -50,7 +53,7 @@ class Forecast:
         if not load_seconds:
             return None
         own = obstacles.own
-        ahead = self._waiting.ahead_of(self._ticket)
+        ahead = self._waiting.ahead_of(self._ticket, without_batches=self._are_batches_held)
         if own and not own.is_leaving:
             seconds = self._until_settled(own, now) + self._until_a_slot_is_free(own, now) + self._seconds_for(ahead)
             if not (obstacles.rival and obstacles.is_shut_out_at(now + seconds)):
@@ -171,7 +174,8 @@ class Forecast:
     def _count_before(self, rival: Ticket, resident: Resident) -> int:
         """Returns how many of the requests that wait for `resident` are sure to go before `rival`."""
         latest_arrival = inf if resident.phase is Phase.LOADING else max(rival.arrived, resident.since)
-        return self._waiting.ahead_of(Ticket(resident.model, rival.priority, latest_arrival))
+        last = Ticket(resident.model, rival.priority, latest_arrival)
+        return self._waiting.ahead_of(last, without_batches=self._are_batches_held)
 
 
 def _left_of(usual_seconds: float, elapsed: float) -> float:

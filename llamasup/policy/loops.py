@@ -19,8 +19,8 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     """
     if idle_at >= turn_ends_at:
         return idle_at
-    # A batch keeps only one line waiting, so that line stands for any number of others. Only a rival that is
-    # a batch line itself shows that batches are within their hours.
+    # A batch keeps only one line waiting, so that line stands for any number of others. The rival must be a batch
+    # line too, since only then is it sure that batches are within their hours.
     if rival.is_batch and any(head.is_batch for head in turns.waiting.heads(resident.model)):
         return turn_ends_at + turns.timings.of[resident.model].answer_seconds / 2
     holds = [hold for hold in turns.holds_of(resident, rival, turn_ends_at) if hold.until > idle_at]

@@ -177,9 +177,9 @@ class WaitingRoom:
         """Returns how many interactive requests wait for a slot of this model."""
         return sum(len(tickets) for tickets in self._wanting_slots(model) if tickets[0].interactive)
 
-    def ahead_of(self, ticket: Ticket) -> int:
+    def ahead_of(self, ticket: Ticket, *, without_batches: bool = False) -> int:
         """Returns how many requests wait for a slot of the ticket's model, and rank before the ticket."""
-        lanes = self._wanting_slots(ticket.model)
+        lanes = (each for each in self._wanting_slots(ticket.model) if not (without_batches and each[0].is_batch))
         return sum(bisect_left(tickets, ticket.rank, key=lambda each: each.rank) for tickets in lanes)
 
     def take_all(self, model: str) -> list[Ticket]:

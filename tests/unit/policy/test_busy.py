@@ -57,3 +57,17 @@ def test_a_card_is_not_busy_just_after_a_persons_answer():
     world = World(load_seconds=15)
     question = world.request(0, "a")
     assert not world.run().scheduler.is_busy("b", Priority.INTERACTIVE, world.ended[question])
+
+
+@pytest.mark.parametrize(
+    ("max_wait", "client", "runs_side_by_side"),
+    [(None, "a person", False), (0, "a person", False), (None, "agent of a", False), (None, "agent of a", True)],
+)
+def test_a_hold_makes_a_card_busy_only_for_a_request_that_it_would_delay(max_wait, client, runs_side_by_side):
+    world = World(load_seconds=15, max_wait=max_wait)
+    world.agent(0, "a", 20, seconds=1, gap=2)
+    if runs_side_by_side:
+        world.scheduler.turns.habits.on_models_at_once(client, 0)
+    is_busy = world.run(until=49.1).scheduler.is_busy("b", Priority.INTERACTIVE, 49.1, client)
+    request = world.request(49.1, "b", client=client, conversation="other", ends_with_a_tool_result=runs_side_by_side)
+    assert is_busy == (world.run().waited(request) > world.load_seconds + 0.1)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import Turn, draw_sessions
 from llamasup.config.schema import Priority
+from llamasup.policy.waiting import Ticket
 from tests.rig.host import Host, need
 from tests.rig.world import World
 
@@ -190,3 +191,24 @@ def test_a_batch_behind_another_is_told_of_that_batchs_turn(lines):
     world.batch(200, "a", lines, USUAL_SECONDS)
     expected, real = expected_and_real_wait(world, world.batch(205, "b", 1)[0])
     assert expected == pytest.approx(real, rel=0.15)
+
+
+def test_a_person_is_not_told_of_the_turn_that_one_batch_keeps_against_another():
+    world = practised("cba")
+    world.batch(300, "a", 100, USUAL_SECONDS)
+    world.batch(305, "b", 100, USUAL_SECONDS)
+    question = Ticket("c", Priority.INTERACTIVE, 310)
+    expected = world.run(until=310).scheduler.expected_wait(question, 310)
+    real = world.request(310, "c", client="person")
+    assert expected == pytest.approx(world.run().waited(real), abs=USUAL_SECONDS / 2)
+
+
+@pytest.mark.parametrize("model", "ab")
+def test_background_work_is_not_told_of_batch_lines_that_are_outside_their_hours(model):
+    world = practised("ba", slots=1)
+    world.checks_reasons = False
+    world.at(199, lambda: world.scheduler.on_batches_held(True, 199))
+    world.batch(200, "a", 100)
+    world.request(204, "a", USUAL_SECONDS, Priority.BACKGROUND)
+    expected, real = expected_and_real_wait(world, world.request(205, model, 2, Priority.BACKGROUND))
+    assert expected == pytest.approx(real, abs=USUAL_SECONDS / 2)
