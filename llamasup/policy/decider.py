@@ -111,7 +111,7 @@ class Decider(Guesser):
         """Grants a lease to each waiter whose turn it is, until one does not fit the shared cache."""
         actions: list[Action] = []
         cache = resident.cache
-        if not rival:
+        if resident.seconds_after_turn and not (rival and now >= self._turn_ends_at(resident, rival)):
             resident.seconds_after_turn = 0
         while ticket := self._next_for(resident, rival, now):
             if cache and not cache.has_room_for(ticket):
@@ -121,8 +121,6 @@ class Decider(Guesser):
             has_taken_a_place = rival is not None or (not resident.has_served and self._is_a_load_wanted())
             if has_taken_a_place and self.waiting.is_question(ticket):
                 self.turns.on_question_went_first(now)
-            if rival and ticket.size and now >= self._turn_ends_at(resident, rival):
-                resident.seconds_after_turn += self.turns.timings.of[resident.model].seconds_for(ticket.size)
             if resident.awaits(ticket):
                 resident.awaited_retry = None
             if ticket.needs_slot:

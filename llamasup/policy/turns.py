@@ -199,15 +199,17 @@ class Turns:
         seconds = timing.seconds_for(ticket.size)
         if seconds > LONGEST_SHORT_REQUEST_SECONDS:
             return inf
+        # A request that was itself admitted by this rule must not prolong the turn.
+        admitted = {lease: lease.size for lease, at in resident.leases.items() if lease.size and at > turn_ended_at}
+        seconds_used = resident.seconds_after_turn + sum(map(timing.seconds_for, admitted.values()))
         starts = []
         for lease, granted_at in resident.leases.items():
-            # A request that was itself admitted by this rule must not prolong the turn.
-            if lease in resident.put_back or (granted_at > turn_ended_at and lease.size):
+            if lease in resident.put_back or lease in admitted:
                 continue
             longest_run = timing.seconds_for(lease.size) if lease.size else inf
             if lease.can_continue and lease not in resident.staying:
                 longest_run = min(longest_run, put_aside_after)
-            start = max(granted_at + (resident.seconds_after_turn + seconds) / SHARE_SURELY_LEFT, now)
+            start = max(granted_at + (seconds_used + seconds) / SHARE_SURELY_LEFT, now)
             if start + seconds < granted_at + longest_run:
                 starts.append(start)
         return min(starts, default=inf)

@@ -387,6 +387,14 @@ def test_the_short_requests_of_one_drain_together_take_a_quarter_of_it_at_most(s
     assert world.started[rival] < world.ended[long_answer] + QUESTION_SECONDS + world.load_seconds + SLACK
 
 
+def test_short_requests_count_with_the_time_that_they_took_and_not_with_their_limit():
+    world = World(load_seconds=5)
+    world.request(0, "a", 300)
+    world.request(6, "b", client="person")
+    completions = [world.request(150 + 3 * step, "a", 0.4, size=Size(0, 256)) for step in range(50)]
+    assert not any(map(world.run().waited, completions))
+
+
 def test_a_rival_that_has_left_does_not_use_up_the_short_requests_of_the_next_drain():
     world = World(load_seconds=5, max_wait=0)
     world.request(0, "a", 300)
