@@ -151,6 +151,7 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     call.forwarded_client = f"{trace.client} {options.client}" if options.client else ""
     call.linger = options.linger
     call.is_batch = options.is_batch
+    call.waited_before = options.waited
     if options.wait is not None:
         call.give_up_at = trace.arrived + options.wait
     request_id = headers.get(REQUEST_ID_HEADER, "")

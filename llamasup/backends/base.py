@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from llamasup.config.endpoints import Endpoint, ModelKind
@@ -70,6 +70,7 @@ class Exchange:
     # The token counts that the current attempt's stream had given when it was interrupted. They are kept out of the
     # trace until the attempt is over, since the supervisor assumes that counts in the trace describe a whole answer.
     partial_usage: TokenUsage | None = None
+    first_sent_at: dict[Target, float] = field(default_factory=dict)  # for each target on a peer
 
     @property
     def client(self) -> str:
@@ -170,7 +171,7 @@ class Backend(ABC):
 
     @abstractmethod
     def standing(self, target: Target, priority: Priority, now: float, client: str = "") -> Standing:
-        """Says whether the target could take a request of this priority now."""
+        """Says whether the target could take a request of this priority now, from `client` if that is known."""
 
     @abstractmethod
     def capacity(self, target: Target) -> int:

@@ -153,7 +153,7 @@ class LocalBackend(Backend):
         demand = model.demand_of(call)
         if demand and exchange.transcript:
             demand.carried_tokens = exchange.transcript.sent.text_events
-        arrived = trace.arrived
+        arrived = trace.arrived - call.waited_before
         while True:
             ticket = _ticket_for(model, exchange, demand, arrived)
             try:

@@ -228,8 +228,11 @@ class PeerBackend(Backend):
     async def _forward(self, target: Target, exchange: Exchange, review_at: float) -> Reply:
         peer = self.peer
         call = exchange.call
-        wait = None if review_at == inf else review_at - time.monotonic()
+        now = time.monotonic()
+        wait = None if review_at == inf else review_at - now
         trace = exchange.trace
+        # Background work that is dealt again and again would otherwise never reach its turn, nor run out of patience.
+        waited = now - exchange.first_sent_at.setdefault(target, now) if trace.priority is Priority.BACKGROUND else 0
         options = ForwardOptions(
             linger=call.linger or 0,
             wait=wait,
@@ -239,6 +242,7 @@ class PeerBackend(Backend):
             agent=trace.agent,
             may_swap=call.rights.may_swap,
             client=digest_of(exchange.client.encode(errors="replace")),
+            waited=waited,
         )
         headers = {
             **peer.auth,

@@ -118,6 +118,7 @@ class Picker:
         `sticky_target` is the target that last served the request's conversation, if that is known.
         """
         now = time.monotonic()
+        client = client_of(call, trace)
         standings = {}
         for index, tier in enumerate(route.tiers):
             is_first = index == 0 and not call.forwarded_to
@@ -126,7 +127,7 @@ class Picker:
                     standings[target] = Standing(State.DOWN, ruled_out[target])
                 else:
                     standings[target] = self.standing(
-                        target, now, trace.priority, call.endpoint, is_first=is_first, client=client_of(call, trace)
+                        target, now, trace.priority, call.endpoint, is_first=is_first, client=client
                     )
                 if not call.rights.may_swap and self._would_swap(target, standings[target]):
                     standings[target] = Standing(State.DOWN, why_not_swapped(target))
@@ -140,6 +141,7 @@ class Picker:
             route.spill_after,
             sticky_target,
             route.prefers_loaded,
+            is_background=trace.priority is Priority.BACKGROUND,
         ).choose()
         # A forwarded request does not wait for a host or a GPU to return, since its sender may have another target.
         if not (choice.target or call.forwarded_to):
@@ -161,7 +163,7 @@ class Picker:
 
         If `endpoint` is given, the standing also shows whether the target lacks that endpoint. `is_first` says that the
         target is in the route's first tier. A standby in that tier counts as down while the host that it stands by for
-        is up.
+        is up. `client` names the caller, if that is known, since a model is seldom held against its own client.
         """
         fleet = self._fleet
         backend = fleet.backends.get(target.server)

@@ -7,8 +7,9 @@
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
-6. Background work that interactive use keeps from loading its model may wait for hours. So if its tier has other
-   targets, it is dealt again each time that its wait has doubled. This overrides rule 3 too.
+6. Background work is kept out of a card for as long as someone uses that, which may be hours. So while it queues at a
+   busy target whose tier has others, it is dealt again each time that its wait has doubled. Rule 3 does not keep it on
+   a target from which it is kept out.
 """
 
 from collections.abc import Mapping, Sequence
@@ -118,6 +119,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     spill_after: float | None = None
     home: T | None = None  # where this conversation was last served
     prefers_loaded: bool = False
+    is_background: bool = False
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
@@ -130,7 +132,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         if choice.target and self._may_have_to_spill_from(choice.target):
             assert self.spill_after is not None
             choice.review_at = max(self.arrived + self.spill_after, self._next_review)
-        if choice.target and self._is_kept_from_a_load(choice.target):
+        if choice.target and self._may_be_stranded_on(choice.target):
             choice.review_at = min(choice.review_at, self._next_review)
         for target, standing in self.standings.items():
             if target != choice.target:
@@ -141,16 +143,19 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     def _next_review(self) -> float:
         """Returns the next time at which to choose a target again.
 
-        The interval grows with the request's wait, since each new choice costs the request its place in a peer's queue.
+        The interval grows with the request's wait, since a request for a peer is sent again at each new choice.
         """
         return self.now + max(1, self.now - self.arrived)
 
     def _may_have_to_spill_from(self, target: T) -> bool:
         return self.spill_after is not None and self.standings[target].may_be_busy and target not in self.tiers[-1]
 
-    def _is_kept_from_a_load(self, target: T) -> bool:
+    def _may_be_stranded_on(self, target: T) -> bool:
         """Tells whether rule 6 applies to this request on `target`."""
-        return self.standings[target].is_kept_out and any(target in tier and len(tier) > 1 for tier in self.tiers)
+        standing = self.standings[target]
+        if not (self.is_background and standing.state is State.BUSY and standing.has_queue):
+            return False
+        return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
     def _among(self, *states: State) -> Choice[T]:
         """Chooses among the targets that are in one of these states, by all rules but 4."""
@@ -192,7 +197,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
         The result is None if `home` is not in `usable`, or is not worth waiting for any longer.
         """
-        if not self.home or self.home not in usable or self._is_kept_from_a_load(self.home):
+        if not self.home or self.home not in usable or self.standings[self.home].is_kept_out:
             return None
         standing = self.standings[self.home]
         if standing.state is State.READY:

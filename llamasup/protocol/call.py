@@ -35,6 +35,7 @@ class Call:
     rights: Rights = ANYTHING
     asked_body: Body | None = None  # as the client sent it, if a pool's `set` or `defaults` have changed `body`
     forwarded_client: str = ""  # how the peer that forwarded it tells its clients apart
+    waited_before: float = 0  # the seconds since a peer first sent it here, if it has been handed back meanwhile
 
 
 @dataclass(slots=True)

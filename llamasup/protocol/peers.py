@@ -26,6 +26,7 @@ class ForwardOptions(msgspec.Struct):
     agent: Annotated[str, msgspec.Meta(max_length=64)] = ""  # the client's program
     may_swap: bool = True
     client: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a hash that tells the sender's clients apart
+    waited: Annotated[float, msgspec.Meta(ge=0)] = 0  # the seconds since background work was first sent to this target
 
 
 class ModelSummary(msgspec.Struct):

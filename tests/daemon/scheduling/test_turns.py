@@ -17,6 +17,7 @@ from tests.rig.fleet import started_hosts, two_hosts
 from tests.rig.waiting import eventually, in_background
 
 AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
+BACKGROUND = {"X-Llamasup-Priority": "background"}
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS_AT = {
     CHAT_PATH: tool_call_body("a", "Hello"),
@@ -190,6 +191,38 @@ def test_a_batch_is_not_stranded_on_a_host_whose_card_is_in_interactive_use(make
         batch.wait()
         assert len(batch.outputs()) == 40
         assert beast.loads() == 1
+
+
+def test_background_work_that_has_queued_for_a_slot_leaves_a_card_when_a_session_takes_it(start):
+    one_slot = {"parallel": 1}
+    servers = {"gpu": gpu(presets("chat", work=one_slot)), "spare": gpu(presets(work=one_slot))}
+    pools = {"any": {"use": [{"gpu/work": 9, "spare/work": 1}]}}
+    daemon = start(servers=servers, pools=pools, pause={"linger": "1h"})
+
+    with daemon.stream("spare/work", headers=BACKGROUND):
+        with daemon.stream("gpu/work", headers=BACKGROUND):
+            answer = in_background(daemon.chat, "any", headers=BACKGROUND)
+            daemon.wait_for_queue(1)
+            question = in_background(daemon.chat, "gpu/chat")
+            daemon.wait_for_queue(2)
+        assert served_by(question.result()) == "gpu/chat"
+    assert served_by(answer.result()) == "spare/work"
+
+
+@pytest.mark.slow
+def test_background_work_that_a_peer_hands_back_keeps_the_time_that_it_has_waited_there(make_daemon):
+    pools = {"any": {"use": [["mi25/other", "rx/small"]]}}
+    beast, athena = started_hosts(make_daemon, pools=pools, pause={"linger": "1h", "patience": "9s"})
+    athena.admin("maintenance", target="rx/small", on=True).raise_for_status()
+    beast.chat("mi25/coder")
+    eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
+
+    answer = athena.chat("any", headers=BACKGROUND)
+
+    assert served_by(answer) == "mi25/other"
+    attempts = athena.cli_json("explain", answer.headers["X-Request-Id"])["attempts"]
+    # It is dealt after 0, 1, 2, 4 and 8 s. If its patience began anew each time, it would be dealt once more.
+    assert 1 < len(attempts) <= 5
 
 
 def test_a_tool_result_in_an_unknown_conversation_waits_as_an_agent_and_not_as_a_person(make_daemon):
