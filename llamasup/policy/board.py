@@ -36,8 +36,8 @@ class Board(Planner):
 
         If `client` is given, the holds for that client's own conversations count only if it runs agents side by side.
         """
-        pays_its_own_holds = self.turns.habits.runs_models_at_once(client, now)
-        ticket = Ticket(model, priority, now, client="" if pays_its_own_holds else client)
+        is_like_a_stranger = self.turns.habits.runs_models_at_once(client, now)
+        ticket = Ticket(model, priority, now, client="" if is_like_a_stranger else client)
         resident = self.residents.get(model)
         rules = self.rules_of(model)
         heads = (head for head in self._heads() if head.interactive or not ticket.interactive)

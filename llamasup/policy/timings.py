@@ -29,8 +29,7 @@ class Timing:
     def load_seconds(self) -> float:
         """Returns the median time of the recent loads, or 0 if no load has been timed.
 
-        The median is used so that one slow load from a cold disk has no effect. For the same reason, it is the
-        lower of the two middle times if their number is even.
+        The median is used so that one slow load from a cold disk has no effect. Of two middle times, the lower counts.
         """
         return median_low(self.loads) if self.loads else 0
 
