@@ -121,6 +121,8 @@ class Decider(Guesser):
             has_taken_a_place = rival is not None or (not resident.has_served and self._is_a_load_wanted())
             if has_taken_a_place and self.waiting.is_question(ticket):
                 self.turns.on_question_went_first(now)
+            if rival and ticket.size and now >= self._turn_ends_at(resident, rival):
+                resident.admitted_after_turn.add(ticket)
             if resident.awaits(ticket):
                 resident.awaited_retry = None
             if ticket.needs_slot:

@@ -107,7 +107,8 @@ class Resident:
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
     awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
     awaited_retry: AwaitedRetry | None = None
-    seconds_after_turn: float = 0  # the time of the short requests that it has finished since its turn ended
+    admitted_after_turn: set[Ticket] = field(default_factory=set)  # short leases that began after its turn ended
+    seconds_after_turn: float = 0  # the time that those of them took which have ended
     is_made_ready: bool = False  # its latest request was a load by hand or a token count, which a real one will follow
 
     @property

@@ -222,7 +222,8 @@ class Scheduler(Decider):
         """Ends a lease. If the request was not `answered`, the model may still be working on it."""
         resident = self._leases.pop(ticket)
         granted_at = resident.leases.pop(ticket)
-        if ticket.size:
+        if ticket in resident.admitted_after_turn:
+            resident.admitted_after_turn.remove(ticket)
             resident.seconds_after_turn += now - granted_at
         if answered and ticket.needs_slot and not self._may_have_been_frozen(ticket, granted_at):
             self.turns.timings.of[ticket.model].on_answer(now - granted_at)

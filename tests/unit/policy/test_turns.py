@@ -395,6 +395,15 @@ def test_short_requests_count_with_the_time_that_they_took_and_not_with_their_li
     assert not any(map(world.run().waited, completions))
 
 
+def test_an_answer_that_began_during_the_turn_does_not_use_up_the_short_requests_of_the_drain():
+    world = World(load_seconds=5)
+    world.request(0, "a", 200)
+    world.request(12, "a", 60, size=Size(0, 600))
+    world.request(40, "b", client="person")
+    completion = world.request(75, "a", 0.4, size=Size(0, 32))
+    assert world.run().waited(completion) == 0
+
+
 def test_a_rival_that_has_left_does_not_use_up_the_short_requests_of_the_next_drain():
     world = World(load_seconds=5, max_wait=0)
     world.request(0, "a", 300)
