@@ -255,3 +255,12 @@ def test_a_pool_spills_from_a_card_that_is_held_for_an_agent(make_daemon):
 
     assert served_by(daemon.chat("chat", headers={"User-Agent": "a person's browser"})) == "cpu/spare"
     assert daemon.model("gpu/a")["state"] == "loaded"
+
+
+def test_a_pool_does_not_spill_from_a_card_that_is_held_for_the_same_client(make_daemon):
+    servers = {"gpu": gpu(AGENTS), "cpu": cpu(presets("spare"))}
+    pools = {"chat": {"use": ["gpu/b", "cpu/spare"], "spill_after": "0s"}}
+    daemon = remember_slow_loads(make_daemon(servers=servers, pools=pools), 120).start()
+    daemon.http.post(CHAT_PATH, json=tool_call_body("a", "A task")).raise_for_status()
+
+    assert served_by(daemon.chat("chat")) == "gpu/b"
