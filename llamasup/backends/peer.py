@@ -231,7 +231,7 @@ class PeerBackend(Backend):
         now = time.monotonic()
         wait = None if review_at == inf else review_at - now
         trace = exchange.trace
-        # Background work that is dealt again and again would otherwise never reach its turn, nor run out of patience.
+        # A batch line that is dealt again and again would otherwise never reach its turn, nor run out of patience.
         waited = now - exchange.first_sent_at.setdefault(target, now) if trace.priority is Priority.BACKGROUND else 0
         options = ForwardOptions(
             linger=call.linger or 0,

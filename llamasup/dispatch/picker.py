@@ -141,7 +141,7 @@ class Picker:
             route.spill_after,
             sticky_target,
             route.prefers_loaded,
-            is_background=trace.priority is Priority.BACKGROUND,
+            is_batch=call.is_batch,
         ).choose()
         # A forwarded request does not wait for a host or a GPU to return, since its sender may have another target.
         if not (choice.target or call.forwarded_to):

@@ -7,9 +7,9 @@
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
-6. Background work is kept out of a card for as long as someone uses that, which may be hours. So while it queues at a
-   busy target whose tier has others, it is dealt again each time that its wait has doubled. Rule 3 does not keep it on
-   a target from which it is kept out.
+6. Interactive use can keep background work out of a card for hours, and a batch whose lines all wait there stalls.
+   So a line that queues at a busy target is dealt again within its tier each time that its wait has doubled. It
+   avoids the targets from which it is kept out. Rule 3 keeps no background work on such a target.
 """
 
 from collections.abc import Mapping, Sequence
@@ -119,7 +119,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     spill_after: float | None = None
     home: T | None = None  # where this conversation was last served
     prefers_loaded: bool = False
-    is_background: bool = False
+    is_batch: bool = False
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
@@ -153,7 +153,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     def _may_be_stranded_on(self, target: T) -> bool:
         """Tells whether rule 6 applies to this request on `target`."""
         standing = self.standings[target]
-        if not (self.is_background and standing.state is State.BUSY and standing.has_queue):
+        if not (self.is_batch and standing.state is State.BUSY and standing.has_queue):
             return False
         return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
@@ -219,6 +219,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             review_at = min(review_at, self._next_review)
         for tier in busy_tiers:
             takers = {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}
+            if self.is_batch:  # rule 6
+                takers = {t: weight for t, weight in takers.items() if not self.standings[t].is_kept_out} or takers
             if takers:
                 return Choice(self.dealer.next_among(takers), review_at=review_at, rivals=takers)
         ready_at = min((self.standings[target].ready_at for tier in busy_tiers for target in tier), default=inf)

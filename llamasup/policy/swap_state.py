@@ -108,7 +108,7 @@ class Resident:
     awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
     awaited_retry: AwaitedRetry | None = None
     admitted_after_turn: set[Ticket] = field(default_factory=set)  # short leases that began after its turn ended
-    seconds_after_turn: float = 0  # the time that those of them took which have ended
+    seconds_after_turn: float = 0  # the time that such leases have taken, counted as each ends
     is_made_ready: bool = False  # its latest request was a load by hand or a token count, which a real one will follow
 
     @property

@@ -33,6 +33,11 @@ def remember_slow_loads(daemon, seconds, targets=("gpu/a", "gpu/b")):
     return daemon
 
 
+def explain_the_line_of(batch, daemon):
+    (output,) = batch.outputs()
+    return daemon.cli_json("explain", output["response"]["request_id"])
+
+
 def test_a_tool_call_is_told_from_a_finished_answer_on_every_route(start):
     daemon = start(servers={"gpu": gpu(AGENTS)})
 
@@ -193,7 +198,7 @@ def test_a_batch_is_not_stranded_on_a_host_whose_card_is_in_interactive_use(make
         assert beast.loads() == 1
 
 
-def test_background_work_that_has_queued_for_a_slot_leaves_a_card_when_a_session_takes_it(start):
+def test_a_batch_line_that_has_queued_for_a_slot_leaves_a_card_when_a_session_takes_it(start):
     one_slot = {"parallel": 1}
     servers = {"gpu": gpu(presets("chat", work=one_slot)), "spare": gpu(presets(work=one_slot))}
     pools = {"any": {"use": [{"gpu/work": 9, "spare/work": 1}]}}
@@ -201,26 +206,27 @@ def test_background_work_that_has_queued_for_a_slot_leaves_a_card_when_a_session
 
     with daemon.stream("spare/work", headers=BACKGROUND):
         with daemon.stream("gpu/work", headers=BACKGROUND):
-            answer = in_background(daemon.chat, "any", headers=BACKGROUND)
+            batch = submit(daemon, requests(1, "any"))
             daemon.wait_for_queue(1)
             question = in_background(daemon.chat, "gpu/chat")
             daemon.wait_for_queue(2)
         assert served_by(question.result()) == "gpu/chat"
-    assert served_by(answer.result()) == "spare/work"
+    batch.wait()
+    assert explain_the_line_of(batch, daemon)["target"] == "spare/work"
 
 
 @pytest.mark.slow
-def test_background_work_that_a_peer_hands_back_keeps_the_time_that_it_has_waited_there(make_daemon):
+def test_a_batch_line_that_a_peer_hands_back_keeps_the_time_that_it_has_waited_there(make_daemon):
     pools = {"any": {"use": [["mi25/other", "rx/small"]]}}
     beast, athena = started_hosts(make_daemon, pools=pools, pause={"linger": "1h", "patience": "9s"})
     athena.admin("maintenance", target="rx/small", on=True).raise_for_status()
     beast.chat("mi25/coder")
     eventually(lambda: athena.model("mi25/coder")["state"] == "loaded")
 
-    answer = athena.chat("any", headers=BACKGROUND)
+    batch = submit(athena, requests(1, "any"))
+    batch.wait()
 
-    assert served_by(answer) == "mi25/other"
-    attempts = athena.cli_json("explain", answer.headers["X-Request-Id"])["attempts"]
+    attempts = explain_the_line_of(batch, athena)["attempts"]
     # It is dealt after 0, 1, 2, 4 and 8 s. If its patience began anew each time, it would be dealt once more.
     assert 1 < len(attempts) <= 5
 

@@ -106,18 +106,19 @@ def test_a_pool_that_prefers_what_is_loaded_leaves_a_target_that_must_wait_for_a
     assert choice_among("home", "cold").target == "home"
 
 
-def test_background_work_that_queues_among_equals_is_dealt_again_each_time_its_wait_doubles():
+def test_a_batch_line_that_queues_among_equals_is_dealt_again_each_time_its_wait_doubles():
     equals = [{"a": 9, "b": 1}]
-    choice = choose(equals, now=20, a=BUSY, b=BUSY, is_background=True)
+    choice = choose(equals, now=20, a=BUSY, b=BUSY, is_batch=True)
     assert (choice.target, choice.review_at) == ("a", 40)
 
     assert choose(equals, now=20, a=BUSY, b=BUSY).review_at == inf
-    assert choose(equals, now=20, a=READY, b=BUSY, is_background=True).review_at == inf
-    assert choose(TWO_TIERS, now=20, a=BUSY, b=READY, is_background=True).review_at == inf
+    assert choose(equals, now=20, a=READY, b=BUSY, is_batch=True).review_at == inf
+    assert choose(TWO_TIERS, now=20, a=BUSY, b=READY, is_batch=True).review_at == inf
 
 
-def test_background_work_leaves_its_prompt_cache_only_if_it_is_kept_out_there():
-    equals = [{"a": 1, "b": 1}]
+def test_a_batch_line_avoids_a_target_from_which_it_is_kept_out_although_its_prompt_cache_is_there():
+    equals = [{"a": 9, "b": 1}]
     kept_out = Standing(State.BUSY, has_queue=True, needs_a_load=True, is_kept_out=True)
-    assert choose(equals, a=BUSY, b=READY, is_background=True, home="a").target == "a"
-    assert choose(equals, a=kept_out, b=READY, is_background=True, home="a").target == "b"
+    assert choose(equals, a=BUSY, b=READY, is_batch=True, home="a").target == "a"
+    assert choose(equals, a=kept_out, b=BUSY, is_batch=True, home="a").target == "b"
+    assert choose(equals, a=kept_out, b=kept_out, is_batch=True).target == "a"
