@@ -97,8 +97,10 @@ def test_a_cut_tool_call_goes_on_whole_or_ends_in_an_error(start, current):
         assert continuations(daemon, heard) == ["crash"]
 
     def kill_and_change_the_seed():
+        child = psutil.Process(daemon.pid("cpu/calls"))
+        child.suspend()  # or it could finish its answer during the reload
         daemon.reload(servers=one_slot_server(seed=2))
-        kill_child(daemon, "cpu/calls")
+        child.kill()
 
     daemon.reload(servers=one_slot_server(seed=1))
     at_random = Reader(daemon, "tool", tokens=300, extra_body={"temperature": 3, "top_k": 0, "top_p": 1, "min_p": 0})
