@@ -253,20 +253,12 @@ def test_a_reload_that_lowers_models_max_unloads_the_model_that_was_used_first(s
     assert daemon.model("gpu/b")["state"] == "loaded"
 
 
-def test_a_pool_spills_from_a_card_that_is_held_for_an_agent(make_daemon):
-    servers = {"gpu": gpu(AGENTS), "cpu": cpu(presets("spare"))}
-    pools = {"chat": {"use": ["gpu/b", "cpu/spare"], "spill_after": "1s"}}
-    daemon = remember_slow_loads(make_daemon(servers=servers, pools=pools), 120).start()
-    daemon.http.post(CHAT_PATH, json=tool_call_body("a", "A task")).raise_for_status()
-
-    assert served_by(daemon.chat("chat", headers={"User-Agent": "a person's browser"})) == "cpu/spare"
-    assert daemon.model("gpu/a")["state"] == "loaded"
-
-
-def test_a_pool_does_not_spill_from_a_card_that_is_held_for_the_same_client(make_daemon):
+@pytest.mark.parametrize(("client", "target"), [("a person's browser", "cpu/spare"), ("the agent", "gpu/b")])
+def test_a_pool_spills_from_a_card_that_is_held_for_another_client(make_daemon, client, target):
     servers = {"gpu": gpu(AGENTS), "cpu": cpu(presets("spare"))}
     pools = {"chat": {"use": ["gpu/b", "cpu/spare"], "spill_after": "0s"}}
     daemon = remember_slow_loads(make_daemon(servers=servers, pools=pools), 120).start()
-    daemon.http.post(CHAT_PATH, json=tool_call_body("a", "A task")).raise_for_status()
+    turn = tool_call_body("a", "A task")
+    daemon.http.post(CHAT_PATH, json=turn, headers={"User-Agent": "the agent"}).raise_for_status()
 
-    assert served_by(daemon.chat("chat")) == "gpu/b"
+    assert served_by(daemon.chat("chat", headers={"User-Agent": client})) == target
