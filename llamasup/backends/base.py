@@ -241,6 +241,10 @@ class Backend(ABC):
         """Says why background work is paused on the target. It returns None if it is not paused."""
         return None
 
+    def why_no_batch_line_starts(self, target: Target) -> Reason | None:
+        """Says why a batch line would wait at the target even if it were free, or returns None if it would not."""
+        return self.why_held(target)
+
     def expected_wait(self, target: Target, priority: Priority) -> float | None:
         """Returns the seconds that a new request is likely to wait for the target, if this host can tell."""
         return None

@@ -185,6 +185,11 @@ class PeerBackend(Backend):
             return Reason(Why.PEER_PAUSED, f"on {self.peer.name}, {held}")
         return None
 
+    def why_no_batch_line_starts(self, target: Target) -> Reason | None:
+        if self._model(target).is_outside_batch_hours:
+            return Reason(Why.PEER_PAUSED, f"on {self.peer.name}, batch lines wait for pause.batch_hours")
+        return self.why_held(target)
+
     def why_slow(self, target: Target, priority: Priority) -> Reason | None:
         heartbeat = self.peer.heartbeat
         if priority is Priority.BACKGROUND and heartbeat and heartbeat.paused:

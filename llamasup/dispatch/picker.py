@@ -22,7 +22,7 @@ from llamasup.policy.hosts import Health
 from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin, was_skipped_as_full
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.recent import Recent
-from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, never_serves, without_route
+from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, kept_out, never_serves, without_route
 from llamasup.policy.waiting import why_not_swapped, why_queue_is_full
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
@@ -131,6 +131,8 @@ class Picker:
                     )
                 if not call.rights.may_swap and self._would_swap(target, standings[target]):
                     standings[target] = Standing(State.DOWN, why_not_swapped(target))
+                if call.is_batch and len(tier) > 1:
+                    standings[target] = self._for_a_batch_line(target, standings[target])
         round_robin = self._round_robins[route.pool]
         choice = Chooser(
             route.tiers,
@@ -185,6 +187,10 @@ class Picker:
             is_host_up = host not in fleet.peers or fleet.peers[host].health.state is Health.UP
             standing = as_standby(target, standing, host, is_host_up=is_host_up, is_first=is_first)
         return standing
+
+    def _for_a_batch_line(self, target: Target, standing: Standing) -> Standing:
+        backend = self._fleet.backends.get(target.server)
+        return kept_out(standing, backend.why_no_batch_line_starts(target)) if backend else standing
 
     def _would_swap(self, target: Target, standing: Standing) -> bool:
         return standing.state is not State.DOWN and self._fleet.backends[target.server].would_swap(target)

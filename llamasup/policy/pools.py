@@ -7,9 +7,10 @@
 4. A *suspect* target is used only if no other target is left.
 5. With `prefer: loaded`, only those targets of a tier that need no load are considered, if there are any, even if they
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
-6. Interactive use can keep background work out of a card for hours, and a batch whose lines all wait there stalls.
-   So a line that queues at a busy target is dealt again within its tier each time that its wait has doubled. It
-   avoids the targets from which it is kept out. Rule 3 keeps no background work on such a target.
+6. A pause, batch hours or interactive use can *keep out* a batch line for hours, and a batch whose lines all wait for
+   that stalls. So a line avoids such a target while another in its tier is ready or busy. This overrides rules 3 and 5.
+   A line that may have to queue is dealt again within its tier each time that its wait has doubled. Rule 3 keeps no
+   other background work on a card where interactive use keeps its model out.
 """
 
 from collections.abc import Mapping, Sequence
@@ -53,7 +54,7 @@ class Standing(msgspec.Struct, frozen=True):
     needs_a_load: bool = False
     may_be_busy: bool = False  # it is ready by its host's last heartbeat, but others may have filled it since
     waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
-    is_kept_out: bool = False  # the request is background work, and interactive use keeps its model from loading
+    is_kept_out: bool = False  # the request is background work that may not start here for now (rule 6)
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -153,7 +154,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     def _may_be_stranded_on(self, target: T) -> bool:
         """Tells whether rule 6 applies to this request on `target`."""
         standing = self.standings[target]
-        if not (self.is_batch and standing.state is State.BUSY and standing.has_queue):
+        may_queue = standing.state is State.BUSY or standing.is_kept_out or standing.may_be_busy
+        if not (self.is_batch and may_queue and standing.has_queue):
             return False
         return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
@@ -168,6 +170,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
                 usable = {t: weight for t, weight in usable.items() if not self.standings[t].is_standby}
             if not usable:
                 continue
+            if self.is_batch:
+                usable = self._without_the_kept_out(usable)
             if self.prefers_loaded:
                 usable = self._loaded_among(usable) or usable
             sticky = self._stay_with_the_cache(usable, spill_at)
@@ -185,6 +189,11 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _in_state(self, tier: Mapping[T, float], *states: State) -> dict[T, float]:
         return {target: weight for target, weight in tier.items() if self.standings[target].state in states}
+
+    def _without_the_kept_out(self, tier: dict[T, float]) -> dict[T, float]:
+        """Returns the targets that do not keep a batch line out, or all of `tier` if none of those is serving."""
+        others = {target: weight for target, weight in tier.items() if not self.standings[target].is_kept_out}
+        return others if self._in_state(others, State.READY, State.BUSY) else tier
 
     def _loaded_among(self, tier: Mapping[T, float]) -> dict[T, float]:
         serving = self._in_state(tier, State.READY, State.BUSY)
@@ -219,8 +228,6 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             review_at = min(review_at, self._next_review)
         for tier in busy_tiers:
             takers = {t: weight for t, weight in tier.items() if self.standings[t].takes_request(self.now)}
-            if self.is_batch:  # rule 6
-                takers = {t: weight for t, weight in takers.items() if not self.standings[t].is_kept_out} or takers
             if takers:
                 return Choice(self.dealer.next_among(takers), review_at=review_at, rivals=takers)
         ready_at = min((self.standings[target].ready_at for tier in busy_tiers for target in tier), default=inf)

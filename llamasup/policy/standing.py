@@ -1,4 +1,4 @@
-"""Adjusts the standing that a target's server reports, for maintenance, standbys, breakers and missing endpoints."""
+"""Adjusts the standing that a target's server reports, for maintenance, standbys, breakers, pauses and endpoints."""
 
 from collections.abc import Sequence
 
@@ -34,6 +34,13 @@ def behind_breaker(standing: Standing, breaker: Breaker, now: float) -> Standing
     if not breaker.is_open or standing.state is State.DOWN:
         return standing
     return replace(standing, state=State.SUSPECT, reason=breaker.why(now))
+
+
+def kept_out(standing: Standing, reason: Reason | None) -> Standing:
+    """Returns a target's standing for a batch line. `reason` says why no line may start there now, if that is so."""
+    if not reason or standing.state not in (State.READY, State.BUSY):
+        return standing
+    return replace(standing, reason=reason, is_kept_out=True)
 
 
 def never_serves(target: Target, path: str, routes: Sequence[str], *, is_command: bool) -> Standing:

@@ -50,6 +50,7 @@ class ModelSummary(msgspec.Struct):
     listed: Json = {}  # the fields that the engine adds to the model's entry in a model list
     is_in_maintenance: bool = False  # whether its own host has taken it out
     last_failure: str | None = None  # why it failed, until it has answered again; only a heartbeat has it
+    is_outside_batch_hours: bool = False  # by its own host's clock
 
     @property
     def is_resident(self) -> bool:

@@ -408,6 +408,7 @@ class Supervisor:
             priority=self.models.default_priority(model),
             listed=self.engine.listing(model),
             is_in_maintenance=is_in_maintenance,
+            is_outside_batch_hours=self._scheduler.are_batches_held,
         )
 
     def _view_of(self, name: str, summary: ModelSummary, use: MemoryUse | None) -> ModelView:

@@ -122,3 +122,25 @@ def test_a_batch_line_avoids_a_target_from_which_it_is_kept_out_although_its_pro
     assert choose(equals, a=BUSY, b=READY, is_batch=True, home="a").target == "a"
     assert choose(equals, a=kept_out, b=BUSY, is_batch=True, home="a").target == "b"
     assert choose(equals, a=kept_out, b=kept_out, is_batch=True).target == "a"
+
+
+def test_a_batch_line_avoids_a_paused_target_although_that_looks_free_and_is_loaded():
+    equals = [{"a": 9, "b": 1}]
+    paused = Standing(has_queue=True, is_kept_out=True)
+    unloaded = Standing(has_queue=True, needs_a_load=True)
+    assert choose(equals, a=paused, b=BUSY, is_batch=True).target == "b"
+    assert choose(equals, a=paused, b=unloaded, is_batch=True, prefers_loaded=True).target == "b"
+
+
+def test_a_pause_sends_no_batch_line_to_a_later_tier():
+    tiers = [{"a": 1, "b": 1}, {"paid": 1}]
+    paused = Standing(has_queue=True, is_kept_out=True)
+    resting = Standing(State.RESTING, Reason("resting", "resting"), ready_at=50)
+    for other in (paused, resting, DOWN):
+        choice = choose(tiers, now=20, a=paused, b=other, paid=READY, is_batch=True, spill_after=5)
+        assert (choice.target, choice.review_at) == ("a", 40)
+
+
+def test_a_batch_line_is_dealt_again_if_a_peer_was_free_only_at_its_last_heartbeat():
+    free_as_last_seen = Standing(has_queue=True, may_be_busy=True)
+    assert choose([{"a": 9, "b": 1}], now=20, a=free_as_last_seen, b=BUSY, is_batch=True).review_at == 40
