@@ -79,7 +79,9 @@ class InFlightLines:
         waiting = self.why_waiting()
         if waiting and waiting.code in _PAUSING_WAITS:
             return waiting  # on a GPU, a batch is paused by not loading its model
-        targets = {trace.target for trace in self._traces.values() if trace.target}
+        # Some lines may wait for a paused target, and the others for a card that they are kept from.
+        others = (trace for trace in self._traces.values() if not _waits_as_in_a_pause(trace))
+        targets = {trace.target for trace in others if trace.target}
         return self._caller.why_held(targets or self._capacity.serving)
 
     def why_waiting(self) -> Reason | None:
@@ -210,3 +212,8 @@ class InFlightLines:
         self._shared.wake_next()
         for batch in (self, *self._shared.isolating):
             batch.wake()
+
+
+def _waits_as_in_a_pause(trace: Trace) -> bool:
+    reason = trace.why_waiting() if trace.is_waiting else None
+    return reason is not None and reason.code in _PAUSING_WAITS

@@ -106,6 +106,7 @@ class Picker:
             return await self.pick(route, call, trace, ruled_out)
         self._wake_the_wanted(route, choice, trace)
         self._round_robins[route.pool].on_dealt(choice)
+        call.awaited_target = choice.target if choice.awaits_only_a_load else None
         if conversation and choice.target:
             self._sticky_targets.put((route.pool, conversation.group), choice.target)
         return choice
@@ -144,6 +145,7 @@ class Picker:
             sticky_target,
             route.prefers_loaded,
             is_batch=call.is_batch,
+            awaited=call.awaited_target,
         ).choose()
         # A forwarded request does not wait for a host or a GPU to return, since its sender may have another target.
         if not (choice.target or call.forwarded_to):

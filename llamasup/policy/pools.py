@@ -9,8 +9,10 @@
    are busy. Among them, those that need not wait for another model's turn go first. This overrides rule 3.
 6. A pause, batch hours or interactive use can *keep out* a batch line for hours, and a batch whose lines all wait for
    that stalls. So a line avoids such a target while another in its tier is ready or busy. This overrides rules 3 and 5.
-   A line that may have to queue is dealt again within its tier each time that its wait has doubled. Rule 3 keeps no
-   other background work on a card where interactive use keeps its model out.
+   Rule 3 keeps no other background work on a card where interactive use keeps its model out.
+7. A pause may also begin after a batch line has queued. So a queued line is dealt again within its tier each time that
+   its wait has doubled. A line that waits only for its model's load stays unless it is kept out, since it would
+   otherwise start a second load elsewhere.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,6 +29,8 @@ from llamasup.policy.reason import Reason, Why
 # How long a conversation waits for its last target if that is a busy `url` server. It is short because the wait holds
 # up the pool's queue.
 STICKY_SECONDS = 1.0
+# Rule 7 deals a line again at least this often. It is long because a peer records a new request each time.
+LONGEST_DEAL_SECONDS = 300
 
 _FULL = (Why.BUSY, Why.KEYS_BUSY, Why.SLOTS_BUSY, Why.CACHE_FULL)
 
@@ -69,6 +73,7 @@ class Choice(Generic[T]):
     review_at: float = inf  # when to choose again if the request has not started, even if nothing else happens
     rivals: dict[T, float] = field(default_factory=dict)  # the targets that it was chosen among, with their weights
     skipped: dict[T, Reason] = field(default_factory=dict)
+    awaits_only_a_load: bool = False  # set for a batch line that has no other request ahead of it (rule 7)
 
 
 def was_skipped_as_full(target: T, skipped: Mapping[T, Reason]) -> bool:
@@ -121,21 +126,25 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
     home: T | None = None  # where this conversation was last served
     prefers_loaded: bool = False
     is_batch: bool = False
+    awaited: T | None = None  # the target where this batch line has been waiting only for its model's load
 
     def choose(self) -> Choice[T]:
         if len(self.standings) == 1:  # a fast path for the usual case, with the same result as the rules
             [(target, standing)] = self.standings.items()
             if standing.state is State.READY:
                 return Choice(target)
-        choice = self._among(State.READY, State.BUSY, State.RESTING)
+        choice = self._stay_with_the_load() or self._among(State.READY, State.BUSY, State.RESTING)
         if not (choice.target or choice.waits):
             choice = self._among(State.SUSPECT)  # rule 4
         if choice.target and self._may_have_to_spill_from(choice.target):
             assert self.spill_after is not None
             choice.review_at = max(self.arrived + self.spill_after, self._next_review)
         if choice.target and self._may_be_stranded_on(choice.target):
-            choice.review_at = min(choice.review_at, self._next_review)
-        for target, standing in self.standings.items():
+            choice.review_at = min(choice.review_at, self._next_review, self.now + LONGEST_DEAL_SECONDS)
+            chosen = self.standings[choice.target]
+            choice.awaits_only_a_load |= chosen.state is State.READY and not (chosen.may_be_busy or chosen.is_kept_out)
+        # A waiting request reports the first of these reasons, and it does not wait for a target that it avoids.
+        for target, standing in sorted(self.standings.items(), key=lambda item: item[1].is_kept_out):
             if target != choice.target:
                 choice.skipped[target] = standing.reason or self._why_passed_over(target, choice)
         return choice
@@ -152,15 +161,23 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return self.spill_after is not None and self.standings[target].may_be_busy and target not in self.tiers[-1]
 
     def _may_be_stranded_on(self, target: T) -> bool:
-        """Tells whether rule 6 applies to this request on `target`."""
-        standing = self.standings[target]
-        may_queue = standing.state is State.BUSY or standing.is_kept_out or standing.may_be_busy
-        if not (self.is_batch and may_queue and standing.has_queue):
+        """Tells whether rule 7 applies to this request on `target`."""
+        if not (self.is_batch and self.standings[target].has_queue):
             return False
         return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
+    def _stay_with_the_load(self) -> Choice[T] | None:
+        """Returns a choice that keeps a batch line on the target `awaited`, or None if it should not stay (rule 7).
+
+        A peer may report that target as busy, since the line itself was in the peer's queue.
+        """
+        standing = self.standings.get(self.awaited) if self.awaited else None
+        if not standing or standing.is_kept_out or standing.state not in (State.READY, State.BUSY):
+            return None
+        return Choice(self.awaited, awaits_only_a_load=True)
+
     def _among(self, *states: State) -> Choice[T]:
-        """Chooses among the targets that are in one of these states, by all rules but 4."""
+        """Chooses among the targets that are in one of these states, by rules 1, 2, 3, 5 and 6."""
         spill_at = inf if self.spill_after is None else self.arrived + self.spill_after
         busy_tiers: list[dict[T, float]] = []
         review_at = inf

@@ -36,6 +36,7 @@ class Call:
     asked_body: Body | None = None  # as the client sent it, if a pool's `set` or `defaults` have changed `body`
     forwarded_client: str = ""  # how the peer that forwarded it tells its clients apart
     waited_before: float = 0  # the seconds since a peer first sent it here, if it has been handed back meanwhile
+    awaited_target: Target | None = None  # where a batch line has been waiting only for its model's load
 
 
 @dataclass(slots=True)

@@ -112,7 +112,7 @@ def test_a_batch_line_that_queues_among_equals_is_dealt_again_each_time_its_wait
     assert (choice.target, choice.review_at) == ("a", 40)
 
     assert choose(equals, now=20, a=BUSY, b=BUSY).review_at == inf
-    assert choose(equals, now=20, a=READY, b=BUSY, is_batch=True).review_at == inf
+    assert choose(equals, now=9000, a=BUSY, b=BUSY, is_batch=True).review_at == 9300
     assert choose(TWO_TIERS, now=20, a=BUSY, b=READY, is_batch=True).review_at == inf
 
 
@@ -132,7 +132,7 @@ def test_a_batch_line_avoids_a_paused_target_although_that_looks_free_and_is_loa
     assert choose(equals, a=paused, b=unloaded, is_batch=True, prefers_loaded=True).target == "b"
 
 
-def test_a_pause_sends_no_batch_line_to_a_later_tier():
+def test_a_paused_target_does_not_count_as_busy_for_spilling():
     tiers = [{"a": 1, "b": 1}, {"paid": 1}]
     paused = Standing(has_queue=True, is_kept_out=True)
     resting = Standing(State.RESTING, Reason("resting", "resting"), ready_at=50)
@@ -141,6 +141,27 @@ def test_a_pause_sends_no_batch_line_to_a_later_tier():
         assert (choice.target, choice.review_at) == ("a", 40)
 
 
-def test_a_batch_line_is_dealt_again_if_a_peer_was_free_only_at_its_last_heartbeat():
+def test_a_batch_line_that_waits_only_for_a_load_stays_until_it_is_kept_out():
+    equals = [{"a": 9, "b": 1}]
+    free = Standing(has_queue=True, needs_a_load=True)
+    first = choose(equals, now=20, a=free, b=free, is_batch=True)
+    assert (first.target, first.review_at, first.awaits_only_a_load) == ("a", 40, True)
+
+    again = choose(equals, now=40, a=BUSY, b=free, is_batch=True, awaited="a")
+    assert (again.target, again.review_at, again.awaits_only_a_load) == ("a", 80, True)
+
+    for standing in (Standing(has_queue=True, is_kept_out=True), DOWN):
+        assert choose(equals, a=standing, b=BUSY, is_batch=True, awaited="a").target == "b"
+
+
+def test_a_batch_line_is_not_bound_to_a_peer_that_others_may_have_filled():
     free_as_last_seen = Standing(has_queue=True, may_be_busy=True)
-    assert choose([{"a": 9, "b": 1}], now=20, a=free_as_last_seen, b=BUSY, is_batch=True).review_at == 40
+    choice = choose([{"a": 9, "b": 1}], a=free_as_last_seen, b=BUSY, is_batch=True)
+    assert (choice.target, choice.awaits_only_a_load) == ("a", False)
+
+
+def test_a_waiting_batch_line_first_names_the_target_that_it_waits_for():
+    paused = Standing(reason=Reason("paused", "paused"), has_queue=True, is_kept_out=True)
+    paced = Standing(State.BUSY, Reason("busy", "busy"), ready_at=50)
+    choice = choose([{"a": 1, "b": 1}], a=paused, b=paced, is_batch=True)
+    assert (choice.waits, list(choice.skipped)) == (True, ["b", "a"])
