@@ -73,8 +73,9 @@ class PeerBackend(Backend):
         if model.down:
             code = known_code(model.down_code) or Code.NO_TARGET
             return Standing(State.DOWN, Reason(code, model.down, model.down_seconds_left))
+        is_older = self._runs_an_older_release(target)
         if why_not_up:
-            return Standing(State.SUSPECT, why_not_up, has_queue=True)
+            return Standing(State.SUSPECT, why_not_up, has_queue=True, may_drop_a_load=is_older)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
         ahead = self._ahead_of(target, priority)
         is_kept_out = priority is Priority.BACKGROUND and model.is_kept_out
@@ -84,7 +85,8 @@ class PeerBackend(Backend):
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
             return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load, is_kept_out=is_kept_out)
         # A request that waits only for its model's load must not spill, since that would call the load off.
-        return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=model.state == ModelState.LOADED)
+        is_loaded = model.state == ModelState.LOADED
+        return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=is_loaded, may_drop_a_load=is_older)
 
     def capacity(self, target: Target) -> int:
         return self._model(target).slots
@@ -174,10 +176,9 @@ class PeerBackend(Backend):
         """Tells whether this host must skip `target` for clients that are not allowed to cause a swap.
 
         A current peer enforces `may_swap` itself, so the result is False. A peer of an older release does not know that
-        restriction, so the check is made here, from the peer's last heartbeat. A peer is taken to run an older release
-        if it lists no routes for the model.
+        restriction, so the check is made here, from the peer's last heartbeat.
         """
-        return self._model(target).routes is None and super().would_swap(target)
+        return self._runs_an_older_release(target) and super().would_swap(target)
 
     def why_held(self, target: Target) -> Reason | None:
         held = self._model(target).held
@@ -221,6 +222,10 @@ class PeerBackend(Backend):
         if target.model in models:
             return models[target.model]
         return next((model for model in models.values() if target.model in model.aliases), None)
+
+    def _runs_an_older_release(self, target: Target) -> bool:
+        """Tells whether the peer runs an older release, which shows in that it lists no routes for the model."""
+        return self._model(target).routes is None
 
     def _ahead_of(self, target: Target, priority: Priority) -> int:
         """Returns how many of this host's requests to `target` would run before a new one of this priority.

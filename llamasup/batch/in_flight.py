@@ -80,8 +80,7 @@ class InFlightLines:
         if waiting and waiting.code in _PAUSING_WAITS:
             return waiting  # on a GPU, a batch is paused by not loading its model
         # Some lines may wait for a paused target, and the others for a card that they are kept from.
-        others = (trace for trace in self._traces.values() if not _waits_as_in_a_pause(trace))
-        targets = {trace.target for trace in others if trace.target}
+        targets = {trace.target for trace in self._traces.values() if trace.target and not _waits_as_in_a_pause(trace)}
         return self._caller.why_held(targets or self._capacity.serving)
 
     def why_waiting(self) -> Reason | None:

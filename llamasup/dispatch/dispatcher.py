@@ -257,6 +257,7 @@ class Dispatcher:
                     raise _HandedBack(choice.target) from None
             except AttemptFailed as failure:
                 call.give_up_at = inf  # a peer's deadline is only for the request's start
+                call.awaited_target = None
                 # If an earlier target really failed, report that failure, not that a later one lacks the endpoint.
                 if failure.fault is not Fault.UNSUITED or not last_failure:
                     # The traceback would keep this frame, and so the request body, in memory.

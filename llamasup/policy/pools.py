@@ -11,8 +11,8 @@
    that stalls. So a line avoids such a target while another in its tier is ready or busy. This overrides rules 3 and 5.
    Rule 3 keeps no other background work on a card where interactive use keeps its model out.
 7. A pause may also begin after a batch line has queued. So a queued line is dealt again within its tier each time that
-   its wait has doubled. A line that waits only for its model's load stays unless it is kept out, since it would
-   otherwise start a second load elsewhere.
+   its wait has doubled. A line that waits only for its model's load stays, since it would otherwise start a second
+   load elsewhere. It leaves only if that target keeps it out, is down, or is no longer in the pool.
 """
 
 from collections.abc import Mapping, Sequence
@@ -59,6 +59,7 @@ class Standing(msgspec.Struct, frozen=True):
     may_be_busy: bool = False  # it is ready by its host's last heartbeat, but others may have filled it since
     waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
     is_kept_out: bool = False  # the request is background work that may not start here for now (rule 6)
+    may_drop_a_load: bool = False  # it may call off the load of a request that it hands back, as older peers do
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -140,9 +141,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             assert self.spill_after is not None
             choice.review_at = max(self.arrived + self.spill_after, self._next_review)
         if choice.target and self._may_be_stranded_on(choice.target):
-            choice.review_at = min(choice.review_at, self._next_review, self.now + LONGEST_DEAL_SECONDS)
-            chosen = self.standings[choice.target]
-            choice.awaits_only_a_load |= chosen.state is State.READY and not (chosen.may_be_busy or chosen.is_kept_out)
+            self._plan_the_next_deal(choice, self.standings[choice.target])
         # A waiting request reports the first of these reasons, and it does not wait for a target that it avoids.
         for target, standing in sorted(self.standings.items(), key=lambda item: item[1].is_kept_out):
             if target != choice.target:
@@ -166,13 +165,20 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             return False
         return any(target in tier and len(tier) > 1 for tier in self.tiers)
 
+    def _plan_the_next_deal(self, choice: Choice[T], chosen: Standing) -> None:
+        """Notes in `choice` when the batch line is dealt again, and whether it then stays for its load (rule 7)."""
+        may_wait_for_more = chosen.state is State.BUSY or chosen.may_be_busy or chosen.is_kept_out
+        choice.awaits_only_a_load |= not may_wait_for_more
+        if not (choice.awaits_only_a_load and chosen.may_drop_a_load):
+            choice.review_at = min(choice.review_at, self._next_review, self.now + LONGEST_DEAL_SECONDS)
+
     def _stay_with_the_load(self) -> Choice[T] | None:
         """Returns a choice that keeps a batch line on the target `awaited`, or None if it should not stay (rule 7).
 
         A peer may report that target as busy, since the line itself was in the peer's queue.
         """
         standing = self.standings.get(self.awaited) if self.awaited else None
-        if not standing or standing.is_kept_out or standing.state not in (State.READY, State.BUSY):
+        if not standing or standing.is_kept_out or standing.state in (State.DOWN, State.RESTING):
             return None
         return Choice(self.awaited, awaits_only_a_load=True)
 
@@ -251,6 +257,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return Choice(waits=bool(busy_tiers), review_at=min(review_at, ready_at))
 
     def _why_passed_over(self, target: T, choice: Choice[T]) -> Reason:
+        if self.awaited and choice.target == self.awaited:
+            return Reason(Why.STICKY, f"the line was already waiting for {self.awaited} to load")
         if any(target in tier and choice.target in tier for tier in self.tiers):
             why_slower = self._why_slower(target, choice.target) if self.prefers_loaded and choice.target else None
             if why_slower:

@@ -149,6 +149,7 @@ def test_a_batch_line_that_waits_only_for_a_load_stays_until_it_is_kept_out():
 
     again = choose(equals, now=40, a=BUSY, b=free, is_batch=True, awaited="a")
     assert (again.target, again.review_at, again.awaits_only_a_load) == ("a", 80, True)
+    assert "waiting for a to load" in again.skipped["b"].text
 
     for standing in (Standing(has_queue=True, is_kept_out=True), DOWN):
         assert choose(equals, a=standing, b=BUSY, is_batch=True, awaited="a").target == "b"
@@ -165,3 +166,16 @@ def test_a_waiting_batch_line_first_names_the_target_that_it_waits_for():
     paced = Standing(State.BUSY, Reason("busy", "busy"), ready_at=50)
     choice = choose([{"a": 1, "b": 1}], a=paused, b=paced, is_batch=True)
     assert (choice.waits, list(choice.skipped)) == (True, ["b", "a"])
+
+
+def test_a_batch_line_also_stays_for_its_load_on_a_host_that_has_only_just_come_back():
+    equals = [{"a": 1, "b": 9}]
+    back = Standing(State.SUSPECT, Reason("recovering", "recovering"), has_queue=True)
+    assert choose(equals, a=back, b=back, is_batch=True).awaits_only_a_load
+    assert choose(equals, a=back, b=back, is_batch=True, awaited="a").target == "a"
+
+
+def test_a_batch_line_is_not_taken_back_from_a_peer_that_would_call_its_load_off():
+    older = Standing(has_queue=True, needs_a_load=True, may_drop_a_load=True)
+    choice = choose([{"a": 9, "b": 1}], a=older, b=BUSY, is_batch=True)
+    assert (choice.target, choice.review_at) == ("a", inf)
