@@ -241,7 +241,7 @@ class Backend(ABC):
         """Says why background work is paused on the target. It returns None if it is not paused."""
         return None
 
-    def why_no_batch_line_starts(self, target: Target) -> Reason | None:
+    def why_batch_lines_wait(self, target: Target) -> Reason | None:
         """Says why a batch line would wait at the target even if it were free, or returns None if it would not."""
         return self.why_held(target)
 

@@ -73,7 +73,7 @@ class PeerBackend(Backend):
         if model.down:
             code = known_code(model.down_code) or Code.NO_TARGET
             return Standing(State.DOWN, Reason(code, model.down, model.down_seconds_left))
-        is_older = self._runs_an_older_release(target)
+        is_older = _is_from_an_older_release(model)
         if why_not_up:
             return Standing(State.SUSPECT, why_not_up, has_queue=True, may_drop_a_load=is_older)
         is_busy = model.is_busy or (priority is Priority.BACKGROUND and model.is_busy_for_background)
@@ -178,7 +178,7 @@ class PeerBackend(Backend):
         A current peer enforces `may_swap` itself, so the result is False. A peer of an older release does not know that
         restriction, so the check is made here, from the peer's last heartbeat.
         """
-        return self._runs_an_older_release(target) and super().would_swap(target)
+        return _is_from_an_older_release(self._model(target)) and super().would_swap(target)
 
     def why_held(self, target: Target) -> Reason | None:
         held = self._model(target).held
@@ -186,7 +186,7 @@ class PeerBackend(Backend):
             return Reason(Why.PEER_PAUSED, f"on {self.peer.name}, {held}")
         return None
 
-    def why_no_batch_line_starts(self, target: Target) -> Reason | None:
+    def why_batch_lines_wait(self, target: Target) -> Reason | None:
         if self._model(target).is_outside_batch_hours:
             return Reason(Why.PEER_PAUSED, f"on {self.peer.name}, batch lines wait for pause.batch_hours")
         return self.why_held(target)
@@ -222,10 +222,6 @@ class PeerBackend(Backend):
         if target.model in models:
             return models[target.model]
         return next((model for model in models.values() if target.model in model.aliases), None)
-
-    def _runs_an_older_release(self, target: Target) -> bool:
-        """Tells whether the peer runs an older release, which shows in that it lists no routes for the model."""
-        return self._model(target).routes is None
 
     def _ahead_of(self, target: Target, priority: Priority) -> int:
         """Returns how many of this host's requests to `target` would run before a new one of this priority.
@@ -345,3 +341,8 @@ def _take_refusal(reply: Reply) -> Refusal | None:
         code = Code(reply.error.fields["code"])
     message = text_at(reply.body or b"", "error", "message") if code else None
     return Refusal(code, message) if code and message is not None else None
+
+
+def _is_from_an_older_release(model: ModelSummary) -> bool:
+    """Tells whether the peer that reported `model` runs an older release. Such a peer lists no routes."""
+    return model.routes is None

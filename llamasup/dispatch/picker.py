@@ -192,7 +192,7 @@ class Picker:
 
     def _for_a_batch_line(self, target: Target, standing: Standing) -> Standing:
         backend = self._fleet.backends.get(target.server)
-        return kept_out(standing, backend.why_no_batch_line_starts(target)) if backend else standing
+        return kept_out(standing, backend.why_batch_lines_wait(target)) if backend else standing
 
     def _would_swap(self, target: Target, standing: Standing) -> bool:
         return standing.state is not State.DOWN and self._fleet.backends[target.server].would_swap(target)

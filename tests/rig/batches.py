@@ -1,6 +1,7 @@
 """Making batches and reading their results, through the HTTP API."""
 
 import json
+import time
 
 from aiohttp import web
 
@@ -98,3 +99,8 @@ def by_prompt(behaviours, otherwise=echo):
 
 def answer_in(record):
     return record["response"]["body"]["choices"][0]["message"]["content"]
+
+
+def hours_that_are_closed_now():
+    """A value for `pause.batch_hours` that opens in two to three hours."""
+    return "-".join(f"{(time.localtime().tm_hour + hours) % 24:02}:00" for hours in (3, 4))

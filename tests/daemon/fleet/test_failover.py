@@ -1,13 +1,12 @@
 """Two real daemons with real routers. The client uses athena's."""
 
 import json
-import time
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 
-from tests.rig.batches import requests, submit
+from tests.rig.batches import hours_that_are_closed_now, requests, submit
 from tests.rig.daemon import NEVER_CONTINUED, error_of, gpu, is_whole, presets, served_by
 from tests.rig.fleet import KEY, started_hosts, state_of, two_hosts
 from tests.rig.ports import free_port
@@ -131,8 +130,7 @@ def test_a_pause_on_the_peer_does_not_use_up_a_batchs_window(fleet, model, by_ha
 
 def test_the_batch_hours_of_the_peer_do_not_use_up_a_batchs_window(fleet):
     beast, athena = fleet()
-    closed_now = "-".join(f"{(time.localtime().tm_hour + hours) % 24:02}:00" for hours in (3, 4))
-    beast.reload(pause={"batch_hours": closed_now})
+    beast.reload(pause={"batch_hours": hours_that_are_closed_now()})
     assert submit(athena, requests(3, "xeon/big")).wait_for_reason("peer_paused")["paused"]
 
 

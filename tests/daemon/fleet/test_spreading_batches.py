@@ -1,10 +1,8 @@
 """A batch whose pool has equal targets, one of which takes no batch lines for now."""
 
-import time
-
 import pytest
 
-from tests.rig.batches import echo, requests, submit
+from tests.rig.batches import echo, hours_that_are_closed_now, requests, submit
 from tests.rig.daemon import cpu, gpu, presets
 from tests.rig.fleet import started_hosts, state_of
 from tests.rig.waiting import eventually
@@ -40,8 +38,7 @@ def test_a_batch_avoids_its_own_hosts_cpu_during_a_session(make_daemon):
 def test_a_batch_avoids_a_peer_that_takes_no_lines(make_daemon, obstacle):
     beast, athena = hosts_with_a_pool_of(make_daemon, "mi25/coder", "rx/small")
     if obstacle == "batch_hours":
-        closed_now = "-".join(f"{(time.localtime().tm_hour + hours) % 24:02}:00" for hours in (3, 4))
-        beast.reload(pause={"linger": "0s", "batch_hours": closed_now})
+        beast.reload(pause={"linger": "0s", "batch_hours": hours_that_are_closed_now()})
     if obstacle == "pause":
         beast.admin("pause").raise_for_status()
     wait_for_a_heartbeat_from(beast, athena)

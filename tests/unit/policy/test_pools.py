@@ -112,6 +112,7 @@ def test_a_batch_line_that_queues_among_equals_is_dealt_again_each_time_its_wait
     assert (choice.target, choice.review_at) == ("a", 40)
 
     assert choose(equals, now=20, a=BUSY, b=BUSY).review_at == inf
+    assert choose(equals, now=20, a=READY, b=BUSY, is_batch=True).review_at == inf
     assert choose(equals, now=9000, a=BUSY, b=BUSY, is_batch=True).review_at == 9300
     assert choose(TWO_TIERS, now=20, a=BUSY, b=READY, is_batch=True).review_at == inf
 
