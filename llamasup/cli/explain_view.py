@@ -56,6 +56,8 @@ def _name_lines(explanation: NameExplanation) -> Lines:
 
     skipped = [(each.target, each.reason) for each in targets if each.reason and not each.chosen]
     yield from _section(("SKIPPED", "WHY"), skipped)
+    avoided = [(each.target, each.avoided_by_batches) for each in targets if each.avoided_by_batches]
+    yield from _section(("BATCHES AVOID", "WHY"), avoided)
     ceilings = {each.ceiling_of: each.ceiling for each in targets if each.ceiling}
     limits = [(name, show_number(each.per_minute), each.cause, each.remedy) for name, each in ceilings.items()]
     yield from _section(("CEILING OF", "A MINUTE", "SET BY", "TO LIFT IT"), limits)

@@ -19,7 +19,15 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
 from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
-from llamasup.policy.pools import Choice, Chooser, Standing, State, WeightedRoundRobin, was_skipped_as_full
+from llamasup.policy.pools import (
+    Choice,
+    Chooser,
+    Standing,
+    State,
+    WeightedRoundRobin,
+    avoided_by_batch_lines,
+    was_skipped_as_full,
+)
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.recent import Recent
 from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, kept_out, never_serves, without_route
@@ -28,6 +36,8 @@ from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
 
 KEPT_CONVERSATIONS = 10_000
+
+_IN_USE = Reason(Why.INTERACTIVE_FIRST, "a model in its way is in interactive use")
 
 RuledOut = Mapping[Target, Reason]  # the targets that one request must not try again
 _Look = Callable[[], tuple[Route, Choice[Target]]]
@@ -189,6 +199,18 @@ class Picker:
             is_host_up = host not in fleet.peers or fleet.peers[host].health.state is Health.UP
             standing = as_standby(target, standing, host, is_host_up=is_host_up, is_first=is_first)
         return standing
+
+    def why_batch_lines_avoid(self, route: Route, endpoint: Endpoint, now: float) -> dict[Target, Reason]:
+        """Returns the targets whose share of batch lines now goes to the rest of their tier, each with its reason."""
+        reasons: dict[Target, Reason] = {}
+        for index, tier in enumerate(route.tiers):
+            standings = {}
+            for target in tier:
+                standing = self.standing(target, now, Priority.BACKGROUND, endpoint, is_first=index == 0)
+                standings[target] = self._for_a_batch_line(target, standing)
+            for target in avoided_by_batch_lines(standings):
+                reasons[target] = self._fleet.backends[target.server].why_batch_lines_wait(target) or _IN_USE
+        return reasons
 
     def _for_a_batch_line(self, target: Target, standing: Standing) -> Standing:
         backend = self._fleet.backends.get(target.server)

@@ -81,6 +81,14 @@ def was_skipped_as_full(target: T, skipped: Mapping[T, Reason]) -> bool:
     return target in skipped and skipped[target].code in _FULL
 
 
+def avoided_by_batch_lines(tier: Mapping[T, Standing]) -> list[T]:
+    """Returns the targets of one tier that keep a batch line out, provided that another is ready or busy (rule 6)."""
+    others = (standing for standing in tier.values() if not standing.is_kept_out)
+    if not any(standing.state in (State.READY, State.BUSY) for standing in others):
+        return []
+    return [target for target, standing in tier.items() if standing.is_kept_out]
+
+
 @dataclass(frozen=True)
 class Traits:
     """Holds the properties of a request that a redirect's `when` condition can test."""
@@ -194,7 +202,8 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
             if not usable:
                 continue
             if self.is_batch:
-                usable = self._without_the_kept_out(usable)
+                avoided = avoided_by_batch_lines({target: self.standings[target] for target in usable})
+                usable = {target: weight for target, weight in usable.items() if target not in avoided}
             if self.prefers_loaded:
                 usable = self._loaded_among(usable) or usable
             sticky = self._stay_with_the_cache(usable, spill_at)
@@ -212,11 +221,6 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
 
     def _in_state(self, tier: Mapping[T, float], *states: State) -> dict[T, float]:
         return {target: weight for target, weight in tier.items() if self.standings[target].state in states}
-
-    def _without_the_kept_out(self, tier: dict[T, float]) -> dict[T, float]:
-        """Returns the targets that do not keep a batch line out, or all of `tier` if none of those is serving."""
-        others = {target: weight for target, weight in tier.items() if not self.standings[target].is_kept_out}
-        return others if self._in_state(others, State.READY, State.BUSY) else tier
 
     def _loaded_among(self, tier: Mapping[T, float]) -> dict[T, float]:
         serving = self._in_state(tier, State.READY, State.BUSY)

@@ -68,6 +68,7 @@ class Explainer:
         self._standings = {
             target: dispatcher.picker.standing(target, self._now, self._route.priority) for target in self._targets
         }
+        self._avoided = dispatcher.picker.why_batch_lines_avoid(self._route, self._endpoint, self._now)
         self._missing_routes = dispatcher.missing_routes
         self._ceilings = {target: _own_ceiling(fleet, target) for target in self._targets}
         self._waits_on_peers: dict[Target, float | None] = {}
@@ -159,6 +160,7 @@ class Explainer:
         failed = [attempt for attempt in attempts if attempt.has_failed]
         standing = self._standings[target]
         reason = self._choice.skipped.get(target) or standing.reason
+        avoided = self._avoided.get(target)
         return TargetView(
             target=str(target),
             tier=number,
@@ -178,6 +180,7 @@ class Explainer:
             ceiling=self._ceilings[target],
             ceiling_of=self._owner_of_ceiling(target),
             missing_routes=self._missing_paths(target),
+            avoided_by_batches=avoided.text if avoided else None,
         )
 
     def _findings(self) -> list[Finding]:

@@ -59,6 +59,7 @@ class TargetView(Struct, kw_only=True):
     ceiling: CeilingView | None
     ceiling_of: str  # the name of the target, or of its server if all its models share the same keys and limits
     missing_routes: list[str] = []  # the paths that the target lacks; pools skip it for requests to them
+    avoided_by_batches: str | None = None  # why its share of batch lines now goes to the rest of its tier
 
 
 class DecisionView(Struct, kw_only=True):

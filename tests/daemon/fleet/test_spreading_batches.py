@@ -1,5 +1,7 @@
 """A batch whose pool has equal targets, one of which takes no batch lines for now."""
 
+import re
+
 import pytest
 
 from tests.rig.batches import echo, hours_that_are_closed_now, requests, submit
@@ -26,11 +28,30 @@ def completed_lines(daemon):
     return submit(daemon, requests(LINES, "any")).wait()["request_counts"]["completed"]
 
 
+def why_batches_avoid(daemon):
+    targets = daemon.http.get("/admin/explain", params={"name": "any"}).json()["targets"]
+    return {each["target"]: each["avoided_by_batches"] for each in targets if each["avoided_by_batches"]}
+
+
 def test_a_batch_avoids_its_own_hosts_cpu_during_a_session(make_daemon):
     beast, _ = hosts_with_a_pool_of(make_daemon, "xeon/big", "rx/small")
     with beast.stream("mi25/coder"):
         assert completed_lines(beast) == LINES
         assert beast.model("xeon/big")["state"] == "unloaded"
+        assert list(why_batches_avoid(beast)) == ["xeon/big"]
+    eventually(lambda: not why_batches_avoid(beast))
+
+
+def test_explain_says_why_batches_avoid_a_card_until_its_equal_is_out_too(start, upstream):
+    servers = {"gpu": gpu(presets("coder", "other")), "up": upstream(echo).server()}
+    daemon = start(servers=servers, pools={"any": {"use": [["gpu/other", "up/m"]]}}, pause={"linger": "1h"})
+    daemon.chat("gpu/coder")
+    assert why_batches_avoid(daemon) == {"gpu/other": "a model in its way is in interactive use"}
+    assert re.search(r"BATCHES AVOID +WHY\s+gpu/other +a model in its way", daemon.cli("explain", "any").stdout)
+
+    daemon.admin("maintenance", target="up/m", on=True).raise_for_status()
+
+    assert why_batches_avoid(daemon) == {}
 
 
 @pytest.mark.slow
