@@ -152,6 +152,7 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     call.linger = options.linger
     call.is_batch = options.is_batch
     call.waited_before = options.waited
+    call.unsent_lines = options.unsent_lines
     if options.wait is not None:
         call.give_up_at = trace.arrived + options.wait
     request_id = headers.get(REQUEST_ID_HEADER, "")

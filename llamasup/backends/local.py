@@ -238,4 +238,5 @@ def _ticket_for(model: ModelSpec, exchange: Exchange, demand: Demand | None, arr
         is_resumed=bool(trace.interruptions) or arrived > trace.arrived,
         ends_with_a_tool_result=call.endpoint.has_turns and ends_with_a_tool_result(call.body.fields),
         is_a_first_turn=bool(call.endpoint.has_turns and conversation and not conversation.has_an_answer),
+        unsent_lines=call.unsent_lines,
     )

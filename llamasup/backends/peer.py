@@ -249,6 +249,7 @@ class PeerBackend(Backend):
             may_swap=call.rights.may_swap,
             client=digest_of(exchange.client.encode(errors="replace")),
             waited=waited,
+            unsent_lines=call.unsent_lines,
         )
         headers = {
             **peer.auth,

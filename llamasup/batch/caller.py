@@ -96,12 +96,12 @@ class Caller:
         backend = self._fleet.backends.get(target.server)
         return backend is not None and await backend.probe(target, endpoint, time.monotonic()) is None
 
-    async def ask(self, endpoint: Endpoint, body: bytes, trace: Trace) -> Reply | Refusal:
+    async def ask(self, endpoint: Endpoint, body: bytes, trace: Trace, unsent_lines: int) -> Reply | Refusal:
         try:
             is_large = len(body) > LARGE_BYTES
             depth = self.max_depth
             read = await asyncio.to_thread(read_json, body, depth) if is_large else read_json(body, depth)
-            call = Call(endpoint, read, priority=Priority.BACKGROUND, is_batch=True)
+            call = Call(endpoint, read, priority=Priority.BACKGROUND, is_batch=True, unsent_lines=unsent_lines)
             call.rights = rights_of_name(self._fleet.settings, trace.owner)
             # If an upstream streams although no stream was requested, the events are dropped and the line has no
             # answer.

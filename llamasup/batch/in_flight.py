@@ -55,6 +55,7 @@ class InFlightLines:
         self._owner = batch.owner
         self._endpoint = ENDPOINT_AT[batch.endpoint]
         self._model = batch.model or ""
+        self._unfinished_lines = batch.lines_left
         self._source = source
         self._shared = shared
         self._caller = shared.caller
@@ -184,7 +185,9 @@ class InFlightLines:
             if job.broke:
                 was_well = await self._caller.is_well(job.broke, self._endpoint)
             custom_id, body = await self._source.request(job.line)
-            outcome = judge(job.line.number, custom_id, trace, await self._caller.ask(self._endpoint, body, trace))
+            unsent_lines = max(self._unfinished_lines - len(self._backlog.in_flight), 0)
+            answer = await self._caller.ask(self._endpoint, body, trace, unsent_lines)
+            outcome = judge(job.line.number, custom_id, trace, answer)
         except InputLost:
             self.has_lost_input = True
             outcome = Outcome(LineVerdict.LATER)
@@ -202,6 +205,7 @@ class InFlightLines:
         result = self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well)
         if result:
             self.unsaved_results[result.line] = result
+            self._unfinished_lines -= 1
         if result and outcome.verdict is LineVerdict.SUSPECT:
             log.warning("%s: line %d fails, since it keeps breaking %s", self._id, job.line.number, target)
         trouble = self._backlog.trouble

@@ -19,10 +19,9 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     """
     if idle_at >= turn_ends_at:
         return idle_at
-    # A batch keeps only one line waiting, so that line stands for any number of others. The rival must be a batch
-    # line too, since only then is it sure that batches are within their hours.
+    # The rival must be a batch line too, since only then is it sure that batches are within their hours.
     if rival.is_batch and any(head.is_batch for head in turns.waiting.heads(resident.model)):
-        return turn_ends_at + turns.timings.of[resident.model].answer_seconds / 2
+        return _end_of_batches(resident.model, turns, idle_at, turn_ends_at)
     holds = [hold for hold in turns.holds_of(resident, rival, turn_ends_at) if hold.until > idle_at]
     end_of_holds = max(turns.held_until(resident, rival, turn_ends_at), idle_at)
     present_loops = _count_present_loops(resident, rival, turns)
@@ -36,6 +35,16 @@ def end_of_loops(resident: Resident, rival: Ticket, turns: Turns, idle_at: float
     seconds = _seconds_of_loops(resident.model, turns, worth, max(expected_loops, 1), turn_ends_at - answered_at)
     chance_of_any = min(expected_loops, 1)
     return end_of_holds + chance_of_any * max(answered_at + seconds - end_of_holds, 0)
+
+
+def _end_of_batches(model: str, turns: Turns, idle_at: float, turn_ends_at: float) -> float:
+    """Returns the time at which the batches that wait for `model` will have run out of lines, or out of their turn."""
+    timing = turns.timings.of[model]
+    end_of_turn = turn_ends_at + timing.answer_seconds / 2
+    if not (timing.answer_seconds and timing.slots):
+        return end_of_turn
+    rounds = turns.waiting.unsent_lines_for(model) / timing.slots
+    return min(idle_at + rounds * timing.answer_seconds, end_of_turn)
 
 
 def _count_present_loops(resident: Resident, rival: Ticket, turns: Turns) -> int:

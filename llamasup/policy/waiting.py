@@ -1,11 +1,13 @@
 """Queues the requests that wait for one host's models, grouped by model.
 
-No operation visits every waiting request, except for iterating over the queue.
+No operation visits every waiting request, except for iterating over the queue. Only `unsent_lines_for` visits every
+waiting batch line of a model, and a batch keeps few of those.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -43,6 +45,7 @@ class Ticket:
     may_swap: bool = True
     ends_with_a_tool_result: bool = False
     is_a_first_turn: bool = False  # it has no message with an earlier answer
+    unsent_lines: int | None = None  # for a batch line, how many lines its batch has yet to send, if that is known
 
     @property
     def interactive(self) -> bool:
@@ -181,6 +184,16 @@ class WaitingRoom:
         """Returns how many requests wait for a slot of the ticket's model, and rank before the ticket."""
         lanes = (each for each in self._wanting_slots(ticket.model) if not (without_batches and each[0].is_batch))
         return sum(bisect_left(tickets, ticket.rank, key=lambda each: each.rank) for tickets in lanes)
+
+    def unsent_lines_for(self, model: str) -> float:
+        """Returns how many more lines will come from the batches that wait for `model`, or infinity if unknown."""
+        unsent_by_batch: dict[str, float] = {}
+        for lane, tickets in self._lanes.items():
+            if lane.model == model and lane.is_batch:
+                for ticket in tickets:  # a batch's newest line has the lowest count
+                    unsent = inf if ticket.unsent_lines is None else ticket.unsent_lines
+                    unsent_by_batch[ticket.client] = min(unsent, unsent_by_batch.get(ticket.client, inf))
+        return sum(unsent_by_batch.values())
 
     def take_all(self, model: str) -> list[Ticket]:
         taken = [ticket for lane in list(self._lanes) if lane.model == model for ticket in self._lanes.pop(lane)]

@@ -27,6 +27,7 @@ class ForwardOptions(msgspec.Struct):
     may_swap: bool = True
     client: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a hash that tells the sender's clients apart
     waited: Annotated[float, msgspec.Meta(ge=0)] = 0  # the seconds since background work was first sent to this target
+    unsent_lines: Annotated[int, msgspec.Meta(ge=0, lt=2**53)] | None = None  # how many a line's batch has yet to send
 
 
 class ModelSummary(msgspec.Struct):

@@ -72,13 +72,15 @@ class World:
         ask(moment)
         return tickets
 
-    def batch(self, moment, model, lines, seconds=1.0):
+    def batch(self, moment, model, lines, seconds=1.0, *, client="", tells_its_size=True):
         """Starts a batch that keeps the slots full and one line waiting. Returns its tickets, as they come."""
         tickets = []
 
         def send(moment):
             if len(tickets) < lines:
-                tickets.append(self.request(moment, model, seconds, Priority.BACKGROUND, is_batch=True))
+                unsent = lines - len(tickets) - 1 if tells_its_size else None
+                traits = {"is_batch": True, "unsent_lines": unsent, "client": client}
+                tickets.append(self.request(moment, model, seconds, Priority.BACKGROUND, **traits))
                 self.when_answered[tickets[-1]] = lambda: send(self.now)
 
         for _ in range(self.slots + 1):

@@ -12,7 +12,7 @@ from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
 from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
 from tests.rig.batches import requests, submit
-from tests.rig.daemon import CHAT_PATH, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
+from tests.rig.daemon import CHAT_PATH, ENDLESS, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import started_hosts, two_hosts
 from tests.rig.waiting import eventually, in_background
 
@@ -89,6 +89,22 @@ def test_a_stream_that_waits_on_another_host_is_told_that_hosts_estimate(make_da
         assert athena.cli_json("explain", "mi25/other")["decision"]["expected_wait"] >= 120
         assert athena.cli_json("explain", waiting.headers["X-Request-Id"])["expected_wait"] >= 120
     assert 120 <= int(comment.removeprefix(": expected wait ").removesuffix("s")) <= 160
+
+
+@pytest.mark.parametrize("sender", ["beast", "athena"])
+def test_a_batch_behind_a_nearly_done_batch_is_not_told_of_a_whole_turn(make_daemon, sender):
+    beast, athena = two_hosts(make_daemon)
+    remember_slow_loads(beast, 120, ("mi25/coder", "mi25/other")).start()
+    athena.start()
+    beast.chat("mi25/coder")
+    endless = requests(8, "mi25/coder", tokens=ENDLESS)
+    submit(beast if sender == "beast" else athena, endless)
+    beast.wait_for_queue(1)
+
+    submit(beast, requests(1, "mi25/other"))
+
+    (waiter,) = [each for each in beast.wait_for_queue(2) if "other" in each["model"]]
+    assert 120 <= waiter["expected_wait"] <= 200, "a whole turn would be ten loads"
 
 
 def test_a_model_is_held_for_a_peers_agent_against_another_client_of_that_peer(make_daemon):

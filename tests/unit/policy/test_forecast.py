@@ -185,10 +185,18 @@ def test_a_question_behind_another_servers_agent_cuts_a_queue_short_as_it_is_tol
     assert expected == pytest.approx(real, abs=1)
 
 
-@pytest.mark.parametrize("lines", [4, 2000])
-def test_a_batch_behind_another_is_told_of_that_batchs_turn(lines):
+@pytest.mark.parametrize("sizes", [[4], [5], [8], [15], [24], [2000], [6, 10], [6, 2000]])
+def test_a_batch_behind_others_is_told_of_their_turn_or_of_their_last_lines(sizes):
     world = practised("ba")
-    world.batch(200, "a", lines, USUAL_SECONDS)
+    for number, lines in enumerate(sizes):
+        world.batch(200, "a", lines, USUAL_SECONDS, client=f"batch {number}")
+    expected, real = expected_and_real_wait(world, world.batch(205, "b", 1)[0])
+    assert expected == pytest.approx(real, abs=USUAL_SECONDS)
+
+
+def test_a_batch_that_an_older_peer_sends_is_expected_to_use_its_whole_turn():
+    world = practised("ba")
+    world.batch(200, "a", 2000, USUAL_SECONDS, tells_its_size=False)
     expected, real = expected_and_real_wait(world, world.batch(205, "b", 1)[0])
     assert expected == pytest.approx(real, rel=0.15)
 
