@@ -1,4 +1,7 @@
-"""Runs all the batches of one daemon. It resumes the unfinished ones at the start, and removes what has expired."""
+"""Runs all the batches of one daemon. It resumes the unfinished ones at the start, and removes old files and records.
+
+run.py takes one batch through its steps, and decides when it expires.
+"""
 
 import asyncio
 import logging

@@ -32,7 +32,8 @@ class Engines:
     async def prepare_for(self, plan: Plan, fleet: Fleet) -> "Engines":
         """Returns the engines that `plan` needs, or raises LlamasupError if a scoped cache cannot be filled.
 
-        A server keeps its engine unless its kind changes. Such an engine serves its old models until `adopt` is called.
+        A server keeps its engine, which serves the old models until `adopt` is called. A new engine is made only for a
+        server that is new, or has changed its kind.
         """
         http = fleet.services.http
         # A server of the plan may take over the cache folder of a running one, which goes on if the reload fails.

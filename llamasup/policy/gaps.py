@@ -9,8 +9,9 @@ from collections import deque
 from itertools import islice, pairwise
 from math import inf, log1p, pow
 
-# Gaps are counted in buckets that end at these seconds. After a longer gap, no next request is expected.
-EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, 600)
+LONGEST_GAP_SECONDS = 600  # after a longer gap, no next request is expected
+# Gaps are counted in buckets that end at these seconds.
+EDGES = (0.25, 0.5, 1, 1.5, 2, 3, 4.5, 7, 10, 15, 20, 30, 45, 60, 90, 150, 300, LONGEST_GAP_SECONDS)
 _MIDDLES = tuple((start + end) / 2 for start, end in pairwise((0, *EDGES, inf)))
 
 # The starting distribution weighs as much as this many observed gaps. After a tool call it weighs more, since tools

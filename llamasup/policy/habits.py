@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from llamasup.policy.gaps import EDGES, Gaps
+from llamasup.policy.gaps import LONGEST_GAP_SECONDS, Gaps
 from llamasup.policy.recent import Recent
 from llamasup.policy.scripts import LOOP_SECONDS, is_a_scripts_pause
 from llamasup.policy.waiting import Ticket
@@ -34,7 +34,7 @@ class Away:
         return self.gaps.chance_within(seconds, elapsed=now - self.since)
 
     def is_forgotten(self, now: float) -> bool:
-        return now - self.since >= EDGES[-1]
+        return now - self.since >= LONGEST_GAP_SECONDS
 
 
 @dataclass(slots=True)
@@ -221,7 +221,7 @@ def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:
     add a message after the result, so the conversation must have returned a bare result the time before, or
     else the pause must be so long that no result was expected any more.
     """
-    longest_gap = LOOP_SECONDS if habit.returns_tool_results else EDGES[-1]
+    longest_gap = LOOP_SECONDS if habit.returns_tool_results else LONGEST_GAP_SECONDS
     return not ticket.ends_with_a_tool_result and gap > longest_gap
 
 

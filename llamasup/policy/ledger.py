@@ -23,7 +23,7 @@ class Charge(NamedTuple):
 
 @dataclass(frozen=True)
 class Need:
-    """Holds a model's charges, and in `rooms` the bytes that all our models together may use of each device."""
+    """Holds a model's charges. `rooms` gives each device's limit in bytes, for all our models together."""
 
     charges: tuple[Charge, ...]
     rooms: Mapping[str, int]

@@ -1,6 +1,6 @@
 """Computes statistics of a target or a pool from the history.
 
-Windows are a number of requests, not a length of time, so that they suit both light and heavy traffic.
+They cover the latest requests, not a span of time, so they suit both light and heavy traffic.
 """
 
 from collections import Counter

@@ -71,18 +71,18 @@ class Holdings:
         return max(held_tokens, sum(visit.guessed_tokens for visit in self.running))
 
     @property
-    def is_crowded(self) -> bool:
+    def has_a_busy_slot(self) -> bool:
         return any(slot.is_busy for slot in self.slots)
 
     @property
     def must_name_the_slot(self) -> bool:
         """Tells whether a new request should be sent to a specific slot.
 
-        That is needed while any slot is busy: the busy slot's turn may end at any moment, and llama.cpp might then give
-        that slot to a new request with a similar prompt. But a request that names a slot waits for that slot, so no
-        slot is named while a running request has yet to reach one.
+        That is needed while any slot is busy. Its request may end at any moment, and llama.cpp might then give the slot
+        to a similar prompt, and so overwrite a conversation that has not been saved. But a request that names a slot
+        waits for that slot, so no slot is named while a running request has yet to reach one.
         """
-        return self.is_crowded and len([slot for slot in self.slots if slot.is_busy]) >= len(self.running)
+        return self.has_a_busy_slot and len([slot for slot in self.slots if slot.is_busy]) >= len(self.running)
 
     @property
     def may_save(self) -> bool:

@@ -101,7 +101,7 @@ class Placer:
             return self._holdings.shelf.slot_of_a_sibling(start)
         if slot is None:
             raise NotRestored("no slot was idle")
-        is_alone = not self._holdings.is_crowded
+        is_alone = not self._holdings.has_a_busy_slot
         # A turn that has ended since the slots were read has no known slot, so the plan did not cover it.
         planned_for = [kept for kept in self._holdings.shelf.in_slots if kept.slot]
         self._holdings.shelf.on_emptied(slot)
@@ -251,7 +251,7 @@ class Placer:
         except NotRestored as why:
             visit.offer.trouble = str(why)
             return None
-        if self._slot_files.restores_only_when_idle(self._archive.ledger) and self._holdings.is_crowded:
+        if self._slot_files.restores_only_when_idle(self._archive.ledger) and self._holdings.has_a_busy_slot:
             self._holdings.on_loss()
             return None
         return file

@@ -1,4 +1,4 @@
-"""Runs a call that may never return, such as a read from a stalled mount, where it can hold up nothing else."""
+"""Runs a call on a thread of its own, so that it blocks nothing else if it never returns, as on a stalled mount."""
 
 import asyncio
 from collections.abc import Callable

@@ -79,7 +79,7 @@ class Agreement:
 
     @property
     def terms(self) -> dict[str, list[str]]:
-        """Returns the side effects that are allowed for each target to be asked. The daemon enforces this list."""
+        """Maps each target that will be probed to the side effects that its probe may have. The daemon enforces it."""
         evicted = {target for outlook in self.asked for target in outlook.in_the_way}
         # A model that the probe itself evicts may have to be loaded again, which may evict another.
         reloading = frozenset({Effect.LOAD, Effect.EVICT})
