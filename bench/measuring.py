@@ -2,11 +2,13 @@
 
 import http.client
 import json
+import math
 import statistics
 import time
 from urllib.parse import urlsplit
 
 from bench.workshop import print_row
+from llamasup.policy.kept import UNSAVED_SHARE_IF_LOST
 from tests.rig.daemon import CHAT_PATH, chat_body
 
 TOKENS_OF_A_FACT = 10
@@ -81,9 +83,15 @@ def compare_next_turns(ours, theirs, tokens, *, at_most=None):
 def _conversation(endpoint, tokens):
     """Begins a conversation of at least so many tokens, and returns two measures: a swap away, and the next turn."""
 
-    def swap_away():
+    def reply_with(text):
         answer = json.loads(endpoint.answer)["choices"][0]["message"]
-        messages.extend([answer, {"role": "user", "content": "Go on."}])
+        messages.extend([answer, {"role": "user", "content": text}])
+
+    def swap_away():
+        # A conversation that has hardly grown is not saved again, so an untimed turn makes it grow by enough.
+        reply_with(" ".join(facts[: math.ceil(UNSAVED_SHARE_IF_LOST * len(facts))]))
+        take_a_turn()
+        reply_with("Go on.")
         return endpoint.ask(chat_body("other", 1))
 
     def take_a_turn():

@@ -113,7 +113,7 @@ def next_turn(folder):
     both = presets("other", chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
     patient = {"client_timeout": "1h"}  # the connection is idle while the bare router has its turn
     with Daemon(folder, servers={"gpu": gpu(both)}, limits=patient) as daemon, rivals.bare_router(folder, both) as bare:
-        compare_next_turns(Endpoint(daemon.url), Endpoint(bare.url, Connection="close"), 8000, at_most=0.05)
+        compare_next_turns(Endpoint(daemon.url), Endpoint(bare.url, Connection="close"), 7600, at_most=0.05)
 
 
 def _submit(daemon, bodies):
