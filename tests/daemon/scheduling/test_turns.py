@@ -197,7 +197,8 @@ def test_a_pool_that_prefers_what_is_loaded_causes_no_swap(start):
         answers = [in_background(daemon.chat, "any") for _ in range(8)]
         assert {served_by(answer.result()) for answer in answers} == {f"gpu/{model}"}
     assert daemon.loads() == 2
-    assert [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"]
+    # So quick a client is taken for a script, and b counts as busy while a is held for its next request.
+    eventually(lambda: [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"])
 
 
 @pytest.mark.parametrize("preference", [{}, {"prefer": "loaded"}], ids=["by weight", "prefer loaded"])
