@@ -14,12 +14,21 @@ import asyncio
 from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 from llamasup.engine.slots import SavedSlot
 from llamasup.llama.catalog import Model
 from llamasup.llama.child import Child
 from llamasup.llama.slots import SlotError, Slots, holds_one_window, is_wrapped, tokens_in
+from llamasup.policy.kept import Slot
 from llamasup.policy.warm import CHECKPOINT_SPACING, CacheKind, Ledger, Turn, can_ask_again, rewind_point
+
+
+class _Held(NamedTuple):
+    """Holds the file of a turn that was in a slot, and says how many of that file's tokens are the prompt."""
+
+    saved: SavedSlot
+    prompt_tokens: int
 
 
 async def note_format(file: Path, ledger: Ledger) -> None:
@@ -84,21 +93,23 @@ class Saver:
         if await self._slots.are_asleep():
             return
         used = await self._slots.used()
-        idle = [slot.number for slot in used if not slot.is_busy]
+        idle = [slot for slot in used if not slot.is_busy]
         # For a turn whose answer was interrupted, the exact length of the prompt is not known, and a rewind needs that
-        # length. So such a turn's request is repeated, as in step 3.
-        cut = [turn for turn in turns if slots and turn.conversation in slots and self._must_be_repeated(turn)]
+        # length. So such a turn's request is repeated, as in step 3, unless its slot holds only the prompt.
+        only_prompts = {slot.number for slot in idle if slot.holds_no_answer}
+        with_an_answer = {name for name, slot in (slots or {}).items() if slot not in only_prompts}
+        cut = [turn for turn in turns if turn.conversation in with_an_answer and self._must_be_repeated(turn)]
         turns = [turn for turn in turns if turn not in cut]
         held = await self._save_held(turns, idle, slots)
         if not may_compute:
             return
-        for turn, saved in held.items():
-            await self._rewind(turn, saved, min(turn.prompt_tokens, saved.tokens))
+        for turn, (saved, prompt_tokens) in held.items():
+            await self._rewind(turn, saved, prompt_tokens)
         for turn in cut:
             await self._recall(turn, is_last=False)
         if self._child.model.options.get("cache-ram") != "0" and len(used) - len(idle) < self._child.slots:
             for turn in turns:
-                if turn not in held and can_ask_again(turn, self._kind):
+                if turn not in held and self._may_be_fetched(turn):
                     await self._recall(turn, is_last=is_last)
 
     async def compute_start(self, tokens: list[int], slot: int | None) -> int:
@@ -123,16 +134,26 @@ class Saver:
         is_cut = turn.answer_tokens is None
         return is_cut and can_ask_again(turn, self._kind) and must_rewind(self._child.model, self._ledger)
 
+    def _may_be_fetched(self, turn: Turn) -> bool:
+        """Tells whether the request of a turn that is in no slot may be repeated.
+
+        An interrupted answer may have had only one token, and no slot is left to tell. Repeating that request to a
+        recurrent model would abort build 9222, whose files hold no checkpoints.
+        """
+        may_abort = self._kind is CacheKind.RECURRENT and not self._ledger.files_hold_checkpoints
+        return can_ask_again(turn, self._kind) and not (may_abort and turn.answer_tokens is None)
+
     async def _save_held(
-        self, turns: list[Turn], idle: list[int], slots: Mapping[str, int] | None
-    ) -> dict[Turn, SavedSlot]:
+        self, turns: list[Turn], idle: list[Slot], slots: Mapping[str, int] | None
+    ) -> dict[Turn, _Held]:
         """Saves the idle slots that may hold these turns, which is step 1 in the module's docstring.
 
         It returns the saved file of each turn that it could match to a slot.
         """
         expected_in = {slots[turn.conversation]: turn for turn in turns if slots and turn.conversation in slots}
-        held: dict[Turn, SavedSlot] = {}
-        for slot in idle:
+        held: dict[Turn, _Held] = {}
+        for reading in idle:
+            slot = reading.number
             left = sorted((turn for turn in turns if turn not in held), key=lambda t: t is not expected_in.get(slot))
             if not left or (slots is not None and slot not in expected_in):
                 continue
@@ -141,8 +162,9 @@ class Saver:
             is_trusted = left[0] is expected_in.get(slot) and left[0].answer_tokens is None and saved.tokens > 0
             turn = left[0] if is_trusted else next((turn for turn in left if turn.could_fill(saved.tokens)), None)
             if turn:
-                held[turn] = saved
-                self._keep_as_it_is(turn, saved, turn.prompt_tokens)
+                prompt_tokens = saved.tokens if reading.holds_no_answer else min(turn.prompt_tokens, saved.tokens)
+                held[turn] = _Held(saved, prompt_tokens)
+                self._keep_as_it_is(turn, saved, prompt_tokens)
             else:
                 await self._clear_window(slot)
         return held

@@ -26,6 +26,11 @@ class Slot(NamedTuple):
     def is_empty(self) -> bool:
         return self.last_task < 0 or self.tokens == 0
 
+    @property
+    def holds_no_answer(self) -> bool:
+        """Tells whether the slot is known to hold nothing beyond its prompt. An answer's last token is never cached."""
+        return self.answer_tokens is not None and self.answer_tokens <= 1
+
     def could_hold(self, turn: Turn) -> bool:
         if self.tokens is not None:
             return turn.could_fill(self.tokens)

@@ -1,7 +1,11 @@
 """A request that is stopped, refused or given up costs its conversation nothing that the model has computed."""
 
+from itertools import islice
+
 import pytest
 
+from bench.measuring import url_of_child
+from tests.rig.daemon import CHAT_PATH, chat_body
 from tests.rig.ports import free_port
 from tests.rig.small_models import hybrid_model
 from tests.rig.talk import Talk, server, swap_away, words
@@ -57,3 +61,33 @@ def test_a_stopped_turn_is_rewound_to_its_prompt_although_its_length_is_not_know
     stop_a_stream(talk)
     swap_away(daemon)
     assert talk.ask().reused > 0.95
+
+
+def stop_a_stream_at_its_first_token(talk):
+    """No client can time that. So the stream is stopped later, and the child is then set back to the bare prompt."""
+    with talk.daemon.stream("a", messages=talk.messages) as lines:
+        assert len(list(islice(lines, 5))) == 5
+    eventually(lambda: talk.daemon.model("gpu/a")["running"] == 0)
+    (child,) = talk.daemon.children()
+    key = {"Authorization": f"Bearer {child.environ()['LLAMA_API_KEY']}"}
+    one_token = chat_body("a", 1, messages=talk.messages)
+    talk.daemon.http.post(url_of_child(child) + CHAT_PATH, json=one_token, headers=key).raise_for_status()
+
+
+@pytest.mark.slow
+def test_a_turn_that_was_stopped_at_its_first_token_is_saved_without_aborting_a_hybrid_model(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(model=hybrid_model(), **NO_RAM))
+    talk = Talk(daemon)
+    stop_a_stream_at_its_first_token(talk)
+    swap_away(daemon)
+    assert talk.ask().reused > 0.95
+    assert "saving failed" not in daemon.log
+
+
+@pytest.mark.slow
+def test_a_turn_in_ram_that_was_stopped_at_its_first_token_does_not_abort_a_hybrid_model(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(model=hybrid_model(), parallel=1))
+    stop_a_stream_at_its_first_token(Talk(daemon))
+    assert daemon.chat("a").is_success  # so short a request moves the turn to RAM without a save
+    swap_away(daemon)
+    assert "saving failed" not in daemon.log
