@@ -54,15 +54,6 @@ def test_a_request_that_was_given_up_is_not_set_back_to_its_file_when_it_is_trie
     assert daemon.log.count(": restored ") == 1
 
 
-@pytest.mark.slow
-def test_a_stopped_turn_is_rewound_to_its_prompt_although_its_length_is_not_known(start, older):
-    daemon = start(llama_server=older, servers=server(model=hybrid_model(), **NO_RAM))
-    talk = Talk(daemon)
-    stop_a_stream(talk)
-    swap_away(daemon)
-    assert talk.ask().reused > 0.95
-
-
 def stop_a_stream_at_its_first_token(talk):
     """No client can time that. So the stream is stopped later, and the child is then set back to the bare prompt."""
     with talk.daemon.stream("a", messages=talk.messages) as lines:
@@ -75,10 +66,11 @@ def stop_a_stream_at_its_first_token(talk):
 
 
 @pytest.mark.slow
-def test_a_turn_that_was_stopped_at_its_first_token_is_saved_without_aborting_a_hybrid_model(start, each_build):
+@pytest.mark.parametrize("stop", [stop_a_stream, stop_a_stream_at_its_first_token])
+def test_a_hybrid_models_stopped_turn_is_saved_although_its_length_is_not_known(start, each_build, stop):
     daemon = start(llama_server=each_build, servers=server(model=hybrid_model(), **NO_RAM))
     talk = Talk(daemon)
-    stop_a_stream_at_its_first_token(talk)
+    stop(talk)
     swap_away(daemon)
     assert talk.ask().reused > 0.95
     assert "saving failed" not in daemon.log
