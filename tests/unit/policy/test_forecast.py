@@ -194,9 +194,11 @@ def test_a_batch_behind_others_is_told_of_their_turn_or_of_their_last_lines(size
     assert expected == pytest.approx(real, abs=USUAL_SECONDS)
 
 
-def test_a_batch_that_an_older_peer_sends_is_expected_to_use_its_whole_turn():
+@pytest.mark.parametrize("tells_its_size", [True, False], ids=["current", "from an older peer"])
+@pytest.mark.parametrize("lines", [4, 2000])
+def test_a_batch_behind_another_is_told_of_that_batchs_turn(lines, tells_its_size):
     world = practised("ba")
-    world.batch(200, "a", 2000, USUAL_SECONDS, tells_its_size=False)
+    world.batch(200, "a", lines, USUAL_SECONDS, tells_its_size=tells_its_size)
     expected, real = expected_and_real_wait(world, world.batch(205, "b", 1)[0])
     assert expected == pytest.approx(real, rel=0.15)
 
