@@ -119,14 +119,15 @@ def main(arguments):
     with ExitStack() as stack:
         folder = stack.enter_context(scratch())
         service = stack.enter_context(installed_service(folder))
-        servers = traffic.servers(stack.enter_context(closing(Upstream())))
-        service.configure(servers=servers)
+        upstream = stack.enter_context(closing(Upstream()))
+        settings = traffic.settings(upstream)
+        service.configure(**settings)
         with_keys(service, *traffic.CLIENTS).start()
         service.restart_with(full_history(folder / "history.sqlite", arguments.requests))
         print_row("With the history full", "Figure", is_heading=True)
         run_the_night(service, arguments.minutes)
         time_the_queries(service)
-        yardstick = Daemon(folder / "yardstick", servers=servers, llama_server=str(conda_llama_server()))
+        yardstick = Daemon(folder / "yardstick", llama_server=str(conda_llama_server()), **settings)
         time_a_request(service, stack.enter_context(yardstick))
         assert "Traceback" not in service.log
 

@@ -24,10 +24,14 @@ EARLIER_SECONDS = 600  # the checks look back this far before the traffic, since
 _LOADS_QUICKLY = {"fit": "off", "no-warmup": "true"}
 
 
-def servers(upstream):
-    """Returns two models that take turns, and a url server that refuses one prompt."""
+def settings(upstream):
+    """Returns the config of two models that take turns, and of a url server that refuses one prompt.
+
+    The drain is short, because a restart waits it out if it catches an endless stream before its cancel.
+    """
     upstream.behaviour = batches.by_prompt({"refused": refuse(400)})
-    return {"gpu": gpu(presets(a=_LOADS_QUICKLY, b=_LOADS_QUICKLY), max_wait="1s"), "paid": upstream.server()}
+    servers = {"gpu": gpu(presets(a=_LOADS_QUICKLY, b=_LOADS_QUICKLY), max_wait="1s"), "paid": upstream.server()}
+    return {"servers": servers, "drain_timeout": "3s"}
 
 
 @dataclass
@@ -192,10 +196,14 @@ def _stream(client, model, counted):
 
 
 def _cancel(client, model, counted):
-    for number, event in enumerate(_events(client, model, counted, ENDLESS)):
-        if number == 0:
-            client.admin("cancel", id=counted.id)
+    """Reads on while it cancels, because during a restart the cancel waits in the socket until the stream has ended."""
+    events = _events(client, model, counted, ENDLESS)
+    counted.note(next(events))
+    cancelling = in_background(client.admin, "cancel", id=counted.id)
+    for event in events:
         counted.note(event)
+    with suppress(httpx.TransportError):  # the stream has ended all the same, and is counted
+        cancelling.result(90)
 
 
 def _leave(client, model, counted):

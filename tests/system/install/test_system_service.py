@@ -230,7 +230,7 @@ def test_a_restricted_key_reaches_nothing_more_on_any_route_or_port_or_through_a
 
 
 def test_history_and_usage_match_what_the_clients_counted_across_a_crash_and_a_restart(service, upstream):
-    service.configure(servers=traffic.servers(upstream()))
+    service.configure(**traffic.settings(upstream()))
     with_keys(service, *traffic.CLIENTS).start()
     counted, crashed_at = traffic.run_across_a_crash_and_a_restart(service)
     traffic.check_history_and_usage(service, counted, crashed_at)
