@@ -246,6 +246,16 @@ def test_an_answer_that_outlasts_the_drain_ends_in_an_error(start):
     assert daemon.process.wait(30) == 0
 
 
+def test_a_second_signal_ends_the_drain(start):
+    daemon = start(servers={"gpu": gpu(presets("a"))}, drain_timeout="1h")
+    with daemon.stream("a") as lines:
+        daemon.process.terminate()
+        eventually(lambda: "stopping, with 1 requests" in daemon.log)
+        daemon.process.terminate()
+        assert '"code": "shutting_down"' in list(lines)[-1]
+    assert daemon.process.wait(30) == 0
+
+
 def test_routers_get_a_session_of_their_own_and_a_clean_environment(start):
     leaks = {"LLAMA_ARG_MODEL": "x", "NOTIFY_SOCKET": "@nobody", "DEEPSEEK_API_KEY": "secret", "HF_TOKEN": "secret"}
     inherited = leaks | {"NEO_CACHE_DIR": "/nonexistent"}
