@@ -1,4 +1,7 @@
-"""Defines the `llamasup remove` command. If the daemon refuses the reload, the preset file is put back.
+"""Defines the `llamasup remove` command.
+
+If the daemon refuses the reload, the preset file is put back. The exception is a section with an error, which can be
+removed while other errors remain. Otherwise two such sections would each prevent the removal of the other.
 
 With --url, the command is sent to that daemon, which runs it on its own host.
 """
@@ -38,7 +41,13 @@ def remove(
     if as_json:
         print_json(removed)
         return
-    say(f"Removed {removed.target} from {removed.file}.{'' if removed.reloaded else f' {NOT_RUNNING}'}")
+    done = f"Removed {removed.target} from {removed.file}."
+    if removed.errors:
+        say(f"{done} The daemon keeps its old config until a reload finds these errors gone:")
+        for error in removed.errors:
+            say(error)
+    else:
+        say(done if removed.reloaded else f"{done} {NOT_RUNNING}")
     if removed.freed_bytes:
         say(f"Deleted {show_size(removed.freed_bytes)} of weights.")
     elif removed.deleted:
@@ -67,7 +76,13 @@ def _remove_here(here: OwnFiles, name: str, *, with_weights: bool, is_agreed: bo
     section = removing.lines_of_section(presets.path, presets.text, target.model)
     try:
         with presets.changed_to(presets.without_lines(section)):
-            removed.reloaded = reload_if_running(here.config, emptied=target.server)
+            try:
+                removed.reloaded = reload_if_running(here.config, emptied=target.server)
+            except ConfigError as error:
+                # The daemon may go on serving the model, so its weights must not be deleted.
+                if weights.doomed or not removing.only_takes_errors_out(plan, presets, section, error.problems):
+                    raise
+                removed.errors = [str(problem) for problem in error.problems]
     except ConfigError as error:
         fix = "Correct these errors first, or take the sections out by hand."
         outcome = f"{target} is not removed, and {presets.path} is unchanged. {fix}"

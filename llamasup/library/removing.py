@@ -2,17 +2,18 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamasup.config.target import Target
 from llamasup.config.units import show_size
-from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.errors import LlamasupError, Problem, did_you_mean, errors_in
 from llamasup.fleet.plan import Plan
 from llamasup.library.cached import CachedFile, cached_files
 from llamasup.library.inventory import doubt_about_users, users_of_files
+from llamasup.library.user_file import UserFile
 from llamasup.llama import hub
 from llamasup.llama.ini import parse_ini
 
@@ -69,6 +70,22 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
         # With the section commented out, the lines keep their numbers, and the next parse finds any repeat of it.
         lines[first - 1 : last] = [";"] * (last - first + 1)
     return numbers
+
+
+def only_takes_errors_out(plan: Plan, presets: UserFile, section: Collection[int], left: Iterable[Problem]) -> bool:
+    """Returns whether removing the lines `section` from `presets` took an error out, and caused none.
+
+    `plan` was read before the removal, and `left` holds the errors that were found after it.
+    """
+    before = {_with_real_path(error) for error in errors_in(plan.problems)}
+    after = {_with_real_path(presets.with_old_line(error, section)) for error in left}
+    had_error = any(error.file == presets.path.resolve() and error.line in section for error in before)
+    return had_error and after <= before
+
+
+def _with_real_path(problem: Problem) -> Problem:
+    """Returns the problem with its file's path resolved, since the daemon may know that file by another path."""
+    return replace(problem, file=problem.file.resolve())
 
 
 def weights_of(plan: Plan, target: Target) -> WeightsToDelete:

@@ -31,6 +31,7 @@ class Removed(Struct, kw_only=True):
     kept: dict[str, str] = {}  # each of the model's files that was not deleted, with the reason
     reloaded: bool = False
     note: str | None = None  # how to free the bytes of deleted files that stay in the cache's shared store
+    errors: list[str] = []  # the other errors in the files, if the daemon has refused to reload because of them
 
 
 class ModelRow(Struct, kw_only=True):

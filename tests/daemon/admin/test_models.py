@@ -145,6 +145,41 @@ def test_what_fails_changes_nothing(start, hub, hub_env):
     assert file.read_text() == broken
 
 
+def test_two_broken_presets_are_removed_one_after_the_other(start):
+    daemon = start(servers={"gpu": gpu(presets("a"))})
+    file = daemon.folder / "gpu.ini"
+    before = file.read_text()
+    first = f"[b]\nmodel = {TINY}\ntop_p = 1\n"
+    second = f"[c]\nmodel = {TINY}\nctx-size = many\n"
+    file.write_text(before + first + second)
+
+    removed = daemon.cli("remove", "b")
+    assert removed.returncode == 0, removed.stderr
+    assert "The daemon keeps its old config" in removed.stdout
+    assert f"{file}:{len(file.read_text().splitlines())}: error" in removed.stdout
+    assert file.read_text() == before + second
+    assert served_by(daemon.chat("a")) == "gpu/a"
+
+    last = daemon.cli_json("remove", "c")
+    assert (last["reloaded"], last["errors"]) == (True, [])
+    assert file.read_text().rstrip() == before.rstrip()
+
+
+def test_a_broken_preset_stays_if_its_removal_would_delete_weights_that_the_daemon_may_serve(start, hub_env):
+    daemon = start(servers={"gpu": gpu(presets("a"))})
+    assert daemon.cli("add", REPOSITORY, "--name", "b", env=hub_env).returncode == 0
+    file = daemon.folder / "gpu.ini"
+    broken = f"{file.read_text()}top_p = 1\n"
+    daemon.configure(pools={"dangling": {"use": ["gpu/nothing"]}})
+    file.write_text(broken)
+
+    refused = daemon.cli("remove", "b", "--weights", "--yes")
+    assert "gpu/b is not removed" in refused.stderr
+    assert file.read_text() == broken
+    assert daemon.cli_json("remove", "b")["errors"]
+    assert served_by(daemon.chat("b")) == "gpu/b"
+
+
 @pytest.mark.parametrize(
     ("source", "instead"),
     [
