@@ -74,19 +74,16 @@ def _remove_here(here: OwnFiles, name: str, *, with_weights: bool, is_agreed: bo
         ask_first(f"Delete {names} ({show_size(weights.size_bytes)})?", is_given=is_agreed)
     removed = Removed(target=str(target), file=str(presets.path), kept=weights.kept)
     section = removing.lines_of_section(presets.path, presets.text, target.model)
-    try:
-        with presets.changed_to(presets.without_lines(section)):
-            try:
-                removed.reloaded = reload_if_running(here.config, emptied=target.server)
-            except ConfigError as error:
-                # The daemon may go on serving the model, so its weights must not be deleted.
-                if weights.doomed or not removing.only_takes_errors_out(plan, presets, section, error.problems):
-                    raise
-                removed.errors = [str(problem) for problem in error.problems]
-    except ConfigError as error:
-        fix = "Correct these errors first, or take the sections out by hand."
-        outcome = f"{target} is not removed, and {presets.path} is unchanged. {fix}"
-        raise ConfigError((presets.with_old_line(each, section) for each in error.problems), outcome) from None
+    with presets.changed_to(presets.without_lines(section)):
+        try:
+            removed.reloaded = reload_if_running(here.config, emptied=target.server)
+        except ConfigError as error:
+            left = [presets.with_old_line(problem, section) for problem in error.problems]
+            # The daemon may go on serving the model, so its weights must not be deleted.
+            if weights.doomed or not removing.only_takes_errors_out(plan, presets.path, section, left):
+                fix = "Correct these errors first, or take the sections out by hand."
+                raise ConfigError(left, f"{target} is not removed, and {presets.path} is unchanged. {fix}") from None
+            removed.errors = [str(problem) for problem in error.problems]
     try:
         with here.as_the_service():
             removing.delete(weights, plan.settings.config.hub_cache)

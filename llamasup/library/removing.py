@@ -13,7 +13,6 @@ from llamasup.errors import LlamasupError, Problem, did_you_mean, errors_in
 from llamasup.fleet.plan import Plan
 from llamasup.library.cached import CachedFile, cached_files
 from llamasup.library.inventory import doubt_about_users, users_of_files
-from llamasup.library.user_file import UserFile
 from llamasup.llama import hub
 from llamasup.llama.ini import parse_ini
 
@@ -72,14 +71,14 @@ def lines_of_section(path: Path, text: str, name: str) -> set[int]:
     return numbers
 
 
-def only_takes_errors_out(plan: Plan, presets: UserFile, section: Collection[int], left: Iterable[Problem]) -> bool:
-    """Returns whether removing the lines `section` from `presets` took an error out, and caused none.
+def only_takes_errors_out(plan: Plan, file: Path, section: Collection[int], left: Iterable[Problem]) -> bool:
+    """Returns whether removing the lines `section` from `file` took an error out, and caused none.
 
-    `plan` was read before the removal, and `left` holds the errors that were found after it.
+    `plan` was read before the removal. `left` holds the errors found after it, with their old line numbers.
     """
     before = {_with_real_path(error) for error in errors_in(plan.problems)}
-    after = {_with_real_path(presets.with_old_line(error, section)) for error in left}
-    had_error = any(error.file == presets.path.resolve() and error.line in section for error in before)
+    after = {_with_real_path(error) for error in left}
+    had_error = any(error.file == file.resolve() and error.line in section for error in before)
     return had_error and after <= before
 
 
