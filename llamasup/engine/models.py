@@ -51,6 +51,10 @@ class MemoryReader(Protocol):
     def ram_share(self) -> float:
         """Returns the fraction of a GPU's memory that is really system RAM, as on an APU."""
 
+    @property
+    def process_bytes(self) -> int:
+        """Returns what the driver takes of these GPUs for each process that uses them, or zero if that is not known."""
+
     def part(self, placement: Placement) -> "MemoryReader":
         """Returns the memory that a model with this placement lives in."""
 

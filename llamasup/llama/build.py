@@ -51,6 +51,7 @@ class Device:
     total_bytes: int
     free_bytes: int
     is_default: bool = True  # whether a model goes to it when its preset names no `device`
+    process_bytes: int = 0  # what the driver takes of it for each process that uses it, or zero if that is not known
 
     @property
     def back_end(self) -> str:
@@ -91,6 +92,8 @@ class Build:
     _default_devices: dict[tuple[str, ...], set[str]] = field(default_factory=dict)
     # This caches the answers of `addresses_of`, keyed by the names and the descriptions of the devices.
     _addresses: dict[tuple[tuple[str, str], ...], dict[str, str]] = field(default_factory=dict)
+    # This holds what CUDA takes of a card for a process of this build, keyed by the card's UUID.
+    cuda_context_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def server_command(self) -> list[str]:

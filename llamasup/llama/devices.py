@@ -3,8 +3,9 @@
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from llamasup.config.units import GIB, MIB
 from llamasup.engine.models import Placement
 from llamasup.errors import DevicesUnknown, LlamasupError
 from llamasup.llama.build import Build, Device
@@ -21,6 +22,9 @@ _VISIBLE_DEVICES = {
     "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
 }
+_LARGEST_CUDA_CONTEXT_BYTES = GIB  # an H100's takes 527 MiB
+# CUDA takes more once a process computes, for its kernels and their scratch space. An H100 took 55 to 82 MiB.
+_CUDA_WORK_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,10 @@ class Memory:
     def ram_share(self) -> float:
         sensor = self.sensors[0]
         return sensor.ram_share if isinstance(sensor, Listed) else 0
+
+    @property
+    def process_bytes(self) -> int:
+        return sum(device.process_bytes for device in self.devices)
 
     def total_bytes(self) -> int:
         return sum(device.total_bytes for device in self.devices) or self.read().total_bytes
@@ -142,12 +150,32 @@ def find_gpus(build: Build) -> Memory:
     It raises DevicesUnknown if the build fails to list them.
     """
     devices = build.list_gpus() or build.list_gpus(must_answer=True)  # an empty list may be a passing failure
-    pairs = list(zip(devices, _sensors_for(devices, build), strict=True))
+    pairs = [
+        (replace(device, process_bytes=_process_bytes(device, sensor, build)), sensor)
+        for device, sensor in zip(devices, _sensors_for(devices, build), strict=True)
+    ]
     used = [(device, sensor) for device, sensor in pairs if device.is_default]
     others = tuple((device, sensor) for device, sensor in pairs if not device.is_default)
     if not used:
         return Memory()
     return Memory(tuple(device for device, _ in used), tuple(sensor for _, sensor in used), others)
+
+
+def _process_bytes(device: Device, sensor: Sensor, build: Build) -> int:
+    """Returns what CUDA takes of a card for each process, beside its model. It is zero if that is not known.
+
+    The process that has just listed `device` had a CUDA context of its own, so it saw that much less free than NVML
+    sees now. The first such difference that is plausible is kept, since a later one may be taken while a model loads.
+    """
+    if device.back_end != "CUDA" or not isinstance(sensor, NvidiaCard):
+        return 0
+    known = build.cuda_context_bytes
+    if sensor.uuid not in known and device.free_bytes:
+        with suppress(OSError):
+            difference = min(sensor.read().free_bytes, device.total_bytes) - device.free_bytes
+            if 0 < difference <= _LARGEST_CUDA_CONTEXT_BYTES:
+                known[sensor.uuid] = difference
+    return known[sensor.uuid] + _CUDA_WORK_BYTES if sensor.uuid in known else 0
 
 
 def _key_of(device: Device, sensor: Sensor) -> str:

@@ -60,17 +60,17 @@ class Estimate:
         return self.asked.weights - self.private_weights_bytes
 
     def corrected(self, measured_bytes: int) -> "Estimate":
-        """Returns the estimate, adjusted so that its total is `measured_bytes`.
+        """Returns the estimate, adjusted so that its total is `measured_bytes`."""
+        return replace(self.with_overhead(measured_bytes - self.asked.total), source=EstimateSource.MEASURED)
 
-        The difference is added to `compute`, since it comes from the driver's buffers, which have a fixed size.
-        """
-        extra = measured_bytes - self.asked.total
+    def with_overhead(self, extra_bytes: int) -> "Estimate":
+        """Returns the estimate with `extra_bytes` more in `compute`, for the driver's buffers of a fixed size."""
 
         def shifted(footprint: Footprint) -> Footprint:
-            return replace(footprint, compute=footprint.compute + extra)
+            return replace(footprint, compute=footprint.compute + extra_bytes)
 
         trimmed = self.trimmed and shifted(self.trimmed)
-        return replace(self, asked=shifted(self.asked), trimmed=trimmed, source=EstimateSource.MEASURED)
+        return replace(self, asked=shifted(self.asked), trimmed=trimmed)
 
 
 class Fit(StrEnum):
@@ -129,6 +129,17 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
         fit = Fit.TOO_LARGE
         text = f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
     return Verdict(fit, estimate, usable, min(asked.total, usable), least + margin, asked.total + margin, text)
+
+
+def share_spilled(verdict: Verdict, room_bytes: int) -> float:
+    """Returns the share of a model's weights and context that --fit moves to RAM, if only `room_bytes` are free."""
+    estimate = verdict.estimate
+    smallest = estimate.trimmed or estimate.asked
+    movable = smallest.weights + smallest.context
+    if not (estimate.may_spill and movable):
+        return 0
+    reserve_bytes = verdict.ideal_free_bytes - estimate.asked.total
+    return max(smallest.total + reserve_bytes - room_bytes, 0) / movable
 
 
 def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int:

@@ -98,7 +98,7 @@ def _check(sizing: Sizing, server: str, model: ModelSpec) -> CheckedModel:
     sizer = sizing.sizer(server)
     estimate = sizing.estimate(server, model)
     verdict = sizing.verdict(server, model)
-    # If the model was measured to use more than its estimate, it would use that extra memory with other settings too.
+    # The driver takes memory beyond the engine's estimate, and would take as much with other settings too.
     room_bytes = verdict.usable_bytes - (verdict.estimate.asked.total - estimate.asked.total)
     on_gpu = sizer.uses_a_gpu(model)
     trimmed = None if verdict.fit is Fit.FITS else verdict.estimate.trimmed

@@ -51,6 +51,7 @@ class Guard:
         self._sizer: Sizer | None = None  # None until the devices have been found
         self._estimates: dict[str, Estimate] = {}  # by fingerprint
         self._verdicts: dict[tuple[str, str], Verdict] = {}  # by name and fingerprint
+        self._spilled_shares: dict[str, float] = {}  # by name, from the room with which each model was last cleared
         self._estimating = asyncio.Lock()
 
     @property
@@ -70,6 +71,7 @@ class Guard:
         current = set(models.fingerprints.values())
         self._estimates = {key: estimate for key, estimate in self._estimates.items() if key in current}
         self._verdicts = {}
+        self._spilled_shares = {name: share for name, share in self._spilled_shares.items() if name in models.by_name}
 
     async def find_devices(self) -> str | None:
         """Looks for the server's devices again, and returns why the server must not run, or None if it may run.
@@ -93,6 +95,10 @@ class Guard:
 
     def known_verdict(self, model: ModelSpec) -> Verdict | None:
         return self._verdicts.get((model.name, model.fingerprint))
+
+    def spilled_share(self, model: ModelSpec) -> float:
+        """Returns the share of a loaded model that is in RAM, going by the room that its cards had for its load."""
+        return self._spilled_shares.get(model.name, 0)
 
     def known_refusal(self, model: ModelSpec) -> Refusal | None:
         """Returns the error for `model` if it has already been judged too large ever to fit, and otherwise None."""
@@ -147,6 +153,7 @@ class Guard:
             room_bytes = max(sum(rooms[key] for key in memory.parts) - kept_bytes, 0)
             room = free_memory.on_reading(room_bytes, verdict, vram_wait, deadline, time.monotonic())
             if room is Room.ENOUGH:
+                self._spilled_shares[model.name] = vram.share_spilled(verdict, room_bytes)
                 return judged.clearance(sizer.need_of(model, verdict, judged.kept, rooms))
             if room is Room.TAKEN:
                 # A card that is read through the engine also looks full if its driver is broken.

@@ -10,12 +10,15 @@ from llamasup.errors import Code
 from llamasup.policy.ledger import Charge, used_bytes
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase, Resident
-from llamasup.policy.vram import Fit, Verdict, has_spilled
+from llamasup.policy.vram import Fit, has_spilled
 from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
+from llamasup.supervisor._guard import Guard
 from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor.schedule import target_of
 from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Usage
+
+_LEAST_SHOWN_SPILL = 0.01
 
 
 def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | None) -> ModelState:
@@ -30,9 +33,7 @@ def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | Non
     return ModelState.FAILED if why_down.code is Code.LOAD_FAILED else ModelState.DOWN
 
 
-def add_process(
-    view: ModelView, instance: Instance, resident: Resident, usage: Usage | None, verdict: Verdict | None, sizer: Sizer
-) -> None:
+def add_process(view: ModelView, instance: Instance, resident: Resident, usage: Usage | None, guard: Guard) -> None:
     """Fills in the fields that a model has only while it has a process."""
     view.pid = instance.pid
     view.running = len(resident.leases)
@@ -51,10 +52,14 @@ def add_process(
     asked_context = instance.spec.context_length or 0
     if instance.context_length and instance.context_length < asked_context:
         view.notes.append(f"context trimmed from {asked_context} to {instance.context_length} to fit")
-    if sizer.is_off_device(instance.spec):
+    if guard.sizer.is_off_device(instance.spec):
         view.notes.append("runs from system RAM")
+    verdict = guard.known_verdict(instance.spec)
+    spilled_share = guard.spilled_share(instance.spec)
     if verdict and verdict.fit is Fit.SPILLS:
         view.notes.append(verdict.text)
+    elif spilled_share >= _LEAST_SHOWN_SPILL:
+        view.notes.append(f"up to {spilled_share:.0%} of it is in system RAM: other programs held memory as it loaded")
 
 
 def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None, loan: Reason | None) -> None:
@@ -79,7 +84,10 @@ def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Residen
     for key, part_bytes in parts:
         if part_bytes:
             by_target[str(target_of(key))] += part_bytes
-    total_bytes = use.reading.total_bytes if use else sum(sizer.memory.gpu_sizes.values())
+    total_bytes = sum(sizer.memory.gpu_sizes.values())
+    if use:
+        # NVML's total includes what the driver keeps for itself, which would look like another program's memory.
+        total_bytes = min(total_bytes or use.reading.total_bytes, use.reading.total_bytes)
     return MemoryView(
         device=sizer.memory.description,
         total_bytes=total_bytes,

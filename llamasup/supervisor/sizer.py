@@ -81,7 +81,7 @@ class Sizer:
             cards = {name: self.memory.part(Placement((name,))) for name in part.devices}
             for name, card in cards.items():
                 for key in card.parts.keys() - {RAM}:
-                    so_far = found[key].bytes if key in found else 0
+                    so_far = found[key].bytes if key in found else card.process_bytes
                     found[key] = SideCard(name, card, so_far + part.bytes // len(cards))
         return found
 
@@ -98,9 +98,16 @@ class Sizer:
     def judge(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
         """Returns the verdict on `model`. If its memory was ever measured, `estimate` is first corrected by that."""
         measured_bytes = self.measurements.bytes_of(model.fingerprint)
-        return self.judge_as_it_is(model, estimate.corrected(measured_bytes) if measured_bytes else estimate, kept)
+        if measured_bytes:
+            return self._judge_whole(model, estimate.corrected(measured_bytes), kept)
+        return self.judge_as_it_is(model, estimate, kept)
 
     def judge_as_it_is(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
+        """Returns the verdict on `model` without any measurement, by `estimate` and what the driver takes beside it."""
+        process_bytes = 0 if model.memory_is_declared else self.memory_of(model).process_bytes
+        return self._judge_whole(model, estimate.with_overhead(process_bytes), kept)
+
+    def _judge_whole(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge]) -> Verdict:
         memory = self.memory_of(model)
         kept_bytes = self.kept_bytes_beside(model, kept)
         reserve_bytes = len(memory.parts) * self._reserve_for(model)

@@ -425,7 +425,7 @@ class Supervisor:
         resident = self._controller.resident(name)
         if instance and resident:
             usage = use.ours.get(resident.model) if use else None
-            add_process(view, instance, resident, usage, self._guard.known_verdict(instance.spec), self._guard.sizer)
+            add_process(view, instance, resident, usage, self._guard)
         if resident:
             add_turn(view, resident, self._scheduler.turn_of(resident, time.monotonic()), self.why_lent())
         view.last_failure = self._last_failure_of(name)

@@ -153,8 +153,7 @@ class Daemon:
 
     def need_bytes(self, model):
         """What `check` expects a model to take, which differs by build."""
-        checked = next(each for each in self.cli_json("check")["models"] if each["model"] == model)
-        return checked["weights_bytes"] + checked["context_bytes"] + checked["compute_bytes"]
+        return need_bytes_of(next(each for each in self.cli_json("check")["models"] if each["model"] == model))
 
     def admin(self, action, **fields):
         return self.http.post(f"/admin/{action}", json=fields)
@@ -248,6 +247,11 @@ class Daemon:
                 if process.name() == "llama-server" and flag in process.cmdline():
                     found.append(process)
         return found
+
+
+def need_bytes_of(checked):
+    """The total of one model in the JSON of `check`."""
+    return checked["weights_bytes"] + checked["context_bytes"] + checked["compute_bytes"]
 
 
 def text_of(response):

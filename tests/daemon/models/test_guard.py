@@ -66,6 +66,17 @@ def test_memory_held_by_another_program_is_named_and_nothing_is_evicted(start, v
     assert daemon.pid("gpu/tiny") == pid
 
 
+def test_a_spill_that_another_program_causes_is_shown_until_the_next_load(start, vulkan, card):
+    daemon = start(servers={"gpu": vulkan(presets(chat=CHAT_4K), vram_reserve="100MiB")}, env=card.env)
+    card.set(used_mib=2048 - 100 - daemon.need_bytes("chat") // MIB + 11)  # which is 5% of its weights and cache
+    daemon.admin("load", model="chat").raise_for_status()
+    assert "up to 5% of it is in system RAM" in daemon.cli("status").stdout
+    card.set(used_mib=0)
+    daemon.admin("unload", model="chat").raise_for_status()
+    daemon.admin("load", model="chat").raise_for_status()
+    assert daemon.model("gpu/chat")["notes"] == []
+
+
 def test_a_client_that_leaves_while_memory_is_awaited_causes_no_load(start, vulkan, card):
     daemon = start(servers={"gpu": vulkan(presets("a", "b"), vram_wait="1m")}, env=card.env)
     card.set(used_mib=2048)

@@ -15,6 +15,8 @@ from llamasup.llama.fit import estimate_memory
 from llamasup.llama.options import Option
 from llamasup.policy.ledger import used_bytes
 from llamasup.policy.vram import Fit
+from llamasup.supervisor._readings import read_use
+from llamasup.supervisor._views import memory_view
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizer import Sizer
 from tests.rig.cards import FakeCard, put
@@ -33,7 +35,7 @@ def nvidia(monkeypatch):
         def memory(index):
             if isinstance(cards[index], Exception):
                 raise cards[index]
-            return pynvml.c_nvmlMemory_t(total=24 * GIB, free=cards[index] * GIB)
+            return pynvml.c_nvmlMemory_t(total=24 * GIB, free=round(cards[index] * GIB))
 
         calls = {
             "nvmlInit": lambda: None,
@@ -204,3 +206,72 @@ def test_a_draft_or_a_projector_on_another_card_is_held_to_that_card(on_two_card
     assert (verdict.fit, charged) == (Fit.FITS, {"Vulkan0 A card": 6 * GIB, "Vulkan1 A card": 4 * GIB})
     verdict, _ = judge(8)
     assert (verdict.fit, "on Vulkan1" in verdict.text) == (Fit.TOO_LARGE, True)
+
+
+EMPTY_RTX_GIB = 24124 / 1024  # what NVML gives as free, while the stand-in lists 500 MiB less
+CUDA_TAKES_BYTES = (500 + 128) * MIB
+
+
+@pytest.fixture
+def on_cuda(tmp_path, nvidia):
+    """Returns a sizer of so many empty CUDA cards, and a preset whose weights have so many MiB."""
+
+    def make(weights_mib, cards=1, options=None, **fields):
+        nvidia(RTX, *[EMPTY_RTX_GIB] * cards)
+        build = build_with(tmp_path, {f"CUDA{number}": (RTX, 24124) for number in range(cards)})
+        models = ModelSet("gpu", OwnedServer.model_construct(device="gpu"), {}, GIB, lambda: find_gpus(build))
+        (tmp_path / "model").touch()
+        os.truncate(tmp_path / "model", weights_mib * MIB)
+        options = {"model": str(tmp_path / "model"), **(options or {})}
+        preset = Preset(name="a", build=build, options=options, placement=placement_of(options), **fields)
+        return Sizer.with_devices_found(models, Measurements(tmp_path)), preset
+
+    return make
+
+
+def verdict_of(sizer, preset):
+    return sizer.judge(preset, sizer.estimate(preset))
+
+
+def test_a_model_must_fit_together_with_its_cuda_context(on_cuda):
+    largest_mib = 24124 - 1024 - CUDA_TAKES_BYTES // MIB
+    assert verdict_of(*on_cuda(largest_mib)).fit is Fit.FITS
+    assert verdict_of(*on_cuda(largest_mib + 1)).fit is Fit.TOO_LARGE
+
+
+@pytest.mark.parametrize(("options", "contexts"), [({}, 2), ({"device": "CUDA1"}, 1), ({"device": "none"}, 0)])
+def test_a_model_is_charged_a_cuda_context_on_each_card_that_it_uses(on_cuda, options, contexts):
+    assert verdict_of(*on_cuda(100, cards=2, options=options)).need_bytes == 100 * MIB + contexts * CUDA_TAKES_BYTES
+
+
+def test_a_projector_on_another_card_is_charged_a_cuda_context_there(on_cuda, tmp_path):
+    options = {"device": "CUDA0", "mmproj": str(tmp_path / "model"), "mmproj-device": "CUDA1"}
+    sizer, preset = on_cuda(100, cards=2, options=options)
+    charged = used_bytes(sizer.need_of(preset, verdict_of(sizer, preset), []).charges)
+    assert charged == dict.fromkeys("01", 100 * MIB + CUDA_TAKES_BYTES)
+
+
+def test_a_declared_size_holds_the_cuda_context_already(on_cuda):
+    assert verdict_of(*on_cuda(100, memory_is_declared=True)).need_bytes == 100 * MIB
+
+
+def test_a_measured_size_holds_the_cuda_context_already(on_cuda, monkeypatch):
+    monkeypatch.setattr(Measurements, "bytes_of", lambda self, fingerprint: 700 * MIB)
+    assert verdict_of(*on_cuda(100)).need_bytes == 700 * MIB
+
+
+def test_memory_that_comes_or_goes_during_a_listing_is_not_taken_for_a_cuda_context(tmp_path, nvidia):
+    def process_bytes(free_gib):
+        nvidia(RTX, free_gib)
+        return find_gpus(build).process_bytes
+
+    build = build_with(tmp_path, {"CUDA0": (RTX, 24124)})
+    assert process_bytes(10) == 0
+    assert process_bytes(EMPTY_RTX_GIB) == CUDA_TAKES_BYTES
+    assert process_bytes(EMPTY_RTX_GIB - 0.25) == CUDA_TAKES_BYTES
+
+
+def test_what_nvidias_driver_keeps_for_itself_is_not_shown_as_another_program(on_cuda):
+    sizer, _ = on_cuda(100)
+    view = memory_view(sizer, read_use(sizer.memory, {}), [])
+    assert (view.total_bytes, view.others_bytes) == (24124 * MIB, 0)

@@ -1,7 +1,7 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llamasup.policy.vram import Estimate, Fit, Footprint, judge
+from llamasup.policy.vram import Estimate, Fit, Footprint, judge, share_spilled
 
 sizes = st.integers(1, 2000)
 
@@ -26,3 +26,9 @@ def test_a_trimmed_context_and_a_small_spill_are_fine_and_a_large_spill_is_not()
 def test_a_measurement_moves_the_trimmed_figure_too():
     corrected = Estimate(Footprint(1000, 400, 100), Footprint(1000, 50, 100)).corrected(1700)
     assert (corrected.asked.total, corrected.trimmed.total) == (1700, 1350)
+
+
+def test_less_room_first_trims_the_context_and_then_spills():
+    verdict = judge(Estimate(Footprint(1000, 400, 100), Footprint(1000, 0, 100), may_spill=True), 5000, 50, 0.1)
+    assert [share_spilled(verdict, room) for room in (1550, 1150, 1100)] == [0, 0, 0.05]
+    assert share_spilled(judge(Estimate(Footprint(1000)), 5000, 50, 0.1), 1000) == 0
