@@ -33,17 +33,23 @@ def work(url, body, tool_seconds, until):
     return turns
 
 
-def measure(name, url, pid, given, body_for):
-    with slowed_loads(pid, given.load) as loads:
-        until = time.monotonic() + given.seconds
-        agents = [in_background(work, url, body_for(model), given.tool, until) for model in MODELS]
-        time.sleep(given.seconds)
+def run_agents(url, pid, body_for, *, load_seconds, tool_seconds, seconds):
+    """Returns how long the turns of each agent took, and how many loads there were."""
+    with slowed_loads(pid, load_seconds) as loads:
+        until = time.monotonic() + seconds
+        agents = [in_background(work, url, body_for(model), tool_seconds, until) for model in MODELS]
+        time.sleep(seconds)
         load_count = len(loads)
-        each = [agent.result() for agent in agents]
+        return [agent.result() for agent in agents], load_count
+
+
+def measure(name, url, pid, given, body_for):
+    each, loads = run_agents(
+        url, pid, body_for, load_seconds=given.load, tool_seconds=given.tool, seconds=given.seconds
+    )
     turns = [seconds for of_one in each for seconds in of_one]
     shares = " + ".join(str(len(of_one)) for of_one in each)
-    per_load = len(turns) / load_count
-    print_row(name, shares, str(load_count), f"{per_load:.1f}", f"{mean(turns):.1f} s", f"{max(turns):.1f} s")
+    print_row(name, shares, str(loads), f"{len(turns) / loads:.1f}", f"{mean(turns):.1f} s", f"{max(turns):.1f} s")
 
 
 def calling_a_tool(model):

@@ -13,19 +13,25 @@ from itertools import islice
 from pathlib import Path
 
 from bench import rivals
+from bench.agents import calling_a_tool, run_agents
 from bench.large_model import CACHE_BYTES_PER_TOKEN, write_large_model
 from bench.measuring import Endpoint, child_of, compare_next_turns, in_turns, report, there_and_back
 from bench.workshop import print_row
 from llamasup.config.units import GIB, MIB
 from llamasup.demo.models import tiny_model
 from llamasup.llama.build import find_build
+from llamasup.llama.environment import clean_environment
 from tests.rig import parts
-from tests.rig.daemon import Daemon, chat_body, error_of, gpu, is_whole, presets, text_of
+from tests.rig.agents import CALLS_TOOLS
+from tests.rig.daemon import Daemon, chat_body, error_of, gpu, is_whole, need_bytes_of, presets, text_of
 from tests.rig.ports import free_port
 from tests.rig.storm import counting_children, swap_storm
 from tests.rig.waiting import eventually
 
 SMALL_CARD_BYTES = 16 * GIB
+AGENTS_SECONDS = 60
+FULL_CARD_BYTES = 200 * MIB  # free, which is less than a CUDA context takes
+BUFFERS_BYTES = 128 * MIB  # what the other program takes beside its weights and its cache
 SETTLED_BYTES = 64 * MIB  # a driver's own use varies by about this much
 
 
@@ -35,7 +41,7 @@ def on_the_card(text, **settings):
 
 def free_bytes():
     """Asks llama.cpp, which reads the card in another way than the daemon does."""
-    (card,) = find_build(str(parts.llama_server()), {}).list_gpus()
+    (card,) = find_build(str(parts.llama_server()), clean_environment()).list_gpus()
     return card.free_bytes
 
 
@@ -45,7 +51,7 @@ def check(promise, seen, holds):
 
 def other_program(model, leaves_bytes):
     """Fills the card with a llama-server that the daemon does not know, until about so much is left."""
-    tokens = max((free_bytes() - leaves_bytes - model.stat().st_size - GIB) // CACHE_BYTES_PER_TOKEN, 256)
+    tokens = max((free_bytes() - leaves_bytes - model.stat().st_size - BUFFERS_BYTES) // CACHE_BYTES_PER_TOKEN, 256)
     port = free_port()
     command = [parts.llama_server(), "--model", model, "--port", port, "--ctx-size", tokens, "--fit", "off"]
     return rivals.running([*command, "--parallel", 1, "--ubatch-size", 32], port, {})
@@ -58,17 +64,31 @@ def estimates(folder, model):
         "32k-q8": {"model": model, "c": 32768, "cache-type-k": "q8_0", "cache-type-v": "q8_0"},
     }
     with Daemon(folder, servers=on_the_card(presets(**sections))) as daemon:
-        expected = {name: daemon.need_bytes(name) for name in sections}
+        expected = {each["model"]: need_bytes_of(each) for each in daemon.cli_json("check")["models"]}
         for name in sections:
             text_of(daemon.chat(name, prompt="Rivers flow. " * 500))
             taken = daemon.model(f"gpu/{name}")["memory_bytes"]
             report(f"Memory that {name} takes; against the estimate", taken / MIB, expected[name] / MIB, "MiB")
 
 
+def largest_context(folder, model):
+    """A model with the largest `c` that `check` advises must load whole, and must still fit once it is measured."""
+    with Daemon(folder, servers=on_the_card(presets(a={"model": model}))) as daemon:
+        (checked,) = daemon.cli_json("check")["models"]
+        tokens = checked["largest_c"]
+        daemon.reload(servers=on_the_card(presets(a={"model": model, "c": tokens})))
+        timings = daemon.chat("a", 50).json()["timings"]
+        loaded = daemon.model("gpu/a")
+        whole_bytes = need_bytes_of(checked) + (tokens - checked["context_length"]) * CACHE_BYTES_PER_TOKEN
+        is_whole_model = loaded["memory_bytes"] > 0.99 * whole_bytes and not loaded["notes"]  # a layer is 2%
+        seen = f"c = {tokens}; {loaded['memory_bytes'] // MIB} MiB; {timings['predicted_per_second']:.0f} tokens/s"
+        check("The context that `check` advises loads whole", seen, is_whole_model)
+
+
 def guard(folder, model):
     """Two of the usual models may be loaded at once, so that only memory keeps them apart."""
     usual = {"model": model, "c": 16384}
-    text = presets(a=usual, b=usual, wide=usual | {"c": 57344}, huge=usual | {"c": 2**21})
+    text = presets(a=usual, b=usual, wide=usual | {"c": 73728}, huge=usual | {"c": 2**21})
     with Daemon(folder, servers=on_the_card(text, models_max=2, vram_wait="2s")) as daemon, ExitStack() as other:
         other_pid = other.enter_context(other_program(model, SMALL_CARD_BYTES)).pid
         left = f"{free_bytes() / GIB:.1f} GiB left"
@@ -85,6 +105,43 @@ def guard(folder, model):
         other.close()
         reply = daemon.chat("wide")
         check("Once that has ended, the model loads", f"{reply.status_code}", reply.status_code == 200)
+
+
+def fitting(folder, model):
+    """llama.cpp's --fit shrinks the first two models, which would not fit whole beside the other program."""
+    text = f"""
+        [trimmed]
+        model = {model}
+        [spilled]
+        model = {model}
+        c = 40960
+        [kept]
+        model = {tiny_model(parts.MODELS)}
+    """
+    servers = on_the_card(text, keep_loaded=["kept"], vram_wait="2s")
+    with other_program(model, SMALL_CARD_BYTES), Daemon(folder, servers=servers) as daemon:
+        text_of(daemon.chat("kept"))
+        kept_pid = daemon.pid("gpu/kept")
+        for name in ("trimmed", "spilled"):
+            speed = daemon.chat(name, 50).json()["timings"]["predicted_per_second"]
+            notes = "; ".join(daemon.model(f"gpu/{name}")["notes"])
+            is_shown = bool(notes) and daemon.pid("gpu/kept") == kept_pid
+            check(f"A model is {name} beside a kept one", f"{notes}; {speed:.0f} tokens/s", is_shown)
+
+
+def full_card(folder, model):
+    """Too little is left for one more process to open the card, so llama.cpp can neither list it nor size a model."""
+    usual = {"model": model, "c": 8192}
+    with Daemon(folder, servers=on_the_card(presets(a=usual, b=usual), vram_wait="2s")) as daemon:
+        text_of(daemon.chat("a"))
+        with other_program(model, FULL_CARD_BYTES):
+            left = f"{free_bytes() // MIB} MiB listed as free"
+            reload = daemon.admin("reload")
+            check("A reload works on a full card", left, reload.status_code == 200)
+            reply = daemon.chat("b")
+            is_clear = reply.status_code == 200 or error_of(reply)[1] == "vram_busy"
+            check("A swap there works, or is refused", reply.text[:200], is_clear)
+        check("Once there is room, it works", "", daemon.chat("b").status_code == 200)
 
 
 def giving_back(folder, model):
@@ -156,7 +213,37 @@ def storm(folder, model):
         check("Swap storm of 96", seen, whole == 96)
 
 
-ALL = (estimates, guard, giving_back, swap, streaming, one_token, next_turn, storm)
+def agents(folder, model):
+    """Two agents make tool calls of 2 s, and each load takes what it really takes."""
+
+    def turns_and_loads(url, pid):
+        each, loads = run_agents(url, pid, calling_a_tool, load_seconds=0, tool_seconds=2, seconds=AGENTS_SECONDS)
+        return sum(map(len, each)), loads
+
+    usual = {"model": model, "c": 16384, **CALLS_TOOLS}
+    both = presets(a=usual, b=usual)
+    with Daemon(folder, servers=on_the_card(both)) as daemon:
+        our_turns, our_loads = turns_and_loads(daemon.url, daemon.process.pid)
+    with rivals.bare_router(folder, both, {}) as bare:
+        their_turns, their_loads = turns_and_loads(bare.url, bare.pid)
+    report("Two agents; against the bare router", our_turns, their_turns, "turns")
+    report("Their loads", our_loads, their_loads, "loads")
+
+
+ALL = (
+    estimates,
+    largest_context,
+    guard,
+    fitting,
+    full_card,
+    giving_back,
+    swap,
+    streaming,
+    one_token,
+    next_turn,
+    storm,
+    agents,
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
