@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import os
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
+
+from isal import isal_zlib
 
 from llamasup.config.units import MIB
 
@@ -16,7 +17,7 @@ _SAMPLE_BYTES = 16 * 1024
 
 
 async def checksum(path: Path) -> int:
-    """Returns the file's CRC-32."""
+    """Returns the file's CRC-32. ISA-L computes it, since with zlib it can take longer than the restore that waits."""
     value = 0
     for offset in await _step_offsets(path):
         value = await asyncio.to_thread(_add_to_checksum, path, offset, value)
@@ -47,7 +48,7 @@ def _add_to_checksum(path: Path, offset: int, value: int) -> int:
     with path.open("rb") as file:
         file.seek(offset)
         for _ in range(_STEP_BYTES // MIB):
-            value = zlib.crc32(file.read(MIB), value)
+            value = isal_zlib.crc32(file.read(MIB), value)
     return value
 
 
