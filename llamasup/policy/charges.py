@@ -45,5 +45,4 @@ def need_of(
 def bytes_off_the_cards(verdict: Verdict) -> int:
     """Returns what a GPU model keeps in system RAM, by its settings or because --fit moves it there."""
     estimate = verdict.estimate
-    smallest = estimate.trimmed or estimate.asked
-    return estimate.ram_bytes + (smallest.total - verdict.usable_bytes if verdict.fit is Fit.SPILLS else 0)
+    return estimate.ram_bytes + (estimate.smallest.total - verdict.usable_bytes if verdict.fit is Fit.SPILLS else 0)

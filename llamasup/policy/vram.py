@@ -19,6 +19,11 @@ class Footprint:
     def total(self) -> int:
         return self.weights + self.context + self.compute
 
+    @property
+    def movable(self) -> int:
+        """Returns the bytes that can move to RAM. A layer that moves there takes its part of the cache with it."""
+        return self.weights + self.context
+
 
 class EstimateSource(StrEnum):
     """Says where an estimate comes from."""
@@ -45,6 +50,11 @@ class Estimate:
     ram_bytes: int = 0  # what a GPU model uses of system RAM in addition
     private_weights_bytes: int = 0  # the weights in RAM that a process copies, even if it maps their file
     side_parts: tuple[SidePart, ...] = ()  # these are not in the other figures
+
+    @property
+    def smallest(self) -> Footprint:
+        """Returns the footprint with the context trimmed as far as --fit may trim it."""
+        return self.trimmed or self.asked
 
     @property
     def may_shrink(self) -> bool:
@@ -110,9 +120,8 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
     """
     usable = max(total_bytes - reserve_bytes, 0)
     asked = estimate.asked
-    smallest = estimate.trimmed or asked
-    movable = smallest.weights + smallest.context  # a layer that moves to RAM takes its part of the cache with it
-    least = smallest.total - (round(max_spill * movable) if estimate.may_spill else 0)
+    smallest = estimate.smallest
+    least = smallest.total - (round(max_spill * smallest.movable) if estimate.may_spill else 0)
     # If --fit may trim or spill the model, it leaves the reserve free in addition to what other programs hold. So the
     # reserve must be free too.
     margin = reserve_bytes if estimate.may_shrink else 0
@@ -124,7 +133,7 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
         text = "fits with a trimmed context"
     elif least <= usable:
         fit = Fit.SPILLS
-        text = f"fits with {(smallest.total - usable) / movable:.0%} of it in system RAM"
+        text = f"fits with {(smallest.total - usable) / smallest.movable:.0%} of it in system RAM"
     else:
         fit = Fit.TOO_LARGE
         text = f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
@@ -134,12 +143,11 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
 def share_spilled(verdict: Verdict, room_bytes: int) -> float:
     """Returns the share of a model's weights and context that --fit moves to RAM, if only `room_bytes` are free."""
     estimate = verdict.estimate
-    smallest = estimate.trimmed or estimate.asked
-    movable = smallest.weights + smallest.context
-    if not (estimate.may_spill and movable):
+    smallest = estimate.smallest
+    if not (estimate.may_spill and smallest.movable):
         return 0
     reserve_bytes = verdict.ideal_free_bytes - estimate.asked.total
-    return max(smallest.total + reserve_bytes - room_bytes, 0) / movable
+    return max(smallest.total + reserve_bytes - room_bytes, 0) / smallest.movable
 
 
 def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int:

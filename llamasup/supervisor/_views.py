@@ -84,10 +84,11 @@ def memory_view(sizer: Sizer, use: MemoryUse | None, residents: Iterable[Residen
     for key, part_bytes in parts:
         if part_bytes:
             by_target[str(target_of(key))] += part_bytes
-    total_bytes = sum(sizer.memory.gpu_sizes.values())
-    if use:
+    listed_bytes = sum(sizer.memory.gpu_sizes.values())  # zero for system RAM
+    total_bytes = use.reading.total_bytes if use else listed_bytes
+    if listed_bytes:
         # NVML's total includes what the driver keeps for itself, which would look like another program's memory.
-        total_bytes = min(total_bytes or use.reading.total_bytes, use.reading.total_bytes)
+        total_bytes = min(total_bytes, listed_bytes)
     return MemoryView(
         device=sizer.memory.description,
         total_bytes=total_bytes,

@@ -159,6 +159,10 @@ class Preset(ModelSpec):
         return estimate_memory(self.build, self.options, on_gpu=on_gpu)
 
 
+def verdict_of(sizer, preset):
+    return sizer.judge(preset, sizer.estimate(preset))
+
+
 @pytest.fixture
 def on_two_cards(tmp_path):
     """Returns a sizer of two 8 GiB cards, and a preset for it. An option that is a number stands for a file of GiB."""
@@ -199,7 +203,7 @@ def test_a_spill_is_counted_on_only_where_llama_cpp_makes_one(on_two_cards, opti
 def test_a_draft_or_a_projector_on_another_card_is_held_to_that_card(on_two_cards, file, device):
     def judge(size_gib):
         sizer, preset = on_two_cards({"model": 6, "device": "Vulkan0", file: size_gib, device: "Vulkan1"})
-        verdict = sizer.judge(preset, sizer.estimate(preset))
+        verdict = verdict_of(sizer, preset)
         return verdict, used_bytes(sizer.need_of(preset, verdict, []).charges)
 
     verdict, charged = judge(4)
@@ -227,10 +231,6 @@ def on_cuda(tmp_path, nvidia):
         return Sizer.with_devices_found(models, Measurements(tmp_path)), preset
 
     return make
-
-
-def verdict_of(sizer, preset):
-    return sizer.judge(preset, sizer.estimate(preset))
 
 
 def test_a_model_must_fit_together_with_its_cuda_context(on_cuda):
