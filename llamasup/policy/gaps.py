@@ -2,6 +2,7 @@
 
 The prediction starts from the gaps of real coding agents, which depend above all on whether the answer ended in a tool
 call. A conversation's own gaps count for more as more of them are seen, and old ones count for less than new ones.
+They take over much sooner if the latest tool calls were all about equally long.
 """
 
 from bisect import bisect_left
@@ -18,6 +19,11 @@ _MIDDLES = tuple((start + end) / 2 for start, end in pairwise((0, *EDGES, inf)))
 # differ from call to call, whereas a script repeats its gaps.
 WEIGHT_AFTER_A_TOOL_CALL = 12
 WEIGHT_AFTER_A_FINISHED_ANSWER = 2
+# An agent may also run one tool again and again, and a hold that is too short for that tool then misses every time. So
+# the weight after a tool call is divided by this for each of the latest gaps that repeats the others.
+DIVISOR_FOR_A_REPEAT = 4
+MOST_REPEATS = 3
+QUICK_TOOL_SECONDS = 0.5  # quicker tool calls often come in a row by chance, and do not count as repeats
 FADING = 0.99
 _REMEMBERED = 40
 _WEIGHTS_BY_AGE = tuple(FADING**age for age in range(_REMEMBERED))
@@ -55,6 +61,7 @@ class Gaps:
     """Holds the gaps after one kind of answer, in one conversation."""
 
     def __init__(self, *, after_a_tool_call: bool) -> None:
+        self._is_after_a_tool_call = after_a_tool_call
         self._prior = _PRIORS[after_a_tool_call]
         self._seen: deque[float] = deque(maxlen=_REMEMBERED)  # in seconds, the latest first
         self._all_seen = [0] * len(self._prior)  # how many gaps have ever fallen into each bucket
@@ -113,7 +120,8 @@ class Gaps:
     def _weights(self) -> list[float]:
         """Returns the weight of each bucket, followed by the weight of gaps beyond the last edge."""
         if self._known_weights is None:
-            weights = list(self._prior)
+            repeats = _count_repeats(self.latest(MOST_REPEATS + 1)) if self._is_after_a_tool_call else 0
+            weights = [weight / DIVISOR_FOR_A_REPEAT**repeats for weight in self._prior]
             seen: dict[int, float] = {}
             for seconds, weight in zip(self._seen, _WEIGHTS_BY_AGE, strict=False):
                 bucket = bisect_left(EDGES, seconds)
@@ -124,6 +132,21 @@ class Gaps:
                 weights[min(bucket + 1, len(EDGES))] += weight * _SHARE_OF_A_NEIGHBOUR
             self._known_weights = weights
         return self._known_weights
+
+
+def _count_repeats(latest: list[float]) -> int:
+    """Returns how many gaps before the first of `latest` were about as long as it, without a break.
+
+    Gaps are about equally long if they all fall into two neighbouring buckets.
+    """
+    buckets = set()
+    alike = 0
+    for seconds in latest:
+        buckets.add(bisect_left(EDGES, seconds))
+        if seconds <= QUICK_TOOL_SECONDS or max(buckets) - min(buckets) > 1:
+            break
+        alike += 1
+    return max(alike - 1, 0)
 
 
 def _weight_beyond(weights: list[float], seconds: float) -> float:

@@ -42,6 +42,7 @@ TURN = 2  # the shortest turn against agents, from the end of the model's load
 AGENTS_WAIT = 10  # how long an agent waits before the loaded model's turn ends
 STARVATION = 30
 HOLD_GAIN = 0.8  # what a hold saves if the next request comes in time
+GREATEST_EXTRA_HOLD_GAIN = 0.25  # with more, a hold could last longer than the quick swap that it saves
 SHORTEST_HOLD = 0.025  # this catches a script's next request before the script's gaps are known
 HOLD_TAPER = 3  # over this last part of a turn, the gain of a hold falls to zero
 LONGEST_COUNTED_GAP = 2  # a longer tool call loses the card, and so takes no more of its time
@@ -175,7 +176,7 @@ class Turns:
         if idle_at >= ends_at:
             return 0
         cost = self.timings.swap_cost(resident.model, rival.model)
-        gain_seconds = HOLD_GAIN * cost + min(EXTRA_HOLD_GAIN_SECONDS, cost)
+        gain_seconds = HOLD_GAIN * cost + min(EXTRA_HOLD_GAIN_SECONDS, GREATEST_EXTRA_HOLD_GAIN * cost)
         # Near the end of a turn the swap comes soon anyway, so putting it off saves less.
         taper_seconds = HOLD_TAPER * cost + EXTRA_HOLD_TAPER_SECONDS
         if not self.waiting.is_question(rival):  # a short turn, as under `max_wait`, would otherwise have no holds

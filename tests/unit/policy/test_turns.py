@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import draw_sessions
 from llamasup.config.schema import Priority
+from llamasup.policy.gaps import Gaps
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.timings import Timing
 from llamasup.policy.turns import GREATEST_STRETCH, QUESTION_SECONDS, SHARE_SURELY_LEFT
@@ -40,6 +41,31 @@ def test_tool_calls_of_half_a_load_are_learnt_within_the_first_turns(load_second
     world.agent(0, "a", 100, seconds=0.3, gap=2.01)
     world.agent(0.01, "b", 100, seconds=0.3, gap=2.01)
     assert len(world.run(until=100).outcomes) / len(world.loads) >= 5
+
+
+@pytest.mark.parametrize("load_seconds", [1, 1.7, 3, 5, 10, 30])
+@pytest.mark.parametrize("gap_in_loads", [0.8, 1, 1.2, 1.5, 2])
+def test_holds_that_miss_an_agents_steady_tool_calls_soon_stop(load_seconds, gap_in_loads, monkeypatch):
+    def seconds_for_fifteen_turns():
+        world = World(load_seconds=load_seconds)
+        world.checks_reasons = False
+        world.agent(0, "a", 15, seconds=0.1, gap=gap_in_loads * load_seconds)
+        world.agent(0.01, "b", 15, seconds=0.1, gap=gap_in_loads * load_seconds)
+        world.run()
+        return max(world.started.values())
+
+    with_holds = seconds_for_fifteen_turns()
+    monkeypatch.setattr(Gaps, "best_hold", lambda gaps, worth_seconds: 0)
+    assert with_holds <= 1.1 * seconds_for_fifteen_turns()
+
+
+def test_one_gap_of_another_length_brings_back_the_hold_that_steady_tool_calls_had_ended():
+    gaps = Gaps(after_a_tool_call=True)
+    for _ in range(3):
+        gaps.on_gap(3.1)
+    assert gaps.best_hold(worth_seconds=3) == 0
+    gaps.on_gap(0.1)
+    assert gaps.best_hold(worth_seconds=3) > 0
 
 
 @pytest.mark.parametrize("load_seconds", [4.1, 4.3, 4.5])
