@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from llamasup.config.endpoints import ModelKind
 from llamasup.config.schema import Priority, RunServer
 from llamasup.config.units import GIB
+from llamasup.errors import Problem
 from llamasup.policy.demand import Demand
 from llamasup.policy.vram import Estimate
 from llamasup.policy.waiting import Size
@@ -70,6 +71,14 @@ class MemoryReader(Protocol):
         """
 
 
+class Definition(NamedTuple):
+    """Says where an admin has defined a model, so that a problem can point there."""
+
+    file: Path = Path()
+    line: int | None = None
+    label: str = ""  # how a message about that line names the model, such as `[coder]`
+
+
 class Advice(NamedTuple):
     """Suggests a change to a model's settings. The user is shown `text` only if the `changed` model would fit."""
 
@@ -114,6 +123,8 @@ class ModelSpec(ABC):
     keeps_weights_in_ram: bool = False  # whether some of its weights stay in system RAM even when it has a GPU
     gains_by_read_ahead: bool = False
     loads_on_startup: bool = False
+    definition: Definition = Definition()  # noqa: RUF009
+    lacks_a_file: bool = False  # whether it is unavailable because its weights or its program cannot be found
 
     @property
     def is_for_search(self) -> bool:
@@ -175,6 +186,10 @@ class ModelSet:
     by_name: Mapping[str, ModelSpec]
     reserve_bytes: int  # the memory to leave free on each of the server's devices
     find_memory: Callable[[], MemoryReader]  # blocks, and raises LlamasupError if the server must not run
+    file: Path = Path()  # the file that defines the models
+    noun: str = "model"  # what the admin calls one of these models
+    # This blocks. It returns the errors that the engine would meet at its start, although each model could be read.
+    find_errors: Callable[[], list[Problem]] = list
 
     @cached_property
     def available(self) -> dict[str, ModelSpec]:

@@ -5,9 +5,9 @@ Most such changes would stop a model or a server that works now.
 
 from collections.abc import Collection, Iterator
 
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Problem, Refusal
 from llamasup.fleet.plan import Plan
-from llamasup.llama.catalog import Catalog
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.sizing import Sizing
 
@@ -27,34 +27,29 @@ def objections_to_reload(
             yield document.problem([key], f"changing this takes a restart. {fix}")
     if running.settings.document.data and not document.data:
         yield Problem(document.path, None, "is empty; your editor may have failed to save it")
-    for name, catalog in new.catalogs.items():
-        old = running.catalogs.get(name)
-        if old and old.available and (catalog.models or name not in emptied):
-            yield from _no_longer_there(old, catalog, new)
-        complaint = catalog.build.complaint_about_presets(catalog.router_presets)
-        if complaint:
-            yield Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")
-    for name, program in new.programs.items():
-        if program.unavailable and name in running.programs and not running.programs[name].unavailable:
-            yield _would_stop(new, name, program.server.model, program.unavailable)
+    for server, models in new.model_sets.items():
+        old = running.model_sets.get(server)
+        if old and old.available and (models.by_name or server not in emptied):
+            yield from _no_longer_there(old, models)
+        yield from models.find_errors()
     if not is_lent:
         yield from _not_fitting(running, new)
 
 
-def _no_longer_there(old: Catalog, new: Catalog, plan: Plan) -> Iterator[Problem]:
-    if not new.models:
+def _no_longer_there(old: ModelSet, new: ModelSet) -> Iterator[Problem]:
+    if not new.by_name:
         fix = f"if it is meant to be empty, take servers.{new.server_name} out of the config"
-        yield Problem(new.server.presets, None, f"has no model left. Your editor may have failed to save it; {fix}")
-    for name, model in new.models.items():
-        if model.weights.missing and name in old.available:
-            yield _would_stop(plan, new.server_name, name, model.unavailable)
+        yield Problem(new.file, None, f"has no model left. Your editor may have failed to save it; {fix}")
+    for name, model in new.by_name.items():
+        if model.lacks_a_file and name in old.available:
+            yield _would_stop(model, model.unavailable)
 
 
 def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
     """Yields the problems of models that do not fit in memory under the `new` plan.
 
     Such a model gives an error if it fits under `running`, since the reload would stop it. If it is new, or did not fit
-    before either, it gives a warning, but only if it is a llama.cpp model that the reload adds or affects.
+    before either, it gives a warning, but only if the reload adds or affects it.
 
     The models of a server that would be down cannot be sized. That gives an error if the server is up now, and
     otherwise a warning.
@@ -66,10 +61,10 @@ def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
     for server, models in new.model_sets.items():
         old = running.model_sets.get(server)
         known = old.available if old else {}
-        for name in () if server in new.programs else models.available:
+        for name, model in models.available.items():
             refusal = name not in known and not after.why_down(server) and _why_too_large(after, server, name)
             if refusal:
-                yield _cannot_fit(new, server, name, refusal)
+                yield _cannot_fit(model, refusal)
         if not old:
             continue
         doubtful = [name for name in models.available if name in old.available]
@@ -83,9 +78,9 @@ def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
         for name in () if down else doubtful:
             refusal = _why_too_large(after, server, name)
             if refusal and not before.why_down(server) and not _why_too_large(before, server, name):
-                yield _would_stop(new, server, name, refusal)
-            elif refusal and server in new.catalogs:
-                yield _cannot_fit(new, server, name, refusal)
+                yield _would_stop(models.available[name], refusal)
+            elif refusal:
+                yield _cannot_fit(models.available[name], refusal)
 
 
 def _kept_in(plan: Plan) -> list[str]:
@@ -97,15 +92,10 @@ def _why_too_large(sizing: Sizing, server: str, name: str) -> Refusal | None:
     return sizing.sizer(server).refusal_for(model, sizing.verdict(server, model))
 
 
-def _cannot_fit(plan: Plan, server: str, name: str, refusal: Refusal) -> Problem:
-    catalog = plan.catalogs[server]
-    return Problem(catalog.server.presets, catalog.models[name].preset.line, str(refusal), "warning")
+def _cannot_fit(model: ModelSpec, refusal: Refusal) -> Problem:
+    return Problem(model.definition.file, model.definition.line, str(refusal), "warning")
 
 
-def _would_stop(plan: Plan, server: str, name: str, why: object) -> Problem:
-    if server in plan.programs:
-        return plan.settings.document.problem(["servers", server], f"serves now, and would stop: {why}")
-    catalog = plan.catalogs[server]
-    return Problem(
-        catalog.server.presets, catalog.models[name].preset.line, f"[{name}] serves now, and would stop: {why}"
-    )
+def _would_stop(model: ModelSpec, why: object) -> Problem:
+    file, line, label = model.definition
+    return Problem(file, line, f"{label} serves now, and would stop: {why}")

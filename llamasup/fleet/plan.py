@@ -118,8 +118,7 @@ def _client_problems(settings: Settings, model_sets: dict[str, ModelSet]) -> Ite
 
 
 def _lacks(models: ModelSet, name: str) -> str:
-    noun = "model" if isinstance(models.server, CommandServer) else "preset"
-    return f"{models.server_name} has no {noun} '{name}'.{did_you_mean(name, models.real_names)}"
+    return f"{models.server_name} has no {models.noun} '{name}'.{did_you_mean(name, models.real_names)}"
 
 
 def _unreadable_certificates(settings: Settings) -> Iterator[Problem]:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from llamasup.config.endpoints import ENDPOINTS, ModelKind
-from llamasup.engine.models import Advice, ContextLimits, ModelSet, ModelSpec
-from llamasup.errors import LlamasupError
+from llamasup.engine.models import Advice, ContextLimits, Definition, ModelSet, ModelSpec
+from llamasup.errors import LlamasupError, Problem
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Catalog, Model, identity_now
 from llamasup.llama.devices import Memory, find_gpus, placement_of
@@ -95,11 +95,20 @@ class LlamaSpec(ModelSpec):
 
 
 def model_set_of(catalog: Catalog) -> ModelSet:
-    specs = {name: spec_of(model, catalog.build) for name, model in catalog.models.items()}
-    return ModelSet(catalog.server_name, catalog.server, specs, catalog.reserve_bytes, partial(_find_memory, catalog))
+    return ModelSet(
+        server_name=catalog.server_name,
+        server=catalog.server,
+        by_name={name: spec_of(model, catalog) for name, model in catalog.models.items()},
+        reserve_bytes=catalog.reserve_bytes,
+        find_memory=partial(_find_memory, catalog),
+        file=catalog.server.presets,
+        noun="preset",
+        find_errors=partial(_find_errors, catalog),
+    )
 
 
-def spec_of(model: Model, build: Build) -> LlamaSpec:
+def spec_of(model: Model, catalog: Catalog) -> LlamaSpec:
+    build = catalog.build
     options = model.options
     layers = options.get(build.options.canonical("ngl"), "")
     return LlamaSpec(
@@ -122,6 +131,8 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         # node.
         gains_by_read_ahead=not bypasses_page_cache(options) and "numa" not in options,
         loads_on_startup=model.preset.load_on_startup,
+        definition=Definition(catalog.server.presets, model.preset.line, f"[{model.name}]"),
+        lacks_a_file=bool(model.weights.missing),
         model=model,
         build=build,
         options=model.weights.source_options,
@@ -134,6 +145,11 @@ def _kind_of(options: Values, build: Build) -> ModelKind:
     if options.get(build.options.canonical("embeddings")) == "true":
         return ModelKind.EMBEDDINGS
     return ModelKind.CHAT
+
+
+def _find_errors(catalog: Catalog) -> list[Problem]:
+    complaint = catalog.build.complaint_about_presets(catalog.router_presets)
+    return [Problem(catalog.server.presets, None, f"the router refuses this file: {complaint}")] if complaint else []
 
 
 def _find_memory(catalog: Catalog) -> Memory:

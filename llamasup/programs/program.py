@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
 from llamasup.config.loader import Settings
 from llamasup.config.schema import PORT_MARK, CommandServer
-from llamasup.engine.models import ModelSet, ModelSpec
+from llamasup.engine.models import Definition, ModelSet, ModelSpec
 from llamasup.llama.environment import driver_caches, server_environment
 from llamasup.policy.vram import Estimate, EstimateSource, Footprint
 from llamasup.programs.cards import find_memory
@@ -39,6 +39,7 @@ class Program:
     env: dict[str, str]
     llama_server: str  # the llama-server that is asked to list the host's GPUs, if it is installed
     unavailable: str | None
+    definition: Definition
 
     @cached_property
     def models(self) -> ModelSet:
@@ -55,6 +56,8 @@ class Program:
             size_bytes=server.memory or 0,
             memory_is_declared=True,
             may_run_elsewhere=bool(server.stop_command),
+            definition=self.definition,
+            lacks_a_file=bool(self.unavailable),
         )
         return ModelSet(
             self.server_name,
@@ -62,6 +65,7 @@ class Program:
             {spec.name: spec},
             server.reserve_bytes,
             lambda: find_memory(server, self.llama_server, self.env),
+            self.definition.file,
         )
 
     def env_for(self, port: int) -> dict[str, str]:
@@ -76,7 +80,9 @@ def read_program(settings: Settings, name: str, server: CommandServer) -> Progra
     """Returns the `Program` for a `command` server, with `unavailable` set if an executable is missing. It blocks."""
     config = settings.config
     env = _cache_folders(name) | driver_caches() | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
-    return Program(name, server, settings.document.path.parent, env, config.llama_server, why_missing(server, env))
+    document = settings.document
+    definition = Definition(document.path, document.line_of(["servers", name]), f"servers.{name}:")
+    return Program(name, server, document.path.parent, env, config.llama_server, why_missing(server, env), definition)
 
 
 def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:

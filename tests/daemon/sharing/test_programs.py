@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import httpx
 import openai
@@ -239,6 +240,19 @@ def test_a_reload_can_turn_a_router_into_a_program_and_back_under_a_running_answ
     daemon.reload(servers={"x": cpu(presets("forked"))})
     assert served_by(daemon.chat("forked")) == "x/forked"
     eventually(lambda: process_state(pid) == "gone")
+
+
+def test_a_reload_warns_of_a_new_program_that_cannot_fit_and_keeps_a_model_from_a_missing_one(start):
+    daemon = start(servers={"x": cpu(presets("forked"))})
+    daemon.configure(servers={"x": cpu(presets("forked")), "tts": program(memory="100TiB")})
+    [warning] = daemon.admin("reload").raise_for_status().json()["problems"]
+    assert warning["severity"] == "warning"
+    assert warning["message"].startswith("m does not fit tts")
+    assert "tts" in Path(warning["file"]).read_text().splitlines()[warning["line"] - 1]
+
+    daemon.configure(servers={"x": fork(command=["no-such-program", "{port}"])})
+    assert "servers.x: serves now, and would stop: no-such-program" in daemon.admin("reload").text
+    assert served_by(daemon.chat("forked")) == "x/forked"
 
 
 def test_a_process_that_has_closed_its_port_and_not_exited_is_replaced_with_no_error(start):
