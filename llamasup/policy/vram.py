@@ -99,6 +99,7 @@ class Verdict:
     least_free_bytes: int  # with less free memory than this, the model must not be loaded
     ideal_free_bytes: int  # free memory beyond this makes no difference to the model
     text: str
+    margin_bytes: int = 0  # what --fit leaves free beside the model; the two figures of free memory include it
 
 
 def as_fitted_in_ram(estimate: Estimate, withheld_bytes: int, reserve_bytes: int) -> Estimate:
@@ -137,7 +138,8 @@ def judge(estimate: Estimate, total_bytes: int, reserve_bytes: int, max_spill: f
     else:
         fit = Fit.TOO_LARGE
         text = f"needs {show_size(smallest.total)}, and {show_size(usable)} is usable"
-    return Verdict(fit, estimate, usable, min(asked.total, usable), least + margin, asked.total + margin, text)
+    need = min(asked.total, usable)
+    return Verdict(fit, estimate, usable, need, least + margin, asked.total + margin, text, margin)
 
 
 def share_spilled(verdict: Verdict, room_bytes: int) -> float:
@@ -146,8 +148,7 @@ def share_spilled(verdict: Verdict, room_bytes: int) -> float:
     smallest = estimate.smallest
     if not (estimate.may_spill and smallest.movable):
         return 0
-    reserve_bytes = verdict.ideal_free_bytes - estimate.asked.total
-    return max(smallest.total + reserve_bytes - room_bytes, 0) / smallest.movable
+    return max(smallest.total + verdict.margin_bytes - room_bytes, 0) / smallest.movable
 
 
 def free_without_ours(total_bytes: int, free_bytes: int, ours_bytes: int) -> int:
