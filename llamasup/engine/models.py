@@ -188,6 +188,7 @@ class ModelSet:
     find_memory: Callable[[], MemoryReader]  # blocks, and raises LlamasupError if the server must not run
     file: Path = Path()  # the file that defines the models
     noun: str = "model"  # what the admin calls one of these models
+    has_one_model: bool = False  # whether its settings can name only one model, so that a new name replaces the old
     # This blocks. It returns the errors that the engine would meet at its start, although each model could be read.
     find_errors: Callable[[], list[Problem]] = list
 

@@ -41,7 +41,8 @@ def _no_longer_there(old: ModelSet, new: ModelSet) -> Iterator[Problem]:
         fix = f"if it is meant to be empty, take servers.{new.server_name} out of the config"
         yield Problem(new.file, None, f"has no model left. Your editor may have failed to save it; {fix}")
     for name, model in new.by_name.items():
-        if model.lacks_a_file and name in old.available:
+        replaces_a_working_model = name in old.available or new.has_one_model
+        if model.lacks_a_file and replaces_a_working_model:
             yield _would_stop(model, model.unavailable)
 
 

@@ -65,7 +65,8 @@ class Program:
             {spec.name: spec},
             server.reserve_bytes,
             lambda: find_memory(server, self.llama_server, self.env),
-            self.definition.file,
+            file=self.definition.file,
+            has_one_model=True,
         )
 
     def env_for(self, port: int) -> dict[str, str]:

@@ -255,6 +255,13 @@ def test_a_reload_warns_of_a_new_program_that_cannot_fit_and_keeps_a_model_from_
     assert served_by(daemon.chat("forked")) == "x/forked"
 
 
+def test_a_reload_keeps_a_program_from_a_missing_one_although_the_model_is_renamed(start):
+    daemon = start(servers={"tts": program()})
+    daemon.configure(servers={"tts": program(command=["no-such-program", "{port}"], model="newer")})
+    assert "serves now, and would stop: no-such-program" in daemon.admin("reload").text
+    assert served_by(speak(daemon)) == "tts/m"
+
+
 def test_a_process_that_has_closed_its_port_and_not_exited_is_replaced_with_no_error(start):
     daemon = start(servers={"tts": program()})
     speak(daemon, "close").raise_for_status()
