@@ -169,6 +169,8 @@ def _process_bytes(device: Device, sensor: Sensor, build: Build) -> int:
     """
     if device.back_end != "CUDA" or not isinstance(sensor, NvidiaCard):
         return 0
+    if device.free_bytes >= device.total_bytes > 0:  # such a listing does not count even its own context
+        return 0
     known = build.cuda_context_bytes
     if sensor.uuid not in known and device.free_bytes:
         with suppress(OSError):

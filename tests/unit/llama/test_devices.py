@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -10,7 +11,7 @@ from llamasup.config.schema import OwnedServer
 from llamasup.config.units import GIB, MIB
 from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.llama.build import Build
-from llamasup.llama.devices import Listed, find_gpus, placement_of
+from llamasup.llama.devices import Device, Listed, find_gpus, placement_of
 from llamasup.llama.fit import estimate_memory
 from llamasup.llama.options import Option
 from llamasup.policy.ledger import used_bytes
@@ -269,6 +270,14 @@ def test_memory_that_comes_or_goes_during_a_listing_is_not_taken_for_a_cuda_cont
     assert process_bytes(10) == 0
     assert process_bytes(EMPTY_RTX_GIB) == CUDA_TAKES_BYTES
     assert process_bytes(EMPTY_RTX_GIB - 0.25) == CUDA_TAKES_BYTES
+
+
+def test_a_listing_of_a_wholly_free_card_shows_no_cuda_context_and_needs_no_more_of_the_build(nvidia):
+    nvidia(RTX, 20)
+    lister = SimpleNamespace(list_gpus=lambda: [Device("CUDA0", RTX, 24 * GIB, 24 * GIB)])
+    memory = find_gpus(lister)
+    assert memory.read().free_bytes == 20 * GIB
+    assert memory.process_bytes == 0
 
 
 def test_what_nvidias_driver_keeps_for_itself_is_not_shown_as_another_program(on_cuda):
