@@ -71,14 +71,6 @@ class MemoryReader(Protocol):
         """
 
 
-class Definition(NamedTuple):
-    """Says where an admin has defined a model, so that a problem can point there."""
-
-    file: Path = Path()
-    line: int | None = None
-    label: str = ""  # how a message about that line names the model, such as `[coder]`
-
-
 class Advice(NamedTuple):
     """Suggests a change to a model's settings. The user is shown `text` only if the `changed` model would fit."""
 
@@ -123,7 +115,8 @@ class ModelSpec(ABC):
     keeps_weights_in_ram: bool = False  # whether some of its weights stay in system RAM even when it has a GPU
     gains_by_read_ahead: bool = False
     loads_on_startup: bool = False
-    definition: Definition = Definition()  # noqa: RUF009
+    line: int | None = None  # where the `file` of its `ModelSet` defines it
+    label: str = ""  # how a message about that line names the model, such as `[coder]`
     lacks_a_file: bool = False  # whether it is unavailable because its weights or its program cannot be found
 
     @property

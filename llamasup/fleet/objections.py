@@ -5,7 +5,7 @@ Most such changes would stop a model or a server that works now.
 
 from collections.abc import Collection, Iterator
 
-from llamasup.engine.models import ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet
 from llamasup.errors import Problem, Refusal
 from llamasup.fleet.plan import Plan
 from llamasup.supervisor.measurements import Measurements
@@ -43,7 +43,7 @@ def _no_longer_there(old: ModelSet, new: ModelSet) -> Iterator[Problem]:
     for name, model in new.by_name.items():
         replaces_a_working_model = name in old.available or new.has_one_model
         if model.lacks_a_file and replaces_a_working_model:
-            yield _would_stop(model, model.unavailable)
+            yield _would_stop(new, name, model.unavailable)
 
 
 def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
@@ -62,10 +62,10 @@ def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
     for server, models in new.model_sets.items():
         old = running.model_sets.get(server)
         known = old.available if old else {}
-        for name, model in models.available.items():
+        for name in models.available:
             refusal = name not in known and not after.why_down(server) and _why_too_large(after, server, name)
             if refusal:
-                yield _cannot_fit(model, refusal)
+                yield _cannot_fit(models, name, refusal)
         if not old:
             continue
         doubtful = [name for name in models.available if name in old.available]
@@ -79,9 +79,9 @@ def _not_fitting(running: Plan, new: Plan) -> Iterator[Problem]:
         for name in () if down else doubtful:
             refusal = _why_too_large(after, server, name)
             if refusal and not before.why_down(server) and not _why_too_large(before, server, name):
-                yield _would_stop(models.available[name], refusal)
+                yield _would_stop(models, name, refusal)
             elif refusal:
-                yield _cannot_fit(models.available[name], refusal)
+                yield _cannot_fit(models, name, refusal)
 
 
 def _kept_in(plan: Plan) -> list[str]:
@@ -93,10 +93,10 @@ def _why_too_large(sizing: Sizing, server: str, name: str) -> Refusal | None:
     return sizing.sizer(server).refusal_for(model, sizing.verdict(server, model))
 
 
-def _cannot_fit(model: ModelSpec, refusal: Refusal) -> Problem:
-    return Problem(model.definition.file, model.definition.line, str(refusal), "warning")
+def _cannot_fit(models: ModelSet, name: str, refusal: Refusal) -> Problem:
+    return Problem(models.file, models.by_name[name].line, str(refusal), "warning")
 
 
-def _would_stop(model: ModelSpec, why: object) -> Problem:
-    file, line, label = model.definition
-    return Problem(file, line, f"{label} serves now, and would stop: {why}")
+def _would_stop(models: ModelSet, name: str, why: object) -> Problem:
+    model = models.by_name[name]
+    return Problem(models.file, model.line, f"{model.label} serves now, and would stop: {why}")

@@ -166,7 +166,7 @@ class _Trial:
             raise LlamasupError(f"{self._server} could not serve it: {model.unavailable}")
         if model.header.architecture == _PROJECTOR:
             raise _FoundProjector(self._quants[position])
-        self._last_verdict = self._sizing.verdict(self._server, spec_of(model, catalog))
+        self._last_verdict = self._sizing.verdict(self._server, spec_of(model, catalog.build))
         return self._last_verdict
 
     def _section(self, source: Values, context: int, remark: str = "") -> str:

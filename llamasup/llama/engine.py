@@ -143,7 +143,7 @@ class LlamaEngine:
         catalog = self.catalog
         if model not in catalog.available:
             raise Refusal(Code.MODEL_NOT_FOUND, f"{Target(catalog.server_name, model)} was taken out by a reload.")
-        return LlamaInstance(router, spec_of(catalog.available[model], catalog), self._remember)
+        return LlamaInstance(router, spec_of(catalog.available[model], catalog.build), self._remember)
 
     def context_length(self, model: ModelSpec) -> int | None:
         return context_length_of(self.catalog.models[model.name], self._seen(model))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from llamasup.config.endpoints import ENDPOINTS, ModelKind
-from llamasup.engine.models import Advice, ContextLimits, Definition, ModelSet, ModelSpec
+from llamasup.engine.models import Advice, ContextLimits, ModelSet, ModelSpec
 from llamasup.errors import LlamasupError, Problem
 from llamasup.llama.build import Build
 from llamasup.llama.catalog import Catalog, Model, identity_now
@@ -98,7 +98,7 @@ def model_set_of(catalog: Catalog) -> ModelSet:
     return ModelSet(
         server_name=catalog.server_name,
         server=catalog.server,
-        by_name={name: spec_of(model, catalog) for name, model in catalog.models.items()},
+        by_name={name: spec_of(model, catalog.build) for name, model in catalog.models.items()},
         reserve_bytes=catalog.reserve_bytes,
         find_memory=partial(_find_memory, catalog),
         file=catalog.server.presets,
@@ -107,8 +107,7 @@ def model_set_of(catalog: Catalog) -> ModelSet:
     )
 
 
-def spec_of(model: Model, catalog: Catalog) -> LlamaSpec:
-    build = catalog.build
+def spec_of(model: Model, build: Build) -> LlamaSpec:
     options = model.options
     layers = options.get(build.options.canonical("ngl"), "")
     return LlamaSpec(
@@ -131,7 +130,8 @@ def spec_of(model: Model, catalog: Catalog) -> LlamaSpec:
         # node.
         gains_by_read_ahead=not bypasses_page_cache(options) and "numa" not in options,
         loads_on_startup=model.preset.load_on_startup,
-        definition=Definition(catalog.server.presets, model.preset.line, f"[{model.name}]"),
+        line=model.preset.line,
+        label=f"[{model.name}]",
         lacks_a_file=bool(model.weights.missing),
         model=model,
         build=build,

@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.config.endpoints import ENDPOINT_AT, ModelKind
 from llamasup.config.loader import Settings
 from llamasup.config.schema import PORT_MARK, CommandServer
-from llamasup.engine.models import Definition, ModelSet, ModelSpec
+from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.llama.environment import driver_caches, server_environment
 from llamasup.policy.vram import Estimate, EstimateSource, Footprint
 from llamasup.programs.cards import find_memory
@@ -35,11 +35,16 @@ class ProgramSpec(ModelSpec):
 class Program:
     server_name: str
     server: CommandServer
-    folder: Path  # the config file's folder, so that relative paths mean the same as elsewhere in that file
+    config_file: Path
+    line: int  # where that file defines the server
     env: dict[str, str]
     llama_server: str  # the llama-server that is asked to list the host's GPUs, if it is installed
     unavailable: str | None
-    definition: Definition
+
+    @property
+    def folder(self) -> Path:
+        """Returns where the program runs, so that relative paths mean the same as elsewhere in the config file."""
+        return self.config_file.parent
 
     @cached_property
     def models(self) -> ModelSet:
@@ -56,7 +61,8 @@ class Program:
             size_bytes=server.memory or 0,
             memory_is_declared=True,
             may_run_elsewhere=bool(server.stop_command),
-            definition=self.definition,
+            line=self.line,
+            label=f"servers.{self.server_name}:",
             lacks_a_file=bool(self.unavailable),
         )
         return ModelSet(
@@ -65,7 +71,7 @@ class Program:
             {spec.name: spec},
             server.reserve_bytes,
             lambda: find_memory(server, self.llama_server, self.env),
-            file=self.definition.file,
+            file=self.config_file,
             has_one_model=True,
         )
 
@@ -82,8 +88,8 @@ def read_program(settings: Settings, name: str, server: CommandServer) -> Progra
     config = settings.config
     env = _cache_folders(name) | driver_caches() | {"HF_HUB_CACHE": str(config.hub_cache)} | server_environment(server)
     document = settings.document
-    definition = Definition(document.path, document.line_of(["servers", name]), f"servers.{name}:")
-    return Program(name, server, document.path.parent, env, config.llama_server, why_missing(server, env), definition)
+    line = document.line_of(["servers", name])
+    return Program(name, server, document.path, line, env, config.llama_server, why_missing(server, env))
 
 
 def why_missing(server: CommandServer, env: dict[str, str]) -> str | None:
