@@ -163,7 +163,9 @@ class Board(Planner):
         near = (head for head in self._heads() if self._cannot_load_together(head.model, model))
         in_line = [head for head in near if self._will_need_a_load(head.model)]
         fitting_beside = {head.model for head in in_line if self._fit_together(model, head.model)}
-        if not ticket.interactive and self._is_behind_interactive_use(ticket, in_line, fitting_beside):
+        is_rival_starving = bool(swap and ticket in self.waiting and self._is_starving(swap.rival, now))
+        is_next = is_rival_starving and swap is not None and swap.rival is ticket
+        if not (ticket.interactive or is_next) and self._is_behind_interactive_use(ticket, in_line, fitting_beside):
             return None
 
         def is_shut_out_at(moment: float) -> bool:
@@ -177,6 +179,7 @@ class Board(Planner):
             in_line=in_line,
             fitting_beside=fitting_beside,
             is_shut_out_at=is_shut_out_at,
+            is_rival_starving=is_rival_starving,
         )
         forecast = Forecast(ticket, self.turns, self.rules_of, are_batches_held=self.are_batches_held)
         return forecast.seconds_to_wait(obstacles, now)
@@ -308,8 +311,10 @@ class Board(Planner):
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
-        if ticket.interactive != rival.interactive:
-            return rival.interactive and not self._shares_an_overdue_load(ticket, resident, rival, now)
+        if rival.interactive and not ticket.interactive:
+            return not (self._is_starving(ticket, now) or self._shares_an_overdue_load(ticket, resident, rival, now))
+        if ticket.interactive and not (rival.interactive or self._is_starving(rival, now)):
+            return False
         if self._has_a_place_in_the_turn(ticket, resident, rival, now):
             return False
         ends_at = self._turn_ends_at(resident, rival)
@@ -363,6 +368,8 @@ class Board(Planner):
         lacks_a_slot = False
         rules = self.rules_of(resident.model)
         heads = self._heads(resident.model)
+        if resident.has_served and len(heads) > 1:
+            heads.sort(key=lambda head: self._is_starving(head, now), reverse=True)
         if resident.owes_a_question_a_slot:
             heads.sort(key=self.waiting.is_question, reverse=True)
         loaded_for_arrivals_until = max(resident.since, resident.awaits_a_return_until)

@@ -123,6 +123,8 @@ class Decider(Guesser):
                 self.turns.on_question_went_first(now)
             if rival and ticket.size and now >= self._turn_ends_at(resident, rival):
                 resident.admitted_after_turn.add(ticket)
+            if not ticket.interactive:
+                self.turns.on_background_started(ticket.model, now)
             if resident.awaits(ticket):
                 resident.awaited_retry = None
             if ticket.needs_slot:

@@ -32,6 +32,7 @@ class Obstacles:
     in_line: Sequence[Ticket]  # the first ticket of each lane that waits for a load, on the same server or card
     fitting_beside: Collection[str]  # the models in line that can stay loaded beside the ticket's model
     is_shut_out_at: Callable[[float], bool]  # whether by then the ticket's loaded model must let the rival go first
+    is_rival_starving: bool = False  # the rival is background work, and still goes before the ticket
 
 
 class Forecast:
@@ -67,8 +68,8 @@ class Forecast:
         rival = obstacles.rival
         free_at = self._when_there_is_room(obstacles, line, now)
         # Once there is room, the scheduler chooses again from the line. But the present rival goes first in any case if
-        # it evicts the ticket's own model, or is not in this line, as a kept model is not.
-        is_rival_certain = obstacles.own is not None or rival not in line
+        # it evicts the ticket's own model, is starving, or is not in this line, as a kept model is not.
+        is_rival_certain = obstacles.own is not None or obstacles.is_rival_starving or rival not in line
         first = rival if rival and is_rival_certain else self._first_of(line, free_at)
         while first.model != self._ticket.model:
             line = [waiter for waiter in line if waiter.model != first.model]
@@ -88,8 +89,8 @@ class Forecast:
         in_the_way = (*obstacles.near, *obstacles.victims)
         settled_at = now + max((self._until_settled(each, now) for each in in_the_way), default=0)
         rival = obstacles.rival or self._ticket
-        if self._ticket.interactive and not rival.interactive:  # it would go first, if it were queued
-            rival = self._ticket
+        if self._ticket.interactive and not (rival.interactive or obstacles.is_rival_starving):
+            rival = self._ticket  # it would go first, if it were queued
         leaving = [each for each in (*obstacles.victims, obstacles.own) if each and each.phase is not Phase.UNLOADING]
         return max((self._when_it_has_left(each, rival, line, settled_at) for each in leaving), default=settled_at)
 

@@ -170,9 +170,27 @@ class Planner:
     def _next_among(self, candidates: list[Ticket], now: float) -> Ticket:
         if self._evicted_for:
             candidates = [ticket for ticket in candidates if not self._has_just_made_way(ticket, candidates, now)]
+        for ticket in candidates:
+            if self._is_starving(ticket, now):
+                return ticket
         rival, review_at = self.turns.next_among(candidates, self.rules_of(candidates[0].model), now)
         self._reached(review_at, now)
         return rival
+
+    def _is_starving(self, ticket: Ticket, now: float) -> bool:
+        """Tells whether `ticket` is background work that has waited so long that it goes before agents (rule 4).
+
+        It never goes before a request whose wait has a bound: a question, or one whose `max_wait` is a duration.
+        """
+        if ticket.interactive or ticket not in self.waiting:
+            return False
+        if not self._reached(self.turns.background_starves_at(ticket, self.rules_of(ticket.model)), now):
+            return False
+        for head in self._heads():
+            has_a_bound = self.waiting.is_question(head) or self.rules_of(head.model).max_wait is not None
+            if head.interactive and has_a_bound and self._cannot_load_together(head.model, ticket.model):
+                return False
+        return True
 
     def _has_just_made_way(self, ticket: Ticket, candidates: list[Ticket], now: float) -> bool:
         """Tells whether the ticket's model has just been evicted for one of `candidates`, which must then load first.
@@ -314,6 +332,8 @@ class Planner:
         return bool(waiters)
 
     def _in_interactive_use(self, resident: Resident, rival: Ticket, now: float) -> bool:
+        if self._is_starving(rival, now):
+            return False
         if any(ticket.interactive for ticket in (*resident.leases, *self.waiting.heads(resident.model))):
             return True
         if resident.phase is Phase.UNLOADING:

@@ -22,9 +22,9 @@ LAYOUTS = (
 class Mix:
     """An agent, a person and up to four other clients, drawn from a seed."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, patience):
         self.dice = random.Random(seed)
-        self.host = self._draw_host()
+        self.host = self._draw_host(patience)
         self.starves_after = max(SHORTEST_STARVATION_SECONDS, STARVATION * self.host.load_seconds)
         self.end = 3 * self.starves_after
         self.agents = []  # the tickets of each
@@ -37,13 +37,13 @@ class Mix:
             traits = {"client": str(number), "conversation": str(number), "linger": 60}
             client(self.dice.randint(1, 100), self.dice.choice(self.models), traits)
 
-    def _draw_host(self):
+    def _draw_host(self, patience):
         self.models = self.dice.choice(LAYOUTS)
         needs = {model: need(mi25=self.dice.choice([13, 13, 7])) for model in self.models}
         load_seconds = self.dice.choice([5, 15])
         slots = self.dice.choice([1, 2, 4])
         max_wait = self.dice.choice([None, QUESTION_SECONDS])
-        host = Host(needs, load_seconds=load_seconds, slots=slots, max_wait=max_wait)
+        host = Host(needs, load_seconds=load_seconds, slots=slots, max_wait=max_wait, patience=patience)
         host.unload_seconds = UNLOAD_SECONDS
         host.checks_reasons = False
         return host
@@ -98,12 +98,12 @@ class Mix:
         return self.dice.uniform(2, USUAL_ANSWER_SECONDS)
 
 
-@given(seed=st.integers(0, 10**6))
-@example(seed=65)
-@example(seed=88)
-@example(seed=730)
-def test_people_and_agents_wait_for_at_most_one_swap_and_answer_of_each_other_client(seed):
-    mix = Mix(seed)
+@given(seed=st.integers(0, 10**6), patience=st.sampled_from([1, 1800]))
+@example(seed=65, patience=1800)
+@example(seed=88, patience=1800)
+@example(seed=730, patience=1800)
+def test_people_and_agents_wait_for_at_most_one_swap_and_answer_of_each_other_client(seed, patience):
+    mix = Mix(seed, patience)
     mix.host.run(until=mix.end)
     swap_and_answer = UNLOAD_SECONDS + mix.host.load_seconds + USUAL_ANSWER_SECONDS
     assert mix.longest_wait(mix.questions) < QUESTION_SECONDS + len(mix.clients) * swap_and_answer
