@@ -70,7 +70,7 @@ def size_if_short(endpoint: Endpoint, body: Body) -> Size | None:
     if len(body.raw) > SHORT_BODY_BYTES or body.content_type != JSON or not endpoint.generates:
         return None
     limit = answer_limit(endpoint, body)
-    if limit is None or limit > SHORT_ANSWER_TOKENS or _names_choices(body):
+    if limit is None or limit > SHORT_ANSWER_TOKENS or not _asks_for_one_answer(body):
         return None
     has_more_to_read = media_in(body) or len(_listed_prompts(endpoint, body, 2)) > 1
     return None if has_more_to_read else Size(len(body.raw) + TEMPLATE_TOKENS, limit)
@@ -141,5 +141,7 @@ def _pieces(value: Any, *, has_tokens: bool = True) -> Iterator[str | int]:
         yield f"{value}, "
 
 
-def _names_choices(body: Body) -> bool:
-    return any(name in body.fields or name in body.fields_inside(EXTRA_PARAMS) for name in _CHOICES)
+def _asks_for_one_answer(body: Body) -> bool:
+    places = (body.fields, body.fields_inside(EXTRA_PARAMS))
+    counts = (bytes(fields[name]) for fields in places for name in _CHOICES if name in fields)
+    return all(count in (b"1", b"null") for count in counts)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llamasup.config.endpoints import ENDPOINT_AT
-from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of, media_in, prompts_in
+from llamasup.llama.prompts import TEMPLATE_TOKENS, demand_of, media_in, prompts_in, size_if_short
 from llamasup.protocol.body import read_json
 from tests.rig.daemon import CHAT_PATH
 
@@ -39,3 +39,26 @@ def test_a_video_counts_as_media_and_not_as_text(kind):
     body = read_json(json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode(), 128)
     assert media_in(body) == 1
     assert "file://clip.mp4" not in prompts_in(ENDPOINT_AT[CHAT_PATH], body, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_short"),
+    [
+        ({}, True),
+        ({"n": 1}, True),
+        ({"n": None, "n_cmpl": 1}, True),
+        ({"extra_params": {"n": 1}}, True),
+        ({"n": 2}, False),
+        ({"n": 2.0}, False),
+        ({"n": 1, "n_cmpl": 3}, False),
+        ({"n": 1, "extra_params": {"n": 2}}, False),
+        ({"max_tokens": 1025}, False),
+        ({"max_tokens": None}, False),
+        ({"prompt": ["a", "b"]}, False),
+        ({"prompt": "a" * 17_000}, False),
+    ],
+)
+def test_a_request_is_short_if_it_is_small_and_asks_for_one_brief_answer(fields, is_short):
+    raw = json.dumps({"prompt": "Hello", "max_tokens": 9, **fields}, indent=1).encode()
+    size = size_if_short(ENDPOINT_AT["/v1/completions"], read_json(raw, 128))
+    assert size == ((len(raw) + TEMPLATE_TOKENS, 9) if is_short else None)
