@@ -128,7 +128,7 @@ async def _longer_chat(child: Child, endpoint: Endpoint, body: Body, sent: Sent)
 
 
 async def _part_to_prefill(child: Child, endpoint: Endpoint, body: Body, sent: Sent) -> Sent:
-    """Returns the part of `sent` to prefill: the start of the answer that tokenizes to the model's own tokens.
+    """Returns the part of `sent` to prefill: a prefix whose text gives the same tokens as the model generated.
 
     The model then generates the rest again. All of `sent` is returned instead if the model's tokens are not known, if
     the answer has tool calls or has begun its closing events, if sampling is not greedy, or if the model would have to

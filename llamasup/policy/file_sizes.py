@@ -6,7 +6,7 @@ of a short conversation's file therefore says little about the size of a long on
 
 
 class FileSizes:
-    """Remembers the sizes of some of one model's files, and interpolates between them.
+    """Remembers the file sizes of some of one model's saved conversations, and interpolates between them.
 
     Files are grouped by their number of tokens, in ranges from one power of two to the next. Only the latest file of
     each range is remembered.

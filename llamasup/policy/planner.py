@@ -178,9 +178,10 @@ class Planner:
         return rival
 
     def _is_starving(self, ticket: Ticket, now: float) -> bool:
-        """Tells whether `ticket` is background work that has waited so long that it goes before agents (rule 4).
+        """Tells whether `ticket` is background work that has waited so long that it goes before agents.
 
-        It never goes before a request whose wait has a bound: a question, or one whose `max_wait` is a duration.
+        turns.py says how long that is. The result is False while an interactive request with a bound on its wait is
+        queued on the same server or card. A question has such a bound, as does a request under a fixed `max_wait`.
         """
         if ticket.interactive or ticket not in self.waiting:
             return False

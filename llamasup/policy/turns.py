@@ -287,7 +287,10 @@ class Turns:
 
 
 def retry_awaited_until(resident: Resident, rival: Ticket) -> float:
-    """Returns the time until which `resident` waits for a client's next try, unless that client has become `rival`."""
+    """Returns the time until which `resident` waits for a client's next try, or minus infinity if it does not.
+
+    It does not wait if `rival` is a newer request of that same client.
+    """
     retry = resident.awaited_retry
     if not retry or (rival.client == retry.client and rival.arrived >= retry.since):
         return -inf

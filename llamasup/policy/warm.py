@@ -93,12 +93,10 @@ def can_ask_again(turn: Turn, kind: CacheKind) -> bool:
 def rewind_point(prompt_tokens: int, restored_tokens: int) -> int:
     """Returns how many of a prompt's tokens to keep, so that they are an exact prefix of the next turn's prompt.
 
-    Normally that is all but the last `REWIND_TOKENS`. But a slot that was restored with `restored_tokens` tokens cannot
-    rewind to fewer than those. Nor can it be sent exactly those, since build 9222 of llama.cpp aborts when a recurrent
-    model is sent exactly the tokens that it holds.
+    Normally that is all but the last `REWIND_TOKENS`. But a restored slot must be sent more than its `restored_tokens`.
+    It cannot rewind to fewer, and build 9222 of llama.cpp aborts when a recurrent model is sent exactly that many.
 
-    So if the normal result is not above `restored_tokens`, the result is `restored_tokens + 1`, provided that this is
-    still before the prompt's last checkpoint.
+    So a lower result is raised to `restored_tokens + 1`, unless that would reach the prompt's last checkpoint.
     """
     point = prompt_tokens - REWIND_TOKENS
     is_repeat = point <= restored_tokens < prompt_tokens - LAST_CHECKPOINT_TOKENS - 1

@@ -39,7 +39,7 @@ class Timer:
         self._spare_seconds_used = 0.0
 
     def add(self, seconds: float) -> None:
-        """Adds `seconds` to the time that the work may take, whether or not the engine is busy."""
+        """Gives the work `seconds` more of its own time. The spare seconds do not change."""
         self._added_seconds += seconds
         self._seconds_left += seconds
 
