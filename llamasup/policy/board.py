@@ -134,9 +134,11 @@ class Board(Planner):
         return not all(each.is_leaving or self._is_turn_over(each, now) for each in swap.victims)
 
     def _is_turn_over(self, resident: Resident, now: float) -> bool:
-        """Tells whether an interactive rival waits to evict `resident`, and the turn of `resident` has ended."""
+        """Tells whether an interactive or starving rival waits to evict `resident`, whose turn has ended."""
         rival = self._rival_of_loaded(resident, now)
-        return rival is not None and rival.interactive and self._turn_ends_at(resident, rival) <= now
+        if not rival or not (rival.interactive or self._is_starving(rival, now)):
+            return False
+        return self._turn_ends_at(resident, rival) <= now
 
     def _rival_of_loaded(self, resident: Resident, now: float) -> Ticket | None:
         """Returns the rival that waits to evict `resident`, or None if there is none or `resident` is not loaded."""
@@ -311,9 +313,11 @@ class Board(Planner):
 
     def _must_give_way(self, ticket: Ticket, resident: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether a ticket for the resident must let the rival go first, by rules 4 to 6."""
-        if rival.interactive and not ticket.interactive:
+        is_rival_starving = self._is_starving(rival, now)  # it then has the rank of an agent
+        if not ticket.interactive and (rival.interactive or is_rival_starving):
             return not (self._is_starving(ticket, now) or self._shares_an_overdue_load(ticket, resident, rival, now))
-        if ticket.interactive and not (rival.interactive or self._is_starving(rival, now)):
+        is_an_agent_behind_it = is_rival_starving and not self.waiting.is_question(ticket)
+        if ticket.interactive and not (rival.interactive or is_an_agent_behind_it):
             return False
         if self._has_a_place_in_the_turn(ticket, resident, rival, now):
             return False

@@ -48,7 +48,10 @@ class Decider(Guesser):
         actions may have changed a plan.
         """
         actions = self._decide_once(now)
-        may_change_a_plan = actions and len(self.residents) > 1 and self._is_a_load_wanted()
+        if not (actions and self._is_a_load_wanted()):
+            return actions
+        # With one resident, only a starving request can become the rival, once the last question has left the queue.
+        may_change_a_plan = len(self.residents) > 1 or any(self._is_starving(head, now) for head in self._heads())
         return actions + self._decide(now) if may_change_a_plan else actions
 
     def _decide_once(self, now: float) -> list[Action]:
@@ -123,8 +126,9 @@ class Decider(Guesser):
                 self.turns.on_question_went_first(now)
             if rival and ticket.size and now >= self._turn_ends_at(resident, rival):
                 resident.admitted_after_turn.add(ticket)
-            if not ticket.interactive:
-                self.turns.on_background_started(ticket.model, now)
+            shares_the_load = not ticket.interactive and self._trickle.is_in_a_turn and now == resident.since
+            if shares_the_load or self._is_starving(ticket, now):
+                self._trickle.on_granted(ticket, now)
             if resident.awaits(ticket):
                 resident.awaited_retry = None
             if ticket.needs_slot:

@@ -12,6 +12,7 @@ from math import inf
 from llamasup.policy.ledger import NO_NEED, Charge, Holder, Need, evictions_for, used_bytes
 from llamasup.policy.swap_state import Clearance, Failure, Phase, Resident, Seat, Server, SwapRules
 from llamasup.policy.timings import Timings
+from llamasup.policy.trickle import Trickle
 from llamasup.policy.turns import Turns
 from llamasup.policy.waiting import Ticket, WaitingRoom
 
@@ -51,6 +52,7 @@ class Planner:
         self.residents: dict[str, Resident] = {}
         self.waiting = WaitingRoom()
         self.turns = Turns(self.waiting, timings=Timings(lambda model: self.seat_of(model).server))
+        self._trickle = Trickle(self.turns, self.rules_of)
         self.are_batches_held = False  # true outside `pause.batch_hours`
         self.failures: dict[str, Failure] = {}
         # What each model would need on an otherwise empty host. It is used until the guard has given a clearance.
@@ -178,20 +180,10 @@ class Planner:
         return rival
 
     def _is_starving(self, ticket: Ticket, now: float) -> bool:
-        """Tells whether `ticket` is background work that has waited so long that it goes before agents.
-
-        turns.py says how long that is. The result is False while an interactive request with a bound on its wait is
-        queued on the same server or card. A question has such a bound, as does a request under a fixed `max_wait`.
-        """
-        if ticket.interactive or ticket not in self.waiting:
+        """Tells whether `ticket` is the background request that now goes before agents (see trickle.py)."""
+        if ticket.interactive or not self._reached(self._trickle.starves_at(ticket), now):
             return False
-        if not self._reached(self.turns.background_starves_at(ticket, self.rules_of(ticket.model)), now):
-            return False
-        for head in self._heads():
-            has_a_bound = self.waiting.is_question(head) or self.rules_of(head.model).max_wait is not None
-            if head.interactive and has_a_bound and self._cannot_load_together(head.model, ticket.model):
-                return False
-        return True
+        return ticket is self._trickle.next_among(self._heads())
 
     def _has_just_made_way(self, ticket: Ticket, candidates: list[Ticket], now: float) -> bool:
         """Tells whether the ticket's model has just been evicted for one of `candidates`, which must then load first.

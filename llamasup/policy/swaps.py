@@ -7,7 +7,7 @@ The rules, strongest first:
    together.
 3. A model that is loaded for a request serves that request.
 4. Interactive requests go before background ones, and background work never evicts a model that is in interactive use.
-   The exception is background work that starves behind agents, which turns.py defines.
+   The exception is background work that starves behind agents, which trickle.py defines.
 5. A *rival* is a waiting request whose model loads next, and planner.py finds its *victims*, on any server. Once a
    victim's turn is over, it admits only requests that arrived before the rival did, or before the victim's own load
    ended. If a person's question is in line, agents start only as that load ends. turns.py decides how long a turn is,
@@ -223,6 +223,7 @@ class Scheduler(Decider):
         """Ends a lease. If the request was not `answered`, the model may still be working on it."""
         resident = self._leases.pop(ticket)
         granted_at = resident.leases.pop(ticket)
+        self._trickle.on_release(ticket, now)
         if ticket in resident.admitted_after_turn:
             resident.admitted_after_turn.remove(ticket)
             resident.seconds_after_turn += now - granted_at

@@ -21,9 +21,6 @@
    it gets longer turns and holds than its rival, and wins a tie under rule 4. A request's time is that of a usual
    answer plus the tool call after it, or plus a script's pause.
 9. A retry's wait includes that of its earlier tries (see retries.py).
-10. Background work *starves* if none has started on its model for `patience`, and for the wait of rule 5. One request
-    then goes before agents, but never before a question. This does not apply on a CPU server, nor under a `max_wait`
-    that is a duration.
 """
 
 from collections import deque
@@ -82,7 +79,6 @@ class Turns:
     habits: Habits = field(default_factory=Habits)
     timings: Timings = field(default_factory=Timings)
     _went_first_at: deque[float] = field(default_factory=lambda: deque(maxlen=STARVING_QUESTIONS))  # the oldest first
-    _background_started_at: dict[str, float] = field(default_factory=dict)  # by model
 
     def next_among(self, candidates: list[Ticket], rules: SwapRules, now: float) -> tuple[Ticket, float]:
         """Returns the waiter whose model loads next, and the time at which to choose again (rules 1, 4, 5 and 8).
@@ -132,17 +128,11 @@ class Turns:
         """
         if len(self._went_first_at) < STARVING_QUESTIONS or self._went_first_at[0] < self.waiting.since(agent):
             return inf
-        return self.waiting.since(agent) + self._starvation_seconds(agent.model)
+        return self.waiting.since(agent) + self.starvation_seconds(agent.model)
 
-    def on_background_started(self, model: str, now: float) -> None:
-        self._background_started_at[model] = now
-
-    def background_starves_at(self, ticket: Ticket, rules: SwapRules) -> float:
-        """Returns the time from which a background request goes before agents (rule 10), or infinity for never."""
-        if rules.makes_way or rules.max_wait is not None:
-            return inf
-        unserved_since = max(ticket.arrived, self._background_started_at.get(ticket.model, -inf))
-        return unserved_since + max(rules.patience, self._starvation_seconds(ticket.model))
+    def starvation_seconds(self, model: str) -> float:
+        """Returns how long a request for `model` must have waited before it can count as starving."""
+        return max(SHORTEST_STARVATION_SECONDS, STARVATION * self.timings.own_swap_cost(model))
 
     def overtakes_until(self, ticket: Ticket, rival: Ticket, rules: SwapRules) -> float:
         """Returns the time until which `ticket` may go before `rival`, although the turn of its model is over.
@@ -246,9 +236,6 @@ class Turns:
         if not waiter.interactive and resident.last_interactive > resident.since:
             agents_wait = min(agents_wait, rules.patience)
         return max(self.waiting.since(waiter) + agents_wait, resident.since + TURN * swap_cost)
-
-    def _starvation_seconds(self, model: str) -> float:
-        return max(SHORTEST_STARVATION_SECONDS, STARVATION * self.timings.own_swap_cost(model))
 
     def _quickest_of(self, agents: list[Ticket]) -> Ticket:
         """Returns the one of `agents` whose model needs the least time for a request (rule 8).

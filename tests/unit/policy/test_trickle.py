@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from llamasup.config.schema import Priority
 from llamasup.policy.turns import QUESTION_SECONDS, SHORTEST_STARVATION_SECONDS, STARVATION
+from tests.rig.host import Host, need
 from tests.rig.world import World
 
 LOAD_SECONDS = 15
@@ -54,8 +55,51 @@ def test_a_long_queue_of_it_costs_the_agents_one_load_for_each_patience():
 def test_each_model_that_it_waits_for_gets_a_turn():
     world, _ = busy_world("ab")
     batches = [world.batch(100, model, 1000, seconds=5, client=model) for model in "acd"]
-    world.run(until=100 + PATIENCE + 2 * AGENTS_WAIT)
+    world.run(until=100 + 3 * (PATIENCE + AGENTS_WAIT + 3 * LOAD_SECONDS))
     assert all(lines[0] in world.started for lines in batches)
+
+
+@pytest.mark.parametrize("seconds", [20, 2 * PATIENCE], ids=["short answers", "long answers"])
+@pytest.mark.parametrize("wanted", ["c", "cd", "ac"])
+def test_agents_wait_for_one_round_of_its_answers_however_many_are_queued(wanted, seconds):
+    world, agents = busy_world("ab", agents_each=2, slots=2)
+    work = [[world.request(100, model, seconds, Priority.BACKGROUND) for _ in range(30)] for model in wanted]
+    world.run(until=2 * END)
+    assert all(requests[0] in world.started for requests in work)
+    assert longest_wait(world, agents) < seconds + 2 * AGENTS_WAIT + 4 * LOAD_SECONDS
+
+
+def test_token_counts_do_not_take_its_turn():
+    world, _ = busy_world("a", agents_each=6, slots=2)
+    work = world.request(100, "a", 5, Priority.BACKGROUND)
+    for moment in range(200, END, 200):
+        world.request(moment, "a", 0.01, Priority.BACKGROUND, needs_slot=False)
+    assert world.run(until=END).waited(work) < PATIENCE + 10
+
+
+def test_a_pool_is_told_that_a_model_which_drains_for_it_takes_questions_but_no_agents():
+    world = World(load_seconds=LOAD_SECONDS, patience=PATIENCE)
+    world.request(50, "a", END, ends_with_a_tool_result=True, client="long")
+    world.request(100, "c", 5, Priority.BACKGROUND)
+    for moment in range(100 + PATIENCE, 200 + PATIENCE, 15):
+        world.request(moment, "a", 2, client=str(moment), conversation=str(moment))
+    scheduler = world.run(until=250 + PATIENCE).scheduler
+    assert not scheduler.is_busy("a", now=world.now)
+    assert scheduler.needs_a_load("a", world.now)
+    assert scheduler.waits_for_a_turn("a", world.now)
+
+
+def test_a_question_keeps_its_bound_if_it_shares_only_a_victim_with_it():
+    spread = need(mi25=11, rx=5)
+    needs = {"gpu/a": spread, "gpu/b": spread, "gpu/chat": need(mi25=13), "small/draft": need(rx=4)}
+    host = Host(needs, load_seconds=LOAD_SECONDS)
+    host.checks_reasons = False
+    for number in range(6):
+        name = str(number)
+        host.agent(1 + 2 * number, f"gpu/{'ab'[number % 2]}", 9999, 5, client=name, conversation=name, linger=60)
+    host.request(240, "small/draft", 5, Priority.BACKGROUND, is_batch=True)
+    question = host.request(2045, "gpu/chat", 5, client="person")
+    assert host.run(until=END).waited(question) < QUESTION_SECONDS + 5 + LOAD_SECONDS + 1
 
 
 @pytest.mark.parametrize("load_seconds", [2, LOAD_SECONDS])
