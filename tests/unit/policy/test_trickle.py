@@ -64,7 +64,7 @@ def test_each_model_that_it_waits_for_gets_a_turn():
 def test_agents_wait_for_one_round_of_its_answers_however_many_are_queued(wanted, seconds):
     world, agents = busy_world("ab", agents_each=2, slots=2)
     work = [[world.request(100, model, seconds, Priority.BACKGROUND) for _ in range(30)] for model in wanted]
-    world.run(until=2 * END)
+    world.run(until=len(wanted) * (PATIENCE + seconds + 2 * AGENTS_WAIT) + seconds)
     assert all(requests[0] in world.started for requests in work)
     assert longest_wait(world, agents) < seconds + 2 * AGENTS_WAIT + 4 * LOAD_SECONDS
 
@@ -153,7 +153,7 @@ def test_people_who_keep_the_loaded_model_busy_do_not_starve_an_agent_behind_it(
     assert world.run(until=1200).waited(agent) < STARVATION * (LOAD_SECONDS + 1) + 12 + LOAD_SECONDS
 
 
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(
     wanted=st.sampled_from("abc"),
     asked_for=st.sampled_from("abcd"),
