@@ -165,9 +165,11 @@ class Board(Planner):
         near = (head for head in self._heads() if self._cannot_load_together(head.model, model))
         in_line = [head for head in near if self._will_need_a_load(head.model)]
         fitting_beside = {head.model for head in in_line if self._fit_together(model, head.model)}
-        is_rival_starving = bool(swap and ticket in self.waiting and self._is_starving(swap.rival, now))
-        is_next = is_rival_starving and swap is not None and swap.rival is ticket
-        if not (ticket.interactive or is_next) and self._is_behind_interactive_use(ticket, in_line, fitting_beside):
+        rival = swap.rival if swap else None
+        is_rival_starving = rival is not None and ticket in self.waiting and self._is_starving(rival, now)
+        goes_before_agents = ticket is rival and is_rival_starving
+        is_outranked = not (ticket.interactive or goes_before_agents)
+        if is_outranked and self._is_behind_interactive_use(ticket, in_line, fitting_beside):
             return None
 
         def is_shut_out_at(moment: float) -> bool:
@@ -175,7 +177,7 @@ class Board(Planner):
 
         obstacles = Obstacles(
             own=own,
-            rival=swap.rival if swap else None,
+            rival=rival,
             victims=(swap.victims or ()) if swap else (),
             near=[each for each in self.residents.values() if self._cannot_load_together(each.model, model)],
             in_line=in_line,

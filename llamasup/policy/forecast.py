@@ -32,7 +32,7 @@ class Obstacles:
     in_line: Sequence[Ticket]  # the first ticket of each lane that waits for a load, on the same server or card
     fitting_beside: Collection[str]  # the models in line that can stay loaded beside the ticket's model
     is_shut_out_at: Callable[[float], bool]  # whether by then the ticket's loaded model must let the rival go first
-    is_rival_starving: bool = False  # if so, it goes first although it is background work
+    is_rival_starving: bool  # if so, it goes first although it is background work
 
 
 class Forecast:

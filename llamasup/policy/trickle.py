@@ -5,9 +5,9 @@
 2. A host gives one such turn at a time. The wait for the next counts from the end of the last, so agents have the card
    for all that time, however long the background answers are.
 3. If background work waits for several models, they get these turns in rotation.
-4. Nothing starves while the host has an interactive request queued whose wait has a bound. A question has one, and so
-   does any request under a `max_wait` that is a duration.
-5. Background work never starves on a CPU server, nor on one whose `max_wait` is a duration.
+4. No such turn is given while the host has an interactive request queued whose wait has a bound. A question has one,
+   and so does any request under a `max_wait` that is a duration.
+5. Background work gets no such turn on a CPU server, nor on one whose `max_wait` is a duration.
 """
 
 from collections.abc import Callable, Sequence
