@@ -3,6 +3,8 @@
 On a CPU server (`makes_way`), background work leaves a slot free for interactive requests, or gives one up.
 """
 
+from collections.abc import Collection
+
 from llamasup.policy.swap_state import Resident, SwapRules
 from llamasup.policy.waiting import Ticket
 
@@ -44,20 +46,23 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
     return yielding[: max(0, interactive_waiters - free_slots - len(resident.put_back))]
 
 
-def leases_to_free_tokens(resident: Resident, waiter: Ticket | None, rules: SwapRules) -> list[Ticket]:
+def leases_to_free_tokens(
+    resident: Resident, waiter: Ticket | None, rules: SwapRules, spared: Collection[Ticket]
+) -> list[Ticket]:
     """Returns the leases that must be put back to free room in a shared cache.
 
     To make room for an interactive `waiter`, batch lines are put back. On a CPU server, so is other background work
-    that can restart.
+    that can restart. No lease in `spared` is put back for the waiter.
 
-    When the running answers outgrow the cache, those same kinds of lease go first. If that is not enough, any other
-    leases whose answers can be continued follow: background before interactive, and the newest first.
+    When the running answers outgrow the cache, those same kinds of lease go first, spared or not. If that is not
+    enough, any other leases whose answers can be continued follow: background before interactive, and the newest first.
     """
     if not resident.cache:
         return []
     leases = [t for t in resident.interruptible if t.demand]
     background = [t for t in leases if not t.interactive]
     yielding = [t for t in background if t.is_batch or (t.can_restart and rules.makes_way)]
-    for_the_waiter = resident.cache.must_yield(waiter, yielding, resident.put_back) if waiter and yielding else []
+    unspared = [t for t in yielding if t not in spared]
+    for_the_waiter = resident.cache.must_yield(waiter, unspared, resident.put_back) if waiter and unspared else []
     others = sorted((t for t in leases if t.can_continue and t not in yielding), key=lambda t: t.rank, reverse=True)
     return for_the_waiter or resident.cache.must_yield(None, yielding + others, resident.put_back)

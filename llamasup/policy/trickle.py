@@ -8,9 +8,11 @@
 4. No such turn is given while the host has an interactive request queued whose wait has a bound. A question has one,
    and so does any request under a `max_wait` that is a duration.
 5. Background work gets no such turn on a CPU server, nor on one whose `max_wait` is a duration.
+6. The requests of a turn are not put back to make room in a shared cache for an agent. They are put back for a request
+   whose wait has a bound.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import inf
 
 from llamasup.policy.swap_state import SwapRules
@@ -46,6 +48,10 @@ class Trickle:
             return None
         eligible = (head for head in heads if not head.interactive and self.starves_at(head) < inf)
         return min(eligible, key=self._unserved_since, default=None)
+
+    def spared_from(self, heads: Sequence[Ticket]) -> Collection[Ticket]:
+        """Returns the running requests that keep their room in a shared cache for which `heads` wait (rule 6)."""
+        return () if any(map(self._has_a_bound, heads)) else self._running
 
     def on_granted(self, ticket: Ticket, now: float) -> None:
         """Notes that `ticket` has started as part of a turn."""

@@ -35,6 +35,20 @@ class CacheWorld(World):
     def batch_line(self, moment, prompt, **options):
         return self.ask(moment, prompt, priority=Priority.BACKGROUND, is_batch=True, **options)
 
+    def keep_full(self, agents):
+        """Starts agents that ask without end, and of which only two fit the cache. Returns their tickets."""
+        tickets = []
+
+        def ask(moment, name):
+            turn = self.ask(moment, 12_000, seconds=5, client=name, conversation=name, ends_with_a_tool_result=True)
+            self.when_answered[turn] = lambda: ask(self.now + 1, name)
+            tickets.append(turn)
+
+        self.checks_reasons = False
+        for number in range(agents):
+            ask(number * 0.7, str(number))
+        return tickets
+
     def _leave(self, ticket, outcome):
         if ticket in self.running and outcome != "answered":
             self.abandoned[ticket] = self.now + NOTICE_SECONDS
@@ -170,6 +184,37 @@ def test_a_batch_line_gives_way_to_a_stream_that_outgrows_its_room(has_a_large_w
     world.at(30, lambda: world.scheduler.on_written(stream, 4000, 30))
     world.run()
     assert (world.outcomes[line], world.ended[line]) == ("put back", 30)
+
+
+@pytest.mark.parametrize("prompt", [5000, 25_000])
+def test_a_starving_batch_line_is_not_put_back_for_the_agents_that_keep_the_cache_full(prompt):
+    world = CacheWorld(patience=300)
+    turns = world.keep_full(agents=6)
+    line = world.batch_line(20, prompt, seconds=20)
+    world.run(until=400)
+    assert world.outcomes[line] == "answered"
+    assert world.waited(line) >= 300
+    assert max(world.started.get(turn, world.now) - turn.arrived for turn in turns) < 20 + 4 * 5
+
+
+def test_a_starving_batch_line_is_put_back_for_a_question_that_waits_behind_an_agent():
+    world = CacheWorld(patience=300)
+    world.keep_full(agents=3)
+    line = world.batch_line(20, 25_000, seconds=3600)
+    question = world.ask(400, prompt=100, client="person")
+    world.run(until=450)
+    assert (world.outcomes[line], world.ended[line]) == ("put back", 400)
+    assert world.waited(question) < NOTICE_SECONDS + 5 + 1
+
+
+def test_a_starving_batch_line_gives_way_to_a_stream_that_outgrows_its_room():
+    world = CacheWorld(patience=300)
+    world.keep_full(agents=6)
+    line = world.batch_line(20, 12_000, seconds=3600)
+    world.run(until=350)
+    (stream,) = world.running - {line}
+    world.at(350, lambda: world.scheduler.on_written(stream, 8000, 350))
+    assert world.run(until=350).outcomes[line] == "put back"
 
 
 def test_a_prompt_that_llama_cpp_will_refuse_does_not_wait_for_the_cache_to_empty():
