@@ -79,6 +79,8 @@ class Placer:
         visit.offer.is_in_a_slot = own is not None and own.is_in_a_slot
         file = await self._file_for(visit, start, may_compute=may_compute)
         slot = await self._place(visit, start, file, may_compute=may_compute)
+        if file:  # a newer file of the same conversation may have been restored in its place
+            file = visit.restored
         visit.likely_slot = own.slot.number if own and own.slot and visit.offer.is_in_a_slot else slot
         is_at_home = visit.offer.is_in_a_slot or (file and file.conversation == visit.name)
         if self._holdings.must_name_the_slot and visit.name and not is_at_home:
@@ -91,6 +93,8 @@ class Placer:
 
     async def _place(self, visit: Visit, start: Start, file: SlotSnapshot | None, *, may_compute: bool) -> int | None:
         """Saves what the request would displace, and restores `file` if one is given.
+
+        If those saves replace `file` with a newer one of its conversation, the newer one is restored.
 
         It returns the slot into which `file` was restored. Without a file, it returns the idle slot that shares a long
         start with the prompt, or None if there is none. It raises NotRestored if no slot is idle for `file`, or if the
@@ -105,6 +109,7 @@ class Placer:
         # A turn that has ended since the slots were read has no known slot, so the plan did not cover it.
         planned_for = [kept for kept in self._holdings.shelf.in_slots if kept.slot]
         self._holdings.shelf.on_emptied(slot)
+        file = self._newest_version_of(file)
         visit.restored = file
         await self._restorer.restore(file, slot, self._holdings.timer(batches=1), is_alone=is_alone)
         # Saving another conversation now would need a rewind, which would displace what was just restored.
@@ -149,10 +154,18 @@ class Placer:
         A timeout is only noted in `visit`, so that `file`, which is to be restored for the request, can still be
         restored.
         """
+        spared = self._newest_version_of(file) if file else None
         try:
-            await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute, spared=file)
+            await self._holdings.save(conversations, is_urgent=False, may_compute=may_compute, spared=spared)
         except TimeoutError:
             visit.given_up.update(conversations)
+        # The store takes in new files in the background. The request waits for that only if it needs one of them.
+        if file and any(kept.turn.conversation == file.conversation for kept in conversations):
+            await self._archive.wait_for_changes()
+
+    def _newest_version_of(self, file: SlotSnapshot) -> SlotSnapshot:
+        """Returns the file that has replaced `file` in the store, or else `file` itself."""
+        return self._restorer.own_file(file.conversation) or file
 
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
