@@ -8,9 +8,12 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
 2. A conversation that may be lost is saved before it is displaced, unless at most 1% of its tokens are unsaved.
 3. A conversation that is expected to stay in RAM is saved only if over 25% of it is unsaved, to limit the writes.
 4. A conversation is not saved if computing its unsaved part again would be faster than saving it.
-5. If a turn ends just as another request starts, llama.cpp moves it to RAM before it can be saved. Unless it is
-   expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits until
-   nothing runs, unless the conversation is needed now or is about to be dropped.
+5. A short request, or one that starts just as a turn ends, can move a conversation to RAM before it is saved. Unless it
+   is expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits
+   until nothing runs, unless the conversation is needed now or is about to be dropped.
+6. Any unsaved conversation in RAM is fetched back and saved before a new sibling starts, which would take it over.
+7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if a shared cache has no room
+   for it then. In that case the idle slots are saved and erased first.
 
 slot_finder.py works out which slot holds which conversation.
 """
@@ -197,26 +200,34 @@ class Shelf:
         nearest = max(siblings, key=lambda kept: start.shared_bytes(kept.start), default=None)
         return nearest.slot.number if nearest and nearest.slot else None
 
-    def must_fetch_from_ram(self, name: str | None, running_tokens: int) -> KeptConversation | None:
-        """Returns an unsaved conversation that must be fetched from llama.cpp's RAM cache and saved now (rule 5).
+    def must_fetch_from_ram(self, name: str | None, start: Start, running_tokens: int) -> KeptConversation | None:
+        """Returns an unsaved conversation that must be fetched from llama.cpp's RAM cache and saved now (rules 5, 6).
 
-        The result is None if there is none. `name` is the conversation of the request that is about to start.
+        The result is None if there is none. `name` and `start` describe the request that is about to start.
         `running_tokens` is the total size of the running requests, and is zero if none is running.
         """
-        if not self._layout.clears_idle_slots:
-            return None
         for kept in reversed(self.kept.values()):
-            was_never_seen = not (kept.is_in_a_slot or kept.slot or kept.is_running)
-            is_needed = was_never_seen and kept.is_worth_saving(self._ledger, may_be_lost=True)
-            can_wait = running_tokens and kept.turn.conversation != name and self._fits_ram(kept, running_tokens)
-            if is_needed and not can_wait and not self.is_sure_to_stay(kept) and self.turn_to_save(kept):
+            if kept.is_in_a_slot or kept.is_running or not kept.is_worth_saving(self._ledger, may_be_lost=True):
+                continue
+            would_be_taken_over = name not in self.kept and self.is_a_sibling(kept, start)
+            if (would_be_taken_over or self._is_unsafe_in_ram(kept, name, running_tokens)) and self.turn_to_save(kept):
                 return kept
         return None
 
-    def plan(self, name: str | None, start: Start, tokens: int, slots: list[Slot], *, restores: bool) -> SlotPlan:
+    def plan(
+        self,
+        name: str | None,
+        start: Start,
+        tokens: int,
+        slots: list[Slot],
+        *,
+        restores: bool,
+        loads_only_alone: bool = False,
+    ) -> SlotPlan:
         """Plans which conversations to save and which slots to erase before a request of about `tokens` tokens starts.
 
-        If `restores` is true, the plan also names the slot into which the request's file is restored. The caller must
+        If `restores` is true, the plan also names the slot into which the request's file is restored.
+        `loads_only_alone` says that the engine can load a conversation only while all slots are empty. The caller must
         first pass the same `slots` to `on_slots_seen`.
         """
         holders = {kept.slot.number: kept for kept in self.in_slots if kept.slot}
@@ -224,11 +235,13 @@ class Shelf:
         first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
         if not first_to_go:
             return SlotPlan([], [], None)
+        own = self.kept.get(name or "")
         erased: list[int] = []
         if restores and self._layout.is_shared:  # the restored file needs the cache space of the idle slots
             erased = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
-        emptied = [*erased, first_to_go.number] if restores else []
-        own = self.kept.get(name or "")
+        elif own and self._may_be_in_ram(own) and (loads_only_alone or not self._fits_beside(own, slots, holders)):
+            erased = [slot.number for slot in idle if slot.tokens != 0]
+        emptied = [*erased, first_to_go.number] if restores else erased
         has_a_place = restores or (own is not None and own.is_in_a_slot)
         # This is the slot that the engine itself picks for a request that resembles no slot's contents.
         oldest = first_to_go if first_to_go.is_empty else min(idle)
@@ -246,6 +259,25 @@ class Shelf:
             if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
                 save.append(kept)
         return SlotPlan(save, erased, first_to_go.number if restores else None)
+
+    def _is_unsafe_in_ram(self, kept: KeptConversation, name: str | None, running_tokens: int) -> bool:
+        """Tells whether rule 5 has `kept` fetched before a request of the conversation `name` starts."""
+        if kept.slot:  # it was seen in a slot, so a plan has already decided whether to save it
+            return False
+        can_wait = running_tokens and kept.turn.conversation != name and self._fits_ram(kept, running_tokens)
+        return not (can_wait or self.is_sure_to_stay(kept))
+
+    def _may_be_in_ram(self, kept: KeptConversation) -> bool:
+        return not kept.is_in_a_slot and self._fits_ram(kept, errs_high=False)
+
+    def _fits_beside(self, kept: KeptConversation, slots: list[Slot], holders: dict[int, KeptConversation]) -> bool:
+        """Tells whether a shared cache has room for `kept` beside what `slots` hold (rule 7).
+
+        `holders` has the conversation in each slot, for a build that does not report a slot's length.
+        """
+        held_tokens = sum(slot.tokens or 0 for slot in slots if slot.number not in holders)
+        held_tokens += sum(holder.tokens for holder in holders.values())
+        return held_tokens + kept.tokens <= self._layout.shared_tokens
 
     def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first.

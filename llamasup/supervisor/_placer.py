@@ -46,7 +46,7 @@ class Placer:
         if is_the_latest and not (self._may_sleep or shelf.has_a_cut_turn or self._holdings.lock.locked()):
             visit.offer.is_in_a_slot = True  # no other request has started since its last turn
             return
-        if not (shelf.in_slots or self._archive.snapshots or self._archive.last_change):
+        if not (shelf.kept or self._archive.snapshots or self._archive.last_change):
             return
         started = time.monotonic()
         was_busy = self._holdings.is_busy()
@@ -77,6 +77,9 @@ class Placer:
     async def _make_room_and_restore(self, visit: Visit, start: Start, *, may_compute: bool) -> None:
         own = self._holdings.shelf.kept.get(visit.name or "")
         visit.offer.is_in_a_slot = own is not None and own.is_in_a_slot
+        if self._needs_a_file(visit) and may_compute and self._next_to_fetch(visit, start):
+            # What is fetched and saved here may be the best file for the request, so this comes before the choice.
+            await self._make_room(visit, start, None, restores=True, may_compute=True)
         file = await self._file_for(visit, start, may_compute=may_compute)
         slot = await self._place(visit, start, file, may_compute=may_compute)
         if file:  # a newer file of the same conversation may have been restored in its place
@@ -100,7 +103,7 @@ class Placer:
         start with the prompt, or None if there is none. It raises NotRestored if no slot is idle for `file`, or if the
         restore fails.
         """
-        slot = await self._make_room(visit, start, file, may_compute=may_compute)
+        slot = await self._make_room(visit, start, file, restores=file is not None, may_compute=may_compute)
         if not file:
             return self._holdings.shelf.slot_of_a_sibling(start)
         if slot is None:
@@ -122,25 +125,26 @@ class Placer:
         return slot
 
     async def _make_room(
-        self, visit: Visit, start: Start, file: SlotSnapshot | None, *, may_compute: bool
+        self, visit: Visit, start: Start, file: SlotSnapshot | None, *, restores: bool, may_compute: bool
     ) -> int | None:
-        """Saves and empties slots as the shelf plans, and returns the slot into which to restore `file`.
+        """Saves and empties slots as the shelf plans. `file` is the file to be restored, if one has been chosen.
 
-        The result is None if `file` is None, or if no slot is idle.
+        With `restores`, it also fetches and saves what is at risk in RAM, and returns a slot that is free for a
+        restore. The result is None without `restores`, or if no slot is idle.
         """
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
             if not self._holdings.is_view_fresh:
                 await self._holdings.look()
-            plan = self._plan(visit, start, restores=file is not None)
+            plan = self._plan(visit, start, restores=restores)
             if rounds_left and self._holdings.can_afford(plan.save):
                 await self._save(visit, plan.save, file, may_compute=may_compute)
                 continue
+            await self._holdings.erase(plan.erase)
             if plan.restore_into is None:
                 return None
-            await self._holdings.erase(plan.erase)
             self._holdings.shelf.on_emptied(plan.restore_into)
-            swept = self._holdings.shelf.must_fetch_from_ram(visit.name, self._holdings.running_tokens)
-            if not (rounds_left and may_compute and swept and swept not in visit.given_up and self._can_fetch(swept)):
+            swept = self._next_to_fetch(visit, start)
+            if not (rounds_left and may_compute and swept):
                 break
             await self._holdings.erase([plan.restore_into])
             await self._save(visit, [swept], file, may_compute=True)
@@ -170,22 +174,45 @@ class Placer:
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
-        plan = holdings.shelf.plan(visit.name, start, visit.guessed_tokens, holdings.slots, restores=restores)
+        loads_only_alone = self._slot_files.restores_only_when_idle(self._archive.ledger)
+        plan = holdings.shelf.plan(
+            visit.name,
+            start,
+            visit.guessed_tokens,
+            holdings.slots,
+            restores=restores,
+            loads_only_alone=loads_only_alone,
+        )
         return plan._replace(save=[kept for kept in plan.save if kept not in visit.given_up])
+
+    def _next_to_fetch(self, visit: Visit, start: Start) -> KeptConversation | None:
+        """Returns a conversation that must be fetched from RAM and saved before the request, if it can be."""
+        kept = self._holdings.shelf.must_fetch_from_ram(visit.name, start, self._holdings.running_tokens)
+        return kept if kept and kept not in visit.given_up and self._can_fetch(kept) else None
 
     def _can_fetch(self, kept: KeptConversation) -> bool:
         """Tells whether `kept` can be fetched from llama.cpp's RAM cache and saved, without computing it again.
 
-        It must also fit the write budget, and fit the shared cache beside the running requests.
+        It must also fit the write budget, and fit a shared cache beside the running requests.
         """
-        cache = self._instance.shared_cache
-        if not cache or self._slot_files.must_rewind(self._archive.ledger) or not self._holdings.can_afford([kept]):
+        ledger = self._archive.ledger
+        # A rewind is safe only while nothing runs. And a cache that needs one although its files could hold checkpoints
+        # may have none in RAM either, so that the fetch would compute the whole prompt.
+        if self._slot_files.must_rewind(ledger) and (self._holdings.running or ledger.files_hold_checkpoints):
             return False
+        if not self._holdings.can_afford([kept]):
+            return False
+        cache = self._instance.shared_cache
+        if not cache:  # a divided cache keeps its other idle slots, and the fetch might overwrite one of them
+            return self._instance.slots == 1
         return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
+
+    def _needs_a_file(self, visit: Visit) -> bool:
+        return visit.call.endpoint.has_turns and self._holdings.shelf.needs_a_restore(visit.name)
 
     async def _file_for(self, visit: Visit, start: Start, *, may_compute: bool) -> SlotSnapshot | None:
         """Returns an intact file to restore for the request, or None if no file would help it."""
-        if not visit.call.endpoint.has_turns or not self._holdings.shelf.needs_a_restore(visit.name):
+        if not self._needs_a_file(visit):
             return None
         await self._archive.wait_for_changes()
         file = self._restorer.own_file(visit.name) or self._restorer.own_file(visit.former_name)
@@ -214,7 +241,7 @@ class Placer:
         """
         archive = self._archive
         # This saves the conversation's siblings, so that their files can be compared with the prompt.
-        await self._make_room(visit, start, None, may_compute=True)
+        await self._make_room(visit, start, None, restores=False, may_compute=True)
         await archive.wait_for_changes()
         file, tokens = await self._restorer.plan_start(
             prompt, self._restorer.files_to_start_from(start, self._holdings.sibling_bytes)

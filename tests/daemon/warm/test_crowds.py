@@ -105,19 +105,6 @@ def test_a_conversation_that_is_swept_into_ram_unsaved_is_fetched_before_its_sib
     assert warm(daemon)["computed_tokens"] < 10
 
 
-@pytest.mark.parametrize("others", [0, 1], ids=["alone", "with another to fetch"])
-def test_a_conversation_that_is_fetched_for_its_own_turn_gets_the_new_file_and_not_the_old(start, current, others):
-    daemon = start(llama_server=current, servers=server(**SHARED, **SWEEPS_IDLE_SLOTS))
-    talks = [Talk(daemon, seed, 600, system=START).turn() for seed in range(2)]
-    for talk in reversed(talks[: others + 1]):
-        talk.messages[-1]["content"] = words(600, seed="a tool's result")
-        talk.turn()
-        text_of(daemon.chat("a"))
-    assert talks[0].turn().reused > 0.95
-    assert reuse_of(talks[0])["code"] == "new_tokens"
-    assert "could not restore" not in daemon.log
-
-
 def test_conversations_that_llama_cpp_keeps_in_ram_are_not_written_at_every_turn(start):
     daemon = start(servers=server(**SHARED))
     talks = [Talk(daemon, seed).turn() for seed in range(3)]

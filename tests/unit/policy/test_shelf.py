@@ -131,7 +131,40 @@ def test_a_sibling_whose_turn_ended_as_another_began_is_fetched_from_ram(tokens,
     shelf.on_launch("third", AGENT)
     swept = shelf.on_turn(Turn("second", tokens, 1, "", b"{}"), AGENT, launch, 0)
     shelf.on_slots_seen([Slot(9, 0, is_busy=True), EMPTY])
-    assert (shelf.must_fetch_from_ram(coming, running_tokens) is swept) == is_fetched
+    assert (shelf.must_fetch_from_ram(coming, AGENT, running_tokens) is swept) == is_fetched
+
+
+@pytest.mark.parametrize(
+    ("saved_tokens", "coming", "start", "is_fetched"),
+    [
+        (0, "second", AGENT, True),
+        (19_000, "second", AGENT, True),
+        (19_900, "second", AGENT, False),
+        (0, "second", STRANGER, False),
+        (0, "first", AGENT, False),  # llama.cpp fetches it for its own turn
+    ],
+)
+def test_a_conversation_in_ram_is_fetched_before_its_first_sibling_starts(saved_tokens, coming, start, is_fetched):
+    shelf, _ = shelf_with(20_000, saved_tokens)
+    shelf.on_launch(None, None)
+    assert bool(shelf.must_fetch_from_ram(coming, start, running_tokens=5000)) == is_fetched
+
+
+@pytest.mark.parametrize("reported_tokens", [20_000, None], ids=["1.0", "9222"])
+@pytest.mark.parametrize(
+    ("cache_tokens", "loads_only_alone", "erased"), [(32_768, False, [0]), (65_536, False, []), (65_536, True, [0])]
+)
+def test_idle_slots_are_saved_and_erased_if_they_keep_a_conversation_from_leaving_ram(
+    reported_tokens, cache_tokens, loads_only_alone, erased
+):
+    shelf = Shelf(SlotLayout(True, 8 * GIB, True, cache_tokens), Ledger(), sibling_bytes=1024)
+    for name, start in (("first", AGENT), ("second", STRANGER)):
+        shelf.on_turn(Turn(name, 20_000, 1, "", b"{}"), start, shelf.on_launch(name, start), 19_000)
+    slots = [Slot(8, 0, False, reported_tokens, answer_tokens=1), Slot(7, 1, False, tokens=0)]
+    shelf.on_slots_seen(slots)
+    plan = shelf.plan("first", AGENT, 20_000, slots, restores=False, loads_only_alone=loads_only_alone)
+    assert plan.erase == erased
+    assert plan.save == [shelf.kept["second"]] * len(erased)
 
 
 SHARED = list(range(2000))
