@@ -174,7 +174,9 @@ class Placer:
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
-        loads_only_alone = self._slot_files.restores_only_when_idle(self._archive.ledger)
+        # Until a first file is saved, this limit is only assumed. That is no reason to erase what cannot be saved.
+        is_limited = self._slot_files.restores_only_when_idle(self._archive.ledger)
+        loads_only_alone = is_limited and holdings.can_write([visit.guessed_tokens])
         plan = holdings.shelf.plan(
             visit.name,
             start,

@@ -85,3 +85,10 @@ def test_no_turn_loses_its_prompt_in_a_random_order_of_turns_short_requests_and_
     daemon = start(llama_server=current, servers=server(**options_of(kind)))
     steps = random.Random(kind).choices(3 * "01234" + 6 * SHORT_REQUEST + SWAP, k=40)
     assert least_reused(daemon, steps, system=START) > 0.97
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_save_keeps_what_llama_cpp_itself_would_keep(start, current):
+    daemon = start(llama_server=current, servers=server(**options_of("sliding")), warm_return={"daily_writes": 0})
+    assert least_reused(daemon, "01010") > 0.97
+    assert warm(daemon)["conversations"] == 0
