@@ -152,7 +152,7 @@ class Decider(Guesser):
         """
         uncounted = cache.start_counting(waiter)
         rules = self.rules_of(resident.model)
-        spared = self._trickle.spared_from(self._heads(resident.model))
+        spared = self._trickle.spared(self._heads())
         yielding = leases_to_free_tokens(resident, waiter if waiter and waiter.interactive else None, rules, spared)
         resident.put_back.update(yielding)
         return [*map(Count, uncounted), *(PutBack(ticket, Cut.CACHE_FULL) for ticket in yielding)]

@@ -48,7 +48,7 @@ class KeptConversation:
     is_in_a_slot: bool = True
     slot: Slot | None = None  # None until it has been seen in a slot
     likely_slot: int | None = None  # breaks the tie when several slots hold the same number of tokens
-    is_lost: bool = False  # its slot was emptied or rewound, so it is not expected in RAM
+    is_lost: bool = False  # its slot was emptied, so it never reached RAM
     is_running: bool = False  # its next turn has started
     has_siblings: bool = False  # others share its start
     # How many tokens of untracked requests the instance had seen when this turn ended.

@@ -11,9 +11,12 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
 5. A short request, or one that starts just as a turn ends, can move a conversation to RAM before it is saved. Unless it
    is expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits
    until nothing runs, unless the conversation is needed now or is about to be dropped.
-6. Any unsaved conversation in RAM is fetched back and saved before a new sibling starts, which would take it over.
-7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if a shared cache has no room
-   for it then. In that case the idle slots are saved and erased first.
+6. A new conversation would take over its sibling's entry in RAM, so an unsaved sibling is fetched and saved first.
+7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if they are in its way. They
+   are if a shared cache has too little room, or if the build loads only into an empty cache. The plan then saves and
+   erases them.
+
+The supervisor's `Placer` leaves out a fetch that is unsafe, and the erases of rule 7 if their saves cannot be made.
 
 slot_finder.py works out which slot holds which conversation.
 """
@@ -33,6 +36,7 @@ MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
 ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
 TRUSTED_SHARE_OF_RAM = 0.8
 USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
+BYTES_PER_TOKEN_AT_WORST = 256 * 1024  # of a dense 32B model's cache, which stands in until a save shows the true size
 
 
 class SlotLayout(NamedTuple):
@@ -65,6 +69,7 @@ class Shelf:
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
+        self._rewound: dict[int, KeptConversation] = {}  # by slot
         self._finder = SlotFinder(clears_idle_slots=layout.clears_idle_slots)
 
     @property
@@ -99,6 +104,8 @@ class Shelf:
                 kept.is_running = True
             if start and other_name != name and not kept.has_siblings:
                 kept.has_siblings = self.is_a_sibling(kept, start)
+        if self._layout.clears_idle_slots:
+            self._rewound.clear()
         self.launches += 1
         return self.launches
 
@@ -165,11 +172,16 @@ class Shelf:
                 del self.kept[name]
         return unknown
 
+    def on_rewound(self, conversations: list[KeptConversation]) -> None:
+        """Remembers the slots of conversations that a save has rewound, since a reading no longer recognises them."""
+        self._rewound |= {kept.slot.number: kept for kept in conversations if kept.slot and kept.is_in_a_slot}
+
     def on_emptied(self, slot: int) -> None:
-        for kept in self.in_slots:
-            if kept.slot and kept.slot.number == slot:
-                kept.is_in_a_slot = False
-                kept.is_lost = True
+        recognised = [kept for kept in self.in_slots if kept.slot and kept.slot.number == slot]
+        rewound = [self._rewound.pop(slot)] if slot in self._rewound else []
+        for kept in recognised or rewound:
+            kept.is_in_a_slot = False
+            kept.is_lost = True
 
     def is_sure_to_stay(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
         """Tells whether the engine is expected to fetch this conversation back from RAM by itself.
@@ -210,7 +222,8 @@ class Shelf:
             if kept.is_in_a_slot or kept.is_running or not kept.is_worth_saving(self._ledger, may_be_lost=True):
                 continue
             would_be_taken_over = name not in self.kept and self.is_a_sibling(kept, start)
-            if (would_be_taken_over or self._is_unsafe_in_ram(kept, name, running_tokens)) and self.turn_to_save(kept):
+            is_at_risk = would_be_taken_over or self._is_unsafe_in_ram(kept, name, running_tokens)
+            if is_at_risk and self._is_likely_to_be_found(kept):
                 return kept
         return None
 
@@ -266,6 +279,12 @@ class Shelf:
             return False
         can_wait = running_tokens and kept.turn.conversation != name and self._fits_ram(kept, running_tokens)
         return not (can_wait or self.is_sure_to_stay(kept))
+
+    def _is_likely_to_be_found(self, kept: KeptConversation) -> bool:
+        """Tells whether a fetch would find `kept` in RAM. If it did not, it would compute the whole prompt."""
+        is_size_known = self._ledger.expected_bytes(kept.tokens) > 0
+        fits_at_worst = kept.tokens * BYTES_PER_TOKEN_AT_WORST < self._layout.ram_bytes
+        return (is_size_known or fits_at_worst) and self.turn_to_save(kept) is not None
 
     def _may_be_in_ram(self, kept: KeptConversation) -> bool:
         return not kept.is_in_a_slot and self._fits_ram(kept, errs_high=False)

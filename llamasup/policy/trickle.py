@@ -8,8 +8,8 @@
 4. No such turn is given while the host has an interactive request queued whose wait has a bound. A question has one,
    and so does any request under a `max_wait` that is a duration.
 5. Background work gets no such turn on a CPU server, nor on one whose `max_wait` is a duration.
-6. The requests of a turn are not put back to make room in a shared cache for an agent. They are put back for a request
-   whose wait has a bound.
+6. The requests of a turn are not put back to make room in a shared cache for an agent's next request. That protection
+   ends while the host has a request queued whose wait has a bound.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -49,8 +49,8 @@ class Trickle:
         eligible = (head for head in heads if not head.interactive and self.starves_at(head) < inf)
         return min(eligible, key=self._unserved_since, default=None)
 
-    def spared_from(self, heads: Sequence[Ticket]) -> Collection[Ticket]:
-        """Returns the running requests that keep their room in a shared cache for which `heads` wait (rule 6)."""
+    def spared(self, heads: Sequence[Ticket]) -> Collection[Ticket]:
+        """Returns the running requests that rule 6 protects now. `heads` are the host's waiting requests."""
         return () if any(map(self._has_a_bound, heads)) else self._running
 
     def on_granted(self, ticket: Ticket, now: float) -> None:

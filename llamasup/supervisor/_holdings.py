@@ -242,10 +242,9 @@ class Holdings:
             # A file that was finished before an interruption may still lack its rewind.
             must_rewind = self.slot_files.must_rewind(archive.ledger)
             finished = () if must_rewind else saver.saved
+            if must_rewind and may_compute:
+                self.shelf.on_rewound(conversations)
             for kept in conversations:
-                # A rewound slot is no longer recognised, so it could be erased unnoticed. The file is used from now on.
-                if must_rewind and may_compute and kept.turn.conversation in saver.saved:
-                    kept.is_lost = True
                 if not was_interrupted or kept.turn.conversation in finished:
                     kept.saved_tokens = kept.tokens
             starts = {kept.turn.conversation: kept.start for kept in conversations}

@@ -139,7 +139,9 @@ class Placer:
             if rounds_left and self._holdings.can_afford(plan.save):
                 await self._save(visit, plan.save, file, may_compute=may_compute)
                 continue
-            await self._holdings.erase(plan.erase)
+            would_lose_another = bool(plan.save or visit.given_up)
+            if restores or not would_lose_another:
+                await self._holdings.erase(plan.erase)
             if plan.restore_into is None:
                 return None
             self._holdings.shelf.on_emptied(plan.restore_into)
@@ -174,9 +176,7 @@ class Placer:
     def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
-        # Until a first file is saved, this limit is only assumed. That is no reason to erase what cannot be saved.
-        is_limited = self._slot_files.restores_only_when_idle(self._archive.ledger)
-        loads_only_alone = is_limited and holdings.can_write([visit.guessed_tokens])
+        loads_only_alone = self._slot_files.restores_only_when_idle(self._archive.ledger)
         plan = holdings.shelf.plan(
             visit.name,
             start,
@@ -198,9 +198,10 @@ class Placer:
         It must also fit the write budget, and fit a shared cache beside the running requests.
         """
         ledger = self._archive.ledger
-        # A rewind is safe only while nothing runs. And a cache that needs one although its files could hold checkpoints
-        # may have none in RAM either, so that the fetch would compute the whole prompt.
-        if self._slot_files.must_rewind(ledger) and (self._holdings.running or ledger.files_hold_checkpoints):
+        must_rewind = self._slot_files.must_rewind(ledger)
+        if must_rewind and self._holdings.running:  # the rewind might take the slot of a turn that has just ended
+            return False
+        if must_rewind and ledger.files_hold_checkpoints:  # this model makes no checkpoints, so RAM holds none either
             return False
         if not self._holdings.can_afford([kept]):
             return False

@@ -24,11 +24,12 @@ def options_of(kind):
     }[kind]
 
 
-def least_reused(daemon, steps, *, system=None, length=600):
+def least_reused(daemon, steps, *, system=None, lengths=None):
     """Takes `steps`, of which each digit is a turn of that conversation.
 
     Returns the smallest share of its conversation's previous prompt that any turn reused.
     """
+    lengths = lengths or {}
     talks = {}
     shares = []
     for number, step in enumerate(steps):
@@ -37,7 +38,7 @@ def least_reused(daemon, steps, *, system=None, length=600):
         elif step == SWAP:
             swap_away(daemon)
         elif step not in talks:
-            talks[step] = Talk(daemon, step, length, system=system).turn(remembered="Yes.")
+            talks[step] = Talk(daemon, step, lengths.get(step, 600), system=system).turn(remembered="Yes.")
         else:
             talk = talks[step]
             previous_tokens = talk.prompt_tokens
@@ -70,7 +71,7 @@ def test_nor_does_it_if_the_cache_cannot_go_back_to_any_token(start, each_build,
 @pytest.mark.slow
 def test_a_conversation_that_does_not_fit_beside_an_idle_slot_comes_back_whole(start, each_build):
     daemon = start(llama_server=each_build, servers=server(**SHARED, c=4096))
-    assert least_reused(daemon, "0101", length=2200) > 0.97
+    assert least_reused(daemon, "0101", lengths={"0": 2200, "1": 2200}) > 0.97
 
 
 @pytest.mark.slow
@@ -92,3 +93,29 @@ def test_a_model_that_cannot_save_keeps_what_llama_cpp_itself_would_keep(start, 
     daemon = start(llama_server=current, servers=server(**options_of("sliding")), warm_return={"daily_writes": 0})
     assert least_reused(daemon, "01010") > 0.97
     assert warm(daemon)["conversations"] == 0
+
+
+@pytest.mark.slow
+def test_a_large_conversation_that_cannot_be_saved_is_not_erased_for_a_small_one(start):
+    daemon = start(servers=server(**SHARED, c=4096), warm_return={"daily_writes": 0})
+    small = Talk(daemon, 0, 1200).turn()
+    large = Talk(daemon, 1, 2900).turn()
+    small.turn()
+    text_of(daemon.chat("a"))
+    assert large.turn().reused > 0.97
+
+
+@pytest.mark.slow
+def test_rewound_conversations_that_stay_in_ram_are_not_restored_at_every_turn(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(**options_of("swa-full") | {"parallel": 1}))
+    assert least_reused(daemon, "010101") > 0.95
+    assert ": restored " not in daemon.log
+
+
+@pytest.mark.slow
+def test_a_conversation_that_ram_could_not_hold_is_not_computed_for_the_first_save(start):
+    daemon = start(servers=server(parallel=1, **{"cache-ram": 1}))
+    Talk(daemon, 0, 5000, system=START).turn()
+    text_of(daemon.chat("a"))
+    Talk(daemon, 1, 50, system=START).turn()
+    assert warm(daemon)["computed_tokens"] == 0

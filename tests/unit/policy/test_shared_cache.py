@@ -8,6 +8,7 @@ from llamasup.config.schema import Priority
 from llamasup.policy.demand import MAX_OVERFLOWS, AnswerLengths, Basis, Demand
 from llamasup.policy.shared_cache import CacheSize, SharedCache
 from llamasup.policy.swap_state import Count, PutBack, WatchSlots
+from llamasup.policy.turns import QUESTION_SECONDS
 from llamasup.policy.waiting import Ticket
 from tests.rig.world import World
 
@@ -70,6 +71,8 @@ class CacheWorld(World):
         return [ticket for ticket, until in self.abandoned.items() if self.now < until]
 
     def _look_at_slots(self):
+        if "coder" not in self.scheduler.residents:
+            return []
         return self.scheduler.on_slots_seen("coder", len(self._still_abandoned()), self.now)
 
     def _check(self):
@@ -205,6 +208,15 @@ def test_a_starving_batch_line_is_put_back_for_a_question_that_waits_behind_an_a
     world.run(until=450)
     assert (world.outcomes[line], world.ended[line]) == ("put back", 400)
     assert world.waited(question) < NOTICE_SECONDS + 5 + 1
+
+
+def test_a_starving_batch_line_does_not_hold_up_a_question_for_another_model():
+    world = CacheWorld(patience=300)
+    world.keep_full(agents=6)
+    world.batch_line(20, 25_000, seconds=3600)
+    world.real[None] = 0, 0
+    question = world.request(400, "chat", client="person")
+    assert world.run(until=450).waited(question) < QUESTION_SECONDS + 5 + world.load_seconds + 1
 
 
 def test_a_starving_batch_line_gives_way_to_a_stream_that_outgrows_its_room():
