@@ -57,6 +57,8 @@ _ABORT = re.compile(
     r"\S*(?:ggml|llama|server|common|mtmd)[\w./-]*\.(?:c|cpp|cu|h):\d+(?:: (?:GGML_ASSERT\(.*\) failed|fatal error))?"
     r"|terminate called after throwing an instance of '[\w:]+'"
 )
+# A warning often comes just before an abort, whose line then cannot be told from the rest of that warning.
+_ABORT_WITHHELD = "it seems to have aborted (text withheld)"
 _PORT_TAKEN = "couldn't bind HTTP server socket"
 _SOURCE = re.compile(r"(?:srv|slot|cmn|que|res) +[\w()]+(?=:)")
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "D": logging.DEBUG}
@@ -88,7 +90,7 @@ class _Stream:
     def remember_error(self, text: str) -> None:
         self.forget_survived_errors()
         self.last_error_at = time.monotonic()
-        if len(self.errors) < _KEPT_ERRORS:
+        if len(self.errors) < _KEPT_ERRORS and text not in self.errors:
             self.errors.append(text[:_KEPT_CHARACTERS])
 
 
@@ -198,11 +200,9 @@ def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
     fatal_phrase = known["fatal"] if known else None
     if letter:
         stream.is_in_quotation = not fatal_phrase and (letter == "D" or not is_routine)
-    elif not stream.is_in_quotation:
-        abort = _ABORT.match(text)
-        if abort:
-            stream.remember_error(abort[0])
-            return
+    elif abort := _ABORT.match(text):
+        stream.remember_error(_ABORT_WITHHELD if stream.is_in_quotation else abort[0])
+        return
     if fatal_phrase and not stream.is_in_quotation:
         stream.remember_error(fatal_phrase)
     level = logging.DEBUG if is_routine else _LEVELS.get(letter or "", logging.INFO)

@@ -3,11 +3,16 @@
 from llamasup.llama import router_log
 
 
-def test_an_error_that_a_child_outlived_is_not_the_cause_of_its_death(monkeypatch):
+def log_of_a_serving_child():
     log = router_log.RouterLog("gpu")
     log.on_spawn("a")
     log.on_line("spawning server instance with name=a on port 5")
     log.on_loaded("a")
+    return log
+
+
+def test_an_error_that_a_child_outlived_is_not_the_cause_of_its_death(monkeypatch):
+    log = log_of_a_serving_child()
     log.on_line("[5] 0.01.000.000 E srv  send_error: request (9 tokens) exceeds the available context size (8 tokens)")
     assert log.errors("a") == ""
 
@@ -16,3 +21,15 @@ def test_an_error_that_a_child_outlived_is_not_the_cause_of_its_death(monkeypatc
 
     monkeypatch.setattr(router_log, "_FATAL_WITHIN_SECONDS", -1)
     assert log.errors("a") == ""
+
+
+def test_an_abort_just_after_a_warning_is_reported_without_its_text():
+    log = log_of_a_serving_child()
+    log.on_line("[5] 0.01.000.000 W srv  parse: a warning, which may quote a prompt")
+    for _ in range(5):
+        log.on_line("[5] /secret/llama.cpp:12: GGML_ASSERT(a secret) failed")
+    assert log.errors("a") == "it seems to have aborted (text withheld)"
+
+    log.on_line("[5] 0.01.000.000 I slot launch_slot_: a routine line, which ends the warning")
+    log.on_line("[5] common/common.cpp:2108: checkpoint size mismatch")
+    assert log.errors("a").endswith(" | common/common.cpp:2108")
