@@ -12,9 +12,10 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
    is expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits
    until nothing runs, unless the conversation is needed now or is about to be dropped.
 6. A new conversation would take over its sibling's entry in RAM, so an unsaved sibling is fetched and saved first.
-7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if they are in its way. They
-   are if a shared cache has too little room, or if the build loads only into an empty cache. The plan then saves and
-   erases them.
+   That is done only while nothing runs. If a running sibling ended meanwhile, the fetch would overwrite its slot.
+7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if they are in its way. So the
+   idle slots are saved and erased first if a shared cache has too little room, or if the build loads only into an empty
+   cache.
 
 The supervisor's `Placer` leaves out a fetch that is unsafe, and the erases of rule 7 if their saves cannot be made.
 
@@ -218,10 +219,11 @@ class Shelf:
         The result is None if there is none. `name` and `start` describe the request that is about to start.
         `running_tokens` is the total size of the running requests, and is zero if none is running.
         """
+        is_a_newcomer_alone = name not in self.kept and not running_tokens
         for kept in reversed(self.kept.values()):
             if kept.is_in_a_slot or kept.is_running or not kept.is_worth_saving(self._ledger, may_be_lost=True):
                 continue
-            would_be_taken_over = name not in self.kept and self.is_a_sibling(kept, start)
+            would_be_taken_over = is_a_newcomer_alone and self.is_a_sibling(kept, start)
             is_at_risk = would_be_taken_over or self._is_unsafe_in_ram(kept, name, running_tokens)
             if is_at_risk and self._is_likely_to_be_found(kept):
                 return kept

@@ -25,10 +25,10 @@ def test_twenty_conversations_on_four_slots_reuse_nearly_all(start, each_build, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["little RAM", "swa-full"])
+@pytest.mark.parametrize("kind", ["usual", "little RAM", "swa-full"])
 def test_siblings_that_run_at_once_do_not_take_over_each_others_slots(start, current, kind):
-    options = {"cache-ram": 1} if kind == "little RAM" else {"model": sliding_model(), "swa-full": "true"}
-    daemon = start(llama_server=current, servers=server(**SHARED, **options))
+    kinds = {"usual": {}, "little RAM": {"cache-ram": 1}, "swa-full": {"model": sliding_model(), "swa-full": "true"}}
+    daemon = start(llama_server=current, servers=server(**SHARED, **kinds[kind]))
     assert share_reused_by_a_crowd(daemon, conversations=12, rounds=2, start_words=600, at_once=4) > 0.98
 
 

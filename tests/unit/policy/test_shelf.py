@@ -147,7 +147,8 @@ def test_a_sibling_whose_turn_ended_as_another_began_is_fetched_from_ram(tokens,
 def test_a_conversation_in_ram_is_fetched_before_its_first_sibling_starts(saved_tokens, coming, start, is_fetched):
     shelf, _ = shelf_with(20_000, saved_tokens)
     shelf.on_launch(None, None)
-    assert bool(shelf.must_fetch_from_ram(coming, start, running_tokens=5000)) == is_fetched
+    assert bool(shelf.must_fetch_from_ram(coming, start, running_tokens=0)) == is_fetched
+    assert not shelf.must_fetch_from_ram(coming, start, running_tokens=5000)
 
 
 @pytest.mark.parametrize("reported_tokens", [20_000, None], ids=["1.0", "9222"])
