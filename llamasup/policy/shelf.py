@@ -16,6 +16,8 @@ an agent's do. One sibling takes over the other's slot or RAM entry, and the par
 7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if they are in its way. So the
    idle slots are saved and erased first if a shared cache has too little room, or if the build loads only into an empty
    cache.
+8. A restore erases the idle slots of a shared cache. But if nothing runs and there is room, it leaves those that are
+   expected to stay in RAM. Otherwise conversations that alternate would be saved and restored at every turn.
 
 The supervisor's `Placer` leaves out a fetch that is unsafe, and the erases of rule 7 if their saves cannot be made.
 
@@ -252,8 +254,9 @@ class Shelf:
             return SlotPlan([], [], None)
         own = self.kept.get(name or "")
         erased: list[int] = []
-        if restores and self._layout.is_shared:  # the restored file needs the cache space of the idle slots
-            erased = [slot.number for slot in idle if slot.tokens != 0 and slot is not first_to_go]
+        if restores and self._layout.is_shared:  # the restored file may need the cache space of the idle slots
+            staying = [] if loads_only_alone else self._slots_left_to_ram(name, start, tokens, slots)
+            erased = [slot.number for slot in idle if slot.tokens != 0 and slot not in (first_to_go, *staying)]
         elif own and self._may_be_in_ram(own) and (loads_only_alone or not self._fits_beside(own, slots, holders)):
             erased = [slot.number for slot in idle if slot.tokens != 0]
         emptied = [*erased, first_to_go.number] if restores else erased
@@ -274,6 +277,18 @@ class Shelf:
             if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
                 save.append(kept)
         return SlotPlan(save, erased, first_to_go.number if restores else None)
+
+    def _slots_left_to_ram(self, name: str | None, start: Start, tokens: int, slots: list[Slot]) -> list[Slot]:
+        """Returns the idle slots that need not be erased before a file is restored for a request (rule 8)."""
+        has_room = (
+            sum(kept.tokens for kept in self.in_slots) + tokens <= USABLE_SHARE_OF_CACHE * self._layout.shared_tokens
+        )
+        is_idle = not any(slot.is_busy for slot in slots)
+        if not (self._layout.clears_idle_slots and has_room and is_idle) or self.must_fetch_from_ram(name, start, 0):
+            return []
+        own = self.kept.get(name or "")
+        strangers = (kept for kept in self.in_slots if not self.is_a_sibling(kept, start))
+        return [kept.slot for kept in strangers if kept.slot and self._has_room_to_stay(kept, own, tokens)]
 
     def _is_unsafe_in_ram(self, kept: KeptConversation, name: str | None, running_tokens: int) -> bool:
         """Tells whether rule 5 has `kept` fetched before a request of the conversation `name` starts."""

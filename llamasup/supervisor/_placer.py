@@ -119,7 +119,9 @@ class Placer:
         if is_alone or self._slot_files.must_rewind(self._archive.ledger):
             return slot
         await self._holdings.look()
-        ended_meanwhile = [kept for kept in self._plan(visit, start, restores=False).save if kept not in planned_for]
+        ended_meanwhile = [
+            kept for kept in self._plan(visit, start, None, restores=False).save if kept not in planned_for
+        ]
         if self._holdings.can_afford(ended_meanwhile):
             await self._save(visit, ended_meanwhile, None, may_compute=False)
         return slot
@@ -135,7 +137,7 @@ class Placer:
         for rounds_left in reversed(range(_ROUNDS_OF_SAVING)):
             if not self._holdings.is_view_fresh:
                 await self._holdings.look()
-            plan = self._plan(visit, start, restores=restores)
+            plan = self._plan(visit, start, file, restores=restores)
             if rounds_left and self._holdings.can_afford(plan.save):
                 await self._save(visit, plan.save, file, may_compute=may_compute)
                 continue
@@ -173,14 +175,14 @@ class Placer:
         """Returns the file that has replaced `file` in the store, or else `file` itself."""
         return self._restorer.own_file(file.conversation) or file
 
-    def _plan(self, visit: Visit, start: Start, *, restores: bool) -> SlotPlan:
+    def _plan(self, visit: Visit, start: Start, file: SlotSnapshot | None, *, restores: bool) -> SlotPlan:
         """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
         loads_only_alone = self._slot_files.restores_only_when_idle(self._archive.ledger)
         plan = holdings.shelf.plan(
             visit.name,
             start,
-            visit.guessed_tokens,
+            max(visit.guessed_tokens, file.tokens if file else 0),
             holdings.slots,
             restores=restores,
             loads_only_alone=loads_only_alone,

@@ -119,3 +119,16 @@ def test_a_conversation_that_ram_could_not_hold_is_not_computed_for_the_first_sa
     text_of(daemon.chat("a"))
     Talk(daemon, 1, 50, system=START).turn()
     assert warm(daemon)["computed_tokens"] == 0
+
+
+@pytest.mark.slow
+def test_unrelated_conversations_that_alternate_after_a_swap_are_restored_only_once(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(**SHARED))
+    assert least_reused(daemon, "01w01010101") > 0.97
+    assert daemon.log.count(": restored ") == 2
+
+
+@pytest.mark.slow
+def test_a_file_that_does_not_fit_beside_an_idle_slot_is_restored_all_the_same(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(**SHARED, c=4096))
+    assert least_reused(daemon, "01w0101", lengths={"0": 2200, "1": 2200}) > 0.97
