@@ -1,4 +1,4 @@
-"""Describes the conversations that an instance holds, and the slots that hold them. shelf.py has the rules."""
+"""Describes the conversations that an instance holds, and the slots that hold them. slot_plans.py has the rules."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

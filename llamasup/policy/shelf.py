@@ -1,27 +1,11 @@
-"""Tracks where one instance has its conversations, and decides which to save before a request displaces them.
+"""Tracks where one instance has its conversations: in a slot, in the engine's cache in RAM, or nowhere.
 
 llama.cpp chooses slots itself. It moves a displaced conversation to a cache in RAM and later fetches it back, without
 using the disk. But that cache is small, and it does not work for *siblings*: conversations that share a long start, as
-an agent's do. One sibling takes over the other's slot or RAM entry, and the part that they do not share is lost. So:
+an agent's do. One sibling takes over the other's slot or RAM entry, and the part that they do not share is lost.
 
-1. A conversation is restored from its file unless it is in a slot, or expected to be in RAM.
-2. A conversation that may be lost is saved before it is displaced, unless at most 1% of its tokens are unsaved.
-3. A conversation that is expected to stay in RAM is saved only if over 25% of it is unsaved, to limit the writes.
-4. A conversation is not saved if computing its unsaved part again would be faster than saving it.
-5. A short request, or one that starts just as a turn ends, can move a conversation to RAM before it is saved. Unless it
-   is expected to stay there, it is fetched back and saved. Fetching also clears the idle slots, so the fetch waits
-   until nothing runs, unless the conversation is needed now or is about to be dropped.
-6. A new conversation would take over its sibling's entry in RAM, so an unsaved sibling is fetched and saved first.
-   That is done only while nothing runs. If a running sibling ended meanwhile, the fetch would overwrite its slot.
-7. llama.cpp loads a conversation from RAM before it clears the idle slots, and drops it if they are in its way. So the
-   idle slots are saved and erased first if a shared cache has too little room, or if the build loads only into an empty
-   cache.
-8. A restore erases the idle slots of a shared cache. But if nothing runs and there is room, it leaves those that are
-   expected to stay in RAM. Otherwise conversations that alternate would be saved and restored at every turn.
-
-The supervisor's `Placer` leaves out a fetch that is unsafe, and the erases of rule 7 if their saves cannot be made.
-
-slot_finder.py works out which slot holds which conversation.
+llama.cpp does not report what that cache holds, so the shelf predicts it from the order and the sizes of the requests.
+slot_finder.py works out which slot holds which conversation, and slot_plans.py decides what to save and erase.
 """
 
 from dataclasses import replace
@@ -38,7 +22,6 @@ from llamasup.policy.warm import Ledger, Turn, with_turn
 MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
 ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
 TRUSTED_SHARE_OF_RAM = 0.8
-USABLE_SHARE_OF_CACHE = 0.8  # leaves a margin, since prompt sizes are estimates and answers grow
 BYTES_PER_TOKEN_AT_WORST = 256 * 1024  # of a dense 32B model's cache, which stands in until a save shows the true size
 
 
@@ -52,14 +35,6 @@ class SlotLayout(NamedTuple):
     shared_tokens: float = inf
 
 
-class SlotPlan(NamedTuple):
-    """Lists the steps before a request starts, in order: save conversations, erase slots, and restore a file."""
-
-    save: list[KeptConversation]
-    erase: list[int]
-    restore_into: int | None
-
-
 class Shelf:
     """Tracks whether each conversation of one instance is in a slot, in RAM or lost."""
 
@@ -67,8 +42,8 @@ class Shelf:
         self.kept: Recent[str, KeptConversation] = Recent(MAX_CONVERSATIONS)  # by name
         self.launches = 0
         self.trusts_ram = True  # becomes false once a conversation that was expected in RAM was not there
-        self._layout = layout
-        self._ledger = ledger
+        self.layout = layout
+        self.ledger = ledger
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
         self._untracked_tokens = 0
@@ -101,13 +76,13 @@ class Shelf:
         It returns the request's sequence number on this instance, which the other methods take as `launch`.
         """
         for other_name, kept in self.kept.items():
-            if other_name == name or self._layout.clears_idle_slots:
+            if other_name == name or self.layout.clears_idle_slots:
                 kept.is_in_a_slot = False
             if other_name == name:
                 kept.is_running = True
             if start and other_name != name and not kept.has_siblings:
                 kept.has_siblings = self.is_a_sibling(kept, start)
-        if self._layout.clears_idle_slots:
+        if self.layout.clears_idle_slots:
             self._rewound.clear()
         self.launches += 1
         return self.launches
@@ -192,10 +167,10 @@ class Shelf:
         The conversation must have no siblings, and must still fit in RAM after `coming_tokens` more have gone there.
         The answer is always no once `trusts_ram` is false.
         """
-        return self.trusts_ram and not kept.has_siblings and self._fits_ram(kept, coming_tokens)
+        return self.trusts_ram and not kept.has_siblings and self.fits_ram(kept, coming_tokens)
 
     def needs_a_restore(self, name: str | None) -> bool:
-        """Tells whether the conversation is neither in a slot nor expected in RAM, and so needs its file (rule 1)."""
+        """Tells whether the conversation is neither in a slot nor expected in RAM, and so needs its file."""
         kept = self.kept.get(name or "")
         return not (kept and (kept.is_in_a_slot or self.is_sure_to_stay(kept)))
 
@@ -207,7 +182,7 @@ class Shelf:
         """
         with_body = next((turn for turn in self._requests if turn.conversation == kept.turn.conversation), None)
         turn = replace(kept.turn, body=with_body.body) if with_body else kept.turn
-        return turn if kept.is_in_a_slot or (with_body and self._fits_ram(kept, errs_high=False)) else None
+        return turn if kept.is_in_a_slot or (with_body and self.may_be_in_ram(kept)) else None
 
     def slot_of_a_sibling(self, start: Start) -> int | None:
         """Returns the idle slot whose conversation shares most with `start`, or None if no slot holds a sibling."""
@@ -215,107 +190,17 @@ class Shelf:
         nearest = max(siblings, key=lambda kept: start.shared_bytes(kept.start), default=None)
         return nearest.slot.number if nearest and nearest.slot else None
 
-    def must_fetch_from_ram(self, name: str | None, start: Start, running_tokens: int) -> KeptConversation | None:
-        """Returns an unsaved conversation that must be fetched from llama.cpp's RAM cache and saved now (rules 5, 6).
-
-        The result is None if there is none. `name` and `start` describe the request that is about to start.
-        `running_tokens` is the total size of the running requests, and is zero if none is running.
-        """
-        is_a_newcomer_alone = name not in self.kept and not running_tokens
-        for kept in reversed(self.kept.values()):
-            if kept.is_in_a_slot or kept.is_running or not kept.is_worth_saving(self._ledger, may_be_lost=True):
-                continue
-            would_be_taken_over = is_a_newcomer_alone and self.is_a_sibling(kept, start)
-            is_at_risk = would_be_taken_over or self._is_unsafe_in_ram(kept, name, running_tokens)
-            if is_at_risk and self._is_likely_to_be_found(kept):
-                return kept
-        return None
-
-    def plan(
-        self,
-        name: str | None,
-        start: Start,
-        tokens: int,
-        slots: list[Slot],
-        *,
-        restores: bool,
-        loads_only_alone: bool = False,
-    ) -> SlotPlan:
-        """Plans which conversations to save and which slots to erase before a request of about `tokens` tokens starts.
-
-        If `restores` is true, the plan also names the slot into which the request's file is restored.
-        `loads_only_alone` says that the engine can load a conversation only while all slots are empty. The caller must
-        first pass the same `slots` to `on_slots_seen`.
-        """
-        holders = {kept.slot.number: kept for kept in self.in_slots if kept.slot}
-        idle = [slot for slot in slots if not slot.is_busy]
-        first_to_go = min(idle, key=lambda slot: (not slot.is_empty, slot.number in holders, slot), default=None)
-        if not first_to_go:
-            return SlotPlan([], [], None)
-        own = self.kept.get(name or "")
-        erased: list[int] = []
-        if restores and self._layout.is_shared:  # the restored file may need the cache space of the idle slots
-            staying = [] if loads_only_alone else self._slots_left_to_ram(name, start, tokens, slots)
-            erased = [slot.number for slot in idle if slot.tokens != 0 and slot not in (first_to_go, *staying)]
-        elif own and self._may_be_in_ram(own) and (loads_only_alone or not self._fits_beside(own, slots, holders)):
-            erased = [slot.number for slot in idle if slot.tokens != 0]
-        emptied = [*erased, first_to_go.number] if restores else erased
-        has_a_place = restores or (own is not None and own.is_in_a_slot)
-        # This is the slot that the engine itself picks for a request that resembles no slot's contents.
-        oldest = first_to_go if first_to_go.is_empty else min(idle)
-        held_tokens = sum(slot.tokens or 0 for slot in slots if slot.is_busy)
-        held_tokens += sum(kept.tokens for kept in holders.values() if kept is not own)
-        is_full = held_tokens + tokens > USABLE_SHARE_OF_CACHE * self._layout.shared_tokens
-        at_risk = set(holders) if is_full and not self._layout.clears_idle_slots else set(emptied)
-        save = []
-        for number, kept in holders.items():
-            is_sibling = self.is_a_sibling(kept, start)
-            is_taken = not has_a_place and (is_sibling or number == oldest.number)
-            if kept is own or not (number in at_risk or is_taken or self._layout.clears_idle_slots):
-                continue
-            may_be_lost = number in at_risk or is_sibling or not self._has_room_to_stay(kept, own, tokens)
-            if kept.is_worth_saving(self._ledger, may_be_lost=may_be_lost):
-                save.append(kept)
-        return SlotPlan(save, erased, first_to_go.number if restores else None)
-
-    def _slots_left_to_ram(self, name: str | None, start: Start, tokens: int, slots: list[Slot]) -> list[Slot]:
-        """Returns the idle slots that need not be erased before a file is restored for a request (rule 8)."""
-        has_room = (
-            sum(kept.tokens for kept in self.in_slots) + tokens <= USABLE_SHARE_OF_CACHE * self._layout.shared_tokens
-        )
-        is_idle = not any(slot.is_busy for slot in slots)
-        if not (self._layout.clears_idle_slots and has_room and is_idle) or self.must_fetch_from_ram(name, start, 0):
-            return []
-        own = self.kept.get(name or "")
-        strangers = (kept for kept in self.in_slots if not self.is_a_sibling(kept, start))
-        return [kept.slot for kept in strangers if kept.slot and self._has_room_to_stay(kept, own, tokens)]
-
-    def _is_unsafe_in_ram(self, kept: KeptConversation, name: str | None, running_tokens: int) -> bool:
-        """Tells whether rule 5 has `kept` fetched before a request of the conversation `name` starts."""
-        if kept.slot:  # it was seen in a slot, so a plan has already decided whether to save it
-            return False
-        can_wait = running_tokens and kept.turn.conversation != name and self._fits_ram(kept, running_tokens)
-        return not (can_wait or self.is_sure_to_stay(kept))
-
-    def _is_likely_to_be_found(self, kept: KeptConversation) -> bool:
+    def is_likely_to_be_found(self, kept: KeptConversation) -> bool:
         """Tells whether a fetch would find `kept` in RAM. If it did not, it would compute the whole prompt."""
-        is_size_known = self._ledger.expected_bytes(kept.tokens) > 0
-        fits_at_worst = kept.tokens * BYTES_PER_TOKEN_AT_WORST < self._layout.ram_bytes
+        is_size_known = self.ledger.expected_bytes(kept.tokens) > 0
+        fits_at_worst = kept.tokens * BYTES_PER_TOKEN_AT_WORST < self.layout.ram_bytes
         return (is_size_known or fits_at_worst) and self.turn_to_save(kept) is not None
 
-    def _may_be_in_ram(self, kept: KeptConversation) -> bool:
-        return not kept.is_in_a_slot and self._fits_ram(kept, errs_high=False)
+    def may_be_in_ram(self, kept: KeptConversation) -> bool:
+        """Tells whether `kept` has left its slot, and would still fit in RAM by the lower estimate of its size."""
+        return not kept.is_in_a_slot and self.fits_ram(kept, errs_high=False)
 
-    def _fits_beside(self, kept: KeptConversation, slots: list[Slot], holders: dict[int, KeptConversation]) -> bool:
-        """Tells whether a shared cache has room for `kept` beside what `slots` hold (rule 7).
-
-        `holders` has the conversation in each slot, for a build that does not report a slot's length.
-        """
-        held_tokens = sum(slot.tokens or 0 for slot in slots if slot.number not in holders)
-        held_tokens += sum(holder.tokens for holder in holders.values())
-        return held_tokens + kept.tokens <= self._layout.shared_tokens
-
-    def _has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
+    def has_room_to_stay(self, kept: KeptConversation, own: KeptConversation | None, tokens: int) -> bool:
         """Tells whether `kept` is expected to stay in RAM, even if all other recent conversations take a turn first.
 
         `own` is the conversation of the request that is about to start, and `tokens` is the size of that request.
@@ -323,7 +208,7 @@ class Shelf:
         earlier = [other for other in self.kept.values() if other is not own and other.launch < kept.launch]
         return self.is_sure_to_stay(kept, tokens + sum(other.tokens for other in earlier[-ACTIVE_CONVERSATIONS:]))
 
-    def _fits_ram(self, kept: KeptConversation, coming_tokens: int = 0, *, errs_high: bool = True) -> bool:
+    def fits_ram(self, kept: KeptConversation, coming_tokens: int = 0, *, errs_high: bool = True) -> bool:
         """Tells whether the RAM cache has room for `kept`, everything newer, and `coming_tokens` more.
 
         Older conversations do not count, since llama.cpp drops the oldest first. `errs_high` is as in
@@ -332,9 +217,9 @@ class Shelf:
         if kept.is_lost:
             return False
         other_tokens = coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
-        room_bytes = TRUSTED_SHARE_OF_RAM * self._layout.ram_bytes
-        room_bytes -= self._ledger.expected_bytes(other_tokens, errs_high=errs_high)
+        room_bytes = TRUSTED_SHARE_OF_RAM * self.layout.ram_bytes
+        room_bytes -= self.ledger.expected_bytes(other_tokens, errs_high=errs_high)
         for other in self.kept.values():
             if room_bytes > 0 and other.launch >= kept.launch and not other.is_lost:
-                room_bytes -= self._ledger.expected_bytes(other.tokens, errs_high=errs_high)
+                room_bytes -= self.ledger.expected_bytes(other.tokens, errs_high=errs_high)
         return room_bytes > 0

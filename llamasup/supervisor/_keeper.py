@@ -1,6 +1,7 @@
-"""Saves and restores the conversations of one instance as its requests start and end, as policy/shelf.py decides.
+"""Saves and restores the conversations of one instance as its requests start and end.
 
-No error here fails a load, an unload or a request. At worst, a prompt is computed again.
+policy/slot_plans.py has the rules. No error here fails a load, an unload or a request. At worst, a prompt is computed
+again.
 """
 
 import asyncio

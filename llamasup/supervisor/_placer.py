@@ -1,7 +1,7 @@
 """Makes an instance ready for one request.
 
 The conversations that the request would displace are saved, and a file that it can reuse is restored. The decisions are
-made in policy/shelf.py and policy/starts.py.
+made in policy/slot_plans.py and policy/starts.py.
 """
 
 import time
@@ -12,7 +12,7 @@ from llamasup.history.history import Became
 from llamasup.policy.kept import KeptConversation
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.reuse import CachedAtStart
-from llamasup.policy.shelf import USABLE_SHARE_OF_CACHE, SlotPlan
+from llamasup.policy.slot_plans import USABLE_SHARE_OF_CACHE, ComingRequest, SlotPlan, SlotPlanner, must_fetch_from_ram
 from llamasup.policy.starts import Start
 from llamasup.policy.warm import CacheKind
 from llamasup.protocol.opening import digest_of
@@ -129,7 +129,7 @@ class Placer:
     async def _make_room(
         self, visit: Visit, start: Start, file: SlotSnapshot | None, *, restores: bool, may_compute: bool
     ) -> int | None:
-        """Saves and empties slots as the shelf plans. `file` is the file to be restored, if one has been chosen.
+        """Saves and empties slots as they are planned. `file` is the file to be restored, if one has been chosen.
 
         With `restores`, it also fetches and saves what is at risk in RAM, and returns a slot that is free for a
         restore. The result is None without `restores`, or if no slot is idle.
@@ -176,22 +176,17 @@ class Placer:
         return self._restorer.own_file(file.conversation) or file
 
     def _plan(self, visit: Visit, start: Start, file: SlotSnapshot | None, *, restores: bool) -> SlotPlan:
-        """Returns the shelf's plan for the request, without the saves that have already been given up for it."""
+        """Returns the plan for the request, without the saves that have already been given up for it."""
         holdings = self._holdings
         loads_only_alone = self._slot_files.restores_only_when_idle(self._archive.ledger)
-        plan = holdings.shelf.plan(
-            visit.name,
-            start,
-            max(visit.guessed_tokens, file.tokens if file else 0),
-            holdings.slots,
-            restores=restores,
-            loads_only_alone=loads_only_alone,
-        )
+        request = ComingRequest(visit.name, start, max(visit.guessed_tokens, file.tokens if file else 0))
+        planner = SlotPlanner(holdings.shelf, holdings.slots, request, loads_only_alone=loads_only_alone)
+        plan = planner.plan_for_a_restore() if restores else planner.plan_without_a_restore()
         return plan._replace(save=[kept for kept in plan.save if kept not in visit.given_up])
 
     def _next_to_fetch(self, visit: Visit, start: Start) -> KeptConversation | None:
         """Returns a conversation that must be fetched from RAM and saved before the request, if it can be."""
-        kept = self._holdings.shelf.must_fetch_from_ram(visit.name, start, self._holdings.running_tokens)
+        kept = must_fetch_from_ram(self._holdings.shelf, visit.name, start, self._holdings.running_tokens)
         return kept if kept and kept not in visit.given_up and self._can_fetch(kept) else None
 
     def _can_fetch(self, kept: KeptConversation) -> bool:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from llamasup.config.units import GIB
 from llamasup.policy.kept import Slot
 from llamasup.policy.shelf import Shelf, SlotLayout
+from llamasup.policy.slot_plans import ComingRequest, SlotPlanner, must_fetch_from_ram
 from llamasup.policy.starts import Start, plan_start
 from llamasup.policy.warm import Ledger, Turn
 from llamasup.policy.write_budget import WriteBudget
@@ -44,7 +45,8 @@ def shelf_with(tokens, saved_tokens, ledger=None, start=AGENT):
 )
 def test_a_conversation_is_saved_when_it_may_be_lost_or_has_grown_much(saved_tokens, coming, coming_tokens, is_saved):
     shelf, slots = shelf_with(20_000, saved_tokens)
-    assert bool(shelf.plan("second", coming, coming_tokens, slots, restores=False).save) == is_saved
+    plan = SlotPlanner(shelf, slots, ComingRequest("second", coming, coming_tokens)).plan_without_a_restore()
+    assert bool(plan.save) == is_saved
 
 
 def test_growth_that_is_computed_sooner_than_the_whole_is_written_is_not_saved():
@@ -52,7 +54,8 @@ def test_growth_that_is_computed_sooner_than_the_whole_is_written_is_not_saved()
     ledger.on_saved(20_000, 20_000 * BYTES_PER_TOKEN, seconds=3, now=0)
     for saved_tokens, is_saved in ((19_000, False), (16_000, True)):
         shelf, slots = shelf_with(20_000, saved_tokens, ledger)
-        assert bool(shelf.plan("second", AGENT, 1000, slots, restores=False).save) == is_saved
+        plan = SlotPlanner(shelf, slots, ComingRequest("second", AGENT, 1000)).plan_without_a_restore()
+        assert bool(plan.save) == is_saved
 
 
 def test_a_long_conversation_is_not_judged_by_the_fixed_part_of_a_short_one():
@@ -109,10 +112,34 @@ def test_a_refused_request_is_not_given_what_another_conversation_left_in_its_sl
 
 def test_a_restore_empties_the_idle_slots_of_a_shared_cache_once_they_are_saved():
     shelf, slots = shelf_with(20_000, 19_000)
-    plan = shelf.plan("second", STRANGER, 1000, [*slots, Slot(8, 2, is_busy=True, tokens=500)], restores=True)
+    slots.append(Slot(8, 2, is_busy=True, tokens=500))
+    plan = SlotPlanner(shelf, slots, ComingRequest("second", STRANGER, 1000)).plan_for_a_restore()
     assert (len(plan.save), plan.erase, plan.restore_into) == (1, [0], 1)
     shelf.on_emptied(0)
     assert shelf.needs_a_restore("first")
+
+
+ROOMY = SlotLayout(is_shared=True, ram_bytes=8 * GIB, clears_idle_slots=True, shared_tokens=65_536)
+
+
+@pytest.mark.parametrize(
+    ("layout", "start", "loads_only_alone", "is_erased"),
+    [
+        pytest.param(ROOMY, STRANGER, False, False, id="room in the cache and in RAM"),
+        pytest.param(ROOMY, AGENT, False, True, id="a sibling"),
+        pytest.param(ROOMY, STRANGER, True, True, id="a build that loads only alone"),
+        pytest.param(ROOMY._replace(shared_tokens=32_768), STRANGER, False, True, id="a small cache"),
+        pytest.param(ROOMY._replace(ram_bytes=6 * GIB), STRANGER, False, True, id="little RAM"),
+        pytest.param(ROOMY._replace(clears_idle_slots=False), STRANGER, False, True, id="no copy to RAM"),
+    ],
+)
+def test_a_restore_spares_an_idle_slot_only_if_ram_will_keep_it(layout, start, loads_only_alone, is_erased):
+    shelf = Shelf(layout, Ledger(bytes_per_token=BYTES_PER_TOKEN), sibling_bytes=1024)
+    kept = shelf.on_turn(Turn("first", 20_000, 1, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 19_000)
+    slots = [Slot(7, 0, is_busy=False, tokens=20_000), EMPTY]
+    shelf.on_slots_seen(slots)
+    planner = SlotPlanner(shelf, slots, ComingRequest("second", start, 10_000), loads_only_alone=loads_only_alone)
+    assert planner.plan_for_a_restore() == (([kept], [0], 1) if is_erased else ([], [], 1))
 
 
 @pytest.mark.parametrize(
@@ -131,7 +158,7 @@ def test_a_sibling_whose_turn_ended_as_another_began_is_fetched_from_ram(tokens,
     shelf.on_launch("third", AGENT)
     swept = shelf.on_turn(Turn("second", tokens, 1, "", b"{}"), AGENT, launch, 0)
     shelf.on_slots_seen([Slot(9, 0, is_busy=True), EMPTY])
-    assert (shelf.must_fetch_from_ram(coming, AGENT, running_tokens) is swept) == is_fetched
+    assert (must_fetch_from_ram(shelf, coming, AGENT, running_tokens) is swept) == is_fetched
 
 
 @pytest.mark.parametrize(
@@ -147,8 +174,8 @@ def test_a_sibling_whose_turn_ended_as_another_began_is_fetched_from_ram(tokens,
 def test_a_conversation_in_ram_is_fetched_before_its_first_sibling_starts(saved_tokens, coming, start, is_fetched):
     shelf, _ = shelf_with(20_000, saved_tokens)
     shelf.on_launch(None, None)
-    assert bool(shelf.must_fetch_from_ram(coming, start, running_tokens=0)) == is_fetched
-    assert not shelf.must_fetch_from_ram(coming, start, running_tokens=5000)
+    assert bool(must_fetch_from_ram(shelf, coming, start, running_tokens=0)) == is_fetched
+    assert not must_fetch_from_ram(shelf, coming, start, running_tokens=5000)
 
 
 @pytest.mark.parametrize("reported_tokens", [20_000, None], ids=["1.0", "9222"])
@@ -163,7 +190,8 @@ def test_idle_slots_are_saved_and_erased_if_they_keep_a_conversation_from_leavin
         shelf.on_turn(Turn(name, 20_000, 1, "", b"{}"), start, shelf.on_launch(name, start), 19_000)
     slots = [Slot(8, 0, False, reported_tokens, answer_tokens=1), Slot(7, 1, False, tokens=0)]
     shelf.on_slots_seen(slots)
-    plan = shelf.plan("first", AGENT, 20_000, slots, restores=False, loads_only_alone=loads_only_alone)
+    planner = SlotPlanner(shelf, slots, ComingRequest("first", AGENT, 20_000), loads_only_alone=loads_only_alone)
+    plan = planner.plan_without_a_restore()
     assert plan.erase == erased
     assert plan.save == [shelf.kept["second"]] * len(erased)
 
