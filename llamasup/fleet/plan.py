@@ -13,6 +13,7 @@ from llamasup.config.target import Target
 from llamasup.config.text import encoding_warnings
 from llamasup.engine.models import ModelSet
 from llamasup.errors import ConfigError, LlamasupError, Problem, did_you_mean
+from llamasup.llama.build_faults import fault_warnings
 from llamasup.llama.catalog import Catalog, read_catalog
 from llamasup.llama.spec import model_set_of
 from llamasup.policy.rights import key_for_peers
@@ -50,6 +51,7 @@ def read_plan(settings: Settings) -> Plan:
     if fatal:
         raise ConfigError(dict.fromkeys(fatal))
     problems = [problem for catalog in catalogs.values() for problem in catalog.problems]
+    problems += [warning for catalog in catalogs.values() for warning in fault_warnings(catalog)]
     if not settings.document.data:
         text = "is empty, so nothing is served. Add `servers`."
         problems.append(Problem(settings.document.path, None, text, "warning"))

@@ -14,7 +14,7 @@ from llamasup.llama.presets import read_presets
 from tests.rig.cards import put
 from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.parts import NO_GPU, TINY
-from tests.rig.small_models import without_a_tensor
+from tests.rig.small_models import sliding_model, without_a_tensor
 from tests.rig.waiting import eventually
 
 
@@ -48,6 +48,24 @@ def test_an_older_build_reads_what_it_can_of_a_newer_preset_and_says_why_not_the
     assert options == {"mmap": "false", "mlock": "true"}
     assert [problem.severity for problem in problems] == ["warning", "warning", "error"]
     assert "older than the option" in problems[2].message
+
+
+def test_only_a_sliding_cache_that_an_older_build_shares_gets_a_warning(make_daemon, current, older):
+    sliding = {"model": sliding_model()}
+    models = presets(
+        shared=sliding,
+        unified=sliding | {"parallel": 2, "kv-unified": "true"},
+        divided=sliding | {"parallel": 2},
+        alone=sliding | {"parallel": 1, "kv-unified": "true"},
+        whole=sliding | {"swa-full": "true"},
+        embedder=sliding | {"embeddings": "true"},
+        plain={},
+    )
+    for build, names in ((older, ["[shared]", "[unified]"]), (current, [])):
+        daemon = make_daemon(llama_server=build, servers={"gpu": gpu(models)})
+        problems = read_plan(load_settings(daemon.config_file)).problems
+        assert [problem.message.split()[0] for problem in problems if "can abort" in problem.message] == names
+        assert all(problem.severity == "warning" for problem in problems)
 
 
 def test_a_preset_key_whose_test_could_not_be_run_is_tested_again(current, monkeypatch):
