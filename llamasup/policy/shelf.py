@@ -8,6 +8,7 @@ llama.cpp does not report what that cache holds, so the shelf predicts it from t
 slot_finder.py works out which slot holds which conversation, and slot_plans.py decides what to save and erase.
 """
 
+from collections import deque
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from llamasup.policy.warm import Ledger, Turn, with_turn
 
 MAX_CONVERSATIONS = 500  # of one model, in memory and on disk
 ACTIVE_CONVERSATIONS = 8  # only this many recent conversations are expected to continue soon
+REMEMBERED_STARTS = 32
 TRUSTED_SHARE_OF_RAM = 0.8
 BYTES_PER_TOKEN_AT_WORST = 256 * 1024  # of a dense 32B model's cache, which stands in until a save shows the true size
 
@@ -39,13 +41,16 @@ class Shelf:
     """Tracks whether each conversation of one instance is in a slot, in RAM or lost."""
 
     def __init__(self, layout: SlotLayout, ledger: Ledger, sibling_bytes: int) -> None:
-        self.kept: Recent[str, KeptConversation] = Recent(MAX_CONVERSATIONS)  # by name
+        self.kept: Recent[str, KeptConversation] = Recent(MAX_CONVERSATIONS)  # by name, the last to end last
         self.launches = 0
         self.trusts_ram = True  # becomes false once a conversation that was expected in RAM was not there
         self.layout = layout
         self.ledger = ledger
         self._sibling_bytes = sibling_bytes
         self._requests: list[Turn] = []  # the newest turns, with the request bodies needed to fetch them from RAM
+        # The conversation and the start of each of the latest requests. A request that still runs, or that was too
+        # short to be kept, can be a sibling too.
+        self._latest_starts: deque[tuple[str | None, Start]] = deque(maxlen=REMEMBERED_STARTS)
         self._untracked_tokens = 0
         self._rewound: dict[int, KeptConversation] = {}  # by slot
         self._finder = SlotFinder(clears_idle_slots=layout.clears_idle_slots)
@@ -84,6 +89,8 @@ class Shelf:
                 kept.has_siblings = self.is_a_sibling(kept, start)
         if self.layout.clears_idle_slots:
             self._rewound.clear()
+        if start:
+            self._latest_starts.append((name, start))
         self.launches += 1
         return self.launches
 
@@ -99,7 +106,7 @@ class Shelf:
         kept.likely_slot = likely_slot
         if turn.answer_tokens is None:
             kept.launches_at_cut = self.launches
-        kept.has_siblings = any(self.is_a_sibling(other, start) for other in self.kept.values())
+        kept.has_siblings = self._has_a_sibling(kept)
         self.kept.put(turn.conversation, kept)
         return kept
 
@@ -169,6 +176,10 @@ class Shelf:
         """
         return self.trusts_ram and not kept.has_siblings and self.fits_ram(kept, coming_tokens)
 
+    def untracked_tokens_since(self, kept: KeptConversation) -> int:
+        """Returns the tokens of the untracked requests that have ended since the last turn of `kept` did."""
+        return self._untracked_tokens - kept.untracked_tokens_before
+
     def needs_a_restore(self, name: str | None) -> bool:
         """Tells whether the conversation is neither in a slot nor expected in RAM, and so needs its file."""
         kept = self.kept.get(name or "")
@@ -216,10 +227,17 @@ class Shelf:
         """
         if kept.is_lost:
             return False
-        other_tokens = coming_tokens + self._untracked_tokens - kept.untracked_tokens_before
+        other_tokens = coming_tokens + self.untracked_tokens_since(kept)
         room_bytes = TRUSTED_SHARE_OF_RAM * self.layout.ram_bytes
         room_bytes -= self.ledger.expected_bytes(other_tokens, errs_high=errs_high)
         for other in self.kept.values():
             if room_bytes > 0 and other.launch >= kept.launch and not other.is_lost:
                 room_bytes -= self.ledger.expected_bytes(other.tokens, errs_high=errs_high)
         return room_bytes > 0
+
+    def _has_a_sibling(self, new: KeptConversation) -> bool:
+        """Tells whether a kept conversation or a recent request is a sibling of `new`, which is not kept yet."""
+        if any(self.is_a_sibling(other, new.start) for other in self.kept.values()):
+            return True
+        others = (start for name, start in self._latest_starts if name != new.turn.conversation)
+        return any(self.is_a_sibling(new, start) for start in others)

@@ -87,7 +87,8 @@ class SlotPlanner:
         self._request = request
         self._loads_only_alone = loads_only_alone
         self._own = shelf.kept.get(request.name or "")  # the request's conversation, as its last turn left it
-        self._holders = {kept.slot.number: kept for kept in shelf.in_slots if kept.slot}  # by slot
+        # The conversations in idle slots, by slot, in the order in which their turns ended.
+        self._holders = {kept.slot.number: kept for kept in shelf.in_slots if kept.slot}
         self._idle = [slot for slot in slots if not slot.is_busy]
 
     def plan_for_a_restore(self) -> SlotPlan:
@@ -119,13 +120,13 @@ class SlotPlanner:
         tokens in a slot. If it does not, the engine gives it a sibling's slot, or else the least used one.
         """
         lost_slots = list(self._holders) if self._engine_would_drop_idle_slots() else emptied
-        least_used = self._slot_for_a_stranger()
+        least_used = self._displaced_by_a_stranger()
         save = []
         for number, kept in self._holders.items():
             if kept is self._own:
                 continue
             is_sibling = self._shelf.is_a_sibling(kept, self._request.start)
-            is_taken = not has_a_slot and (is_sibling or number == least_used.number)
+            is_taken = not has_a_slot and (is_sibling or kept is least_used)
             is_displaced = number in lost_slots or is_taken or self._layout.clears_idle_slots
             if not is_displaced:
                 continue
@@ -135,13 +136,21 @@ class SlotPlanner:
         return save
 
     def _cheapest_idle_slot(self) -> Slot:
-        """Returns an empty slot, or else one with no known conversation, or else the one that was used longest ago."""
+        """Returns an empty slot, or else one with no known conversation, or else the one with the oldest task."""
         return min(self._idle, key=lambda slot: (not slot.is_empty, slot.number in self._holders, slot))
 
-    def _slot_for_a_stranger(self) -> Slot:
-        """Returns the slot that the engine itself picks for a request that resembles no slot's contents."""
-        cheapest = self._cheapest_idle_slot()
-        return cheapest if cheapest.is_empty else min(self._idle)
+    def _displaced_by_a_stranger(self) -> KeptConversation | None:
+        """Returns the conversation whose slot may go to a request that resembles no slot's contents, if there is one.
+
+        The engine takes an empty slot, or else the one whose last request ended first. Task ids do not show which that
+        is, since they follow the order in which requests started.
+        """
+        first_to_end = next(iter(self._holders.values()), None)
+        if not first_to_end or any(slot.is_empty for slot in self._idle):
+            return None
+        has_another_slot = any(slot.number not in self._holders for slot in self._idle)
+        is_the_other_older = has_another_slot and not self._shelf.untracked_tokens_since(first_to_end)
+        return None if is_the_other_older else first_to_end
 
     def _engine_would_drop_idle_slots(self) -> bool:
         """Tells whether the request may fill a shared cache. The engine then empties idle slots, and keeps no copy."""

@@ -132,3 +132,13 @@ def test_unrelated_conversations_that_alternate_after_a_swap_are_restored_only_o
 def test_a_file_that_does_not_fit_beside_an_idle_slot_is_restored_all_the_same(start, each_build):
     daemon = start(llama_server=each_build, servers=server(**SHARED, c=4096))
     assert least_reused(daemon, "01w0101", lengths={"0": 2200, "1": 2200}) > 0.97
+
+
+@pytest.mark.slow
+def test_a_turn_that_ran_during_a_siblings_longer_one_is_saved_before_a_stranger_and_comes_back(start, each_build):
+    daemon = start(llama_server=each_build, servers=server(parallel=2))
+    opening = [{"role": "system", "content": START}, {"role": "user", "content": "Go on for long."}]
+    with daemon.stream("a", messages=opening):
+        talk = Talk(daemon, 0, 1200, system=START).turn()
+    Talk(daemon, "a stranger", 600).turn()
+    assert talk.turn().reused > 0.97

@@ -103,6 +103,43 @@ def test_a_turn_that_was_broken_off_is_found_by_the_order_of_the_requests(later_
     assert shelf.needs_a_restore("first") == (number is None)
 
 
+@pytest.mark.parametrize("first_to_start", ["first", "second"])
+@pytest.mark.parametrize(("other_start", "needs_its_file"), [(AGENT, True), (STRANGER, False)])
+def test_a_request_that_has_not_ended_counts_as_a_sibling(first_to_start, other_start, needs_its_file):
+    shelf = Shelf(SlotLayout(True, 8 * GIB, True), Ledger(), sibling_bytes=1024)
+    starts = {"first": AGENT, "second": other_start}
+    order = sorted(starts, key=lambda name: name != first_to_start)
+    launches = {name: shelf.on_launch(name, starts[name]) for name in order}
+    shelf.on_turn(Turn("first", 20_000, 1, "", b"{}"), AGENT, launches["first"], 0)
+    shelf.on_launch(None, None)  # which moves it to RAM
+    assert shelf.needs_a_restore("first") == needs_its_file
+
+
+def test_a_stranger_displaces_the_turn_that_ended_first_although_it_started_last():
+    shelf = Shelf(SlotLayout(False, 8 * GIB, False), Ledger(), sibling_bytes=1024)
+    launches = {name: shelf.on_launch(name, AGENT) for name in ("slow", "quick")}
+    quick = shelf.on_turn(Turn("quick", 9000, 1, "", b"{}"), AGENT, launches["quick"], 0)
+    shelf.on_turn(Turn("slow", 20_000, 1, "", b"{}"), AGENT, launches["slow"], 0)
+    slots = [Slot(7, 0, is_busy=False, tokens=20_000), Slot(8, 1, is_busy=False, tokens=9000)]
+    shelf.on_slots_seen(slots)
+    assert SlotPlanner(shelf, slots, ComingRequest("new", STRANGER, 1000)).plan_without_a_restore().save == [quick]
+
+
+@pytest.mark.parametrize("has_ended_later", [False, True])
+def test_the_slot_of_a_short_request_protects_a_conversation_only_if_that_request_ended_first(has_ended_later):
+    shelf = Shelf(SlotLayout(False, 8 * GIB, False), Ledger(), sibling_bytes=1024)
+    shelf.on_launch(None, None)
+    if not has_ended_later:
+        shelf.on_untracked_request(300)
+    kept = shelf.on_turn(Turn("first", 9000, 1, "", b"{}"), AGENT, shelf.on_launch("first", AGENT), 0)
+    if has_ended_later:
+        shelf.on_untracked_request(300)
+    slots = [Slot(7, 0, is_busy=False, tokens=300), Slot(8, 1, is_busy=False, tokens=9000)]
+    shelf.on_slots_seen(slots)
+    plan = SlotPlanner(shelf, slots, ComingRequest("new", STRANGER, 1000)).plan_without_a_restore()
+    assert plan.save == [kept] * has_ended_later
+
+
 def test_a_refused_request_is_not_given_what_another_conversation_left_in_its_slot():
     shelf, slots = shelf_with(20_000, 0)
     shelf.on_unanswered("second", AGENT, shelf.on_launch("second", AGENT), 0, likely_slot=0)
