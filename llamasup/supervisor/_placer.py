@@ -202,10 +202,10 @@ class Placer:
             return False
         if not self._holdings.can_afford([kept]):
             return False
-        cache = self._instance.shared_cache
-        if not cache:  # a divided cache keeps its other idle slots, and the fetch might overwrite one of them
+        layout = self._slot_files.layout
+        if not layout.is_shared:  # a divided cache keeps its other idle slots, and the fetch might overwrite one
             return self._instance.slots == 1
-        return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * cache.tokens
+        return self._holdings.running_tokens + kept.tokens < USABLE_SHARE_OF_CACHE * layout.shared_tokens
 
     def _needs_a_file(self, visit: Visit) -> bool:
         return visit.call.endpoint.has_turns and self._holdings.shelf.needs_a_restore(visit.name)

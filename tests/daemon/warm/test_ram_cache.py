@@ -17,6 +17,7 @@ SWAP = "w"
 def options_of(kind):
     return {
         "full": SHARED,
+        "room for all": SHARED | {"c": 32768},  # four times the model's context
         "one slot": {"parallel": 1},
         "hybrid": SHARED | {"model": hybrid_model()},
         "sliding": SHARED | {"model": sliding_model()},
@@ -49,7 +50,9 @@ def least_reused(daemon, steps, *, system=None, lengths=None):
     return min(shares)
 
 
-@pytest.mark.parametrize("kind", ["full", pytest.param("one slot", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["full", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("one slot", "room for all"))]
+)
 @pytest.mark.parametrize(
     "steps",
     ["010s0", "10s0", "0s10"],
