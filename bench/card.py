@@ -9,11 +9,12 @@ import signal
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from bench import rivals
-from bench.agents import calling_a_tool, run_agents
+from bench.agents import calling_a_tool, in_a_long_conversation, run_agents
 from bench.large_model import CACHE_BYTES_PER_TOKEN, write_large_model
 from bench.measuring import Endpoint, child_of, compare_next_turns, in_turns, report, there_and_back
 from bench.workshop import print_row
@@ -214,19 +215,29 @@ def storm(folder, model):
 
 
 def agents(folder, model):
+    compare_agents(folder, model, "Two agents with short prompts", calling_a_tool)
+
+
+def long_agents(folder, model):
+    for tokens in (8000, 24000):
+        work = f"Two agents from {tokens:,} tokens on"
+        compare_agents(folder / str(tokens), model, work, partial(in_a_long_conversation, tokens=tokens))
+
+
+def compare_agents(folder, model, work, bodies_for):
     """Two agents make tool calls of 2 s, and each load takes what it really takes."""
 
     def turns_and_loads(url, pid):
-        each, loads = run_agents(url, pid, calling_a_tool, load_seconds=0, tool_seconds=2, seconds=AGENTS_SECONDS)
+        each, loads = run_agents(url, pid, bodies_for, load_seconds=0, tool_seconds=2, seconds=AGENTS_SECONDS)
         return sum(map(len, each)), loads
 
-    usual = {"model": model, "c": 16384, **CALLS_TOOLS}
+    usual = {"model": model, "c": 32768, **CALLS_TOOLS}
     both = presets(a=usual, b=usual)
     with Daemon(folder, servers=on_the_card(both)) as daemon:
         our_turns, our_loads = turns_and_loads(daemon.url, daemon.process.pid)
     with rivals.bare_router(folder, both, {}) as bare:
         their_turns, their_loads = turns_and_loads(bare.url, bare.pid)
-    report("Two agents; against the bare router", our_turns, their_turns, "turns")
+    report(f"{work}; against the bare router", our_turns, their_turns, "turns")
     report("Their loads", our_loads, their_loads, "loads")
 
 
@@ -243,6 +254,7 @@ ALL = (
     next_turn,
     storm,
     agents,
+    long_agents,
 )
 
 if __name__ == "__main__":
