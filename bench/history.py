@@ -14,10 +14,11 @@ from bench.workshop import print_row, scratch
 from llamasup.config.schema import HistorySettings
 from llamasup.config.units import MIB
 from llamasup.history.database import HistoryDatabase
+from llamasup.system.files import alone_with
 from tests.rig import box, fleet, traffic
 from tests.rig.daemon import Daemon
 from tests.rig.parts import conda_llama_server
-from tests.rig.published import alone_with, copy_checkout, fetch_wheels
+from tests.rig.published import copy_checkout, fetch_wheels
 from tests.rig.records import ended_requests
 from tests.rig.rights import with_keys
 from tests.rig.service import Service

@@ -13,7 +13,7 @@ import numpy.typing
 from huggingface_hub import hf_hub_download
 
 from llamasup.protocol.json import Json
-from llamasup.system.files import draft_of
+from llamasup.system.files import alone_with, draft_of
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_SHAPE = {
@@ -155,8 +155,14 @@ def tiny_model(folder: Path) -> Path:
 
 
 def build_once(path: Path, build: Callable[[Path], None]) -> Path:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft_of(path) as draft:
-            build(draft)
+    """Builds the file unless it exists, and returns its path.
+
+    A second process waits for the first. If it replaced the file, a daemon would take that for new weights.
+    """
+    if path.exists():
+        return path
+    with alone_with(path):
+        if not path.exists():
+            with draft_of(path) as draft:
+                build(draft)
     return path

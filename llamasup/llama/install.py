@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
+from llamasup.system.files import alone_with
 
 BUILD = 9222
 DEFAULT_VARIANT = "cpu"  # this variant includes the Vulkan back end
@@ -14,22 +15,37 @@ def binary_in(folder: Path, build: int, variant: str) -> Path:
     return folder / f"llama.cpp-{build}-{variant}" / "bin" / "llama-server"
 
 
+def packages_in(folder: Path) -> Path:
+    """Returns where a fetch of any build keeps its downloads until it has succeeded."""
+    return folder / "packages"
+
+
 def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VARIANT) -> Path:
     """Installs the build under `folder` unless it is already there, and returns the path of llama-server."""
     binary = binary_in(folder, build, variant)
     prefix = binary.parents[1]
     finished = prefix / ".complete"
-    if not finished.exists():
-        shutil.rmtree(prefix, ignore_errors=True)
-        packages = folder / "packages"
-        try:
-            asyncio.run(install_from_conda_forge(f"llama.cpp =={build} {variant}*", prefix, packages))
-        except Exception as error:  # rattler's errors have no common base
-            shutil.rmtree(prefix, ignore_errors=True)
-            raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
-        shutil.rmtree(packages, ignore_errors=True)
-        finished.touch()
+    if finished.exists():
+        return binary
+    packages = packages_in(folder)
+    try:
+        with alone_with(packages):
+            if not finished.exists():  # another process may have fetched it while this one waited
+                _install_afresh(f"llama.cpp =={build} {variant}*", prefix, packages)
+                finished.touch()
+    except Exception as error:  # rattler's errors have no common base
+        raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
     return binary
+
+
+def _install_afresh(spec: str, prefix: Path, packages: Path) -> None:
+    shutil.rmtree(prefix, ignore_errors=True)
+    try:
+        asyncio.run(install_from_conda_forge(spec, prefix, packages))
+    except Exception:
+        shutil.rmtree(prefix, ignore_errors=True)
+        raise
+    shutil.rmtree(packages, ignore_errors=True)
 
 
 async def install_from_conda_forge(spec: str, prefix: Path, packages: Path) -> None:

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 
 from llamasup.errors import LlamasupError
+from llamasup.llama.install import packages_in
 from llamasup.setup import switching
 from llamasup.setup.changes import Changes
 from llamasup.setup.handmade import Unit
@@ -11,6 +12,7 @@ from llamasup.setup.layout import SYSTEM_CACHE, Layout, system_layout
 from llamasup.setup.release import has_our_command
 from llamasup.setup.service import is_installed
 from llamasup.setup.unit_files import ALL_NAMES, SERVICE, SOCKET
+from llamasup.system.files import lock_file_of
 
 
 def uninstall(layout: Layout, old_units: list[Unit], changes: Changes) -> None:
@@ -43,7 +45,8 @@ def _remove(layout: Layout, changes: Changes) -> None:
         changes.systemctl(layout.manager, "daemon-reload")
     ours = [layout.command, *layout.completions.values()] if has_our_command(layout) else []
     ours += [SYSTEM_CACHE] if layout.is_system else []
-    fetched = [*layout.prefix.glob("llama.cpp-*"), layout.prefix / "packages"]
+    packages = packages_in(layout.prefix)
+    fetched = [*layout.prefix.glob("llama.cpp-*"), packages, lock_file_of(packages)]
     # The releases folder is removed last, since this process may be running from it.
     for path in (*ours, *fetched, layout.current, layout.releases):
         changes.remove(path)

@@ -1,4 +1,4 @@
-"""Writes files atomically, locks the state folder, and says what to do about state that another user owns."""
+"""Writes files atomically, locks what processes share, and says what to do about state that another user owns."""
 
 import errno
 import fcntl
@@ -107,6 +107,22 @@ def _name_of(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
+
+
+@contextmanager
+def alone_with(path: Path) -> Iterator[None]:
+    """Waits until no other process is in such a block for this path, and keeps them out until this block ends.
+
+    The lock is a file beside the path, which stays there.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with lock_file_of(path).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def lock_file_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The newest Python that conda-forge has, with llamasup's dependencies. Each version is fetched once."""
 
 import asyncio
-import fcntl
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from rattler import VirtualPackage, install, solve
 
 from llamasup.config.locations import download_cache
+from llamasup.system.files import alone_with
 from tests.rig.manual import ROOT
 
 
@@ -23,9 +23,7 @@ def newest_python():
     python = prefix / "bin/python"
     finished = prefix / ".complete"
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with Path(f"{prefix}.lock").open("w") as lock, tempfile.TemporaryDirectory() as packages:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with alone_with(prefix), tempfile.TemporaryDirectory() as packages:
         if not finished.exists() or finished.read_text().splitlines() != dependencies:
             shutil.rmtree(prefix, ignore_errors=True)
             asyncio.run(install(records, prefix, cache_dir=Path(packages), show_progress=False))

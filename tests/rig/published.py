@@ -1,27 +1,18 @@
 """What an install starts from: a copy of this checkout, and the wheels of its dependencies."""
 
-import fcntl
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import tomllib
-from contextlib import contextmanager
 from pathlib import Path
 
 from llamasup.config.locations import download_cache
+from llamasup.system.files import alone_with
 
 REPOSITORY = Path(__file__).parents[2]
 _PUBLISHED = ("install.sh", "scripts", "pyproject.toml", "README.md", "LICENSE", "llamasup", "presets", "units")
-
-
-@contextmanager
-def alone_with(folder):
-    """Other workers, and other runs of the tests, share the download cache."""
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def copy_checkout(folder):

@@ -1,7 +1,6 @@
 """Two more trained models, converted from their publishers' checkpoints, and whisper.cpp to run one of them."""
 
 import asyncio
-import fcntl
 import json
 import re
 import shutil
@@ -15,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from llamasup.config.locations import download_cache
 from llamasup.demo.models import build_once
 from llamasup.llama.install import install_from_conda_forge
+from llamasup.system.files import alone_with
 from tests.rig.parts import MODELS
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,8 +59,7 @@ def whisper_model():
 
 def whisper_server():
     prefix = download_cache() / "whisper.cpp"
-    with prefix.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with alone_with(prefix):
         if not (prefix / ".complete").exists():
             shutil.rmtree(prefix, ignore_errors=True)
             asyncio.run(install_from_conda_forge("whisper.cpp 1.8.*", prefix, prefix.with_suffix(".packages")))

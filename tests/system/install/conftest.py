@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from llamasup.system.files import alone_with
 from tests.rig import box
-from tests.rig.published import alone_with, copy_checkout, fetch_wheels
+from tests.rig.published import copy_checkout, fetch_wheels
 
 
 @pytest.fixture(scope="session")
