@@ -23,19 +23,23 @@ def packages_in(folder: Path) -> Path:
 def fetch_llama_cpp(folder: Path, build: int = BUILD, variant: str = DEFAULT_VARIANT) -> Path:
     """Installs the build under `folder` unless it is already there, and returns the path of llama-server."""
     binary = binary_in(folder, build, variant)
-    prefix = binary.parents[1]
-    finished = prefix / ".complete"
-    if finished.exists():
-        return binary
-    packages = packages_in(folder)
     try:
-        with alone_with(packages):
-            if not finished.exists():  # another process may have fetched it while this one waited
-                _install_afresh(f"llama.cpp =={build} {variant}*", prefix, packages)
-                finished.touch()
+        install_once(f"llama.cpp =={build} {variant}*", prefix=binary.parents[1])
     except Exception as error:  # rattler's errors have no common base
         raise LlamasupError(f"cannot fetch llama.cpp {build} ({variant}) from conda-forge: {error}") from None
     return binary
+
+
+def install_once(spec: str, prefix: Path) -> None:
+    """Installs a package of conda-forge's into `prefix`, unless an earlier install there has finished."""
+    finished = prefix / ".complete"
+    if finished.exists():
+        return
+    packages = packages_in(prefix.parent)
+    with alone_with(packages):
+        if not finished.exists():  # another process may have fetched it while this one waited
+            _install_afresh(spec, prefix, packages)
+            finished.touch()
 
 
 def _install_afresh(spec: str, prefix: Path, packages: Path) -> None:

@@ -1,9 +1,7 @@
 """Two more trained models, converted from their publishers' checkpoints, and whisper.cpp to run one of them."""
 
-import asyncio
 import json
 import re
-import shutil
 import struct
 from pathlib import Path
 
@@ -13,8 +11,7 @@ from huggingface_hub import hf_hub_download
 
 from llamasup.config.locations import download_cache
 from llamasup.demo.models import build_once
-from llamasup.llama.install import install_from_conda_forge
-from llamasup.system.files import alone_with
+from llamasup.llama.install import install_once
 from tests.rig.parts import MODELS
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -59,12 +56,7 @@ def whisper_model():
 
 def whisper_server():
     prefix = download_cache() / "whisper.cpp"
-    with alone_with(prefix):
-        if not (prefix / ".complete").exists():
-            shutil.rmtree(prefix, ignore_errors=True)
-            asyncio.run(install_from_conda_forge("whisper.cpp 1.8.*", prefix, prefix.with_suffix(".packages")))
-            shutil.rmtree(prefix.with_suffix(".packages"))
-            (prefix / ".complete").touch()
+    install_once("whisper.cpp 1.8.*", prefix)
     return prefix / "bin/whisper-server"
 
 
