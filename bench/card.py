@@ -215,23 +215,24 @@ def storm(folder, model):
 
 
 def agents(folder, model):
-    compare_agents(folder, model, "Two agents with short prompts", calling_a_tool)
+    compare_agents(folder, model, "Two agents with short prompts", calling_a_tool, context_length=16384)
 
 
 def long_agents(folder, model):
     for tokens in (8000, 24000):
         work = f"Two agents from {tokens:,} tokens on"
-        compare_agents(folder / str(tokens), model, work, partial(in_a_long_conversation, tokens=tokens))
+        bodies_for = partial(in_a_long_conversation, tokens=tokens)
+        compare_agents(folder / str(tokens), model, work, bodies_for, context_length=32768)
 
 
-def compare_agents(folder, model, work, bodies_for):
+def compare_agents(folder, model, work, bodies_for, context_length):
     """Two agents make tool calls of 2 s, and each load takes what it really takes."""
 
     def turns_and_loads(url, pid):
         each, loads = run_agents(url, pid, bodies_for, load_seconds=0, tool_seconds=2, seconds=AGENTS_SECONDS)
         return sum(map(len, each)), loads
 
-    usual = {"model": model, "c": 32768, **CALLS_TOOLS}
+    usual = {"model": model, "c": context_length, **CALLS_TOOLS}
     both = presets(a=usual, b=usual)
     with Daemon(folder, servers=on_the_card(both)) as daemon:
         our_turns, our_loads = turns_and_loads(daemon.url, daemon.process.pid)
