@@ -40,10 +40,11 @@ FORCED_CALL = {"logit_bias": [["Well", 70], ["@", 40], [END_OF_TURN, 100]], "pre
 MODEL_FOR = {"text": "plain", "reasoning": "thinks", "after reasoning": "thinks", "schema": "plain", "tool": "calls"}
 
 
-def one_slot_server(**options):
+def one_slot_server(calling_model=CHAT, **options):
     """A CPU server, on which an interactive request puts a background stream back. It has a model for each kind."""
     chat = {"model": CHAT, "parallel": 1, "context-shift": "false", **options}
-    return {"cpu": cpu(presets(plain=chat, thinks=chat | THINKS, calls=chat | CALLS_TOOLS))}
+    calls = chat | CALLS_TOOLS | {"model": calling_model}
+    return {"cpu": cpu(presets(plain=chat, thinks=chat | THINKS, calls=calls))}
 
 
 def kill_child(daemon, target):

@@ -20,7 +20,7 @@ from tests.rig.cuts import (
     push_in,
 )
 from tests.rig.daemon import CHAT_PATH, ENDLESS, chat_body, cpu, gpu, is_whole, presets, text_of
-from tests.rig.parts import CHAT
+from tests.rig.parts import CHAT, TINY
 from tests.rig.small_models import sliding_model
 from tests.rig.talk import files, words
 from tests.rig.waiting import eventually, in_background
@@ -127,7 +127,9 @@ def without_what_varies(answer):
 
 @pytest.mark.slow
 def test_a_plain_answer_that_was_put_together_from_a_stream_is_the_same(start, each_build):
-    daemon = start(llama_server=each_build, servers=one_slot_server(**{"cache-prompt": "false"}), pause=NO_LINGER)
+    # The tool calls are forced, so the tiny model can write them. It reads their long prompts far sooner.
+    servers = one_slot_server(calling_model=TINY, **{"cache-prompt": "false"})
+    daemon = start(llama_server=each_build, servers=servers, pause=NO_LINGER)
     messages = [{"role": "user", "content": "Name a city. Not 東京."}]
     thinking = {"model": "thinks", "thinking_budget_tokens": 4, "thinking": {"type": "enabled", "budget_tokens": 4}}
     calling = {
@@ -162,6 +164,7 @@ def test_a_plain_answer_that_was_put_together_from_a_stream_is_the_same(start, e
         plain, assembled = (daemon.http.post(path, json=body, headers=headers) for headers in (NOW, BACKGROUND))
         assert (assembled.status_code, assembled.headers["Content-Type"]) == (200, plain.headers["Content-Type"])
         assert without_what_varies(assembled) == without_what_varies(plain)
+        assert ("old mill" in assembled.text.partition('"arguments"')[2]) == ("tools" in fields)
 
 
 def test_a_short_plain_answer_keeps_an_end_that_could_begin_a_stop_string(start, each_build):

@@ -67,7 +67,8 @@ def test_memory_held_by_another_program_is_named_and_nothing_is_evicted(start, v
 
 
 def test_a_spill_that_another_program_causes_is_shown_until_the_next_load(start, vulkan, card):
-    daemon = start(servers={"gpu": vulkan(presets(chat=CHAT_4K), vram_reserve="100MiB")}, env=card.env)
+    chat = CHAT_4K | {"warmup": "false"}
+    daemon = start(servers={"gpu": vulkan(presets(chat=chat), vram_reserve="100MiB")}, env=card.env)
     card.set(used_mib=2048 - 100 - daemon.need_bytes("chat") // MIB + 11)  # which is 5% of its weights and cache
     daemon.admin("load", model="chat").raise_for_status()
     assert "up to 5% of it is in system RAM" in daemon.cli("status").stdout

@@ -101,14 +101,14 @@ def test_lists_of_inputs_to_embed_are_admitted_by_their_tokens(start, each_build
 
 @pytest.mark.slow
 def test_a_waiting_request_is_told_the_models_own_count_of_its_prompt(start, each_build):
-    daemon = start(llama_server=each_build, servers=shipped_shape(2048, CHAT))
-    with daemon.stream("a", 1000):
-        waiting = in_background(daemon.chat, "a", 1, prompt=text(1100))
+    daemon = start(llama_server=each_build, servers=shipped_shape(768, CHAT))
+    with daemon.stream("a", 380):
+        waiting = in_background(daemon.chat, "a", 1, prompt=text(400))
         reason = eventually(lambda: next((w for w in daemon.status()["queue"] if "of prompt" in w["reason"]), None))
     tokens = waiting.result().json()["usage"]["prompt_tokens"]
     assert reason["code"] == "cache_full"
     assert reason["reason"].startswith(f"it needs {tokens + 1} tokens ({tokens} of prompt, 1 kept for the answer), and")
-    assert "of the 2048 that the slots of a share" in reason["reason"]
+    assert "of the 768 that the slots of a share" in reason["reason"]
 
 
 def test_what_llama_cpp_will_refuse_gets_its_error_without_waiting_for_the_cache(start, each_build):
