@@ -103,13 +103,19 @@ def each_build(request):
 
 
 @pytest.fixture
-def make_daemon(tmp_path, request):
-    """Writes a daemon's files, without starting it. The system tests start a fresh Python, as a user does."""
+def may_fork(request):
+    """Tells whether daemons and commands may be forked. The system tests start a fresh Python, as a user does."""
+    return not request.path.resolve().is_relative_to(tiers.SYSTEM)
+
+
+@pytest.fixture
+def make_daemon(tmp_path, may_fork):
+    """Writes a daemon's files, without starting it."""
     daemons = []
 
     def make(**config):
         daemon = Daemon(tmp_path / f"daemon{len(daemons)}", **config)
-        daemon.may_fork = not request.path.resolve().is_relative_to(tiers.SYSTEM)
+        daemon.may_fork = may_fork
         daemons.append(daemon)
         return daemon
 
@@ -145,8 +151,8 @@ def load_gate(tmp_path):
 
 
 @pytest.fixture
-def home(tmp_path):
-    return Home(tmp_path)
+def home(tmp_path, may_fork):
+    return Home(tmp_path, may_fork)
 
 
 @pytest.fixture(scope="session")

@@ -142,11 +142,12 @@ class Daemon:
     def log(self):
         return self.log_file.read_text() if self.log_file.exists() else ""
 
-    def cli(self, *words, **options):
+    def cli(self, *words, env=None, **options):
         words = [*map(str, words), "--config", str(self.config_file)]
-        if self.may_fork and not options:
-            return forked.run(words, os.environ, timeout=120)
-        return run_cli(*words, **options)
+        env = env or {}
+        if self.may_fork and not options and forked.can_have(env):
+            return forked.run(words, os.environ | env, timeout=120)
+        return run_cli(*words, env=env, **options)
 
     def cli_json(self, *words):
         return json.loads(self.cli(*words, "--json").stdout)

@@ -27,8 +27,8 @@ def can_have(env):
 class Forked:
     """Has what the tests use of `subprocess.Popen`. Its session is its own, and its output goes to the files."""
 
-    def __init__(self, words, env, stdout_file, stderr_file):
-        self._process = _FORKS.Process(target=_main, args=(words, dict(env), stdout_file, stderr_file))
+    def __init__(self, words, env, stdout_file, stderr_file, cwd="."):
+        self._process = _FORKS.Process(target=_main, args=(words, dict(env), stdout_file, stderr_file, cwd))
         with _READING_STATUS:
             self._process.start()
         self.pid = self._process.pid
@@ -53,12 +53,12 @@ class Forked:
         self._process.kill()
 
 
-def run(words, env, timeout):
+def run(words, env, timeout, cwd="."):
     """Runs a command to its end, like `subprocess.run` with its output captured."""
     with tempfile.TemporaryDirectory() as folder:
         stdout_file = Path(folder, "stdout")
         stderr_file = Path(folder, "stderr")
-        process = Forked(words, env, stdout_file, stderr_file)
+        process = Forked(words, env, stdout_file, stderr_file, cwd)
         try:
             status = process.wait(timeout)
         finally:
@@ -66,10 +66,13 @@ def run(words, env, timeout):
         return subprocess.CompletedProcess(words, status, stdout_file.read_text(), stderr_file.read_text())
 
 
-def _main(words, env, stdout_file, stderr_file):
+def _main(words, env, stdout_file, stderr_file, cwd):
     from llamasup.cli import main
 
+    # Hugging Face's client reads HF_ENDPOINT when it is imported. Imported before the fork, it would ask the real hub.
+    assert "huggingface_hub" not in sys.modules
     os.setsid()
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     for stream, path in ((sys.stdout, stdout_file), (sys.stderr, stderr_file)):

@@ -6,6 +6,7 @@ import subprocess
 
 import yaml
 
+from tests.rig import forked
 from tests.rig.daemon import LLAMASUP
 from tests.rig.parts import NO_GPU, NO_RELEASES, TINY, llama_server
 
@@ -13,7 +14,8 @@ COMMIT = "0123456789abcdef0123456789abcdef01234567"
 
 
 class Home:
-    def __init__(self, parent):
+    def __init__(self, parent, may_fork):
+        self.may_fork = may_fork
         self.folder = parent / "Zoë's 100% home"
         self.folder.mkdir()
         self.config = self.folder / ".config/llamasup/llamasup.yaml"
@@ -23,7 +25,10 @@ class Home:
         self.env["LLAMASUP_RELEASES_URL"] = NO_RELEASES
 
     def run(self, *words, command=LLAMASUP):
-        words = [*command, *map(str, words)]
+        words = [str(word) for word in words]
+        if self.may_fork and command == LLAMASUP and forked.can_have(self.env):
+            return forked.run(words, self.env, timeout=170, cwd=self.folder)
+        words = [*command, *words]
         return subprocess.run(words, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=170)
 
     def init(self, *words):
