@@ -28,8 +28,14 @@ from tests.rig.waiting import eventually, in_background
 KEY = f"sk-{secrets.token_hex(32)}"
 
 
+def tiny(fit="off"):
+    """Returns the options of a tiny model with a real vocabulary. The tests' has less to load and to sample from."""
+    return {"model": tiny_model(seed=0), "fit": fit}
+
+
 def one_token(folder):
-    with Daemon(folder, servers={"gpu": gpu(presets("a"))}) as daemon, rivals.bare_router(folder, presets("a")) as bare:
+    text = presets(a=tiny())
+    with Daemon(folder, servers={"gpu": gpu(text)}) as daemon, rivals.bare_router(folder, text) as bare:
         ours = Endpoint(daemon.url)
         theirs = Endpoint(bare.url, Connection="close")
         for name, padding, goal in (("small", "", 1.0), ("200 KB", "lorem ipsum\n" * 17_000, 0.85)):
@@ -42,8 +48,8 @@ def least_relay(folder):
     """Shows how much of `one_token` is aiohttp's, with a relay that only copies and goes straight to a child."""
     body = chat_body("a", 1, user="")
     with ExitStack() as stack:
-        bare = stack.enter_context(rivals.bare_router(folder / "bare", presets("a")))
-        parent = stack.enter_context(rivals.bare_router(folder / "parent", presets("a")))
+        bare = stack.enter_context(rivals.bare_router(folder / "bare", presets(a=tiny())))
+        parent = stack.enter_context(rivals.bare_router(folder / "parent", presets(a=tiny())))
         Endpoint(parent.url).ask(body)
         (child,) = psutil.Process(parent.pid).children()
         copying = Endpoint(stack.enter_context(rivals.small_server(url_of_child(child))).url)
@@ -101,7 +107,7 @@ def storm(folder):
 
 
 def swap(folder):
-    both = presets(a={"fit": "on"}, b={"fit": "on"})
+    both = presets(a=tiny(fit="on"), b=tiny(fit="on"))
     with Daemon(folder, servers={"gpu": gpu(both)}) as daemon, rivals.bare_router(folder, both) as bare:
         times = in_turns(
             51, there_and_back(Endpoint(daemon.url)), there_and_back(Endpoint(bare.url, Connection="close"))
@@ -110,7 +116,7 @@ def swap(folder):
 
 
 def next_turn(folder):
-    both = presets("other", chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
+    both = presets(other=tiny(), chat={"model": CHAT, "c": 8192, "threads": os.cpu_count()})
     patient = {"client_timeout": "1h"}  # the connection is idle while the bare router has its turn
     with Daemon(folder, servers={"gpu": gpu(both)}, limits=patient) as daemon, rivals.bare_router(folder, both) as bare:
         compare_next_turns(Endpoint(daemon.url), Endpoint(bare.url, Connection="close"), 7600, at_most=0.05)
@@ -170,7 +176,7 @@ def batch_throughput(folder):
 
 def footprint(folder):
     compileall.compile_dir(llamasup.__path__[0], quiet=1)  # as pip does, except for a checkout
-    daemon = Daemon(folder, servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"))})
+    daemon = Daemon(folder, servers={"gpu": gpu(presets(a=tiny())), "cpu": cpu(presets(big=tiny()))})
 
     def started():
         return rivals.running([*LLAMASUP, "serve", "--config", daemon.config_file], daemon.port, {})
@@ -201,7 +207,7 @@ def long_queue(folder):
             assert all(connection.recv(12) == b"HTTP/1.1 200" for connection in connections)
             return 1000 * (_cpu_seconds(daemon.process.pid) - before) / count
 
-    with Daemon(folder, servers={"cpu": cpu(presets("a"))}) as daemon:
+    with Daemon(folder, servers={"cpu": cpu(presets(a=tiny()))}) as daemon:
         daemon.chat("a")
         costs = in_turns(7, lambda: cpu_ms_each(1000), lambda: cpu_ms_each(100))
         report("Daemon's CPU for each of 1,000 waiting requests; against 100", *costs, "ms", at_most=1.5)

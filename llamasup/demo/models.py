@@ -67,17 +67,22 @@ def random_tensors(config: Json, seed: int) -> Tensors:
         # The embeddings are also the output layer. Zeroing the non-ASCII tokens keeps the model from generating half of
         # a UTF-8 character, for which llama.cpp would fail the answer.
         if name == "model.embed_tokens":
-            values[tokens_beyond_ascii()] = 0
+            values[tokens_beyond_ascii(config)] = 0
         yield f"{name}.weight", values.astype(np.float32)
 
 
-def tokens_beyond_ascii() -> list[int]:
+def tokens_of(config: Json) -> list[str]:
+    """Returns the first `vocab_size` tokens, in the order of their ids. The commonest come first."""
+    ids = hub_json("tokenizer.json")["model"]["vocab"]
+    return sorted(ids, key=ids.get)[: config["vocab_size"]]
+
+
+def tokens_beyond_ascii(config: Json) -> list[int]:
     """Returns the ids of the tokens that hold DEL, or a byte outside ASCII.
 
     The vocabulary writes the ASCII bytes 0 to 32 as U+0100 to U+0120, so those characters count as ASCII here.
     """
-    vocab = hub_json("tokenizer.json")["model"]["vocab"]
-    return [number for text, number in vocab.items() if re.search("[^!-~\u0100-\u0120]", text)]
+    return [number for number, text in enumerate(tokens_of(config)) if re.search("[^!-~\u0100-\u0120]", text)]
 
 
 def interleave_rope_halves(weights: Array, heads: int) -> Array:
@@ -88,14 +93,16 @@ def interleave_rope_halves(weights: Array, heads: int) -> Array:
 
 def add_tokenizer(writer: gguf.GGUFWriter, config: Json) -> None:
     tokenizer = hub_json("tokenizer.json")
-    vocab = tokenizer["model"]["vocab"]
+    tokens = tokens_of(config)
+    known = set(tokens)
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
-    kinds = [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(vocab))]
+    kinds = [gguf.TokenType.CONTROL if n in special else gguf.TokenType.NORMAL for n in range(len(tokens))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(vocab, key=vocab.get))
+    writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_token_merges([merge for merge in merges if merge.replace(" ", "") in known])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
@@ -144,11 +151,14 @@ def chat_model(folder: Path) -> Path:
     return build_once(folder / "chat.gguf", lambda out: write(out, hub_json("config.json"), trained_tensors()))
 
 
-def tiny_model(folder: Path) -> Path:
-    """Returns the path of a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once."""
+def tiny_model(folder: Path, **changes: int) -> Path:
+    """Returns the path of a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once.
+
+    `changes` replace fields of the model's configuration, such as `vocab_size`.
+    """
 
     def build(out: Path) -> None:
-        config = hub_json("config.json") | TINY_SHAPE
+        config = hub_json("config.json") | TINY_SHAPE | changes
         write(out, config, random_tensors(config, seed=0))
 
     return build_once(folder / "tiny.gguf", build)

@@ -11,7 +11,7 @@ from pathlib import Path
 from llamasup.config.locations import download_cache
 from tests.rig.daemon import CHAT_PATH, chat_body
 from tests.rig.network import in_network
-from tests.rig.parts import CURRENT, MODELS, conda_llama_server, is_built, llama_server
+from tests.rig.parts import CURRENT, MODELS, SMALL_MODELS, conda_llama_server, is_built, llama_server
 from tests.rig.trained import whisper_server
 
 FOLDER = download_cache() / "systemd-box"
@@ -19,7 +19,7 @@ CONFIG = "/etc/llamasup/llamasup.yaml"
 HOME = "/home/ada"
 LLAMA_SERVER = f"{HOME}/llama.cpp/build/bin/llama-server"
 MODELS_INSIDE = "/srv/models"
-TINY = f"{MODELS_INSIDE}/tiny.gguf"
+TINY = f"{MODELS_INSIDE}/{SMALL_MODELS.name}/tiny.gguf"
 CHAT = f"{MODELS_INSIDE}/chat.gguf"
 # Most of an install's time goes to pip and the dependencies. With this variable, install.sh borrows the tests' own.
 QUICKLY = "PYTHON=/srv/borrowing-python"

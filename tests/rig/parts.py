@@ -13,7 +13,11 @@ from llamasup.llama.install import BUILD, fetch_llama_cpp
 
 MODELS = download_cache() / "models"
 CHAT = MODELS / "chat.gguf"
-TINY = MODELS / "tiny.gguf"
+# Reading SmolLM2's 49,152 tokens is two thirds of a small model's load, and the tests load one a thousand times.
+# The first quarter of them still has one token for each word of `talk.words`.
+VOCABULARY = 12_288
+SMALL_MODELS = MODELS / f"vocabulary-{VOCABULARY}"
+TINY = SMALL_MODELS / "tiny.gguf"
 # Makes llama.cpp take Mesa's software Vulkan device, llvmpipe, for a 2048 MiB GPU.
 VULKAN = {"GGML_VK_VISIBLE_DEVICES": "0"}
 NO_RELEASES = "http://127.0.0.1:1/releases"  # so that no test asks GitHub
@@ -53,4 +57,4 @@ def fetch_all():
     llama_server()
     conda_llama_server()
     chat_model(MODELS)
-    tiny_model(MODELS)
+    tiny_model(SMALL_MODELS, vocab_size=VOCABULARY)

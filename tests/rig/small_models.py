@@ -1,4 +1,4 @@
-"""Small models of the kinds that the usual test models are not, with the same tokenizer."""
+"""Small models of the kinds that the usual test models are not, with the tiny one's tokenizer."""
 
 import re
 import subprocess
@@ -6,8 +6,8 @@ import subprocess
 import gguf
 import numpy as np
 
-from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json
-from tests.rig.parts import CHAT, MODELS, TINY, conda_llama_server
+from llamasup.demo.models import add_tokenizer, build_once, finish, hub_json, tokens_of
+from tests.rig.parts import CHAT, MODELS, SMALL_MODELS, TINY, VOCABULARY, conda_llama_server
 
 WIDTH = 64
 INNER = 128
@@ -40,7 +40,7 @@ def sliding_model():
     """Gemma 3's architecture, with five layers that see a window of 128 tokens and one that sees all."""
     layer = _EVERY_LAYER | _ATTENTION | {"ffn_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
     numbers = {"attention.sliding_window": WINDOW}
-    return build_once(MODELS / "sliding.gguf", lambda out: _write(out, "gemma3", numbers, [layer] * 6))
+    return build_once(SMALL_MODELS / "sliding.gguf", lambda out: _write(out, "gemma3", numbers, [layer] * 6))
 
 
 def hybrid_model():
@@ -69,7 +69,7 @@ def hybrid_model():
         "rope.dimension_count": HEAD_SIZE,
         "rope.dimension_sections": [6, 5, 5, 0],
     }
-    return build_once(MODELS / "hybrid.gguf", lambda out: _write(out, "qwen35", numbers, [recurrent, gated]))
+    return build_once(SMALL_MODELS / "hybrid.gguf", lambda out: _write(out, "qwen35", numbers, [recurrent, gated]))
 
 
 def repacked_model():
@@ -125,7 +125,7 @@ def _write_projector(out):
 
 
 def _write(out, architecture, numbers, layers):
-    config = hub_json("config.json")
+    config = hub_json("config.json") | {"vocab_size": VOCABULARY}
     writer = gguf.GGUFWriter(out, architecture)
     writer.add_context_length(8192)
     writer.add_embedding_length(WIDTH)
@@ -148,12 +148,11 @@ def _write(out, architecture, numbers, layers):
         constant = -0.01 if name.endswith("ssm_a") else 1
         values = np.full(shape, constant) if len(shape) == 1 else random.normal(0, 0.2, shape)
         if name == "output.weight":
-            values[_not_words()] = 0  # half a character in an answer would make llama.cpp fail the request
+            values[_not_words(config)] = 0  # half a character in an answer would make llama.cpp fail the request
         kind = gguf.GGMLQuantizationType.Q8_0 if shape[0] == config["vocab_size"] else gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     finish(writer)
 
 
-def _not_words():
-    vocabulary = hub_json("tokenizer.json")["model"]["vocab"]
-    return [number for text, number in vocabulary.items() if not re.fullmatch("Ġ[a-z]+", text)]
+def _not_words(config):
+    return [number for number, text in enumerate(tokens_of(config)) if not re.fullmatch("Ġ[a-z]+", text)]

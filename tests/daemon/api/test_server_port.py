@@ -14,6 +14,7 @@ from llamasup.errors import LlamasupError
 from tests.rig import quick
 from tests.rig.daemon import CHAT_PATH, LLAMASUP, chat_body, error_of, gpu, presets, served_by
 from tests.rig.fleet import started_hosts
+from tests.rig.parts import VOCABULARY
 from tests.rig.ports import free_port
 from tests.rig.waiting import eventually, in_background, throughout
 
@@ -100,7 +101,7 @@ def test_the_model_list_and_props_describe_the_model_that_was_asked_for(serve, e
         assert contexts(daemon.url) == {"either": 512, "a": 2048, "short": 512}
         served_by(daemon.chat("a"))
     entry = daemon.http.get("/v1/models/a").json()
-    assert (entry["source"], entry["meta"]["n_vocab"]) == ("preset", 49152)
+    assert (entry["source"], entry["meta"]["n_vocab"]) == ("preset", VOCABULARY)
     assert daemon.loads() == 1
 
 

@@ -99,10 +99,10 @@ def pulling(make_daemon, upstream, shards):
 def test_pull_goes_on_where_a_killed_one_stopped_and_a_running_daemon_finds_the_model(pulling):
     daemon, hub, env = pulling
     assert "llamasup pull" in daemon.start().chat("a").text
-    hub.stall_after = 1_000_000
+    hub.stall_after = 500_000
     with subprocess.Popen([*LLAMASUP, "pull", "--config", daemon.config_file], env=os.environ | env) as first:
         try:
-            eventually(lambda: any(path.stat().st_size > 900_000 for path in daemon.folder.rglob("*.partial")))
+            eventually(lambda: any(path.stat().st_size > 400_000 for path in daemon.folder.rglob("*.partial")))
         finally:
             first.kill()
     hub.stall_after = None

@@ -95,16 +95,17 @@ def test_a_failed_load_gives_llama_cpps_reason_and_works_once_the_file_is_whole(
 
 def test_a_file_that_is_cut_short_evicts_nothing_and_is_available_once_it_is_whole(start, tmp_path):
     whole = TINY.read_bytes()
+    cut = whole[: len(whole) * 2 // 3]  # past the header
     weights = tmp_path / "cut.gguf"
     shards = [tmp_path / f"split-0000{number}-of-00002.gguf" for number in (1, 2)]
     for path in (weights, shards[0]):
         path.write_bytes(whole)
-    shards[1].write_bytes(whole[:3_000_000])
+    shards[1].write_bytes(cut)
     daemon = start(servers={"gpu": gpu(presets("b", a={"model": weights}, split={"model": shards[0]}))})
     assert f"{shards[1]} is incomplete" in daemon.model("gpu/split")["reason"]
     assert served_by(daemon.chat("b")) == "gpu/b"
 
-    weights.write_bytes(whole[:3_000_000])
+    weights.write_bytes(cut)
     reply = daemon.chat("a")
     assert error_of(reply) == (502, "load_failed")
     assert f"{weights} is incomplete" in reply.text
