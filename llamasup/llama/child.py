@@ -23,6 +23,7 @@ from llamasup.system.processes import Process
 STOP_SECONDS = 5
 KILL_SECONDS = 30  # a process in the GPU driver may take long to die
 _ASK_ROUTER_SECONDS = 1
+_LAST_LINES_SECONDS = 0.5
 
 
 class ChildError(LlamasupError):
@@ -304,5 +305,9 @@ class Child(Freezable):
 
     async def _exit_message(self) -> str:
         """Returns the errors that the process logged before it exited, or else its last lines."""
+        name = self.model.name
         await asyncio.sleep(0.05)  # its last lines reach us through the router, a moment after the exit
-        return self.router.log.last_words(self.model.name)
+        if not self.router.log.errors(name) and not self.router.group.leader.exited.is_set():
+            # On a busy machine they take longer, and a child that had an error would seem to have been killed.
+            await self.router.log.wait_for_the_end(name, _LAST_LINES_SECONDS)
+        return self.router.log.last_words(name)

@@ -5,22 +5,26 @@ quote a prompt or an answer, and builds differ in which lines do. So from then o
 the rest of their line.
 """
 
+import asyncio
 import logging
 import re
 import time
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 log = logging.getLogger("llamasup.llama")
 
 _CHILD = re.compile(r"\[\s*(\d+)\] ?(.*)")
-_LEVEL = re.compile(r"(?:[\d.]{8,} ([IWED]) )?\s*(.*)")
+# llama.cpp writes a line's time, level and text one after the other, and an abort's text can come in between.
+_LEVEL = re.compile(r"(?:[\d.]{8,} (?:([IWED]) )?)?\s*(.*)")
 # A child writes a dozen of these for each request.
 _ROUTINE = re.compile(
     r"\[\s*(?P<port>\d+)\] (?:[\d.]{8,} I (?:slot|srv) |\s*(?:prompt eval|eval|total) time|(?P<empty>$)"
     r"|[\d.]{8,} W slot [^|]*\| task \d+ \| (?:need to evaluate at least 1 token|n_past was set to))"
 )
 _SPAWN = re.compile(r"spawning server instance with name=(.*) on port (\d+)")
+_EXIT = re.compile(r"instance name=(.*) exited with status")
 _NOISE = re.compile(r"cmd_(child|router)_to_|api_keys:|log_server_r|all slots are idle|^srv\s+load:   |^\.*$")
 _LOOKS_FATAL = re.compile(r"\berror\b|failed|GGML_ASSERT|out of memory|terminate called|what\(\)", re.IGNORECASE)
 # llama.cpp prints these at every start with any settings, or whenever a client (or our own /slots call) stops waiting.
@@ -75,6 +79,7 @@ class _Stream:
     errors: list[str] = field(default_factory=list)  # the first errors name the cause, and later ones follow from it
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
     last_error_at: float = 0
+    has_ended: asyncio.Event = field(default_factory=asyncio.Event)  # whether the router has passed on its last line
     is_serving: bool = False
     is_in_example: bool = False  # whether it is printing the sample conversation of a chat template
     is_in_quotation: bool = False  # whether a line without a log level may continue a message that quotes a request
@@ -118,9 +123,8 @@ class RouterLog:
         if stream.is_serving:
             _log_known_phrase(stream, letter, text)
             return
-        spawn = _SPAWN.search(text) if stream is self._router else None
-        if spawn:
-            self._on_spawn_line(*spawn.groups())
+        if stream is self._router:
+            self._follow_children(text)
         _log_whole_line(stream, letter, text, is_router=stream is self._router)
 
     def on_spawn(self, model: str, router_id: str | None = None) -> None:
@@ -138,6 +142,15 @@ class RouterLog:
         stream.is_serving = True
         stream.errors.clear()
         stream.last_lines.clear()
+
+    async def wait_for_the_end(self, model: str, seconds: float) -> None:
+        """Waits until the router has passed on all that a dead child wrote, but for at most `seconds`.
+
+        The limit is needed because an older router does not always notice that a child has died.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._by_model[model].has_ended.wait()
 
     def last_words(self, model: str | None = None) -> str:
         """Returns the first errors that the model's child logged, or else its last lines.
@@ -163,11 +176,20 @@ class RouterLog:
         """
         return _PORT_TAKEN in self.last_words(model)
 
+    def _follow_children(self, text: str) -> None:
+        """Notes the start or the end of a child, if this line of the router's reports one."""
+        if spawned := _SPAWN.search(text):
+            self._on_spawn_line(*spawned.groups())
+        elif exited := _EXIT.search(text):
+            router_id = exited[1]
+            self._by_model[self._models_by_id.get(router_id, router_id)].has_ended.set()
+
     def _on_spawn_line(self, router_id: str, port: str) -> None:
         """Notes a new child's port, with which the router marks each of that child's lines."""
         model = self._models_by_id.get(router_id, router_id)
         stream = self._by_model[model]
         stream.name = f"{self._server}/{model}"
+        stream.has_ended.clear()  # the end of the model's previous child may have been read after `on_spawn`
         self._by_port = {other: each for other, each in self._by_port.items() if each.name != stream.name}
         self._by_port[port] = stream
 
@@ -195,14 +217,17 @@ def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
     For a warning or an error with no known phrase, it logs only where the line comes from. It also remembers fatal
     errors in `stream`.
     """
+    abort = _ABORT.match(text)
+    if abort:
+        may_be_quoted = letter or stream.is_in_quotation
+        stream.remember_error(_ABORT_WITHHELD if may_be_quoted else abort[0])
+        if not letter:
+            return
     known = _KNOWN.search(text)
     is_routine = letter in ("I", "D") or bool(_BOILERPLATE.search(text))
     fatal_phrase = known["fatal"] if known else None
     if letter:
         stream.is_in_quotation = not fatal_phrase and (letter == "D" or not is_routine)
-    elif abort := _ABORT.match(text):
-        stream.remember_error(_ABORT_WITHHELD if stream.is_in_quotation else abort[0])
-        return
     if fatal_phrase and not stream.is_in_quotation:
         stream.remember_error(fatal_phrase)
     level = logging.DEBUG if is_routine else _LEVELS.get(letter or "", logging.INFO)
