@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 import httpx
 
 from llamasup.policy.warm import REWIND_TOKENS
-from tests.rig.parts import NO_GPU, TINY, fetch_all, llama_server
+from tests.rig.parts import NO_GPU, TINY, VOCABULARY, fetch_all, llama_server
 from tests.rig.ports import free_port
 from tests.rig.small_models import hybrid_model, sliding_model
 from tests.rig.waiting import eventually
 
-PROMPT, MORE = (random.Random(count).choices(range(100, 40_000), k=count) for count in (1500, 20))
+PROMPT, MORE = (random.Random(count).choices(range(100, VOCABULARY), k=count) for count in (1500, 20))
 ANSWER_TOKENS = 900
 
 
