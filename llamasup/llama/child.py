@@ -308,6 +308,6 @@ class Child(Freezable):
         name = self.model.name
         await asyncio.sleep(0.05)  # its last lines reach us through the router, a moment after the exit
         if not self.router.log.errors(name) and not self.router.group.leader.exited.is_set():
-            # On a busy machine they take longer, and a child that had an error would seem to have been killed.
+            # On a busy machine the lines come later, and a child that had an error would seem to have been killed.
             await self.router.log.wait_for_the_end(name, _LAST_LINES_SECONDS)
         return self.router.log.last_words(name)

@@ -79,7 +79,7 @@ class _Stream:
     errors: list[str] = field(default_factory=list)  # the first errors name the cause, and later ones follow from it
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=2))
     last_error_at: float = 0
-    has_ended: asyncio.Event = field(default_factory=asyncio.Event)  # whether the router has passed on its last line
+    has_ended: asyncio.Event = field(default_factory=asyncio.Event)  # whether all of a child's output has arrived
     is_serving: bool = False
     is_in_example: bool = False  # whether it is printing the sample conversation of a chat template
     is_in_quotation: bool = False  # whether a line without a log level may continue a message that quotes a request
@@ -196,7 +196,8 @@ class RouterLog:
 
 def _log_whole_line(stream: _Stream, letter: str | None, text: str, *, is_router: bool) -> None:
     """Logs the whole of a line from a process that has seen no request. `letter` is llama.cpp's log level."""
-    is_error = letter == "E" or (not letter and bool(_LOOKS_FATAL.search(text)))
+    looks_fatal = _ABORT.match(text) or (not letter and _LOOKS_FATAL.search(text))
+    is_error = letter == "E" or bool(looks_fatal)
     if is_error:
         stream.remember_error(text)
     stream.last_lines.append(text[:_KEPT_CHARACTERS])
@@ -218,11 +219,9 @@ def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
     errors in `stream`.
     """
     abort = _ABORT.match(text)
-    if abort:
-        may_be_quoted = letter or stream.is_in_quotation
-        stream.remember_error(_ABORT_WITHHELD if may_be_quoted else abort[0])
-        if not letter:
-            return
+    if abort and not letter:
+        stream.remember_error(_ABORT_WITHHELD if stream.is_in_quotation else abort[0])
+        return
     known = _KNOWN.search(text)
     is_routine = letter in ("I", "D") or bool(_BOILERPLATE.search(text))
     fatal_phrase = known["fatal"] if known else None
@@ -230,6 +229,8 @@ def _log_known_phrase(stream: _Stream, letter: str | None, text: str) -> None:
         stream.is_in_quotation = not fatal_phrase and (letter == "D" or not is_routine)
     if fatal_phrase and not stream.is_in_quotation:
         stream.remember_error(fatal_phrase)
+    elif abort:  # it follows a level, so it may also be that line's own text
+        stream.remember_error(_ABORT_WITHHELD)
     level = logging.DEBUG if is_routine else _LEVELS.get(letter or "", logging.INFO)
     if known and (letter or not stream.is_in_quotation):
         rest = "" if text.rstrip(".").endswith(known[0]) else " (text withheld)"

@@ -53,6 +53,14 @@ def test_an_abort_in_the_middle_of_a_log_line_is_noticed(begun, cause):
     assert log.errors("a") == cause
 
 
+@pytest.mark.parametrize("begun", ["", "0.02.363.916 ", "0.02.363.916 I ", "0.02.363.916 W "])
+def test_an_abort_during_a_load_is_an_error_wherever_it_begins(begun):
+    log = router_log.RouterLog("gpu")
+    log.on_line("spawning server instance with name=a on port 5")
+    log.on_line(f"[5] {begun}/work/src/llama-model.cpp:21: unknown architecture")
+    assert log.errors("a") == "/work/src/llama-model.cpp:21: unknown architecture"
+
+
 def test_the_wait_for_a_dead_childs_output_lasts_until_the_router_reports_that_childs_end():
     async def follow():
         log = router_log.RouterLog("gpu")
