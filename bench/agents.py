@@ -19,7 +19,7 @@ from tests.rig.talk import words
 from tests.rig.waiting import in_background
 
 MODELS = ("a", "b")
-TOKENS_OF_A_CALL = 23
+TOKENS_OF_A_CALL = 23  # about as many as the forced tool call has
 TOKENS_OF_A_RESULT = 200
 
 

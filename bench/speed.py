@@ -29,7 +29,7 @@ KEY = f"sk-{secrets.token_hex(32)}"
 
 
 def tiny(fit="off"):
-    """Returns the options of a tiny model with a real vocabulary. The tests' has less to load and to sample from."""
+    """Returns the options of a tiny model with SmolLM2's whole vocabulary. The tests' tiny model has a quarter."""
     return {"model": tiny_model(seed=0), "fit": fit}
 
 

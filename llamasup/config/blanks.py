@@ -1,4 +1,4 @@
-"""Finds settings that are written with no value, where that changes who may do what, or where a request goes."""
+"""Warns of settings that were left blank, if the blank affects access, routing or when batches run."""
 
 from collections.abc import Iterator
 

@@ -152,9 +152,10 @@ def chat_model(folder: Path) -> Path:
 
 
 def tiny_model(folder: Path, **changes: int) -> Path:
-    """Returns the path of a model of two random layers, and builds it if needed. It takes 5 MB, and loads at once.
+    """Returns the path of a model of two random layers, and builds it if needed. It loads at once.
 
-    `changes` replace fields of the model's configuration, such as `vocab_size`.
+    `changes` replace fields of the model's configuration, such as `vocab_size`. Each set of changes needs a folder of
+    its own, since a model that is already in `folder` is reused.
     """
 
     def build(out: Path) -> None:

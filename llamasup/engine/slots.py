@@ -31,7 +31,7 @@ class SlotSaver(Protocol):
 
     @property
     def writing_seconds(self) -> float:
-        """Returns the seconds that writing the files took, as the engine reports them. No waiting is included."""
+        """Returns the seconds that the engine has spent writing slots to files, without the time in its queue."""
 
     async def run(
         self,

@@ -169,7 +169,7 @@ class Shelf:
             kept.is_lost = True
 
     def is_sure_to_stay(self, kept: KeptConversation, coming_tokens: int = 0) -> bool:
-        """Tells whether the engine is expected to fetch this conversation back from RAM by itself.
+        """Tells whether this conversation will stay in the engine's RAM cache, from which the engine can fetch it.
 
         The conversation must have no siblings, and must still fit in RAM after `coming_tokens` more have gone there.
         The answer is always no once `trusts_ram` is false.

@@ -38,7 +38,7 @@ class SlotFinder:
     def count_as_changed(self, slot: Slot) -> None:
         """Makes the next reading treat `slot` as changed, even if its contents look the same as before.
 
-        Only a changed slot can be assigned to a cut turn, and a cut turn may have left its slot as it was.
+        An interrupted request needs this. It is matched only with changed slots, yet may have left its own unchanged.
         """
         if self._last_idle.get(slot.number) == slot:
             del self._last_idle[slot.number]

@@ -54,7 +54,7 @@ class Trickle:
         return () if any(map(self._has_a_bound, heads)) else self._running
 
     def on_granted(self, ticket: Ticket, now: float) -> None:
-        """Notes that `ticket` has started as part of a turn."""
+        """Notes that `ticket` has started, in a turn that was given to starving background work."""
         self._running.add(ticket)
         self._last_turn_of[ticket.model] = now
 

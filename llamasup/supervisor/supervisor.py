@@ -373,9 +373,9 @@ class Supervisor:
         return Reason.of(too_large) if too_large else None
 
     def _why_kept_out(self, name: str, now: float) -> Reason | None:
-        """Says why the model's background requests wait, if it is for one of two causes, and otherwise returns None.
+        """Returns the reason if interactive use of another model, or `batch_hours`, keeps background requests waiting.
 
-        The two causes are that another model is in interactive use, and that it is outside `pause.batch_hours`.
+        It returns None if this model's background requests do not wait, or wait for anything else.
         """
         heads = self._scheduler.waiting.heads(self._controller.key(name))
         waiters = (ticket for ticket in heads if not ticket.interactive)

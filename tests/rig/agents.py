@@ -11,8 +11,9 @@ import psutil
 CALLS_TOOLS = {"chat-template-file": Path(__file__).with_name("tool_template.jinja")}
 END_OF_TURN = 2  # SmolLM2's token
 SCHEMA = {"type": "object", "properties": {}}
-_BEFORE_SPACES = [[mark, 40] for mark in '{":,~']  # or the model fills the call with as many as the grammar allows
-FORCED = {"temperature": 0, "logit_bias": [["@", 60], ["}", 50], *_BEFORE_SPACES, [END_OF_TURN, 100]]}
+# Without this bias, the model pads the call with as many spaces as the grammar allows.
+_PUNCTUATION = [[mark, 40] for mark in '{":,~']
+FORCED = {"temperature": 0, "logit_bias": [["@", 60], ["}", 50], *_PUNCTUATION, [END_OF_TURN, 100]]}
 
 
 def tool_call_body(model, task, **fields):
