@@ -33,6 +33,8 @@ def fetch_wheels():
     folder = download_cache() / f"wheels-{hashlib.sha256(repr([wanted, sys.version]).encode()).hexdigest()[:12]}"
     with alone_with(folder):
         if not (folder / "complete").exists():
-            subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--wheel-dir", folder, *wanted], check=True)
+            # Without the flag, Debian 12's pip builds a source package with `wheel`, which a new venv lacks.
+            command = [sys.executable, "-m", "pip", "wheel", "--quiet", "--use-pep517"]
+            subprocess.run([*command, "--wheel-dir", folder, *wanted], check=True)
             (folder / "complete").touch()
     return folder
