@@ -21,12 +21,7 @@ def scratch():
 
 def tiny_model(seed):
     """Returns a tiny model with weights of its own, since Ollama would take equal files for one model."""
-
-    def build(out):
-        config = models.hub_json("config.json") | models.TINY_SHAPE
-        models.write(out, config, models.random_tensors(config, seed))
-
-    return models.build_once(parts.MODELS / f"tiny-{seed}.gguf", build)
+    return models.tiny_model(parts.MODELS / f"seed-{seed}", seed=seed)
 
 
 def p99(values):

@@ -151,16 +151,16 @@ def chat_model(folder: Path) -> Path:
     return build_once(folder / "chat.gguf", lambda out: write(out, hub_json("config.json"), trained_tensors()))
 
 
-def tiny_model(folder: Path, **changes: int) -> Path:
+def tiny_model(folder: Path, *, seed: int = 0, **changes: int) -> Path:
     """Returns the path of a model of two random layers, and builds it if needed. It loads at once.
 
-    `changes` replace fields of the model's configuration, such as `vocab_size`. Each set of changes needs a folder of
-    its own, since a model that is already in `folder` is reused.
+    `changes` replace fields of the model's configuration, such as `vocab_size`. Each seed and each set of changes needs a
+    folder of its own, since a model that is already in `folder` is reused.
     """
 
     def build(out: Path) -> None:
         config = hub_json("config.json") | TINY_SHAPE | changes
-        write(out, config, random_tensors(config, seed=0))
+        write(out, config, random_tensors(config, seed))
 
     return build_once(folder / "tiny.gguf", build)
 

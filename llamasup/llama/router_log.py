@@ -181,12 +181,14 @@ class RouterLog:
         if spawned := _SPAWN.search(text):
             self._on_spawn_line(*spawned.groups())
         elif exited := _EXIT.search(text):
-            router_id = exited[1]
-            self._by_model[self._models_by_id.get(router_id, router_id)].has_ended.set()
+            self._by_model[self._model_called(exited[1])].has_ended.set()
+
+    def _model_called(self, router_id: str) -> str:
+        return self._models_by_id.get(router_id, router_id)
 
     def _on_spawn_line(self, router_id: str, port: str) -> None:
         """Notes a new child's port, with which the router marks each of that child's lines."""
-        model = self._models_by_id.get(router_id, router_id)
+        model = self._model_called(router_id)
         stream = self._by_model[model]
         stream.name = f"{self._server}/{model}"
         stream.has_ended.clear()  # the end of the model's previous child may have been read after `on_spawn`
