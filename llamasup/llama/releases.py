@@ -104,8 +104,9 @@ def unpack_release(download: Download, folder: Path) -> Path:
                 _unpack(asset, archive, programs)
         if not (programs / binary.name).exists():
             raise LlamasupError(f"{download.archives[0].name} holds no {binary.name}")
-        shutil.rmtree(binary.parents[1], ignore_errors=True)
-        programs.parent.rename(binary.parents[1])
+        if not binary.exists():  # another process may have fetched it meanwhile, and be running it
+            shutil.rmtree(binary.parents[1], ignore_errors=True)
+            programs.parent.rename(binary.parents[1])
     return binary
 
 

@@ -1,5 +1,6 @@
 """Fetching llama.cpp's own releases, from a loopback stand-in for GitHub."""
 
+import asyncio
 import hashlib
 import io
 import platform
@@ -42,11 +43,14 @@ class GitHub:
     def __init__(self, releases):
         self.releases = releases
         self.corrupts = False
+        self.meanwhile = []  # each is called during one download
 
     async def __call__(self, request, seen):
         if request.path == "/v1":
             return web.json_response([self._release(request, tag) for tag in self.releases])
         _, tag, name = request.path.split("/")
+        if self.meanwhile:
+            await asyncio.to_thread(self.meanwhile.pop())
         return web.Response(body=self.releases[tag][name] + (b"!" if self.corrupts else b""))
 
     def _release(self, request, tag):
@@ -93,6 +97,17 @@ def test_a_release_that_is_corrupt_or_does_not_run_is_dropped_for_conda_forges(h
     assert words in home.init()
     assert home.settings()["llama_server"] == str(fallback)
     assert list(prefix.iterdir()) == [fallback.parents[1]]
+
+
+def test_a_release_that_another_fetch_has_finished_meanwhile_is_not_replaced(publish, tmp_path):
+    github = publish({"b2": {name_of("b2"): WORKING}})
+    download = find_release("cpu")
+    prefix = tmp_path / "prefix"
+    others = []
+    github.meanwhile.append(lambda: others.append(unpack_release(download, prefix).stat()))
+    binary = unpack_release(download, prefix)
+    assert binary.stat().st_ino == others[0].st_ino
+    assert list(prefix.iterdir()) == [binary.parents[1]]
 
 
 def test_cuda_comes_with_its_libraries_in_the_version_that_most_drivers_run(publish, tmp_path):
