@@ -1,5 +1,6 @@
 """Turns, holds and guesses, on a fake clock and with loads as slow as real ones."""
 
+import random
 from itertools import groupby
 from statistics import median
 
@@ -7,8 +8,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from bench.replay import replay
-from bench.sessions import draw_sessions
+from bench.replay import Replay, replay
+from bench.sessions import Turn, draw_sessions
 from llamasup.config.schema import Priority
 from llamasup.policy.gaps import Gaps
 from llamasup.policy.reason import Reason, Why
@@ -89,6 +90,16 @@ def test_a_slower_agent_or_script_is_not_kept_to_one_request_for_each_load(calls
     slow = world.agent(0.5, "slow", 1000, seconds=2.5, gap=2.01, calls_tools=calls_tools)
     world.run(until=900)
     assert len(slow) / world.loads.count("slow") >= 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_agent_with_slow_and_uneven_tools_is_held_beside_one_with_quick_tools(seed):
+    """Cutting the slower agent's holds would lower the mean wait, but leave that agent a request or two a load."""
+    dice = random.Random(seed)
+    quick = [Turn(5, dice.uniform(0.2, 1), calls_a_tool=True) for _ in range(1200)]  # it outlasts the other
+    slow = [Turn(5, dice.uniform(5, 15), calls_a_tool=True) for _ in range(16)]
+    loads_of_each = Replay([quick, slow], load_seconds=30).run().loads / 2
+    assert len(slow) / loads_of_each >= 3
 
 
 def test_a_script_beside_an_agent_does_not_halve_the_turns_of_another_models_agent():
