@@ -154,8 +154,8 @@ def chat_model(folder: Path) -> Path:
 def tiny_model(folder: Path, *, seed: int = 0, **changes: int) -> Path:
     """Returns the path of a model of two random layers, and builds it if needed. It loads at once.
 
-    `changes` replace fields of the model's configuration, such as `vocab_size`. Each seed and each set of changes needs a
-    folder of its own, since a model that is already in `folder` is reused.
+    `changes` replace fields of the model's configuration, such as `vocab_size`. Each seed and each set of changes
+    needs a folder of its own, since a model that is already in `folder` is reused.
     """
 
     def build(out: Path) -> None:
