@@ -71,10 +71,20 @@ class Exchange:
     # trace until the attempt is over, since the supervisor assumes that counts in the trace describe a whole answer.
     partial_usage: TokenUsage | None = None
     first_sent_at: dict[Target, float] = field(default_factory=dict)  # for each target on a peer
+    _events_at_last_stop: int = 0
 
     @property
     def client(self) -> str:
         return client_of(self.call, self.trace)
+
+    @property
+    def has_grown(self) -> bool:
+        """Tells whether text or tool arguments have been added to the answer since the last call of `on_stopped`."""
+        return self.transcript is not None and self.transcript.events > self._events_at_last_stop
+
+    def on_stopped(self) -> None:
+        """Notes that the answer is not being written now, as between two attempts or while it is put aside."""
+        self._events_at_last_stop = self.transcript.events if self.transcript else 0
 
     @property
     def is_committed(self) -> bool:

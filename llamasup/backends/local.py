@@ -211,6 +211,7 @@ def _note_cut(exchange: Exchange, demand: Demand | None, cause: Cut) -> None:
     if not (transcript and transcript.has_begun and exchange.call.may_continue) or transcript.why_not_continued:
         return
     exchange.trace.on_interrupted(cause, transcript.sent.text_events)
+    exchange.on_stopped()
     if demand:
         demand.carried_tokens = transcript.sent.text_events
 

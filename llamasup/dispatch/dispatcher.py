@@ -249,7 +249,8 @@ class Dispatcher:
             trace.skipped = choice.skipped and dict(islice(choice.skipped.items(), _KEPT_SKIPPED))
             if not choice.target:
                 return _without_a_target(route, choice, last_failure, exchange)
-            written_before = _written(exchange)
+            exchange.on_stopped()
+            settings_before = self._fleet.settings
             try:
                 return await self._attempt(choice.target, exchange, min(choice.review_at, call.give_up_at))
             except Reconsider:
@@ -262,11 +263,15 @@ class Dispatcher:
                 if failure.fault is not Fault.UNSUITED or not last_failure:
                     # The traceback would keep this frame, and so the request body, in memory.
                     last_failure = failure.with_traceback(None)
-                if _written(exchange) > written_before and failure.fault is not Fault.LENT:
+                if exchange.has_grown and failure.fault is not Fault.LENT:
                     _note_crash(exchange, attempts)
                 now = time.monotonic()
                 candidates = {each: self.picker.standing(each, now) for each in route.targets if each not in ruled_out}
-                match attempts.on_failure(choice.target, failure.fault, candidates, has_emitted=exchange.is_committed):
+                is_gone_in_a_reload = (
+                    failure.reason.code is Code.MODEL_NOT_FOUND and self._fleet.settings is not settings_before
+                )
+                fault = Fault.RELOADED if is_gone_in_a_reload else failure.fault
+                match attempts.on_failure(choice.target, fault, candidates, has_emitted=exchange.is_committed):
                     case GiveUp():
                         return _give_up(last_failure, exchange)
                     case RuleOut(targets):
@@ -396,11 +401,6 @@ def _give_up(failure: AttemptFailed, exchange: Exchange) -> Reply:
     why = transcript.why_not_continued if transcript and exchange.continued_weights else None
     text = f"{failure.reason}; it cannot be continued: {why}" if why else failure.reason.text
     raise Refusal(Code(failure.reason.code), text) from None
-
-
-def _written(exchange: Exchange) -> int:
-    """Returns how many stream events have added text or tool arguments to the answer, or 0 without a transcript."""
-    return exchange.transcript.events if exchange.transcript else 0
 
 
 def _note_crash(exchange: Exchange, attempts: Attempts) -> None:

@@ -13,6 +13,8 @@
    A target that only lacks the endpoint counts for neither exception.
 5. If an answer has grown since its last failure, the request gets three fresh attempts. This happens at most five
    times.
+6. A target that a reload took out while the request waited for it is not ruled out, and costs no attempt. Its name may
+   now be an alias, or belong to a server on another host.
 """
 
 from collections.abc import Iterable, Mapping
@@ -43,6 +45,7 @@ class Fault(Enum):
     KEY_LACKS_MODEL = auto()
     HOST_DOWN = auto()
     LENT = auto()  # its GPU is lent
+    RELOADED = auto()  # a reload took it out during the attempt
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ RULES = {
     Fault.KEY_REFUSED: Rule(counts_on_breaker=False, tries=None),
     Fault.HOST_DOWN: Rule(counts_on_breaker=False, tries=None),
     Fault.LENT: Rule(counts_on_breaker=False, tries=1, costs_an_attempt=False),
+    Fault.RELOADED: Rule(counts_on_breaker=False, tries=None, costs_an_attempt=False),
 }
 
 
@@ -117,6 +121,8 @@ class Attempts:
         if has_emitted:  # rule 1
             return GiveUp()
         if fault in (Fault.HOST_DOWN, Fault.LENT) and self._priority is Priority.BACKGROUND:  # rule 4
+            return TryAgain()
+        if fault is Fault.RELOADED:  # rule 6
             return TryAgain()
         if not RULES[fault].costs_an_attempt:  # rule 2
             return RuleOut((target,))

@@ -197,7 +197,7 @@ class Decider(Guesser):
         for head in filter(self.waiting.is_question, self._heads()):
             if rival and head is not rival and self._starts_only_after(head, rival, swaps, now):
                 yield head, True
-            elif head.model == resident.model and not resident.retiring:
+            elif head.model == resident.model:
                 yield head, False
 
     def _starts_only_after(self, ticket: Ticket, rival: Ticket, swaps: Sequence[Swap], now: float) -> bool:

@@ -20,8 +20,11 @@ def in_the_way_of(
     Otherwise `person` waits for a slot of `resident`, and one lease is enough. It is the newest of those that count as
     long answers at the returned time.
 
-    If no lease can be interrupted, the list is empty and the time is infinite.
+    If no lease can be interrupted, the list is empty and the time is infinite. That is always so for a retiring model:
+    it may never come back with the same weights, and one that an admin unloads would be loaded again at once.
     """
+    if resident.retiring:
+        return [], inf
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}
     willing = {lease: since for lease, since in running.items() if lease.can_continue and lease not in resident.staying}
     if not willing or (len(willing) < len(running) if needs_a_swap else resident.put_back):

@@ -1,6 +1,7 @@
 """An answer that makes way keeps what it has written, and computes nothing again."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -204,6 +205,32 @@ def test_a_very_long_answer_steps_aside_for_a_person_who_is_overdue(start):
         assert json.loads(next(lines).removeprefix("data: "))["choices"][0]["delta"]["content"]
     assert "gpu/a: restored" in daemon.log
     eventually(lambda: 'cause="overdue"' in daemon.http.get("/metrics").text)
+
+
+def test_an_answer_does_not_step_aside_for_a_swap_once_its_weights_are_gone(start, tmp_path):
+    weights = shutil.copy(TINY, tmp_path / "weights.gguf")
+    daemon = start(servers={"cpu": cpu(presets("b", a={"model": weights, "c": 8192}))}, pause=NO_LINGER)
+    with daemon.stream("a", 4000) as lines:
+        weights.unlink()
+        pushed = push_in(daemon, "cpu/b")
+        assert list(lines)[-1] == "data: [DONE]"
+    assert pushed.result(60)
+
+
+@pytest.mark.parametrize(("new_preset", "ends_whole"), [({}, False), ({"alias": "a"}, True)])
+def test_a_reload_while_an_answer_is_put_aside_is_no_crash(start, load_gate, new_preset, ends_whole):
+    gate = load_gate()
+    roomy = {"c": 8192}
+    daemon = start(servers={"cpu": cpu(presets(a=roomy, b=gate.options))}, pause=NO_LINGER)
+    with daemon.stream("a", 4000) as lines:
+        pushed = push_in(daemon, "cpu/b")
+        eventually(lambda: daemon.model("cpu/b")["state"] == "loading")
+        daemon.reload(servers={"cpu": cpu(presets(renamed=roomy | new_preset, b=gate.options))})
+        gate.open()
+        assert (list(lines)[-1] == "data: [DONE]") == ends_whole
+    assert pushed.result(60)
+    eventually(lambda: 'cause="put_back"' in daemon.http.get("/metrics").text)
+    assert 'cause="crash"' not in daemon.http.get("/metrics").text
 
 
 def test_a_plain_request_whose_client_has_left_frees_its_slot_beside_a_batch(start, each_build):

@@ -7,6 +7,7 @@ import pytest
 
 from llamasup.policy.liveness import STOPPED_SECONDS
 from tests.rig.daemon import cpu, error_of, gpu, is_whole, presets, served_by
+from tests.rig.fleet import started_hosts
 from tests.rig.hub import put_in_cache
 from tests.rig.parts import TINY
 from tests.rig.ports import free_port
@@ -160,3 +161,26 @@ def test_a_refused_reload_keeps_the_links_of_a_server_that_it_would_have_renamed
 
     daemon.reload(servers={"card": renamed})
     assert [link.name for link in (daemon.folder / "hf").rglob("*.gguf")] == ["m-Q4_0.gguf"]
+
+
+def test_waiting_requests_follow_a_model_that_is_renamed_and_keeps_its_name_as_an_alias(start):
+    daemon = start(servers={"cpu": cpu(presets("old"))}, pools={"pool": {"use": ["cpu/old"]}})
+    daemon.admin("pause")
+    waiters = [in_background(daemon.chat, name) for name in ("old", "cpu/old", "pool")]
+    daemon.wait_for_queue(3)
+    daemon.reload(servers={"cpu": cpu(presets(new={"alias": "old"}))})
+    daemon.admin("resume")
+    assert [served_by(waiter.result(30)) for waiter in waiters] == ["cpu/new", "cpu/new", "cpu/old"]
+
+
+def test_waiting_requests_follow_their_server_to_another_host(make_daemon):
+    def on(host):
+        return {"xeon": cpu(presets("big"), host=host)}
+
+    beast, athena = started_hosts(make_daemon, servers=on("beast"), pools={"pool": {"use": ["xeon/big"]}})
+    beast.admin("pause")
+    waiters = [in_background(daemon.chat, "pool") for daemon in (beast, athena)]
+    beast.wait_for_queue(2)
+    athena.reload(servers=on("athena"))
+    beast.reload(servers=on("athena"))
+    assert [served_by(waiter.result(30)) for waiter in waiters] == ["xeon/big", "xeon/big"]

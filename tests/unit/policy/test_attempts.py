@@ -43,7 +43,7 @@ def test_attempts_are_bounded_and_a_target_that_answered_badly_is_not_asked_agai
     made = run_request(priority, faults)
 
     counted = [fault for _, fault in made if priority is Priority.INTERACTIVE or fault is not Fault.HOST_DOWN]
-    assert len(counted) - counted.count(Fault.UNSUITED) - counted.count(Fault.LENT) <= MAX_ATTEMPTS
+    assert len(counted) - sum(map(counted.count, (Fault.UNSUITED, Fault.LENT, Fault.RELOADED))) <= MAX_ATTEMPTS
     for index, (target, fault) in enumerate(made):
         if fault in (Fault.BAD_ANSWER, Fault.DEAD_AIR, Fault.UNAVAILABLE):
             assert target not in [later for later, _ in made[index + 1 :]]

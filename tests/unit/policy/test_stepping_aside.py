@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from llamasup.config.schema import Priority
 from llamasup.policy.cuts import Cut
 from llamasup.policy.demand import Basis, Demand
+from llamasup.policy.reason import Reason, Why
 from llamasup.policy.shared_cache import CacheSize
 from llamasup.policy.swap_state import Clearance, Grant, PutBack, SwapRules, Unload
 from llamasup.policy.swaps import Scheduler
@@ -61,6 +62,15 @@ def test_nothing_is_cut_for_an_agent_or_while_another_answer_would_keep_the_mode
 
     scheduler = running([ticket("a", 0), ticket("a", 0, can_continue=False)])
     scheduler.on_request(ticket("b", 1), 1)
+    assert next_actions(scheduler) == (None, [])
+
+
+@pytest.mark.parametrize("why", [Why.RELOAD, Why.UNLOAD])
+@pytest.mark.parametrize("persons_model", ["a", "b"])
+def test_a_model_that_is_going_for_good_finishes_its_answers_although_a_person_waits(why, persons_model):
+    scheduler = running([ticket("a", 0)], slots=1)
+    scheduler.on_retire("a", Reason(why, "it has to go"), 1)
+    scheduler.on_request(ticket(persons_model, 2), 2)
     assert next_actions(scheduler) == (None, [])
 
 
