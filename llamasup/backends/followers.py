@@ -105,18 +105,12 @@ class SteppingAside(Recorder):
     async def _check(self, cause: Cut) -> None:
         with log_bugs("checking an answer's continuation"), suppress(CannotContinue, LlamasupError, TimeoutError):
             async with asyncio.timeout(CHECK_SECONDS):
-                await self._check_that_it_can_go_on()
+                await self._lease.instance.check_can_be_put_aside(self._call, self._transcript.sent)
             self._cause = cause
         if self._cause:
             self._step_aside_if_ready()
         else:
             self._lease.stay()
-
-    async def _check_that_it_can_go_on(self) -> None:
-        instance = self._lease.instance
-        if await asyncio.to_thread(instance.spec.weights_now) != instance.weights:
-            raise CannotContinue("a new load would not find the weights that began it")
-        await instance.check_can_be_put_aside(self._call, self._transcript.sent)
 
     def _step_aside_if_ready(self) -> None:
         if not self._cause:

@@ -29,6 +29,7 @@ from llamasup.policy.kept import Slot
 from llamasup.policy.shelf import SlotLayout
 from llamasup.policy.warm import Ledger
 from llamasup.protocol.answers.shape import Sent, Written, first_character
+from llamasup.protocol.answers.splice import CannotContinue
 from llamasup.protocol.body import Body
 from llamasup.protocol.call import Call
 from llamasup.protocol.json import Json
@@ -173,6 +174,8 @@ class LlamaInstance(Child):
         return await continuation_of(self, call.endpoint, call.body, sent)
 
     async def check_can_be_put_aside(self, call: Call, sent: Sent) -> None:
+        if await asyncio.to_thread(self.spec.weights_now) != self.weights:
+            raise CannotContinue("a new load would not find the weights that began it")
         await check_can_be_put_aside(self, call.endpoint, call.body, sent)
 
     async def read_progress(self) -> list[AnswerProgress]:
