@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from urllib.parse import unquote
 
 import msgspec
@@ -11,7 +12,7 @@ from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
 from llamasup.api.replies import printable
 from llamasup.api.response_writer import ResponseWriter
-from llamasup.backends.base import Exchange
+from llamasup.backends.base import Exchange, client_of
 from llamasup.config.endpoints import ENDPOINT_AT, SPEECH
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
@@ -19,6 +20,7 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
+from llamasup.policy.dropped import DroppedRequests
 from llamasup.policy.rights import Rights
 from llamasup.protocol.answers.requests import SENT_FIELD
 from llamasup.protocol.answers.shape import Sent
@@ -46,6 +48,7 @@ class InferenceRoutes:
         self._dispatcher = dispatcher
         self._bodies = bodies
         self._server = server  # the server whose own port these routes are on, or None for the main port
+        self._dropped = DroppedRequests()
 
     def routes(self) -> list[web.RouteDef]:
         return [web.post(path, self._serve) for path in ENDPOINT_AT]
@@ -59,6 +62,9 @@ class InferenceRoutes:
             trace = Trace(client=request.remote or "", agent=_program_in(call.user_agent))
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
+            client = client_of(call, trace)
+            if self._dropped.take_next_try(client, raw, time.monotonic()):
+                raise Refusal(Code.REQUEST_CANCELLED, "It was cancelled, and this new try of it is refused.")
             # A request from a peer gets no keep-alives. The peer watches our heartbeat instead, and it can fail over
             # only as long as we have sent nothing.
             is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
@@ -67,6 +73,8 @@ class InferenceRoutes:
                 try:
                     reply = await self._dispatcher.serve(Exchange(call, trace, writer))
                 except Refusal as refusal:
+                    if refusal.code is Code.REQUEST_CANCELLED and writer.fails_by_dropping:
+                        self._dropped.on_dropped(client, raw, time.monotonic())
                     return await writer.fail(refusal)
                 return await writer.finish(reply)
         finally:

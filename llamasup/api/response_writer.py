@@ -76,6 +76,11 @@ class ResponseWriter:
         transport = self._request.transport
         return not transport or transport.is_closing()
 
+    @property
+    def fails_by_dropping(self) -> bool:
+        """Tells whether it is too late for an error status, in an answer that has no error events either."""
+        return self._response is not None and self._content_type != EVENT_STREAM
+
     async def send_events(self, events: Sequence[StreamEvent]) -> None:
         if not self._has_events:
             self._on_first_event(events[0])

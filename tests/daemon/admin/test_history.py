@@ -6,11 +6,13 @@ tests/system/install compares the history with what clients counted, across a cr
 import json
 import sqlite3
 from contextlib import closing
+from functools import partial
 
+import openai
 import pytest
 
 from tests.rig import quick
-from tests.rig.daemon import ENDLESS, error_of, gpu, presets
+from tests.rig.daemon import ENDLESS, cpu, error_of, gpu, presets
 from tests.rig.parts import CURRENT, usual_build
 from tests.rig.waiting import eventually, in_background
 
@@ -90,3 +92,18 @@ def test_status_shows_progress_and_cancel_ends_a_request_with_an_error(start):
     assert [each["error"]["code"] for each in errors] == ["request_cancelled"]
     assert daemon.chat("a").is_success
     assert daemon.loads() == 1
+
+
+def test_a_cancel_outlasts_the_sdks_next_try_after_a_keep_alive(start):
+    daemon = start(servers={"cpu": cpu(presets("a"))}, keep_alive="100ms")
+    daemon.admin("pause")
+    sdk = openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none")
+    ask = partial(sdk.chat.completions.create, model="a", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+    cancelled = in_background(ask)
+    [waiter] = daemon.wait_for_queue(1)
+    eventually(lambda: daemon.status()["queue"][0]["seconds"] > 0.3)
+    daemon.admin("cancel", id=waiter["id"]).raise_for_status()
+    with pytest.raises(openai.ConflictError, match="this new try of it is refused"):
+        cancelled.result(20)
+    daemon.admin("resume")
+    assert ask().usage.completion_tokens == 1
