@@ -175,11 +175,13 @@ class Board(Planner):
         def is_shut_out_at(moment: float) -> bool:
             return bool(swap and own and own in swap.draining and self._must_give_way(ticket, own, swap.rival, moment))
 
+        victims = (swap.victims or ()) if swap else ()
+        lasting = [each for each in self.residents.values() if not self._would_call_off(ticket, each, victims)]
         obstacles = Obstacles(
             own=own,
             rival=rival,
-            victims=(swap.victims or ()) if swap else (),
-            near=[each for each in self.residents.values() if self._cannot_load_together(each.model, model)],
+            victims=[each for each in victims if each in lasting],
+            near=[each for each in lasting if self._cannot_load_together(each.model, model)],
             in_line=in_line,
             fitting_beside=fitting_beside,
             is_shut_out_at=is_shut_out_at,
@@ -187,6 +189,12 @@ class Board(Planner):
         )
         forecast = Forecast(ticket, self.turns, self.rules_of, are_batches_held=self.are_batches_held)
         return forecast.seconds_to_wait(obstacles, now)
+
+    def _would_call_off(self, ticket: Ticket, resident: Resident, victims: Sequence[Resident]) -> bool:
+        """Tells whether `ticket`, which is not queued, would end the load of `resident` as soon as it came."""
+        if resident.phase is not Phase.LOADING or resident.model == ticket.model or ticket in self.waiting:
+            return False
+        return (resident.is_guess or resident in victims) and not self._is_load_wanted(resident, ticket)
 
     def _is_behind_interactive_use(self, ticket: Ticket, in_line: list[Ticket], fitting_beside: set[str]) -> bool:
         """Tells whether a background ticket must let interactive requests for another model go first.

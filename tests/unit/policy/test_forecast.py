@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from bench.replay import replay
 from bench.sessions import Turn, draw_sessions
 from llamasup.config.schema import Priority
+from llamasup.policy.swap_state import Phase
 from llamasup.policy.waiting import Ticket
 from tests.rig.host import Host, need
 from tests.rig.world import World
@@ -222,3 +223,13 @@ def test_background_work_is_not_told_of_batch_lines_that_are_outside_their_hours
     world.request(204, "a", USUAL_SECONDS, Priority.BACKGROUND)
     expected, real = expected_and_real_wait(world, world.request(205, model, 2, Priority.BACKGROUND))
     assert expected == pytest.approx(real, abs=USUAL_SECONDS / 2)
+
+
+def test_a_guess_that_would_be_called_off_adds_nothing_to_the_expected_wait():
+    world = practised("ab", idle_load="a")
+    world.request(1000, "b")
+    world.run(until=1000 + 15 + 1 + 10 * 15 + 5)
+    assert world.scheduler.residents["a"].phase is Phase.LOADING
+    expected = world.scheduler.expected_wait(Ticket("b", Priority.INTERACTIVE, world.now), world.now)
+    person = world.request(world.now, "b")
+    assert expected == pytest.approx(world.run().waited(person), abs=1)
