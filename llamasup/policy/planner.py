@@ -147,8 +147,9 @@ class Planner:
         return [model for model in absent if self._reached(self._returns[model].arrived, now)]
 
     def _is_in_service(self, model: str) -> bool:
-        """Tells whether `model` is not out for maintenance, and so may be loaded without a request (rule 13)."""
-        return not self.seat_of(model).is_in_maintenance
+        """Tells whether `model` may be loaded without a request (rule 13)."""
+        seat = self.seat_of(model)
+        return not (seat.is_in_maintenance or seat.is_removed)
 
     def _rivals(self, now: float) -> list[Ticket]:
         """Returns the tickets whose models load next (rule 5).

@@ -22,7 +22,7 @@ The rules, strongest first:
 10. A very long answer is put aside for a person who has waited too long (see long_answers.py).
 11. A kept model (`keep_loaded`) is loaded without a request, before any other model, and is never evicted.
 12. A closed server refuses every request, and unloads each of its models once it has drained.
-13. A model that is out for maintenance is never loaded without a request. This overrides rules 9 and 11.
+13. A model that is removed or out for maintenance is never loaded without a request. This overrides rules 9 and 11.
 """
 
 from collections import defaultdict
@@ -101,7 +101,9 @@ class Scheduler(Decider):
             self.servers.append(server)
         for model in [model for model, seat in self._seats.items() if seat.server is server]:
             self._returns.pop(model, None)
-            if model not in self.residents and not self.waiting.heads(model):
+            if model in self.residents or self.waiting.heads(model):
+                self._seats[model] = replace(self._seats[model], is_removed=True)  # unless `seats` has it
+            else:
                 del self._seats[model]
         self._seats.update(seats)
         for model, seat in seats.items():
@@ -140,6 +142,7 @@ class Scheduler(Decider):
         server.closed = reason
         server.may_guess = True
         if not reason:
+            self._retire_the_surplus_of(server)
             return self._decide(now)
         wanted = {head.model for head in self.waiting.heads() if self.seat_of(head.model).server is server}
         refused = [action for model in sorted(wanted) for action in self._refuse_all(model, reason)]
@@ -363,7 +366,7 @@ class Scheduler(Decider):
             self._freed_by_hand[model] = self.seat_of(model)
         resident = self.residents.get(model)
         # An admin's unload can be called off, so it must not replace an earlier reason for retiring. It does replace
-        # that of a closed server, which ends when the server reopens.
+        # those of the whole server, which may end sooner than the unload.
         if resident and not (self._has_its_own_reason_to_retire(resident) and reason.code == Why.UNLOAD):
             resident.retiring = reason
         return self._decide(now)
@@ -374,7 +377,9 @@ class Scheduler(Decider):
         self._sent_away.pop(model, None)
         self._freed_by_hand.pop(model, None)
         if resident and resident.retiring and resident.retiring.code == Why.UNLOAD:
-            resident.retiring = self.seat_of(model).server.closed
+            server = self.seat_of(model).server
+            resident.retiring = server.closed
+            self._retire_the_surplus_of(server)
         return self._decide(now)
 
     def on_hold(self, is_held: bool, now: float, server: Server | None = None) -> list[Action]:
@@ -431,20 +436,30 @@ class Scheduler(Decider):
         self.waiting.remove(ticket)
 
     def _retire_the_surplus_of(self, server: Server) -> None:
-        """Retires the models that a server has beyond its `models_max`, as it may after a reload."""
+        """Retires the models that a server has beyond its `models_max`, as it may after a reload.
+
+        Models that still drain for an earlier value of `models_max` go back into service first.
+        """
+        why_surplus = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
+        if why_surplus != server.why_surplus:
+            for resident in self.residents_of(server):
+                if resident.retiring and resident.retiring == server.why_surplus:
+                    resident.retiring = None
+            server.why_surplus = why_surplus
         counted = (each for each in self.residents_of(server) if self.seat_of(each.model).is_counted)
         staying = sorted((each for each in counted if not each.is_leaving), key=eviction_order)
         staying.sort(key=lambda each: bool(self.waiting.heads(each.model)))  # a model that is waited for goes last
         for resident in staying[: -server.rules.models_max]:
-            resident.retiring = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
+            resident.retiring = why_surplus
 
     def _may_have_been_frozen(self, ticket: Ticket, granted_at: float) -> bool:
         server = self.seat_of(ticket.model).server
         return not ticket.interactive and server.rules.makes_way and server.hold_changed_at > granted_at
 
     def _has_its_own_reason_to_retire(self, resident: Resident) -> bool:
-        """Tells whether the model is retiring for any other reason than that its server is closed."""
-        return resident.retiring not in (None, self.seat_of(resident.model).server.closed)
+        """Tells whether the model is retiring for any other reason than that its server is closed or too full."""
+        server = self.seat_of(resident.model).server
+        return resident.retiring not in (None, server.closed, server.why_surplus)
 
     def _forget_unloads_on(self, server: Server) -> None:
         self._sent_away = {model: seat for model, seat in self._sent_away.items() if seat.server is not server}

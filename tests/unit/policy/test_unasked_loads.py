@@ -262,3 +262,33 @@ def test_a_model_that_background_work_waits_for_needs_a_load_while_that_work_is_
     world.request(5, "b", priority=Priority.BACKGROUND, is_batch=True)
     assert world.run(until=10).scheduler.needs_a_load("b", 10)
     assert not world.scheduler.needs_a_load("b", 100)
+
+
+def test_a_removed_model_is_not_guessed_for_its_last_tool_call():
+    host = Host({"gpu/old": need(mi25=13), "gpu/home": need(mi25=13)})
+    server = host.servers["gpu"]
+    host.tool_calls.add(host.request(1, "gpu/old", seconds=100))
+    host.run(until=50).denied.add("gpu/old")
+    server.rules = SwapRules(idle_load="gpu/home")
+    host.at(50, lambda: host.scheduler.on_retire("gpu/old", Reason(Why.RELOAD, "removed"), 50))
+    host.at(50, lambda: host.scheduler.on_seats(server, {"gpu/home": host.scheduler.seat_of("gpu/home")}, 50))
+    assert host.run(until=110).loads == ["gpu/old", "gpu/home"]
+
+
+@pytest.mark.parametrize("unloads_by_hand", [False, True])
+def test_raising_models_max_again_ends_the_drain_that_lowering_it_began(unloads_by_hand):
+    world = World(models_max=2)
+    world.request(1, "a", seconds=100)
+    world.request(10, "b", seconds=100)
+    world.run(until=20)
+    scheduler = world.scheduler
+    server = scheduler.servers[0]
+    seats = dict.fromkeys("ab", Seat(server))
+    server.rules = SwapRules(models_max=1)
+    scheduler.on_seats(server, seats, 20)
+    assert scheduler.residents["a"].retiring
+    if unloads_by_hand:
+        scheduler.on_retire("a", BY_HAND, 21)
+    server.rules = SwapRules(models_max=2)
+    scheduler.on_seats(server, seats, 22)
+    assert scheduler.residents["a"].retiring == (BY_HAND if unloads_by_hand else None)
