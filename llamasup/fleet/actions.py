@@ -1,4 +1,4 @@
-"""Runs the loads and unloads that an admin requests.
+"""Runs the loads and unloads that an admin requests, by a command or by `load-on-startup`.
 
 They may wait long, so each shows in status and can be cancelled.
 """
@@ -19,6 +19,11 @@ from llamasup.system.tasks import Tasks
 MAX_UNATTENDED = 64
 
 Verb = Literal["load", "unload"]
+
+_CALLED_OFF: dict[Verb, str] = {
+    "load": "The load was called off if it was still waiting. One that has begun goes on.",
+    "unload": "The unload was called off.",
+}
 
 
 @dataclass(eq=False)
@@ -77,7 +82,7 @@ class Actions:
             # The model now stays loaded, so any other unload of it would wait in vain.
             is_the_same_unload = each.verb == action.verb == "unload" and each.target == action.target
             if each.scope and (each is action or is_the_same_unload):
-                each.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, f"The {action.verb} was called off."))
+                each.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, _CALLED_OFF[action.verb]))
         return True
 
     def views(self) -> list[ActionView]:

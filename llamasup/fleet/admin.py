@@ -15,8 +15,8 @@ from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import find_target
 from llamasup.fleet.overrides import Overrides
 from llamasup.history.history import Became, Topic
+from llamasup.history.trace import Trace
 from llamasup.policy.maintenance import state_after_undo
-from llamasup.supervisor.supervisor import Supervisor
 
 
 def own_target(fleet: Fleet, name: str) -> Target:
@@ -51,7 +51,7 @@ def unloadings(fleet: Fleet, name: str | None) -> list[Action]:
         wanted = [target for target in residents if target.server == name]
     else:
         wanted = [own_target(fleet, name)]
-    return [_unloading(fleet.supervisor(target.server), target) for target in wanted]
+    return [_unloading(fleet, target) for target in wanted]
 
 
 async def load(fleet: Fleet, name: str) -> Target:
@@ -99,11 +99,13 @@ async def set_maintenance(fleet: Fleet, name: str, *, is_on: bool) -> None:
     if name not in fleet.overrides.maintenance:
         name = _server_or_target(fleet, name)
     server = Target.parse(name).server
-    if not is_on and name not in fleet.overrides.maintenance and server in fleet.overrides.maintenance:
+    stored_names = fleet.maintenance_names_of(Target.parse(name))
+    if not is_on and not stored_names and server in fleet.overrides.maintenance:
         raise Refusal(Code.BAD_REQUEST, f"{name} cannot come back alone, since all of {server} is out. Undo that.")
+    out_as = stored_names or {name}
 
     def change(overrides: Overrides) -> Overrides:
-        names = overrides.maintenance | {name} if is_on else overrides.maintenance - {name}
+        names = overrides.maintenance | out_as if is_on else overrides.maintenance - out_as
         return replace(overrides, maintenance=names)
 
     has_changed = await fleet.change_overrides(change)
@@ -131,9 +133,14 @@ def maintenance_elsewhere(fleet: Fleet, name: str) -> str | None:
     return f"{peer.name} still has {', '.join(out)} out. Undo that there, with --url {peer.url}" if out else None
 
 
-def _unloading(supervisor: Supervisor, target: Target) -> Action:
-    name = target.model
-    return Action("unload", target, lambda _: supervisor.unload(name), undo=lambda: supervisor.call_off_unload(name))
+def _unloading(fleet: Fleet, target: Target) -> Action:
+    supervisor = fleet.supervisor(target.server)
+
+    async def work(trace: Trace) -> None:
+        fleet.startup_loads.call_off_all_on(target.server)  # the admin wants the memory to stay free
+        await supervisor.unload(target.model)
+
+    return Action("unload", target, work, undo=lambda: supervisor.call_off_unload(target.model))
 
 
 def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None) -> Overrides:

@@ -16,6 +16,7 @@ from llamasup.fleet.actions import Actions
 from llamasup.fleet.batch_hours import BatchHours
 from llamasup.fleet.overrides import Overrides, read_overrides, write_overrides
 from llamasup.fleet.waking import Waker
+from llamasup.fleet.warm_up import StartupLoads
 from llamasup.history.records import Records
 from llamasup.policy.pause import MANUAL
 from llamasup.policy.reason import Reason
@@ -64,6 +65,7 @@ class Fleet:
         self.batch_hours = BatchHours(self.host.schedule, self.history)
         self.tasks = Tasks()
         self.actions = Actions(self.tasks)
+        self.startup_loads = StartupLoads(self.actions)
         self.refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
         self.waker = Waker(lambda: self.settings, self.history, self.tasks)
         self._changing_overrides = asyncio.Lock()
@@ -112,7 +114,12 @@ class Fleet:
 
     def is_in_maintenance(self, target: Target) -> bool:
         names = self.overrides.maintenance
-        return bool(names) and not names.isdisjoint((str(target), str(self.real_target(target)), target.server))
+        return bool(names) and (target.server in names or bool(self.maintenance_names_of(target)))
+
+    def maintenance_names_of(self, target: Target) -> set[str]:
+        """Returns the names under which the target itself is out. A reload may since have made one an alias."""
+        real_target = self.real_target(target)
+        return {name for name in self.overrides.maintenance if self.real_target(Target.parse(name)) == real_target}
 
     def why_held(self, target: Target) -> Reason | None:
         """Says why background work is paused on the target. It returns None if it is not paused."""
@@ -131,6 +138,7 @@ class Fleet:
             self.overrides = overrides
             self.pauser.pause_until(overrides.paused_until)
             if has_maintenance_changed:
+                self.startup_loads.call_off_the_unwanted()
                 for supervisor in self.supervisors.values():
                     supervisor.on_maintenance_changed()
             self.changes.notify()

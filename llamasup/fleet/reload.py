@@ -89,6 +89,7 @@ class Reloader:
         self._commit_own_servers(prepared)
         fleet.backends = {name: self._backend_for(name, prepared) for name in settings.config.servers}
         self._peer_backends = {name: self._peer_backends[name] for name in fleet.peer_of}
+        fleet.startup_loads.call_off_the_unwanted()
         fleet.changes.notify()
 
     def _commit_peers(self, settings: Settings) -> None:
@@ -147,7 +148,7 @@ class Reloader:
         await asyncio.gather(*(supervisor.wait_until_settled() for supervisor in fleet.supervisors.values()))
         await self._engines.tidy_caches()
         for name, supervisor in fleet.supervisors.items():
-            fleet.tasks.start(warm_up(supervisor, prepared.fingerprints_before.get(name, {})))
+            fleet.tasks.start(warm_up(supervisor, fleet.startup_loads, prepared.fingerprints_before.get(name, {})))
         fleet.tasks.start(self._engines.announce_builds())
 
 

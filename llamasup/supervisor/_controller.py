@@ -154,7 +154,8 @@ class Controller:
                 self._send(self.scheduler.on_denied, self.key(name), taken_out, time.monotonic())
             if models.fingerprints.get(name) != fingerprint:
                 self.scheduler.expected.pop(self.key(name), None)
-                self.retire(name, Reason(Why.RELOAD, "its preset changed"))
+                why = "its preset changed" if name in models.by_name else "a reload took it out"
+                self.retire(name, Reason(Why.RELOAD, why))
 
     def available_model(self, name: str) -> ModelSpec:
         """Returns the current version of a model, or raises a Refusal if it was removed or became unavailable."""
@@ -284,10 +285,15 @@ class Controller:
                 is_counted=not (is_kept or models.is_companion(model)),
                 short_name=name,
                 full_name=str(Target(self._name, name)),
-                is_in_maintenance=self._host.is_in_maintenance(Target(self._name, name)),
+                is_in_maintenance=self._is_in_maintenance(model),
             )
         self.server.rules = _rules(models, self._settings, self._prefix)
         self._send(self.scheduler.on_seats, self.server, seats, time.monotonic())
+
+    def _is_in_maintenance(self, model: ModelSpec) -> bool:
+        # Each alias is tried, since the fleet cannot resolve those of a server that is still starting.
+        targets = (Target(self._name, name) for name in (model.name, *model.aliases))
+        return any(map(self._host.is_in_maintenance, targets))
 
     def _follow_loans(self) -> None:
         self._vacating.drain_seconds = self._settings.config.drain_timeout

@@ -1,8 +1,11 @@
 """Waiting for conditions, never for a guessed time."""
 
+import os
+import signal
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 import psutil
 
@@ -44,3 +47,13 @@ def process_state(pid):
     except psutil.NoSuchProcess:
         return "gone"
     return {psutil.STATUS_ZOMBIE: "gone", psutil.STATUS_STOPPED: "stopped"}.get(status, "running")
+
+
+@contextmanager
+def stopped(pid):
+    """Holds a process still, as when a child's answer must not end before the test is ready."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)

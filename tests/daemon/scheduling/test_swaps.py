@@ -1,24 +1,10 @@
 """Swaps on the real router."""
 
-import os
-import signal
-from contextlib import contextmanager
-
 import pytest
 
 from tests.rig.daemon import ENDLESS, error_of, gpu, is_whole, presets, served_by
 from tests.rig.storm import counting_children, swap_storm
-from tests.rig.waiting import eventually, in_background, process_state, throughout
-
-
-@contextmanager
-def stopped(pid):
-    """Holds a child still, so that its answer cannot end before the test is ready."""
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
+from tests.rig.waiting import eventually, in_background, process_state, stopped, throughout
 
 
 @pytest.mark.slow
@@ -170,3 +156,22 @@ def test_a_load_whose_client_left_does_not_hold_up_the_next_model(start, load_ga
         pid = eventually(lambda: daemon.pid("gpu/a"))
     assert served_by(daemon.chat("b")) == "gpu/b"
     assert process_state(pid) == "gone"
+
+
+@pytest.mark.parametrize("change", ["maintenance", "unload", "reload", "cancel"])
+def test_a_waiting_startup_load_is_shown_and_can_be_called_off(start, change):
+    daemon = start(servers={"gpu": gpu(presets("a"))}, pause={"linger": "1h"})
+    daemon.chat("a")
+    daemon.reload(servers={"gpu": gpu(presets("a", b={"load-on-startup": "true"}))})
+    [load] = eventually(lambda: [action for action in daemon.status()["actions"] if action["reason"]])
+    assert (load["target"], load["reason"]) == ("gpu/b", "a is in interactive use")
+
+    if change == "reload":
+        daemon.reload(servers={"gpu": gpu(presets("a", "b"))})
+    else:
+        fields = {"maintenance": {"target": "gpu/b", "on": True}, "unload": {}, "cancel": {"id": load["id"]}}
+        daemon.admin(change, **fields[change]).raise_for_status()
+    eventually(lambda: not daemon.status()["actions"])
+    daemon.admin("unload").raise_for_status()
+    throughout(lambda: "gpu/b: loading" not in daemon.log, 0.3)
+    assert "load-on-startup:" not in daemon.log
