@@ -24,7 +24,7 @@ from llamasup.policy.waiting import Ticket
 from llamasup.protocol.answers.shape import Written
 from llamasup.protocol.call import Call
 from llamasup.protocol.peers import DEFAULT_SLOTS, ModelSummary, ServerSummary
-from llamasup.protocol.views.status import LocalServerView, ModelView, ServerState
+from llamasup.protocol.views.status import LocalServerView, ModelState, ModelView, ServerState
 from llamasup.supervisor._controller import Controller
 from llamasup.supervisor._keeper import Keeper
 from llamasup.supervisor._readings import MemoryUse
@@ -150,13 +150,13 @@ class Supervisor:
         if is_session:
             pauser.on_begin(holder, client)
         try:
-            if is_session:
-                await pauser.wait_until_frozen()
             controller.available_model(name)
             if self.phase_of(name) is not Phase.LOADED:
                 controller.prompt_cache.on_request_waits_for_load(name, call)
             with controller.claims.claiming(ticket, trace):
                 lease = await controller.claims.wait_for_lease(ticket, trace, until)
+                if is_session:  # not before it has queued, since a pool's next choice must see this request
+                    await pauser.wait_until_frozen()
                 keeper = controller.prompt_cache.keepers.get(lease.instance) if ticket.needs_slot else None
                 visit = Visit(call, trace)
                 try:
@@ -331,7 +331,8 @@ class Supervisor:
     async def view(self) -> LocalServerView:
         use = await self._guard.read_use()
         summary = self.summary()
-        models = [self._view_of(name, model, use) for name, model in summary.models.items()]
+        shown = summary.models | self._summaries_of_removed_models()
+        models = [self._view_of(name, model, use) for name, model in shown.items()]
         server = self.models.server
         view = LocalServerView(
             name=self.name,
@@ -410,6 +411,14 @@ class Supervisor:
             is_in_maintenance=is_in_maintenance,
             is_outside_batch_hours=self._scheduler.are_batches_held,
         )
+
+    def _summaries_of_removed_models(self) -> dict[str, ModelSummary]:
+        """Describes the models that a reload has taken out, and that still hold memory while they finish."""
+        return {
+            name: ModelSummary(state=ModelState(resident.phase), slots=resident.slots or DEFAULT_SLOTS)
+            for name, resident in self._controller.residents().items()
+            if name not in self.models.by_name
+        }
 
     def _view_of(self, name: str, summary: ModelSummary, use: MemoryUse | None) -> ModelView:
         view = ModelView(

@@ -184,3 +184,26 @@ def test_waiting_requests_follow_their_server_to_another_host(make_daemon):
     athena.reload(servers=on("athena"))
     beast.reload(servers=on("athena"))
     assert [served_by(waiter.result(30)) for waiter in waiters] == ["xeon/big", "xeon/big"]
+
+
+def test_a_removed_model_is_shown_until_it_has_finished_its_answers(start):
+    daemon = start(servers={"gpu": gpu(presets("a", "b"))})
+    with daemon.stream("a"):
+        daemon.reload(servers={"gpu": gpu(presets("b"))})
+        removed = daemon.model("gpu/a")
+        assert (removed["state"], removed["running"], removed["draining"]) == ("loaded", 1, "a reload took it out")
+        assert "a reload took it out" in daemon.cli("status").stdout
+    eventually(lambda: [model["name"] for model in daemon.server("gpu")["models"]] == ["b"])
+
+
+def test_a_model_stays_out_for_maintenance_when_its_name_becomes_an_alias(start):
+    daemon = start(servers={"gpu": gpu(presets("old"))})
+    daemon.admin("maintenance", target="gpu/old", on=True).raise_for_status()
+    daemon.reload(servers={"gpu": gpu(presets(new={"alias": "old"}), keep_loaded=["new"])})
+    daemon.stop()
+    daemon.start()
+    assert [error_of(daemon.chat(name)) for name in ("old", "new")] == [(503, "no_target")] * 2
+    assert "loading" not in daemon.log
+    assert daemon.admin("maintenance", target="gpu/new", on=True).json() == {"maintenance": ["gpu/old"]}
+    assert daemon.admin("maintenance", target="gpu/new", on=False).json() == {"maintenance": []}
+    assert served_by(daemon.chat("old")) == "gpu/new"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 import pytest
@@ -14,7 +14,7 @@ from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_cal
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, ENDLESS, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import started_hosts, two_hosts
-from tests.rig.waiting import eventually, in_background
+from tests.rig.waiting import eventually, in_background, stopped
 
 AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
 BACKGROUND = {"X-Llamasup-Priority": "background"}
@@ -199,6 +199,22 @@ def test_a_pool_that_prefers_what_is_loaded_causes_no_swap(start):
     assert daemon.loads() == 2
     # So quick a client is taken for a script, and b counts as busy while a is held for its next request.
     eventually(lambda: [each["code"] for each in daemon.cli_json("explain", "any")["targets"]] == [None, "not_loaded"])
+
+
+def test_a_burst_agrees_on_one_model_while_background_work_is_being_frozen(start):
+    servers = {"gpu": gpu(presets("a", "b")), "cpu": cpu(presets("big"))}
+    pools = {"any": {"use": [["gpu/a", "gpu/b"]], "prefer": "loaded"}}
+    daemon = start(servers=servers, pools=pools, pause={"linger": "0s"})
+    daemon.chat("a"), daemon.chat("b")
+    with daemon.stream("big"):
+        for _ in range(4):
+            daemon.admin("unload", model="gpu")
+            loads = daemon.loads()
+            with ExitStack() as stack:
+                with stopped(daemon.process.pid):  # so that it finds all the requests at once
+                    burst = [stack.enter_context(daemon.unread_chat("any", prompt=str(n))) for n in range(4)]
+                assert [connection.recv(12) for connection in burst] == [b"HTTP/1.1 200"] * 4
+            assert daemon.loads() == loads + 1
 
 
 @pytest.mark.parametrize("preference", [{}, {"prefer": "loaded"}], ids=["by weight", "prefer loaded"])
