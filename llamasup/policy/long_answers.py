@@ -27,6 +27,8 @@ def in_the_way_of(
         return [], inf
     running = {lease: since for lease, since in resident.leases.items() if lease not in resident.put_back}
     willing = {lease: since for lease, since in running.items() if lease.can_continue and lease not in resident.staying}
+    if needs_a_swap:  # a request that may not swap could not bring its model back
+        willing = {lease: since for lease, since in willing.items() if lease.may_swap}
     if not willing or (len(willing) < len(running) if needs_a_swap else resident.put_back):
         return [], inf
     cost = turns.timings.swap_cost(resident.model, person.model) if needs_a_swap else 0

@@ -36,11 +36,12 @@ def must_be_put_back(resident: Resident, interactive_waiters: int, *, is_leaving
 
     A batch line can always be put back. Any other request is put back only if its model is being evicted for an
     interactive request, or has a single slot. So an admin's unload or a reload waits for those other requests to
-    finish. A stream is put back only if it can be continued.
+    finish, as does an eviction for those that may not swap their model back in. A stream is put back only if it can be
+    continued.
     """
     candidates = [t for t in resident.interruptible if not t.interactive]
     if is_leaving:
-        return [t for t in candidates if t.is_batch or (t.can_restart and not resident.retiring)]
+        return [t for t in candidates if t.is_batch or (t.can_restart and t.may_swap and not resident.retiring)]
     yielding = [t for t in candidates if t.needs_slot and (t.is_batch or (t.can_restart and resident.slots == 1))]
     free_slots = max(0, resident.slots - resident.slots_in_use)  # a waiter may lack cache room, not a slot
     return yielding[: max(0, interactive_waiters - free_slots - len(resident.put_back))]

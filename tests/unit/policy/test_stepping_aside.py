@@ -181,3 +181,15 @@ def test_a_queue_of_agents_is_cut_short_for_a_person_who_needs_their_second_card
     host.request(20, "paint/m", 10, ends_with_a_tool_result=True)
     person = host.request(21, "small/complete")
     assert host.run().waited(person) < 30 + 2 * 20 + 4 * 15
+
+
+@pytest.mark.parametrize("priority", Priority)
+def test_an_answer_that_may_not_swap_its_model_back_in_is_not_cut_for_a_swap(priority):
+    answer = Ticket("a", priority, 0, can_continue=True, can_restart=True, may_swap=False)
+    scheduler = running([ticket("a", 0)])
+    scheduler.rules = SwapRules(makes_way=True)
+    [first] = scheduler.residents["a"].leases
+    scheduler.on_release(first, 0, answered=True)
+    assert scheduler.on_request(answer, 0) == [Grant(answer)]
+    assert scheduler.on_request(ticket("b", 1), 1) == []
+    assert next_actions(scheduler) == (None, [])
