@@ -134,7 +134,7 @@ class Daemon:
             await self._fleet.open()
             try:
                 with Interruptible(self._starting):
-                    await self._reloader.apply(plan, on_commit=self._access.adopt)
+                    await self._reloader.apply(plan, on_commit=self._on_new_settings)
             except _StoppedWhileStarting:
                 return
             await self._batches.start()
@@ -218,10 +218,14 @@ class Daemon:
         plan, problems = await asyncio.to_thread(self._read_change, self._reloader.running_plan(), emptied)
         if not errors_in(problems):
             self._ports.reserve(plan.settings)
-            await self._reloader.apply(plan, on_commit=self._access.adopt)
+            await self._reloader.apply(plan, on_commit=self._on_new_settings)
             with log_bugs("opening the ports"):  # the reload has taken effect, and must not seem refused
                 await self._ports.serve(plan.settings)
         return problems
+
+    def _on_new_settings(self, settings: Settings) -> None:
+        self._access.adopt(settings)
+        self._dispatcher.breakers.on_reloaded()
 
     def _read_change(self, running: Plan, emptied: Collection[str]) -> tuple[Plan, list[Problem]]:
         plan = read_plan(self._read_settings())

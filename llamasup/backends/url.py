@@ -52,15 +52,16 @@ class UrlBackend(Backend):
         # use.
         self._sessions: dict[bytes | None, aiohttp.ClientSession] = {}
         self._probes_waiting = 0
+        self._server = server
         self.adopt(server, access)
 
     def adopt(self, server: UrlServer, access: UrlAccess) -> None:
         """Takes new settings.
 
         A key that is still listed keeps its count of calls in flight. If it was rate-limited, it also goes on waiting.
-        Keys that were refused or had no credit are tried again.
+        Keys that were refused or had no credit are tried again. With a new `url`, all keys start afresh.
         """
-        known = {secret: key for key, secret in self._secrets.items()}
+        known = {secret: key for key, secret in self._secrets.items() if server.url == self._server.url}
         self._secrets = {known.get(secret, Key(0)): secret for secret in access.keys}
         for number, key in enumerate(self._secrets, 1):
             key.number = number

@@ -10,7 +10,7 @@ from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.routing import DivertedOutOfRights, find_route
+from llamasup.dispatch.routing import DivertedOutOfRights, ForbiddenForNow, find_route
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
@@ -94,9 +94,13 @@ class Caller:
 
     async def is_well(self, target: Target, endpoint: Endpoint) -> bool:
         backend = self._fleet.backends.get(target.server)
-        return backend is not None and await backend.probe(target, endpoint, time.monotonic()) is None
+        if not backend or self._fleet.is_in_maintenance(target):
+            return False
+        return await backend.probe(target, endpoint, time.monotonic()) is None
 
     async def ask(self, endpoint: Endpoint, body: bytes, trace: Trace, unsent_lines: int) -> Reply | Refusal:
+        if trace.owner and trace.owner not in self._fleet.settings.key_names.values():  # as while it is being replaced
+            return ForbiddenForNow(Code.FORBIDDEN, f"its owner, {trace.owner}, has no key")
         try:
             is_large = len(body) > LARGE_BYTES
             depth = self.max_depth

@@ -6,7 +6,7 @@ from enum import Enum, auto
 import msgspec
 
 from llamasup.batch.objects import Result
-from llamasup.dispatch.routing import DivertedOutOfRights
+from llamasup.dispatch.routing import ForbiddenForNow
 from llamasup.errors import Code, Refusal
 from llamasup.history.trace import Trace
 from llamasup.policy.blame import Diagnosis, Party
@@ -41,7 +41,7 @@ class Outcome:
 def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> Outcome:
     if isinstance(answer, Refusal):
         result = error_result(line, custom_id, trace.id, answer.code, answer.message)
-        if answer.code in _FINAL_CODES and not isinstance(answer, DivertedOutOfRights):
+        if answer.code in _FINAL_CODES and not isinstance(answer, ForbiddenForNow):
             return Outcome(LineVerdict.FINAL, result=result)
         verdict = LineVerdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else LineVerdict.LATER
         return Outcome(verdict, Reason.of(answer), result)

@@ -143,6 +143,8 @@ def _notices(status: StatusView) -> Iterator[str]:
     yield from (_describe_action(action) for action in status.actions if not action.error)
     for pool, to in status.diverts.items():
         yield f"{pool} is diverted to {to}."
+    for pool, to in status.suspended_diverts.items():
+        yield f"The divert of {pool} to {to} is not in force, until the config allows it again."
     if status.maintenance:
         yield f"Out for maintenance: {', '.join(status.maintenance)}."
     for server in status.servers:

@@ -6,6 +6,7 @@ import time
 
 from llamasup.backends.base import Trouble
 from llamasup.config.endpoints import Endpoint
+from llamasup.config.schema import UrlServer
 from llamasup.config.target import Target
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.history import Became, Topic
@@ -20,6 +21,18 @@ class Breakers:
         self._breakers: dict[Target, Breaker] = {}
         self._probes: dict[Target, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._urls: dict[str, str] = {}  # of each `url` server
+
+    def on_reloaded(self) -> None:
+        """Forgets the failures of each server whose `url` has changed, and ends the probes of its old address."""
+        servers = self._fleet.settings.config.servers
+        urls = {name: server.url for name, server in servers.items() if isinstance(server, UrlServer)}
+        moved = [target for target in self._breakers if urls.get(target.server) != self._urls.get(target.server)]
+        self._urls = urls
+        for target in moved:
+            if self._breakers.pop(target).is_open:
+                self._probes.pop(target).cancel()
+                self._on_closed(target)
 
     async def stop(self) -> None:
         await self._tasks.cancel()

@@ -209,10 +209,10 @@ class Dispatcher:
     async def _change_route(self, before: Route, route: Route, exchange: Exchange) -> Route:
         """Moves a request from the route `before` to `route`, and returns `route`.
 
-        If the two routes have different pools, the body gets the new pools' fields in place of the old ones. But the
-        body stays as it is once part of the answer has been sent.
+        If the pools of the two routes differ, or their settings do, the body gets the new fields in place of the old
+        ones. But the body stays as it is once part of the answer has been sent.
         """
-        if route.pools != before.pools and not exchange.has_emitted:
+        if not (route.has_the_pools_of(before) or exchange.has_emitted):
             await self._prepare_body(route, exchange)
         return route
 
@@ -277,7 +277,24 @@ class Dispatcher:
                     case RuleOut(targets):
                         ruled_out |= dict.fromkeys(targets, _why_ruled_out(failure))
             if not is_route_fixed:  # a reload may have changed the pool's targets or its `allow_cloud` meanwhile
-                route = await self._change_route(route, find_route(self._fleet, call), exchange)
+                route = await self._change_route(route, self._route_for_the_next_try(route, exchange), exchange)
+
+    def _route_for_the_next_try(self, before: Route, exchange: Exchange) -> Route:
+        """Routes the request again, or raises a Refusal.
+
+        An answer that has begun needs the weights that began it. So it keeps its targets, ahead of any new ones, if its
+        pool has been diverted or taken out since.
+        """
+        if not exchange.has_emitted:
+            return find_route(self._fleet, exchange.call)
+        try:
+            present = find_route(self._fleet, exchange.call)
+        except Refusal:
+            return before
+        if present.pools == before.pools:
+            return present
+        new_tiers = [tier for tier in present.tiers if tier not in before.tiers]
+        return msgspec.structs.replace(before, tiers=[*before.tiers, *new_tiers])
 
     def _unable_to_continue(self, route: Route, exchange: Exchange) -> dict[Target, Reason]:
         if not exchange.has_emitted:
@@ -420,6 +437,8 @@ def _note_crash(exchange: Exchange, attempts: Attempts) -> None:
 def _outcome_of(reply: Reply) -> RequestOutcome | Code:
     if not reply.error:
         return RequestOutcome.OK
+    if reply.error.fields.get("code") == Code.REQUEST_CANCELLED:  # by an admin of the peer that served it
+        return Code.REQUEST_CANCELLED
     is_misdirected = reply.diagnosis in (Diagnosis.NO_ROUTE, Diagnosis.UNSUITED)
     return RequestOutcome.CLIENT_ERROR if reply.party is Party.REQUEST or is_misdirected else Code.UPSTREAM_FAILED
 

@@ -16,7 +16,7 @@ from llamasup.dispatch.missing_routes import MissingRoutes
 from llamasup.dispatch.routing import Route, find_route
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.trace import Trace
+from llamasup.history.trace import Origin, Trace
 from llamasup.policy.attempts import waits_for_a_host
 from llamasup.policy.hosts import Health
 from llamasup.policy.pools import (
@@ -34,6 +34,7 @@ from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance,
 from llamasup.policy.waiting import why_not_swapped, why_queue_is_full
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
+from llamasup.system.interrupt import Interruptible
 
 KEPT_CONVERSATIONS = 10_000
 
@@ -44,7 +45,7 @@ _Look = Callable[[], tuple[Route, Choice[Target]]]
 
 
 class Rerouted(Exception):
-    """Reports that a reload or a divert has sent a waiting request to other pools, so picking must start again."""
+    """Reports that a reload or a divert has changed a waiting request's pools, so picking must start again."""
 
     def __init__(self, route: Route) -> None:
         super().__init__(route.name)
@@ -73,11 +74,13 @@ class _Line:
     """Holds the requests that wait for the same targets.
 
     Only the first request in the line checks the targets, so each change costs one check, however many requests wait.
+    After a reload or a divert it also checks the routes of the others, which may have come here from other pools.
     """
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    length: int = 0
+    members: dict[Interruptible, _Look] = field(default_factory=dict)  # each look raises if its route has changed
     skipped: Mapping[Target, Reason] = field(default_factory=dict)  # why no target was taken, when it last had to wait
+    routed_by: object = None  # the settings and the diverts with which its requests' routes were last checked
 
 
 class Picker:
@@ -250,33 +253,60 @@ class Picker:
         is_full = why_queue_is_full(self._waiting[queue], self._fleet.settings.config.limits.queue, trace.priority)
         if is_full:
             raise is_full.as_refusal()
+
+        def look_on_the_same_route() -> tuple[Route, Choice[Target]]:
+            present, choice = look_again()
+            if not present.has_the_pools_of(route):
+                raise Rerouted(present)
+            return present, choice
+
         line = self._lines.setdefault(key, _Line())
-        line.length += 1
+        place = Interruptible()
+        line.members[place] = look_on_the_same_route
         self._waiting[queue] += 1
         started = time.monotonic()
-        trace.begin_waiting(lambda: _why_waiting(look_again))
+        trace.begin_waiting(lambda: self._why_held(trace) or _why_waiting(look_again))
         try:
-            async with line.turn:
-                while True:
-                    present, choice = look_again()
-                    if present.pools != route.pools:
-                        raise Rerouted(present)
-                    if not choice.waits:
-                        if choice.target and was_skipped_as_full(choice.target, line.skipped):
-                            trace.queued_for |= {choice.target}
-                        return choice
-                    line.skipped = choice.skipped
-                    self._wake_the_wanted(present, choice, trace)
-                    await self._fleet.changes.wait(choice.review_at)
-                    if trace.priority is Priority.BACKGROUND:
-                        await asyncio.sleep(0)  # lets waiting interactive requests choose first
+            with place:
+                async with line.turn:
+                    return await self._wait_at_the_front(line, trace, look_on_the_same_route)
         finally:
             trace.end_waiting()
             trace.queued += time.monotonic() - started
             self._waiting[queue] -= 1
-            line.length -= 1
-            if not line.length:
+            del line.members[place]
+            if not line.members:
                 del self._lines[key]
+
+    async def _wait_at_the_front(self, line: _Line, trace: Trace, look_again: _Look) -> Choice[Target]:
+        while True:
+            route, choice = look_again()
+            if not (choice.waits or self._why_held(trace)):
+                if choice.target and was_skipped_as_full(choice.target, line.skipped):
+                    trace.queued_for |= {choice.target}
+                return choice
+            line.skipped = choice.skipped
+            self._send_the_rerouted_away(line)
+            self._wake_the_wanted(route, choice, trace)
+            await self._fleet.changes.wait(choice.review_at)
+            if trace.priority is Priority.BACKGROUND:
+                await asyncio.sleep(0)  # lets waiting interactive requests choose first
+
+    def _why_held(self, trace: Trace) -> Reason | None:
+        """Says why a line of one of this host's batches may not start anywhere, or returns None if it may."""
+        return self._fleet.why_no_batch_line_may_start() if trace.origin is Origin.BATCH else None
+
+    def _send_the_rerouted_away(self, line: _Line) -> None:
+        """Ends the wait of each request in `line` that a reload or a divert has given another route, or none."""
+        routed_by = (self._fleet.settings, self._fleet.overrides.diverts)
+        if line.routed_by == routed_by:
+            return
+        line.routed_by = routed_by
+        for place, look_again in line.members.items():
+            try:
+                look_again()
+            except (Rerouted, Refusal) as error:
+                place.interrupt(error)
 
 
 def _line_key(route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> _LineKey:

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import msgspec
 
-from llamasup.config.schema import Config, Priority
+from llamasup.config.schema import Config, Pool, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
 from llamasup.fleet.fleet import Fleet
@@ -30,6 +30,7 @@ class Route(msgspec.Struct, frozen=True):
     spill_after: float | None = None
     via: tuple[str, ...] = ()  # the pools that redirected or diverted the request to `pool`
     prefers_loaded: bool = False
+    pool_settings: Sequence[Pool] = ()  # of all that it passes through, as they were when it was routed
 
     @property
     def first_target(self) -> Target:
@@ -48,12 +49,17 @@ class Route(msgspec.Struct, frozen=True):
     def name(self) -> str:
         return self.pool or str(self.first_target)
 
+    def has_the_pools_of(self, other: "Route") -> bool:
+        """Tells whether both routes pass through the same pools, and no reload has changed any of those."""
+        return self.pools == other.pools and self.pool_settings == other.pool_settings
 
-class DivertedOutOfRights(Refusal):
-    """Refuses a request because an admin's divert sends it to a pool that its key may not use.
 
-    Unlike other refusals for lack of rights, this one is temporary: it ends when the divert is undone.
-    """
+class ForbiddenForNow(Refusal):
+    """Refuses a request for lack of rights, but for a cause that may pass. So a batch waits instead of failing."""
+
+
+class DivertedOutOfRights(ForbiddenForNow):
+    """Refuses a request because an admin's divert sends it to a pool that its key may not use."""
 
 
 def find_route(fleet: Fleet, call: Call) -> Route:
@@ -67,7 +73,7 @@ def find_route(fleet: Fleet, call: Call) -> Route:
         name = call.pool or call.body.model.strip()
         if refusal.code is Code.MODEL_NOT_FOUND and name in rights.models:
             raise Refusal(Code.MODEL_NOT_FOUND, f"There is no model or pool '{name}'.") from None
-        raise Refusal(Code.FORBIDDEN, _models_of(rights)) from None
+        raise ForbiddenForNow(Code.FORBIDDEN, _models_of(rights)) from None  # its model may come back to the config
     if route.pool and all(may_use_pool(rights, pool) for pool in route.pools):
         return route
     if not route.pool and may_use_target(fleet, rights, route.first_target):
@@ -150,6 +156,7 @@ def _route_through(fleet: Fleet, names: list[str]) -> Route:
         spill_after=pools[-1].spill_after,
         via=tuple(names[:-1]),
         prefers_loaded=pools[-1].prefer == "loaded",
+        pool_settings=pools,
     )
 
 

@@ -18,6 +18,7 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
     requests = await running_views(fleet, [trace for trace in fleet.history.running.values() if not trace.is_waiting])
     now = time.monotonic()
     waiting = [trace for trace in fleet.history.running.values() if trace.is_waiting]
+    diverts = fleet.overrides.diverts
     return StatusView(
         host=fleet.settings.host,
         version=__version__,
@@ -29,7 +30,8 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         waiting=len(waiting),
         queue=[waiter_view(trace, now) for trace in waiting[:SHOWN_WAITERS]],
         queues=queue_views(fleet, waiting),
-        diverts={pool: onward for pool, onward in fleet.overrides.diverts.items() if diverted_to(fleet, pool)},
+        diverts={pool: onward for pool, onward in diverts.items() if diverted_to(fleet, pool)},
+        suspended_diverts={pool: onward for pool, onward in diverts.items() if not diverted_to(fleet, pool)},
         maintenance=sorted(fleet.overrides.maintenance),
         breakers=breakers.open_ones(),
         batches=batches,

@@ -47,6 +47,7 @@ function warnings(status) {
     ...status.hosts.filter((host) => host.config_differs).map((host) => `The config of ${host.name} differs from ours`),
     ...new Set(status.servers.map((server) => server.build_warning).filter(Boolean)),
     ...Object.entries(status.diverts).map(([pool, to]) => `${pool} is diverted to ${to}`),
+    ...Object.entries(status.suspended_diverts).map(([pool, to]) => `The divert of ${pool} to ${to} is not in force`),
     ...status.maintenance.map((name) => `${name} is out for maintenance`),
     ...status.servers.filter((server) => server.kind === "peer").flatMap(maintenanceOnItsHost),
   ];

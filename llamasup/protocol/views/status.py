@@ -232,3 +232,4 @@ class StatusView(Struct, kw_only=True):
     requests: list[RunningView] = []  # the running requests
     actions: list[ActionView] = []
     refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
+    suspended_diverts: dict[str, str] = {}  # those that are stored, but that the present config does not allow
