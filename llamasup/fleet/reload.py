@@ -114,6 +114,7 @@ class Reloader:
         plan = prepared.plan
         for name, supervisor in fleet.supervisors.items():
             if name in prepared.new_supervisors or name not in plan.settings.hosted_servers:
+                fleet.startup_loads.call_off_all_on(name)
                 fleet.tasks.start(supervisor.wind_down())
                 continue
             prepared.fingerprints_before[name] = supervisor.models.fingerprints

@@ -27,6 +27,9 @@ class StartupLoads:
     async def run(self, supervisor: Supervisor, fingerprints_before: Mapping[str, str]) -> None:
         """Loads the server's models that are new or changed since `fingerprints_before`, one after the other."""
         loads = [_loading(supervisor, name) for name in _models_to_load(supervisor, fingerprints_before)]
+        targets = {load.target for load in loads}
+        for earlier in [each for each in self._unfinished if each.target in targets]:
+            self._call_off(earlier)
         self._unfinished |= dict.fromkeys(loads, supervisor)
         for load in loads:
             if load in self._unfinished:

@@ -369,6 +369,7 @@ class Scheduler(Decider):
         # those of the whole server, which may end sooner than the unload.
         if resident and not (self._has_its_own_reason_to_retire(resident) and reason.code == Why.UNLOAD):
             resident.retiring = reason
+            self._retire_the_surplus_of(self.seat_of(model).server)
         return self._decide(now)
 
     def on_unload_called_off(self, model: str, now: float) -> list[Action]:
@@ -438,19 +439,18 @@ class Scheduler(Decider):
     def _retire_the_surplus_of(self, server: Server) -> None:
         """Retires the models that a server has beyond its `models_max`, as it may after a reload.
 
-        Models that still drain for an earlier value of `models_max` go back into service first.
+        A model that still drains for that reason goes back into service if it has a place again.
         """
-        why_surplus = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
-        if why_surplus != server.why_surplus:
-            for resident in self.residents_of(server):
-                if resident.retiring and resident.retiring == server.why_surplus:
-                    resident.retiring = None
-            server.why_surplus = why_surplus
+        draining = [each for each in self.residents_of(server) if each.retiring and each.retiring == server.why_surplus]
+        for resident in draining:
+            resident.retiring = None
+        server.why_surplus = Reason(Why.RELOAD, f"models_max is {server.rules.models_max}")
         counted = (each for each in self.residents_of(server) if self.seat_of(each.model).is_counted)
         staying = sorted((each for each in counted if not each.is_leaving), key=eviction_order)
         staying.sort(key=lambda each: bool(self.waiting.heads(each.model)))  # a model that is waited for goes last
+        staying.sort(key=lambda each: each not in draining)  # so that the choice does not change half-way
         for resident in staying[: -server.rules.models_max]:
-            resident.retiring = why_surplus
+            resident.retiring = server.why_surplus
 
     def _may_have_been_frozen(self, ticket: Ticket, granted_at: float) -> bool:
         server = self.seat_of(ticket.model).server

@@ -162,8 +162,9 @@ def test_a_load_whose_client_left_does_not_hold_up_the_next_model(start, load_ga
 def test_a_waiting_startup_load_is_shown_and_can_be_called_off(start, change):
     daemon = start(servers={"gpu": gpu(presets("a"))}, pause={"linger": "1h"})
     daemon.chat("a")
-    daemon.reload(servers={"gpu": gpu(presets("a", b={"load-on-startup": "true"}))})
-    [load] = eventually(lambda: [action for action in daemon.status()["actions"] if action["reason"]])
+    for seed in range(2):  # the second load replaces the first
+        daemon.reload(servers={"gpu": gpu(presets("a", b={"load-on-startup": "true", "seed": seed}))})
+    [load] = eventually(lambda: len(loads := daemon.status()["actions"]) == 1 and loads[0]["reason"] and loads)
     assert (load["target"], load["reason"]) == ("gpu/b", "a is in interactive use")
 
     if change == "reload":

@@ -275,6 +275,19 @@ def test_a_removed_model_is_not_guessed_for_its_last_tool_call():
     assert host.run(until=110).loads == ["gpu/old", "gpu/home"]
 
 
+def test_a_surplus_model_goes_back_into_service_when_the_other_is_unloaded():
+    world = World(models_max=2)
+    world.request(1, "a", seconds=100)
+    world.request(10, "b", seconds=100)
+    scheduler = world.run(until=20).scheduler
+    server = scheduler.servers[0]
+    server.rules = SwapRules(models_max=1)
+    scheduler.on_seats(server, dict.fromkeys("ab", Seat(server)), 20)
+    assert scheduler.residents["a"].retiring
+    scheduler.on_retire("b", BY_HAND, 21)
+    assert not scheduler.residents["a"].retiring
+
+
 @pytest.mark.parametrize("unloads_by_hand", [False, True])
 def test_raising_models_max_again_ends_the_drain_that_lowering_it_began(unloads_by_hand):
     world = World(models_max=2)
