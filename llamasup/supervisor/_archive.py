@@ -182,3 +182,4 @@ class Archive:
             await change
 
         self.last_change = self._tasks.start(change_in_order())
+        self.last_change.add_done_callback(lambda _: change.close())  # or Python warns of one that was cancelled early
