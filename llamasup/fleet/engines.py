@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from llamasup.config.loader import Settings
 from llamasup.engine import Engine
@@ -12,6 +13,8 @@ from llamasup.programs.engine import ProgramEngine
 
 log = logging.getLogger(__name__)
 
+_Engine = TypeVar("_Engine", bound=Engine)
+
 
 @dataclass(frozen=True)
 class Engines:
@@ -19,6 +22,7 @@ class Engines:
 
     _llama: dict[str, LlamaEngine] = field(default_factory=dict)
     _programs: dict[str, ProgramEngine] = field(default_factory=dict)
+    _past_programs: frozenset[str] = frozenset()  # the names of all command servers since the daemon's start
 
     def of(self, server: str) -> Engine:
         return self._llama.get(server) or self._programs[server]
@@ -33,19 +37,24 @@ class Engines:
         """Returns the engines that `plan` needs, or raises LlamasupError if a scoped cache cannot be filled.
 
         A server keeps its engine, which serves the old models until `adopt` is called. A new engine is made only for a
-        server that is new, or has changed its kind.
+        server that is new, or has changed its kind or its device. What still runs on the old device then drains under
+        that device's rules for loans and pauses.
         """
         http = fleet.services.http
         # A server of the plan may take over the cache folder of a running one, which goes on if the reload fails.
         needed_now = {link for engine in self._llama.values() for link in engine.needed_links}
         llama = {}
         for name, catalog in plan.catalogs.items():
-            llama[name] = self._llama.get(name) or LlamaEngine(catalog, fleet.run_folder, http, fleet.history)
+            kept = _if_on(catalog.server.device, self._llama.get(name))
+            llama[name] = kept or LlamaEngine(catalog, fleet.run_folder, http, fleet.history)
             await llama[name].add_links(catalog, also_kept=needed_now)
+        state_dir = plan.settings.config.state_dir
         programs = {}
         for name, program in plan.programs.items():
-            programs[name] = self._programs.get(name) or ProgramEngine(program, plan.settings.config.state_dir, http)
-        return Engines(llama, programs)
+            kept_program = _if_on(program.server.device, self._programs.get(name))
+            is_first = name not in self._past_programs
+            programs[name] = kept_program or ProgramEngine(program, state_dir, http, is_first=is_first)
+        return Engines(llama, programs, self._past_programs.union(programs))
 
     def adopt(self, server: str, plan: Plan) -> None:
         """Switches the engine of `server` to the models that `plan` has for it."""
@@ -66,3 +75,7 @@ class Engines:
             if warning and warning not in warned:
                 warned.add(warning)
                 log.warning("%s", warning)
+
+
+def _if_on(device: str, engine: _Engine | None) -> _Engine | None:
+    return engine if engine and engine.models.server.device == device else None

@@ -29,11 +29,13 @@ class ProgramEngine:
     build = ""
     build_warning = None
 
-    def __init__(self, program: Program, state_dir: Path, http: aiohttp.ClientSession) -> None:
+    def __init__(self, program: Program, state_dir: Path, http: aiohttp.ClientSession, *, is_first: bool) -> None:
+        """`is_first` says that this daemon has had no engine for a server of this name, which might still drain."""
         self.program = program
         self.down: str | None = None
         self._state_dir = state_dir
         self._http = http
+        self._is_first = is_first
         # There can be several, since an instance of a kept model may finish its requests while its successor runs.
         self._instances: WeakSet[ProgramInstance] = WeakSet()
         self._why_resting: str | None = None
@@ -52,7 +54,8 @@ class ProgramEngine:
             self.restart()
 
     async def run(self, check_devices: Callable[[], Awaitable[str | None]], on_change: Callable[[], None]) -> None:
-        await stop_leftover(self.program, self._state_dir)
+        if self._is_first:
+            await stop_leftover(self.program, self._state_dir)
         try:
             while True:
                 self._must_look = False

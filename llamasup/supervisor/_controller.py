@@ -103,17 +103,22 @@ class Controller:
         self._prefix = self._host.schedule.join(self._name, self) + "/"
         self._host.supervisors.append(self)
         self._host.pauser.servers.append(self)
-        self._follow_loans()
+        self._vacating.drain_seconds = self._settings.config.drain_timeout
+        if self.models.server.device == "gpu":
+            self._host.lender.join(self._vacating)
         self.take_seats()
         self.on_hold(self._host.pauser.hold)
         self._tasks.start(keep_running(self._run_engine))
         self._tasks.start(keep_running(self._keep_looking_at_files))
 
     async def stop(self) -> None:
+        with self._vacating.stopping():
+            await self._stop()
+
+    async def _stop(self) -> None:
         self._is_stopped = True
         self.server.closed = Reason(Code.SHUTTING_DOWN, f"{self._name} is stopping.")
         self._host.pauser.servers.remove(self)
-        self._host.lender.leave(self._vacating)
         self._read_ahead.follow(None)
         await self._loader.save_all()
         await asyncio.gather(self._tasks.cancel(), self.prompt_cache.close())
@@ -129,6 +134,7 @@ class Controller:
     def adopt(self, models: ModelSet, settings: Settings) -> None:
         """Applies the models and settings of a reload, and forgets the models' failures and manual unloads."""
         self._settings = settings
+        self._vacating.drain_seconds = settings.config.drain_timeout
         old = self.models.server
         if (old.load_timeout, old.stall_timeout) != (models.server.load_timeout, models.server.stall_timeout):
             self._loader.on_timeouts_changed()
@@ -147,7 +153,6 @@ class Controller:
         self.guard.adopt(models)
         self._host.on_kept_models_changed()
         self.prompt_cache.adopt(models)
-        self._follow_loans()
         for name, fingerprint in before.fingerprints.items():
             if name not in models.available:
                 taken_out = Reason.of(self._taken_out(name))
@@ -295,13 +300,6 @@ class Controller:
         targets = (Target(self._name, name) for name in (model.name, *model.aliases))
         return any(map(self._host.is_in_maintenance, targets))
 
-    def _follow_loans(self) -> None:
-        self._vacating.drain_seconds = self._settings.config.drain_timeout
-        if self.models.server.device == "gpu":
-            self._host.lender.join(self._vacating)
-        elif self._host.lender.leave(self._vacating):
-            self._vacating.on_loan(None, [])
-
     def _on_judged(self, model: ModelSpec, need: Need) -> None:
         if self.models.fingerprints.get(model.name) == model.fingerprint:
             self.scheduler.expected[self.key(model.name)] = need
@@ -373,6 +371,7 @@ class Controller:
 
     async def _clearance_or_denial(self, name: str) -> Clearance | Reason:
         try:
+            await self._host.pauser.wait_until_frozen()  # every swap begins here
             await self._look_at_files([name])
             await self._engine.wait_until_ready()
             return self.server.closed or await self.guard.clear(self.available_model(name))

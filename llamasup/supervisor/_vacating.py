@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from llamasup.config.target import Target
 from llamasup.engine import Engine
@@ -32,6 +34,18 @@ class Vacating:
         self._level_bytes = 0
         self._vacating: asyncio.Task[None] | None = None
         self._is_released = False
+        self._is_stopping = False
+        self._has_stopped = asyncio.Event()
+
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Wraps the server's stop. A loan then leaves the server's processes to that stop, and waits for its end."""
+        self._is_stopping = True
+        try:
+            yield
+        finally:
+            self._lender.leave(self)
+            self._has_stopped.set()
 
     async def prepare(self) -> None:
         self._level_bytes = await self._guard.level_once_released()
@@ -49,6 +63,8 @@ class Vacating:
         return [str(target_of(key)) for key in dict.fromkeys([*present, *expected])]
 
     def on_loan(self, reason: Reason | None, was_loaded: list[str]) -> None:
+        if self._is_stopping:
+            return
         scheduler = self._schedule.scheduler
         if reason and not self._vacating:
             # Rest the engine at once, so that a daemon that starts during a loan never touches the card.
@@ -67,6 +83,9 @@ class Vacating:
     async def wait_until_vacated(self) -> bool:
         if self._vacating:
             await asyncio.wait([self._vacating])
+        if self._is_stopping:
+            await self._has_stopped.wait()
+            return await self._guard.wait_until_released(self._level_bytes)
         return self._is_released or not self._vacating
 
     async def _vacate(self, reason: Reason) -> None:

@@ -68,17 +68,13 @@ class Lender:
         self._terms_changed = ChangeSignal()
 
     def join(self, server: LendableServer) -> None:
-        if server not in self._servers:
-            self._servers.append(server)
-            if self._loan:
-                server.on_loan(self.why(), [])
+        self._servers.append(server)
+        if self._loan:
+            server.on_loan(self.why(), [])
 
-    def leave(self, server: LendableServer) -> bool:
-        """Removes `server` from those that are told of loans, and tells whether it was among them."""
-        had_joined = server in self._servers
-        if had_joined:
+    def leave(self, server: LendableServer) -> None:
+        if server in self._servers:
             self._servers.remove(server)
-        return had_joined
 
     def why(self) -> Reason | None:
         return self._loan.why(time.time()) if self._loan else None

@@ -3,11 +3,13 @@
 Run it with a port. Each request's `input` or `prompt` may be the seconds to wait before the answer, or `close`.
 """
 
+import ctypes
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,7 +25,7 @@ def program(*words, **settings):
 
     `helper` adds a process, and `apart` gives that its own session. `greedy` takes 200 MiB, and `forked` then adds two
     processes that share them. `tidy` takes a moment to exit at SIGTERM, and then leaves the file `tidied`. `slow`
-    takes over 2 s to answer each health check.
+    takes over 2 s to answer each health check. `stuck` is slow to freeze, like a program that reads from a slow disk.
     """
     command = [sys.executable, "-S", __file__, "{port}", *words]
     return {"device": "cpu", "priority": "interactive", "command": command, "model": "m", "routes": ROUTES} | settings
@@ -69,6 +71,16 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
 
+def sleep_uninterruptibly():
+    """Waits in the kernel's state D, for a child that blocks on a pipe before its exec."""
+    os.mkfifo("pipe")
+    libc = ctypes.CDLL(None)
+    actions = ctypes.create_string_buffer(256)
+    libc.posix_spawn_file_actions_init(actions)
+    libc.posix_spawn_file_actions_addopen(actions, 0, b"pipe", os.O_RDONLY, 0)
+    libc.posix_spawn(ctypes.byref(ctypes.c_int()), b"/bin/true", actions, None, (ctypes.c_char_p * 2)(b"true"), None)
+
+
 def tidy_up(*_):
     time.sleep(0.2)
     Path("tidied").touch()
@@ -86,5 +98,9 @@ if __name__ == "__main__":
         if not os.fork():
             time.sleep(100)
             sys.exit()
-    ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+    server = ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler)
+    if "stuck" in sys.argv:
+        threading.Thread(target=server.serve_forever).start()
+        sleep_uninterruptibly()
+    server.serve_forever()
     time.sleep(100)  # with its port closed

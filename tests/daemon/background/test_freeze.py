@@ -9,6 +9,7 @@ import pytest
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, gpu, is_whole, presets, served_by, text_of
 from tests.rig.parts import CHAT
+from tests.rig.program import program
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
 INTERACTIVE, BACKGROUND = ({"X-Llamasup-Priority": name} for name in ("interactive", "background"))
@@ -68,6 +69,20 @@ def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(sta
     served_by(chat.result())
     cpu_gate.open()
     assert served_by(job.result()) == "cpu/big"
+
+
+def test_a_swap_waits_for_a_process_that_is_slow_to_freeze(start):
+    servers = {"gpu": gpu(presets("a", "b")), "cpu": program("stuck", priority="background")}
+    daemon = start(servers=servers, pause={"linger": "0s"})
+    daemon.chat("b")
+    in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": "30"})
+    eventually(lambda: daemon.model("cpu/m").get("running"))
+    eventually(lambda: psutil.Process(daemon.pid("cpu/m")).status() == psutil.STATUS_DISK_SLEEP)
+    began = time.monotonic()
+    reply = in_background(daemon.chat, "a")
+    eventually(lambda: "gpu/b: unloaded" in daemon.log)
+    assert time.monotonic() - began >= 1  # which is the longest wait for a freeze
+    assert served_by(reply.result(30)) == "gpu/a"
 
 
 def test_no_background_work_starts_in_a_session_and_an_idle_child_is_left_alone(beast):

@@ -256,3 +256,28 @@ def test_status_still_says_what_is_wrong_with_a_model_during_a_loan(start, tmp_p
     assert "gpu/bad failed to load" in said
     assert "does not exist" in said
     assert "Not loaded on gpu (1): fine" in said
+
+
+def test_a_loan_waits_for_a_model_that_still_drains_on_the_card_after_its_server_moved_to_the_cpu(start):
+    daemon = start(servers={"one": gpu(presets("a"))}, drain_timeout="500ms")
+    with daemon.stream("a", headers=NEVER_CONTINUED):
+        old_child = daemon.pid("one/a")
+        daemon.reload(servers={"one": cpu(presets("a"))})
+        assert daemon.admin("lend").json()["memory_is_free"]
+        assert process_state(old_child) == "gone"
+    assert served_by(daemon.chat("a")) == "one/a"
+
+
+@pytest.mark.parametrize("answer_seconds", [None, "1"], ids=["idle", "answering"])
+def test_a_loan_waits_for_the_slow_stop_of_a_server_that_a_reload_took_out(start, answer_seconds):
+    paint = program(device="gpu", require_gpu=False, memory="10MiB", stop_command=["sleep", "1"])
+    others = {"gpu": gpu(presets("a"))}
+    daemon = start(servers=others | {"paint": paint})
+    daemon.admin("load", model="paint/m").raise_for_status()
+    pid = daemon.pid("paint/m")
+    if answer_seconds:
+        in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": answer_seconds})
+        eventually(lambda: daemon.model("paint/m")["running"])
+    daemon.reload(servers=others)
+    assert daemon.admin("lend").json()["memory_is_free"]
+    assert process_state(pid) == "gone"

@@ -17,7 +17,7 @@ from tests.rig.fleet import started_hosts
 from tests.rig.parts import CHAT, TINY, VULKAN, conda_llama_server, llama_server
 from tests.rig.program import SOUND, SUBTITLES, program
 from tests.rig.trained import SPOKEN, whisper_model, whisper_server
-from tests.rig.waiting import eventually, in_background, process_state, throughout
+from tests.rig.waiting import eventually, in_background, process_state, stopped, throughout
 
 SPEECH = "/v1/audio/speech"
 IMAGES = "/v1/images/generations"
@@ -277,3 +277,18 @@ def test_a_server_that_replaced_a_draining_namesake_keeps_its_name_in_messages_a
         daemon.admin("load", model="other/other").raise_for_status()
         daemon.admin("load", model="x/m").raise_for_status()
     assert "other/other: unloaded: making room for x/m" in daemon.log
+
+
+def test_putting_a_removed_program_back_does_not_stop_the_one_that_is_finishing(start, tmp_path):
+    stops = tmp_path / "stops"
+    servers = {"voice": program(stop_command=["touch", str(stops)]), "cpu": cpu(presets("a"))}
+    daemon = start(servers=servers)
+    daemon.admin("load", model="voice/m").raise_for_status()
+    with stopped(daemon.pid("voice/m")):
+        answer = in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": "Hello"})
+        eventually(lambda: daemon.model("voice/m")["running"])
+        daemon.reload(servers={"cpu": servers["cpu"]})
+        daemon.reload(servers=servers)
+        assert not stops.exists()
+    assert served_by(answer.result(20)) == "voice/m"
+    eventually(stops.exists)
