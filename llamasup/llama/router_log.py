@@ -169,8 +169,8 @@ class RouterLog:
         stream.forget_survived_errors()
         return " | ".join(stream.errors)
 
-    def found_its_port_taken(self, model: str | None = None) -> bool:
-        """Tells whether the model's child, or the router if `model` is None, could not listen on its port.
+    def found_its_port_taken(self, model: str) -> bool:
+        """Tells whether the model's child could not listen on its port.
 
         A port is chosen a moment before its process binds it, and any other program may take it in between.
         """

@@ -124,15 +124,20 @@ class Routers:
         return trouble
 
     async def _new_router(self, *, is_second_try: bool = False) -> Router:
-        """Starts a router and returns it once it is ready. If its port is taken, a second one tries another port."""
+        """Starts a router and returns it once it is ready.
+
+        If it exits at once, a second one tries another port. The port may have been taken, and on a busy machine build
+        9222 often exits before it has said so.
+        """
         router = Router(self.catalog, self._folder, self._http)
         self._alive.add(router)
         router.group.ended.add_done_callback(lambda _: self._alive.discard(router))
         try:
             await router.wait_until_ready()
         except Exception:
+            has_exited = router.group.leader.exited.is_set()
             router.retire()
-            if is_second_try or not router.log.found_its_port_taken():
+            if is_second_try or not has_exited:
                 raise
             return await self._new_router(is_second_try=True)
         if router.catalog is not self.catalog:  # a reload came while it started

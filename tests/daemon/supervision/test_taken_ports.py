@@ -18,18 +18,20 @@ def taken_port():
         yield listener.getsockname()[1]
 
 
-def test_a_router_whose_port_is_taken_starts_on_another(start, tmp_path, taken_port):
+@pytest.mark.parametrize("says_why", [True, False])
+def test_a_router_whose_port_is_taken_starts_on_another(start, tmp_path, taken_port, says_why):
     real = shlex.quote(str(llama_server()))
+    first_try = f'{real} "$@" --port {taken_port}' + ("" if says_why else " >/dev/null 2>&1")
     wrapper = tmp_path / "llama-server"
     wrapper.write_text(
         "#!/bin/sh\n"
-        f'case "$*" in *--no-models-autoload*) mkdir {tmp_path}/tried && exec {real} "$@" --port {taken_port};; esac\n'
+        f'case "$*" in *--no-models-autoload*) mkdir {tmp_path}/tried && exec {first_try};; esac\n'
         f'exec {real} "$@"\n'
     )
     wrapper.chmod(0o755)
     daemon = start(llama_server=str(wrapper), servers={"gpu": gpu(presets("a"))})
     assert served_by(daemon.chat("a")) == "gpu/a"
-    assert "couldn't bind" in daemon.log
+    assert ("couldn't bind" in daemon.log) == says_why
     assert "up again" not in daemon.log
 
 
