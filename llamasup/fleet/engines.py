@@ -22,7 +22,7 @@ class Engines:
 
     _llama: dict[str, LlamaEngine] = field(default_factory=dict)
     _programs: dict[str, ProgramEngine] = field(default_factory=dict)
-    _past_programs: frozenset[str] = frozenset()  # the names of all command servers since the daemon's start
+    _latest_programs: dict[str, ProgramEngine] = field(default_factory=dict)  # with those that have left the config
 
     def of(self, server: str) -> Engine:
         return self._llama.get(server) or self._programs[server]
@@ -52,9 +52,8 @@ class Engines:
         programs = {}
         for name, program in plan.programs.items():
             kept_program = _if_on(program.server.device, self._programs.get(name))
-            is_first = name not in self._past_programs
-            programs[name] = kept_program or ProgramEngine(program, state_dir, http, is_first=is_first)
-        return Engines(llama, programs, self._past_programs.union(programs))
+            programs[name] = kept_program or ProgramEngine(program, state_dir, http, self._latest_programs.get(name))
+        return Engines(llama, programs, self._latest_programs | programs)
 
     def adopt(self, server: str, plan: Plan) -> None:
         """Switches the engine of `server` to the models that `plan` has for it."""

@@ -259,7 +259,7 @@ def test_status_still_says_what_is_wrong_with_a_model_during_a_loan(start, tmp_p
 
 
 def test_a_loan_waits_for_a_model_that_still_drains_on_the_card_after_its_server_moved_to_the_cpu(start):
-    daemon = start(servers={"one": gpu(presets("a"))}, drain_timeout="500ms")
+    daemon = start(servers={"one": gpu(presets("a"))}, drain_timeout="500ms", pause={"linger": "0s"})
     with daemon.stream("a", headers=NEVER_CONTINUED):
         old_child = daemon.pid("one/a")
         daemon.reload(servers={"one": cpu(presets("a"))})

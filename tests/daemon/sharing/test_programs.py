@@ -279,7 +279,7 @@ def test_a_server_that_replaced_a_draining_namesake_keeps_its_name_in_messages_a
     assert "other/other: unloaded: making room for x/m" in daemon.log
 
 
-def test_putting_a_removed_program_back_does_not_stop_the_one_that_is_finishing(start, tmp_path):
+def test_putting_a_removed_program_back_lets_the_old_one_finish_and_stop_first(start, tmp_path):
     stops = tmp_path / "stops"
     servers = {"voice": program(stop_command=["touch", str(stops)]), "cpu": cpu(presets("a"))}
     daemon = start(servers=servers)
@@ -289,6 +289,8 @@ def test_putting_a_removed_program_back_does_not_stop_the_one_that_is_finishing(
         eventually(lambda: daemon.model("voice/m")["running"])
         daemon.reload(servers={"cpu": servers["cpu"]})
         daemon.reload(servers=servers)
-        assert not stops.exists()
-    assert served_by(answer.result(20)) == "voice/m"
-    eventually(stops.exists)
+        later = in_background(daemon.http.post, "/v1/audio/speech", json={"model": "m", "input": "Hello"})
+        throughout(lambda: not (stops.exists() or daemon.pid("voice/m")), 0.5)
+    assert [served_by(each.result(20)) for each in (answer, later)] == ["voice/m"] * 2
+    assert stops.exists()
+    assert (daemon.state / "running-voice.json").exists()
