@@ -14,7 +14,7 @@ from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.missing_routes import MissingRoutes
 from llamasup.dispatch.picker import Picker, Picking, Rerouted
-from llamasup.dispatch.routing import Route, find_route
+from llamasup.dispatch.routing import Route, find_route, find_route_again
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import known_as
@@ -277,24 +277,8 @@ class Dispatcher:
                     case RuleOut(targets):
                         ruled_out |= dict.fromkeys(targets, _why_ruled_out(failure))
             if not is_route_fixed:  # a reload may have changed the pool's targets or its `allow_cloud` meanwhile
-                route = await self._change_route(route, self._route_for_the_next_try(route, exchange), exchange)
-
-    def _route_for_the_next_try(self, before: Route, exchange: Exchange) -> Route:
-        """Routes the request again, or raises a Refusal.
-
-        An answer that has begun needs the weights that began it. So it keeps its targets, ahead of any new ones, if its
-        pool has been diverted or taken out since.
-        """
-        if not exchange.has_emitted:
-            return find_route(self._fleet, exchange.call)
-        try:
-            present = find_route(self._fleet, exchange.call)
-        except Refusal:
-            return before
-        if present.pools == before.pools:
-            return present
-        new_tiers = [tier for tier in present.tiers if tier not in before.tiers]
-        return msgspec.structs.replace(before, tiers=[*before.tiers, *new_tiers])
+                route = msgspec.structs.replace(route, has_begun=exchange.has_emitted)
+                route = await self._change_route(route, find_route_again(self._fleet, call, route), exchange)
 
     def _unable_to_continue(self, route: Route, exchange: Exchange) -> dict[Target, Reason]:
         if not exchange.has_emitted:

@@ -13,7 +13,7 @@ from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.dispatch.missing_routes import MissingRoutes
-from llamasup.dispatch.routing import Route, find_route
+from llamasup.dispatch.routing import Route, find_route_again
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Origin, Trace
@@ -108,12 +108,13 @@ class Picker:
             sticky_target = self._sticky_targets.get((route.pool, conversation.group))
         are_others_ahead = self._lines and _line_key(route, call, trace, ruled_out) in self._lines
         choice = None if are_others_ahead else self.preview(route, call, trace, ruled_out, sticky_target)
-        if not choice or choice.waits:
+        if not choice or choice.waits or self._why_held(trace):
             # The request is routed again each time, since a reload or a divert may change its pool.
             def look_again() -> tuple[Route, Choice[Target]]:
-                present = find_route(self._fleet, call)
+                present = find_route_again(self._fleet, call, route)
                 return present, self.preview(present, call, trace, ruled_out, sticky_target)
 
+            self._admit_to_the_queue(route, call, trace)
             choice = await self._wait_in_line(_line_key(route, call, trace, ruled_out), route, trace, look_again)
         if not choice.target and await self._has_any_become_available(choice.skipped):
             return await self.pick(route, call, trace, ruled_out)
@@ -248,11 +249,16 @@ class Picker:
         looks = [supervisors[target.server].has_become_available(target.model) for target in own]
         return any(await asyncio.gather(*looks))
 
-    async def _wait_in_line(self, key: _LineKey, route: Route, trace: Trace, look_again: _Look) -> Choice[Target]:
-        queue = route.pool or route.first_target.server
+    def _admit_to_the_queue(self, route: Route, call: Call, trace: Trace) -> None:
+        """Raises a Refusal if the route's queue is full, unless the request has had a place in it before."""
+        queue = _queue_of(route)
         is_full = why_queue_is_full(self._waiting[queue], self._fleet.settings.config.limits.queue, trace.priority)
-        if is_full:
+        if is_full and call.admitted_to != queue:
             raise is_full.as_refusal()
+        call.admitted_to = queue
+
+    async def _wait_in_line(self, key: _LineKey, route: Route, trace: Trace, look_again: _Look) -> Choice[Target]:
+        queue = _queue_of(route)
 
         def look_on_the_same_route() -> tuple[Route, Choice[Target]]:
             present, choice = look_again()
@@ -265,7 +271,7 @@ class Picker:
         line.members[place] = look_on_the_same_route
         self._waiting[queue] += 1
         started = time.monotonic()
-        trace.begin_waiting(lambda: self._why_held(trace) or _why_waiting(look_again))
+        trace.begin_waiting(lambda: _why_waiting(look_again, self._why_held(trace)))
         try:
             with place:
                 async with line.turn:
@@ -309,6 +315,10 @@ class Picker:
                 place.interrupt(error)
 
 
+def _queue_of(route: Route) -> str:
+    return route.pool or route.first_target.server
+
+
 def _line_key(route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> _LineKey:
     pool_or_target = route.pool or route.first_target
     is_forwarded = call.forwarded_to is not None
@@ -323,11 +333,13 @@ def _line_key(route: Route, call: Call, trace: Trace, ruled_out: RuledOut) -> _L
     )
 
 
-def _why_waiting(look_again: _Look) -> Reason:
+def _why_waiting(look_again: _Look, why_held: Reason | None) -> Reason:
     try:
         _, choice = look_again()
     except Refusal as refusal:
         return Reason.of(refusal)
+    if why_held and not choice.waits:
+        return why_held
     skipped = choice.skipped
     if not skipped:
         return Reason(Why.QUEUED, "others are ahead")

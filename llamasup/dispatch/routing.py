@@ -30,7 +30,8 @@ class Route(msgspec.Struct, frozen=True):
     spill_after: float | None = None
     via: tuple[str, ...] = ()  # the pools that redirected or diverted the request to `pool`
     prefers_loaded: bool = False
-    pool_settings: Sequence[Pool] = ()  # of all that it passes through, as they were when it was routed
+    pool_settings: Sequence[Pool] = ()  # the settings of each of `pools`, as they were when the request was routed
+    has_begun: bool = False  # whether the client has received a part of the answer
 
     @property
     def first_target(self) -> Target:
@@ -85,6 +86,24 @@ def find_route(fleet: Fleet, call: Call) -> Route:
     if any(diverted_to(fleet, pool, allowed_pools[:index]) for index, pool in enumerate(allowed_pools)):
         raise DivertedOutOfRights(Code.FORBIDDEN, text)
     raise Refusal(Code.FORBIDDEN, text)
+
+
+def find_route_again(fleet: Fleet, call: Call, before: Route) -> Route:
+    """Returns the present route of a request that had the route `before`, or raises a Refusal.
+
+    An answer that has begun needs the weights that began it. So it keeps its targets, ahead of any new ones, if its
+    pool has been diverted or taken out since.
+    """
+    if not before.has_begun:
+        return find_route(fleet, call)
+    try:
+        present = find_route(fleet, call)
+    except Refusal:
+        return before
+    if present.pools == before.pools:
+        return msgspec.structs.replace(present, has_begun=True)
+    new_tiers = [tier for tier in present.tiers if tier not in before.tiers]
+    return msgspec.structs.replace(before, tiers=[*before.tiers, *new_tiers])
 
 
 def _models_of(rights: Rights) -> str:

@@ -35,8 +35,17 @@ def own_target(fleet: Fleet, name: str) -> Target:
 
 def loading(fleet: Fleet, name: str) -> Action:
     target = own_target(fleet, name)
-    supervisor = fleet.supervisor(target.server)
-    return Action("load", target, lambda trace: supervisor.load(target.model, trace=trace))
+
+    async def work(trace: Trace) -> None:
+        supervisor = fleet.supervisor(target.server)
+        try:
+            await supervisor.load(target.model, trace=trace)
+        except Refusal:
+            if fleet.supervisors.get(target.server) in (supervisor, None):
+                raise
+            await work(trace)  # a reload has replaced the server
+
+    return Action("load", target, work)
 
 
 def unloadings(fleet: Fleet, name: str | None) -> list[Action]:

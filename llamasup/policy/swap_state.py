@@ -34,7 +34,7 @@ class Server:
     next_up: str | None = None  # the model that loads as soon as its victims have been unloaded
     closed: Reason | None = None  # if set, the reason that it takes no requests and unloads its models
     comes_back: list[str] = field(default_factory=list)  # models to reload after a loan, if that evicts nothing
-    why_surplus: Reason | None = None  # the reason to retire that its models beyond `models_max` were given
+    why_surplus: Reason | None = None  # marks the models that drain because it has more than `models_max`
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Seat:
     short_name: str = ""  # what it is called among the models of its server
     is_in_maintenance: bool = False  # if so, it is never loaded without a request
     full_name: str = ""  # what it is called beside the models of other servers
-    is_removed: bool = False  # it has left its server's models, but was still resident or waited for then
+    is_removed: bool = False  # it is no longer among its server's models, and may only be draining
 
     def shares_a_server_or_card_with(self, other: "Seat") -> bool:
         return self.server is other.server or not self.cards.isdisjoint(other.cards)

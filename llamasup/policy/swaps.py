@@ -101,10 +101,10 @@ class Scheduler(Decider):
             self.servers.append(server)
         for model in [model for model, seat in self._seats.items() if seat.server is server]:
             self._returns.pop(model, None)
-            if model in self.residents or self.waiting.heads(model):
-                self._seats[model] = replace(self._seats[model], is_removed=True)  # unless `seats` has it
-            else:
+            if model not in self.residents and not self.waiting.heads(model):
                 del self._seats[model]
+            elif model not in seats:
+                self._seats[model] = replace(self._seats[model], is_removed=True)
         self._seats.update(seats)
         for model, seat in seats.items():
             if seat.is_kept:
@@ -366,7 +366,7 @@ class Scheduler(Decider):
             self._freed_by_hand[model] = self.seat_of(model)
         resident = self.residents.get(model)
         # An admin's unload can be called off, so it must not replace an earlier reason for retiring. It does replace
-        # those of the whole server, which may end sooner than the unload.
+        # the reason of a closed or too full server, since that reason may end before the unload does.
         if resident and not (self._has_its_own_reason_to_retire(resident) and reason.code == Why.UNLOAD):
             resident.retiring = reason
             self._retire_the_surplus_of(self.seat_of(model).server)

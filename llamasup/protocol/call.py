@@ -38,6 +38,7 @@ class Call:
     waited_before: float = 0  # the seconds since a peer first sent it here, if it has been handed back meanwhile
     awaited_target: Target | None = None  # where a batch line has been waiting only for its model's load
     unsent_lines: int | None = None  # for a batch line, how many lines its batch has yet to send, if that is known
+    admitted_to: str | None = None  # the pool or the server in whose queue it last got a place
 
 
 @dataclass(slots=True)

@@ -155,7 +155,7 @@ class Supervisor:
                 controller.prompt_cache.on_request_waits_for_load(name, call)
             with controller.claims.claiming(ticket, trace):
                 lease = await controller.claims.wait_for_lease(ticket, trace, until)
-                if is_session:  # not before it has queued, since a pool's next choice must see this request
+                if is_session:  # waiting before the ticket is queued would hide it from a pool's next choice
                     await pauser.wait_until_frozen()
                 keeper = controller.prompt_cache.keepers.get(lease.instance) if ticket.needs_slot else None
                 visit = Visit(call, trace)

@@ -1,6 +1,7 @@
 """Reloads, diverts and pauses that come while a request waits, an answer runs or a batch is under way."""
 
 import threading
+from functools import partial
 
 import pytest
 
@@ -57,6 +58,42 @@ def test_a_stream_goes_on_after_a_crash_although_its_pool_has_changed(start, ups
         kill_child(daemon, "gpu/a")
         assert list(lines)[-1] == "data: [DONE]"
     assert daemon.loads() == 2
+
+
+@pytest.mark.parametrize("is_diverted_first", [True, False])
+def test_a_background_stream_waits_out_a_loan_although_its_pool_is_diverted(start, upstream, is_diverted_first):
+    servers = {"gpu": gpu(presets(a={"c": 8192})), "up": upstream().server()}
+    daemon = start(servers=servers, pools={"p": {"use": ["gpu/a"]}, "q": {"use": ["up/m"]}}, drain_timeout="1ms")
+    steps = [partial(daemon.admin, "divert", pool="p", to="q"), partial(daemon.admin, "lend")]
+    with daemon.stream("p", 4000, headers={"X-Llamasup-Priority": "background"}) as lines:
+        for step in steps if is_diverted_first else reversed(steps):
+            step().raise_for_status()
+        daemon.admin("reclaim").raise_for_status()
+        assert list(lines)[-1] == "data: [DONE]"
+    assert daemon.loads() == 2
+
+
+def test_a_reload_of_its_pool_costs_no_request_its_place_in_a_full_queue(start, upstream):
+    may_answer = threading.Event()
+    up = upstream(hold_until(may_answer))
+    daemon = start(servers={"up": up.server(parallel=1)}, pools={"p": {"use": ["up/m"]}}, limits={"queue": 4})
+    replies = [in_background(daemon.chat, "p")]
+    eventually(lambda: up.seen)
+    for waiting, priority in enumerate(["background", "background", "interactive", "interactive"], 1):
+        replies.append(in_background(daemon.chat, "p", headers={"X-Llamasup-Priority": priority}))
+        daemon.wait_for_queue(waiting)
+    daemon.reload(pools={"p": {"use": ["up/m"], "set": {"top_k": 1}}})
+    may_answer.set()
+    assert [served_by(reply.result(20)) for reply in replies] == ["up/m"] * 5
+
+
+def test_a_waiting_load_follows_its_server_to_another_device(start):
+    daemon = start(servers={"one": gpu(presets("a", "b"))})
+    with daemon.stream("a"):
+        load = in_background(daemon.admin, "load", model="b")
+        eventually(lambda: any(action["reason"] for action in daemon.status()["actions"]))
+        daemon.reload(servers={"one": cpu(presets("a", "b"))})
+    assert load.result(30).json() == {"loaded": "one/b"}
 
 
 @pytest.mark.parametrize("trouble", [refuse(429, **{"Retry-After": "3600"}), refuse(500)], ids=["429", "500"])
@@ -124,6 +161,7 @@ def test_a_paused_batch_starts_no_line_when_its_host_comes_back(make_daemon):
     athena.admin("pause")
     beast.start()
     eventually(lambda: athena.server("xeon")["state"] != "down")
+    athena.reload(pools={"overnight": {"use": ["xeon/big"], "set": {"top_k": 1}}})  # which routes the line again
     throughout(lambda: "loading" not in beast.log, 0.5)
     athena.admin("resume")
     assert batch.wait()["request_counts"]["completed"] == 2
