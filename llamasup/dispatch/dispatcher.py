@@ -12,8 +12,9 @@ from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
+from llamasup.dispatch.lines import Rerouted
 from llamasup.dispatch.missing_routes import MissingRoutes
-from llamasup.dispatch.picker import Picker, Picking, Rerouted
+from llamasup.dispatch.picker import Picker, Picking
 from llamasup.dispatch.routing import Route, find_route, find_route_again
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet

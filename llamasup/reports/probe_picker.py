@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Mapping
 
 from llamasup.config.target import Target
-from llamasup.dispatch.picker import Picker, RuledOut
+from llamasup.dispatch.lines import RuledOut
+from llamasup.dispatch.picker import Picker
 from llamasup.dispatch.routing import Route
 from llamasup.fleet.fleet import Fleet
 from llamasup.history.trace import Trace
