@@ -122,10 +122,8 @@ class Attempts:
             return GiveUp()
         if fault in (Fault.HOST_DOWN, Fault.LENT) and self._priority is Priority.BACKGROUND:  # rule 4
             return TryAgain()
-        if fault is Fault.RELOADED:  # rule 6
-            return TryAgain()
-        if not RULES[fault].costs_an_attempt:  # rule 2
-            return RuleOut((target,))
+        if not RULES[fault].costs_an_attempt:  # rules 2 and 6
+            return TryAgain() if RULES[fault].tries is None else RuleOut((target,))
         self._failures.append((target, fault))
         attempts_left = MAX_ATTEMPTS - len(self._failures)
         if attempts_left <= 0:  # rule 1
