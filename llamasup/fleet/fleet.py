@@ -118,8 +118,8 @@ class Fleet:
 
     def maintenance_names_of(self, target: Target) -> set[str]:
         """Returns the names under which the target itself is out. A reload may since have made one an alias."""
-        real_target = self.real_target(target)
-        return {name for name in self.overrides.maintenance if self.real_target(Target.parse(name)) == real_target}
+        on_its_server = (name for name in self.overrides.maintenance if Target.parse(name).server == target.server)
+        return {name for name in on_its_server if self.real_target(Target.parse(name)) == self.real_target(target)}
 
     def why_held(self, target: Target) -> Reason | None:
         """Says why background work is paused on the target. It returns None if it is not paused."""
