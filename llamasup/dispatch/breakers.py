@@ -31,8 +31,7 @@ class Breakers:
         self._urls = urls
         for target in moved:
             if self._breakers.pop(target).is_open:
-                self._probes.pop(target).cancel()
-                self._on_closed(target)
+                self._close_before_its_probe(target)
 
     async def stop(self) -> None:
         await self._tasks.cancel()
@@ -53,8 +52,7 @@ class Breakers:
         was_open = breaker.is_open
         breaker.on_answer(asked_at)
         if was_open and not breaker.is_open:
-            self._probes.pop(target).cancel()
-            self._on_closed(target)
+            self._close_before_its_probe(target)
 
     def on_failure(self, target: Target, fault: Fault, cause: str, endpoint: Endpoint) -> None:
         # Only targets in a pool get a breaker. Requests for other targets have no alternative, and clients could create
@@ -97,6 +95,10 @@ class Breakers:
         if target not in fleet.settings.pooled_targets or fleet.is_in_maintenance(target):
             return None
         return await fleet.backends[target.server].probe(target, endpoint, time.monotonic())
+
+    def _close_before_its_probe(self, target: Target) -> None:
+        self._probes.pop(target).cancel()
+        self._on_closed(target)
 
     def _on_closed(self, target: Target) -> None:
         self._fleet.history.record(Topic.BREAKER, target, Became.CLOSED, "breaker closed")

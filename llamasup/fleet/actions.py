@@ -107,8 +107,13 @@ class Actions:
         try:
             await self.run(action)
         except LlamasupError as error:
-            if not (isinstance(error, Refusal) and error.code is Code.REQUEST_CANCELLED):
+            if not was_called_off(error):
                 action.error = str(error)
         finally:
             if not action.error:
                 del self._unattended[action.verb, action.target]
+
+
+def was_called_off(error: LlamasupError) -> bool:
+    """Tells whether an action that ended with `error` was called off, and so has not failed."""
+    return isinstance(error, Refusal) and error.code is Code.REQUEST_CANCELLED

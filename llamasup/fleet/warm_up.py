@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.errors import Code, LlamasupError, Refusal
-from llamasup.fleet.actions import Action, Actions
+from llamasup.errors import LlamasupError
+from llamasup.fleet.actions import Action, Actions, was_called_off
 from llamasup.supervisor.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -28,8 +28,7 @@ class StartupLoads:
         """Loads the server's models that are new or changed since `fingerprints_before`, one after the other."""
         loads = [_loading(supervisor, name) for name in _models_to_load(supervisor, fingerprints_before)]
         targets = {load.target for load in loads}
-        for earlier in [each for each in self._unfinished if each.target in targets]:
-            self._call_off(earlier)
+        self._call_off(lambda earlier: earlier.target in targets)
         self._unfinished |= dict.fromkeys(loads, supervisor)
         for load in loads:
             if load in self._unfinished:
@@ -37,28 +36,24 @@ class StartupLoads:
 
     def call_off_the_unwanted(self) -> None:
         """Calls off the loads that a reload or maintenance has made needless."""
-        for load, supervisor in list(self._unfinished.items()):
-            if not _is_wanted_at_startup(supervisor, load.target.model):
-                self._call_off(load)
+        self._call_off(lambda load: not _is_wanted_at_startup(self._unfinished[load], load.target.model))
 
     def call_off_all_on(self, server: str) -> None:
-        for load in list(self._unfinished):
-            if load.target.server == server:
-                self._call_off(load)
+        self._call_off(lambda load: load.target.server == server)
 
     async def _run_one(self, load: Action) -> None:
         try:
             await self._actions.run(load)
         except LlamasupError as error:
-            was_called_off = isinstance(error, Refusal) and error.code is Code.REQUEST_CANCELLED
-            if not was_called_off:
+            if not was_called_off(error):
                 log.error("load-on-startup: %s", error)
         finally:
             self._unfinished.pop(load, None)
 
-    def _call_off(self, load: Action) -> None:
-        del self._unfinished[load]
-        self._actions.call_off(load.trace.id)
+    def _call_off(self, must_go: Callable[[Action], bool]) -> None:
+        for load in list(filter(must_go, self._unfinished)):
+            del self._unfinished[load]
+            self._actions.call_off(load.trace.id)
 
 
 async def warm_up(supervisor: Supervisor, startup_loads: StartupLoads, fingerprints_before: Mapping[str, str]) -> None:
