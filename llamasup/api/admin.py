@@ -14,8 +14,7 @@ from llamasup.api.replies import json_reply
 from llamasup.config.units import parse_duration
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Problem, Refusal, errors_in
-from llamasup.fleet import admin
-from llamasup.fleet.actions import Action
+from llamasup.fleet import admin, loads
 from llamasup.fleet.fleet import Fleet
 
 Reload = Callable[[Collection[str]], Awaitable[list[Problem]]]
@@ -105,19 +104,16 @@ class AdminRoutes:
     async def _load(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Load)
         if not fields.wait:
-            return await self._start([admin.loading(self._fleet, fields.model)])
-        target = await admin.load(self._fleet, fields.model)
+            return json_reply({"actions": [await loads.start_load(self._fleet, fields.model)]}, 202)
+        target = await loads.load(self._fleet, fields.model)
         return json_reply({"loaded": str(target)})
 
     async def _unload(self, request: web.Request) -> web.Response:
         fields = await self._bodies.fields(request, _Unload)
         if not fields.wait:
-            return await self._start(admin.unloadings(self._fleet, fields.model))
-        targets = await admin.unload(self._fleet, fields.model)
+            return json_reply({"actions": await loads.start_unloads(self._fleet, fields.model)}, 202)
+        targets = await loads.unload(self._fleet, fields.model)
         return json_reply({"unloaded": list(map(str, targets))})
-
-    async def _start(self, actions: list[Action]) -> web.Response:
-        return json_reply({"actions": [await self._fleet.actions.start(action) for action in actions]}, 202)
 
     async def _rights(self, request: web.Request) -> web.Response:
         rights = rights_of(request)

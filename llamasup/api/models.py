@@ -12,7 +12,7 @@ from llamasup.backends.base import Discard, Exchange
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.fleet import admin
+from llamasup.fleet import loads
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import name_on_own_port
 from llamasup.history.trace import Trace
@@ -70,7 +70,7 @@ class ModelRoutes:
         is_from_the_chat_page = self._server is not None and "Origin" in request.headers
         if is_from_the_chat_page or not rights_of(request).is_admin:
             return await self._load_by_a_request(request, target)
-        await admin.load(self._fleet, str(target))
+        await loads.load(self._fleet, str(target))
         return json_reply({"success": True})
 
     async def _load_by_a_request(self, request: web.Request, target: Target) -> web.Response:
@@ -89,9 +89,9 @@ class ModelRoutes:
 
     async def _unload(self, request: web.Request) -> web.Response:
         target = await self._target_in(request)
-        await admin.unload(self._fleet, str(target))
+        await loads.unload(self._fleet, str(target))
         return json_reply({"success": True})
 
     async def _target_in(self, request: web.Request) -> Target:
         fields = await self._bodies.fields(request, _Named)
-        return Target(self._server, fields.model) if self._server else admin.own_target(self._fleet, fields.model)
+        return Target(self._server, fields.model) if self._server else loads.own_target(self._fleet, fields.model)

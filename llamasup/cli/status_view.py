@@ -141,6 +141,8 @@ def _notices(status: StatusView) -> Iterator[str]:
     if status.pause.paused:
         yield describe_pause(status.pause)
     yield from (_describe_action(action) for action in status.actions if not action.error)
+    for target in status.winding_down:
+        yield f"{target} stays in memory until its answers have ended: a reload removed or replaced its server."
     for pool, to in status.diverts.items():
         yield f"{pool} is diverted to {to}."
     for pool, to in status.suspended_diverts.items():

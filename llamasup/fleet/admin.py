@@ -1,6 +1,5 @@
-"""Implements the admin actions on a running fleet. Each action is validated before it changes anything."""
+"""Implements the admin actions that change the overrides. Each action is validated before it changes anything."""
 
-import asyncio
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,71 +9,10 @@ from llamasup.config.conflicts import can_reach_cloud
 from llamasup.config.schema import Config
 from llamasup.config.target import Target
 from llamasup.errors import Code, Refusal, did_you_mean
-from llamasup.fleet.actions import Action
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import find_target
 from llamasup.fleet.overrides import Overrides
 from llamasup.history.history import Became, Topic
-from llamasup.history.trace import Trace
 from llamasup.policy.maintenance import state_after_undo
-
-
-def own_target(fleet: Fleet, name: str) -> Target:
-    """Returns the target on this host that `name` refers to, or raises a Refusal.
-
-    For a pool, that is the first of the pool's targets that is on this host.
-    """
-    targets = fleet.settings.targets_of(name) if name in fleet.settings.config.pools else [find_target(fleet, name)]
-    for target in targets:
-        if target.server in fleet.supervisors:
-            return fleet.backends[target.server].resolve(target.model)
-    peer = fleet.peer_of.get(targets[0].server)
-    where = f"runs on {peer.name}. Ask that host, with --url {peer.url}" if peer else "is not run by llamasup"
-    raise Refusal(Code.BAD_REQUEST, f"{targets[0]} {where}.")
-
-
-def loading(fleet: Fleet, name: str) -> Action:
-    target = own_target(fleet, name)
-
-    async def work(trace: Trace) -> None:
-        supervisor = fleet.supervisor(target.server)
-        try:
-            await supervisor.load(target.model, trace=trace)
-        except Refusal:
-            if fleet.supervisors.get(target.server) in (supervisor, None):
-                raise
-            await work(trace)  # a reload has replaced the server
-
-    return Action("load", target, work)
-
-
-def unloadings(fleet: Fleet, name: str | None) -> list[Action]:
-    """Returns the unload actions for `name`.
-
-    `name` may be one model, a server (all its resident models), or None (all resident models on this host).
-    """
-    residents = [Target(server, model) for server, each in fleet.supervisors.items() for model in each.residents()]
-    if name is None:
-        wanted = residents
-    elif name in fleet.supervisors:
-        wanted = [target for target in residents if target.server == name]
-    else:
-        wanted = [own_target(fleet, name)]
-    return [_unloading(fleet, target) for target in wanted]
-
-
-async def load(fleet: Fleet, name: str) -> Target:
-    action = loading(fleet, name)
-    await fleet.actions.run(action)
-    return action.target
-
-
-async def unload(fleet: Fleet, name: str | None) -> list[Target]:
-    """Unloads the models that `name` selects, waits until they are gone, and returns those that had been resident."""
-    actions = unloadings(fleet, name)
-    loaded = [each.target for each in actions if fleet.supervisor(each.target.server).phase_of(each.target.model)]
-    await asyncio.gather(*map(fleet.actions.run, actions))
-    return loaded
 
 
 async def pause(fleet: Fleet, until: float) -> None:
@@ -140,16 +78,6 @@ def maintenance_elsewhere(fleet: Fleet, name: str) -> str | None:
     wanted = [fleet.real_target(named).model] if named.model else models
     out = [str(Target(named.server, model)) for model in wanted if model in models and models[model].is_in_maintenance]
     return f"{peer.name} still has {', '.join(out)} out. Undo that there, with --url {peer.url}" if out else None
-
-
-def _unloading(fleet: Fleet, target: Target) -> Action:
-    supervisor = fleet.supervisor(target.server)
-
-    async def work(trace: Trace) -> None:
-        fleet.startup_loads.call_off_all_on(target.server)  # the admin wants the memory to stay free
-        await supervisor.unload(target.model)
-
-    return Action("unload", target, work, undo=lambda: supervisor.call_off_unload(target.model))
 
 
 def _with_divert(config: Config, overrides: Overrides, pool: str, to: str | None) -> Overrides:

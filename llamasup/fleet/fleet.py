@@ -56,6 +56,7 @@ class Fleet:
         )
         self.backends: dict[str, Backend] = {}  # of every server, in the order of the config
         self.supervisors: dict[str, Supervisor] = {}  # of this host's servers
+        self.winding_down: list[Supervisor] = []  # of those that a reload has removed or replaced, until they stop
         self.peers: dict[str, Peer] = {}  # by host
         self.peer_of: dict[str, Peer] = {}  # by server
         # `url_backends` keeps servers that have left the config, since they may still have calls running.

@@ -115,7 +115,8 @@ class Reloader:
         for name, supervisor in fleet.supervisors.items():
             if name in prepared.new_supervisors or name not in plan.settings.hosted_servers:
                 fleet.startup_loads.call_off_all_on(name)
-                fleet.tasks.start(supervisor.wind_down())
+                fleet.winding_down.append(supervisor)
+                fleet.tasks.start(self._wind_down(supervisor))
                 continue
             prepared.fingerprints_before[name] = supervisor.models.fingerprints
             prepared.engines.adopt(name, plan)
@@ -123,6 +124,12 @@ class Reloader:
         supervisors = fleet.supervisors | prepared.new_supervisors
         fleet.supervisors = {name: supervisors[name] for name in plan.settings.hosted_servers}
         self._engines = prepared.engines
+
+    async def _wind_down(self, supervisor: Supervisor) -> None:
+        try:
+            await supervisor.wind_down()
+        finally:
+            self._fleet.winding_down.remove(supervisor)
 
     def _backend_for(self, name: str, prepared: _Prepared) -> Backend:
         """Returns the backend for the server `name`. This is the one place that chooses the kind of backend."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
-from llamasup.errors import LlamasupError
+from llamasup.errors import Code, LlamasupError, Refusal
 from llamasup.fleet.actions import Action, Actions, was_called_off
 from llamasup.supervisor.supervisor import Supervisor
 
@@ -45,7 +45,8 @@ class StartupLoads:
         try:
             await self._actions.run(load)
         except LlamasupError as error:
-            if not was_called_off(error):
+            is_lent = isinstance(error, Refusal) and error.code is Code.GPU_LENT
+            if not (is_lent or was_called_off(error)):
                 log.error("load-on-startup: %s", error)
         finally:
             self._unfinished.pop(load, None)

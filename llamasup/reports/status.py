@@ -3,6 +3,7 @@
 import time
 
 from llamasup import __version__
+from llamasup.config.target import Target
 from llamasup.dispatch.breakers import Breakers
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.names import diverted_to
@@ -39,6 +40,7 @@ async def status_view(fleet: Fleet, breakers: Breakers, batches: list[BatchView]
         actions=fleet.actions.views(),
         refused_reload=fleet.refused_reload,
         loan=fleet.host.lender.view(),
+        winding_down=[str(Target(each.name, model)) for each in fleet.winding_down for model in each.residents()],
     )
 
 

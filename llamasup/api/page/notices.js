@@ -46,6 +46,9 @@ function warnings(status) {
     ...status.hosts.filter((host) => host.state === "recovering").map((host) => host.reason),
     ...status.hosts.filter((host) => host.config_differs).map((host) => `The config of ${host.name} differs from ours`),
     ...new Set(status.servers.map((server) => server.build_warning).filter(Boolean)),
+    ...status.winding_down.map(
+      (target) => `${target} stays in memory until its answers have ended: a reload removed or replaced its server`,
+    ),
     ...Object.entries(status.diverts).map(([pool, to]) => `${pool} is diverted to ${to}`),
     ...Object.entries(status.suspended_diverts).map(([pool, to]) => `The divert of ${pool} to ${to} is not in force`),
     ...status.maintenance.map((name) => `${name} is out for maintenance`),

@@ -233,3 +233,4 @@ class StatusView(Struct, kw_only=True):
     actions: list[ActionView] = []
     refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
     suspended_diverts: dict[str, str] = {}  # those that are stored, but that the present config does not allow
+    winding_down: list[str] = []  # the targets that are still in memory after a reload removed or replaced their server

@@ -196,6 +196,32 @@ def test_a_removed_model_is_shown_until_it_has_finished_its_answers(start):
     eventually(lambda: [model["name"] for model in daemon.server("gpu")["models"]] == ["b"])
 
 
+@pytest.mark.parametrize("new_servers", [{}, {"one": cpu(presets("a"))}], ids=["removed", "replaced"])
+def test_status_names_the_model_of_a_server_that_is_gone_until_it_has_finished_its_answers(start, new_servers):
+    other = {"other": cpu(presets("b"))}
+    daemon = start(servers=other | {"one": gpu(presets("a"))})
+    with daemon.stream("a"):
+        daemon.reload(servers=other | new_servers)
+        assert daemon.status()["winding_down"] == ["one/a"]
+        assert "one/a stays in memory" in daemon.cli("status").stdout
+    eventually(lambda: not daemon.status()["winding_down"])
+    assert not daemon.children()
+
+
+@pytest.mark.parametrize(
+    ("server", "name"), [("one", "a"), ("one", "one/a"), ("two", "one/a"), ("two", "one"), ("two", None)]
+)
+def test_an_unload_waits_for_a_model_that_a_reload_has_taken_out(start, server, name):
+    daemon = start(servers={"one": gpu(presets("a", "b"))})
+    with daemon.stream("a"):
+        daemon.reload(servers={server: gpu(presets("b"))})
+        unload = in_background(daemon.admin, "unload", model=name)
+        eventually(lambda: daemon.status()["actions"] or unload.done())
+        assert not unload.done()
+    assert unload.result(30).json() == {"unloaded": ["one/a"]}
+    assert not daemon.children()
+
+
 def test_a_model_stays_out_for_maintenance_when_its_name_becomes_an_alias(start):
     daemon = start(servers={"gpu": gpu(presets("old"))})
     daemon.admin("maintenance", target="gpu/old", on=True).raise_for_status()

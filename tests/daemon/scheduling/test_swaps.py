@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rig.daemon import ENDLESS, error_of, gpu, is_whole, presets, served_by
+from tests.rig.daemon import ENDLESS, cpu, error_of, gpu, is_whole, presets, served_by
 from tests.rig.storm import counting_children, swap_storm
 from tests.rig.waiting import eventually, in_background, process_state, stopped, throughout
 
@@ -158,7 +158,7 @@ def test_a_load_whose_client_left_does_not_hold_up_the_next_model(start, load_ga
     assert process_state(pid) == "gone"
 
 
-@pytest.mark.parametrize("change", ["maintenance", "unload", "reload", "cancel"])
+@pytest.mark.parametrize("change", ["maintenance", "unload", "reload", "cancel", "lend"])
 def test_a_waiting_startup_load_is_shown_and_can_be_called_off(start, change):
     daemon = start(servers={"gpu": gpu(presets("a"))}, pause={"linger": "1h"})
     daemon.chat("a")
@@ -170,9 +170,19 @@ def test_a_waiting_startup_load_is_shown_and_can_be_called_off(start, change):
     if change == "reload":
         daemon.reload(servers={"gpu": gpu(presets("a", "b"))})
     else:
-        fields = {"maintenance": {"target": "gpu/b", "on": True}, "unload": {}, "cancel": {"id": load["id"]}}
-        daemon.admin(change, **fields[change]).raise_for_status()
+        fields = {"maintenance": {"target": "gpu/b", "on": True}, "cancel": {"id": load["id"]}}
+        daemon.admin(change, **fields.get(change, {})).raise_for_status()
     eventually(lambda: not daemon.status()["actions"])
     daemon.admin("unload").raise_for_status()
     throughout(lambda: "gpu/b: loading" not in daemon.log, 0.3)
     assert "load-on-startup:" not in daemon.log
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": "cpu"}], ids=["all", "server"])
+def test_an_unload_calls_off_a_waiting_startup_load_although_nothing_is_loaded(start, fields):
+    daemon = start(servers={"cpu": cpu(presets("a"))})
+    daemon.admin("pause")
+    daemon.reload(servers={"cpu": cpu(presets("a", b={"load-on-startup": "true"}))})
+    eventually(lambda: any(action["reason"] for action in daemon.status()["actions"]))
+    assert daemon.admin("unload", **fields).json() == {"unloaded": []}
+    eventually(lambda: not daemon.status()["actions"])
