@@ -105,7 +105,7 @@ class Dispatcher:
             raise
         finally:
             self._running.pop(trace, None)
-            trace.cost = self._cost_of(trace)
+            trace.cost = _cost_of(trace)
             self._fleet.history.on_end(trace, outcome)
 
     def cancel(self, request_id: str, rights: Rights) -> None:
@@ -155,13 +155,6 @@ class Dispatcher:
             for trace, scope in self._running.items():
                 if trace.is_batch and trace.is_waiting:
                     scope.interrupt(_shutting_down())
-
-    def _cost_of(self, trace: Trace) -> float | None:
-        backend = self._fleet.backends.get(trace.target.server) if trace.target else None
-        price = backend.rules.price if backend else None  # the price when the request ends; a reload may change it
-        if not (price and trace.usage):
-            return None
-        return (trace.usage.input * price.input + trace.usage.output * price.output) / _PRICED_TOKENS
 
     async def _first_route(self, call: Call) -> Route:
         try:
@@ -341,7 +334,14 @@ class Dispatcher:
         if previous and previous.target != target and previous.outcome is not RequestOutcome.MOVED:
             text = f"{trace.id} goes to {target}: {previous.summary}"
             self._fleet.history.record(Topic.FAILOVER, trace.pool or target, Became.MOVED, text)
-        attempt = Attempt(target, known_as(self._fleet, target), time.monotonic())
+        peer = self._fleet.peer_of.get(target.server)
+        attempt = Attempt(
+            target,
+            known_as(self._fleet, target),
+            time.monotonic(),
+            host=peer.name if peer else self._fleet.settings.host,
+            price=self._fleet.backends[target.server].rules.price,
+        )
         trace.attempts = [*trace.attempts[-(_KEPT_ATTEMPTS - 1) :], attempt]
         return attempt
 
@@ -367,6 +367,13 @@ def _describe(call: Call, trace: Trace) -> None:
         trace.origin = Origin.PEER
     elif call.is_batch:
         trace.origin = Origin.BATCH
+
+
+def _cost_of(trace: Trace) -> float | None:
+    price = trace.attempts[-1].price if trace.attempts else None
+    if not (price and trace.usage):
+        return None
+    return (trace.usage.input * price.input + trace.usage.output * price.output) / _PRICED_TOKENS
 
 
 def _without_a_target(route: Route, choice: Choice[Target], failure: AttemptFailed | None, exchange: Exchange) -> Reply:

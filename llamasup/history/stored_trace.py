@@ -29,6 +29,7 @@ class _Attempt(msgspec.Struct, array_like=True):
     outcome: str
     fault: str | None  # the name of the `Fault` member
     trouble: str | None
+    host: str | None = None
 
 
 class _Cut(msgspec.Struct, array_like=True):
@@ -82,6 +83,7 @@ def encode_trace(trace: Trace) -> bytes:
             each.outcome,
             each.fault.name if each.fault else None,
             each.trouble,
+            each.host,
         )
         for each in trace.attempts
     ]
@@ -178,6 +180,7 @@ def _attempt(stored: _Attempt, arrived: float) -> Attempt:
         outcome=_outcome(stored.outcome),
         fault=Fault.__members__.get(stored.fault or ""),
         trouble=stored.trouble,
+        host=stored.host,
     )
 
 

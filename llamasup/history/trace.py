@@ -7,7 +7,7 @@ from enum import StrEnum
 from random import getrandbits
 from typing import NamedTuple
 
-from llamasup.config.schema import Priority
+from llamasup.config.schema import Price, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.policy.attempts import Fault
@@ -55,6 +55,9 @@ class Attempt:
     # None if the attempt did not fail, or if the request itself was to blame
     fault: Fault | None = None
     trouble: str | None = None  # a sentence that says what went wrong
+    # A reload may change the next two, so they are recorded as the attempt begins.
+    host: str | None = None  # the peer that it was forwarded to, or else this host; None if that was not recorded
+    price: Price | None = None
 
     @property
     def has_failed(self) -> bool:

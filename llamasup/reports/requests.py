@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import asdict, replace
 
+from llamasup.backends.peer_host import Peer
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.engine import AnswerProgress
@@ -126,7 +127,7 @@ async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_
     accounts = []
     if trace and rights.may_see(trace.owner):
         ours = _explanation_of(fleet, trace)
-        peer = fleet.peer_of.get(trace.target.server) if trace.target else None
+        peer = _peer_that_had(fleet, trace.attempts[-1]) if trace.attempts else None
         if peer and may_ask_peers:
             _add_what_the_peer_knows(ours, peer.name, await peer.explain(request_id))
         if not _may_have_gone_elsewhere(trace):
@@ -140,6 +141,11 @@ async def explain_request(fleet: Fleet, request_id: str, rights: Rights, *, may_
         text = f"{request_id} is not known. history.keep_for and history.disk limit what is kept."
         raise Refusal(Code.NOT_FOUND, text)
     return _fullest_of(accounts)
+
+
+def _peer_that_had(fleet: Fleet, attempt: Attempt) -> Peer | None:
+    """Returns the peer that the attempt went to. For a record that does not say, it is its server's present host."""
+    return fleet.peers.get(attempt.host) if attempt.host else fleet.peer_of.get(attempt.target.server)
 
 
 def _may_have_gone_elsewhere(trace: Trace) -> bool:

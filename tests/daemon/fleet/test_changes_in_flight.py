@@ -177,3 +177,33 @@ def test_a_stream_that_is_cancelled_on_its_peer_counts_as_cancelled_on_both_host
         assert (
             daemon.http.get("/admin/explain", params={"name": running["id"]}).json()["outcome"] == "request_cancelled"
         )
+
+
+@pytest.mark.parametrize("change", ["dearer", "removed"])
+def test_a_request_costs_what_its_server_charged_when_it_was_sent(start, upstream, change):
+    may_answer = threading.Event()
+    paid = upstream(hold_until(may_answer))
+    other = {"other": upstream().server()}
+    daemon = start(servers=other | {"paid": paid.server(price={"input": 2, "output": 10})})
+    reply = in_background(daemon.chat, "paid/m")
+    eventually(lambda: paid.seen)
+    dearer = {"paid": paid.server(price={"input": 20, "output": 100})}
+    daemon.reload(servers=other | dearer if change == "dearer" else other)
+    may_answer.set()
+    usage = reply.result(10).json()["usage"]
+    cost = (usage["prompt_tokens"] * 2 + usage["completion_tokens"] * 10) / 1e6
+    assert daemon.cli_json("explain", reply.result().headers["X-Request-Id"])["cost"] == pytest.approx(cost)
+
+
+def test_explain_names_the_host_that_served_a_request_after_its_server_has_moved(make_daemon):
+    def on(host):
+        return {"xeon": cpu(presets("big"), host=host)}
+
+    beast, athena = started_hosts(make_daemon, servers=on("beast"), pools={})
+    own, forwarded = (daemon.chat("big").headers["X-Request-Id"] for daemon in (beast, athena))
+    for daemon in (athena, beast):
+        daemon.reload(servers=on("athena"))
+    athena.stop()  # so that its record comes from the disk
+    athena.start()
+    assert not beast.cli_json("explain", own).get("peer")
+    assert athena.cli_json("explain", forwarded)["peer"]["host"] == "beast"
