@@ -182,7 +182,8 @@ class InFlightLines:
         self._traces[job] = trace
         was_well = False
         try:
-            if job.broke and job.broke in self._capacity.targets:  # a reload may have given the batch others
+            # The targets are read afresh, since a reload may just have given the batch others.
+            if job.broke and job.broke in self._caller.capacity(self._endpoint, self._model).targets:
                 was_well = await self._caller.is_well(job.broke, self._endpoint)
             custom_id, body = await self._source.request(job.line)
             unsent_lines = max(self._unfinished_lines - len(self._backlog.in_flight), 0)
