@@ -25,7 +25,7 @@ _Look = Callable[[], tuple[Route, Choice[Target]]]
 
 
 class Rerouted(Exception):
-    """Reports that a reload or a divert has changed a waiting request's pools, so picking must start again."""
+    """Reports that a reload or a divert has changed a waiting request's route, so picking must start again."""
 
     def __init__(self, route: Route) -> None:
         super().__init__(route.name)
@@ -79,7 +79,8 @@ class Lines:
     ) -> Choice[Target]:
         """Waits in the request's line until `look_again` gives a choice that needs no more waiting, and returns that.
 
-        It raises Rerouted if the request's pools change, and a Refusal if the queue is full or the route is gone.
+        It raises Rerouted if the request's pools change, or its name comes to mean another model. It raises a Refusal
+        if the queue is full or the route is gone.
         """
         self._admit_to_the_queue(route, call, trace)
         key = _line_key(route, call, trace, ruled_out)
@@ -87,7 +88,7 @@ class Lines:
 
         def look_on_the_same_route() -> tuple[Route, Choice[Target]]:
             present, choice = look_again()
-            if not present.has_the_pools_of(route):
+            if present.name != route.name or not present.has_the_pools_of(route):
                 raise Rerouted(present)
             return present, choice
 

@@ -207,3 +207,15 @@ def test_explain_names_the_host_that_served_a_request_after_its_server_has_moved
     athena.start()
     assert not beast.cli_json("explain", own).get("peer")
     assert athena.cli_json("explain", forwarded)["peer"]["host"] == "beast"
+
+
+def test_a_waiting_request_follows_its_alias_although_another_is_ahead(start):
+    background = {"X-Llamasup-Priority": "background"}
+    daemon = start(servers={"gpu": gpu(presets(a={"alias": "coder"})), "cpu": cpu(presets("b"))})
+    daemon.admin("lend").raise_for_status()
+    in_background(daemon.chat, "a", headers=background)
+    daemon.wait_for_queue(1)
+    by_alias = in_background(daemon.chat, "coder", headers=background)
+    daemon.wait_for_queue(2)
+    daemon.reload(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets(b={"alias": "coder"}))})
+    assert served_by(by_alias.result(20)) == "cpu/b"
