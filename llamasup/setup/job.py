@@ -1,11 +1,13 @@
 """Carries out one run of `llamasup init`: chooses the user, writes or checks the config, and installs."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llamasup.config import locations
 from llamasup.config.loader import read_config
 from llamasup.config.schema import HostedServer
 from llamasup.config.text import read_text
@@ -55,7 +57,7 @@ class InitJob:
             self.changes.note(switching.how_to_switch(units, self.layout))
             self.changes.note(switching.how_to_go_back(units, self.layout.manager))
         else:
-            self.changes.note("Next: `llamasup check`, then `llamasup serve` or `llamasup init --service`.")
+            self.changes.note(_next_steps(self.layout.config))
         return plan
 
     def install(self, new_release: Path | None, *, switch: bool) -> Plan | None:
@@ -160,6 +162,12 @@ class InitJob:
         if not self.layout.is_system:
             return [handmade.user_scope(own_account()), handmade.system_scope()]
         return [handmade.system_scope(), handmade.user_scope(find_account(chosen) if chosen else _caller())]
+
+
+def _next_steps(config: Path) -> str:
+    is_usual = config in (locations.user_config(), locations.SYSTEM_CONFIG)
+    option = "" if is_usual else f" --config {shlex.quote(str(config))}"
+    return f"Next: `llamasup check{option}`, then `llamasup serve{option}` or `llamasup init --service{option}`."
 
 
 def _caller() -> Account:

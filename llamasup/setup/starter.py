@@ -1,9 +1,9 @@
 """Makes servers and presets for a machine that has none yet. A model goes on the GPU if it fits, or else the CPU."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 
 from llamasup.config.units import show_size
 from llamasup.llama.build import Device
@@ -89,10 +89,9 @@ def _names(models: Sequence[Found]) -> list[str]:
     short = [
         plain_name(model.reference.repository.partition("/")[2] if model.reference else model.stem) for model in models
     ]
-    names = []
-    times = Counter[str]()
+    names: list[str] = []
     for model, name in zip(models, short, strict=True):
         name = name if short.count(name) == 1 else plain_name(model.stem)
-        times[name] += 1
-        names.append(name if times[name] == 1 else f"{name}-{times[name]}")
+        choices = chain([name], (f"{name}-{number}" for number in count(2)))
+        names.append(next(choice for choice in choices if choice not in names))
     return names

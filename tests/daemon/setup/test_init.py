@@ -1,6 +1,7 @@
 """`llamasup init` on a machine with no hand-made units."""
 
 import json
+import shlex
 import stat
 from pathlib import Path
 
@@ -124,3 +125,17 @@ def test_the_unified_program_is_found_where_there_is_no_llama_server(home, curre
     program.symlink_to(Path(current).with_name("llama"))
     home.init()
     assert home.settings()["llama_server"] == str(program)
+
+
+def test_the_next_steps_name_a_config_that_is_not_in_the_usual_place(home):
+    home.add_model("models/small.gguf")
+    config = home.folder / "lab/llamasup.yaml"
+    assert f"`llamasup serve --config {shlex.quote(str(config))}`" in home.init("--no-takeover", "--config", config)
+    assert "`llamasup serve`" in home.init("--no-takeover")
+
+
+def test_each_model_that_is_found_gets_a_name_of_its_own(home):
+    for name in ("one/model.gguf", "two/model.gguf", "model (2).gguf"):
+        home.add_model(f"models/{name}")
+    home.init("--no-takeover")
+    assert len(home.verdicts()) == 3
