@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from llamasup.config.endpoints import ModelKind
+from llamasup.config.target import Target
 from llamasup.errors import LlamasupError, did_you_mean
 from llamasup.protocol.views.status import ModelState
 
@@ -59,6 +60,15 @@ class ModelListing(Struct):
             return name
         models = (entry for entry in self.data if not entry.is_pool)
         return next((entry.id for entry in models if name in (*entry.aliases, *entry.targets)), name)
+
+    def targets_that_cannot_serve(self) -> set[str]:
+        """Returns the `server/model` and each `server/alias` of the models that need an admin before they can serve."""
+        targets: set[str] = set()
+        for entry in self.data:
+            if not entry.is_pool and entry.state in _CANNOT_SERVE:
+                target = Target.parse(entry.targets[0])
+                targets.update(str(Target(target.server, name)) for name in (target.model, *entry.aliases))
+        return targets
 
 
 @dataclass(frozen=True)
@@ -118,8 +128,9 @@ class Offer:
 def usable_models(listing: ModelListing, context: int | None) -> list[OfferedModel]:
     """Returns the pools and models that can serve a client. `context` is assumed where the context size is unknown."""
     models = []
+    cannot_serve = listing.targets_that_cannot_serve()
     for entry in listing.data:
-        is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or entry.standby)
+        is_refused = cannot_serve.issuperset(entry.targets) or (entry.standby and not entry.is_pool)
         if not is_refused and entry.id.isprintable():
             model = OfferedModel(
                 name=entry.id,

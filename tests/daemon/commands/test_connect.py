@@ -305,3 +305,9 @@ def test_a_pool_is_for_what_its_default_routes_are_for(start, upstream):
     assert [target["kind"] for target in daemon.http.get("/admin/probe").json()["targets"]] == list(kinds.values())
     roles = {model["model"]: model["roles"][0] for model in yaml.safe_load(connect(daemon, "continue"))["models"]}
     assert roles == {"p5": "chat", "p0": "embed"}
+
+
+def test_a_pool_whose_only_model_is_missing_is_not_the_one_to_start_with(start, tmp_path):
+    servers = {"gpu": gpu(presets("small", big={"model": tmp_path / "not-pulled.gguf", "alias": "best"}))}
+    daemon = start(servers=servers, pools={"coder": {"use": ["gpu/best"]}, "chat": {"use": ["gpu/big", "gpu/small"]}})
+    assert quick.as_json(daemon, "connect", "openai")["model"] == "chat"
