@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from llamasup.cli.changing import NOT_RUNNING, reload_if_running
+from llamasup.cli.changing import NOT_RUNNING, changing_files, reload_if_running
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Host, Url
 from llamasup.cli.output import console, print_json, say, table
 from llamasup.cli.own_files import OwnFiles
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
-from llamasup.errors import ConfigError
+from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.views.library import Added
 
 
@@ -68,15 +69,25 @@ def _add_here(
         files = look_up(proposal.quant.reference) if proposal.quant.reference else []
         check_cache(files, hub_cache)
         download_all(in_download_order(files), hub_cache)
+    with changing_files(here.config):
+        _append_and_reload(added, here.config)
+    return added
+
+
+def _append_and_reload(added: Added, config: Path) -> None:
+    from llamasup.library.user_file import UserFile
+    from llamasup.llama.ini import parse_ini
+
     presets = UserFile(Path(added.file))  # read again, since it may have been edited during the download
+    outcome = f"{added.target} is not added, and {presets.path} is unchanged."
+    if Target.parse(added.target).model in parse_ini(presets.path, presets.text).sections:
+        raise LlamasupError(f"{outcome} Another preset has taken the name meanwhile. Choose another with --name.")
     try:
         with presets.changed_to(presets.with_text(f"\n{added.preset}")):
-            added.reloaded = reload_if_running(here.config)
+            added.reloaded = reload_if_running(config)
     except ConfigError as error:
-        outcome = f"{added.target} is not added, and {presets.path} is unchanged."
         raise ConfigError(map(presets.with_old_line, error.problems), outcome) from None
     added.is_added = True
-    return added
 
 
 def _show_choice(added: Added) -> None:

@@ -1,7 +1,8 @@
-"""Provides two steps for the commands that edit the host's files: asking for consent, and reloading the daemon."""
+"""Provides the steps of the commands that edit the host's files: taking turns, asking, and reloading the daemon."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import typer
@@ -9,8 +10,30 @@ import typer
 from llamasup.cli.client import Client
 from llamasup.cli.reload import ReloadResult
 from llamasup.errors import ConfigError, LlamasupError, errors_in
+from llamasup.system.files import alone_in
 
 NOT_RUNNING = "No daemon answers, so this holds from its next start or reload."
+_WAITING = "Waiting for another llamasup command, which is changing the same files."
+
+
+class _ReloadInterrupted(KeyboardInterrupt):
+    """Reports that Ctrl-C came during a reload, which the daemon completes all the same."""
+
+
+@contextmanager
+def changing_files(config: Path) -> Iterator[None]:
+    """Surrounds a block that reads the files of `config`, changes them, reloads, and undoes its change if it raises.
+
+    Only one command at a time is in such a block. If Ctrl-C ends the block during its reload, the daemon is reloaded
+    once more, so that it does not run a change that has been undone.
+    """
+    with alone_in(config.resolve().parent, lambda: typer.echo(_WAITING, err=True)):
+        try:
+            yield
+        except _ReloadInterrupted:
+            with suppress(LlamasupError):
+                reload_if_running(config)
+            raise
 
 
 def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
@@ -23,7 +46,10 @@ def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
 
     client = Client(None, config)
     with client.reaching(), suppress(httpx.ConnectError):
-        answer = client.read(client.http.post("/admin/reload", params={"emptied": emptied} if emptied else None))
+        try:
+            answer = client.read(client.http.post("/admin/reload", params={"emptied": emptied} if emptied else None))
+        except KeyboardInterrupt:
+            raise _ReloadInterrupted from None
         result = client.convert(answer, ReloadResult)
         if not result.applied:
             raise ConfigError(errors_in(result.as_problems()))

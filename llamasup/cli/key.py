@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from llamasup.cli.changing import ask_first, reload_if_running
+from llamasup.cli.changing import ask_first, changing_files, reload_if_running
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Url, Yes
 from llamasup.cli.output import console, print_json, say, table
@@ -32,7 +32,7 @@ def add(name: Name, yes: Yes = False, url: Url = None, config: ConfigFile = None
         from llamasup.library.keys import adding_key
 
         path = config or default_config()
-        with adding_key(path, name, lambda question: ask_first(question, is_given=yes)) as added:
+        with changing_files(path), adding_key(path, name, lambda question: ask_first(question, is_given=yes)) as added:
             new_keys_file = str(added.new_keys_file) if added.new_keys_file else None
             change = KeyChange(name=name, key=added.key, new_keys_file=new_keys_file, reloaded=_put_in_force(path))
     if as_json:
@@ -58,7 +58,7 @@ def remove(name: Name, url: Url = None, config: ConfigFile = None, as_json: AsJs
         from llamasup.library.keys import removing_key
 
         path = config or default_config()
-        with removing_key(path, name):
+        with changing_files(path), removing_key(path, name):
             change = KeyChange(name=name, reloaded=_put_in_force(path))
     if as_json:
         print_json(change)

@@ -10,11 +10,12 @@ from typing import Annotated
 
 import typer
 
-from llamasup.cli.changing import NOT_RUNNING, ask_first, reload_if_running
+from llamasup.cli.changing import NOT_RUNNING, ask_first, changing_files, reload_if_running
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Host, Url, Yes
 from llamasup.cli.output import print_json, say
 from llamasup.cli.own_files import OwnFiles
+from llamasup.config.locations import default_config
 from llamasup.config.units import show_size
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.views.library import Removed
@@ -37,7 +38,8 @@ def remove(
         client = Client(url, config)
         removed = client.convert(client.post("/admin/remove", name=name, weights=weights), Removed)
     else:
-        removed = _remove_here(OwnFiles(config, host), name, with_weights=weights, is_agreed=yes)
+        with changing_files(config or default_config()):
+            removed = _remove_here(OwnFiles(config, host), name, with_weights=weights, is_agreed=yes)
     if as_json:
         print_json(removed)
         return

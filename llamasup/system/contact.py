@@ -21,6 +21,7 @@ _FILE_NAME = "contact.json"
 class Contact(NamedTuple):
     url: str
     key: str | None = None
+    config: str | None = None  # the real path of the daemon's config, which earlier releases did not give
 
 
 @contextmanager

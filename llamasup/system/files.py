@@ -5,8 +5,8 @@ import fcntl
 import os
 import pwd
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from llamasup.errors import LlamasupError
@@ -118,6 +118,25 @@ def alone_with(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with lock_file_of(path).open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def alone_in(folder: Path, on_waiting: Callable[[], None]) -> Iterator[None]:
+    """Works like `alone_with`, but locks a folder itself, which leaves no file and needs no right to write.
+
+    `on_waiting` is called if another process has the lock. The block runs without a lock if the folder cannot be
+    opened, or if its file system has no such locks.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_waiting()
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
