@@ -10,7 +10,7 @@ from aiohttp import web
 
 from llamasup.api.access import rights_of
 from llamasup.api.body_reader import BodyReader
-from llamasup.api.replies import printable
+from llamasup.api.replies import printable, refusal_reply
 from llamasup.api.response_writer import ResponseWriter
 from llamasup.backends.base import Exchange, client_of
 from llamasup.config.endpoints import ENDPOINT_AT, SPEECH
@@ -19,8 +19,9 @@ from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.errors import Code, Refusal
 from llamasup.fleet.fleet import Fleet
-from llamasup.history.trace import Trace
+from llamasup.history.trace import Origin, Trace
 from llamasup.policy.dropped import DroppedRequests
+from llamasup.policy.reason import Reason
 from llamasup.policy.rights import Rights
 from llamasup.protocol.answers.requests import SENT_FIELD
 from llamasup.protocol.answers.shape import Sent
@@ -54,31 +55,61 @@ class InferenceRoutes:
         return [web.post(path, self._serve) for path in ENDPOINT_AT]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
-        raw = await self._bodies.take(request)
+        try:
+            raw = await self._bodies.take(request)
+        except Refusal as refusal:
+            return self._turn_away(request, refusal)
+        try:
+            return await self._serve_body(request, raw)
+        finally:
+            self._bodies.give_back(raw)
+
+    async def _serve_body(self, request: web.Request, raw: bytes) -> web.StreamResponse:
         try:
             is_large = len(raw) > LARGE_BYTES
             body = await asyncio.to_thread(self._read_body, request, raw) if is_large else self._read_body(request, raw)
             call = self._read_call(request, body)
-            trace = Trace(client=request.remote or "", agent=_program_in(call.user_agent))
+            trace = self._new_trace(request)
             if FORWARD_HEADER in request.headers and not self._server:
                 _read_forwarding(request, call, trace)
             client = client_of(call, trace)
             if self._dropped.take_next_try(client, raw, time.monotonic()):
                 raise Refusal(Code.REQUEST_CANCELLED, "It was cancelled, and this new try of it is refused.")
-            # A request from a peer gets no keep-alives. The peer watches our heartbeat instead, and it can fail over
-            # only as long as we have sent nothing.
-            is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
-            keep_alive = None if is_quiet else self._fleet.settings.config.keep_alive
-            with ResponseWriter(request, call, trace, keep_alive, self._fleet.services.timers) as writer:
-                try:
-                    reply = await self._dispatcher.serve(Exchange(call, trace, writer))
-                except Refusal as refusal:
-                    if refusal.code is Code.REQUEST_CANCELLED and writer.fails_by_dropping:
-                        self._dropped.on_dropped(client, raw, time.monotonic())
-                    return await writer.fail(refusal)
-                return await writer.finish(reply)
-        finally:
-            self._bodies.give_back(raw)
+        except Refusal as refusal:
+            return self._turn_away(request, refusal)
+        # A request from a peer gets no keep-alives. The peer watches our heartbeat instead, and it can fail over only
+        # as long as we have sent nothing.
+        is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
+        keep_alive = None if is_quiet else self._fleet.settings.config.keep_alive
+        with ResponseWriter(request, call, trace, keep_alive, self._fleet.services.timers) as writer:
+            try:
+                reply = await self._dispatcher.serve(Exchange(call, trace, writer))
+            except Refusal as refusal:
+                if refusal.code is Code.REQUEST_CANCELLED and writer.fails_by_dropping:
+                    self._dropped.on_dropped(client, raw, time.monotonic())
+                return await writer.fail(refusal)
+            return await writer.finish(reply)
+
+    def _new_trace(self, request: web.Request) -> Trace:
+        """Returns the trace of a request, with all that is known without its body."""
+        headers = request.headers
+        trace = Trace(client=request.remote or "", agent=_program_in(headers.get("User-Agent", "")))
+        if FORWARD_HEADER in headers and not self._server and rights_of(request).may_forward:
+            trace.origin = Origin.PEER
+            if REQUEST_ID.fullmatch(headers.get(REQUEST_ID_HEADER, "")):
+                trace.id = headers[REQUEST_ID_HEADER]
+        return trace
+
+    def _turn_away(self, request: web.Request, refusal: Refusal) -> web.Response:
+        """Records a request that is refused before it could be routed, and returns its error."""
+        trace = self._new_trace(request)
+        trace.path = ENDPOINT_AT[request.path].path
+        trace.owner = rights_of(request).name
+        # The message about a malformed request is left out, since it may quote the body.
+        is_malformed = refusal.code is Code.BAD_REQUEST
+        trace.error = Reason(refusal.code, "its body or a header is malformed" if is_malformed else refusal.message)
+        self._fleet.history.on_end(trace, refusal.code)
+        return refusal_reply(request, refusal, {REQUEST_ID_HEADER: trace.id})
 
     def _read_body(self, request: web.Request, raw: bytes) -> Body:
         content_type = request.headers.get("Content-Type", "")
@@ -131,7 +162,7 @@ def _may_continue(text: str | None) -> bool:
 def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     """Updates `call` and `trace` from the extra headers and fields of a request that a peer has forwarded.
 
-    These give the target, the options, the request's id and, for a stream that was cut, the answer so far. The call
+    These give the target, the options and, for a stream that was cut, the answer so far. The call
     gets the rights of the client that the peer acts for, in place of the peer's own rights.
 
     Raises a Refusal if the request's key may not forward, or if the options or the answer so far are malformed.
@@ -163,9 +194,6 @@ def _read_forwarding(request: web.Request, call: Call, trace: Trace) -> None:
     call.unsent_lines = options.unsent_lines
     if options.wait is not None:
         call.give_up_at = trace.arrived + options.wait
-    request_id = headers.get(REQUEST_ID_HEADER, "")
-    if REQUEST_ID.fullmatch(request_id):
-        trace.id = request_id
 
 
 def _ascii(text: str) -> str:

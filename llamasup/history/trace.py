@@ -115,7 +115,7 @@ class Trace:
     interruptions: tuple[Interruption, ...] = ()
     reuse: Reason | None = None  # explains why the prompt cache did not cover more of the prompt
     weights: str = ""  # identifies the weights that write its stream, if they are known
-    gpu_seconds: float = 0  # its share of the time for which its GPU server had any request running
+    gpu_seconds: float = 0  # its share of the time for which its server's cards had any request running
     cost: float | None = None
     events_sent: int = 0  # the number of stream events sent, each roughly one token
     ask_peer_for_wait: Callable[[], Awaitable[float | None]] | None = None  # set while it is forwarded to a peer
