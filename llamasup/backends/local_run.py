@@ -110,6 +110,7 @@ class LocalRun:
         reply = await self._relay(unseen, body, lease.on_output, Recorder(transcript, splice))
         if reply.body is not None:
             return reply
+        unseen.trace.usage = transcript.usage
         answer = transcript.as_plain()
         if not answer:
             raise AttemptFailed(Fault.BAD_ANSWER, f"{unseen.trace.target} sent a stream that llamasup cannot read")

@@ -98,6 +98,7 @@ class ModelSpec(ABC):
     name: str
     aliases: tuple[str, ...] = ()
     fingerprint: str = ""  # changes with anything that would change a running instance
+    measured_as: str = ""  # replaces `fingerprint` as the key of its measured size, if that depends on less
     unavailable: str | None = None  # why it cannot be loaded
     kind: ModelKind = ModelKind.CHAT
     context_length: int | None = None  # the tokens that one request gets, unless the engine trims the context to fit

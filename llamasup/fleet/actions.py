@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from llamasup.config.target import Target
 from llamasup.errors import Code, LlamasupError, Refusal
+from llamasup.history.history import Became, Event, Topic
 from llamasup.history.trace import Trace
 from llamasup.protocol.views.status import ActionView
 from llamasup.system.interrupt import Interruptible
@@ -41,7 +42,7 @@ class Actions:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._running: list[Action] = []
-        # Actions that no client waits for. A failed one stays here until it is dismissed.
+        # Actions that no client waits for. A failed one stays until it is dismissed, or its model loads or is removed.
         self._unattended: dict[tuple[Verb, Target], Action] = {}
 
     async def run(self, action: Action) -> None:
@@ -84,6 +85,16 @@ class Actions:
             if each.scope and (each is action or is_the_same_unload):
                 each.scope.interrupt(Refusal(Code.REQUEST_CANCELLED, _CALLED_OFF[action.verb]))
         return True
+
+    def on_event(self, event: Event) -> None:
+        """Dismisses the failed load of a model once that model has loaded after all."""
+        if event.kind is Topic.MODEL and event.state is Became.LOADED:
+            self.dismiss_failures(lambda target: str(target) == event.subject)
+
+    def dismiss_failures(self, is_over: Callable[[Target], bool]) -> None:
+        for key, action in list(self._unattended.items()):
+            if action.error and is_over(action.target):
+                del self._unattended[key]
 
     def views(self) -> list[ActionView]:
         views = []

@@ -66,6 +66,7 @@ class Fleet:
         self.batch_hours = BatchHours(self.host.schedule, self.history)
         self.tasks = Tasks()
         self.actions = Actions(self.tasks)
+        self.history.event_listeners.append(self.actions.on_event)
         self.startup_loads = StartupLoads(self.actions)
         self.refused_reload: list[str] = []  # the first few errors of the last reload, if it was refused
         self.waker = Waker(lambda: self.settings, self.history, self.tasks)

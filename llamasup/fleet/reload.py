@@ -17,6 +17,7 @@ from llamasup.backends.url import UrlBackend
 from llamasup.backends.url_access import UrlAccess, read_access
 from llamasup.config.loader import Settings
 from llamasup.config.schema import HostedServer, UrlServer
+from llamasup.config.target import Target
 from llamasup.fleet.engines import Engines
 from llamasup.fleet.fleet import Fleet
 from llamasup.fleet.plan import Plan
@@ -90,7 +91,12 @@ class Reloader:
         fleet.backends = {name: self._backend_for(name, prepared) for name in settings.config.servers}
         self._peer_backends = {name: self._peer_backends[name] for name in fleet.peer_of}
         fleet.startup_loads.call_off_the_unwanted()
+        fleet.actions.dismiss_failures(self._is_removed)
         fleet.changes.notify()
+
+    def _is_removed(self, target: Target) -> bool:
+        supervisor = self._fleet.supervisors.get(target.server)
+        return not supervisor or target.model not in supervisor.models.by_name
 
     def _commit_peers(self, settings: Settings) -> None:
         fleet = self._fleet

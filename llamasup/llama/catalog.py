@@ -36,6 +36,7 @@ class Model:
     size_bytes: int = 0  # of its files
     # These are options that llamasup adds. They change neither the model's memory nor its saved slots.
     added_options: Values = field(default_factory=dict)
+    measured_as: str = ""  # the fingerprint without the reserve, which does not change the size of a whole model
 
     @property
     def name(self) -> str:
@@ -173,7 +174,9 @@ def resolve_models(file: PresetFile, build: Build, hub_cache: Path, cache: Scope
         context = context_of(weights.options, header, build)
         size = sum(path.stat().st_size for path in weights.files if path.is_file())
         added = options_that_keep_idle_slots(weights.options, build) if context.is_shared else {}
-        models[name] = Model(preset, weights, _fingerprint(weights, build), unavailable, header, context, size, added)
+        fingerprint = _fingerprint(weights, build)
+        measured_as = _fingerprint(weights, build, without="fit-target")
+        models[name] = Model(preset, weights, fingerprint, unavailable, header, context, size, added, measured_as)
     file.problems.sort(key=lambda problem: problem.line or 0)
     return models
 
@@ -193,8 +196,9 @@ def identity_now(model: Model, build: Build) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
-def _fingerprint(weights: Weights, build: Build) -> str:
+def _fingerprint(weights: Weights, build: Build, without: str = "") -> str:
     stats = [path.stat() for path in weights.files if path.is_file()]
     files = [(stat.st_size, stat.st_mtime_ns) for stat in stats]
-    facts = (sorted(weights.options.items()), files, str(build.binary), build.stamp, sorted(build.env.items()))
+    options = sorted(item for item in weights.options.items() if item[0] != without)
+    facts = (options, files, str(build.binary), build.stamp, sorted(build.env.items()))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

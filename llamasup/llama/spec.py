@@ -114,6 +114,7 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         name=model.name,
         aliases=model.preset.aliases,
         fingerprint=model.fingerprint,
+        measured_as=model.measured_as,
         unavailable=model.unavailable,
         kind=_kind_of(options, build),
         context_length=model.context_length,

@@ -113,6 +113,10 @@ class Board(Planner):
             return True
         return not waiters[0].interactive and self._victims_for(waiters[0], [], now) is None
 
+    def stays_away(self, model: str) -> bool:
+        """Tells whether a kept model is not resident, and is not loaded again until an admin or a request wants it."""
+        return model not in self.residents and (model in self._sent_away or not self._is_in_service(model))
+
     def is_kept_out(self, model: str, now: float) -> bool:
         """Tells whether background work may not load `model` now, as when a model in its way is in interactive use."""
         if model in self.residents:

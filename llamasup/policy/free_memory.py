@@ -1,7 +1,6 @@
 """Decides when enough of a device's memory is free for a load, given that a driver frees memory with a delay."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from math import inf
 
 from llamasup.config.units import MIB
@@ -10,12 +9,6 @@ from llamasup.policy.vram import Verdict
 RELEASE_SECONDS = 30  # how long a driver may take to free what our own model held
 SLACK_BYTES = 64 * MIB
 SURE_SHARE_OF_AN_ESTIMATE = 0.75
-
-
-class Room(Enum):
-    ENOUGH = auto()
-    NOT_YET = auto()
-    TAKEN = auto()  # by another program
 
 
 @dataclass
@@ -32,8 +25,8 @@ class FreeMemory:
         """Returns the time until which a load may wait for free memory, given that its wait begins at `now`."""
         return max(now + vram_wait, self.unloaded_at + RELEASE_SECONDS)
 
-    def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, deadline: float, now: float) -> Room:
-        """Says whether a model may load now, must wait for memory, or is refused because `deadline` has passed.
+    def on_reading(self, room_bytes: int, verdict: Verdict, vram_wait: float, now: float) -> bool:
+        """Tells whether a model may load now. If not, it must wait for memory.
 
         `room_bytes` is the new reading, and `verdict` says how much memory the model needs.
         """
@@ -43,8 +36,8 @@ class FreeMemory:
         is_coming_back = now < self.unloaded_at + vram_wait and room_bytes < expected_bytes
         if room_bytes >= verdict.least_free_bytes and not is_coming_back:
             self.last_room_bytes = room_bytes
-            return Room.ENOUGH
-        return Room.TAKEN if now > deadline else Room.NOT_YET
+            return True
+        return False
 
 
 def level_once_released(free_bytes: int, ours_bytes: int, total_bytes: int, *, is_measured: bool) -> int:

@@ -13,6 +13,7 @@ from llamasup.history.trace import Trace
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.stopwatch import Stopwatch
+from llamasup.policy.swap_state import Phase
 from llamasup.policy.waiting import Ticket
 from llamasup.supervisor.lease import Lease, StillQueued, WasPutBack
 from llamasup.supervisor.pauser import Pauser
@@ -190,6 +191,9 @@ class Claims:
             paused = 0 if ticket.interactive else self.paused.total(now) - paused_before
             waited = now - started - paused
             swapping = min(waited, self.swapping.total(now) - swapping_before)
+            resident = self._scheduler.residents.get(ticket.model)
+            if resident and resident.phase is Phase.LOADED and not resident.retiring:
+                swapping = min(swapping, max(resident.since - started, 0))  # any later load was another model's
             trace.paused += paused
             trace.swapping += swapping
             trace.queued += waited - swapping

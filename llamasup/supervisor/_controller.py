@@ -374,7 +374,11 @@ class Controller:
             await self._host.pauser.wait_until_frozen()  # every swap begins here
             await self._look_at_files([name])
             await self._engine.wait_until_ready()
-            return self.server.closed or await self.guard.clear(self.available_model(name))
+            started = time.monotonic()
+            answer: Clearance | Reason | None = None
+            while not answer:
+                answer = self.server.closed or await self.guard.clear(self.available_model(name), started)
+            return answer
         except Refusal as refusal:
             return Reason.of(refusal)
         except LlamasupError as error:

@@ -6,7 +6,7 @@ the event loop.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from llamasup.config.units import MIB, show_size
 from llamasup.engine.models import ModelSet, ModelSpec
 from llamasup.errors import Code, DevicesUnknown, LlamasupError, Refusal
 from llamasup.policy import vram
-from llamasup.policy.free_memory import RELEASE_SECONDS, Room
+from llamasup.policy.free_memory import RELEASE_SECONDS
 from llamasup.policy.ledger import RAM, Charge, Need
 from llamasup.policy.swap_state import Clearance
 from llamasup.policy.vram import Estimate, EstimateSource, Fit, Verdict
@@ -29,18 +29,17 @@ from llamasup.supervisor._readings import (
     read_use,
 )
 from llamasup.supervisor.host import OwnHost
-from llamasup.supervisor.sizer import KeptModel, Sizer, kept_beside
+from llamasup.supervisor.sizer import KeptModel, Shortage, Sizer, kept_beside
 
 _POLL_SECONDS = 0.05
+_LEAST_SHOWN_SPILL = 0.01
 
 
 class _Judged(NamedTuple):
+    estimate: Estimate  # as the engine gave it, before any correction
     verdict: Verdict
     kept: list[Charge]
     need: Need  # the model's need, assuming that no other program holds any memory
-
-    def clearance(self, need: Need) -> Clearance:
-        return Clearance(self.verdict.need_bytes, self.verdict.usable_bytes, need)
 
 
 class Guard:
@@ -51,7 +50,7 @@ class Guard:
         self._sizer: Sizer | None = None  # None until the devices have been found
         self._estimates: dict[str, Estimate] = {}  # by fingerprint
         self._verdicts: dict[tuple[str, str], Verdict] = {}  # by name and fingerprint
-        self._spilled_shares: dict[str, float] = {}  # by name, from the room with which each model was last cleared
+        self._spill_notes: dict[str, str | None] = {}  # by name, from the room with which each model was last cleared
         self._estimating = asyncio.Lock()
 
     @property
@@ -71,7 +70,7 @@ class Guard:
         current = set(models.fingerprints.values())
         self._estimates = {key: estimate for key, estimate in self._estimates.items() if key in current}
         self._verdicts = {}
-        self._spilled_shares = {name: share for name, share in self._spilled_shares.items() if name in models.by_name}
+        self._spill_notes = {name: note for name, note in self._spill_notes.items() if name in models.by_name}
 
     async def find_devices(self) -> str | None:
         """Looks for the server's devices again, and returns why the server must not run, or None if it may run.
@@ -96,9 +95,9 @@ class Guard:
     def known_verdict(self, model: ModelSpec) -> Verdict | None:
         return self._verdicts.get((model.name, model.fingerprint))
 
-    def spilled_share(self, model: ModelSpec) -> float:
-        """Returns the share of a loaded model that is in RAM, going by the room that its cards had for its load."""
-        return self._spilled_shares.get(model.name, 0)
+    def spill_note(self, model: ModelSpec) -> str | None:
+        """Says how much of a loaded model is in RAM and why, going by the room that its cards had for its load."""
+        return self._spill_notes.get(model.name)
 
     def known_refusal(self, model: ModelSpec) -> Refusal | None:
         """Returns the error for `model` if it has already been judged too large ever to fit, and otherwise None."""
@@ -128,14 +127,19 @@ class Guard:
             estimate = await asyncio.to_thread(self.sizer.estimate, model)
         return bool(estimate.asked.context) and self.sizer.judge_as_it_is(model, estimate, kept).fit is Fit.FITS
 
-    async def clear(self, model: ModelSpec) -> Clearance:
+    async def clear(self, model: ModelSpec, waiting_since: float) -> Clearance | None:
         """Waits until the model would fit once the evictable models are unloaded, and returns its clearance.
 
-        It raises a Refusal if the model can never fit, or if other programs hold the memory for too long. It raises
+        It returns None if the models of any of the host's servers change meanwhile, so that the caller asks again. It
+        raises a Refusal if the model can never fit, or if other programs hold the memory for too long. It raises
         OSError if a device is gone.
         """
+        version = self._host.models_version
         self._forget_if_only_a_guess(model)
         judged = await self._judge(model)
+        all_kept = await self._host.kept_models()
+        if version != self._host.models_version:
+            return None
         verdict = judged.verdict
         sizer = self.sizer
         refusal = sizer.refusal_for(model, verdict)
@@ -147,20 +151,22 @@ class Guard:
         kept_bytes = sizer.kept_bytes_beside(model, judged.kept)
         free_memory = self._host.free_memory_of(memory)
         vram_wait = self._models.server.vram_wait
-        deadline = free_memory.deadline(vram_wait, time.monotonic())
+        deadline = free_memory.deadline(vram_wait, waiting_since)
         while True:
             rooms = await asyncio.to_thread(read_rooms, memories, self._host.occupants())
+            if version != self._host.models_version:
+                return None
+            now = time.monotonic()
             room_bytes = max(sum(rooms[key] for key in memory.parts) - kept_bytes, 0)
-            room = free_memory.on_reading(room_bytes, verdict, vram_wait, deadline, time.monotonic())
-            if room is Room.ENOUGH:
-                self._spilled_shares[model.name] = vram.share_spilled(verdict, room_bytes)
-                return judged.clearance(sizer.need_of(model, verdict, judged.kept, rooms))
-            if room is Room.TAKEN:
-                # A card that is read through the engine also looks full if its driver is broken.
-                trouble = None if memory.is_cheap_to_read else await self.find_devices()
-                if trouble:
-                    raise OSError(trouble)
-                raise await self._busy(model, verdict, room_bytes)
+            if free_memory.on_reading(room_bytes, verdict, vram_wait, now):
+                shortage = sizer.shortage_on_a_side_card(verdict.estimate, judged.kept, rooms)
+            else:
+                shortage = Shortage(self._models.server_name, memory, verdict.least_free_bytes, room_bytes)
+            if not shortage:
+                self._spill_notes[model.name] = _spill_note(verdict, room_bytes)
+                return self._clearance_beside(all_kept, model, judged.estimate, rooms)
+            if now > deadline:
+                raise await self._error_for(model, shortage)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def read_use(self) -> MemoryUse | None:
@@ -237,13 +243,13 @@ class Guard:
         if model.memory_is_declared:  # a declared size is only raised, since a reading may miss the peak
             has_changed = usage.bytes > verdict.estimate.asked.total + MIB
         else:
-            has_changed = abs(usage.bytes - (self._host.measurements.bytes_of(model.fingerprint) or 0)) > MIB
+            has_changed = abs(usage.bytes - (self.sizer.measured_bytes(model) or 0)) > MIB
         if not has_changed:
             return None
         target = Target(self._models.server_name, model.name)
-        await self._host.measurements.record(model.fingerprint, target, usage.bytes)
+        await self._host.measurements.record(model.measured_as or model.fingerprint, target, usage.bytes)
         judged = await self._judge(model)
-        return judged.clearance(judged.need)
+        return Clearance(judged.verdict.need_bytes, judged.verdict.usable_bytes, judged.need)
 
     def _has_a_model_on_a_card(self) -> bool:
         """Tells whether a model of any of the host's servers is charged on a card that this server is known to have."""
@@ -298,14 +304,43 @@ class Guard:
         verdicts[model.name, model.fingerprint] = verdict
         if verdicts is self._verdicts:
             self._on_judged(model, need)
-        return _Judged(verdict, kept, need)
+        return _Judged(estimate, verdict, kept, need)
 
     async def _free_bytes(self) -> int:
         readings = await asyncio.to_thread(read_rooms, [self.sizer.memory], {})
         return sum(readings.values())
 
-    async def _busy(self, model: ModelSpec, verdict: Verdict, room_bytes: int) -> Refusal:
-        holders = await asyncio.to_thread(name_holders, self.sizer.memory_of(model), self._host.occupants())
-        figures = f"needs {show_size(verdict.least_free_bytes)} free, and only {show_size(room_bytes)} is available"
-        text = f"{model.name} {figures} on {self._models.server_name}: the rest is held by {holders}."
+    def _clearance_beside(
+        self, all_kept: list[KeptModel], model: ModelSpec, estimate: Estimate, rooms: Mapping[str, int]
+    ) -> Clearance:
+        """Returns the clearance of `model`, charged with what it will really take.
+
+        --fit also takes the room of a kept model that an admin has sent away. The model is then charged for that room,
+        so that it is evicted when the kept model returns.
+        """
+        schedule = self._host.schedule
+        present = [each for each in all_kept if not schedule.scheduler.stays_away(schedule.key_of(each.target))]
+        kept = kept_beside(self._models.server_name, model, present)
+        verdict = self.sizer.judge(model, estimate, kept)
+        return Clearance(verdict.need_bytes, verdict.usable_bytes, self.sizer.need_of(model, verdict, kept, rooms))
+
+    async def _error_for(self, model: ModelSpec, shortage: Shortage) -> Refusal | OSError:
+        # A card that is read through the engine also looks full if its driver is broken.
+        trouble = None if shortage.memory.is_cheap_to_read else await self.find_devices()
+        if trouble:
+            return OSError(trouble)
+        holders = await asyncio.to_thread(name_holders, shortage.memory, self._host.occupants())
+        needed = show_size(shortage.needed_bytes)
+        figures = f"needs {needed} free, and only {show_size(shortage.room_bytes)} is available"
+        text = f"{model.name} {figures} on {shortage.where}: the rest is held by {holders}."
         return Refusal(Code.VRAM_BUSY, f"{text} Stop that, or try again later.")
+
+
+def _spill_note(verdict: Verdict, room_bytes: int) -> str | None:
+    """Says how much of a model goes to system RAM if it loads with `room_bytes` free, or returns None if none does."""
+    if verdict.fit is Fit.SPILLS:
+        return verdict.text
+    share = vram.share_spilled(verdict, room_bytes)
+    if share < _LEAST_SHOWN_SPILL:
+        return None
+    return f"up to {share:.0%} of it is in system RAM: other programs held memory as it loaded"

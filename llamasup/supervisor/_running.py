@@ -21,20 +21,20 @@ class Running:
     def __init__(self) -> None:
         self._on: dict[Trace, Instance] = {}  # in the order in which they were sent
         self._progress: dict[Trace, AnswerProgress] = {}
-        self._time_share = TimeShare()
         self._reading: asyncio.Task[None] | None = None
         self._read_at = -inf
         self._tasks = Tasks()
 
     @contextmanager
-    def following(self, trace: Trace, instance: Instance, *, is_on_a_gpu: bool) -> Iterator[None]:
+    def following(self, trace: Trace, instance: Instance, gpu_time: TimeShare | None) -> Iterator[None]:
+        """Follows the request during the block. `gpu_time` is that of the server's cards, or None on a CPU server."""
         self._on[trace] = instance
-        mark = self._time_share.on_begin(time.monotonic())
+        mark = gpu_time.on_begin(time.monotonic()) if gpu_time else 0
         try:
             yield
         finally:
-            seconds = self._time_share.on_end(mark, time.monotonic())
-            trace.gpu_seconds += seconds if is_on_a_gpu else 0
+            if gpu_time:
+                trace.gpu_seconds += gpu_time.on_end(mark, time.monotonic())
             del self._on[trace]
             self._progress.pop(trace, None)
 

@@ -10,15 +10,13 @@ from llamasup.errors import Code
 from llamasup.policy.ledger import Charge, used_bytes
 from llamasup.policy.reason import Reason
 from llamasup.policy.swap_state import Phase, Resident
-from llamasup.policy.vram import Fit, has_spilled
+from llamasup.policy.vram import has_spilled
 from llamasup.protocol.views.status import MemoryView, ModelState, ModelView, SharedCacheView
 from llamasup.supervisor._guard import Guard
 from llamasup.supervisor._readings import MemoryUse
 from llamasup.supervisor.schedule import target_of
 from llamasup.supervisor.sizer import Sizer
 from llamasup.system.memory import Usage
-
-_LEAST_SHOWN_SPILL = 0.01
 
 
 def state_of(model: ModelSpec, resident: Resident | None, why_down: Reason | None) -> ModelState:
@@ -54,12 +52,9 @@ def add_process(view: ModelView, instance: Instance, resident: Resident, usage: 
         view.notes.append(f"context trimmed from {asked_context} to {instance.context_length} to fit")
     if guard.sizer.is_off_device(instance.spec):
         view.notes.append("runs from system RAM")
-    verdict = guard.known_verdict(instance.spec)
-    spilled_share = guard.spilled_share(instance.spec)
-    if verdict and verdict.fit is Fit.SPILLS:
-        view.notes.append(verdict.text)
-    elif spilled_share >= _LEAST_SHOWN_SPILL:
-        view.notes.append(f"up to {spilled_share:.0%} of it is in system RAM: other programs held memory as it loaded")
+    spill_note = guard.spill_note(instance.spec)
+    if spill_note:
+        view.notes.append(spill_note)
 
 
 def add_turn(view: ModelView, resident: Resident, turn: tuple[str, float] | None, loan: Reason | None) -> None:

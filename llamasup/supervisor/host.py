@@ -11,6 +11,7 @@ from llamasup.config.target import Target
 from llamasup.engine.models import MemoryReader
 from llamasup.history.history import History
 from llamasup.policy.free_memory import FreeMemory
+from llamasup.policy.time_share import TimeShare
 from llamasup.supervisor.lender import Lender
 from llamasup.supervisor.measurements import Measurements
 from llamasup.supervisor.pauser import Pauser
@@ -61,6 +62,8 @@ class OwnHost:
     def __post_init__(self) -> None:
         self.schedule = Schedule(self.changes.notify)
         self.swap_costs.recall(self.schedule.scheduler.turns.timings)
+        self.models_version = 0  # rises whenever a server's models, or the size of a kept one, may have changed
+        self.gpu_time: defaultdict[frozenset[str], TimeShare] = defaultdict(TimeShare)  # by a server's devices
         self._free_memory: defaultdict[frozenset[str], FreeMemory] = defaultdict(FreeMemory)
 
     def occupants(self) -> dict[str, Occupant]:
@@ -74,6 +77,7 @@ class OwnHost:
 
     def on_kept_models_changed(self) -> None:
         """Makes every server forget which models were too large, since a kept model may have shrunk or gone."""
+        self.models_version += 1
         for supervisor in self.supervisors:
             supervisor.forget_refusals()
 

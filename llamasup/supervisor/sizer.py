@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import NamedTuple
 
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.engine.models import MemoryReader, ModelSet, ModelSpec, Placement
 from llamasup.errors import Code, Refusal
@@ -23,6 +24,15 @@ class SideCard(NamedTuple):
     name: str
     memory: MemoryReader
     bytes: int
+
+
+class Shortage(NamedTuple):
+    """Describes memory of which other programs leave a model too little."""
+
+    where: str  # the name of the server, or of a side card
+    memory: MemoryReader
+    needed_bytes: int
+    room_bytes: int
 
 
 @dataclass(frozen=True)
@@ -95,9 +105,13 @@ class Sizer:
             return replace(estimate, ram_bytes=model.estimate(on_gpu=False).asked.total)
         return estimate
 
+    def measured_bytes(self, model: ModelSpec) -> int | None:
+        # Earlier releases stored every measurement under the fingerprint.
+        return self.measurements.bytes_of(model.measured_as) or self.measurements.bytes_of(model.fingerprint)
+
     def judge(self, model: ModelSpec, estimate: Estimate, kept: Sequence[Charge] = ()) -> Verdict:
         """Returns the verdict on `model`. If its memory was ever measured, `estimate` is first corrected by that."""
-        measured_bytes = self.measurements.bytes_of(model.fingerprint)
+        measured_bytes = self.measured_bytes(model)
         if measured_bytes:
             return self._judge_whole(model, estimate.corrected(measured_bytes), kept)
         return self.judge_as_it_is(model, estimate, kept)
@@ -153,6 +167,16 @@ class Sizer:
         side_charges = [Charge(key, card.bytes) for key, card in side_cards.items()]
         return Need((*need.charges, *side_charges), {key: rooms[key] for key in (*need.rooms, *side_cards)})
 
+    def shortage_on_a_side_card(
+        self, estimate: Estimate, kept: Sequence[Charge], readings: Mapping[str, int]
+    ) -> Shortage | None:
+        """Returns the first card on which other programs leave no room for a draft or a projector, or else None."""
+        for key, card in self.side_cards_of(estimate).items():
+            room_bytes = max(readings[key] - used_bytes(kept)[key], 0)
+            if card.bytes > room_bytes:
+                return Shortage(card.name, card.memory, card.bytes, room_bytes)
+        return None
+
     def refusal_for(self, model: ModelSpec, verdict: Verdict) -> Refusal | None:
         """Returns the error for a model that can never fit, or None if it can fit."""
         if verdict.fit is not Fit.TOO_LARGE:
@@ -190,6 +214,10 @@ class KeptModel(NamedTuple):
     sizer: Sizer
     model: ModelSpec
     estimate: Estimate
+
+    @property
+    def target(self) -> Target:
+        return Target(self.sizer.models.server_name, self.model.name)
 
 
 def kept_beside(server: str, model: ModelSpec, all_kept: Iterable[KeptModel]) -> list[Charge]:

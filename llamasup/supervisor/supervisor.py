@@ -20,6 +20,7 @@ from llamasup.history.trace import Trace
 from llamasup.policy.pause import opens_session
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.swap_state import Phase
+from llamasup.policy.time_share import TimeShare
 from llamasup.policy.waiting import Ticket
 from llamasup.protocol.answers.shape import Written
 from llamasup.protocol.call import Call
@@ -143,7 +144,6 @@ class Supervisor:
         name = ticket.model
         ticket = replace(ticket, model=controller.key(name))
         is_session = opens_session(ticket.priority, self.models.server.device)
-        is_on_a_gpu = self.models.server.device == "gpu"
         comes_again = False
         holder = str(trace.target)
         client = trace.owner or trace.client
@@ -164,7 +164,7 @@ class Supervisor:
                         if keeper:
                             await self._before(keeper, visit, ticket.model)
                             lease.slot = visit.slot
-                        with self._running.following(trace, lease.instance, is_on_a_gpu=is_on_a_gpu):
+                        with self._running.following(trace, lease.instance, self._gpu_time()):
                             yield lease
                 except WasPutBack as put_back:
                     if keeper and visit.launch:
@@ -183,6 +183,10 @@ class Supervisor:
                 controller.prompt_cache.on_request_left(trace)
             if is_session:
                 pauser.on_end(ticket.linger, holder, client)
+
+    def _gpu_time(self) -> TimeShare | None:
+        is_on_a_gpu = self.models.server.device == "gpu"
+        return self._host.gpu_time[frozenset(self._guard.sizer.memory.parts)] if is_on_a_gpu else None
 
     def _save_when_idle(self, name: str) -> None:
         controller = self._controller

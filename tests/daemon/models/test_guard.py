@@ -162,6 +162,29 @@ def test_the_draft_of_a_model_in_ram_needs_room_on_its_own_card(start, vulkan, c
     assert error_of(daemon.chat("a")) == (503, "vram_busy")
 
 
+def test_the_card_of_a_draft_is_waited_for_and_its_holder_is_named(start, vulkan, card):
+    drafted = {"device": "none", "model-draft": TINY, "device-draft": "Vulkan0"}
+    daemon = start(servers={"gpu": vulkan(presets(a=drafted), vram_wait="100ms")}, env=card.env)
+    card.hold(4242, 2048, name="blender")
+    card.set(used_mib=2048)
+    assert "blender" in daemon.admin("load", model="a").text
+    daemon.reload(servers={"gpu": vulkan(presets(a=drafted), vram_wait="30s")})
+    loading = in_background(daemon.admin, "load", model="a")
+    throughout(lambda: not loading.done(), 1)
+    card.set(used_mib=0)
+    assert loading.result().status_code == 200
+
+
+def test_a_failed_load_is_shown_only_until_the_model_has_loaded(start, vulkan, card):
+    daemon = start(servers={"gpu": vulkan(presets("a"), vram_wait="100ms")}, env=card.env)
+    card.set(used_mib=2048)
+    daemon.admin("load", model="a", wait=False).raise_for_status()
+    eventually(lambda: daemon.status()["actions"][0]["error"])
+    card.set(used_mib=0)
+    daemon.admin("load", model="a").raise_for_status()
+    assert daemon.status()["actions"] == []
+
+
 def test_a_load_waits_while_a_draft_is_loaded_onto_its_card(start, vulkan, card, load_gate):
     gate = load_gate()
     drafted = {"device": "none", "model-draft": TINY, "device-draft": "Vulkan0"} | gate.options

@@ -215,3 +215,14 @@ def test_a_cpu_embedder_takes_no_place_from_a_model_that_loads_on_startup(start)
     at_once = {"load-on-startup": "true"}
     daemon = start(servers={"cpu": cpu(presets(embed=EMBEDS | at_once, big=at_once))})
     eventually(lambda: sorted(loaded(daemon)) == ["cpu/big", "cpu/embed"])
+
+
+def test_a_trimmed_model_that_took_the_room_of_an_absent_kept_model_is_evicted_when_it_returns(start, vulkan, card):
+    text = f"[big]\nmodel = {CHAT}\nwarmup = false\n[k]\nmodel = {CHAT}\nwarmup = false\nc = 512\nngl = 99\n"
+    daemon = start(servers={"gpu": vulkan(text, vram_reserve="1450MiB", keep_loaded=["k"])}, env=card.env)
+    eventually(lambda: loaded(daemon) == ["gpu/k"])
+    daemon.admin("unload", model="k").raise_for_status()
+    daemon.admin("load", model="big").raise_for_status()
+    assert daemon.model("gpu/big")["context_length"] == 8192
+    daemon.admin("load", model="k").raise_for_status()
+    assert loaded(daemon) == ["gpu/k"]
