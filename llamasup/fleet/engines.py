@@ -22,7 +22,7 @@ class Engines:
 
     _llama: dict[str, LlamaEngine] = field(default_factory=dict)
     _programs: dict[str, ProgramEngine] = field(default_factory=dict)
-    _latest_programs: dict[str, ProgramEngine] = field(default_factory=dict)  # with those that have left the config
+    _programs_so_far: frozenset[str] = frozenset()  # the names of command servers, with those that have left the config
 
     def of(self, server: str) -> Engine:
         return self._llama.get(server) or self._programs[server]
@@ -52,8 +52,9 @@ class Engines:
         programs = {}
         for name, program in plan.programs.items():
             kept_program = _if_on(program.server.device, self._programs.get(name))
-            programs[name] = kept_program or ProgramEngine(program, state_dir, http, self._latest_programs.get(name))
-        return Engines(llama, programs, self._latest_programs | programs)
+            is_first = name not in self._programs_so_far
+            programs[name] = kept_program or ProgramEngine(program, state_dir, http, is_first=is_first)
+        return Engines(llama, programs, self._programs_so_far.union(programs))
 
     def adopt(self, server: str, plan: Plan) -> None:
         """Switches the engine of `server` to the models that `plan` has for it."""

@@ -88,9 +88,11 @@ class Planner:
         return [resident for resident in self.residents.values() if self.seat_of(resident.model).server is server]
 
     def _share_places(self, model: str, other: str) -> bool:
-        """Tells whether two models count in the same `models_max`, or are the same model."""
+        """Tells whether two models count in the same `models_max`, exclude each other, or are the same model."""
         ours = self.seat_of(model)
         theirs = self.seat_of(other)
+        if ours.exclusive_name and ours.exclusive_name == theirs.exclusive_name:
+            return True
         return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
 
     def _cannot_load_together(self, model: str, other: str) -> bool:

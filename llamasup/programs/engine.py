@@ -29,18 +29,13 @@ class ProgramEngine:
     build = ""
     build_warning = None
 
-    def __init__(
-        self, program: Program, state_dir: Path, http: aiohttp.ClientSession, predecessor: "ProgramEngine | None"
-    ) -> None:
-        """`predecessor` is this daemon's previous engine for the same server, which may still be finishing answers."""
+    def __init__(self, program: Program, state_dir: Path, http: aiohttp.ClientSession, *, is_first: bool) -> None:
+        """`is_first` is false if this daemon has had an engine for the same server, which may still be finishing."""
         self.program = program
         self.down: str | None = None
         self._state_dir = state_dir
         self._http = http
-        self._is_first = predecessor is None
-        self._has_ended = asyncio.Event()
-        earlier_ends = [*predecessor._earlier_ends, predecessor._has_ended] if predecessor else []
-        self._earlier_ends: list[asyncio.Event] = [end for end in earlier_ends if not end.is_set()]
+        self._is_first = is_first
         # There can be several, since an instance of a kept model may finish its requests while its successor runs.
         self._instances: WeakSet[ProgramInstance] = WeakSet()
         self._why_resting: str | None = None
@@ -73,7 +68,6 @@ class ProgramEngine:
                     await self._changes.wait(look_at)
         finally:
             await asyncio.gather(*(instance.stop() for instance in self._instances))
-            self._has_ended.set()
 
     async def wait_until_ready(self) -> None:
         await self.wait_until_at_rest()
@@ -103,9 +97,6 @@ class ProgramEngine:
                 self.program = replace(before, unavailable=unavailable)
 
     async def start(self, model: str) -> ProgramInstance:
-        if self.program.server.stop_command:  # an earlier program's stop command may go by a name that both share
-            for end in self._earlier_ends:
-                await end.wait()
         await self.wait_until_ready()
         if model not in self.models.available:
             raise Refusal(Code.MODEL_NOT_FOUND, f"{Target(self.program.server_name, model)} was taken out by a reload.")
