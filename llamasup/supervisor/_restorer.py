@@ -19,6 +19,7 @@ from llamasup.system.tasks import Tasks
 
 START_PREFIX = "start-"  # begins the name of a file that holds only the start that several conversations share
 _MOST_STARTS = 8
+_HAS_CHANGED = "its weights, options or build have changed"
 
 
 class NotRestored(Exception):
@@ -44,7 +45,7 @@ class Restorer:
         await archive.wait_for_changes()
         stale = [snapshot for snapshot in archive.snapshots if snapshot.identity != self.identity]
         if stale:
-            self._reject(stale, "its weights, options or build have changed")
+            self._reject(stale, _HAS_CHANGED)
         for snapshot in filter(None, map(self.own_file, conversations)):
             self._checks[snapshot] = self._tasks.start(self._check_ahead(snapshot))
 
@@ -97,10 +98,13 @@ class Restorer:
         return list(dict.fromkeys([*starts[:_MOST_STARTS], nearest])) if nearest else []
 
     async def check(self, snapshot: SlotSnapshot) -> None:
-        """Raises NotRestored, and discards the file, if the file is damaged or gone.
+        """Raises NotRestored, and discards the file, if the file is damaged or gone, or may be of other weights.
 
-        The engine would not notice the damage, and would answer from bad data.
+        The engine would not notice, and would answer from bad data.
         """
+        # An instance that wakes from a sleep reads its weights again, and they may have been replaced.
+        if self._slot_files.may_sleep and await asyncio.to_thread(self._archive.model.identity_now) != self.identity:
+            raise self._reject([snapshot], _HAS_CHANGED)
         ahead = self._checks.pop(snapshot, None)
         if ahead:
             await asyncio.wait([ahead])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import stat
 
@@ -9,6 +10,7 @@ import pytest
 
 from tests.rig.daemon import gpu, presets
 from tests.rig.fleet import started_hosts
+from tests.rig.parts import TINY
 from tests.rig.talk import Talk, files, reuse_of, server, swap_away, warm, words
 from tests.rig.waiting import eventually, in_background, throughout
 
@@ -133,3 +135,15 @@ def test_sessions_that_open_alike_are_saved_apart_on_a_peer(make_daemon):
         talk.ask(headers={"x-session-id": session})
         athena.chat("mi25/other").raise_for_status()
     assert len(files(beast)) == len(sessions)
+
+
+@pytest.mark.slow
+def test_a_child_that_wakes_on_replaced_weights_gets_no_file_of_the_old_ones(start, tmp_path):
+    weights = shutil.copy(TINY, tmp_path / "mine.gguf")
+    daemon = start(servers={"gpu": gpu(presets("b", a={"model": weights, "c": 8192, "sleep-idle-seconds": 1}))})
+    talk = Talk(daemon).turn()
+    swap_away(daemon)
+    assert talk.turn().reused > 0.9
+    eventually(lambda: daemon.http.get("/props", params={"model": "gpu/a"}).json()["is_sleeping"])
+    shutil.copy(TINY, tmp_path / "newer.gguf").replace(weights)
+    assert talk.ask().reused == 0
