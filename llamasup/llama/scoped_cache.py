@@ -8,12 +8,13 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from llamasup.errors import LlamasupError
+from llamasup.llama import hub
 from llamasup.system.files import write_atomically
 from llamasup.system.permissions import is_denied
 from llamasup.system.versioned import read_typed
@@ -55,6 +56,17 @@ class ScopedCache:
         except OSError as error:
             raise LlamasupError(f"cannot keep links in {self.folder}: {error.strerror}. Set hf_cache.") from None
 
+    def snapshots_made_by_hand(self, repository: str) -> list[hub.Snapshot]:
+        """Returns this cache's snapshots of a repository, with only the files that someone else put here.
+
+        Our own links are no source of weights, since they go once the hub cache lacks their files.
+        """
+        ours = self._links_still_as_made(self._manifest())
+        return [
+            replace(snapshot, names=frozenset(name for name in snapshot.names if snapshot.folder / name not in ours))
+            for snapshot in hub.snapshots(self.folder, repository)
+        ]
+
     def strays(self, wanted: frozenset[Path]) -> list[Path]:
         """Returns the GGUF files that someone else put here, except those in `wanted`."""
         if is_denied(self.folder):
@@ -69,7 +81,7 @@ class ScopedCache:
             # renames it if it is damaged.
             read_typed(self.folder / MANIFEST, MANIFEST_VERSION, _Manifest)
         recorded = self._manifest()
-        ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
+        ours = self._links_still_as_made(recorded)
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
         for place, text in list(ours.items()):
             is_stale = wanted[place] != text if place in wanted else place not in in_use
@@ -88,6 +100,9 @@ class ScopedCache:
                 place.write_text(text)
             else:
                 place.symlink_to(text)
+
+    def _links_still_as_made(self, manifest: Mapping[str, str]) -> dict[Path, str]:
+        return {self.folder / name: text for name, text in manifest.items() if _is_unchanged(self.folder / name, text)}
 
     def _refs(self, links: Mapping[Path, Path]) -> Iterator[tuple[Path, str]]:
         """Yields the `refs/main` file of each link's repository, with its commit.

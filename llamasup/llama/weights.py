@@ -168,7 +168,7 @@ def _resolve(
     repository_option, path_option, draft_option = options
     weights.references.append(reference)
     caches = (hub_cache, scoped.folder)
-    snapshots = [found for cache in caches for found in hub.snapshots(cache, reference.repository)]
+    snapshots = [*hub.snapshots(hub_cache, reference.repository), *scoped.snapshots_made_by_hand(reference.repository)]
     chosen = reference.choose_cached(snapshots)
     if not chosen:
         for cache in caches:
