@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from llamasup.cli.changing import NOT_RUNNING, changing_files, reload_if_running
+from llamasup.cli.changing import NOT_RUNNING, changing_files, warnings_of_a_reload
 from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Host, Url
 from llamasup.cli.output import console, print_json, say, table
@@ -43,6 +43,8 @@ def add(
         print_json(added)
     elif added.is_added:
         say(f"Added {added.target} to {added.file}.{'' if added.reloaded else f' {NOT_RUNNING}'}")
+        for warning in added.warnings:
+            say(warning)
     else:
         print(f"\n{added.preset}\nThat would go into {added.file}. Nothing is changed.")
 
@@ -84,10 +86,12 @@ def _append_and_reload(added: Added, config: Path) -> None:
         raise LlamasupError(f"{outcome} Another preset has taken the name meanwhile. Choose another with --name.")
     try:
         with presets.changed_to(presets.with_text(f"\n{added.preset}")):
-            added.reloaded = reload_if_running(config)
+            warnings = warnings_of_a_reload(config)
     except ConfigError as error:
         raise ConfigError(map(presets.with_old_line, error.problems), outcome) from None
     added.is_added = True
+    added.reloaded = warnings is not None
+    added.warnings = [str(each) for each in warnings or () if presets.is_in_appended_text(each)]
 
 
 def _show_choice(added: Added) -> None:

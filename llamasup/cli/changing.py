@@ -9,7 +9,7 @@ import typer
 
 from llamasup.cli.client import Client
 from llamasup.cli.reload import ReloadResult
-from llamasup.errors import ConfigError, LlamasupError, errors_in
+from llamasup.errors import ConfigError, LlamasupError, Problem, errors_in
 from llamasup.system.files import alone_in
 
 NOT_RUNNING = "No daemon answers, so this holds from its next start or reload."
@@ -42,6 +42,11 @@ def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
     Raises ConfigError if the daemon refuses the reload. `emptied` names a server from which a model was removed on
     purpose, so that the daemon accepts the reload even if that server has no model left.
     """
+    return warnings_of_a_reload(config, emptied=emptied) is not None
+
+
+def warnings_of_a_reload(config: Path, *, emptied: str | None = None) -> list[Problem] | None:
+    """Does what `reload_if_running` does, but returns the daemon's warnings, or None if it is not running."""
     import httpx
 
     client = Client(None, config)
@@ -53,8 +58,8 @@ def reload_if_running(config: Path, *, emptied: str | None = None) -> bool:
         result = client.convert(answer, ReloadResult)
         if not result.applied:
             raise ConfigError(errors_in(result.as_problems()))
-        return True
-    return False
+        return result.as_problems()
+    return None
 
 
 def ask_first(question: str, *, is_given: bool) -> None:

@@ -12,7 +12,7 @@ from llamasup.cli.output import print_json, say
 from llamasup.config.locations import default_config
 from llamasup.config.target import Target
 from llamasup.config.units import show_size
-from llamasup.errors import LlamasupError, did_you_mean
+from llamasup.errors import ConfigError, LlamasupError, did_you_mean
 
 if TYPE_CHECKING:
     from llamasup.fleet.plan import Plan
@@ -52,7 +52,7 @@ def pull(
     check_cache(files, hub_cache)
     download_all(files, hub_cache, None if as_json else _announce)
     if update and files:
-        reload_if_running(config or default_config())
+        _reload_for_the_update(config or default_config())
     elif found.drafts:
         found.notes.append("A running daemon uses a new draft after `llamasup reload`.")
     if as_json:
@@ -62,6 +62,14 @@ def pull(
         for line in found.notes + (errors or [_last_line(plan)]):
             say(line)
     raise typer.Exit(1 if errors else 0)
+
+
+def _reload_for_the_update(config: Path) -> None:
+    try:
+        reload_if_running(config)
+    except ConfigError as error:
+        outcome = "the update is downloaded, but not in use. Correct these errors, and run `llamasup reload`."
+        raise ConfigError(error.problems, outcome) from None
 
 
 def _last_line(plan: "Plan") -> str:

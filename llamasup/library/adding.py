@@ -119,6 +119,7 @@ class _Trial:
         if not chosen:
             return None
         quant = self._quants[chosen.position]
+        self._check_is_not_overridden(quant, chosen.context)
         larger = range(chosen.position + 1, len(self._quants))
         fitting = chosen.position + 1 + count_that_fit(larger, chosen.context, self._fits)
         verdict = self._verdict(*chosen)
@@ -147,6 +148,17 @@ class _Trial:
         need_bytes = self._last_verdict.estimate.asked.total
         usable_bytes = self._last_verdict.usable_bytes
         return f"On {self._server} it needs at least {show_size(need_bytes)}, and {show_size(usable_bytes)} is usable."
+
+    def _check_is_not_overridden(self, quant: Quant, context: int) -> None:
+        """Raises LlamasupError if an option that all presets share would give the new one other weights."""
+        if not quant.reference:
+            return  # a path goes before any other source
+        text = f"{self._text}\n{self._section(quant.options, context)}"
+        options = read_catalog(self._settings, self._server, text).models[self._name].preset.options
+        for option in ("model", "hf-file"):
+            if option in options and option not in quant.options:
+                fix = f"Move it into the sections of {self._own.presets} that need it."
+                raise LlamasupError(f"`{option}` is set for all presets of {self._server}, so also for this one. {fix}")
 
     def _fits(self, position: int, context: int) -> bool:
         return self._verdict(position, context).fit is Fit.FITS

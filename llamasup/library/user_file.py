@@ -6,13 +6,13 @@ import re
 import shlex
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from llamasup.config.text import encoding_of, read_text
 from llamasup.errors import LlamasupError, Problem
-from llamasup.system.files import copy_permissions, draft_of
+from llamasup.system.files import NO_ROOM, copy_permissions, draft_of
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -61,6 +61,9 @@ class UserFile:
         kept = [number for number in range(1, len(self._lines) + 1) if number not in removed]
         return replace(problem, line=kept[problem.line - 1] if problem.line <= len(kept) else None)
 
+    def is_in_appended_text(self, problem: Problem) -> bool:
+        return problem.file.resolve() == self.path.resolve() and (problem.line or 0) > len(self._lines)
+
     @contextmanager
     def changed_to(self, content: bytes) -> Iterator[None]:
         """Writes `content` to the file, and restores the old content if the `with` block raises."""
@@ -96,17 +99,21 @@ def _codec_of(raw: bytes) -> str:
 
 
 def _write(path: Path, content: bytes, before: bytes) -> None:
-    """Replaces the file atomically, or overwrites it in place if permissions do not allow that.
+    """Replaces the file atomically, or overwrites it in place if that is not possible.
 
-    An atomic replacement needs the rights to create a file in the folder and to give it the same owner and extended
-    attributes. If an overwrite fails, the old content, `before`, is written back.
+    An atomic replacement needs room on the disk, and the rights to create a file in the folder and to give it the same
+    owner and extended attributes. If an overwrite fails, the old content, `before`, is written back.
     """
     real = path.resolve()
-    with suppress(PermissionError), draft_of(real) as draft:
-        draft.touch(mode=0o600)
-        copy_permissions(real, draft)
-        _overwrite(draft, content)
+    try:
+        with draft_of(real) as draft:
+            draft.touch(mode=0o600)
+            copy_permissions(real, draft)
+            _overwrite(draft, content)
         return
+    except OSError as error:
+        if not (isinstance(error, PermissionError) or error.errno in NO_ROOM):
+            raise
     try:
         _overwrite(real, content)
     except OSError:

@@ -21,6 +21,7 @@ class Added(Struct, kw_only=True):
     note: str | None  # warnings: the context was not counted or is not the preset's `c`, or a projector is left out
     is_added: bool = False
     reloaded: bool = False
+    warnings: list[str] = []  # what the daemon said of the new preset as it reloaded
 
 
 class Removed(Struct, kw_only=True):

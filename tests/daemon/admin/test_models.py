@@ -403,3 +403,57 @@ def test_the_routes_that_change_files_need_a_key_that_was_made_an_admin(make_dae
     assert served_by(daemon.chat("new")) == "gpu/new"
     refused = daemon.http.post("/admin/remove", json={"name": "--help"}, headers=ADMIN)
     assert (refused.status_code, "no preset '--help'" in refused.text) == (400, True)
+
+
+@pytest.fixture
+def pulled(make_daemon, hub_env):
+    daemon = make_daemon(servers={"gpu": gpu(presets(m={"hf": f"{REPOSITORY}:Q4_0"}))})
+    assert daemon.cli("pull", env=hub_env).returncode == 0
+    return daemon.start()
+
+
+def test_a_new_hub_cache_is_taken_only_once_pull_has_filled_it(pulled, hub_env):
+    pulled.configure(hub_cache="bigger-disk")
+    assert "serves now, and would stop" in pulled.admin("reload").text
+    assert served_by(pulled.chat("m")) == "gpu/m"
+    assert pulled.cli("pull", env=hub_env).returncode == 0
+    pulled.admin("reload").raise_for_status()
+    shutil.rmtree(pulled.folder / "hub")
+    pulled.admin("unload").raise_for_status()
+    assert served_by(pulled.chat("m")) == "gpu/m"
+
+
+def test_an_update_whose_reload_is_refused_says_how_to_put_it_to_use(pulled, hub, hub_env):
+    hub.publish("b" * 40, {"tiny-Q4_0.gguf": sliding_model().read_bytes()})
+    file = pulled.folder / "gpu.ini"
+    file.write_text(f"{file.read_text()}\n[other]\nmodel = {TINY}\ntop_p = 1\n")
+    update = pulled.cli("pull", "--update", env=hub_env)
+    assert (update.returncode, "top_p" in update.stderr, "run `llamasup reload`" in update.stderr) == (1, True, True)
+
+
+def test_add_does_not_replace_a_preset_that_took_its_name_during_the_download(start, hub, hub_env):
+    daemon = start(servers={"gpu": gpu(presets("old"))})
+    file = daemon.folder / "gpu.ini"
+
+    def add_another(name):
+        if hub.sent_names.count(name) == 2:  # the first time is for the header
+            file.write_text(f"{file.read_text()}\n[tiny]\nmodel = {TINY}\n")
+
+    hub.on_send = add_another
+    added = daemon.cli("add", f"{REPOSITORY}:Q8_0", env=hub_env)
+    assert (added.returncode, file.read_text().count("[tiny]")) == (1, 1)
+
+
+def test_add_says_so_if_the_daemon_has_another_hub_cache_than_the_shell(make_daemon, hub_env, tmp_path):
+    daemon = make_daemon(env={"HF_HOME": str(tmp_path / "daemons")})
+    del daemon.config["hub_cache"]
+    daemon.configure(servers={"gpu": gpu(presets("old", gone={"model": tmp_path / "gone.gguf"}))})
+    added = daemon.start().cli("add", REPOSITORY, env=hub_env)
+    assert ("[tiny] is unavailable" in added.stdout, "[gone]" in added.stdout) == (True, False)
+
+
+@pytest.mark.parametrize("shared", [f"model = {TINY}", "hf = org/m\nhf-file = m-Q8_0.gguf"], ids=["model", "hf-file"])
+def test_add_refuses_a_repository_whose_weights_a_shared_option_would_replace(make_daemon, hub_env, shared):
+    daemon = make_daemon(servers={"gpu": gpu(f"[*]\n{shared}\n\n[cold]\ntemp = 0\n")})
+    added = daemon.cli("add", REPOSITORY, env=hub_env)
+    assert (added.returncode, "is set for all presets of gpu" in added.stderr, weights_in(daemon)) == (1, True, [])

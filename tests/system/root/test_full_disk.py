@@ -1,9 +1,13 @@
-"""A daemon whose state folder is on a disk with no byte free."""
+"""A daemon whose state folder or presets are on a disk with no byte free."""
+
+import shutil
 
 import pytest
 
 from tests.rig.batches import jsonl, requests, submit, upload
 from tests.rig.daemon import error_of, gpu, presets, served_by
+from tests.rig.hub import put_in_cache
+from tests.rig.parts import TINY
 from tests.rig.small_disk import small_disk
 from tests.rig.waiting import eventually
 
@@ -81,3 +85,18 @@ def test_the_history_waits_for_room_while_requests_are_served(daemon, disk):
     answers.append(served_by(daemon.chat("a", 1)))
     disk.make_room()
     assert [row["requests"] for row in daemon.http.get("/admin/usage").json()["rows"]] == [len(answers)]
+
+
+def test_remove_frees_a_disk_that_also_holds_the_presets(make_daemon, tmp_path):
+    with small_disk(tmp_path / "full") as disk:
+        if not disk:
+            pytest.skip("needs root, to mount a tmpfs")
+        file = tmp_path / "full/gpu.ini"
+        daemon = make_daemon(servers={"gpu": gpu(presets("a", big={"hf": "org/m:Q8_0"}))}, hub_cache=str(file.parent))
+        shutil.move(daemon.folder / "gpu.ini", file)
+        (daemon.folder / "gpu.ini").symlink_to(file)
+        put_in_cache(file.parent, "org/m", {"m-Q8_0.gguf": TINY})
+        disk.fill()
+        assert daemon.cli("remove", "big", "--weights", "--yes").returncode == 0
+        assert not list(file.parent.rglob("*.gguf"))
+        assert ("[a]" in file.read_text(), "[big]" in file.read_text()) == (True, False)
