@@ -7,8 +7,8 @@ import pytest
 from tests.rig.batches import jsonl, requests, submit, upload
 from tests.rig.daemon import error_of, gpu, presets, served_by
 from tests.rig.hub import put_in_cache
-from tests.rig.parts import TINY
 from tests.rig.small_disk import small_disk
+from tests.rig.small_models import sliding_model
 from tests.rig.waiting import eventually
 
 LONG_PROMPT = "word " * 40
@@ -95,7 +95,7 @@ def test_remove_frees_a_disk_that_also_holds_the_presets(make_daemon, tmp_path):
         daemon = make_daemon(servers={"gpu": gpu(presets("a", big={"hf": "org/m:Q8_0"}))}, hub_cache=str(file.parent))
         shutil.move(daemon.folder / "gpu.ini", file)
         (daemon.folder / "gpu.ini").symlink_to(file)
-        put_in_cache(file.parent, "org/m", {"m-Q8_0.gguf": TINY})
+        put_in_cache(file.parent, "org/m", {"m-Q8_0.gguf": sliding_model()})
         disk.fill()
         assert daemon.cli("remove", "big", "--weights", "--yes").returncode == 0
         assert not list(file.parent.rglob("*.gguf"))
