@@ -126,8 +126,7 @@ class Daemon:
             stack.push_async_callback(self._tasks.cancel)
             stack.push_async_callback(self._ports.close)
             self._ports.reserve(plan.settings)
-            contact = Contact(config.listen.local_url, self._access.own_key, str(plan.settings.document.path.resolve()))
-            stack.enter_context(published(contact, config.state_dir))
+            stack.enter_context(published(Contact(config.listen.local_url, self._access.own_key), config.state_dir))
             await self._dashboard.recall()
             history = self._fleet.history
             history.record(Topic.DAEMON, "llamasup", Became.UP, f"version {__version__} starts", logging.DEBUG)

@@ -55,16 +55,17 @@ class InferenceRoutes:
         return [web.post(path, self._serve) for path in ENDPOINT_AT]
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
+        began = time.monotonic()
         try:
             raw = await self._bodies.take(request)
         except Refusal as refusal:
-            return self._turn_away(request, refusal)
+            return self._turn_away(request, refusal, began)
         try:
-            return await self._serve_body(request, raw)
+            return await self._serve_body(request, raw, began)
         finally:
             self._bodies.give_back(raw)
 
-    async def _serve_body(self, request: web.Request, raw: bytes) -> web.StreamResponse:
+    async def _serve_body(self, request: web.Request, raw: bytes, began: float) -> web.StreamResponse:
         try:
             is_large = len(raw) > LARGE_BYTES
             body = await asyncio.to_thread(self._read_body, request, raw) if is_large else self._read_body(request, raw)
@@ -76,7 +77,7 @@ class InferenceRoutes:
             if self._dropped.take_next_try(client, raw, time.monotonic()):
                 raise Refusal(Code.REQUEST_CANCELLED, "It was cancelled, and this new try of it is refused.")
         except Refusal as refusal:
-            return self._turn_away(request, refusal)
+            return self._turn_away(request, refusal, began)
         # A request from a peer gets no keep-alives. The peer watches our heartbeat instead, and it can fail over only
         # as long as we have sent nothing.
         is_quiet = call.forwarded_to or call.endpoint.answers_with_sound or body.wants_plain_text
@@ -100,9 +101,10 @@ class InferenceRoutes:
                 trace.id = headers[REQUEST_ID_HEADER]
         return trace
 
-    def _turn_away(self, request: web.Request, refusal: Refusal) -> web.Response:
+    def _turn_away(self, request: web.Request, refusal: Refusal, began: float) -> web.Response:
         """Records a request that is refused before it could be routed, and returns its error."""
         trace = self._new_trace(request)
+        trace.arrived = began
         trace.path = ENDPOINT_AT[request.path].path
         trace.owner = rights_of(request).name
         # The message about a malformed request is left out, since it may quote the body.

@@ -71,7 +71,7 @@ def _add_here(
         files = look_up(proposal.quant.reference) if proposal.quant.reference else []
         check_cache(files, hub_cache)
         download_all(in_download_order(files), hub_cache)
-    with changing_files(here.config):
+    with changing_files(here.config, added_to=proposal.server):
         _append_and_reload(added, here.config)
     return added
 

@@ -1,5 +1,6 @@
 """Provides the steps of the commands that edit the host's files: taking turns, asking, and reloading the daemon."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,18 +22,19 @@ class _ReloadInterrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def changing_files(config: Path) -> Iterator[None]:
+def changing_files(config: Path, *, added_to: str | None = None) -> Iterator[None]:
     """Surrounds a block that reads the files of `config`, changes them, reloads, and undoes its change if it raises.
 
-    Only one command at a time is in such a block. If Ctrl-C ends the block during its reload, the daemon is reloaded
-    once more, so that it does not run a change that has been undone.
+    Only one command at a time is in such a block, so the block must not ask the user anything. If Ctrl-C ends it during
+    its reload, the daemon is reloaded once more, so that it does not run a change that has been undone. `added_to`
+    names the server to which the block adds a model, which the undoing may leave empty.
     """
-    with alone_in(config.resolve().parent, lambda: typer.echo(_WAITING, err=True)):
+    with alone_in(Path(os.path.realpath(config)).parent, lambda: typer.echo(_WAITING, err=True)):
         try:
             yield
         except _ReloadInterrupted:
-            with suppress(LlamasupError):
-                reload_if_running(config)
+            typer.echo("The files are put back. Reloading the daemon with them.", err=True)
+            reload_if_running(config, emptied=added_to)
             raise
 
 

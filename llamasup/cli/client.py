@@ -135,8 +135,8 @@ def _local_daemon(named: Path | None) -> Contact:
     """Returns the address and key of this machine's daemon. `named` is the file of --config, if one was given.
 
     The address and key come from the contact file that the daemon writes in its state folder, or from the config if the
-    contact file cannot be read or is that of another config than `named`. If `named` is None and the default config
-    cannot be read, the default state folder and address are used.
+    contact file cannot be read. If `named` is None and the default config cannot be read, the default state folder and
+    address are used.
 
     An invalid config raises ConfigError. The exception is an invalid default config whose daemon's contact file can
     still be found.
@@ -154,10 +154,8 @@ def _local_daemon(named: Path | None) -> Contact:
         if contact:
             return contact
         raise
-    contact = read_contact(config.state_dir)
-    if contact and (not named or contact.config in (None, str(named.resolve()))):
-        return contact
-    return Contact(config.listen.local_url, _first_key(config.admin_keys_file, config.api_keys_file))
+    key_files = config.admin_keys_file, config.api_keys_file
+    return read_contact(config.state_dir) or Contact(config.listen.local_url, _first_key(*key_files))
 
 
 def _contact_despite_errors(config: Path) -> Contact | None:

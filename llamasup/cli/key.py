@@ -29,10 +29,13 @@ def add(name: Name, yes: Yes = False, url: Url = None, config: ConfigFile = None
         route = "/admin/keys/add?yes=true" if yes else "/admin/keys/add"
         change = client.convert(client.post(route, name=name), KeyChange)
     else:
-        from llamasup.library.keys import adding_key
+        from llamasup.library.keys import adding_key, question_before_adding
 
         path = config or default_config()
-        with changing_files(path), adding_key(path, name, lambda question: ask_first(question, is_given=yes)) as added:
+        question = question_before_adding(path, name)
+        if question:
+            ask_first(question, is_given=yes)
+        with changing_files(path), adding_key(path, name) as added:
             new_keys_file = str(added.new_keys_file) if added.new_keys_file else None
             change = KeyChange(name=name, key=added.key, new_keys_file=new_keys_file, reloaded=_put_in_force(path))
     if as_json:

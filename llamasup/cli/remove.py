@@ -15,7 +15,7 @@ from llamasup.cli.client import Client
 from llamasup.cli.options import AsJson, ConfigFile, Host, Url, Yes
 from llamasup.cli.output import print_json, say
 from llamasup.cli.own_files import OwnFiles
-from llamasup.config.locations import default_config
+from llamasup.config.target import Target
 from llamasup.config.units import show_size
 from llamasup.errors import ConfigError, LlamasupError
 from llamasup.protocol.views.library import Removed
@@ -38,8 +38,7 @@ def remove(
         client = Client(url, config)
         removed = client.convert(client.post("/admin/remove", name=name, weights=weights), Removed)
     else:
-        with changing_files(config or default_config()):
-            removed = _remove_here(OwnFiles(config, host), name, with_weights=weights, is_agreed=yes)
+        removed = _remove_here(OwnFiles(config, host), name, with_weights=weights, is_agreed=yes)
     if as_json:
         print_json(removed)
         return
@@ -66,26 +65,15 @@ def _remove_here(here: OwnFiles, name: str, *, with_weights: bool, is_agreed: bo
 
     plan = here.plan
     target = removing.find_removable(plan, name)
-    presets = UserFile(plan.catalogs[target.server].server.presets)
-    presets.check_can_change()
+    UserFile(plan.catalogs[target.server].server.presets).check_can_change()
     with here.as_the_service():
         weights = removing.weights_of(plan, target) if with_weights else removing.WeightsToDelete([], {})
         removing.check_can_delete(weights)
     if weights.doomed:
         names = ", ".join(dict.fromkeys(file.name for file in weights.doomed))
         ask_first(f"Delete {names} ({show_size(weights.size_bytes)})?", is_given=is_agreed)
-    removed = Removed(target=str(target), file=str(presets.path), kept=weights.kept)
-    section = removing.lines_of_section(presets.path, presets.text, target.model)
-    with presets.changed_to(presets.without_lines(section)):
-        try:
-            removed.reloaded = reload_if_running(here.config, emptied=target.server)
-        except ConfigError as error:
-            left = [presets.with_old_line(problem, section) for problem in error.problems]
-            # The daemon may go on serving the model, so its weights must not be deleted.
-            if weights.doomed or not removing.only_takes_errors_out(plan, presets.path, section, left):
-                fix = "Correct these errors first, or take the sections out by hand."
-                raise ConfigError(left, f"{target} is not removed, and {presets.path} is unchanged. {fix}") from None
-            removed.errors = [str(problem) for problem in error.problems]
+    with changing_files(here.config):
+        removed = _take_section_out(here, target, will_delete_files=bool(weights.doomed))
     try:
         with here.as_the_service():
             removing.delete(weights, plan.settings.config.hub_cache)
@@ -93,5 +81,27 @@ def _remove_here(here: OwnFiles, name: str, *, with_weights: bool, is_agreed: bo
         raise LlamasupError(f"{target} is removed, but {error.filename} cannot be deleted: {error.strerror}") from None
     removed.deleted = [str(file.link) for file in weights.doomed]
     removed.freed_bytes = weights.freed_bytes
+    removed.kept = weights.kept
     removed.note = weights.note
+    return removed
+
+
+def _take_section_out(here: OwnFiles, target: Target, *, will_delete_files: bool) -> Removed:
+    from llamasup.library import removing
+    from llamasup.library.user_file import UserFile
+
+    plan = here.plan
+    presets = UserFile(plan.catalogs[target.server].server.presets)
+    removed = Removed(target=str(target), file=str(presets.path))
+    section = removing.lines_of_section(presets.path, presets.text, target.model)
+    with presets.changed_to(presets.without_lines(section)):
+        try:
+            removed.reloaded = reload_if_running(here.config, emptied=target.server)
+        except ConfigError as error:
+            left = [presets.with_old_line(problem, section) for problem in error.problems]
+            # The daemon may go on serving the model, so its weights must not be deleted.
+            if will_delete_files or not removing.only_takes_errors_out(plan, presets.path, section, left):
+                fix = "Correct these errors first, or take the sections out by hand."
+                raise ConfigError(left, f"{target} is not removed, and {presets.path} is unchanged. {fix}") from None
+            removed.errors = [str(problem) for problem in error.problems]
     return removed

@@ -1,7 +1,7 @@
 """Adds and removes named keys. Each change is a context manager, and is undone if its block raises."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -20,20 +20,28 @@ class AddedKey(NamedTuple):
     new_keys_file: Path | None  # the key file, if it was created for this key
 
 
-@contextmanager
-def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iterator[AddedKey]:
-    """Adds a key called `name`, and yields it. The change is undone if the block raises.
-
-    If the config has no `api_keys_file`, `ask` is first called with a question for the user, and must raise if the user
-    declines. A key file is then created, and `api_keys_file` is set to it. Besides the new key, that file gets a key
-    with no name, for the admin and for other hosts.
-    """
+def question_before_adding(config_path: Path, name: str) -> str | None:
+    """Returns what the user must agree to before `adding_key`, if anything. It raises if the key cannot be added."""
     if not KEY_NAME.fullmatch(name):
         raise LlamasupError(f"'{name[:200]}' cannot be a key's name. Use up to 64 letters, digits, '-', '_' and '.'.")
-    key = new_key()
     config, document = read_config(config_path)
-    if not config.api_keys_file and "api_keys_file" in document.data:
+    if config.api_keys_file:
+        return None
+    if "api_keys_file" in document.data:
         raise ConfigError([document.problem(["api_keys_file"], "has no value. Name a file, or take this line out.")])
+    _editable(config_path)
+    return "No keys are needed yet. With this one, every client needs a key. Go on?"
+
+
+@contextmanager
+def adding_key(config_path: Path, name: str) -> Iterator[AddedKey]:
+    """Adds a key called `name`, and yields it. The change is undone if the block raises.
+
+    If the config has no `api_keys_file`, a key file is created, and `api_keys_file` is set to it. Besides the new key,
+    that file gets a key with no name, for the admin and for other hosts.
+    """
+    key = new_key()
+    config, _ = read_config(config_path)
     new_keys_file = None
     with ExitStack() as changes:
         if config.api_keys_file:
@@ -43,7 +51,6 @@ def adding_key(config_path: Path, name: str, ask: Callable[[str], None]) -> Iter
             changes.enter_context(file.changed_to(file.with_text(f"{key} {name}\n")))
         else:
             yaml = _editable(config_path)
-            ask("No keys are needed yet. With this one, every client needs a key. Go on?")
             text = f"# The key with no name is yours, and the one that hosts call each other with.\n{new_key()}\n"
             new_keys_file = config_path.absolute().with_name(KEYS_FILE)
             changes.enter_context(_new_file(new_keys_file, f"{text}{key} {name}\n"))

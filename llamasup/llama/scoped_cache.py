@@ -61,9 +61,14 @@ class ScopedCache:
 
         Our own links are no source of weights, since they go once the hub cache lacks their files.
         """
-        ours = self._links_still_as_made(self._manifest())
+        manifest = self._manifest()
+
+        def is_ours(place: Path) -> bool:
+            text = manifest.get(str(place.relative_to(self.folder)))
+            return text is not None and _is_unchanged(place, text)
+
         return [
-            replace(snapshot, names=frozenset(name for name in snapshot.names if snapshot.folder / name not in ours))
+            replace(snapshot, names=frozenset(name for name in snapshot.names if not is_ours(snapshot.folder / name)))
             for snapshot in hub.snapshots(self.folder, repository)
         ]
 
@@ -81,7 +86,7 @@ class ScopedCache:
             # renames it if it is damaged.
             read_typed(self.folder / MANIFEST, MANIFEST_VERSION, _Manifest)
         recorded = self._manifest()
-        ours = self._links_still_as_made(recorded)
+        ours = {self.folder / name: text for name, text in recorded.items() if _is_unchanged(self.folder / name, text)}
         wanted = {place: str(source) for place, source in links.items()} | dict(self._refs(links))
         for place, text in list(ours.items()):
             is_stale = wanted[place] != text if place in wanted else place not in in_use
@@ -100,9 +105,6 @@ class ScopedCache:
                 place.write_text(text)
             else:
                 place.symlink_to(text)
-
-    def _links_still_as_made(self, manifest: Mapping[str, str]) -> dict[Path, str]:
-        return {self.folder / name: text for name, text in manifest.items() if _is_unchanged(self.folder / name, text)}
 
     def _refs(self, links: Mapping[Path, Path]) -> Iterator[tuple[Path, str]]:
         """Yields the `refs/main` file of each link's repository, with its commit.

@@ -62,12 +62,12 @@ class Board(Planner):
         """
         if model in self.residents:
             return []
-        if model not in self.expected:
-            near = (
-                resident for resident in self.residents.values() if self._cannot_load_together(resident.model, model)
-            )
-            return [resident.model for resident in near if not self._stays(resident)]
-        return [victim.model for victim in self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or ()]
+        if model in self.expected:
+            victims = self._victims_for(Ticket(model, Priority.INTERACTIVE, now), [], now) or []
+        else:
+            near = (each for each in self.residents.values() if self._cannot_load_together(each.model, model))
+            victims = [resident for resident in near if not self._stays(resident)]
+        return [victim.model for victim in victims if not self._is_an_earlier_run(victim, model)]
 
     def waiters_on(self, resident: Resident, now: float) -> list[Ticket]:
         """Returns the tickets that may be waiting because of `resident`.

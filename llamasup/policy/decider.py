@@ -105,7 +105,9 @@ class Decider(Guesser):
         if any(other.model == ticket.model and (other.interactive or not ticket.interactive) for other in others):
             return False
         victims = self._victims_for(ticket, [], now)
-        if victims is None or victims:  # None means that no eviction would make room now
+        if victims is None:  # no eviction would make room now
+            return True
+        if any(not self._is_an_earlier_run(victim, ticket.model) for victim in victims):
             return True
         other_models = {other.model for other in others} - {ticket.model}
         return any(self._cannot_load_together(model, ticket.model) for model in other_models)

@@ -91,9 +91,13 @@ class Planner:
         """Tells whether two models count in the same `models_max`, exclude each other, or are the same model."""
         ours = self.seat_of(model)
         theirs = self.seat_of(other)
-        if ours.exclusive_name and ours.exclusive_name == theirs.exclusive_name:
+        if ours.excludes(theirs):
             return True
         return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
+
+    def _is_an_earlier_run(self, resident: Resident, model: str) -> bool:
+        """Tells whether `model` replaces `resident` after a reload, so that waiting for `resident` is no swap."""
+        return resident.is_leaving and self.seat_of(model).excludes(self.seat_of(resident.model))
 
     def _cannot_load_together(self, model: str, other: str) -> bool:
         """Tells whether one of two models must wait while the other loads or unloads."""

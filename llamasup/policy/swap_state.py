@@ -49,8 +49,11 @@ class Seat:
     is_in_maintenance: bool = False  # if so, it is never loaded without a request
     full_name: str = ""  # what it is called beside the models of other servers
     is_removed: bool = False  # it is no longer among its server's models, and may only be draining
-    # Models with the same name here count in each other's `models_max`, even if they are kept or on other servers.
-    exclusive_name: str = ""
+    server_name: str = ""  # a server that a reload has replaced shares this with its successor
+    runs_alone: bool = False  # it is never resident beside another model with its `server_name`, even a kept one
+
+    def excludes(self, other: "Seat") -> bool:
+        return (self.runs_alone or other.runs_alone) and self.server_name == other.server_name
 
     def shares_a_server_or_card_with(self, other: "Seat") -> bool:
         return self.server is other.server or not self.cards.isdisjoint(other.cards)

@@ -291,8 +291,9 @@ class Controller:
                 short_name=name,
                 full_name=str(Target(self._name, name)),
                 is_in_maintenance=self._is_in_maintenance(model),
+                server_name=self._name,
                 # What stops this server's program, such as `docker stop NAME`, would also stop an earlier or later one.
-                exclusive_name=self._name if model.may_run_elsewhere else "",
+                runs_alone=model.may_run_elsewhere,
             )
         self.server.rules = _rules(models, self._settings, self._prefix)
         self._send(self.scheduler.on_seats, self.server, seats, time.monotonic())

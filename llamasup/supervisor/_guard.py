@@ -130,7 +130,7 @@ class Guard:
     async def clear(self, model: ModelSpec, waiting_since: float) -> Clearance | None:
         """Waits until the model would fit once the evictable models are unloaded, and returns its clearance.
 
-        It returns None if the models of any of the host's servers change meanwhile, so that the caller asks again. It
+        It returns None if the host's models or a kept model's size change meanwhile, so that the caller asks again. It
         raises a Refusal if the model can never fit, or if other programs hold the memory for too long. It raises
         OSError if a device is gone.
         """
@@ -240,14 +240,15 @@ class Guard:
             return None
         if verdict.estimate.may_shrink and not await self._has_room_as_it_is(model, verdict, usage.bytes):
             return None
+        key = model.measured_as or model.fingerprint
         if model.memory_is_declared:  # a declared size is only raised, since a reading may miss the peak
             has_changed = usage.bytes > verdict.estimate.asked.total + MIB
         else:
-            has_changed = abs(usage.bytes - (self.sizer.measured_bytes(model) or 0)) > MIB
+            has_changed = abs(usage.bytes - (self._host.measurements.bytes_of(key) or 0)) > MIB
         if not has_changed:
             return None
         target = Target(self._models.server_name, model.name)
-        await self._host.measurements.record(model.measured_as or model.fingerprint, target, usage.bytes)
+        await self._host.measurements.record(key, target, usage.bytes)
         judged = await self._judge(model)
         return Clearance(judged.verdict.need_bytes, judged.verdict.usable_bytes, judged.need)
 
@@ -319,7 +320,9 @@ class Guard:
         so that it is evicted when the kept model returns.
         """
         schedule = self._host.schedule
-        present = [each for each in all_kept if not schedule.scheduler.stays_away(schedule.key_of(each.target))]
+        present = all_kept
+        if model.name not in self._models.kept:  # a kept model is never evicted
+            present = [each for each in all_kept if not schedule.scheduler.stays_away(schedule.key_of(each.target))]
         kept = kept_beside(self._models.server_name, model, present)
         verdict = self.sizer.judge(model, estimate, kept)
         return Clearance(verdict.need_bytes, verdict.usable_bytes, self.sizer.need_of(model, verdict, kept, rooms))

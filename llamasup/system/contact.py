@@ -21,7 +21,6 @@ _FILE_NAME = "contact.json"
 class Contact(NamedTuple):
     url: str
     key: str | None = None
-    config: str | None = None  # the real path of the daemon's config, which earlier releases did not give
 
 
 @contextmanager

@@ -83,6 +83,7 @@ class OfferedModel:
     is_on_cpu: bool = False
     routes: tuple[str, ...] | None = None  # None if they are not known
     trained_context: int | None = None
+    lacks_its_models: bool = False  # it is a pool whose own models are all missing or too large
 
     def serves(self, route: str) -> bool:
         return self.routes is None or route in self.routes
@@ -130,7 +131,7 @@ def usable_models(listing: ModelListing, context: int | None) -> list[OfferedMod
     models = []
     cannot_serve = listing.targets_that_cannot_serve()
     for entry in listing.data:
-        is_refused = cannot_serve.issuperset(entry.targets) or (entry.standby and not entry.is_pool)
+        is_refused = not entry.is_pool and (entry.state in _CANNOT_SERVE or entry.standby)
         if not is_refused and entry.id.isprintable():
             model = OfferedModel(
                 name=entry.id,
@@ -141,6 +142,7 @@ def usable_models(listing: ModelListing, context: int | None) -> list[OfferedMod
                 is_on_cpu=entry.device == "cpu",
                 routes=None if entry.routes is None else tuple(entry.routes),
                 trained_context=entry.meta.n_ctx_train if entry.meta else None,
+                lacks_its_models=cannot_serve.issuperset(entry.targets),
             )
             models.append(model)
     return models
@@ -154,9 +156,10 @@ def choose_main(
     The model must serve `route`. If `wanted` is given, the model of that name is returned. Otherwise the choice is
     among the models that cannot reach a cloud server, by these preferences, the strongest first:
 
-    1. The model is the default for an editor's completions if `completes` is set, and is not if `completes` is unset.
-    2. It is not on a CPU server.
-    3. Its context size is at least `least_context`, or is unknown.
+    1. It is not a pool whose own models are all missing or too large.
+    2. It is the default for an editor's completions if `completes` is set, and is not if `completes` is unset.
+    3. It is not on a CPU server.
+    4. Its context size is at least `least_context`, or is unknown.
     """
     chat = {model.name: model for model in models if model.kind == ModelKind.CHAT}
     # Only a `command` server can be known to lack a client's route, since a router is taken to serve them all.
@@ -170,9 +173,14 @@ def choose_main(
     if wanted is not None:
         hint = did_you_mean(wanted, chat) or f" There are: {', '.join(chat) or 'none'}."
         raise LlamasupError(f"'{wanted[:200]}' is not a pool or chat model that this client can use.{hint}")
+
+    def drawbacks(model: OfferedModel) -> tuple[bool, ...]:
+        is_for_another_job = model.completes != completes
+        return model.lacks_its_models, is_for_another_job, model.is_on_cpu, model.is_shorter_than(least_context)
+
     local = [model for model in chat.values() if not model.is_cloud]
     if local:
-        return min(local, key=lambda m: (m.completes != completes, m.is_on_cpu, m.is_shorter_than(least_context)))
+        return min(local, key=drawbacks)
     if chat:
         raise LlamasupError(f"every pool here can reach a cloud server. Choose one with --model: {', '.join(chat)}.")
     raise LlamasupError(f"no chat model that this key may use can serve {route}. {fix}")

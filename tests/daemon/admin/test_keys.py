@@ -11,7 +11,7 @@ import pytest
 
 from llamasup.config.keys import read_keys
 from llamasup.errors import ConfigError, LlamasupError
-from llamasup.library.keys import adding_key
+from llamasup.library.keys import question_before_adding
 from tests.rig import quick
 from tests.rig.daemon import error_of, gpu, presets, run_cli, served_by
 from tests.rig.fleet import KEY
@@ -75,8 +75,8 @@ def test_the_first_key_is_made_only_after_asking_and_leaves_the_admin_one(start,
 def test_a_blank_api_keys_file_is_named_before_anything_is_changed(tmp_path):
     config = tmp_path / "llamasup.yaml"
     config.write_text("keep_alive: 5s\napi_keys_file:\n")
-    with pytest.raises(ConfigError, match=r"llamasup.yaml:2: .*take this line out"), adding_key(config, "kid", print):
-        pass
+    with pytest.raises(ConfigError, match=r"llamasup.yaml:2: .*take this line out"):
+        question_before_adding(config, "kid")
     assert list(tmp_path.iterdir()) == [config]
 
 

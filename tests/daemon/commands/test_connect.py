@@ -311,3 +311,4 @@ def test_a_pool_whose_only_model_is_missing_is_not_the_one_to_start_with(start, 
     servers = {"gpu": gpu(presets("small", big={"model": tmp_path / "not-pulled.gguf", "alias": "best"}))}
     daemon = start(servers=servers, pools={"coder": {"use": ["gpu/best"]}, "chat": {"use": ["gpu/big", "gpu/small"]}})
     assert quick.as_json(daemon, "connect", "openai")["model"] == "chat"
+    assert quick.as_json(daemon, "connect", "openai", "--model", "coder")["model"] == "coder"

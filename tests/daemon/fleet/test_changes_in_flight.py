@@ -219,3 +219,13 @@ def test_a_waiting_request_follows_its_alias_although_another_is_ahead(start):
     daemon.wait_for_queue(2)
     daemon.reload(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets(b={"alias": "coder"}))})
     assert served_by(by_alias.result(20)) == "cpu/b"
+
+
+def test_an_unload_without_waiting_unloads_a_model_whose_namesake_still_winds_down(start):
+    daemon = start(servers={"s": cpu(presets("a"), priority="interactive")})
+    with daemon.stream("a"):
+        daemon.reload(servers={"s": gpu(presets("a"))})
+        daemon.admin("unload", model="s/a", wait=False).raise_for_status()
+        daemon.admin("load", model="s/a").raise_for_status()
+        daemon.admin("unload", model="s/a", wait=False).raise_for_status()
+        eventually(lambda: daemon.model("s/a")["state"] == "unloaded")

@@ -72,3 +72,11 @@ def test_a_wait_for_a_slot_is_not_called_swapping_while_another_model_loads(star
     gate.open()
     loading.result()
     assert explained["swapping"] == 0 < explained["queued"]
+
+
+def test_a_body_that_came_too_slowly_is_recorded_with_the_time_that_it_took(start, upstream):
+    daemon = start(servers={"up": upstream().server()}, limits={"client_timeout": "1s"})
+    with daemon.connect("POST /v1/chat/completions HTTP/1.1\r\nContent-Length: 100", b"{") as connection:
+        assert b" 408 " in connection.recv(999)
+    [failed] = quick.as_json(daemon, "history", "--failed")["requests"]
+    assert failed["seconds"] >= 0.9

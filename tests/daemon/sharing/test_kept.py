@@ -226,3 +226,15 @@ def test_a_trimmed_model_that_took_the_room_of_an_absent_kept_model_is_evicted_w
     assert daemon.model("gpu/big")["context_length"] == 8192
     daemon.admin("load", model="k").raise_for_status()
     assert loaded(daemon) == ["gpu/k"]
+
+
+def test_a_kept_model_that_returns_beside_a_later_kept_one_is_charged_its_whole_size(start, vulkan, card):
+    text = f"[k]\nmodel = {CHAT}\nwarmup = false\nc = 512\nngl = 99\n[big]\nmodel = {CHAT}\nwarmup = false\n"
+    server = vulkan(text, vram_reserve="1480MiB", vram_wait="100ms", keep_loaded=["k", "big"])
+    daemon = start(servers={"gpu": server}, env=card.env)
+    eventually(lambda: [daemon.model(f"gpu/{name}")["state"] for name in ("k", "big")] == ["loaded"] * 2)
+    size = daemon.model("gpu/k")["memory_bytes"]
+    daemon.admin("unload").raise_for_status()
+    for name in ("big", "k"):
+        daemon.admin("load", model=name).raise_for_status()
+    assert daemon.model("gpu/k")["memory_bytes"] == size

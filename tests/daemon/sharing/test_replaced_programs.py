@@ -4,7 +4,7 @@ import pytest
 
 from tests.rig.daemon import served_by
 from tests.rig.program import program
-from tests.rig.waiting import eventually, in_background
+from tests.rig.waiting import eventually, in_background, process_state
 
 BACKGROUND = {"X-Llamasup-Priority": "background"}
 
@@ -40,3 +40,27 @@ def test_a_kept_programs_new_model_is_not_stopped_by_the_old_ones_stop_command(s
     new_answer = in_background(speak, daemon, "2", "v2")
     assert [served_by(each.result(40)) for each in (old_answer, new_answer)] == ["voice/v1", "voice/v2"]
     assert "stopped working" not in daemon.log
+
+
+def test_a_program_that_gains_a_stop_command_starts_only_once_the_old_one_has_stopped(start, card):
+    daemon = start(servers={"voice": program(memory="100MiB")}, env=card.env)
+    daemon.admin("load", model="voice/m").raise_for_status()
+    old_pid = daemon.pid("voice/m")
+    old_answer = in_background(speak, daemon, "2")
+    eventually(lambda: daemon.model("voice/m")["running"])
+    daemon.reload(servers={"voice": program(device="gpu", memory="100MiB", stop_command=["true"])})
+    assert served_by(speak(daemon)) == "voice/m"
+    assert process_state(old_pid) == "gone"
+    assert served_by(old_answer.result()) == "voice/m"
+
+
+def test_a_key_that_may_not_swap_is_served_by_a_program_that_a_reload_has_moved(make_daemon, card):
+    settings = {"memory": "100MiB", "stop_command": ["true"]}
+    clients = {"editor": {"may_swap": False}}
+    daemon = make_daemon(key="mine", servers={"voice": program(**settings)}, clients=clients, env=card.env)
+    (daemon.folder / "keys").write_text("mine\ntheirs editor\n")
+    daemon.start().admin("load", model="voice/m").raise_for_status()
+    in_background(speak, daemon, "2")
+    eventually(lambda: daemon.model("voice/m")["running"])
+    daemon.reload(servers={"voice": program(device="gpu", **settings)})
+    assert served_by(speak(daemon, headers={"Authorization": "Bearer theirs"})) == "voice/m"
