@@ -50,7 +50,8 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
         end = [message.role for message in messages].index("user") + 1
     except (msgspec.DecodeError, ValueError):
         return Opening(digest_of(memoryview(prompt)[:_OPENING_BYTES]), texts=(prompt,))
-    has_an_answer = any(message.role == "assistant" for message in messages[end:])
+    # In a Responses request, the tool calls and the reasoning of an answer are items without a role.
+    has_an_answer = any(message.role in ("assistant", "") for message in messages[end:])
     texts = tuple(message.content for message in messages[:end])
     *earlier, users = (memoryview(text) for text in texts)
     unmarked = list(_without_markers(users))
