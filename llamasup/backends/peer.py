@@ -80,11 +80,12 @@ class PeerBackend(Backend):
         ahead = self._ahead_of(target, priority)
         is_kept_out = priority is Priority.BACKGROUND and model.is_kept_out
         # Requests that are ahead will have the model loaded, unless the peer keeps them out too.
-        needs_a_load = not model.is_resident and (not ahead or is_kept_out)
+        will_load_anyway = (ahead and not is_kept_out) or model.is_about_to_load
+        needs_a_load = not (model.is_resident or will_load_anyway)
         if is_busy or ahead >= model.slots:
             busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
             return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load, is_kept_out=is_kept_out)
-        # A request that waits only for its model's load must not spill, since that would call the load off.
+        # An older peer would call off the load of a request that it hands back, and so would any peer for a batch line.
         is_loaded = model.state == ModelState.LOADED
         return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=is_loaded, may_drop_a_load=is_older)
 
@@ -237,8 +238,8 @@ class PeerBackend(Backend):
         now = time.monotonic()
         wait = None if review_at == inf else review_at - now
         trace = exchange.trace
-        # A batch line that is dealt again and again would otherwise never reach its turn, nor run out of patience.
-        waited = now - exchange.first_sent_at.setdefault(target, now) if trace.priority is Priority.BACKGROUND else 0
+        # A request that is handed back and sent again would otherwise lose its place, and begin its wait anew.
+        waited = now - exchange.first_sent_at.setdefault(target, now)
         options = ForwardOptions(
             linger=call.linger or 0,
             wait=wait,

@@ -129,6 +129,7 @@ class Dispatcher:
         """
         self.is_stopping = True
         self._fleet.pauser.lift_for_good()
+        self._fleet.host.schedule.end_holds_for_good()
         deadline = time.monotonic() + seconds
         begun_at_last_look = None
         while self._running or begun_at_last_look != self._requests_begun:

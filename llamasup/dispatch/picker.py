@@ -29,7 +29,15 @@ from llamasup.policy.pools import (
 )
 from llamasup.policy.reason import Reason, Why
 from llamasup.policy.recent import Recent
-from llamasup.policy.standing import as_standby, behind_breaker, in_maintenance, kept_out, never_serves, without_route
+from llamasup.policy.standing import (
+    as_standby,
+    behind_breaker,
+    in_maintenance,
+    kept_out,
+    never_serves,
+    without_need_of_a_slot,
+    without_route,
+)
 from llamasup.policy.waiting import why_not_swapped
 from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
@@ -152,6 +160,8 @@ class Picker:
         if endpoint and routes is not None and endpoint.path not in routes:
             return never_serves(target, endpoint.path, routes, is_command=backend.rules.has_a_routes_setting)
         standing = backend.standing(target, priority, now, client)
+        if endpoint and not endpoint.needs_slot:
+            standing = without_need_of_a_slot(standing)
         if endpoint and self._missing_routes.is_missing(target, endpoint, now):
             standing = without_route(target, standing, endpoint.path)
         breaker = self._breakers.of(target)

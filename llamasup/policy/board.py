@@ -20,6 +20,7 @@ from llamasup.policy.waiting import Ticket
 
 # Requests wait if at most this many seconds of a model's backoff are left. Otherwise they are refused.
 LONGEST_HELD_BACKOFF = 5.0
+_ASSUMED_SLOTS = 4  # for a model that has never been loaded; it is llama.cpp's default
 
 
 class Board(Planner):
@@ -43,7 +44,7 @@ class Board(Planner):
         heads = (head for head in self._heads() if head.interactive or not ticket.interactive)
         ahead = [head for head in heads if self._share_places(head.model, model)]
         if not resident or resident.phase is not Phase.LOADED:
-            return bool(ahead) or not (resident or self._could_make_room(ticket, now))
+            return not self._is_served_by_the_next_load(ticket, ahead, now)
         if any(head.model == model and head.needs_slot for head in ahead):
             return True
         rival = rival_of(resident, self._swaps(now)) if self.waiting else None
@@ -53,6 +54,31 @@ class Board(Planner):
             return bool(resident.leases)
         takes_a_slot_over = ticket.interactive and rules.makes_way and must_be_put_back(resident, 1, is_leaving=False)
         return not (has_slot_for(ticket, resident, rules, now) or takes_a_slot_over)
+
+    def waits_only_for_its_load(self, ticket: Ticket, now: float) -> bool:
+        """Tells whether a queued ticket will start once its model has loaded, and no other request delays that load."""
+        resident = self.residents.get(ticket.model)
+        if self._is_held(ticket) or (resident and resident.phase is Phase.LOADED):
+            return False
+        earlier = (head for head in self._heads() if head.rank < ticket.rank)
+        ahead = [head for head in earlier if self._share_places(head.model, ticket.model)]
+        return self._is_served_by_the_next_load(ticket, ahead, now)
+
+    def _is_served_by_the_next_load(self, ticket: Ticket, ahead: Sequence[Ticket], now: float) -> bool:
+        """Tells whether the ticket's model, which is not loaded, can load next and will then have a slot for it.
+
+        `ahead` has the first ticket of each lane that is before `ticket` in line for the same place.
+        """
+        model = ticket.model
+        slots = self.turns.timings.of[model].slots or _ASSUMED_SLOTS
+        if ticket.needs_slot and self.waiting.ahead_of(ticket, without_batches=self.are_batches_held) >= slots:
+            return False
+        resident = self.residents.get(model)
+        if resident and resident.phase is Phase.LOADING and ticket.interactive:
+            return True
+        if any(head.model != model for head in ahead):
+            return False
+        return bool(resident) or self._could_make_room(ticket, now)
 
     def in_the_way_of(self, model: str, now: float) -> list[str]:
         """Returns the models that loading `model` would evict.
@@ -190,6 +216,7 @@ class Board(Planner):
             fitting_beside=fitting_beside,
             is_shut_out_at=is_shut_out_at,
             is_rival_starving=is_rival_starving,
+            retry_at=self.failures[model].retry_at if model in self.failures else now,
         )
         forecast = Forecast(ticket, self.turns, self.rules_of, are_batches_held=self.are_batches_held)
         return forecast.seconds_to_wait(obstacles, now)
@@ -249,6 +276,8 @@ class Board(Planner):
         The hold after any other answer does not count. It is brief, and seldom leads to another request.
         """
         if victim.phase is not Phase.LOADED or victim.retiring or not victim.has_served:
+            return False
+        if not self._may_get_more_requests(victim.model):
             return False
         ends_at = self._turn_ends_at(victim, rival)
         holds = self.turns.holds_of(victim, rival, ends_at)

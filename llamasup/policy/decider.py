@@ -241,6 +241,8 @@ class Decider(Guesser):
             return resident.retiring
         if self._awaits_a_return(resident, now):
             return None
+        if resident.is_guess and not (self._is_in_service(resident.model) or self.waiting.heads(resident.model)):
+            return Reason(Why.ABANDONED, "its load was called off, since it is out of service")
         for swap in swaps:
             # A kept model that keeps failing would otherwise call off a slow load at each of its tries.
             if swap.rival.model in self.failures and swap.rival is self._returns.get(swap.rival.model):
@@ -340,8 +342,12 @@ class Decider(Guesser):
 
     def _is_held_for_a_turn(self, victim: Resident, rival: Ticket, now: float) -> bool:
         """Tells whether an idle victim stays loaded for now, because a next request for it is likely (rule 6)."""
+        if not victim.has_served and self._awaits_a_return(victim, now):
+            return True
+        if not self._may_get_more_requests(victim.model):
+            return False
         if not victim.has_served:
-            return self._awaits_a_return(victim, now) or self._awaits_a_retry(victim, rival, now)
+            return self._awaits_a_retry(victim, rival, now)
         return not self._reached(self.turns.held_until(victim, rival, self._turn_ends_at(victim, rival)), now)
 
     def _awaits_a_return(self, resident: Resident, now: float) -> bool:

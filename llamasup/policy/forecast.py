@@ -33,6 +33,7 @@ class Obstacles:
     fitting_beside: Collection[str]  # the models in line that can stay loaded beside the ticket's model
     is_shut_out_at: Callable[[float], bool]  # whether by then the ticket's loaded model must let the rival go first
     is_rival_starving: bool  # if so, it goes first although it is background work
+    retry_at: float  # the ticket's model is not loaded before this time, since it has failed
 
 
 class Forecast:
@@ -60,7 +61,8 @@ class Forecast:
             if not (obstacles.rival and obstacles.is_shut_out_at(now + seconds)):
                 return seconds
             ahead = max(ahead - self._count_before(obstacles.rival, own), 0)  # these are served in the present turn
-        return self._start_of_its_load(obstacles, now) - now + load_seconds + self._seconds_for(ahead)
+        load_begins_at = max(self._start_of_its_load(obstacles, now), obstacles.retry_at)
+        return load_begins_at - now + load_seconds + self._seconds_for(ahead)
 
     def _start_of_its_load(self, obstacles: Obstacles, now: float) -> float:
         """Returns the time at which the ticket's model will begin to load."""

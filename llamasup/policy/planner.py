@@ -54,6 +54,7 @@ class Planner:
         self.turns = Turns(self.waiting, timings=Timings(lambda model: self.seat_of(model).server))
         self._trickle = Trickle(self.turns, self.rules_of)
         self.are_batches_held = False  # true outside `pause.batch_hours`
+        self._is_stopping = False
         self.failures: dict[str, Failure] = {}
         # What each model would need on an otherwise empty host. It is used until the guard has given a clearance.
         self.expected: dict[str, Need] = {}
@@ -156,6 +157,10 @@ class Planner:
         """Tells whether `model` may be loaded without a request (rule 13)."""
         seat = self.seat_of(model)
         return not (seat.is_in_maintenance or seat.is_removed)
+
+    def _may_get_more_requests(self, model: str) -> bool:
+        """Tells whether a client's next request could reach `model`. If not, holding the model gains nothing."""
+        return self._is_in_service(model) and not self._is_stopping
 
     def _rivals(self, now: float) -> list[Ticket]:
         """Returns the tickets whose models load next (rule 5).

@@ -165,7 +165,13 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         return self.now + max(1, self.now - self.arrived)
 
     def _may_have_to_spill_from(self, target: T) -> bool:
-        return self.spill_after is not None and self.standings[target].may_be_busy and target not in self.tiers[-1]
+        """Tells whether a request may find `target` busy after all, although it was chosen as ready."""
+        if self.spill_after is None or target in self.tiers[-1]:
+            return False
+        standing = self.standings[target]
+        # Others may come first while it queues. Its server does not give up a request that waits only for a load.
+        may_be_passed = standing.state is State.READY and standing.has_queue and not standing.may_drop_a_load
+        return standing.may_be_busy or (may_be_passed and not self.is_batch)
 
     def _may_be_stranded_on(self, target: T) -> bool:
         """Tells whether rule 7 applies to this request on `target`."""

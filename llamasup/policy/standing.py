@@ -43,6 +43,14 @@ def kept_out(standing: Standing, reason: Reason | None) -> Standing:
     return replace(standing, reason=reason, is_kept_out=True)
 
 
+def without_need_of_a_slot(standing: Standing) -> Standing:
+    """Returns a target's standing for a request that takes no slot, such as a token count."""
+    has_only_full_slots = standing.has_queue and not (standing.needs_a_load or standing.waits_for_a_turn)
+    if standing.state is State.BUSY and has_only_full_slots:
+        return replace(standing, state=State.READY, reason=None)
+    return standing
+
+
 def never_serves(target: Target, path: str, routes: Sequence[str], *, is_command: bool) -> Standing:
     """Returns the standing of a target whose settings exclude the endpoint `path`.
 

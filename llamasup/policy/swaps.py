@@ -395,6 +395,11 @@ class Scheduler(Decider):
         self.are_batches_held = are_held
         return self._decide(now)
 
+    def on_stopping(self, now: float) -> list[Action]:
+        """Ends all holds for good, since the daemon now only finishes the requests that it has."""
+        self._is_stopping = True
+        return self._decide(now)
+
     def on_tick(self, now: float) -> list[Action]:
         return self._decide(now)
 

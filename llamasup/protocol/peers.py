@@ -26,7 +26,7 @@ class ForwardOptions(msgspec.Struct):
     agent: Annotated[str, msgspec.Meta(max_length=64)] = ""  # the client's program
     may_swap: bool = True
     client: Annotated[str, msgspec.Meta(max_length=64)] = ""  # a hash that tells the sender's clients apart
-    waited: Annotated[float, msgspec.Meta(ge=0)] = 0  # the seconds since background work was first sent to this target
+    waited: Annotated[float, msgspec.Meta(ge=0)] = 0  # the seconds since the request was first sent to this target
     unsent_lines: Annotated[int, msgspec.Meta(ge=0, lt=2**53)] | None = None  # how many a line's batch has yet to send
 
 
@@ -52,6 +52,7 @@ class ModelSummary(msgspec.Struct):
     is_in_maintenance: bool = False  # whether its own host has taken it out
     last_failure: str | None = None  # why it failed, until it has answered again; only a heartbeat has it
     is_outside_batch_hours: bool = False  # by its own host's clock
+    is_about_to_load: bool = False  # whether it is not resident, and a waiting request will have it loaded
 
     @property
     def is_resident(self) -> bool:

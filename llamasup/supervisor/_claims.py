@@ -21,6 +21,8 @@ from llamasup.supervisor.schedule import Schedule
 from llamasup.system.interrupt import Interruptible
 from llamasup.system.tasks import Alarm
 
+_LOOK_AGAIN_SECONDS = 0.5
+
 
 @dataclass(slots=True)
 class _Claim:
@@ -66,7 +68,8 @@ class Claims:
     async def wait_for_lease(self, ticket: Ticket, trace: Trace, until: float) -> Lease:
         """Waits for the lease of a ticket that `claiming` has queued.
 
-        It raises a Refusal if the ticket is refused, or StillQueued if there is no lease by the time `until`.
+        It raises a Refusal if the ticket is refused, or StillQueued if there is no lease by the time `until`. But it
+        waits beyond `until` for as long as only the model's load is in the way, since leaving would waste that load.
         """
         claim = self._claims[ticket]
         if not claim.is_decided.is_set():
@@ -179,7 +182,16 @@ class Claims:
         started = time.monotonic()
         swapping_before = self.swapping.total(started)
         paused_before = self.paused.total(started)
-        alarm = Alarm(claim.is_decided.set)
+
+        def on_time_up() -> None:
+            now = time.monotonic()
+            # A batch line has its own rule for staying with a load, in policy/pools.py.
+            if not ticket.is_batch and self._scheduler.waits_only_for_its_load(ticket, now):
+                alarm.set(now + _LOOK_AGAIN_SECONDS)
+            else:
+                claim.is_decided.set()
+
+        alarm = Alarm(on_time_up)
         alarm.set(until)
         trace.begin_waiting(lambda: self._why_waiting(ticket))
         try:

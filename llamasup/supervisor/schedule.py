@@ -58,6 +58,9 @@ class Schedule:
     def hold_batches(self, are_held: bool) -> None:
         self.send(self.scheduler.on_batches_held, are_held, time.monotonic())
 
+    def end_holds_for_good(self) -> None:
+        self.send(self.scheduler.on_stopping, time.monotonic())
+
     def send(self, event: Callable[_Details, list[Action]], *args: _Details.args, **kwargs: _Details.kwargs) -> None:
         """Calls `event`, which is one of the scheduler's `on_…` methods, and carries out the resulting actions."""
         self.apply(self.actions_for(event, *args, **kwargs))

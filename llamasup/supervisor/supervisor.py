@@ -414,6 +414,7 @@ class Supervisor:
             listed=self.engine.listing(model),
             is_in_maintenance=is_in_maintenance,
             is_outside_batch_hours=self._scheduler.are_batches_held,
+            is_about_to_load=not (self.phase_of(model.name) or self.needs_a_load(model.name, now)),
         )
 
     def _summaries_of_removed_models(self) -> dict[str, ModelSummary]:

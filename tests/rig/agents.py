@@ -1,5 +1,6 @@
 """Agents on the real llama-server: answers that really end in a tool call, and loads that are really slow."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -66,3 +67,10 @@ def _loads_a_model(process):
     with suppress(psutil.Error):
         return {"--model", "--port"} <= set(process.cmdline())
     return False
+
+
+def remember_slow_loads(daemon, seconds, targets=("gpu/a", "gpu/b")):
+    daemon.state.mkdir()
+    models = {target: {"loads": [seconds] * 5} for target in targets}
+    (daemon.state / "swap_costs.json").write_text(json.dumps({"version": 1, "models": models}))
+    return daemon

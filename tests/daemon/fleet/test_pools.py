@@ -9,7 +9,7 @@ from tests.rig import quick
 from tests.rig.daemon import CHAT_PATH, error_of, gpu, presets, served_by
 from tests.rig.gate import LoadGate
 from tests.rig.upstream import answer, hold_until, refuse
-from tests.rig.waiting import eventually, in_background
+from tests.rig.waiting import eventually, in_background, throughout
 
 WITH_A_MODEL = {"gpu": gpu(presets("small"))}
 
@@ -121,7 +121,7 @@ def test_a_request_that_looks_for_a_free_tier_keeps_its_own_load_going(start, up
         daemon.wait_for_queue(2)
     eventually(lambda: daemon.model("gpu/slow")["state"] == "loading")
     before = attempts()
-    eventually(lambda: attempts() > before)
+    throughout(lambda: attempts() == before, 2)
     gate.open()
     assert served_by(replies[1].result(30)) == "gpu/slow"
     released.set()

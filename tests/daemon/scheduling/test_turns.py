@@ -10,7 +10,7 @@ import pytest
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.protocol.dialects import dialect_of
 from llamasup.protocol.stream import Stream
-from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, slowed_loads, tool_call_body
+from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, remember_slow_loads, slowed_loads, tool_call_body
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, ENDLESS, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import started_hosts, two_hosts
@@ -24,13 +24,6 @@ TOOLS_AT = {
     "/v1/messages": {"messages": HELLO, "tools": [{"name": "look", "input_schema": SCHEMA}]},
     "/v1/responses": {"input": "Hello", "tools": [{"type": "function", "name": "look", "parameters": SCHEMA}]},
 }
-
-
-def remember_slow_loads(daemon, seconds, targets=("gpu/a", "gpu/b")):
-    daemon.state.mkdir()
-    models = {target: {"loads": [seconds] * 5} for target in targets}
-    (daemon.state / "swap_costs.json").write_text(json.dumps({"version": 1, "models": models}))
-    return daemon
 
 
 def explain_the_line_of(batch, daemon):
