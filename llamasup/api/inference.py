@@ -28,6 +28,7 @@ from llamasup.protocol.answers.shape import Sent
 from llamasup.protocol.body import LARGE_BYTES, Body, read_form, read_json
 from llamasup.protocol.call import Call
 from llamasup.protocol.headers import (
+    AGENT_HEADERS,
     CONTINUE_HEADER,
     FORWARD_HEADER,
     FORWARD_OPTIONS_HEADER,
@@ -137,6 +138,7 @@ class InferenceRoutes:
             priority=_priority(headers.get(PRIORITY_HEADER)),
             may_continue=_may_continue(headers.get(CONTINUE_HEADER)),
             session=next(filter(None, map(headers.get, SESSION_HEADERS)), None),
+            sub_agent=next(filter(None, map(headers.get, AGENT_HEADERS)), None),
             user_agent=headers.get("User-Agent", "")[:_USER_AGENT_CHARACTERS],
             rights=rights_of(request),
         )

@@ -33,6 +33,7 @@ from llamasup.protocol.answers.requests import SENT_FIELD, with_fields
 from llamasup.protocol.answers.transcript import Transcript
 from llamasup.protocol.call import Reply
 from llamasup.protocol.headers import (
+    AGENT_HEADERS,
     ERROR_HEADER,
     FORWARD_HEADER,
     FORWARD_OPTIONS_HEADER,
@@ -260,6 +261,8 @@ class PeerBackend(Backend):
         }
         if call.session:
             headers[SESSION_HEADERS[0]] = _as_session_header(call.session)
+        if call.sub_agent:
+            headers[AGENT_HEADERS[0]] = _as_session_header(call.sub_agent)
         upstream = Upstream(self._services.http, peer.url + call.endpoint.path, headers, call.body.raw, _diagnose)
         transcript = exchange.transcript if call.body.is_streamed else None
         if transcript:

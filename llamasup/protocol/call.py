@@ -39,6 +39,7 @@ class Call:
     awaited_target: Target | None = None  # where a batch line has been waiting only for its model's load
     unsent_lines: int | None = None  # for a batch line, how many lines its batch has yet to send, if that is known
     admitted_to: str | None = None  # the pool or the server in whose queue it last got a place
+    sub_agent: str | None = None  # which of its session's agents it comes from, if a header says so
 
 
 @dataclass(slots=True)

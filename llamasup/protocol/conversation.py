@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
-from llamasup.protocol.opening import digest_of
+from llamasup.protocol.opening import digest_of, digest_with_the_system_prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +17,9 @@ class Conversation:
     session: str | None
     opening: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool  # whether this is a later turn
-    former_opening: str | None = None  # what earlier releases had as `opening`, if that differs
+    former_opening: str | None = None  # what earlier releases had as `opening`
     former_session: str | None = None  # what they had as `session`; they did not forward a session header to a peer
+    sub_agent: str | None = None  # set for an agent that the session has started, if the client names it
 
     @property
     def name(self) -> str:
@@ -26,7 +27,7 @@ class Conversation:
 
         It contains no text that the client wrote.
         """
-        return _name_of(self.opening, self.session)
+        return _name_of(_name_of(self.opening, self.session), self.sub_agent)
 
     @property
     def former_name(self) -> str | None:
@@ -68,4 +69,13 @@ def conversation_of(call: Call) -> Conversation | None:
     if not call.endpoint.has_turns or call.body.content_type != JSON:
         return Conversation(session, "", has_an_answer=False, former_session=session) if session else None
     opening = call.body.opening
-    return Conversation(session, opening.digest, opening.has_an_answer, opening.former_digest, former_session)
+    # Within a session, the system prompt is left out, since some clients change its first line at every turn.
+    digest = opening.digest if session else digest_with_the_system_prompt(call.body.fields, opening)
+    return Conversation(
+        session,
+        digest,
+        opening.has_an_answer,
+        former_opening=opening.former_digest or opening.digest,
+        former_session=former_session,
+        sub_agent=None if call.sub_agent == session else call.sub_agent,
+    )

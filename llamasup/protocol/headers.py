@@ -24,5 +24,7 @@ SESSION_HEADERS = (
     "thread_id",
     "x-openwebui-chat-id",
 )
+# These tell apart the agents of one session, which may open with the same messages.
+AGENT_HEADERS = ("thread-id", "thread_id", "x-claude-code-agent-id")
 
 REQUEST_ID = re.compile(r"req_[0-9a-f]{20}")

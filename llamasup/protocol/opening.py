@@ -18,6 +18,7 @@ from llamasup.protocol.scanning import find_all
 _SYSTEM_FIELDS = ("system", "instructions")
 _PROMPT_FIELDS = ("messages", "input", "input_prefix", "prompt")
 _OPENING_BYTES = 512  # of a prompt that has no messages
+_SYSTEM_BYTES = 256 * 1024  # of a system prompt that is a field of its own
 _READ_MESSAGES = 64
 # Agents put this marker on their newest message, so the user's first message has it only in the first turns.
 _MARKER = rb'"cache_control"\s*:\s*\{[^{}]{0,200}\}'
@@ -57,6 +58,12 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
     unmarked = list(_without_markers(users))
     former_digest = digest_of(*earlier, users) if len(unmarked) > 1 else None
     return Opening(digest_of(*earlier, *unmarked), has_an_answer, texts, former_digest)
+
+
+def digest_with_the_system_prompt(fields: Mapping[str, msgspec.Raw], opening: Opening) -> str:
+    """Returns the opening's digest, made to depend also on a system prompt that stands outside the messages."""
+    prompts = [memoryview(fields[name])[:_SYSTEM_BYTES] for name in _SYSTEM_FIELDS if name in fields]
+    return digest_of(opening.digest.encode(), *prompts) if prompts else opening.digest
 
 
 def start_of(fields: Mapping[str, msgspec.Raw], opening: Opening) -> Start:

@@ -215,7 +215,7 @@ class Placer:
         if not self._needs_a_file(visit):
             return None
         await self._archive.wait_for_changes()
-        file = self._restorer.own_file(visit.name) or self._restorer.own_file(visit.former_name)
+        file = self._restorer.own_file(visit.name) or self._restorer.earlier_releases_file(visit.former_name)
         if file:
             visit.offer.known_tokens = visit.offer.known_tokens or file.tokens
             return await self._checked(visit, file)

@@ -52,6 +52,14 @@ class Restorer:
     def own_file(self, conversation: str | None) -> SlotSnapshot | None:
         return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
+    def earlier_releases_file(self, former_name: str | None) -> SlotSnapshot | None:
+        """Returns the file that an earlier release saved under this name, which it did without a `start`.
+
+        A newer file of that name is another conversation's, such as that of a sub-agent's parent.
+        """
+        file = self.own_file(former_name)
+        return None if file and file.start else file
+
     def file_with_the_start(self, start: Start, least_bytes: int) -> SlotSnapshot | None:
         """Returns the saved file that shares most with `start`. Of files that share equally much, the smallest wins.
 

@@ -52,3 +52,27 @@ def test_what_a_person_types_after_stopping_a_tool_is_no_result():
     for messages, counts in (([ASKS, call, stopped], False), ([ASKS, call, stopped, call, result], True)):
         fields = read_json(json.dumps({"messages": messages}).encode(), max_depth=20).fields
         assert ends_with_a_tool_result(fields) == counts
+
+
+PICTURE = {"type": "image", "data": "iVBO" * 100_000}
+WITH_A_PICTURE = {
+    "messages": [ANSWERS, {"role": "user", "content": [{"type": "tool_result", "content": [PICTURE]}]}],
+    "responses": [{"type": "function_call"}, {"type": "function_call_output", "output": [PICTURE]}],
+    "chat": [
+        *ROUNDS["chat"][1],
+        {"role": "user", "content": [{"type": "text", "text": "Attached media from tool result:"}, PICTURE]},
+    ],
+}
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("route", WITH_A_PICTURE)
+def test_a_picture_counts_as_a_result_if_a_tool_has_returned_it(route, is_sorted):
+    def counts(*messages):
+        raw = json.dumps({ROUNDS[route][0]: messages}, sort_keys=is_sorted).encode()
+        return ends_with_a_tool_result(read_json(raw, max_depth=20).fields)
+
+    from_a_person = {"role": "user", "content": [PICTURE]}
+    assert counts(ASKS, *WITH_A_PICTURE[route])
+    assert not counts(ASKS, *WITH_A_PICTURE[route], ASKS)
+    assert not counts(ASKS, *ROUNDS[route][1], from_a_person)

@@ -12,11 +12,11 @@ from llamasup.protocol.call import Call
 from llamasup.protocol.conversation import conversation_of
 
 
-def conversation(*texts, session=None, endpoint=CHAT, forwarded_to=None, **fields):
+def conversation(*texts, session=None, endpoint=CHAT, forwarded_to=None, sub_agent=None, **fields):
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]
     body = read_json(json.dumps({"messages": messages, **fields}).encode(), 128)
-    return conversation_of(Call(endpoint, body, session=session, forwarded_to=forwarded_to))
+    return conversation_of(Call(endpoint, body, session=session, forwarded_to=forwarded_to, sub_agent=sub_agent))
 
 
 def test_a_conversation_keeps_its_name_from_turn_to_turn():
@@ -67,3 +67,18 @@ def test_a_forwarded_session_also_knows_its_name_from_when_no_session_header_was
     assert forwarded.name == conversation("hello", session="a").name
     assert forwarded.former_name == conversation("hello").name
     assert conversation("hello", session="a").former_name is None
+
+
+def test_a_sub_agent_that_opens_like_its_parent_is_saved_apart():
+    parent = conversation("the project's rules", session="s", sub_agent="s")
+    child = conversation("the project's rules", session="s", sub_agent="child")
+    assert conversation("the project's rules", session="s").name == parent.name != child.name
+    assert parent.group == child.group
+
+
+@pytest.mark.parametrize("field", ["system", "instructions"])
+def test_a_system_prompt_outside_the_messages_tells_conversations_apart_only_without_a_session(field):
+    one, other = (conversation("Review it.", **{field: rules}) for rules in ("security", "style"))
+    assert one.name != other.name
+    assert one.former_name == conversation("Review it.").name
+    assert len({conversation("Review it.", session="s", **{field: rules}).name for rules in ("turn 1", "turn 2")}) == 1
