@@ -63,6 +63,7 @@ class LocalBackend(Backend):
                 needs_a_load=needs_a_load,
                 waits_for_a_turn=waits,
                 is_kept_out=is_kept_out,
+                is_unchallenged=self._supervisor.is_unchallenged(model.name, now),
             )
         return Standing(State.READY, has_queue=True, needs_a_load=needs_a_load)
 

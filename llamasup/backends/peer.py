@@ -84,9 +84,16 @@ class PeerBackend(Backend):
         will_load_anyway = (ahead and not is_kept_out) or model.is_about_to_load
         needs_a_load = not (model.is_resident or will_load_anyway)
         if is_busy or ahead >= model.slots:
-            busy = Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}")
-            return Standing(State.BUSY, busy, has_queue=True, needs_a_load=needs_a_load, is_kept_out=is_kept_out)
-        # An older peer would call off the load of a request that it hands back, and so would any peer for a batch line.
+            return Standing(
+                State.BUSY,
+                Reason(Why.BUSY, f"other requests are ahead on {self.peer.name}"),
+                has_queue=True,
+                needs_a_load=needs_a_load,
+                waits_for_a_turn=model.waits_for_a_turn,
+                is_kept_out=is_kept_out,
+                is_unchallenged=model.is_unchallenged,
+            )
+        # Only a loaded model counts as possibly busy, since an older peer calls off the load of a request that leaves.
         is_loaded = model.state == ModelState.LOADED
         return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=is_loaded, may_drop_a_load=is_older)
 

@@ -72,7 +72,7 @@ async def start_unloads(fleet: Fleet, name: str | None) -> list[str]:
     """Starts in the background what `unload` would do, and returns the ids of the actions."""
     models = _selected_by(fleet, name)
     _call_off_startup_loads(fleet, name, models)
-    # A server that winds down unloads by itself, and an action on its model would pass for one on its successor's.
+    # A server that winds down unloads by itself. It gets no action, since its successor may need one of the same name.
     present = (model for model in models if model.supervisor not in fleet.winding_down)
     return [await fleet.actions.start(_unloading(model)) for model in present]
 

@@ -133,6 +133,7 @@ def spec_of(model: Model, build: Build) -> LlamaSpec:
         loads_on_startup=model.preset.load_on_startup,
         line=model.preset.line,
         label=f"[{model.name}]",
+        slots=model.context.slots,
         lacks_a_file=bool(model.weights.missing),
         model=model,
         build=build,

@@ -20,7 +20,6 @@ from llamasup.policy.waiting import Ticket
 
 # Requests wait if at most this many seconds of a model's backoff are left. Otherwise they are refused.
 LONGEST_HELD_BACKOFF = 5.0
-_ASSUMED_SLOTS = 4  # for a model that has never been loaded; it is llama.cpp's default
 
 
 class Board(Planner):
@@ -39,12 +38,28 @@ class Board(Planner):
         """
         is_like_a_stranger = self.turns.habits.runs_models_at_once(client, now)
         ticket = Ticket(model, priority, now, client="" if is_like_a_stranger else client)
+        heads = [head for head in self._heads() if head.interactive or not ticket.interactive]
+        return self._waits_for_others(ticket, heads, now)
+
+    def is_busy_for(self, ticket: Ticket, now: float) -> bool:
+        """Does what `is_busy` does, for a ticket that is queued. The requests that came after it do not count."""
+        return self._waits_for_others(ticket, [head for head in self._heads() if head.rank < ticket.rank], now)
+
+    def is_unchallenged(self, model: str, now: float) -> bool:
+        """Tells whether `model` is loaded, and neither drains nor has a rival."""
+        resident = self.residents.get(model)
+        if not resident or resident.phase is not Phase.LOADED or resident.retiring:
+            return False
+        return not self._rival_of_loaded(resident, now)
+
+    def _waits_for_others(self, ticket: Ticket, earlier: Sequence[Ticket], now: float) -> bool:
+        """Tells whether other requests delay `ticket`. `earlier` has the heads of the lanes that rank before it."""
+        model = ticket.model
         resident = self.residents.get(model)
         rules = self.rules_of(model)
-        heads = (head for head in self._heads() if head.interactive or not ticket.interactive)
-        ahead = [head for head in heads if self._share_places(head.model, model)]
+        ahead = [head for head in earlier if self._share_places(head.model, model)]
         if not resident or resident.phase is not Phase.LOADED:
-            return not self._is_served_by_the_next_load(ticket, ahead, now)
+            return not self._needs_only_its_load(ticket, ahead, now)
         if any(head.model == model and head.needs_slot for head in ahead):
             return True
         rival = rival_of(resident, self._swaps(now)) if self.waiting else None
@@ -55,24 +70,16 @@ class Board(Planner):
         takes_a_slot_over = ticket.interactive and rules.makes_way and must_be_put_back(resident, 1, is_leaving=False)
         return not (has_slot_for(ticket, resident, rules, now) or takes_a_slot_over)
 
-    def waits_only_for_its_load(self, ticket: Ticket, now: float) -> bool:
-        """Tells whether a queued ticket will start once its model has loaded, and no other request delays that load."""
-        resident = self.residents.get(ticket.model)
-        if self._is_held(ticket) or (resident and resident.phase is Phase.LOADED):
-            return False
-        earlier = (head for head in self._heads() if head.rank < ticket.rank)
-        ahead = [head for head in earlier if self._share_places(head.model, ticket.model)]
-        return self._is_served_by_the_next_load(ticket, ahead, now)
-
-    def _is_served_by_the_next_load(self, ticket: Ticket, ahead: Sequence[Ticket], now: float) -> bool:
-        """Tells whether the ticket's model, which is not loaded, can load next and will then have a slot for it.
+    def _needs_only_its_load(self, ticket: Ticket, ahead: Sequence[Ticket], now: float) -> bool:
+        """Tells whether the ticket's model is loading or can load next, and will then have a slot for the ticket.
 
         `ahead` has the first ticket of each lane that is before `ticket` in line for the same place.
         """
         model = ticket.model
-        slots = self.turns.timings.of[model].slots or _ASSUMED_SLOTS
-        if ticket.needs_slot and self.waiting.ahead_of(ticket, without_batches=self.are_batches_held) >= slots:
-            return False
+        if ticket.needs_slot and not self._is_held(ticket):
+            takers = self.waiting.ahead_of(ticket, without_batches=self.are_batches_held)
+            if takers >= self.seat_of(model).slots:
+                return False
         resident = self.residents.get(model)
         if resident and resident.phase is Phase.LOADING and ticket.interactive:
             return True
@@ -264,6 +271,8 @@ class Board(Planner):
         earlier = [swap for swap in self._swaps(now) if swap.rival.interactive or not ticket.interactive]
         victims = self._victims_for(ticket, [swap for swap in earlier if swap.rival.model != ticket.model], now)
         for victim in victims or ():
+            if victim.phase is Phase.LOADING and self._is_load_wanted(victim, ticket) and self._heads(victim.model):
+                return False
             may_put_back = ticket.interactive and self.rules_of(victim.model).makes_way
             yielding = must_be_put_back(victim, 0, is_leaving=True) if may_put_back else []
             if len(yielding) < len(victim.leases) or self._is_held_for_a_loop(victim, ticket, now):

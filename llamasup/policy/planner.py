@@ -97,7 +97,7 @@ class Planner:
         return model == other or (ours.server is theirs.server and ours.is_counted and theirs.is_counted)
 
     def _is_an_earlier_run(self, resident: Resident, model: str) -> bool:
-        """Tells whether `model` replaces `resident` after a reload, so that waiting for `resident` is no swap."""
+        """Tells whether `resident` is leaving anyway and excludes `model`, so that waiting for it is no swap."""
         return resident.is_leaving and self.seat_of(model).excludes(self.seat_of(resident.model))
 
     def _cannot_load_together(self, model: str, other: str) -> bool:

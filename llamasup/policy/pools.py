@@ -60,6 +60,7 @@ class Standing(msgspec.Struct, frozen=True):
     waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
     is_kept_out: bool = False  # the request is background work that may not start here for now (rule 6)
     may_drop_a_load: bool = False  # it may call off the load of a request that it hands back, as older peers do
+    is_unchallenged: bool = False  # it is loaded, and no other model waits for its place
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now
@@ -169,7 +170,7 @@ class Chooser(msgspec.Struct, Generic[T], frozen=True):
         if self.spill_after is None or target in self.tiers[-1]:
             return False
         standing = self.standings[target]
-        # Others may come first while it queues. Its server does not give up a request that waits only for a load.
+        # Others may pass a request while it queues. The supervisor hands the request back only if they have.
         may_be_passed = standing.state is State.READY and standing.has_queue and not standing.may_drop_a_load
         return standing.may_be_busy or (may_be_passed and not self.is_batch)
 

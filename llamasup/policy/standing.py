@@ -45,8 +45,7 @@ def kept_out(standing: Standing, reason: Reason | None) -> Standing:
 
 def without_need_of_a_slot(standing: Standing) -> Standing:
     """Returns a target's standing for a request that takes no slot, such as a token count."""
-    has_only_full_slots = standing.has_queue and not (standing.needs_a_load or standing.waits_for_a_turn)
-    if standing.state is State.BUSY and has_only_full_slots:
+    if standing.state is State.BUSY and standing.is_unchallenged:
         return replace(standing, state=State.READY, reason=None)
     return standing
 

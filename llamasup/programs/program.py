@@ -63,6 +63,7 @@ class Program:
             may_run_elsewhere=bool(server.stop_command),
             line=self.line,
             label=f"servers.{self.server_name}:",
+            slots=server.parallel,
             lacks_a_file=bool(self.unavailable),
         )
         return ModelSet(

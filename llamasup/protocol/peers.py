@@ -53,6 +53,8 @@ class ModelSummary(msgspec.Struct):
     last_failure: str | None = None  # why it failed, until it has answered again; only a heartbeat has it
     is_outside_batch_hours: bool = False  # by its own host's clock
     is_about_to_load: bool = False  # whether it is not resident, and a waiting request will have it loaded
+    waits_for_a_turn: bool = False  # whether a new request would wait until another model's turn has ended
+    is_unchallenged: bool = False  # whether it is loaded, and no other model waits for its place
 
     @property
     def is_resident(self) -> bool:

@@ -22,6 +22,7 @@ from llamasup.system.interrupt import Interruptible
 from llamasup.system.tasks import Alarm
 
 _LOOK_AGAIN_SECONDS = 0.5
+_LOOK_AGAIN_SHARE = 0.1  # of the wait so far, so that the requests of a long pause cost little
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Claims:
         """Waits for the lease of a ticket that `claiming` has queued.
 
         It raises a Refusal if the ticket is refused, or StillQueued if there is no lease by the time `until`. But it
-        waits beyond `until` for as long as only the model's load is in the way, since leaving would waste that load.
+        waits beyond `until` for as long as no other request is in the way, as during the load of the ticket's model.
         """
         claim = self._claims[ticket]
         if not claim.is_decided.is_set():
@@ -186,10 +187,10 @@ class Claims:
         def on_time_up() -> None:
             now = time.monotonic()
             # A batch line has its own rule for staying with a load, in policy/pools.py.
-            if not ticket.is_batch and self._scheduler.waits_only_for_its_load(ticket, now):
-                alarm.set(now + _LOOK_AGAIN_SECONDS)
-            else:
+            if ticket.is_batch or self._scheduler.is_busy_for(ticket, now):
                 claim.is_decided.set()
+            else:
+                alarm.set(now + max(_LOOK_AGAIN_SECONDS, _LOOK_AGAIN_SHARE * (now - started)))
 
         alarm = Alarm(on_time_up)
         alarm.set(until)

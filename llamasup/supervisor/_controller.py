@@ -291,6 +291,7 @@ class Controller:
                 short_name=name,
                 full_name=str(Target(self._name, name)),
                 is_in_maintenance=self._is_in_maintenance(model),
+                slots=model.slots,
                 server_name=self._name,
                 # What stops this server's program, such as `docker stop NAME`, would also stop an earlier or later one.
                 runs_alone=model.may_run_elsewhere,

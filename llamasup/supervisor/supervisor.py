@@ -281,6 +281,9 @@ class Supervisor:
     def is_kept_out(self, name: str, now: float) -> bool:
         return self._scheduler.is_kept_out(self._controller.key(name), now)
 
+    def is_unchallenged(self, name: str, now: float) -> bool:
+        return self._scheduler.is_unchallenged(self._controller.key(name), now)
+
     def waits_for_a_turn(self, name: str, now: float) -> bool:
         return self._scheduler.waits_for_a_turn(self._controller.key(name), now)
 
@@ -395,13 +398,14 @@ class Supervisor:
         if is_in_maintenance:
             down = Reason(Code.NO_TARGET, f"{target} is out for maintenance")
         held = self.why_held() or self._why_kept_out(model.name, now)
+        is_busy = not down and self.is_busy(model.name, Priority.INTERACTIVE, now)
         state = state_of(model, self._controller.resident(model.name), down)
         return ModelSummary(
             state=state,
             aliases=list(model.aliases),
             context_length=self.engine.context_length(model),
             slots=self.slots_of(model.name) or DEFAULT_SLOTS,
-            is_busy=not down and self.is_busy(model.name, Priority.INTERACTIVE, now),
+            is_busy=is_busy,
             is_busy_for_background=not down and self.is_busy(model.name, Priority.BACKGROUND, now),
             is_kept_out=not down and self.is_kept_out(model.name, now),
             down_code=down.code if down else None,
@@ -415,6 +419,8 @@ class Supervisor:
             is_in_maintenance=is_in_maintenance,
             is_outside_batch_hours=self._scheduler.are_batches_held,
             is_about_to_load=not (self.phase_of(model.name) or self.needs_a_load(model.name, now)),
+            waits_for_a_turn=is_busy and self.waits_for_a_turn(model.name, now),
+            is_unchallenged=self.is_unchallenged(model.name, now),
         )
 
     def _summaries_of_removed_models(self) -> dict[str, ModelSummary]:

@@ -8,6 +8,12 @@ from tests.rig.fleet import started_hosts
 from tests.rig.waiting import eventually, in_background, throughout
 
 PERSON = {"User-Agent": "a person's browser"}
+BACKGROUND = {"X-Llamasup-Priority": "background"}
+AFTER_A_TOOL_CALL = [
+    {"role": "user", "content": "Look"},
+    {"role": "assistant", "content": "I look"},
+    {"role": "tool", "tool_call_id": "1", "content": "Seen"},
+]
 QUICK_BEATS = {"recover_after": "1s", "heartbeat": "200ms"}
 
 
@@ -95,3 +101,75 @@ def test_prefer_loaded_joins_a_model_that_is_about_to_load_on_a_peer(make_daemon
         answer = in_background(athena.chat, "any", prompt="Another")
         beast.wait_for_queue(2)
     assert served_by(answer.result()) == "mi25/b"
+
+
+def test_a_token_count_spills_while_another_model_has_the_card(start):
+    servers = {"gpu": gpu(presets("a", "b"), max_wait=0), "cpu": cpu(presets("big"))}
+    daemon = start(servers=servers, pools=spilling("gpu/b", "cpu/big", after="0s"))
+    with daemon.stream("a", headers=NEVER_CONTINUED), daemon.unread_chat("b"):
+        daemon.wait_for_queue(1)
+        counted = in_background(daemon.http.post, "/tokenize", json={"model": "chat", "content": "Hello"})
+        assert served_by(counted.result(20)) == "cpu/big"
+
+
+def ask_in_turn(daemon, other, count, **options):
+    """Sends requests to the pool one after another, each once the last one waits or has reached `other`."""
+    for sent in range(1, count + 1):
+        in_background(daemon.chat, "chat", prompt=f"Number {sent}", **options)
+        eventually(lambda sent=sent: len(other.seen) + daemon.status()["waiting"] == sent)
+
+
+@pytest.mark.parametrize("slots", [1, 6])
+def test_only_the_requests_beyond_the_slots_of_a_first_load_spill(start, upstream, load_gate, slots):
+    other = upstream()
+    servers = {"gpu": gpu(presets(a={"parallel": slots, **load_gate().options})), "other": other.server()}
+    daemon = start(servers=servers, pools=spilling("gpu/a", "other/m", after="0s"), drain_timeout="0s")
+    ask_in_turn(daemon, other, slots + 1)
+    assert len(other.seen) == 1
+
+
+def test_paused_background_requests_do_not_spill(start, upstream):
+    other = upstream()
+    servers = {"cpu": cpu(presets("big")), "other": other.server()}
+    daemon = start(servers=servers, pools=spilling("cpu/big", "other/m", after="0s"))
+    daemon.admin("pause").raise_for_status()
+    ask_in_turn(daemon, other, 8, headers=BACKGROUND)
+    throughout(lambda: not other.seen, 1.5)
+
+
+def test_a_request_spills_while_a_later_question_has_another_model_loaded(start, upstream, load_gate):
+    gate = load_gate()
+    servers = {"gpu": gpu(presets("a", "b", c=gate.options)), "other": upstream().server()}
+    daemon = start(servers=servers, pools=spilling("gpu/b", "other/m", after="4s"), drain_timeout="0s")
+    with daemon.stream("a", headers=NEVER_CONTINUED):
+        agent = in_background(daemon.chat, "chat", messages=AFTER_A_TOOL_CALL, headers={"User-Agent": "agent"})
+        daemon.wait_for_queue(1)
+        in_background(daemon.chat, "c", headers=PERSON)
+        daemon.wait_for_queue(2)
+    eventually(lambda: daemon.model("gpu/c")["state"] == "loading")
+    assert served_by(agent.result(30)) == "other/m"
+
+
+def test_the_first_request_that_waits_for_the_shared_cache_does_not_spill(start, upstream):
+    other = upstream()
+    servers = {"gpu": gpu(presets(a={"parallel": 4, "kv-unified": "true"})), "other": other.server()}
+    daemon = start(servers=servers, pools=spilling("gpu/a", "other/m"))
+    with daemon.stream("a", prompt="word " * 1300, headers=NEVER_CONTINUED):
+        in_background(daemon.chat, "chat", prompt="first " * 1300)
+        eventually(lambda: "cache_full" in str(daemon.status()["queue"]))
+        in_background(daemon.chat, "a", prompt="later " * 1300)
+        throughout(lambda: not other.seen, 2.5)
+
+
+def test_prefer_loaded_stays_with_a_peers_loaded_model_whose_turn_goes_on(make_daemon):
+    def explained():
+        return athena.http.get("/admin/explain", params={"name": "any"}).json()
+
+    servers = {"mi25": gpu(presets("b", a={"parallel": 1}), host="beast"), "rx": gpu(presets("small"), host="athena")}
+    pools = {"any": {"use": [["mi25/b", "mi25/a"]], "prefer": "loaded"}}
+    beast, athena = started_hosts(make_daemon, servers=servers, pools=pools, failover=QUICK_BEATS)
+    with beast.stream("a", headers=NEVER_CONTINUED):
+        in_background(beast.chat, "b", messages=AFTER_A_TOOL_CALL, headers={"User-Agent": "agent"})
+        beast.wait_for_queue(1)
+        eventually(lambda: explained()["decision"]["target"] == "mi25/a")
+        throughout(lambda: explained()["decision"]["target"] == "mi25/a", 1)
