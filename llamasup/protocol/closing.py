@@ -13,7 +13,7 @@ _SIGNS_OF_THE_LAST_ROUND = (b'"assistant"', b'"tool"', b'"tool_result"', b'_call
 _ROLE_OR_TYPE = re.compile(rb'"(?:role|type)"\s{0,16}:\s{0,16}"(user|assistant|tool|tool_result|\w{1,30}_call_output)"')
 # Claude Code writes this between a tool's result and what its user has typed, all in one message.
 _INTERRUPTED = b'"[Request interrupted by user'
-# In chat, a tool's result cannot hold a picture. Agents such as opencode add it as the user, after words that end so.
+# In chat, a tool's result cannot hold a picture. So opencode and others send it in a user message with these words.
 _ATTACHED = b' from tool result:"'
 
 

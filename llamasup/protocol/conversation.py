@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
-from llamasup.protocol.opening import digest_of, digest_with_the_system_prompt
+from llamasup.protocol.opening import digest_of, digest_of_the_system_prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,9 +17,9 @@ class Conversation:
     session: str | None
     opening: str  # a hash of the messages up to and including the first user message, or of a plain prompt's start
     has_an_answer: bool  # whether this is a later turn
-    former_opening: str | None = None  # what earlier releases had as `opening`
-    former_session: str | None = None  # what they had as `session`; they did not forward a session header to a peer
+    former_opening: str | None = None  # what the first release had as `opening`, if that differs
     sub_agent: str | None = None  # set for an agent that the session has started, if the client names it
+    system_prompt: str | None = None  # a hash of a system prompt outside the messages; only set without a session
 
     @property
     def name(self) -> str:
@@ -27,12 +27,20 @@ class Conversation:
 
         It contains no text that the client wrote.
         """
-        return _name_of(_name_of(self.opening, self.session), self.sub_agent)
+        return _name_of(self._name_without_a_sub_agent, self.sub_agent)
+
+    @property
+    def parents_name(self) -> str | None:
+        """Returns the name of the conversation that this one may be a fork of, or None if it cannot be a fork.
+
+        A fork is a sub-agent that begins with a copy of its parent's history.
+        """
+        return self._name_without_a_sub_agent if self.sub_agent and self.has_an_answer else None
 
     @property
     def former_name(self) -> str | None:
-        """Returns the name under which an earlier release may have saved the conversation, or None if it is `name`."""
-        name = _name_of(self.former_opening or self.opening, self.former_session)
+        """Returns the name under which the first release saved the conversation, or None if that is `name`."""
+        name = self.former_opening or self.opening
         return None if name == self.name else name
 
     @property
@@ -53,9 +61,13 @@ class Conversation:
         """
         return bool(self.session) or self.has_an_answer
 
+    @property
+    def _name_without_a_sub_agent(self) -> str:
+        return _name_of(self.opening, self.session or self.system_prompt)
 
-def _name_of(opening: str, session: str | None) -> str:
-    return digest_of(f"{opening} {session}".encode(errors="replace")) if session else opening
+
+def _name_of(name: str, qualifier: str | None) -> str:
+    return digest_of(f"{name} {qualifier}".encode(errors="replace")) if qualifier else name
 
 
 def conversation_of(call: Call) -> Conversation | None:
@@ -65,17 +77,15 @@ def conversation_of(call: Call) -> Conversation | None:
     such as chat.
     """
     session = call.session or call.body.cache_key
-    former_session = call.body.cache_key if call.forwarded_to else session
     if not call.endpoint.has_turns or call.body.content_type != JSON:
-        return Conversation(session, "", has_an_answer=False, former_session=session) if session else None
+        return Conversation(session, "", has_an_answer=False) if session else None
     opening = call.body.opening
-    # Within a session, the system prompt is left out, since some clients change its first line at every turn.
-    digest = opening.digest if session else digest_with_the_system_prompt(call.body.fields, opening)
     return Conversation(
         session,
-        digest,
+        opening.digest,
         opening.has_an_answer,
-        former_opening=opening.former_digest or opening.digest,
-        former_session=former_session,
+        former_opening=opening.former_digest,
         sub_agent=None if call.sub_agent == session else call.sub_agent,
+        # A session is the better sign, since a system prompt may change between turns.
+        system_prompt=None if session else digest_of_the_system_prompt(call.body.fields),
     )

@@ -23,6 +23,8 @@ _READ_MESSAGES = 64
 # Agents put this marker on their newest message, so the user's first message has it only in the first turns.
 _MARKER = rb'"cache_control"\s*:\s*\{[^{}]{0,200}\}'
 _MARKER_WITH_A_COMMA = re.compile(rb",\s*%s|%s\s*,\s*" % (_MARKER, _MARKER))
+# Claude Code begins its system prompt with this line, and changes the line at every turn.
+_BILLING_LINE = re.compile(rb'x-anthropic-billing-header:[^"\\]{0,300}')
 
 
 class Opening(NamedTuple):
@@ -60,10 +62,10 @@ def opening_of(fields: Mapping[str, msgspec.Raw]) -> Opening:
     return Opening(digest_of(*earlier, *unmarked), has_an_answer, texts, former_digest)
 
 
-def digest_with_the_system_prompt(fields: Mapping[str, msgspec.Raw], opening: Opening) -> str:
-    """Returns the opening's digest, made to depend also on a system prompt that stands outside the messages."""
+def digest_of_the_system_prompt(fields: Mapping[str, msgspec.Raw]) -> str | None:
+    """Returns a hash of the system prompt that stands outside the messages, or None if the request has none."""
     prompts = [memoryview(fields[name])[:_SYSTEM_BYTES] for name in _SYSTEM_FIELDS if name in fields]
-    return digest_of(opening.digest.encode(), *prompts) if prompts else opening.digest
+    return digest_of(*(_BILLING_LINE.sub(b"", prompt, count=1) for prompt in prompts)) if prompts else None
 
 
 def start_of(fields: Mapping[str, msgspec.Raw], opening: Opening) -> Start:

@@ -215,10 +215,13 @@ class Placer:
         if not self._needs_a_file(visit):
             return None
         await self._archive.wait_for_changes()
-        file = self._restorer.own_file(visit.name) or self._restorer.earlier_releases_file(visit.former_name)
+        file = self._restorer.own_file(visit.name) or self._restorer.first_releases_file(visit.former_name)
         if file:
             visit.offer.known_tokens = visit.offer.known_tokens or file.tokens
             return await self._checked(visit, file)
+        parents_file = self._restorer.own_file(visit.parents_name)
+        if parents_file and self._holdings.shelf.needs_a_restore(visit.parents_name):
+            return await self._checked(visit, parents_file)
         has_a_sibling_at_hand = any(
             self._holdings.shelf.is_a_sibling(kept, start) for kept in self._holdings.shelf.in_slots
         )

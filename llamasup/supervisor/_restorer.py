@@ -52,10 +52,10 @@ class Restorer:
     def own_file(self, conversation: str | None) -> SlotSnapshot | None:
         return next((snapshot for snapshot in self._usable() if snapshot.conversation == conversation), None)
 
-    def earlier_releases_file(self, former_name: str | None) -> SlotSnapshot | None:
-        """Returns the file that an earlier release saved under this name, which it did without a `start`.
+    def first_releases_file(self, former_name: str | None) -> SlotSnapshot | None:
+        """Returns the file that the first release saved under this name, or None.
 
-        A newer file of that name is another conversation's, such as that of a sub-agent's parent.
+        Only that release's files have no `start`. A newer file of that name belongs to another conversation.
         """
         file = self.own_file(former_name)
         return None if file and file.start else file

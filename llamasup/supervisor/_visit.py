@@ -30,12 +30,15 @@ class Visit:
 
     @property
     def former_name(self) -> str | None:
-        """Returns the name under which an earlier release may have saved the request's conversation.
-
-        The result is None if there is no such name other than the present one.
-        """
+        """Returns the name under which the first release saved the request's conversation, if that is not `name`."""
         conversation = conversation_of(self.call) if self.name else None
         return conversation.former_name if conversation else None
+
+    @property
+    def parents_name(self) -> str | None:
+        """Returns the name of the conversation that the request may be a fork of."""
+        conversation = conversation_of(self.call) if self.name else None
+        return conversation.parents_name if conversation else None
 
     @property
     def guessed_tokens(self) -> int:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rig.daemon import CHAT_PATH
 from tests.rig.fleet import started_hosts
-from tests.rig.talk import server, swap_away, words
+from tests.rig.talk import Talk, server, swap_away, words
 
 HEADERS = {
     "codex": lambda agent: {"session-id": "parent", "thread-id": agent},
@@ -33,3 +33,14 @@ def test_a_parent_and_its_sub_agent_both_come_back_warm(make_daemon, client, goe
         share_reused(agent)
     swap_away(beast)
     assert min(share_reused(agent, "Done.", "And?") for agent in ("parent", "child")) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_options", [{}, {"parallel": 1}])
+def test_a_fork_starts_from_its_parents_file(start, model_options):
+    daemon = start(servers=server(**model_options))
+    talk = Talk(daemon, length=5)
+    talk.messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": words(2000, "history")}]
+    talk.turn(headers=HEADERS["claude-code"]("parent"))
+    swap_away(daemon)
+    assert talk.ask(headers=HEADERS["claude-code"]("fork")).reused > 0.9

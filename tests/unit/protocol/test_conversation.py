@@ -62,11 +62,12 @@ def test_a_conversation_also_knows_the_name_that_version_1_saved_it_under():
     assert conversation([BLOCK | MARKER]).former_name == name_in_version_1([BLOCK | MARKER])
 
 
-def test_a_forwarded_session_also_knows_its_name_from_when_no_session_header_was_forwarded():
+def test_version_1_saved_a_conversation_without_its_session():
     forwarded = conversation("hello", session="a", forwarded_to=Target("gpu", "m"))
-    assert forwarded.name == conversation("hello", session="a").name
-    assert forwarded.former_name == conversation("hello").name
-    assert conversation("hello", session="a").former_name is None
+    direct = conversation("hello", session="a")
+    assert forwarded.name == direct.name
+    assert forwarded.former_name == direct.former_name == conversation("hello").name
+    assert conversation("hello").former_name is None
 
 
 def test_a_sub_agent_that_opens_like_its_parent_is_saved_apart():
@@ -82,3 +83,16 @@ def test_a_system_prompt_outside_the_messages_tells_conversations_apart_only_wit
     assert one.name != other.name
     assert one.former_name == conversation("Review it.").name
     assert len({conversation("Review it.", session="s", **{field: rules}).name for rules in ("turn 1", "turn 2")}) == 1
+
+
+def test_the_billing_line_of_claude_code_leaves_the_name_as_it_is():
+    def system(turn, rules="Be brief."):
+        line = f"x-anthropic-billing-header: cc_version=2.1; cch=a514{turn};"
+        return [{"type": "text", "text": line}, {"type": "text", "text": rules}]
+
+    first, later, other = (conversation("Go.", system=each) for each in (system(1), system(2), system(1, "Be long.")))
+    assert first.name == later.name != other.name
+
+
+def test_a_system_prompt_that_changes_keeps_a_conversation_on_its_target():
+    assert conversation("Go.", system="It is 9:00.").group == conversation("Go.", system="It is 9:01.").group

@@ -65,7 +65,7 @@ def test_a_newcomer_gets_the_file_that_has_replaced_the_one_chosen_for_it(tmp_pa
         holdings.slot_files.read.return_value = [Slot(8, 0, is_busy=True, tokens=25_000), EMPTY]
         holdings.slot_files.inspect = end_the_siblings_turn
         holdings.slot_files.restore.side_effect = lambda _, path: restored.append(path.read_text())
-        visit = Mock(former_name=None, guessed_tokens=20_000, given_up=set(), restored=None)
+        visit = Mock(former_name=None, parents_name=None, guessed_tokens=20_000, given_up=set(), restored=None)
         visit.trace = Mock(queued=0, swapping=0)
         visit.name = "newcomer"
         await Placer(holdings).prepare(visit, START, may_compute=True)
