@@ -93,7 +93,8 @@ class PeerBackend(Backend):
                 is_kept_out=is_kept_out,
                 is_unchallenged=model.is_unchallenged,
             )
-        # Only a loaded model counts as possibly busy, since an older peer calls off the load of a request that leaves.
+        # A request for a target that may be busy gets a deadline. An older peer would call off a load at that deadline,
+        # so only a loaded model is marked.
         is_loaded = model.state == ModelState.LOADED
         return Standing(has_queue=True, needs_a_load=needs_a_load, may_be_busy=is_loaded, may_drop_a_load=is_older)
 

@@ -118,7 +118,7 @@ class ModelSpec(ABC):
     loads_on_startup: bool = False
     line: int | None = None  # where the `file` of its `ModelSet` defines it
     label: str = ""  # how a message about that line names the model, such as `[coder]`
-    slots: int = 1  # as many as its settings ask for
+    slots: int = 1  # the number of slots that the model's settings ask for
     lacks_a_file: bool = False  # whether it is unavailable because its weights or its program cannot be found
 
     @property

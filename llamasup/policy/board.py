@@ -42,13 +42,15 @@ class Board(Planner):
         return self._waits_for_others(ticket, heads, now)
 
     def is_busy_for(self, ticket: Ticket, now: float) -> bool:
-        """Does what `is_busy` does, for a ticket that is queued. The requests that came after it do not count."""
+        """Does what `is_busy` does, for a queued ticket. A later request counts only if it can pass the ticket."""
+        if self._is_held(ticket) and ticket.model not in self.residents:
+            return False  # its model would not be loaded even on an idle server
         return self._waits_for_others(ticket, [head for head in self._heads() if head.rank < ticket.rank], now)
 
     def is_unchallenged(self, model: str, now: float) -> bool:
-        """Tells whether `model` is loaded, and neither drains nor has a rival."""
+        """Tells whether `model` is loading or loaded, and neither drains nor has a rival."""
         resident = self.residents.get(model)
-        if not resident or resident.phase is not Phase.LOADED or resident.retiring:
+        if not resident or resident.phase not in (Phase.LOADING, Phase.LOADED) or resident.retiring:
             return False
         return not self._rival_of_loaded(resident, now)
 

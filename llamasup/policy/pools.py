@@ -60,7 +60,7 @@ class Standing(msgspec.Struct, frozen=True):
     waits_for_a_turn: bool = False  # it shares a card with another model, whose turn comes or goes on first
     is_kept_out: bool = False  # the request is background work that may not start here for now (rule 6)
     may_drop_a_load: bool = False  # it may call off the load of a request that it hands back, as older peers do
-    is_unchallenged: bool = False  # it is loaded, and no other model waits for its place
+    is_unchallenged: bool = False  # it is loading or loaded, and no other model waits for its place
 
     def takes_request(self, now: float) -> bool:
         return self.has_queue or self.ready_at <= now

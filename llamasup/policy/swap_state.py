@@ -51,7 +51,7 @@ class Seat:
     is_removed: bool = False  # it is no longer among its server's models, and may only be draining
     server_name: str = ""  # a server that a reload has replaced shares this with its successor
     runs_alone: bool = False  # it is never resident beside another model with its `server_name`, even a kept one
-    slots: int = 1  # as many as its settings ask for
+    slots: int = 1  # the number of slots that the model's settings ask for
 
     def excludes(self, other: "Seat") -> bool:
         return (self.runs_alone or other.runs_alone) and self.server_name == other.server_name

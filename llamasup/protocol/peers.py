@@ -54,7 +54,7 @@ class ModelSummary(msgspec.Struct):
     is_outside_batch_hours: bool = False  # by its own host's clock
     is_about_to_load: bool = False  # whether it is not resident, and a waiting request will have it loaded
     waits_for_a_turn: bool = False  # whether a new request would wait until another model's turn has ended
-    is_unchallenged: bool = False  # whether it is loaded, and no other model waits for its place
+    is_unchallenged: bool = False  # whether it is loading or loaded, and no other model waits for its place
 
     @property
     def is_resident(self) -> bool:

@@ -22,7 +22,8 @@ from llamasup.system.interrupt import Interruptible
 from llamasup.system.tasks import Alarm
 
 _LOOK_AGAIN_SECONDS = 0.5
-_LOOK_AGAIN_SHARE = 0.1  # of the wait so far, so that the requests of a long pause cost little
+# The next look comes after this share of the wait so far, so that a long pause does not keep the daemon busy looking.
+_LOOK_AGAIN_SHARE = 0.1
 
 
 @dataclass(slots=True)

@@ -404,7 +404,7 @@ class Supervisor:
             state=state,
             aliases=list(model.aliases),
             context_length=self.engine.context_length(model),
-            slots=self.slots_of(model.name) or DEFAULT_SLOTS,
+            slots=self.slots_of(model.name) or model.slots,
             is_busy=is_busy,
             is_busy_for_background=not down and self.is_busy(model.name, Priority.BACKGROUND, now),
             is_kept_out=not down and self.is_kept_out(model.name, now),

@@ -173,3 +173,37 @@ def test_prefer_loaded_stays_with_a_peers_loaded_model_whose_turn_goes_on(make_d
         beast.wait_for_queue(1)
         eventually(lambda: explained()["decision"]["target"] == "mi25/a")
         throughout(lambda: explained()["decision"]["target"] == "mi25/a", 1)
+
+
+def test_a_paused_request_does_not_spill_when_another_model_of_its_server_is_used(start, upstream):
+    other = upstream()
+    servers = {"cpu": cpu(presets("big", "small")), "other": other.server()}
+    daemon = start(servers=servers, pools=spilling("cpu/big", "other/m"))
+    daemon.admin("pause").raise_for_status()
+    in_background(daemon.chat, "chat", headers=BACKGROUND)
+    daemon.wait_for_queue(1)
+    with daemon.stream("small", headers=NEVER_CONTINUED | {"X-Llamasup-Priority": "interactive"}):
+        throughout(lambda: not other.seen, 2)
+
+
+def test_a_first_load_on_a_peer_counts_the_slots_of_its_preset(make_daemon, load_gate, upstream):
+    other = upstream()
+    servers = {"mi25": gpu(presets(a={"parallel": 6, **load_gate().options}), host="beast"), "other": other.server()}
+    pools = spilling("mi25/a", "other/m", after="0s")
+    beast, athena = started_hosts(make_daemon, servers=servers, pools=pools, failover=QUICK_BEATS, drain_timeout="0s")
+    for sent in range(1, 7):
+        in_background(athena.chat, "chat", prompt=f"Number {sent}")
+        eventually(lambda sent=sent: len(other.seen) + beast.status()["waiting"] == sent)
+    assert not other.seen
+
+
+def test_a_token_count_does_not_spill_from_a_load_whose_slots_are_spoken_for(start, load_gate):
+    gate = load_gate()
+    servers = {"gpu": gpu(presets(a={"parallel": 1, **gate.options})), "cpu": cpu(presets("big"))}
+    daemon = start(servers=servers, pools=spilling("gpu/a", "cpu/big", after="0s"))
+    in_background(daemon.chat, "chat")
+    eventually(lambda: daemon.model("gpu/a")["state"] == "loading")
+    counted = in_background(daemon.http.post, "/tokenize", json={"model": "chat", "content": "Hello"})
+    daemon.wait_for_queue(2)
+    gate.open()
+    assert served_by(counted.result()) == "gpu/a"
