@@ -55,7 +55,6 @@ class ResponseWriter:
         self._has_events = False
         self._keep_alive_in_mid_answer: bytes | None = None  # set if the usual keep-alive would harm this stream
         self._answer_id = trace.id
-        self._upstreams_answer_id: str | None = None  # set if the upstream's id must be replaced with ours
         self._last_write = self._loop.time()
         self._keeping_alive: asyncio.Task[None] | None = None
 
@@ -85,8 +84,8 @@ class ResponseWriter:
         if not self._has_events:
             self._on_first_event(events[0])
         data = b"".join([event.raw for event in events])
-        if self._upstreams_answer_id:
-            data = data.replace(f'"{self._upstreams_answer_id}"'.encode(), f'"{self._answer_id}"'.encode())
+        if self._trace.replaced_answer_id:
+            data = data.replace(f'"{self._trace.replaced_answer_id}"'.encode(), f'"{self._answer_id}"'.encode())
         await self._write(data)
 
     async def send_sound(self, chunk: bytes, content_type: str) -> None:
@@ -166,7 +165,7 @@ class ResponseWriter:
         if self._response is None:
             self._answer_id = theirs or self._answer_id
         else:
-            self._upstreams_answer_id = theirs
+            self._trace.replaced_answer_id = theirs
 
     async def _write(self, data: bytes) -> None:
         self._last_write = self._loop.time()

@@ -191,14 +191,21 @@ class _Relay:
     async def _read_whole(self, status: int, content: aiohttp.StreamReader, headers: dict[str, str]) -> Reply:
         chunks = []
         size = 0
-        while chunk := await content.readany():
-            chunks.append(chunk)
-            size += len(chunk)
-            _check_size(size)
+        try:
+            while chunk := await content.readany():
+                chunks.append(chunk)
+                size += len(chunk)
+                _check_size(size)
+        except aiohttp.ClientPayloadError:
+            # After a keep-alive, another llamasup sends its error as the body, and then drops the connection.
+            if not reports_an_error(b"".join(chunks)):
+                raise
         body = b"".join(chunks)
         if status != 200 or reports_an_error(body):
             error = read_error(status, body)
             return Reply(error.status, headers, body, error, self.upstream.diagnose(error))
+        if not self.exchange.call.body.wants_plain_text and _is_empty_or_cut(body, headers):
+            raise AttemptFailed(Fault.CRASHED, f"{self.exchange.trace.target} answered 200, but with no whole answer")
         reply = Reply(200, headers, body)
         if self.upstream.is_answer_final:
             await self.exchange.sink.send_ahead(reply)
@@ -314,6 +321,12 @@ class _Relay:
         self.deadline.allow(None)  # a slow client is not the upstream's fault
         await exchange.sink.send_events(events)
         self.deadline.allow(self.upstream.silence_seconds)
+
+
+def _is_empty_or_cut(body: bytes, headers: dict[str, str]) -> bool:
+    """Tells whether a plain answer is only white space, or is JSON that ends before its last bracket."""
+    end = body.rstrip()[-1:]
+    return not end or (headers.get("Content-Type", "").startswith("application/json") and end not in b"}]")
 
 
 def _is_output(event: StreamEvent) -> bool:

@@ -218,8 +218,12 @@ class UrlBackend(Backend):
             headers["x-api-key"] = secret
         first_token = server.first_token if call.body.is_streamed else None
         is_large = len(call.body.raw) > LARGE_BYTES
-        rename = call.body.with_model
-        body = await asyncio.to_thread(rename, target.model) if is_large else rename(target.model)
+        previous_id = self._their_previous_id(call)
+
+        def rewritten() -> bytes:
+            return call.body.with_model(target.model, previous_response_id=previous_id)
+
+        body = await asyncio.to_thread(rewritten) if is_large else rewritten()
         return Upstream(
             self._session(),
             _url_of(server.url, call.endpoint.path),
@@ -230,6 +234,15 @@ class UrlBackend(Backend):
             silence_seconds=server.timeout,
             proxy=self._access.proxy,
         )
+
+    def _their_previous_id(self, call: Call) -> str | None:
+        """Returns the server's own id for the response that `call` follows, or None if `call` already has it.
+
+        A client knows a response by our request id if a keep-alive began its stream.
+        """
+        named_id = call.body.setting("previous_response_id", str)
+        earlier = self._services.history.find(named_id) if named_id else None
+        return earlier.replaced_answer_id if earlier and call.rights.may_see(earlier.owner) else None
 
     def _session(self) -> aiohttp.ClientSession:
         access = self._access

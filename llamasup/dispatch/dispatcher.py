@@ -261,7 +261,8 @@ class Dispatcher:
                 if exchange.has_grown and failure.fault is not Fault.LENT:
                     _note_crash(exchange, attempts)
                 now = time.monotonic()
-                candidates = {each: self.picker.standing(each, now) for each in route.targets if each not in ruled_out}
+                left = (each for each in route.targets if each not in ruled_out)
+                candidates = {each: self.picker.standing(each, now, endpoint=call.endpoint) for each in left}
                 is_gone_in_a_reload = (
                     failure.reason.code is Code.MODEL_NOT_FOUND and self._fleet.settings is not settings_before
                 )
@@ -290,10 +291,7 @@ class Dispatcher:
         waited_before = trace.waited
         queued_before = trace.queued
         swapping_before = trace.swapping
-        exchange.partial_usage = None
-        # If an earlier target failed before any output, its weights say nothing about this target's answer.
-        if exchange.transcript and not exchange.transcript.has_begun:
-            exchange.transcript.sent.weights = ""
+        _forget_earlier_attempts(exchange)
         try:
             reply = await self._fleet.backends[target.server].attempt(target, exchange, review_at)
             if reply.diagnosis is Diagnosis.NO_ROUTE:
@@ -305,6 +303,8 @@ class Dispatcher:
             attempt.outcome = Code(failure.reason.code)
             attempt.fault = failure.fault
             attempt.trouble = failure.reason.text[:_KEPT_ERROR_CHARACTERS]
+            if failure.fault is Fault.DEAD_AIR:
+                trace.usage = exchange.partial_usage or trace.usage
             raise
         except BaseException as error:
             attempt.outcome = _outcome_of_leaving(error)
@@ -368,6 +368,15 @@ def _describe(call: Call, trace: Trace) -> None:
         trace.origin = Origin.PEER
     elif call.is_batch:
         trace.origin = Origin.BATCH
+
+
+def _forget_earlier_attempts(exchange: Exchange) -> None:
+    exchange.partial_usage = None
+    if not exchange.has_emitted:  # an earlier target's tokens must not get this target's price
+        exchange.trace.usage = None
+    # If an earlier target failed before any output, its weights say nothing about this target's answer.
+    if exchange.transcript and not exchange.transcript.has_begun:
+        exchange.transcript.sent.weights = ""
 
 
 def _cost_of(trace: Trace) -> float | None:

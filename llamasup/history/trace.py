@@ -115,6 +115,7 @@ class Trace:
     interruptions: tuple[Interruption, ...] = ()
     reuse: Reason | None = None  # explains why the prompt cache did not cover more of the prompt
     weights: str = ""  # identifies the weights that write its stream, if they are known
+    replaced_answer_id: str | None = None  # the upstream's id of a Responses stream, if its client got `id` instead
     gpu_seconds: float = 0  # its share of the time for which its server's cards had any request running
     cost: float | None = None
     events_sent: int = 0  # the number of stream events sent, each roughly one token

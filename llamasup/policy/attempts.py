@@ -6,7 +6,8 @@
    is unavailable or answered badly is not tried again. Nor is a target that is unsuited to the request, and that
    failure does not count as an attempt.
 3. A refused API key rules out no target, since the next key may work. But if another server is available, the last
-   attempt goes there, and not to a third key of the same server.
+   attempt goes there, and not to a third key of the same server. One that lacks the endpoint, or whose breaker is open,
+   does not count as available.
 4. A background request waits for a host that is down or a GPU that is lent, however often that happens, except:
    - if it has also failed on another target, since the request itself may then be the cause;
    - if it is a batch line and another target was unavailable, since its batch will try that target again.
@@ -156,5 +157,10 @@ def may_serve_later(skipped: Iterable[Reason]) -> bool:
 
 
 def _has_another_server(target: Target, candidates: Mapping[Target, Standing]) -> bool:
-    others = (standing for other, standing in candidates.items() if other.server != target.server)
-    return any(standing.state is not State.DOWN and not standing.is_standby for standing in others)
+    return any(other.server != target.server and _may_help(standing) for other, standing in candidates.items())
+
+
+def _may_help(standing: Standing) -> bool:
+    """Tells whether a target is more likely to serve than another key of the server that has just refused one."""
+    is_known_to_fail = standing.reason is not None and standing.reason.code in (Why.NO_ROUTE, Why.BREAKER_OPEN)
+    return not (standing.state is State.DOWN or standing.is_standby or is_known_to_fail)

@@ -128,13 +128,18 @@ class Body:
         given = fields_of(self.raw, self.content_type).get("stream_format", b"")
         return given.decode(errors="replace") in _SPEECH_STREAM_FORMATS
 
-    def with_model(self, model: str) -> bytes:
-        """Returns the body as a `url` server should get it: naming `model`, and without a `service_tier` of `flex`."""
+    def with_model(self, model: str, *, previous_response_id: str | None = None) -> bytes:
+        """Returns the body as a `url` server should get it: naming `model`, and without a `service_tier` of `flex`.
+
+        If `previous_response_id` is given, it replaces the field of that name.
+        """
         if self.content_type != JSON:
             return with_field(self.raw, self.content_type, "model", model)
-        if model == self.model and not self.is_flex:
+        if model == self.model and not self.is_flex and not previous_response_id:
             return self.raw
         fields: dict[str, object] = dict(self.fields)
+        if previous_response_id:
+            fields["previous_response_id"] = previous_response_id
         if self.is_flex:
             del fields["service_tier"]  # the field was meant for llamasup, and a provider may refuse it
         return msgspec.json.encode(fields | {"model": model})

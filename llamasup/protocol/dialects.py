@@ -15,6 +15,7 @@ from llamasup.protocol.model_errors import ModelError, reports_an_error
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _ERROR_NAMES = (b"error", b"response.failed")
+_RESPONSES_OPENING_NAMES = (b"response.created", b"response.queued", b"response.in_progress")
 _LONGEST_OPENING_BYTES = 4096
 # Inside a JSON string every quote is escaped, so an answer's own text can match none of these.
 _NATIVE_END = re.compile(rb'"stop": ?true')
@@ -22,10 +23,12 @@ _TRANSCRIPTION_END = re.compile(rb'"type": ?"transcript\.text\.done"')
 _SPEECH_END = re.compile(rb'"type": ?"speech\.audio\.done"')
 _IMAGES_END = re.compile(rb'"type": ?"image_(?:generation|edit)\.completed"')
 _RESPONSES_END = re.compile(rb'"type": ?"response\.(?:completed|incomplete)')
+_RESPONSES_OPENING = re.compile(rb'"type": ?"response\.(?:created|queued|in_progress)"')
+_EMPTY_BLOCK = re.compile(rb'"(?:text|thinking)": ?""')
 _CHAT_TOOL_CALL = re.compile(rb'"finish_reason": ?"tool_calls"')
 _RESPONSES_TOOL_CALL = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
 _MESSAGES_TOOL_CALL = re.compile(rb'"stop_reason": ?"tool_use"')
-_RESPONSE_ID = re.compile(rb'"response": ?\{[^{]*?"id": ?"([\w.:=-]+)"')
+_RESPONSE_ID = re.compile(rb'"response": ?\{[^{]*?"id": ?"([\w.:=+/-]+)"')
 
 
 def _event(data: object, name: str | None = None) -> bytes:
@@ -35,6 +38,11 @@ def _event(data: object, name: str | None = None) -> bytes:
 
 def _wait_comment(seconds_left: float | None) -> bytes:
     return b"" if seconds_left is None else f": expected wait {ceil(seconds_left)}s\n".encode()
+
+
+def _has_at_most_a_role(choice: Json) -> bool:
+    filled = {field for field, value in choice["delta"].items() if value}
+    return filled <= {"role"} and not choice.get("finish_reason")
 
 
 class Dialect:
@@ -55,9 +63,8 @@ class Dialect:
         """Tells whether an event only announces an answer, and holds nothing of it yet."""
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError, LookupError, TypeError, AttributeError):
             chunk = msgspec.json.decode(data) if len(data) < _LONGEST_OPENING_BYTES else {}
-            choice = chunk["choices"][0]
-            filled = [field for field, value in choice["delta"].items() if value]
-            return filled == ["role"] and not choice.get("finish_reason") and "prompt_progress" not in chunk
+            # Azure's first chunk only reports on the prompt, and has no choices.
+            return "prompt_progress" not in chunk and all(map(_has_at_most_a_role, chunk["choices"]))
         return False
 
     def as_events(self, answer: Json) -> bytes:
@@ -151,7 +158,7 @@ class Responses(Dialect):
         return _RESPONSES_TOOL_CALL.search(data) is not None
 
     def is_opening(self, name: bytes, data: bytes) -> bool:
-        is_announcement = name in (b"response.created", b"response.queued", b"response.in_progress")
+        is_announcement = name in _RESPONSES_OPENING_NAMES if name else _RESPONSES_OPENING.search(data) is not None
         return is_announcement and b'"prompt_progress"' not in data
 
     def as_events(self, answer: Json) -> bytes:
@@ -203,7 +210,8 @@ class Messages(Dialect):
         return _MESSAGES_TOOL_CALL.search(data) is not None
 
     def is_opening(self, name: bytes, data: bytes) -> bool:
-        return name in (b"message_start", b"ping")
+        is_empty_block = name == b"content_block_start" and _EMPTY_BLOCK.search(data) is not None
+        return is_empty_block or name in (b"message_start", b"ping")
 
     def as_events(self, answer: Json) -> bytes:
         start = _event({"type": "message_start", "message": answer}, "message_start")

@@ -14,6 +14,7 @@ UNKNOWN_STATUS = 502  # used for an error that arrives with status 200 and names
 _MAX_PARSED_BYTES = 1024 * 1024
 _QUOTED_BYTES = 1000
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
+_ERROR_STATUS = re.compile("[45][0-9][0-9]")  # some gateways write the status as a string
 _STATUS_OF_NAME = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
@@ -116,6 +117,8 @@ def _fields_of(data: bytes) -> Json:
 def _status_in(fields: Json) -> int:
     for name in ("code", "status", "type"):
         value = fields.get(name)
+        if isinstance(value, str) and _ERROR_STATUS.fullmatch(value):
+            return int(value)
         if isinstance(value, int) and 400 <= value < 600:
             return value
         if isinstance(value, str) and value in _STATUS_OF_NAME:

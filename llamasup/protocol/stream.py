@@ -10,6 +10,7 @@ from enum import Enum, auto
 import msgspec
 
 from llamasup.protocol.dialects import Dialect
+from llamasup.protocol.model_errors import reports_an_error
 from llamasup.protocol.usage import TokenUsage, UsageReader
 
 MAX_OPENING_EVENTS = 8
@@ -79,13 +80,17 @@ class Stream:
         return events
 
     def close(self) -> list[StreamEvent]:
-        """Ends the input, and returns the end event if one is still unfinished, or else an empty list.
+        """Ends the input, and returns the end or error event if one is still unfinished, or else an empty list.
 
         Some servers send their end event without the final blank line, so `feed` never returns it.
         """
-        event = self._parse(bytes(self._unfinished).rstrip() + b"\n\n")
+        rest = bytes(self._unfinished).rstrip()
         self._unfinished.clear()
-        return [self._follow(event)] if event.kind is EventKind.END else []
+        if rest.startswith(b"{") and self._dialect.is_error(b"", rest):  # a plain error, under a stream's headers
+            rest = b"data: " + b" ".join(rest.splitlines())
+        event = self._parse(rest + b"\n\n")
+        is_whole_error = event.kind is EventKind.ERROR and reports_an_error(event.data)
+        return [self._follow(event)] if event.kind is EventKind.END or is_whole_error else []
 
     def _parse(self, raw: bytes) -> StreamEvent:
         name, data = _name_and_data(raw)
