@@ -238,6 +238,7 @@ class _Relay:
             is_over = self.has_sent_the_end and (exchange.sink.has_left or self.deadline.has_expired)
             if not is_over:
                 exchange.partial_usage = stream.usage
+                exchange.trace.calls_a_tool = stream.calls_a_tool and exchange.sink.has_left
                 raise
         exchange.trace.usage = stream.usage
         exchange.trace.calls_a_tool = stream.calls_a_tool

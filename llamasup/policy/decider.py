@@ -122,7 +122,7 @@ class Decider(Guesser):
             if cache and not cache.has_room_for(ticket):
                 return actions + self._free_tokens(resident, cache, ticket)
             resident.serves_a_loop = not self.waiting.is_question(ticket)
-            resident.is_made_ready = ticket.interactive and not ticket.needs_slot
+            resident.expects_a_follow_up = ticket.interactive and not ticket.needs_slot
             has_taken_a_place = rival is not None or (not resident.has_served and self._is_a_load_wanted())
             if has_taken_a_place and self.waiting.is_question(ticket):
                 self.turns.on_question_went_first(now)
@@ -286,7 +286,6 @@ class Decider(Guesser):
         if victims:
             self._evicted_for |= {victim.model: model for victim in victims}
             return [self._unload(each, self._why_evicted(each, model, is_guess=is_guess), now) for each in victims]
-        server = self.seat_of(model).server
         self._clearances.clear()
         self._forget_evictions_before(model)
         self._note_questions_passed_by(model)
@@ -297,7 +296,6 @@ class Decider(Guesser):
             clearance.need_bytes,
             charges=clearance.need.charges,
             is_guess=is_guess,
-            was_held_while_loading=server.is_held and server.rules.makes_way,
         )
         return [Load(model)]
 

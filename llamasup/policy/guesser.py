@@ -64,8 +64,8 @@ class Guesser(Board):
         model = guess_against(min(own, key=eviction_order) if is_full else None)
         plan = self._plan_for(model, swaps, now) if model else None
         # A lack of memory may call for different victims than `models_max` does. So the guess is checked again, against
-        # the victim that would be evicted last.
-        if plan and plan.victims and guess_against(max(plan.victims, key=eviction_order)) != model:
+        # each of them.
+        if plan and any(guess_against(victim) != model for victim in plan.victims):
             return None
         return plan
 
@@ -89,13 +89,15 @@ class Guesser(Board):
             return None
         if any(self._cannot_load_together(swap.rival.model, model) for swap in swaps):
             return None
-        spared = [resident for resident in self.residents.values() if not self._may_go_for_a_guess(resident, model)]
+        spared = [each for each in self.residents.values() if not self._may_go_for_a_guess(each, model, now)]
         earlier = [*swaps, *self._retries_to_come(swaps)]
         swap = self._swap_for(Ticket(model, Priority.INTERACTIVE, now), earlier, now, spared)
         return None if swap.changing or swap.victims is None else PlannedGuess(model, swap.victims)
 
-    def _may_go_for_a_guess(self, resident: Resident, model: str) -> bool:
+    def _may_go_for_a_guess(self, resident: Resident, model: str, now: float) -> bool:
         if resident.leases or self._heads_within_hours(resident.model):
+            return False
+        if resident.awaited_retry and not self._reached(resident.awaited_retry.until, now):
             return False
         if self._share_places(resident.model, model):
             return True

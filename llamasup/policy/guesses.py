@@ -58,7 +58,7 @@ def guess_for(
         chance = _chance_of_any([away for away in wanted if away.model == model], horizon, now)
         if chance < max(LEAST_CHANCE, CLEARLY_LIKELIER * _chance_of_any(staying, horizon, now)):
             continue
-        if victim and victim.is_made_ready:
+        if victim and victim.expects_a_follow_up:
             return _once_quiet(turns, model, victim, review_at, now)
         return Guess(model, review_at)
     if not idle_load or idle_load in loaded:

@@ -183,7 +183,7 @@ class Habits:
         """
         own = [away for away in self.away_from(ticket.model) if away.client == ticket.client]
         away = next((away for away in reversed(own) if away.is_on_a_tool_call), None)
-        earlier = self._habits.get((away.conversation,)) if away else None
+        earlier = self._habits.get((away.conversation, away.client)) if away else None
         if earlier:
             earlier.away = None
             habit = self._habit_of(ticket)
@@ -228,6 +228,7 @@ def _was_interrupted(habit: _Habit, ticket: Ticket, gap: float) -> bool:
 def _own_key(ticket: Ticket) -> tuple[str, ...]:
     """Returns the key under which the habits of the ticket's conversation are kept.
 
-    Requests that belong to no conversation share one key for each client and model.
+    Two clients may be given the same task, so the client is part of the key. Requests that belong to no conversation
+    share one key for each client and model.
     """
-    return (ticket.conversation,) if ticket.conversation else ("", ticket.client, ticket.model)
+    return (ticket.conversation, ticket.client) if ticket.conversation else ("", ticket.client, ticket.model)

@@ -110,14 +110,13 @@ class Resident:
     serves_a_loop: bool = False  # whether its latest request continued an agent's or a script's loop
     owes_a_question_a_slot: bool = False  # an answer was put aside for a question, so no agent may take its slot
     is_guess: bool = False  # nobody had asked for it when its load began
-    was_held_while_loading: bool = False  # if so, the load may have been frozen, and its time is not recorded
     unloading_since: float | None = None  # when its unload began; None if it had not loaded, or has failed
     staying: set[Ticket] = field(default_factory=set)  # leases that were told to stop, but cannot be interrupted
     awaits_a_return_until: float = -inf  # a request has left the queue, and may come straight back
     awaited_retry: AwaitedRetry | None = None
     admitted_after_turn: set[Ticket] = field(default_factory=set)  # short leases that began after its turn ended
     seconds_after_turn: float = 0  # the time that such leases have taken, counted as each ends
-    is_made_ready: bool = False  # its latest request was a load by hand or a token count, which a real one will follow
+    expects_a_follow_up: bool = False  # its latest request was a load by hand or a token count, or was cut short
 
     @property
     def is_leaving(self) -> bool:

@@ -232,12 +232,14 @@ class Scheduler(Decider):
             resident.seconds_after_turn += now - granted_at
         if answered and ticket.needs_slot and not self._may_have_been_frozen(ticket, granted_at):
             self.turns.timings.of[ticket.model].on_answer(now - granted_at)
-        if answered and _is_a_turn(ticket):
+        has_its_answer = answered or calls_a_tool  # a client may leave as soon as it has read its tool call
+        if has_its_answer and _is_a_turn(ticket):
             self.turns.habits.on_answer(ticket, now, calls_a_tool=calls_a_tool)
         # If its wait has used up its client's timeout, a retry that waited as long would be cut short again.
-        was_cut_short = not answered and ticket not in resident.put_back
+        was_cut_short = not has_its_answer and ticket not in resident.put_back
         if was_cut_short and ticket.interactive and _is_a_turn(ticket):
             _await_a_retry(resident, ticket, waited_until=granted_at, now=now)
+            resident.expects_a_follow_up = True  # whoever stops an answer is likely to ask again
         resident.put_back.discard(ticket)
         resident.staying.discard(ticket)
         resident.last_used = now
@@ -301,7 +303,10 @@ class Scheduler(Decider):
             self._expect_back(model, now + backoff_seconds(self._denials[model], 1, LONGEST_BACKOFF))
         return [*self._refuse_all(model, reason), *self._decide(now)]
 
-    def on_loaded(self, model: str, slots: int, now: float, shared_cache: CacheSize | None = None) -> list[Action]:
+    def on_loaded(
+        self, model: str, slots: int, now: float, shared_cache: CacheSize | None = None, *, was_frozen: bool = False
+    ) -> list[Action]:
+        """Takes note of a finished load. Its time is learnt, unless a pause has frozen it for a while."""
         resident = self.residents[model]
         if shared_cache:
             resident.cache = SharedCache(shared_cache, self._answer_lengths[model])
@@ -311,7 +316,7 @@ class Scheduler(Decider):
         resident.slots = slots
         self.turns.timings.of[model].slots = slots
         resident.load_seconds = now - resident.since
-        if not resident.was_held_while_loading:
+        if not was_frozen:
             self.turns.timings.of[model].on_load(resident.load_seconds)
         resident.since = now
         resident.last_used = now
@@ -387,8 +392,6 @@ class Scheduler(Decider):
         server = server or self.servers[0]
         server.is_held = is_held
         server.hold_changed_at = now
-        for resident in self.residents_of(server):
-            resident.was_held_while_loading |= is_held and server.rules.makes_way and resident.phase is Phase.LOADING
         return self._decide(now)
 
     def on_batches_held(self, are_held: bool, now: float) -> list[Action]:
@@ -417,7 +420,8 @@ class Scheduler(Decider):
         # A question shortens the loaded model's turn, which a client that may not swap must not do.
         may_hasten = ticket.may_swap or ticket.model in self.residents
         is_question = ticket.interactive and may_hasten and not is_in_a_loop
-        self.waiting.add(ticket, is_question=is_question, waits_since=retry.waits_since if retry else None)
+        waits_since = retry.waits_since if retry else None
+        self.waiting.add(ticket, is_question=is_question, is_short=self.turns.is_short(ticket), waits_since=waits_since)
         if retry and retry.was_passed:
             self.waiting.on_passed(ticket)
 

@@ -190,6 +190,11 @@ class Turns:
         favour = max(self._favour(resident.model, rival.model), 1)
         return gain_seconds * min(share_left, 1) * favour
 
+    def is_short(self, ticket: Ticket) -> bool:
+        """Tells whether a request is sure to end soon enough to be considered for a model that drains."""
+        timing = self.timings.of[ticket.model]
+        return ticket.size is not None and timing.seconds_for(ticket.size) <= LONGEST_SHORT_REQUEST_SECONDS
+
     def start_after_turn(
         self, ticket: Ticket, resident: Resident, turn_ended_at: float, put_aside_after: float, now: float
     ) -> float:
@@ -197,12 +202,10 @@ class Turns:
 
         An answer that can be continued will be put aside for the rival once it has run for `put_aside_after` seconds.
         """
-        if not ticket.size:
+        if not (ticket.size and self.is_short(ticket)):
             return inf
         timing = self.timings.of[resident.model]
         seconds = timing.seconds_for(ticket.size)
-        if seconds > LONGEST_SHORT_REQUEST_SECONDS:
-            return inf
         # A request that was itself admitted by this rule must not prolong the turn.
         admitted = {lease: lease.size for lease, at in resident.leases.items() if lease.size and at > turn_ended_at}
         seconds_used = resident.seconds_after_turn + sum(map(timing.seconds_for, admitted.values()))

@@ -39,7 +39,7 @@ class Ticket:
     demand: Demand | None = None  # what it needs of a cache that the slots share
     conversation: str = ""
     client: str = ""  # identifies the caller, as far as that is possible
-    size: Size | None = None  # set only if the request is sure to be short
+    size: Size | None = None  # set only if the request bounds its prompt and its answer
     can_continue: bool = False  # it can be put aside, and goes on where it stopped
     is_resumed: bool = False  # it was put aside earlier, so it does not count as a person's new question
     may_swap: bool = True
@@ -121,15 +121,20 @@ class WaitingRoom:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._lane_of
 
-    def add(self, ticket: Ticket, *, is_question: bool = False, waits_since: float | None = None) -> None:
-        """Queues `ticket`. For a retry, `waits_since` is an earlier time from which its wait counts."""
+    def add(
+        self, ticket: Ticket, *, is_question: bool = False, is_short: bool = False, waits_since: float | None = None
+    ) -> None:
+        """Queues `ticket`. For a retry, `waits_since` is an earlier time from which its wait counts.
+
+        A ticket that `is_short` gets a lane apart from longer ones, so that it can pass them while its model drains.
+        """
         if waits_since is not None and waits_since < ticket.arrived:
             self._waits_since[ticket] = waits_since
         lane = _Lane(
             ticket.model,
             ticket.priority,
             ticket.needs_slot,
-            ticket.size is not None,
+            is_short,
             is_question,
             ticket.may_swap,
             ticket.is_batch,

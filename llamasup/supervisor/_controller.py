@@ -410,7 +410,11 @@ class Controller:
         took = show_duration(time.monotonic() - started)
         context = f", context {instance.context_length}" if instance.context_length else ""
         self._record(name, Became.LOADED, f"loaded in {took}: {instance.slots} slots{context}")
-        self._send(self.scheduler.on_loaded, self.key(name), instance.slots, time.monotonic(), instance.shared_cache)
+        now = time.monotonic()
+        was_frozen = instance.frozen.total(now) > 0
+        self._send(
+            self.scheduler.on_loaded, self.key(name), instance.slots, now, instance.shared_cache, was_frozen=was_frozen
+        )
         self._tasks.start(self._host.swap_costs.record(self._host.schedule))
         await self._measure(instance)
         if instance.spec.memory_is_declared:

@@ -55,6 +55,11 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
 
 
 @pytest.mark.slow
+def expected_load_seconds(daemon, model):
+    daemon.admin("unload", model=model).raise_for_status()
+    return daemon.http.get("/admin/explain", params={"name": model}).json()["decision"]["expected_wait"]
+
+
 def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(start, load_gate):
     cpu_gate = load_gate()
     gpu_gate = load_gate()
@@ -69,6 +74,15 @@ def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(sta
     served_by(chat.result())
     cpu_gate.open()
     assert served_by(job.result()) == "cpu/big"
+    assert expected_load_seconds(daemon, "cpu/big") is None, "a frozen load says nothing about the next"
+
+
+def test_a_load_that_a_session_does_not_freeze_is_timed(start):
+    daemon = start(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"))}, pause={"linger": "1h"})
+    served_by(daemon.chat("a"))
+    served_by(daemon.chat("big", headers={"X-Llamasup-Priority": "interactive"}))
+    daemon.reload(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"), priority="interactive")})
+    assert expected_load_seconds(daemon, "cpu/big") is not None
 
 
 def test_a_swap_waits_for_a_process_that_is_slow_to_freeze(start):

@@ -14,7 +14,7 @@ from tests.rig.agents import CALLS_TOOLS, FORCED, SCHEMA, remember_slow_loads, s
 from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, ENDLESS, NEVER_CONTINUED, chat_body, cpu, gpu, presets, served_by
 from tests.rig.fleet import started_hosts, two_hosts
-from tests.rig.waiting import eventually, in_background, stopped
+from tests.rig.waiting import eventually, in_background, stopped, throughout
 
 AGENTS = presets(a=CALLS_TOOLS, b=CALLS_TOOLS)
 BACKGROUND = {"X-Llamasup-Priority": "background"}
@@ -288,3 +288,16 @@ def test_a_pool_spills_from_a_card_that_is_held_for_another_client(make_daemon, 
     daemon.http.post(CHAT_PATH, json=turn, headers={"User-Agent": "the agent"}).raise_for_status()
 
     assert served_by(daemon.chat("chat", headers={"User-Agent": client})) == target
+
+
+def test_a_model_is_held_for_a_client_that_stops_reading_at_its_tool_call(make_daemon):
+    daemon = remember_slow_loads(make_daemon(servers={"gpu": gpu(AGENTS)}), 120).start()
+    body = json.dumps(tool_call_body("a", "A task", stream=True)).encode()
+    head = f"POST {CHAT_PATH} HTTP/1.1\r\nUser-Agent: an agent\r\nContent-Length: {len(body)}"
+    daemon.http.post(CHAT_PATH, json=tool_call_body("a", "A task"), headers={"User-Agent": "an agent"})
+    with daemon.unread_chat("b"):
+        daemon.wait_for_queue(1)
+        for _ in range(12):  # leaving races with the stream's last event
+            with daemon.connect(head, body) as connection, connection.makefile("rb") as lines:
+                assert any(b'"finish_reason":"tool_calls"' in line for line in lines)
+            throughout(lambda: daemon.loads() == 1, 0.1)

@@ -533,3 +533,31 @@ def test_a_script_that_has_ended_is_not_waited_for_longer_than_a_swap_there_and_
     rival = world.request(load_seconds + 20, "b", client="someone else")
     hold = world.run().started[rival] - world.ended[requests[-1]] - load_seconds - world.unload_seconds
     assert 0 < hold < 2 * (load_seconds + world.unload_seconds)
+
+
+def test_a_short_request_passes_one_whose_limit_is_too_high_for_the_drain():
+    world = World(load_seconds=5, max_wait=0)
+    world.request(0, "a", 300)
+    rival = world.request(6, "b", client="person")
+    title = world.request(100, "a", 2, size=Size(0, 1000))
+    completion = world.request(101, "a", 0.1, size=Size(0, 1))
+    assert world.run().waited(completion) == 0
+    assert world.started[title] > world.started[rival]
+
+
+def test_a_hold_outlasts_another_clients_request_with_the_same_opening():
+    world = World(load_seconds=15)
+    first = world.agent(0, "a", 2, gap=2, conversation="one task")
+    world.agent(17, "b", 2, conversation="one task")
+    assert world.run().waited(first[1]) == 0
+
+
+def test_a_model_is_held_for_a_client_that_leaves_as_soon_as_it_has_its_tool_call():
+    world = World(load_seconds=15)
+    world.request(0, "a", client="earlier")
+    first = world.request(16, "a", 100, conversation="c", client="agent")
+    world.tool_calls.add(first)
+    world.request(17, "b", client="someone else")
+    world.cancel(18, first)
+    second = world.request(20, "a", conversation="c", client="agent", ends_with_a_tool_result=True)
+    assert world.run().waited(second) == 0

@@ -305,3 +305,38 @@ def test_raising_models_max_again_ends_the_drain_that_lowering_it_began(unloads_
     server.rules = SwapRules(models_max=2)
     scheduler.on_seats(server, seats, 22)
     assert scheduler.residents["a"].retiring == (BY_HAND if unloads_by_hand else None)
+
+
+def with_an_agent_on_a_tool_call(load_seconds):
+    world = World(load_seconds=load_seconds)
+    world.tool_calls.add(world.request(0, "a", conversation="agent", client="agent"))
+    return world
+
+
+@pytest.mark.parametrize("priority", list(Priority))
+def test_a_guess_spares_the_model_of_a_person_who_has_stopped_an_answer(priority):
+    world = with_an_agent_on_a_tool_call(load_seconds=2)
+    world.cancel(15, world.request(10, "b", 100, priority, client="person"))
+    is_spared = world.run(until=25).loads == ["a", "b"]
+    assert is_spared == (priority is Priority.INTERACTIVE)
+    assert world.run().loads == ["a", "b", "a"]
+
+
+def test_a_guess_spares_a_model_that_is_held_for_a_retry():
+    world = with_an_agent_on_a_tool_call(load_seconds=8)
+    world.cancel(30, world.request(10, "b", 100, client="person"))
+    world.request(30.5, "b", 0.1, Priority.BACKGROUND, client="script")
+    assert world.run(until=39).loads == ["a", "b"]
+    assert list(world.scheduler.residents) == ["b"]
+
+
+@pytest.mark.parametrize("chat_at", [9, 11])
+def test_idle_load_spares_a_tool_call_whichever_of_its_victims_was_used_last(chat_at):
+    needs = {"one/home": need(mi25=15), "two/agent": need(mi25=5), "two/chat": need(mi25=5)}
+    host = Host(needs, places={"two": 2}, load_seconds=0.5)
+    host.servers["one"].rules = SwapRules(idle_load="one/home")
+    host.request(2, "two/chat", 6, client="person")
+    host.tool_calls.add(host.request(10, "two/agent", 0.1, conversation="agent", client="agent"))
+    host.request(chat_at, "two/chat", 0.1, client="person")
+    assert "two/agent" in host.run(until=35).processes
+    assert list(host.run().processes) == ["one/home"]
