@@ -78,10 +78,10 @@ def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(sta
 
 
 def test_a_load_that_a_session_does_not_freeze_is_timed(start):
-    daemon = start(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"))}, pause={"linger": "1h"})
+    servers = {"gpu": gpu(presets("a")), "cpu": cpu(presets("big"), priority="interactive")}
+    daemon = start(servers=servers, pause={"linger": "1h"})
     served_by(daemon.chat("a"))
-    served_by(daemon.chat("big", headers={"X-Llamasup-Priority": "interactive"}))
-    daemon.reload(servers={"gpu": gpu(presets("a")), "cpu": cpu(presets("big"), priority="interactive")})
+    served_by(daemon.chat("big"))
     assert expected_load_seconds(daemon, "cpu/big") is not None
 
 
