@@ -5,11 +5,12 @@
    time until a line gets a result.
 3. A line that was in flight when the model broke is a *suspect*. Suspects go first, and each runs alone.
 4. If a model is healthy just before a suspect runs alone on it, and then breaks again, the suspect gets a *strike*. The
-   second strike fails the line.
+   second strike fails the line. If several targets broke, they take turns at being checked, until one is healthy.
 5. An error that a line would get every time fails that line at once. After any other error the line is tried again.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -31,6 +32,12 @@ class Job:
     line: Line
     broke: Target | None = None  # if this line is a suspect, the target that broke while running it
     strikes: int = 0
+
+    def next_to_check(self, broken: Sequence[Target], *, was_well: bool) -> Target | None:
+        """Returns the one of `broken` whose health is to be checked before this job's next try (rule 4)."""
+        if self.broke not in broken:
+            return broken[0] if broken else None
+        return self.broke if was_well else broken[(broken.index(self.broke) + 1) % len(broken)]
 
 
 class Backlog:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from llamasup.backends.base import Discard, Exchange
@@ -10,9 +10,10 @@ from llamasup.config.endpoints import Endpoint
 from llamasup.config.schema import Priority
 from llamasup.config.target import Target
 from llamasup.dispatch.dispatcher import Dispatcher
-from llamasup.dispatch.routing import DivertedOutOfRights, ForbiddenForNow, find_route
+from llamasup.dispatch.routing import DivertedOutOfRights, ForbiddenForNow, Route, find_route
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.fleet.fleet import Fleet
+from llamasup.fleet.names import targets_reached_from
 from llamasup.history.trace import Trace
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
@@ -28,7 +29,7 @@ _NEVER_PASSES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.STANDBY_ONLY, 
 class Capacity(NamedTuple):
     """Says where a batch's lines can go, and how many to keep in flight."""
 
-    targets: tuple[Target, ...] = ()  # all the targets in the model's route
+    targets: frozenset[Target] = frozenset()  # all the targets that a line can reach, even by a redirect
     serving: tuple[Target, ...] = ()  # the targets that would get lines now
     window: int = 1  # the slots of `serving` plus one waiting line, so that the model never appears idle
 
@@ -70,19 +71,30 @@ class Caller:
         listed = self._fleet.backends[target.server].real_names
         return bool(listed) and target.model not in listed
 
-    def capacity(self, endpoint: Endpoint, model: str) -> Capacity:
+    def capacity(self, endpoint: Endpoint, model: str, pools_in_use: Collection[str] = ()) -> Capacity:
+        """Returns the capacity for a batch that names `model`.
+
+        `pools_in_use` are the pools of the lines in flight. Their slots count, since a redirect may have led there.
+        """
         try:
-            route = find_route(self._fleet, _example(endpoint, model))
+            routes = [find_route(self._fleet, _example(endpoint, name)) for name in pools_in_use or [model]]
         except Refusal:
             return Capacity()  # the error is reported when a line is tried
+        serving = dict.fromkeys(target for route in routes for target in self._serving(route))
+        slots = sum(self._fleet.backends[target.server].capacity(target) for target in serving)
+        targets = {target for route in routes for target in route.targets}
+        if model in self._fleet.settings.config.pools:
+            targets.update(targets_reached_from(self._fleet, model))
+        return Capacity(frozenset(targets), tuple(serving), min(slots + 1, MAX_WINDOW))
+
+    def _serving(self, route: Route) -> list[Target]:
         now = time.monotonic()
         picker = self._dispatcher.picker
         serving: list[Target] = []
         for tier in route.tiers:
             if not serving or route.spill_after is not None:
                 serving += [target for target in tier if picker.standing(target, now).state is not State.DOWN]
-        slots = sum(self._fleet.backends[target.server].capacity(target) for target in serving)
-        return Capacity(tuple(route.targets), tuple(serving), min(slots + 1, MAX_WINDOW))
+        return serving
 
     def why_no_line_may_start(self) -> Reason | None:
         return self._fleet.why_no_batch_line_may_start()

@@ -10,7 +10,7 @@ from llamasup.batch.backlog import Backlog, Job
 from llamasup.batch.budget import Budget
 from llamasup.batch.caller import Caller, Capacity
 from llamasup.batch.objects import Batch, Result
-from llamasup.batch.outcomes import LineVerdict, Outcome, judge
+from llamasup.batch.outcomes import LineVerdict, Outcome, judge, targets_broken_in
 from llamasup.batch.source import InputLost, Source
 from llamasup.config.endpoints import ENDPOINT_AT
 from llamasup.config.target import Target
@@ -112,7 +112,8 @@ class InFlightLines:
         """
         now = time.monotonic()
         if now - self._capacity_read_at >= _LOOK_AGAIN_SECONDS:
-            self._capacity = self._caller.capacity(self._endpoint, self._model)
+            pools_in_use = {trace.pool for trace in self._traces.values() if trace.pool}
+            self._capacity = self._caller.capacity(self._endpoint, self._model, pools_in_use)
             self._capacity_read_at = now
         self._isolate(self._backlog.wants_to_itself(now))
         while (job := self._backlog.next(self._capacity.window, now)) and self._is_clear_for(job):
@@ -197,11 +198,11 @@ class InFlightLines:
         except Exception:
             log.exception("line %d of %s failed; this is a bug", job.line.number, self._id)
             outcome = Outcome(LineVerdict.LATER, Reason(Code.INTERNAL_ERROR, "llamasup failed on a line; see its log"))
-        went_there_again = any(attempt.target == job.broke for attempt in trace.attempts)
-        self._on_line_ended(job, outcome, was_well=was_well and went_there_again)
+        has_broken_it_again = job.broke in targets_broken_in(trace)
+        self._on_line_ended(job, outcome, was_well=was_well and has_broken_it_again)
 
     def _on_line_ended(self, job: Job, outcome: Outcome, *, was_well: bool) -> None:
-        target = self._traces.pop(job).target
+        target = job.next_to_check(targets_broken_in(self._traces.pop(job)), was_well=was_well)
         had_trouble = self._backlog.trouble is not None
         result = self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well)
         if result:

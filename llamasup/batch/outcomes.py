@@ -6,15 +6,19 @@ from enum import Enum, auto
 import msgspec
 
 from llamasup.batch.objects import Result
+from llamasup.config.target import Target
 from llamasup.dispatch.routing import ForbiddenForNow
 from llamasup.errors import Code, Refusal
-from llamasup.history.trace import Trace
+from llamasup.history.trace import RequestOutcome, Trace
+from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import Diagnosis, Party
 from llamasup.policy.reason import Reason
 from llamasup.protocol.call import Reply
 
 _NOT_NOW = (408, 503)
 _FINAL_CODES = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE, Code.FORBIDDEN, Code.REQUEST_CANCELLED)
+# A line may be the cause of these faults. An answer that is not JSON, or that overflowed a cache, has the fault None.
+_FAULTS_OF_A_LINE = (None, Fault.CRASHED, Fault.BAD_ANSWER, Fault.DEAD_AIR, Fault.UNSUITED)
 _QUOTED_BYTES = 1000
 # These characters are valid in a JSON string, but many JSONL readers treat them as line ends, so they are escaped.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
@@ -45,7 +49,7 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
             return Outcome(LineVerdict.FINAL, result=result)
         verdict = LineVerdict.SUSPECT if answer.code is Code.UPSTREAM_FAILED else LineVerdict.LATER
         return Outcome(verdict, Reason.of(answer), result)
-    reason = Reason(Code.UPSTREAM_FAILED, f"{trace.target} answered {answer.status}")
+    reason = Reason(Code.UPSTREAM_FAILED, f"{_source_of_the_answer(trace)} answered {answer.status}")
     if answer.party is Party.KEY or answer.status in _NOT_NOW:
         return Outcome(LineVerdict.LATER, reason)
     body = _as_one_line(answer.body or b"")
@@ -57,6 +61,23 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     if answer.party is Party.TARGET or answer.diagnosis in (Diagnosis.OVERFLOW, Diagnosis.UNSUITED):
         return Outcome(LineVerdict.SUSPECT, reason, result)
     return Outcome(LineVerdict.FINAL, result=result)
+
+
+def targets_broken_in(trace: Trace) -> list[Target]:
+    """Returns the targets that a line may have broken in this try, in a fixed order.
+
+    A target that only lacks the endpoint is left out. It would pass every probe, and so get the line blamed for an
+    outage of the pool's usual target.
+    """
+    ended = [attempt for attempt in trace.attempts if attempt.outcome is not RequestOutcome.MOVED]
+    broken = [attempt for attempt in ended if attempt.fault in _FAULTS_OF_A_LINE and not attempt.lacks_the_route]
+    return sorted({attempt.target for attempt in broken or ended[-1:]}, key=str)
+
+
+def _source_of_the_answer(trace: Trace) -> Target | None:
+    """Returns the target whose reply the line got. An earlier error outranks that of a target that was unsuited."""
+    suited = (attempt.target for attempt in reversed(trace.attempts) if attempt.fault is not Fault.UNSUITED)
+    return next(suited, trace.target)
 
 
 def error_result(line: int, custom_id: str, request_id: str, code: str, message: str) -> Result:

@@ -132,7 +132,12 @@ def _answer(body: Json) -> str:
     if "output" in body:
         return "".join(part["text"] for item in body["output"] if item["type"] == "message" for part in item["content"])
     choice = body["choices"][0]
-    if "text" in choice:
+    if "message" not in choice:
         return str(choice["text"])
     message = choice["message"]
-    return json.dumps(message) if message.get("tool_calls") else str(message["content"] or "")
+    if message.get("tool_calls"):
+        return json.dumps(message)
+    content = message["content"] or message.get("refusal") or ""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part["type"] == "text")
+    return str(content)

@@ -295,6 +295,7 @@ class Dispatcher:
         try:
             reply = await self._fleet.backends[target.server].attempt(target, exchange, review_at)
             if reply.diagnosis is Diagnosis.NO_ROUTE:
+                attempt.lacks_the_route = True
                 self.missing_routes.on_missing(target, endpoint, time.monotonic())
             fault = BLAME[reply.diagnosis].fault if reply.diagnosis else None
             if fault and not exchange.is_committed:

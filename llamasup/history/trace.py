@@ -58,6 +58,7 @@ class Attempt:
     # A reload may change the next two, so they are recorded as the attempt begins.
     host: str | None = None  # the peer that it was forwarded to, or else this host; None if that was not recorded
     price: Price | None = None
+    lacks_the_route: bool = False  # whether the target answered that it does not serve the endpoint
 
     @property
     def has_failed(self) -> bool:

@@ -31,7 +31,15 @@ from llamasup.policy.reason import Reason, Why
 
 MAX_ATTEMPTS = 3
 
-_PASSING_TROUBLE = (Why.MAINTENANCE, Code.LOAD_FAILED, Code.NO_TARGET, Code.VRAM_BUSY, Code.WOULD_SWAP)
+_PASSING_TROUBLE = (
+    Why.MAINTENANCE,
+    Why.NO_CREDIT,
+    Why.RATE_LIMITED,
+    Code.LOAD_FAILED,
+    Code.NO_TARGET,
+    Code.VRAM_BUSY,
+    Code.WOULD_SWAP,
+)
 
 
 class Fault(Enum):
