@@ -4,8 +4,8 @@
    that it would evict. If such a guess has been in a request's way, it is not made again for the same tool call.
 2. Or else `idle_load`. If that would evict a model, the load waits until that model has been unused for a while, and
    none of its conversations is expected back from a tool call.
-3. A model that was loaded by hand or for a token count is about to be used. So no guess evicts it until it has been
-   unused for that same while.
+3. A model that was loaded by hand or for a token count, or whose answer was stopped, is about to be used. So no guess
+   evicts it until it has been unused for that same while.
 """
 
 from collections.abc import Callable, Collection

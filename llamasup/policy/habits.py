@@ -66,8 +66,8 @@ class Habits:
     def __init__(self) -> None:
         self._habits: Recent[tuple[str, ...], _Habit] = Recent(KEPT_CONVERSATIONS)
         self._first_turns: Recent[tuple[str, str], _FirstTurns] = Recent(KEPT_CLIENTS)  # by client and model
-        # This is keyed by model, and then by conversation.
-        self._away: defaultdict[str, Recent[str, Away]] = defaultdict(lambda: Recent(KEPT_AWAY))
+        # This is keyed by model, and then by conversation and client.
+        self._away: defaultdict[str, Recent[tuple[str, str], Away]] = defaultdict(lambda: Recent(KEPT_AWAY))
         self._loop_gaps: dict[str, Gaps] = {}  # by model
         self._last_at_once: Recent[str, float] = Recent(KEPT_CLIENTS)  # by client
 
@@ -138,7 +138,7 @@ class Habits:
             self._first_turns_of(ticket).answered_at = now
         if calls_a_tool:
             self._loop_gaps[ticket.model] = gaps
-        self._away[ticket.model].put(conversation, habit.away)
+        self._away[ticket.model].put((conversation, ticket.client), habit.away)
 
     def on_wrong_guess(self, model: str) -> None:
         """Notes that `model` was loaded on a guess, and had to make way for a request before it had served any."""
@@ -172,8 +172,8 @@ class Habits:
         return is_a_script
 
     def _stop_expecting(self, away: Away) -> None:
-        if self._away[away.model].get(away.conversation) is away:
-            del self._away[away.model][away.conversation]
+        if self._away[away.model].get((away.conversation, away.client)) is away:
+            del self._away[away.model][away.conversation, away.client]
 
     def _take_over_a_tool_call(self, ticket: Ticket) -> Away | None:
         """Returns the record of the latest open tool call of the ticket's client and model, or None if there is none.

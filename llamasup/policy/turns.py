@@ -191,7 +191,7 @@ class Turns:
         return gain_seconds * min(share_left, 1) * favour
 
     def is_short(self, ticket: Ticket) -> bool:
-        """Tells whether a request is sure to end soon enough to be considered for a model that drains."""
+        """Tells whether a request takes `LONGEST_SHORT_REQUEST_SECONDS` at most, at its model's measured speed."""
         timing = self.timings.of[ticket.model]
         return ticket.size is not None and timing.seconds_for(ticket.size) <= LONGEST_SHORT_REQUEST_SECONDS
 

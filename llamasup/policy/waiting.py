@@ -89,6 +89,7 @@ class _Lane(NamedTuple):
     model: str
     priority: Priority
     needs_slot: bool
+    is_bounded: bool  # such a request may turn out to be short, once its model's speed is known
     is_short: bool
     is_question: bool
     may_swap: bool
@@ -134,6 +135,7 @@ class WaitingRoom:
             ticket.model,
             ticket.priority,
             ticket.needs_slot,
+            ticket.size is not None,
             is_short,
             is_question,
             ticket.may_swap,

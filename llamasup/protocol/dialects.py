@@ -27,6 +27,7 @@ _RESPONSES_OPENING = re.compile(rb'"type": ?"response\.(?:created|queued|in_prog
 _EMPTY_BLOCK = re.compile(rb'"(?:text|thinking)": ?""')
 _CHAT_TOOL_CALL = re.compile(rb'"finish_reason": ?"tool_calls"')
 _RESPONSES_TOOL_CALL = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
+_RESPONSES_ITEM_ADDED = re.compile(rb'"type": ?"response\.output_item\.added"')
 _MESSAGES_TOOL_CALL = re.compile(rb'"stop_reason": ?"tool_use"')
 _RESPONSE_ID = re.compile(rb'"response": ?\{[^{]*?"id": ?"([\w.:=+/-]+)"')
 
@@ -155,7 +156,8 @@ class Responses(Dialect):
         return name in (b"response.completed", b"response.incomplete") or _RESPONSES_END.search(data) is not None
 
     def calls_a_tool(self, data: bytes) -> bool:
-        return _RESPONSES_TOOL_CALL.search(data) is not None
+        # The event that only opens a call does not count, since the answer may be stopped before the call is whole.
+        return _RESPONSES_TOOL_CALL.search(data) is not None and not _RESPONSES_ITEM_ADDED.search(data)
 
     def is_opening(self, name: bytes, data: bytes) -> bool:
         is_announcement = name in _RESPONSES_OPENING_NAMES if name else _RESPONSES_OPENING.search(data) is not None

@@ -54,12 +54,12 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
     assert daemon.pid("cpu/big") == child.pid
 
 
-@pytest.mark.slow
 def expected_load_seconds(daemon, model):
     daemon.admin("unload", model=model).raise_for_status()
     return daemon.http.get("/admin/explain", params={"name": model}).json()["decision"]["expected_wait"]
 
 
+@pytest.mark.slow
 def test_the_freeze_lands_before_the_swap_and_covers_a_model_that_is_loading(start, load_gate):
     cpu_gate = load_gate()
     gpu_gate = load_gate()

@@ -561,3 +561,23 @@ def test_a_model_is_held_for_a_client_that_leaves_as_soon_as_it_has_its_tool_cal
     world.cancel(18, first)
     second = world.request(20, "a", conversation="c", client="agent", ends_with_a_tool_result=True)
     assert world.run().waited(second) == 0
+
+
+def test_a_request_that_turns_out_short_passes_an_unbounded_one_in_a_drain():
+    world = World(load_seconds=5, max_wait=0)
+    world.request(0, "a", 300)
+    world.request(6, "b", client="person")
+    world.request(100, "a", 20, client="chat")
+    title = world.request(101, "a", 2, size=Size(0, 500), client="titles")
+    world.run(until=102)
+    world.scheduler.turns.timings.of["a"].on_speeds(100, 1000, 100)  # as when the model's first answer ends
+    world.at(103, lambda: world.scheduler.on_tick(103))
+    assert world.run().waited(title) < 5
+
+
+def test_two_clients_with_one_task_on_one_model_both_keep_their_hold():
+    world = World(load_seconds=15)
+    first = world.agent(0, "a", 2, gap=2, conversation="one task", client="one")
+    world.request(16.5, "a", 0.2, conversation="one task", client="two")
+    world.request(16.6, "b", client="person")
+    assert world.run().waited(first[1]) == 0

@@ -107,3 +107,12 @@ def test_counts_are_read_wherever_they_stand_in_a_long_answer():
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"usage": 5}', b'{"usage": {"prompt_tokens": -1}}', b'{"usage"'])
 def test_an_answer_of_any_other_shape_has_no_counts(body):
     assert usage_in(body) is None
+
+
+def test_a_responses_stream_calls_a_tool_only_once_the_call_is_whole():
+    stream = Stream(dialect_of(ENDPOINT_AT["/v1/responses"]))
+    item = {"type": "function_call", "name": "look"}
+    stream.feed(event({"type": "response.output_item.added", "item": item}, "response.output_item.added"))
+    assert not stream.calls_a_tool
+    stream.feed(event({"type": "response.output_item.done", "item": item}, "response.output_item.done"))
+    assert stream.calls_a_tool
