@@ -32,9 +32,13 @@ class Job:
     line: Line
     broke: Target | None = None  # if this line is a suspect, the target that broke while running it
     strikes: int = 0
+    pool: str | None = None  # the pool that its last try ended in, after any redirect
 
     def next_to_check(self, broken: Sequence[Target], *, was_well: bool) -> Target | None:
-        """Returns the one of `broken` whose health is to be checked before this job's next try (rule 4)."""
+        """Returns the one of `broken` whose health is to be checked before this job's next try (rule 4).
+
+        If the target that was checked last `was_well`, it is checked again. Otherwise it is the next one's turn.
+        """
         if self.broke not in broken:
             return broken[0] if broken else None
         return self.broke if was_well else broken[(broken.index(self.broke) + 1) % len(broken)]
@@ -79,11 +83,10 @@ class Backlog:
         self.in_flight.add(job)
 
     def on_end(self, job: Job, outcome: Outcome, target: Target | None, now: float, *, was_well: bool) -> Result | None:
-        """Records that a try of `job` on `target` has ended.
+        """Records that a try of `job` has ended, and returns the result to store, or None if it will be retried.
 
-        Returns the result to store, or None if the line will be retried. `was_well` is true only if the job is a
-        suspect, it ran again on the target that broke during its earlier try, and that target was healthy just before
-        this try.
+        `target` is the one to check before the next try, if the job is now a suspect. `was_well` is true only if the
+        target that was checked before this try was healthy then, and has broken again.
         """
         self.in_flight.remove(job)
         if outcome.verdict is LineVerdict.SUSPECT and job.broke and was_well:

@@ -13,7 +13,6 @@ from llamasup.dispatch.dispatcher import Dispatcher
 from llamasup.dispatch.routing import DivertedOutOfRights, ForbiddenForNow, Route, find_route
 from llamasup.errors import Code, Refusal, no_such_model
 from llamasup.fleet.fleet import Fleet
-from llamasup.fleet.names import targets_reached_from
 from llamasup.history.trace import Trace
 from llamasup.policy.pools import State
 from llamasup.policy.reason import Reason
@@ -29,7 +28,7 @@ _NEVER_PASSES = (Code.MODEL_NOT_FOUND, Code.MODEL_TOO_LARGE, Code.STANDBY_ONLY, 
 class Capacity(NamedTuple):
     """Says where a batch's lines can go, and how many to keep in flight."""
 
-    targets: frozenset[Target] = frozenset()  # all the targets that a line can reach, even by a redirect
+    targets: tuple[Target, ...] = ()  # all the targets of the pools that the lines are in, in the pools' order
     serving: tuple[Target, ...] = ()  # the targets that would get lines now
     window: int = 1  # the slots of `serving` plus one waiting line, so that the model never appears idle
 
@@ -74,7 +73,8 @@ class Caller:
     def capacity(self, endpoint: Endpoint, model: str, pools_in_use: Collection[str] = ()) -> Capacity:
         """Returns the capacity for a batch that names `model`.
 
-        `pools_in_use` are the pools of the lines in flight. Their slots count, since a redirect may have led there.
+        `pools_in_use` are the pools of the lines in flight. If there are any, they count instead of `model`, since a
+        redirect may have led the lines elsewhere.
         """
         try:
             routes = [find_route(self._fleet, _example(endpoint, name)) for name in pools_in_use or [model]]
@@ -82,10 +82,8 @@ class Caller:
             return Capacity()  # the error is reported when a line is tried
         serving = dict.fromkeys(target for route in routes for target in self._serving(route))
         slots = sum(self._fleet.backends[target.server].capacity(target) for target in serving)
-        targets = {target for route in routes for target in route.targets}
-        if model in self._fleet.settings.config.pools:
-            targets.update(targets_reached_from(self._fleet, model))
-        return Capacity(frozenset(targets), tuple(serving), min(slots + 1, MAX_WINDOW))
+        targets = dict.fromkeys(target for route in routes for target in route.targets)
+        return Capacity(tuple(targets), tuple(serving), min(slots + 1, MAX_WINDOW))
 
     def _serving(self, route: Route) -> list[Target]:
         now = time.monotonic()

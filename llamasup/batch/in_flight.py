@@ -183,8 +183,7 @@ class InFlightLines:
         self._traces[job] = trace
         was_well = False
         try:
-            # The targets are read afresh, since a reload may just have given the batch others.
-            if job.broke and job.broke in self._caller.capacity(self._endpoint, self._model).targets:
+            if job.broke and job.broke in self._targets_for(job):
                 was_well = await self._caller.is_well(job.broke, self._endpoint)
             custom_id, body = await self._source.request(job.line)
             unsent_lines = max(self._unfinished_lines - len(self._backlog.in_flight), 0)
@@ -198,11 +197,17 @@ class InFlightLines:
         except Exception:
             log.exception("line %d of %s failed; this is a bug", job.line.number, self._id)
             outcome = Outcome(LineVerdict.LATER, Reason(Code.INTERNAL_ERROR, "llamasup failed on a line; see its log"))
-        has_broken_it_again = job.broke in targets_broken_in(trace)
-        self._on_line_ended(job, outcome, was_well=was_well and has_broken_it_again)
+        job.pool = trace.pool
+        broken = targets_broken_in(trace, self._targets_for(job)) if outcome.verdict is LineVerdict.SUSPECT else []
+        self._on_line_ended(job, outcome, broken, was_well=was_well and job.broke in broken)
 
-    def _on_line_ended(self, job: Job, outcome: Outcome, *, was_well: bool) -> None:
-        target = job.next_to_check(targets_broken_in(self._traces.pop(job)), was_well=was_well)
+    def _targets_for(self, job: Job) -> tuple[Target, ...]:
+        """Returns the job's targets. They are read afresh, since a reload or a divert may just have changed them."""
+        return self._caller.capacity(self._endpoint, job.pool or self._model).targets
+
+    def _on_line_ended(self, job: Job, outcome: Outcome, broken: list[Target], *, was_well: bool) -> None:
+        del self._traces[job]
+        target = job.next_to_check(broken, was_well=was_well)
         had_trouble = self._backlog.trouble is not None
         result = self._backlog.on_end(job, outcome, target, time.monotonic(), was_well=was_well)
         if result:

@@ -1,5 +1,6 @@
 """Classifies the outcome of one try of a batch line, and builds the line's record for the output files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -9,7 +10,7 @@ from llamasup.batch.objects import Result
 from llamasup.config.target import Target
 from llamasup.dispatch.routing import ForbiddenForNow
 from llamasup.errors import Code, Refusal
-from llamasup.history.trace import RequestOutcome, Trace
+from llamasup.history.trace import Attempt, RequestOutcome, Trace
 from llamasup.policy.attempts import Fault
 from llamasup.policy.blame import Diagnosis, Party
 from llamasup.policy.reason import Reason
@@ -17,8 +18,8 @@ from llamasup.protocol.call import Reply
 
 _NOT_NOW = (408, 503)
 _FINAL_CODES = (Code.BAD_REQUEST, Code.BODY_TOO_LARGE, Code.FORBIDDEN, Code.REQUEST_CANCELLED)
-# A line may be the cause of these faults. An answer that is not JSON, or that overflowed a cache, has the fault None.
-_FAULTS_OF_A_LINE = (None, Fault.CRASHED, Fault.BAD_ANSWER, Fault.DEAD_AIR, Fault.UNSUITED)
+# A line may be the cause of these faults. An answer that is not JSON has the fault None.
+_FAULTS_OF_A_LINE = (None, Fault.CRASHED, Fault.BAD_ANSWER, Fault.DEAD_AIR)
 _QUOTED_BYTES = 1000
 # These characters are valid in a JSON string, but many JSONL readers treat them as line ends, so they are escaped.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
@@ -63,19 +64,37 @@ def judge(line: int, custom_id: str, trace: Trace, answer: Reply | Refusal) -> O
     return Outcome(LineVerdict.FINAL, result=result)
 
 
-def targets_broken_in(trace: Trace) -> list[Target]:
+def targets_broken_in(trace: Trace, targets: Sequence[Target]) -> list[Target]:
     """Returns the targets that a line may have broken in this try, in a fixed order.
 
-    A target that only lacks the endpoint is left out. It would pass every probe, and so get the line blamed for an
-    outage of the pool's usual target.
+    `targets` are those of the line's pool, in the pool's order. An open breaker can make attempts go in another order.
+    If the line can have broken no target, the one that was tried last is returned.
     """
     ended = [attempt for attempt in trace.attempts if attempt.outcome is not RequestOutcome.MOVED]
-    broken = [attempt for attempt in ended if attempt.fault in _FAULTS_OF_A_LINE and not attempt.lacks_the_route]
+    tried = {attempt.target for attempt in ended}
+    last_resort = next((target for target in reversed(targets) if target in tried), None)
+    broken = [each for each in ended if _may_be_due_to_the_line(each, is_last_resort=each.target == last_resort)]
     return sorted({attempt.target for attempt in broken or ended[-1:]}, key=str)
 
 
+def _may_be_due_to_the_line(attempt: Attempt, *, is_last_resort: bool) -> bool:
+    """Tells whether an attempt counts against its line.
+
+    A target that merely turns the line down does not count. It would pass every probe, and so get the line blamed for
+    another target's outage. But a line that is too large even for its pool's last resort must fail in the end.
+    """
+    if attempt.diagnosis is Diagnosis.NO_ROUTE or attempt.status in _NOT_NOW or attempt.outcome is Code.WOULD_SWAP:
+        return False
+    if attempt.fault is Fault.UNSUITED or attempt.diagnosis is Diagnosis.OVERFLOW:
+        return is_last_resort
+    return attempt.fault in _FAULTS_OF_A_LINE
+
+
 def _source_of_the_answer(trace: Trace) -> Target | None:
-    """Returns the target whose reply the line got. An earlier error outranks that of a target that was unsuited."""
+    """Returns the target whose reply the line got.
+
+    That is the last one tried, unless it was only unsuited to the line and an earlier target had really failed.
+    """
     suited = (attempt.target for attempt in reversed(trace.attempts) if attempt.fault is not Fault.UNSUITED)
     return next(suited, trace.target)
 

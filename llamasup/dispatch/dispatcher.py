@@ -294,8 +294,9 @@ class Dispatcher:
         _forget_earlier_attempts(exchange)
         try:
             reply = await self._fleet.backends[target.server].attempt(target, exchange, review_at)
+            attempt.status = reply.status
+            attempt.diagnosis = reply.diagnosis
             if reply.diagnosis is Diagnosis.NO_ROUTE:
-                attempt.lacks_the_route = True
                 self.missing_routes.on_missing(target, endpoint, time.monotonic())
             fault = BLAME[reply.diagnosis].fault if reply.diagnosis else None
             if fault and not exchange.is_committed:

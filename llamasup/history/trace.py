@@ -11,6 +11,7 @@ from llamasup.config.schema import Price, Priority
 from llamasup.config.target import Target
 from llamasup.errors import Code
 from llamasup.policy.attempts import Fault
+from llamasup.policy.blame import Diagnosis
 from llamasup.policy.cuts import Cut
 from llamasup.policy.reason import Reason
 from llamasup.policy.stopwatch import Stopwatch
@@ -58,7 +59,8 @@ class Attempt:
     # A reload may change the next two, so they are recorded as the attempt begins.
     host: str | None = None  # the peer that it was forwarded to, or else this host; None if that was not recorded
     price: Price | None = None
-    lacks_the_route: bool = False  # whether the target answered that it does not serve the endpoint
+    status: int | None = None  # of the target's reply, if there was one
+    diagnosis: Diagnosis | None = None  # what that reply means, if it is an error
 
     @property
     def has_failed(self) -> bool:

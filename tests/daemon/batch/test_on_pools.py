@@ -3,11 +3,12 @@
 import pytest
 from aiohttp import web
 
-from tests.rig.batches import by_prompt, echo, ids_of, request, requests, submit
+from tests.rig.batches import by_prompt, echo, ids_of, prompt_in, request, requests, submit
 from tests.rig.upstream import refuse, stay_silent
 from tests.rig.waiting import eventually
 
 LONG = "x" * 2000
+OVERFLOW = refuse(500, "Context size has been exceeded.")
 TWO_TIERS = {"p": {"use": ["usual/m", "other/m"]}}
 REDIRECTING = {
     "p": {"use": "short/m", "redirect": [{"when": {"prompt_over": 100}, "pool": "long"}]},
@@ -97,10 +98,11 @@ def test_a_waiting_batch_names_the_target_that_failed(start, upstream):
     assert batch.wait_for_reason("upstream_failed")["reason"] == "usual/m answered 503"
 
 
-def test_a_line_that_is_too_large_for_the_fallback_does_not_hold_up_the_rest(start, upstream):
+@pytest.mark.parametrize("refusal", [refuse(413), OVERFLOW], ids=["413", "overflow"])
+def test_a_line_that_is_too_large_for_the_fallback_does_not_hold_up_the_rest(start, upstream, refusal):
     usual = upstream()
     usual.close()
-    other = upstream(by_prompt({"large": refuse(413)}))
+    other = upstream(by_prompt({"large": refusal}))
     daemon = start(servers={"usual": usual.server(), "other": other.server(parallel=1)}, pools=TWO_TIERS)
     batch = submit(daemon, [request("large", "p"), *requests(20, "p")])
     batch.wait()
@@ -121,3 +123,38 @@ def test_results_as_text_give_the_words_of_an_odd_answer(start, upstream, choice
     batch = submit(daemon, requests(1))
     batch.wait()
     assert daemon.cli("batch", "results", batch.id, "--text").stdout == "id-0\twords\n"
+
+
+@pytest.mark.parametrize("refusal", [refuse(503), refuse(413), OVERFLOW], ids=["503", "413", "overflow"])
+def test_a_line_that_the_first_target_turns_down_outlasts_an_outage_of_the_second(start, upstream, refusal):
+    """The first target passes a one-token probe, but does not take the line."""
+    second = upstream(refuse(500))
+    servers = {"first": upstream(by_prompt({LONG: refusal})).server(), "second": second.server()}
+    daemon = start(servers=servers, pools={"p": {"use": ["first/m", "second/m"]}})
+    batch = submit(daemon, requests(1, "p", prompt=LONG))
+    eventually(lambda: batch.summary["ended_at"] or [prompt_in(seen) for seen in second.seen].count(LONG) >= 3)
+    second.behaviour = echo
+    assert batch.wait()["request_counts"] == {"total": 1, "completed": 1, "failed": 0}
+
+
+def test_a_suspect_on_a_redirects_pool_does_not_stop_a_batch_that_never_goes_there(start, upstream):
+    async def crash_and_hang(request, seen):
+        return await (refuse(500) if len(wide.seen) == 1 else stay_silent)(request, seen)
+
+    wide = upstream(crash_and_hang)
+    daemon = start(servers={"short": upstream(echo).server(), "wide": wide.server()}, pools=REDIRECTING)
+    submit(daemon, requests(1, "long"))
+    eventually(lambda: len(wide.seen) == 2)
+    assert submit(daemon, requests(5, "p")).wait()["request_counts"]["completed"] == 5
+
+
+def test_a_divert_takes_suspects_away_from_a_target_that_hangs(start, upstream):
+    hung = upstream(stay_silent)
+    servers = {"hung": hung.server(parallel=8, first_token="1s", timeout="1s"), "good": upstream(echo).server()}
+    daemon = start(servers=servers, pools={"p": {"use": "hung/m"}, "q": {"use": "good/m"}})
+    batch = submit(daemon, requests(8, "p"))
+    eventually(lambda: len(hung.seen) > 8)
+    daemon.admin("divert", pool="p", to="q").raise_for_status()
+    seen_before = len(hung.seen)
+    assert batch.wait()["request_counts"]["completed"] == 8
+    assert len(hung.seen) <= seen_before + 1
