@@ -19,7 +19,7 @@ from llamasup.errors import Code, Refusal
 from llamasup.policy.pools import Traits
 from llamasup.protocol.forms import fields_of, with_field
 from llamasup.protocol.nesting import is_deeper_than
-from llamasup.protocol.opening import Opening, opening_of
+from llamasup.protocol.opening import Opening, digest_of_the_system_prompt, opening_of
 from llamasup.protocol.scanning import find_all, first_byte_not_utf8, length_of_run
 
 JSON = "application/json"
@@ -67,6 +67,10 @@ class Body:
     @cached_property
     def opening(self) -> Opening:
         return opening_of(self.fields)
+
+    @cached_property
+    def system_prompt_digest(self) -> str | None:
+        return digest_of_the_system_prompt(self.fields)
 
     @cached_property
     def media(self) -> Mapping[bytes, int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llamasup.protocol.body import JSON
 from llamasup.protocol.call import Call
-from llamasup.protocol.opening import digest_of, digest_of_the_system_prompt
+from llamasup.protocol.opening import digest_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,5 +87,5 @@ def conversation_of(call: Call) -> Conversation | None:
         former_opening=opening.former_digest,
         sub_agent=None if call.sub_agent == session else call.sub_agent,
         # A session is the better sign, since a system prompt may change between turns.
-        system_prompt=None if session else digest_of_the_system_prompt(call.body.fields),
+        system_prompt=None if session else call.body.system_prompt_digest,
     )
