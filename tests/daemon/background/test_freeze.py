@@ -10,6 +10,7 @@ from tests.rig.batches import requests, submit
 from tests.rig.daemon import CHAT_PATH, chat_body, cpu, gpu, is_whole, presets, served_by, text_of
 from tests.rig.parts import CHAT
 from tests.rig.program import program
+from tests.rig.reports import explain
 from tests.rig.waiting import eventually, in_background, process_state, throughout
 
 INTERACTIVE, BACKGROUND = ({"X-Llamasup-Priority": name} for name in ("interactive", "background"))
@@ -56,7 +57,7 @@ def test_a_frozen_child_uses_no_cpu_and_its_answer_is_the_same(beast):
 
 def expected_load_seconds(daemon, model):
     daemon.admin("unload", model=model).raise_for_status()
-    return daemon.http.get("/admin/explain", params={"name": model}).json()["decision"]["expected_wait"]
+    return explain(daemon, model)["decision"]["expected_wait"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.rig.daemon import chat_body, served_by
+from tests.rig.reports import Scraped
 from tests.rig.upstream import answer, begin_stream, chunk, refuse, stay_silent
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -64,11 +65,6 @@ def client_of(daemon):
     return openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0)
 
 
-def metric(daemon, name):
-    lines = daemon.http.get("/metrics").text.splitlines()
-    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line.startswith(name + "{")}
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("body", [b"", b"\n\n\n"])
 def test_an_empty_200_goes_to_the_next_target(two_tiers, body, stream):
@@ -78,7 +74,7 @@ def test_an_empty_200_goes_to_the_next_target(two_tiers, body, stream):
     daemon, _, _ = two_tiers(empty)
     replies = [daemon.chat("p", stream=stream) for _ in range(3)]
     seen = [served_by(reply) for reply in replies], list(daemon.status()["breakers"])
-    assert seen == (["b/m"] * 3, ["a/m"]), metric(daemon, "llamasup_requests_total")
+    assert seen == (["b/m"] * 3, ["a/m"])
 
 
 def test_a_plain_answer_that_is_cut_goes_to_the_next_target(two_tiers):
@@ -164,7 +160,7 @@ def test_a_target_is_not_billed_for_the_tokens_of_an_earlier_one(two_tiers):
     price = {"price": {"input": 10, "output": 10}}
     daemon, _, _ = two_tiers(streams(message_start(100_000)), refuse(500), b=price)
     assert daemon.http.post("/v1/messages", json=chat_body("p", stream=True)).status_code == 500
-    assert not any(metric(daemon, "llamasup_cost_total").values()), metric(daemon, "llamasup_cost_total")
+    assert not [sample for sample in Scraped(daemon).samples if sample.name == "llamasup_cost_total" and sample.value]
 
 
 @pytest.mark.parametrize("ending", [None, stay_silent], ids=["cut", "dead_air"])
@@ -172,7 +168,7 @@ def test_a_stream_that_fails_keeps_its_tokens(two_tiers, ending):
     settings = {"price": {"input": 10, "output": 0}, "timeout": "1s"}
     daemon, _, _ = two_tiers(streams(message_start(100_000), EMPTY_BLOCK, TEXT, then=ending), a=settings)
     assert "upstream_failed" in daemon.http.post("/v1/messages", json=chat_body("p", stream=True)).text
-    assert sum(metric(daemon, "llamasup_cost_total").values()) == 1
+    assert Scraped(daemon)("cost_total") == 1
 
 
 def slow_responses(answer_id):

@@ -5,6 +5,7 @@ import pytest
 from tests.rig.agents import remember_slow_loads
 from tests.rig.daemon import NEVER_CONTINUED, cpu, gpu, presets, served_by
 from tests.rig.fleet import started_hosts
+from tests.rig.reports import explain
 from tests.rig.waiting import eventually, in_background, throughout
 
 PERSON = {"User-Agent": "a person's browser"}
@@ -89,7 +90,7 @@ def test_a_token_count_does_not_spill_for_slots_that_it_does_not_need(start, pat
 
 def test_prefer_loaded_joins_a_model_that_is_about_to_load_on_a_peer(make_daemon):
     def athena_would_choose():
-        return athena.http.get("/admin/explain", params={"name": "any"}).json()["decision"]["target"]
+        return explain(athena, "any")["decision"]["target"]
 
     servers = {"mi25": gpu(presets("a", "b", "c"), host="beast"), "rx": gpu(presets("small"), host="athena")}
     pools = {"any": {"use": [["mi25/a", "mi25/b"]], "prefer": "loaded"}}
@@ -162,17 +163,14 @@ def test_the_first_request_that_waits_for_the_shared_cache_does_not_spill(start,
 
 
 def test_prefer_loaded_stays_with_a_peers_loaded_model_whose_turn_goes_on(make_daemon):
-    def explained():
-        return athena.http.get("/admin/explain", params={"name": "any"}).json()
-
     servers = {"mi25": gpu(presets("b", a={"parallel": 1}), host="beast"), "rx": gpu(presets("small"), host="athena")}
     pools = {"any": {"use": [["mi25/b", "mi25/a"]], "prefer": "loaded"}}
     beast, athena = started_hosts(make_daemon, servers=servers, pools=pools, failover=QUICK_BEATS)
     with beast.stream("a", headers=NEVER_CONTINUED):
         in_background(beast.chat, "b", messages=AFTER_A_TOOL_CALL, headers={"User-Agent": "agent"})
         beast.wait_for_queue(1)
-        eventually(lambda: explained()["decision"]["target"] == "mi25/a")
-        throughout(lambda: explained()["decision"]["target"] == "mi25/a", 1)
+        eventually(lambda: explain(athena, "any")["decision"]["target"] == "mi25/a")
+        throughout(lambda: explain(athena, "any")["decision"]["target"] == "mi25/a", 1)
 
 
 def test_a_paused_request_does_not_spill_when_another_model_of_its_server_is_used(start, upstream):
